@@ -1,0 +1,1 @@
+"""The intermediate representation: nodes, type rules, a printer and the file format."""

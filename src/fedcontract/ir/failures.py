@@ -1,0 +1,50 @@
+"""Errors of a running computation, which name the step, the client and the user's line."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fedcontract.ir.walk import Origin
+
+
+class ComputationError(RuntimeError):
+    """A step of a computation failed. The original exception is its `__cause__`."""
+
+
+class ClientError(ComputationError):
+    """One or more clients failed. `failures` has the error of each, by client id."""
+
+    def __init__(self, failures: Sequence[tuple[str, Exception]]) -> None:
+        self.failures = dict(failures)
+        (client, error), *others = failures
+        message = f"Client {client!r} failed. {error}"
+        if others:
+            shown = ", ".join(repr(other) for other, _ in others[:5]) + ", ..." * (len(others) > 5)
+            message += f"\n  {len(others)} more failed: {shown}"
+        super().__init__(message)
+        self.__cause__ = error.__cause__ or error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ClientError, (list(self.failures.items()),)
+
+
+class LeafError(Exception):
+    """How a leaf reports its framework's error: briefly, with the line inside the leaf."""
+
+
+@contextlib.contextmanager
+def blaming(origin: Origin) -> Iterator[None]:
+    """Turn what goes wrong in the block into a `ComputationError` for this step."""
+    try:
+        yield
+    except ComputationError:
+        raise
+    except Exception as error:
+        is_leaf = isinstance(error, LeafError)
+        problem = str(error) if is_leaf else f"{type(error).__name__}: {error}"
+        line = f"\n  {origin.source}" if origin.source and str(origin.source) not in problem else ""
+        raise ComputationError(f"In {origin}: {problem}{line}") from (
+            error.__cause__ if is_leaf else error
+        )

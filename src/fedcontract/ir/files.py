@@ -1,0 +1,82 @@
+"""The envelope of a saved computation: its version, and the checks that find damage."""
+
+from __future__ import annotations
+
+import hashlib
+
+from google.protobuf.message import DecodeError
+
+from fedcontract.ir import codec, nodes
+from fedcontract.ir import computation_pb2 as pb
+
+FORMAT_VERSION = 1
+_MAGIC = 0x46434F4E
+_HEADER_SIZE = 53
+_MAX_SIZE = 2**31 - 1024  # Protobuf reads no message of 2 GiB or more.
+_SIGNATURE = pb.Computation(magic=_MAGIC).SerializeToString()
+
+
+class FormatError(ValueError):
+    """A saved computation cannot be read. The message says why."""
+
+
+def write(root: nodes.Body) -> pb.Computation:
+    """The message that is a computation's file."""
+    size = sum(map(_data_size, nodes.bodies_in(root)))
+    if size > _MAX_SIZE:
+        raise ValueError(
+            f"{root.name} holds {size:,} bytes of constants, but a file is limited to 2 GiB. "
+            "Pass large arrays as arguments."
+        )
+    module = codec.encode_module(root).SerializeToString(deterministic=True)
+    return pb.Computation(
+        magic=_MAGIC,
+        format_version=FORMAT_VERSION,
+        module_size=len(module),
+        module_sha256=hashlib.sha256(module).digest(),
+        module=module,
+    )
+
+
+def read(data: bytes) -> nodes.Body:
+    """The computation in a file, type-checked again."""
+    try:
+        module = pb.Module.FromString(_unwrap(data))
+    except DecodeError as error:
+        raise FormatError(f"The file is garbled: {error}") from error
+    try:
+        return codec.decode_module(module)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise FormatError(f"The file holds an invalid computation: {error}") from error
+
+
+def _data_size(body: nodes.Body) -> int:
+    if isinstance(body, nodes.Program):
+        return sum(
+            node.op.value.nbytes for node in body.nodes if isinstance(node.op, nodes.Constant)
+        )
+    return len(body.payload)
+
+
+def _unwrap(data: bytes) -> bytes:
+    if not _SIGNATURE.startswith(data[: len(_SIGNATURE)]):
+        raise FormatError("The file is garbled, or is not a fedcontract computation.")
+    if len(data) < _HEADER_SIZE:
+        raise FormatError(f"The file is cut off: it has only {len(data)} bytes.")
+    header = pb.Computation.FromString(data[:_HEADER_SIZE])
+    if header.format_version > FORMAT_VERSION:
+        raise FormatError(
+            f"The file has the newer format version {header.format_version}, and this release "
+            f"reads up to version {FORMAT_VERSION}. Upgrade fedcontract."
+        )
+    try:
+        module = pb.Computation.FromString(data).module
+    except DecodeError:
+        module = b""
+    if header.format_version and hashlib.sha256(module).digest() == header.module_sha256:
+        return module
+    # The module follows its tag and its length, which takes a byte for every seven bits.
+    expected = _HEADER_SIZE + 1 + -(-header.module_size.bit_length() // 7) + header.module_size
+    if len(data) < expected:
+        raise FormatError(f"The file is cut off: it has {len(data):,} of {expected:,} bytes.")
+    raise FormatError("The file is garbled: its content does not match its checksum.")

@@ -1,0 +1,30 @@
+"""Seeds: int64 values that are derived from each other, the same way on every executor."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from fedcontract.types.parts import Array
+
+# SplitMix64 (Steele, Lea and Flood, 2014): a step, then shifts with the factors that follow them.
+STEP = 0x9E3779B97F4A7C15
+ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+
+
+def mix(seed: Any, salt: Any) -> Array:
+    """A new seed for each salt: element number `salt` of the stream that `seed` starts."""
+    seed, salt = (np.asarray(part, np.int64).view(np.uint64) for part in (seed, salt))
+    with np.errstate(over="ignore"):
+        bits = seed + (salt + np.uint64(1)) * np.uint64(STEP)
+        for shift, factor in ROUNDS:
+            bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    return np.asarray(bits).view(np.int64)
+
+
+def from_text(text: str) -> Array:
+    """The seed that stands for a client's id, or for any other name."""
+    digest = hashlib.sha256(text.encode()).digest()
+    return np.asarray(int.from_bytes(digest[:8], "little", signed=True), np.int64)

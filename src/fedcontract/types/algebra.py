@@ -1,0 +1,351 @@
+"""The five kinds of type, their notation, and the shorthand that `to_type` reads."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import typing
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar
+
+import attrs
+import numpy as np
+
+from fedcontract.types import containers, dtypes
+from fedcontract.types.source import type_error
+
+MAX_DEPTH = 64
+MAX_SIZE = 1_000_000
+
+
+class Placement(enum.Enum):
+    """Where a federated value lives."""
+
+    CLIENTS = "CLIENTS"
+    SERVER = "SERVER"
+
+    def __str__(self) -> str:
+        return self.name
+
+    __repr__ = __str__
+
+
+CLIENTS = Placement.CLIENTS
+SERVER = Placement.SERVER
+
+
+@attrs.frozen(repr=False, init=False)
+class Type:
+    """The type of a value or of a computation. Types are immutable and hashable."""
+
+    _is_opaque: ClassVar[bool] = True
+    _depth: int = attrs.field(init=False, eq=False)
+    _size: int = attrs.field(init=False, eq=False)
+    _kinds: frozenset[type[Type]] = attrs.field(init=False, eq=False)
+
+    def __attrs_post_init__(self) -> None:
+        depth, size, kinds = 1, 1, frozenset({type(self)})
+        for child in self.children():
+            depth, size = max(depth, child._depth + 1), size + child._size
+            kinds |= child._kinds
+        if depth > MAX_DEPTH:
+            raise ValueError(f"The type is nested too deeply: the limit is {MAX_DEPTH} levels.")
+        if size > MAX_SIZE:
+            raise ValueError(f"The type is too large: the limit is {MAX_SIZE:,} members.")
+        object.__setattr__(self, "_depth", depth)
+        object.__setattr__(self, "_size", size)
+        object.__setattr__(self, "_kinds", kinds)
+
+    def children(self) -> tuple[Type, ...]:
+        """The types directly inside this one."""
+        return ()
+
+    def is_assignable_from(self, source_type: Type) -> bool:
+        """Whether a value of `source_type` can be used where this type is expected."""
+        raise NotImplementedError
+
+    def is_equivalent_to(self, other: Type) -> bool:
+        """Whether each of the two types is assignable from the other."""
+        return self.is_assignable_from(other) and other.is_assignable_from(self)
+
+    def compact_representation(self) -> str:
+        """The type on one line, as `str` gives it."""
+        return str(self)
+
+    def formatted_representation(self) -> str:
+        """The type with each field of a struct on a line of its own."""
+        text, depth = "", 0
+        for piece in self._notation():
+            depth += {"<": 1, ">": -1}.get(piece, 0)
+            indent = "\n" + "  " * depth
+            text += {"<": f"<{indent}", ",": f",{indent}", ">": f"{indent}>"}.get(piece, piece)
+        return text
+
+    def _notation(self) -> Iterator[str]:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return "".join(self._notation())
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
+
+
+def contains(whole: Type, *kinds: type[Type]) -> bool:
+    """Whether a type is, or holds at any depth, a type of one of the given classes."""
+    return not whole._kinds.isdisjoint(kinds)
+
+
+@attrs.frozen(repr=False, init=False)
+class TensorType(Type):
+    """A tensor. A dimension of None is unknown; a shape of None has unknown rank.
+
+    >>> print(TensorType(np.float32, [None, 784]))
+    float32[?,784]
+    """
+
+    dtype: np.dtype[Any]
+    shape: dtypes.Shape
+
+    def __init__(self, dtype: Any, shape: Any = ()) -> None:
+        self.__attrs_init__(dtypes.to_dtype(dtype), dtypes.to_shape(shape))
+
+    def is_assignable_from(self, source_type: Type) -> bool:
+        return (
+            isinstance(source_type, TensorType)
+            and self.dtype == source_type.dtype
+            and dtypes.shape_covers(self.shape, source_type.shape)
+        )
+
+    def _notation(self) -> Iterator[str]:
+        yield dtypes.dtype_name(self.dtype)
+        if self.shape is None:
+            yield "[...]"
+        elif self.shape:
+            yield f"[{','.join('?' if size is None else str(size) for size in self.shape)}]"
+
+
+@attrs.frozen(repr=False, init=False)
+class StructType(Type):
+    """An ordered group of fields, each with or without a name.
+
+    The Python container says what holds the struct's values. It plays no part in equality.
+
+    >>> print(StructType([("count", np.int32), np.float32]))
+    <count=int32,float32>
+    """
+
+    field_names: tuple[str | None, ...]
+    _members: tuple[Type, ...]
+    python_container: type | None = attrs.field(eq=False)
+
+    def __init__(self, elements: Iterable[Any], container_type: type | None = None) -> None:
+        if isinstance(elements, StructType):
+            fields = list(elements.items())
+        else:
+            given = containers.fields_of(elements) or [(None, item) for item in elements]
+            fields = [
+                item if name is None and _is_field(item) else (name, item) for name, item in given
+            ]
+        names = [name for name, _ in fields if name is not None]
+        if "" in names or len(set(names)) < len(names):
+            raise ValueError(f"The names of fields must be distinct and not empty: {names}.")
+        self.__attrs_init__(
+            tuple(name for name, _ in fields),
+            tuple(to_type(spec) for _, spec in fields),
+            container_type,
+        )
+
+    def children(self) -> tuple[Type, ...]:
+        return self._members
+
+    def items(self) -> Iterator[tuple[str | None, Type]]:
+        """The name and type of each field."""
+        return zip(self.field_names, self._members, strict=True)
+
+    def is_assignable_from(self, source_type: Type) -> bool:
+        return self is source_type or (
+            isinstance(source_type, StructType)
+            and len(self) == len(source_type)
+            and all(
+                given in (None, name) and member.is_assignable_from(other)
+                for (name, member), (given, other) in zip(
+                    self.items(), source_type.items(), strict=True
+                )
+            )
+        )
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __iter__(self) -> Iterator[Type]:
+        return iter(self._members)
+
+    def __getitem__(self, key: int | str) -> Type:
+        if isinstance(key, str) and key not in self.field_names:
+            raise KeyError(f"{self} has no field {key!r}")
+        return self._members[self.field_names.index(key) if isinstance(key, str) else key]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "field_names" or name not in self.field_names:
+            raise AttributeError(f"The struct type has no field {name!r}.")
+        return self[name]
+
+    def _notation(self) -> Iterator[str]:
+        if not self._members:
+            yield "<>"
+            return
+        for index, (name, member) in enumerate(self.items()):
+            yield "," if index else "<"
+            if name is not None:
+                yield f"{name}="
+            yield from member._notation()
+        yield ">"
+
+
+@attrs.frozen(repr=False, init=False)
+class SequenceType(Type):
+    """Any number of elements, each a tensor or a struct of tensors.
+
+    >>> print(SequenceType(np.int32))
+    int32*
+    """
+
+    element: Type
+
+    def __init__(self, element: Any) -> None:
+        element = to_type(element)
+        if contains(element, SequenceType, FunctionType, FederatedType):
+            raise type_error(
+                f"The elements of a sequence must be tensors or structs of them, not {element}.",
+                "For a sequence on each client, write FederatedType(SequenceType(...), CLIENTS).",
+            )
+        self.__attrs_init__(element)
+
+    def children(self) -> tuple[Type, ...]:
+        return (self.element,)
+
+    def is_assignable_from(self, source_type: Type) -> bool:
+        return isinstance(source_type, SequenceType) and self.element.is_assignable_from(
+            source_type.element
+        )
+
+    def _notation(self) -> Iterator[str]:
+        yield from (*self.element._notation(), "*")
+
+
+@attrs.frozen(repr=False, init=False)
+class FunctionType(Type):
+    """A computation, with one parameter or with None.
+
+    >>> print(FunctionType([np.int32, np.int32], np.bool_))
+    (<int32,int32> -> bool)
+    """
+
+    parameter: Type | None
+    result: Type
+
+    def __init__(self, parameter: Any, result: Any) -> None:
+        self.__attrs_init__(None if parameter is None else to_type(parameter), to_type(result))
+
+    def children(self) -> tuple[Type, ...]:
+        return (self.result,) if self.parameter is None else (self.parameter, self.result)
+
+    def is_assignable_from(self, source_type: Type) -> bool:
+        if not isinstance(source_type, FunctionType):
+            return False
+        if self.parameter is None or source_type.parameter is None:
+            takes_the_argument = self.parameter is source_type.parameter
+        else:
+            takes_the_argument = source_type.parameter.is_assignable_from(self.parameter)
+        return takes_the_argument and self.result.is_assignable_from(source_type.result)
+
+    def _notation(self) -> Iterator[str]:
+        parameter = () if self.parameter is None else self.parameter._notation()
+        yield from ("(", *parameter, " -> ", *self.result._notation(), ")")
+
+
+@attrs.frozen(repr=False, init=False)
+class FederatedType(Type):
+    """A value at the server, or one at each client. `all_equal` says that all have the same.
+
+    >>> print(FederatedType(np.float32, CLIENTS), FederatedType(np.float32, SERVER))
+    {float32}@CLIENTS float32@SERVER
+    """
+
+    member: Type
+    placement: Placement
+    all_equal: bool
+
+    def __init__(self, member: Any, placement: Placement, all_equal: bool | None = None) -> None:
+        member = to_type(member)
+        if not isinstance(placement, Placement):
+            raise type_error(f"Expected CLIENTS or SERVER as the placement, but got {placement!r}.")
+        if contains(member, FederatedType, FunctionType):
+            raise type_error(
+                f"Cannot place {member} at {placement}: "
+                "a placed value holds no other placed value and no function."
+            )
+        self.__attrs_init__(member, placement, placement is SERVER or bool(all_equal))
+
+    def children(self) -> tuple[Type, ...]:
+        return (self.member,)
+
+    def is_assignable_from(self, source_type: Type) -> bool:
+        return (
+            isinstance(source_type, FederatedType)
+            and self.placement is source_type.placement
+            and (source_type.all_equal or not self.all_equal)
+            and self.member.is_assignable_from(source_type.member)
+        )
+
+    def _notation(self) -> Iterator[str]:
+        member = self.member._notation()
+        yield from member if self.all_equal else ("{", *member, "}")
+        yield f"@{self.placement}"
+
+
+def to_type(spec: Any) -> Type:
+    """The type that a dtype, a `(dtype, shape)` pair, a spec or a container of them stands for.
+
+    >>> print(to_type({"x": (np.float32, [None, 2]), "y": np.int32}))
+    <x=float32[?,2],y=int32>
+    """
+    if isinstance(spec, Type):
+        return spec
+    if dtypes.is_dtype(spec):
+        return TensorType(spec)
+    if type(spec) is tuple and len(spec) == 2 and dtypes.is_dtype(spec[0]):
+        if spec[1] is None or dtypes.is_shape(spec[1]):
+            return TensorType(*spec)
+    if isinstance(spec, type) and (
+        attrs.has(spec) or dataclasses.is_dataclass(spec) or hasattr(spec, "_fields")
+    ):
+        return StructType(_annotated_fields(spec), spec)
+    # Frameworks' specs are known by name, so that none of them has to be imported.
+    kind = type(spec).__name__
+    if kind in ("TensorSpec", "BoundedTensorSpec", "ShapeDtypeStruct"):
+        return TensorType(spec.dtype, spec.shape)
+    if kind == "DatasetSpec":
+        return SequenceType(spec.element_spec)
+    fields = containers.fields_of(spec)
+    if fields is None:
+        raise type_error(
+            f"Cannot read {spec!r:.100} as a type.",
+            "Give a dtype, a (dtype, shape) pair, a TensorSpec, or a tuple or dict of them.",
+        )
+    names_itself = any(name is None and _is_field(item) for name, item in fields)
+    return StructType(spec, None if names_itself else containers.container_of(spec))
+
+
+def _is_field(item: object) -> bool:
+    return type(item) is tuple and len(item) == 2 and isinstance(item[0], str | None)
+
+
+def _annotated_fields(record: type) -> Mapping[str, Any]:
+    hints = typing.get_type_hints(record)
+    if attrs.has(record):
+        return {field.name: hints.get(field.name, field.type) for field in attrs.fields(record)}
+    if dataclasses.is_dataclass(record):
+        return {field.name: hints[field.name] for field in dataclasses.fields(record)}
+    return {name: hints.get(name) for name in getattr(record, "_fields", ())}

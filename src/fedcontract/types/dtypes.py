@@ -1,0 +1,82 @@
+"""The element types and shapes of tensors."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from fedcontract.types.source import type_error
+
+Shape = tuple[int | None, ...] | None
+
+STRING = np.dtype(np.str_)
+DTYPES: dict[str, np.dtype[Any]] = {"str": STRING} | {
+    name: np.dtype(name)
+    for name in (
+        *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+        *("float16", "float32", "float64", "complex64", "complex128"),
+    )
+}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_PYTHON = {bool: "bool", int: "int32", float: "float32", str: "str", bytes: "str"}
+
+
+def is_dtype(spec: object) -> bool:
+    """Whether this is a NumPy or TensorFlow dtype, or a class of scalars."""
+    if isinstance(spec, type):
+        return spec in _PYTHON or issubclass(spec, np.generic)
+    return isinstance(spec, np.dtype) or hasattr(type(spec), "as_numpy_dtype")
+
+
+def to_dtype(spec: Any) -> np.dtype[Any]:
+    """The NumPy dtype that stands for `spec`. All kinds of string are `STRING`."""
+    if isinstance(spec, np.dtype) and spec in _NAMES:
+        return spec
+    if isinstance(spec, str):
+        name = spec
+    elif not is_dtype(spec):
+        raise type_error(f"Expected a dtype, such as np.float32, but got {spec!r}.")
+    elif isinstance(spec, type) and spec in _PYTHON:
+        name = _PYTHON[spec]
+    elif hasattr(spec, "as_numpy_dtype"):
+        name = "str" if spec.name == "string" else spec.name
+    else:
+        name = "str" if np.dtype(spec).kind in "OSUT" else np.dtype(spec).name
+    if name not in DTYPES:
+        raise type_error(f"Unsupported dtype {name}.", f"Use one of {', '.join(DTYPES)}.")
+    return DTYPES[name]
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """A dtype's name in the type notation."""
+    return _NAMES[dtype]
+
+
+def is_shape(spec: object) -> bool:
+    """Whether this is a list of dimensions or a `tf.TensorShape`."""
+    if isinstance(spec, list | tuple):
+        return all(size is None or isinstance(size, int | np.integer) for size in spec)
+    return hasattr(type(spec), "as_list")
+
+
+def to_shape(spec: Any) -> Shape:
+    """A tuple of dimensions, each None if unknown; or None if the rank is unknown."""
+    if spec is None or getattr(spec, "rank", 0) is None:
+        return None
+    if not is_shape(spec):
+        raise type_error(f"Expected a shape, such as [None, 3], but got {spec!r}.")
+    shape = tuple(None if size is None else operator.index(size) for size in spec)
+    if any(size is not None and size < 0 for size in shape):
+        raise ValueError(f"The shape {shape} has a negative size; write None for an unknown one.")
+    return shape
+
+
+def shape_covers(general: Shape, specific: Shape) -> bool:
+    """Whether every tensor of the second shape also has the first."""
+    if general is None or general == specific:
+        return True
+    if specific is None or len(general) != len(specific):
+        return False
+    return all(size is None or size == other for size, other in zip(general, specific, strict=True))

@@ -1,0 +1,156 @@
+"""Values as executors hold them.
+
+A struct is a plain tuple. What is not a struct is a *part*: a NumPy array, or `Elements` for a
+sequence. A placement belongs to each part, so a struct at the clients is a tuple of `PerClient`
+parts, and a part at the server, or the same at all clients, is just itself.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import attrs
+import numpy as np
+import numpy.typing as npt
+
+from fedcontract.types import containers
+from fedcontract.types.algebra import FederatedType, StructType, TensorType, Type
+
+Array = npt.NDArray[Any]
+
+
+class Elements(abc.ABC):
+    """A sequence that can be read any number of times."""
+
+    @abc.abstractmethod
+    def __iter__(self) -> Iterator[Sequence[Array]]:
+        """The parts of each element in turn."""
+
+
+@attrs.frozen(eq=False)
+class Listed(Elements):
+    """A sequence whose elements are all at hand."""
+
+    elements: Sequence[Sequence[Array]]
+
+    def __iter__(self) -> Iterator[Sequence[Array]]:
+        return iter(self.elements)
+
+
+@attrs.frozen(eq=False)
+class Rows(Elements):
+    """Batches of rows: batch `i` has the rows `order[bounds[i]:bounds[i + 1]]` of each column."""
+
+    columns: Sequence[Array]
+    order: Array
+    bounds: Array
+
+    def __iter__(self) -> Iterator[Sequence[Array]]:
+        for start, stop in zip(self.bounds[:-1], self.bounds[1:], strict=True):
+            yield [column[self.order[start:stop]] for column in self.columns]
+
+
+@attrs.frozen(eq=False, repr=False)
+class Batches:
+    """A sequence held in arrays, as the user sees it. `simulation.batches` makes one."""
+
+    _is_opaque: ClassVar[bool] = True
+    element_type: Type
+    rows: Rows
+
+    @property
+    def element_spec(self) -> Type:
+        """The type of a batch, under the name that `tf.data` uses."""
+        return self.element_type
+
+    def __len__(self) -> int:
+        return len(self.rows.bounds) - 1
+
+    def __iter__(self) -> Iterator[Any]:
+        return (in_containers(self.element_type, batch) for batch in self.rows)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} batches of {self.element_type}>"
+
+
+class PerClient:
+    """A handle to one part at each client. A subclass may leave the parts where they are."""
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self._parts = parts
+
+    def fetch(self) -> Sequence[Any]:
+        """The parts, in the order of the clients."""
+        return self._parts
+
+
+def part_types(whole: Type) -> list[Type]:
+    """The types of a value's parts, without their placements."""
+    if isinstance(whole, StructType | FederatedType):
+        return [part for child in whole.children() for part in part_types(child)]
+    return [whole]
+
+
+def tensor_types(whole: Type) -> list[TensorType]:
+    """The types of those of a value's parts that are tensors."""
+    return [part for part in part_types(whole) if isinstance(part, TensorType)]
+
+
+def parts_of(value: Any) -> list[Any]:
+    """The parts of a value, in order."""
+    if isinstance(value, tuple):
+        return [part for member in value for part in parts_of(member)]
+    return [value]
+
+
+def assemble(whole: Type, parts: Iterable[Any]) -> Any:
+    """The value of the given type that has these parts: the inverse of `parts_of`."""
+    remaining = iter(parts)
+    if isinstance(whole, FederatedType):
+        return assemble(whole.member, remaining)
+    if isinstance(whole, StructType):
+        return tuple(assemble(member, remaining) for member in whole)
+    return next(remaining)
+
+
+def in_containers(whole: Type, parts: Iterable[Any]) -> Any:
+    """Like `assemble`, with each struct in its Python container."""
+    remaining = iter(parts)
+    if isinstance(whole, StructType):
+        members = [in_containers(member, remaining) for member in whole]
+        return containers.build(whole.python_container, whole.field_names, members)
+    return next(remaining)
+
+
+def is_static(tensor: TensorType) -> bool:
+    """Whether the rank and all dimensions are known."""
+    return tensor.shape is not None and None not in tensor.shape
+
+
+def filled(tensor: TensorType, value: Any) -> Array:
+    """A read-only array of a static type that holds one value throughout, and takes no memory."""
+    shape: Any = tensor.shape
+    return np.broadcast_to(np.asarray(value, tensor.dtype), shape)
+
+
+def varying_parts(whole: Type) -> list[bool]:
+    """For each part of a value, whether it may differ from client to client."""
+    if isinstance(whole, StructType):
+        return [varies for member in whole for varies in varying_parts(member)]
+    return [isinstance(whole, FederatedType) and not whole.all_equal] * len(part_types(whole))
+
+
+def member_at_position(value: Any, position: int) -> Any:
+    """One client's member of a value at the clients."""
+    if isinstance(value, tuple):
+        return tuple(member_at_position(field, position) for field in value)
+    return value.fetch()[position] if isinstance(value, PerClient) else value
+
+
+def at_clients(whole: Type, members: Iterable[Any]) -> Any:
+    """The value at the clients that has these members: the inverse of `member_at_position`."""
+    rows = [parts_of(member) for member in members]
+    columns = range(len(part_types(whole)))
+    return assemble(whole, (PerClient([row[column] for row in rows]) for column in columns))

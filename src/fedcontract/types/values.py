@@ -1,0 +1,166 @@
+"""The types of Python values, and Python values as tensors of a declared type."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Any
+
+import numpy as np
+
+from fedcontract.types import containers
+from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
+from fedcontract.types.dtypes import STRING, shape_covers
+from fedcontract.types.mismatch import mismatch
+from fedcontract.types.parts import Array, part_types
+from fedcontract.types.source import type_error
+
+
+def infer_type(value: Any) -> Type:
+    """The type of a Python value. An `int` is int32 if it fits, and a `float` is float32.
+
+    >>> print(infer_type({"count": 3, "scores": np.zeros(2)}))
+    <count=int32,scores=float64[2]>
+    """
+    declared = getattr(value, "type_signature", None)
+    if isinstance(declared, Type):
+        return declared
+    if hasattr(value, "element_spec"):
+        return SequenceType(value.element_spec)
+    fields = containers.fields_of(value)
+    if fields is not None:
+        members = [(name, infer_type(member)) for name, member in fields]
+        return StructType(members, containers.container_of(value))
+    if hasattr(value, "dtype") and hasattr(value, "shape"):
+        return TensorType(value.dtype, value.shape)
+    if type(value) is int and not -(2**31) <= value < 2**31:
+        return TensorType(np.int64)
+    for scalar in (bool, int, float, str, bytes):
+        if isinstance(value, scalar):
+            return TensorType(scalar)
+    if isinstance(value, complex):
+        return TensorType(np.complex128)
+    raise type_error(
+        f"Cannot infer a type for {value!r:.100}.",
+        "Use numbers, strings, arrays and datasets, or tuples, dicts and records of them.",
+    )
+
+
+def describe(value: Any) -> Type | str:
+    """A value's type for an error message, or its class if it has none."""
+    try:
+        found = infer_type(value)
+    except (TypeError, ValueError):
+        return type(value).__name__
+    return found if len(str(found)) < 400 else f"a {type(value).__name__}"
+
+
+def converts(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
+    """Whether arrays are converted between these dtypes: integer to integer, or float to float."""
+    return any(source.kind in kinds and target.kind in kinds for kinds in ("iu", "f", "c"))
+
+
+@functools.lru_cache(maxsize=256)
+def _column_order(expected: Type, given: Type) -> tuple[int, ...] | None:
+    if isinstance(expected, TensorType) and isinstance(given, TensorType):
+        same = given.dtype == expected.dtype or converts(given.dtype, expected.dtype)
+        return (0,) if same and shape_covers(expected.shape, given.shape) else None
+    if not isinstance(expected, StructType) or not isinstance(given, StructType):
+        return None
+    starts = itertools.accumulate((len(part_types(member)) for member in given), initial=0)
+    fields = [
+        (name, pair)
+        for (name, _), pair in zip(given.items(), zip(given, starts, strict=False), strict=True)
+    ]
+    members = containers.members_by_name(fields, expected.field_names)
+    if members is None:
+        return None
+    order: list[int] = []
+    for wanted, (member, start) in zip(expected, members, strict=True):
+        inner = _column_order(wanted, member)
+        if inner is None:
+            return None
+        order += [start + index for index in inner]
+    return tuple(order)
+
+
+def column_order(expected: SequenceType, element: Type, where: str) -> tuple[int, ...]:
+    """For each part of the expected element, which part of the given element supplies it."""
+    order = _column_order(expected.element, element)
+    if order is None:
+        way_out = (
+            "Make the data fit, or declare what it holds: for a model, that is its input_spec."
+        )
+        raise mismatch(expected, SequenceType(element), where, way_out)
+    return order
+
+
+def to_array(value: Any, expected: TensorType, where: str = "") -> Array:
+    """A value as an array of the expected type, if nothing but rounding is lost on the way.
+
+    Strings become an object array of `bytes`. The result may share the caller's memory.
+    """
+    if hasattr(type(value), "numpy"):
+        value = value.numpy()
+    try:
+        array = _to_strings(value) if expected.dtype == STRING else _to_numbers(value, expected)
+    except OverflowError:
+        problem = f"a number outside the range of {expected.dtype}"
+        raise mismatch(expected, problem, where, "Declare a wider dtype.") from None
+    if array is None:
+        raise mismatch(expected, describe(value), where)
+    if not shape_covers(expected.shape, array.shape):
+        raise mismatch(expected, TensorType(expected.dtype, array.shape), where)
+    return array
+
+
+def _to_strings(value: Any) -> Array | None:
+    array = np.array(value, dtype=object)
+    if not all(isinstance(item, str | bytes) for item in array.flat):
+        return None
+    array.flat = [item.encode() if isinstance(item, str) else bytes(item) for item in array.flat]
+    return array
+
+
+def _to_numbers(value: Any, expected: TensorType) -> Array | None:
+    try:
+        array = np.asarray(value)
+    except ValueError:  # The rows have different lengths.
+        return None
+    source, target = array.dtype, expected.dtype
+    if source == target:
+        return array
+    from_python = not hasattr(value, "dtype")
+    if source.kind == "O" and array.size and all(type(item) is int for item in array.flat):
+        return array.astype(target) if target.kind in "iufc" else None
+    widens = from_python and source.kind in "iuf" and target.kind in "fc"
+    if not (converts(source, target) or widens or (from_python and array.size == 0)):
+        return None
+    with np.errstate(over="ignore"):
+        converted = array.astype(target)
+    lost = np.isinf(converted) & ~np.isinf(array) if target.kind in "fc" else converted != array
+    if np.any(lost):
+        raise OverflowError
+    return converted
+
+
+def to_result(array: Any) -> Any:
+    """A tensor as the user gets it: a NumPy scalar, `bytes`, or an array of their own."""
+    array = np.array(array, dtype=object if isinstance(array, bytes) else None)
+    return array if array.ndim else array[()]
+
+
+def struct_members(value: Any, expected: StructType, where: str = "") -> list[Any]:
+    """The members of a Python container, in the order of a struct type's fields."""
+    fields = containers.fields_of(value)
+    members = None if fields is None else containers.members_by_name(fields, expected.field_names)
+    if (
+        members is None
+        and fields
+        and len(fields) == len(expected)
+        and not any(expected.field_names)
+    ):
+        members = [member for _, member in fields]
+    if members is None:
+        raise mismatch(expected, describe(value), where)
+    return members
