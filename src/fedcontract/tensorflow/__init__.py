@@ -1,0 +1,26 @@
+"""Local computations written in TensorFlow, which is imported when the first one is defined."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fedcontract.ir.leaves import kind_module
+from fedcontract.tracing.computation import decorate
+
+__all__ = ["computation"]
+
+
+def computation(*args: Any) -> Any:
+    """Make a local computation from a function that uses TensorFlow.
+
+    Give the types of the parameters, or none to have them inferred at each call. A sequence is a
+    `tf.data.Dataset`. Variables and tables start afresh on each call, and whatever the function
+    closes over is captured as it is at definition.
+
+    >>> @fc.tf_computation(fc.SequenceType(np.float32))
+    ... def total(readings):
+    ...     return readings.reduce(0.0, lambda so_far, reading: so_far + reading)
+    >>> print(total.type_signature, total([1.0, 2.5]))
+    (float32* -> float32) 3.5
+    """
+    return decorate(kind_module("tensorflow", "tracer").trace_tensorflow, args)

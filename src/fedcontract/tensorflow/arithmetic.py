@@ -1,0 +1,101 @@
+"""The IR's arithmetic in TensorFlow ops. Each agrees with its NumPy meaning in `ir.arithmetic`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from fedcontract.ir import seeds
+from fedcontract.ir.arithmetic import Arithmetic
+from fedcontract.tensorflow.specs import to_tensor
+
+
+def apply(op: Arithmetic, *operands: Any) -> tf.Tensor:
+    """The result of an operation on tensors or arrays."""
+    tensors = [
+        to_tensor(x) if isinstance(x, np.ndarray) else tf.convert_to_tensor(x) for x in operands
+    ]
+    if op.name in _WITH_OPTIONS:
+        return _WITH_OPTIONS[op.name](op, *tensors)
+    return _PLAIN[op.name](*tensors)
+
+
+def mix(seed: tf.Tensor, salt: Any) -> tf.Tensor:
+    """As `ir.seeds.mix`."""
+    seed, salt = (tf.bitcast(tf.cast(part, tf.int64), tf.uint64) for part in (seed, salt))
+    bits = seed + (salt + _unsigned(1)) * _unsigned(seeds.STEP)
+    for shift, factor in seeds.ROUNDS:
+        shifted = tf.bitwise.right_shift(bits, _unsigned(shift))
+        bits = tf.bitwise.bitwise_xor(bits, shifted) * _unsigned(factor)
+    return tf.bitcast(bits, tf.int64)
+
+
+def _unsigned(number: int) -> tf.Tensor:
+    return tf.constant(np.uint64(number))
+
+
+def _uniform(op: Arithmetic, seed: tf.Tensor) -> tf.Tensor:
+    bits = tf.bitcast(mix(seed, tf.range(math.prod(op.integers), dtype=tf.int64)), tf.uint64)
+    top = tf.bitcast(tf.bitwise.right_shift(bits, _unsigned(40)), tf.int64)
+    return tf.reshape(tf.cast(top, tf.float32) * 2.0**-24, tf.constant(op.integers, tf.int64))
+
+
+def _require(op: Arithmetic, condition: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=condition, data=[op.text])]):
+        return tf.identity(value)
+
+
+def _reducer(reduce: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+    return lambda op, tensor: reduce(tensor, op.integers or None)
+
+
+_PLAIN: dict[str, Callable[..., tf.Tensor]] = {
+    "add": tf.add,
+    "subtract": tf.subtract,
+    "multiply": tf.multiply,
+    "divide": tf.realdiv,
+    "floor_divide": lambda x, y: tf.raw_ops.FloorDiv(x=x, y=y),
+    "remainder": tf.math.floormod,
+    "power": tf.pow,
+    "minimum": tf.minimum,
+    "maximum": tf.maximum,
+    "negative": tf.negative,
+    "abs": tf.abs,
+    "sign": tf.sign,
+    "sqrt": tf.sqrt,
+    "exp": tf.exp,
+    "log": tf.math.log,
+    "floor": tf.floor,
+    "round": tf.round,
+    "isfinite": tf.math.is_finite,
+    "less": tf.less,
+    "less_equal": tf.less_equal,
+    "equal": tf.equal,
+    "logical_and": tf.logical_and,
+    "logical_or": tf.logical_or,
+    "logical_not": tf.logical_not,
+    "where": tf.where,
+    "argmin": lambda tensor: tf.argmin(tensor, -1, tf.int32),
+    "sort": lambda tensor: tf.sort(tensor, axis=0),
+    "length": lambda tensor: tf.shape(tensor, tf.int32)[0],
+    "take": lambda tensor, indices: tf.gather(tensor, tf.cast(indices, tf.int64)),
+    "concatenate": lambda *both: tf.concat(both, 0),
+    "matmul": tf.matmul,
+    "transpose": tf.transpose,
+    "arange": lambda count: tf.range(tf.maximum(count, 0)),
+    "mix_seed": mix,
+}
+_WITH_OPTIONS: dict[str, Callable[..., tf.Tensor]] = {
+    "cast": lambda op, tensor: tf.cast(tensor, op.text),
+    "sum": _reducer(tf.reduce_sum),
+    "min": _reducer(tf.reduce_min),
+    "max": _reducer(tf.reduce_max),
+    "all": _reducer(tf.reduce_all),
+    "reshape": lambda op, tensor: tf.reshape(tensor, tf.constant(op.integers, tf.int64)),
+    "random_uniform": _uniform,
+    "require": _require,
+}

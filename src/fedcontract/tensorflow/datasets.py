@@ -1,0 +1,138 @@
+"""`tf.data` datasets as sequences.
+
+In a stored graph, a sequence is a dataset whose components are the parts of its element type, in
+order. `tf.data` sorts the keys of dicts, so a user's dataset may hold them in another order.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import tensorflow as tf
+
+from fedcontract.tensorflow.specs import spec_of, to_numpy
+from fedcontract.types import containers
+from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type, to_type
+from fedcontract.types.mismatch import mismatch
+from fedcontract.types.parts import Array, Elements, part_types, tensor_types
+from fedcontract.types.values import column_order, to_array
+
+
+@attrs.frozen
+class Reading:
+    """How a dataset's components, which have `specs`, become the parts of an element."""
+
+    specs: tuple[tf.TensorSpec, ...]
+    order: tuple[int, ...]
+    parts: tuple[TensorType, ...]
+
+    def parts_of(self, element: Any) -> list[tf.Tensor]:
+        """The parts of one of the dataset's elements, in a graph."""
+        components = tf.nest.flatten(element)
+        pairs = zip(self.order, self.parts, strict=True)
+        return [_cast(components[index], spec_of(part).dtype) for index, part in pairs]
+
+    def is_direct(self) -> bool:
+        """Whether the components are the parts already."""
+        dtypes = [spec_of(part).dtype for part in self.parts]
+        return self.order == tuple(range(len(self.order))) and dtypes == [
+            s.dtype for s in self.specs
+        ]
+
+
+@attrs.frozen(eq=False)
+class DatasetElements(Elements):
+    """A dataset, which is read only when its elements are needed."""
+
+    dataset: tf.data.Dataset
+    reading: Reading
+
+    def __iter__(self) -> Iterator[Sequence[Array]]:
+        pairs = list(zip(self.reading.order, self.reading.parts, strict=True))
+        for element in lean(self.dataset):
+            components = tf.nest.flatten(element)
+            yield [to_array(to_numpy(components[index]), part) for index, part in pairs]
+
+
+def adopt(dataset: Any, expected: SequenceType, where: str = "") -> DatasetElements:
+    """A user's dataset as a sequence of the expected type."""
+    if not isinstance(dataset, tf.data.Dataset):
+        raise mismatch(expected, type(dataset).__name__, where, "Pass the dataset itself.")
+    structure = dataset.element_spec
+    order = column_order(expected, to_type(structure), where)
+    specs = tuple(tf.nest.flatten(structure))
+    positions = containers.flatten(tf.nest.pack_sequence_as(structure, list(range(len(specs)))))
+    parts = tuple(tensor_types(expected.element))
+    return DatasetElements(
+        dataset, Reading(specs, tuple(positions[index] for index in order), parts)
+    )
+
+
+def to_variant(dataset: tf.data.Dataset, reading: Reading) -> tf.Tensor:
+    """The tensor that stands for a dataset in a stored graph."""
+    if not reading.is_direct():
+        dataset = dataset.map(unconverted(lambda *element: tuple(reading.parts_of(element))))
+    return tf.data.experimental.to_variant(dataset)
+
+
+def from_variant(variant: tf.Tensor, sequence: SequenceType) -> tf.data.Dataset:
+    """The dataset that a variant tensor stands for, with its elements in their containers."""
+    specs = tuple(spec_of(part) for part in part_types(sequence.element))
+    positions = _element(sequence.element, iter(range(len(specs))))
+    if tf.nest.flatten(positions) == list(range(len(specs))):
+        return tf.data.experimental.from_variant(variant, _element(sequence.element, iter(specs)))
+    flat = tf.data.experimental.from_variant(variant, specs)
+    return flat.map(unconverted(lambda *parts: _element(sequence.element, iter(parts))))
+
+
+def direct_reading(sequence: SequenceType) -> Reading:
+    """The reading of a dataset that comes from a stored graph."""
+    parts = tuple(tensor_types(sequence.element))
+    return Reading(tuple(map(spec_of, parts)), tuple(range(len(parts))), parts)
+
+
+def lean(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """The dataset with no tuning, which would cost more than reading a client's data does."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
+    options.experimental_optimization.inject_prefetch = False
+    return dataset.with_options(options)
+
+
+def unconverted(function: Any) -> Any:
+    """Keep AutoGraph, which `tf.data` applies unasked, away from one of the library's functions."""
+    return tf.autograph.experimental.do_not_convert(function)
+
+
+def _element(element: Type, parts: Iterator[Any]) -> Any:
+    """An element in the nearest containers that `tf.data` supports."""
+    if not isinstance(element, StructType):
+        return next(parts)
+    members, container = [_element(member, parts) for member in element], element.python_container
+    names = [name for name in element.field_names if name is not None]
+    if len(names) < len(element) or not names:
+        return tuple(members)
+    if container is None:
+        container = collections.OrderedDict
+    elif not issubclass(container, Mapping | tuple):
+        container = collections.namedtuple(container.__name__, names, rename=True)  # type: ignore[misc]
+    return containers.build(container, names, members)
+
+
+def _cast(tensor: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    cast = tf.cast(tensor, dtype)
+    if dtype.is_integer:
+        kept = tf.equal(tf.cast(cast, tensor.dtype), tensor) & tf.equal(cast < 0, tensor < 0)
+    else:
+        kept = tf.equal(tf.math.is_inf(tf.abs(cast)), tf.math.is_inf(tf.abs(tensor)))
+    message = f"The dataset holds a number outside the range of {dtype.name}."
+    with tf.control_dependencies(
+        [tf.raw_ops.Assert(condition=tf.reduce_all(kept), data=[message])]
+    ):
+        return tf.identity(cast)

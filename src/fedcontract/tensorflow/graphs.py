@@ -1,0 +1,164 @@
+"""GraphDefs as they are stored: self-contained, and with the same bytes for the same program."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+GraphDef = tf.compat.v1.GraphDef
+NodeDef = tf.compat.v1.NodeDef
+
+# TensorFlow's name for a resource that belongs to one run, and is shared with no other.
+_ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+_ANONYMOUS_TABLES = {
+    "HashTableV2": "AnonymousHashTable",
+    "MutableHashTableV2": "AnonymousMutableHashTable",
+    "MutableHashTableOfTensorsV2": "AnonymousMutableHashTableOfTensors",
+    "MutableDenseHashTableV2": "AnonymousMutableDenseHashTable",
+}
+_CALLS_PYTHON = {
+    "EagerPyFunc": "tf.py_function",
+    "PyFunc": "tf.numpy_function or Dataset.from_generator",
+    "PyFuncStateless": "tf.numpy_function",
+}
+_NAMING_ATTRS = frozenset(
+    {"metadata", "debug_name", "container", "use_node_name_sharing", "seed", "seed2"}
+)
+_MEANINGFUL_PRIVATE_ATTRS = frozenset(
+    {
+        "_XlaMustCompile",
+        "_lower_using_switch_merge",
+        "_tf_data_function",
+        "_input_shapes",
+        "_noinline",
+    }
+)
+
+
+def all_nodes(graph: GraphDef) -> Iterator[NodeDef]:
+    """The nodes of a graph and of the functions in its library."""
+    return itertools.chain(graph.node, *(function.node_def for function in graph.library.function))
+
+
+def functions_of(node: NodeDef) -> list[Any]:
+    """The references to library functions among a node's attributes."""
+    values = [node.attr[key] for key in sorted(node.attr)]
+    return [f for x in values for f in ([x.func] if x.HasField("func") else x.list.func)]
+
+
+def python_calls(graph: GraphDef) -> list[str]:
+    """What a graph uses to call back into the Python process, which no file can hold."""
+    ops = {node.op for node in all_nodes(graph)}
+    return [f"{api} (the op {op})" for op, api in _CALLS_PYTHON.items() if op in ops]
+
+
+def rename_functions(graph: GraphDef, rename: Callable[[str], str]) -> None:
+    """Give each library function a new name, wherever it is mentioned."""
+    names = {function.signature.name for function in graph.library.function}
+    for node in all_nodes(graph):
+        node.op = rename(node.op) if node.op in names else node.op
+        for reference in functions_of(node):
+            reference.name = rename(reference.name)
+    for function in graph.library.function:
+        function.signature.name = rename(function.signature.name)
+
+
+def canonical(
+    graph: GraphDef, arguments: list[str], results: list[str]
+) -> tuple[GraphDef, dict[str, str]]:
+    """What the results need of a graph, with every name replaced by a position.
+
+    The named nodes become `arg0…` and `result0…`. Also returns, for each new name, the old name of
+    the top-level node that it stands for or is called from.
+    """
+    stored, origins = GraphDef(versions=graph.versions), {}
+    library = {function.signature.name: function for function in graph.library.function}
+    function_names: dict[str, str] = {}
+    fresh = (f"n{number}" for number in itertools.count())
+
+    def add_functions(node: NodeDef, origin: str) -> None:
+        for name in [node.op, *(reference.name for reference in functions_of(node))]:
+            if name in library and name not in function_names:
+                function_names[name] = f"f{len(function_names)}"
+                function = stored.library.function.add()
+                function.CopyFrom(library[name])
+                _rename_inside(function, fresh)
+                for inner in function.node_def:
+                    origins[inner.name] = origin
+                    add_functions(inner, origin)
+
+    kept = _ancestors(graph, [*arguments, *results])
+    names = {node.name: next(fresh) for node in kept}
+    names |= {name: f"arg{index}" for index, name in enumerate(arguments)}
+    names |= {name: f"result{index}" for index, name in enumerate(results)}
+    for node in kept:
+        origins[names[node.name]] = node.name
+        add_functions(node, node.name)
+        stored.node.append(node)
+        _clean(stored.node[-1], names)
+    rename_functions(stored, function_names.__getitem__)
+    return stored, origins
+
+
+def _node_name(reference: str) -> str:
+    return reference.lstrip("^").partition(":")[0]
+
+
+def _renamed(reference: str, names: Mapping[str, str]) -> str:
+    return reference.replace(_node_name(reference), names[_node_name(reference)], 1)
+
+
+def _ancestors(graph: GraphDef, roots: Iterable[str]) -> list[NodeDef]:
+    nodes, found, waiting = {node.name: node for node in graph.node}, set(), list(roots)
+    while waiting:
+        name = waiting.pop()
+        if name not in found:
+            found.add(name)
+            waiting += map(_node_name, nodes[name].input)
+    return [node for node in graph.node if node.name in found]
+
+
+def _rename_inside(function: Any, fresh: Iterator[str]) -> None:
+    signature = function.signature
+    names = {item.name: next(fresh) for item in (*signature.input_arg, *function.node_def)}
+    for argument in signature.input_arg:
+        argument.name = names[argument.name]
+    for node in function.node_def:
+        _clean(node, names)
+    returned = [_renamed(function.ret[result.name], names) for result in signature.output_arg]
+    must_run = sorted(names[name] for name in function.control_ret.values())
+    for field in ("ret", "control_ret", "arg_attr"):
+        function.ClearField(field)
+    for index, (result, reference) in enumerate(zip(signature.output_arg, returned, strict=True)):
+        result.name = f"out{index}"
+        function.ret[result.name] = reference
+    signature.control_output[:] = must_run
+    function.control_ret.update(zip(must_run, must_run, strict=True))
+    _drop_private(function.attr)
+
+
+def _clean(node: NodeDef, names: Mapping[str, str]) -> None:
+    inputs = [_renamed(reference, names) for reference in node.input]
+    controls = {reference for reference in inputs if reference.startswith("^")}
+    node.input[:] = [reference for reference in inputs if reference not in controls] + sorted(
+        controls
+    )
+    node.name = names[node.name]
+    node.ClearField("experimental_debug_info")
+    _drop_private(node.attr)
+    for key in _NAMING_ATTRS & set(node.attr):
+        del node.attr[key]
+    if node.op == "VarHandleOp":
+        node.attr["shared_name"].s = _ANONYMOUS
+    elif node.op in _ANONYMOUS_TABLES:
+        node.op = _ANONYMOUS_TABLES[node.op]
+        node.attr.pop("shared_name", None)
+
+
+def _drop_private(attributes: Any) -> None:
+    for key in [key for key in attributes if key.startswith("_")]:
+        if key not in _MEANINGFUL_PRIVATE_ATTRS:
+            del attributes[key]

@@ -1,0 +1,188 @@
+"""Many values of one slot packed into a few tensors, so that one graph call can take them all.
+
+A layout is part of a graph's signature. It says nothing of how many values there are or how large,
+so a new cohort needs no new graph.
+"""
+
+from __future__ import annotations
+
+import abc
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import tensorflow as tf
+
+from fedcontract.tensorflow.datasets import DatasetElements, Reading
+from fedcontract.tensorflow.specs import spec_of, to_tensor
+from fedcontract.tensorflow.streams import Indexed, Iterated, Stream, Tensors
+from fedcontract.types.algebra import TensorType, Type
+from fedcontract.types.dtypes import STRING
+from fedcontract.types.parts import Array, Rows, is_static, tensor_types
+
+_INTEGERS = tf.TensorSpec([None], tf.int64)
+
+
+class Layout(abc.ABC):
+    """One way to pack values."""
+
+    @abc.abstractmethod
+    def specs(self) -> list[Any]:
+        """The specs of what `pack` gives."""
+
+    @abc.abstractmethod
+    def pack(self, values: Sequence[Any]) -> list[Any]:
+        """The values as tensors."""
+
+    @abc.abstractmethod
+    def unpack(self, packed: Sequence[Any], index: tf.Tensor) -> tf.Tensor | Stream:
+        """In a graph, the value at an int64 index."""
+
+
+def layout_of(part: Type, values: Sequence[Any]) -> Layout:
+    """The cheapest layout that holds all of these values."""
+    if isinstance(part, TensorType):
+        return Stacked(part) if is_static(part) else Ragged(part)
+    columns = tensor_types(part.children()[0])
+    if all(isinstance(value, Rows) for value in values):
+        rows = {tuple(column.shape[1:] for column in value.columns) for value in values}
+        if len(rows) == 1:
+            shapes = zip(columns, rows.pop(), strict=True)
+            return Batched(tuple(TensorType(column.dtype, [None, *row]) for column, row in shapes))
+    if all(isinstance(value, DatasetElements) for value in values):
+        readings = {value.reading for value in values}
+        if len(readings) == 1:
+            return Variants(readings.pop())
+    return Elementwise(tuple(layout_of(column, ()) for column in columns))
+
+
+@attrs.frozen
+class Stacked(Layout):
+    """Tensors of one shape."""
+
+    tensor: TensorType
+
+    def specs(self) -> list[Any]:
+        return [spec_of(TensorType(self.tensor.dtype, [None, *(self.tensor.shape or ())]))]
+
+    def pack(self, values: Sequence[Array]) -> list[Any]:
+        shape: Any = (len(values), *(self.tensor.shape or ()))
+        return [to_tensor(_joined(self.tensor, values).reshape(shape))]
+
+    def unpack(self, packed: Tensors, index: tf.Tensor) -> tf.Tensor:
+        return tf.gather(packed[0], index)
+
+
+@attrs.frozen
+class Ragged(Layout):
+    """Tensors of any shapes: their elements and their dimensions, each end to end with offsets."""
+
+    tensor: TensorType
+
+    def specs(self) -> list[Any]:
+        return [spec_of(TensorType(self.tensor.dtype, [None])), *[_INTEGERS] * 3]
+
+    def pack(self, values: Sequence[Array]) -> list[Any]:
+        dimensions = np.array([size for value in values for size in value.shape], np.int64)
+        sizes, ranks = _offsets(x.size for x in values), _offsets(x.ndim for x in values)
+        return [
+            to_tensor(array) for array in (_joined(self.tensor, values), sizes, dimensions, ranks)
+        ]
+
+    def unpack(self, packed: Tensors, index: tf.Tensor) -> tf.Tensor:
+        elements, sizes, dimensions, ranks = packed
+        tensor = tf.reshape(_span(elements, sizes, index), _span(dimensions, ranks, index))
+        return tf.ensure_shape(tensor, self.tensor.shape)
+
+
+@attrs.frozen
+class Batched(Layout):
+    """Sequences of `Rows`: each column end to end, the order of rows, and two levels of offsets."""
+
+    columns: tuple[TensorType, ...]
+
+    def specs(self) -> list[Any]:
+        return [*map(spec_of, self.columns), *[_INTEGERS] * 3]
+
+    def pack(self, values: Sequence[Rows]) -> list[Any]:
+        columns = [
+            np.concatenate(pieces) for pieces in zip(*(x.columns for x in values), strict=True)
+        ]
+        first_rows = _offsets(len(x.columns[0]) for x in values)
+        order = np.concatenate(
+            [x.order + first for x, first in zip(values, first_rows, strict=False)]
+        )
+        starts = _offsets(len(x.order) for x in values)
+        bounds = [
+            starts[:1],
+            *(x.bounds[1:] + start for x, start in zip(values, starts, strict=False)),
+        ]
+        first_batches = _offsets(len(x.bounds) - 1 for x in values)
+        return [
+            to_tensor(array) for array in (*columns, order, np.concatenate(bounds), first_batches)
+        ]
+
+    def unpack(self, packed: Tensors, index: tf.Tensor) -> Stream:
+        *columns, order, bounds, first_batches = packed
+        first = tf.gather(first_batches, index)
+
+        def batch_at(position: tf.Tensor) -> Tensors:
+            rows = _span(order, bounds, first + position)
+            return [tf.gather(column, rows) for column in columns]
+
+        return Indexed(tf.gather(first_batches, index + 1) - first, batch_at)
+
+
+@attrs.frozen
+class Elementwise(Layout):
+    """Any sequences: all their elements, packed as tensors are, and where each sequence starts."""
+
+    columns: tuple[Layout, ...]
+
+    def specs(self) -> list[Any]:
+        return [*(column.specs() for column in self.columns), _INTEGERS]
+
+    def pack(self, values: Sequence[Iterable[Sequence[Array]]]) -> list[Any]:
+        sequences = [list(value) for value in values]
+        elements = list(itertools.chain.from_iterable(sequences))
+        columns = [layout.pack([x[at] for x in elements]) for at, layout in enumerate(self.columns)]
+        return [*columns, to_tensor(_offsets(map(len, sequences)))]
+
+    def unpack(self, packed: Sequence[Any], index: tf.Tensor) -> Stream:
+        *columns, starts = packed
+        first, pairs = tf.gather(starts, index), list(zip(self.columns, columns, strict=True))
+        return Indexed(
+            tf.gather(starts, index + 1) - first,
+            lambda position: [layout.unpack(column, first + position) for layout, column in pairs],
+        )
+
+
+@attrs.frozen
+class Variants(Layout):
+    """Datasets that are all read the same way."""
+
+    reading: Reading
+
+    def specs(self) -> list[Any]:
+        return [tf.TensorSpec([None], tf.variant)]
+
+    def pack(self, values: Sequence[DatasetElements]) -> list[Any]:
+        return [tf.stack([tf.data.experimental.to_variant(value.dataset) for value in values])]
+
+    def unpack(self, packed: Tensors, index: tf.Tensor) -> Stream:
+        return Iterated.of(tf.gather(packed[0], index), self.reading)
+
+
+def _offsets(lengths: Iterable[int]) -> Array:
+    return np.fromiter(itertools.accumulate(lengths, initial=0), np.int64)
+
+
+def _joined(tensor: TensorType, values: Sequence[Array]) -> Array:
+    nothing = np.empty(0, object if tensor.dtype == STRING else tensor.dtype)
+    return np.concatenate([nothing, *(value.reshape(-1) for value in values)])
+
+
+def _span(vector: tf.Tensor, offsets: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
+    return vector[tf.gather(offsets, index) : tf.gather(offsets, index + 1)]

@@ -1,0 +1,194 @@
+"""Stateful random ops rewritten as stateless ones that flow from one seed.
+
+A stateful op keeps its generator in a kernel that all clients share, so what a client drew would
+depend on which thread ran first. The rewrite passes a seed down through calls, branches and loops.
+It does not reach into a dataset's `map` function, where an op draws from the operating system.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from fedcontract.ir import seeds
+from fedcontract.tensorflow import graphs
+from fedcontract.tensorflow.arithmetic import mix
+from fedcontract.tensorflow.graphs import GraphDef, NodeDef
+from fedcontract.tensorflow.specs import concrete
+
+SEED = "seed"
+_INT64 = tf.int64.as_datatype_enum
+_random = tf.random
+
+
+def _per_parameter(sample: Callable[..., Any]) -> Callable[..., Any]:
+    def draw(seed: Any, dtype: Any, shape: Any, parameter: Any) -> Any:
+        return sample(
+            tf.concat([shape, tf.shape(parameter, shape.dtype)], 0), seed, parameter, dtype=dtype
+        )
+
+    return draw
+
+
+# For each op: the attributes with its inputs' dtypes, the one with its result's, and its stand-in.
+_STATELESS: dict[str, tuple[tuple[str, ...], str, Callable[..., Any]]] = {
+    "RandomUniform": (("T",), "dtype", lambda s, d, n: _random.stateless_uniform(n, s, dtype=d)),
+    "RandomStandardNormal": (
+        ("T",),
+        "dtype",
+        lambda s, d, n: _random.stateless_normal(n, s, dtype=d),
+    ),
+    "TruncatedNormal": (
+        ("T",),
+        "dtype",
+        lambda s, d, n: _random.stateless_truncated_normal(n, s, dtype=d),
+    ),
+    "RandomUniformInt": (
+        ("T", "Tout", "Tout"),
+        "Tout",
+        lambda s, d, n, low, high: _random.stateless_uniform(n, s, low, high, d),
+    ),
+    "Multinomial": (
+        ("T", "int32"),
+        "output_dtype",
+        lambda s, d, logits, n: _random.stateless_categorical(logits, n, s, d),
+    ),
+    "RandomShuffle": (("T",), "T", lambda s, d, x: _random.experimental.stateless_shuffle(x, s)),
+    "RandomGamma": (("S", "T"), "T", _per_parameter(_random.stateless_gamma)),
+    "RandomPoissonV2": (("S", "R"), "dtype", _per_parameter(_random.stateless_poisson)),
+}
+_CALLS = (
+    "PartitionedCall",
+    "StatefulPartitionedCall",
+    "If",
+    "StatelessIf",
+    "Case",
+    "StatelessCase",
+)
+_LOOPS = ("While", "StatelessWhile")
+
+
+def is_random(graph: GraphDef) -> bool:
+    """Whether `reseed` would change the graph."""
+    return _Reseeder(graph).draws(graph.node)
+
+
+def reseed(graph: GraphDef) -> None:
+    """Make a graph's random ops read the int64 scalar `SEED`, which the caller maps to a tensor."""
+    _Reseeder(graph).rewrite(graph.node, inside_function=False)
+
+
+class _Reseeder:
+    def __init__(self, graph: GraphDef) -> None:
+        self._graph = graph
+        self._library = {function.signature.name: function for function in graph.library.function}
+        self._function_draws = functools.cache(
+            lambda name: self.draws(self._library[name].node_def)
+        )
+
+    def draws(self, nodes: Iterable[NodeDef]) -> bool:
+        by_name = {node.name: node for node in nodes}
+        return any(self._needs_seed(node, by_name) for node in by_name.values())
+
+    def _needs_seed(self, node: NodeDef, by_name: dict[str, NodeDef]) -> bool:
+        if node.op in (*_CALLS, *_LOOPS):
+            return any(
+                self._function_draws(reference.name) for reference in graphs.functions_of(node)
+            )
+        if node.op == "ShuffleDatasetV3":
+            given = [by_name.get(reference.partition(":")[0]) for reference in node.input[2:4]]
+            return all(
+                x and x.op == "Const" and not tf.make_ndarray(x.attr["value"].tensor) for x in given
+            )
+        return node.op in _STATELESS
+
+    def rewrite(self, nodes: Any, *, inside_function: bool) -> None:
+        by_name = {node.name: node for node in nodes}
+        for node in [node for node in by_name.values() if self._needs_seed(node, by_name)]:
+            seed = self._derive(nodes, node.name, inside_function=inside_function)
+            if node.op == "ShuffleDatasetV3":
+                node.input[2] = seed
+                continue
+            node.input.insert(sum(not name.startswith("^") for name in node.input), seed)
+            if node.op in _STATELESS:
+                self._draw_statelessly(node)
+            elif node.op in _LOOPS:
+                node.attr["T"].list.type.append(_INT64)
+                if node.attr["output_shapes"].list.shape:
+                    node.attr["output_shapes"].list.shape.add()
+                self._pass_seed(node.attr["cond"].func, returns_seed=False)
+                self._pass_seed(node.attr["body"].func, returns_seed=True)
+            else:
+                node.attr["Tin"].list.type.append(_INT64)
+                for reference in graphs.functions_of(node):
+                    self._pass_seed(reference, returns_seed=False)
+
+    def _derive(self, nodes: Any, name: str, *, inside_function: bool) -> str:
+        """Add a node with a seed that belongs to the named one, and return its output."""
+        suffix = ":output:0" if inside_function else ":0"
+        salt = nodes.add(name=f"{name}_salt", op="Const")
+        salt.attr["dtype"].type = _INT64
+        salt.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(seeds.from_text(name)))
+        node = nodes.add(name=f"{name}_seed", input=[SEED, salt.name + suffix])
+        self._make_call(node, _mixer())
+        return node.name + suffix
+
+    def _pass_seed(self, reference: Any, *, returns_seed: bool) -> None:
+        """Point a reference at a copy of its function that takes a seed as its last argument."""
+        original = self._library[reference.name]
+        reference.name += "_looped" if returns_seed else "_seeded"
+        if reference.name in self._library:
+            return
+        function = self._library[reference.name] = self._graph.library.function.add()
+        function.CopyFrom(original)
+        function.signature.name = reference.name
+        function.signature.input_arg.add(name=SEED, type=_INT64)
+        function.attr.pop("_input_shapes", None)
+        self.rewrite(function.node_def, inside_function=True)
+        if returns_seed:
+            function.signature.output_arg.add(name="next_seed", type=_INT64)
+            function.ret["next_seed"] = self._derive(
+                function.node_def, "next", inside_function=True
+            )
+
+    def _draw_statelessly(self, node: NodeDef) -> None:
+        inputs, result, _ = _STATELESS[node.op]
+        dtypes = [tf.as_dtype(node.attr[key].type if key in node.attr else key) for key in inputs]
+        # An attribute that has its default value may be left out; int64 is the only such default.
+        dtype = tf.as_dtype(node.attr[result].type or _INT64)
+        self._make_call(node, _sampler(node.op, tuple(dtypes), dtype))
+
+    def _make_call(self, node: NodeDef, function: Any) -> None:
+        definition = function.function_def
+        if definition.signature.name not in self._library:
+            self._graph.library.function.append(definition)
+            self._library[definition.signature.name] = definition
+        node.op = "PartitionedCall"
+        node.attr.clear()
+        node.ClearField("experimental_type")
+        node.attr["f"].func.name = definition.signature.name
+        node.attr["Tin"].list.type.extend(
+            argument.type for argument in definition.signature.input_arg
+        )
+        node.attr["Tout"].list.type.extend(
+            argument.type for argument in definition.signature.output_arg
+        )
+
+
+@functools.cache
+def _mixer() -> Any:
+    return concrete(mix, [tf.TensorSpec([], tf.int64)] * 2)
+
+
+@functools.cache
+def _sampler(op: str, inputs: tuple[tf.DType, ...], dtype: tf.DType) -> Any:
+    def sample(*arguments: tf.Tensor) -> Any:
+        *operands, seed = arguments
+        return _STATELESS[op][2](tf.stack([seed, mix(seed, 0)]), dtype, *operands)
+
+    return concrete(
+        sample, [*(tf.TensorSpec(None, each) for each in inputs), tf.TensorSpec([], tf.int64)]
+    )

@@ -1,0 +1,40 @@
+"""Types and arrays in TensorFlow's terms."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from fedcontract.types.algebra import TensorType, Type
+from fedcontract.types.dtypes import STRING
+from fedcontract.types.parts import Array
+
+
+def tf_dtype(dtype: np.dtype[Any]) -> tf.DType:
+    """TensorFlow's name for a dtype."""
+    return tf.string if dtype == STRING else tf.as_dtype(dtype)
+
+
+def spec_of(part: Type) -> tf.TensorSpec:
+    """The tensor that holds a part in a graph. A sequence is a dataset's variant tensor."""
+    if isinstance(part, TensorType):
+        return tf.TensorSpec(part.shape, tf_dtype(part.dtype))
+    return tf.TensorSpec([], tf.variant)
+
+
+def to_tensor(array: Array) -> tf.Tensor:
+    """An array as a tensor."""
+    return tf.constant(array, tf.string if array.dtype == object else None)
+
+
+def to_numpy(tensor: tf.Tensor) -> Array:
+    """An eager tensor as an array, also if it is a scalar."""
+    return np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
+
+
+def concrete(function: Any, specs: Any) -> Any:
+    """Trace one of the library's own functions, outside any graph that is being built."""
+    with tf.init_scope():
+        return tf.function(function, autograph=False).get_concrete_function(*specs)

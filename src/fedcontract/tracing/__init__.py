@@ -1,0 +1,1 @@
+"""From Python functions to typed IR: the decorators, `Value` and the intrinsics."""

@@ -1,0 +1,50 @@
+"""What calling a computation means here and now: to record the call, or to run it."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedcontract.tracing.computation import Computation
+
+
+class Context(abc.ABC):
+    """Receives the calls of computations."""
+
+    @abc.abstractmethod
+    def invoke(self, computation: Computation, argument: Any) -> Any:
+        """Apply a computation. `argument` is None if it takes none."""
+
+
+_current: contextvars.ContextVar[Context] = contextvars.ContextVar("fedcontract_context")
+_default: Context
+
+
+def current_context() -> Context:
+    """The context of the innermost `use_context` block, or else the process's default."""
+    return _current.get(_default)
+
+
+def set_default_context(context: Context) -> None:
+    """Run computations in this context from now on, in every thread."""
+    global _default
+    if not isinstance(context, Context):
+        raise TypeError(
+            f"Expected an ExecutionContext but got {type(context).__name__}. "
+            "For an executor, use set_default_executor."
+        )
+    _default = context
+
+
+@contextlib.contextmanager
+def use_context(context: Context) -> Iterator[None]:
+    """Run computations in this context within a `with` block, in this thread or task alone."""
+    token = _current.set(context)
+    try:
+        yield
+    finally:
+        _current.reset(token)

@@ -1,0 +1,69 @@
+"""The `federated_computation` decorator."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from fedcontract.ir import nodes
+from fedcontract.tracing.computation import Computation, decorate
+from fedcontract.tracing.context import current_context, use_context
+from fedcontract.tracing.signatures import Definition
+from fedcontract.tracing.value import Trace, Value, to_value
+from fedcontract.types import containers
+from fedcontract.types.source import explain, function_line, type_error
+
+_log = logging.getLogger("fedcontract")
+
+
+def federated_computation(*args: Any) -> Any:
+    """Make a computation from a function that composes intrinsics and other computations.
+
+    Give the types of the parameters, or none to have them inferred at each call. The function
+    runs once, on `Value`s, and a type error is raised at once on the line that causes it.
+
+    >>> @fc.federated_computation(fc.FederatedType(np.float32, fc.CLIENTS))
+    ... def average(readings):
+    ...     return fc.federated_mean(readings)
+    >>> print(average.type_signature, average([1.0, 2.0, 6.0]))
+    ({float32}@CLIENTS -> float32@SERVER) 3.0
+    """
+    return decorate(trace_federated, args)
+
+
+def trace_federated(definition: Definition) -> Computation:
+    """Run a function on symbolic values, and keep what it did as a program."""
+    trace, outer = Trace(definition.name), current_context()
+    try:
+        with use_context(trace):
+            argument = None
+            if definition.parameter is not None:
+                argument = trace.emit(nodes.Parameter(definition.parameter))
+            result = trace.index_of(_returned(definition.call(argument, list), definition))
+    except Exception as error:
+        refusal = trace.refusal or (outer.refusal if isinstance(outer, Trace) else None)
+        if refusal is None or refusal is error:
+            raise
+        raise refusal from None
+    finally:
+        trace.is_open = False
+    program = trace.builder.finish(result)
+    _log.debug("parse: %s has type %s", program.name, program.type_signature)
+    return Computation(program, tuple(trace.captured), definition.keyword)
+
+
+def _returned(result: Any, definition: Definition) -> Value:
+    for leaf in containers.flatten(result):
+        if leaf is None:
+            raise type_error(
+                f"{definition.name} returns None.", "Return a value, or () for nothing."
+            )
+        if hasattr(type(leaf), "__tf_tensor__") and not isinstance(leaf, Value):
+            problem = f"Cannot infer the placement of the tensor that {definition.name} returns."
+            way_out = (
+                "Place it with federated_value(tensor, SERVER), or compute it in a tf_computation."
+            )
+            raise TypeError(
+                explain(problem, way_out, function_line(definition.function, last=True))
+            )
+    return to_value(result)

@@ -1,0 +1,241 @@
+"""The federated and sequence operators, as users call them. Their type rules are in `ir`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fedcontract.ir import intrinsics as rules
+from fedcontract.ir import nodes
+from fedcontract.ir.leaves import kind_module
+from fedcontract.tracing import signatures
+from fedcontract.tracing.computation import Computation, Polymorphic
+from fedcontract.tracing.federated import trace_federated
+from fedcontract.tracing.value import NotATensorError, Value, active_trace, emit, to_value
+from fedcontract.types.algebra import (
+    CLIENTS,
+    SERVER,
+    FederatedType,
+    FunctionType,
+    Placement,
+    StructType,
+    TensorType,
+    Type,
+    contains,
+)
+from fedcontract.types.source import type_error
+
+
+def federated_value(value: Any, placement: Placement) -> Value:
+    """Place a constant or an unplaced value: `T -> T@placement`."""
+    return _record(
+        "federated_value", _start("federated_value", value), placement=_checked(placement)
+    )
+
+
+def federated_eval(fn: Any, placement: Placement) -> Value:
+    """Run a function of no argument at the server, or on each client."""
+    active_trace("federated_eval")
+    return _record("federated_eval", _function(fn, None), placement=_checked(placement))
+
+
+def federated_broadcast(value: Any) -> Value:
+    """Give every client the server's value: `T@SERVER -> T@CLIENTS`."""
+    return _record("federated_broadcast", _placed("federated_broadcast", value))
+
+
+def federated_map(fn: Any, arg: Any) -> Value:
+    """Apply a function where a value is placed: `{T}@CLIENTS -> {U}@CLIENTS`, or at the server.
+
+    A tuple or dict of placed values is zipped first.
+    """
+    value = _placed("federated_map", arg)
+    given = value.type_signature
+    function = _function(fn, rules.mapped_member(given))
+    parameter = _parameter(function)
+    if parameter is not None and isinstance(given, FederatedType):
+        if not contains(parameter, FederatedType, FunctionType):
+            value = to_value(value, FederatedType(parameter, given.placement))
+    return _record("federated_map", function, value)
+
+
+def federated_zip(value: Any) -> Value:
+    """Turn a struct of values with one placement into a placed struct."""
+    return _record("federated_zip", _start("federated_zip", value))
+
+
+def federated_sum(value: Any) -> Value:
+    """Add up the clients' values: `{T}@CLIENTS -> T@SERVER`. With no clients it is zero."""
+    return _record("federated_sum", _placed("federated_sum", value))
+
+
+def federated_mean(value: Any, weight: Any = None) -> Value:
+    """Average the clients' floats, weighted or not. With no clients or no weight it is NaN."""
+    operands = [value] if weight is None else [value, weight]
+    return _record("federated_mean", *(_placed("federated_mean", each) for each in operands))
+
+
+def federated_min(value: Any) -> Value:
+    """The elementwise least of the clients' values. With no clients, the dtype's greatest."""
+    return _record("federated_min", _placed("federated_min", value))
+
+
+def federated_max(value: Any) -> Value:
+    """The elementwise greatest of the clients' values. With no clients, the dtype's least."""
+    return _record("federated_max", _placed("federated_max", value))
+
+
+def federated_secure_sum(value: Any, max_input: Any) -> Value:
+    """Add up integers from 0 to `max_input`, marking the sum as one to be kept secret in its parts.
+
+    A simulation checks the range and adds in the clear. `max_input` is one integer, or a struct
+    with one for each tensor.
+    """
+    name = "federated_secure_sum"
+    return _record(name, _placed(name, value), to_value(max_input))
+
+
+def federated_secure_sum_bitwidth(value: Any, bitwidth: Any) -> Value:
+    """Like `federated_secure_sum`, for integers from 0 to `2**bitwidth - 1`."""
+    name = "federated_secure_sum_bitwidth"
+    return _record(name, _placed(name, value), to_value(bitwidth))
+
+
+def federated_aggregate(value: Any, zero: Any, accumulate: Any, merge: Any, report: Any) -> Value:
+    """Aggregate in a way of your own.
+
+    The clients are split into groups. Each starts from `zero` and takes in its values with
+    `accumulate`; `merge` joins two groups, and `report` turns the total into the result. The
+    grouping is the executor's choice, so `zero` must be neutral and `merge` associative.
+    """
+    name = "federated_aggregate"
+    value = _placed(name, value)
+    zero, accumulate = _fold(zero, accumulate, rules.member_at(CLIENTS, value.type_signature, name))
+    partial = rules.accumulator(
+        zero.type_signature, value.type_signature.member, accumulate.type_signature, name
+    )
+    merge = _function(merge, StructType([partial, partial]))
+    merged = rules.accumulator(partial, partial, merge.type_signature, name)
+    return _record(name, value, zero, accumulate, merge, _function(report, merged))
+
+
+def federated_collect(value: Any) -> Value:
+    """Send every client's value to the server as it is: `{T}@CLIENTS -> T*@SERVER`."""
+    return _record("federated_collect", _placed("federated_collect", value))
+
+
+def federated_select(client_keys: Any, max_key: Any, server_val: Any, select_fn: Any) -> Value:
+    """Give each client the sequence of `select_fn(server_val, key)` for its int32 keys.
+
+    Keys run from 0 to `max_key`, which is at the server. Clients receive all of `server_val` and
+    choose from it themselves, so the server does not learn their keys.
+    """
+    name = "federated_select"
+    operands = [_placed(name, each) for each in (client_keys, max_key, server_val)]
+    table = rules.member_at(SERVER, operands[-1].type_signature, name)
+    return _record(name, *operands, _function(select_fn, StructType([table, np.int32])))
+
+
+def federated_client_seeds(seed: Any) -> Value:
+    """A seed for each client, from a server's and its id: `int64@SERVER -> {int64}@CLIENTS`."""
+    return _record("federated_client_seeds", _start("federated_client_seeds", seed))
+
+
+def sequence_map(fn: Any, arg: Any) -> Value:
+    """Apply a function to each element of a sequence, which may be placed: `T* -> U*`."""
+    value = _start("sequence_map", arg)
+    if isinstance(value.type_signature, FederatedType):
+        return federated_map(lambda sequence: sequence_map(fn, sequence), value)
+    element = rules.element_of(value.type_signature, "sequence_map")
+    return _record("sequence_map", _function(fn, element), value)
+
+
+def sequence_reduce(value: Any, zero: Any, op: Any) -> Value:
+    """Fold a sequence in order, as `op(op(zero, first), second)`. It and `zero` may be placed."""
+    value = _start("sequence_reduce", value)
+    if not isinstance(value.type_signature, FederatedType):
+        element = rules.element_of(value.type_signature, "sequence_reduce")
+        return _record("sequence_reduce", value, *_fold(zero, op, element))
+    if contains(to_value(zero).type_signature, FederatedType):
+        return federated_map(
+            lambda sequence, start: sequence_reduce(sequence, start, op), (value, zero)
+        )
+    return federated_map(lambda sequence: sequence_reduce(sequence, zero, op), value)
+
+
+def sequence_sum(value: Any) -> Value:
+    """Add up the elements of a sequence, which may be placed: `T* -> T`."""
+    return _of_sequence("sequence_sum", value)
+
+
+def sequence_length(value: Any) -> Value:
+    """Count the elements of a sequence, which may be placed: `T* -> int32`."""
+    return _of_sequence("sequence_length", value)
+
+
+def _of_sequence(name: str, value: Any) -> Value:
+    value = _start(name, value)
+    if isinstance(value.type_signature, FederatedType):
+        return federated_map(lambda sequence: _record(name, sequence), value)
+    return _record(name, value)
+
+
+def _record(name: str, *inputs: Value, placement: Placement | None = None) -> Value:
+    return emit(nodes.Intrinsic(name, placement), *inputs)
+
+
+def _start(name: str, operand: Any) -> Value:
+    active_trace(name)
+    return to_value(operand)
+
+
+def _placed(name: str, operand: Any) -> Value:
+    value = _start(name, operand)
+    given = value.type_signature
+    is_unzipped = isinstance(given, StructType) and contains(given, FederatedType)
+    return federated_zip(value) if is_unzipped else value
+
+
+def _checked(placement: Placement) -> Placement:
+    if not isinstance(placement, Placement):
+        raise type_error(f"Expected CLIENTS or SERVER as the placement, but got {placement!r}.")
+    return placement
+
+
+def _parameter(function: Value) -> Type | None:
+    declared = function.type_signature
+    return declared.parameter if isinstance(declared, FunctionType) else None
+
+
+def _function(function: Any, argument: Type | None) -> Value:
+    """A function value. One with no declared types is traced for the given argument."""
+    if isinstance(function, Polymorphic):
+        return to_value(function.fn_for_argument_type(argument))
+    if isinstance(function, Computation | Value):
+        return to_value(function)
+    if not callable(function):
+        raise type_error(
+            f"Expected type of a function but got {function!r:.100}.",
+            "Check the order of the arguments.",
+        )
+    definition = signatures.define(function, [] if argument is None else [argument])
+    try:
+        return to_value(trace_federated(definition))
+    except NotATensorError:
+        # A bare function that uses TensorFlow on its argument is a local computation.
+        return to_value(kind_module("tensorflow", "tracer").trace_tensorflow(definition))
+
+
+def _fold(zero: Any, step: Any, item: Type) -> tuple[Value, Value]:
+    """The start and the step of a fold, with a constant start in the dtype that the step needs."""
+    if not isinstance(step, Computation | Value):
+        if type(zero) in (int, float) and isinstance(item, TensorType) and item.dtype.kind == "f":
+            trial = _function(step, StructType([to_value(zero).type_signature, item]))
+            zero = to_value(zero, trial.type_signature.children()[-1])
+        start = to_value(zero)
+        return start, _function(step, StructType([start.type_signature, item]))
+    function = to_value(step)
+    parameter = _parameter(function)
+    is_pair = isinstance(parameter, StructType) and len(parameter) == 2
+    return to_value(zero, parameter.children()[0] if parameter and is_pair else None), function

@@ -1,0 +1,316 @@
+"""Symbolic values, and the trace that records what is done with them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from fedcontract.ir import nodes
+from fedcontract.ir.arithmetic import Arithmetic
+from fedcontract.tracing import signatures
+from fedcontract.tracing.computation import Computation, Polymorphic
+from fedcontract.tracing.context import Context, current_context
+from fedcontract.tracing.operands import apply_aligned
+from fedcontract.types import containers
+from fedcontract.types.algebra import (
+    FederatedType,
+    FunctionType,
+    SequenceType,
+    StructType,
+    TensorType,
+    Type,
+    contains,
+)
+from fedcontract.types.mismatch import mismatch
+from fedcontract.types.source import explain, type_error, user_line
+from fedcontract.types.values import infer_type, to_array
+
+
+class NotATensorError(TypeError):
+    """A numerical library was given a `Value`."""
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
+    def method(*operands: Any) -> Any:
+        if any(operand is None for operand in operands):
+            return NotImplemented
+        return _elementwise(Arithmetic(name), *(operands[::-1] if reflected else operands))
+
+    return method
+
+
+class Value:
+    """Stands for a value while a federated computation is being defined.
+
+    A struct, placed or not, can be indexed, unpacked and read by attribute. An unplaced tensor, or
+    a struct of them, has Python's arithmetic and comparison operators.
+    """
+
+    __slots__ = ("_index", "_trace")
+    __array_ufunc__ = None  # So that `array * value` reaches `__rmul__`.
+
+    def __init__(self, trace: Trace, index: int) -> None:
+        self._trace = trace
+        self._index = index
+
+    @property
+    def type_signature(self) -> Type:
+        """The value's type."""
+        return self._trace.builder.nodes[self._index].type
+
+    def __repr__(self) -> str:
+        return f"<Value of type {self.type_signature}>"
+
+    def _struct(self) -> StructType:
+        struct = struct_in(self.type_signature)
+        if struct is None:
+            way_out = "For a sequence, use sequence_map or sequence_reduce."
+            if not contains(self.type_signature, SequenceType):
+                way_out = "To index or iterate a tensor, use a tf_computation."
+            raise mismatch("of a struct", self.type_signature, way_out=way_out)
+        return struct
+
+    def __len__(self) -> int:
+        return len(self._struct())
+
+    def __iter__(self) -> Iterator[Value]:
+        return iter([self[index] for index in range(len(self))])
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._struct().field_names
+
+    def __getitem__(self, key: int | str | slice) -> Value:
+        names = self._struct().field_names
+        if isinstance(key, slice):
+            kept = range(len(names))[key]
+            return to_value(containers.Struct((names[index], self[index]) for index in kept))
+        if isinstance(key, str) and key not in names:
+            raise KeyError(f"{self.type_signature} has no field {key!r}")
+        index = names.index(key) if isinstance(key, str) else range(len(names))[key]
+        # A closure captures the field alone, not a struct that may hold placed values too.
+        trace = self._trace if self._trace.is_open else active_trace("Selecting a field")
+        return trace.emit(nodes.Select(index), self)
+
+    def __getattr__(self, name: str) -> Value:
+        struct = None if name.startswith("_") else struct_in(self.type_signature)
+        if struct is None or name not in struct.field_names:
+            described = (
+                "A Value" if name.startswith("_") else f"A value of type {self.type_signature}"
+            )
+            raise AttributeError(f"{described} has no field {name!r}.")
+        return self[name]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Value:
+        function = self.type_signature
+        if not isinstance(function, FunctionType):
+            raise mismatch("of a function", function, "in a call")
+        argument = signatures.bind("the function", function.parameter, args, kwargs)
+        if function.parameter is None:
+            return emit(nodes.Call(), self)
+        return emit(nodes.Call(), self, to_value(argument, function.parameter))
+
+    def __bool__(self) -> NoReturn:
+        raise type_error(
+            "A traced value is not known until the computation runs, so it is not True or False.",
+            "Put the `if` inside a tf_computation, or use arrays.where.",
+        )
+
+    def _refuse_conversion(self, *args: Any, **kwargs: Any) -> NoReturn:
+        if contains(self.type_signature, FederatedType):
+            problem = (
+                f"Cannot convert a federated value to a tensor: it has type {self.type_signature}."
+            )
+            way_out = "Wrap the op in tf_computation and apply it with federated_map."
+        else:
+            problem = (
+                f"Cannot convert a traced value to a tensor: it has type {self.type_signature}."
+            )
+            way_out = "Instead, wrap the op in tf_computation and pass the value as an argument."
+        self._trace.refusal = NotATensorError(explain(problem, way_out))
+        raise self._trace.refusal
+
+    __tf_tensor__ = __array__ = __float__ = __int__ = _refuse_conversion
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __floordiv__, __rfloordiv__ = (
+        _operator("floor_divide"),
+        _operator("floor_divide", reflected=True),
+    )
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", reflected=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", reflected=True)
+    __and__ = __rand__ = _operator("logical_and")
+    __or__ = __ror__ = _operator("logical_or")
+    __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("logical_not")
+    __eq__ = _operator("equal")
+    __hash__ = object.__hash__
+
+    def __ne__(self, other: object) -> Any:
+        return other is None or ~_elementwise(Arithmetic("equal"), self, other)
+
+
+class Trace(Context):
+    """Records one federated computation while its Python function runs."""
+
+    def __init__(self, name: str) -> None:
+        self.builder = nodes.Builder(name)
+        self.captured: list[Value] = []
+        self.is_open = True
+        # Libraries catch and reword conversion errors, so the trace remembers the original.
+        self.refusal: NotATensorError | None = None
+        self._captures: dict[tuple[Trace, int], int] = {}
+        self._selections: dict[tuple[nodes.Op, int], int] = {}
+
+    def invoke(self, computation: Computation, argument: Any) -> Value:
+        function = to_value(computation)
+        return function() if computation.type_signature.parameter is None else function(argument)
+
+    def emit(self, op: nodes.Op, *inputs: Value) -> Value:
+        """Record an operation, or raise a `TypeError` if its inputs do not fit."""
+        indices = [self.index_of(value) for value in inputs]
+        if not isinstance(op, nodes.Select):
+            return Value(self, self.builder.add(op, indices, user_line()))
+        if (op, indices[0]) not in self._selections:
+            self._selections[op, indices[0]] = self.builder.add(op, indices)
+        return Value(self, self._selections[op, indices[0]])
+
+    def index_of(self, value: Value) -> int:
+        """The node that holds a value here. One from an enclosing computation is captured."""
+        if value._trace is self:
+            return value._index
+        if not value._trace.is_open:
+            raise type_error(
+                f"A value of {value._trace.builder.name} is used after that computation's end.",
+                "Return the value from the computation; do not keep it in a Python variable.",
+            )
+        key = value._trace, value._index
+        if key not in self._captures:
+            self._captures[key] = self.builder.add(nodes.Capture(value.type_signature))
+            self.captured.append(value)
+        return self._captures[key]
+
+
+def active_trace(what: str) -> Trace:
+    """The trace that is recording now."""
+    trace = current_context()
+    if not isinstance(trace, Trace):
+        raise type_error(
+            f"{what} can only be used inside a federated computation.",
+            "Decorate the function with federated_computation, and not with tf_computation.",
+        )
+    return trace
+
+
+def emit(op: nodes.Op, *inputs: Value) -> Value:
+    """Record an operation in the active trace."""
+    return active_trace(getattr(op, "name", "A traced value")).emit(op, *inputs)
+
+
+def struct_in(whole: Type) -> StructType | None:
+    """The struct that a type is, or that it places."""
+    member = whole.member if isinstance(whole, FederatedType) else whole
+    return member if isinstance(member, StructType) else None
+
+
+def unpacked(value: Any) -> Any:
+    """The same value with each traced struct, placed or not, taken apart into its container."""
+    if not isinstance(value, Value):
+        is_container = containers.fields_of(value) is not None
+        return containers.map_structure(unpacked, value) if is_container else value
+    struct = struct_in(value.type_signature)
+    if struct is None:
+        return value
+    return containers.build(struct.python_container, struct.field_names, map(unpacked, value))
+
+
+def to_value(source: Any, expected: Type | None = None) -> Value:
+    """A `Value` for a constant, a computation or a container of values.
+
+    It is adapted to `expected` where that loses nothing. Checking the result is the caller's job.
+    """
+    if isinstance(source, Polymorphic) and isinstance(expected, FunctionType):
+        source = source.fn_for_argument_type(expected.parameter)
+    if isinstance(source, Computation):
+        return emit(nodes.Function(source.body), *source.captured)
+    if isinstance(source, Value):
+        return _adapted(source, expected)
+    fields = containers.fields_of(source)
+    if fields is not None and not (isinstance(expected, TensorType) and _is_constant(source)):
+        return _adapted(_packed(fields, containers.container_of(source), expected), expected)
+    declared = (
+        TensorType(expected.dtype, None) if isinstance(expected, TensorType) else infer_type(source)
+    )
+    if not isinstance(declared, TensorType):
+        raise type_error(
+            f"A dataset of type {declared} cannot be a constant of a federated computation.",
+            "Pass it as an argument, or make it inside a tf_computation.",
+        )
+    return emit(nodes.Constant(to_array(source, declared).copy()))
+
+
+def _is_constant(source: Any) -> bool:
+    return not any(isinstance(leaf, Value) for leaf in containers.flatten(source))
+
+
+def _packed(fields: list[containers.Field], container: type | None, expected: Type | None) -> Value:
+    wanted: list[Type | None] = [None] * len(fields)
+    struct = expected and struct_in(expected)
+    if struct and (members := containers.members_by_name(fields, struct.field_names)) is not None:
+        is_named = all(name is not None for name, _ in fields)
+        names = struct.field_names if is_named else [name for name, _ in fields]
+        if [name for name, _ in fields] != list(names):
+            fields, container = list(zip(names, members, strict=True)), None
+        wanted = list(struct)
+        if isinstance(expected, FederatedType):
+            wanted = [FederatedType(member, expected.placement) for member in struct]
+    values = [to_value(member, hint) for (_, member), hint in zip(fields, wanted, strict=True)]
+    return emit(nodes.Pack(tuple(name for name, _ in fields), container), *values)
+
+
+def _adapted(value: Value, expected: Type | None) -> Value:
+    """Reorder, zip or unzip a struct, if that gives it the expected type."""
+    given = value.type_signature
+    struct = struct_in(given)
+    if expected is None or struct is None or struct_in(expected) is None:
+        return value
+    if expected.is_assignable_from(given):
+        return value
+    adapted = _packed(
+        list(zip(struct.field_names, value, strict=True)), struct.python_container, expected
+    )
+    if isinstance(expected, FederatedType):
+        try:
+            adapted = emit(nodes.Intrinsic("federated_zip"), adapted)
+        except TypeError:
+            return value
+    return adapted if expected.is_assignable_from(adapted.type_signature) else value
+
+
+def apply(op: Arithmetic, *operands: Any) -> Value:
+    """Record arithmetic on tensors."""
+    return emit(op, *map(to_value, operands))
+
+
+def _elementwise(op: Arithmetic, *operands: Any) -> Value:
+    def on_tensors(*tensors: Any) -> Any:
+        return apply_aligned(apply, op, *tensors)
+
+    if any(contains(infer_type(operand), FederatedType) for operand in operands):
+        placed = next(x for x in operands if contains(infer_type(x), FederatedType))
+        return apply(op, *[placed] * len(operands))
+    trees = [unpacked(operand) for operand in operands]
+    shape = next((tree for tree in trees if containers.fields_of(tree) is not None), None)
+    if shape is None:
+        return to_value(on_tensors(*trees))
+    trees = [
+        containers.map_structure(lambda _, leaf=tree: leaf, shape)
+        if containers.fields_of(tree) is None
+        else tree
+        for tree in trees
+    ]
+    return to_value(containers.map_structure(on_tensors, *trees))
