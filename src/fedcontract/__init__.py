@@ -1,0 +1,102 @@
+"""Typed federated computation: one contract for tests, simulations and real federations."""
+
+from fedcontract import (
+    arrays,
+    backends,
+    framework,
+    structure,
+    templates,
+    tensorflow,
+    types,
+    version,
+)
+from fedcontract.compat.intrinsics import federated_apply, federated_reduce
+from fedcontract.compat.missing import explain_missing
+from fedcontract.tensorflow import computation as tf_computation
+from fedcontract.tracing.computation import Computation
+from fedcontract.tracing.federated import federated_computation
+from fedcontract.tracing.intrinsics import (
+    federated_aggregate,
+    federated_broadcast,
+    federated_client_seeds,
+    federated_collect,
+    federated_eval,
+    federated_map,
+    federated_max,
+    federated_mean,
+    federated_min,
+    federated_secure_sum,
+    federated_secure_sum_bitwidth,
+    federated_select,
+    federated_sum,
+    federated_value,
+    federated_zip,
+    sequence_length,
+    sequence_map,
+    sequence_reduce,
+    sequence_sum,
+)
+from fedcontract.tracing.value import Value
+from fedcontract.types import (
+    FederatedType,
+    FunctionType,
+    SequenceType,
+    StructType,
+    StructWithPythonType,
+    TensorType,
+    Type,
+    to_type,
+)
+from fedcontract.types.algebra import CLIENTS, SERVER
+from fedcontract.version import __version__
+
+__all__ = [
+    "CLIENTS",
+    "SERVER",
+    "Computation",
+    "FederatedType",
+    "FunctionType",
+    "SequenceType",
+    "StructType",
+    "StructWithPythonType",
+    "TensorType",
+    "Type",
+    "Value",
+    "__version__",
+    "arrays",
+    "backends",
+    "federated_aggregate",
+    "federated_apply",
+    "federated_broadcast",
+    "federated_client_seeds",
+    "federated_collect",
+    "federated_computation",
+    "federated_eval",
+    "federated_map",
+    "federated_max",
+    "federated_mean",
+    "federated_min",
+    "federated_reduce",
+    "federated_secure_sum",
+    "federated_secure_sum_bitwidth",
+    "federated_select",
+    "federated_sum",
+    "federated_value",
+    "federated_zip",
+    "framework",
+    "sequence_length",
+    "sequence_map",
+    "sequence_reduce",
+    "sequence_sum",
+    "structure",
+    "templates",
+    "tensorflow",
+    "tf_computation",
+    "to_type",
+    "types",
+    "version",
+]
+
+__getattr__ = explain_missing(__name__)
+
+backends.native.set_local_execution_context()

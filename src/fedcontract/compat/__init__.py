@@ -1,0 +1,1 @@
+"""Older spellings that tutorials still teach, as adapters to today's names."""

@@ -1,0 +1,1 @@
+"""From typed IR to a plan: server steps and client stages in turn."""

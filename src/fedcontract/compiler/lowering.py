@@ -1,0 +1,230 @@
+"""Each intrinsic in terms of the plan's few primitives."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fedcontract.compiler.plan import Aggregate, Collect, Fold, Kind, Slot, Transform, Unstack
+from fedcontract.compiler.recorder import Recorder
+from fedcontract.ir import secure
+from fedcontract.ir.arithmetic import extremes
+from fedcontract.ir.intrinsics import KEY_OUT_OF_RANGE, SEED
+from fedcontract.ir.walk import Closure, Site
+from fedcontract.types.algebra import CLIENTS, FederatedType, SequenceType, TensorType, Type
+from fedcontract.types.dtypes import dtype_name
+from fedcontract.types.parts import assemble, filled, part_types, parts_of, tensor_types
+
+_COMBINE: dict[Kind, str] = {"sum": "add", "secure_sum": "add", "min": "minimum", "max": "maximum"}
+
+
+class Lowering(Recorder):
+    """Walks a program, and records it as steps and aggregates."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        (self.seed,) = self.slots([SEED])
+        (self.client_seeds,) = self.slots([SEED], at_clients=True)
+
+    def federated_map(
+        self, site: Site, result: FederatedType, function: Closure, value: Any = ()
+    ) -> Any:
+        if result.placement is not CLIENTS:
+            return self.call(site.locally(site.seed), function, value)
+        with self.on_clients():
+            return self.call(self.within(site, self.client_seeds), function, value)
+
+    federated_eval = federated_map
+
+    def federated_client_seeds(self, site: Site, result: Type, seed: Slot) -> Slot:
+        with self.on_clients():
+            return self.apply(site, "mix_seed", seed, self.client_seeds)
+
+    def federated_sum(self, site: Site, result: Type, value: Any) -> Any:
+        return assemble(result, self._aggregate(site, "sum", parts_of(value)))
+
+    def federated_min(self, site: Site, result: Type, value: Any) -> Any:
+        return assemble(result, self._aggregate(site, "min", parts_of(value)))
+
+    def federated_max(self, site: Site, result: Type, value: Any) -> Any:
+        return assemble(result, self._aggregate(site, "max", parts_of(value)))
+
+    def federated_mean(
+        self, site: Site, result: Type, value: Any, weight: Slot | None = None
+    ) -> Any:
+        terms, dtypes = parts_of(value), [tensor.dtype for tensor in tensor_types(result)]
+        with self.on_clients():
+            if weight is None:
+                weight = self.constant(site, np.asarray(1, np.int64))
+            else:
+                factors = {
+                    dtype: self._cast(site, weight, dtype) for dtype in dict.fromkeys(dtypes)
+                }
+                terms = [
+                    self.apply(site, "multiply", term, factors[dtype])
+                    for term, dtype in zip(terms, dtypes, strict=True)
+                ]
+            weight = self._cast(site, weight, np.dtype(np.float64))
+        *totals, total_weight = self._aggregate(site, "sum", [*terms, weight])
+        means = [
+            self.apply(site, "divide", total, self._cast(site, total_weight, dtype))
+            for total, dtype in zip(totals, dtypes, strict=True)
+        ]
+        return assemble(result, means)
+
+    def federated_secure_sum(self, site: Site, result: Type, value: Any, max_input: Any) -> Any:
+        limits = [secure.as_bound(self, site, limit) for limit in parts_of(max_input)]
+        parts = parts_of(value)
+        bounds = list(itertools.islice(itertools.cycle(limits), len(parts)))
+        with self.on_clients():
+            terms = [
+                secure.checked_input(self, site, *pair) for pair in zip(parts, bounds, strict=True)
+            ]
+        totals = zip(
+            self._aggregate(site, "secure_sum", terms, bounds), tensor_types(result), strict=True
+        )
+        return assemble(result, [secure.checked_total(self, site, *pair) for pair in totals])
+
+    def federated_secure_sum_bitwidth(self, site: Site, result: Type, value: Any, bits: Any) -> Any:
+        bounds = tuple(secure.bound_of_bitwidth(self, site, width) for width in parts_of(bits))
+        return self.federated_secure_sum(site, result, value, bounds)
+
+    def federated_aggregate(
+        self,
+        site: Site,
+        result: Type,
+        value: Any,
+        zero: Any,
+        accumulate: Closure,
+        merge: Closure,
+        report: Closure,
+    ) -> Any:
+        partial, merged = _first_parameter(accumulate), _first_parameter(merge)
+        count = len(part_types(merged))
+
+        def take_in(*so_far: Slot) -> list[Slot]:
+            here = self.within(site.at(0), self.client_seeds)
+            return parts_of(self.call(here, accumulate, (assemble(partial, so_far), value)))
+
+        def join(*both: Slot) -> list[Slot]:
+            pair = assemble(merged, both[:count]), assemble(merged, both[count:])
+            return parts_of(self.call(site.at(1).locally(site.seed), merge, pair))
+
+        with self.on_clients():
+            step = self.block(part_types(partial), take_in)
+        totals = self.slots(part_types(_parameter(report)))
+        start, join_block = (
+            self.block([], lambda: parts_of(zero)),
+            self.block(2 * part_types(merged), join),
+        )
+        self.items.append(
+            Aggregate("custom", tuple(parts_of(value)), totals, start, step, join_block)
+        )
+        return self.call(site.at(2).locally(site.seed), report, assemble(merged, totals))
+
+    def federated_collect(self, site: Site, result: FederatedType, value: Any) -> Slot:
+        return self.record(site.origin, Collect(), parts_of(value), [result.member])[0]
+
+    def federated_select(
+        self,
+        site: Site,
+        result: FederatedType,
+        keys: Slot,
+        max_key: Slot,
+        table: Any,
+        select: Closure,
+    ) -> Slot:
+        def choose(index: Slot, key: Slot) -> list[Slot]:
+            return parts_of(self.call(self.within(here, index), select, (table, key)))
+
+        with self.on_clients():
+            here = self.within(site, self.client_seeds)
+            keys = secure.in_range(self, site, keys, max_key, KEY_OUT_OF_RANGE)
+            rows = self.record(site.origin, Unstack(), [keys], [SequenceType(np.int32)])
+            body = self.block([SEED, TensorType(np.int32)], choose)
+            return self.record(site.origin, Transform(body), rows, [result.member])[0]
+
+    def sequence_map(self, site: Site, result: Type, function: Closure, sequence: Slot) -> Slot:
+        (element,) = sequence.type.children()
+
+        def convert(index: Slot, *parts: Slot) -> list[Slot]:
+            return parts_of(self.call(self.within(site, index), function, assemble(element, parts)))
+
+        body = self.block([SEED, *part_types(element)], convert)
+        return self.record(site.origin, Transform(body), [sequence], [result])[0]
+
+    def sequence_reduce(
+        self, site: Site, result: Type, sequence: Slot, zero: Any, step: Closure
+    ) -> Any:
+        (element,) = sequence.type.children()
+
+        def take_in(index: Slot, parts: Sequence[Slot], carried: Sequence[Slot]) -> list[Slot]:
+            pair = assemble(result, carried), assemble(element, parts)
+            return parts_of(self.call(self.within(site, index), step, pair))
+
+        return self._fold(site, result, sequence, parts_of(zero), take_in)
+
+    def sequence_sum(self, site: Site, result: Type, sequence: Slot) -> Any:
+        def add(_: Slot, parts: Sequence[Slot], carried: Sequence[Slot]) -> list[Slot]:
+            return [self.apply(site, "add", *pair) for pair in zip(carried, parts, strict=True)]
+
+        zeros = [self.constant(site, filled(tensor, 0)) for tensor in tensor_types(result)]
+        return self._fold(site, result, sequence, zeros, add)
+
+    def sequence_length(self, site: Site, result: Type, sequence: Slot) -> Any:
+        def count(_: Slot, __: Sequence[Slot], carried: Sequence[Slot]) -> list[Slot]:
+            return [self.apply(site, "add", *carried, self.constant(site, np.asarray(1, np.int32)))]
+
+        return self._fold(
+            site, result, sequence, [self.constant(site, np.asarray(0, np.int32))], count
+        )
+
+    def _fold(
+        self, site: Site, result: Type, sequence: Slot, start: Sequence[Slot], step: Any
+    ) -> Any:
+        element, carried = part_types(sequence.type.children()[0]), part_types(result)
+        body = self.block(
+            [SEED, *element, *carried],
+            lambda index, *rest: step(index, rest[: len(element)], rest[len(element) :]),
+        )
+        return assemble(result, self.record(site.origin, Fold(body), [sequence, *start], carried))
+
+    def _cast(self, site: Site, slot: Slot, dtype: np.dtype[Any]) -> Slot:
+        if isinstance(slot.type, TensorType) and slot.type.dtype == dtype:
+            return slot
+        return self.apply(site, "cast", slot, text=dtype_name(dtype))
+
+    def _aggregate(
+        self, site: Site, kind: Kind, parts: Sequence[Slot], bounds: Sequence[Slot] = ()
+    ) -> tuple[Slot, ...]:
+        """One aggregate for each part, so that a part that nothing reads never leaves a client."""
+        return tuple(
+            self._aggregate_part(site, kind, part, tuple(bounds[index : index + 1]))
+            for index, part in enumerate(parts)
+        )
+
+    def _aggregate_part(self, site: Site, kind: Kind, part: Slot, bounds: tuple[Slot, ...]) -> Slot:
+        (tensor,) = tensor_types(part.type)
+        neutral = extremes(tensor.dtype)[kind == "min"] if kind in ("min", "max") else 0
+        zero = self.block([], lambda: [self.constant(site, filled(tensor, neutral))])
+        merge = self.block(
+            [tensor, tensor], lambda *both: [self.apply(site, _COMBINE[kind], *both)]
+        )
+        with self.on_clients():
+            step = self.block(
+                [tensor], lambda so_far: [self.apply(site, _COMBINE[kind], so_far, part)]
+            )
+        total = self.slots([tensor])
+        self.items.append(Aggregate(kind, (part,), total, zero, step, merge, bounds))
+        return total[0]
+
+
+def _parameter(function: Closure) -> Type:
+    return function.body.type_signature.children()[0]
+
+
+def _first_parameter(function: Closure) -> Type:
+    return _parameter(function).children()[0]

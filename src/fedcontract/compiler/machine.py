@@ -1,0 +1,113 @@
+"""Running a block of a plan: the one loop behind eager runs and fused graphs."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedcontract.compiler.plan import Block, Collect, Fold, Slot, Step, Transform, Unstack
+from fedcontract.ir.arithmetic import Arithmetic
+from fedcontract.ir.failures import blaming
+from fedcontract.ir.leaves import Leaf
+from fedcontract.ir.nodes import Constant
+from fedcontract.types.parts import Array, Elements, Listed, member_at_position
+
+Body = Callable[..., Sequence[Any]]
+
+
+class Machine(abc.ABC):
+    """Runs blocks on some kind of tensor."""
+
+    def run(self, block: Block, arguments: Sequence[Any], outer: Mapping[Slot, Any]) -> list[Any]:
+        """A block's results, given its arguments and the values of the slots around it."""
+        values = {slot: outer[slot] for slot in block.free}
+        values.update(zip(block.parameters, arguments, strict=True))
+        for step in block.steps:
+            with blaming(step.origin):
+                outputs = self.run_step(step, [values[slot] for slot in step.inputs], values)
+            values.update(zip(step.outputs, outputs, strict=True))
+        return [values[slot] for slot in block.results]
+
+    def run_step(self, step: Step, inputs: list[Any], values: Mapping[Slot, Any]) -> Sequence[Any]:
+        """The outputs of one step."""
+        match step.op:
+            case Constant(array):
+                return [self.constant(array)]
+            case Arithmetic() as op:
+                return [self.arithmetic(op, *inputs)]
+            case Leaf() as leaf:
+                seed = inputs.pop() if leaf.is_random else None
+                return self.leaf(leaf, inputs, seed)
+            case Fold(body):
+                return self.fold(
+                    step, inputs[0], inputs[1:], lambda *args: self.run(body, args, values)
+                )
+            case Transform(body):
+                return [self.transform(inputs[0], lambda *args: self.run(body, args, values))]
+            case Unstack():
+                return [self.unstack(inputs[0])]
+        raise ValueError(f"{type(step.op).__name__} runs only at the server.")
+
+    @abc.abstractmethod
+    def constant(self, array: Array) -> Any:
+        """A tensor with a known value."""
+
+    @abc.abstractmethod
+    def arithmetic(self, op: Arithmetic, *operands: Any) -> Any:
+        """The result of an arithmetic operation."""
+
+    @abc.abstractmethod
+    def leaf(self, leaf: Leaf, parts: Sequence[Any], seed: Any) -> Sequence[Any]:
+        """The parts of a leaf's result."""
+
+    @abc.abstractmethod
+    def fold(self, step: Step, sequence: Any, carried: Sequence[Any], body: Body) -> Sequence[Any]:
+        """The carried values after `body(index, *element, *carried)` has renewed them for each."""
+
+    @abc.abstractmethod
+    def transform(self, sequence: Any, body: Body) -> Any:
+        """The sequence of `body(index, *element)`."""
+
+    @abc.abstractmethod
+    def unstack(self, tensor: Any) -> Any:
+        """The sequence of a tensor's rows."""
+
+
+class EagerMachine(Machine):
+    """Runs one step at a time, on NumPy arrays."""
+
+    def __init__(self, client_count: int = 0) -> None:
+        self._client_count = client_count
+
+    def run_step(self, step: Step, inputs: list[Any], values: Mapping[Slot, Any]) -> Sequence[Any]:
+        if isinstance(step.op, Collect):
+            clients = range(self._client_count)
+            return [Listed([member_at_position(tuple(inputs), client) for client in clients])]
+        return super().run_step(step, inputs, values)
+
+    def constant(self, array: Array) -> Array:
+        return array
+
+    def arithmetic(self, op: Arithmetic, *operands: Array) -> Array:
+        return op.evaluate(*operands)
+
+    def leaf(self, leaf: Leaf, parts: Sequence[Any], seed: Any) -> Sequence[Any]:
+        return leaf.run(parts, seed)
+
+    def fold(
+        self, step: Step, sequence: Elements, carried: Sequence[Any], body: Body
+    ) -> Sequence[Any]:
+        for index, element in enumerate(sequence):
+            carried = body(np.asarray(index, np.int64), *element, *carried)
+        return carried
+
+    def transform(self, sequence: Elements, body: Body) -> Elements:
+        return Listed(
+            [body(np.asarray(index, np.int64), *element) for index, element in enumerate(sequence)]
+        )
+
+    def unstack(self, tensor: Array) -> Elements:
+        return Listed([[tensor[index, ...]] for index in range(len(tensor))])

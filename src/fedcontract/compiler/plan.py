@@ -1,0 +1,194 @@
+"""The plan that executors run.
+
+A plan has no structs, calls or placements. Each *slot* holds one tensor or one sequence, is written
+once, and is either at the server or at each client. A client may read a server slot: a broadcast.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
+
+import attrs
+
+from fedcontract.ir.arithmetic import Arithmetic
+from fedcontract.ir.leaves import Leaf
+from fedcontract.ir.nodes import Constant
+from fedcontract.ir.walk import Origin
+from fedcontract.types.algebra import Type
+
+
+@attrs.frozen(unsafe_hash=False, eq=False)
+class Slot:
+    """One tensor or sequence. Slots are equal only if they are the same object."""
+
+    number: int
+    type: Type
+    at_clients: bool
+
+    def __str__(self) -> str:
+        return f"{'c' if self.at_clients else 's'}{self.number}"
+
+
+@attrs.frozen(eq=False)
+class Fold:
+    """Inputs: a sequence, then the carried values. `body(index, *element, *carried)` renews them."""
+
+    body: Block
+
+
+@attrs.frozen(eq=False)
+class Transform:
+    """Input: a sequence. The output has the element `body(index, *element)` for each."""
+
+    body: Block
+
+
+@attrs.frozen
+class Unstack:
+    """The rows of a tensor, as a sequence."""
+
+
+@attrs.frozen
+class Collect:
+    """The clients' values in the input slots, as one sequence at the server."""
+
+
+# A leaf's inputs are the parts of its argument, and then a seed if it is random.
+Op = Constant | Arithmetic | Leaf | Fold | Transform | Unstack | Collect
+
+
+@attrs.frozen(eq=False)
+class Step:
+    """One operation, and where in the user's program it comes from."""
+
+    op: Op
+    inputs: tuple[Slot, ...]
+    outputs: tuple[Slot, ...]
+    origin: Origin
+
+    @property
+    def reads(self) -> tuple[Slot, ...]:
+        """The inputs, and the outer slots that a body uses."""
+        if isinstance(self.op, Fold | Transform):
+            return (*self.inputs, *self.op.body.free)
+        return self.inputs
+
+
+@attrs.frozen(eq=False, slots=False)
+class Block:
+    """Steps that run in one place. They may also read slots from around the block."""
+
+    parameters: tuple[Slot, ...]
+    steps: tuple[Step, ...]
+    results: tuple[Slot, ...]
+
+    @functools.cached_property
+    def free(self) -> tuple[Slot, ...]:
+        """The slots that the block reads from around it."""
+        own = {*self.parameters, *(slot for step in self.steps for slot in step.outputs)}
+        read = [*(slot for step in self.steps for slot in step.reads), *self.results]
+        return distinct(slot for slot in read if slot not in own)
+
+    def all_steps(self) -> Iterator[Step]:
+        """The steps, with those of nested bodies."""
+        for step in self.steps:
+            yield step
+            if isinstance(step.op, Fold | Transform):
+                yield from step.op.body.all_steps()
+
+
+Kind = Literal["sum", "min", "max", "secure_sum", "custom"]
+
+
+@attrs.frozen(eq=False)
+class Aggregate:
+    """Brings the clients' values in `inputs` to the server, in `outputs`.
+
+    Every kind comes with the three blocks that compute it: `zero()`, `accumulate(*partial)`, which
+    reads one client's inputs, and `merge(*left, *right)`. A secure sum also has a bound for each
+    input.
+    """
+
+    kind: Kind
+    inputs: tuple[Slot, ...]
+    outputs: tuple[Slot, ...]
+    zero: Block
+    accumulate: Block
+    merge: Block
+    bounds: tuple[Slot, ...] = ()
+
+    @property
+    def reads(self) -> tuple[Slot, ...]:
+        """Every slot that the aggregate uses."""
+        return (
+            *self.inputs,
+            *self.bounds,
+            *self.zero.free,
+            *self.accumulate.free,
+            *self.merge.free,
+        )
+
+
+@attrs.frozen(eq=False)
+class ClientStage:
+    """One exchange with the clients.
+
+    Each client gets the `broadcasts` and holds its own `inputs`. `step(*partial)` does one client's
+    work, and returns the new partial aggregates followed by the client's `outputs`. `zero` and
+    `merge` are those of all the `aggregates` together.
+    """
+
+    broadcasts: tuple[Slot, ...]
+    inputs: tuple[Slot, ...]
+    local: tuple[Step, ...]
+    aggregates: tuple[Aggregate, ...]
+    outputs: tuple[Slot, ...]
+    zero: Block
+    step: Block
+    merge: Block
+
+    @property
+    def totals(self) -> tuple[Slot, ...]:
+        """The server slots that the aggregates fill."""
+        return tuple(slot for aggregate in self.aggregates for slot in aggregate.outputs)
+
+
+@attrs.frozen(eq=False)
+class Plan:
+    """A whole computation: blocks at the server and client stages, in the order in which they run.
+
+    Before it starts, an executor fills `parameters` with the parts of the argument, `seed` with the
+    call's seed, and `client_seeds`, if there is such a slot, with the seed of each client's id.
+    """
+
+    name: str
+    parameters: tuple[Slot, ...]
+    seed: Slot
+    client_seeds: Slot | None
+    phases: tuple[Block | ClientStage, ...]
+    results: tuple[Slot, ...]
+
+    @property
+    def stages(self) -> tuple[ClientStage, ...]:
+        """The client stages alone."""
+        return tuple(phase for phase in self.phases if isinstance(phase, ClientStage))
+
+    def __str__(self) -> str:
+        from fedcontract.compiler.printer import show
+
+        return show(self)
+
+
+def distinct(slots: Iterable[Slot]) -> tuple[Slot, ...]:
+    """The slots in order, each once."""
+    return tuple(dict.fromkeys(slots))
+
+
+def joined(blocks: Sequence[Block], parameters: Iterable[Slot]) -> Block:
+    """One block that runs all of these, and returns all their results."""
+    steps = tuple(step for block in blocks for step in block.steps)
+    return Block(
+        tuple(parameters), steps, tuple(slot for block in blocks for slot in block.results)
+    )

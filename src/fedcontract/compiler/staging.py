@@ -1,0 +1,110 @@
+"""Cutting recorded steps into server blocks and client stages, as few as the data flow allows."""
+
+from __future__ import annotations
+
+import collections
+import logging
+import weakref
+from collections.abc import Sequence
+
+from fedcontract.compiler.lowering import Lowering
+from fedcontract.compiler.plan import (
+    Aggregate,
+    Block,
+    ClientStage,
+    Plan,
+    Slot,
+    Step,
+    distinct,
+    joined,
+)
+from fedcontract.compiler.recorder import live
+from fedcontract.ir import nodes
+from fedcontract.ir.walk import Closure, Site
+from fedcontract.types.algebra import FunctionType, StructType, contains
+from fedcontract.types.parts import assemble, part_types, parts_of, varying_parts
+from fedcontract.types.source import type_error
+
+_log = logging.getLogger("fedcontract")
+_plans: weakref.WeakKeyDictionary[nodes.Program, Plan] = weakref.WeakKeyDictionary()
+
+
+def plan_of(body: nodes.Body) -> Plan:
+    """The plan of a computation. A program is compiled once."""
+    if not isinstance(body, nodes.Program):
+        return _compile(body)
+    if body not in _plans:
+        _plans[body] = _compile(body)
+    return _plans[body]
+
+
+def _compile(body: nodes.Body) -> Plan:
+    signature = body.type_signature
+    if any(contains(side, FunctionType) for side in signature.children()):
+        raise type_error(
+            f"{body.name} takes or returns a function, so it has no plan of its own: {signature}.",
+            "Call it from another federated computation.",
+        )
+    lowering = Lowering()
+    parameter = signature.parameter or StructType([])
+    parameters = tuple(
+        lowering.slots([part], at_clients=varies)[0]
+        for part, varies in zip(part_types(parameter), varying_parts(parameter), strict=True)
+    )
+    site = Site(lowering.seed)
+    results = tuple(parts_of(lowering.call(site, Closure(body), assemble(parameter, parameters))))
+    _log.debug("inline and lower: %s has %d steps", body.name, len(lowering.items))
+    items = live(lowering.items, results)
+    _log.debug("drop dead code: %s has %d steps", body.name, len(items))
+    needs_ids = any(lowering.client_seeds in item.reads for item in items)
+    client_seeds = lowering.client_seeds if needs_ids else None
+    plan = Plan(
+        body.name, parameters, lowering.seed, client_seeds, _phases(items, results), results
+    )
+    _log.debug("cut into stages: %s has %d client stages\n%s", body.name, len(plan.stages), plan)
+    return plan
+
+
+def _phases(
+    items: Sequence[Step | Aggregate], results: Sequence[Slot]
+) -> tuple[Block | ClientStage, ...]:
+    """Even phases are the server's and odd ones the clients'. Everything runs as early as it can."""
+    ready: dict[Slot, int] = {}
+    phases: dict[int, list[Step | Aggregate]] = collections.defaultdict(list)
+    for item in items:
+        on_clients = isinstance(item, Aggregate) or item.outputs[0].at_clients
+        phase = max((ready.get(slot, 0) for slot in item.reads), default=0)
+        phase += phase % 2 != on_clients
+        phases[phase].append(item)
+        ready |= dict.fromkeys(item.outputs, phase + isinstance(item, Aggregate))
+
+    needed_later, built = set(results), list[Block | ClientStage]()
+    for phase, members in sorted(phases.items(), reverse=True):
+        steps = tuple(item for item in members if isinstance(item, Step))
+        kept = tuple(slot for step in steps for slot in step.outputs if slot in needed_later)
+        aggregates = tuple(item for item in members if isinstance(item, Aggregate))
+        built.append(_stage(steps, aggregates, kept) if phase % 2 else Block((), steps, kept))
+        needed_later.update(slot for item in members for slot in item.reads)
+    return tuple(built[::-1])
+
+
+def _stage(
+    local: tuple[Step, ...], aggregates: tuple[Aggregate, ...], outputs: tuple[Slot, ...]
+) -> ClientStage:
+    steps = [aggregate.accumulate for aggregate in aggregates]
+    merges = [aggregate.merge for aggregate in aggregates]
+    zero = joined([aggregate.zero for aggregate in aggregates], ())
+    step = joined(
+        [Block((), local, ()), *steps, Block((), (), outputs)],
+        (slot for block in steps for slot in block.parameters),
+    )
+    halves = [
+        (block.parameters[: len(block.results)], block.parameters[len(block.results) :])
+        for block in merges
+    ]
+    merge = joined(merges, (slot for side in (0, 1) for pair in halves for slot in pair[side]))
+    bounds = [bound for aggregate in aggregates for bound in aggregate.bounds]
+    read = distinct([*zero.free, *step.free, *merge.free, *bounds])
+    broadcasts = tuple(slot for slot in read if not slot.at_clients)
+    inputs = tuple(slot for slot in read if slot.at_clients)
+    return ClientStage(broadcasts, inputs, local, aggregates, outputs, zero, step, merge)

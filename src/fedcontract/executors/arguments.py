@@ -1,0 +1,157 @@
+"""Python arguments as executors' values, and executors' values as Python results."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set, Sized
+from typing import Any
+
+import attrs
+
+from fedcontract.ir.failures import ClientError, blaming
+from fedcontract.ir.leaves import kind_module
+from fedcontract.ir.walk import Origin
+from fedcontract.types import containers
+from fedcontract.types.algebra import FederatedType, SequenceType, StructType, TensorType, Type
+from fedcontract.types.mismatch import field_path, mismatch
+from fedcontract.types.parts import (
+    Batches,
+    Elements,
+    Listed,
+    Rows,
+    at_clients,
+    in_containers,
+    member_at_position,
+    parts_of,
+    tensor_types,
+)
+from fedcontract.types.source import explain
+from fedcontract.types.values import column_order, describe, struct_members, to_array, to_result
+
+
+@attrs.define
+class Cohort:
+    """The clients of one call, as its arguments reveal them. `keys` are those of a mapping."""
+
+    count: int | None = None
+    keys: list[Hashable] | None = None
+
+    def ids(self) -> list[str]:
+        """Each client's id: its key as text, or its position if the clients came in lists."""
+        return [_client_id(key) for key in self.keys or range(self.count or 0)]
+
+    def members(self, value: Any, expected: Type, path: str) -> Sequence[Any]:
+        """The clients' members of one argument, in the cohort's order."""
+        if not isinstance(value, Mapping) and (
+            not _is_series(value) or not isinstance(value, Sized)
+        ):
+            way_out = (
+                "Pass a list with a value for each client, or a mapping from client id to value."
+            )
+            raise mismatch(expected, describe(value), _where(path), way_out)
+        if self.count not in (None, len(value)):
+            problem = (
+                f"One argument has {self.count} clients, but {path or 'another'} has {len(value)}."
+            )
+            raise ValueError(explain(problem, "Every argument at CLIENTS needs the same clients."))
+        self.count = len(value)
+        if not isinstance(value, Mapping):
+            return list(value)
+        if self.keys is None:
+            self.keys = list(value)
+            if len(set(self.ids())) < len(self.keys):
+                raise ValueError(explain("Two clients have the same id, once written as text."))
+        missing = [key for key in self.keys if key not in value]
+        if missing:
+            problem = f"Client {missing[0]!r} is in one argument, but not in {path or 'another'}."
+            raise ValueError(explain(problem, "Every argument at CLIENTS needs the same clients."))
+        return [value[key] for key in self.keys]
+
+
+def from_python(value: Any, expected: Type, cohort: Cohort, path: str = "") -> Any:
+    """A Python argument as nested tuples of parts, or a `TypeError` that names what differs."""
+    match expected:
+        case TensorType():
+            return to_array(value, expected, _where(path))
+        case SequenceType():
+            return _elements(value, expected, path)
+        case FederatedType(all_equal=True):
+            return from_python(value, expected.member, cohort, path)
+        case FederatedType():
+            members = cohort.members(value, expected, path)
+            keys = cohort.keys or range(len(members))
+            converted = (
+                from_python(member, expected.member, cohort, f"{path}[client {key!r}]")
+                for key, member in zip(keys, members, strict=True)
+            )
+            return at_clients(expected, converted)
+    assert isinstance(expected, StructType)
+    return tuple(
+        from_python(member, wanted, cohort, path + field_path(name, index))
+        for index, ((name, wanted), member) in enumerate(
+            zip(expected.items(), struct_members(value, expected, _where(path)), strict=True)
+        )
+    )
+
+
+def to_python(value: Any, declared: Type, cohort: Cohort) -> Any:
+    """A result as NumPy values in their Python containers, sharing no memory with anything."""
+    match declared:
+        case TensorType():
+            return to_result(value)
+        case SequenceType(element=element):
+            with blaming(Origin(("reading a sequence",))):
+                return [in_containers(element, map(to_result, parts)) for parts in value]
+        case FederatedType(all_equal=True):
+            return to_python(value, declared.member, cohort)
+        case FederatedType():
+            members = []
+            for position, client in enumerate(cohort.ids()):
+                try:
+                    members.append(
+                        to_python(member_at_position(value, position), declared.member, cohort)
+                    )
+                except RuntimeError as error:
+                    raise ClientError([(client, error)]) from error.__cause__
+            return members if cohort.keys is None else dict(zip(cohort.keys, members, strict=True))
+    assert isinstance(declared, StructType)
+    fields = [to_python(*pair, cohort) for pair in zip(value, declared, strict=True)]
+    return containers.build(declared.python_container, declared.field_names, fields)
+
+
+def _elements(value: Any, expected: SequenceType, path: str) -> Elements:
+    if isinstance(value, Batches):
+        order = column_order(expected, value.element_type, _where(path))
+        columns = [
+            to_array(value.rows.columns[index], TensorType(tensor.dtype, None), _where(path))
+            for index, tensor in zip(order, tensor_types(expected.element), strict=True)
+        ]
+        return Rows(columns, value.rows.order, value.rows.bounds)
+    if hasattr(value, "element_spec"):
+        adopted: Elements = kind_module("tensorflow", "datasets").adopt(
+            value, expected, _where(path)
+        )
+        return adopted
+    if not _is_series(value):
+        way_out = "Pass a list of elements, a tf.data.Dataset or simulation.batches(...)."
+        raise mismatch(expected, describe(value), _where(path), way_out)
+    return Listed(
+        [
+            parts_of(from_python(element, expected.element, Cohort(), f"{path}[{index}]"))
+            for index, element in enumerate(value)
+        ]
+    )
+
+
+def _is_series(value: Any) -> bool:
+    """Whether a value is a plain run of items, and not text, a set, a scalar or a dataset."""
+    if isinstance(value, Mapping | Set | str | bytes) or hasattr(value, "element_spec"):
+        return False
+    return isinstance(value, Iterable) and getattr(value, "shape", None) != ()
+
+
+def _client_id(key: Hashable) -> str:
+    return key.decode() if isinstance(key, bytes) else str(key)
+
+
+def _where(path: str) -> str:
+    return f"at {path.lstrip('.')}" if path else ""

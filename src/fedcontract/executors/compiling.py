@@ -1,0 +1,45 @@
+"""The base of executors that run plans. They differ only in where a client stage runs."""
+
+from __future__ import annotations
+
+import abc
+from typing import Any
+
+from fedcontract.compiler.machine import EagerMachine
+from fedcontract.compiler.plan import Block, Slot
+from fedcontract.compiler.staging import plan_of
+from fedcontract.executors.interface import InProcessExecutor, Invocation
+from fedcontract.executors.stages import StageResult, StageWork
+from fedcontract.ir import seeds
+from fedcontract.ir.failures import ClientError
+from fedcontract.types.parts import PerClient, assemble, parts_of
+
+
+class CompilingExecutor(InProcessExecutor):
+    """Compiles a computation and runs the server's steps. A subclass supplies `run_stage`."""
+
+    @abc.abstractmethod
+    def run_stage(self, work: StageWork) -> StageResult:
+        """Run a client stage. The simplest way is `work.merge(c.run() for c in work.chunks())`."""
+
+    def evaluate(self, invocation: Invocation, argument: Any) -> Any:
+        plan, clients = plan_of(invocation.body), invocation.client_ids
+        values: dict[Slot, Any] = {plan.seed: invocation.seed}
+        values.update(zip(plan.parameters, parts_of(argument), strict=True))
+        if plan.client_seeds is not None:
+            values[plan.client_seeds] = PerClient([seeds.from_text(client) for client in clients])
+        for phase in plan.phases:
+            if isinstance(phase, Block):
+                results = EagerMachine(len(clients)).run(phase, (), values)
+                values.update(zip(phase.results, results, strict=True))
+                continue
+            broadcasts = [values[slot] for slot in phase.broadcasts]
+            inputs = [values[slot] for slot in phase.inputs]
+            result = self.run_stage(StageWork(phase, clients, broadcasts, inputs))
+            if result.failures:
+                raise ClientError(result.failures)
+            values.update(zip(phase.totals, result.totals, strict=True))
+            values.update(zip(phase.outputs, result.outputs, strict=True))
+        return assemble(
+            invocation.body.type_signature.result, (values[slot] for slot in plan.results)
+        )

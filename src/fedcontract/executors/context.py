@@ -1,0 +1,88 @@
+"""The context in which calling a computation runs it."""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+from typing import Any
+
+from fedcontract.executors.arguments import Cohort, from_python, to_python
+from fedcontract.executors.interface import Executor, Invocation
+from fedcontract.ir import seeds
+from fedcontract.tracing.computation import Computation, closed_body
+from fedcontract.tracing.context import Context, set_default_context
+from fedcontract.tracing.federated import federated_computation
+from fedcontract.types.algebra import FunctionType, StructType, Type, contains
+from fedcontract.types.source import type_error
+from fedcontract.types.values import struct_members
+
+
+class ExecutionContext(Context):
+    """Turns Python arguments into an executor's values, and its results into Python values.
+
+    A call with no argument at the clients has `default_num_clients`. With a `seed`, stateful random
+    ops give the same numbers for the same series of calls; without one, they never repeat.
+    """
+
+    def __init__(
+        self, executor: Executor, *, default_num_clients: int = 0, seed: int | None = None
+    ) -> None:
+        if not isinstance(executor, Executor):
+            raise type_error(f"Expected an Executor but got {executor!r:.100}.")
+        if default_num_clients < 0:
+            raise ValueError(
+                f"default_num_clients cannot be negative, but is {default_num_clients}."
+            )
+        self.executor = executor
+        self.default_num_clients = default_num_clients
+        self._seed = seeds.from_text(secrets.token_hex() if seed is None else str(seed))
+        self._calls = itertools.count()
+
+    def invoke(self, computation: Computation, argument: Any) -> Any:
+        body, signature = closed_body(computation), computation.type_signature
+        if contains(signature.result, FunctionType):
+            raise type_error(
+                f"{body.name} returns a function, which cannot be a result in Python.",
+                "Call it from another federated computation.",
+            )
+        if signature.parameter is not None and contains(signature.parameter, FunctionType):
+            return _call_with_functions(computation, signature.parameter, argument)
+        cohort, embedded = Cohort(), None
+        if signature.parameter is not None:
+            value = from_python(argument, signature.parameter, cohort)
+            embedded = self.executor.create_value(value, signature.parameter)
+        if cohort.count is None:
+            cohort.count = self.default_num_clients
+        invocation = Invocation(body, cohort.ids(), seeds.mix(self._seed, next(self._calls)))
+        result = self.executor.create_call(
+            self.executor.create_value(invocation, signature), embedded
+        )
+        return to_python(result.compute(), signature.result, cohort)
+
+
+def set_default_executor(executor: Executor) -> None:
+    """Run computations on this executor from now on, in every thread."""
+    set_default_context(ExecutionContext(executor))
+
+
+def _call_with_functions(computation: Computation, parameter: Type, argument: Any) -> Any:
+    """Executors take no functions as arguments, so those are bound in a new computation."""
+    data: list[tuple[Type, Any]] = []
+
+    def separate(declared: Type, given: Any) -> Any:
+        if isinstance(declared, FunctionType):
+            return lambda _: given
+        if isinstance(declared, StructType) and contains(declared, FunctionType):
+            fields = [
+                separate(*pair)
+                for pair in zip(declared, struct_members(given, declared), strict=True)
+            ]
+            return lambda values: tuple(field(values) for field in fields)
+        data.append((declared, given))
+        return lambda values, index=len(data) - 1: values[index]
+
+    rebuild = separate(parameter, argument)
+    bound = federated_computation(
+        lambda values: computation(rebuild(values)), StructType([declared for declared, _ in data])
+    )
+    return bound(tuple(given for _, given in data))

@@ -1,0 +1,210 @@
+"""The reference executor: what a program means, with no compiler in the way."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedcontract.executors.interface import InProcessExecutor, Invocation
+from fedcontract.ir import secure, seeds
+from fedcontract.ir.arithmetic import Arithmetic, extremes
+from fedcontract.ir.failures import ClientError, ComputationError, blaming
+from fedcontract.ir.intrinsics import KEY_OUT_OF_RANGE
+from fedcontract.ir.leaves import Leaf
+from fedcontract.ir.walk import Closure, Site, Walker
+from fedcontract.types.algebra import CLIENTS, FederatedType, Type
+from fedcontract.types.parts import (
+    Array,
+    Elements,
+    Listed,
+    PerClient,
+    assemble,
+    at_clients,
+    filled,
+    member_at_position,
+    parts_of,
+    tensor_types,
+)
+
+
+class ReferenceExecutor(InProcessExecutor):
+    """Interprets the uncompiled IR, one client after another, in the calling thread."""
+
+    def evaluate(self, invocation: Invocation, argument: Any) -> Any:
+        interpreter = _Interpreter(invocation.client_ids)
+        return interpreter.call(Site(invocation.seed), Closure(invocation.body), argument)
+
+
+class _Interpreter(Walker):
+    def __init__(self, client_ids: Sequence[str]) -> None:
+        self._client_ids = client_ids
+
+    def constant(self, site: Site, array: Array) -> Array:
+        return array
+
+    def arithmetic(self, site: Site, op: Arithmetic, *operands: Array) -> Array:
+        with blaming(site.origin):
+            return op.evaluate(*operands)
+
+    def leaf(self, site: Site, leaf: Leaf, parts: Sequence[Any]) -> Sequence[Any]:
+        with blaming(site.origin):
+            return leaf.run(parts, seeds.mix(site.seed, site.salt) if leaf.is_random else None)
+
+    def _each_client(self, site: Site, value: Any, work: Callable[[Site, Any], Any]) -> list[Any]:
+        """What `work` gives for each client's member of a value."""
+        results, failures = [], list[tuple[str, Exception]]()
+        for position, client in enumerate(self._client_ids):
+            try:
+                results.append(
+                    work(
+                        _within(site, seeds.from_text(client)), member_at_position(value, position)
+                    )
+                )
+            except ComputationError as error:
+                failures.append((client, error))
+        if failures:
+            raise ClientError(failures)
+        return results
+
+    def _members(self, value: Any) -> list[Any]:
+        return [member_at_position(value, position) for position in range(len(self._client_ids))]
+
+    def federated_map(
+        self, site: Site, result: FederatedType, function: Closure, value: Any = ()
+    ) -> Any:
+        if result.placement is not CLIENTS:
+            return self.call(site.locally(site.seed), function, value)
+        members = self._each_client(
+            site, value, lambda here, member: self.call(here, function, member)
+        )
+        return at_clients(result, members)
+
+    federated_eval = federated_map
+
+    def federated_client_seeds(self, site: Site, result: Type, seed: Array) -> PerClient:
+        return PerClient([seeds.mix(seed, seeds.from_text(client)) for client in self._client_ids])
+
+    def federated_sum(self, site: Site, result: Type, value: Any) -> Any:
+        return _combined(result, self._members(value), np.add, lambda _: 0)
+
+    def federated_min(self, site: Site, result: Type, value: Any) -> Any:
+        return _combined(result, self._members(value), np.minimum, lambda dtype: extremes(dtype)[1])
+
+    def federated_max(self, site: Site, result: Type, value: Any) -> Any:
+        return _combined(result, self._members(value), np.maximum, lambda dtype: extremes(dtype)[0])
+
+    def federated_mean(self, site: Site, result: Type, value: Any, weight: Any = None) -> Any:
+        weights = self._members(np.asarray(1) if weight is None else weight)
+        total_weight = np.sum(weights, dtype=np.float64)
+        means = []
+        for tensor, part in zip(tensor_types(result), parts_of(value), strict=True):
+            with np.errstate(all="ignore"):
+                terms = [
+                    x * w.astype(tensor.dtype)
+                    for x, w in zip(self._members(part), weights, strict=True)
+                ]
+                total = _combined(tensor, terms, np.add, lambda _: 0)
+                means.append(np.asarray(total / total_weight.astype(tensor.dtype)))
+        return assemble(result, means)
+
+    def federated_secure_sum(self, site: Site, result: Type, value: Any, max_input: Any) -> Any:
+        def checked(here: Site, member: Any) -> list[Array]:
+            pairs = zip(parts_of(member), itertools.cycle(parts_of(max_input)))
+            return [secure.checked_input(self, here, *pair) for pair in pairs]
+
+        terms, totals = self._each_client(site, value, checked), []
+        for index, tensor in enumerate(tensor_types(result)):
+            total = sum((term[index] for term in terms), filled(tensor, 0).astype(np.int64))
+            totals.append(secure.checked_total(self, site, np.asarray(total), tensor))
+        return assemble(result, totals)
+
+    def federated_secure_sum_bitwidth(self, site: Site, result: Type, value: Any, bits: Any) -> Any:
+        bounds = tuple(secure.bound_of_bitwidth(self, site, width) for width in parts_of(bits))
+        return self.federated_secure_sum(site, result, value, bounds)
+
+    def federated_aggregate(
+        self,
+        site: Site,
+        result: Type,
+        value: Any,
+        zero: Any,
+        accumulate: Closure,
+        merge: Closure,
+        report: Closure,
+    ) -> Any:
+        # Two groups, so that a wrong `merge` shows in a unit test as it would on a cluster.
+        groups, first_half = [zero, zero], (len(self._client_ids) + 1) // 2
+
+        def take_in(here: Site, member: Any) -> None:
+            group, item = member
+            groups[group] = self.call(here, accumulate, (groups[group], item))
+
+        halves = PerClient(
+            [int(position >= first_half) for position in range(len(self._client_ids))]
+        )
+        self._each_client(site.at(0), (halves, value), take_in)
+        total = groups[0]
+        if len(self._client_ids) > 1:
+            total = self.call(site.at(1).locally(site.seed), merge, tuple(groups))
+        return self.call(site.at(2).locally(site.seed), report, total)
+
+    def federated_collect(self, site: Site, result: Type, value: Any) -> Elements:
+        return Listed([parts_of(member) for member in self._members(value)])
+
+    def federated_select(
+        self, site: Site, result: Type, keys: Any, max_key: Array, table: Any, select: Closure
+    ) -> PerClient:
+        def choose(here: Site, own_keys: Array) -> Elements:
+            secure.in_range(self, here, own_keys, max_key, KEY_OUT_OF_RANGE)
+            rows = [(_within(here, index), np.asarray(key)) for index, key in enumerate(own_keys)]
+            return Listed([parts_of(self.call(there, select, (table, key))) for there, key in rows])
+
+        return PerClient(self._each_client(site, keys, choose))
+
+    def sequence_map(
+        self, site: Site, result: Type, function: Closure, sequence: Elements
+    ) -> Elements:
+        element = function.body.type_signature.children()[0]
+        with blaming(site.origin):
+            items = enumerate(assemble(element, parts) for parts in sequence)
+            return Listed(
+                [parts_of(self.call(_within(site, index), function, item)) for index, item in items]
+            )
+
+    def sequence_reduce(
+        self, site: Site, result: Type, sequence: Elements, value: Any, step: Closure
+    ) -> Any:
+        element = step.body.type_signature.children()[0].children()[1]
+        with blaming(site.origin):
+            for index, parts in enumerate(sequence):
+                value = self.call(_within(site, index), step, (value, assemble(element, parts)))
+        return value
+
+    def sequence_sum(self, site: Site, result: Type, sequence: Elements) -> Any:
+        with blaming(site.origin):
+            return _combined(result, [tuple(parts) for parts in sequence], np.add, lambda _: 0)
+
+    def sequence_length(self, site: Site, result: Type, sequence: Elements) -> Array:
+        with blaming(site.origin):
+            return np.asarray(sum(1 for _ in sequence), np.int32)
+
+
+def _within(site: Site, salt: Any) -> Site:
+    return site.locally(seeds.mix(site.seed, salt))
+
+
+def _combined(
+    result: Type, members: Sequence[Any], combine: np.ufunc, neutral: Callable[[np.dtype[Any]], Any]
+) -> Any:
+    rows, totals = [parts_of(member) for member in members], []
+    for column, tensor in enumerate(tensor_types(result)):
+        start = filled(tensor, neutral(tensor.dtype))
+        with np.errstate(all="ignore"):
+            totals.append(
+                np.asarray(functools.reduce(combine, (row[column] for row in rows), start))
+            )
+    return assemble(result, totals)

@@ -1,0 +1,108 @@
+"""A client stage as a piece of work: cut into chunks, run, and put together again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from fedcontract.compiler.machine import EagerMachine
+from fedcontract.compiler.plan import ClientStage, Slot
+from fedcontract.ir.failures import ComputationError
+from fedcontract.ir.leaves import Leaf, kind_module
+from fedcontract.types.parts import PerClient
+
+_LARGEST_CHUNK = 32
+
+
+@attrs.frozen(eq=False)
+class StageResult:
+    """What some clients gave: partial aggregates, their own outputs, and who failed and why.
+
+    A client that failed adds nothing to the aggregates, and has None for each output.
+    """
+
+    totals: Sequence[Any]
+    outputs: Sequence[PerClient]
+    failures: Sequence[tuple[str, Exception]] = ()
+
+
+@attrs.frozen(eq=False)
+class StageWork:
+    """A client stage, with the clients that run it and the values of its broadcasts and inputs."""
+
+    stage: ClientStage
+    client_ids: Sequence[str]
+    broadcasts: Sequence[Any]
+    inputs: Sequence[PerClient]
+
+    def chunks(self) -> Iterator[StageWork]:
+        """The work in pieces. The cut depends on the size of the cohort alone."""
+        count, columns = len(self.client_ids), [column.fetch() for column in self.inputs]
+        size = min(_LARGEST_CHUNK, max(1, math.isqrt(count)), max(1, count // 8))
+        for start in range(0, count, size):
+            clients = slice(start, start + size)
+            inputs = [PerClient(column[clients]) for column in columns]
+            yield StageWork(self.stage, self.client_ids[clients], self.broadcasts, inputs)
+
+    def run(self, *, fuse: bool = True) -> StageResult:
+        """Run these clients here, in one graph call if the stage allows it."""
+        kinds = {step.op.kind for step in self.stage.step.all_steps() if isinstance(step.op, Leaf)}
+        if fuse and len(kinds) == 1 and self.client_ids:
+            columns = [column.fetch() for column in self.inputs]
+            fusion = kind_module(kinds.pop(), "fusion")
+            fused = fusion.run_fused(self.stage, len(self.client_ids), self.broadcasts, columns)
+            if fused is not None:
+                return StageResult(fused[0], [PerClient(column) for column in fused[1]])
+        return self._run_one_by_one()
+
+    def merge(self, results: Iterable[StageResult]) -> StageResult:
+        """Join the results of `chunks()`, which must come in order, as they arrive.
+
+        They are merged in a binary tree over their positions, so the result does not depend on who
+        ran them or when, and only a logarithmic number of partial aggregates is held.
+        """
+        machine, shared = EagerMachine(), self._shared()
+        trees: list[tuple[int, Sequence[Any]]] = []
+        outputs: list[list[Any]] = [[] for _ in self.stage.outputs]
+        failures: list[tuple[str, Exception]] = []
+
+        def merge_last_two() -> None:
+            (_, right), (height, left) = trees.pop(), trees.pop()
+            trees.append((height + 1, machine.run(self.stage.merge, [*left, *right], shared)))
+
+        for result in results:
+            failures += result.failures
+            for column, more in zip(outputs, result.outputs, strict=True):
+                column += more.fetch()
+            trees.append((0, result.totals))
+            while len(trees) > 1 and trees[-1][0] == trees[-2][0]:
+                merge_last_two()
+        while len(trees) > 1:
+            merge_last_two()
+        totals = trees[0][1] if trees else machine.run(self.stage.zero, (), shared)
+        return StageResult(totals, [PerClient(column) for column in outputs], failures)
+
+    def _shared(self) -> dict[Slot, Any]:
+        return dict(zip(self.stage.broadcasts, self.broadcasts, strict=True))
+
+    def _run_one_by_one(self) -> StageResult:
+        machine, values, stage = EagerMachine(), self._shared(), self.stage
+        totals, rows = machine.run(stage.zero, (), values), []
+        columns, failures = (
+            [column.fetch() for column in self.inputs],
+            list[tuple[str, Exception]](),
+        )
+        for position, client in enumerate(self.client_ids):
+            values.update(zip(stage.inputs, (column[position] for column in columns), strict=True))
+            try:
+                results = machine.run(stage.step, totals, values)
+            except ComputationError as error:
+                failures.append((client, error))
+                results = [*totals, *[None] * len(stage.outputs)]
+            totals, own = results[: len(totals)], results[len(totals) :]
+            rows.append(own)
+        outputs = [PerClient([row[index] for row in rows]) for index in range(len(stage.outputs))]
+        return StageResult(totals, outputs, failures)

@@ -1,0 +1,39 @@
+"""For those who inspect, save or run computations themselves."""
+
+from fedcontract.compat.missing import explain_missing
+from fedcontract.executors.compiling import CompilingExecutor
+from fedcontract.executors.context import ExecutionContext, set_default_executor
+from fedcontract.executors.interface import Executor, ExecutorValue
+from fedcontract.executors.local import LocalExecutor
+from fedcontract.executors.reference import ReferenceExecutor
+from fedcontract.executors.stages import StageResult, StageWork
+from fedcontract.framework.stages import CompiledComputation, ParsingResult, compile, parse
+from fedcontract.ir.failures import ClientError, ComputationError
+from fedcontract.ir.files import FormatError
+from fedcontract.tracing.computation import deserialize_computation, serialize_computation
+from fedcontract.tracing.context import set_default_context, use_context
+
+__all__ = [
+    "ClientError",
+    "CompiledComputation",
+    "CompilingExecutor",
+    "ComputationError",
+    "ExecutionContext",
+    "Executor",
+    "ExecutorValue",
+    "FormatError",
+    "LocalExecutor",
+    "ParsingResult",
+    "ReferenceExecutor",
+    "StageResult",
+    "StageWork",
+    "compile",
+    "deserialize_computation",
+    "parse",
+    "serialize_computation",
+    "set_default_context",
+    "set_default_executor",
+    "use_context",
+]
+
+__getattr__ = explain_missing(__name__)

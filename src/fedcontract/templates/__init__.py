@@ -1,0 +1,10 @@
+"""Processes: pairs of computations, `initialize` and `next`, that are checked to fit each other."""
+
+from fedcontract.templates.processes import (
+    AggregationProcess,
+    IterativeProcess,
+    MeasuredProcess,
+    MeasuredProcessOutput,
+)
+
+__all__ = ["AggregationProcess", "IterativeProcess", "MeasuredProcess", "MeasuredProcessOutput"]
