@@ -1,0 +1,50 @@
+# Each target makes the environment that it needs, so any of them works on a fresh clone.
+
+PYTHON ?= python3
+BIN := .venv/bin
+PROTOS := $(wildcard src/fedcontract/*/*.proto)
+PROTOC := .venv-proto/bin/python -m grpc_tools.protoc --proto_path=src
+MAKEFLAGS += --no-print-directory
+
+.PHONY: demo test lint proto proto-check
+
+demo: .venv/has-project
+	@$(BIN)/fedcontract demo
+
+test: .venv/has-test
+	$(BIN)/pytest -n 2
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+proto: .venv-proto/has-protoc
+	$(PROTOC) --python_out=src --pyi_out=src $(PROTOS)
+
+proto-check: .venv-proto/has-protoc
+	rm -rf build/proto && mkdir -p build/proto
+	$(PROTOC) --python_out=build/proto --pyi_out=build/proto $(PROTOS)
+	@for name in $(PROTOS:src/%.proto=%_pb2.py) $(PROTOS:src/%.proto=%_pb2.pyi); do \
+	  cmp src/$$name build/proto/$$name || { echo "src/$$name is stale: run make proto"; exit 1; }; \
+	done
+
+.venv/has-project: pyproject.toml | .venv/has-pip
+	$(BIN)/pip install --quiet --editable ".[all]"
+	@touch $@
+
+.venv/has-test .venv/has-lint: .venv/has-%: .venv/has-project
+	$(BIN)/pip install --quiet --group $*
+	@touch $@
+
+# Apart from .venv, because this compiler holds protobuf back to the oldest supported release.
+.venv-proto/has-protoc: pyproject.toml | .venv-proto/has-pip
+	.venv-proto/bin/pip install --quiet --group proto
+	@touch $@
+
+# Dependency groups need pip 25.1.
+.venv/has-pip .venv-proto/has-pip:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet "pip>=25.1"
+	@touch $@
