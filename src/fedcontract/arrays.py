@@ -67,7 +67,7 @@ __all__ = [
 
 
 def map_structure(function: Callable[..., Any], *structures: Any) -> Any:
-    """Apply a function to the tensors of structs, traced or not, and keep the first's containers."""
+    """Apply a function to the tensors of structs, traced or not, in the first's containers."""
     return containers.map_structure(function, *map(tracing.unpacked, structures))
 
 
@@ -199,9 +199,16 @@ def _apply(name: str, *operands: Any, integers: tuple[int, ...] = (), text: str 
     apply: Callable[..., Any] = _with_numpy
     if any(isinstance(operand, tracing.Value) for operand in operands):
         apply = tracing.apply
-    elif any(hasattr(type(operand), "__tf_tensor__") for operand in operands):
-        apply = kind_module("tensorflow", "arithmetic").apply
+    elif any(map(tracing.is_tensor, operands)):
+        apply = _with_tensorflow
     return apply_aligned(apply, Arithmetic(name, integers, text), *operands)
+
+
+def _with_tensorflow(op: Arithmetic, *operands: Any) -> Any:
+    types = [type_of(operand) for operand in operands]
+    if not any(tensor.shape is None for tensor in types):  # TensorFlow often loses track of ranks.
+        op.infer(*types)
+    return kind_module("tensorflow", "arithmetic").apply(op, *operands)
 
 
 def _with_numpy(op: Arithmetic, *operands: Any) -> Any:

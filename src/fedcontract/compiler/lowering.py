@@ -18,7 +18,7 @@ from fedcontract.types.algebra import CLIENTS, FederatedType, SequenceType, Tens
 from fedcontract.types.dtypes import dtype_name
 from fedcontract.types.parts import assemble, filled, part_types, parts_of, tensor_types
 
-_COMBINE: dict[Kind, str] = {"sum": "add", "secure_sum": "add", "min": "minimum", "max": "maximum"}
+_COMBINE: dict[Kind, str] = {"sum": "add", "min": "minimum", "max": "maximum"}
 
 
 class Lowering(Recorder):
@@ -116,10 +116,8 @@ class Lowering(Recorder):
         with self.on_clients():
             step = self.block(part_types(partial), take_in)
         totals = self.slots(part_types(_parameter(report)))
-        start, join_block = (
-            self.block([], lambda: parts_of(zero)),
-            self.block(2 * part_types(merged), join),
-        )
+        start = self.block([], lambda: parts_of(zero))
+        join_block = self.block(2 * part_types(merged), join)
         self.items.append(
             Aggregate("custom", tuple(parts_of(value)), totals, start, step, join_block)
         )
@@ -207,16 +205,17 @@ class Lowering(Recorder):
         )
 
     def _aggregate_part(self, site: Site, kind: Kind, part: Slot, bounds: tuple[Slot, ...]) -> Slot:
+        def combine(left: Slot, right: Slot) -> list[Slot]:
+            if kind == "secure_sum":
+                return [secure.add(self, site, left, right)]
+            return [self.apply(site, _COMBINE[kind], left, right)]
+
         (tensor,) = tensor_types(part.type)
         neutral = extremes(tensor.dtype)[kind == "min"] if kind in ("min", "max") else 0
         zero = self.block([], lambda: [self.constant(site, filled(tensor, neutral))])
-        merge = self.block(
-            [tensor, tensor], lambda *both: [self.apply(site, _COMBINE[kind], *both)]
-        )
+        merge = self.block([tensor, tensor], combine)
         with self.on_clients():
-            step = self.block(
-                [tensor], lambda so_far: [self.apply(site, _COMBINE[kind], so_far, part)]
-            )
+            step = self.block([tensor], lambda so_far: combine(so_far, part))
         total = self.slots([tensor])
         self.items.append(Aggregate(kind, (part,), total, zero, step, merge, bounds))
         return total[0]

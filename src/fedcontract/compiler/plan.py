@@ -33,7 +33,7 @@ class Slot:
 
 @attrs.frozen(eq=False)
 class Fold:
-    """Inputs: a sequence, then the carried values. `body(index, *element, *carried)` renews them."""
+    """Inputs: a sequence, then values that `body(index, *element, *carried)` renews."""
 
     body: Block
 

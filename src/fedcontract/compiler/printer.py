@@ -31,7 +31,8 @@ def _stage(stage: ClientStage) -> Iterator[str]:
     yield from _steps(stage.local)
     for aggregate in stage.aggregates:
         bound = f" up to {_names(aggregate.bounds)}" if aggregate.bounds else ""
-        yield f"{_typed(aggregate.outputs)} = {aggregate.kind} over clients of {_names(aggregate.inputs)}{bound}"
+        outputs, inputs = _typed(aggregate.outputs), _names(aggregate.inputs)
+        yield f"{outputs} = {aggregate.kind} over clients of {inputs}{bound}"
         if aggregate.kind == "custom":
             yield from _block("zero", aggregate.zero)
             yield from _block("accumulate", aggregate.accumulate)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence, Set, Sized
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import attrs
@@ -41,9 +41,7 @@ class Cohort:
 
     def members(self, value: Any, expected: Type, path: str) -> Sequence[Any]:
         """The clients' members of one argument, in the cohort's order."""
-        if not isinstance(value, Mapping) and (
-            not _is_series(value) or not isinstance(value, Sized)
-        ):
+        if not (isinstance(value, Mapping) or (_is_series(value) and hasattr(value, "__len__"))):
             way_out = (
                 "Pass a list with a value for each client, or a mapping from client id to value."
             )
@@ -150,7 +148,7 @@ def _is_series(value: Any) -> bool:
 
 
 def _client_id(key: Hashable) -> str:
-    return key.decode() if isinstance(key, bytes) else str(key)
+    return key.decode(errors="backslashreplace") if isinstance(key, bytes) else str(key)
 
 
 def _where(path: str) -> str:

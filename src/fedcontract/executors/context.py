@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import secrets
 from typing import Any
 
@@ -79,7 +80,7 @@ def _call_with_functions(computation: Computation, parameter: Type, argument: An
             ]
             return lambda values: tuple(field(values) for field in fields)
         data.append((declared, given))
-        return lambda values, index=len(data) - 1: values[index]
+        return operator.itemgetter(len(data) - 1)
 
     rebuild = separate(parameter, argument)
     bound = federated_computation(

@@ -24,7 +24,7 @@ class Invocation:
 
 @attrs.frozen(eq=False)
 class ExecutorValue:
-    """A value that an executor holds. A subclass may keep it elsewhere until `compute` is called."""
+    """A value that an executor holds. A subclass may keep it elsewhere until it is computed."""
 
     value: Any
     type_signature: Type

@@ -58,12 +58,9 @@ class _Interpreter(Walker):
         """What `work` gives for each client's member of a value."""
         results, failures = [], list[tuple[str, Exception]]()
         for position, client in enumerate(self._client_ids):
+            here = _within(site, seeds.from_text(client))
             try:
-                results.append(
-                    work(
-                        _within(site, seeds.from_text(client)), member_at_position(value, position)
-                    )
-                )
+                results.append(work(here, member_at_position(value, position)))
             except ComputationError as error:
                 failures.append((client, error))
         if failures:
@@ -118,8 +115,10 @@ class _Interpreter(Walker):
 
         terms, totals = self._each_client(site, value, checked), []
         for index, tensor in enumerate(tensor_types(result)):
-            total = sum((term[index] for term in terms), filled(tensor, 0).astype(np.int64))
-            totals.append(secure.checked_total(self, site, np.asarray(total), tensor))
+            total = filled(tensor, 0).astype(np.int64)
+            for term in terms:
+                total = secure.add(self, site, total, term[index])
+            totals.append(secure.checked_total(self, site, total, tensor))
         return assemble(result, totals)
 
     def federated_secure_sum_bitwidth(self, site: Site, result: Type, value: Any, bits: Any) -> Any:

@@ -91,10 +91,8 @@ class StageWork:
     def _run_one_by_one(self) -> StageResult:
         machine, values, stage = EagerMachine(), self._shared(), self.stage
         totals, rows = machine.run(stage.zero, (), values), []
-        columns, failures = (
-            [column.fetch() for column in self.inputs],
-            list[tuple[str, Exception]](),
-        )
+        columns = [column.fetch() for column in self.inputs]
+        failures: list[tuple[str, Exception]] = []
         for position, client in enumerate(self.client_ids):
             values.update(zip(stage.inputs, (column[position] for column in columns), strict=True))
             try:

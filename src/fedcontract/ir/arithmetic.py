@@ -59,7 +59,9 @@ class Arithmetic:
 
     def _operand(self, given: Type, kinds: str) -> TensorType:
         if not isinstance(given, TensorType):
-            way_out = "Do the arithmetic inside federated_map." * contains(given, FederatedType)
+            way_out = "Apply it to each tensor, with arrays.map_structure or sequence_map."
+            if contains(given, FederatedType):
+                way_out = "Do it in federated_map, with every placed value among the arguments."
             raise mismatch("of an unplaced tensor", given, f"in {self.name}", way_out)
         if given.dtype.kind not in kinds:
             wanted = f"of a {_KIND_NAMES[kinds]} tensor"

@@ -73,10 +73,11 @@ def _unwrap(data: bytes) -> bytes:
         module = pb.Computation.FromString(data).module
     except DecodeError:
         module = b""
-    if header.format_version and hashlib.sha256(module).digest() == header.module_sha256:
-        return module
+    is_intact = hashlib.sha256(module).digest() == header.module_sha256
     # The module follows its tag and its length, which takes a byte for every seven bits.
     expected = _HEADER_SIZE + 1 + -(-header.module_size.bit_length() // 7) + header.module_size
-    if len(data) < expected:
+    if len(data) < expected and not is_intact:
         raise FormatError(f"The file is cut off: it has {len(data):,} of {expected:,} bytes.")
-    raise FormatError("The file is garbled: its content does not match its checksum.")
+    if not (is_intact and len(data) == expected and header.format_version):
+        raise FormatError("The file is garbled: its content does not match its header.")
+    return module

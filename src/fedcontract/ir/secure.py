@@ -46,6 +46,15 @@ def checked_input(walker: Walker, site: Site, value: Any, bound: Any) -> Any:
     return walker.arithmetic(site, _WIDEN, in_range(walker, site, value, bound, message))
 
 
+def add(walker: Walker, site: Site, left: Any, right: Any) -> Any:
+    """The sum of two int64 terms. Once it overflows it stays negative, and never wraps back."""
+    total = walker.arithmetic(site, Arithmetic("add"), left, right)
+    least = walker.arithmetic(site, Arithmetic("minimum"), left, right)
+    zero = walker.constant(site, np.asarray(0, np.int64))
+    has_overflowed = walker.arithmetic(site, Arithmetic("less"), least, zero)
+    return walker.arithmetic(site, Arithmetic("where"), has_overflowed, least, total)
+
+
 def checked_total(walker: Walker, site: Site, total: Any, declared: TensorType) -> Any:
     """A secure sum's int64 total in the declared dtype, if it fits."""
     name = dtype_name(declared.dtype)

@@ -32,10 +32,8 @@ class IterativeProcess:
         next_fn: Computation,
         next_is_multi_arg: bool | None = None,
     ) -> None:
-        initial, step = (
-            closed_body(initialize_fn).type_signature,
-            closed_body(next_fn).type_signature,
-        )
+        initial = closed_body(initialize_fn).type_signature
+        step = closed_body(next_fn).type_signature
         if initial.parameter is not None:
             raise mismatch(
                 f"( -> {initial.result})", initial, "for initialize", "It takes no argument."

@@ -49,6 +49,9 @@ class Computation:
     def __repr__(self) -> str:
         return f"<Computation {self.body.name}: {self.type_signature}>"
 
+    def __deepcopy__(self, memo: object) -> Computation:
+        return self  # It never changes, and a trip through a file would lose its source lines.
+
     def __reduce__(self) -> tuple[Any, ...]:
         # A file names no class, so the signature travels beside it, if its classes can.
         signature: FunctionType | None = self.type_signature
@@ -56,11 +59,8 @@ class Computation:
             pickle.dumps(signature)
         except (pickle.PicklingError, AttributeError):
             signature = None
-        return _unpickle, (
-            serialize_computation(self).SerializeToString(),
-            signature,
-            self._keyword,
-        )
+        data = serialize_computation(self).SerializeToString()
+        return _unpickle, (data, signature, self._keyword)
 
 
 def _unpickle(data: bytes, signature: FunctionType | None, keyword: str | None) -> Computation:
@@ -131,14 +131,12 @@ class Polymorphic:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         bound = inspect.signature(self._function).bind(*args, **kwargs)
         if len(bound.args) <= 1 and not bound.kwargs:
-            return self.fn_for_argument_type(infer_type(*bound.args) if bound.args else None)(
-                *bound.args
-            )
+            parameter = infer_type(*bound.args) if bound.args else None
+            return self.fn_for_argument_type(parameter)(*bound.args)
         argument = containers.Struct([*((None, arg) for arg in bound.args), *bound.kwargs.items()])
         fields = [(name, infer_type(member)) for name, member in containers.to_elements(argument)]
-        return self._specialize(signatures.define_spread(self._function, StructType(fields)))(
-            argument
-        )
+        definition = signatures.define_spread(self._function, StructType(fields))
+        return self._specialize(definition)(argument)
 
     def _specialize(self, definition: Definition) -> Computation:
         key = (definition.parameter, definition.spread, _containers(definition.parameter))

@@ -7,9 +7,10 @@ from typing import Any
 
 from fedcontract.ir import nodes
 from fedcontract.tracing.computation import Computation, decorate
-from fedcontract.tracing.context import current_context, use_context
+from fedcontract.tracing.context import use_context
+from fedcontract.tracing.refusals import refusal_behind
 from fedcontract.tracing.signatures import Definition
-from fedcontract.tracing.value import Trace, Value, to_value
+from fedcontract.tracing.value import NotATensorError, Trace, Value, is_tensor, to_value
 from fedcontract.types import containers
 from fedcontract.types.source import explain, function_line, type_error
 
@@ -33,7 +34,7 @@ def federated_computation(*args: Any) -> Any:
 
 def trace_federated(definition: Definition) -> Computation:
     """Run a function on symbolic values, and keep what it did as a program."""
-    trace, outer = Trace(definition.name), current_context()
+    trace = Trace(definition.name)
     try:
         with use_context(trace):
             argument = None
@@ -41,8 +42,8 @@ def trace_federated(definition: Definition) -> Computation:
                 argument = trace.emit(nodes.Parameter(definition.parameter))
             result = trace.index_of(_returned(definition.call(argument, list), definition))
     except Exception as error:
-        refusal = trace.refusal or (outer.refusal if isinstance(outer, Trace) else None)
-        if refusal is None or refusal is error:
+        refusal = refusal_behind(error)
+        if refusal is None:
             raise
         raise refusal from None
     finally:
@@ -58,12 +59,12 @@ def _returned(result: Any, definition: Definition) -> Value:
             raise type_error(
                 f"{definition.name} returns None.", "Return a value, or () for nothing."
             )
-        if hasattr(type(leaf), "__tf_tensor__") and not isinstance(leaf, Value):
+        if is_tensor(leaf):
             problem = f"Cannot infer the placement of the tensor that {definition.name} returns."
             way_out = (
                 "Place it with federated_value(tensor, SERVER), or compute it in a tf_computation."
             )
-            raise TypeError(
+            raise NotATensorError(
                 explain(problem, way_out, function_line(definition.function, last=True))
             )
     return to_value(result)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,16 @@ from fedcontract.ir.leaves import kind_module
 from fedcontract.tracing import signatures
 from fedcontract.tracing.computation import Computation, Polymorphic
 from fedcontract.tracing.federated import trace_federated
-from fedcontract.tracing.value import NotATensorError, Value, active_trace, emit, to_value
+from fedcontract.tracing.value import (
+    NeedsTensorsError,
+    NoTraceError,
+    Value,
+    active_trace,
+    emit,
+    to_value,
+    unpacked,
+)
+from fedcontract.types import containers
 from fedcontract.types.algebra import (
     CLIENTS,
     SERVER,
@@ -24,7 +34,10 @@ from fedcontract.types.algebra import (
     Type,
     contains,
 )
+from fedcontract.types.mismatch import mismatch
+from fedcontract.types.parts import in_containers, part_types, tensor_types
 from fedcontract.types.source import type_error
+from fedcontract.types.values import describe, to_array
 
 
 def federated_value(value: Any, placement: Placement) -> Value:
@@ -50,6 +63,8 @@ def federated_map(fn: Any, arg: Any) -> Value:
 
     A tuple or dict of placed values is zipped first.
     """
+    if isinstance(fn, Value) and not isinstance(fn.type_signature, FunctionType):
+        raise _not_a_function(fn)
     value = _placed("federated_map", arg)
     given = value.type_signature
     function = _function(fn, rules.mapped_member(given))
@@ -92,14 +107,12 @@ def federated_secure_sum(value: Any, max_input: Any) -> Value:
     A simulation checks the range and adds in the clear. `max_input` is one integer, or a struct
     with one for each tensor.
     """
-    name = "federated_secure_sum"
-    return _record(name, _placed(name, value), to_value(max_input))
+    return _secure_sum("federated_secure_sum", value, max_input)
 
 
 def federated_secure_sum_bitwidth(value: Any, bitwidth: Any) -> Value:
     """Like `federated_secure_sum`, for integers from 0 to `2**bitwidth - 1`."""
-    name = "federated_secure_sum_bitwidth"
-    return _record(name, _placed(name, value), to_value(bitwidth))
+    return _secure_sum("federated_secure_sum_bitwidth", value, bitwidth)
 
 
 def federated_aggregate(value: Any, zero: Any, accumulate: Any, merge: Any, report: Any) -> Value:
@@ -111,10 +124,9 @@ def federated_aggregate(value: Any, zero: Any, accumulate: Any, merge: Any, repo
     """
     name = "federated_aggregate"
     value = _placed(name, value)
-    zero, accumulate = _fold(zero, accumulate, rules.member_at(CLIENTS, value.type_signature, name))
-    partial = rules.accumulator(
-        zero.type_signature, value.type_signature.member, accumulate.type_signature, name
-    )
+    item = rules.member_at(CLIENTS, value.type_signature, name)
+    zero, accumulate = _fold(zero, accumulate, item)
+    partial = rules.accumulator(zero.type_signature, item, accumulate.type_signature, name)
     merge = _function(merge, StructType([partial, partial]))
     merged = rules.accumulator(partial, partial, merge.type_signature, name)
     return _record(name, value, zero, accumulate, merge, _function(report, merged))
@@ -174,6 +186,16 @@ def sequence_length(value: Any) -> Value:
     return _of_sequence("sequence_length", value)
 
 
+def _secure_sum(name: str, value: Any, bound: Any) -> Value:
+    value, bound = _placed(name, value), unpacked(bound)
+    member = rules.member_at(CLIENTS, value.type_signature, name)
+    if isinstance(member, StructType) and containers.fields_of(bound) is not None:
+        # The IR pairs tensors with bounds by position, so named bounds are put in that order.
+        tensors = in_containers(member, part_types(member))
+        bound = tuple(containers.flatten(containers.map_structure(lambda _, x: x, tensors, bound)))
+    return _record(name, value, to_value(bound))
+
+
 def _of_sequence(name: str, value: Any) -> Value:
     value = _start(name, value)
     if isinstance(value.type_signature, FederatedType):
@@ -208,6 +230,10 @@ def _parameter(function: Value) -> Type | None:
     return declared.parameter if isinstance(declared, FunctionType) else None
 
 
+def _not_a_function(given: Any) -> TypeError:
+    return mismatch("of a function", describe(given), way_out="Check the order of the arguments.")
+
+
 def _function(function: Any, argument: Type | None) -> Value:
     """A function value. One with no declared types is traced for the given argument."""
     if isinstance(function, Polymorphic):
@@ -215,27 +241,47 @@ def _function(function: Any, argument: Type | None) -> Value:
     if isinstance(function, Computation | Value):
         return to_value(function)
     if not callable(function):
-        raise type_error(
-            f"Expected type of a function but got {function!r:.100}.",
-            "Check the order of the arguments.",
-        )
+        raise _not_a_function(function)
     definition = signatures.define(function, [] if argument is None else [argument])
     try:
         return to_value(trace_federated(definition))
-    except NotATensorError:
-        # A bare function that uses TensorFlow on its argument is a local computation.
+    except NeedsTensorsError as error:
+        refusal = error
+    # A bare function that needs real tensors is a local computation, unless it uses intrinsics too.
+    try:
         return to_value(kind_module("tensorflow", "tracer").trace_tensorflow(definition))
+    except NoTraceError:
+        raise refusal from None
 
 
 def _fold(zero: Any, step: Any, item: Type) -> tuple[Value, Value]:
     """The start and the step of a fold, with a constant start in the dtype that the step needs."""
-    if not isinstance(step, Computation | Value):
-        if type(zero) in (int, float) and isinstance(item, TensorType) and item.dtype.kind == "f":
-            trial = _function(step, StructType([to_value(zero).type_signature, item]))
-            zero = to_value(zero, trial.type_signature.children()[-1])
-        start = to_value(zero)
-        return start, _function(step, StructType([start.type_signature, item]))
-    function = to_value(step)
-    parameter = _parameter(function)
-    is_pair = isinstance(parameter, StructType) and len(parameter) == 2
-    return to_value(zero, parameter.children()[0] if parameter and is_pair else None), function
+    if isinstance(step, Computation | Value):
+        function = to_value(step)
+        pair = _parameter(function)
+        is_pair = isinstance(pair, StructType) and len(pair) == 2
+        return to_value(zero, pair.children()[0] if pair and is_pair else None), function
+    start = to_value(zero)
+    try:
+        function = _function(step, StructType([start.type_signature, item]))
+    except TypeError:
+        # Python numbers have no dtype of their own, so the step may want them in the items'.
+        start = to_value(containers.map_structure(lambda x: _number_like(x, item), zero))
+        function = _function(step, StructType([start.type_signature, item]))
+    result = function.type_signature.children()[-1]
+    if start.type_signature.is_assignable_from(result):
+        return start, function
+    with contextlib.suppress(TypeError):  # The type rule has the better message.
+        start = to_value(zero, result)
+    if result.is_assignable_from(start.type_signature):
+        function = _function(step, StructType([result, item]))
+    return start, function
+
+
+def _number_like(number: Any, item: Type) -> Any:
+    """A Python number in the first of the item's dtypes that can hold it."""
+    if type(number) in (int, float):
+        for tensor in tensor_types(item):
+            with contextlib.suppress(TypeError):
+                return to_array(number, TensorType(tensor.dtype))
+    return number

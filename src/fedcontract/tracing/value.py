@@ -22,12 +22,24 @@ from fedcontract.types.algebra import (
     contains,
 )
 from fedcontract.types.mismatch import mismatch
-from fedcontract.types.source import explain, type_error, user_line
+from fedcontract.types.source import Source, explain, type_error, user_line
 from fedcontract.types.values import infer_type, to_array
 
 
-class NotATensorError(TypeError):
-    """A numerical library was given a `Value`."""
+class NeedsTensorsError(Exception):
+    """A function did to a `Value` what only a framework's tensor or dataset allows."""
+
+
+class NotATensorError(NeedsTensorsError, TypeError):
+    """A `Value` was converted, indexed or tested as if it were a tensor."""
+
+
+class TensorAttributeError(NeedsTensorsError, AttributeError):
+    """A `Value` was asked for an attribute of a tensor or a dataset."""
+
+
+class NoTraceError(TypeError):
+    """An intrinsic was used outside any federated computation."""
 
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
@@ -67,7 +79,7 @@ class Value:
             way_out = "For a sequence, use sequence_map or sequence_reduce."
             if not contains(self.type_signature, SequenceType):
                 way_out = "To index or iterate a tensor, use a tf_computation."
-            raise mismatch("of a struct", self.type_signature, way_out=way_out)
+            raise NotATensorError(*mismatch("of a struct", self.type_signature, "", way_out).args)
         return struct
 
     def __len__(self) -> int:
@@ -92,12 +104,14 @@ class Value:
         return trace.emit(nodes.Select(index), self)
 
     def __getattr__(self, name: str) -> Value:
-        struct = None if name.startswith("_") else struct_in(self.type_signature)
+        if name.startswith("_"):
+            raise AttributeError(f"A Value has no attribute {name!r}.")
+        struct = struct_in(self.type_signature)
         if struct is None or name not in struct.field_names:
-            described = (
-                "A Value" if name.startswith("_") else f"A value of type {self.type_signature}"
-            )
-            raise AttributeError(f"{described} has no field {name!r}.")
+            problem = f"A value of type {self.type_signature} has no field {name!r}."
+            if struct is None:
+                problem += " For a tensor's or a dataset's attributes, use a tf_computation."
+            raise (TensorAttributeError if struct is None else AttributeError)(problem)
         return self[name]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Value:
@@ -110,24 +124,12 @@ class Value:
         return emit(nodes.Call(), self, to_value(argument, function.parameter))
 
     def __bool__(self) -> NoReturn:
-        raise type_error(
-            "A traced value is not known until the computation runs, so it is not True or False.",
-            "Put the `if` inside a tf_computation, or use arrays.where.",
-        )
+        problem = "A traced value is neither True nor False until the computation runs."
+        way_out = "Put the `if` inside a tf_computation, or use arrays.where."
+        raise NotATensorError(explain(problem, way_out))
 
     def _refuse_conversion(self, *args: Any, **kwargs: Any) -> NoReturn:
-        if contains(self.type_signature, FederatedType):
-            problem = (
-                f"Cannot convert a federated value to a tensor: it has type {self.type_signature}."
-            )
-            way_out = "Wrap the op in tf_computation and apply it with federated_map."
-        else:
-            problem = (
-                f"Cannot convert a traced value to a tensor: it has type {self.type_signature}."
-            )
-            way_out = "Instead, wrap the op in tf_computation and pass the value as an argument."
-        self._trace.refusal = NotATensorError(explain(problem, way_out))
-        raise self._trace.refusal
+        raise not_a_tensor(self)
 
     __tf_tensor__ = __array__ = __float__ = __int__ = _refuse_conversion
 
@@ -135,10 +137,8 @@ class Value:
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
-    __floordiv__, __rfloordiv__ = (
-        _operator("floor_divide"),
-        _operator("floor_divide", reflected=True),
-    )
+    __floordiv__ = _operator("floor_divide")
+    __rfloordiv__ = _operator("floor_divide", reflected=True)
     __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
     __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
@@ -161,8 +161,6 @@ class Trace(Context):
         self.builder = nodes.Builder(name)
         self.captured: list[Value] = []
         self.is_open = True
-        # Libraries catch and reword conversion errors, so the trace remembers the original.
-        self.refusal: NotATensorError | None = None
         self._captures: dict[tuple[Trace, int], int] = {}
         self._selections: dict[tuple[nodes.Op, int], int] = {}
 
@@ -199,11 +197,27 @@ def active_trace(what: str) -> Trace:
     """The trace that is recording now."""
     trace = current_context()
     if not isinstance(trace, Trace):
-        raise type_error(
-            f"{what} can only be used inside a federated computation.",
-            "Decorate the function with federated_computation, and not with tf_computation.",
-        )
+        problem = f"{what} can only be used inside a federated computation."
+        way_out = "Decorate the function with federated_computation, and not with tf_computation."
+        raise NoTraceError(explain(problem, way_out))
     return trace
+
+
+def not_a_tensor(value: Value, source: Source | None = None) -> NotATensorError:
+    """The error for a numerical library's op on a `Value`."""
+    kind = "traced"
+    way_out = "Instead, wrap the op in tf_computation and pass the value as an argument."
+    if contains(value.type_signature, FederatedType):
+        kind = "federated"
+        way_out = "Wrap the op in tf_computation and apply it with federated_map."
+    problem = f"Cannot convert a {kind} value to a tensor: it has type {value.type_signature}."
+    return NotATensorError(explain(problem, way_out, source))
+
+
+def is_tensor(value: object) -> bool:
+    """Whether this is a TensorFlow tensor or variable."""
+    marks = ("__tf_tensor__", "read_value")
+    return not isinstance(value, Value) and any(hasattr(type(value), mark) for mark in marks)
 
 
 def emit(op: nodes.Op, *inputs: Value) -> Value:
@@ -259,7 +273,7 @@ def _is_constant(source: Any) -> bool:
 
 def _packed(fields: list[containers.Field], container: type | None, expected: Type | None) -> Value:
     wanted: list[Type | None] = [None] * len(fields)
-    struct = expected and struct_in(expected)
+    struct = None if expected is None else struct_in(expected)
     if struct and (members := containers.members_by_name(fields, struct.field_names)) is not None:
         is_named = all(name is not None for name, _ in fields)
         names = struct.field_names if is_named else [name for name, _ in fields]
@@ -296,10 +310,22 @@ def apply(op: Arithmetic, *operands: Any) -> Value:
     return emit(op, *map(to_value, operands))
 
 
+def _is_number_list(source: Any) -> bool:
+    leaves = containers.flatten(source)
+    return type(source) in (list, tuple) and all(type(leaf) in (int, float) for leaf in leaves)
+
+
 def _elementwise(op: Arithmetic, *operands: Any) -> Value:
     def on_tensors(*tensors: Any) -> Any:
         return apply_aligned(apply, op, *tensors)
 
+    values = [operand for operand in operands if isinstance(operand, Value)]
+    if any(map(is_tensor, containers.flatten(operands))):
+        # The tensor would be frozen into the program: a random one would never be drawn again.
+        raise not_a_tensor(values[0])
+    if any(map(_is_number_list, operands)) and struct_in(values[0].type_signature) is None:
+        way_out = "A list is a struct here. For a tensor, write np.array([...])."
+        raise mismatch("of a tensor", "a list of numbers", f"in {op.name}", way_out)
     if any(contains(infer_type(operand), FederatedType) for operand in operands):
         placed = next(x for x in operands if contains(infer_type(x), FederatedType))
         return apply(op, *[placed] * len(operands))

@@ -34,7 +34,7 @@ CLIENTS = Placement.CLIENTS
 SERVER = Placement.SERVER
 
 
-@attrs.frozen(repr=False, init=False)
+@attrs.frozen(repr=False)
 class Type:
     """The type of a value or of a computation. Types are immutable and hashable."""
 
@@ -43,7 +43,9 @@ class Type:
     _size: int = attrs.field(init=False, eq=False)
     _kinds: frozenset[type[Type]] = attrs.field(init=False, eq=False)
 
-    def __attrs_post_init__(self) -> None:
+    def _initialize(self, **fields: Any) -> None:
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
         depth, size, kinds = 1, 1, frozenset({type(self)})
         for child in self.children():
             depth, size = max(depth, child._depth + 1), size + child._size
@@ -108,7 +110,7 @@ class TensorType(Type):
     shape: dtypes.Shape
 
     def __init__(self, dtype: Any, shape: Any = ()) -> None:
-        self.__attrs_init__(dtypes.to_dtype(dtype), dtypes.to_shape(shape))
+        self._initialize(dtype=dtypes.to_dtype(dtype), shape=dtypes.to_shape(shape))
 
     def is_assignable_from(self, source_type: Type) -> bool:
         return (
@@ -150,10 +152,10 @@ class StructType(Type):
         names = [name for name, _ in fields if name is not None]
         if "" in names or len(set(names)) < len(names):
             raise ValueError(f"The names of fields must be distinct and not empty: {names}.")
-        self.__attrs_init__(
-            tuple(name for name, _ in fields),
-            tuple(to_type(spec) for _, spec in fields),
-            container_type,
+        self._initialize(
+            field_names=tuple(name for name, _ in fields),
+            _members=tuple(to_type(spec) for _, spec in fields),
+            python_container=container_type,
         )
 
     def children(self) -> tuple[Type, ...]:
@@ -220,7 +222,7 @@ class SequenceType(Type):
                 f"The elements of a sequence must be tensors or structs of them, not {element}.",
                 "For a sequence on each client, write FederatedType(SequenceType(...), CLIENTS).",
             )
-        self.__attrs_init__(element)
+        self._initialize(element=element)
 
     def children(self) -> tuple[Type, ...]:
         return (self.element,)
@@ -246,7 +248,8 @@ class FunctionType(Type):
     result: Type
 
     def __init__(self, parameter: Any, result: Any) -> None:
-        self.__attrs_init__(None if parameter is None else to_type(parameter), to_type(result))
+        parameter = None if parameter is None else to_type(parameter)
+        self._initialize(parameter=parameter, result=to_type(result))
 
     def children(self) -> tuple[Type, ...]:
         return (self.result,) if self.parameter is None else (self.parameter, self.result)
@@ -286,7 +289,8 @@ class FederatedType(Type):
                 f"Cannot place {member} at {placement}: "
                 "a placed value holds no other placed value and no function."
             )
-        self.__attrs_init__(member, placement, placement is SERVER or bool(all_equal))
+        all_equal = placement is SERVER or bool(all_equal)
+        self._initialize(member=member, placement=placement, all_equal=all_equal)
 
     def children(self) -> tuple[Type, ...]:
         return (self.member,)
@@ -328,6 +332,8 @@ def to_type(spec: Any) -> Type:
         return TensorType(spec.dtype, spec.shape)
     if kind == "DatasetSpec":
         return SequenceType(spec.element_spec)
+    if _is_field(spec):
+        return StructType([spec])
     fields = containers.fields_of(spec)
     if fields is None:
         raise type_error(

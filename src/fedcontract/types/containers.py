@@ -76,8 +76,9 @@ def fields_of(value: object) -> list[Field] | None:
         return list(value.items())
     if isinstance(value, type) or getattr(value, "_is_opaque", False) is True:
         return None
-    if attrs.has(type(value)):
-        return [(field.name, getattr(value, field.name)) for field in attrs.fields(type(value))]
+    record = type(value)
+    if attrs.has(record):
+        return [(field.name, getattr(value, field.name)) for field in attrs.fields(record)]
     if dataclasses.is_dataclass(value):
         return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
     return None

@@ -65,6 +65,8 @@ def to_shape(spec: Any) -> Shape:
     """A tuple of dimensions, each None if unknown; or None if the rank is unknown."""
     if spec is None or getattr(spec, "rank", 0) is None:
         return None
+    if type(spec) is int:
+        spec = [spec]
     if not is_shape(spec):
         raise type_error(f"Expected a shape, such as [None, 3], but got {spec!r}.")
     shape = tuple(None if size is None else operator.index(size) for size in spec)

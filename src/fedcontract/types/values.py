@@ -118,8 +118,8 @@ def _to_strings(value: Any) -> Array | None:
     array = np.array(value, dtype=object)
     if not all(isinstance(item, str | bytes) for item in array.flat):
         return None
-    array.flat = [item.encode() if isinstance(item, str) else bytes(item) for item in array.flat]
-    return array
+    encoded = [item.encode() if isinstance(item, str) else bytes(item) for item in array.flat]
+    return np.array(encoded, dtype=object).reshape(array.shape)
 
 
 def _to_numbers(value: Any, expected: TensorType) -> Array | None:

@@ -1,0 +1,39 @@
+"""Recognising a numerical library's error as its refusal of a `Value`."""
+
+from __future__ import annotations
+
+import traceback
+from types import FrameType
+
+from fedcontract.tracing.value import NotATensorError, Value, not_a_tensor
+from fedcontract.types.source import Source, is_library
+
+_NUMERICAL = frozenset({"tensorflow", "keras", "numpy"})
+
+
+def refusal_behind(error: Exception) -> NotATensorError | None:
+    """The error to raise in this one's place, if the user handed a `Value` to an op.
+
+    Each op fails in its own way, and many catch and reword what a `Value` raises. So the message
+    is ignored, and the call that left the user's code for the last time is looked at.
+    """
+    source, calls = None, list[FrameType]()
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if is_library(frame.f_globals.get("__name__", "")):
+            calls.append(frame)
+        else:
+            source, calls = Source(frame.f_code.co_filename, line), []
+    if not calls or calls[0].f_globals["__name__"].partition(".")[0] not in _NUMERICAL:
+        return None
+    value = _first_value(dict(calls[0].f_locals))
+    return None if value is None else not_a_tensor(value, source)
+
+
+def _first_value(arguments: object, depth: int = 4) -> Value | None:
+    if isinstance(arguments, Value):
+        return arguments
+    if depth and isinstance(arguments, dict | list | tuple):
+        for member in arguments.values() if isinstance(arguments, dict) else arguments:
+            if (found := _first_value(member, depth - 1)) is not None:
+                return found
+    return None
