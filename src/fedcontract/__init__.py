@@ -1,9 +1,12 @@
 """Typed federated computation: one contract for tests, simulations and real federations."""
 
 from fedcontract import (
+    aggregators,
     arrays,
     backends,
     framework,
+    learning,
+    simulation,
     structure,
     templates,
     tensorflow,
@@ -63,6 +66,7 @@ __all__ = [
     "Type",
     "Value",
     "__version__",
+    "aggregators",
     "arrays",
     "backends",
     "federated_aggregate",
@@ -84,10 +88,12 @@ __all__ = [
     "federated_value",
     "federated_zip",
     "framework",
+    "learning",
     "sequence_length",
     "sequence_map",
     "sequence_reduce",
     "sequence_sum",
+    "simulation",
     "structure",
     "templates",
     "tensorflow",

@@ -1,0 +1,22 @@
+"""Federated learning: models, optimizers and algorithms, written with the public intrinsics."""
+
+from fedcontract.compat.missing import explain_missing
+from fedcontract.learning import algorithms, models, optimizers, templates
+from fedcontract.learning.models import BatchOutput, ModelWeights, from_keras_model
+from fedcontract.learning.templates.client_work import ClientWeighting
+
+Model = models.VariableModel
+
+__all__ = [
+    "BatchOutput",
+    "ClientWeighting",
+    "Model",
+    "ModelWeights",
+    "algorithms",
+    "from_keras_model",
+    "models",
+    "optimizers",
+    "templates",
+]
+
+__getattr__ = explain_missing(__name__)

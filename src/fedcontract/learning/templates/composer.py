@@ -1,0 +1,146 @@
+"""A round in four parts: distribute, work on the clients, aggregate, finalize."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any, NamedTuple
+
+from fedcontract import arrays
+from fedcontract.learning import trees
+from fedcontract.learning.models.weights import ModelWeights
+from fedcontract.learning.templates.parts import (
+    ClientWorkOutput,
+    ClientWorkProcess,
+    DistributionProcess,
+    FinalizerProcess,
+)
+from fedcontract.learning.templates.process import (
+    LearningProcess,
+    LearningProcessOutput,
+    LearningProcessOutputWithClients,
+)
+from fedcontract.templates.processes import AggregationProcess, parameters_of
+from fedcontract.tracing.computation import Computation, closed_body
+from fedcontract.tracing.federated import federated_computation
+from fedcontract.tracing.intrinsics import (
+    federated_eval,
+    federated_map,
+    federated_sum,
+    federated_zip,
+)
+from fedcontract.types.algebra import SERVER, FederatedType, StructType, Type
+from fedcontract.types.source import type_error
+
+
+class LearningAlgorithmState(NamedTuple):
+    """The model's weights, and the state of each part of the round."""
+
+    global_model_weights: Any
+    distributor: Any
+    client_work: Any
+    aggregator: Any
+    finalizer: Any
+
+
+def compose_learning_process(
+    initial_model_weights_fn: Computation,
+    model_weights_distributor: DistributionProcess,
+    client_work: ClientWorkProcess,
+    model_update_aggregator: AggregationProcess,
+    model_finalizer: FinalizerProcess,
+) -> LearningProcess:
+    """The process whose round runs the four parts in turn.
+
+    Its metrics are their measurements, under `distributor`, `client_work`, `aggregator` and
+    `finalizer`. A round in which no client has anything to add leaves the state as it was.
+    """
+    parts = model_weights_distributor, client_work, model_update_aggregator, model_finalizer
+    kinds = DistributionProcess, ClientWorkProcess, AggregationProcess, FinalizerProcess
+    for part, kind in zip(parts, kinds, strict=True):
+        if not isinstance(part, kind):
+            raise type_error(f"Expected a {kind.__name__} but got {type(part).__name__}.")
+    weights_type = closed_body(initial_model_weights_fn).type_signature.result
+
+    @federated_computation
+    def initialize() -> Any:
+        weights = federated_eval(initial_model_weights_fn, SERVER)
+        return federated_zip(
+            LearningAlgorithmState(weights, *(part.initialize() for part in parts))
+        )
+
+    def run_round(state: Any, client_data: Any, client_states: Any = None) -> Any:
+        weights, own = state.global_model_weights, [] if client_states is None else [client_states]
+        sent = model_weights_distributor.next(state.distributor, weights)
+        work = ClientWorkOutput(
+            *client_work.next(state.client_work, sent.result, client_data, *own)
+        )
+        update = work.result if model_update_aggregator.is_weighted else [work.result.update]
+        total = model_update_aggregator.next(state.aggregator, *update)
+        final = model_finalizer.next(state.finalizer, weights, total.result)
+
+        outputs = sent, work, total, final
+        renewed = federated_zip(
+            LearningAlgorithmState(
+                _with_non_trainable(final.result, work), *(x.state for x in outputs)
+            )
+        )
+        renewed = federated_map(trees.choose, (_skip(work), state, renewed))
+        names = LearningAlgorithmState._fields[1:]
+        metrics = federated_zip(
+            collections.OrderedDict(zip(names, (x.measurements for x in outputs), strict=True))
+        )
+        if not (_is_given(work.client_states) or _is_given(work.client_reports)):
+            return LearningProcessOutput(renewed, metrics)
+        return LearningProcessOutputWithClients(
+            renewed, metrics, work.client_states, work.client_reports
+        )
+
+    state_type = initialize.type_signature.result
+    next_fn = federated_computation(run_round, state_type, *list(parameters_of(client_work))[2:])
+    return LearningProcess(
+        initialize,
+        next_fn,
+        *weight_accessors(state_type, weights_type),
+        initialize_client_fn=client_work.initialize_client,
+    )
+
+
+def weight_accessors(
+    state_type: FederatedType, weights_type: Type
+) -> tuple[Computation, Computation]:
+    """`get_model_weights` and `set_model_weights` for a `LearningAlgorithmState`."""
+
+    def get_model_weights(state: Any) -> Any:
+        return state.global_model_weights
+
+    def set_model_weights(state: Any, model_weights: Any) -> LearningAlgorithmState:
+        return LearningAlgorithmState(model_weights, *list(state)[1:])
+
+    return (
+        federated_computation(get_model_weights, state_type.member),
+        federated_computation(set_model_weights, state_type.member, weights_type),
+    )
+
+
+def _is_given(field: Any) -> bool:
+    return bool(getattr(field, "type_signature", StructType([])) != StructType([]))
+
+
+def _skip(work: ClientWorkOutput) -> Any:
+    if _is_given(work.skip):
+        return work.skip
+    return federated_map(lambda weight: weight == 0, federated_sum(work.result.update_weight))
+
+
+def _with_non_trainable(weights: Any, work: ClientWorkOutput) -> Any:
+    def add(weights: Any, changes: Any) -> ModelWeights:
+        pairs = zip(weights[1], changes, strict=True)
+        return ModelWeights(
+            weights[0], [x + change if arrays.flatten(change) else x for x, change in pairs]
+        )
+
+    return (
+        federated_map(add, (weights, work.non_trainable))
+        if _is_given(work.non_trainable)
+        else weights
+    )

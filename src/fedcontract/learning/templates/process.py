@@ -1,0 +1,93 @@
+"""A learning algorithm as a process."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from fedcontract.ir.intrinsics import member_at
+from fedcontract.templates.processes import IterativeProcess, check_placed, output_of, parameters_of
+from fedcontract.tracing.computation import Computation, closed_body
+from fedcontract.types.algebra import CLIENTS, SERVER, FunctionType, StructType
+from fedcontract.types.mismatch import expect, mismatch
+
+
+class LearningProcessOutput(NamedTuple):
+    """What a round returns."""
+
+    state: Any
+    metrics: Any
+
+
+class LearningProcessOutputWithClients(NamedTuple):
+    """What a round returns if clients keep state or report. Whichever they do not do is `()`."""
+
+    state: Any
+    metrics: Any
+    client_states: Any
+    client_reports: Any
+
+
+class LearningProcess(IterativeProcess):
+    """A process whose `next(state, client_data)` returns a `LearningProcessOutput`.
+
+    `get_model_weights(state)` and `set_model_weights(state, weights)` are local computations.
+
+    If clients keep state between rounds, `initialize_client()` gives a new client's, and `next`
+    takes each client's as a third argument and returns a `LearningProcessOutputWithClients`.
+    """
+
+    def __init__(
+        self,
+        initialize_fn: Computation,
+        next_fn: Computation,
+        get_model_weights: Computation,
+        set_model_weights: Computation,
+        *,
+        initialize_client_fn: Computation | None = None,
+    ) -> None:
+        super().__init__(initialize_fn, next_fn, next_is_multi_arg=True)
+        state = member_at(SERVER, self.state_type, "the state of a LearningProcess")
+        parameters = parameters_of(self)
+        if len(parameters) != (2 if initialize_client_fn is None else 3):
+            wanted = "state@SERVER,{data}@CLIENTS" + ",{state}@CLIENTS" * bool(initialize_client_fn)
+            raise mismatch(f"<{wanted}>", parameters, "as the parameters of next")
+        check_placed(CLIENTS, parameters[1], "the data of a LearningProcess")
+        plain = [LearningProcessOutput] if initialize_client_fn is None else []
+        output = output_of(self, *plain, LearningProcessOutputWithClients)
+        check_placed(SERVER, output["metrics"], "the metrics of a LearningProcess")
+        if initialize_client_fn is not None:
+            own = member_at(CLIENTS, parameters[2], "the client states of a LearningProcess")
+            expect(
+                FunctionType(None, own),
+                closed_body(initialize_client_fn).type_signature,
+                "for initialize_client",
+            )
+            expect(parameters[2], output["client_states"], "from next, as the client states")
+
+        getter, setter = (
+            closed_body(fn).type_signature for fn in (get_model_weights, set_model_weights)
+        )
+        expect(FunctionType(state, getter.result), getter, "for get_model_weights")
+        expect(
+            FunctionType(StructType([state, getter.result]), state), setter, "for set_model_weights"
+        )
+        self._getter, self._setter, self._initialize_client = (
+            get_model_weights,
+            set_model_weights,
+            initialize_client_fn,
+        )
+
+    @property
+    def get_model_weights(self) -> Computation:
+        """The computation from a state to its model's weights."""
+        return self._getter
+
+    @property
+    def set_model_weights(self) -> Computation:
+        """The computation from a state and weights to the state with those weights."""
+        return self._setter
+
+    @property
+    def initialize_client(self) -> Computation | None:
+        """The computation of a new client's state, or None if clients keep none."""
+        return self._initialize_client

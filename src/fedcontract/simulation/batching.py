@@ -1,0 +1,68 @@
+"""Sequences of batches that stay in their arrays."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from fedcontract.types import containers
+from fedcontract.types.algebra import TensorType, to_type
+from fedcontract.types.parts import Array, Batches, Rows
+from fedcontract.types.source import explain
+from fedcontract.types.values import to_array
+
+
+def batches(
+    arrays: Any, batch_size: int, *, epochs: int = 1, shuffle_seed: int | None = None
+) -> Batches:
+    """A client's examples as a sequence of batches, with none of the cost of `tf.data`.
+
+    `arrays` is an array with a row for each example, or a tuple, dict or record of them. They are
+    not copied. The last batch of each epoch may be smaller. With a `shuffle_seed`, each epoch has
+    an order of its own.
+
+    >>> [batch.tolist() for batch in fc.simulation.batches(np.arange(3), 2, epochs=2)]
+    [[0, 1], [2], [0, 1], [2]]
+    """
+    if operator.index(batch_size) < 1 or operator.index(epochs) < 0:
+        problem = f"batch_size is {batch_size} and epochs is {epochs}."
+        raise ValueError(explain(problem, "A batch needs a row, and epochs cannot be negative."))
+    structure = _columns(arrays)
+    columns = containers.flatten(structure)
+    lengths = [len(column) if column.ndim else None for column in columns]
+    count = lengths[0] if lengths else None
+    if count is None or len(set(lengths)) > 1:
+        problem = f"The arrays have the shapes {[column.shape for column in columns]}."
+        raise ValueError(explain(problem, "Each needs one row for each example."))
+
+    order = np.tile(np.arange(count, dtype=np.int64), (epochs, 1))
+    if shuffle_seed is not None:
+        order = np.random.default_rng(shuffle_seed).permuted(order, axis=1)
+    starts = np.arange(epochs)[:, None] * count + np.arange(0, count, batch_size)
+    bounds = np.append(starts, epochs * count).astype(np.int64)
+    element = containers.map_structure(
+        lambda x: TensorType(x.dtype, (None, *x.shape[1:])), structure
+    )
+    return Batches(to_type(element), Rows(columns, order.reshape(-1), bounds))
+
+
+def _columns(arrays: Any) -> Any:
+    """The same containers with an array for each leaf. A list of numbers is one array."""
+    fields = containers.fields_of(arrays)
+    if fields is None or (isinstance(arrays, list) and not _holds_arrays(arrays)):
+        return _column(arrays)
+    names, members = [name for name, _ in fields], [_columns(member) for _, member in fields]
+    return containers.build(containers.container_of(arrays), names, members)
+
+
+def _holds_arrays(items: list[Any]) -> bool:
+    return any(getattr(leaf, "shape", ()) != () for leaf in containers.flatten(items))
+
+
+def _column(values: Any) -> Array:
+    array = np.asarray(values)
+    if array.dtype.kind in "OSUT":
+        return to_array(values, TensorType(np.str_, None), "among the arrays of batches")
+    return array
