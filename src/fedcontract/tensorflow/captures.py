@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import uuid
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -10,14 +12,25 @@ import tensorflow as tf
 from fedcontract.tensorflow import graphs
 from fedcontract.types.source import type_error
 
-_TABLE_DTYPES = (tf.string, tf.int64, tf.int32, tf.float32, tf.float64, tf.bool)
+# Builds the copy of a captured value in the default graph.
+Copier = Callable[[], tf.Tensor]
+
+_KEY_DTYPES = (tf.string, tf.int64, tf.int32)
+_VALUE_DTYPES = (*_KEY_DTYPES, tf.float32, tf.float64, tf.bool)
+_OWN_STATE = {
+    "ShuffleDatasetV3": "DummySeedGenerator",
+    "RandomDatasetV2": "DummySeedGenerator",
+    "CacheDatasetV2": "DummyMemoryCache",
+}
+_NOT_INITIALIZED = (tf.errors.FailedPreconditionError, tf.errors.AbortedError)
 
 
 def graph_with_captures(graph: Any, name: str) -> graphs.GraphDef:
     """A function's graph, with each captured tensor, variable, table or dataset as it is now."""
     copies = {}
     for outside, placeholder in list(graph.captures):
-        make = _copier(outside, graph, name)
+        with tf.init_scope():
+            make = _copier(outside, graph, name)
         with graph.as_default():
             copies[placeholder.op.name] = make()
     definition = graph.as_graph_def()
@@ -30,27 +43,35 @@ def graph_with_captures(graph: Any, name: str) -> graphs.GraphDef:
     return definition
 
 
-def _copier(outside: tf.Tensor, graph: Any, name: str) -> Any:
-    """Read a captured value now, and return a function that builds its copy in a graph."""
+def _copier(outside: tf.Tensor, graph: Any, name: str) -> Copier:
+    """Read a captured value now."""
+    if tf.is_symbolic_tensor(outside):
+        raise type_error(
+            f"{name} closes over a tensor of the function that it is defined in.",
+            "Pass that tensor as an argument.",
+        )
     if outside.dtype == tf.variant:
-        stored = tf.raw_ops.DatasetToGraphV2(input_dataset=outside, external_state_policy=1).numpy()
-        refuse_python_calls(graphs.GraphDef.FromString(stored), name)
-        return lambda: tf.raw_ops.DatasetFromGraph(graph_def=stored)
+        return _dataset_copier(outside, name)
     if outside.dtype != tf.resource:
         value = outside.numpy()
         return lambda: tf.constant(value, outside.dtype)
     for variable in graph.variables:
         if variable.handle is outside:
             return _variable_copier(variable.numpy(), variable.dtype)
-    # A handle does not say what its table holds, and only the right pair of dtypes reads it.
-    for key, value in itertools.product(_TABLE_DTYPES[:3], _TABLE_DTYPES):
+    if dtypes := _table_dtypes(outside):
         try:
-            entries = tf.raw_ops.LookupTableExportV2(table_handle=outside, Tkeys=key, Tvalues=value)
-        except tf.errors.OpError:
-            continue
-        return _table_copier(*entries)
+            keys, values = tf.raw_ops.LookupTableExportV2(
+                table_handle=outside, Tkeys=dtypes[0], Tvalues=dtypes[1]
+            )
+        except _NOT_INITIALIZED:
+            # A static table made inside the function gets its handle outside, and is filled inside.
+            return lambda: tf.raw_ops.AnonymousHashTable(key_dtype=dtypes[0], value_dtype=dtypes[1])
+        # A dense table exports its buckets, and does not tell which of them are empty.
+        if keys.shape.rank == 1:
+            return _table_copier(keys, values)
     raise type_error(
-        f"{name} closes over a TensorFlow resource, such as an iterator, that cannot be saved.",
+        f"{name} closes over a TensorFlow resource that cannot be saved, "
+        "such as an iterator or a DenseHashTable.",
         "Create the resource inside the function.",
     )
 
@@ -64,23 +85,53 @@ def refuse_python_calls(graph: graphs.GraphDef, name: str) -> None:
         )
 
 
-def _variable_copier(value: Any, dtype: tf.DType) -> Any:
-    def make() -> tf.Tensor:
-        initial = tf.constant(value, dtype)
-        handle = tf.raw_ops.VarHandleOp(dtype=dtype, shape=initial.shape)
-        with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=handle, value=initial)]):
-            return tf.identity(handle)
+def _dataset_copier(variant: tf.Tensor, name: str) -> Copier:
+    stored = tf.raw_ops.DatasetToGraphV2(input_dataset=variant, external_state_policy=1)
+    graph = graphs.GraphDef.FromString(stored.numpy())
+    refuse_python_calls(graph, name)
+    nodes = {node.name: node for node in graph.node}
+    for node in graph.node:
+        # A shuffle or a cache points at the original's state. A dummy makes it keep its own.
+        if node.op in _OWN_STATE:
+            handle = nodes[node.input[-1]]
+            handle.CopyFrom(graphs.NodeDef(name=handle.name, op=_OWN_STATE[node.op]))
+    (returned,) = (node.input[0] for node in graph.node if node.op == "_Retval")
+    graph, _ = graphs.canonical(graph, {returned: "dataset"})
+    suffix = uuid.uuid4().hex
+    graphs.rename_functions(graph, lambda function: f"{function}_{suffix}")
+    return lambda: tf.graph_util.import_graph_def(graph, return_elements=["dataset:0"])[0]
 
-    return make
+
+def _variable_copier(value: Any, dtype: tf.DType) -> Copier:
+    return lambda: graphs.fresh_variable(tf.constant(value, dtype))
 
 
-def _table_copier(keys: tf.Tensor, values: tf.Tensor) -> Any:
+def _table_dtypes(handle: tf.Tensor) -> tuple[tf.DType, tf.DType] | None:
+    """What a table holds, found by empty lookups: an export with wrong dtypes ends the process."""
+    for key, value in itertools.product(_KEY_DTYPES, _VALUE_DTYPES):
+        try:
+            tf.raw_ops.LookupTableFindV2(
+                table_handle=handle, keys=tf.zeros([0], key), default_value=tf.zeros([], value)
+            )
+        except _NOT_INITIALIZED:
+            pass
+        except tf.errors.OpError as error:
+            # Shapes are checked after dtypes, and differ if the table holds vectors.
+            if "Expected shape" not in error.message:
+                continue
+        return key, value
+    return None
+
+
+def _table_copier(keys: tf.Tensor, values: tf.Tensor) -> Copier:
     order = keys.numpy().argsort()
     entries = keys.numpy()[order], values.numpy()[order]
 
     def make() -> tf.Tensor:
         dtypes = {"key_dtype": keys.dtype, "value_dtype": values.dtype}
-        if values.shape.rank == 1:
+        if values.dtype == tf.string and keys.dtype != tf.int64:
+            handle = tf.raw_ops.AnonymousHashTable(**dtypes)  # No mutable table has these dtypes.
+        elif values.shape.rank == 1:
             handle = tf.raw_ops.AnonymousMutableHashTable(**dtypes)
         else:
             handle = tf.raw_ops.AnonymousMutableHashTableOfTensors(

@@ -13,6 +13,7 @@ from typing import Any
 import attrs
 import tensorflow as tf
 
+from fedcontract.tensorflow.errors import leaf_error
 from fedcontract.tensorflow.specs import spec_of, to_numpy
 from fedcontract.types import containers
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type, to_type
@@ -37,10 +38,8 @@ class Reading:
 
     def is_direct(self) -> bool:
         """Whether the components are the parts already."""
-        dtypes = [spec_of(part).dtype for part in self.parts]
-        return self.order == tuple(range(len(self.order))) and dtypes == [
-            s.dtype for s in self.specs
-        ]
+        same_dtypes = [spec_of(x).dtype for x in self.parts] == [x.dtype for x in self.specs]
+        return same_dtypes and self.order == tuple(range(len(self.order)))
 
 
 @attrs.frozen(eq=False)
@@ -52,9 +51,12 @@ class DatasetElements(Elements):
 
     def __iter__(self) -> Iterator[Sequence[Array]]:
         pairs = list(zip(self.reading.order, self.reading.parts, strict=True))
-        for element in lean(self.dataset):
-            components = tf.nest.flatten(element)
-            yield [to_array(to_numpy(components[index]), part) for index, part in pairs]
+        try:
+            for element in lean(self.dataset):
+                components = tf.nest.flatten(element)
+                yield [to_array(to_numpy(components[index]), part) for index, part in pairs]
+        except tf.errors.OpError as error:
+            raise leaf_error(error) from error
 
 
 def adopt(dataset: Any, expected: SequenceType, where: str = "") -> DatasetElements:

@@ -1,4 +1,4 @@
-"""A client stage as one TensorFlow graph, which loops over a chunk of clients and folds as it goes."""
+"""A client stage as one graph, which loops over a chunk of clients and folds as it goes."""
 
 from __future__ import annotations
 
@@ -7,19 +7,20 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 import tensorflow as tf
 
 from fedcontract.compiler.machine import Body, Machine
 from fedcontract.compiler.plan import ClientStage, Fold, Slot, Step
 from fedcontract.ir.arithmetic import Arithmetic
-from fedcontract.ir.failures import ComputationError
+from fedcontract.ir.failures import ComputationError, LeafError
 from fedcontract.ir.leaves import Leaf
 from fedcontract.tensorflow import arithmetic
 from fedcontract.tensorflow.datasets import direct_reading
 from fedcontract.tensorflow.layouts import Layout, layout_of
 from fedcontract.tensorflow.leaf import BUILDING, TensorFlowLeaf
-from fedcontract.tensorflow.specs import concrete, spec_of, to_numpy, to_tensor
+from fedcontract.tensorflow.specs import concrete, shaped, spec_of, to_numpy, to_tensor
 from fedcontract.tensorflow.streams import Indexed, Iterated, Stream, loop
 from fedcontract.types.algebra import SequenceType
 from fedcontract.types.parts import Array, part_types
@@ -38,13 +39,8 @@ def run_fused(
     Returns None if the stage cannot be fused or a client fails. Running the clients one by one then
     gives the result, or tells who failed and where.
     """
-    slots, columns = (*stage.broadcasts, *stage.inputs), [*([x] for x in broadcasts), *inputs]
-    layouts = tuple(
-        layout_of(slot.type, column)
-        if slot.at_clients or isinstance(slot.type, SequenceType)
-        else None
-        for slot, column in zip(slots, columns, strict=True)
-    )
+    columns = [*([value] for value in broadcasts), *inputs]
+    layouts = tuple(map(_layout, (*stage.broadcasts, *stage.inputs), columns))
     graph = _graph(stage, layouts)
     if graph is None:
         return None
@@ -54,10 +50,16 @@ def run_fused(
             layout.pack(column) if layout else to_tensor(column[0]) for layout, column in pairs
         ]
         totals, outputs = graph(tf.constant(count, tf.int64), *packed)
-    except (tf.errors.OpError, TypeError) as error:
+    except (tf.errors.OpError, LeafError, TypeError) as error:
         _log.debug("fuse: a chunk failed, and runs again client by client: %s", error)
         return None
     return [to_numpy(total) for total in totals], [_split(*map(to_numpy, x)) for x in outputs]
+
+
+def _layout(slot: Slot, values: Sequence[Any]) -> Layout | None:
+    """How a slot's values are packed. A tensor that all clients share is passed as it is."""
+    is_packed = slot.at_clients or isinstance(slot.type, SequenceType)
+    return layout_of(slot.type, values) if is_packed else None
 
 
 def _graph(stage: ClientStage, layouts: Layouts) -> Any:
@@ -71,12 +73,8 @@ def _graph(stage: ClientStage, layouts: Layouts) -> Any:
 
 
 def _build(stage: ClientStage, layouts: Layouts) -> Any:
-    folded = [
-        slot
-        for step in stage.step.all_steps()
-        if isinstance(step.op, Fold)
-        for slot in step.outputs
-    ]
+    folds = [step for step in stage.step.all_steps() if isinstance(step.op, Fold)]
+    folded = [slot for fold in folds for slot in fold.outputs]
     if any(isinstance(slot.type, SequenceType) for slot in (*stage.step.results, *folded)):
         _log.debug("fuse: not a stage that keeps, aggregates or carries a sequence")
         return None
@@ -84,13 +82,14 @@ def _build(stage: ClientStage, layouts: Layouts) -> Any:
     specs = [x.specs() if x else spec_of(slot.type) for x, slot in zip(layouts, slots, strict=True)]
     # The graph must not keep its stage alive, or neither would ever leave the cache.
     alive = weakref.proxy(stage)
-    try:
-        graph = concrete(
-            lambda count, *packed: _run_clients(
-                alive, count, dict(zip(slots, zip(layouts, packed, strict=True), strict=True))
-            ),
-            [tf.TensorSpec([], tf.int64), *specs],
+
+    def run_chunk(count: tf.Tensor, *packed: Any) -> Any:
+        return _run_clients(
+            alive, count, dict(zip(slots, map(_Packed, layouts, packed), strict=True))
         )
+
+    try:
+        graph = concrete(run_chunk, [tf.TensorSpec([], tf.int64), *specs])
     except (ComputationError, TypeError, ValueError) as error:
         _log.debug("fuse: TensorFlow cannot build the stage: %s", error)
         return None
@@ -98,49 +97,46 @@ def _build(stage: ClientStage, layouts: Layouts) -> Any:
     return graph
 
 
-def _run_clients(
-    stage: ClientStage, count: tf.Tensor, packed: dict[Slot, tuple[Layout | None, Any]]
-) -> Any:
-    machine, first = _GraphMachine(), tf.constant(0, tf.int64)
+@attrs.frozen(eq=False)
+class _Packed:
+    """All clients' values of one slot, in a graph."""
 
-    def unpack(slots: Sequence[Slot], index: tf.Tensor) -> dict[Slot, Any]:
-        pairs = {slot: packed[slot] for slot in slots}
-        return {
-            slot: x.unpack(tensors, index) if x else tensors for slot, (x, tensors) in pairs.items()
-        }
+    layout: Layout | None
+    tensors: Any
+
+    def at(self, index: tf.Tensor) -> tf.Tensor | Stream:
+        return self.layout.unpack(self.tensors, index) if self.layout else self.tensors
+
+
+def _run_clients(stage: ClientStage, count: tf.Tensor, packed: dict[Slot, _Packed]) -> Any:
+    """The totals, and for each output all clients' elements, dimensions and ranks."""
+    machine, first = _GraphMachine(), tf.constant(0, tf.int64)
+    shared = {slot: packed[slot].at(first) for slot in stage.broadcasts}
+    accumulators = stage.step.parameters
+    cut = len(accumulators)
 
     def run_client(index: tf.Tensor, *state: Any) -> list[Any]:
-        totals, kept = state[: len(zeros)], state[len(zeros) :]
-        results = machine.run(stage.step, totals, shared | unpack(stage.inputs, index))
-        outputs = [
-            part
-            for output in results[len(zeros) :]
-            for part in (output, tf.shape(output, tf.int64), tf.rank(output))
-        ]
+        own = {slot: packed[slot].at(index) for slot in stage.inputs}
+        results = machine.run(stage.step, state[:cut], shared | own)
+        vectors = [vector for output in results[cut:] for vector in _as_vectors(output)]
         position = tf.cast(index, tf.int32)
-        written = [
-            array.write(position, tf.reshape(x, [-1]))
-            for array, x in zip(kept, outputs, strict=True)
-        ]
-        return [index + 1, *_shaped(results[: len(zeros)], stage.step.parameters), *written]
+        written = [array.write(position, x) for array, x in zip(state[cut:], vectors, strict=True)]
+        return [index + 1, *_shaped(results[:cut], accumulators), *written]
 
-    shared = unpack(stage.broadcasts, first)
-    zeros = _shaped(machine.run(stage.zero, (), shared), stage.step.parameters)
-    dtypes = [
-        dtype for slot in stage.outputs for dtype in (spec_of(slot.type).dtype, tf.int64, tf.int32)
-    ]
+    zeros = _shaped(machine.run(stage.zero, (), shared), accumulators)
     arrays = [
-        tf.TensorArray(x, tf.cast(count, tf.int32), infer_shape=False, element_shape=[None])
-        for x in dtypes
+        tf.TensorArray(dtype, tf.cast(count, tf.int32), infer_shape=False, element_shape=[None])
+        for slot in stage.outputs
+        for dtype in (spec_of(slot.type).dtype, tf.int64, tf.int32)
     ]
-    shapes = [
-        [],
-        *(spec_of(slot.type).shape for slot in stage.step.parameters),
-        *[None] * len(arrays),
-    ]
+    shapes = [[], *_shapes(accumulators), *[None] * len(arrays)]
     _, *state = loop(lambda index, *_: index < count, run_client, [first, *zeros, *arrays], shapes)
-    kept = [array.concat() for array in state[len(zeros) :]]
-    return state[: len(zeros)], [kept[start : start + 3] for start in range(0, len(kept), 3)]
+    kept = [array.concat() for array in state[cut:]]
+    return state[:cut], [kept[start : start + 3] for start in range(0, len(kept), 3)]
+
+
+def _as_vectors(tensor: tf.Tensor) -> list[tf.Tensor]:
+    return [tf.reshape(tensor, [-1]), tf.shape(tensor, tf.int64), tf.rank(tensor)[None]]
 
 
 def _split(elements: Array, dimensions: Array, ranks: Array) -> list[Array]:
@@ -150,13 +146,12 @@ def _split(elements: Array, dimensions: Array, ranks: Array) -> list[Array]:
     return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 
+def _shapes(slots: Sequence[Slot]) -> list[tf.TensorShape]:
+    return [spec_of(slot.type).shape for slot in slots]
+
+
 def _shaped(tensors: Sequence[tf.Tensor], slots: Sequence[Slot]) -> list[tf.Tensor]:
-    """Tell TensorFlow the shapes that the types guarantee, where it has lost track of them."""
-    shapes = [spec_of(slot.type).shape for slot in slots]
-    return [
-        tensor if tensor.shape.is_subtype_of(shape) else tf.ensure_shape(tensor, shape)
-        for tensor, shape in zip(tensors, shapes, strict=True)
-    ]
+    return [shaped(*pair) for pair in zip(tensors, _shapes(slots), strict=True)]
 
 
 class _GraphMachine(Machine):
@@ -181,10 +176,10 @@ class _GraphMachine(Machine):
     def fold(
         self, step: Step, sequence: Stream, carried: Sequence[Any], body: Body
     ) -> Sequence[Any]:
-        shapes = [spec_of(slot.type).shape for slot in step.outputs]
-        return sequence.fold(
-            _shaped(carried, step.outputs), shapes, lambda *args: _shaped(body(*args), step.outputs)
-        )
+        def advance(*arguments: Any) -> list[tf.Tensor]:
+            return _shaped(body(*arguments), step.outputs)
+
+        return sequence.fold(_shaped(carried, step.outputs), _shapes(step.outputs), advance)
 
     def transform(self, sequence: Stream, body: Body) -> Stream:
         return sequence.transform(body)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,6 +11,11 @@ import tensorflow as tf
 
 GraphDef = tf.compat.v1.GraphDef
 NodeDef = tf.compat.v1.NodeDef
+# A node before renaming: the name of its function, or "" at the top level, and its own name.
+Place = tuple[str, str]
+
+# A graph with prints, assertions or writes has a node of this name, which waits for them all.
+EFFECTS = "effects"
 
 # TensorFlow's name for a resource that belongs to one run, and is shared with no other.
 _ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
@@ -24,6 +30,8 @@ _CALLS_PYTHON = {
     "PyFunc": "tf.numpy_function or Dataset.from_generator",
     "PyFuncStateless": "tf.numpy_function",
 }
+# How `tf.debugging` labels an operand. The tensor's name depends on what was traced before.
+_OPERAND_LABEL = re.compile(rb"\A([xy]) \(\S+:\d+\) = \Z")
 _NAMING_ATTRS = frozenset(
     {"metadata", "debug_name", "container", "use_node_name_sharing", "seed", "seed2"}
 )
@@ -36,6 +44,15 @@ _MEANINGFUL_PRIVATE_ATTRS = frozenset(
         "_noinline",
     }
 )
+
+
+def fresh_variable(initial: tf.Tensor) -> tf.Tensor:
+    """The handle of a variable that is made anew on each run."""
+    handle = tf.raw_ops.VarHandleOp(
+        dtype=initial.dtype, shape=initial.shape, shared_name=_ANONYMOUS
+    )
+    with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=handle, value=initial)]):
+        return tf.identity(handle)
 
 
 def all_nodes(graph: GraphDef) -> Iterator[NodeDef]:
@@ -66,41 +83,58 @@ def rename_functions(graph: GraphDef, rename: Callable[[str], str]) -> None:
         function.signature.name = rename(function.signature.name)
 
 
-def canonical(
-    graph: GraphDef, arguments: list[str], results: list[str]
-) -> tuple[GraphDef, dict[str, str]]:
-    """What the results need of a graph, with every name replaced by a position.
+def rename_inside(function: Any, rename: Callable[[str], str]) -> None:
+    """Give a function's arguments and nodes new names, and name its results by position."""
+    signature = function.signature
+    names = {item.name: rename(item.name) for item in (*signature.input_arg, *function.node_def)}
+    for argument in signature.input_arg:
+        argument.name = names[argument.name]
+    for node in function.node_def:
+        _rename_node(node, names)
+    returned = [_renamed(function.ret[result.name], names) for result in signature.output_arg]
+    must_run = sorted(names[name] for name in function.control_ret.values())
+    for field in ("ret", "control_ret", "arg_attr"):
+        function.ClearField(field)
+    for index, (result, reference) in enumerate(zip(signature.output_arg, returned, strict=True)):
+        result.name = f"out{index}"
+        function.ret[result.name] = reference
+    signature.control_output[:] = must_run
+    function.control_ret.update(zip(must_run, must_run, strict=True))
 
-    The named nodes become `arg0…` and `result0…`. Also returns, for each new name, the old name of
-    the top-level node that it stands for or is called from.
+
+def canonical(graph: GraphDef, roots: Mapping[str, str]) -> tuple[GraphDef, dict[str, list[Place]]]:
+    """What the roots need of a graph. They get the given names, and all else is named by position.
+
+    Also returns, for each new name, where that node was and then the nodes that call it.
     """
-    stored, origins = GraphDef(versions=graph.versions), {}
+    stored, places = GraphDef(versions=graph.versions), dict[str, list[Place]]()
     library = {function.signature.name: function for function in graph.library.function}
     function_names: dict[str, str] = {}
     fresh = (f"n{number}" for number in itertools.count())
 
-    def add_functions(node: NodeDef, origin: str) -> None:
+    def add_functions(node: NodeDef, callers: list[Place]) -> None:
         for name in [node.op, *(reference.name for reference in functions_of(node))]:
             if name in library and name not in function_names:
                 function_names[name] = f"f{len(function_names)}"
                 function = stored.library.function.add()
                 function.CopyFrom(library[name])
-                _rename_inside(function, fresh)
-                for inner in function.node_def:
-                    origins[inner.name] = origin
-                    add_functions(inner, origin)
+                rename_inside(function, lambda _: next(fresh))
+                _drop_private(function.attr)
+                for inner, old in zip(function.node_def, library[name].node_def, strict=True):
+                    places[inner.name] = [(name, old.name), *callers]
+                    add_functions(inner, places[inner.name])
 
-    kept = _ancestors(graph, [*arguments, *results])
-    names = {node.name: next(fresh) for node in kept}
-    names |= {name: f"arg{index}" for index, name in enumerate(arguments)}
-    names |= {name: f"result{index}" for index, name in enumerate(results)}
+    kept = _ancestors(graph, roots)
+    names = {node.name: next(fresh) for node in kept} | dict(roots)
     for node in kept:
-        origins[names[node.name]] = node.name
-        add_functions(node, node.name)
+        places[names[node.name]] = [("", node.name)]
+        add_functions(node, places[names[node.name]])
         stored.node.append(node)
-        _clean(stored.node[-1], names)
+        _rename_node(stored.node[-1], names)
+    for node in all_nodes(stored):
+        _clean(node)
     rename_functions(stored, function_names.__getitem__)
-    return stored, origins
+    return stored, places
 
 
 def _node_name(reference: str) -> str:
@@ -121,37 +155,21 @@ def _ancestors(graph: GraphDef, roots: Iterable[str]) -> list[NodeDef]:
     return [node for node in graph.node if node.name in found]
 
 
-def _rename_inside(function: Any, fresh: Iterator[str]) -> None:
-    signature = function.signature
-    names = {item.name: next(fresh) for item in (*signature.input_arg, *function.node_def)}
-    for argument in signature.input_arg:
-        argument.name = names[argument.name]
-    for node in function.node_def:
-        _clean(node, names)
-    returned = [_renamed(function.ret[result.name], names) for result in signature.output_arg]
-    must_run = sorted(names[name] for name in function.control_ret.values())
-    for field in ("ret", "control_ret", "arg_attr"):
-        function.ClearField(field)
-    for index, (result, reference) in enumerate(zip(signature.output_arg, returned, strict=True)):
-        result.name = f"out{index}"
-        function.ret[result.name] = reference
-    signature.control_output[:] = must_run
-    function.control_ret.update(zip(must_run, must_run, strict=True))
-    _drop_private(function.attr)
-
-
-def _clean(node: NodeDef, names: Mapping[str, str]) -> None:
+def _rename_node(node: NodeDef, names: Mapping[str, str]) -> None:
     inputs = [_renamed(reference, names) for reference in node.input]
-    controls = {reference for reference in inputs if reference.startswith("^")}
-    node.input[:] = [reference for reference in inputs if reference not in controls] + sorted(
-        controls
-    )
+    controls = sorted({reference for reference in inputs if reference.startswith("^")})
+    node.input[:] = [reference for reference in inputs if not reference.startswith("^")] + controls
     node.name = names[node.name]
+
+
+def _clean(node: NodeDef) -> None:
     node.ClearField("experimental_debug_info")
     _drop_private(node.attr)
     for key in _NAMING_ATTRS & set(node.attr):
         del node.attr[key]
-    if node.op == "VarHandleOp":
+    if node.op == "Const" and len(texts := node.attr["value"].tensor.string_val) == 1:
+        texts[0] = _OPERAND_LABEL.sub(rb"\1 = ", texts[0])
+    elif node.op == "VarHandleOp":
         node.attr["shared_name"].s = _ANONYMOUS
     elif node.op in _ANONYMOUS_TABLES:
         node.op = _ANONYMOUS_TABLES[node.op]

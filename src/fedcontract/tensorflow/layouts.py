@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedcontract.tensorflow.datasets import DatasetElements, Reading
-from fedcontract.tensorflow.specs import spec_of, to_tensor
+from fedcontract.tensorflow.specs import shaped, spec_of, to_tensor
 from fedcontract.tensorflow.streams import Indexed, Iterated, Stream, Tensors
 from fedcontract.types.algebra import TensorType, Type
 from fedcontract.types.dtypes import STRING
@@ -94,7 +94,7 @@ class Ragged(Layout):
     def unpack(self, packed: Tensors, index: tf.Tensor) -> tf.Tensor:
         elements, sizes, dimensions, ranks = packed
         tensor = tf.reshape(_span(elements, sizes, index), _span(dimensions, ranks, index))
-        return tf.ensure_shape(tensor, self.tensor.shape)
+        return shaped(tensor, self.tensor.shape)
 
 
 @attrs.frozen

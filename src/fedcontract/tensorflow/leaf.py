@@ -13,17 +13,16 @@ import attrs
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from fedcontract.ir.failures import LeafError
 from fedcontract.ir.intrinsics import SEED
 from fedcontract.ir.leaves import Leaf
-from fedcontract.tensorflow import graphs, reseeding
+from fedcontract.tensorflow import graphs, reseeding, signature
 from fedcontract.tensorflow.captures import refuse_python_calls
 from fedcontract.tensorflow.datasets import DatasetElements, direct_reading
+from fedcontract.tensorflow.errors import leaf_error
 from fedcontract.tensorflow.layouts import Layout, layout_of
 from fedcontract.tensorflow.specs import concrete, spec_of, to_numpy, to_tensor
 from fedcontract.tensorflow.streams import Stream
 from fedcontract.types.algebra import SequenceType, Type
-from fedcontract.types.parts import part_types
 from fedcontract.types.source import Source
 
 # Building graphs is not safe from several threads at once.
@@ -32,10 +31,16 @@ BUILDING = threading.RLock()
 
 @attrs.frozen(eq=False, slots=False)
 class TensorFlowLeaf(Leaf):
-    """A GraphDef with the placeholders `arg0…` and the outputs `result0…`, one for each part."""
+    """A GraphDef with the placeholders `arg0…` and the outputs `result0…`, one for each part.
+
+    If it has side effects, the node `effects` waits for them.
+    """
 
     kind: ClassVar[str] = "tensorflow"
     line_of_node: Callable[[str], Source | None] | None = attrs.field(default=None, repr=False)
+    # The function as it was traced, if it can stand in for the graph. A GraphDef has no gradients
+    # for inner functions, nor custom ones, so another leaf that calls this one prefers it.
+    differentiable: Any = attrs.field(default=None, repr=False)
     _runners: dict[tuple[Layout | None, ...], Any] = attrs.field(
         factory=dict, init=False, repr=False
     )
@@ -44,9 +49,16 @@ class TensorFlowLeaf(Leaf):
     def is_random(self) -> bool:
         return reseeding.is_random(graphs.GraphDef.FromString(self.payload))
 
+    @functools.cached_property
+    def tag(self) -> str:
+        """A mark on the names of the loaded graph's functions and of the nodes inside them."""
+        return hashlib.sha256(self.payload).hexdigest()[:24]
+
     def verify(self) -> None:
         try:
-            refuse_python_calls(graphs.GraphDef.FromString(self.payload), self.name)
+            graph = graphs.GraphDef.FromString(self.payload)
+            refuse_python_calls(graph, self.name)
+            signature.check_nodes(graph, self.type_signature)
             self.function()
         except (DecodeError, KeyError, RecursionError, tf.errors.OpError) as error:
             raise ValueError(f"The graph of {self.name} cannot be loaded: {error}") from error
@@ -65,7 +77,7 @@ class TensorFlowLeaf(Leaf):
     def run(self, parts: Sequence[Any], seed: Any) -> list[Any]:
         layouts = tuple(
             layout_of(declared, [part]) if isinstance(declared, SequenceType) else None
-            for declared, part in zip(self._parameters, parts, strict=True)
+            for declared, part in zip(self._arguments.values(), parts, strict=True)
         )
         packed = [
             x.pack([part]) if x else to_tensor(part) for x, part in zip(layouts, parts, strict=True)
@@ -73,29 +85,37 @@ class TensorFlowLeaf(Leaf):
         try:
             results = self._runner(layouts)(*packed, *([to_tensor(seed)] if self.is_random else []))
         except tf.errors.OpError as error:
-            raise LeafError(self._explain(error)) from error
-        return [_from_graph(*pair) for pair in zip(results, self._results, strict=True)]
+            raise leaf_error(error, self.line_in(error.message) or self.source) from error
+        return [_from_graph(*pair) for pair in zip(results, self._results.values(), strict=True)]
+
+    def line_in(self, text: str) -> Source | None:
+        """The user's line for the innermost of the loaded graph's nodes that a text mentions."""
+        if self.line_of_node is None:
+            return None
+        inner = re.findall(rf"\b(n\d+)_{self.tag}", text)
+        top_level = re.findall(r"\bleaf/(n\d+)\b", text)
+        return next(filter(None, map(self.line_of_node, [*reversed(inner), *top_level])), None)
 
     @functools.cached_property
-    def _parameters(self) -> list[Type]:
-        parameter = self.type_signature.parameter
-        return [] if parameter is None else part_types(parameter)
+    def _arguments(self) -> dict[str, Type]:
+        return signature.arguments_of(self.type_signature)
 
     @functools.cached_property
-    def _results(self) -> list[Type]:
-        return part_types(self.type_signature.result)
+    def _results(self) -> dict[str, Type]:
+        return signature.results_of(self.type_signature)
 
     @functools.cached_property
     def _function(self) -> Any:
         graph = graphs.GraphDef.FromString(self.payload)
-        specs = {f"arg{index}": spec_of(part) for index, part in enumerate(self._parameters)}
+        specs = {name: spec_of(part) for name, part in self._arguments.items()}
         if self.is_random:
             reseeding.reseed(graph)
             graph.node.add(name=reseeding.SEED)
             specs[reseeding.SEED] = spec_of(SEED)
         # All graphs share one namespace of functions, and every stored graph has an `f0`.
-        digest = hashlib.sha256(self.payload).hexdigest()[:24]
-        graphs.rename_functions(graph, lambda name: f"{name}_{digest}")
+        graphs.rename_functions(graph, lambda name: f"{name}_{self.tag}")
+        for function in graph.library.function:
+            graphs.rename_inside(function, lambda name: f"{name}_{self.tag}")
         for node in graph.node:
             if node.name in specs:
                 node.CopyFrom(
@@ -105,12 +125,17 @@ class TensorFlowLeaf(Leaf):
 
         def call(*tensors: tf.Tensor) -> list[tf.Tensor]:
             inputs = {f"fed_{name}:0": tensor for name, tensor in zip(specs, tensors, strict=True)}
-            names = [f"result{index}:0" for index in range(len(self._results))]
-            results = tf.graph_util.import_graph_def(graph, inputs, names, name="leaf") or []
-            return [_as_declared(*pair) for pair in zip(results, self._results, strict=True)]
+            tf.graph_util.import_graph_def(graph, inputs, name="leaf")
+            built = tf.compat.v1.get_default_graph()
+            if any(node.name == graphs.EFFECTS for node in graph.node):
+                built.control_outputs.append(built.get_operation_by_name(f"leaf/{graphs.EFFECTS}"))
+            return [
+                signature.as_declared(built.get_tensor_by_name(f"leaf/{name}:0"), part, name)
+                for name, part in self._results.items()
+            ]
 
         with tf.init_scope():
-            return tf.compat.v1.wrap_function(call, list(specs.values()))
+            return tf.compat.v1.wrap_function(call, list(specs.values()), f"leaf_{self.tag}")
 
     def _runner(self, layouts: tuple[Layout | None, ...]) -> Any:
         if not any(layouts):
@@ -126,36 +151,13 @@ class TensorFlowLeaf(Leaf):
 
         with BUILDING:
             if layouts not in self._runners:
-                pairs = zip(layouts, self._parameters, strict=True)
+                pairs = zip(layouts, self._arguments.values(), strict=True)
                 specs = [layout.specs() if layout else spec_of(part) for layout, part in pairs]
                 self._runners[layouts] = concrete(call, [*specs, *[spec_of(SEED)] * self.is_random])
             return self._runners[layouts]
 
-    def _explain(self, error: tf.errors.OpError) -> str:
-        """TensorFlow's error without the generated names, and with the line that made the op."""
-        text = re.sub(
-            r"(?s)Graph execution error:.*?\n\n(?=[^\s(])(?!Detected at)",
-            "",
-            error.message,
-            count=1,
-        )
-        text = re.split(r"\s*\[\[|\s*\[Op:", re.sub(r"\{\{[^}]*\}\} ?", "", text))[0].strip()
-        nodes = re.findall(r"leaf/(n\d+|result\d+)\b|\b(n\d+)\}\}", error.message)
-        lines = [self.line_of_node(a or b) for a, b in nodes] if self.line_of_node else []
-        line = next(filter(None, lines), self.source)
-        return f"{type(error).__name__}: {text}" + (f"\n  {line}" if line else "")
-
 
 LEAF = TensorFlowLeaf
-
-
-def _as_declared(tensor: tf.Tensor, declared: Type) -> tf.Tensor:
-    spec = spec_of(declared)
-    if not spec.is_compatible_with(tensor):
-        raise TypeError(
-            f"Expected type {declared} but got {tensor.dtype.name}{tensor.shape} from a graph."
-        )
-    return tf.ensure_shape(tensor, spec.shape)
 
 
 def _from_graph(tensor: tf.Tensor, declared: Type) -> Any:

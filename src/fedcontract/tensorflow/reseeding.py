@@ -2,14 +2,14 @@
 
 A stateful op keeps its generator in a kernel that all clients share, so what a client drew would
 depend on which thread ran first. The rewrite passes a seed down through calls, branches and loops.
-It does not reach into a dataset's `map` function, where an op draws from the operating system.
+A dataset's function, such as that of `map`, gets a counter that starts from the seed instead.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Literal
 
 import tensorflow as tf
 
@@ -21,6 +21,7 @@ from fedcontract.tensorflow.specs import concrete
 
 SEED = "seed"
 _INT64 = tf.int64.as_datatype_enum
+_RESOURCE = tf.resource.as_datatype_enum
 _random = tf.random
 
 
@@ -69,6 +70,10 @@ _CALLS = (
     "StatelessCase",
 )
 _LOOPS = ("While", "StatelessWhile")
+# Where each random dataset has its two seeds, which are zero unless the user gave one.
+_SEED_INPUTS = {"ShuffleDatasetV3": 2, "RandomDataset": 0, "RandomDatasetV2": 0}
+# How a function is given its seed: as an argument, as one that it renews, or through a counter.
+_Passing = Literal["seeded", "looped", "counted"]
 
 
 def is_random(graph: GraphDef) -> bool:
@@ -78,7 +83,7 @@ def is_random(graph: GraphDef) -> bool:
 
 def reseed(graph: GraphDef) -> None:
     """Make a graph's random ops read the int64 scalar `SEED`, which the caller maps to a tensor."""
-    _Reseeder(graph).rewrite(graph.node, inside_function=False)
+    _Reseeder(graph).rewrite(graph.node, SEED, inside_function=False)
 
 
 class _Reseeder:
@@ -94,65 +99,86 @@ class _Reseeder:
         return any(self._needs_seed(node, by_name) for node in by_name.values())
 
     def _needs_seed(self, node: NodeDef, by_name: dict[str, NodeDef]) -> bool:
-        if node.op in (*_CALLS, *_LOOPS):
-            return any(
-                self._function_draws(reference.name) for reference in graphs.functions_of(node)
-            )
-        if node.op == "ShuffleDatasetV3":
-            given = [by_name.get(reference.partition(":")[0]) for reference in node.input[2:4]]
-            return all(
-                x and x.op == "Const" and not tf.make_ndarray(x.attr["value"].tensor) for x in given
-            )
+        if node.op in (*_CALLS, *_LOOPS) or _transforms_dataset(node):
+            return any(self._function_draws(f.name) for f in graphs.functions_of(node))
+        if node.op in _SEED_INPUTS:
+            given = node.input[_SEED_INPUTS[node.op] :][:2]
+            return all(_is_zero(by_name.get(reference.partition(":")[0])) for reference in given)
         return node.op in _STATELESS
 
-    def rewrite(self, nodes: Any, *, inside_function: bool) -> None:
+    def rewrite(self, nodes: Any, seed: str, *, inside_function: bool) -> None:
         by_name = {node.name: node for node in nodes}
-        for node in [node for node in by_name.values() if self._needs_seed(node, by_name)]:
-            seed = self._derive(nodes, node.name, inside_function=inside_function)
-            if node.op == "ShuffleDatasetV3":
-                node.input[2] = seed
-                continue
-            node.input.insert(sum(not name.startswith("^") for name in node.input), seed)
-            if node.op in _STATELESS:
-                self._draw_statelessly(node)
-            elif node.op in _LOOPS:
-                node.attr["T"].list.type.append(_INT64)
-                if node.attr["output_shapes"].list.shape:
-                    node.attr["output_shapes"].list.shape.add()
-                self._pass_seed(node.attr["cond"].func, returns_seed=False)
-                self._pass_seed(node.attr["body"].func, returns_seed=True)
-            else:
-                node.attr["Tin"].list.type.append(_INT64)
-                for reference in graphs.functions_of(node):
-                    self._pass_seed(reference, returns_seed=False)
-
-    def _derive(self, nodes: Any, name: str, *, inside_function: bool) -> str:
-        """Add a node with a seed that belongs to the named one, and return its output."""
         suffix = ":output:0" if inside_function else ":0"
+        for node in [node for node in by_name.values() if self._needs_seed(node, by_name)]:
+            own = self._derive(nodes, seed, node.name, suffix)
+            if node.op in _SEED_INPUTS:
+                node.input[_SEED_INPUTS[node.op]] = own
+            elif _transforms_dataset(node):
+                counter = nodes.add(name=f"{node.name}_counter", input=[own])
+                self._make_call(counter, _new_counter())
+                self._give_counter(node, counter.name + suffix)
+            else:
+                self._give_seed(node, own)
+
+    def _give_seed(self, node: NodeDef, seed: str) -> None:
+        node.input.insert(sum(not name.startswith("^") for name in node.input), seed)
+        if node.op in _STATELESS:
+            self._draw_statelessly(node)
+        elif node.op in _LOOPS:
+            node.attr["T"].list.type.append(_INT64)
+            if node.attr["output_shapes"].list.shape:
+                node.attr["output_shapes"].list.shape.add()
+            node.ClearField("experimental_type")
+            self._pass_seed(node.attr["cond"].func, "seeded")
+            self._pass_seed(node.attr["body"].func, "looped")
+        else:
+            node.attr["Tin"].list.type.append(_INT64)
+            for reference in graphs.functions_of(node):
+                self._pass_seed(reference, "seeded")
+
+    def _give_counter(self, node: NodeDef, counter: str) -> None:
+        captured = node.attr["Targuments"].list.type
+        state = node.attr["Tstate"].list.type if "Tstate" in node.attr else []
+        position = 1 + len(state) + len(captured)
+        node.input.insert(position, counter)
+        captured.append(_RESOURCE)
+        if node.op == "ParallelMapDatasetV2":  # Its calls would race for the counter.
+            node.op = "MapDataset"
+            del node.input[position + 1]
+            for key in ("deterministic", "use_unbounded_threadpool"):
+                node.attr.pop(key, None)
+        for reference in graphs.functions_of(node):
+            self._pass_seed(reference, "counted")
+
+    def _derive(self, nodes: Any, seed: str, name: str, suffix: str) -> str:
+        """Add a node with a seed that belongs to the named one, and return its output."""
         salt = nodes.add(name=f"{name}_salt", op="Const")
         salt.attr["dtype"].type = _INT64
         salt.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(seeds.from_text(name)))
-        node = nodes.add(name=f"{name}_seed", input=[SEED, salt.name + suffix])
-        self._make_call(node, _mixer())
-        return node.name + suffix
+        self._make_call(nodes.add(name=f"{name}_seed", input=[seed, salt.name + suffix]), _mixer())
+        return f"{name}_seed{suffix}"
 
-    def _pass_seed(self, reference: Any, *, returns_seed: bool) -> None:
+    def _pass_seed(self, reference: Any, passing: _Passing) -> None:
         """Point a reference at a copy of its function that takes a seed as its last argument."""
         original = self._library[reference.name]
-        reference.name += "_looped" if returns_seed else "_seeded"
+        reference.name += f"_{passing}"
         if reference.name in self._library:
             return
         function = self._library[reference.name] = self._graph.library.function.add()
         function.CopyFrom(original)
         function.signature.name = reference.name
-        function.signature.input_arg.add(name=SEED, type=_INT64)
         function.attr.pop("_input_shapes", None)
-        self.rewrite(function.node_def, inside_function=True)
-        if returns_seed:
-            function.signature.output_arg.add(name="next_seed", type=_INT64)
-            function.ret["next_seed"] = self._derive(
-                function.node_def, "next", inside_function=True
-            )
+        if passing == "counted":
+            function.signature.input_arg.add(name="counter", type=_RESOURCE)
+            count = function.node_def.add(name="count", op="ResourceCountUpTo", input=["counter"])
+            count.attr["T"].type, count.attr["limit"].i = _INT64, tf.int64.max
+            self.rewrite(function.node_def, "count:output:0", inside_function=True)
+            return
+        function.signature.input_arg.add(name=SEED, type=_INT64)
+        self.rewrite(function.node_def, SEED, inside_function=True)
+        if passing == "looped":
+            function.signature.output_arg.add(name="renewed", type=_INT64)
+            function.ret["renewed"] = self._derive(function.node_def, SEED, "next", ":output:0")
 
     def _draw_statelessly(self, node: NodeDef) -> None:
         inputs, result, _ = _STATELESS[node.op]
@@ -166,7 +192,8 @@ class _Reseeder:
         if definition.signature.name not in self._library:
             self._graph.library.function.append(definition)
             self._library[definition.signature.name] = definition
-        node.op = "PartitionedCall"
+        is_stateful = definition.signature.is_stateful
+        node.op = "StatefulPartitionedCall" if is_stateful else "PartitionedCall"
         node.attr.clear()
         node.ClearField("experimental_type")
         node.attr["f"].func.name = definition.signature.name
@@ -176,6 +203,22 @@ class _Reseeder:
         node.attr["Tout"].list.type.extend(
             argument.type for argument in definition.signature.output_arg
         )
+
+
+def _transforms_dataset(node: NodeDef) -> bool:
+    return "Targuments" in node.attr
+
+
+def _is_zero(node: NodeDef | None) -> bool:
+    return (
+        node is not None and node.op == "Const" and not tf.make_ndarray(node.attr["value"].tensor)
+    )
+
+
+@functools.cache
+def _new_counter() -> Any:
+    # Half of a seed is far from the end of the range.
+    return concrete(lambda seed: graphs.fresh_variable(seed // 2), [tf.TensorSpec([], tf.int64)])
 
 
 @functools.cache

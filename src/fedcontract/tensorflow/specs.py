@@ -34,6 +34,12 @@ def to_numpy(tensor: tf.Tensor) -> Array:
     return np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
 
 
+def shaped(tensor: tf.Tensor, shape: Any) -> tf.Tensor:
+    """Tell TensorFlow the shape that a type guarantees, if it has lost track of it."""
+    known = tensor.shape.is_subtype_of(tf.TensorShape(shape))
+    return tensor if known else tf.ensure_shape(tensor, shape)
+
+
 def concrete(function: Any, specs: Any) -> Any:
     """Trace one of the library's own functions, outside any graph that is being built."""
     with tf.init_scope():

@@ -10,6 +10,7 @@ import attrs
 import tensorflow as tf
 
 from fedcontract.tensorflow.datasets import Reading, lean, to_variant, unconverted
+from fedcontract.tensorflow.specs import shaped
 
 Tensors = Sequence[tf.Tensor]
 Body = Callable[..., Tensors]
@@ -95,7 +96,7 @@ class Iterated(Stream):
 
             element = iterator.get_next_as_optional()
             renewed = tf.nest.flatten(tf.cond(element.has_value(), take_in, lambda: list(state)))
-            return [element.has_value(), index + 1, *map(tf.ensure_shape, renewed, shapes)]
+            return [element.has_value(), index + 1, *map(shaped, renewed, shapes)]
 
         start = [tf.constant(True), tf.constant(0, tf.int64), *carried]
         return loop(lambda more, *_: more, advance, start, [[], [], *shapes])[2:]

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
+import attrs
 import tensorflow as tf
 
 from fedcontract.ir.leaves import check_local
-from fedcontract.tensorflow import datasets, graphs
+from fedcontract.tensorflow import datasets, graphs, signature
 from fedcontract.tensorflow.captures import graph_with_captures, refuse_python_calls
 from fedcontract.tensorflow.leaf import BUILDING, TensorFlowLeaf
 from fedcontract.tensorflow.specs import spec_of, to_tensor
@@ -23,36 +24,61 @@ from fedcontract.types.parts import part_types
 from fedcontract.types.source import Source, function_line, is_library_file, type_error
 from fedcontract.types.values import infer_type, struct_members, to_array
 
+_LIFTING = "experimental_enable_variable_lifting"
+
 
 def trace_tensorflow(definition: Definition) -> Computation:
     """Run a function on symbolic tensors, and keep its graph as a leaf."""
     if definition.parameter is not None:
         check_local(definition.parameter, definition.name)
-    with BUILDING, tf.init_scope():
-        try:
-            graph, result = _trace(definition, autograph=False)
-        except tf.errors.OperatorNotAllowedInGraphError:
-            # AutoGraph is slow and needs the source, so it is used only for `if` and `for` on tensors.
-            graph, result = _trace(definition, autograph=True)
-        arguments = [
-            tensor.op.name for tensor in graph.inputs[: len(graph.inputs) - len(graph.captures)]
-        ]
+    context = _Inlining()
+    with BUILDING, use_context(context):
+        function, result = _trace_with_control_flow(definition)
+        graph, type_signature = function.graph, FunctionType(definition.parameter, result)
+        roots = _roots(graph, type_signature)
         whole = graph_with_captures(graph, definition.name)
-    stored, origins = graphs.canonical(
-        whole, arguments, [tensor.op.name for tensor in graph.outputs]
-    )
+    stored, places = graphs.canonical(whole, roots)
     refuse_python_calls(stored, definition.name)
+    signature.describe_datasets(stored, type_signature)
     leaf = TensorFlowLeaf(
         definition.name,
-        FunctionType(definition.parameter, result),
+        type_signature,
         stored.SerializeToString(deterministic=True),
         function_line(definition.function),
-        lambda node: _line_of(graph, origins.get(node)),
+        functools.partial(_line_of, graph, places, context.leaves),
+        None if _holds_resources(graph) else function,
     )
     return Computation(leaf, keyword=definition.keyword)
 
 
-def _trace(definition: Definition, *, autograph: bool) -> tuple[Any, Type]:
+def _holds_resources(graph: Any) -> bool:
+    return any(x.dtype == tf.resource for op in graph.get_operations() for x in op.outputs)
+
+
+def _roots(graph: Any, type_signature: FunctionType) -> dict[str, str]:
+    """The stored name of each node that is an argument or a result, or stands for the effects."""
+    # The graph's inputs go on with its captures.
+    arguments = zip(graph.inputs, signature.arguments_of(type_signature), strict=False)
+    results = zip(graph.outputs, signature.results_of(type_signature), strict=True)
+    roots = {tensor.op.name: name for tensor, name in (*arguments, *results)}
+    if graph.control_outputs:
+        with graph.as_default(), tf.control_dependencies(graph.control_outputs):
+            roots[tf.no_op().name] = graphs.EFFECTS
+    return roots
+
+
+def _trace_with_control_flow(definition: Definition) -> tuple[Any, Type]:
+    """AutoGraph is slow and needs the source, so it is used only if TensorFlow asks for it."""
+    try:
+        return _trace(definition)
+    except (tf.errors.OperatorNotAllowedInGraphError, ValueError) as error:
+        # A `for` over a dataset ends in a `ValueError`, after some turns.
+        if isinstance(error, ValueError) and "AutoGraph" not in str(error):
+            raise
+    return _trace(attrs.evolve(definition, function=_with_autograph(definition.function)))
+
+
+def _trace(definition: Definition) -> tuple[Any, Type]:
     parameter = definition.parameter
     result_types: list[Type] = []
 
@@ -60,7 +86,7 @@ def _trace(definition: Definition, *, autograph: bool) -> tuple[Any, Type]:
         graph = tf.compat.v1.get_default_graph()
         graph.seed = None
         argument = None if parameter is None else _to_user(parameter, iter(tensors))
-        with use_context(_Inlining()), tf.variable_creator_scope(_fresh_variables(graph)):
+        with tf.variable_creator_scope(_fresh_variables(graph)):
             result = definition.call(
                 argument, lambda whole: [x for _, x in containers.to_elements(whole)]
             )
@@ -68,12 +94,9 @@ def _trace(definition: Definition, *, autograph: bool) -> tuple[Any, Type]:
         result_types.append(infer_type(result))
         return _from_user(result, result_types[-1])
 
-    if autograph:
-        definition = Definition(_with_autograph(definition.function), parameter, definition.spread)
     specs = [] if parameter is None else map(spec_of, part_types(parameter))
-    return tf.function(traced, autograph=False).get_concrete_function(*specs).graph, result_types[
-        -1
-    ]
+    function = tf.function(traced, autograph=False).get_concrete_function(*specs)
+    return function, result_types[-1]
 
 
 def _with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,11 +111,13 @@ def _fresh_variables(graph: Any) -> Callable[..., Any]:
     """A creator of variables that live in the graph, and so start afresh on each call."""
 
     def create(next_creator: Callable[..., Any], **options: Any) -> Any:
-        options["experimental_enable_variable_lifting"] = False
-        if (
-            tf.is_symbolic_tensor(options.get("initial_value"))
-            or tf.compat.v1.get_default_graph() is graph
-        ):
+        if options.get(_LIFTING) is False:  # It belongs to a computation defined inside this one.
+            return next_creator(**options)
+        options[_LIFTING], initial = False, options.get("initial_value")
+        if tf.is_symbolic_tensor(initial):
+            # TensorFlow refuses a graph's tensor here, but takes a function that returns one.
+            return next_creator(**options | {"initial_value": lambda: initial})
+        if tf.compat.v1.get_default_graph() is graph:
             return next_creator(**options)
         # One made by an inner `tf.function` outlives that call, as it would outside a graph.
         with graph.as_default():
@@ -145,24 +170,41 @@ def _from_user(value: Any, declared: Type) -> list[tf.Tensor]:
 class _Inlining(Context):
     """Calls of computations while a TensorFlow function is being traced."""
 
+    def __init__(self) -> None:
+        self.leaves: list[TensorFlowLeaf] = []
+
     def invoke(self, computation: Computation, argument: Any) -> Any:
-        leaf, signature = computation.body, computation.type_signature
+        leaf, declared = computation.body, computation.type_signature
         if not isinstance(leaf, TensorFlowLeaf):
             raise type_error(
                 f"The federated computation {leaf.name} cannot be called inside a tf_computation.",
                 "Call both from a federated computation.",
             )
-        parts = [] if signature.parameter is None else _from_user(argument, signature.parameter)
-        bounds = np.iinfo(np.int64)
-        seed = (
-            tf.random.uniform([], bounds.min // 2, bounds.max // 2, tf.int64)
-            if leaf.is_random
-            else None
-        )
-        return _to_user(signature.result, iter(leaf.inline(parts, seed)))
+        parts = [] if declared.parameter is None else _from_user(argument, declared.parameter)
+        if leaf.differentiable is not None:
+            return _to_user(declared.result, iter(leaf.differentiable(*parts)))
+        self.leaves.append(leaf)
+        seed = tf.random.uniform([], -(2**62), 2**62 - 1, tf.int64) if leaf.is_random else None
+        return _to_user(declared.result, iter(leaf.inline(parts, seed)))
 
 
-def _line_of(graph: Any, name: str | None) -> Source | None:
-    frames = [] if name is None else graph.get_operation_by_name(name).traceback
+def _line_of(
+    graph: Any,
+    places: Mapping[str, Sequence[graphs.Place]],
+    nested: Sequence[TensorFlowLeaf],
+    node: str,
+) -> Source | None:
+    """The user's line that made a node of the stored graph, or else one that calls it."""
+    lines = (_line_at(graph, place, nested) for place in places.get(node, ()))
+    return next(filter(None, lines), None)
+
+
+def _line_at(graph: Any, place: graphs.Place, nested: Sequence[TensorFlowLeaf]) -> Source | None:
+    function, name = place
+    for leaf in nested:
+        if leaf.tag in function:
+            return leaf.line_in(name)
+    owner = graph._get_function(function).graph if function else graph
+    frames = [frame for op in owner.get_operations() if op.name == name for frame in op.traceback]
     own = [frame for frame in frames if not is_library_file(frame.filename)]
     return Source(own[-1].filename, own[-1].lineno) if own else None

@@ -1,0 +1,34 @@
+"""TensorFlow's run-time errors, cut down to their reason."""
+
+from __future__ import annotations
+
+import re
+
+import tensorflow as tf
+
+from fedcontract.ir.failures import LeafError
+from fedcontract.types.source import Source
+
+_STACK_DUMP = re.compile(
+    r"""
+    \AGraph\ execution\ error:\n
+    (?: (?: Detected\ at\ node.* | <stack\ traces\ unavailable> | \ \ .* )? \n )*
+    """,
+    re.VERBOSE,
+)
+_GENERATED = re.compile(
+    r"""
+    \{\{ [^}]* \}\}                                      # the tag of a node or a function
+    | \d+\ root\ error\(s\)\ found\.\s+\(0\)\ \w+:       # the head of a list of errors
+    | Error\ in\ user-defined\ function\ .*?\ iterator:\ \S+   # the path through a dataset
+    """,
+    re.VERBOSE,
+)
+_TRAILER = re.compile(r"\n\s*\[\[|\[Op:")
+
+
+def leaf_error(error: tf.errors.OpError, line: Source | None = None) -> LeafError:
+    """An error with TensorFlow's reason and the user's line, but no generated name or stack."""
+    text = _TRAILER.split(_STACK_DUMP.sub("", error.message))[0]
+    reason = " ".join(_GENERATED.sub("", text).split())
+    return LeafError(f"{type(error).__name__}: {reason}" + (f"\n  {line}" if line else ""))
