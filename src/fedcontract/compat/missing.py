@@ -9,6 +9,8 @@ _LOCAL = "use backends.native.set_local_execution_context"
 _INSTEAD = {
     "type_at_clients": "use FederatedType(member, CLIENTS)",
     "type_at_server": "use FederatedType(member, SERVER)",
+    "types.at_clients": "use FederatedType(member, CLIENTS)",
+    "types.at_server": "use FederatedType(member, SERVER)",
     "NamedTupleType": "use StructType",
     "FederatedValue": "use Value",
     "federated_average": "use federated_mean",
@@ -17,7 +19,7 @@ _INSTEAD = {
     "check_returns_type": "use type_signature.result.is_equivalent_to",
     "to_value": "use federated_value to place a constant; an unplaced one needs no conversion",
     "utils": "use templates.IterativeProcess and the aggregators package",
-    "program": "use simulation.train, which runs rounds and keeps checkpoints",
+    "program": "call the process's initialize, and then its next in a loop",
     "test": "use type_signature.is_equivalent_to and backends.reference.set_reference_context",
     "analytics": "use federated_sum or federated_aggregate",
     "backends.test": f"{_LOCAL}, which also runs secure sums",
@@ -32,12 +34,14 @@ _INSTEAD = {
     "framework.SyncExecutionContext": "use framework.ExecutionContext",
     "framework.AsyncExecutionContext": "use framework.ExecutionContext with asyncio.to_thread",
     "framework.get_context_stack": "use framework.use_context or framework.set_default_context",
-    "learning.build_federated_sgd_process": "use learning.algorithms.build_fed_sgd",
+    "learning.build_federated_sgd_process": (
+        "use learning.algorithms.build_weighted_fed_avg, with one batch on each client"
+    ),
     "learning.from_compiled_keras_model": "use learning.models.from_keras_model",
     "learning.assign_weights_to_keras_model": "use ModelWeights.assign_weights_to",
     "learning.state_with_new_model_weights": "use the process's set_model_weights",
     "learning.framework": "use learning.templates.compose_learning_process",
-    "learning.reconstruction": "use learning.algorithms.build_personalized_fed_avg",
+    "learning.reconstruction": "use learning.templates.compose_learning_process",
 }
 
 

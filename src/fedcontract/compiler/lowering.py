@@ -12,7 +12,7 @@ from fedcontract.compiler.plan import Aggregate, Collect, Fold, Kind, Slot, Tran
 from fedcontract.compiler.recorder import Recorder
 from fedcontract.ir import secure
 from fedcontract.ir.arithmetic import extremes
-from fedcontract.ir.intrinsics import KEY_OUT_OF_RANGE, SEED
+from fedcontract.ir.intrinsics import KEY_OUT_OF_RANGE, SEED, mean_dtype
 from fedcontract.ir.walk import Closure, Site
 from fedcontract.types.algebra import CLIENTS, FederatedType, SequenceType, TensorType, Type
 from fedcontract.types.dtypes import dtype_name
@@ -55,24 +55,24 @@ class Lowering(Recorder):
     def federated_mean(
         self, site: Site, result: Type, value: Any, weight: Slot | None = None
     ) -> Any:
-        terms, dtypes = parts_of(value), [tensor.dtype for tensor in tensor_types(result)]
+        tensors = tensor_types(result)
+        dtypes = [mean_dtype(tensor.dtype) for tensor in tensors]
         with self.on_clients():
+            terms = [self._cast(site, *pair) for pair in zip(parts_of(value), dtypes, strict=True)]
             if weight is None:
                 weight = self.constant(site, np.asarray(1, np.int64))
             else:
-                factors = {
-                    dtype: self._cast(site, weight, dtype) for dtype in dict.fromkeys(dtypes)
-                }
+                factors = {each: self._cast(site, weight, each) for each in dict.fromkeys(dtypes)}
                 terms = [
                     self.apply(site, "multiply", term, factors[dtype])
                     for term, dtype in zip(terms, dtypes, strict=True)
                 ]
             weight = self._cast(site, weight, np.dtype(np.float64))
         *totals, total_weight = self._aggregate(site, "sum", [*terms, weight])
-        means = [
-            self.apply(site, "divide", total, self._cast(site, total_weight, dtype))
-            for total, dtype in zip(totals, dtypes, strict=True)
-        ]
+        means = []
+        for total, dtype, tensor in zip(totals, dtypes, tensors, strict=True):
+            mean = self.apply(site, "divide", total, self._cast(site, total_weight, dtype))
+            means.append(self._cast(site, mean, tensor.dtype))
         return assemble(result, means)
 
     def federated_secure_sum(self, site: Site, result: Type, value: Any, max_input: Any) -> Any:

@@ -39,13 +39,18 @@ class Cohort:
         """Each client's id: its key as text, or its position if the clients came in lists."""
         return [_client_id(key) for key in self.keys or range(self.count or 0)]
 
-    def members(self, value: Any, expected: Type, path: str) -> Sequence[Any]:
+    def members(self, value: Any, expected: FederatedType, path: str) -> Sequence[Any]:
         """The clients' members of one argument, in the cohort's order."""
         if not (isinstance(value, Mapping) or (_is_series(value) and hasattr(value, "__len__"))):
             way_out = (
                 "Pass a list with a value for each client, or a mapping from client id to value."
             )
             raise mismatch(expected, describe(value), _where(path), way_out)
+        member = expected.member
+        if isinstance(value, Mapping) and isinstance(member, StructType):
+            if value and set(value) == set(member.field_names):
+                way_out = "These keys are one client's fields. Pass a list of such dicts."
+                raise mismatch(expected, describe(value), _where(path), way_out)
         if self.count not in (None, len(value)):
             problem = (
                 f"One argument has {self.count} clients, but {path or 'another'} has {len(value)}."

@@ -13,7 +13,7 @@ from fedcontract.executors.interface import InProcessExecutor, Invocation
 from fedcontract.ir import secure, seeds
 from fedcontract.ir.arithmetic import Arithmetic, extremes
 from fedcontract.ir.failures import ClientError, ComputationError, blaming
-from fedcontract.ir.intrinsics import KEY_OUT_OF_RANGE
+from fedcontract.ir.intrinsics import KEY_OUT_OF_RANGE, mean_dtype
 from fedcontract.ir.leaves import Leaf
 from fedcontract.ir.walk import Closure, Site, Walker
 from fedcontract.types.algebra import CLIENTS, FederatedType, Type
@@ -99,13 +99,10 @@ class _Interpreter(Walker):
         total_weight = np.sum(weights, dtype=np.float64)
         means = []
         for tensor, part in zip(tensor_types(result), parts_of(value), strict=True):
+            dtype, pairs = mean_dtype(tensor.dtype), zip(self._members(part), weights, strict=True)
             with np.errstate(all="ignore"):
-                terms = [
-                    x * w.astype(tensor.dtype)
-                    for x, w in zip(self._members(part), weights, strict=True)
-                ]
-                total = _combined(tensor, terms, np.add, lambda _: 0)
-                means.append(np.asarray(total / total_weight.astype(tensor.dtype)))
+                total = sum((x * w.astype(dtype) for x, w in pairs), filled(tensor, 0))
+                means.append(np.asarray(total / total_weight.astype(dtype), tensor.dtype))
         return assemble(result, means)
 
     def federated_secure_sum(self, site: Site, result: Type, value: Any, max_input: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -85,6 +85,11 @@ def accumulator(zero: Type, item: Type, step: Type, name: str) -> Type:
     assert isinstance(step, FunctionType) and isinstance(step.parameter, StructType)
     expect(step.parameter[0], result, f"as the result of {name}'s function")
     return result if result.is_assignable_from(zero) else step.parameter[0]
+
+
+def mean_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype in which a mean is added up. In float16, a few clients would overflow it."""
+    return np.promote_types(dtype, np.float32)
 
 
 def _numbers(member: Type, kind: str, name: str) -> Type:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from typing import Any
+from collections.abc import Callable
+from typing import Any, overload
 
 from fedcontract.ir import nodes
 from fedcontract.tracing.computation import Computation, decorate
@@ -12,11 +13,18 @@ from fedcontract.tracing.refusals import refusal_behind
 from fedcontract.tracing.signatures import Definition
 from fedcontract.tracing.value import NotATensorError, Trace, Value, is_tensor, to_value
 from fedcontract.types import containers
+from fedcontract.types.algebra import Type
 from fedcontract.types.source import explain, function_line, type_error
 
 _log = logging.getLogger("fedcontract")
 
 
+@overload
+def federated_computation(
+    first: Type | type, /, *others: Any
+) -> Callable[[Callable[..., Any]], Computation]: ...
+@overload
+def federated_computation(*args: Any) -> Any: ...
 def federated_computation(*args: Any) -> Any:
     """Make a computation from a function that composes intrinsics and other computations.
 
@@ -32,9 +40,9 @@ def federated_computation(*args: Any) -> Any:
     return decorate(trace_federated, args)
 
 
-def trace_federated(definition: Definition) -> Computation:
+def trace_federated(definition: Definition, trace: Trace | None = None) -> Computation:
     """Run a function on symbolic values, and keep what it did as a program."""
-    trace = Trace(definition.name)
+    trace = trace or Trace(definition.name)
     try:
         with use_context(trace):
             argument = None

@@ -16,6 +16,7 @@ from fedcontract.tracing.federated import trace_federated
 from fedcontract.tracing.value import (
     NeedsTensorsError,
     NoTraceError,
+    Trace,
     Value,
     active_trace,
     emit,
@@ -242,16 +243,30 @@ def _function(function: Any, argument: Type | None) -> Value:
         return to_value(function)
     if not callable(function):
         raise _not_a_function(function)
-    definition = signatures.define(function, [] if argument is None else [argument])
+    return to_value(
+        _trace_bare(signatures.define(function, [] if argument is None else [argument]))
+    )
+
+
+def _trace_bare(definition: signatures.Definition) -> Computation:
+    """An undecorated function as IR, or as a TensorFlow leaf if it works on real tensors."""
+    trace = Trace(definition.name)
     try:
-        return to_value(trace_federated(definition))
-    except NeedsTensorsError as error:
-        refusal = error
-    # A bare function that needs real tensors is a local computation, unless it uses intrinsics too.
-    try:
-        return to_value(kind_module("tensorflow", "tracer").trace_tensorflow(definition))
-    except NoTraceError:
-        raise refusal from None
+        program = trace_federated(definition, trace)
+    except NeedsTensorsError:
+        with contextlib.suppress(NoTraceError):  # It uses intrinsics too, so it cannot be a leaf.
+            return _trace_leaf(definition)
+        raise
+    if trace.froze_a_tensor:
+        # The tensor may be random, and only a leaf would draw it again for each client.
+        with contextlib.suppress(TypeError):
+            return _trace_leaf(definition)
+    return program
+
+
+def _trace_leaf(definition: signatures.Definition) -> Computation:
+    leaf: Computation = kind_module("tensorflow", "tracer").trace_tensorflow(definition)
+    return leaf
 
 
 def _fold(zero: Any, step: Any, item: Type) -> tuple[Value, Value]:
@@ -265,7 +280,7 @@ def _fold(zero: Any, step: Any, item: Type) -> tuple[Value, Value]:
     try:
         function = _function(step, StructType([start.type_signature, item]))
     except TypeError:
-        # Python numbers have no dtype of their own, so the step may want them in the items'.
+        # `0` and `np.zeros(2)` have their dtypes by default, and the step may want the items'.
         start = to_value(containers.map_structure(lambda x: _number_like(x, item), zero))
         function = _function(step, StructType([start.type_signature, item]))
     result = function.type_signature.children()[-1]
@@ -279,9 +294,9 @@ def _fold(zero: Any, step: Any, item: Type) -> tuple[Value, Value]:
 
 
 def _number_like(number: Any, item: Type) -> Any:
-    """A Python number in the first of the item's dtypes that can hold it."""
-    if type(number) in (int, float):
+    """A constant in the first of the item's dtypes that can hold it."""
+    if isinstance(number, int | float | np.ndarray):
         for tensor in tensor_types(item):
             with contextlib.suppress(TypeError):
-                return to_array(number, TensorType(tensor.dtype))
+                return to_array(number, TensorType(tensor.dtype, None))
     return number

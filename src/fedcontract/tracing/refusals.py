@@ -15,17 +15,16 @@ def refusal_behind(error: Exception) -> NotATensorError | None:
     """The error to raise in this one's place, if the user handed a `Value` to an op.
 
     Each op fails in its own way, and many catch and reword what a `Value` raises. So the message
-    is ignored, and the call that left the user's code for the last time is looked at.
+    is ignored, and the arguments of the user's last call into such a library are searched.
     """
     source, calls = None, list[FrameType]()
     for frame, line in traceback.walk_tb(error.__traceback__):
-        if is_library(frame.f_globals.get("__name__", "")):
-            calls.append(frame)
-        else:
+        module = frame.f_globals.get("__name__", "")
+        if not is_library(module):
             source, calls = Source(frame.f_code.co_filename, line), []
-    if not calls or calls[0].f_globals["__name__"].partition(".")[0] not in _NUMERICAL:
-        return None
-    value = _first_value(dict(calls[0].f_locals))
+        elif module.partition(".")[0] in _NUMERICAL:
+            calls.append(frame)
+    value = _first_value(dict(calls[0].f_locals)) if calls else None
     return None if value is None else not_a_tensor(value, source)
 
 

@@ -35,7 +35,7 @@ class NotATensorError(NeedsTensorsError, TypeError):
 
 
 class TensorAttributeError(NeedsTensorsError, AttributeError):
-    """A `Value` was asked for an attribute of a tensor or a dataset."""
+    """A `Value` was asked for an attribute of a tensor, a dataset or a Python container."""
 
 
 class NoTraceError(TypeError):
@@ -98,6 +98,8 @@ class Value:
             return to_value(containers.Struct((names[index], self[index]) for index in kept))
         if isinstance(key, str) and key not in names:
             raise KeyError(f"{self.type_signature} has no field {key!r}")
+        if not isinstance(key, str) and not -len(names) <= key < len(names):
+            raise IndexError(f"{self.type_signature} has no field {key}")
         index = names.index(key) if isinstance(key, str) else range(len(names))[key]
         # A closure captures the field alone, not a struct that may hold placed values too.
         trace = self._trace if self._trace.is_open else active_trace("Selecting a field")
@@ -109,10 +111,14 @@ class Value:
         struct = struct_in(self.type_signature)
         if struct is None or name not in struct.field_names:
             problem = f"A value of type {self.type_signature} has no field {name!r}."
-            if struct is None:
-                problem += " For a tensor's or a dataset's attributes, use a tf_computation."
-            raise (TensorAttributeError if struct is None else AttributeError)(problem)
+            if struct is None or hasattr(struct.python_container, name):
+                raise TensorAttributeError(f"{problem} For such attributes, use a tf_computation.")
+            raise AttributeError(problem)
         return self[name]
+
+    def __dir__(self) -> list[str]:
+        struct = struct_in(self.type_signature)
+        return [name for name in struct.field_names if name] if struct else []
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Value:
         function = self.type_signature
@@ -161,6 +167,7 @@ class Trace(Context):
         self.builder = nodes.Builder(name)
         self.captured: list[Value] = []
         self.is_open = True
+        self.froze_a_tensor = False
         self._captures: dict[tuple[Trace, int], int] = {}
         self._selections: dict[tuple[nodes.Op, int], int] = {}
 
@@ -264,7 +271,9 @@ def to_value(source: Any, expected: Type | None = None) -> Value:
             f"A dataset of type {declared} cannot be a constant of a federated computation.",
             "Pass it as an argument, or make it inside a tf_computation.",
         )
-    return emit(nodes.Constant(to_array(source, declared).copy()))
+    constant = emit(nodes.Constant(to_array(source, declared).copy()))
+    constant._trace.froze_a_tensor |= is_tensor(source)
+    return constant
 
 
 def _is_constant(source: Any) -> bool:

@@ -1,5 +1,6 @@
 """The type algebra: tensors, structs, sequences, functions and placed values."""
 
+from fedcontract.compat.missing import explain_missing
 from fedcontract.types.algebra import (
     FederatedType,
     FunctionType,
@@ -24,3 +25,5 @@ __all__ = [
     "tensorflow_to_type",
     "to_type",
 ]
+
+__getattr__ = explain_missing(__name__)

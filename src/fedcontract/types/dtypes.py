@@ -35,7 +35,7 @@ def to_dtype(spec: Any) -> np.dtype[Any]:
     if isinstance(spec, np.dtype) and spec in _NAMES:
         return spec
     if isinstance(spec, str):
-        name = spec
+        name = "str" if spec == "string" else spec
     elif not is_dtype(spec):
         raise type_error(f"Expected a dtype, such as np.float32, but got {spec!r}.")
     elif isinstance(spec, type) and spec in _PYTHON:

@@ -100,6 +100,8 @@ def to_array(value: Any, expected: TensorType, where: str = "") -> Array:
 
     Strings become an object array of `bytes`. The result may share the caller's memory.
     """
+    if isinstance(value, np.ma.MaskedArray) and np.any(value.mask):
+        raise mismatch(expected, "an array with masked entries", where, "Fill or drop them.")
     if hasattr(type(value), "numpy"):
         value = value.numpy()
     try:
