@@ -91,23 +91,19 @@ def _check_classes(output: tf.Tensor, label: tf.Tensor, ignored: int | None) -> 
     classes = output.shape[-1]
     if classes is None or not (label.dtype.is_integer or label.dtype.is_floating):
         return []
-    flat = tf.reshape(label, [-1])
-    whole = tf.cast(flat, tf.int64)
-    outside = (whole < 0) | (whole >= classes)
+    # This runs for every batch, so it takes as few ops as it can.
+    label = tf.cast(label, tf.int32) if label.dtype.is_integer and label.dtype.size < 4 else label
     if ignored is not None:
-        outside &= tf.not_equal(whole, ignored)
-    last = f"A label is outside the model's {classes} classes, 0 to {classes - 1}:"
-    checks = [_refuse(outside, flat, last)]
+        label = tf.where(tf.equal(label, ignored), tf.zeros_like(label), label)
+    low, high = tf.reduce_min(label), tf.reduce_max(label)
+    outside = f"A label is outside the model's {classes} classes, 0 to {classes - 1}:"
+    checks = [_assert(low >= 0, outside, low), _assert(high < classes, outside, high)]
     if label.dtype.is_floating:
-        fractional = tf.not_equal(tf.floor(flat), flat)
-        checks.append(
-            _refuse(fractional, flat, "A sparse loss needs whole labels, but one is fractional:")
-        )
+        fractional = tf.boolean_mask(label, tf.not_equal(tf.floor(label), label))
+        message = "A sparse loss needs whole labels, but these are fractional:"
+        checks.append(_assert(tf.equal(tf.size(fractional), 0), message, fractional))
     return checks
 
 
-def _refuse(wrong: tf.Tensor, labels: tf.Tensor, message: str) -> Any:
-    culprit = tf.gather(labels, tf.where(wrong)[:, 0])
-    return tf.raw_ops.Assert(
-        condition=tf.equal(tf.size(culprit), 0), data=[message, culprit], summarize=3
-    )
+def _assert(condition: tf.Tensor, message: str, culprit: tf.Tensor) -> Any:
+    return tf.raw_ops.Assert(condition=condition, data=[message, culprit], summarize=3)

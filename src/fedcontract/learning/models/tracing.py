@@ -123,7 +123,9 @@ def _from_keras(wrapper: KerasModel) -> LocalModel:
             for index, generator in enumerate(generators)
         ]
         owners = [*containers.flatten(variables), *metrics, *generators]
-        mapping = list(zip(owners, containers.flatten([weights, totals, seeds]), strict=True))
+        # A variable that is left out would be copied into the graph, and made anew at each step.
+        mapping = [(x, tf.zeros(x.shape, x.dtype)) for x in model.metrics_variables]
+        mapping += zip(owners, containers.flatten([weights, totals, seeds]), strict=True)
         with tf.GradientTape() as tape, keras.StatelessScope(mapping, collect_losses=True) as scope:
             before = [scope.get_current_value(x) for x in variables.non_trainable]
             watched = [scope.get_current_value(x) for x in variables.trainable]
