@@ -56,3 +56,10 @@ def to_optimizer(given: Any) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"Expected an optimizer but got {type(optimizer).__name__}.")
     return optimizer
+
+
+def learning_rate(optimizer: Optimizer, round_number: Any) -> Any:
+    """The rate of plain SGD in a round."""
+    if type(optimizer).__name__ != "_Sgdm" or getattr(optimizer, "momentum", 0):
+        raise TypeError("This algorithm needs plain SGD, such as build_sgdm(0.1) with no momentum.")
+    return getattr(optimizer, "learning_rate")  # noqa: B009
