@@ -8,7 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from fedcontract.compiler.plan import Aggregate, Collect, Fold, Kind, Slot, Transform, Unstack
+from fedcontract.compiler.plan import (
+    Aggregate,
+    Collect,
+    Fold,
+    Kind,
+    Noise,
+    Slot,
+    Transform,
+    Unstack,
+    Which,
+)
 from fedcontract.compiler.recorder import Recorder
 from fedcontract.ir import secure
 from fedcontract.ir.arithmetic import extremes
@@ -125,6 +135,16 @@ class Lowering(Recorder):
 
     def federated_collect(self, site: Site, result: FederatedType, value: Any) -> Slot:
         return self.record(site.origin, Collect(), parts_of(value), [result.member])[0]
+
+    def federated_which(self, site: Site, result: FederatedType, flag: Slot) -> Slot:
+        return self.record(site.origin, Which(), [flag], [result.member])[0]
+
+    def federated_noise(self, site: Site, result: Type, like: Any) -> Any:
+        draws = [
+            self.record(site.origin, Noise(site.at(index).path), (), [tensor])[0]
+            for index, tensor in enumerate(tensor_types(result))
+        ]
+        return assemble(result, draws)
 
     def federated_select(
         self,

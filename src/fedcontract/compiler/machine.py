@@ -8,12 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from fedcontract.compiler.plan import Block, Collect, Fold, Slot, Step, Transform, Unstack
+from fedcontract.compiler.plan import (
+    Block,
+    Collect,
+    Fold,
+    Noise,
+    Slot,
+    Step,
+    Transform,
+    Unstack,
+    Which,
+)
+from fedcontract.ir import noise
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.failures import blaming
 from fedcontract.ir.leaves import Leaf
 from fedcontract.ir.nodes import Constant
-from fedcontract.types.parts import Array, Elements, Listed, member_at_position
+from fedcontract.types.parts import Array, Elements, Listed, member_at_position, tensor_types
 
 Body = Callable[..., Sequence[Any]]
 
@@ -79,15 +90,6 @@ class Machine(abc.ABC):
 class EagerMachine(Machine):
     """Runs one step at a time, on NumPy arrays."""
 
-    def __init__(self, client_count: int = 0) -> None:
-        self._client_count = client_count
-
-    def run_step(self, step: Step, inputs: list[Any], values: Mapping[Slot, Any]) -> Sequence[Any]:
-        if isinstance(step.op, Collect):
-            clients = range(self._client_count)
-            return [Listed([member_at_position(tuple(inputs), client) for client in clients])]
-        return super().run_step(step, inputs, values)
-
     def constant(self, array: Array) -> Array:
         return array
 
@@ -111,3 +113,26 @@ class EagerMachine(Machine):
 
     def unstack(self, tensor: Array) -> Elements:
         return Listed([[tensor[index, ...]] for index in range(len(tensor))])
+
+
+class ServerMachine(EagerMachine):
+    """Also runs the steps that need what only the server has: the cohort, and the secret key."""
+
+    def __init__(self, client_ids: Sequence[str], noise_key: bytes) -> None:
+        self._client_ids = client_ids
+        self._noise_key = noise_key
+
+    def run_step(self, step: Step, inputs: list[Any], values: Mapping[Slot, Any]) -> Sequence[Any]:
+        match step.op:
+            case Collect():
+                return [Listed(self._members(tuple(inputs)))]
+            case Which():
+                pairs = zip(self._client_ids, self._members(inputs[0]), strict=True)
+                return [np.array([client.encode() for client, flag in pairs if flag], object)]
+            case Noise(path):
+                (tensor,) = tensor_types(step.outputs[0].type)
+                return [noise.standard_normal(self._noise_key, path, tensor)]
+        return super().run_step(step, inputs, values)
+
+    def _members(self, value: Any) -> list[Any]:
+        return [member_at_position(value, position) for position in range(len(self._client_ids))]

@@ -55,8 +55,20 @@ class Collect:
     """The clients' values in the input slots, as one sequence at the server."""
 
 
+@attrs.frozen
+class Which:
+    """The ids of the clients whose flag in the input slot is true, at the server."""
+
+
+@attrs.frozen
+class Noise:
+    """Standard normal noise at the server, from the call's secret key, which no slot ever holds."""
+
+    path: tuple[int, ...]
+
+
 # A leaf's inputs are the parts of its argument, and then a seed if it is random.
-Op = Constant | Arithmetic | Leaf | Fold | Transform | Unstack | Collect
+Op = Constant | Arithmetic | Leaf | Fold | Transform | Unstack | Collect | Which | Noise
 
 
 @attrs.frozen(eq=False)

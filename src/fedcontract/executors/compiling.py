@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 from typing import Any
 
-from fedcontract.compiler.machine import EagerMachine
+from fedcontract.compiler.machine import ServerMachine
 from fedcontract.compiler.plan import Block, Slot
 from fedcontract.compiler.staging import plan_of
 from fedcontract.executors.interface import InProcessExecutor, Invocation
@@ -30,7 +30,7 @@ class CompilingExecutor(InProcessExecutor):
             values[plan.client_seeds] = PerClient([seeds.from_text(client) for client in clients])
         for phase in plan.phases:
             if isinstance(phase, Block):
-                results = EagerMachine(len(clients)).run(phase, (), values)
+                results = ServerMachine(clients, invocation.noise_key).run(phase, (), values)
                 values.update(zip(phase.results, results, strict=True))
                 continue
             broadcasts = [values[slot] for slot in phase.broadcasts]

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import copy
+import hashlib
 import itertools
+import logging
+import numbers
 import operator
 import secrets
 from typing import Any
 
 from fedcontract.executors.arguments import Cohort, from_python, to_python
 from fedcontract.executors.interface import Executor, Invocation
-from fedcontract.ir import seeds
+from fedcontract.ir import noise, seeds
 from fedcontract.tracing.computation import Computation, closed_body
 from fedcontract.tracing.context import Context, set_default_context
 from fedcontract.tracing.federated import federated_computation
@@ -17,16 +21,28 @@ from fedcontract.types.algebra import FunctionType, StructType, Type, contains
 from fedcontract.types.source import type_error
 from fedcontract.types.values import struct_members
 
+NoiseKey = int | str | bytes
+
+_log = logging.getLogger("fedcontract")
+
 
 class ExecutionContext(Context):
     """Turns Python arguments into an executor's values, and its results into Python values.
 
     A call with no argument at the clients has `default_num_clients`. With a `seed`, stateful random
     ops give the same numbers for the same series of calls; without one, they never repeat.
+
+    No seed repeats `federated_noise`, whose key comes from the operating system for each call. A
+    `noise_key` makes it repeat, for experiments, and then no privacy holds.
     """
 
     def __init__(
-        self, executor: Executor, *, default_num_clients: int = 0, seed: int | None = None
+        self,
+        executor: Executor,
+        *,
+        default_num_clients: int = 0,
+        seed: int | None = None,
+        noise_key: NoiseKey | None = None,
     ) -> None:
         if not isinstance(executor, Executor):
             raise type_error(f"Expected an Executor but got {executor!r:.100}.")
@@ -36,8 +52,35 @@ class ExecutionContext(Context):
             )
         self.executor = executor
         self.default_num_clients = default_num_clients
+        self._fixed_key: bytes | None = None
+        self._start(seed, noise_key)
+
+    def derive(
+        self, *, seed: int | None = None, noise_key: NoiseKey | None = None
+    ) -> ExecutionContext:
+        """A context on the same executor, with another seed, that counts its calls from zero.
+
+        Without a `noise_key` it keeps this context's, if there is one.
+        """
+        derived = copy.copy(self)
+        derived._start(seed, noise_key)
+        return derived
+
+    def _start(self, seed: int | None, noise_key: NoiseKey | None) -> None:
+        self._given_seed = seed
         self._seed = seeds.from_text(secrets.token_hex() if seed is None else str(seed))
         self._calls = itertools.count()
+        if noise_key is not None and (key := _hashed(noise_key)) != self._fixed_key:
+            self._fixed_key = key
+            _log.warning(
+                "noise_key is fixed, so the noise can be repeated and no privacy holds. "
+                "Leave it out for anything but an experiment."
+            )
+
+    def _noise_key(self, call: int) -> bytes:
+        if self._fixed_key is None:
+            return secrets.token_bytes(noise.KEY_BYTES)
+        return hashlib.sha256(self._fixed_key + f"{self._given_seed} {call}".encode()).digest()
 
     def invoke(self, computation: Computation, argument: Any) -> Any:
         body, signature = closed_body(computation), computation.type_signature
@@ -54,7 +97,10 @@ class ExecutionContext(Context):
             embedded = self.executor.create_value(value, signature.parameter)
         if cohort.count is None:
             cohort.count = self.default_num_clients
-        invocation = Invocation(body, cohort.ids(), seeds.mix(self._seed, next(self._calls)))
+        call = next(self._calls)
+        invocation = Invocation(
+            body, cohort.ids(), seeds.mix(self._seed, call), self._noise_key(call)
+        )
         result = self.executor.create_call(
             self.executor.create_value(invocation, signature), embedded
         )
@@ -64,6 +110,14 @@ class ExecutionContext(Context):
 def set_default_executor(executor: Executor) -> None:
     """Run computations on this executor from now on, in every thread."""
     set_default_context(ExecutionContext(executor))
+
+
+def _hashed(key: NoiseKey) -> bytes:
+    if isinstance(key, bool) or not isinstance(key, numbers.Integral | str | bytes):
+        raise type_error(
+            f"Expected an int, str or bytes as noise_key but got {type(key).__name__}."
+        )
+    return hashlib.sha256(key if isinstance(key, bytes) else str(key).encode()).digest()
 
 
 def _call_with_functions(computation: Computation, parameter: Type, argument: Any) -> Any:

@@ -15,11 +15,15 @@ from fedcontract.types.parts import Array
 
 @attrs.frozen(eq=False)
 class Invocation:
-    """A computation as an executor is given it: with the clients and the seed of one call."""
+    """A computation as an executor is given it: with the clients and the seed of one call.
+
+    `noise_key` is the call's secret. It must stay at the server, and be neither logged nor stored.
+    """
 
     body: nodes.Body
     client_ids: Sequence[str]
     seed: Array
+    noise_key: bytes = attrs.field(repr=False)
 
 
 @attrs.frozen(eq=False)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedcontract.executors.interface import InProcessExecutor, Invocation
-from fedcontract.ir import secure, seeds
+from fedcontract.ir import noise, secure, seeds
 from fedcontract.ir.arithmetic import Arithmetic, extremes
 from fedcontract.ir.failures import ClientError, ComputationError, blaming
 from fedcontract.ir.intrinsics import KEY_OUT_OF_RANGE, mean_dtype
@@ -35,13 +35,14 @@ class ReferenceExecutor(InProcessExecutor):
     """Interprets the uncompiled IR, one client after another, in the calling thread."""
 
     def evaluate(self, invocation: Invocation, argument: Any) -> Any:
-        interpreter = _Interpreter(invocation.client_ids)
+        interpreter = _Interpreter(invocation.client_ids, invocation.noise_key)
         return interpreter.call(Site(invocation.seed), Closure(invocation.body), argument)
 
 
 class _Interpreter(Walker):
-    def __init__(self, client_ids: Sequence[str]) -> None:
+    def __init__(self, client_ids: Sequence[str], noise_key: bytes) -> None:
         self._client_ids = client_ids
+        self._noise_key = noise_key
 
     def constant(self, site: Site, array: Array) -> Array:
         return array
@@ -150,6 +151,17 @@ class _Interpreter(Walker):
 
     def federated_collect(self, site: Site, result: Type, value: Any) -> Elements:
         return Listed([parts_of(member) for member in self._members(value)])
+
+    def federated_which(self, site: Site, result: Type, flags: Any) -> Array:
+        pairs = zip(self._client_ids, self._members(flags), strict=True)
+        return np.array([client.encode() for client, flag in pairs if flag], object)
+
+    def federated_noise(self, site: Site, result: Type, like: Any) -> Any:
+        draws = [
+            noise.standard_normal(self._noise_key, site.at(index).path, tensor)
+            for index, tensor in enumerate(tensor_types(result))
+        ]
+        return assemble(result, draws)
 
     def federated_select(
         self, site: Site, result: Type, keys: Any, max_key: Array, table: Any, select: Closure

@@ -19,6 +19,7 @@ from fedcontract.types.algebra import (
     Type,
     contains,
 )
+from fedcontract.types.dtypes import STRING
 from fedcontract.types.mismatch import expect, mismatch
 from fedcontract.types.parts import is_static, part_types
 
@@ -27,7 +28,7 @@ RULES: dict[str, Callable[..., Type]] = {}
 SEED = TensorType(np.int64)
 KEY_OUT_OF_RANGE = "A key of federated_select is negative or above max_key."
 
-_KINDS = {"numeric": "iufc", "real": "iuf", "floating-point": "fc", "integer": "iu"}
+_KINDS = {"numeric": "iufc", "real": "iuf", "floating-point": "fc", "float": "f", "integer": "iu"}
 
 
 def intrinsic(rule: Rule) -> Rule:
@@ -217,6 +218,18 @@ def federated_aggregate(
 @intrinsic
 def federated_collect(value: Type) -> Type:
     return FederatedType(SequenceType(member_at(CLIENTS, value, "federated_collect")), SERVER)
+
+
+@intrinsic
+def federated_which(flag: Type) -> Type:
+    expect(FederatedType(np.bool_, CLIENTS), flag, "in federated_which")
+    return FederatedType(TensorType(STRING, [None]), SERVER)
+
+
+@intrinsic
+def federated_noise(like: Type) -> Type:
+    name = "federated_noise"
+    return FederatedType(_numbers(member_at(SERVER, like, name), "float", name), SERVER)
 
 
 @intrinsic

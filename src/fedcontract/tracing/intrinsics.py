@@ -138,6 +138,20 @@ def federated_collect(value: Any) -> Value:
     return _record("federated_collect", _placed("federated_collect", value))
 
 
+def federated_which(flag: Any) -> Value:
+    """The ids of the clients whose flag is true, in order: `{bool}@CLIENTS -> str[?]@SERVER`."""
+    return _record("federated_which", _start("federated_which", flag))
+
+
+def federated_noise(like: Any) -> Value:
+    """Standard normal noise with the dtypes and shapes of a value: `T@SERVER -> T@SERVER`.
+
+    It comes from a secret key that is new for each call, so no seed repeats it. Only the type of
+    `like` is used.
+    """
+    return _record("federated_noise", _placed("federated_noise", like))
+
+
 def federated_select(client_keys: Any, max_key: Any, server_val: Any, select_fn: Any) -> Value:
     """Give each client the sequence of `select_fn(server_val, key)` for its int32 keys.
 
