@@ -121,8 +121,12 @@ def _element(element: Type, parts: Iterator[Any]) -> Any:
     if container is None:
         container = collections.OrderedDict
     elif not issubclass(container, Mapping | tuple):
-        container = collections.namedtuple(container.__name__, names, rename=True)  # type: ignore[misc]
+        container = _named_tuple(container.__name__, names)
     return containers.build(container, names, members)
+
+
+def _named_tuple(name: str, fields: Sequence[str]) -> type:
+    return collections.namedtuple(name, fields, rename=True)
 
 
 def _cast(tensor: tf.Tensor, dtype: tf.DType) -> tf.Tensor:

@@ -129,7 +129,7 @@ def _run_clients(stage: ClientStage, count: tf.Tensor, packed: dict[Slot, _Packe
         for slot in stage.outputs
         for dtype in (spec_of(slot.type).dtype, tf.int64, tf.int32)
     ]
-    shapes = [[], *_shapes(accumulators), *[None] * len(arrays)]
+    shapes: list[Any] = [[], *_shapes(accumulators), *[None] * len(arrays)]
     _, *state = loop(lambda index, *_: index < count, run_client, [first, *zeros, *arrays], shapes)
     kept = [array.concat() for array in state[cut:]]
     return state[:cut], [kept[start : start + 3] for start in range(0, len(kept), 3)]

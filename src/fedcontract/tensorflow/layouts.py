@@ -50,7 +50,8 @@ def layout_of(part: Type, values: Sequence[Any]) -> Layout:
         rows = {tuple(column.shape[1:] for column in value.columns) for value in values}
         if len(rows) == 1:
             shapes = zip(columns, rows.pop(), strict=True)
-            return Batched(tuple(TensorType(column.dtype, [None, *row]) for column, row in shapes))
+            tensors = tuple(TensorType(column.dtype, [None, *row]) for column, row in shapes)
+            return Batched(tensors, any(value.order is not None for value in values))
     if all(isinstance(value, DatasetElements) for value in values):
         readings = {value.reading for value in values}
         if len(readings) == 1:
@@ -99,38 +100,37 @@ class Ragged(Layout):
 
 @attrs.frozen
 class Batched(Layout):
-    """Sequences of `Rows`: each column end to end, the order of rows, and two levels of offsets."""
+    """Sequences of `Rows`: each column end to end, the batches' bounds, and where each one's start.
+
+    Rows that keep their order are sliced, which copies nothing. Shuffled ones are gathered.
+    """
 
     columns: tuple[TensorType, ...]
+    is_shuffled: bool
 
     def specs(self) -> list[Any]:
-        return [*map(spec_of, self.columns), *[_INTEGERS] * 3]
+        return [*map(spec_of, self.columns), *[_INTEGERS] * 4]
 
     def pack(self, values: Sequence[Rows]) -> list[Any]:
-        columns = [
-            np.concatenate(pieces) for pieces in zip(*(x.columns for x in values), strict=True)
-        ]
-        first_rows = _offsets(len(x.columns[0]) for x in values)
-        order = np.concatenate(
-            [x.order + first for x, first in zip(values, first_rows, strict=False)]
-        )
-        starts = _offsets(len(x.order) for x in values)
-        bounds = [
-            starts[:1],
-            *(x.bounds[1:] + start for x, start in zip(values, starts, strict=False)),
-        ]
-        first_batches = _offsets(len(x.bounds) - 1 for x in values)
-        return [
-            to_tensor(array) for array in (*columns, order, np.concatenate(bounds), first_batches)
-        ]
+        columns = map(np.concatenate, zip(*(x.columns for x in values), strict=True))
+        firsts, order = _offsets(len(x.columns[0]) for x in values), np.zeros(0, np.int64)
+        if self.is_shuffled:
+            orders = [np.arange(len(x.columns[0])) if x.order is None else x.order for x in values]
+            order, firsts = _shifted(orders, firsts), _offsets(map(len, orders))
+        starts, stops = _shifted([x.bounds for x in values], firsts).T
+        first_batches = _offsets(len(x.bounds) for x in values)
+        return [to_tensor(array) for array in (*columns, order, starts, stops, first_batches)]
 
     def unpack(self, packed: Tensors, index: tf.Tensor) -> Stream:
-        *columns, order, bounds, first_batches = packed
+        *columns, order, starts, stops, first_batches = packed
         first = tf.gather(first_batches, index)
 
         def batch_at(position: tf.Tensor) -> Tensors:
-            rows = _span(order, bounds, first + position)
-            return [tf.gather(column, rows) for column in columns]
+            batch = tf.reshape(first + position, [1])
+            start, stop = tf.gather(starts, batch), tf.gather(stops, batch)
+            if not self.is_shuffled:
+                return [_rows(column, start, stop) for column in columns]
+            return [tf.gather(column, _rows(order, start, stop)) for column in columns]
 
         return Indexed(tf.gather(first_batches, index + 1) - first, batch_at)
 
@@ -186,3 +186,13 @@ def _joined(tensor: TensorType, values: Sequence[Array]) -> Array:
 
 def _span(vector: tf.Tensor, offsets: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
     return vector[tf.gather(offsets, index) : tf.gather(offsets, index + 1)]
+
+
+def _shifted(positions: Sequence[Array], offsets: Array) -> Array:
+    return np.concatenate([x + offset for x, offset in zip(positions, offsets, strict=False)])
+
+
+def _rows(tensor: tf.Tensor, start: tf.Tensor, stop: tf.Tensor) -> tf.Tensor:
+    rows = tf.strided_slice(tensor, start, stop, tf.ones([1], tf.int64))
+    rows.set_shape(tf.TensorShape([None]).concatenate(tensor.shape[1:]))
+    return rows
