@@ -37,15 +37,17 @@ def batches(
         problem = f"The arrays have the shapes {[column.shape for column in columns]}."
         raise ValueError(explain(problem, "Each needs one row for each example."))
 
-    order = np.tile(np.arange(count, dtype=np.int64), (epochs, 1))
+    starts = np.arange(0, count, batch_size, dtype=np.int64)
+    bounds = np.tile(np.stack([starts, np.minimum(starts + batch_size, count)], 1), (epochs, 1, 1))
+    order = None
     if shuffle_seed is not None:
-        order = np.random.default_rng(shuffle_seed).permuted(order, axis=1)
-    starts = np.arange(epochs)[:, None] * count + np.arange(0, count, batch_size)
-    bounds = np.append(starts, epochs * count).astype(np.int64)
+        rows = np.tile(np.arange(count, dtype=np.int64), (epochs, 1))
+        order = np.random.default_rng(shuffle_seed).permuted(rows, axis=1).reshape(-1)
+        bounds += count * np.arange(epochs).reshape(-1, 1, 1)
     element = containers.map_structure(
         lambda x: TensorType(x.dtype, (None, *x.shape[1:])), structure
     )
-    return Batches(to_type(element), Rows(columns, order.reshape(-1), bounds))
+    return Batches(to_type(element), Rows(columns, order, bounds.reshape(-1, 2)))
 
 
 def _columns(arrays: Any) -> Any:

@@ -41,15 +41,19 @@ class Listed(Elements):
 
 @attrs.frozen(eq=False)
 class Rows(Elements):
-    """Batches of rows: batch `i` has the rows `order[bounds[i]:bounds[i + 1]]` of each column."""
+    """Batches of rows. For each `(start, stop)` of `bounds`, a batch has those rows of each column.
+
+    With an `order`, it has the rows `order[start:stop]`.
+    """
 
     columns: Sequence[Array]
-    order: Array
+    order: Array | None
     bounds: Array
 
     def __iter__(self) -> Iterator[Sequence[Array]]:
-        for start, stop in zip(self.bounds[:-1], self.bounds[1:], strict=True):
-            yield [column[self.order[start:stop]] for column in self.columns]
+        for start, stop in self.bounds:
+            rows = np.arange(start, stop) if self.order is None else self.order[start:stop]
+            yield [column[rows] for column in self.columns]
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -66,7 +70,7 @@ class Batches:
         return self.element_type
 
     def __len__(self) -> int:
-        return len(self.rows.bounds) - 1
+        return len(self.rows.bounds)
 
     def __iter__(self) -> Iterator[Any]:
         return (in_containers(self.element_type, batch) for batch in self.rows)
