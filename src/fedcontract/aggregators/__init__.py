@@ -2,5 +2,13 @@
 
 from fedcontract.aggregators.factory import UnweightedAggregationFactory, WeightedAggregationFactory
 from fedcontract.aggregators.mean import MeanFactory
+from fedcontract.aggregators.mechanism import GaussianMechanism
+from fedcontract.aggregators.privacy import DifferentiallyPrivateFactory
 
-__all__ = ["MeanFactory", "UnweightedAggregationFactory", "WeightedAggregationFactory"]
+__all__ = [
+    "DifferentiallyPrivateFactory",
+    "GaussianMechanism",
+    "MeanFactory",
+    "UnweightedAggregationFactory",
+    "WeightedAggregationFactory",
+]

@@ -2,6 +2,7 @@
 
 from fedcontract.compat.missing import explain_missing
 from fedcontract.learning import algorithms, models, optimizers, templates
+from fedcontract.learning.accounting import PrivacyAccountant, noise_multiplier_for
 from fedcontract.learning.models import BatchOutput, ModelWeights, from_keras_model
 from fedcontract.learning.templates.client_work import ClientWeighting
 
@@ -12,9 +13,11 @@ __all__ = [
     "ClientWeighting",
     "Model",
     "ModelWeights",
+    "PrivacyAccountant",
     "algorithms",
     "from_keras_model",
     "models",
+    "noise_multiplier_for",
     "optimizers",
     "templates",
 ]

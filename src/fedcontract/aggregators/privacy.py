@@ -1,0 +1,256 @@
+"""The mean with differential privacy for each client: clip, add up, add Gaussian noise, divide.
+
+McMahan, Ramage, Talwar and Zhang, arXiv 1710.06963. The adaptive clipping norm is that of Andrew,
+Thakkar, McMahan and Ramaswamy, arXiv 1905.03871.
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections import OrderedDict
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedcontract import arrays
+from fedcontract.aggregators.factory import UnweightedAggregationFactory
+from fedcontract.aggregators.mechanism import GaussianMechanism
+from fedcontract.aggregators.norms import clipped_by_norm, global_norm, times, widened
+from fedcontract.aggregators.quantiles import updated_estimate
+from fedcontract.templates import AggregationProcess, MeasuredProcessOutput
+from fedcontract.tracing.federated import federated_computation
+from fedcontract.tracing.intrinsics import (
+    federated_broadcast,
+    federated_map,
+    federated_noise,
+    federated_sum,
+    federated_value,
+)
+from fedcontract.types.algebra import (
+    CLIENTS,
+    SERVER,
+    FederatedType,
+    StructType,
+    TensorType,
+    Type,
+    to_type,
+)
+from fedcontract.types.mismatch import mismatch
+from fedcontract.types.parts import in_containers, is_static, tensor_types
+from fedcontract.types.source import type_error
+
+# A norm is taken in float32. Outside this range, squares underflow or overflow and it is wrong.
+_CLIP_RANGE = (1e-12, 1e18)
+
+
+@attrs.frozen
+class _FixedClip:
+    norm: float
+
+    def initial_state(self) -> Any:
+        return ()
+
+    def current(self, state: Any) -> Any:
+        return np.float32(self.norm)
+
+    def next_state(self, state: Any, votes: Any) -> Any:
+        return state
+
+    def metrics(self, state: Any) -> Any:
+        return OrderedDict()
+
+
+@attrs.frozen
+class _AdaptiveClip:
+    initial_norm: float
+    target_quantile: float
+    learning_rate: float
+    count_stddev: float
+    clients_per_round: float
+
+    def initial_state(self) -> Any:
+        return np.float32(self.initial_norm)
+
+    def current(self, state: Any) -> Any:
+        return state
+
+    def next_state(self, state: Any, votes: Any) -> Any:
+        def update(clip: Any, total: Any) -> Any:
+            unclipped = arrays.clip(total / self.clients_per_round + 0.5, 0.0, 1.0)
+            clip = updated_estimate(clip, unclipped, self.target_quantile, self.learning_rate)
+            return arrays.clip(clip, *_CLIP_RANGE)
+
+        total = federated_sum(votes)
+        if self.count_stddev:
+            total = _with_noise(total, federated_value(np.float32(self.count_stddev), SERVER))
+        return federated_map(update, (state, total))
+
+    def metrics(self, state: Any) -> Any:
+        return OrderedDict(clip=state)
+
+
+@attrs.frozen
+class _Settings:
+    clip: _FixedClip | _AdaptiveClip
+    clients_per_round: float
+    noise_multiplier: float
+    value_noise_multiplier: float
+
+
+class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
+    """A mean with differential privacy. Make one with `gaussian_fixed` or `gaussian_adaptive`.
+
+    The sum is divided by `clients_per_round` whoever came, since their number is private too. A
+    value whose norm is not finite in float32 counts as if its client had not come.
+    """
+
+    def __init__(self, settings: _Settings) -> None:
+        if not isinstance(settings, _Settings):
+            raise type_error(
+                "DifferentiallyPrivateFactory takes no DPQuery.",
+                "Use DifferentiallyPrivateFactory.gaussian_fixed or .gaussian_adaptive.",
+            )
+        self._settings = settings
+        if settings.noise_multiplier:
+            self.privacy = GaussianMechanism(settings.noise_multiplier, settings.clients_per_round)
+
+    @classmethod
+    def gaussian_fixed(
+        cls, noise_multiplier: float, clients_per_round: float, clip: float
+    ) -> DifferentiallyPrivateFactory:
+        """`(sum of values clipped to clip + N(0, (noise_multiplier * clip)²)) / clients_per_round`.
+
+        >>> factory = fc.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(1.0, 100, clip=0.5)
+        >>> factory.privacy
+        GaussianMechanism(noise_multiplier=1.0, clients_per_round=100.0)
+        """
+        multiplier = _number("noise_multiplier", noise_multiplier)
+        clients = _expected_clients(clients_per_round)
+        fixed = _FixedClip(_number("clip", clip, *_CLIP_RANGE))
+        return cls(_Settings(fixed, clients, multiplier, multiplier))
+
+    @classmethod
+    def gaussian_adaptive(
+        cls,
+        noise_multiplier: float,
+        clients_per_round: float,
+        initial_l2_norm_clip: float = 0.1,
+        target_unclipped_quantile: float = 0.5,
+        learning_rate: float = 0.2,
+        clipped_count_stddev: float | None = None,
+    ) -> DifferentiallyPrivateFactory:
+        """As `gaussian_fixed`, with a clipping norm that follows a quantile of the clients' norms.
+
+        The count of unclipped clients gets noise of `clipped_count_stddev`, by default a twentieth
+        of `clients_per_round`. `noise_multiplier` covers both, so the values get a little more:
+        `(noise_multiplier⁻² - (2 * clipped_count_stddev)⁻²)^(-1/2)`. If it is 0, neither gets any.
+        """
+        multiplier = _number("noise_multiplier", noise_multiplier)
+        clients = _expected_clients(clients_per_round)
+        count_stddev = clients / 20
+        if clipped_count_stddev is not None:
+            count_stddev = _number("clipped_count_stddev", clipped_count_stddev)
+        adaptive = _AdaptiveClip(
+            _number("initial_l2_norm_clip", initial_l2_norm_clip, *_CLIP_RANGE),
+            _number("target_unclipped_quantile", target_unclipped_quantile, high=1),
+            _number("learning_rate", learning_rate),
+            count_stddev if multiplier else 0.0,
+            clients,
+        )
+        return cls(_Settings(adaptive, clients, multiplier, _for_values(multiplier, count_stddev)))
+
+    def create(self, value_type: Type) -> AggregationProcess:
+        value_type, settings = to_type(value_type), self._settings
+        _check_floats(value_type)
+        clip, multiplier = settings.clip, settings.value_noise_multiplier
+        initialize = federated_computation(lambda: federated_value(clip.initial_state(), SERVER))
+
+        def contribute(state: Any, value: Any) -> Any:
+            return _contribution(value, clip.current(state))
+
+        def divide(total: Any) -> Any:
+            parts = zip(arrays.flatten(total), tensor_types(value_type), strict=True)
+            means = [arrays.cast(x / settings.clients_per_round, like.dtype) for x, like in parts]
+            return in_containers(value_type, means)
+
+        @federated_computation(initialize.type_signature.result, FederatedType(value_type, CLIENTS))
+        def private_mean(state: Any, value: Any) -> MeasuredProcessOutput:
+            bounded, votes = federated_map(contribute, (federated_broadcast(state), value))
+            total = federated_sum(bounded)
+            if multiplier:
+                stddev = federated_map(lambda state: multiplier * clip.current(state), state)
+                total = _with_noise(total, stddev)
+            state = clip.next_state(state, votes)
+            measurements = federated_map(
+                lambda state: OrderedDict(dp_query_metrics=clip.metrics(state), dp=()), state
+            )
+            return MeasuredProcessOutput(state, federated_map(divide, total), measurements)
+
+        return AggregationProcess(initialize, private_mean)
+
+
+def _contribution(value: Any, clip: Any) -> tuple[Any, Any]:
+    """A client's value with a norm of at most `clip`, and its vote on whether that was enough.
+
+    A vote is plus or minus a half, which halves what one client can add to their sum.
+    """
+    value = arrays.map_structure(widened, value)  # Rounding back to float16 could pass the bound.
+    norm = global_norm(value)
+    bounded, was_clipped = clipped_by_norm(value, norm, clip)
+    is_finite = arrays.isfinite(norm)
+    # With zeros of the full shape TensorFlow picks a tensor, instead of going through elements.
+    bounded = arrays.map_structure(
+        lambda x: arrays.where(is_finite, x, arrays.full_like(x, 0)), bounded
+    )
+    return bounded, arrays.where(is_finite, arrays.where(was_clipped, -0.5, 0.5), 0.0)
+
+
+def _with_noise(total: Any, stddev: Any) -> Any:
+    def add(total: Any, noise: Any, stddev: Any) -> Any:
+        return arrays.map_structure(lambda x, draw: x + times(draw, stddev), total, noise)
+
+    return federated_map(add, (total, federated_noise(total), stddev))
+
+
+def _for_values(multiplier: float, count_stddev: float) -> float:
+    """The multiplier that leaves room for the count's share: Theorem 1 of Andrew et al."""
+    if not multiplier:
+        return 0.0
+    if multiplier >= 2 * count_stddev:
+        raise ValueError(
+            f"clipped_count_stddev is {count_stddev:g}, but must be above half of noise_multiplier "
+            f"({multiplier:g}), or the count of clipped clients alone would spend all the privacy. "
+            "It is clients_per_round / 20 unless given. Raise either, or use gaussian_fixed."
+        )
+    return multiplier / math.sqrt(1 - (multiplier / (2 * count_stddev)) ** 2)
+
+
+def _check_floats(checked: Type, path: str = "value") -> None:
+    if isinstance(checked, StructType):
+        for index, (name, member) in enumerate(checked.items()):
+            _check_floats(member, f"{path}.{name}" if name else f"{path}[{index}]")
+    elif not (isinstance(checked, TensorType) and checked.dtype.kind == "f" and is_static(checked)):
+        raise mismatch(
+            "of an unplaced float tensor with a known shape",
+            checked,
+            f"at {path}, in DifferentiallyPrivateFactory",
+            "Gaussian noise cannot cover integers: cast them to floats, or leave them out.",
+        )
+
+
+def _number(name: str, value: Any, low: float = 0, high: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise type_error(f"Expected a number as {name} but got {value!r:.100}.")
+    number = float(value)
+    if not (low <= number <= high and math.isfinite(number)):
+        wanted = f"from {low:g} to {high:g}" if high < math.inf else f"finite and at least {low:g}"
+        raise ValueError(f"{name} must be {wanted}, but is {value}.")
+    return number
+
+
+def _expected_clients(value: Any) -> float:
+    if (clients := _number("clients_per_round", value)) == 0:
+        raise ValueError("clients_per_round must be positive, but is 0.")
+    return clients
