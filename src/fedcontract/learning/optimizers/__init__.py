@@ -1,6 +1,23 @@
 """Optimizers for clients and for the server."""
 
-from fedcontract.learning.optimizers.base import Optimizer
-from fedcontract.learning.optimizers.sgdm import build_sgdm
+from fedcontract.learning.optimizers.builders import (
+    build_adagrad,
+    build_adam,
+    build_adamw,
+    build_rmsprop,
+    build_sgdm,
+    build_yogi,
+)
+from fedcontract.learning.optimizers.interface import Optimizer
+from fedcontract.learning.optimizers.schedules import schedule_learning_rate
 
-__all__ = ["Optimizer", "build_sgdm"]
+__all__ = [
+    "Optimizer",
+    "build_adagrad",
+    "build_adam",
+    "build_adamw",
+    "build_rmsprop",
+    "build_sgdm",
+    "build_yogi",
+    "schedule_learning_rate",
+]

@@ -1,36 +1,40 @@
-"""What an optimizer is, and how a federated computation calls one."""
+"""How an algorithm calls an optimizer, inside a federated computation. Rounds count from 0."""
 
 from __future__ import annotations
 
-import abc
 from typing import Any
+
+import numpy as np
 
 from fedcontract import arrays
 from fedcontract.ir.leaves import kind_module
+from fedcontract.learning.optimizers import builders, from_keras
+from fedcontract.learning.optimizers.interface import Optimizer
+from fedcontract.learning.optimizers.rule import Rule, as_mapping
+from fedcontract.learning.optimizers.schedules import Scheduled, rate_at
 from fedcontract.tensorflow import computation as tf_computation
 from fedcontract.tracing.value import unpacked
 
-
-class Optimizer(abc.ABC):
-    """An optimizer as two pure functions. A subclass may use TensorFlow in both."""
-
-    @abc.abstractmethod
-    def initialize(self, specs: Any) -> Any:
-        """The first state, for weights with the dtypes and shapes in a struct of specs."""
-
-    @abc.abstractmethod
-    def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
-        """The new state and the new weights."""
+__all__ = ["Optimizer", "first_state", "learning_rate", "step", "to_optimizer"]
 
 
-class ArrayOptimizer(Optimizer):
-    """An optimizer written with `arrays` alone, which needs no leaf of its own."""
+def to_optimizer(given: Any) -> Optimizer:
+    """The optimizer that an algorithm was given, or that the function it was given returns."""
+    optimizer = given() if callable(given) and not isinstance(given, Optimizer) else given
+    if from_keras.is_keras_optimizer(optimizer):
+        return from_keras.translate(optimizer)
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"Expected an optimizer but got {type(optimizer).__name__}. "
+            "Use one from learning.optimizers, such as build_sgdm(0.1), or one from Keras 3."
+        )
+    return optimizer
 
 
 def first_state(optimizer: Optimizer, weights: Any) -> Any:
-    """In a federated computation, an optimizer's first state for unplaced weights."""
+    """An optimizer's first state, for unplaced weights or their types."""
     types = arrays.map_structure(arrays.type_of, weights)
-    if isinstance(optimizer, ArrayOptimizer):
+    if _needs_no_leaf(optimizer):
         return optimizer.initialize(types)
     specs = arrays.map_structure(kind_module("tensorflow", "specs").spec_of, types)
 
@@ -43,23 +47,33 @@ def first_state(optimizer: Optimizer, weights: Any) -> Any:
 def step(
     optimizer: Optimizer, state: Any, weights: Any, gradients: Any, round_number: Any
 ) -> tuple[Any, Any]:
-    """In a federated computation, the state and weights after one step. Rounds count from 0."""
-    if isinstance(optimizer, ArrayOptimizer):
-        return optimizer.next(*map(unpacked, (state, weights, gradients)))
+    """The state and the weights after one step."""
+    if isinstance(optimizer, Scheduled) and optimizer.over_rounds:
+        state = as_mapping(state) | {"round_num": arrays.cast(round_number, np.int32)}
+    if _needs_no_leaf(optimizer):
+        return optimizer.next(state, weights, gradients)
     new_state, new_weights = tf_computation(optimizer.next)(state, weights, gradients)
     return new_state, unpacked(new_weights)
 
 
-def to_optimizer(given: Any) -> Optimizer:
-    """The optimizer that an algorithm was given, or that the function it was given returns."""
-    optimizer = given() if callable(given) else given
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"Expected an optimizer but got {type(optimizer).__name__}.")
-    return optimizer
-
-
 def learning_rate(optimizer: Optimizer, round_number: Any) -> Any:
-    """The rate of plain SGD in a round."""
-    if type(optimizer).__name__ != "_Sgdm" or getattr(optimizer, "momentum", 0):
-        raise TypeError("This algorithm needs plain SGD, such as build_sgdm(0.1) with no momentum.")
-    return getattr(optimizer, "learning_rate")  # noqa: B009
+    """The rate that plain SGD has throughout a round: a constant, or a traced float32."""
+    if isinstance(optimizer, Scheduled):
+        if optimizer.over_rounds and _is_plain_sgd(optimizer.optimizer):
+            return rate_at(optimizer.schedule, round_number)
+    elif isinstance(optimizer, Rule) and _is_plain_sgd(optimizer):
+        return optimizer.hparams["learning_rate"]
+    raise TypeError(
+        "This algorithm needs plain SGD, such as build_sgdm(0.1): no momentum, weight decay or "
+        "clipping, and a rate that changes only between rounds."
+    )
+
+
+def _is_plain_sgd(optimizer: Optimizer) -> bool:
+    return (
+        isinstance(optimizer, Rule) and optimizer.formula is builders.descend and not optimizer.clip
+    )
+
+
+def _needs_no_leaf(optimizer: Optimizer) -> bool:
+    return isinstance(optimizer.optimizer if isinstance(optimizer, Scheduled) else optimizer, Rule)

@@ -1,0 +1,109 @@
+"""Learning rates that change. A schedule is part of the computation, so nothing is traced again."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedcontract import arrays
+from fedcontract.learning.optimizers.interface import Optimizer
+from fedcontract.learning.optimizers.rule import as_mapping
+from fedcontract.tensorflow import computation as tf_computation
+from fedcontract.tracing.federated import federated_computation
+from fedcontract.tracing.value import Value, is_tensor
+from fedcontract.types.algebra import TensorType
+from fedcontract.types.mismatch import expect
+
+Schedule = Callable[[Any], Any]
+
+
+def schedule_learning_rate(optimizer: Optimizer, schedule_fn: Schedule) -> Optimizer:
+    """An optimizer whose rate is `schedule_fn(i)` in step `i`, counted from 0.
+
+    The server takes one step a round. A client takes one a batch, and counts afresh each round.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"Expected an Optimizer to schedule but got {type(optimizer).__name__}.")
+    if not callable(schedule_fn):
+        raise TypeError(f"Expected a function as schedule_fn but got {schedule_fn!r}.")
+    return Scheduled(optimizer, schedule_fn, over_rounds=False)
+
+
+@attrs.frozen(eq=False)
+class Scheduled(Optimizer):
+    """Counts its steps, and gives an optimizer the rate for the count.
+
+    With `over_rounds`, an algorithm sets the count to the round's number before each step.
+    """
+
+    optimizer: Optimizer
+    schedule: Schedule
+    over_rounds: bool
+
+    def initialize(self, specs: Any) -> Any:
+        inner = self.optimizer.initialize(specs)
+        if not isinstance(inner, dict) or "learning_rate" not in inner:
+            raise KeyError(
+                "Only an optimizer whose state is a dict with a 'learning_rate' can be scheduled. "
+                "One that has a schedule already has none."
+            )
+        return _state(np.int32(0), inner)
+
+    def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
+        count, inner = state["round_num"], as_mapping(state["optimizer"])
+        inner["learning_rate"] = rate_at(self.schedule, count)
+        inner, weights = self.optimizer.next(inner, weights, gradients)
+        return _state(count + 1, inner), weights
+
+    def get_hparams(self, state: Any) -> collections.OrderedDict[str, Any]:
+        return self.optimizer.get_hparams(state["optimizer"])
+
+    def set_hparams(self, state: Any, hparams: Any) -> Any:
+        return _state(state["round_num"], self.optimizer.set_hparams(state["optimizer"], hparams))
+
+
+def _state(count: Any, inner: Any) -> collections.OrderedDict[str, Any]:
+    # The rate is left out, so that nobody can set one that the schedule would then overrule.
+    inner = as_mapping(inner)
+    inner.pop("learning_rate", None)
+    return collections.OrderedDict(round_num=count, optimizer=inner)
+
+
+def rate_at(schedule: Schedule, count: Any) -> Any:
+    """A schedule's float32 rate. A traced count needs TensorFlow only if the schedule does."""
+    if isinstance(count, Value):
+        declared = count.type_signature
+        with contextlib.suppress(TypeError):
+            return federated_computation(lambda x: _either_dtype(schedule, x), declared)(count)
+        return tf_computation(lambda x: rate_at(schedule, x), declared)(count)
+    if is_tensor(count) and not hasattr(count, "numpy"):
+        import tensorflow as tf
+
+        # `tf.function` turns Python's `if` into a branch of the graph.
+        return _either_dtype(tf.function(schedule), count)
+    return _rate(schedule(int(count)))
+
+
+def _either_dtype(schedule: Schedule, count: Any) -> Any:
+    """A float count behaves as Python's int does in `0.1 / count`, but cannot be an index."""
+    with contextlib.suppress(Exception):
+        return _rate(schedule(arrays.cast(count, np.float32)))
+    try:
+        return _rate(schedule(count))
+    except Exception as error:
+        raise TypeError(
+            "The learning rate's schedule cannot be traced. It must turn one number, a tensor, "
+            "into another with operators, `if`, fedcontract.arrays or TensorFlow ops, "
+            f"and not with `math` or NumPy. It raised {type(error).__name__}: {error}"
+        ) from error
+
+
+def _rate(result: Any) -> Any:
+    rate = arrays.cast(result, np.float32)
+    expect(TensorType(np.float32), arrays.type_of(rate), "as the result of a schedule")
+    return rate
