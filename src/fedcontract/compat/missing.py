@@ -21,7 +21,7 @@ _INSTEAD = {
     "utils": "use templates.IterativeProcess and the aggregators package",
     "program": "call the process's initialize, and then its next in a loop",
     "test": "use type_signature.is_equivalent_to and backends.reference.set_reference_context",
-    "analytics": "use federated_sum or federated_aggregate",
+    "analytics": "use federated_sum or federated_aggregate, as examples/analytics.py does",
     "backends.test": f"{_LOCAL}, which also runs secure sums",
     "backends.mapreduce": "use framework.compile, whose plan has the stages of a round",
     "backends.xla": _LOCAL,
@@ -34,14 +34,17 @@ _INSTEAD = {
     "framework.SyncExecutionContext": "use framework.ExecutionContext",
     "framework.AsyncExecutionContext": "use framework.ExecutionContext with asyncio.to_thread",
     "framework.get_context_stack": "use framework.use_context or framework.set_default_context",
-    "learning.build_federated_sgd_process": (
-        "use learning.algorithms.build_weighted_fed_avg, with one batch on each client"
-    ),
+    "learning.build_federated_sgd_process": "use learning.algorithms.build_fed_sgd",
     "learning.from_compiled_keras_model": "use learning.models.from_keras_model",
     "learning.assign_weights_to_keras_model": "use ModelWeights.assign_weights_to",
     "learning.state_with_new_model_weights": "use the process's set_model_weights",
     "learning.framework": "use learning.templates.compose_learning_process",
-    "learning.reconstruction": "use learning.templates.compose_learning_process",
+    "learning.reconstruction": "use learning.algorithms.build_personalized_fed_avg",
+    "learning.metrics": "give Keras metrics to the model; they are summed and then finalized",
+    "learning.algorithms.build_fed_recon": "use build_personalized_fed_avg",
+    "learning.algorithms.build_weighted_fed_avg_with_optimizer_schedule": (
+        "give the optimizer a function of the round number as its learning_rate"
+    ),
 }
 
 

@@ -1,8 +1,13 @@
 """Federated learning: models, optimizers and algorithms, written with the public intrinsics."""
 
+from fedcontract.compat.learning import (
+    build_federated_averaging_process,
+    build_federated_evaluation,
+)
 from fedcontract.compat.missing import explain_missing
 from fedcontract.learning import algorithms, models, optimizers, templates
 from fedcontract.learning.accounting import PrivacyAccountant, noise_multiplier_for
+from fedcontract.learning.client_states import ClientStates
 from fedcontract.learning.models import BatchOutput, ModelWeights, from_keras_model
 from fedcontract.learning.templates.client_work import ClientWeighting
 
@@ -10,11 +15,14 @@ Model = models.VariableModel
 
 __all__ = [
     "BatchOutput",
+    "ClientStates",
     "ClientWeighting",
     "Model",
     "ModelWeights",
     "PrivacyAccountant",
     "algorithms",
+    "build_federated_averaging_process",
+    "build_federated_evaluation",
     "from_keras_model",
     "models",
     "noise_multiplier_for",

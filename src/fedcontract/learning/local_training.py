@@ -47,11 +47,12 @@ def train(
     weights: ModelWeights,
     data: Any,
     turn: Turn,
-    *,
-    epochs: int = 1,
+    epochs: int,
     correct: Callable[[Any, Any], Any] = lambda gradients, trainable: gradients,
 ) -> Trained:
     """Take one step for each batch. `correct(gradients, trainable)` may change the gradients."""
+    if epochs < 1:
+        raise ValueError(f"Clients must train for at least one epoch, not {epochs}.")
 
     def train_on_batch(progress: Any, batch: Any) -> Any:
         trainable, state, optimizer_state, tally = unpacked(progress)

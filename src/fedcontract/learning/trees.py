@@ -34,6 +34,11 @@ def zero_unless(condition: Any, structure: Any) -> Any:
     return arrays.map_structure(lambda x: arrays.where(condition, x, 0), structure)
 
 
+def add(left: Any, right: Any) -> Any:
+    """The sum of two structs."""
+    return arrays.map_structure(operator.add, left, right)
+
+
 def subtract(left: Any, right: Any) -> Any:
     """The difference of two structs."""
     return arrays.map_structure(operator.sub, left, right)

@@ -1,6 +1,27 @@
 """Ready-made learning algorithms."""
 
-from fedcontract.learning.algorithms.fed_avg import build_weighted_fed_avg
+from fedcontract.compat.missing import explain_missing
+from fedcontract.learning.algorithms.fed_avg import build_unweighted_fed_avg, build_weighted_fed_avg
 from fedcontract.learning.algorithms.fed_eval import build_fed_eval
+from fedcontract.learning.algorithms.fed_prox import (
+    build_unweighted_fed_prox,
+    build_weighted_fed_prox,
+)
+from fedcontract.learning.algorithms.fed_sgd import build_fed_sgd
+from fedcontract.learning.algorithms.kmeans import build_fed_kmeans
+from fedcontract.learning.algorithms.personalized import build_personalized_fed_avg
+from fedcontract.learning.algorithms.scaffold import build_scaffold
 
-__all__ = ["build_fed_eval", "build_weighted_fed_avg"]
+__all__ = [
+    "build_fed_eval",
+    "build_fed_kmeans",
+    "build_fed_sgd",
+    "build_personalized_fed_avg",
+    "build_scaffold",
+    "build_unweighted_fed_avg",
+    "build_unweighted_fed_prox",
+    "build_weighted_fed_avg",
+    "build_weighted_fed_prox",
+]
+
+__getattr__ = explain_missing(__name__)

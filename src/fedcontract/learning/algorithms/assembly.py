@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fedcontract import arrays
 from fedcontract.aggregators import (
     MeanFactory,
     UnweightedAggregationFactory,
@@ -25,29 +26,40 @@ from fedcontract.learning.templates import (
 from fedcontract.learning.templates.client_work import (
     ClientWeighting,
     LocalAlgorithm,
-    Settings,
+    Options,
     build_client_work,
 )
+from fedcontract.learning.templates.composer import adds_noise
 from fedcontract.templates import AggregationProcess
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.types import TensorType, Type
-from fedcontract.types.source import type_error
+from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import infer_type
 
 
 def assemble(
     model: LocalModel,
     algorithm: LocalAlgorithm,
-    settings: Settings,
     server_optimizer_fn: Any,
     distributor: DistributionProcess | None,
     aggregator: Any,
+    options: Options,
     positions: Sequence[int] | None = None,
 ) -> LearningProcess:
-    """The process of an algorithm whose updates cover all trainable weights, or those at `positions`."""
+    """An algorithm's process. Its updates cover all trainable weights, or those at `positions`."""
     trainable = model.initial_weights.trainable
     update_type = infer_type(trainable if positions is None else trees.picked(trainable, positions))
     optimizer = build_sgdm(1.0) if server_optimizer_fn is None else server_optimizer_fn
+    factory = MeanFactory() if aggregator is None else aggregator
+    aggregation = _aggregation(factory, update_type, algorithm.weighting)
+    updates_only = adds_noise(aggregation) and not options.release_statistics
+    if updates_only and arrays.flatten(algorithm.shared):
+        problem = (
+            "This algorithm sends the server more than the updates, which the noise does not cover."
+        )
+        raise ValueError(
+            explain(problem, "Use FedAvg or FedProx, or pass release_statistics=True.")
+        )
 
     def initial_weights() -> Any:
         return model.initial_weights
@@ -55,13 +67,15 @@ def assemble(
     return compose_learning_process(
         federated_computation(initial_weights),
         distributor or build_broadcast_process(model.weights_type),
-        build_client_work(model, algorithm, settings),
-        _aggregation(aggregator or MeanFactory(), update_type, settings.weighting),
+        build_client_work(model, algorithm, options, updates_only=updates_only),
+        aggregation,
         build_apply_optimizer_finalizer(optimizer, model.weights_type, positions=positions),
+        privacy=factory.privacy,
     )
 
 
 def _aggregation(factory: Any, update_type: Type, weighting: ClientWeighting) -> AggregationProcess:
+    """The process of a weighted factory, or of an unweighted one if all clients count the same."""
     if isinstance(factory, WeightedAggregationFactory):
         return factory.create(update_type, TensorType(np.float32))
     if not isinstance(factory, UnweightedAggregationFactory):

@@ -14,7 +14,7 @@ from fedcontract.learning.templates.client_work import (
     Client,
     ClientWeighting,
     LocalAlgorithm,
-    Settings,
+    Options,
     Work,
 )
 
@@ -26,23 +26,48 @@ def build_weighted_fed_avg(
     client_weighting: ClientWeighting = ClientWeighting.NUM_EXAMPLES,
     model_distributor: DistributionProcess | None = None,
     model_aggregator: Any = None,
+    *,
+    client_epochs: int = 1,
+    **options: Any,
 ) -> LearningProcess:
     """FedAvg. Each client trains the server's model on its batches, and sends back the change.
 
-    The server gives the mean change to its optimizer, by default SGD at rate 1.
+    The server's optimizer takes the mean change as its gradient. The default, SGD at rate 1, gives
+    the mean of the clients' models; others give FedAvgM, FedAdam, FedYogi and FedAdagrad (Reddi et
+    al., arXiv 2003.00295).
     """
     model, optimizer = local_model(model_fn), to_optimizer(client_optimizer_fn)
 
     def work(client: Client) -> Work:
-        trained = train(model, optimizer, client.weights, client.data, client.turn)
+        trained = train(model, optimizer, client.weights, client.data, client.turn, client_epochs)
         return Work(trees.subtract(client.weights.trainable, trained.weights.trainable), trained)
 
-    settings = Settings(weighting=client_weighting)
+    algorithm = LocalAlgorithm(work, client_weighting)
     return assemble(
         model,
-        LocalAlgorithm(work),
-        settings,
+        algorithm,
         server_optimizer_fn,
         model_distributor,
         model_aggregator,
+        Options(**options),
+    )
+
+
+def build_unweighted_fed_avg(
+    model_fn: Any,
+    client_optimizer_fn: Any,
+    server_optimizer_fn: Any = None,
+    model_distributor: DistributionProcess | None = None,
+    model_aggregator: Any = None,
+    **options: Any,
+) -> LearningProcess:
+    """FedAvg in which every client counts the same, as differential privacy needs."""
+    return build_weighted_fed_avg(
+        model_fn,
+        client_optimizer_fn,
+        server_optimizer_fn,
+        ClientWeighting.UNIFORM,
+        model_distributor,
+        model_aggregator,
+        **options,
     )

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from fedcontract import arrays
 from fedcontract.learning import local_training
+from fedcontract.learning.local_layers import LocalLayers
 from fedcontract.learning.models.loading import local_model
 from fedcontract.learning.models.local import LocalModel
 from fedcontract.learning.templates import (
@@ -16,6 +18,7 @@ from fedcontract.learning.templates import (
     LearningAlgorithmState,
     LearningProcess,
     LearningProcessOutput,
+    LearningProcessOutputWithClients,
     build_broadcast_process,
 )
 from fedcontract.learning.templates.client_work import aggregated_metrics
@@ -28,19 +31,28 @@ from fedcontract.tracing.intrinsics import (
     federated_value,
     federated_zip,
 )
-from fedcontract.types.algebra import CLIENTS, SERVER, FederatedType, SequenceType
+from fedcontract.types.algebra import CLIENTS, SERVER, FederatedType, SequenceType, Type
 
 
 def build_fed_eval(
-    model_fn: Any, model_distributor: DistributionProcess | None = None
+    model_fn: Any,
+    model_distributor: DistributionProcess | None = None,
+    *,
+    local_layers: str | Iterable[str] | None = None,
+    report_client_metrics: bool = False,
 ) -> LearningProcess:
     """A process that evaluates the weights given to `set_model_weights` on the clients' batches.
 
     `metrics["client_work"]["eval"]` has `current_round_metrics`, and `total_rounds_metrics` for all
-    rounds since `initialize`.
+    rounds since `initialize`. With `local_layers`, it takes the client states of
+    `build_personalized_fed_avg`, and each client evaluates its own model.
     """
     model = local_model(model_fn)
     distributor = model_distributor or build_broadcast_process(model.weights_type)
+    local = None if local_layers is None else LocalLayers.of(model, local_layers)
+
+    def finalized(tally: Any) -> Any:
+        return local_training.finalized(model, tally)
 
     @federated_computation
     def initialize() -> Any:
@@ -51,19 +63,17 @@ def build_fed_eval(
             LearningAlgorithmState(weights, distributor.initialize(), tally, (), ())
         )
 
-    state_type = initialize.type_signature.result
-
-    @federated_computation(state_type, FederatedType(SequenceType(model.batch_type), CLIENTS))
-    def evaluate(state: Any, client_data: Any) -> LearningProcessOutput:
+    def evaluate(state: Any, client_data: Any, client_states: Any = ()) -> Any:
         sent = distributor.next(state.distributor, state.global_model_weights)
-        tallies = client_tallies(model, sent.result, client_data)
+        weights = sent.result
+        if local is not None:
+            weights = federated_map(local.put_into, (weights, client_states))
+        tallies = client_tallies(model, weights, client_data)
         current = federated_sum(tallies)
         overall = federated_map(lambda before, now: before + now, (state.client_work, current))
         results = collections.OrderedDict(
             current_round_metrics=aggregated_metrics(model, tallies, current),
-            total_rounds_metrics=federated_map(
-                lambda x: local_training.finalized(model, x), overall
-            ),
+            total_rounds_metrics=federated_map(finalized, overall),
         )
         metrics = collections.OrderedDict(
             distributor=sent.measurements,
@@ -72,9 +82,30 @@ def build_fed_eval(
             finalizer=(),
         )
         renewed = LearningAlgorithmState(state.global_model_weights, sent.state, overall, (), ())
-        return LearningProcessOutput(federated_zip(renewed), federated_zip(metrics))
+        output = LearningProcessOutput(federated_zip(renewed), federated_zip(metrics))
+        if report_client_metrics:
+            reports = federated_zip(
+                collections.OrderedDict(metrics=federated_map(finalized, tallies))
+            )
+            return LearningProcessOutputWithClients(*output, client_states, reports)
+        return (
+            output
+            if local is None
+            else LearningProcessOutputWithClients(*output, client_states, ())
+        )
 
-    return LearningProcess(initialize, evaluate, *weight_accessors(state_type, model.weights_type))
+    members: list[Type] = [SequenceType(model.batch_type)]
+    initialize_client = None
+    if local is not None:
+        own = local.picked_from(model.initial_weights)
+        initialize_client = federated_computation(lambda: own)
+        members.append(initialize_client.type_signature.result)
+    state_type = initialize.type_signature.result
+    next_fn = federated_computation(
+        evaluate, state_type, *(FederatedType(x, CLIENTS) for x in members)
+    )
+    accessors = weight_accessors(state_type, model.weights_type)
+    return LearningProcess(initialize, next_fn, *accessors, initialize_client_fn=initialize_client)
 
 
 def client_tallies(model: LocalModel, weights: Any, client_data: Any) -> Any:

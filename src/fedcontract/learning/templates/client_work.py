@@ -23,11 +23,14 @@ from fedcontract.tracing.intrinsics import (
     federated_mean,
     federated_sum,
     federated_value,
+    federated_which,
     federated_zip,
 )
 from fedcontract.tracing.value import unpacked
-from fedcontract.types.algebra import CLIENTS, SERVER, FederatedType, SequenceType
+from fedcontract.types.algebra import CLIENTS, SERVER, FederatedType, SequenceType, Type
 from fedcontract.types.values import infer_type
+
+NO_EXAMPLES = "no client had an example and a finite update"
 
 
 class ClientWeighting(enum.Enum):
@@ -62,29 +65,32 @@ class LocalAlgorithm:
 
     `shared` is the first value of a state that the server keeps for the clients, and that
     `renew(shared, sum of contributions)` advances. `own` is that of each client's own state.
-    `private` has the positions of the non-trainable weights that never leave a client.
+    `kept` has the positions of the non-trainable weights that never leave a client.
     """
 
     work: Callable[[Client], Work]
-    shared: Any = ()
-    renew: Callable[[Any, Any], Any] = lambda shared, total: shared
-    own: Any = None
-    private: frozenset[int] = frozenset()
-
-
-@attrs.frozen(kw_only=True)
-class Settings:
-    """The choices that all algorithms leave to their users."""
-
     weighting: ClientWeighting = attrs.field(
         validator=attrs.validators.instance_of(ClientWeighting)
     )
+    shared: Any = ()
+    renew: Callable[[Any, Any], Any] = lambda shared, total: shared
+    own: Any = None
+    kept: tuple[int, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    """The keywords that every training algorithm takes. `docs/algorithms.md` describes them."""
+
     seed: int = 0
+    report_client_metrics: bool = False
+    report_client_updates: bool = False
+    release_statistics: bool = False
 
 
 class _Outcome(NamedTuple):
     result: ClientResult
-    is_finite: Any
+    is_excluded: Any
     tally: Any
     changes: Any
     contribution: Any
@@ -92,64 +98,46 @@ class _Outcome(NamedTuple):
 
 
 def build_client_work(
-    model: LocalModel, algorithm: LocalAlgorithm, settings: Settings
+    model: LocalModel, algorithm: LocalAlgorithm, options: Options, *, updates_only: bool
 ) -> ClientWorkProcess:
-    """The client work of an algorithm. A client whose work is not finite counts for nothing."""
-    averaged = [position for position in model.changing if position not in algorithm.private]
+    """The client work of an algorithm. A client whose work is not finite counts for nothing.
+
+    With `updates_only`, the server learns nothing from the clients but through the aggregator.
+    """
+    averaged = [position for position in model.changing if position not in algorithm.kept]
 
     def on_client(weights: Any, data: Any, turn: Any, shared: Any, own: Any = ()) -> _Outcome:
-        client = Client(unpacked(weights), data, unpacked(turn), unpacked(shared), unpacked(own))
-        work = algorithm.work(client)
-        before, after = (
-            trees.picked(x.non_trainable, averaged) for x in (client.weights, work.trained.weights)
-        )
-        changes = [_as_float(new) - _as_float(old) for new, old in zip(after, before, strict=True)]
-        is_finite = trees.is_finite([work.update, changes, work.contribution, work.own])
-        tally = local_training.reported(model, work.trained.tally)
-        weight = tally.num_examples if settings.weighting is ClientWeighting.NUM_EXAMPLES else 1.0
-        result = ClientResult(work.update, arrays.cast(weight, np.float32))
-        result, tally, changes, contribution = trees.zero_unless(
-            is_finite, (result, tally, changes, work.contribution)
-        )
-        return _Outcome(
-            result, is_finite, tally, changes, contribution, trees.choose(is_finite, work.own, own)
-        )
+        client = Client(*unpacked((weights, data, turn, shared, own)))
+        return _outcome(model, algorithm, client, averaged)
 
-    @federated_computation
-    def initialize() -> Any:
-        state = collections.OrderedDict(
-            round_number=np.int32(0), seed=np.int64(settings.seed), shared=algorithm.shared
-        )
-        return federated_value(state, SERVER)
+    def state_of(round_number: Any, seed: Any, shared: Any) -> Any:
+        return collections.OrderedDict(round_number=round_number, seed=seed, shared=shared)
 
     def renewed(state: Any, total: Any) -> Any:
         shared = algorithm.renew(unpacked(state.shared), unpacked(total))
-        return collections.OrderedDict(
-            round_number=state.round_number + 1, seed=state.seed, shared=shared
-        )
+        return state_of(state.round_number + 1, state.seed, shared)
 
-    def client_work(
-        state: Any, weights: Any, client_data: Any, *client_states: Any
-    ) -> ClientWorkOutput:
+    @federated_computation
+    def initialize() -> Any:
+        return federated_value(state_of(0, np.int64(options.seed), algorithm.shared), SERVER)
+
+    def client_work(state: Any, weights: Any, client_data: Any, *own: Any) -> ClientWorkOutput:
         seed = federated_map(arrays.mix_seed, (state.seed, state.round_number))
         turn = Turn(federated_broadcast(state.round_number), federated_client_seeds(seed))
-        outcome = federated_map(
-            on_client,
-            (weights, client_data, turn, federated_broadcast(state.shared), *client_states),
-        )
-        tally = federated_sum(outcome.tally)
-        return ClientWorkOutput(
+        shared = federated_broadcast(state.shared)
+        outcome = federated_map(on_client, (weights, client_data, turn, shared, *own))
+        output = ClientWorkOutput(
             state=federated_map(renewed, (state, federated_sum(outcome.contribution))),
             result=outcome.result,
-            measurements=federated_zip(
-                collections.OrderedDict(train=aggregated_metrics(model, outcome.tally, tally))
+            measurements=federated_value(
+                collections.OrderedDict(train=collections.OrderedDict()), SERVER
             ),
-            skip=federated_map(lambda count: count == 0, tally.num_examples),
-            non_trainable=_mean_changes(model, averaged, outcome),
-            client_states=outcome.own if client_states else (),
+            client_states=outcome.own if own else (),
+            client_reports=_reports(model, options, outcome),
         )
+        return output if updates_only else _with_statistics(output, model, averaged, outcome)
 
-    members = [model.weights_type, SequenceType(model.batch_type)]
+    members: list[Type] = [model.weights_type, SequenceType(model.batch_type)]
     initialize_client = None
     if algorithm.own is not None:
         initialize_client = federated_computation(lambda: algorithm.own)
@@ -166,8 +154,57 @@ def aggregated_metrics(model: LocalModel, tallies: Any, total: Any) -> Any:
     return federated_map(local_training.metrics_of, (total, model.aggregate(tallies.totals)))
 
 
+def _outcome(
+    model: LocalModel, algorithm: LocalAlgorithm, client: Client, averaged: list[int]
+) -> _Outcome:
+    work = algorithm.work(client)
+    before = trees.picked(client.weights.non_trainable, averaged)
+    after = trees.picked(work.trained.weights.non_trainable, averaged)
+    changes = [_as_float(new) - _as_float(old) for new, old in zip(after, before, strict=True)]
+    tally = local_training.reported(model, work.trained.tally)
+    weight = tally.num_examples if algorithm.weighting is ClientWeighting.NUM_EXAMPLES else 1.0
+    outgoing = (
+        ClientResult(work.update, arrays.cast(weight, np.float32)),
+        tally,
+        changes,
+        work.contribution,
+    )
+    is_finite = trees.is_finite([work.update, changes, work.contribution, work.own])
+    result, tally, changes, contribution = trees.zero_unless(is_finite, outgoing)
+    own = trees.choose(is_finite, work.own, client.own)
+    return _Outcome(result, ~is_finite, tally, changes, contribution, own)
+
+
 def _as_float(x: Any) -> Any:
     return x if arrays.type_of(x).dtype.kind == "f" else arrays.cast(x, np.float64)
+
+
+def _reports(model: LocalModel, options: Options, outcome: Any) -> Any:
+    reports = collections.OrderedDict()
+    if options.report_client_metrics:
+        reports["metrics"] = federated_map(
+            lambda tally: local_training.finalized(model, tally), outcome.tally
+        )
+    if options.report_client_updates:
+        reports.update(update=outcome.result.update, update_weight=outcome.result.update_weight)
+    return federated_zip(reports) if reports else ()
+
+
+def _with_statistics(
+    output: ClientWorkOutput, model: LocalModel, averaged: list[int], outcome: Any
+) -> ClientWorkOutput:
+    """Add what the clients disclose beside their updates."""
+    total = federated_sum(outcome.tally)
+    is_empty = federated_map(lambda count: count == 0, total.num_examples)
+    measurements = collections.OrderedDict(
+        train=aggregated_metrics(model, outcome.tally, total),
+        non_finite_clients=federated_which(outcome.is_excluded),
+        skipped=federated_map(lambda skip: arrays.where(skip, NO_EXAMPLES, ""), is_empty),
+    )
+    changes = _mean_changes(model, averaged, outcome) if averaged else ()
+    return output._replace(
+        measurements=federated_zip(measurements), skip=is_empty, non_trainable=changes
+    )
 
 
 def _mean_changes(model: LocalModel, averaged: list[int], outcome: Any) -> Any:
@@ -175,14 +212,13 @@ def _mean_changes(model: LocalModel, averaged: list[int], outcome: Any) -> Any:
     weights = model.initial_weights.non_trainable
 
     def in_own_dtypes(means: Any) -> list[Any]:
+        means = trees.zero_unless(trees.is_finite(means), means)  # The mean of no clients is NaN.
         changes = [
             mean if weight.dtype.kind == "f" else arrays.cast(arrays.round(mean), weight.dtype)
             for weight, mean in zip(trees.picked(weights, averaged), means, strict=True)
         ]
         return trees.replaced([()] * len(weights), averaged, changes)
 
-    if not averaged:
-        return ()
     return federated_map(
         in_own_dtypes, federated_mean(outcome.changes, outcome.result.update_weight)
     )

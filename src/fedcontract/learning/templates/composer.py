@@ -6,6 +6,8 @@ import collections
 from typing import Any, NamedTuple
 
 from fedcontract import arrays
+from fedcontract.aggregators.mechanism import GaussianMechanism
+from fedcontract.ir import nodes
 from fedcontract.learning import trees
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.learning.templates.parts import (
@@ -26,6 +28,7 @@ from fedcontract.tracing.intrinsics import (
     federated_eval,
     federated_map,
     federated_sum,
+    federated_value,
     federated_zip,
 )
 from fedcontract.types.algebra import SERVER, FederatedType, StructType, Type
@@ -48,11 +51,14 @@ def compose_learning_process(
     client_work: ClientWorkProcess,
     model_update_aggregator: AggregationProcess,
     model_finalizer: FinalizerProcess,
+    *,
+    privacy: GaussianMechanism | None = None,
 ) -> LearningProcess:
     """The process whose round runs the four parts in turn.
 
     Its metrics are their measurements, under `distributor`, `client_work`, `aggregator` and
     `finalizer`. A round in which no client has anything to add leaves the state as it was.
+    To have rounds accounted, pass the `privacy` of the factory that made the aggregator.
     """
     parts = model_weights_distributor, client_work, model_update_aggregator, model_finalizer
     kinds = DistributionProcess, ClientWorkProcess, AggregationProcess, FinalizerProcess
@@ -84,7 +90,9 @@ def compose_learning_process(
                 _with_non_trainable(final.result, work), *(x.state for x in outputs)
             )
         )
-        renewed = federated_map(trees.choose, (_skip(work), state, renewed))
+        renewed = federated_map(
+            trees.choose, (_skip(work, model_update_aggregator), state, renewed)
+        )
         names = LearningAlgorithmState._fields[1:]
         metrics = federated_zip(
             collections.OrderedDict(zip(names, (x.measurements for x in outputs), strict=True))
@@ -102,6 +110,7 @@ def compose_learning_process(
         next_fn,
         *weight_accessors(state_type, weights_type),
         initialize_client_fn=client_work.initialize_client,
+        privacy=privacy,
     )
 
 
@@ -122,13 +131,24 @@ def weight_accessors(
     )
 
 
+def adds_noise(aggregation: AggregationProcess) -> bool:
+    """Whether an aggregator is private. Its IR says so, even inside a wrapper of the user's."""
+    programs = [x for x in nodes.bodies_in(aggregation.next.body) if isinstance(x, nodes.Program)]
+    noise = nodes.Intrinsic("federated_noise")
+    return any(node.op == noise for program in programs for node in program.nodes)
+
+
 def _is_given(field: Any) -> bool:
     return bool(getattr(field, "type_signature", StructType([])) != StructType([]))
 
 
-def _skip(work: ClientWorkOutput) -> Any:
+def _skip(work: ClientWorkOutput, aggregator: AggregationProcess) -> Any:
+    if adds_noise(aggregator):  # Skipping would tell that the round was empty.
+        return federated_value(False, SERVER)
     if _is_given(work.skip):
         return work.skip
+    if not arrays.flatten(work.result.update_weight):
+        return federated_value(False, SERVER)
     return federated_map(lambda weight: weight == 0, federated_sum(work.result.update_weight))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from fedcontract.aggregators.mechanism import GaussianMechanism
 from fedcontract.ir.intrinsics import member_at
 from fedcontract.templates.processes import IterativeProcess, check_placed, output_of, parameters_of
 from fedcontract.tracing.computation import Computation, closed_body
@@ -34,6 +35,8 @@ class LearningProcess(IterativeProcess):
 
     If clients keep state between rounds, `initialize_client()` gives a new client's, and `next`
     takes each client's as a third argument and returns a `LearningProcessOutputWithClients`.
+
+    `privacy` describes the noise that a round adds, for an accountant, and is None if it adds none.
     """
 
     def __init__(
@@ -44,7 +47,9 @@ class LearningProcess(IterativeProcess):
         set_model_weights: Computation,
         *,
         initialize_client_fn: Computation | None = None,
+        privacy: GaussianMechanism | None = None,
     ) -> None:
+        self.privacy = privacy
         super().__init__(initialize_fn, next_fn, next_is_multi_arg=True)
         state = member_at(SERVER, self.state_type, "the state of a LearningProcess")
         parameters = parameters_of(self)

@@ -1,0 +1,126 @@
+"""Federated k-means: the mini-batch form of Sculley (2010), with a round as the mini-batch."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fedcontract import arrays
+from fedcontract.aggregators.factory import UnweightedAggregationFactory
+from fedcontract.aggregators.mean import SumFactory
+from fedcontract.learning.templates import (
+    ClientResult,
+    ClientWorkProcess,
+    DistributionProcess,
+    FinalizerProcess,
+    LearningProcess,
+    build_broadcast_process,
+    compose_learning_process,
+)
+from fedcontract.learning.templates.composer import adds_noise
+from fedcontract.templates import MeasuredProcessOutput
+from fedcontract.tracing.federated import federated_computation
+from fedcontract.tracing.intrinsics import (
+    federated_map,
+    federated_sum,
+    federated_value,
+    federated_zip,
+    sequence_length,
+    sequence_reduce,
+)
+from fedcontract.types.algebra import (
+    CLIENTS,
+    SERVER,
+    FederatedType,
+    SequenceType,
+    TensorType,
+    Type,
+    to_type,
+)
+
+
+def build_fed_kmeans(
+    num_clusters: int,
+    data_shape: Sequence[int],
+    random_seed: int | Sequence[int] | None = None,
+    distributor: DistributionProcess | None = None,
+    sum_aggregator: UnweightedAggregationFactory | None = None,
+) -> LearningProcess:
+    """Cluster the clients' points: sequences of float32 tensors of `data_shape`, not batched.
+
+    The model's weights are the centroids, which start standard normal. Each is the mean of its
+    starting value and of all the points that were nearest to it, in any round so far.
+    """
+    if num_clusters < 1:
+        raise ValueError(f"num_clusters must be at least 1, but is {num_clusters}.")
+    start = np.random.default_rng(random_seed).normal(size=(num_clusters, *data_shape))
+    centroids_type = TensorType(np.float32, start.shape)
+    update_type = to_type((centroids_type, (np.float32, [num_clusters])))
+    factory = sum_aggregator or SumFactory()
+    aggregation = factory.create(update_type)
+    return compose_learning_process(
+        federated_computation(lambda: start.astype(np.float32)),
+        distributor or build_broadcast_process(centroids_type),
+        _assignment(start.shape, count_examples=not adds_noise(aggregation)),
+        aggregation,
+        _running_means(start.shape, update_type),
+        privacy=factory.privacy,
+    )
+
+
+def _assignment(shape: tuple[int, ...], *, count_examples: bool) -> ClientWorkProcess:
+    clusters, size = shape[0], math.prod(shape[1:])
+
+    def sum_by_cluster(centroids: Any, points: Any) -> ClientResult:
+        def add_point(so_far: Any, point: Any) -> Any:
+            offsets = arrays.reshape(centroids - point, [clusters, size])
+            nearest = arrays.argmin(arrays.sum(offsets * offsets, axis=1))
+            chosen = arrays.cast(
+                arrays.equal(np.arange(clusters, dtype=np.int32), nearest), np.float32
+            )
+            return so_far[0] + _as_rows(chosen, shape) * point, so_far[1] + chosen
+
+        zeros = np.zeros(shape, np.float32), np.zeros(clusters, np.float32)
+        return ClientResult(sequence_reduce(points, zeros, add_point), ())
+
+    def assign(state: Any, centroids: Any, points: Any) -> MeasuredProcessOutput:
+        counts = collections.OrderedDict(num_examples=federated_sum(sequence_length(points)))
+        result = federated_map(sum_by_cluster, (centroids, points))
+        return MeasuredProcessOutput(
+            state, result, federated_zip(counts) if count_examples else state
+        )
+
+    members = TensorType(np.float32, shape), SequenceType(TensorType(np.float32, shape[1:]))
+    initialize = federated_computation(lambda: federated_value((), SERVER))
+    parameters = [FederatedType(member, CLIENTS) for member in members]
+    return ClientWorkProcess(
+        initialize, federated_computation(assign, initialize.type_signature.result, *parameters)
+    )
+
+
+def _running_means(shape: tuple[int, ...], update_type: Type) -> FinalizerProcess:
+    def move(seen: Any, centroids: Any, update: Any) -> MeasuredProcessOutput:
+        sums, counts = update
+        total = seen + arrays.maximum(counts, 0)  # Noise can make a count negative.
+        moved = (_as_rows(seen, shape) * centroids + sums) / _as_rows(total, shape)
+        return MeasuredProcessOutput(total, moved, ())
+
+    def finalize(seen: Any, centroids: Any, update: Any) -> MeasuredProcessOutput:
+        return MeasuredProcessOutput(*federated_map(move, (seen, centroids, update)))
+
+    initialize = federated_computation(
+        lambda: federated_value(np.ones(shape[0], np.float32), SERVER)
+    )
+    parameters = [FederatedType(x, SERVER) for x in (TensorType(np.float32, shape), update_type)]
+    return FinalizerProcess(
+        initialize, federated_computation(finalize, initialize.type_signature.result, *parameters)
+    )
+
+
+def _as_rows(vector: Any, shape: tuple[int, ...]) -> Any:
+    """A value for each cluster, shaped to multiply the centroids."""
+    return arrays.reshape(vector, [shape[0], *[1] * (len(shape) - 1)])

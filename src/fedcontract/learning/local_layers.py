@@ -1,0 +1,49 @@
+"""The weights of the layers that stay on the clients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+
+from fedcontract.learning import trees
+from fedcontract.learning.models.local import LocalModel
+from fedcontract.learning.models.weights import ModelWeights
+from fedcontract.types.source import explain, type_error
+
+
+@attrs.frozen
+class LocalLayers:
+    """The positions of the local weights, among the trainable ones and among the others."""
+
+    positions: ModelWeights
+
+    @classmethod
+    def of(cls, model: LocalModel, names: str | Iterable[str]) -> LocalLayers:
+        """The weights of the layers with the given names, or of the given classes by name."""
+        if model.layers is None:
+            raise type_error("Only a Keras model has layers that can stay on the clients.")
+        wanted = {names} if isinstance(names, str) else set(names)
+        known = set().union(*model.layers.trainable, *model.layers.non_trainable)
+        if not wanted or not wanted <= known:
+            problem = (
+                f"The model has no layer with weights that is called {sorted(wanted - known)}."
+            )
+            raise ValueError(explain(problem, f"It has {sorted(known)}."))
+        return cls(
+            ModelWeights(
+                *(
+                    [at for at, owners in enumerate(kind) if owners & wanted]
+                    for kind in model.layers
+                )
+            )
+        )
+
+    def picked_from(self, weights: Any) -> ModelWeights:
+        """The local ones among all weights."""
+        return ModelWeights(*map(trees.picked, weights, self.positions))
+
+    def put_into(self, weights: Any, own: Any) -> ModelWeights:
+        """All weights, with a client's own in place of the local ones."""
+        return ModelWeights(*map(trees.replaced, weights, self.positions, own))
