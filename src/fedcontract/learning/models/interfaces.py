@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
+import numpy as np
 
 from fedcontract.types import containers
 from fedcontract.types.source import type_error
@@ -24,30 +25,16 @@ class BatchOutput(NamedTuple):
 class VariableModel(abc.ABC):
     """A model that holds its weights, and the running totals of its metrics, in `tf.Variable`s.
 
+    Give it `input_spec` and `trainable_variables`, as attributes or properties, and `forward_pass`.
     `loss`, `num_examples` and `num_batches` are counted for it. For more metrics, keep totals in
-    `local_variables` and return them from `report_local_outputs`. They are added up over the
-    clients, and then go through `metric_finalizers`.
+    `local_variables`, which start afresh for each client in each round, and return them from
+    `report_local_outputs`. They are added up over the clients, and go through `metric_finalizers`.
     """
 
-    @property
-    @abc.abstractmethod
-    def input_spec(self) -> Any:
-        """The specs of one batch."""
-
-    @property
-    @abc.abstractmethod
-    def trainable_variables(self) -> Sequence[Any]:
-        """The weights that the optimizer changes."""
-
-    @property
-    def non_trainable_variables(self) -> Sequence[Any]:
-        """The other weights."""
-        return []
-
-    @property
-    def local_variables(self) -> Sequence[Any]:
-        """Variables that start afresh for each client in each round."""
-        return []
+    input_spec: Any
+    trainable_variables: Sequence[Any]
+    non_trainable_variables: Sequence[Any] = ()
+    local_variables: Sequence[Any] = ()
 
     @abc.abstractmethod
     def forward_pass(self, batch_input: Any, training: bool = True) -> BatchOutput:
@@ -64,6 +51,11 @@ class VariableModel(abc.ABC):
     def metric_finalizers(self) -> Mapping[str, Callable[[Any], Any]]:
         """For each metric that needs it, the function from its summed totals to its value."""
         return collections.OrderedDict()
+
+    def reset_metrics(self) -> None:
+        """Set the totals to zero."""
+        for variable in self.local_variables:
+            variable.assign(np.zeros(variable.shape))
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -95,17 +87,31 @@ class FunctionalModel:
         """The mean loss over a batch."""
         return self.loss_fn(output, label, sample_weight)
 
+    def initialize_metrics_state(self) -> Any:
+        """The totals before any batch."""
+        return self.metrics_fns[0]()
+
+    def update_metrics_state(
+        self, state: Any, labels: Any, batch_output: BatchOutput, sample_weight: Any = None
+    ) -> Any:
+        """The totals after one more batch."""
+        return self.metrics_fns[1](state, labels, batch_output, sample_weight)
+
+    def finalize_metrics(self, state: Any) -> Any:
+        """The metrics of some totals."""
+        return self.metrics_fns[2](state)
+
 
 def split_batch(batch: Any) -> tuple[Any, Any, Any]:
-    """The inputs, labels and sample weights of a batch. The last is None if there are none."""
-    fields = containers.fields_of(batch) or []
+    """The inputs, labels and sample weights of a batch. Those that it lacks are None."""
+    fields = containers.fields_of(batch) or [(None, batch)]
     named = {name: member for name, member in fields if name is not None}
-    if "x" in named and "y" in named:
-        return named["x"], named["y"], named.get("sample_weight")
-    if len(fields) in (2, 3) and not isinstance(batch, Mapping):
-        x, y, *weight = (member for _, member in fields)
-        return x, y, next(iter(weight), None)
+    if "x" in named and ("y" in named or len(named) == 1):
+        return named["x"], named.get("y"), named.get("sample_weight")
+    if len(fields) <= 3 and not isinstance(batch, Mapping):
+        x, y, weight, *_ = *(member for _, member in fields), None, None
+        return x, y, weight
     raise type_error(
-        f"Cannot find the inputs and labels in a batch with the fields {list(named) or len(fields)}.",
+        f"Cannot find x and y in a batch with the fields {list(named) or len(fields)}.",
         "Make input_spec and the batches (x, y) or (x, y, sample_weight), or use those as keys.",
     )

@@ -2,68 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from fedcontract.types.source import explain
-
-_SPARSE = (keras.losses.SparseCategoricalCrossentropy, keras.losses.sparse_categorical_crossentropy)
+from fedcontract.learning.models.keras_structures import by_output, output_names
+from fedcontract.types.source import explain, type_error
 
 
 def is_sparse(loss: Any) -> bool:
     """Whether a loss takes class numbers as its labels."""
-    resolved = keras.losses.get(loss)
-    return isinstance(resolved, _SPARSE[0]) or resolved is _SPARSE[1]
+    return _built_in_name(loss) == "sparsecategoricalcrossentropy"
 
 
 def checked_labels(model: keras.Model, outputs: Any, labels: Any) -> Any:
     """The labels, once their shapes are seen to fit and their classes to exist."""
+    if labels is None and model.loss is not None:
+        raise type_error("The model has a loss, but input_spec has no labels.", "Make it (x, y).")
+    names = output_names(model, outputs)
+    losses, targets = by_output(model, outputs, model.loss), by_output(model, outputs, labels)
     checks = []
-    for name, loss, output, label in _pairs(model, outputs, labels):
-        if _is_built_in(loss):
-            _check_shapes(name, output, label, sparse=is_sparse(loss))
+    for name, output, loss, label in zip(
+        names, keras.tree.flatten(outputs), losses, targets, strict=True
+    ):
+        # A loss of the user's may take labels of any shape, and so may CTC and Circle.
+        if label is None or _built_in_name(loss) in ("", "ctc", "circle"):
+            continue
+        options = loss.get_config() if isinstance(loss, keras.Loss) else {}
+        if is_sparse(loss) and options.get("axis", -1) != -1:
+            continue
+        _check_shapes(f" {name!r}" * (len(names) > 1), output, label, sparse=is_sparse(loss))
         if is_sparse(loss):
-            checks += _check_classes(output, label, getattr(loss, "ignore_class", None))
+            checks += _check_classes(output, label, options.get("ignore_class"))
+    if not checks:
+        return labels
     with tf.control_dependencies(checks):
         return keras.tree.map_structure(tf.identity, labels)
 
 
-def by_output(model: keras.Model, outputs: Any, given: Any) -> list[Any] | None:
-    """The loss or the label of each output, or None if only Keras can tell how they pair up."""
-    if not isinstance(given, Mapping | list | tuple):
-        return [given] * len(keras.tree.flatten(outputs))
-    if isinstance(given, Mapping):
-        names = output_names(model, outputs)
-        return [given[name] for name in names] if set(names) <= set(given) else None
-    return list(given) if len(given) == len(keras.tree.flatten(outputs)) else None
-
-
-def output_names(model: keras.Model, outputs: Any) -> list[str]:
-    """The name of each output, in the order of `keras.tree.flatten`."""
-    if isinstance(outputs, Mapping):
-        return [str(path[0]) for path, _ in keras.tree.flatten_with_path(outputs)]
-    positions = range(len(keras.tree.flatten(outputs)))
-    return list(getattr(model, "output_names", None) or map(str, positions))
-
-
-def _pairs(model: keras.Model, outputs: Any, labels: Any) -> list[tuple[str, Any, Any, Any]]:
-    flat, names = keras.tree.flatten(outputs), output_names(model, outputs)
-    losses, targets = by_output(model, outputs, model.loss), by_output(model, outputs, labels)
-    if losses is None or targets is None:
-        return []
-    shown = [f" {name!r}" * (len(flat) > 1) for name in names]
-    pairs = zip(shown, losses, flat, targets, strict=True)
-    return [pair for pair in pairs if pair[1] is not None and tf.is_tensor(pair[3])]
-
-
-def _is_built_in(loss: Any) -> bool:
-    """A loss of the user's may take labels of any shape, and so may CTC and Circle."""
+def _built_in_name(loss: Any) -> str:
+    """The same name for a loss of Keras' as a string, a function or an object; "" for any other."""
+    if loss is None or loss in ("crossentropy", "ce"):  # Keras chooses these by the labels' shape.
+        return ""
     resolved = keras.losses.get(loss)
-    name = getattr(resolved, "__name__", type(resolved).__name__).lower()
-    return resolved.__module__.startswith("keras.") and name not in ("ctc", "circle")
+    name = getattr(resolved, "__name__", type(resolved).__name__)
+    is_built_in = resolved.__module__.startswith("keras.") and name != "LossFunctionWrapper"
+    return name.lower().replace("_", "") if is_built_in else ""
 
 
 def _check_shapes(name: str, output: tf.Tensor, label: tf.Tensor, *, sparse: bool) -> None:
@@ -82,7 +67,8 @@ def _check_shapes(name: str, output: tf.Tensor, label: tf.Tensor, *, sparse: boo
             explain(
                 f"The model's output{name} has shape {output.shape}, "
                 f"which does not fit the label shape {label.shape}.",
-                f"{kind}, so the labels need shape {wanted}. Change the last layers, the loss or input_spec.",
+                f"{kind}, so the labels need shape {wanted}. "
+                "Change the last layers, the loss or input_spec.",
             )
         )
 
@@ -96,7 +82,7 @@ def _check_classes(output: tf.Tensor, label: tf.Tensor, ignored: int | None) -> 
     if ignored is not None:
         label = tf.where(tf.equal(label, ignored), tf.zeros_like(label), label)
     low, high = tf.reduce_min(label), tf.reduce_max(label)
-    outside = f"A label is outside the model's {classes} classes, 0 to {classes - 1}:"
+    outside = f"A label is outside the {classes} classes of the model, 0 to {classes - 1}:"
     checks = [_assert(low >= 0, outside, low), _assert(high < classes, outside, high)]
     if label.dtype.is_floating:
         fractional = tf.boolean_mask(label, tf.not_equal(tf.floor(label), label))

@@ -1,185 +1,206 @@
-"""Keras 3 models: wrapped with a loss and metrics, or completed from what a bare one implies."""
+"""A Keras 3 model with its loss, its metrics and the type of its batches."""
 
 from __future__ import annotations
 
 import collections
+import functools
 import inspect
+import itertools
 import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from fedcontract.learning.models import keras_checks
+from fedcontract.learning.models import keras_checks, keras_defaults, keras_state
 from fedcontract.learning.models.interfaces import BatchOutput, VariableModel, split_batch
-from fedcontract.types import containers
-from fedcontract.types.algebra import StructType, TensorType, Type, to_type
-from fedcontract.types.dtypes import dtype_name
+from fedcontract.learning.models.keras_structures import as_keras, symbolic_ends
+from fedcontract.learning.models.passes import count_examples
+from fedcontract.tensorflow.specs import spec_of
+from fedcontract.types.algebra import to_type
 from fedcontract.types.parts import in_containers, tensor_types
 from fedcontract.types.source import explain, type_error
 
 _log = logging.getLogger("fedcontract")
-_IMPLIED_LOSSES = {"softmax": "sparse_categorical_crossentropy", "sigmoid": "binary_crossentropy"}
+_DECORATION = re.compile(
+    r"\x1b\[\d*m|Exception encountered when calling|Arguments received .*", re.S
+)
 
 
 class KerasModel(VariableModel):
-    """A compiled and built Keras model, with the type of its batches."""
+    """What `from_keras_model` returns. Algorithms use `run`, and users' loops `forward_pass`."""
 
     def __init__(
-        self, model: keras.Model, loss: Any, input_spec: Any, loss_weights: Any, metrics: Any
+        self,
+        model: keras.Model,
+        loss: Any = None,
+        input_spec: Any = None,
+        loss_weights: Any = None,
+        metrics: Any = None,
     ) -> None:
-        if not isinstance(model, keras.Model):
-            raise type_error(f"Expected a Keras 3 model but got {type(model).__name__}.")
-        if keras.backend.backend() != "tensorflow":
-            raise type_error(
-                "Keras models need Keras' TensorFlow backend.", "Set KERAS_BACKEND=tensorflow."
-            )
-        if loss is not None or not model.compiled:
-            model.compile(None, loss or _implied_loss(model), loss_weights, _instances(metrics))
-        elif metrics is not None or loss_weights is not None:
-            model.compile(None, model.loss, loss_weights, _instances(metrics))
+        _check_supported(model)
+        _compile(model, loss, loss_weights, metrics)
         self.keras_model = model
-        self._input_spec = _implied_spec(model) if input_spec is None else input_spec
-        self.batch_type = to_type(self._input_spec)
-        self._build(self.batch_like(_symbolic))
+        self.input_spec = keras_defaults.implied_spec(model) if input_spec is None else input_spec
+        self.batch_type = to_type(self.input_spec)
+        self._counters = (
+            keras.metrics.Mean("loss"),
+            keras.metrics.Sum("num_examples", "int64"),
+            keras.metrics.Sum("num_batches", "int64"),
+        )
+        self._is_traced = False
+        if not all(layer.built for layer in [model, *keras_state.layers_in(model)]):
+            self.build()
+        self.trainable_variables = [weight.value for weight in model.trainable_weights]
+        self.non_trainable_variables = [weight.value for weight in model.non_trainable_weights]
 
-    def batch_like(self, make: Callable[[TensorType], Any]) -> Any:
-        """A batch with what `make` gives for the type of each tensor."""
-        return in_containers(self.batch_type, map(make, tensor_types(self.batch_type)))
+    def build(self) -> None:
+        """Make the variables that layers and metrics make on first use. Nothing is run."""
+        if self._is_traced:
+            return
 
-    def _build(self, batch: Any) -> None:
-        """Build the model for a symbolic batch, or say why it cannot take it."""
-        x = as_keras(split_batch(batch)[0])
-        try:
-            self.keras_model(x)
-        except (ValueError, TypeError) as error:
-            reason = str(error).partition("Arguments received by")[0].strip()
-            problem = f"The model cannot take the x of input_spec {self.batch_type}: {reason}"
-            raise ValueError(explain(problem)) from error
+        def train(*tensors: tf.Tensor) -> None:
+            self.run(in_containers(self.batch_type, tensors), training=True)
 
-    @property
-    def input_spec(self) -> Any:
-        return self._input_spec
+        specs = map(spec_of, tensor_types(self.batch_type))
+        tf.function(train, autograph=False).get_concrete_function(*specs)
+        self._is_traced = True
 
-    @property
-    def trainable_variables(self) -> Sequence[Any]:
-        return [weight.value for weight in self.keras_model.trainable_weights]
-
-    @property
-    def non_trainable_variables(self) -> Sequence[Any]:
-        return [weight.value for weight in self.keras_model.non_trainable_weights]
-
-    @property
-    def local_variables(self) -> Sequence[Any]:
-        return [variable.value for variable in self.metric_variables()]
-
-    def metric_variables(self) -> list[Any]:
-        """The Keras variables of every metric but the loss, which is counted outside the model."""
-        metrics = [metric for metric in self.keras_model.metrics if metric.name != "loss"]
-        return list({id(x): x for metric in metrics for x in metric.variables}.values())
-
-    def predict_on_batch(self, x: Any, training: bool = True) -> Any:
-        """The model's output."""
-        return self.keras_model(as_keras(x), training=training)
-
-    def forward_pass(self, batch_input: Any, training: bool = True) -> BatchOutput:
+    def run(self, batch: Any, training: bool) -> tuple[BatchOutput, tf.Tensor]:
+        """Update the model's metrics on a batch. Gives its output, and the loss to report."""
         model = self.keras_model
-        x, labels, weight = map(as_keras, split_batch(batch_input))
-        outputs = model(x, training=training)
+        x, labels, weight = split_batch(batch)
+        try:
+            outputs = self.predict_on_batch(x, training)
+        except ValueError as error:
+            reason = " ".join(_DECORATION.sub("", str(error)).split())
+            problem = f"The model cannot take the x of input_spec {self.batch_type}."
+            raise ValueError(explain(problem, reason)) from error
+        x = as_keras(x, symbolic_ends(model)[0])
+        labels, weight = as_keras(labels, outputs), as_keras(weight, outputs)
         labels = keras_checks.checked_labels(model, outputs, labels)
         takes_mode = "training" in inspect.signature(model.compute_loss).parameters
         mode = {"training": training} if takes_mode else {}
-        loss = model.compute_loss(x=x, y=labels, y_pred=outputs, sample_weight=weight, **mode)
-        model.compute_metrics(x, labels, outputs, weight)
-        return BatchOutput(loss, outputs, tf.shape(keras.tree.flatten(x)[0])[0])
+        count = count_examples(x)
+        with keras_state.output_losses_by_examples(model, count):
+            loss = model.compute_loss(x, labels, outputs, weight, **mode)
+        model.compute_metrics(x, labels, outputs, sample_weight=weight)
+        return BatchOutput(loss, outputs, count), self._without_penalties(loss)
+
+    def _without_penalties(self, loss: tf.Tensor) -> tf.Tensor:
+        model = self.keras_model
+        if model.loss is None or _overrides(model, "compute_loss"):
+            return loss
+        for penalty in model.losses:
+            loss -= tf.reduce_sum(tf.cast(penalty, loss.dtype))
+        return loss
+
+    def own_metrics(self) -> dict[str, keras.Metric]:
+        """The model's metrics by the names that Keras gives them, without that of the loss."""
+        self.build()
+        listed: list[tuple[str, keras.Metric]] = []
+        for metric in self.keras_model.metrics:
+            if metric.name == "compile_metrics":
+                listed += zip(metric.result(), metric.metrics, strict=True)
+            elif metric.name != "loss":
+                listed.append((metric.name, metric))
+        named: dict[str, keras.Metric] = {}
+        for name, metric in listed:
+            stem = _without_serial_number(name, metric)
+            choices = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(1)))
+            named[next(choice for choice in choices if choice not in named)] = metric
+        return named
+
+    def _all_metrics(self) -> dict[str, keras.Metric]:
+        return self.own_metrics() | {counter.name: counter for counter in self._counters}
+
+    @functools.cached_property
+    def local_variables(self) -> Sequence[Any]:  # type: ignore[override]
+        return [x.value for metric in self._all_metrics().values() for x in metric.variables]
+
+    def predict_on_batch(self, x: Any, training: bool = True) -> Any:
+        """The model's output."""
+        model = self.keras_model
+        # As in `fit`, the layers of a model whose `call` does not ask for the mode are not told it.
+        mode = {"training": training} if model._call_has_training_arg else {}
+        return model(as_keras(x, symbolic_ends(model)[0]), **mode)
+
+    def forward_pass(self, batch_input: Any, training: bool = True) -> BatchOutput:
+        self.build()
+        if not tf.executing_eagerly():
+            # Unlike Keras' generators, TensorFlow's random ops differ by call and client.
+            seed = tf.random.uniform([], 0, 2**62, tf.int64)
+            keras_state.reseed(self.keras_model.non_trainable_variables, seed)
+        output, loss = self.run(batch_input, training)
+        mean_loss, examples, batches = self._counters
+        mean_loss.update_state(tf.reduce_mean(loss), output.num_examples)
+        examples.update_state(tf.cast(output.num_examples, tf.int64))
+        batches.update_state(1)
+        return output
 
     def report_local_outputs(self) -> Mapping[str, Any]:
-        """The value of each metric so far."""
-        results = self.keras_model.get_metrics_result()
-        return collections.OrderedDict(item for item in results.items() if item[0] != "loss")
-
-
-def as_keras(structure: Any) -> Any:
-    """The same tensors in the plain lists and dicts that Keras compares structures by."""
-    fields = containers.fields_of(structure)
-    if fields is None:
-        return structure
-    if fields and all(name is not None for name, _ in fields):
-        return {name: as_keras(member) for name, member in fields}
-    return [as_keras(member) for _, member in fields]
-
-
-def _symbolic(tensor: TensorType) -> keras.KerasTensor:
-    if tensor.shape is None:
-        raise type_error(f"input_spec has a tensor of unknown rank: {tensor}.", "Give its shape.")
-    name = dtype_name(tensor.dtype)
-    return keras.KerasTensor(tensor.shape, "string" if name == "str" else name)
-
-
-def _instances(metrics: Any) -> Any:
-    """Metrics, with each function of no arguments replaced by the metric that it makes."""
-
-    def instance(metric: Any) -> Any:
-        if not callable(metric) or isinstance(metric, keras.metrics.Metric):
-            return metric
-        try:
-            inspect.signature(metric).bind()
-        except TypeError:
-            return metric
-        return metric()
-
-    return keras.tree.map_structure(instance, metrics) if metrics else None
-
-
-def _symbolic_ends(model: keras.Model, missing: str) -> tuple[Any, Any]:
-    """The inputs and outputs of a model that knows them."""
-    try:
-        inputs, outputs = model.inputs, model.outputs
-    except (AttributeError, ValueError):
-        raise type_error(
-            f"The model has no keras.Input, so its {missing} cannot be inferred.",
-            "Return learning.models.from_keras_model(model, loss, input_spec) from model_fn.",
-        ) from None
-    if isinstance(model, keras.Sequential):
-        return inputs[0], outputs[0]
-    return model.input, model.output
-
-
-def _implied_loss(model: keras.Model) -> str:
-    last = model.layers[-1] if model.layers else None
-    while isinstance(last, keras.Model | keras.layers.TimeDistributed):
-        last = last.layers[-1] if isinstance(last, keras.Model) else last.layer
-    activation = getattr(getattr(last, "activation", None), "__name__", None)
-    if isinstance(last, keras.layers.Softmax):
-        activation = "softmax"
-    is_graph = isinstance(model, keras.Sequential) or len(getattr(model, "outputs", ())) == 1
-    if activation not in _IMPLIED_LOSSES or not is_graph:
-        raise type_error(
-            "The model has no loss, and does not end in one softmax or sigmoid that would imply one.",
-            "Compile it with a loss, or give one to learning.models.from_keras_model.",
+        return collections.OrderedDict(
+            (name, [tf.identity(x.value) for x in metric.variables])
+            for name, metric in self._all_metrics().items()
         )
-    _log.warning(
-        "The model is not compiled; for its %s, the loss is %s.",
-        activation,
-        _IMPLIED_LOSSES[activation],
-    )
-    return _IMPLIED_LOSSES[activation]
+
+    def metric_finalizers(self) -> Mapping[str, Callable[[Any], Any]]:
+        return collections.OrderedDict(
+            (name, functools.partial(_result, metric))
+            for name, metric in self._all_metrics().items()
+        )
 
 
-def _implied_spec(model: keras.Model) -> Type:
-    inputs, outputs = _symbolic_ends(model, "input_spec")
-    losses = keras_checks.by_output(model, outputs, model.loss)
-    if losses is None or None in losses:
-        raise type_error("Cannot infer the labels of each output.", "Give an input_spec.")
-    labels = [
-        TensorType("int32", (None, *output.shape[1:-1]))
-        if keras_checks.is_sparse(loss)
-        else TensorType("float32", (None, *output.shape[1:]))
-        for output, loss in zip(keras.tree.flatten(outputs), losses, strict=True)
-    ]
-    x = keras.tree.map_structure(
-        lambda x: TensorType(tf.as_dtype(x.dtype), (None, *x.shape[1:])), inputs
-    )
-    y = keras.tree.pack_sequence_as(outputs, labels)
-    return StructType({"x": x, "y": y}, collections.OrderedDict)
+def _without_serial_number(name: str, metric: keras.Metric) -> str:
+    """Keras numbers unnamed metrics across a program: `auc`, then `auc_1` in the next model."""
+    stem, _, number = metric.name.rpartition("_")
+    is_numbered = number.isdigit() and stem.replace("_", "") == type(metric).__name__.lower()
+    return name.removesuffix(f"_{number}") if is_numbered else name
+
+
+def _result(metric: keras.Metric, totals: Sequence[Any]) -> Any:
+    return metric.stateless_result(list(totals))
+
+
+def _overrides(model: keras.Model, method: str) -> bool:
+    return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
+
+
+def _check_supported(model: Any) -> None:
+    if not isinstance(model, keras.Model):
+        raise type_error(f"Expected a Keras 3 model but got {type(model).__name__}.")
+    if keras.backend.backend() != "tensorflow":
+        raise type_error(
+            "Keras models need Keras' TensorFlow backend.", "Set KERAS_BACKEND=tensorflow."
+        )
+    if _overrides(model, "train_step"):
+        raise type_error(
+            f"{type(model).__name__} overrides train_step, but the algorithm takes the steps.",
+            "Move what it computes to compute_loss, or write a learning.models.VariableModel.",
+        )
+    if _overrides(model, "test_step"):
+        _log.warning("%s.test_step is not used; compute_loss is.", type(model).__name__)
+
+
+def _compile(model: keras.Model, loss: Any, loss_weights: Any, metrics: Any) -> None:
+    """Compile a model with what is given. Keras keeps its loss or its metrics if given None."""
+    if loss is None and not model.compiled and not _overrides(model, "compute_loss"):
+        loss = keras_defaults.implied_loss(model)
+    if loss is None and loss_weights is not None:
+        loss = model.loss
+    if loss is not None or metrics is not None or not model.compiled:
+        metrics = keras.tree.map_structure(_instance, metrics) if metrics else None
+        model.compile(getattr(model, "optimizer", None), loss, loss_weights, metrics)
+
+
+def _instance(metric: Any) -> Any:
+    """A metric, or the one that a function of no arguments makes."""
+    if not callable(metric) or isinstance(metric, keras.Metric):
+        return metric
+    try:
+        inspect.signature(metric).bind()
+    except TypeError:
+        return metric
+    return metric()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from fedcontract.learning.models.interfaces import VariableModel
+from fedcontract.learning.models.interfaces import FunctionalModel, VariableModel
 from fedcontract.learning.models.local import LocalModel
+from fedcontract.types.source import explain, type_error
 
 
 def from_keras_model(
@@ -30,6 +31,37 @@ def local_model(model_fn: Any) -> LocalModel:
     """The computations of whatever an algorithm was given as its model."""
     if isinstance(model_fn, LocalModel):
         return model_fn
-    from fedcontract.learning.models import tracing
+    import keras
 
-    return tracing.local_model(model_fn)
+    from fedcontract.learning.models import handwritten_passes, keras_passes
+    from fedcontract.learning.models.keras_model import KerasModel
+
+    if isinstance(model_fn, FunctionalModel):
+        return handwritten_passes.from_functions(model_fn)
+    if isinstance(model_fn, keras.Model | VariableModel) or not callable(model_fn):
+        raise type_error(
+            f"Expected a function that returns a model but got {type(model_fn).__name__}.",
+            "Pass the function that builds the model, without calling it.",
+        )
+    model = model_fn()
+    if isinstance(model, FunctionalModel):
+        return handwritten_passes.from_functions(model)
+    if not (isinstance(model, keras.Model) or hasattr(model, "forward_pass")):
+        raise type_error(
+            f"model_fn returned {type(model).__name__}.",
+            "Return a Keras 3 model, from_keras_model(...) or a learning.models.VariableModel.",
+        )
+    _check_distinct(model, model_fn())
+    if isinstance(model, KerasModel):
+        return keras_passes.from_keras(model)
+    if hasattr(model, "forward_pass"):
+        return handwritten_passes.from_variables(model_fn)
+    return keras_passes.from_keras(KerasModel(model))
+
+
+def _check_distinct(model: Any, another: Any) -> None:
+    if getattr(model, "keras_model", model) is getattr(another, "keras_model", another):
+        way_out = (
+            "Build a new one in each call. To start from given weights, use set_model_weights."
+        )
+        raise ValueError(explain("model_fn returned the same model twice.", way_out))

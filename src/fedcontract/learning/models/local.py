@@ -35,7 +35,7 @@ class LocalModel:
       A model may aggregate its reports itself instead, with `aggregate`.
     - `changing` has the positions of the non-trainable weights that training changes.
     - `constrain` projects the trainable weights after each step.
-    - `layers` has, for each weight, the names of the layers that it belongs to.
+    - `layers` has, for each weight, the names and class names of the layers that it belongs to.
     """
 
     initial_weights: ModelWeights

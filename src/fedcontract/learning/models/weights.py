@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fedcontract.types import containers
 from fedcontract.types.source import explain
 
@@ -21,25 +19,29 @@ class ModelWeights(NamedTuple):
         """The variables of a Keras model or a `VariableModel`."""
         if hasattr(model, "trainable_weights"):
             return cls(list(model.trainable_weights), list(model.non_trainable_weights))
-        return cls(list(model.trainable_variables), list(model.non_trainable_variables))
+        kinds = model.trainable_variables, getattr(model, "non_trainable_variables", ())
+        return cls(*map(containers.flatten, kinds))
 
     def assign_weights_to(self, model: Any) -> None:
-        """Put these weights into a Keras model or a `VariableModel`. If they do not fit, none is."""
-        variables = ModelWeights.from_model(model)
-        pairs = []
-        for kind, targets, values in zip(self._fields, variables, self, strict=True):
-            given = [
-                tuple(np.shape(x) if np.isscalar(x) else x.shape)
-                for x in containers.flatten(values)
-            ]
-            wanted = [tuple(target.shape) for target in targets]
-            if given != wanted:
-                problem = (
-                    f"The model's {kind} weights have the shapes {wanted}, but these have {given}."
-                )
-                raise ValueError(
-                    explain(problem, "Build the same model, with the same layers frozen.")
-                )
-            pairs += zip(targets, containers.flatten(values), strict=True)
-        for target, value in pairs:
+        """Put these weights into a Keras model or a `VariableModel`: all of them, or none."""
+        variables, values = ModelWeights.from_model(model), list(map(containers.flatten, self))
+        for kind, targets, given in zip(self._fields, variables, values, strict=True):
+            _check_fit(kind, targets, given)
+        for target, value in zip(*map(containers.flatten, (variables, values)), strict=True):
             target.assign(value)
+        if hasattr(keras_model := getattr(model, "keras_model", model), "trainable_weights"):
+            from fedcontract.learning.models.keras_state import refresh_statistics
+
+            refresh_statistics(keras_model)
+
+
+def _check_fit(kind: str, targets: list[Any], values: list[Any]) -> None:
+    way_out = "Build the same model, with the same layers frozen."
+    if len(targets) != len(values):
+        problem = f"The model has {len(targets)} {kind} weights, but {len(values)} are given."
+        raise ValueError(explain(problem, way_out))
+    for position, (target, value) in enumerate(zip(targets, values, strict=True)):
+        wanted, given = tuple(target.shape), tuple(getattr(value, "shape", ()))
+        if wanted != given:
+            problem = f"The model's {kind} weight {position} has shape {wanted}, not {given}."
+            raise ValueError(explain(problem, way_out))

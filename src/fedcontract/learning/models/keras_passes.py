@@ -1,0 +1,109 @@
+"""A Keras model as a `LocalModel`: pure functions, in which tensors stand for its variables."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from fedcontract.learning.models import keras_state, passes
+from fedcontract.learning.models.keras_model import KerasModel
+from fedcontract.learning.models.local import BatchResult, LocalModel
+from fedcontract.learning.models.weights import ModelWeights
+from fedcontract.tensorflow import computation
+from fedcontract.tracing.computation import Computation
+from fedcontract.types import containers
+from fedcontract.types.source import type_error
+from fedcontract.types.values import infer_type
+
+
+def from_keras(wrapper: KerasModel) -> LocalModel:
+    """The computations of a Keras model."""
+    model, metrics = wrapper.keras_model, wrapper.own_metrics()
+    variables = ModelWeights.from_model(model)
+    counters = list({id(x): x for metric in metrics.values() for x in metric.variables}.values())
+    changing: list[int] = []
+
+    def run(weights: Any, totals: Any, batch: Any, seed: Any, training: bool) -> BatchResult:
+        # A variable that is left out would be copied into the graph, and made anew at each step.
+        mapping = [(x, tf.zeros(x.shape, x.dtype)) for x in model.metrics_variables]
+        owners, tensors = map(containers.flatten, [(variables, counters), (weights, totals)])
+        scope = keras_state.SeededScope([*mapping, *zip(owners, tensors, strict=True)], seed)
+        watched, before = containers.map_structure(scope.get_current_value, variables)
+        with tf.GradientTape() as tape, scope, keras_state.current_statistics(model):
+            tape.watch(watched)
+            output, loss = wrapper.run(batch, training)
+        _check_additive(metrics, scope)
+        _check_unassigned(variables.trainable, watched, scope)
+        renewed = [tf.ensure_shape(scope.get_current_value(x), x.shape) for x in counters]
+        result = passes.batch_result(loss, output.num_examples, renewed)
+        if not training:
+            return result
+        after = [scope.get_current_value(x) for x in variables.non_trainable]
+        changing[:] = [at for at, value in enumerate(after) if value is not before[at]]
+        state = [tf.ensure_shape(after[at], before[at].shape) for at in changing]
+        gradients = passes.dense_gradients(tape, output.loss, watched)
+        return result._replace(gradients=gradients, state=state)
+
+    def finalize(totals: Any) -> Any:
+        results: dict[str, Any] = collections.OrderedDict()
+        with keras.StatelessScope(list(zip(counters, totals, strict=True))):
+            for name, metric in metrics.items():
+                result = metric.result()
+                parts = result if isinstance(result, Mapping) else {name: result}
+                results.update(keras.tree.map_structure(tf.convert_to_tensor, parts))
+        return results
+
+    totals = [np.zeros(x.shape, x.dtype) for x in counters]
+    fields = passes.traced_passes(run, passes.values_of(variables), totals, wrapper.batch_type)
+    return LocalModel(
+        **fields,
+        finalize=computation(finalize, infer_type(totals)),
+        changing=tuple(changing),
+        constrain=_projection(variables.trainable),
+        layers=_layer_names(model, variables),
+    )
+
+
+def _check_additive(metrics: Mapping[str, keras.Metric], scope: keras.StatelessScope) -> None:
+    for name, metric in metrics.items():
+        if any(
+            scope.get_current_value(x).op.type in ("Maximum", "Minimum") for x in metric.variables
+        ):
+            raise type_error(
+                f"The metric {name!r} keeps a maximum or a minimum, "
+                "but the variables of clients' metrics are added up.",
+                "Keep only sums and counts in it.",
+            )
+
+
+def _check_unassigned(variables: list[Any], values: list[Any], scope: keras.StatelessScope) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        if scope.get_current_value(variable) is not value:
+            raise type_error(
+                f"The model changes its trainable weight {variable.path} when it is called, "
+                "as SpectralNormalization does. Only the optimizer may.",
+                "Give the weight a constraint, or compute with a changed copy of it.",
+            )
+
+
+def _projection(variables: list[keras.Variable]) -> Computation | None:
+    def constrain(trainable: Any) -> list[Any]:
+        pairs = zip(variables, trainable, strict=True)
+        return [x if owner.constraint is None else owner.constraint(x) for owner, x in pairs]
+
+    if all(variable.constraint is None for variable in variables):
+        return None
+    return computation(constrain, infer_type(passes.values_of(variables)))
+
+
+def _layer_names(model: keras.Model, variables: ModelWeights) -> ModelWeights:
+    names: dict[int, set[str]] = collections.defaultdict(set)
+    for layer in keras_state.layers_in(model):
+        for weight in layer.weights:
+            names[id(weight)] |= {layer.name, type(layer).__name__}
+    return ModelWeights(*([frozenset(names[id(x)]) for x in kind] for kind in variables))
