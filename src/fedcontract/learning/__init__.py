@@ -9,6 +9,12 @@ from fedcontract.learning import algorithms, models, optimizers, templates
 from fedcontract.learning.accounting import PrivacyAccountant, noise_multiplier_for
 from fedcontract.learning.client_states import ClientStates
 from fedcontract.learning.models import BatchOutput, ModelWeights, from_keras_model
+from fedcontract.learning.ready_made import (
+    compression_aggregator,
+    dp_aggregator,
+    robust_aggregator,
+    secure_aggregator,
+)
 from fedcontract.learning.templates.client_work import ClientWeighting
 
 Model = models.VariableModel
@@ -23,10 +29,14 @@ __all__ = [
     "algorithms",
     "build_federated_averaging_process",
     "build_federated_evaluation",
+    "compression_aggregator",
+    "dp_aggregator",
     "from_keras_model",
     "models",
     "noise_multiplier_for",
     "optimizers",
+    "robust_aggregator",
+    "secure_aggregator",
     "templates",
 ]
 

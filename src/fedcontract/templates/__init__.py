@@ -1,5 +1,6 @@
 """Processes: pairs of computations, `initialize` and `next`, that are checked to fit each other."""
 
+from fedcontract.templates.estimation import EstimationProcess
 from fedcontract.templates.processes import (
     AggregationProcess,
     IterativeProcess,
@@ -7,4 +8,10 @@ from fedcontract.templates.processes import (
     MeasuredProcessOutput,
 )
 
-__all__ = ["AggregationProcess", "IterativeProcess", "MeasuredProcess", "MeasuredProcessOutput"]
+__all__ = [
+    "AggregationProcess",
+    "EstimationProcess",
+    "IterativeProcess",
+    "MeasuredProcess",
+    "MeasuredProcessOutput",
+]

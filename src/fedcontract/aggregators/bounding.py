@@ -1,0 +1,155 @@
+"""Clipping and zeroing: each client holds its value to a bound before another factory sees it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedcontract import arrays
+from fedcontract.aggregators import norms
+from fedcontract.aggregators.building import (
+    aggregation_process,
+    check_estimator,
+    check_number,
+    checked_values,
+    checked_weight,
+    record,
+)
+from fedcontract.aggregators.factory import (
+    AggregationFactory,
+    UnweightedAggregationFactory,
+    WeightedAggregationFactory,
+)
+from fedcontract.aggregators.mean import sum_factory_or_plain
+from fedcontract.aggregators.quantiles import constant_estimate
+from fedcontract.templates import AggregationProcess, EstimationProcess, MeasuredProcessOutput
+from fedcontract.tracing.intrinsics import federated_broadcast, federated_map
+from fedcontract.types.algebra import TensorType, Type
+from fedcontract.types.source import type_error
+
+
+def clipping_factory(
+    clipping_norm: float | EstimationProcess,
+    inner_agg_factory: AggregationFactory,
+    clipped_count_sum_factory: UnweightedAggregationFactory | None = None,
+) -> AggregationFactory:
+    """Scale each value down to an L2 norm of at most `clipping_norm`, then aggregate.
+
+    The norm is that of the whole struct. The factory is weighted if the inner one is. Around a
+    private factory the bound must be fixed, and `clipped_count` is not measured.
+    """
+    rule = _Rule("clipping", "clipped_count", 2.0, norms.clipped_by_norm)
+    return _bounded(rule, clipping_norm, inner_agg_factory, clipped_count_sum_factory)
+
+
+def zeroing_factory(
+    zeroing_norm: float | EstimationProcess,
+    inner_agg_factory: AggregationFactory,
+    norm_order: float = math.inf,
+    zeroed_count_sum_factory: UnweightedAggregationFactory | None = None,
+) -> AggregationFactory:
+    """Replace by zeros each value that is not finite or has a norm above `zeroing_norm`.
+
+    A zeroed client keeps its weight. The factory is weighted if the inner one is. Around a private
+    factory the bound must be fixed, and `zeroed_count` is not measured.
+    """
+    if norm_order not in norms.NORM_ORDERS:
+        raise ValueError(f"norm_order must be 1, 2 or infinity, but got {norm_order!r}.")
+    rule = _Rule("zeroing", "zeroed_count", norm_order, _zeroed_by_norm)
+    return _bounded(rule, zeroing_norm, inner_agg_factory, zeroed_count_sum_factory)
+
+
+def _zeroed_by_norm(value: Any, norm: Any, bound: Any) -> tuple[Any, Any]:
+    is_kept = (norm <= bound) & arrays.isfinite(norm)
+    return arrays.map_structure(lambda x: arrays.where(is_kept, x, 0), value), ~is_kept
+
+
+@attrs.frozen
+class _Rule:
+    """`apply(value, norm, bound)` gives the value to aggregate, and whether it was changed."""
+
+    name: str
+    count_name: str
+    norm_order: float
+    apply: Callable[[Any, Any, Any], tuple[Any, Any]]
+
+
+def _bounded(rule: _Rule, bound: Any, inner: Any, counts: Any) -> AggregationFactory:
+    if not isinstance(inner, AggregationFactory):
+        raise type_error(
+            f"Expected an aggregation factory as inner_agg_factory, but got {type(inner).__name__}."
+        )
+    bound_name, counts_name = f"{rule.name}_norm", f"{rule.count_name}_sum_factory"
+    if inner.privacy is not None and (isinstance(bound, EstimationProcess) or counts is not None):
+        raise type_error(
+            f"Around a private factory, {rule.name}_factory takes neither an adaptive {bound_name} "
+            f"nor a {counts_name}: both would release a count with no noise.",
+            "Give a fixed bound. For an adaptive one, use gaussian_adaptive, which accounts for it.",
+        )
+    if isinstance(bound, EstimationProcess):
+        check_estimator(bound, bound_name)
+    else:
+        if bound != math.inf:
+            check_number(bound, bound_name, "positive", lambda x: x > 0)
+        bound = constant_estimate(np.float32(bound))
+    kind = _WeightedBounded if isinstance(inner, WeightedAggregationFactory) else _UnweightedBounded
+    return kind(rule, bound, inner, sum_factory_or_plain(counts, counts_name))
+
+
+class _Bounded:
+    def __init__(
+        self,
+        rule: _Rule,
+        bound: EstimationProcess,
+        inner: Any,
+        counts: UnweightedAggregationFactory,
+    ) -> None:
+        self._rule, self._bound, self._inner, self._counts = rule, bound, inner, counts
+        self.privacy = inner.privacy
+
+    def _create(self, value_type: Type, *weight_type: Type) -> AggregationProcess:
+        rule, bounds = self._rule, self._bound
+        value_type = checked_values(value_type, "floating-point", f"{rule.name}_factory")
+        inner = self._inner.create(value_type, *weight_type)
+        counts = self._counts.create(TensorType(np.int32))
+
+        def initialize() -> Any:
+            return record(
+                bound=bounds.initialize(), inner=inner.initialize(), count=counts.initialize()
+            )
+
+        def on_client(value: Any, bound: Any) -> tuple[Any, Any, Any]:
+            norm = norms.global_norm(value, rule.norm_order)
+            value, was_changed = rule.apply(value, norm, bound)
+            return value, norm, arrays.cast(was_changed, np.int32)
+
+        def aggregate(state: Any, value: Any, *weight: Any) -> MeasuredProcessOutput:
+            bound = bounds.report(state.bound)
+            value, norm, was_changed = federated_map(on_client, (value, federated_broadcast(bound)))
+            output = inner.next(state.inner, value, *weight)
+            measurements = {rule.name: output.measurements, f"{rule.name}_norm": bound}
+            count_state = state.count
+            if self.privacy is None:
+                counted = counts.next(count_state, was_changed)
+                count_state, measurements[rule.count_name] = counted.state, counted.result
+            return MeasuredProcessOutput(
+                record(bound=bounds.next(state.bound, norm), inner=output.state, count=count_state),
+                output.result,
+                record(**measurements),
+            )
+
+        return aggregation_process(initialize, aggregate, value_type, *weight_type)
+
+
+class _UnweightedBounded(_Bounded, UnweightedAggregationFactory):
+    def create(self, value_type: Type) -> AggregationProcess:
+        return self._create(value_type)
+
+
+class _WeightedBounded(_Bounded, WeightedAggregationFactory):
+    def create(self, value_type: Type, weight_type: Type) -> AggregationProcess:
+        return self._create(value_type, checked_weight(weight_type, f"{self._rule.name}_factory"))

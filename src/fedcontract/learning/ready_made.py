@@ -1,0 +1,94 @@
+"""Aggregators for model updates, put together and tuned."""
+
+from __future__ import annotations
+
+import math
+
+from fedcontract.aggregators import (
+    AggregationFactory,
+    DifferentiallyPrivateFactory,
+    EncodedSumFactory,
+    MeanFactory,
+    PrivateQuantileEstimationProcess,
+    SecureSumFactory,
+    UnweightedAggregationFactory,
+    UnweightedMeanFactory,
+    clipping_factory,
+    zeroing_factory,
+)
+
+_quantile = PrivateQuantileEstimationProcess.no_noise
+
+_TENFOLD = math.log(10)
+_PRIVATE_ZEROING_NORM = 1000.0
+_SECURE_UNTOUCHED_SIZE = 50.0
+_SECURE_BOUND = 2**20
+
+
+def robust_aggregator(
+    *, zeroing: bool = True, clipping: bool = True, weighted: bool = True
+) -> AggregationFactory:
+    """The mean, after zeroing corrupt updates and clipping the longest fifth. Both bounds adapt."""
+    return _guarded(_mean(weighted=weighted), zeroing=zeroing, clipping=clipping)
+
+
+def compression_aggregator(
+    *, zeroing: bool = True, clipping: bool = True, weighted: bool = True
+) -> AggregationFactory:
+    """As `robust_aggregator`, with 8 bits for each element of a tensor of more than 20,000."""
+    mean = _mean(EncodedSumFactory.quantize_above_threshold(), weighted=weighted)
+    return _guarded(mean, zeroing=zeroing, clipping=clipping)
+
+
+def dp_aggregator(
+    noise_multiplier: float, clients_per_round: float, zeroing: bool = True
+) -> AggregationFactory:
+    """The differentially private mean, with a clipping norm that adapts within the budget.
+
+    A zeroing bound could adapt only from counts with no noise. So under privacy it is fixed, at
+    1000 for any element, and the zeroed clients are not counted.
+    """
+    mean = DifferentiallyPrivateFactory.gaussian_adaptive(noise_multiplier, clients_per_round)
+    if mean.privacy is None:
+        return _guarded(mean, zeroing=zeroing, clipping=False)
+    return zeroing_factory(_PRIVATE_ZEROING_NORM, mean) if zeroing else mean
+
+
+def secure_aggregator(
+    *, zeroing: bool = True, clipping: bool = True, weighted: bool = True
+) -> AggregationFactory:
+    """The mean, with all that a client gives in secure sums. Masking is simulated.
+
+    The bounds for zeroing and clipping adapt, and never fall below 50. Updates up to that norm,
+    with weights from 0.1 to 20,000, have the plain mean to within 1e-4 in every round.
+    """
+    counts = SecureSumFactory(1, 0)
+    mean = _mean(
+        SecureSumFactory(_SECURE_BOUND), SecureSumFactory(_SECURE_BOUND, 0), weighted=weighted
+    )
+    floor = _SECURE_UNTOUCHED_SIZE
+    if clipping:
+        # The norm grows with the model, so the bound starts high and comes down to meet it.
+        bound = _quantile(1e4, 0.8, _TENFOLD, 2.0, floor, secure_estimation=True)
+        mean = clipping_factory(bound, mean, counts)
+    if zeroing:
+        bound = _quantile(10.0, 0.98, _TENFOLD, 2.0, floor, secure_estimation=True)
+        mean = zeroing_factory(bound, mean, zeroed_count_sum_factory=counts)
+    return mean
+
+
+def _mean(
+    values: UnweightedAggregationFactory | None = None,
+    divisors: UnweightedAggregationFactory | None = None,
+    *,
+    weighted: bool,
+) -> AggregationFactory:
+    return MeanFactory(values, divisors) if weighted else UnweightedMeanFactory(values, divisors)
+
+
+def _guarded(factory: AggregationFactory, *, zeroing: bool, clipping: bool) -> AggregationFactory:
+    if clipping:
+        factory = clipping_factory(_quantile(1.0, 0.8, 0.2), factory)
+    if zeroing:
+        factory = zeroing_factory(_quantile(10.0, 0.98, _TENFOLD, 2.0, 1.0), factory)
+    return factory
