@@ -270,6 +270,10 @@ SCHEDULES = {
     "arithmetic": lambda r: 0.1 * 2 ** -(r // 2),
     "constant": lambda r: 1,
     "if": warm_up,
+    "bounds": lambda r: max(0.15, min(1, (r + 1) / 4) * 0.4),
+    "in": lambda r: 0 if r in (1, 2) else 0.1 if r % 2 else 0.2,
+    "arrays": lambda r: 0.1 * fc.arrays.exp(-0.5 * r),
+    "if and tensorflow": lambda r: 0.1 if r < 2 else tf.exp(-0.5 * r),
     "tensorflow": lambda r: 0.1 / tf.sqrt(tf.cast(r + 1, tf.float32)),
     "table": lambda r: tf.gather([0.5, 0.1, 0.4, 0.2, 0.3], r),
     "keras": keras.optimizers.schedules.PiecewiseConstantDecay([1, 3], [0.3, 0.2, 0.1]),
@@ -285,7 +289,7 @@ def test_each_rounds_step_matches_the_schedule(schedule):
     assert_close(stepped(optimizer, SPECS, WEIGHTS, GRADIENTS), weights)
 
 
-@pytest.mark.parametrize("name", ["arithmetic", "if"])
+@pytest.mark.parametrize("name", ["if", "keras"])
 def test_clients_follow_a_schedule_over_rounds_with_one_graph(name, caplog):
     schedule, data, weights = SCHEDULES[name], federation([7]), WEIGHTS
     process = algorithms.build_weighted_fed_avg(linear_model, optimizers.build_sgdm(schedule))
@@ -293,7 +297,7 @@ def test_clients_follow_a_schedule_over_rounds_with_one_graph(name, caplog):
     with caplog.at_level(logging.DEBUG, "fedcontract"):
         for round_number in range(5):
             state = process.next(state, data).state
-            weights = local_sgd(weights, data["client0"], schedule(round_number))
+            weights = local_sgd(weights, data["client0"], float(schedule(round_number)))
             assert_close(process.get_model_weights(state).trainable, weights)
     fusing = [line for line in caplog.messages if line.startswith("fuse:")]
     assert len(fusing) == 1 and "built" in fusing[0]
@@ -303,6 +307,11 @@ def test_clients_follow_a_schedule_over_rounds_with_one_graph(name, caplog):
 def test_a_schedule_that_cannot_be_traced_is_explained(schedule):
     with pytest.raises(TypeError, match="schedule cannot be traced"):
         on_the_server(optimizers.build_sgdm(schedule))
+
+
+def test_a_round_looked_up_in_a_dict_is_refused_rather_than_never_found():
+    with pytest.raises(TypeError, match="cannot look the round up"):
+        on_the_server(optimizers.build_sgdm(lambda r: {1: 0.5}.get(r // 2, 0.1)))
 
 
 def test_only_plain_sgd_has_a_rate_for_a_round():
@@ -322,11 +331,11 @@ def test_only_plain_sgd_has_a_rate_for_a_round():
             base.learning_rate(base.to_optimizer(other), 0)
 
 
-def test_optimizers_and_arithmetic_schedules_import_no_framework():
+def test_optimizers_and_plain_python_schedules_import_no_framework():
     program = """
 import sys, numpy as np, fedcontract as fc
 from fedcontract.learning.optimizers import base, build_adam
-adam = base.to_optimizer(build_adam(lambda r: 1 / (1 + r)))
+adam = base.to_optimizer(build_adam(lambda r: 1 / (1 + r) if r > 1 else 0))
 step = lambda w, r: base.step(adam, base.first_state(adam, w), w, w, r)[1]
 assert abs(fc.federated_computation(step, np.float32, np.int32)(1.0, 3) - 0.75) < 1e-4
 assert not {"tensorflow", "keras"} & set(sys.modules)

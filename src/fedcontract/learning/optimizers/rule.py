@@ -109,7 +109,8 @@ def _matched(weights: Any, others: Any, what: str) -> Sequence[Any]:
             other = _dense(other, weight)
         if other is not None:
             wanted, given = arrays.type_of(weight), arrays.type_of(other)
-            if not shape_covers(given.shape, wanted.shape):
+            shapes = wanted.shape, given.shape
+            if not (shape_covers(*shapes) or shape_covers(*shapes[::-1])):
                 raise TypeError(f"A weight is {wanted}, and its counterpart {given}.")
         found.append(other)
 

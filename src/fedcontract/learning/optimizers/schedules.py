@@ -11,6 +11,7 @@ import attrs
 import numpy as np
 
 from fedcontract import arrays
+from fedcontract.learning.optimizers import branching
 from fedcontract.learning.optimizers.interface import Optimizer
 from fedcontract.learning.optimizers.rule import as_mapping
 from fedcontract.tensorflow import computation as tf_computation
@@ -79,22 +80,28 @@ def rate_at(schedule: Schedule, count: Any) -> Any:
     if isinstance(count, Value):
         declared = count.type_signature
         with contextlib.suppress(TypeError):
-            return federated_computation(lambda x: _either_dtype(schedule, x), declared)(count)
+            return federated_computation(lambda x: _traced(schedule, schedule, x), declared)(count)
         return tf_computation(lambda x: rate_at(schedule, x), declared)(count)
     if is_tensor(count) and not hasattr(count, "numpy"):
         import tensorflow as tf
 
-        # `tf.function` turns Python's `if` into a branch of the graph.
-        return _either_dtype(tf.function(schedule), count)
+        # `tf.function` allows `if` beside TensorFlow's ops, and drops the ops of a failed attempt.
+        return _traced(schedule, tf.function(schedule), count)
     return _rate(schedule(int(count)))
 
 
-def _either_dtype(schedule: Schedule, count: Any) -> Any:
-    """A float count behaves as Python's int does in `0.1 / count`, but cannot be an index."""
-    with contextlib.suppress(Exception):
-        return _rate(schedule(arrays.cast(count, np.float32)))
+def _traced(schedule: Schedule, on_tensors: Schedule, count: Any) -> Any:
+    # A float behaves as Python's int does in `0.1 / count`, but cannot be an index.
+    number = arrays.cast(count, np.float32)
     try:
-        return _rate(schedule(count))
+        return _rate(branching.over_all_branches(schedule, number))
+    except branching.UsedAsKeyError:
+        raise
+    except Exception:  # It is more than plain Python, and each library refuses in its own way.
+        with contextlib.suppress(Exception):
+            return _rate(on_tensors(number))
+    try:
+        return _rate(on_tensors(count))
     except Exception as error:
         raise TypeError(
             "The learning rate's schedule cannot be traced. It must turn one number, a tensor, "
