@@ -40,7 +40,7 @@ def model_fn():
 
 
 processes = {
-    name: fc.learning.algorithms.build_weighted_fed_avg(
+    name: fc.learning.algorithms.build_unweighted_fed_avg(
         model_fn,
         fc.learning.optimizers.build_sgdm(workload.learning_rate),
         model_aggregator=aggregator,

@@ -1,11 +1,14 @@
 """The private mean: its bound, its noise, and what else it releases."""
 
+import logging
+
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedcontract as fc
 from fedcontract.aggregators import DifferentiallyPrivateFactory, GaussianMechanism
-from fedcontract.framework import ExecutionContext, ReferenceExecutor, use_context
+from fedcontract.framework import ExecutionContext, LocalExecutor, ReferenceExecutor, use_context
 
 fixed = DifferentiallyPrivateFactory.gaussian_fixed
 adaptive = DifferentiallyPrivateFactory.gaussian_adaptive
@@ -100,6 +103,27 @@ def test_a_value_with_no_finite_norm_is_as_if_its_client_had_not_come(factory, b
     np.testing.assert_array_equal(run(([bad, 0.5], 0.5)), run())
 
 
+def test_a_fused_stage_clips_and_drops_as_the_reference_does(caplog):
+    process = adaptive(1, 20, 1.0).create(PAIR)
+
+    @fc.federated_computation(process.state_type, fc.FederatedType(PAIR, fc.CLIENTS))
+    def after_a_leaf(state, values):
+        return process.next(
+            state, fc.federated_map(fc.tf_computation(lambda x: tf.negative(x)), values)
+        )
+
+    def run(executor):
+        values = [[3.0, 4.0], [np.nan, 1.0], [0.0, 0.0], [np.inf, 1.0], [0.1, 0.2], [3e38, 0.0]] * 4
+        with use_context(ExecutionContext(executor, noise_key=0)):
+            return np.hstack(fc.structure.flatten(after_a_leaf(1.0, values)))
+
+    with caplog.at_level(logging.DEBUG, "fedcontract"):
+        fused = run(LocalExecutor())
+    (message,) = [message for message in caplog.messages if message.startswith("fuse:")]
+    assert "built a graph" in message
+    np.testing.assert_allclose(fused, run(ReferenceExecutor()), 1e-5, equal_nan=False)
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 @pytest.mark.parametrize("clip", [1e-12, 0.3])
 def test_no_client_moves_the_sum_by_more_than_the_clip(dtype, clip):
@@ -166,7 +190,7 @@ def test_a_saved_process_keeps_no_key():
         ({"kernel": PAIR, "steps": np.int64}, r"got int64 at value\.steps"),
         ([PAIR, [np.bool_]], r"got bool at value\[1\]\[0\]"),
         (fc.TensorType(np.float32, [None]), "known shape"),
-        (fc.FederatedType(np.float32, fc.CLIENTS), "unplaced"),
+        (fc.FederatedType(np.float32, fc.CLIENTS), "no placement"),
     ],
 )
 def test_what_noise_cannot_cover_is_refused_by_name(value_type, message):

@@ -7,7 +7,6 @@ Thakkar, McMahan and Ramaswamy, arXiv 1905.03871.
 from __future__ import annotations
 
 import math
-import numbers
 from collections import OrderedDict
 from typing import Any
 
@@ -15,12 +14,12 @@ import attrs
 import numpy as np
 
 from fedcontract import arrays
+from fedcontract.aggregators.building import aggregation_process, check_number, checked_values
 from fedcontract.aggregators.factory import UnweightedAggregationFactory
 from fedcontract.aggregators.mechanism import GaussianMechanism
 from fedcontract.aggregators.norms import clipped_by_norm, global_norm, times, widened
 from fedcontract.aggregators.quantiles import updated_estimate
 from fedcontract.templates import AggregationProcess, MeasuredProcessOutput
-from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import (
     federated_broadcast,
     federated_map,
@@ -28,17 +27,8 @@ from fedcontract.tracing.intrinsics import (
     federated_sum,
     federated_value,
 )
-from fedcontract.types.algebra import (
-    CLIENTS,
-    SERVER,
-    FederatedType,
-    StructType,
-    TensorType,
-    Type,
-    to_type,
-)
-from fedcontract.types.mismatch import mismatch
-from fedcontract.types.parts import in_containers, is_static, tensor_types
+from fedcontract.types.algebra import SERVER, Type
+from fedcontract.types.parts import in_containers, tensor_types
 from fedcontract.types.source import type_error
 
 # A norm is taken in float32. Outside this range, squares underflow or overflow and it is wrong.
@@ -126,9 +116,9 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
         >>> factory.privacy
         GaussianMechanism(noise_multiplier=1.0, clients_per_round=100.0)
         """
-        multiplier = _number("noise_multiplier", noise_multiplier)
+        multiplier = _non_negative("noise_multiplier", noise_multiplier)
         clients = _expected_clients(clients_per_round)
-        fixed = _FixedClip(_number("clip", clip, *_CLIP_RANGE))
+        fixed = _FixedClip(_between("clip", clip, *_CLIP_RANGE))
         return cls(_Settings(fixed, clients, multiplier, multiplier))
 
     @classmethod
@@ -147,25 +137,27 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
         of `clients_per_round`. `noise_multiplier` covers both, so the values get a little more:
         `(noise_multiplier⁻² - (2 * clipped_count_stddev)⁻²)^(-1/2)`. If it is 0, neither gets any.
         """
-        multiplier = _number("noise_multiplier", noise_multiplier)
+        multiplier = _non_negative("noise_multiplier", noise_multiplier)
         clients = _expected_clients(clients_per_round)
         count_stddev = clients / 20
         if clipped_count_stddev is not None:
-            count_stddev = _number("clipped_count_stddev", clipped_count_stddev)
+            count_stddev = _non_negative("clipped_count_stddev", clipped_count_stddev)
         adaptive = _AdaptiveClip(
-            _number("initial_l2_norm_clip", initial_l2_norm_clip, *_CLIP_RANGE),
-            _number("target_unclipped_quantile", target_unclipped_quantile, high=1),
-            _number("learning_rate", learning_rate),
+            _between("initial_l2_norm_clip", initial_l2_norm_clip, *_CLIP_RANGE),
+            _between("target_unclipped_quantile", target_unclipped_quantile, 0, 1),
+            _non_negative("learning_rate", learning_rate),
             count_stddev if multiplier else 0.0,
             clients,
         )
         return cls(_Settings(adaptive, clients, multiplier, _for_values(multiplier, count_stddev)))
 
     def create(self, value_type: Type) -> AggregationProcess:
-        value_type, settings = to_type(value_type), self._settings
-        _check_floats(value_type)
+        value_type = checked_values(value_type, "floating-point", "DifferentiallyPrivateFactory")
+        settings = self._settings
         clip, multiplier = settings.clip, settings.value_noise_multiplier
-        initialize = federated_computation(lambda: federated_value(clip.initial_state(), SERVER))
+
+        def initialize() -> Any:
+            return federated_value(clip.initial_state(), SERVER)
 
         def contribute(state: Any, value: Any) -> Any:
             return _contribution(value, clip.current(state))
@@ -175,7 +167,6 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             means = [arrays.cast(x / settings.clients_per_round, like.dtype) for x, like in parts]
             return in_containers(value_type, means)
 
-        @federated_computation(initialize.type_signature.result, FederatedType(value_type, CLIENTS))
         def private_mean(state: Any, value: Any) -> MeasuredProcessOutput:
             bounded, votes = federated_map(contribute, (federated_broadcast(state), value))
             total = federated_sum(bounded)
@@ -188,7 +179,7 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             )
             return MeasuredProcessOutput(state, federated_map(divide, total), measurements)
 
-        return AggregationProcess(initialize, private_mean)
+        return aggregation_process(initialize, private_mean, value_type)
 
 
 def _contribution(value: Any, clip: Any) -> tuple[Any, Any]:
@@ -227,30 +218,16 @@ def _for_values(multiplier: float, count_stddev: float) -> float:
     return multiplier / math.sqrt(1 - (multiplier / (2 * count_stddev)) ** 2)
 
 
-def _check_floats(checked: Type, path: str = "value") -> None:
-    if isinstance(checked, StructType):
-        for index, (name, member) in enumerate(checked.items()):
-            _check_floats(member, f"{path}.{name}" if name else f"{path}[{index}]")
-    elif not (isinstance(checked, TensorType) and checked.dtype.kind == "f" and is_static(checked)):
-        raise mismatch(
-            "of an unplaced float tensor with a known shape",
-            checked,
-            f"at {path}, in DifferentiallyPrivateFactory",
-            "Gaussian noise cannot cover integers: cast them to floats, or leave them out.",
-        )
+def _non_negative(name: str, number: float) -> float:
+    check_number(number, name, "zero or more", lambda x: x >= 0)
+    return float(number)
 
 
-def _number(name: str, value: Any, low: float = 0, high: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise type_error(f"Expected a number as {name} but got {value!r:.100}.")
-    number = float(value)
-    if not (low <= number <= high and math.isfinite(number)):
-        wanted = f"from {low:g} to {high:g}" if high < math.inf else f"finite and at least {low:g}"
-        raise ValueError(f"{name} must be {wanted}, but is {value}.")
-    return number
+def _between(name: str, number: float, low: float, high: float) -> float:
+    check_number(number, name, f"from {low:g} to {high:g}", lambda x: low <= x <= high)
+    return float(number)
 
 
-def _expected_clients(value: Any) -> float:
-    if (clients := _number("clients_per_round", value)) == 0:
-        raise ValueError("clients_per_round must be positive, but is 0.")
-    return clients
+def _expected_clients(number: float) -> float:
+    check_number(number, "clients_per_round", "positive", lambda x: x > 0)
+    return float(number)
