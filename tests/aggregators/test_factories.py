@@ -250,3 +250,17 @@ def test_a_users_factory_keeps_its_state_and_measurements_inside_ours():
         state, result, measured = process.next(state, [[6.0, 8.0], [0.0, 99.0]], [3.0, 1.0])
         close(result, [2.25 * number, 3.0 * number])
         assert measured["zeroing"]["clipping"]["mean_value"] == number
+
+
+def test_zeroing_removes_nan_in_a_step_fused_with_tensorflow():
+    vector = fc.TensorType(np.float32, [100])
+    process = agg.zeroing_factory(9.0, agg.SumFactory()).create(vector)
+    doubled = fc.tf_computation(lambda x: 2 * x, vector)
+
+    @fc.federated_computation(fc.FederatedType(vector, fc.CLIENTS))
+    def total(values):
+        return process.next(process.initialize(), fc.federated_map(doubled, values)).result
+
+    rows = np.ones((4, 100), np.float32)
+    rows[0, 0] = rows[1, 41] = rows[2, 99] = np.nan
+    close(total(list(rows)), np.full(100, 2.0))

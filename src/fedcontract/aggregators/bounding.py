@@ -88,7 +88,7 @@ def _bounded(rule: _Rule, bound: Any, inner: Any, counts: Any) -> AggregationFac
         raise type_error(
             f"Around a private factory, {rule.name}_factory takes neither an adaptive {bound_name} "
             f"nor a {counts_name}: both would release a count with no noise.",
-            "Give a fixed bound. For an adaptive one, use gaussian_adaptive, which accounts for it.",
+            "Give a fixed bound, or use gaussian_adaptive, whose count has noise.",
         )
     if isinstance(bound, EstimationProcess):
         check_estimator(bound, bound_name)

@@ -15,7 +15,7 @@ NORM_ORDERS = (1.0, 2.0, math.inf)
 
 
 def global_norm(value: Any, order: float = 2.0) -> Any:
-    """The float32 norm of all the tensors laid end to end. It is not finite if one of them is not."""
+    """The float32 norm of all the tensors together. It is not finite if one of them is not."""
     if order not in NORM_ORDERS:
         raise ValueError(f"The order of a norm must be 1, 2 or infinity, but got {order!r}.")
     tensors = [widened(x) for x in arrays.flatten(value)]
