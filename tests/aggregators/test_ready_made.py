@@ -111,3 +111,13 @@ def test_fused_training_on_integers_matches_plain_averaging(factory, tolerance, 
     support.assert_close(process.get_model_weights(state).trainable, weights, tolerance)
     fusions = [line for line in caplog.messages if line.startswith("fuse:")]
     assert fusions and all("built a graph" in line for line in fusions)
+
+
+@pytest.mark.parametrize("name", ["robust", "compression"])
+def test_a_debugging_wrapper_sees_the_clipped_updates(name):
+    factory = getattr(fc.learning, f"{name}_aggregator")(
+        zeroing=False, debug_measurements_fn=lambda mean: agg.zeroing_factory(1.5, mean)
+    )
+    process = factory.create(FLOAT, FLOAT)
+    measured = process.next(process.initialize(), [7.0], [1.0]).measurements
+    assert (measured["clipped_count"], measured["clipping"]["zeroed_count"]) == (1, 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from fedcontract.aggregators import (
     AggregationFactory,
@@ -17,6 +18,8 @@ from fedcontract.aggregators import (
     zeroing_factory,
 )
 
+_Wrapper = Callable[[AggregationFactory], AggregationFactory]
+
 _quantile = PrivateQuantileEstimationProcess.no_noise
 
 _TENFOLD = math.log(10)
@@ -26,17 +29,31 @@ _SECURE_BOUND = 2**20
 
 
 def robust_aggregator(
-    *, zeroing: bool = True, clipping: bool = True, weighted: bool = True
+    *,
+    zeroing: bool = True,
+    clipping: bool = True,
+    weighted: bool = True,
+    debug_measurements_fn: _Wrapper | None = None,
 ) -> AggregationFactory:
-    """The mean, after zeroing corrupt updates and clipping the longest fifth. Both bounds adapt."""
-    return _guarded(_mean(weighted=weighted), zeroing=zeroing, clipping=clipping)
+    """The mean, after zeroing corrupt updates and clipping the longest fifth. Both bounds adapt.
+
+    `debug_measurements_fn` wraps the mean, so its factory sees the zeroed and clipped updates.
+    """
+    mean = _mean(weighted=weighted)
+    mean = debug_measurements_fn(mean) if debug_measurements_fn else mean
+    return _guarded(mean, zeroing=zeroing, clipping=clipping)
 
 
 def compression_aggregator(
-    *, zeroing: bool = True, clipping: bool = True, weighted: bool = True
+    *,
+    zeroing: bool = True,
+    clipping: bool = True,
+    weighted: bool = True,
+    debug_measurements_fn: _Wrapper | None = None,
 ) -> AggregationFactory:
     """As `robust_aggregator`, with 8 bits for each element of a tensor of more than 20,000."""
     mean = _mean(EncodedSumFactory.quantize_above_threshold(), weighted=weighted)
+    mean = debug_measurements_fn(mean) if debug_measurements_fn else mean
     return _guarded(mean, zeroing=zeroing, clipping=clipping)
 
 
