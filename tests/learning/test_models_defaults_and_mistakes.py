@@ -59,6 +59,26 @@ def stacked_lstm(return_sequences):
     return from_keras_model(stack(*members, shape=(5, 1)), SPARSE, spec)
 
 
+def test_a_stacked_lstm_that_ends_in_one_row_of_scores_trains():
+    process = fed_avg(lambda: stacked_lstm(False))
+    data = [[(np.ones((4, 5, 1), np.float32), np.zeros(4, np.int32))]]
+    first = process.next(process.initialize(), data)
+    rounds = first, process.next(first.state, data)
+    before, after = (x.metrics["client_work"]["train"]["loss"] for x in rounds)
+    assert after < before
+
+
+def test_a_compiled_model_implies_the_labels_of_each_output():
+    def model_fn():
+        b, a = keras.Input((3,), name="b"), keras.Input((1,), name="a")
+        model = keras.Model({"b": b, "a": a}, {"value": a * 2, "kind": classifier()(b)})
+        model.compile(loss={"value": "mse", "kind": SPARSE})
+        return model
+
+    batch = {"b": X, "a": X[:, :1]}, {"value": 2 * X[:, :1] + 1, "kind": CLASSES}
+    assert_close(loss_on(fed_avg(model_fn), batch), 1 + np.log(10))
+
+
 class OwnStep(keras.Sequential):
     def train_step(self, data):
         return {}

@@ -156,6 +156,17 @@ def test_masks_differ_by_client_in_a_loop_of_the_users_own():
     assert np.mean(one != other) == pytest.approx(2 * 0.25 * 0.75, abs=0.06)
 
 
+def test_a_computation_leaves_the_global_seed_of_keras_usable():
+    keras.utils.clear_session(free_memory=False)
+
+    @fc.tf_computation(tf.TensorSpec([1, WIDTH]))
+    def masked(x):
+        return counting_model(Unseeded).forward_pass((x, x)).predictions
+
+    assert np.mean(masked(np.ones((1, WIDTH), np.float32)) == 0) == pytest.approx(0.25, abs=0.06)
+    assert keras.random.uniform(()) != keras.random.uniform(())
+
+
 def test_recurrent_and_attention_dropout_repeat_for_a_state_and_change_with_the_round():
     def model_fn():
         steps = keras.Input((3, 1))

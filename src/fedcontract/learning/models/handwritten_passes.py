@@ -32,7 +32,8 @@ class _Instance(NamedTuple):
 def from_variables(model_fn: Callable[[], Any]) -> LocalModel:
     """The computations of a `VariableModel`, or of any object with the same members."""
     example = _instantiate(model_fn)
-    finalizers = getattr(example.model, "metric_finalizers", dict)()
+    keras_state.make_global_seed()
+    finalizers: dict[str, Any] = getattr(example.model, "metric_finalizers", dict)()
 
     def restored(totals: Any) -> _Instance:
         instance = _instantiate(model_fn)

@@ -42,6 +42,8 @@ class KerasModel(VariableModel):
     ) -> None:
         _check_supported(model)
         _compile(model, loss, loss_weights, metrics)
+        if not tf.executing_eagerly():
+            keras_state.make_global_seed()
         self.keras_model = model
         self.input_spec = keras_defaults.implied_spec(model) if input_spec is None else input_spec
         self.batch_type = to_type(self.input_spec)

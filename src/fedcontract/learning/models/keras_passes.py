@@ -98,7 +98,8 @@ def _projection(variables: list[keras.Variable]) -> Computation | None:
 
     if all(variable.constraint is None for variable in variables):
         return None
-    return computation(constrain, infer_type(passes.values_of(variables)))
+    projection: Computation = computation(constrain, infer_type(passes.values_of(variables)))
+    return projection
 
 
 def _layer_names(model: keras.Model, variables: ModelWeights) -> ModelWeights:

@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.random.seed_generator import global_seed_generator
 
 from fedcontract import arrays
 
@@ -30,6 +31,12 @@ def reseed(variables: Iterable[Any], seed: tf.Tensor) -> None:
     """
     for position, variable in enumerate(filter(is_seed, variables)):
         variable.assign(_generator_state(seed, position, variable.dtype))
+
+
+def make_global_seed() -> None:
+    """Keras makes its global seed on first use. In a computation, it would die with the graph."""
+    with tf.init_scope():
+        global_seed_generator()
 
 
 def _generator_state(seed: tf.Tensor, position: int, dtype: Any) -> tf.Tensor:
