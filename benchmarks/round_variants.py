@@ -1,4 +1,4 @@
-"""The time of a FedAvg round with clipping and Gaussian noise, against a plain one.
+"""The time of a FedAvg round with privacy, or with a local last layer, against a plain one.
 
 All variants run in one process and take turns, round by round, because a machine's speed drifts.
 """
@@ -31,8 +31,10 @@ aggregators = {
 
 
 def model_fn():
+    model = workload.keras_model(keras)
+    model.layers[-1].name = "last"
     return fc.learning.models.from_keras_model(
-        workload.keras_model(keras),
+        model,
         input_spec=(fc.TensorType(np.float32, [None, 28, 28, 1]), fc.TensorType(np.int32, [None])),
         loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         metrics=[keras.metrics.SparseCategoricalAccuracy()],
@@ -47,13 +49,25 @@ processes = {
     )
     for name, aggregator in aggregators.items()
 }
+processes["local_last_layer"] = fc.learning.algorithms.build_personalized_fed_avg(
+    model_fn,
+    fc.learning.optimizers.build_sgdm(workload.learning_rate),
+    local_layers="last",
+    client_weighting=fc.learning.ClientWeighting.UNIFORM,
+)
+client_states = fc.learning.ClientStates(processes["local_last_layer"])
 states = {name: process.initialize() for name, process in processes.items()}
 seconds = {name: [] for name in processes}
 for round_number in range(1 + options.rounds):
-    cohort = [datasets[client] for client in workload.cohort(round_number)]
+    cohort = {client: datasets[client] for client in workload.cohort(round_number)}
     for name in np.roll(list(processes), round_number):
         start = time.perf_counter()
-        states[name] = processes[name].next(states[name], cohort).state
+        if processes[name].initialize_client is None:
+            states[name] = processes[name].next(states[name], cohort).state
+        else:
+            output = processes[name].next(states[name], cohort, client_states.of(cohort))
+            states[name] = output.state
+            client_states.update(output.client_states)
         if round_number:  # The first round holds tracing and compilation.
             seconds[name].append(time.perf_counter() - start)
 
