@@ -1,0 +1,66 @@
+"""Steps of `tf.data` that are applied to one client after another."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from fedcontract.tensorflow.leaf import BUILDING
+from fedcontract.types.source import type_error
+
+
+class TracedOnce:
+    """A function that gives a dataset, traced once for all clients.
+
+    Called from Python, each `map` in it would be traced again for each client. That takes longer
+    than training does, and TensorFlow keeps some of the memory.
+    """
+
+    def __init__(self, function: Callable[[Any], Any], argument: Any) -> None:
+        self._function, self._argument = function, argument
+
+    def __call__(self, argument: Any) -> tf.data.Dataset:
+        if not tf.executing_eagerly() or self._traced is None:
+            return checked_dataset(self._function(argument), self._function)
+        dataset = self._traced(argument)
+        dataset.traced_by = self  # Tables and Python callbacks live only as long as their trace.
+        return dataset
+
+    @functools.cached_property
+    def _traced(self) -> Any:
+        function = tf.function(lambda argument: self._function(argument), autograph=False)
+        try:
+            with BUILDING:
+                traced = function.get_concrete_function(self._argument)
+        except Exception as error:
+            # It may need eager tensors. If it is just wrong, the plain call raises this again.
+            logging.getLogger("fedcontract").info("Not traceable, so run per client: %s", error)
+            return None
+        return traced if isinstance(traced.structured_outputs, tf.data.DatasetSpec) else None
+
+
+def checked_dataset(result: Any, function: Callable[..., Any]) -> tf.data.Dataset:
+    """What a function of the user's returned, if it is a dataset."""
+    if not isinstance(result, tf.data.Dataset):
+        name = getattr(function, "__name__", "The function")
+        raise type_error(f"{name} returns a {type(result).__name__}.", "Return a tf.data.Dataset.")
+    return result
+
+
+def in_batches(
+    dataset: tf.data.Dataset, batch_size: int, epochs: int, shuffle_seed: int | None
+) -> tf.data.Dataset:
+    """Batches that end with each epoch, and come in the same order however often they are read."""
+    if shuffle_seed is None or epochs == 0:
+        return dataset.batch(batch_size).repeat(epochs)
+    whole = tf.data.UNKNOWN_CARDINALITY
+    passes = [
+        dataset.shuffle(whole, int(seed), reshuffle_each_iteration=False).batch(batch_size)
+        for seed in np.random.default_rng(shuffle_seed).integers(1, 2**31 - 1, epochs)
+    ]
+    return functools.reduce(tf.data.Dataset.concatenate, passes)
