@@ -1,0 +1,29 @@
+"""Federated data: public data sets, and your own."""
+
+from fedcontract.simulation.datasets import cifar100, emnist, shakespeare
+from fedcontract.simulation.datasets.client_data import ClientData
+from fedcontract.simulation.datasets.files import FilePerUserClientData
+from fedcontract.simulation.datasets.idx import load_idx, read_idx
+from fedcontract.simulation.datasets.in_memory import TestClientData
+from fedcontract.simulation.datasets.partitioning import partition
+from fedcontract.simulation.datasets.tables import from_table
+from fedcontract.simulation.datasets.sql import (
+    SqlClientData,
+    load_and_parse_sql_client_data,
+    save_to_sql_client_data,
+)
+
+__all__ = [
+    "ClientData",
+    "FilePerUserClientData",
+    "SqlClientData",
+    "TestClientData",
+    "cifar100",
+    "emnist",
+    "load_and_parse_sql_client_data",
+    "load_idx",
+    "from_table", "partition",
+    "read_idx",
+    "save_to_sql_client_data",
+    "shakespeare",
+]
