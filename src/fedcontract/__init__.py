@@ -39,6 +39,7 @@ from fedcontract.tracing.intrinsics import (
     sequence_length,
     sequence_map,
     sequence_reduce,
+    sequence_stack,
     sequence_sum,
 )
 from fedcontract.tracing.value import Value
@@ -96,6 +97,7 @@ __all__ = [
     "sequence_length",
     "sequence_map",
     "sequence_reduce",
+    "sequence_stack",
     "sequence_sum",
     "simulation",
     "structure",

@@ -29,9 +29,7 @@ from fedcontract.tracing.intrinsics import (
     federated_collect,
     federated_map,
     sequence_length,
-    sequence_map,
-    sequence_reduce,
-    sequence_sum,
+    sequence_stack,
 )
 from fedcontract.types.algebra import TensorType, Type
 from fedcontract.types.parts import in_containers, tensor_types
@@ -56,11 +54,14 @@ class _CohortFactory(WeightedAggregationFactory):
         def on_client(value: Any, weight: Any) -> tuple[Any, Any]:
             checks = [arrays.all(arrays.isfinite(x)) for x in arrays.flatten(value)]
             is_present = functools.reduce(operator.and_, checks, weight != 0)
-            return arrays.flatten(value), arrays.cast(is_present, np.int32)
+            vectors = [arrays.reshape(x, [-1]) for x in arrays.flatten(value)]
+            return vectors, arrays.cast(is_present, np.int32)
 
         def on_server(cohort: Any) -> tuple[Any, Any, Any]:
-            count = sequence_sum(sequence_map(lambda _, is_present: is_present, cohort))
-            matrices = [_stacked(cohort, *pair) for pair in enumerate(tensors)]
+            vectors, is_present = sequence_stack(cohort)
+            count = arrays.sum(is_present)
+            rows = _positions(is_present, count)
+            matrices = [arrays.take(matrix, rows) for matrix in vectors]
             results = [
                 arrays.cast(arrays.reshape(vector, _shape(tensor)), tensor.dtype)
                 for vector, tensor in zip(self._combine(matrices, count), tensors, strict=True)
@@ -136,16 +137,11 @@ def _shape(tensor: TensorType) -> list[int]:
     return [size or 0 for size in tensor.shape or ()]
 
 
-def _stacked(cohort: Any, position: int, tensor: TensorType) -> Any:
-    """One tensor of each client that is present, as the rows of a matrix."""
-    size = int(np.prod(_shape(tensor)))
-
-    def append(matrix: Any, client: Any) -> Any:
-        tensors, is_present = client
-        row = arrays.reshape(tensors[position], [1, size])
-        return arrays.concatenate(matrix, arrays.take(row, arrays.arange(is_present)))
-
-    return sequence_reduce(cohort, np.zeros([0, size], tensor.dtype), append)
+def _positions(is_present: Any, count: Any) -> Any:
+    """Where the `count` ones of a vector of zeros and ones are, in order."""
+    size = arrays.length(is_present)
+    absent_last = arrays.sort(arrays.where(is_present == 1, arrays.arange(size), size))
+    return arrays.take(absent_last, arrays.arange(count))
 
 
 def _middle_mean(matrix: Any, count: Any, trimmed: Any) -> Any:

@@ -15,6 +15,7 @@ from fedcontract.compiler.plan import (
     Kind,
     Noise,
     Slot,
+    Stack,
     Transform,
     Unstack,
     Which,
@@ -191,6 +192,9 @@ class Lowering(Recorder):
 
         zeros = [self.constant(site, filled(tensor, 0)) for tensor in tensor_types(result)]
         return self._fold(site, result, sequence, zeros, add)
+
+    def sequence_stack(self, site: Site, result: Type, sequence: Slot) -> Any:
+        return assemble(result, self.record(site.origin, Stack(), [sequence], part_types(result)))
 
     def sequence_length(self, site: Site, result: Type, sequence: Slot) -> Any:
         def count(_: Slot, __: Sequence[Slot], carried: Sequence[Slot]) -> list[Slot]:

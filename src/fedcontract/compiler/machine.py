@@ -14,6 +14,7 @@ from fedcontract.compiler.plan import (
     Fold,
     Noise,
     Slot,
+    Stack,
     Step,
     Transform,
     Unstack,
@@ -24,7 +25,14 @@ from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.failures import blaming
 from fedcontract.ir.leaves import Leaf
 from fedcontract.ir.nodes import Constant
-from fedcontract.types.parts import Array, Elements, Listed, member_at_position, tensor_types
+from fedcontract.types.parts import (
+    Array,
+    Elements,
+    Listed,
+    member_at_position,
+    stacked,
+    tensor_types,
+)
 
 Body = Callable[..., Sequence[Any]]
 
@@ -60,7 +68,7 @@ class Machine(abc.ABC):
                 return [self.transform(inputs[0], lambda *args: self.run(body, args, values))]
             case Unstack():
                 return [self.unstack(inputs[0])]
-        raise ValueError(f"{type(step.op).__name__} runs only at the server.")
+        raise ValueError(f"{type(self).__name__} cannot run {type(step.op).__name__}.")
 
     @abc.abstractmethod
     def constant(self, array: Array) -> Any:
@@ -89,6 +97,11 @@ class Machine(abc.ABC):
 
 class EagerMachine(Machine):
     """Runs one step at a time, on NumPy arrays."""
+
+    def run_step(self, step: Step, inputs: list[Any], values: Mapping[Slot, Any]) -> Sequence[Any]:
+        if isinstance(step.op, Stack):
+            return stacked(inputs[0], [tensor_types(slot.type)[0] for slot in step.outputs])
+        return super().run_step(step, inputs, values)
 
     def constant(self, array: Array) -> Array:
         return array

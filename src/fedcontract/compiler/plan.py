@@ -51,6 +51,11 @@ class Unstack:
 
 
 @attrs.frozen
+class Stack:
+    """Each part of a sequence's elements, as the rows of one tensor."""
+
+
+@attrs.frozen
 class Collect:
     """The clients' values in the input slots, as one sequence at the server."""
 
@@ -68,7 +73,7 @@ class Noise:
 
 
 # A leaf's inputs are the parts of its argument, and then a seed if it is random.
-Op = Constant | Arithmetic | Leaf | Fold | Transform | Unstack | Collect | Which | Noise
+Op = Constant | Arithmetic | Leaf | Fold | Transform | Unstack | Stack | Collect | Which | Noise
 
 
 @attrs.frozen(eq=False)

@@ -25,7 +25,14 @@ from fedcontract.types.parts import (
     tensor_types,
 )
 from fedcontract.types.source import explain
-from fedcontract.types.values import column_order, describe, struct_members, to_array, to_result
+from fedcontract.types.values import (
+    FIT_THE_DATA,
+    column_order,
+    describe,
+    struct_members,
+    to_array,
+    to_result,
+)
 
 
 @attrs.define
@@ -137,12 +144,13 @@ def _elements(value: Any, expected: SequenceType, path: str) -> Elements:
     if not _is_series(value):
         way_out = "Pass a list of elements, a tf.data.Dataset or simulation.batches(...)."
         raise mismatch(expected, describe(value), _where(path), way_out)
-    return Listed(
-        [
-            parts_of(from_python(element, expected.element, Cohort(), f"{path}[{index}]"))
-            for index, element in enumerate(value)
-        ]
-    )
+    elements = []
+    for index, element in enumerate(value):
+        try:
+            elements.append(from_python(element, expected.element, Cohort(), f"{path}[{index}]"))
+        except TypeError as error:
+            raise TypeError(f"{error}\n  {FIT_THE_DATA}") from None
+    return Listed([parts_of(element) for element in elements])
 
 
 def _is_series(value: Any) -> bool:

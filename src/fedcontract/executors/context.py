@@ -66,6 +66,15 @@ class ExecutionContext(Context):
         derived._start(seed, noise_key)
         return derived
 
+    @property
+    def has_fixed_noise(self) -> bool:
+        """Whether a `noise_key` was given, so that no privacy holds."""
+        return self._fixed_key is not None
+
+    def secret(self) -> bytes:
+        """A key for private sampling: new from the operating system, unless `noise_key` fixes it."""
+        return self._noise_key(-1)
+
     def _start(self, seed: int | None, noise_key: NoiseKey | None) -> None:
         self._given_seed = seed
         self._seed = seeds.from_text(secrets.token_hex() if seed is None else str(seed))

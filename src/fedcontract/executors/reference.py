@@ -27,6 +27,7 @@ from fedcontract.types.parts import (
     filled,
     member_at_position,
     parts_of,
+    stacked,
     tensor_types,
 )
 
@@ -195,6 +196,10 @@ class _Interpreter(Walker):
     def sequence_sum(self, site: Site, result: Type, sequence: Elements) -> Any:
         with blaming(site.origin):
             return _combined(result, [tuple(parts) for parts in sequence], np.add, lambda _: 0)
+
+    def sequence_stack(self, site: Site, result: Type, sequence: Elements) -> Any:
+        with blaming(site.origin):
+            return assemble(result, stacked(sequence, tensor_types(result)))
 
     def sequence_length(self, site: Site, result: Type, sequence: Elements) -> Array:
         with blaming(site.origin):

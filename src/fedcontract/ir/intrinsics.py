@@ -266,3 +266,17 @@ def sequence_sum(value: Type) -> Type:
 def sequence_length(value: Type) -> Type:
     element_of(value, "sequence_length")
     return TensorType(np.int32)
+
+
+@intrinsic
+def sequence_stack(value: Type) -> Type:
+    def stacked(element: Type) -> Type:
+        if isinstance(element, StructType):
+            fields = [(name, stacked(member)) for name, member in element.items()]
+            return StructType(fields, element.python_container)
+        if not isinstance(element, TensorType) or not is_static(element):
+            way_out = "Fix the shape, for example with tf.ensure_shape."
+            raise mismatch("with known shapes", value, "in sequence_stack", way_out)
+        return TensorType(element.dtype, [None, *(element.shape or ())])
+
+    return stacked(element_of(value, "sequence_stack"))

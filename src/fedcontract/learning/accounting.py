@@ -19,6 +19,7 @@ from typing import Any
 import attrs
 
 from fedcontract.aggregators.mechanism import GaussianMechanism
+from fedcontract.extras import require
 from fedcontract.types.source import type_error
 
 _FIELDS = ("noise_multiplier", "sampling_rate", "rounds")
@@ -142,13 +143,7 @@ def _without_convergence_warnings() -> Iterator[None]:
 
 
 def _dp_accounting() -> Any:
-    try:
-        import dp_accounting
-    except ImportError as error:
-        raise ImportError(
-            'Privacy accounting needs the extra "privacy": pip install "fedcontract[privacy]"'
-        ) from error
-    return dp_accounting
+    return require("dp_accounting", "privacy")
 
 
 def _round_of(mechanism: GaussianMechanism | None, sampling_rate: float | None) -> _Round:

@@ -211,6 +211,11 @@ def _secure_sum(name: str, value: Any, bound: Any) -> Value:
     return _record(name, value, to_value(bound))
 
 
+def sequence_stack(value: Any) -> Value:
+    """Make the elements of a sequence, which may be placed, the rows of tensors: `T* -> T[?]`."""
+    return _of_sequence("sequence_stack", value)
+
+
 def _of_sequence(name: str, value: Any) -> Value:
     value = _start(name, value)
     if isinstance(value.type_signature, FederatedType):

@@ -17,6 +17,7 @@ import numpy.typing as npt
 
 from fedcontract.types import containers
 from fedcontract.types.algebra import FederatedType, StructType, TensorType, Type
+from fedcontract.types.dtypes import STRING
 
 Array = npt.NDArray[Any]
 
@@ -158,3 +159,14 @@ def at_clients(whole: Type, members: Iterable[Any]) -> Any:
     rows = [parts_of(member) for member in members]
     columns = range(len(part_types(whole)))
     return assemble(whole, (PerClient([row[column] for row in rows]) for column in columns))
+
+
+def stacked(sequence: Elements, tensors: Sequence[TensorType]) -> list[Array]:
+    """Each part of all the elements as the rows of one array, of the given type."""
+    elements, arrays = list(sequence), []
+    for position, tensor in enumerate(tensors):
+        shape: Any = (len(elements), *(tensor.shape or ())[1:])
+        arrays.append(np.empty(shape, object if tensor.dtype == STRING else tensor.dtype))
+        for row, element in enumerate(elements):
+            arrays[-1][row, ...] = element[position]
+    return arrays

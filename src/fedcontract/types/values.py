@@ -15,6 +15,8 @@ from fedcontract.types.mismatch import mismatch
 from fedcontract.types.parts import Array, part_types
 from fedcontract.types.source import type_error
 
+FIT_THE_DATA = "Make the data fit, or declare what it holds: for a model, that is its input_spec."
+
 
 def infer_type(value: Any) -> Type:
     """The type of a Python value. An `int` is int32 if it fits, and a `float` is float32.
@@ -88,10 +90,7 @@ def column_order(expected: SequenceType, element: Type, where: str) -> tuple[int
     """For each part of the expected element, which part of the given element supplies it."""
     order = _column_order(expected.element, element)
     if order is None:
-        way_out = (
-            "Make the data fit, or declare what it holds: for a model, that is its input_spec."
-        )
-        raise mismatch(expected, SequenceType(element), where, way_out)
+        raise mismatch(expected, SequenceType(element), where, FIT_THE_DATA)
     return order
 
 

@@ -54,6 +54,10 @@ def build_fed_eval(
     def finalized(tally: Any) -> Any:
         return local_training.finalized(model, tally)
 
+    def over_all_rounds(tally: Any) -> Any:
+        # A model that aggregates its own reports gives no way to add those of two rounds.
+        return finalized(tally) if model.aggregate is None else local_training.metrics_of(tally, ())
+
     @federated_computation
     def initialize() -> Any:
         blank = local_training.reported(model, local_training.Tally(model.zero_totals))
@@ -73,7 +77,7 @@ def build_fed_eval(
         overall = federated_map(lambda before, now: before + now, (state.client_work, current))
         results = collections.OrderedDict(
             current_round_metrics=aggregated_metrics(model, tallies, current),
-            total_rounds_metrics=federated_map(finalized, overall),
+            total_rounds_metrics=federated_map(over_all_rounds, overall),
         )
         metrics = collections.OrderedDict(
             distributor=sent.measurements,
