@@ -170,7 +170,7 @@ def test_k_means_moves_each_centroid_to_the_running_mean_of_its_points(executor)
 
 def test_an_unweighted_aggregator_is_refused_where_clients_are_weighted():
     options = {"model_aggregator": fc.aggregators.UnweightedMeanFactory()}
-    with pytest.raises(TypeError, match="ClientWeighting.UNIFORM"):
+    with pytest.raises(TypeError, match=r"ClientWeighting\.UNIFORM"):
         algorithms.build_weighted_fed_avg(linear_model, build_sgdm(0.1), **options)
     uniform = algorithms.build_weighted_fed_avg(
         linear_model, build_sgdm(0.1), client_weighting=ClientWeighting.UNIFORM, **options

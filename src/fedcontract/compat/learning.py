@@ -81,7 +81,7 @@ def build_federated_averaging_process(
 
 
 def build_federated_evaluation(model_fn: Any) -> Computation:
-    """A computation from weights and the clients' data to `metrics[name]`, or `metrics["eval"][name]`."""
+    """A computation from weights and data to `metrics[name]`, or `metrics["eval"][name]`."""
     process = build_fed_eval(model_fn)
 
     def evaluate(server_model_weights: Any, federated_dataset: Any) -> Any:
@@ -93,4 +93,5 @@ def build_federated_evaluation(model_fn: Any) -> Computation:
         return federated_zip(metrics | {"eval": metrics})
 
     weights = FederatedType(process.get_model_weights.type_signature.result, SERVER)
-    return federated_computation(evaluate, weights, parameters_of(process)[1])
+    evaluation: Computation = federated_computation(evaluate, weights, parameters_of(process)[1])
+    return evaluation

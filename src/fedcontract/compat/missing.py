@@ -19,7 +19,7 @@ _INSTEAD = {
     "check_returns_type": "use type_signature.result.is_equivalent_to",
     "to_value": "use federated_value to place a constant; an unplaced one needs no conversion",
     "utils": "use templates.IterativeProcess and the aggregators package",
-    "program": "call the process's initialize, and then its next in a loop",
+    "program": "use simulation.train, which runs rounds and keeps checkpoints and logs",
     "test": "use type_signature.is_equivalent_to and backends.reference.set_reference_context",
     "analytics": "use federated_sum or federated_aggregate, as examples/analytics.py does",
     "backends.test": f"{_LOCAL}, which also runs secure sums",

@@ -72,7 +72,7 @@ class ExecutionContext(Context):
         return self._fixed_key is not None
 
     def secret(self) -> bytes:
-        """A key for private sampling: new from the operating system, unless `noise_key` fixes it."""
+        """A key for private sampling: new from the operating system, unless the noise is fixed."""
         return self._noise_key(-1)
 
     def _start(self, seed: int | None, noise_key: NoiseKey | None) -> None:

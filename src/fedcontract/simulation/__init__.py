@@ -1,8 +1,28 @@
-"""Simulating a federation on one machine."""
+"""Simulating a federation on one machine: the clients' data, and the run."""
 
 from fedcontract.compat.missing import explain_missing
+from fedcontract.compat.simulation import build_uniform_sampling_fn, run_training_process
+from fedcontract.simulation import datasets
 from fedcontract.simulation.batching import batches
+from fedcontract.simulation.checkpoints import CheckpointError
+from fedcontract.simulation.datasets import ClientData, FilePerUserClientData
+from fedcontract.simulation.history import Failure, History, Round
+from fedcontract.simulation.stopping import EarlyStopping
+from fedcontract.simulation.training import train
 
-__all__ = ["batches"]
+__all__ = [
+    "CheckpointError",
+    "ClientData",
+    "EarlyStopping",
+    "Failure",
+    "FilePerUserClientData",
+    "History",
+    "Round",
+    "batches",
+    "build_uniform_sampling_fn",
+    "datasets",
+    "run_training_process",
+    "train",
+]
 
 __getattr__ = explain_missing(__name__)

@@ -208,7 +208,7 @@ def _with_statistics(
 
 
 def _mean_changes(model: LocalModel, averaged: list[int], outcome: Any) -> Any:
-    """What to add to each non-trainable weight: the weighted mean change, rounded for an integer."""
+    """Each non-trainable weight's weighted mean change, rounded if the weight is an integer."""
     weights = model.initial_weights.non_trainable
 
     def in_own_dtypes(means: Any) -> list[Any]:

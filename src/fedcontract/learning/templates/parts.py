@@ -42,7 +42,7 @@ class ClientWorkOutput(NamedTuple):
 
 
 class DistributionProcess(IterativeProcess):
-    """`next(state, weights@SERVER)` returns a `MeasuredProcessOutput` with weights at the clients."""
+    """`next(state, weights@SERVER)` has weights at the clients as its result."""
 
     def __init__(self, initialize_fn: Computation, next_fn: Computation) -> None:
         super().__init__(initialize_fn, next_fn, next_is_multi_arg=True)
@@ -50,7 +50,7 @@ class DistributionProcess(IterativeProcess):
 
 
 class ClientWorkProcess(IterativeProcess):
-    """`next(state, weights@CLIENTS, data@CLIENTS)` has a `ClientResult` at the clients as its result.
+    """`next(state, weights@CLIENTS, data@CLIENTS)` has a `ClientResult` on each client as result.
 
     It returns a `MeasuredProcessOutput` or a `ClientWorkOutput`. With `initialize_client_fn`, it
     also takes the clients' states.

@@ -22,7 +22,7 @@ from fedcontract.tracing.intrinsics import (
     federated_value,
 )
 from fedcontract.tracing.value import unpacked
-from fedcontract.types.algebra import SERVER, FederatedType, StructType, to_type
+from fedcontract.types.algebra import SERVER, FederatedType, StructType, Type, to_type
 from fedcontract.types.parts import in_containers, part_types
 
 
@@ -30,7 +30,7 @@ def build_broadcast_process(value_type: Any) -> DistributionProcess:
     """The distributor that sends every client the server's weights."""
     initialize = federated_computation(lambda: federated_value((), SERVER))
 
-    @federated_computation(initialize.type_signature.result, FederatedType(value_type, SERVER))
+    @federated_computation(FederatedType((), SERVER), FederatedType(value_type, SERVER))
     def distribute(state: Any, value: Any) -> MeasuredProcessOutput:
         return MeasuredProcessOutput(state, federated_broadcast(value), state)
 
@@ -74,8 +74,10 @@ def build_apply_optimizer_finalizer(
 
     initialize = federated_computation(lambda: federated_eval(first_state, SERVER))
 
+    state_type: Type = initialize.type_signature.result
+
     @federated_computation(
-        initialize.type_signature.result,
+        state_type,
         FederatedType(weights_type, SERVER),
         FederatedType(update_type, SERVER),
     )

@@ -1,0 +1,237 @@
+"""Checkpoints of a run. `docs/simulation.md` has the format."""
+
+from __future__ import annotations
+
+import io
+import json
+import logging
+import re
+import urllib.parse
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from fedcontract.ir import codec, computation_pb2
+from fedcontract.simulation.history import Failure, Round
+from fedcontract.simulation.storage import replacing
+from fedcontract.types.algebra import StructType, TensorType, Type
+from fedcontract.types.mismatch import field_path
+from fedcontract.types.parts import Array, in_containers
+from fedcontract.types.values import struct_members, to_array, to_result
+
+FORMAT_VERSION = 1
+_KEPT = 2
+_NAME = re.compile(r"round-(\d+)\.ckpt")
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    DecodeError,
+    EOFError,
+    LookupError,
+    NotImplementedError,
+    OSError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+
+_log = logging.getLogger("fedcontract")
+
+
+class CheckpointError(Exception):
+    """A folder's checkpoints cannot be used for this run. The message says why."""
+
+
+@attrs.frozen(eq=False)
+class Snapshot:
+    """All that a run needs to carry on. The number of its last round is that of `rounds`."""
+
+    state: Any
+    rounds: Sequence[Round]
+    client_states: Mapping[str, Any]
+    sampler: Mapping[str, Any]
+    privacy: Sequence[Mapping[str, Any]]
+
+
+class Checkpoints:
+    """The folder of one run, whose server and clients have states of the given types."""
+
+    def __init__(self, folder: Path, state_type: Type, client_type: Type | None) -> None:
+        self._folder = folder
+        self._types = {
+            "state": state_type,
+            "client_state": StructType([]) if client_type is None else client_type,
+        }
+        self._history: list[bytes] = []
+        self._whole: list[Path] = []
+        for name, declared in self._types.items():
+            list(_fields(declared, name))  # Refuse now what could not be saved after a round.
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def save(self, snapshot: Snapshot) -> None:
+        """Write a checkpoint, and then delete all but it and the whole one before it."""
+        # Rounds do not change once they are over, so each is encoded once.
+        self._history += [
+            json.dumps(attrs.asdict(x)).encode() for x in snapshot.rounds[len(self._history) :]
+        ]
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "round": len(snapshot.rounds),
+            "sampler": snapshot.sampler,
+            "privacy": snapshot.privacy,
+            "clients": list(snapshot.client_states),
+            **{name: dict(self._layout(name)) for name in self._types},
+        }
+        path = self._folder / f"round-{len(snapshot.rounds):06}.ckpt"
+        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+            archive.writestr("manifest.json", json.dumps(manifest, indent=1))
+            archive.writestr("history.jsonl", b"\n".join(self._history))
+            _write(archive, "state", self._types["state"], snapshot.state)
+            for index, own in enumerate(snapshot.client_states.values()):
+                _write(archive, f"clients/{index}", self._types["client_state"], own)
+        self._whole = [*(x for x in self._whole if x != path), path][-_KEPT:]
+        for older in self._paths():
+            if _number(older) < _number(self._whole[0]):
+                older.unlink()
+
+    def load(self) -> Snapshot | None:
+        """The newest checkpoint that is whole, or None if the folder has none at all."""
+        damaged = []
+        for path in self._paths():
+            try:
+                snapshot = self._read(path)
+            except _DAMAGE as error:
+                damaged.append(f"{path} is damaged ({type(error).__name__}: {error})")
+                _log.warning("The checkpoint %s; trying the one before it.", damaged[-1])
+            else:
+                self._whole = [path]
+                return snapshot
+        if damaged:
+            raise CheckpointError(
+                f"No checkpoint can be read: {'; '.join(damaged)}. "
+                "To start afresh, use another folder."
+            )
+        return None
+
+    def note_privacy(self, ledger: Sequence[Mapping[str, Any]]) -> None:
+        """Record a private round before it runs, so that it counts even if the run is killed."""
+        with replacing(self._folder / "privacy.json") as file:
+            file.write(json.dumps({"format_version": FORMAT_VERSION, "privacy": ledger}).encode())
+
+    def noted_privacy(self) -> Any:
+        """The last ledger given to `note_privacy`, or None."""
+        path = self._folder / "privacy.json"
+        try:
+            return _versioned(path.read_bytes(), path)["privacy"] if path.exists() else None
+        except _DAMAGE as error:
+            raise CheckpointError(
+                f"{path} is damaged ({error}). Delete it to go on from the checkpoint's own "
+                "record, which leaves out any round that was lost."
+            ) from error
+
+    def _paths(self) -> list[Path]:
+        found = [path for path in self._folder.iterdir() if _NAME.fullmatch(path.name)]
+        return sorted(found, key=_number, reverse=True)
+
+    def _layout(self, name: str) -> list[tuple[str, str]]:
+        return [(path, str(tensor)) for path, tensor in _fields(self._types[name], name)]
+
+    def _read(self, path: Path) -> Snapshot:
+        with zipfile.ZipFile(path) as archive:
+            if any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist()):
+                raise ValueError("an entry is compressed")
+            manifest = _versioned(archive.read("manifest.json"), path)
+            for name in self._types:
+                _compare(path, manifest[name], dict(self._layout(name)))
+            rounds = [
+                _round(json.loads(line)) for line in archive.read("history.jsonl").splitlines()
+            ]
+            if len(rounds) != manifest["round"] or len(rounds) != _number(path):
+                raise ValueError(f"it holds {len(rounds)} rounds")
+            client_states = {
+                client: _value(archive, f"clients/{index}", self._types["client_state"])
+                for index, client in enumerate(manifest["clients"])
+            }
+            state = _value(archive, "state", self._types["state"])
+        return Snapshot(state, rounds, client_states, manifest["sampler"], manifest["privacy"])
+
+
+def _number(path: Path) -> int:
+    return int(path.stem.removeprefix("round-"))
+
+
+def _versioned(data: bytes, path: Path) -> Any:
+    content = json.loads(data)
+    if content["format_version"] > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path} has the newer format version {content['format_version']}, and this release "
+            f"reads up to version {FORMAT_VERSION}. Upgrade fedcontract."
+        )
+    return content
+
+
+def _compare(path: Path, saved: Mapping[str, str], wanted: Mapping[str, str]) -> None:
+    for field in {**wanted, **saved}:
+        if saved.get(field) != wanted.get(field):
+            raise CheckpointError(
+                f"{path} comes from another model or algorithm: {field} is "
+                f"{saved.get(field, 'absent')} there and {wanted.get(field, 'absent')} here. "
+                "Build the same process, or use another folder."
+            )
+
+
+def _fields(declared: Type, path: str) -> Iterator[tuple[str, TensorType]]:
+    if isinstance(declared, StructType):
+        for index, (name, member) in enumerate(declared.items()):
+            yield from _fields(member, path + field_path(name, index))
+    elif isinstance(declared, TensorType):
+        yield path, declared
+    else:
+        raise CheckpointError(f"A checkpoint holds only tensors, but {path} is {declared}.")
+
+
+def _arrays(declared: Type, value: Any) -> Iterator[Array]:
+    if isinstance(declared, StructType):
+        for wanted, member in zip(declared, struct_members(value, declared), strict=True):
+            yield from _arrays(wanted, member)
+    elif isinstance(declared, TensorType):
+        yield to_array(value, declared)
+
+
+def _write(archive: zipfile.ZipFile, folder: str, declared: Type, value: Any) -> None:
+    for (path, _), array in zip(_fields(declared, ""), _arrays(declared, value), strict=True):
+        with archive.open(
+            _entry(folder, path, array.dtype == object), "w", force_zip64=True
+        ) as entry:
+            if array.dtype == object:
+                entry.write(codec.encode_tensor(array).SerializeToString())
+            else:
+                np.lib.format.write_array(entry, array, allow_pickle=False)
+
+
+def _value(archive: zipfile.ZipFile, folder: str, declared: Type) -> Any:
+    def read(path: str, tensor: TensorType) -> Any:
+        is_text = tensor.dtype.kind == "U"
+        data = archive.read(_entry(folder, path, is_text))  # Reading it whole checks its CRC.
+        if is_text:
+            array = codec.decode_tensor(computation_pb2.Tensor.FromString(data))
+        else:
+            array = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+        return to_result(to_array(array, tensor))
+
+    return in_containers(declared, (read(*field) for field in _fields(declared, "")))
+
+
+def _entry(folder: str, path: str, is_text: bool) -> str:
+    return f"{folder}/value{urllib.parse.quote(path, safe='[]')}.{'pb' if is_text else 'npy'}"
+
+
+def _round(fields: dict[str, Any]) -> Round:
+    failures = [Failure(**failure) for failure in fields.pop("failures")]
+    return Round(**fields, failures=failures)

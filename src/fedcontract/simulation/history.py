@@ -1,0 +1,127 @@
+"""What happened in each round of a run."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterator, Sequence
+from typing import Any, overload
+
+import attrs
+import numpy as np
+
+from fedcontract.extras import require
+from fedcontract.types import containers
+
+
+@attrs.frozen
+class Failure:
+    """One client's failure in one round. `error_type` is the name of the exception's class."""
+
+    client_id: str
+    round: int
+    error_type: str
+    message: str
+    traceback: str = attrs.field(repr=False)
+
+    @classmethod
+    def of(cls, client_id: str, round_number: int, error: BaseException) -> Failure:
+        """The record of an exception, typed by the error that it started from."""
+        cause = error.__cause__ or error
+        text = "".join(traceback.format_exception(error))
+        return cls(client_id, round_number, type(cause).__name__, str(error), text)
+
+
+@attrs.frozen
+class Round:
+    """One round, counted from 1.
+
+    `clients` took part, and `dropped` were sampled but dropped out. `metrics` maps names such as
+    `"train/loss"` to Python numbers, text, or lists of them.
+    """
+
+    number: int
+    metrics: dict[str, Any]
+    clients: tuple[str, ...] = attrs.field(default=(), converter=tuple[str, ...], repr=False)
+    dropped: tuple[str, ...] = attrs.field(default=(), converter=tuple[str, ...], repr=False)
+    failures: tuple[Failure, ...] = attrs.field(default=(), converter=tuple[Failure, ...])
+
+
+@attrs.define(eq=False, repr=False)
+class History(Sequence[Round]):
+    """The rounds of a run, and where it stands after the last.
+
+    `state` is the server's state, and `weights` its model's. `client_states` has the state of each
+    client that has taken part, if clients keep any, and `client_reports` the last round's reports,
+    if the process makes any. `stop_reason` is set if the run ended early.
+    """
+
+    rounds: list[Round]
+    state: Any = None
+    weights: Any = None
+    client_states: Any = None
+    client_reports: Any = None
+    stop_reason: str | None = None
+
+    def __len__(self) -> int:
+        return len(self.rounds)
+
+    @overload
+    def __getitem__(self, index: int) -> Round: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Round]: ...
+    def __getitem__(self, index: int | slice) -> Round | list[Round]:
+        return self.rounds[index]
+
+    def __repr__(self) -> str:
+        last = f", the last with {self.rounds[-1].metrics}" if self.rounds else ""
+        return f"<History of {len(self)} rounds{last}>"
+
+    @property
+    def failures(self) -> list[Failure]:
+        """Every failure of every round."""
+        return [failure for record in self.rounds for failure in record.failures]
+
+    @property
+    def metric_names(self) -> list[str]:
+        """The name of every metric that any round has."""
+        return list(dict.fromkeys(name for record in self.rounds for name in record.metrics))
+
+    def series(self, name: str) -> dict[int, Any]:
+        """A metric's value by round, for the rounds that have it."""
+        values = {x.number: x.metrics[name] for x in self.rounds if name in x.metrics}
+        if self.rounds and not values:
+            raise KeyError(f"No round has the metric {name!r}. They have {self.metric_names}.")
+        return values
+
+    def to_dataframe(self) -> Any:
+        """A pandas DataFrame with a row for each round and a column for each metric."""
+        pandas = require("pandas", "tables")
+        numbers = pandas.Index([record.number for record in self.rounds], name="round")
+        return pandas.DataFrame([record.metrics for record in self.rounds], numbers)
+
+
+def flat_metrics(metrics: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each leaf of nested metrics as plain Python data, under its path."""
+    fields = containers.fields_of(metrics)
+    if fields is None or (isinstance(metrics, list) and metrics):
+        yield prefix.removesuffix("/"), _plain(metrics, prefix.removesuffix("/"))
+        return
+    for index, (name, member) in enumerate(fields):
+        yield from flat_metrics(member, f"{prefix}{index if name is None else name}/")
+
+
+def _plain(value: Any, name: str) -> Any:
+    if hasattr(value, "numpy"):
+        value = value.numpy()
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(item, name) for item in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if not isinstance(value, bool | int | float | str | None):
+        raise TypeError(
+            f"The metric {name!r} is a {type(value).__name__}, but a metric must be a real number, "
+            "text, or an array or list of them."
+        )
+    return value

@@ -1,0 +1,127 @@
+"""Running one round of a simulation, and going on without the clients that fail in it."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from fedcontract.ir.failures import ClientError
+from fedcontract.learning.templates import LearningProcess
+from fedcontract.simulation.datasets.client_data import ClientData
+from fedcontract.simulation.history import Failure
+from fedcontract.types.source import explain, type_error
+
+_log = logging.getLogger("fedcontract")
+
+
+@attrs.frozen(eq=False, slots=False)
+class Source:
+    """Clients' data in any form that `train` takes, and how to cut it into batches."""
+
+    data: ClientData | Mapping[str, Any]
+    batch_size: int | None
+    epochs: int = 1
+
+    def __attrs_post_init__(self) -> None:
+        if self.epochs < 1 or (self.epochs > 1 and self.batch_size is None):
+            problem = f"epochs is {self.epochs}, but it must be at least 1, and needs a batch_size."
+            raise ValueError(
+                explain(problem, "For data in batches, use the algorithm's client_epochs.")
+            )
+        if isinstance(self.data, ClientData):
+            return
+        if not isinstance(self.data, Mapping) or not all(isinstance(key, str) for key in self.data):
+            raise type_error(
+                f"Expected ClientData or a mapping with str ids but got {self.data!r:.100}.",
+                "For a list, pass {str(index): own for index, own in enumerate(data)}.",
+            )
+        if self.batch_size is not None:
+            raise ValueError(
+                explain("A mapping holds each client's batches, so leave out batch_size.")
+            )
+
+    @property
+    def client_ids(self) -> Sequence[str]:
+        """The population."""
+        return self.data.client_ids if isinstance(self.data, ClientData) else list(self.data)
+
+    def check_known(self, cohort: Sequence[str]) -> None:
+        """Refuse an id that the data lacks, which is a slip and no client's failure."""
+        for client in cohort:
+            if client not in self._known:
+                raise ValueError(explain(f"The data has no client {client!r}."))
+
+    @functools.cached_property
+    def _known(self) -> frozenset[str]:
+        return frozenset(self.client_ids)
+
+    def open(self, client: str, shuffle_seed: int | None = None) -> Any:
+        """One client's sequence."""
+        if not isinstance(self.data, ClientData):
+            return self.data[client]
+        if self.batch_size is None:
+            return self.data.sequence_for_client(client)
+        return self.data.batches_for_client(
+            client, self.batch_size, epochs=self.epochs, shuffle_seed=shuffle_seed
+        )
+
+
+@attrs.frozen(eq=False)
+class Outcome:
+    """A round's output, or None if every client failed; who took part; and who failed."""
+
+    output: Any
+    clients: list[str]
+    failures: list[Failure]
+
+
+def run_round(
+    call: Callable[[dict[str, Any]], Any],
+    open_data: Callable[[str], Any],
+    cohort: Sequence[str],
+    round_number: int,
+    *,
+    raise_if_all_fail: bool,
+) -> Outcome:
+    """Call a round on the cohort's data. If clients fail, call it again without them."""
+    data, errors = {}, dict[str, Exception]()
+    for client in cohort:
+        try:
+            data[client] = open_data(client)
+        except Exception as error:  # The user's loader may raise anything.
+            errors[client] = error
+    output = None
+    while output is None and (data or not errors):
+        try:
+            output = call(data)
+        except TypeError as error:
+            error.add_note("If the data holds single examples, pass batch_size to train.")
+            raise
+        except ClientError as error:
+            if data.keys().isdisjoint(error.failures):
+                raise
+            errors |= error.failures
+            data = {client: own for client, own in data.items() if client not in errors}
+    if output is None and raise_if_all_fail:
+        everyone = ClientError(list(errors.items()))
+        everyone.add_note(f"Every client of round {round_number} failed.")
+        raise everyone
+    for client, failure in errors.items():
+        _log.warning(
+            "Round %d goes on without client %r, which failed: %s", round_number, client, failure
+        )
+    failures = [Failure.of(client, round_number, failure) for client, failure in errors.items()]
+    return Outcome(output, list(data), failures)
+
+
+def caller(
+    process: LearningProcess, state: Any, client_states: Any
+) -> Callable[[dict[str, Any]], Any]:
+    """A process's round as a function of the clients' data alone."""
+    if process.initialize_client is None:
+        return lambda data: process.next(state, data)
+    return lambda data: process.next(state, data, client_states.of(data))

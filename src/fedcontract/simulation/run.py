@@ -1,0 +1,219 @@
+"""A run in progress: its settings, and what it does before, in and after each round."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from fedcontract.compiler.staging import plan_of
+from fedcontract.executors.context import ExecutionContext
+from fedcontract.learning.client_states import ClientStates
+from fedcontract.learning.templates import LearningProcess
+from fedcontract.simulation.checkpoints import CheckpointError, Checkpoints, Snapshot
+from fedcontract.simulation.history import History, Round, flat_metrics
+from fedcontract.simulation.privacy import Spending
+from fedcontract.simulation.rounds import Outcome, Source, caller, run_round
+from fedcontract.simulation.sampling import Sampler, generator, seed_of
+from fedcontract.simulation.stopping import EarlyStopping
+from fedcontract.simulation.traffic import bytes_per_client
+from fedcontract.tracing.context import use_context
+from fedcontract.types.algebra import StructType
+from fedcontract.types.parts import part_types
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Evaluation:
+    """How and when a run measures its model."""
+
+    every: int
+    process: LearningProcess | None
+    source: Source
+    centrally: Callable[[Any], Mapping[str, Any]] | None
+
+
+@attrs.define(kw_only=True, eq=False)
+class Run:
+    """Carries a history forward, one round at a time."""
+
+    process: LearningProcess
+    source: Source
+    sampler: Sampler
+    context: ExecutionContext
+    evaluation: Evaluation
+    shuffle: bool
+    dropout_rate: float
+    raise_if_all_fail: bool
+    early_stopping: EarlyStopping | None
+    max_epsilon: float | None
+    history: History = attrs.field(init=False)
+    _checkpoints: Checkpoints | None = attrs.field(default=None, init=False)
+    _spending: Spending | None = attrs.field(default=None, init=False)
+    _description: dict[str, Any] = attrs.field(factory=dict, init=False)
+    _ledger: Sequence[Mapping[str, Any]] = attrs.field(default=(), init=False)
+
+    def start(self, folder: Path | None, initial_state: Any, delta: float) -> None:
+        """Begin from the folder's checkpoint if it has one, and otherwise from the first state."""
+        process, saved = self.process, None
+        own = process.initialize_client
+        if folder is not None:
+            (state_type,) = process.state_type.children()
+            self._checkpoints = Checkpoints(
+                folder, state_type, own.type_signature.result if own else None
+            )
+            self._description = self.sampler.description()
+            if process.privacy is not None:
+                self._description["noise_key"] = (
+                    "fixed" if self.context.has_fixed_noise else "secret"
+                )
+            saved = self._checkpoints.load()
+        with use_context(self._context("initialize")):
+            self.history = History([], client_states=own and ClientStates(process))
+            if saved is not None:
+                self._resume(saved)
+            else:
+                self._set_state(process.initialize() if initial_state is None else initial_state)
+        if process.privacy is not None:
+            journal = None if self.context.has_fixed_noise else self._checkpoints
+            self._spending = Spending(process.privacy, delta, self._ledger, journal)
+
+    def reason_to_stop(self) -> str | None:
+        """Why the next round should not run, or None."""
+        if self._spending is not None and self.max_epsilon is not None:
+            epsilon = self._spending.epsilon_after(self.sampler.rate(len(self.history) + 1))
+            if epsilon > self.max_epsilon:
+                return (
+                    f"another round would bring epsilon to {epsilon:.4g}, above {self.max_epsilon}"
+                )
+        is_measured = len(self.history) >= self.evaluation.every
+        return (
+            self.early_stopping.reason(self.history)
+            if self.early_stopping and is_measured
+            else None
+        )
+
+    def advance(self, *, is_last: bool) -> None:
+        """Run the next round, and add it to the history."""
+        number, started = len(self.history) + 1, time.perf_counter()
+        sampled = self.sampler.cohort(number)
+        if not isinstance(self.sampler.scheme, str):
+            self.source.check_known(sampled)
+        drops = (
+            generator("dropout", self.sampler.seed, number).random(len(sampled)) < self.dropout_rate
+        )
+        dropped = [client for client, is_out in zip(sampled, drops, strict=True) if is_out]
+        cohort = [client for client, is_out in zip(sampled, drops, strict=True) if not is_out]
+        epsilon = self._spending and self._spending.spend(self.sampler.rate(number))
+        with use_context(self._context(number)):
+            outcome = self._train(cohort, number)
+            metrics = _renamed(outcome.output.metrics) if outcome.output else {}
+            if epsilon is None:
+                metrics |= self._counts(outcome, len(sampled))
+                metrics["seconds"] = time.perf_counter() - started
+            else:  # Who took part, and even how many or for how long, is what the noise hides.
+                metrics["epsilon"], outcome, dropped = (
+                    epsilon,
+                    attrs.evolve(outcome, clients=[]),
+                    [],
+                )
+            if is_last or number % self.evaluation.every == 0:
+                self._evaluate(number, metrics, outcome)
+        self.history.rounds.append(
+            Round(number, metrics, outcome.clients, dropped, outcome.failures)
+        )
+
+    def save(self) -> None:
+        """Write a checkpoint, if the run keeps any."""
+        if self._checkpoints is not None:
+            history = self.history
+            ledger = self._spending.accountant.ledger if self._spending else self._ledger
+            states = history.client_states or {}
+            self._checkpoints.save(
+                Snapshot(history.state, history.rounds, states, self._description, ledger)
+            )
+
+    def _context(self, step: object) -> ExecutionContext:
+        return self.context.derive(seed=seed_of("context", self.sampler.seed, step))
+
+    def _set_state(self, state: Any) -> None:
+        self.history.state, self.history.weights = state, self.process.get_model_weights(state)
+
+    def _resume(self, saved: Snapshot) -> None:
+        for name, value in self._description.items():
+            if saved.sampler.get(name) != value:
+                raise CheckpointError(
+                    f"The checkpoint comes from another run: {name} is {saved.sampler.get(name)!r} "
+                    f"there and {value!r} here. Use the same settings, or another folder."
+                )
+        if saved.rounds and bool(saved.privacy) != (self.process.privacy is not None):
+            raise CheckpointError(
+                "The checkpoint and this run differ in whether they are private."
+                " Use another folder."
+            )
+        self.history.rounds, self._ledger = list(saved.rounds), saved.privacy
+        if self.history.client_states is not None:
+            self.history.client_states.update(saved.client_states)
+        self._set_state(saved.state)
+
+    def _train(self, cohort: Sequence[str], number: int) -> Outcome:
+        def open_data(client: str) -> Any:
+            seed = seed_of("shuffle", self.sampler.seed, number, client) if self.shuffle else None
+            return self.source.open(client, seed)
+
+        call = caller(self.process, self.history.state, self.history.client_states)
+        outcome = run_round(
+            call, open_data, cohort, number, raise_if_all_fail=self.raise_if_all_fail
+        )
+        if outcome.output is None and self._spending is not None:
+            outcome = attrs.evolve(outcome, output=call({}))  # An empty round still adds noise.
+        if outcome.output is not None:
+            self._set_state(outcome.output.state)
+            if self.history.client_states is not None:
+                self.history.client_states.update(outcome.output.client_states)
+            self.history.client_reports = getattr(outcome.output, "client_reports", None) or None
+        return outcome
+
+    def _counts(self, outcome: Outcome, sampled: int) -> dict[str, Any]:
+        plan, result = plan_of(self.process.next.body), self.process.next.type_signature.result
+        has_reports = isinstance(result, StructType) and "client_reports" in result.field_names
+        reported = len(part_types(result.children()[-1])) if has_reports else 0
+        down, up = bytes_per_client(plan, plan.results[len(plan.results) - reported :])
+        return {
+            "clients": len(outcome.clients),
+            "dropped": sampled - len(outcome.clients) - len(outcome.failures),
+            "failed": len(outcome.failures),
+            "bytes_down": down * sampled,
+            "bytes_up": up * len(outcome.clients),
+        }
+
+    def _evaluate(self, number: int, metrics: dict[str, Any], outcome: Outcome) -> None:
+        process, source, weights = (
+            self.evaluation.process,
+            self.evaluation.source,
+            self.history.weights,
+        )
+        if process is not None:
+            state = process.set_model_weights(process.initialize(), weights)
+            call = caller(process, state, self.history.client_states)
+            tested = run_round(
+                call,
+                source.open,
+                source.client_ids,
+                number,
+                raise_if_all_fail=self.raise_if_all_fail,
+            )
+            outcome.failures.extend(tested.failures)
+            for name, value in _renamed(tested.output.metrics if tested.output else {}).items():
+                if "total_rounds_metrics/" not in name:
+                    metrics[
+                        "eval/" + name.removeprefix("eval/").removeprefix("current_round_metrics/")
+                    ] = value
+        if self.evaluation.centrally is not None:
+            metrics.update(flat_metrics(self.evaluation.centrally(weights), "central/"))
+
+
+def _renamed(metrics: Any) -> dict[str, Any]:
+    return {name.removeprefix("client_work/") or "metrics": x for name, x in flat_metrics(metrics)}

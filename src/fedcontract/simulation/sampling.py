@@ -1,0 +1,100 @@
+"""Choosing the clients of each round. A choice depends on the seed and the round alone."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedcontract.types.source import explain
+
+
+def generator(*keys: object) -> np.random.Generator:
+    """Random numbers that depend on these keys and on nothing else."""
+    return np.random.default_rng(seed_of(*keys))
+
+
+def seed_of(*keys: object) -> int:
+    """A 128-bit seed for these keys."""
+    return int.from_bytes(hashlib.sha256(repr(keys).encode()).digest()[:16], "little")
+
+
+@attrs.frozen(eq=False)
+class Sampler:
+    """How a run chooses its cohorts.
+
+    `scheme` is `"uniform"`, `"poisson"`, a list of cohorts, or a function of the round's number
+    that returns one. `size` is a number of clients, a function of the round, or None for all.
+    Poisson sampling for a private process follows `secret` and not `seed`.
+    """
+
+    population: Sequence[str]
+    scheme: Any
+    size: int | Callable[[int], int] | None
+    seed: int
+    secret: Callable[[], object] | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if isinstance(self.scheme, str) and self.scheme not in ("uniform", "poisson"):
+            problem = f"Unknown sampling {self.scheme!r}."
+            raise ValueError(explain(problem, 'Use "uniform", "poisson", or give the cohorts.'))
+        if not isinstance(self.scheme, str) and self.size is not None:
+            raise ValueError(explain("The cohorts are given, so leave out clients_per_round."))
+        if not self.population:
+            raise ValueError(explain("The data has no clients."))
+        if isinstance(self.scheme, str):
+            self._size(1)
+
+    def description(self) -> dict[str, Any]:
+        """What a resumed run must share with the run that it carries on."""
+        ids = hashlib.sha256("\0".join(self.population).encode()).hexdigest()[:16]
+        return {
+            "seed": self.seed,
+            "sampling": self.scheme if isinstance(self.scheme, str) else "given",
+            "clients_per_round": "by round" if callable(self.size) else self.size,
+            "client_ids": f"{len(self.population)} with the digest {ids}",
+        }
+
+    def rate(self, round_number: int) -> float | None:
+        """The chance with which each client joins on its own, or None if they do not."""
+        if not isinstance(self.scheme, str):
+            return None
+        rate = self._size(round_number) / len(self.population)
+        return rate if self.scheme == "poisson" or self.size is None else None
+
+    def cohort(self, round_number: int) -> list[str]:
+        """The clients of a round. The time that it takes does not grow with the population."""
+        if not isinstance(self.scheme, str):
+            return self._given(round_number)
+        count, size = len(self.population), self._size(round_number)
+        is_secret = self.scheme == "poisson" and self.secret is not None
+        random = generator(
+            "cohort", self.secret() if self.secret and is_secret else self.seed, round_number
+        )
+        if self.scheme == "poisson":
+            size = int(random.binomial(count, size / count))
+        return [self.population[at] for at in np.sort(random.choice(count, size, replace=False))]
+
+    def _size(self, round_number: int) -> int:
+        size = self.size(round_number) if callable(self.size) else self.size
+        size = len(self.population) if size is None else size
+        if not isinstance(size, int | np.integer) or not 1 <= size <= len(self.population):
+            problem = (
+                f"clients_per_round is {size!r}, but the data has {len(self.population)} clients."
+            )
+            raise ValueError(explain(problem, "Give a whole number from 1 to that."))
+        return int(size)
+
+    def _given(self, round_number: int) -> list[str]:
+        if not callable(self.scheme) and round_number > len(self.scheme):
+            raise ValueError(explain(f"No cohort is given for round {round_number}."))
+        given = (
+            self.scheme(round_number) if callable(self.scheme) else self.scheme[round_number - 1]
+        )
+        if isinstance(given, str) or len(set(cohort := list(map(str, given)))) < len(cohort):
+            problem = f"The cohort of round {round_number} is {given!r:.200}."
+            raise ValueError(explain(problem, "A cohort is a list of distinct client ids."))
+        return cohort

@@ -1,0 +1,148 @@
+"""The run loop."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedcontract.executors.context import ExecutionContext, NoiseKey
+from fedcontract.learning.templates import LearningProcess
+from fedcontract.simulation.datasets.client_data import ClientData
+from fedcontract.simulation.history import History
+from fedcontract.simulation.logs import Logs
+from fedcontract.simulation.rounds import Source
+from fedcontract.simulation.run import Evaluation, Run
+from fedcontract.simulation.sampling import Sampler
+from fedcontract.simulation.stopping import EarlyStopping
+from fedcontract.tracing.context import current_context
+from fedcontract.types.source import explain, type_error
+
+Callback = Callable[[History], bool | None]
+
+
+def train(
+    process: LearningProcess,
+    client_data: ClientData | Mapping[str, Any],
+    *,
+    rounds: int,
+    clients_per_round: int | Callable[[int], int] | None = None,
+    seed: int = 0,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_every: int = 1,
+    batch_size: int | None = None,
+    epochs: int = 1,
+    shuffle: bool = True,
+    sampling: str | Sequence[Sequence[str]] | Callable[[int], Sequence[str]] = "uniform",
+    dropout_rate: float = 0.0,
+    raise_if_all_fail: bool = True,
+    initial_state: Any = None,
+    evaluation: LearningProcess | None = None,
+    evaluation_data: ClientData | Mapping[str, Any] | None = None,
+    central_evaluation: Callable[[Any], Mapping[str, Any]] | None = None,
+    evaluate_every: int = 1,
+    early_stopping: EarlyStopping | None = None,
+    delta: float = 1e-5,
+    max_epsilon: float | None = None,
+    noise_key: NoiseKey | None = None,
+    callbacks: Sequence[Callback] = (),
+    log_dir: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> History:
+    """Run a learning process until it has done `rounds` rounds, and return their history.
+
+    With a `checkpoint_dir`, the same call carries on where an earlier one ended or was killed.
+    `docs/simulation.md` describes each argument.
+    """
+    context = current_context()
+    if not isinstance(process, LearningProcess) or not isinstance(context, ExecutionContext):
+        raise type_error(
+            f"train runs a LearningProcess, outside any computation, but got {process!r:.100}.",
+            "Build one with learning.algorithms, or with learning.templates.LearningProcess.",
+        )
+    _check(rounds >= 0, "rounds cannot be negative.")
+    _check(
+        min(checkpoint_every, evaluate_every) >= 1,
+        "checkpoint_every and evaluate_every must be at least 1.",
+    )
+    _check(0 <= dropout_rate < 1, "dropout_rate must be at least 0 and below 1.")
+    _check(
+        evaluation_data is None or evaluation is not None,
+        "evaluation_data needs an evaluation process.",
+    )
+    _check(
+        max_epsilon is None or process.privacy is not None,
+        "max_epsilon is set, but the process adds no noise that it declares.",
+    )
+
+    source = Source(client_data, batch_size, epochs)
+    tested = client_data if evaluation_data is None else evaluation_data
+    held_out = Source(tested, batch_size if isinstance(tested, ClientData) else None)
+    context = context.derive(seed=seed, noise_key=noise_key)
+    secret = None if process.privacy is None else context.secret
+    run = Run(
+        process=process,
+        source=source,
+        sampler=Sampler(source.client_ids, sampling, clients_per_round, seed, secret),
+        context=context,
+        evaluation=Evaluation(
+            every=evaluate_every, process=evaluation, source=held_out, centrally=central_evaluation
+        ),
+        shuffle=shuffle,
+        dropout_rate=dropout_rate,
+        raise_if_all_fail=raise_if_all_fail,
+        early_stopping=early_stopping,
+        max_epsilon=max_epsilon,
+    )
+    run.start(None if checkpoint_dir is None else Path(checkpoint_dir), initial_state, delta)
+    history = run.history
+    with contextlib.ExitStack() as stack:
+        logs = (
+            None
+            if log_dir is None
+            else stack.enter_context(contextlib.closing(Logs(Path(log_dir), history)))
+        )
+        bar = stack.enter_context(_progress_bar(len(history), rounds, shown=progress))
+        saved = len(history)
+        while len(history) < rounds and history.stop_reason is None:
+            history.stop_reason = run.reason_to_stop()
+            if history.stop_reason is not None:
+                break
+            run.advance(is_last=len(history) + 1 == rounds)
+            if len(history) % checkpoint_every == 0:
+                run.save()
+                saved = len(history)
+            if logs is not None:
+                logs.add(history)
+            bar.set_postfix(_headline(history), refresh=False)
+            bar.update()
+            answers = [callback(history) for callback in callbacks]
+            if any(isinstance(answer, bool | np.bool_) and answer for answer in answers):
+                history.stop_reason = "a callback asked to stop"
+    if len(history) > saved:
+        run.save()
+    return history
+
+
+def _check(holds: bool, problem: str) -> None:
+    if not holds:
+        raise ValueError(explain(problem))
+
+
+def _progress_bar(done: int, total: int, *, shown: bool) -> Any:
+    from tqdm.auto import tqdm
+
+    return tqdm(initial=min(done, total), total=total, unit="round", disable=not shown)
+
+
+def _headline(history: History) -> dict[str, float]:
+    """The last round's losses, accuracies and epsilon."""
+    return {
+        name: value
+        for name, value in history[-1].metrics.items()
+        if isinstance(value, float) and name.endswith(("/loss", "accuracy", "epsilon"))
+    }
