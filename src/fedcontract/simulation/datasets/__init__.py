@@ -6,12 +6,12 @@ from fedcontract.simulation.datasets.files import FilePerUserClientData
 from fedcontract.simulation.datasets.idx import load_idx, read_idx
 from fedcontract.simulation.datasets.in_memory import TestClientData
 from fedcontract.simulation.datasets.partitioning import partition
-from fedcontract.simulation.datasets.tables import from_table
 from fedcontract.simulation.datasets.sql import (
     SqlClientData,
     load_and_parse_sql_client_data,
     save_to_sql_client_data,
 )
+from fedcontract.simulation.datasets.tables import from_table
 
 __all__ = [
     "ClientData",
@@ -20,9 +20,10 @@ __all__ = [
     "TestClientData",
     "cifar100",
     "emnist",
+    "from_table",
     "load_and_parse_sql_client_data",
     "load_idx",
-    "from_table", "partition",
+    "partition",
     "read_idx",
     "save_to_sql_client_data",
     "shakespeare",
