@@ -18,7 +18,9 @@ Reader = Callable[..., Any]
 # These choose columns or give them types, so a reading of the cells as text leaves them out.
 _TYPING_OPTIONS = {"converters", "dtype", "dtype_backend", "index_col", "parse_dates", "usecols"}
 _SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars", ",": "commas"}
+_SLOW_PARSER = {"engine": "python", "low_memory": True}
 _TITLE_LINES = 50
+_TOTAL = r" *(?:(?:grand )?totals?|sum):? *"
 
 
 def read_csv(path: Path, client_column: Any, options: Mapping[str, Any]) -> Any:
@@ -26,8 +28,11 @@ def read_csv(path: Path, client_column: Any, options: Mapping[str, Any]) -> Any:
     pandas = require("pandas", "tables")
     if unfit := sorted(options.keys() & {"chunksize", "iterator"}):
         raise ValueError(explain(f"A table is read whole, so leave out {unfit[0]}."))
+    options = {"sep" if name == "delimiter" else name: value for name, value in options.items()}
+    # In one piece, so that a column has one type throughout. Only the fast parser has the choice.
+    parser = {"low_memory": False} if _is_read_in_c(options) else {"engine": "python"}
     try:
-        return _read(pandas, path, client_column, {"skipinitialspace": True, **options})
+        return _read(pandas, path, client_column, {**parser, **options})
     except UnicodeError as error:
         raise _wrong_encoding(path, str(error)) from error
     except pandas.errors.EmptyDataError as error:
@@ -42,14 +47,15 @@ def _read(pandas: Any, path: Path, client_column: Any, options: dict[str, Any]) 
     text = functools.partial(
         pandas.read_csv, path, **{**layout, "dtype": str, "na_filter": False, "index_col": None}
     )
+    top = functools.partial(text, skipfooter=0, nrows=0)
     header = options.get("header", "infer")
     if header == "infer":
-        header = None if "names" in options else _first_filled_row(text)
-    columns = list(text(header=header, nrows=0).columns)
+        header = None if "names" in options else _first_filled_row(top)
+    columns = list(top(header=header).columns)
     if client_column not in columns:
-        raise _no_client_column(text, path, client_column, columns, options)
+        raise _no_client_column(top, path, client_column, columns, options)
     if "names" not in options and header is not None:
-        _check_names(text, header)
+        _check_names(top, header)
 
     try:
         cells = text(header=header)
@@ -61,19 +67,23 @@ def _read(pandas: Any, path: Path, client_column: Any, options: dict[str, Any]) 
         ragged = True
     shape = {"header": header, "index_col": None}
     if ragged:
-        _check_widths(text, header, len(columns), options)
+        _check_widths(text, header, len(columns), _widest(top, header), options)
     if ragged or "usecols" in options:
         shape |= {"index_col": False, "usecols": lambda _: True}
         cells = text(**shape)
 
-    defaults: dict[str, Any] = {"dtype_backend": "numpy_nullable"}
-    if _is_read_in_c(options):
-        defaults |= {"low_memory": False, "float_precision": "round_trip"}
+    # Nullable types keep integers whole across an empty row, and a cell of spaces is a gap.
+    defaults = {"dtype_backend": "numpy_nullable", "skipinitialspace": options.get("sep") != " "}
     frame = pandas.read_csv(path, **{**defaults, **shape, **options, "header": header})
     frame = frame.reset_index(drop=not any(frame.index.names))
-    frame[client_column] = cells[client_column]
-    filled = (cells != "").any(axis="columns")
-    return _as_written(frame[filled], cells[filled], client_column, options)
+    filled = _is_filled(cells).any(axis="columns")
+    frame, cells = frame[filled].copy(), cells[filled]
+    if _is_chosen(client_column, options, "converters"):
+        frame[client_column] = cells[client_column].map(options["converters"][client_column])
+    else:
+        frame[client_column] = cells[client_column]
+        _check_ids(cells[client_column], options)
+    return _as_written(frame, cells, client_column, options)
 
 
 def _as_written(frame: Any, cells: Any, client_column: Any, options: Mapping[str, Any]) -> Any:
@@ -91,10 +101,31 @@ def _as_written(frame: Any, cells: Any, client_column: Any, options: Mapping[str
         elif column.dtype.kind == "O":
             if not _is_chosen(name, options, "dtype"):
                 csv_numbers.check_is_text(name, column.dropna().astype(str))
-            columns[name] = column if "na_values" in options else written
+            columns[name] = written.mask(column.isna() & _is_chosen(name, options, "na_values"))
         else:
             columns[name] = column
     return type(frame)(columns)
+
+
+def _is_filled(cells: Any) -> Any:
+    return cells.fillna("").apply(lambda column: column.astype(str).str.strip() != "")
+
+
+def _check_ids(ids: Any, options: Mapping[str, Any]) -> None:
+    """Refuse the clients that a spreadsheet makes by accident."""
+    if "skipfooter" not in options and ids[-1:].str.fullmatch(_TOTAL, case=False).any():
+        problem = f"The last row, of the client {ids.iloc[-1]!r}, looks like a footer."
+        raise ValueError(explain(problem, "Pass skipfooter=1, or skipfooter=0 to keep it."))
+    bare = ids.str.strip()
+    padded = ids != bare
+    if padded.any() and (twins := ids[padded & bare.isin([*ids[~padded].unique(), ""])]).size:
+        raise ValueError(
+            explain(
+                f"Only spaces tell the client {twins.iloc[0]!r}, in row {twins.index[0] + 1}, "
+                f"from {twins.iloc[0].strip()!r}.",
+                f"Pass converters={{{ids.name!r}: str.strip}}, or str to keep them apart.",
+            )
+        )
 
 
 def _is_chosen(name: Any, options: Mapping[str, Any], option: str) -> bool:
@@ -103,47 +134,50 @@ def _is_chosen(name: Any, options: Mapping[str, Any], option: str) -> bool:
 
 
 def _is_read_in_c(options: Mapping[str, Any]) -> bool:
-    separator = options.get("delimiter") or options.get("sep", ",")
+    separator = options.get("sep", ",")
     simple = separator is not None and (len(separator) == 1 or separator == r"\s+")
     return simple and options.get("engine", "c") == "c" and not options.get("skipfooter")
 
 
-def _first_filled_row(text: Reader) -> int:
+def _first_filled_row(top: Reader) -> int:
     row = 0
-    while all(name.startswith("Unnamed: ") for name in text(header=row, nrows=0).columns):
+    while all(name.startswith("Unnamed: ") for name in top(header=row).columns):
         row += 1
     return row
 
 
-def _widest(text: Reader, header: int | None) -> int:
+def _widest(top: Reader, header: int | None) -> int:
     """The most cells in the header, or in a row above it."""
     rows = [None] if header is None else range(header + 1)
-    return max(len(text(header=row, names=None, nrows=0).columns) for row in rows)
+    return max(len(top(header=row, names=None).columns) for row in rows)
 
 
-def _check_names(text: Reader, header: int) -> None:
-    names = text(header=None, names=range(_widest(text, header)), nrows=header + 1).iloc[-1]
+def _check_names(top: Reader, header: int) -> None:
+    names = top(header=None, names=range(_widest(top, header)), nrows=header + 1).iloc[-1]
     for name, count in collections.Counter(names).items():
+        if name.startswith(" ") and name.strip():
+            problem = f"A space stands before the column name {name!r}."
+            raise ValueError(explain(problem, "Pass skipinitialspace=True."))
         if name and count > 1:
             way_out = "Rename them in the file, or pass header=0 and names=[...]."
             raise ValueError(explain(f"{count} columns are named {name!r}.", way_out))
 
 
-def _check_widths(text: Reader, header: int | None, width: int, options: Mapping[str, Any]) -> None:
+def _check_widths(
+    text: Reader, header: int | None, width: int, widest: int, options: Mapping[str, Any]
+) -> None:
     """Refuse a row with too few cells, or with a value beyond the last column."""
-    above, room = 0 if header is None else header + 1, max(width, _widest(text, header))
+    above, room = 0 if header is None else header + 1, max(width, widest)
     # Only the slow parser tells a cell that is absent from one that is empty.
     cells = text(
         header=None,
         names=range(room + 1),
         nrows=None if options.get("nrows") is None else options["nrows"] + above,
         dtype=object,
-        engine="python",
-        low_memory=True,
-        float_precision=None,
+        **_SLOW_PARSER,
         on_bad_lines=lambda row: [*row[:room], "".join(row[room:])],
     ).iloc[above:]
-    filled = cells.notna() & (cells != "")
+    filled = _is_filled(cells)
     short = cells[width - 1].isna() & filled.any(axis="columns")
     long = filled.iloc[:, width:].any(axis="columns")
     if (short | long).any():
@@ -161,16 +195,16 @@ def _check_widths(text: Reader, header: int | None, width: int, options: Mapping
 
 
 def _no_client_column(
-    text: Reader, path: Path, client_column: Any, columns: list[Any], options: Mapping[str, Any]
+    top: Reader, path: Path, client_column: Any, columns: list[Any], options: Mapping[str, Any]
 ) -> ValueError:
     """The error for a header without the client column, with the options that would find it."""
-    whole_lines = {"sep": "\x1f", "delimiter": None, "quoting": 3, "skip_blank_lines": False}
-    top = {"header": None, "names": [0], "skiprows": None, "skipfooter": 0, "nrows": _TITLE_LINES}
-    lines = text(**whole_lines, **top, engine="python", on_bad_lines="skip")[0].fillna("")
+    whole_lines = {"sep": "\x1f", "quoting": 3, "skip_blank_lines": False}
+    start = {"header": None, "names": [0], "skiprows": None, "nrows": _TITLE_LINES}
+    lines = top(**whole_lines, **start, **_SLOW_PARSER, on_bad_lines="skip")[0].fillna("")
     if any("\0" in line for line in lines):
         return _wrong_encoding(path, "it has zero bytes")
     problem = f"There is no column {client_column!r} among {columns!r:.300}."
-    used = options.get("delimiter") or options.get("sep", ",")
+    used = options.get("sep", ",")
     for number, line in enumerate(lines):
         for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
             names = [name.strip(' "') for name in re.split(re.escape(separator), line)]
@@ -183,6 +217,8 @@ def _no_client_column(
                 causes.append(
                     f"Its separators are {_SEPARATORS[separator]}: pass sep={separator!r}."
                 )
+            if f" {client_column}" in columns:
+                causes.append("Spaces follow its separators: pass skipinitialspace=True.")
             if causes:
                 return ValueError(explain(problem, " ".join(causes)))
     way_out = "Check client_column. If the file has no header, pass names=[...]."

@@ -54,7 +54,7 @@ def check_marks(name: Any, written: Any, options: Mapping[str, Any]) -> None:
         if len(wrong := marked[~marked.str.fullmatch(grouped)]):
             problem = f"In column {name!r}, {_cell(wrong, wrong.iloc[0])} is not in thousands."
             raise ValueError(explain(problem, "Check the options thousands and decimal."))
-    elif ";" in (options.get("sep"), options.get("delimiter")) and "decimal" not in options:
+    elif options.get("sep") == ";" and "decimal" not in options:
         marked = written[written.str.contains(".", regex=False)]
         if len(marked) and marked.str.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}").all():
             raise ValueError(

@@ -51,30 +51,46 @@ class Examples(ArrayClientData):
     feature_names: tuple[str, ...]
     class_names: tuple[str, ...] | None
 
+    def _only(self, client_ids: list[str]) -> Examples:
+        rows = cast(ArrayClientData, super()._only(client_ids))
+        part = Examples(client_ids, self._columns, rows._offsets, rows._order)
+        part.feature_names, part.class_names = self.feature_names, self.class_names
+        return part
+
 
 class Table(ArrayClientData):
     """Clients whose elements are the rows of a table."""
 
     def examples(
-        self, x: Sequence[str], y: str, *, fill: float | Mapping[str, float] | None = None
+        self,
+        x: Sequence[str],
+        y: str | Sequence[str],
+        *,
+        fill: float | Mapping[str, float] | None = None,
     ) -> Examples:
         """The same clients with an `(x, y)` pair for each row, ready for `simulation.train`.
 
         `x` is a float32 vector, with an entry for each numeric column and a one-hot entry for each
         value of a text column. A gap in a numeric feature needs `fill`: a number, or one for each
-        column. Text in `y` becomes its position in `class_names`, and a gap in `y` is refused.
+        column. `y` is a column's name, for a scalar label, or a list of names, for a float32
+        vector. Text in it becomes its position in `class_names`, and a gap is refused.
         """
-        x = [x] if isinstance(x, str) else list(x)
+        x, targets = ([names] if isinstance(names, str) else list(names) for names in (x, y))
         fills = fill if isinstance(fill, Mapping) else dict.fromkeys(x, fill)
-        _check_columns([*x, y, *fills], list(self._columns))
-        if not x or y in x:
-            raise ValueError(explain(f"x needs at least one column, and cannot hold y, {y!r}."))
+        _check_columns([*x, *targets, *fills], list(self._columns))
+        if not x or not targets or set(x) & set(targets):
+            raise ValueError(explain(f"x and y each need a column, and x cannot hold y, {y!r}."))
         features = [_features(name, self._columns[name], fills.get(name)) for name in x]
-        class_names, labels = _labels(y, self._columns[y])
+        classes, columns = zip(
+            *(_labels(name, self._columns[name]) for name in targets), strict=True
+        )
+        if len(targets) > 1 and any(classes):
+            raise ValueError(explain(f"Several columns in y must all be numeric, unlike {y!r}."))
+        labels = columns[0] if isinstance(y, str) else np.stack(columns, 1).astype(np.float32)
         pairs = np.concatenate([values for _, values in features], axis=1), labels
         examples = Examples(self.client_ids, pairs, self._offsets, self._order)
         examples.feature_names = tuple(name for names, _ in features for name in names)
-        examples.class_names = class_names
+        examples.class_names = classes[0]
         return examples
 
     def _only(self, client_ids: list[str]) -> Table:
