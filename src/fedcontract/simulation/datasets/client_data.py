@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedcontract.notebook import html_of
 from fedcontract.tensorflow import computation
 from fedcontract.types.source import explain, type_error
 
@@ -84,8 +85,11 @@ class ClientData(abc.ABC):
         """Every element, one client after another, with the clients in a random order."""
         import tensorflow as tf
 
-        ids = tf.constant(_shuffled(self.client_ids, seed), tf.string)
         unconverted = tf.autograph.experimental.do_not_convert
+        if self._prefers_plain_ids():
+            opened = tf.data.Dataset.from_tensor_slices(list(self.datasets(seed=seed)))
+            return opened.flat_map(unconverted(lambda dataset: dataset))
+        ids = tf.constant(_shuffled(self.client_ids, seed), tf.string)
         return tf.data.Dataset.from_tensor_slices(ids).flat_map(
             unconverted(lambda client_id: self.create_tf_dataset_for_client(client_id))
         )
@@ -131,6 +135,9 @@ class ClientData(abc.ABC):
         """A client's elements as they are, in the form that a computation takes fastest."""
         return self.create_tf_dataset_for_client(client_id)
 
+    def _repr_html_(self) -> str:
+        return html_of(self)
+
     def _open(self, client_id: str) -> Any:
         """The dataset of a client that is known to exist."""
         return self.serializable_dataset_fn(client_id)
@@ -140,7 +147,11 @@ class ClientData(abc.ABC):
         return self.serializable_dataset_fn(self._lookup.checked(client_id))
 
     def _only(self, client_ids: list[str]) -> ClientData:
-        return _FromFunction(client_ids, self.create_tf_dataset_for_client)
+        return _Subset(client_ids, self)
+
+    def _prefers_plain_ids(self) -> bool:
+        """Whether a user's function gets the id or path. Traced, an f-string goes wrong unseen."""
+        return False
 
     def _is_empty(self, client_id: str) -> bool:
         return not list(self.create_tf_dataset_for_client(client_id).take(1))
@@ -201,8 +212,6 @@ class BuiltInClientData(ClientData):
 
 
 class _FromFunction(BuiltInClientData):
-    """The function gets plain ids where it can: traced, an f-string in it would go wrong unseen."""
-
     def __init__(self, client_ids: Iterable[str], function: Callable[[Any], Any]) -> None:
         if not callable(function):
             raise type_error(f"Expected a function but got {type(function).__name__}.")
@@ -217,6 +226,24 @@ class _FromFunction(BuiltInClientData):
     def _open_in_graph(self, client_id: Any) -> Any:
         return self._open(self._lookup.checked(client_id))
 
+    def _prefers_plain_ids(self) -> bool:
+        return True
+
+
+class _Subset(_FromFunction):
+    def __init__(self, client_ids: Iterable[str], source: ClientData) -> None:
+        super().__init__(client_ids, source.create_tf_dataset_for_client)
+        self._source = source
+
+    def batches_for_client(self, client_id: str, batch_size: int, **options: Any) -> Any:
+        return self._source.batches_for_client(self._known(client_id), batch_size, **options)
+
+    def sequence_for_client(self, client_id: str) -> Any:
+        return self._source.sequence_for_client(self._known(client_id))
+
+    def _prefers_plain_ids(self) -> bool:
+        return self._source._prefers_plain_ids()
+
 
 class _Preprocessed(BuiltInClientData):
     def __init__(self, source: ClientData, function: Callable[[Any], Any]) -> None:
@@ -229,6 +256,9 @@ class _Preprocessed(BuiltInClientData):
 
     def _known(self, client_id: Any) -> str:
         return self._source._known(client_id)
+
+    def _prefers_plain_ids(self) -> bool:
+        return self._source._prefers_plain_ids()
 
     def _open(self, client_id: Any) -> Any:
         import tensorflow as tf

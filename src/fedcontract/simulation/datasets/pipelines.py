@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from fedcontract.tensorflow import reseeding
 from fedcontract.tensorflow.leaf import BUILDING
 from fedcontract.types.source import type_error
 
@@ -18,22 +19,34 @@ class TracedOnce:
     """A function that gives a dataset, traced once for all clients.
 
     Called from Python, each `map` in it would be traced again for each client. That takes longer
-    than training does, and TensorFlow keeps some of the memory.
+    than training a small client does.
     """
 
     def __init__(self, function: Callable[[Any], Any], argument: Any) -> None:
         self._function, self._argument = function, argument
 
     def __call__(self, argument: Any) -> tf.data.Dataset:
-        if not tf.executing_eagerly() or self._traced is None:
+        if not tf.executing_eagerly() or self._traced is None or self._follows_global_seed():
             return checked_dataset(self._function(argument), self._function)
         dataset = self._traced(argument)
         dataset.traced_by = self  # Tables and Python callbacks live only as long as their trace.
         return dataset
 
+    def _follows_global_seed(self) -> bool:
+        """A trace would hold that seed, and give the same shuffle to every client and round."""
+        return self._is_random and tf.compat.v1.get_seed(None) != (None, None)
+
+    @functools.cached_property
+    def _is_random(self) -> bool:
+        return reseeding.is_random(self._traced.graph.as_graph_def())
+
     @functools.cached_property
     def _traced(self) -> Any:
-        function = tf.function(lambda argument: self._function(argument), autograph=False)
+        def unseeded(argument: Any) -> Any:
+            tf.compat.v1.get_default_graph().seed = None
+            return self._function(argument)
+
+        function = tf.function(unseeded, autograph=False)
         try:
             with BUILDING:
                 traced = function.get_concrete_function(self._argument)
@@ -41,7 +54,7 @@ class TracedOnce:
             # It may need eager tensors. If it is just wrong, the plain call raises this again.
             logging.getLogger("fedcontract").info("Not traceable, so run per client: %s", error)
             return None
-        return traced if isinstance(traced.structured_outputs, tf.data.DatasetSpec) else None
+        return traced if isinstance(traced.structured_outputs, tf.data.Dataset) else None
 
 
 def checked_dataset(result: Any, function: Callable[..., Any]) -> tf.data.Dataset:

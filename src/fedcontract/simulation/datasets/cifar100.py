@@ -1,0 +1,29 @@
+"""CIFAR-100, divided among clients that each favour a few classes."""
+
+from __future__ import annotations
+
+from fedcontract.simulation.datasets.client_data import ClientData
+from fedcontract.simulation.datasets.downloads import cached_database
+from fedcontract.simulation.datasets.files import PathLike
+from fedcontract.simulation.datasets.sql import load_and_parse_sql_client_data
+
+__all__ = ["load_data"]
+
+
+def load_data(cache_dir: PathLike | None = None) -> tuple[ClientData, ClientData]:
+    """The 500 training clients and the 100 test clients.
+
+    An element has an int64 `coarse_label`, a uint8 `image` of 32 by 32 by 3, and an int64 `label`.
+    """
+    import tensorflow as tf
+
+    path = cached_database("cifar100.sqlite", cache_dir)
+    specs = {
+        "coarse_label": tf.TensorSpec([], tf.int64),
+        "image": tf.TensorSpec([32, 32, 3], tf.uint8),
+        "label": tf.TensorSpec([], tf.int64),
+    }
+    return (
+        load_and_parse_sql_client_data(path, specs, "train"),
+        load_and_parse_sql_client_data(path, specs, "test"),
+    )
