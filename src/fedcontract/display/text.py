@@ -1,0 +1,70 @@
+"""Numbers and users' text, made fit to show."""
+
+from __future__ import annotations
+
+import html
+import math
+import unicodedata
+from collections.abc import Iterable
+
+from fedcontract.types.algebra import TensorType, Type
+from fedcontract.types.dtypes import STRING
+
+
+def printable(text: str, columns: int = 200) -> str:
+    """Text on one line of at most so many columns. XML forbids most control characters."""
+    shown = "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text[: columns + 1])
+    if width(shown) <= columns:
+        return shown
+    while width(shown) >= columns:
+        shown = shown[:-1]
+    return shown + "…"
+
+
+def escaped(text: str, columns: int = 200) -> str:
+    """Text that stays text in HTML and SVG."""
+    return html.escape(printable(text, columns))
+
+
+def width(text: str) -> int:
+    """The columns that text takes in a monospaced font."""
+    return sum(2 if unicodedata.east_asian_width(x) in "WF" else 1 for x in text)
+
+
+def counted(count: int, noun: str) -> str:
+    """A count with its noun.
+
+    >>> counted(1, "step"), counted(1200, "step")
+    ('1 step', '1,200 steps')
+    """
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def bytes_of(part: Type) -> int | None:
+    """The bytes of a tensor's data, or None if the type does not fix them."""
+    if not isinstance(part, TensorType) or part.dtype == STRING or part.shape is None:
+        return None
+    sizes = [size for size in part.shape if size is not None]
+    return part.dtype.itemsize * math.prod(sizes) if len(sizes) == len(part.shape) else None
+
+
+def size_of(parts: Iterable[Type]) -> str:
+    """The size of some parts together, as far as their types fix it."""
+    sizes = [bytes_of(part) for part in parts]
+    known = sum(size for size in sizes if size is not None)
+    if None not in sizes:
+        return in_units(known)
+    return f"≥ {in_units(known)}" if known else "size varies"
+
+
+def in_units(size: float) -> str:
+    """A number of bytes, to three digits.
+
+    >>> in_units(12), in_units(407_080), in_units(999_999)
+    ('12 B', '407 kB', '1 MB')
+    """
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"
