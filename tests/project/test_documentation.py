@@ -67,7 +67,7 @@ def test_links_lead_to_files(page):
 
 
 def test_readme_links_to_every_page():
-    linked = set(re.findall(r"\]\(docs/([^)#]+)", read(ROOT / "README.md")))
+    linked = set(re.findall(r"\]\(docs/([^)#]+\.md)", read(ROOT / "README.md")))
     assert linked == {page.name for page in ROOT.glob("docs/*.md")}
 
 
