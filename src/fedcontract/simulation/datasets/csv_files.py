@@ -28,6 +28,8 @@ def read_csv(path: Path, client_column: Any, options: Mapping[str, Any]) -> Any:
     pandas = require("pandas", "tables")
     if unfit := sorted(options.keys() & {"chunksize", "iterator"}):
         raise ValueError(explain(f"A table is read whole, so leave out {unfit[0]}."))
+    if options.get("engine") == "pyarrow":
+        raise ValueError(explain("The pyarrow engine cannot check a file, so leave out engine."))
     options = {"sep" if name == "delimiter" else name: value for name, value in options.items()}
     # In one piece, so that a column has one type throughout. Only the fast parser has the choice.
     parser = {"low_memory": False} if _is_read_in_c(options) else {"engine": "python"}
@@ -76,8 +78,9 @@ def _read(pandas: Any, path: Path, client_column: Any, options: dict[str, Any]) 
     defaults = {"dtype_backend": "numpy_nullable", "skipinitialspace": options.get("sep") != " "}
     frame = pandas.read_csv(path, **{**defaults, **shape, **options, "header": header})
     frame = frame.reset_index(drop=not any(frame.index.names))
-    filled = _is_filled(cells).any(axis="columns")
-    frame, cells = frame[filled].copy(), cells[filled]
+    unowned = cells[~_is_filled(cells[[client_column]])[client_column]]
+    empty = unowned.index[~_is_filled(unowned).any(axis="columns")]
+    frame, cells = frame.drop(index=empty), cells.drop(index=empty)
     if _is_chosen(client_column, options, "converters"):
         frame[client_column] = cells[client_column].map(options["converters"][client_column])
     else:
@@ -108,7 +111,7 @@ def _as_written(frame: Any, cells: Any, client_column: Any, options: Mapping[str
 
 
 def _is_filled(cells: Any) -> Any:
-    return cells.fillna("").apply(lambda column: column.astype(str).str.strip() != "")
+    return cells.fillna("").apply(lambda column: column.astype(str).str.strip()) != ""
 
 
 def _check_ids(ids: Any, options: Mapping[str, Any]) -> None:
@@ -177,6 +180,7 @@ def _check_widths(
         **_SLOW_PARSER,
         on_bad_lines=lambda row: [*row[:room], "".join(row[room:])],
     ).iloc[above:]
+    cells = cells[cells[width - 1].isna() | cells[width].notna()]
     filled = _is_filled(cells)
     short = cells[width - 1].isna() & filled.any(axis="columns")
     long = filled.iloc[:, width:].any(axis="columns")
