@@ -1,7 +1,8 @@
 """The memory and time that client data takes. Each measurement runs in a process of its own.
 
-`arrays`, `tfrecord` and `sqlite` open, read and drop 10,000 preprocessed client datasets after
-1,000 to warm up. `scale` opens clients of a SQLite file with no index, among few and among many.
+`arrays`, `tfrecord` and `sqlite` open and drop 10,000 preprocessed client datasets after 1,000 to
+warm up, and a computation reads a tenth of them. `scale` opens clients of a SQLite file with no
+index, among few and among many. Times for a client are processor time.
 `large` runs a round of FedAvg on one client of 500 MB.
 """
 
@@ -53,10 +54,10 @@ def timer(data: datasets.ClientData) -> Callable[[int], float]:
     )
 
     def run(openings: int) -> float:
-        start = time.perf_counter()
+        start = time.process_time()
         for cohort in rng.integers(len(data.client_ids), size=(openings // COHORT, COHORT)):
             count([data.create_tf_dataset_for_client(data.client_ids[n]) for n in cohort])
-        return round(1000 * (time.perf_counter() - start) / openings, 2)
+        return round(1000 * (time.process_time() - start) / openings, 2)
 
     return run
 
@@ -67,10 +68,17 @@ def churn(kind: str, folder: pathlib.Path) -> dict:
     data = small_clients(kind, folder).preprocess(
         lambda rows: rows.map(tf.strings.to_number).shuffle(10).batch(10)
     )
-    run = timer(data)
-    run(WARM_UP)
+    read = timer(data)
+
+    def open_and_drop(openings: int) -> float:
+        milliseconds = read(openings // 10)
+        for index in range(openings - openings // 10):
+            data.create_tf_dataset_for_client(data.client_ids[index % len(data.client_ids)])
+        return milliseconds
+
+    open_and_drop(WARM_UP)
     warm = peak_mib()
-    each = run(OPENINGS)
+    each = open_and_drop(OPENINGS)
     return {"kind": kind, "warm_mib": warm, "final_mib": peak_mib(), "ms_per_client": each}
 
 

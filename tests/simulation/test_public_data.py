@@ -161,7 +161,8 @@ def test_wide_idx_numbers_are_big_endian(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "content", [b"", b"<html>", IMAGES[:6], IMAGES[:-1], IMAGES + b"\0", gzip.compress(IMAGES)[:-5]]
+    "content",
+    [b"", b"<html>", IMAGES[:6], IMAGES[:-1], IMAGES + b"\0", gzip.compress(IMAGES, mtime=0)[:-5]],
 )
 def test_a_damaged_idx_file_is_refused(tmp_path, content):
     (tmp_path / "a").write_bytes(content)

@@ -144,6 +144,16 @@ def test_cells_keep_their_values(read, cells, expected):
     assert_holds(read(column_of(*cells) + ",\n"), {"user": [b"a"] * len(cells), "x": expected})
 
 
+def test_empty_rows_of_tabs_make_no_difference(read):
+    content = CLEAN.replace("\n", "\n,,,\n , , , \n \n,\n").replace(",", "\t")
+    assert_holds(read(content, sep="\t"), CLEAN_COLUMNS)
+
+
+def test_rows_that_can_be_cut_in_two_ways_are_refused(read):
+    with pytest.raises(ValueError, match="skipinitialspace"):
+        read('user,x\na, "one\nb,two"\n')
+
+
 def test_marks_that_may_mean_something_else_are_refused(read):
     with pytest.raises(ValueError, match="'1,5' in row 2 is not in thousands"):
         read(column_of('"1,234"', '"1,5"'), thousands=",")

@@ -78,6 +78,9 @@ def _read(pandas: Any, path: Path, client_column: Any, options: dict[str, Any]) 
     defaults = {"dtype_backend": "numpy_nullable", "skipinitialspace": options.get("sep") != " "}
     frame = pandas.read_csv(path, **{**defaults, **shape, **options, "header": header})
     frame = frame.reset_index(drop=not any(frame.index.names))
+    if len(frame) != len(cells):
+        problem = "Spaces before a quote leave it unclear where the rows end."
+        raise ValueError(explain(problem, "Pass skipinitialspace=True, or False."))
     unowned = cells[~_is_filled(cells[[client_column]])[client_column]]
     empty = unowned.index[~_is_filled(unowned).any(axis="columns")]
     frame, cells = frame.drop(index=empty), cells.drop(index=empty)

@@ -10,7 +10,7 @@ import sqlite3
 import tempfile
 import urllib.request
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from tqdm.auto import tqdm
 
@@ -60,7 +60,7 @@ def cached_database(name: str, cache_dir: PathLike | None) -> Path:
 def _unpack(source: IO[bytes], size: int | None, target: Path) -> None:
     with (
         tqdm.wrapattr(source, "read", total=size, desc=target.name) as counted,
-        lzma.open(counted) as unpacked,
+        lzma.open(cast(IO[bytes], counted)) as unpacked,
         target.open("wb") as file,
     ):
         shutil.copyfileobj(unpacked, file)

@@ -28,7 +28,8 @@ def to_column(name: str, column: Any) -> Array:
         return np.array(require("pandas", "tables").to_timedelta(column).dt.total_seconds())
     if kind in (*_TEXT, "bytes", "datetime", "datetime64"):
         codes, distinct = column.factorize()
-        return np.array([*map(_encoded, distinct.tolist()), b""], object)[np.asarray(codes, int)]
+        texts: Array = np.array([*map(_encoded, distinct.tolist()), b""], object)[codes]
+        return texts
     found = sorted({type(value).__name__ for value in column.dropna()})
     raise ValueError(
         explain(
