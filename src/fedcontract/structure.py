@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from fedcontract.compat.missing import explain_missing
 from fedcontract.types import containers
 from fedcontract.types.algebra import StructType
 from fedcontract.types.containers import Struct, map_structure, pack_sequence_as
@@ -27,3 +28,6 @@ def flatten(struct: object) -> list[Any]:
     if isinstance(struct, StructType):
         return [leaf for member in struct for leaf in flatten(member)]
     return containers.flatten(struct)
+
+
+__getattr__ = explain_missing(__name__)

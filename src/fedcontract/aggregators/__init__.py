@@ -14,6 +14,7 @@ from fedcontract.aggregators.quantiles import PrivateQuantileEstimationProcess
 from fedcontract.aggregators.quantization import EncodedSumFactory
 from fedcontract.aggregators.secure import SecureSumFactory
 from fedcontract.aggregators.weighting import as_weighted_aggregator
+from fedcontract.compat.missing import explain_missing
 
 __all__ = [
     "AggregationFactory",
@@ -34,3 +35,5 @@ __all__ = [
     "clipping_factory",
     "zeroing_factory",
 ]
+
+__getattr__ = explain_missing(__name__)

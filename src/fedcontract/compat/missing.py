@@ -9,6 +9,10 @@ _LOCAL = "use backends.native.set_local_execution_context"
 _INSTEAD = {
     "type_at_clients": "use FederatedType(member, CLIENTS)",
     "type_at_server": "use FederatedType(member, SERVER)",
+    "types.type_at_clients": "use FederatedType(member, CLIENTS)",
+    "types.type_at_server": "use FederatedType(member, SERVER)",
+    "types.type_to_tf_tensor_specs": "use tf.TensorSpec(t.shape, t.dtype) for each tensor type",
+    "types.type_from_tensors": "use to_type(tf.nest.map_structure(tf.TensorSpec.from_tensor, x))",
     "types.at_clients": "use FederatedType(member, CLIENTS)",
     "types.at_server": "use FederatedType(member, SERVER)",
     "NamedTupleType": "use StructType",
@@ -40,7 +44,32 @@ _INSTEAD = {
     "learning.state_with_new_model_weights": "use the process's set_model_weights",
     "learning.framework": "use learning.templates.compose_learning_process",
     "learning.reconstruction": "use learning.algorithms.build_personalized_fed_avg",
-    "learning.metrics": "give Keras metrics to the model; they are summed and then finalized",
+    "learning.metrics.secure_sum_then_finalize": "use federated_secure_sum on the totals",
+    "learning.metrics.NumExamplesCounter": "leave it out; num_examples is always counted",
+    "learning.metrics.NumBatchesCounter": "leave it out; num_batches is always counted",
+    "learning.metrics.create_keras_metric_finalizer": "use the metric's stateless_result",
+    "learning.models.weights_type_from_model": (
+        "use tf_computation(lambda: ModelWeights.from_model(model_fn())).type_signature.result"
+    ),
+    "learning.models.model_from_functional": "give the FunctionalModel to the algorithm as it is",
+    "learning.models.save": "use ModelWeights.assign_weights_to, and save the Keras model",
+    "learning.LoopImplementation": "leave loop_implementation out; the executor chooses the loop",
+    "learning.ddp_secure_aggregator": "use dp_aggregator or secure_aggregator",
+    "learning.entropy_compression_aggregator": "use compression_aggregator",
+    "learning.add_debug_measurements": "pass report_client_updates=True to the algorithm",
+    "learning.programs": "use simulation.train",
+    "learning.algorithms.build_personalization_eval_computation": (
+        "use build_personalized_fed_avg, and build_fed_eval with local_layers"
+    ),
+    "aggregators.HadamardTransformFactory": "use EncodedSumFactory, without a rotation",
+    "aggregators.federated_sample": "use federated_collect",
+    "aggregators.secure_quantized_sum": "use SecureSumFactory",
+    "aggregators.add_measurements": "wrap the factory in one of your own that measures",
+    "structure.update_struct": "use attrs.evolve, a named tuple's _replace or a dict's |",
+    "structure.from_container": "use the container as it is, or Struct(to_elements(container))",
+    "structure.to_odict": "use collections.OrderedDict(to_elements(struct))",
+    "structure.iter_elements": "use to_elements",
+    "structure.name_list": "use to_elements",
     "learning.algorithms.build_fed_recon": "use build_personalized_fed_avg",
     "learning.algorithms.build_weighted_fed_avg_with_optimizer_schedule": (
         "give the optimizer a function of the round number as its learning_rate"

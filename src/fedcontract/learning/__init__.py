@@ -5,7 +5,7 @@ from fedcontract.compat.learning import (
     build_federated_evaluation,
 )
 from fedcontract.compat.missing import explain_missing
-from fedcontract.learning import algorithms, models, optimizers, templates
+from fedcontract.learning import algorithms, metrics, models, optimizers, templates
 from fedcontract.learning.accounting import PrivacyAccountant, noise_multiplier_for
 from fedcontract.learning.client_states import ClientStates
 from fedcontract.learning.models import BatchOutput, ModelWeights, from_keras_model
@@ -32,6 +32,7 @@ __all__ = [
     "compression_aggregator",
     "dp_aggregator",
     "from_keras_model",
+    "metrics",
     "models",
     "noise_multiplier_for",
     "optimizers",

@@ -6,8 +6,9 @@ from typing import Any
 
 from fedcontract.ir.leaves import kind_module
 from fedcontract.tracing.computation import decorate
+from fedcontract.types import to_type
 
-__all__ = ["computation"]
+__all__ = ["computation", "to_type"]
 
 
 def computation(*args: Any) -> Any:

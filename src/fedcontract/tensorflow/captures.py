@@ -30,7 +30,7 @@ def graph_with_captures(graph: Any, name: str) -> graphs.GraphDef:
     copies = {}
     for outside, placeholder in list(graph.captures):
         with tf.init_scope():
-            make = _copier(outside, graph, name)
+            make = _copier(outside, name)
         with graph.as_default():
             copies[placeholder.op.name] = make()
     definition = graph.as_graph_def()
@@ -43,7 +43,7 @@ def graph_with_captures(graph: Any, name: str) -> graphs.GraphDef:
     return definition
 
 
-def _copier(outside: tf.Tensor, graph: Any, name: str) -> Copier:
+def _copier(outside: tf.Tensor, name: str) -> Copier:
     """Read a captured value now."""
     if tf.is_symbolic_tensor(outside):
         raise type_error(
@@ -55,9 +55,8 @@ def _copier(outside: tf.Tensor, graph: Any, name: str) -> Copier:
     if outside.dtype != tf.resource:
         value = outside.numpy()
         return lambda: tf.constant(value, outside.dtype)
-    for variable in graph.variables:
-        if variable.handle is outside:
-            return _variable_copier(variable.numpy(), variable.dtype)
+    if (held := _variable_value(outside)) is not None:
+        return _variable_copier(held.numpy(), held.dtype)
     if dtypes := _table_dtypes(outside):
         try:
             keys, values = tf.raw_ops.LookupTableExportV2(
@@ -100,6 +99,21 @@ def _dataset_copier(variant: tf.Tensor, name: str) -> Copier:
     suffix = uuid.uuid4().hex
     graphs.rename_functions(graph, lambda function: f"{function}_{suffix}")
     return lambda: tf.graph_util.import_graph_def(graph, return_elements=["dataset:0"])[0]
+
+
+def _variable_value(handle: tf.Tensor) -> tf.Tensor | None:
+    """What a variable holds, or None for another resource.
+
+    The handle is read, since the Python object may be gone: a Keras optimizer that is made inside a
+    function keeps its slots outside the graph, and they are collected when the function returns.
+    """
+    described = getattr(getattr(handle, "_handle_data", None), "shape_and_type", ())
+    if not described:
+        return None
+    try:
+        return tf.raw_ops.ReadVariableOp(resource=handle, dtype=described[0].dtype)
+    except tf.errors.OpError:
+        return None
 
 
 def _variable_copier(value: Any, dtype: tf.DType) -> Copier:

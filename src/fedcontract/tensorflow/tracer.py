@@ -72,6 +72,8 @@ def _trace_with_control_flow(definition: Definition) -> tuple[Any, Type]:
     try:
         return _trace(definition)
     except (tf.errors.OperatorNotAllowedInGraphError, ValueError) as error:
+        if "learning_rate=Tensor(" in str(error):
+            error.add_note("Keras 3 takes a traced rate as a function: SGD(lambda: learning_rate).")
         # A `for` over a dataset ends in a `ValueError`, after some turns.
         if isinstance(error, ValueError) and "AutoGraph" not in str(error):
             raise

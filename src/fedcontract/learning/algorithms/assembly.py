@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from fedcontract import arrays
 from fedcontract.aggregators import (
     MeanFactory,
     UnweightedAggregationFactory,
@@ -24,16 +23,15 @@ from fedcontract.learning.templates import (
     compose_learning_process,
 )
 from fedcontract.learning.templates.client_work import (
+    AlgorithmWork,
     ClientWeighting,
     LocalAlgorithm,
     Options,
-    build_client_work,
 )
-from fedcontract.learning.templates.composer import adds_noise
 from fedcontract.templates import AggregationProcess
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.types import TensorType, Type
-from fedcontract.types.source import explain, type_error
+from fedcontract.types.source import type_error
 from fedcontract.types.values import infer_type
 
 
@@ -52,14 +50,6 @@ def assemble(
     optimizer = build_sgdm(1.0) if server_optimizer_fn is None else server_optimizer_fn
     factory = MeanFactory() if aggregator is None else aggregator
     aggregation = _aggregation(factory, update_type, algorithm.weighting)
-    updates_only = adds_noise(aggregation) and not options.release_statistics
-    if updates_only and arrays.flatten(algorithm.shared):
-        problem = (
-            "This algorithm sends the server more than the updates, which the noise does not cover."
-        )
-        raise ValueError(
-            explain(problem, "Use FedAvg or FedProx, or pass release_statistics=True.")
-        )
 
     def initial_weights() -> Any:
         return model.initial_weights
@@ -67,7 +57,7 @@ def assemble(
     return compose_learning_process(
         federated_computation(initial_weights),
         distributor or build_broadcast_process(model.weights_type),
-        build_client_work(model, algorithm, options, updates_only=updates_only),
+        AlgorithmWork(model, algorithm, options),
         aggregation,
         build_apply_optimizer_finalizer(optimizer, model.weights_type, positions=positions),
         privacy=factory.privacy,

@@ -49,7 +49,7 @@ def build_weighted_fed_avg(
         server_optimizer_fn,
         model_distributor,
         model_aggregator,
-        Options(**options),
+        Options.of(options),
     )
 
 

@@ -55,7 +55,7 @@ def build_weighted_fed_prox(
         server_optimizer_fn,
         model_distributor,
         model_aggregator,
-        Options(**options),
+        Options.of(options),
     )
 
 

@@ -43,5 +43,5 @@ def build_fed_sgd(
     optimizer = build_sgdm(0.1) if server_optimizer_fn is None else server_optimizer_fn
     algorithm = LocalAlgorithm(work, client_weighting)
     return assemble(
-        model, algorithm, optimizer, model_distributor, model_aggregator, Options(**options)
+        model, algorithm, optimizer, model_distributor, model_aggregator, Options.of(options)
     )

@@ -12,6 +12,7 @@ import numpy as np
 from fedcontract import arrays
 from fedcontract.aggregators.factory import UnweightedAggregationFactory
 from fedcontract.aggregators.mean import SumFactory
+from fedcontract.learning import trees
 from fedcontract.learning.templates import (
     ClientResult,
     ClientWorkProcess,
@@ -21,13 +22,14 @@ from fedcontract.learning.templates import (
     build_broadcast_process,
     compose_learning_process,
 )
-from fedcontract.learning.templates.composer import adds_noise
+from fedcontract.learning.templates.composer import is_private
 from fedcontract.templates import MeasuredProcessOutput
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import (
     federated_map,
     federated_sum,
     federated_value,
+    federated_which,
     federated_zip,
     sequence_length,
     sequence_reduce,
@@ -53,7 +55,9 @@ def build_fed_kmeans(
     """Cluster the clients' points: sequences of float32 tensors of `data_shape`, not batched.
 
     The model's weights are the centroids, which start standard normal. Each is the mean of its
-    starting value and of all the points that were nearest to it, in any round so far.
+    starting value and of all the points that were nearest to it, in any round so far. A client
+    with a point that is not finite counts for nothing. A private `sum_aggregator` divides by its
+    `clients_per_round`, so that the starting value then counts as that many points.
     """
     if num_clusters < 1:
         raise ValueError(f"num_clusters must be at least 1, but is {num_clusters}.")
@@ -65,17 +69,17 @@ def build_fed_kmeans(
     return compose_learning_process(
         federated_computation(lambda: start.astype(np.float32)),
         distributor or build_broadcast_process(centroids_type),
-        _assignment(start.shape, count_examples=not adds_noise(aggregation)),
+        _assignment(start.shape, measured=not is_private(aggregation, factory.privacy)),
         aggregation,
         _running_means(start.shape, update_type),
         privacy=factory.privacy,
     )
 
 
-def _assignment(shape: tuple[int, ...], *, count_examples: bool) -> ClientWorkProcess:
+def _assignment(shape: tuple[int, ...], *, measured: bool) -> ClientWorkProcess:
     clusters, size = shape[0], math.prod(shape[1:])
 
-    def sum_by_cluster(centroids: Any, points: Any) -> ClientResult:
+    def sum_by_cluster(centroids: Any, points: Any) -> tuple[ClientResult, Any, Any]:
         def add_point(so_far: Any, point: Any) -> Any:
             offsets = arrays.reshape(centroids - point, [clusters, size])
             nearest = arrays.argmin(arrays.sum(offsets * offsets, axis=1))
@@ -85,14 +89,19 @@ def _assignment(shape: tuple[int, ...], *, count_examples: bool) -> ClientWorkPr
             return so_far[0] + _as_rows(chosen, shape) * point, so_far[1] + chosen
 
         zeros = np.zeros(shape, np.float32), np.zeros(clusters, np.float32)
-        return ClientResult(sequence_reduce(points, zeros, add_point), ())
+        sums = sequence_reduce(points, zeros, add_point)
+        is_finite = trees.is_finite(sums)
+        sums, count = trees.zero_unless(is_finite, (sums, sequence_length(points)))
+        return ClientResult(sums, ()), count, ~is_finite
 
     def assign(state: Any, centroids: Any, points: Any) -> MeasuredProcessOutput:
-        counts = collections.OrderedDict(num_examples=federated_sum(sequence_length(points)))
-        result = federated_map(sum_by_cluster, (centroids, points))
-        return MeasuredProcessOutput(
-            state, result, federated_zip(counts) if count_examples else state
+        result, count, is_excluded = federated_map(sum_by_cluster, (centroids, points))
+        if not measured:
+            return MeasuredProcessOutput(state, result, state)
+        measurements = collections.OrderedDict(
+            num_examples=federated_sum(count), non_finite_clients=federated_which(is_excluded)
         )
+        return MeasuredProcessOutput(state, result, federated_zip(measurements))
 
     members = TensorType(np.float32, shape), SequenceType(TensorType(np.float32, shape[1:]))
     initialize = federated_computation(lambda: federated_value((), SERVER))
@@ -107,6 +116,8 @@ def _running_means(shape: tuple[int, ...], update_type: Type) -> FinalizerProces
         sums, counts = update
         total = seen + arrays.maximum(counts, 0)  # Noise can make a count negative.
         moved = (_as_rows(seen, shape) * centroids + sums) / _as_rows(total, shape)
+        after = total, moved
+        total, moved = trees.choose(trees.is_finite(after), after, (seen, centroids))
         return MeasuredProcessOutput(total, moved, ())
 
     def finalize(seen: Any, centroids: Any, update: Any) -> MeasuredProcessOutput:

@@ -61,6 +61,6 @@ def build_personalized_fed_avg(
         server_optimizer_fn,
         model_distributor,
         model_aggregator,
-        Options(**options),
+        Options.of(options),
         shared,
     )

@@ -74,5 +74,5 @@ def build_scaffold(
         server_optimizer_fn,
         model_distributor,
         model_aggregator,
-        Options(**options),
+        Options.of(options),
     )

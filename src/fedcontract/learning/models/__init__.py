@@ -1,7 +1,17 @@
 """Models: from Keras, or written by hand."""
 
+from fedcontract.compat.missing import explain_missing
 from fedcontract.learning.models.interfaces import BatchOutput, FunctionalModel, VariableModel
-from fedcontract.learning.models.loading import from_keras_model
+from fedcontract.learning.models.loading import from_keras_model, functional_model_from_keras
 from fedcontract.learning.models.weights import ModelWeights
 
-__all__ = ["BatchOutput", "FunctionalModel", "ModelWeights", "VariableModel", "from_keras_model"]
+__all__ = [
+    "BatchOutput",
+    "FunctionalModel",
+    "ModelWeights",
+    "VariableModel",
+    "from_keras_model",
+    "functional_model_from_keras",
+]
+
+__getattr__ = explain_missing(__name__)

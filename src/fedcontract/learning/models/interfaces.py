@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import abc
 import collections
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import attrs
 import numpy as np
 
 from fedcontract.types import containers
@@ -58,7 +58,8 @@ class VariableModel(abc.ABC):
             variable.assign(np.zeros(variable.shape))
 
 
-@attrs.frozen(kw_only=True, eq=False)
+# A `tf.function` takes an argument apart if it is an attrs class, but leaves a dataclass whole.
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class FunctionalModel:
     """A model as TensorFlow functions of its weights. Algorithms take it in place of `model_fn`.
 

@@ -37,7 +37,7 @@ def from_keras(wrapper: KerasModel) -> LocalModel:
         with tf.GradientTape() as tape, scope, keras_state.current_statistics(model):
             tape.watch(watched)
             output, loss = wrapper.run(batch, training)
-        _check_additive(metrics, scope)
+        check_additive(metrics, scope)
         _check_unassigned(variables.trainable, watched, scope)
         renewed = [tf.ensure_shape(scope.get_current_value(x), x.shape) for x in counters]
         result = passes.batch_result(loss, output.num_examples, renewed)
@@ -69,7 +69,8 @@ def from_keras(wrapper: KerasModel) -> LocalModel:
     )
 
 
-def _check_additive(metrics: Mapping[str, keras.Metric], scope: keras.StatelessScope) -> None:
+def check_additive(metrics: Mapping[str, keras.Metric], scope: keras.StatelessScope) -> None:
+    """Refuse a metric, just updated in a scope, whose variables cannot be added over clients."""
     for name, metric in metrics.items():
         if any(
             scope.get_current_value(x).op.type in ("Maximum", "Minimum") for x in metric.variables

@@ -27,6 +27,20 @@ def from_keras_model(
     return KerasModel(keras_model, loss, input_spec, loss_weights, metrics)
 
 
+def functional_model_from_keras(
+    keras_model: Any, loss_fn: Any, input_spec: Any, metrics_constructor: Any = None
+) -> FunctionalModel:
+    """A Keras 3 model, or the one that a function returns, as functions of its weights.
+
+    `metrics_constructor` is a mapping from names to functions that make Keras metrics, or one
+    function that makes a metric, or a list or mapping of them. A model with BatchNorm statistics,
+    regularisers or constraints is refused: it needs `from_keras_model`.
+    """
+    from fedcontract.learning.models.keras_functional import as_functions
+
+    return as_functions(keras_model, loss_fn, input_spec, metrics_constructor)
+
+
 def local_model(model_fn: Any) -> LocalModel:
     """The computations of whatever an algorithm was given as its model."""
     if isinstance(model_fn, LocalModel):

@@ -1,6 +1,7 @@
 """Learning processes, and the parts that they are composed of."""
 
 from fedcontract.learning.templates.composer import LearningAlgorithmState, compose_learning_process
+from fedcontract.learning.templates.model_delta import build_model_delta_client_work
 from fedcontract.learning.templates.parts import (
     ClientResult,
     ClientWorkOutput,
@@ -30,5 +31,6 @@ __all__ = [
     "LearningProcessOutputWithClients",
     "build_apply_optimizer_finalizer",
     "build_broadcast_process",
+    "build_model_delta_client_work",
     "compose_learning_process",
 ]

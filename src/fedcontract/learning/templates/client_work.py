@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import attrs
@@ -13,6 +13,7 @@ import numpy as np
 from fedcontract import arrays
 from fedcontract.learning import local_training, trees
 from fedcontract.learning.local_training import Trained, Turn
+from fedcontract.learning.metrics import sum_then_finalize
 from fedcontract.learning.models.local import LocalModel
 from fedcontract.learning.templates.parts import ClientResult, ClientWorkOutput, ClientWorkProcess
 from fedcontract.tracing.federated import federated_computation
@@ -28,6 +29,7 @@ from fedcontract.tracing.intrinsics import (
 )
 from fedcontract.tracing.value import unpacked
 from fedcontract.types.algebra import CLIENTS, SERVER, FederatedType, SequenceType, Type
+from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import infer_type
 
 NO_EXAMPLES = "no client had an example and a finite update"
@@ -69,13 +71,18 @@ class LocalAlgorithm:
     """
 
     work: Callable[[Client], Work]
-    weighting: ClientWeighting = attrs.field(
-        validator=attrs.validators.instance_of(ClientWeighting)
-    )
+    weighting: ClientWeighting
     shared: Any = ()
     renew: Callable[[Any, Any], Any] = lambda shared, total: shared
     own: Any = None
     kept: tuple[int, ...] = ()
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.weighting, ClientWeighting):
+            raise type_error(
+                f"Expected a ClientWeighting as client_weighting but got {self.weighting!r:.100}.",
+                "Pass learning.ClientWeighting.NUM_EXAMPLES or .UNIFORM.",
+            )
 
 
 @attrs.frozen(kw_only=True)
@@ -87,6 +94,22 @@ class Options:
     report_client_updates: bool = False
     release_statistics: bool = False
 
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> Options:
+        """The options among a builder's further keywords. Any other is refused by name."""
+        given, known = dict(keywords), list(attrs.fields_dict(cls))
+        if given.pop("metrics_aggregator", None) not in (None, sum_then_finalize):
+            raise type_error(
+                "metrics_aggregator can only be learning.metrics.sum_then_finalize.",
+                "To aggregate in another way, give the model a federated_output_computation.",
+            )
+        if unknown := [name for name in given if name not in known]:
+            raise type_error(
+                f"The algorithm takes no keyword {unknown[0]!r}.",
+                f"Beside its own parameters, it takes {', '.join(known)}.",
+            )
+        return cls(**given)
+
 
 class _Outcome(NamedTuple):
     result: ClientResult
@@ -97,13 +120,32 @@ class _Outcome(NamedTuple):
     own: Any
 
 
-def build_client_work(
+class AlgorithmWork(ClientWorkProcess):
+    """The client work of an algorithm. A client whose work is not finite counts for nothing."""
+
+    def __init__(self, model: LocalModel, algorithm: LocalAlgorithm, options: Options) -> None:
+        work = _client_work(model, algorithm, options, updates_only=False)
+        super().__init__(work.initialize, work.next, initialize_client_fn=work.initialize_client)
+        self._model, self._algorithm, self._options = model, algorithm, options
+
+    def under_privacy(self) -> ClientWorkProcess:
+        """The same work, of which the server learns nothing unasked but through the aggregator."""
+        if self._options.release_statistics:
+            return self
+        if arrays.flatten(self._algorithm.shared):
+            raise ValueError(
+                explain(
+                    "This algorithm sends the server more than the updates, "
+                    "which the noise does not cover.",
+                    "Use FedAvg or FedProx, or pass release_statistics=True.",
+                )
+            )
+        return _client_work(self._model, self._algorithm, self._options, updates_only=True)
+
+
+def _client_work(
     model: LocalModel, algorithm: LocalAlgorithm, options: Options, *, updates_only: bool
 ) -> ClientWorkProcess:
-    """The client work of an algorithm. A client whose work is not finite counts for nothing.
-
-    With `updates_only`, the server learns nothing from the clients but through the aggregator.
-    """
     averaged = [position for position in model.changing if position not in algorithm.kept]
 
     def on_client(weights: Any, data: Any, turn: Any, shared: Any, own: Any = ()) -> _Outcome:

@@ -10,6 +10,7 @@ from fedcontract.aggregators.mechanism import GaussianMechanism
 from fedcontract.ir import nodes
 from fedcontract.learning import trees
 from fedcontract.learning.models.weights import ModelWeights
+from fedcontract.learning.templates.client_work import AlgorithmWork
 from fedcontract.learning.templates.parts import (
     ClientWorkOutput,
     ClientWorkProcess,
@@ -65,6 +66,9 @@ def compose_learning_process(
     for part, kind in zip(parts, kinds, strict=True):
         if not isinstance(part, kind):
             raise type_error(f"Expected a {kind.__name__} but got {type(part).__name__}.")
+    private = is_private(model_update_aggregator, privacy)
+    if private and isinstance(client_work, AlgorithmWork):
+        client_work = client_work.under_privacy()
     weights_type = closed_body(initial_model_weights_fn).type_signature.result
 
     @federated_computation
@@ -90,9 +94,8 @@ def compose_learning_process(
                 _with_non_trainable(final.result, work), *(x.state for x in outputs)
             )
         )
-        renewed = federated_map(
-            trees.choose, (_skip(work, model_update_aggregator), state, renewed)
-        )
+        if not private:  # Skipping would tell that the round was empty.
+            renewed = federated_map(trees.choose, (_skip(work), state, renewed))
         names = LearningAlgorithmState._fields[1:]
         metrics = federated_zip(
             collections.OrderedDict(zip(names, (x.measurements for x in outputs), strict=True))
@@ -131,8 +134,10 @@ def weight_accessors(
     )
 
 
-def adds_noise(aggregation: AggregationProcess) -> bool:
-    """Whether an aggregator is private. Its IR says so, even inside a wrapper of the user's."""
+def is_private(aggregation: AggregationProcess, privacy: GaussianMechanism | None) -> bool:
+    """Whether an aggregator claims privacy, or has noise in its IR, as inside a user's wrapper."""
+    if privacy is not None:
+        return True
     programs = [x for x in nodes.bodies_in(aggregation.next.body) if isinstance(x, nodes.Program)]
     noise = nodes.Intrinsic("federated_noise")
     return any(node.op == noise for program in programs for node in program.nodes)
@@ -142,9 +147,7 @@ def _is_given(field: Any) -> bool:
     return bool(getattr(field, "type_signature", StructType([])) != StructType([]))
 
 
-def _skip(work: ClientWorkOutput, aggregator: AggregationProcess) -> Any:
-    if adds_noise(aggregator):  # Skipping would tell that the round was empty.
-        return federated_value(False, SERVER)
+def _skip(work: ClientWorkOutput) -> Any:
     if _is_given(work.skip):
         return work.skip
     if not arrays.flatten(work.result.update_weight):
