@@ -16,6 +16,7 @@ from fedcontract import (
 )
 from fedcontract.compat.intrinsics import federated_apply, federated_reduce
 from fedcontract.compat.missing import explain_missing
+from fedcontract.python.decorator import python_computation
 from fedcontract.tensorflow import computation as tf_computation
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.federated import federated_computation
@@ -96,6 +97,7 @@ __all__ = [
     "federated_zip",
     "framework",
     "learning",
+    "python_computation",
     "sequence_length",
     "sequence_map",
     "sequence_reduce",

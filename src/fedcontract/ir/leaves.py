@@ -14,7 +14,7 @@ from fedcontract.types.algebra import FederatedType, FunctionType, Type, contain
 from fedcontract.types.source import Source, type_error
 
 # Found by name, so that a framework is imported only when a computation needs it.
-_KINDS = ("tensorflow",)
+_KINDS = ("tensorflow", "python")
 
 
 def kind_module(kind: str, name: str) -> ModuleType:

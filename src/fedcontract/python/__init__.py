@@ -1,0 +1,1 @@
+"""Local computations in any Python: NumPy, PyTorch, scikit-learn."""

@@ -1,0 +1,71 @@
+"""A Python function as a leaf. What is stored is its name and its declared type."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import attrs
+
+from fedcontract.ir.failures import LeafError
+from fedcontract.ir.leaves import Leaf
+from fedcontract.python import registry, values
+from fedcontract.python.registry import Implementation
+from fedcontract.types.source import Source, user_line
+
+
+@attrs.frozen(eq=False, slots=False)
+class PythonLeaf(Leaf):
+    """A leaf with an empty payload. One that was loaded has no `implementation` of its own."""
+
+    kind: ClassVar[str] = "python"
+    implementation: Implementation | None = attrs.field(default=None, repr=False)
+
+    @property
+    def is_random(self) -> bool:
+        return False
+
+    def verify(self) -> None:
+        if self.payload or not self.name:
+            raise ValueError(f"The Python leaf {self.name!r} must have a name and no payload.")
+
+    def resolve(self) -> Implementation:
+        """The function that the leaf runs here and now."""
+        return registry.find(self.name, self.type_signature, self.implementation)
+
+    def run(self, parts: Sequence[Any], seed: Any) -> list[Any]:
+        found = self.resolve()
+        parameter = found.definition.parameter
+        argument = None if parameter is None else values.to_argument(parameter, parts)
+        try:
+            result = found.definition.call(argument, values.members_of)
+        except Exception as error:
+            line = _line_of(error, found.source)
+            raise LeafError(f"{type(error).__name__}: {error}{line}") from error
+        try:
+            return values.from_result(result, found.result)
+        except TypeError as error:
+            # The line that is running is the caller's, and the mistake is in the function.
+            message = str(error).replace(f"\n  {user_line()}", "")
+            raise LeafError(f"TypeError: {message}{_line_of(error, found.source)}") from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker has defined nothing, so a loaded leaf takes along what its name means here.
+        try:
+            found = self.resolve()
+        except LeafError:
+            found = None
+        return PythonLeaf, (self.name, self.type_signature, self.payload, self.source, found)
+
+
+LEAF = PythonLeaf
+
+
+def _line_of(error: Exception, start: Source | None) -> str:
+    """The innermost line of a traceback in the function's own file, or else its first line."""
+    if start is None:
+        return ""
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [line for frame, line in frames if frame.f_code.co_filename == start.file]
+    return f"\n  {Source(start.file, lines[-1]) if lines else start}"
