@@ -172,7 +172,7 @@ class ClientStage:
         return tuple(slot for aggregate in self.aggregates for slot in aggregate.outputs)
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen(eq=False, slots=False)
 class Plan:
     """A whole computation: blocks at the server and client stages, in the order in which they run.
 
@@ -191,6 +191,20 @@ class Plan:
     def stages(self) -> tuple[ClientStage, ...]:
         """The client stages alone."""
         return tuple(phase for phase in self.phases if isinstance(phase, ClientStage))
+
+    @functools.cached_property
+    def features(self) -> frozenset[str]:
+        """What it asks of an executor: the kinds of its aggregates and leaves, and "collect"."""
+        blocks = [phase for phase in self.phases if isinstance(phase, Block)]
+        blocks += [block for stage in self.stages for block in (stage.step, stage.merge)]
+        ops = [step.op for block in blocks for step in block.all_steps()]
+        return frozenset(
+            [
+                *(aggregate.kind for stage in self.stages for aggregate in stage.aggregates),
+                *(op.kind for op in ops if isinstance(op, Leaf)),
+                *("collect" for op in ops if isinstance(op, Collect)),
+            ]
+        )
 
     def __str__(self) -> str:
         from fedcontract.compiler.printer import show

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedcontract.compiler.machine import ServerMachine
@@ -22,15 +23,22 @@ class CompilingExecutor(InProcessExecutor):
     def run_stage(self, work: StageWork) -> StageResult:
         """Run a client stage. The simplest way is `work.merge(c.run() for c in work.chunks())`."""
 
+    def run_server(
+        self, block: Block, values: Mapping[Slot, Any], invocation: Invocation
+    ) -> Sequence[Any]:
+        """The results of a block of the server's steps, which reads `block.free` in `values`."""
+        return ServerMachine(invocation.client_ids, invocation.noise_key).run(block, (), values)
+
     def evaluate(self, invocation: Invocation, argument: Any) -> Any:
         plan, clients = plan_of(invocation.body), invocation.client_ids
+        self.check(plan)
         values: dict[Slot, Any] = {plan.seed: invocation.seed}
         values.update(zip(plan.parameters, parts_of(argument), strict=True))
         if plan.client_seeds is not None:
             values[plan.client_seeds] = PerClient([seeds.from_text(client) for client in clients])
         for phase in plan.phases:
             if isinstance(phase, Block):
-                results = ServerMachine(clients, invocation.noise_key).run(phase, (), values)
+                results = self.run_server(phase, values, invocation)
                 values.update(zip(phase.results, results, strict=True))
                 continue
             broadcasts = [values[slot] for slot in phase.broadcasts]

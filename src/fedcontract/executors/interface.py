@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import attrs
 
+from fedcontract.compiler.plan import Plan
 from fedcontract.ir import nodes
 from fedcontract.types.algebra import StructType, Type
 from fedcontract.types.parts import Array
+
+
+class UnsupportedError(NotImplementedError):
+    """An executor cannot run a computation. The message names what it lacks."""
 
 
 @attrs.frozen(eq=False)
@@ -40,6 +45,17 @@ class ExecutorValue:
 
 class Executor(abc.ABC):
     """Runs computations. All methods are synchronous, and may be called from several threads."""
+
+    unsupported: Collection[str] = ()
+    """The `Plan.features` that this executor cannot run."""
+
+    def check(self, plan: Plan) -> None:
+        """Raise `UnsupportedError` if the plan needs something that this executor cannot do."""
+        if lacking := sorted(plan.features.intersection(self.unsupported)):
+            raise UnsupportedError(
+                f"{plan.name} needs {' and '.join(lacking)}, which {type(self).__name__} "
+                "cannot run. Nothing was run."
+            )
 
     @abc.abstractmethod
     def create_value(self, value: Any, type_spec: Type) -> ExecutorValue:

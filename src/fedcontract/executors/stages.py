@@ -10,6 +10,7 @@ import attrs
 
 from fedcontract.compiler.machine import EagerMachine
 from fedcontract.compiler.plan import ClientStage, Slot
+from fedcontract.executors.portable import Portable
 from fedcontract.ir.failures import ComputationError
 from fedcontract.ir.leaves import Leaf, kind_module
 from fedcontract.types.parts import PerClient
@@ -31,7 +32,10 @@ class StageResult:
 
 @attrs.frozen(eq=False)
 class StageWork:
-    """A client stage, with the clients that run it and the values of its broadcasts and inputs."""
+    """A client stage, with the clients that run it and the values of its broadcasts and inputs.
+
+    It can be pickled, and so handed to a worker process, as can its result.
+    """
 
     stage: ClientStage
     client_ids: Sequence[str]
@@ -85,6 +89,9 @@ class StageWork:
         totals = trees[0][1] if trees else machine.run(self.stage.zero, (), shared)
         return StageResult(totals, [PerClient(column) for column in outputs], failures)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrived, (Portable.of(self.stage), self.client_ids, self.broadcasts, self.inputs)
+
     def _shared(self) -> dict[Slot, Any]:
         return dict(zip(self.stage.broadcasts, self.broadcasts, strict=True))
 
@@ -104,3 +111,7 @@ class StageWork:
             rows.append(own)
         outputs = [PerClient([row[index] for row in rows]) for index in range(len(stage.outputs))]
         return StageResult(totals, outputs, failures)
+
+
+def _arrived(stage: Portable, *fields: Any) -> StageWork:
+    return StageWork(stage.load(), *fields)

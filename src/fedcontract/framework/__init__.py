@@ -3,7 +3,7 @@
 from fedcontract.compat.missing import explain_missing
 from fedcontract.executors.compiling import CompilingExecutor
 from fedcontract.executors.context import ExecutionContext, set_default_executor
-from fedcontract.executors.interface import Executor, ExecutorValue
+from fedcontract.executors.interface import Executor, ExecutorValue, UnsupportedError
 from fedcontract.executors.local import LocalExecutor
 from fedcontract.executors.reference import ReferenceExecutor
 from fedcontract.executors.stages import StageResult, StageWork
@@ -27,6 +27,7 @@ __all__ = [
     "ReferenceExecutor",
     "StageResult",
     "StageWork",
+    "UnsupportedError",
     "compile",
     "deserialize_computation",
     "parse",

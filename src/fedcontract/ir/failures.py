@@ -3,14 +3,57 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+import cloudpickle
 
 from fedcontract.ir.walk import Origin
 
 
 class ComputationError(RuntimeError):
     """A step of a computation failed. The original exception is its `__cause__`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickle drops causes and tracebacks, and a user's exception may not pickle at all.
+        cause = self.__cause__
+        if cause is None:
+            return ComputationError, self.args
+        try:
+            pickled = cloudpickle.dumps(cause)
+        except Exception:
+            pickled = b""
+        trace = "".join(traceback.format_exception(cause))
+        return _arrived, (str(self), pickled, type(cause).__name__, str(cause), trace)
+
+
+class RemoteTraceback(Exception):
+    """The traceback of an exception in another process, as text."""
+
+
+def remote_error(message: str, cause: Exception, trace: str = "") -> ComputationError:
+    """The error of a step that failed in another process."""
+    cause.__cause__ = RemoteTraceback(f"\n{trace}") if trace else None
+    error = ComputationError(message)
+    error.__cause__ = cause
+    return error
+
+
+def stand_in(name: str, text: str) -> Exception:
+    """An exception that reads like one whose class is not at hand."""
+    error: Exception = type(name, (Exception,), {})(text)
+    return error
+
+
+def _arrived(message: str, pickled: bytes, name: str, text: str, trace: str) -> ComputationError:
+    try:
+        cause = pickle.loads(pickled)
+    except Exception:
+        cause = None
+    is_faithful = cause is not None and str(cause) == text
+    return remote_error(message, cause if is_faithful else stand_in(name, text), trace)
 
 
 class ClientError(ComputationError):

@@ -13,12 +13,13 @@ from typing import Any
 import attrs
 import tensorflow as tf
 
+from fedcontract.ir.failures import LeafError
 from fedcontract.tensorflow.errors import leaf_error
 from fedcontract.tensorflow.specs import spec_of, to_numpy
 from fedcontract.types import containers
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type, to_type
 from fedcontract.types.mismatch import mismatch
-from fedcontract.types.parts import Array, Elements, part_types, tensor_types
+from fedcontract.types.parts import Array, Elements, Listed, part_types, tensor_types
 from fedcontract.types.values import column_order, to_array
 
 
@@ -57,6 +58,25 @@ class DatasetElements(Elements):
                 yield [to_array(to_numpy(components[index]), part) for index, part in pairs]
         except tf.errors.OpError as error:
             raise leaf_error(error) from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Its graph would not do: a copy shuffles alike each time, and cannot call Python.
+        if self.dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+            return _Broken, ("An endless dataset cannot go to another process. End it with take.",)
+        try:
+            return Listed, (list(self),)
+        except (LeafError, TypeError) as error:
+            return _Broken, (str(error),)
+
+
+@attrs.frozen
+class _Broken(Elements):
+    """A dataset that could not be read. It fails where it is used, so that its client is named."""
+
+    problem: str
+
+    def __iter__(self) -> Iterator[Sequence[Array]]:
+        raise LeafError(self.problem)
 
 
 def adopt(dataset: Any, expected: SequenceType, where: str = "") -> DatasetElements:

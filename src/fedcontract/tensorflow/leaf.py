@@ -6,7 +6,7 @@ import functools
 import hashlib
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -37,7 +37,7 @@ class TensorFlowLeaf(Leaf):
     """
 
     kind: ClassVar[str] = "tensorflow"
-    line_of_node: Callable[[str], Source | None] | None = attrs.field(default=None, repr=False)
+    line_of_node: Mapping[str, Source | None] = attrs.field(factory=dict, repr=False)
     # The function as it was traced, if it can stand in for the graph. A GraphDef has no gradients
     # for inner functions, nor custom ones, so another leaf that calls this one prefers it.
     differentiable: Any = attrs.field(default=None, repr=False)
@@ -90,11 +90,13 @@ class TensorFlowLeaf(Leaf):
 
     def line_in(self, text: str) -> Source | None:
         """The user's line for the innermost of the loaded graph's nodes that a text mentions."""
-        if self.line_of_node is None:
-            return None
         inner = re.findall(rf"\b(n\d+)_{self.tag}", text)
         top_level = re.findall(r"\bleaf/(n\d+)\b", text)
-        return next(filter(None, map(self.line_of_node, [*reversed(inner), *top_level])), None)
+        return next(filter(None, map(self.line_of_node.get, [*reversed(inner), *top_level])), None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = self.name, self.type_signature, self.payload, self.source
+        return TensorFlowLeaf, (*fields, dict(self.line_of_node))
 
     @functools.cached_property
     def _arguments(self) -> dict[str, Type]:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
@@ -13,6 +12,7 @@ from fedcontract.ir.leaves import check_local
 from fedcontract.tensorflow import datasets, graphs, signature
 from fedcontract.tensorflow.captures import graph_with_captures, refuse_python_calls
 from fedcontract.tensorflow.leaf import BUILDING, TensorFlowLeaf
+from fedcontract.tensorflow.lines import Lines
 from fedcontract.tensorflow.specs import spec_of, to_tensor
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.context import Context, use_context
@@ -21,7 +21,7 @@ from fedcontract.types import containers
 from fedcontract.types.algebra import FunctionType, SequenceType, StructType, TensorType, Type
 from fedcontract.types.mismatch import expect, mismatch
 from fedcontract.types.parts import part_types
-from fedcontract.types.source import Source, function_line, is_library_file, type_error
+from fedcontract.types.source import function_line, type_error
 from fedcontract.types.values import infer_type, struct_members, to_array
 
 _LIFTING = "experimental_enable_variable_lifting"
@@ -45,7 +45,7 @@ def trace_tensorflow(definition: Definition) -> Computation:
         type_signature,
         stored.SerializeToString(deterministic=True),
         function_line(definition.function),
-        functools.partial(_line_of, graph, places, context.leaves),
+        Lines(graph, places, context.leaves),
         None if _holds_resources(graph) else function,
     )
     return Computation(leaf, keyword=definition.keyword)
@@ -188,25 +188,3 @@ class _Inlining(Context):
         self.leaves.append(leaf)
         seed = tf.random.uniform([], -(2**62), 2**62 - 1, tf.int64) if leaf.is_random else None
         return _to_user(declared.result, iter(leaf.inline(parts, seed)))
-
-
-def _line_of(
-    graph: Any,
-    places: Mapping[str, Sequence[graphs.Place]],
-    nested: Sequence[TensorFlowLeaf],
-    node: str,
-) -> Source | None:
-    """The user's line that made a node of the stored graph, or else one that calls it."""
-    lines = (_line_at(graph, place, nested) for place in places.get(node, ()))
-    return next(filter(None, lines), None)
-
-
-def _line_at(graph: Any, place: graphs.Place, nested: Sequence[TensorFlowLeaf]) -> Source | None:
-    function, name = place
-    for leaf in nested:
-        if leaf.tag in function:
-            return leaf.line_in(name)
-    owner = graph._get_function(function).graph if function else graph
-    frames = [frame for op in owner.get_operations() if op.name == name for frame in op.traceback]
-    own = [frame for frame in frames if not is_library_file(frame.filename)]
-    return Source(own[-1].filename, own[-1].lineno) if own else None
