@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import attrs
 
+from fedcontract.executors.unopened import Deferred, Unopened
 from fedcontract.ir.failures import ClientError, blaming
 from fedcontract.ir.leaves import kind_module
 from fedcontract.ir.walk import Origin
@@ -79,6 +81,10 @@ class Cohort:
 
 def from_python(value: Any, expected: Type, cohort: Cohort, path: str = "") -> Any:
     """A Python argument as nested tuples of parts, or a `TypeError` that names what differs."""
+    if isinstance(value, Unopened):
+        if isinstance(expected, SequenceType):
+            return Deferred(value, functools.partial(_elements, expected=expected, path=path))
+        value = value.read()
     match expected:
         case TensorType():
             return to_array(value, expected, _where(path))

@@ -42,10 +42,10 @@ class StageWork:
     broadcasts: Sequence[Any]
     inputs: Sequence[PerClient]
 
-    def chunks(self) -> Iterator[StageWork]:
-        """The work in pieces. The cut depends on the size of the cohort alone."""
+    def chunks(self, size: int | None = None) -> Iterator[StageWork]:
+        """The work in pieces. Without a `size`, the cut depends on the size of the cohort alone."""
         count, columns = len(self.client_ids), [column.fetch() for column in self.inputs]
-        size = min(_LARGEST_CHUNK, max(1, math.isqrt(count)), max(1, count // 8))
+        size = size or chunk_size(count)
         for start in range(0, count, size):
             clients = slice(start, start + size)
             inputs = [PerClient(column[clients]) for column in columns]
@@ -111,6 +111,11 @@ class StageWork:
             rows.append(own)
         outputs = [PerClient([row[index] for row in rows]) for index in range(len(stage.outputs))]
         return StageResult(totals, outputs, failures)
+
+
+def chunk_size(count: int) -> int:
+    """How many clients of a cohort of this size are in a chunk."""
+    return min(_LARGEST_CHUNK, max(1, math.isqrt(count)), max(1, count // 8))
 
 
 def _arrived(stage: Portable, *fields: Any) -> StageWork:

@@ -9,10 +9,13 @@ from typing import Any
 
 import attrs
 
+from fedcontract.executors.unopened import OpensData, Unopened
 from fedcontract.ir.failures import ClientError
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.datasets.client_data import ClientData
 from fedcontract.simulation.history import Failure
+from fedcontract.tracing.context import current_context
+from fedcontract.types.parts import Batches
 from fedcontract.types.source import explain, type_error
 
 _log = logging.getLogger("fedcontract")
@@ -59,7 +62,19 @@ class Source:
     def _known(self) -> frozenset[str]:
         return frozenset(self.client_ids)
 
+    @functools.cached_property
+    def _can_travel(self) -> bool:
+        if isinstance(self.data, dict):
+            return all(isinstance(own, Batches) for own in self.data.values())
+        return isinstance(self.data, ClientData)
+
     def open(self, client: str, shuffle_seed: int | None = None) -> Any:
+        """One client's argument of a round. An executor that can is left to read it."""
+        if isinstance(getattr(current_context(), "executor", None), OpensData) and self._can_travel:
+            return Unopened(self, client, shuffle_seed)
+        return self.read(client, shuffle_seed)
+
+    def read(self, client: str, shuffle_seed: int | None) -> Any:
         """One client's sequence."""
         if not isinstance(self.data, ClientData):
             return self.data[client]

@@ -1,0 +1,63 @@
+"""Clients' data that is opened where the client runs, and not where the round is called."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from fedcontract.ir.failures import ComputationError, LeafError
+from fedcontract.types.parts import Array, Elements
+
+
+class OpensData:
+    """Marks an executor that wants a simulation's data as `Unopened`."""
+
+
+@attrs.frozen(eq=False)
+class Unopened:
+    """An argument that stands for `source.read(client, shuffle_seed)`."""
+
+    source: Any
+    client: str
+    shuffle_seed: int | None
+
+    def read(self) -> Any:
+        """The client's data, as Python values."""
+        return self.source.read(self.client, self.shuffle_seed)
+
+
+@attrs.frozen(eq=False)
+class Deferred(Elements):
+    """An `Unopened` sequence. `convert` checks what was read against the declared type."""
+
+    data: Unopened
+    convert: Callable[[Any], Elements]
+
+    def __iter__(self) -> Iterator[Sequence[Array]]:
+        return iter(self.opened())
+
+    def opened(self) -> Elements:
+        """The sequence itself. Data of another type is the caller's mistake, and so raises."""
+        try:
+            data = self.data.read()
+        except Exception as cause:  # The user's loader may raise anything.
+            error = ComputationError(f"Its data did not open. {type(cause).__name__}: {cause}")
+            error.__cause__ = cause
+            return _Unreadable(error)
+        return self.convert(data)
+
+    def reading(self, source: Any) -> Deferred:
+        """The same sequence, from another copy of its source."""
+        return Deferred(Unopened(source, self.data.client, self.data.shuffle_seed), self.convert)
+
+
+@attrs.frozen(eq=False)
+class _Unreadable(Elements):
+    """Data that did not open. It fails where it is used, so that its client is named."""
+
+    error: ComputationError
+
+    def __iter__(self) -> Iterator[Sequence[Array]]:
+        raise LeafError(str(self.error)) from self.error.__cause__
