@@ -1,5 +1,8 @@
 """Typed federated computation: one contract for tests, simulations and real federations."""
 
+import importlib as _importlib
+import typing as _typing
+
 from fedcontract import (
     aggregators,
     arrays,
@@ -58,6 +61,9 @@ from fedcontract.types import (
 from fedcontract.types.algebra import CLIENTS, SERVER
 from fedcontract.version import __version__
 
+if _typing.TYPE_CHECKING:
+    from fedcontract import audit
+
 __all__ = [
     "CLIENTS",
     "SERVER",
@@ -73,6 +79,7 @@ __all__ = [
     "__version__",
     "aggregators",
     "arrays",
+    "audit",
     "backends",
     "display",
     "federated_aggregate",
@@ -113,6 +120,13 @@ __all__ = [
     "version",
 ]
 
-__getattr__ = explain_missing(__name__)
+_LAZY = ("audit",)
+
+
+def __getattr__(name: str) -> object:
+    if name in _LAZY:
+        return _importlib.import_module(f"{__name__}.{name}")
+    return explain_missing(__name__)(name)
+
 
 backends.native.set_local_execution_context()

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+from collections.abc import Iterator
+from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
 from fedcontract.ir import codec, nodes
 from fedcontract.ir import computation_pb2 as pb
+from fedcontract.ir.leaves import Leaf
 
 FORMAT_VERSION = 1
 _MAGIC = 0x46434F4E
@@ -40,14 +44,43 @@ def write(root: nodes.Body) -> pb.Computation:
 
 def read(data: bytes) -> nodes.Body:
     """The computation in a file, type-checked again."""
+    root = decode(data)
+    verify(root)
+    return root
+
+
+def decode(data: bytes) -> nodes.Body:
+    """The first half of `read`: programs are type-checked, and leaves are still only bytes."""
+    with reading():
+        return codec.decode_module(pb.Module.FromString(_unwrap(data)))
+
+
+def verify(root: nodes.Body) -> None:
+    """The second half of `read`: load each leaf into its runtime, and check its declared type."""
+    with reading():
+        for body in nodes.bodies_in(root):
+            if isinstance(body, Leaf):
+                body.verify()
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """Within the block, an error that a file's content causes is a `FormatError`."""
     try:
-        module = pb.Module.FromString(_unwrap(data))
+        yield
+    except FormatError:
+        raise
     except DecodeError as error:
         raise FormatError(f"The file is garbled: {error}") from error
-    try:
-        return codec.decode_module(module)
     except (TypeError, ValueError, OverflowError) as error:
         raise FormatError(f"The file holds an invalid computation: {error}") from error
+
+
+def contents(path: Path) -> bytes:
+    """A file's bytes. One that is too large to be a computation is refused unread."""
+    if (size := path.stat().st_size) >= 2**31:
+        raise FormatError(f"{path} has {size:,} bytes, but a computation is limited to 2 GiB.")
+    return path.read_bytes()
 
 
 def _data_size(body: nodes.Body) -> int:

@@ -6,7 +6,7 @@ import abc
 import importlib
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import attrs
 
@@ -15,6 +15,9 @@ from fedcontract.types.source import Source, type_error
 
 # Found by name, so that a framework is imported only when a computation needs it.
 _KINDS = ("tensorflow", "python")
+
+# What an op inside a leaf can touch, besides its own inputs.
+Reach = Literal["pure", "files", "network", "process", "unknown"]
 
 
 def kind_module(kind: str, name: str) -> ModuleType:
@@ -62,8 +65,7 @@ class Leaf(abc.ABC):
         """The parts of the result, given those of the argument and an int64 seed."""
 
 
-def load_leaf(kind: str, name: str, type_signature: FunctionType, payload: bytes) -> Leaf:
-    """A leaf from its stored form, checked against its declared type."""
+def stored_leaf(kind: str, name: str, type_signature: FunctionType, payload: bytes) -> Leaf:
+    """A leaf from its stored form. Until `verify`, its type is a claim and no runtime has it."""
     leaf: Leaf = kind_module(kind, "leaf").LEAF(name, type_signature, payload)
-    leaf.verify()
     return leaf

@@ -1,0 +1,7 @@
+"""What a computation would disclose, and the policy by which a client accepts or refuses it."""
+
+from fedcontract.audit.admission import admit
+from fedcontract.audit.policy import Policy, PolicyError
+from fedcontract.audit.reports import Report, report
+
+__all__ = ["Policy", "PolicyError", "Report", "admit", "report"]

@@ -1,0 +1,77 @@
+"""Which columns of a client's data a plan reads. Where that cannot be told, they all count."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+
+from fedcontract.audit.leaves import unread_parts
+from fedcontract.compiler.plan import Block, Fold, Plan, Slot, Stack, Step, Transform
+from fedcontract.ir.leaves import Leaf
+from fedcontract.types.algebra import FederatedType, SequenceType, StructType, Type
+from fedcontract.types.parts import part_types
+
+_Path = tuple[str, ...]
+
+
+def columns_read(plan: Plan, parameter: Type, state: Collection[Slot]) -> tuple[str, ...]:
+    """The names of the columns read, of every parameter at the clients that is not their state."""
+    blocks = [phase if isinstance(phase, Block) else phase.step for phase in plan.phases]
+    steps = [step for block in blocks for step in block.all_steps()]
+    used = {
+        *plan.results,
+        *(slot for stage in plan.stages for each in stage.aggregates for slot in each.reads),
+        *(slot for step in steps for slot in _used_whole(step)),
+    }
+    opened = {
+        (step.inputs[0], position)
+        for step in steps
+        for position, column in enumerate(_opened_as(step))
+        if column in used
+    }
+    data = {slot for slot in plan.parameters if slot.at_clients}.difference(state)
+    names = (
+        name
+        for slot, columns in zip(plan.parameters, _columns(parameter, "data"), strict=True)
+        for position, name in enumerate(columns)
+        if slot in data and (slot in used or (slot, position) in opened)
+    )
+    return tuple(dict.fromkeys(names))
+
+
+def _used_whole(step: Step) -> Sequence[Slot]:
+    match step.op:
+        case Fold(body) | Transform(body):
+            return (*step.inputs[1:], *body.results)
+        case Stack():
+            return ()
+        case Leaf() as leaf:
+            unread = unread_parts(leaf)
+            return [slot for at, slot in enumerate(step.inputs) if at not in unread]
+    return step.inputs
+
+
+def _opened_as(step: Step) -> Sequence[Slot]:
+    """For a step that takes a sequence apart, the slot that each of its columns goes to."""
+    if isinstance(step.op, Fold | Transform):
+        (element,) = step.inputs[0].type.children()
+        return step.op.body.parameters[1 : 1 + len(part_types(element))]
+    return step.outputs if isinstance(step.op, Stack) else ()
+
+
+def _columns(whole: Type, name: str) -> Iterator[list[str]]:
+    """The names of the columns in each part. A value with no fields has its parameter's name."""
+    if isinstance(whole, StructType):
+        for field, member in whole.items():
+            yield from _columns(member, field or name)
+        return
+    for path, part in _paths(whole.member if isinstance(whole, FederatedType) else whole, ()):
+        inner = _paths(part.element, path) if isinstance(part, SequenceType) else [(path, part)]
+        yield [".".join(each) or name for each, _ in inner]
+
+
+def _paths(whole: Type, path: _Path) -> Iterator[tuple[_Path, Type]]:
+    if isinstance(whole, StructType):
+        for index, (field, member) in enumerate(whole.items()):
+            yield from _paths(member, (*path, field or str(index)))
+    else:
+        yield path, whole

@@ -1,0 +1,109 @@
+"""The values that pass between the server and a client, stage by stage."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+import attrs
+
+from fedcontract.audit.kept import KeptSlots
+from fedcontract.compiler.plan import Aggregate, Block, Kind, Plan, Slot, Which, distinct
+from fedcontract.types.algebra import FederatedType, FunctionType, StructType, TensorType, Type
+from fedcontract.types.dtypes import STRING
+
+Way = Kind | Literal["broadcast", "flag", "as_is"]
+
+
+@attrs.frozen
+class Crossing:
+    """One tensor or sequence on its way. `bytes` is None if the type does not fix its size."""
+
+    how: Way
+    type: str
+    bytes: int | None
+    place: str
+
+
+@attrs.frozen
+class Stage:
+    """What is sent down to each client, and what then leaves it."""
+
+    down: tuple[Crossing, ...]
+    up: tuple[Crossing, ...]
+
+
+def stages_of(plan: Plan, signature: FunctionType, kept: KeptSlots) -> tuple[Stage, ...]:
+    """The plan's stages. A value that leaves with no aggregate belongs to the one that makes it."""
+    parameters = _part_names(signature.parameter or StructType([]), "argument")
+    places = dict(zip(plan.parameters, parameters, strict=True)) | {plan.seed: "seed"}
+    down: list[dict[Slot, str]] = [{} for _ in range(max(1, len(plan.stages)))]
+    up: list[dict[tuple[Slot, Way], str]] = [{} for _ in down]
+    made_in = {slot: at for at, stage in enumerate(plan.stages) for slot in stage.outputs}
+
+    def leaves(slot: Slot, how: Way, place: str) -> None:
+        if slot.at_clients:
+            up[made_in.get(slot, 0)].setdefault((slot, how), place)
+
+    server_steps = [step for x in plan.phases if isinstance(x, Block) for step in x.steps]
+    places |= {slot: str(step.origin) for step in server_steps for slot in step.outputs}
+    for at, stage in enumerate(plan.stages):
+        down[at] = {slot: places[slot] for slot in stage.broadcasts}
+        for aggregate in stage.aggregates:
+            place = _place_of(aggregate) or plan.name
+            places |= dict.fromkeys(aggregate.outputs, place)
+            for slot in _uploaded(aggregate, plan):
+                up[at].setdefault((slot, aggregate.kind), place)
+    for step in server_steps:
+        for slot in step.reads:
+            leaves(slot, "flag" if isinstance(step.op, Which) else "as_is", str(step.origin))
+    results = zip(plan.results, _part_names(signature.result, "result"), strict=True)
+    for position, (slot, name) in enumerate(results):
+        if position not in kept.result_positions:
+            leaves(slot, "as_is", name)
+        elif not slot.at_clients:
+            down[-1].setdefault(slot, name)
+    if not (plan.stages or down[0] or up[0]):
+        return ()
+    return tuple(
+        Stage(
+            tuple(_crossing(slot, "broadcast", place) for slot, place in sent.items()),
+            tuple(_crossing(*key, place) for key, place in given.items()),
+        )
+        for sent, given in zip(down, up, strict=True)
+    )
+
+
+def _uploaded(aggregate: Aggregate, plan: Plan) -> tuple[Slot, ...]:
+    """All that the server needs from a client to accumulate. A client's seed comes from its id."""
+    read = (slot for slot in aggregate.reads if slot.at_clients and slot is not plan.client_seeds)
+    return distinct([*aggregate.inputs, *read])
+
+
+def _place_of(aggregate: Aggregate) -> str:
+    names = next((step.origin.names for step in reversed(aggregate.accumulate.steps)), ())
+    if "federated_aggregate" in names:
+        names = names[: names.index("federated_aggregate") + 1]
+    return " > ".join(names)
+
+
+def _crossing(slot: Slot, how: Way, place: str) -> Crossing:
+    return Crossing(how, str(slot.type), _size(slot.type), place)
+
+
+def _size(part: Type) -> int | None:
+    if isinstance(part, TensorType) and part.dtype != STRING and part.shape is not None:
+        if None not in part.shape:
+            return math.prod(size or 0 for size in part.shape) * part.dtype.itemsize
+    return None
+
+
+def _part_names(whole: Type, path: str) -> Iterator[str]:
+    if isinstance(whole, FederatedType):
+        yield from _part_names(whole.member, path)
+    elif isinstance(whole, StructType):
+        for index, (name, member) in enumerate(whole.items()):
+            yield from _part_names(member, f"{path}.{name}" if name else f"{path}[{index}]")
+    else:
+        yield path

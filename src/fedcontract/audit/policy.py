@@ -1,0 +1,108 @@
+"""A client's rules, from Python or from a file."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import pathlib
+import re
+import tomllib
+from typing import Any
+
+import attrs
+
+from fedcontract.audit.views import printable
+
+ANY_OP = "*"
+
+
+class PolicyError(Exception):
+    """A refusal. `rule` is the policy's attribute, or `format` for a file that cannot be read."""
+
+    def __init__(self, rule: str, place: str, reason: str) -> None:
+        self.rule, self.place, self.reason = rule, printable(place), printable(reason)
+        super().__init__(self.rule, self.place, self.reason)
+
+    def __str__(self) -> str:
+        return f"Refused by the rule {self.rule}, at {self.place}: {self.reason}"
+
+
+def _as_set(given: Any) -> Any:
+    is_names = isinstance(given, list | tuple | set | frozenset)
+    return frozenset(given) if is_names and all(isinstance(x, str) for x in given) else given
+
+
+def _names(_: Any, rule: Any, given: Any) -> None:
+    if not isinstance(given, frozenset) or not all(isinstance(name, str) for name in given):
+        raise TypeError(f"{rule.name} must be a list of strings, but is {given!r:.100}.")
+
+
+def _hashes(policy: Any, rule: Any, given: Any) -> None:
+    _names(policy, rule, given)
+    for each in given:
+        if not re.fullmatch("[0-9a-fA-F]{64}", each):
+            raise ValueError(f"Each of the hashes must be 64 hex digits, but one is {each!r:.100}.")
+
+
+def _count(_: Any, rule: Any, given: Any) -> None:
+    if type(given) is not int:
+        raise TypeError(f"{rule.name} must be a whole number, but is {given!r:.100}.")
+    if given < 0:
+        raise ValueError(f"{rule.name} must not be negative, but is {given}.")
+
+
+def _switch(_: Any, rule: Any, given: Any) -> None:
+    if type(given) is not bool:
+        raise TypeError(f"{rule.name} must be true or false, but is {given!r:.100}.")
+
+
+_optional = attrs.validators.optional
+
+
+@attrs.frozen(kw_only=True)
+class Policy:
+    """What a client agrees to run. None means no restriction. `docs/audit.md` has each rule.
+
+    The defaults accept the library's algorithms. They refuse values that leave as they are, ops
+    that are not known to be pure, and Python leaves.
+    """
+
+    hashes: frozenset[str] | None = attrs.field(
+        default=None, converter=_as_set, validator=_optional(_hashes)
+    )
+    max_upload_bytes: int | None = attrs.field(default=None, validator=_optional(_count))
+    max_rounds: int | None = attrs.field(default=None, validator=_optional(_count))
+    allow_as_is: bool = attrs.field(default=False, validator=_switch)
+    allow_custom_aggregates: bool = attrs.field(default=True, validator=_switch)
+    require_secure_aggregation: bool = attrs.field(default=False, validator=_switch)
+    min_cohort: int = attrs.field(default=1, validator=_count)
+    columns: frozenset[str] | None = attrs.field(
+        default=None, converter=_as_set, validator=_optional(_names)
+    )
+    python_leaves: frozenset[str] = attrs.field(default=(), converter=_as_set, validator=_names)
+    extra_ops: frozenset[str] = attrs.field(default=(), converter=_as_set, validator=_names)
+
+    @classmethod
+    def open(cls, **rules: Any) -> Policy:
+        """A policy for tests. It allows all but Python leaves, unless keywords say otherwise."""
+        anything: dict[str, Any] = {"allow_as_is": True, "extra_ops": [ANY_OP]}
+        return cls(**anything | rules)
+
+    @classmethod
+    def from_toml(cls, path: str | os.PathLike[str]) -> Policy:
+        """The policy in a file, with a key for each rule. Any mistake in it is a `ValueError`."""
+        try:
+            rules = tomllib.loads(pathlib.Path(path).read_text(encoding="utf-8-sig"))
+            _refuse_unknown(rules)
+            return cls(**rules)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"Cannot read the policy in {path}: {error}") from error
+
+
+def _refuse_unknown(rules: dict[str, Any]) -> None:
+    known = list(attrs.fields_dict(Policy))
+    for key in rules:
+        if key not in known:
+            close = difflib.get_close_matches(key[:100], known, 1)
+            hint = f"Did you mean {close[0]}?" if close else f"The rules are {', '.join(known)}."
+            raise ValueError(f"There is no rule {key!r:.100}. {hint}")

@@ -1,0 +1,52 @@
+"""`fedcontract audit`: what a saved computation would disclose."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import pathlib
+import sys
+
+from fedcontract import audit
+from fedcontract.audit.admission import admit
+from fedcontract.audit.views import printable
+from fedcontract.ir import files
+
+SUMMARY = "report what a saved computation would disclose, without running it"
+
+_REFUSED, _UNREADABLE = 1, 2
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Declare the subcommand's flags, and what it runs."""
+    parser.add_argument("file", type=pathlib.Path, metavar="FILE", help="a saved computation")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument(
+        "--policy",
+        type=pathlib.Path,
+        metavar="FILE",
+        help=f"a policy in TOML; the exit status is {_REFUSED} if it refuses the computation",
+    )
+    parser.set_defaults(run=lambda options: run(options.file, options.policy, options.json))
+
+
+def run(file: pathlib.Path, policy_file: pathlib.Path | None, as_json: bool) -> int:
+    """Print the report, and then any verdict to standard error. Returns the exit status."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    try:
+        policy = None if policy_file is None else audit.Policy.from_toml(policy_file)
+        data = files.contents(file)
+        report = audit.report(data)
+    except (OSError, ValueError) as error:
+        print(f"fedcontract audit: {printable(str(error))}", file=sys.stderr)
+        return _UNREADABLE
+    print(report.to_json() if as_json else report, flush=True)
+    if policy is not None:
+        try:
+            admit(policy, data)
+        except audit.PolicyError as refusal:
+            print(refusal, file=sys.stderr)
+            return _REFUSED
+        print(f"Accepted by the policy in {policy_file}.", file=sys.stderr)
+    return 0
