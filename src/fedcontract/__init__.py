@@ -62,7 +62,7 @@ from fedcontract.types.algebra import CLIENTS, SERVER
 from fedcontract.version import __version__
 
 if _typing.TYPE_CHECKING:
-    from fedcontract import audit
+    from fedcontract import audit, testing
 
 __all__ = [
     "CLIENTS",
@@ -114,13 +114,14 @@ __all__ = [
     "structure",
     "templates",
     "tensorflow",
+    "testing",
     "tf_computation",
     "to_type",
     "types",
     "version",
 ]
 
-_LAZY = ("audit",)
+_LAZY = ("audit", "testing")
 
 
 def __getattr__(name: str) -> object:

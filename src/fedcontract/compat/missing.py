@@ -24,7 +24,7 @@ _INSTEAD = {
     "to_value": "use federated_value to place a constant; an unplaced one needs no conversion",
     "utils": "use templates.IterativeProcess and the aggregators package",
     "program": "use simulation.train, which runs rounds and keeps checkpoints and logs",
-    "test": "use type_signature.is_equivalent_to and backends.reference.set_reference_context",
+    "test": "use the assertions of the testing package",
     "analytics": "use federated_sum or federated_aggregate, as examples/analytics.py does",
     "backends.test": f"{_LOCAL}, which also runs secure sums",
     "backends.mapreduce": "use framework.compile, whose plan has the stages of a round",

@@ -11,6 +11,7 @@ import operator
 import secrets
 from typing import Any
 
+from fedcontract.compiler.staging import plan_of
 from fedcontract.executors.arguments import Cohort, from_python, to_python
 from fedcontract.executors.interface import Executor, Invocation
 from fedcontract.ir import noise, seeds
@@ -100,6 +101,8 @@ class ExecutionContext(Context):
             )
         if signature.parameter is not None and contains(signature.parameter, FunctionType):
             return _call_with_functions(computation, signature.parameter, argument)
+        if self.executor.unsupported:  # It may be one that never compiles, and so never checks.
+            self.executor.check(plan_of(body))
         cohort, embedded = Cohort(), None
         if signature.parameter is not None:
             value = from_python(argument, signature.parameter, cohort)

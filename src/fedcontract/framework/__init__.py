@@ -1,9 +1,10 @@
 """For those who inspect, save or run computations themselves."""
 
 from fedcontract.compat.missing import explain_missing
+from fedcontract.compiler.plan import ClientStage, Plan
 from fedcontract.executors.compiling import CompilingExecutor
 from fedcontract.executors.context import ExecutionContext, set_default_executor
-from fedcontract.executors.interface import Executor, ExecutorValue, UnsupportedError
+from fedcontract.executors.interface import Executor, ExecutorValue, Invocation, UnsupportedError
 from fedcontract.executors.local import LocalExecutor
 from fedcontract.executors.reference import ReferenceExecutor
 from fedcontract.executors.stages import StageResult, StageWork
@@ -12,9 +13,11 @@ from fedcontract.ir.failures import ClientError, ComputationError
 from fedcontract.ir.files import FormatError
 from fedcontract.tracing.computation import deserialize_computation, serialize_computation
 from fedcontract.tracing.context import set_default_context, use_context
+from fedcontract.types.parts import PerClient
 
 __all__ = [
     "ClientError",
+    "ClientStage",
     "CompiledComputation",
     "CompilingExecutor",
     "ComputationError",
@@ -22,8 +25,11 @@ __all__ = [
     "Executor",
     "ExecutorValue",
     "FormatError",
+    "Invocation",
     "LocalExecutor",
     "ParsingResult",
+    "PerClient",
+    "Plan",
     "ReferenceExecutor",
     "StageResult",
     "StageWork",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -24,6 +25,12 @@ class ParsingResult:
     def type_signature(self) -> FunctionType:
         """The inferred type."""
         return self.body.type_signature
+
+    def walk(self) -> Iterator[tuple[nodes.Program, nodes.Node]]:
+        """Each node once, with its program. A program comes after those that it holds."""
+        for body in nodes.bodies_in(self.body):
+            if isinstance(body, nodes.Program):
+                yield from ((body, node) for node in body.nodes)
 
     def compile(self) -> CompiledComputation:
         """The computation, compiled."""
