@@ -1,0 +1,1 @@
+"""The executor for clusters. Only `executor` and `budgets` can be imported without Ray."""

@@ -1,0 +1,135 @@
+"""Joining the user's Ray, or starting one that stays on this machine."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import logging
+import os
+import shutil
+import site
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import ClassVar
+from unittest import mock
+
+import psutil
+import ray
+from ray._private import ray_constants, services
+
+_EXIT_SECONDS = 10
+
+
+class Connection:
+    """One executor's use of Ray. The last to close ends what an executor began, and no more."""
+
+    _lock: ClassVar[threading.Lock] = threading.Lock()
+    _open: ClassVar[weakref.WeakSet[Connection]] = weakref.WeakSet()
+    _began: ClassVar[tuple[str, str] | None] = None
+    _processes: ClassVar[list[psutil.Process]] = []
+    _variables: ClassVar[dict[str, str | None]] = {}
+
+    def __init__(self) -> None:
+        with self._lock:
+            if not ray.is_initialized():
+                self._begin()
+            self._job = _current_job()
+            self._open.add(self)
+
+    @property
+    def is_live(self) -> bool:
+        """Whether Ray is still the one that was met. Using a dead one would start another."""
+        return self._job == _current_job()
+
+    @property
+    def displaced_variables(self) -> Mapping[str, str | None]:
+        """The user's values of what was changed to start Ray, for its workers to put back."""
+        return self._variables if self._job == self._began else {}
+
+    def close(self) -> None:
+        """Leave Ray, and wait for its processes to end if an executor started them."""
+        with self._lock:
+            self._open.discard(self)
+            is_shared = any(other._job == self._job for other in self._open)
+            if self.is_live and self._job == self._began and not is_shared:
+                processes = _with_descendants(self._processes)
+                ray.shutdown()
+                end(processes)
+
+    @classmethod
+    def _begin(cls) -> None:
+        cls._processes, cls._variables = [], {}
+        if address := os.environ.get("RAY_ADDRESS") or services.find_bootstrap_address(None):
+            ray.init(address=address, logging_level=logging.WARNING)
+        else:
+            earlier = set(psutil.Process().children())
+            with _kept_at_home() as cls._variables:
+                ray.init(
+                    address="local",
+                    _node_ip_address="127.0.0.1",
+                    include_dashboard=False,
+                    resources={"TPU": 0},  # Counting them would ask a cloud's metadata service.
+                    logging_level=logging.WARNING,
+                )
+            session = ray.get_runtime_context().gcs_address.rpartition(":")[2]
+            cls._processes = [
+                child
+                for child in psutil.Process().children()
+                if child not in earlier and _is_rays(child, session)
+            ]
+        cls._began = _current_job()
+
+
+def end(processes: list[psutil.Process]) -> None:
+    """Kill what is left of some processes, and wait until it is gone."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=_EXIT_SECONDS)
+
+
+def _current_job() -> tuple[str, str] | None:
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
+def _is_rays(process: psutil.Process, port: str) -> bool:
+    """Another thread may have started a process too. Ray's are all told their cluster's port."""
+    try:
+        return any(word.endswith((f":{port}", f"port={port}")) for word in process.cmdline())
+    except psutil.Error:
+        return False
+
+
+def _with_descendants(processes: list[psutil.Process]) -> list[psutil.Process]:
+    found = list(processes)
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += process.children(recursive=True)
+    return found
+
+
+@contextlib.contextmanager
+def _kept_at_home() -> Iterator[dict[str, str | None]]:
+    """Settings under which a new Ray listens on loopback, and calls no one."""
+    # Ray probes the clouds' metadata addresses unless the home folder has this file.
+    home = tempfile.mkdtemp(prefix="fedcontract-ray-")
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}", encoding="utf-8")
+    homes = {"HOME": home, "USERPROFILE": home}
+    displaced = {name: os.environ.get(name) for name in homes}
+    settings = {
+        **homes,
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+    # This process read the last of these when it imported Ray.
+    on_loopback = mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False)
+    with mock.patch.dict(os.environ, settings), on_loopback:
+        yield displaced

@@ -1,0 +1,171 @@
+"""Running a stage on a pool: in pieces that are whole subtrees of the local executor's merge."""
+
+from __future__ import annotations
+
+import collections
+import logging
+import math
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+
+from fedcontract.compiler.plan import Block, ClientStage
+from fedcontract.executors.interface import Invocation
+from fedcontract.executors.ray import store
+from fedcontract.executors.ray.actor import Job, Receipt
+from fedcontract.executors.ray.losses import ATTEMPTS, LostError
+from fedcontract.executors.ray.pool import POLL_SECONDS, Member, Pool
+from fedcontract.executors.ray.store import StoredColumn
+from fedcontract.executors.stages import StageResult, StageWork, chunk_size
+from fedcontract.executors.unopened import Deferred
+from fedcontract.types.parts import PerClient
+from fedcontract.types.source import explain
+
+# More pieces even out the workers' loads, and fewer leave the server less to merge.
+_PIECES_PER_WORKER = 4
+
+_log = logging.getLogger("fedcontract")
+
+
+class Dispatcher:
+    """Sends work to a pool. Code and sources of data are stored once, for as long as they live."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self._stored: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    def run_block(self, block: Block, values: Sequence[Any], invocation: Invocation) -> Any:
+        """The results of the server's steps, given the values of `block.free`."""
+        ids, key = invocation.client_ids, invocation.noise_key
+        return self.pool.ask_server("run_block", [self.code(block)], values, ids, key)
+
+    def run_stage(self, work: StageWork) -> StageResult:
+        """The result of a stage, whose outputs stay in the cluster."""
+        return _StageRun(self, work).finish()
+
+    def code(self, code: Block | ClientStage) -> Any:
+        """The reference to a part of a plan."""
+        if code not in self._stored:
+            self._stored[code] = store.put_for_reuse(code)
+        return self._stored[code]
+
+    def sendable(self, part: Any) -> Any:
+        """A client's input as a worker gets it. Unopened data is sent as where to find it."""
+        if not isinstance(part, Deferred):
+            return part
+        source = part.data.source
+        if source not in self._stored:
+            try:
+                self._stored[source] = store.put_for_reuse(source)
+            except Exception as error:  # Pickling runs the user's code, and fails in many ways.
+                self._stored[source] = None
+                _log.warning(
+                    "The clients' data cannot go to Ray's workers, so this process reads it and "
+                    "sends the examples of each round. %s: %s",
+                    type(error).__name__,
+                    error,
+                )
+        reference = self._stored[source]
+        return part.opened() if reference is None else part.reading(reference)
+
+
+class _StageRun:
+    """One stage under way. A piece's results die with its worker, and are then made again."""
+
+    def __init__(self, dispatcher: Dispatcher, work: StageWork) -> None:
+        self._dispatcher, self._pool, self._work = dispatcher, dispatcher.pool, work
+        self._job = Job(dispatcher.code(work.stage), ray.put(work.broadcasts))
+        self._pool.resize()
+        count = len(work.client_ids)
+        self._chunk_size = chunk_size(count)
+        most = math.ceil(count / self._chunk_size) // (_PIECES_PER_WORKER * self._pool.size)
+        # A run of 2**n chunks that starts at a multiple of 2**n is a subtree of the merge.
+        self._size = self._chunk_size * 2 ** max(0, most.bit_length() - 1)
+        self._starts = range(0, count, self._size)
+        self._waiting = collections.deque(self._starts)
+        self._running: dict[Member, tuple[int, Any]] = {}
+        self._done: dict[int, tuple[Member, Receipt]] = {}
+        self._losses = collections.Counter[int]()
+
+    def finish(self) -> StageResult:
+        """Run every piece, and have the server merge them."""
+        attempts = 0
+        while True:
+            with self._pool.dropping_on_interrupt(self._running):
+                self._run_pieces()
+            receipts = [self._done[start][1] for start in self._starts]
+            try:
+                totals = self._pool.ask_server("merge", self._job, [x.totals for x in receipts])
+            except LostError as error:
+                if (attempts := attempts + 1) == ATTEMPTS:
+                    raise RuntimeError(f"A merge was lost {ATTEMPTS} times. {error}") from None
+                _log.warning("A merge on Ray runs again: %s", error)
+                self._pool.drop_the_dead()
+                self._take_back_lost_results()
+            else:
+                return self._result(totals, receipts)
+
+    def _result(self, totals: Sequence[Any], receipts: Sequence[Receipt]) -> StageResult:
+        count = len(self._work.client_ids)
+        outputs = [
+            StoredColumn([receipt.outputs[index] for receipt in receipts], self._size, 0, count)
+            for index in range(len(self._work.stage.outputs))
+        ]
+        return StageResult(totals, outputs, [x for receipt in receipts for x in receipt.failures])
+
+    def _run_pieces(self) -> None:
+        resized = time.monotonic()
+        while self._waiting or self._running:
+            self._pool.check_open()
+            if time.monotonic() - resized > POLL_SECONDS:
+                self._pool.resize()
+                self._take_back_lost_results()
+                resized = time.monotonic()
+            for worker in self._pool.ready_workers() if self._waiting else ():
+                if self._waiting and worker not in self._running:
+                    self._send(self._waiting.popleft(), worker)
+            workers = {call: worker for worker, (_, call) in self._running.items()}
+            ray.wait([*workers, *self._pool.starting() * bool(self._waiting)], timeout=POLL_SECONDS)
+            for call in ray.wait(list(workers), num_returns=len(workers), timeout=0)[0]:
+                self._receive(workers[call])
+
+    def _send(self, start: int, worker: Member) -> None:
+        stop = start + self._size
+        inputs = [
+            column.between(start, stop)
+            if isinstance(column, StoredColumn)
+            else PerClient(list(map(self._dispatcher.sendable, column.fetch()[start:stop])))
+            for column in self._work.inputs
+        ]
+        ids = self._work.client_ids[start:stop]
+        call = worker.handle.run_piece.remote(self._job, ids, inputs, self._chunk_size)
+        self._running[worker] = start, call
+
+    def _receive(self, worker: Member) -> None:
+        start, call = self._running.pop(worker)
+        try:
+            self._done[start] = worker, self._pool.answer(worker, call)
+        except LostError as error:
+            if not worker.is_lost:
+                raise  # An earlier stage's output is gone, which only a new call can make.
+            self._count_loss(start, error)
+            self._waiting.appendleft(start)
+            self._take_back_lost_results()
+
+    def _count_loss(self, start: int, error: LostError) -> None:
+        ids = self._work.client_ids[start : start + self._size]
+        who = f"client {ids[0]!r}" if len(ids) == 1 else f"clients {ids[0]!r} to {ids[-1]!r}"
+        self._losses[start] += 1
+        if self._losses[start] == ATTEMPTS:
+            problem = f"{ATTEMPTS} workers in turn died while they ran the {who}. {error}"
+            way_out = 'If a client needs more memory, raise "memory" in client_resources.'
+            raise RuntimeError(explain(problem, way_out)) from None
+        _log.warning("A Ray worker was lost, so the %s will run again: %s", who, error)
+
+    def _take_back_lost_results(self) -> None:
+        for start in [start for start, (worker, _) in self._done.items() if worker.is_lost]:
+            del self._done[start]
+            self._waiting.append(start)

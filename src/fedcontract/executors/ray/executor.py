@@ -1,0 +1,86 @@
+"""The executor that runs chunks of clients on the actors of a Ray cluster."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fedcontract.compiler.plan import Block, Slot
+from fedcontract.executors.compiling import CompilingExecutor
+from fedcontract.executors.interface import Invocation
+from fedcontract.executors.ray.budgets import Budgets
+from fedcontract.executors.ray.losses import ATTEMPTS, LostError
+from fedcontract.executors.stages import StageResult, StageWork
+from fedcontract.executors.unopened import OpensData
+from fedcontract.extras import require
+from fedcontract.types.parts import PerClient, parts_of
+
+_log = logging.getLogger("fedcontract")
+
+
+class RayFederatedExecutor(CompilingExecutor, OpensData):
+    """Runs clients on a Ray cluster, with the results of the local executor.
+
+    It joins the Ray that is running, or else starts one on this machine. Resources are written as
+    `{"CPU": 2, "GPU": 0.25, "memory": 2**30}`. Each running client has `client_resources`, by
+    default one CPU. `server_resources` are set aside for merges and the server's steps. A call
+    fails if no actor starts within `start_timeout` seconds.
+    """
+
+    def __init__(
+        self,
+        *,
+        client_resources: Mapping[str, float] | None = None,
+        server_resources: Mapping[str, float] | None = None,
+        start_timeout: float = 60.0,
+    ) -> None:
+        budgets = Budgets.of(client_resources, server_resources)
+        if not start_timeout > 0:
+            raise ValueError(f"start_timeout must be above 0, but is {start_timeout}.")
+        try:
+            require("ray", "ray")
+        except ImportError as error:
+            way_out = "On one machine, the default executor needs no Ray and uses every core."
+            raise ImportError(f"{error}\n  {way_out}") from error.__cause__
+        from fedcontract.executors.ray.dispatch import Dispatcher
+        from fedcontract.executors.ray.pool import Pool
+
+        self._pool = Pool(budgets, start_timeout)
+        self._dispatcher = Dispatcher(self._pool)
+        # A stage fills the pool, so the calls of several threads take turns at it.
+        self._turn = threading.Lock()
+
+    def run_stage(self, work: StageWork) -> StageResult:
+        with self._turn:
+            self._pool.check_open()
+            return self._dispatcher.run_stage(work)
+
+    def run_server(
+        self, block: Block, values: Mapping[Slot, Any], invocation: Invocation
+    ) -> Sequence[Any]:
+        with self._turn:
+            self._pool.check_open()
+            return self._dispatcher.run_block(block, [values[x] for x in block.free], invocation)
+
+    def evaluate(self, invocation: Invocation, argument: Any) -> Any:
+        # A call depends on its invocation alone, so whatever is lost between stages can be redone.
+        for _ in range(ATTEMPTS - 1):
+            try:
+                return self._evaluate_and_fetch(invocation, argument)
+            except LostError as error:
+                _log.warning("A call on Ray runs again: %s", error)
+        return self._evaluate_and_fetch(invocation, argument)
+
+    def close(self) -> None:
+        self._pool.is_closing = True  # A call that is under way sees this, and gives up its turn.
+        with self._turn:
+            self._pool.close()
+
+    def _evaluate_and_fetch(self, invocation: Invocation, argument: Any) -> Any:
+        result = super().evaluate(invocation, argument)
+        for part in parts_of(result):
+            if isinstance(part, PerClient):
+                part.fetch()
+        return result

@@ -1,0 +1,248 @@
+"""The actors of one executor, kept in step with the cluster's nodes."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+import ray
+from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayActorError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from fedcontract.executors.ray.actor import Actor, Surroundings
+from fedcontract.executors.ray.budgets import Budgets, Layout, Resources
+from fedcontract.executors.ray.connection import Connection
+from fedcontract.executors.ray.losses import ATTEMPTS, LostError
+from fedcontract.ir.failures import ComputationError
+from fedcontract.types.source import explain
+
+POLL_SECONDS = 0.5
+_NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+_log = logging.getLogger("fedcontract")
+_RemoteActor: Any = ray.remote(Actor)
+
+
+@attrs.define(eq=False)
+class Member:
+    """An actor. `starting` is its first call, until that has been answered."""
+
+    handle: Any
+    node: str
+    starting: Any
+    is_lost: bool = False
+
+
+class Pool:
+    """A server, and as many workers as the budgets allow. One thread uses it at a time.
+
+    Each actor is tied to a node and never restarted: Ray would wait for ever for room to do so.
+    """
+
+    def __init__(self, budgets: Budgets, start_timeout: float) -> None:
+        self._budgets, self._start_timeout = budgets, start_timeout
+        self._connection = Connection()
+        self._server: Member | None = None
+        self._workers: list[Member] = []
+        self._failed_starts: dict[str, list[str]] = collections.defaultdict(list)
+        self._surroundings = self._current_surroundings()
+        self.is_closing = False
+        try:
+            self._layout()
+        except BaseException:
+            self._connection.close()
+            raise
+
+    def check_open(self) -> None:
+        """Raise unless the pool can still be used."""
+        if self.is_closing:
+            raise RuntimeError(explain("This RayFederatedExecutor is closed.", "Make a new one."))
+        if not self._connection.is_live:
+            problem = "Ray was shut down while this RayFederatedExecutor was open."
+            raise RuntimeError(explain(problem, "Make a new one."))
+
+    def ask_server(self, method: str, *arguments: Any) -> Any:
+        """The result of a method of the server's actor, which is started if there is none."""
+        self._follow_driver()
+        server = self._started_server()
+        call = getattr(server.handle, method).remote(*arguments)
+        with self.dropping_on_interrupt([server]):
+            while not ray.wait([call], timeout=POLL_SECONDS)[0]:
+                self.check_open()
+        return self.answer(server, call)
+
+    def answer(self, member: Member, call: Any) -> Any:
+        """The result of a finished call. An actor that died is dropped, with a `LostError`."""
+        try:
+            return ray.get(call)
+        except RayTaskError as error:
+            is_ours = isinstance(error.cause, ComputationError | LostError | TypeError)
+            problem = error.cause if is_ours else error
+        except (RayActorError, ActorUnschedulableError, OutOfMemoryError) as error:
+            self._drop(member)
+            problem = LostError(str(error))
+        raise problem
+
+    def resize(self) -> None:
+        """Start workers where there is room, as on a new node, and drop those that have none."""
+        self._follow_driver()
+        self._started_server()
+        self._fit(self._layout(), grow=True)
+
+    @property
+    def size(self) -> int:
+        """The number of workers, with those that are still starting."""
+        return len(self._workers)
+
+    def starting(self) -> list[Any]:
+        """The first calls of the workers that have yet to answer."""
+        return [worker.starting for worker in self._workers if worker.starting is not None]
+
+    def ready_workers(self) -> list[Member]:
+        """The workers that have started, oldest first. If there is none, this waits for one."""
+        deadline, patience = time.monotonic() + self._start_timeout, 0.0
+        while True:
+            self._welcome(self._workers, patience)
+            if ready := [worker for worker in self._workers if worker.starting is None]:
+                return ready
+            self._check_deadline(deadline, f"a client's {self._budgets.client}")
+            self.resize()
+            patience = POLL_SECONDS
+
+    def drop_the_dead(self) -> None:
+        """Find the workers that died while they had nothing to do."""
+        started = [worker for worker in self._workers if worker.starting is None]
+        for worker, call in [(worker, worker.handle.ping.remote()) for worker in started]:
+            with contextlib.suppress(LostError):
+                self.answer(worker, call)
+
+    @contextlib.contextmanager
+    def dropping_on_interrupt(self, busy: Collection[Member]) -> Iterator[None]:
+        """After Ctrl-C, end the busy actors: the next call must not wait for their work."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            for member in list(busy):
+                self._drop(member)
+            raise
+
+    def close(self) -> None:
+        """End every actor, and wait until Ray has seen them die."""
+        self.is_closing = True
+        if self._connection.is_live:
+            members = self._members()
+            for member in members:
+                self._drop(member)
+            self._await_deaths(members)
+        self._connection.close()
+
+    def _await_deaths(self, members: list[Member]) -> None:
+        deadline = time.monotonic() + self._start_timeout
+        for member in members:
+            with contextlib.suppress(ray.exceptions.RayError):
+                while (left := deadline - time.monotonic()) > 0:
+                    ray.get(member.handle.ping.remote(), timeout=left)
+
+    def _members(self) -> list[Member]:
+        return [*self._workers, *filter(None, [self._server])]
+
+    def _layout(self) -> Layout:
+        nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+        broken = [node for node in nodes if len(self._failed_starts.get(node, ())) >= ATTEMPTS]
+        usable = {node: total for node, total in nodes.items() if node not in broken}
+        home = self._server.node if self._server else ray.get_runtime_context().get_node_id()
+        try:
+            return self._budgets.lay_out(usable, [home])
+        except ValueError:
+            if not broken:
+                raise
+        reason = self._failed_starts[broken[0]][-1]
+        self._failed_starts.clear()
+        way_out = "Each node needs the driver's versions of Python, Ray and fedcontract."
+        raise RuntimeError(explain(f"Ray's actors fail as they start: {reason}", way_out))
+
+    def _fit(self, layout: Layout, *, grow: bool) -> None:
+        room = collections.Counter(layout.workers)
+        for worker in list(self._workers):
+            room[worker.node] -= 1
+            if room[worker.node] < 0:
+                self._drop(worker)
+        if grow:
+            self._workers += [self._start(self._budgets.client, node) for node in room.elements()]
+
+    def _started_server(self) -> Member:
+        deadline = time.monotonic() + self._start_timeout
+        while self._server is None or self._server.starting is not None:
+            self._check_deadline(deadline, f"the server's {self._budgets.server}")
+            if self._server is None:
+                layout = self._layout()
+                self._fit(layout, grow=False)
+                self._server = self._start(self._budgets.server, layout.server)
+            self._welcome([self._server], POLL_SECONDS)
+        return self._server
+
+    def _start(self, budget: Resources, node: str) -> Member:
+        custom = dict(budget)
+        handle = _RemoteActor.options(
+            num_cpus=custom.pop("CPU", 0),
+            num_gpus=custom.pop("GPU", 0),
+            memory=custom.pop("memory", None),
+            resources=custom,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
+        ).remote()
+        # TensorFlow takes all of every GPU that it sees, unless it is told otherwise.
+        gpus = {"TF_FORCE_GPU_ALLOW_GROWTH": "true"} if "GPU" in budget else _NO_GPU
+        variables = {**self._connection.displaced_variables, **gpus}
+        first = handle.settle.remote(attrs.evolve(self._surroundings, variables=variables))
+        return Member(handle, node, first)
+
+    def _welcome(self, members: list[Member], patience: float) -> None:
+        """Note which of these actors have started, and which could not."""
+        calls = {member.starting: member for member in members if member.starting is not None}
+        if not calls:
+            return
+        ray.wait(list(calls), timeout=patience)
+        for call in ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]:
+            member = calls[call]
+            try:
+                self.answer(member, call)
+            except LostError as error:
+                _log.warning("A Ray actor failed to start on node %s: %s", member.node, error)
+                self._failed_starts[member.node].append(str(error))
+            else:
+                member.starting = None
+                self._failed_starts.pop(member.node, None)
+
+    def _check_deadline(self, deadline: float, budget: str) -> None:
+        self.check_open()
+        if time.monotonic() > deadline:
+            problem = f"No Ray actor with {budget} started in {self._start_timeout:g} seconds."
+            way_out = "Close what holds the cluster's resources, or raise start_timeout."
+            raise TimeoutError(explain(problem, way_out))
+
+    def _drop(self, member: Member) -> None:
+        if member.is_lost:
+            return
+        member.is_lost = True
+        ray.kill(member.handle)
+        if member is self._server:
+            self._server = None
+        else:
+            self._workers.remove(member)
+
+    def _follow_driver(self) -> None:
+        if (now := self._current_surroundings()) != self._surroundings:
+            self._surroundings = now
+            for member in self._members():
+                member.handle.settle.remote(now)
+
+    @staticmethod
+    def _current_surroundings() -> Surroundings:
+        return Surroundings(str(Path.cwd()), tuple(sys.path), {})

@@ -1,0 +1,94 @@
+"""Values that wait in Ray's object store. Only the driver and its own actors exchange them."""
+
+from __future__ import annotations
+
+import functools
+import io
+import itertools
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import cloudpickle
+import numpy as np
+import ray
+
+from fedcontract.executors.ray.losses import LostError
+from fedcontract.types.parts import PerClient
+
+
+def get(references: Sequence[Any]) -> list[Any]:
+    """The stored values, or a `LostError` if one went with its actor or node."""
+    try:
+        return list(ray.get(list(references)))
+    except ray.exceptions.ObjectLostError as error:
+        raise LostError(str(error)) from None
+
+
+def put_for_reuse(original: Any) -> Any:
+    """Store an object that serves many rounds. Its arrays are shared within a node, not copied."""
+    file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    _Pickler(file, protocol=5, buffer_callback=buffers.append).dump(original)
+    return ray.put((file.getvalue(), [np.asarray(buffer.raw()) for buffer in buffers]))
+
+
+def _unpickled(reference: Any) -> Any:
+    ((data, buffers),) = get([reference])
+    return pickle.loads(data, buffers=buffers)
+
+
+# A worker that meets the same stage again has its graph already.
+load_code = functools.lru_cache(maxsize=64)(_unpickled)
+# A source that is remembered stays in the store, so few are.
+load_source = functools.lru_cache(maxsize=4)(_unpickled)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Leaves behind what the library's objects have cached, such as traced functions."""
+
+    def reducer_override(self, value: Any) -> Any:
+        cached = _cached_properties(type(value))
+        if not cached:
+            return super().reducer_override(value)
+        reduced = list(value.__reduce_ex__(5))
+        if len(reduced) > 2 and isinstance(reduced[2], dict):
+            reduced[2] = {name: x for name, x in reduced[2].items() if name not in cached}
+        return tuple(reduced)
+
+
+@functools.lru_cache(maxsize=512)
+def _cached_properties(owner: type) -> frozenset[str]:
+    return frozenset(
+        name
+        for base in owner.__mro__
+        if str(base.__module__).startswith("fedcontract.")
+        for name, member in vars(base).items()
+        if isinstance(member, functools.cached_property)
+    )
+
+
+@attrs.frozen(eq=False, slots=False)
+class StoredColumn(PerClient):
+    """Parts that stay where workers made them, `size` to a piece: those from `start` to `stop`."""
+
+    pieces: Sequence[Any]
+    size: int
+    start: int
+    stop: int
+
+    def fetch(self) -> Sequence[Any]:
+        return self._fetched
+
+    def between(self, start: int, stop: int) -> StoredColumn:
+        """Some clients' parts, which can be fetched without the other pieces."""
+        start, stop = self.start + start, min(self.start + stop, self.stop)
+        first, last = start // self.size, (stop - 1) // self.size
+        skipped = first * self.size
+        return StoredColumn(
+            self.pieces[first : last + 1], self.size, start - skipped, stop - skipped
+        )
+
+    @functools.cached_property
+    def _fetched(self) -> Sequence[Any]:
+        return list(itertools.chain.from_iterable(get(self.pieces)))[self.start : self.stop]
