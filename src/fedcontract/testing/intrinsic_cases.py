@@ -187,7 +187,7 @@ class IntrinsicCases(Harness):
         assert_values_equal(self._call(paired, b"end\x00", words), expected)
 
     def test_every_dtype_and_shape_survives(self) -> None:
-        member = [
+        member: list[Any] = [
             np.array([True, False]),
             np.int8(-128),
             np.uint64(2**64 - 1),
