@@ -24,6 +24,7 @@ from fedcontract.compiler.recorder import Recorder
 from fedcontract.ir import secure
 from fedcontract.ir.arithmetic import extremes
 from fedcontract.ir.intrinsics import KEY_OUT_OF_RANGE, SEED, mean_dtype
+from fedcontract.ir.leaves import Leaf
 from fedcontract.ir.walk import Closure, Site
 from fedcontract.types.algebra import CLIENTS, FederatedType, SequenceType, TensorType, Type
 from fedcontract.types.dtypes import dtype_name
@@ -39,6 +40,16 @@ class Lowering(Recorder):
         super().__init__()
         (self.seed,) = self.slots([SEED])
         (self.client_seeds,) = self.slots([SEED], at_clients=True)
+
+    def leaf(self, site: Site, leaf: Leaf, parts: Sequence[Any]) -> Sequence[Slot]:
+        record = super().leaf
+        if part_types(leaf.type_signature.result):
+            return record(site, leaf, parts)
+        # Only its outputs say where a step runs, so a leaf with none goes in a loop of one turn.
+        row = self.constant(site, np.zeros(1, bool))
+        (once,) = self.record(site.origin, Unstack(), [row], [SequenceType(np.bool_)])
+        self._fold(site, leaf.type_signature.result, once, [], lambda *_: record(site, leaf, parts))
+        return ()
 
     def federated_map(
         self, site: Site, result: FederatedType, function: Closure, value: Any = ()
@@ -208,6 +219,10 @@ class Lowering(Recorder):
         self, site: Site, result: Type, sequence: Slot, start: Sequence[Slot], step: Any
     ) -> Any:
         element, carried = part_types(sequence.type.children()[0]), part_types(result)
+        if not carried:  # A loop that is there for its effects still needs an output.
+            flag = self.constant(site, np.asarray(True))
+            self._fold(site, flag.type, sequence, [flag], lambda i, x, same: step(i, x, ()) or same)
+            return assemble(result, [])
         body = self.block(
             [SEED, *element, *carried],
             lambda index, *rest: step(index, rest[: len(element)], rest[len(element) :]),

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from fedcontract.compiler import plan
-from fedcontract.compiler.plan import Aggregate, Block, Slot, Step
+from fedcontract.compiler.plan import Aggregate, Block, Fold, Slot, Step, Transform
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
 from fedcontract.ir.nodes import MAX_NODES, Constant
@@ -19,11 +19,20 @@ from fedcontract.types.parts import Array, part_types
 Item = TypeVar("Item", bound=Step | Aggregate)
 
 
+def has_effects(item: Step | Aggregate) -> bool:
+    """Whether it runs a leaf that may print or assert, as a leaf's own `has_effects` says."""
+    if isinstance(item, Aggregate):
+        return any(map(has_effects, (*item.accumulate.steps, *item.merge.steps)))
+    if isinstance(item.op, Fold | Transform):
+        return any(map(has_effects, item.op.body.steps))
+    return getattr(item.op, "has_effects", False)
+
+
 def live(items: Sequence[Item], results: Iterable[Slot]) -> list[Item]:
-    """The steps and aggregates that the results depend on, in order."""
+    """The steps and aggregates that the results or an effect depend on, in order."""
     needed, kept = set(results), []
     for item in reversed(items):
-        if not needed.isdisjoint(item.outputs):
+        if not needed.isdisjoint(item.outputs) or has_effects(item):
             needed.update(item.reads)
             kept.append(item)
     return kept[::-1]

@@ -55,7 +55,7 @@ def _copier(outside: tf.Tensor, name: str) -> Copier:
     if outside.dtype != tf.resource:
         value = outside.numpy()
         return lambda: tf.constant(value, outside.dtype)
-    if (held := _variable_value(outside)) is not None:
+    if (held := variable_value(outside)) is not None:
         return _variable_copier(held.numpy(), held.dtype)
     if dtypes := _table_dtypes(outside):
         try:
@@ -101,7 +101,7 @@ def _dataset_copier(variant: tf.Tensor, name: str) -> Copier:
     return lambda: tf.graph_util.import_graph_def(graph, return_elements=["dataset:0"])[0]
 
 
-def _variable_value(handle: tf.Tensor) -> tf.Tensor | None:
+def variable_value(handle: tf.Tensor) -> tf.Tensor | None:
     """What a variable holds, or None for another resource.
 
     The handle is read, since the Python object may be gone: a Keras optimizer that is made inside a

@@ -12,7 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from fedcontract.compiler.machine import Body, Machine
-from fedcontract.compiler.plan import ClientStage, Fold, Slot, Step
+from fedcontract.compiler.plan import ClientStage, Fold, Slot, Step, Transform
+from fedcontract.compiler.recorder import has_effects
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.failures import ComputationError, LeafError
 from fedcontract.ir.leaves import Leaf
@@ -78,6 +79,9 @@ def _build(stage: ClientStage, layouts: Layouts) -> Any:
     if any(isinstance(slot.type, SequenceType) for slot in (*stage.step.results, *folded)):
         _log.debug("fuse: not a stage that keeps, aggregates or carries a sequence")
         return None
+    if _misplaces_effects(stage):
+        _log.debug("fuse: not a stage whose effects a graph would repeat or leave out")
+        return None
     slots = (*stage.broadcasts, *stage.inputs)
     specs = [x.specs() if x else spec_of(slot.type) for x, slot in zip(layouts, slots, strict=True)]
     # The graph must not keep its stage alive, or neither would ever leave the cache.
@@ -95,6 +99,16 @@ def _build(stage: ClientStage, layouts: Layouts) -> Any:
         return None
     _log.debug("fuse: built a graph for %s", [type(x).__name__ for x in layouts if x])
     return graph
+
+
+def _misplaces_effects(stage: ClientStage) -> bool:
+    """A chunk that fails runs twice, and a graph maps a sequence only as far as it is read."""
+    steps = list(stage.step.all_steps())
+    if any(isinstance(step.op, TensorFlowLeaf) and step.op.writes_output for step in steps):
+        return True
+    folded = {step.inputs[0] for step in steps if isinstance(step.op, Fold)}
+    maps = [step for step in steps if isinstance(step.op, Transform)]
+    return any(has_effects(step) and folded.isdisjoint(step.outputs) for step in maps)
 
 
 @attrs.frozen(eq=False)

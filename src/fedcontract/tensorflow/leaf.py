@@ -22,6 +22,7 @@ from fedcontract.tensorflow.errors import leaf_error
 from fedcontract.tensorflow.layouts import Layout, layout_of
 from fedcontract.tensorflow.specs import concrete, spec_of, to_numpy, to_tensor
 from fedcontract.tensorflow.streams import Stream
+from fedcontract.tracing.signatures import Definition
 from fedcontract.types.algebra import SequenceType, Type
 from fedcontract.types.source import Source
 
@@ -41,6 +42,9 @@ class TensorFlowLeaf(Leaf):
     # The function as it was traced, if it can stand in for the graph. A GraphDef has no gradients
     # for inner functions, nor custom ones, so another leaf that calls this one prefers it.
     differentiable: Any = attrs.field(default=None, repr=False)
+    # For an eager run: the Python function, and the resources that it closes over.
+    definition: Definition | None = attrs.field(default=None, repr=False)
+    handles: Sequence[tf.Tensor] = attrs.field(default=(), repr=False)
     _runners: dict[tuple[Layout | None, ...], Any] = attrs.field(
         factory=dict, init=False, repr=False
     )
@@ -48,6 +52,16 @@ class TensorFlowLeaf(Leaf):
     @functools.cached_property
     def is_random(self) -> bool:
         return reseeding.is_random(graphs.GraphDef.FromString(self.payload))
+
+    @functools.cached_property
+    def writes_output(self) -> bool:
+        """Whether it prints, or writes a file."""
+        return graphs.writes_output(graphs.GraphDef.FromString(self.payload))
+
+    @functools.cached_property
+    def has_effects(self) -> bool:
+        """Whether it must run even if nothing reads its result."""
+        return self.writes_output or graphs.makes_checks(graphs.GraphDef.FromString(self.payload))
 
     @functools.cached_property
     def tag(self) -> str:
@@ -86,7 +100,7 @@ class TensorFlowLeaf(Leaf):
             results = self._runner(layouts)(*packed, *([to_tensor(seed)] if self.is_random else []))
         except tf.errors.OpError as error:
             raise leaf_error(error, self.line_in(error.message) or self.source) from error
-        return [_from_graph(*pair) for pair in zip(results, self._results.values(), strict=True)]
+        return [from_graph(*pair) for pair in zip(results, self._results.values(), strict=True)]
 
     def line_in(self, text: str) -> Source | None:
         """The user's line for the innermost of the loaded graph's nodes that a text mentions."""
@@ -162,7 +176,8 @@ class TensorFlowLeaf(Leaf):
 LEAF = TensorFlowLeaf
 
 
-def _from_graph(tensor: tf.Tensor, declared: Type) -> Any:
+def from_graph(tensor: tf.Tensor, declared: Type) -> Any:
+    """An eager tensor as a part of a value."""
     if not isinstance(declared, SequenceType):
         return to_numpy(tensor)
     reading = direct_reading(declared)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -31,7 +31,7 @@ def trace_tensorflow(definition: Definition) -> Computation:
     """Run a function on symbolic tensors, and keep its graph as a leaf."""
     if definition.parameter is not None:
         check_local(definition.parameter, definition.name)
-    context = _Inlining()
+    context = Inlining()
     with BUILDING, use_context(context):
         function, result = _trace_with_control_flow(definition)
         graph, type_signature = function.graph, FunctionType(definition.parameter, result)
@@ -47,6 +47,8 @@ def trace_tensorflow(definition: Definition) -> Computation:
         function_line(definition.function),
         Lines(graph, places, context.leaves),
         None if _holds_resources(graph) else function,
+        definition,
+        [outside for outside in graph.external_captures if outside.dtype == tf.resource],
     )
     return Computation(leaf, keyword=definition.keyword)
 
@@ -87,18 +89,22 @@ def _trace(definition: Definition) -> tuple[Any, Type]:
     def traced(*tensors: tf.Tensor) -> list[tf.Tensor]:
         graph = tf.compat.v1.get_default_graph()
         graph.seed = None
-        argument = None if parameter is None else _to_user(parameter, iter(tensors))
         with tf.variable_creator_scope(_fresh_variables(graph)):
-            result = definition.call(
-                argument, lambda whole: [x for _, x in containers.to_elements(whole)]
-            )
-            result = containers.map_structure(lambda leaf: _returned(leaf, definition.name), result)
+            result = call_on_tensors(definition, tensors)
         result_types.append(infer_type(result))
-        return _from_user(result, result_types[-1])
+        return from_user(result, result_types[-1])
 
     specs = [] if parameter is None else map(spec_of, part_types(parameter))
     function = tf.function(traced, autograph=False).get_concrete_function(*specs)
     return function, result_types[-1]
+
+
+def call_on_tensors(definition: Definition, tensors: Sequence[tf.Tensor]) -> Any:
+    """What a function returns, as tensors and datasets, given a tensor for each part."""
+    parameter = definition.parameter
+    argument = None if parameter is None else to_user(parameter, iter(tensors))
+    result = definition.call(argument, lambda whole: [x for _, x in containers.to_elements(whole)])
+    return containers.map_structure(lambda leaf: _returned(leaf, definition.name), result)
 
 
 def _with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -146,19 +152,21 @@ def _returned(leaf: Any, name: str) -> Any:
     return to_tensor(to_array(leaf, declared))
 
 
-def _to_user(declared: Type, tensors: Iterator[tf.Tensor]) -> Any:
+def to_user(declared: Type, tensors: Iterator[tf.Tensor]) -> Any:
+    """A value as a function sees it, from a tensor for each of its parts."""
     if isinstance(declared, StructType):
-        members = [_to_user(member, tensors) for member in declared]
+        members = [to_user(member, tensors) for member in declared]
         return containers.build(declared.python_container, declared.field_names, members)
     if isinstance(declared, SequenceType):
         return datasets.from_variant(next(tensors), declared)
     return next(tensors)
 
 
-def _from_user(value: Any, declared: Type) -> list[tf.Tensor]:
+def from_user(value: Any, declared: Type) -> list[tf.Tensor]:
+    """A tensor for each part of a function's value."""
     if isinstance(declared, StructType):
         pairs = zip(struct_members(value, declared), declared, strict=True)
-        return [tensor for member, wanted in pairs for tensor in _from_user(member, wanted)]
+        return [tensor for member, wanted in pairs for tensor in from_user(member, wanted)]
     if isinstance(declared, SequenceType):
         return [datasets.to_variant(value, datasets.adopt(value, declared).reading)]
     assert isinstance(declared, TensorType)
@@ -169,7 +177,7 @@ def _from_user(value: Any, declared: Type) -> list[tf.Tensor]:
     return [tensor]
 
 
-class _Inlining(Context):
+class Inlining(Context):
     """Calls of computations while a TensorFlow function is being traced."""
 
     def __init__(self) -> None:
@@ -182,9 +190,9 @@ class _Inlining(Context):
                 f"The federated computation {leaf.name} cannot be called inside a tf_computation.",
                 "Call both from a federated computation.",
             )
-        parts = [] if declared.parameter is None else _from_user(argument, declared.parameter)
+        parts = [] if declared.parameter is None else from_user(argument, declared.parameter)
         if leaf.differentiable is not None:
-            return _to_user(declared.result, iter(leaf.differentiable(*parts)))
+            return to_user(declared.result, iter(leaf.differentiable(*parts)))
         self.leaves.append(leaf)
         seed = tf.random.uniform([], -(2**62), 2**62 - 1, tf.int64) if leaf.is_random else None
-        return _to_user(declared.result, iter(leaf.inline(parts, seed)))
+        return to_user(declared.result, iter(leaf.inline(parts, seed)))
