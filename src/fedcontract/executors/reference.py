@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bdb
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -10,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from fedcontract.executors.interface import InProcessExecutor, Invocation
+from fedcontract.executors.nans import NanError, holds_nan, refuse_nan
 from fedcontract.ir import noise, secure, seeds
 from fedcontract.ir.arithmetic import Arithmetic, extremes
 from fedcontract.ir.failures import ClientError, ComputationError, blaming
 from fedcontract.ir.intrinsics import KEY_OUT_OF_RANGE, mean_dtype
-from fedcontract.ir.leaves import Leaf
+from fedcontract.ir.leaves import Leaf, kind_module
 from fedcontract.ir.walk import Closure, Site, Walker
 from fedcontract.types.algebra import CLIENTS, FederatedType, Type
 from fedcontract.types.parts import (
@@ -31,19 +33,30 @@ from fedcontract.types.parts import (
     tensor_types,
 )
 
+_COMBINING = {"federated_sum", "federated_mean", "federated_min", "federated_max", "sequence_sum"}
+
 
 class ReferenceExecutor(InProcessExecutor):
-    """Interprets the uncompiled IR, one client after another, in the calling thread."""
+    """Interprets the uncompiled IR, one client after another, in the calling thread.
+
+    With `eager`, the Python function behind each `tf_computation` runs on real values, in place of
+    its graph. With `check_nan`, the first step whose result holds a NaN ends the call.
+    """
+
+    def __init__(self, *, eager: bool = False, check_nan: bool = False) -> None:
+        self._eager = eager
+        self._interpreter = _CheckingInterpreter if check_nan else _Interpreter
 
     def evaluate(self, invocation: Invocation, argument: Any) -> Any:
-        interpreter = _Interpreter(invocation.client_ids, invocation.noise_key)
+        interpreter = self._interpreter(invocation, eager=self._eager)
         return interpreter.call(Site(invocation.seed), Closure(invocation.body), argument)
 
 
 class _Interpreter(Walker):
-    def __init__(self, client_ids: Sequence[str], noise_key: bytes) -> None:
-        self._client_ids = client_ids
-        self._noise_key = noise_key
+    def __init__(self, invocation: Invocation, *, eager: bool) -> None:
+        self._client_ids = invocation.client_ids
+        self._noise_key = invocation.noise_key
+        self._eager = eager
 
     def constant(self, site: Site, array: Array) -> Array:
         return array
@@ -53,8 +66,11 @@ class _Interpreter(Walker):
             return op.evaluate(*operands)
 
     def leaf(self, site: Site, leaf: Leaf, parts: Sequence[Any]) -> Sequence[Any]:
+        run = leaf.run
+        if self._eager and leaf.kind == "tensorflow":
+            run = functools.partial(kind_module(leaf.kind, "eager").run_eagerly, leaf)
         with blaming(site.origin):
-            return leaf.run(parts, seeds.mix(site.seed, site.salt) if leaf.is_random else None)
+            return run(parts, seeds.mix(site.seed, site.salt) if leaf.is_random else None)
 
     def _each_client(self, site: Site, value: Any, work: Callable[[Site, Any], Any]) -> list[Any]:
         """What `work` gives for each client's member of a value."""
@@ -63,7 +79,11 @@ class _Interpreter(Walker):
             here = _within(site, seeds.from_text(client))
             try:
                 results.append(work(here, member_at_position(value, position)))
+            except NanError as error:
+                raise error.at_client(client) from None
             except ComputationError as error:
+                if isinstance(error.__cause__, bdb.BdbQuit):  # The user left the debugger.
+                    raise
                 failures.append((client, error))
         if failures:
             raise ClientError(failures)
@@ -204,6 +224,26 @@ class _Interpreter(Walker):
     def sequence_length(self, site: Site, result: Type, sequence: Elements) -> Array:
         with blaming(site.origin):
             return np.asarray(sum(1 for _ in sequence), np.int32)
+
+
+class _CheckingInterpreter(_Interpreter):
+    """Looks for NaN in the result of each step that computes something."""
+
+    def arithmetic(self, site: Site, op: Arithmetic, *operands: Array) -> Array:
+        return refuse_nan(site.origin, operands, super().arithmetic(site, op, *operands))
+
+    def leaf(self, site: Site, leaf: Leaf, parts: Sequence[Any]) -> Sequence[Any]:
+        results = tuple(super().leaf(site, leaf, parts))
+        return refuse_nan(site.origin, tuple(parts), results, leaf.type_signature)
+
+    def _intrinsic(self, site: Site, name: str, result: Type, inputs: Sequence[Any]) -> Any:
+        value = super()._intrinsic(site, name, result, inputs)
+        if name in _COMBINING and holds_nan(value):
+            for client, member in zip(self._client_ids, self._members(tuple(inputs)), strict=True):
+                if name.startswith("federated") and holds_nan(member):
+                    raise NanError.of(site.origin, "result", "argument").at_client(client)
+            refuse_nan(site.origin, tuple(inputs), value)
+        return value
 
 
 def _within(site: Site, salt: Any) -> Site:
