@@ -1,20 +1,26 @@
-"""The default executor: chunks of clients on this machine's threads."""
+"""The default executor: chunks of clients on this machine's threads, or its processes."""
 
 from __future__ import annotations
 
 import collections
+import contextvars
+import functools
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from fedcontract.executors import shipping, worker
 from fedcontract.executors.compiling import CompilingExecutor
+from fedcontract.executors.pool import WorkerPool
 from fedcontract.executors.stages import StageResult, StageWork
 
 
 class LocalExecutor(CompilingExecutor):
     """Runs each chunk of clients as one graph call, on `workers` threads: by default, one a core.
 
-    With `fuse=False` it runs the same plan client by client and step by step.
+    With `fuse=False` it runs the same plan client by client and step by step. A stage with a
+    `python_computation` runs in as many processes, which last until `close`.
     """
 
     def __init__(self, *, workers: int | None = None, fuse: bool = True) -> None:
@@ -22,20 +28,40 @@ class LocalExecutor(CompilingExecutor):
             raise ValueError(f"workers must be at least 1, but is {workers}.")
         self._workers = workers or _usable_cores()
         self._fuse = fuse
-        self._pool = ThreadPoolExecutor(self._workers, thread_name_prefix="fedcontract")
+        self._threads = ThreadPoolExecutor(self._workers, thread_name_prefix="fedcontract")
+        self._processes = WorkerPool()
+        self._closed = threading.Event()
 
     def run_stage(self, work: StageWork) -> StageResult:
-        return work.merge(self._results(work))
+        if not shipping.python_leaves(work.stage):
+            return work.merge(self._results(work, lambda chunk: chunk.run(fuse=self._fuse)))
+        if worker.is_worker():  # A module that runs a stage on import would start workers for ever.
+            return work.merge(chunk.run() for chunk in work.chunks())
+        ended = threading.Event()
+        run = functools.partial(
+            self._processes.run,
+            shipping.Shipment.of(work),
+            cancelled=lambda: ended.is_set() or self._closed.is_set(),
+        )
+        try:
+            return work.merge(self._results(work, run))
+        finally:
+            ended.set()  # After an error or an interrupt, this stops the chunks that still run.
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._closed.set()
+        self._threads.shutdown(cancel_futures=True)
+        self._processes.close()
 
-    def _results(self, work: StageWork) -> Iterator[StageResult]:
+    def _results(
+        self, work: StageWork, run: Callable[[StageWork], StageResult]
+    ) -> Iterator[StageResult]:
         # Only a few chunks are under way at a time, so memory does not grow with the cohort.
         running: collections.deque[Future[StageResult]] = collections.deque()
         try:
             for chunk in work.chunks():
-                running.append(self._pool.submit(chunk.run, fuse=self._fuse))
+                # The caller's context tells a notebook which cell a thread prints to.
+                running.append(self._threads.submit(contextvars.copy_context().run, run, chunk))
                 if len(running) > 2 * self._workers:
                     yield running.popleft().result()
             while running:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import traceback
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -10,7 +11,7 @@ import attrs
 
 from fedcontract.ir.failures import LeafError
 from fedcontract.ir.leaves import Leaf
-from fedcontract.python import registry, values
+from fedcontract.python import generators, registry, values
 from fedcontract.python.registry import Implementation
 from fedcontract.types.source import Source, user_line
 
@@ -20,11 +21,15 @@ class PythonLeaf(Leaf):
     """A leaf with an empty payload. One that was loaded has no `implementation` of its own."""
 
     kind: ClassVar[str] = "python"
+    # Nothing shows what a function does, so it may print, and it may draw random numbers.
+    has_effects: ClassVar[bool] = True
     implementation: Implementation | None = attrs.field(default=None, repr=False)
+    # Why the name meant nothing in the process that sent the leaf here.
+    refusal: str = attrs.field(default="", repr=False)
 
     @property
     def is_random(self) -> bool:
-        return False
+        return True
 
     def verify(self) -> None:
         if self.payload or not self.name:
@@ -32,31 +37,31 @@ class PythonLeaf(Leaf):
 
     def resolve(self) -> Implementation:
         """The function that the leaf runs here and now."""
+        if self.refusal:
+            raise LeafError(self.refusal)
         return registry.find(self.name, self.type_signature, self.implementation)
 
     def run(self, parts: Sequence[Any], seed: Any) -> list[Any]:
         found = self.resolve()
         parameter = found.definition.parameter
         argument = None if parameter is None else values.to_argument(parameter, parts)
-        try:
-            result = found.definition.call(argument, values.members_of)
-        except Exception as error:
-            line = _line_of(error, found.source)
-            raise LeafError(f"{type(error).__name__}: {error}{line}") from error
-        try:
-            return values.from_result(result, found.result)
-        except TypeError as error:
-            # The line that is running is the caller's, and the mistake is in the function.
-            message = str(error).replace(f"\n  {user_line()}", "")
-            raise LeafError(f"TypeError: {message}{_line_of(error, found.source)}") from error
+        with generators.seeded(seed) if found.is_seeded else contextlib.nullcontext():
+            try:
+                result = found.definition.call(argument, values.members_of)
+                return values.from_result(result, found.result)
+            except Exception as error:
+                # A mismatch names the line that is running, but the mistake is in the function.
+                message = str(error).replace(f"\n  {user_line()}", "")
+                line = _line_of(error, found.source)
+                raise LeafError(f"{type(error).__name__}: {message}{line}") from error
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A worker has defined nothing, so a loaded leaf takes along what its name means here.
+        # The name means to a worker what it means here, whatever the worker has imported.
+        fields = self.name, self.type_signature, self.payload, self.source
         try:
-            found = self.resolve()
-        except LeafError:
-            found = None
-        return PythonLeaf, (self.name, self.type_signature, self.payload, self.source, found)
+            return PythonLeaf, (*fields, self.resolve())
+        except LeafError as error:
+            return PythonLeaf, (*fields, None, str(error))
 
 
 LEAF = PythonLeaf

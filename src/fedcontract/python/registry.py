@@ -27,6 +27,7 @@ class Implementation:
     definition: Definition
     result: Type
     source: Source | None = None
+    is_seeded: bool = True
 
     @property
     def type_signature(self) -> FunctionType:
@@ -46,7 +47,9 @@ _override: contextvars.ContextVar[Mapping[str, Function] | None] = contextvars.C
 def using(functions: Mapping[str, Function]) -> Iterator[None]:
     """Within the block, in this thread or task, Python leaves run these functions and no others.
 
-    Each is a `python_computation`, whose type must be the leaf's, or a plain function.
+    Each is a `python_computation`, whose type must be the leaf's, or a plain function. Their
+    global random generators are left alone: whoever sent the computation chose its seed, and must
+    not be able to tell what they draw.
     """
     token = _override.set(dict(functions))
     try:
@@ -74,7 +77,7 @@ def find(name: str, declared: FunctionType, own: Implementation | None) -> Imple
             return own
         found = _defined_as(name)
     else:
-        found = _given_as(name, declared, functions)
+        found = attrs.evolve(_given_as(name, declared, functions), is_seeded=False)
     if not found.type_signature.is_equivalent_to(declared):
         raise LeafError(
             f"The computation needs {name!r} to have the type {declared}, but here it has "
