@@ -81,6 +81,7 @@ __all__ = [
     "arrays",
     "audit",
     "backends",
+    "deploy",
     "display",
     "federated_aggregate",
     "federated_apply",
@@ -121,7 +122,7 @@ __all__ = [
     "version",
 ]
 
-_LAZY = ("audit", "testing")
+_LAZY = ("audit", "deploy", "testing")
 
 
 def __getattr__(name: str) -> object:

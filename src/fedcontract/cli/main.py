@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from absl import app
 from absl.flags import argparse_flags
 
-from fedcontract.cli import audit, demo
+from fedcontract.cli import audit, certs, client, demo, serve, status
 from fedcontract.version import VERSION
 
 
@@ -24,8 +24,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, command in {"demo": demo, "audit": audit}.items():
-        summary = command.SUMMARY
+    for command in (demo, audit, certs, serve, client, status):
+        name, summary = command.__name__.rpartition(".")[2], command.SUMMARY
         command.configure(commands.add_parser(name, help=summary, description=summary))
     options: argparse.Namespace = parser.parse_args(argv[1:])
     return options

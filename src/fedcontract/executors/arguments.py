@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import attrs
 
+from fedcontract.executors.remote import Remote, Roster
 from fedcontract.executors.unopened import Deferred, Unopened
 from fedcontract.ir.failures import ClientError, blaming
 from fedcontract.ir.leaves import kind_module
@@ -20,6 +22,7 @@ from fedcontract.types.parts import (
     Elements,
     Listed,
     Rows,
+    assemble,
     at_clients,
     in_containers,
     member_at_position,
@@ -36,13 +39,20 @@ from fedcontract.types.values import (
     to_result,
 )
 
+_HANDLES = "A handle stands for one client's whole member of a value at CLIENTS."
+
 
 @attrs.define
 class Cohort:
-    """The clients of one call, as its arguments reveal them. `keys` are those of a mapping."""
+    """The clients of one call, as its arguments reveal them. `keys` are those of a mapping.
+
+    `roster` is that of the server which they are connected to, if an argument is a handle.
+    """
 
     count: int | None = None
     keys: list[Hashable] | None = None
+    roster: Roster | None = None
+    has_handles: bool = False
 
     def ids(self) -> list[str]:
         """Each client's id: its key as text, or its position if the clients came in lists."""
@@ -50,6 +60,8 @@ class Cohort:
 
     def members(self, value: Any, expected: FederatedType, path: str) -> Sequence[Any]:
         """The clients' members of one argument, in the cohort's order."""
+        if isinstance(value, Roster):  # It may change at any moment, so it is read once.
+            value = value.of(list(value) if self.keys is None else self.ids())
         if not (isinstance(value, Mapping) or (_is_series(value) and hasattr(value, "__len__"))):
             way_out = (
                 "Pass a list with a value for each client, or a mapping from client id to value."
@@ -85,6 +97,8 @@ def from_python(value: Any, expected: Type, cohort: Cohort, path: str = "") -> A
         if isinstance(expected, SequenceType):
             return Deferred(value, functools.partial(_elements, expected=expected, path=path))
         value = value.read()
+    if isinstance(value, Remote):
+        raise mismatch(expected, "a handle to a client's value", _where(path), _HANDLES)
     match expected:
         case TensorType():
             return to_array(value, expected, _where(path))
@@ -96,7 +110,7 @@ def from_python(value: Any, expected: Type, cohort: Cohort, path: str = "") -> A
             members = cohort.members(value, expected, path)
             keys = cohort.keys or range(len(members))
             converted = (
-                from_python(member, expected.member, cohort, f"{path}[client {key!r}]")
+                _member(member, expected.member, cohort, f"{path}[client {key!r}]")
                 for key, member in zip(keys, members, strict=True)
             )
             return at_clients(expected, converted)
@@ -120,18 +134,38 @@ def to_python(value: Any, declared: Type, cohort: Cohort) -> Any:
         case FederatedType(all_equal=True):
             return to_python(value, declared.member, cohort)
         case FederatedType():
-            members = []
-            for position, client in enumerate(cohort.ids()):
-                try:
-                    members.append(
-                        to_python(member_at_position(value, position), declared.member, cohort)
-                    )
-                except RuntimeError as error:
-                    raise ClientError([(client, error)]) from error.__cause__
-            return members if cohort.keys is None else dict(zip(cohort.keys, members, strict=True))
+            members = [
+                _member_to_python(member_at_position(value, at), declared.member, client, cohort)
+                for at, client in enumerate(cohort.ids())
+            ]
+            if cohort.keys is None:
+                return members
+            return {key: x for key, x in zip(cohort.keys, members, strict=True) if x is not None}
     assert isinstance(declared, StructType)
     fields = [to_python(*pair, cohort) for pair in zip(value, declared, strict=True)]
     return containers.build(declared.python_container, declared.field_names, fields)
+
+
+def _member(value: Any, expected: Type, cohort: Cohort, path: str) -> Any:
+    if not isinstance(value, Remote):
+        return from_python(value, expected, cohort, path)
+    if value.roster is not None:
+        if cohort.roster is not None and cohort.roster is not value.roster:
+            raise ValueError(explain("The arguments have the clients of two servers."))
+        cohort.roster = value.roster
+    cohort.has_handles = True
+    return assemble(expected, itertools.repeat(value))
+
+
+def _member_to_python(value: Any, declared: Type, client: str, cohort: Cohort) -> Any:
+    """A deployed call has None for a client that it went on without, and a handle for its state."""
+    for part in parts_of(value):
+        if part is None or isinstance(part, Remote):
+            return part
+    try:
+        return to_python(value, declared, cohort)
+    except RuntimeError as error:
+        raise ClientError([(client, error)]) from error.__cause__
 
 
 def _elements(value: Any, expected: SequenceType, path: str) -> Elements:

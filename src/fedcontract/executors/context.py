@@ -14,6 +14,7 @@ from typing import Any
 from fedcontract.compiler.staging import plan_of
 from fedcontract.executors.arguments import Cohort, from_python, to_python
 from fedcontract.executors.interface import Executor, Invocation
+from fedcontract.executors.remote import ReachesClients
 from fedcontract.ir import noise, seeds
 from fedcontract.tracing.computation import Computation, closed_body
 from fedcontract.tracing.context import Context, set_default_context
@@ -103,20 +104,30 @@ class ExecutionContext(Context):
             return _call_with_functions(computation, signature.parameter, argument)
         if self.executor.unsupported:  # It may be one that never compiles, and so never checks.
             self.executor.check(plan_of(body))
-        cohort, embedded = Cohort(), None
+        cohort, embedded, executor = Cohort(), None, self.executor
         if signature.parameter is not None:
             value = from_python(argument, signature.parameter, cohort)
-            embedded = self.executor.create_value(value, signature.parameter)
+            executor = self._executor_for(cohort)
+            embedded = executor.create_value(value, signature.parameter)
         if cohort.count is None:
             cohort.count = self.default_num_clients
         call = next(self._calls)
         invocation = Invocation(
             body, cohort.ids(), seeds.mix(self._seed, call), self._noise_key(call)
         )
-        result = self.executor.create_call(
-            self.executor.create_value(invocation, signature), embedded
-        )
+        result = executor.create_call(executor.create_value(invocation, signature), embedded)
         return to_python(result.compute(), signature.result, cohort)
+
+    def _executor_for(self, cohort: Cohort) -> Executor:
+        """Handles mean something only to the server that their clients are connected to."""
+        if cohort.roster is not None:
+            return cohort.roster.executor
+        if cohort.has_handles and not isinstance(self.executor, ReachesClients):
+            raise type_error(
+                "The clients' states are on their own machines, where this call cannot reach.",
+                "Pass server.clients as the data, or run it on server.executor.",
+            )
+        return self.executor
 
 
 def set_default_executor(executor: Executor) -> None:

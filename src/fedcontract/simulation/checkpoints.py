@@ -17,7 +17,9 @@ import attrs
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from fedcontract.executors.remote import Remote
 from fedcontract.ir import codec, computation_pb2
+from fedcontract.learning.accounting import PrivacyAccountant
 from fedcontract.simulation.history import Failure, Round
 from fedcontract.simulation.storage import replacing
 from fedcontract.types.algebra import StructType, TensorType, Type
@@ -80,12 +82,16 @@ class Checkpoints:
         self._history += [
             json.dumps(attrs.asdict(x)).encode() for x in snapshot.rounds[len(self._history) :]
         ]
+        states = snapshot.client_states
+        tokens = {client: own.token for client, own in states.items() if isinstance(own, Remote)}
+        held = {client: own for client, own in states.items() if client not in tokens}
         manifest = {
             "format_version": FORMAT_VERSION,
             "round": len(snapshot.rounds),
             "sampler": snapshot.sampler,
             "privacy": snapshot.privacy,
-            "clients": list(snapshot.client_states),
+            "clients": list(held),
+            "state_tokens": tokens,
             **{name: dict(self._layout(name)) for name in self._types},
         }
         path = self._folder / f"round-{len(snapshot.rounds):06}.ckpt"
@@ -93,7 +99,7 @@ class Checkpoints:
             archive.writestr("manifest.json", json.dumps(manifest, indent=1))
             archive.writestr("history.jsonl", b"\n".join(self._history))
             _write(archive, "state", self._types["state"], snapshot.state)
-            for index, own in enumerate(snapshot.client_states.values()):
+            for index, own in enumerate(held.values()):
                 _write(archive, f"clients/{index}", self._types["client_state"], own)
         self._whole = [*(x for x in self._whole if x != path), path][-_KEPT:]
         for older in self._paths():
@@ -128,7 +134,9 @@ class Checkpoints:
         """The last ledger given to `note_privacy`, or None."""
         path = self._folder / "privacy.json"
         try:
-            return _versioned(path.read_bytes(), path)["privacy"] if path.exists() else None
+            if not path.exists():
+                return None
+            return _ledger(_versioned(path.read_bytes(), path)["privacy"])
         except _DAMAGE as error:
             raise CheckpointError(
                 f"{path} is damaged ({error}). Delete it to go on from the checkpoint's own "
@@ -149,17 +157,19 @@ class Checkpoints:
             manifest = _versioned(archive.read("manifest.json"), path)
             for name in self._types:
                 _compare(path, manifest[name], dict(self._layout(name)))
-            rounds = [
-                _round(json.loads(line)) for line in archive.read("history.jsonl").splitlines()
-            ]
+            lines = archive.read("history.jsonl").splitlines()
+            rounds = [_round(json.loads(line), number) for number, line in enumerate(lines, 1)]
             if len(rounds) != manifest["round"] or len(rounds) != _number(path):
                 raise ValueError(f"it holds {len(rounds)} rounds")
             client_states = {
                 client: _value(archive, f"clients/{index}", self._types["client_state"])
-                for index, client in enumerate(manifest["clients"])
+                for index, client in enumerate(_ids(manifest["clients"]))
             }
+            tokens = dict(manifest.get("state_tokens", {}))
+            client_states |= {client: Remote(str(token)) for client, token in tokens.items()}
             state = _value(archive, "state", self._types["state"])
-        return Snapshot(state, rounds, client_states, manifest["sampler"], manifest["privacy"])
+        sampler, ledger = _a(dict, manifest["sampler"]), _ledger(manifest["privacy"])
+        return Snapshot(state, rounds, client_states, sampler, ledger)
 
 
 def _number(path: Path) -> int:
@@ -232,6 +242,30 @@ def _entry(folder: str, path: str, is_text: bool) -> str:
     return f"{folder}/value{urllib.parse.quote(path, safe='[]')}.{'pb' if is_text else 'npy'}"
 
 
-def _round(fields: dict[str, Any]) -> Round:
-    failures = [Failure(**failure) for failure in fields.pop("failures")]
-    return Round(**fields, failures=failures)
+def _round(fields: Any, number: int) -> Round:
+    if _a(int, fields["number"]) != number:
+        raise ValueError(f"round {number} has another number")
+    failures = [Failure(**failure) for failure in _a(list, fields["failures"])]
+    for failure in failures:
+        for kind, value in zip((str, int, str, str, str), attrs.astuple(failure), strict=True):
+            _a(kind, value)
+    clients, dropped = _ids(fields["clients"]), _ids(fields["dropped"])
+    return Round(number, _a(dict, fields["metrics"]), clients, dropped, failures)
+
+
+def _ids(found: Any) -> list[str]:
+    ids = [_a(str, client) for client in _a(list, found)]
+    if len(set(ids)) < len(ids):
+        raise ValueError("a client is listed twice")
+    return ids
+
+
+def _ledger(found: Any) -> Any:
+    return PrivacyAccountant(found).ledger if _a(list, found) else found
+
+
+def _a(kind: type, found: Any) -> Any:
+    """A piece of JSON, which a sound checksum does not keep from having the wrong type."""
+    if type(found) is not kind:
+        raise TypeError(f"expected {kind.__name__} but got {found!r:.50}")
+    return found

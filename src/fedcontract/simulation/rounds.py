@@ -9,6 +9,7 @@ from typing import Any
 
 import attrs
 
+from fedcontract.executors.remote import Attendance, QuorumError, Roster
 from fedcontract.executors.unopened import OpensData, Unopened
 from fedcontract.ir.failures import ClientError
 from fedcontract.learning.templates import LearningProcess
@@ -43,9 +44,15 @@ class Source:
                 "For a list, pass {str(index): own for index, own in enumerate(data)}.",
             )
         if self.batch_size is not None:
-            raise ValueError(
-                explain("A mapping holds each client's batches, so leave out batch_size.")
+            holder = (
+                "A mapping holds each client's" if self.roster is None else "Clients cut their own"
             )
+            raise ValueError(explain(f"{holder} batches, so leave out batch_size."))
+
+    @property
+    def roster(self) -> Roster | None:
+        """The connected clients, if the data is a server's."""
+        return self.data if isinstance(self.data, Roster) else None
 
     @property
     def client_ids(self) -> Sequence[str]:
@@ -54,7 +61,7 @@ class Source:
 
     def check_known(self, cohort: Sequence[str]) -> None:
         """Refuse an id that the data lacks, which is a slip and no client's failure."""
-        for client in cohort:
+        for client in cohort if self.roster is None else ():
             if client not in self._known:
                 raise ValueError(explain(f"The data has no client {client!r}."))
 
@@ -87,11 +94,15 @@ class Source:
 
 @attrs.frozen(eq=False)
 class Outcome:
-    """A round's output, or None if every client failed; who took part; and who failed."""
+    """A round's output, or None if too many clients failed; who took part; and who failed.
+
+    A deployed round has an `attendance`.
+    """
 
     output: Any
     clients: list[str]
     failures: list[Failure]
+    attendance: Attendance | None = None
 
 
 def run_round(
@@ -101,8 +112,12 @@ def run_round(
     round_number: int,
     *,
     raise_if_all_fail: bool,
+    roster: Roster | None,
 ) -> Outcome:
-    """Call a round on the cohort's data. If clients fail, call it again without them."""
+    """Call a round on the cohort's data. If clients fail, call it again without them.
+
+    The server of a `roster` goes on without them by itself.
+    """
     data, errors = {}, dict[str, Exception]()
     for client in cohort:
         try:
@@ -116,11 +131,17 @@ def run_round(
         except TypeError as error:
             error.add_note("If the data holds single examples, pass batch_size to train.")
             raise
+        except QuorumError as error:
+            if raise_if_all_fail:
+                raise
+            errors, data = dict(error.failures), {}
         except ClientError as error:
             if data.keys().isdisjoint(error.failures):
                 raise
             errors |= error.failures
             data = {client: own for client, own in data.items() if client not in errors}
+    attendance = roster.attendance() if roster is not None and cohort else None
+    errors |= attendance.failures if attendance else {}
     if output is None and raise_if_all_fail:
         everyone = ClientError(list(errors.items()))
         everyone.add_note(f"Every client of round {round_number} failed.")
@@ -130,7 +151,7 @@ def run_round(
             "Round %d goes on without client %r, which failed: %s", round_number, client, failure
         )
     failures = [Failure.of(client, round_number, failure) for client, failure in errors.items()]
-    return Outcome(output, list(data), failures)
+    return Outcome(output, [x for x in data if x not in errors], failures, attendance)
 
 
 def caller(

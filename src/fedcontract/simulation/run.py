@@ -80,6 +80,11 @@ class Run:
             journal = None if self.context.has_fixed_noise else self._checkpoints
             self._spending = Spending(process.privacy, delta, self._ledger, journal)
 
+    def take_roll(self) -> None:
+        """On a server, wait for enough clients, and draw the next cohort from those connected."""
+        if self.source.roster is not None and isinstance(self.sampler.scheme, str):
+            self.sampler = attrs.evolve(self.sampler, population=self.source.roster.ready())
+
     def reason_to_stop(self) -> str | None:
         """Why the next round should not run, or None."""
         if self._spending is not None and self.max_epsilon is not None:
@@ -165,7 +170,12 @@ class Run:
 
         call = caller(self.process, self.history.state, self.history.client_states)
         outcome = run_round(
-            call, open_data, cohort, number, raise_if_all_fail=self.raise_if_all_fail
+            call,
+            open_data,
+            cohort,
+            number,
+            raise_if_all_fail=self.raise_if_all_fail,
+            roster=self.source.roster,
         )
         if outcome.output is None and self._spending is not None:
             outcome = attrs.evolve(outcome, output=call({}))  # An empty round still adds noise.
@@ -181,12 +191,13 @@ class Run:
         has_reports = isinstance(result, StructType) and "client_reports" in result.field_names
         reported = len(part_types(result.children()[-1])) if has_reports else 0
         down, up = bytes_per_client(plan, plan.results[len(plan.results) - reported :])
+        moved = outcome.attendance
         return {
             "clients": len(outcome.clients),
             "dropped": sampled - len(outcome.clients) - len(outcome.failures),
             "failed": len(outcome.failures),
-            "bytes_down": down * sampled,
-            "bytes_up": up * len(outcome.clients),
+            "bytes_down": moved.bytes_down if moved else down * sampled,
+            "bytes_up": moved.bytes_up if moved else up * len(outcome.clients),
         }
 
     def _evaluate(self, number: int, metrics: dict[str, Any], outcome: Outcome) -> None:
@@ -204,6 +215,7 @@ class Run:
                 source.client_ids,
                 number,
                 raise_if_all_fail=self.raise_if_all_fail,
+                roster=source.roster,
             )
             outcome.failures.extend(tested.failures)
             for name, value in _renamed(tested.output.metrics if tested.output else {}).items():

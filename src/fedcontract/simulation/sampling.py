@@ -28,7 +28,8 @@ class Sampler:
 
     `scheme` is `"uniform"`, `"poisson"`, a list of cohorts, or a function of the round's number
     that returns one. `size` is a number of clients, a function of the round, or None for all.
-    Poisson sampling for a private process follows `secret` and not `seed`.
+    Poisson sampling for a private process follows `secret` and not `seed`. If the population
+    `is_live`, it is those who are connected, and a cohort is smaller when they are too few.
     """
 
     population: Sequence[str]
@@ -36,6 +37,7 @@ class Sampler:
     size: int | Callable[[int], int] | None
     seed: int
     secret: Callable[[], object] | None = None
+    is_live: bool = False
 
     def __attrs_post_init__(self) -> None:
         if isinstance(self.scheme, str) and self.scheme not in ("uniform", "poisson"):
@@ -44,6 +46,8 @@ class Sampler:
         if not isinstance(self.scheme, str) and self.size is not None:
             raise ValueError(explain("The cohorts are given, so leave out clients_per_round."))
         if not self.population:
+            if self.is_live:
+                return
             raise ValueError(explain("The data has no clients."))
         if isinstance(self.scheme, str):
             self._size(1)
@@ -55,7 +59,9 @@ class Sampler:
             "seed": self.seed,
             "sampling": self.scheme if isinstance(self.scheme, str) else "given",
             "clients_per_round": "by round" if callable(self.size) else self.size,
-            "client_ids": f"{len(self.population)} with the digest {ids}",
+            "client_ids": "connected"
+            if self.is_live
+            else f"{len(self.population)} with the digest {ids}",
         }
 
     def rate(self, round_number: int) -> float | None:
@@ -81,6 +87,7 @@ class Sampler:
     def _size(self, round_number: int) -> int:
         size = self.size(round_number) if callable(self.size) else self.size
         size = len(self.population) if size is None else size
+        size = min(size, len(self.population)) if self.is_live else size
         if not isinstance(size, int | np.integer) or not 1 <= size <= len(self.population):
             problem = (
                 f"clients_per_round is {size!r}, but the data has {len(self.population)} clients."

@@ -80,6 +80,11 @@ def train(
     )
 
     source = Source(client_data, batch_size, epochs)
+    is_live = source.roster is not None
+    _check(
+        not (is_live and process.initialize_client and checkpoint_dir and checkpoint_every > 1),
+        "Clients keep only their last few states, so on a server checkpoint_every must be 1.",
+    )
     tested = client_data if evaluation_data is None else evaluation_data
     held_out = Source(tested, batch_size if isinstance(tested, ClientData) else None)
     context = context.derive(seed=seed, noise_key=noise_key)
@@ -87,7 +92,7 @@ def train(
     run = Run(
         process=process,
         source=source,
-        sampler=Sampler(source.client_ids, sampling, clients_per_round, seed, secret),
+        sampler=Sampler(source.client_ids, sampling, clients_per_round, seed, secret, is_live),
         context=context,
         evaluation=Evaluation(
             every=evaluate_every, process=evaluation, source=held_out, centrally=central_evaluation
@@ -109,6 +114,7 @@ def train(
         bar = stack.enter_context(_progress_bar(len(history), rounds, shown=progress))
         saved = len(history)
         while len(history) < rounds and history.stop_reason is None:
+            run.take_roll()
             history.stop_reason = run.reason_to_stop()
             if history.stop_reason is not None:
                 break

@@ -32,6 +32,7 @@ class LeafCases(Harness):
     """Stages that hold leaves, which an executor may have to send elsewhere or to fuse."""
 
     identical_to: ClassVar[Callable[[], Executor] | None] = None
+    adds_in_order_of_arrival: ClassVar[bool] = False
 
     def test_tensorflow_leaf_feeds_an_aggregate_and_outputs(self) -> None:
         squashed = np.tanh(VECTORS)
@@ -94,7 +95,11 @@ class LeafCases(Harness):
 
     def test_one_seed_gives_the_same_bits(self) -> None:
         weights = self._train(self.executor, dropout=0.5, rounds=2)
-        assert_values_equal(self._train(self.executor, dropout=0.5, rounds=2), weights)
+        again = self._train(self.executor, dropout=0.5, rounds=2)
+        if self.adds_in_order_of_arrival:
+            assert_values_close(again, weights)
+        else:
+            assert_values_equal(again, weights)
         if (make_other := type(self).identical_to) is not None:
             other = make_other()
             self.addCleanup(other.close)

@@ -23,8 +23,11 @@ _TITLE_LINES = 50
 _TOTAL = r" *(?:(?:grand )?totals?|sum):? *"
 
 
-def read_csv(path: Path, client_column: Any, options: Mapping[str, Any]) -> Any:
-    """The file as a DataFrame without its empty rows, with the client column as it is written."""
+def read_csv(path: Path, needed: Any, options: Mapping[str, Any], *, holds_ids: bool) -> Any:
+    """The file as a DataFrame without its empty rows.
+
+    The column `needed` shows where the header is. If it holds ids, it stays as it is written.
+    """
     pandas = require("pandas", "tables")
     if unfit := sorted(options.keys() & {"chunksize", "iterator"}):
         raise ValueError(explain(f"A table is read whole, so leave out {unfit[0]}."))
@@ -34,7 +37,7 @@ def read_csv(path: Path, client_column: Any, options: Mapping[str, Any]) -> Any:
     # In one piece, so that a column has one type throughout. Only the fast parser has the choice.
     parser = {"low_memory": False} if _is_read_in_c(options) else {"engine": "python"}
     try:
-        return _read(pandas, path, client_column, {**parser, **options})
+        return _read(pandas, path, needed, holds_ids, {**parser, **options})
     except UnicodeError as error:
         raise _wrong_encoding(path, str(error)) from error
     except pandas.errors.EmptyDataError as error:
@@ -44,7 +47,7 @@ def read_csv(path: Path, client_column: Any, options: Mapping[str, Any]) -> Any:
         raise ValueError(explain(f"{path} cannot be read: {error}".strip(), way_out)) from error
 
 
-def _read(pandas: Any, path: Path, client_column: Any, options: dict[str, Any]) -> Any:
+def _read(pandas: Any, path: Path, needed: Any, holds_ids: bool, options: dict[str, Any]) -> Any:
     layout = {name: value for name, value in options.items() if name not in _TYPING_OPTIONS}
     text = functools.partial(
         pandas.read_csv, path, **{**layout, "dtype": str, "na_filter": False, "index_col": None}
@@ -54,8 +57,8 @@ def _read(pandas: Any, path: Path, client_column: Any, options: dict[str, Any]) 
     if header == "infer":
         header = None if "names" in options else _first_filled_row(top)
     columns = list(top(header=header).columns)
-    if client_column not in columns:
-        raise _no_client_column(top, path, client_column, columns, options)
+    if needed not in columns:
+        raise _no_such_column(top, path, needed, columns, options)
     if "names" not in options and header is not None:
         _check_names(top, header)
 
@@ -81,15 +84,17 @@ def _read(pandas: Any, path: Path, client_column: Any, options: dict[str, Any]) 
     if len(frame) != len(cells):
         problem = "Spaces before a quote leave it unclear where the rows end."
         raise ValueError(explain(problem, "Pass skipinitialspace=True, or False."))
-    unowned = cells[~_is_filled(cells[[client_column]])[client_column]]
+    unowned = cells[~_is_filled(cells[[needed]])[needed]]
     empty = unowned.index[~_is_filled(unowned).any(axis="columns")]
     frame, cells = frame.drop(index=empty), cells.drop(index=empty)
-    if _is_chosen(client_column, options, "converters"):
-        frame[client_column] = cells[client_column].map(options["converters"][client_column])
+    if not holds_ids:
+        return _as_written(frame, cells, None, options)
+    if _is_chosen(needed, options, "converters"):
+        frame[needed] = cells[needed].map(options["converters"][needed])
     else:
-        frame[client_column] = cells[client_column]
-        _check_ids(cells[client_column], options)
-    return _as_written(frame, cells, client_column, options)
+        frame[needed] = cells[needed]
+        _check_ids(cells[needed], options)
+    return _as_written(frame, cells, needed, options)
 
 
 def _as_written(frame: Any, cells: Any, client_column: Any, options: Mapping[str, Any]) -> Any:
@@ -201,21 +206,21 @@ def _check_widths(
         raise ValueError(explain(problem, way_out))
 
 
-def _no_client_column(
-    top: Reader, path: Path, client_column: Any, columns: list[Any], options: Mapping[str, Any]
+def _no_such_column(
+    top: Reader, path: Path, needed: Any, columns: list[Any], options: Mapping[str, Any]
 ) -> ValueError:
-    """The error for a header without the client column, with the options that would find it."""
+    """The error for a header without the needed column, with the options that would find it."""
     whole_lines = {"sep": "\x1f", "quoting": 3, "skip_blank_lines": False}
     start = {"header": None, "names": [0], "skiprows": None, "nrows": _TITLE_LINES}
     lines = top(**whole_lines, **start, **_SLOW_PARSER, on_bad_lines="skip")[0].fillna("")
     if any("\0" in line for line in lines):
         return _wrong_encoding(path, "it has zero bytes")
-    problem = f"There is no column {client_column!r} among {columns!r:.300}."
+    problem = f"There is no column {needed!r} among {columns!r:.300}."
     used = options.get("sep", ",")
     for number, line in enumerate(lines):
         for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
             names = [name.strip(' "') for name in re.split(re.escape(separator), line)]
-            if len(names) < 2 or str(client_column) not in names:
+            if len(names) < 2 or str(needed) not in names:
                 continue
             causes = []
             if any(above.strip(" ,;\t|") for above in lines[:number]):
@@ -224,11 +229,11 @@ def _no_client_column(
                 causes.append(
                     f"Its separators are {_SEPARATORS[separator]}: pass sep={separator!r}."
                 )
-            if f" {client_column}" in columns:
+            if f" {needed}" in columns:
                 causes.append("Spaces follow its separators: pass skipinitialspace=True.")
             if causes:
                 return ValueError(explain(problem, " ".join(causes)))
-    way_out = "Check client_column. If the file has no header, pass names=[...]."
+    way_out = "Check the name. If the file has no header, pass names=[...]."
     return ValueError(explain(problem, way_out))
 
 

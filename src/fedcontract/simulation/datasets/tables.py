@@ -26,23 +26,21 @@ def from_table(frame_or_path: Any, client_column: str, **reader_options: Any) ->
     `reader_options` go to `pandas.read_parquet` or `pandas.read_csv`. What cannot be read
     faithfully raises a `ValueError` that names the option to pass.
     """
-    frame = _frame(frame_or_path, client_column, reader_options).dropna(how="all")
-    names = [str(name) for name in frame.columns]
-    if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
-        raise ValueError(explain(f"{names.count(twice)} columns are named {twice!r}."))
-    _check_columns([str(client_column)], names)
-    if frame.empty:
-        raise ValueError(explain("The table has no rows."))
-    frame = frame.set_axis(names, axis="columns")
+    frame = _checked_frame(frame_or_path, client_column, reader_options, holds_ids=True)
     ids, owners = to_owners(str(client_column), frame[str(client_column)])
     own_ids = np.array([client.encode() for client in ids], object)[owners]
     columns = {
         name: own_ids if name == str(client_column) else to_column(name, frame[name])
-        for name in names
+        for name in frame.columns
     }
     offsets = np.r_[0, np.cumsum(np.bincount(owners))]
     return Table(ids, columns, offsets, np.argsort(owners, kind="stable"))
+
+
+def columns_of(frame_or_path: Any, needed: str, options: Mapping[str, Any]) -> dict[str, Array]:
+    """The columns of one client's own table. A CSV file's layout is checked by finding `needed`."""
+    frame = _checked_frame(frame_or_path, needed, options, holds_ids=False)
+    return {name: to_column(name, frame[name]) for name in frame.columns}
 
 
 class Examples(ArrayClientData):
@@ -77,7 +75,7 @@ class Table(ArrayClientData):
         """
         x, targets = ([names] if isinstance(names, str) else list(names) for names in (x, y))
         fills = fill if isinstance(fill, Mapping) else dict.fromkeys(x, fill)
-        _check_columns([*x, *targets, *fills], list(self._columns))
+        check_columns([*x, *targets, *fills], list(self._columns))
         if not x or not targets or set(x) & set(targets):
             raise ValueError(explain(f"x and y each need a column, and x cannot hold y, {y!r}."))
         features = [_features(name, self._columns[name], fills.get(name)) for name in x]
@@ -98,7 +96,19 @@ class Table(ArrayClientData):
         return Table(client_ids, self._columns, part._offsets, part._order)
 
 
-def _frame(source: Any, client_column: str, options: Mapping[str, Any]) -> Any:
+def _checked_frame(source: Any, needed: str, options: Mapping[str, Any], *, holds_ids: bool) -> Any:
+    frame = _frame(source, needed, options, holds_ids).dropna(how="all")
+    names = [str(name) for name in frame.columns]
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise ValueError(explain(f"{names.count(twice)} columns are named {twice!r}."))
+    check_columns([str(needed)], names)
+    if frame.empty:
+        raise ValueError(explain("The table has no rows."))
+    return frame.set_axis(names, axis="columns")
+
+
+def _frame(source: Any, needed: str, options: Mapping[str, Any], holds_ids: bool) -> Any:
     pandas = require("pandas", "tables")
     if isinstance(source, pandas.DataFrame):
         if options:
@@ -113,12 +123,13 @@ def _frame(source: Any, client_column: str, options: Mapping[str, Any]) -> Any:
         way_out = "Read it with pandas.read_excel, and pass the DataFrame."
         raise ValueError(explain(f"{path} is a spreadsheet, not CSV or Parquet.", way_out))
     else:
-        return read_csv(path, client_column, options)
+        return read_csv(path, needed, options, holds_ids=holds_ids)
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     return (frame.reset_index(named) if named else frame).reset_index(drop=True)
 
 
-def _check_columns(wanted: Sequence[str], names: Sequence[str]) -> None:
+def check_columns(wanted: Sequence[str], names: Sequence[str]) -> None:
+    """Refuse a name that the table lacks."""
     for name in wanted:
         if name not in names:
             raise ValueError(explain(f"There is no column {name!r} among {names!r:.300}."))

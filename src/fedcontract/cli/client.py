@@ -1,0 +1,99 @@
+"""`fedcontract client`: take part in a federation."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import pathlib
+from typing import Any
+
+from fedcontract.audit.policy import Policy
+from fedcontract.cli import shared
+
+SUMMARY = "take part in a federation, with data that stays here"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Declare the subcommand's flags, and what it runs."""
+    add, path = parser.add_argument, pathlib.Path
+    add("address", metavar="HOST:PORT", help="the server")
+    shared.add_trust(parser, "this client's")
+    add("--id", help="default: the name in the certificate")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--data", type=path, metavar="FILE", help="a CSV, Parquet or .npz file")
+    source.add_argument("--loader", metavar="MODULE:NAME", help="a function that returns the data")
+    add("--x", nargs="+", metavar="COLUMN", help="the table's features")
+    add("--y", nargs="+", metavar="COLUMN", help="the table's label, or several for a vector")
+    add("--fill", type=float, metavar="NUMBER", help="for a gap in a feature")
+    add("--batch-size", type=int, default=32, metavar="N", help="for --data (32)")
+    add("--no-shuffle", action="store_true", help="keep the file's order in every round")
+    add(
+        "--reader-option",
+        type=_option,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="for pandas, such as decimal=, or skiprows=2",
+    )
+    add("--policy", type=path, metavar="FILE", help="in TOML; default: the default policy")
+    add(
+        "--import",
+        dest="modules",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module that defines Python leaves",
+    )
+    add(
+        "--work-dir",
+        type=path,
+        default=path("fedcontract-client"),
+        metavar="FOLDER",
+        help="for this client's log and state (%(default)s)",
+    )
+    add("--share-errors", action="store_true", help="tell the server messages and tracebacks")
+    add("--patience", type=float, metavar="SECONDS", help="to reach the server; default: for ever")
+    shared.set_command(parser, run)
+
+
+def run(options: argparse.Namespace) -> None:
+    """Serve until the server dismisses the client."""
+    from fedcontract import deploy
+
+    policy = None if options.policy is None else Policy.from_toml(options.policy)
+    for module in options.modules:
+        shared.imported(module)
+    data = options.loader and shared.imported(options.loader)
+    if options.data is not None:
+        data = deploy.DataFile(
+            options.data,
+            x=options.x,
+            y=options.y[0] if options.y and len(options.y) == 1 else options.y,
+            fill=options.fill,
+            batch_size=options.batch_size,
+            shuffle=not options.no_shuffle,
+            **dict(options.reader_option),
+        )
+    elif options.x or options.y or options.reader_option or options.fill is not None:
+        raise ValueError("--x, --y, --fill and --reader-option describe a file, so give --data.")
+    deploy.run_client(
+        options.address,
+        data,
+        credentials=options.credentials,
+        insecure=options.insecure,
+        client_id=options.id,
+        policy=policy,
+        work_dir=options.work_dir,
+        share_errors=options.share_errors,
+        patience=options.patience,
+    )
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE but got {text!r}")
+    try:
+        return name, ast.literal_eval(value)
+    except (SyntaxError, ValueError):
+        return name, value

@@ -1,0 +1,97 @@
+"""`fedcontract serve`: train a learning process on the clients that connect."""
+
+from __future__ import annotations
+
+import argparse
+import pathlib
+from typing import Any
+
+import numpy as np
+
+from fedcontract import simulation
+from fedcontract.cli import shared
+from fedcontract.learning.templates import LearningProcess
+from fedcontract.simulation.history import History
+from fedcontract.simulation.storage import replacing
+from fedcontract.types import containers
+
+SUMMARY = "train a learning process on the clients that connect"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Declare the subcommand's flags, and what it runs."""
+    add, path = parser.add_argument, pathlib.Path
+    add("process", metavar="MODULE:NAME", help="a LearningProcess, or a function that builds one")
+    shared.add_trust(parser, "the server's")
+    add("--address", help="default: [::]:7878, or 127.0.0.1:7878 with --insecure")
+    add("--rounds", type=int, required=True, metavar="N")
+    add("--clients-per-round", type=int, metavar="N", help="default: all that are connected")
+    add("--wait-for", type=int, default=1, metavar="N", help="clients before the first round (1)")
+    add("--min-clients", type=int, default=1, metavar="N", help="clients before any round (1)")
+    add("--quorum", type=float, default=0.5, metavar="SHARE", help="of a round's clients (0.5)")
+    add("--deadline", type=float, default=3600, metavar="SECONDS", help="for an answer (3600)")
+    add("--grace", type=float, default=60, metavar="SECONDS", help="to reconnect in a round (60)")
+    add("--seed", type=int, default=0)
+    add("--checkpoint-dir", type=path, metavar="FOLDER", help="the same command resumes from it")
+    add("--log-dir", type=path, metavar="FOLDER", help="for CSV and TensorBoard files")
+    add(
+        "--output",
+        type=path,
+        default=path("weights.npz"),
+        metavar="FILE",
+        help="for the final weights, the trainable ones first (%(default)s)",
+    )
+    shared.set_command(parser, run)
+
+
+def run(options: argparse.Namespace) -> None:
+    """Serve until the last round, and write the weights."""
+    from fedcontract import deploy
+
+    if not options.output.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {options.output.parent} for the weights.")
+    process = _process(options.process)
+    with deploy.Server(
+        options.address,
+        credentials=options.credentials,
+        insecure=options.insecure,
+        contracts=[process.next],
+        min_clients=options.min_clients,
+        quorum=options.quorum,
+        deadline=options.deadline,
+        grace=options.grace,
+    ) as server:
+        print(f"Listening on {server.address}", flush=True)
+        server.wait_for(options.wait_for)
+        history = simulation.train(
+            process,
+            server.clients,
+            rounds=options.rounds,
+            clients_per_round=options.clients_per_round,
+            seed=options.seed,
+            checkpoint_dir=options.checkpoint_dir,
+            log_dir=options.log_dir,
+            callbacks=[_print_round],
+            progress=False,
+        )
+        with replacing(options.output) as file:
+            np.savez(file, *containers.flatten(history.weights))
+    print(f"The weights are in {options.output}")
+
+
+def _process(name: str) -> LearningProcess:
+    found: Any = shared.imported(name)
+    process = found() if callable(found) else found
+    if not isinstance(process, LearningProcess):
+        raise TypeError(f"Expected a LearningProcess from {name} but got {process!r:.100}.")
+    return process
+
+
+def _print_round(history: History) -> None:
+    shown = ("loss", "accuracy", "epsilon", "clients", "failed")
+    metrics = [
+        f"{name} {value:.4g}"
+        for name, value in history[-1].metrics.items()
+        if name.endswith(shown) and isinstance(value, int | float)
+    ]
+    print(f"Round {len(history)}: {', '.join(metrics)}", flush=True)

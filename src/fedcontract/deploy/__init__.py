@@ -1,0 +1,22 @@
+"""The same contracts across real machines: a server, and clients that can read and refuse them."""
+
+from fedcontract.deploy.authority import Authority
+from fedcontract.deploy.client import run_client, server_status
+from fedcontract.deploy.credentials import Credentials
+from fedcontract.deploy.data_files import DataFile
+from fedcontract.deploy.protocol import Limits
+from fedcontract.deploy.server import Server
+from fedcontract.deploy.status import Status
+from fedcontract.executors.remote import QuorumError
+
+__all__ = [
+    "Authority",
+    "Credentials",
+    "DataFile",
+    "Limits",
+    "QuorumError",
+    "Server",
+    "Status",
+    "run_client",
+    "server_status",
+]

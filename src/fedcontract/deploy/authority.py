@@ -1,0 +1,165 @@
+"""A federation's own certificate authority, kept in a folder."""
+
+from __future__ import annotations
+
+import datetime
+import ipaddress
+import os
+import urllib.parse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fedcontract.deploy import protocol
+from fedcontract.deploy.credentials import (
+    AUTHORITY_FILE,
+    CERTIFICATE_FILE,
+    KEY_FILE,
+    REVOKED_FILE,
+    holder_of,
+    serialization,
+    x509,
+)
+from fedcontract.extras import require
+from fedcontract.simulation.storage import replacing
+
+ec: Any = require("cryptography.hazmat.primitives.asymmetric.ec", "deploy")
+hashes: Any = require("cryptography.hazmat.primitives.hashes", "deploy")
+
+_AUTHORITY_DAYS = 3650
+_CLOCK_SKEW = datetime.timedelta(days=1)
+
+
+class Authority:
+    """Opens the authority in a folder, or makes one there.
+
+    `authority/` holds its key and a copy of all that it has issued, and should stay offline.
+    `server/` and each folder in `clients/` go to the machine that they are for.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._folder = Path(folder)
+        self._own = self._folder / "authority"
+        if not (self._own / AUTHORITY_FILE).exists():
+            self._found()
+        self._pem = (self._own / AUTHORITY_FILE).read_bytes()
+        self._certificate = x509.load_pem_x509_certificate(self._pem)
+        self._key = serialization.load_pem_private_key((self._own / KEY_FILE).read_bytes(), None)
+
+    def issue_server(self, hosts: Sequence[str], *, days: int = 365) -> Path:
+        """The folder of new credentials for a server that clients dial by these names."""
+        if isinstance(hosts, str) or not hosts:
+            raise ValueError(f"Expected a list of host names or IP addresses but got {hosts!r}.")
+        usage = x509.ExtendedKeyUsageOID
+        extensions = [
+            x509.SubjectAlternativeName([_general_name(host) for host in hosts]),
+            # The operator shows this certificate to ask for the status.
+            x509.ExtendedKeyUsage([usage.SERVER_AUTH, usage.CLIENT_AUTH]),
+        ]
+        return self._issue("fedcontract server", extensions, days, self._folder / "server")
+
+    def issue_client(self, client_id: str, *, days: int = 365) -> Path:
+        """The folder of new credentials for a client. Its earlier ones hold until revoked."""
+        name = urllib.parse.quote(protocol.checked_id(client_id), safe="")
+        folder = self._folder / "clients" / (name if name.strip(".") else "%2E" * len(name))
+        if (folder / CERTIFICATE_FILE).exists():
+            other = holder_of((folder / CERTIFICATE_FILE).read_bytes()).name
+            if other != client_id:
+                raise ValueError(f"On this disk, {client_id!r} and {other!r} would share a folder.")
+        usage = x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.CLIENT_AUTH])
+        return self._issue(client_id, [usage], days, folder)
+
+    def revoke(self, client_id: str) -> Path:
+        """Revoke all that a client has been issued so far. Returns the file for the server."""
+        holders = [holder_of(path.read_bytes()) for path in self._own.glob("issued/*.pem")]
+        serials = [x.serial for x in holders if x.name == client_id and not x.is_server]
+        if not serials:
+            raise ValueError(f"This authority has issued no certificate to {client_id!r}.")
+        with (self._own / REVOKED_FILE).open("a", encoding="utf-8") as file:
+            file.writelines(f"{serial:x}  # {client_id}\n" for serial in serials)
+        return self._publish_revoked()
+
+    def _found(self) -> None:
+        key = ec.generate_private_key(ec.SECP256R1())
+        name = _name(f"fedcontract authority {os.urandom(4).hex()}")
+        signs = dict.fromkeys(("key_cert_sign", "crl_sign"), True)
+        others = "digital_signature content_commitment key_encipherment data_encipherment"
+        others += " key_agreement encipher_only decipher_only"
+        certificate = (
+            _builder(name, name, key, _AUTHORITY_DAYS)
+            .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+            .add_extension(x509.KeyUsage(**signs, **dict.fromkeys(others.split(), False)), True)
+            .sign(key, hashes.SHA256())
+        )
+        (self._own / "issued").mkdir(parents=True, exist_ok=True)
+        (self._own / REVOKED_FILE).touch()
+        _write_key(self._own, key)
+        (self._own / AUTHORITY_FILE).write_bytes(_pem(certificate))
+
+    def _issue(self, name: str, extensions: Sequence[Any], days: int, folder: Path) -> Path:
+        if not 1 <= days <= _AUTHORITY_DAYS:
+            raise ValueError(f"A certificate holds for 1 to {_AUTHORITY_DAYS} days, not {days}.")
+        key = ec.generate_private_key(ec.SECP256R1())
+        builder = _builder(_name(name), self._certificate.subject, key, days)
+        issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
+        for extension in (x509.BasicConstraints(ca=False, path_length=None), issuer, *extensions):
+            builder = builder.add_extension(extension, critical=False)
+        certificate = builder.sign(self._key, hashes.SHA256())
+        (self._own / "issued" / f"{certificate.serial_number:x}.pem").write_bytes(_pem(certificate))
+        folder.mkdir(parents=True, exist_ok=True)
+        _write_key(folder, key)
+        (folder / CERTIFICATE_FILE).write_bytes(_pem(certificate))
+        (folder / AUTHORITY_FILE).write_bytes(self._pem)
+        if folder.parent == self._folder:
+            self._publish_revoked()
+        return folder
+
+    def _publish_revoked(self) -> Path:
+        published = self._folder / "server" / REVOKED_FILE
+        published.parent.mkdir(exist_ok=True)
+        with replacing(published) as file:
+            file.write((self._own / REVOKED_FILE).read_bytes())
+        return published
+
+
+def _builder(subject: Any, issuer: Any, key: Any, days: int) -> Any:
+    now = datetime.datetime.now(datetime.UTC)
+    return x509.CertificateBuilder(
+        issuer_name=issuer,
+        subject_name=subject,
+        public_key=key.public_key(),
+        serial_number=x509.random_serial_number(),
+        not_valid_before=(now - _CLOCK_SKEW).replace(tzinfo=None),
+        not_valid_after=(now + datetime.timedelta(days)).replace(tzinfo=None),
+    ).add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+
+
+def _name(common_name: str) -> Any:
+    return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, common_name)])
+
+
+def _general_name(host: str) -> Any:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host.strip("[]")))
+    except ValueError:
+        if not host or protocol.host_and_port(host)[0] != host:
+            raise ValueError(
+                f"A host is a name or an IP address with no port, not {host!r}."
+            ) from None
+        return x509.DNSName(host.encode("idna").decode())
+
+
+def _pem(certificate: Any) -> bytes:
+    return bytes(certificate.public_bytes(serialization.Encoding.PEM))
+
+
+def _write_key(folder: Path, key: Any) -> None:
+    """The file is its owner's alone from the moment that it exists."""
+    pem = key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    (folder / KEY_FILE).unlink(missing_ok=True)
+    with open(
+        folder / KEY_FILE, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)
+    ) as file:
+        file.write(pem)

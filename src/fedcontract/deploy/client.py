@@ -1,0 +1,238 @@
+"""A client of a federation: it dials the server, and does the tasks that its policy allows."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import io
+import logging
+import os
+import queue
+import threading
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedcontract.audit.policy import Policy
+from fedcontract.deploy import failures, protocol
+from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.deploy.connection import Connection, Gone
+from fedcontract.deploy.credentials import Credentials, chosen
+from fedcontract.deploy.data_files import DataFile
+from fedcontract.deploy.logbook import Logbook
+from fedcontract.deploy.participant import Participant
+from fedcontract.deploy.payloads import Payload
+from fedcontract.deploy.protocol import Limits, grpc
+from fedcontract.deploy.states import States
+from fedcontract.deploy.status import Status
+from fedcontract.python import registry
+
+_TICK_SECONDS = 0.2
+_STATUS_SECONDS = 10.0
+
+_log = logging.getLogger("fedcontract")
+
+Folder = str | os.PathLike[str]
+
+
+def run_client(
+    address: str,
+    data: Any = None,
+    *,
+    credentials: Credentials | Folder | None = None,
+    insecure: bool = False,
+    client_id: str | None = None,
+    policy: Policy | None = None,
+    functions: Mapping[str, Callable[..., Any]] | None = None,
+    work_dir: Folder | None = None,
+    share_errors: bool = False,
+    patience: float | None = None,
+    stop: threading.Event | None = None,
+    limits: Limits | None = None,
+) -> None:
+    """Take part in a federation until its server dismisses the client, or `stop` is set.
+
+    `data` is this client's member of the contract's data parameter, a function that returns it for
+    each round, a `DataFile`, or a file's path. `docs/deployment.md` has each argument.
+    """
+    credentials, limits = chosen(credentials, insecure), limits or Limits()
+    client_id = _own_id(client_id, credentials)
+    if not isinstance(policy, Policy | None):
+        raise TypeError(f"Expected a Policy but got {policy!r:.100}. Use Policy.from_toml(path).")
+    folder = None if work_dir is None else Path(work_dir)
+    states = States(folder and folder / "states", limits.max_payload_bytes)
+    logbook = Logbook(folder and folder / "log.jsonl", client_id)
+    data = DataFile(data) if isinstance(data, str | os.PathLike) else data
+    connection = Connection(address, credentials, client_id, limits, patience)
+
+    def download(sha256: str) -> bytes:
+        with connection.fetch(pb.Wanted(contract=sha256)) as file:
+            file.seek(0)
+            return file.read()
+
+    participant = Participant(
+        client_id=client_id,
+        data=data,
+        policy=policy or Policy(),
+        states=states,
+        logbook=logbook,
+        max_payload_bytes=limits.max_payload_bytes,
+        download=download,
+    )
+    with contextlib.nullcontext() if functions is None else registry.using(functions):
+        _Client(connection, participant, share_errors).run(stop or threading.Event())
+
+
+def server_status(
+    address: str, *, credentials: Credentials | Folder | None = None, insecure: bool = False
+) -> Status:
+    """The status of a server in another process. It takes that server's own credentials."""
+    connection = Connection(address, chosen(credentials, insecure), None, Limits(), patience=0)
+    with contextlib.closing(connection):
+        ask = lambda: connection.call("Inspect", pb.Nothing(), _STATUS_SECONDS)  # noqa: E731
+        return Status.of(connection.persist(ask))
+
+
+class _Client:
+    """Works on the caller's thread and listens on another, so that it reconnects while it works."""
+
+    def __init__(
+        self, connection: Connection, participant: Participant, share_errors: bool
+    ) -> None:
+        self._connection, self._participant = connection, participant
+        self._logbook, self._share_errors = participant.logbook, share_errors
+        self._tasks = queue.SimpleQueue[pb.Task]()
+        self._fault: BaseException | None = None
+
+    def run(self, stop: threading.Event) -> None:
+        threads = [threading.Thread(target=self._watch, args=[stop], daemon=True)]
+        threads[0].start()
+        try:
+            with contextlib.suppress(Gone):
+                self._join()
+                threads.append(threading.Thread(target=self._listen, daemon=True))
+                threads[1].start()
+                self._serve()
+        finally:
+            self._connection.close()
+            for thread in threads:
+                thread.join()
+        if self._fault is not None:
+            raise self._fault
+
+    def _watch(self, stop: threading.Event) -> None:
+        while not self._connection.stop.wait(_TICK_SECONDS):
+            if stop.is_set():
+                self._connection.close()
+
+    def _join(self) -> None:
+        connection = self._connection
+        for contract in connection.persist(
+            lambda: connection.call("Describe", pb.Nothing())
+        ).contracts:
+            try:
+                self._participant.vet(contract)
+            except (ConnectionError, Gone):
+                raise
+            except Exception as error:
+                with contextlib.suppress(grpc.RpcError):
+                    connection.call(
+                        "Decline", self._failure(error, contract=contract), _STATUS_SECONDS
+                    )
+                raise
+
+    def _listen(self) -> None:
+        try:
+            while self._connection.persist(self._hear_notices):
+                self._connection.stop.wait(_TICK_SECONDS)
+        except Gone:
+            pass
+        except BaseException as error:
+            self._fault = error
+        self._connection.stop.set()
+
+    def _hear_notices(self) -> bool:
+        """Whether to dial again. Only a stream that was never open counts against the patience."""
+        was_open = False
+        try:
+            for notice in self._connection.call("Listen", pb.Nothing()):
+                match notice.WhichOneof("kind"):
+                    case "welcome":
+                        was_open = True
+                        self._logbook.write("connected")
+                    case "task":
+                        self._tasks.put(notice.task)
+                    case "dismissal":
+                        self._logbook.write("dismissed")
+                        return False
+                    case "replacement":
+                        raise ConnectionError("Another process has connected under this id.")
+        except grpc.RpcError as error:
+            if not was_open:
+                raise
+            self._logbook.write("disconnected", reason=self._connection.passing(error))
+        return True
+
+    def _serve(self) -> None:
+        done = None
+        while not self._connection.stop.is_set():
+            try:
+                task = self._tasks.get(timeout=_TICK_SECONDS)
+            except queue.Empty:
+                continue
+            if self._tasks.empty() and task.id != done:
+                done = task.id
+                with contextlib.suppress(Gone):
+                    self._do(task)
+
+    def _do(self, task: pb.Task) -> None:
+        head, answer = pb.Head(task=task.id), Payload()
+        try:
+            answer = self._answer(task)
+        except Gone:
+            raise
+        except Exception as error:  # The user's loader and functions may raise anything.
+            head.failure.CopyFrom(self._failure(error, task=task.id))
+            _log.warning("Client %r leaves out this round: %s", self._participant.client_id, error)
+        else:
+            digest = hashlib.sha256()
+            for buffer in answer.buffers:
+                digest.update(buffer)
+            types = [slot.type for slot in task.work.exchange.up]
+            self._logbook.write(
+                "sent", task=task.id, types=types, bytes=answer.size, sha256=digest.hexdigest()
+            )
+        receipt = self._connection.submit(head, answer)
+        verdict = pb.Receipt.Verdict.Name(receipt.verdict).removeprefix("VERDICT_").lower()
+        self._logbook.write("receipt", task=task.id, verdict=verdict, reason=receipt.reason)
+
+    def _answer(self, task: pb.Task) -> Payload:
+        if not task.HasField("work"):
+            raise failures.TaskRefused("This client knows no such task. Upgrade fedcontract.")
+        self._participant.admitted(task.work.contract)  # A refusal needs no payload.
+        wanted = pb.Wanted(task=task.id)
+        with self._connection.fetch(wanted) if task.payload_bytes else io.BytesIO() as payload:
+            return self._participant.work(task.work, payload)
+
+    def _failure(self, error: Exception, **about: str) -> pb.Failure:
+        failure = failures.told(error, in_full=self._share_errors)
+        self._logbook.write(
+            "refused" if failure.rule else "failed",
+            **about,
+            type=failure.type,
+            message=str(error),
+            traceback="".join(traceback.format_exception(error)),
+        )
+        return failure
+
+
+def _own_id(declared: str | None, credentials: Credentials | None) -> str:
+    holder = None if credentials is None else credentials.holder
+    if holder is not None and holder.is_server:
+        raise ValueError("These are the server's credentials. A client needs its own.")
+    if declared is None:
+        if holder is None:
+            raise ValueError("A client with no certificate needs a client_id (--id).")
+        return protocol.checked_id(holder.name)
+    return protocol.checked_id(declared)

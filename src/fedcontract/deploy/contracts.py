@@ -1,0 +1,57 @@
+"""The contracts that a server hands out."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections.abc import Iterable
+
+import attrs
+
+from fedcontract.deploy.itinerary import Itinerary, itinerary_of
+from fedcontract.ir import files, nodes
+
+_RECENT = 16
+
+
+@attrs.frozen(eq=False)
+class Contract:
+    """A computation's file, the file's hash, and how the computation runs."""
+
+    file: bytes
+    sha256: str
+    itinerary: Itinerary
+
+    @classmethod
+    def of(cls, body: nodes.Body) -> Contract:
+        """The contract of a computation."""
+        file = files.write(body).SerializeToString()
+        return cls(file, hashlib.sha256(file).hexdigest(), itinerary_of(body))
+
+
+class Contracts:
+    """Those that the server announces to a client that joins, and those of its recent calls."""
+
+    def __init__(self, announced: Iterable[nodes.Body]) -> None:
+        self._announced = {body: Contract.of(body) for body in announced}
+        self._recent: dict[nodes.Body, Contract] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def announced(self) -> list[str]:
+        """The hashes of the announced contracts."""
+        return [contract.sha256 for contract in self._announced.values()]
+
+    def of(self, body: nodes.Body) -> Contract:
+        """The contract of a computation, which clients can then fetch."""
+        contract = self._announced.get(body) or self._recent.get(body) or Contract.of(body)
+        with self._lock:
+            self._recent.pop(body, None)
+            self._recent = dict([*self._recent.items(), (body, contract)][-_RECENT:])
+        return contract
+
+    def file(self, sha256: str) -> bytes | None:
+        """The file that has this hash."""
+        with self._lock:
+            known = [*self._announced.values(), *self._recent.values()]
+        return next((contract.file for contract in known if contract.sha256 == sha256), None)

@@ -1,0 +1,176 @@
+"""What one party shows and trusts in TLS."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from fedcontract.deploy.protocol import grpc
+from fedcontract.extras import require
+
+x509: Any = require("cryptography.x509", "deploy")
+serialization: Any = require("cryptography.hazmat.primitives.serialization", "deploy")
+InvalidSignature: Any = require("cryptography.exceptions", "deploy").InvalidSignature
+
+AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE = "ca.pem", "cert.pem", "key.pem"
+REVOKED_FILE = "revoked.txt"
+
+
+@attrs.frozen
+class Holder:
+    """Whom a certificate names. A server's may not be used by a client, or the other way round."""
+
+    name: str
+    serial: int
+    is_server: bool
+
+
+@attrs.frozen(kw_only=True)
+class Credentials:
+    """The federation's certificate authority, and one's own certificate and key, all in PEM.
+
+    Mutual TLS needs all three at both ends. For one-way TLS, which takes clients' ids on trust, a
+    server has no `authority` and a client has nothing else. A server reads the file `revoked` again
+    whenever it changes.
+    """
+
+    authority: bytes | None = attrs.field(default=None, repr=False)
+    certificate: bytes | None = attrs.field(default=None, repr=False)
+    key: bytes | None = attrs.field(default=None, repr=False)
+    revoked: Path | None = attrs.field(default=None, converter=attrs.converters.optional(Path))
+
+    def __attrs_post_init__(self) -> None:
+        if (self.certificate is None) != (self.key is None) or not (self.authority or self.key):
+            raise ValueError("Credentials need an authority, a certificate with its key, or both.")
+        if self.authority is not None:
+            _certificates(self.authority, "authority")
+        if self.certificate is not None:
+            self._check_own(self.certificate)
+        self._revoked_serials()
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> Credentials:
+        """The credentials in a folder that `fedcontract certs` has made."""
+        folder = Path(folder)
+        try:
+            return cls(
+                authority=(folder / AUTHORITY_FILE).read_bytes(),
+                certificate=(folder / CERTIFICATE_FILE).read_bytes(),
+                key=(folder / KEY_FILE).read_bytes(),
+                revoked=folder / REVOKED_FILE,
+            )
+        except (OSError, ValueError) as error:
+            raise ValueError(
+                f"Cannot use the credentials in {folder}: {error}\n  A server's or client's folder "
+                f"holds {AUTHORITY_FILE}, {CERTIFICATE_FILE} and {KEY_FILE}: see fedcontract certs."
+            ) from error
+
+    @property
+    def holder(self) -> Holder | None:
+        """Whom one's own certificate names."""
+        return None if self.certificate is None else holder_of(self.certificate)
+
+    def is_revoked(self, holder: Holder) -> bool:
+        """Whether a certificate is in the file `revoked` now."""
+        return holder.serial in self._revoked_serials()
+
+    def for_server(self) -> Any:
+        """The credentials as a gRPC server takes them."""
+        if self.holder is None or (self.authority is not None and not self.holder.is_server):
+            raise ValueError(
+                "A server needs a server's certificate, and these credentials lack it."
+            )
+        return grpc.ssl_server_credentials(
+            [(self.key, self.certificate)], self.authority, self.authority is not None
+        )
+
+    def for_channel(self) -> Any:
+        """The credentials as a gRPC channel takes them."""
+        return grpc.ssl_channel_credentials(self.authority, self.key, self.certificate)
+
+    def _check_own(self, certificate: bytes) -> None:
+        """TLS itself would report each of these faults as a closed socket."""
+        own, *chain = _certificates(certificate, "certificate")
+        try:
+            key = serialization.load_pem_private_key(self.key, None)
+        except (TypeError, ValueError) as error:
+            raise ValueError("The key is not a private key in PEM with no password.") from error
+        if key.public_key() != own.public_key():
+            raise ValueError("The key does not belong to the certificate.")
+        _check_in_date(own)
+        if self.authority is not None:
+            _check_issued((own, *chain)[-1], self.authority)
+
+    def _revoked_serials(self) -> frozenset[int]:
+        if self.revoked is None or not self.revoked.exists():
+            return frozenset()
+        stat = self.revoked.stat()
+        return _serials_in(self.revoked, (stat.st_mtime_ns, stat.st_size))
+
+
+def chosen(
+    credentials: Credentials | str | os.PathLike[str] | None, insecure: bool
+) -> Credentials | None:
+    """The credentials that a pair of arguments asks for, or None for plain text."""
+    if (credentials is None) != insecure:
+        raise ValueError(
+            "Give either credentials, which fedcontract certs makes, "
+            "or insecure=True (--insecure) for plain text."
+        )
+    if credentials is None or isinstance(credentials, Credentials):
+        return credentials
+    return Credentials.load(credentials)
+
+
+def holder_of(certificate: bytes) -> Holder:
+    """Whom a certificate in PEM names."""
+    own = x509.load_pem_x509_certificate(certificate)
+    names = own.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
+    usages = [x.value for x in own.extensions if isinstance(x.value, x509.ExtendedKeyUsage)]
+    is_server = any(x509.ExtendedKeyUsageOID.SERVER_AUTH in usage for usage in usages)
+    return Holder(names[0].value if len(names) == 1 else "", own.serial_number, is_server)
+
+
+def _certificates(pem: bytes, name: str) -> Any:
+    try:
+        return x509.load_pem_x509_certificates(pem)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The {name} is not the bytes of a certificate in PEM.") from error
+
+
+def _check_in_date(certificate: Any) -> None:
+    start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
+    if not start <= (now := datetime.datetime.now(datetime.UTC)) <= end:
+        raise ValueError(
+            f"The certificate holds from {start:%Y-%m-%d} to {end:%Y-%m-%d}, "
+            f"and this machine's date is {now:%Y-%m-%d}."
+        )
+
+
+def _check_issued(certificate: Any, authority: bytes) -> None:
+    for issuer in _certificates(authority, "authority"):
+        try:
+            certificate.verify_directly_issued_by(issuer)
+        except (InvalidSignature, TypeError, ValueError):
+            continue
+        return
+    raise ValueError("The certificate was issued by another authority.")
+
+
+@functools.lru_cache(maxsize=8)
+def _serials_in(path: Path, version: object) -> frozenset[int]:
+    """A line that cannot be read raises, so that a slip shuts clients out and lets none in."""
+    serials = set()
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    for number, line in enumerate(text.split("\n"), 1):
+        if serial := line.partition("#")[0].strip():
+            if not re.fullmatch("[0-9a-fA-F]{1,40}", serial):
+                raise ValueError(f"Line {number} of {path} is not a serial number in hex.")
+            serials.add(int(serial, 16))
+    return frozenset(serials)

@@ -1,0 +1,130 @@
+"""A client's own file, as the data that a contract asks for."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedcontract.simulation.batching import batches
+from fedcontract.simulation.datasets import tables
+from fedcontract.types import containers
+from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
+from fedcontract.types.parts import Array, tensor_types
+from fedcontract.types.source import explain
+
+
+class DataFile:
+    """The rows of a CSV or Parquet file or a DataFrame, or the arrays of an `.npz` file.
+
+    With `x` and `y`, which name numeric columns as in `Table.examples`, each row is a pair. Without
+    them, the contract gets the columns or arrays that its type names, and no others. If it takes
+    batches they have `batch_size` rows, shuffled anew for each round. `reader_options` go to
+    pandas. The file is read once.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        x: Sequence[str] | None = None,
+        y: str | Sequence[str] | None = None,
+        fill: float | Mapping[str, float] | None = None,
+        batch_size: int = 32,
+        shuffle: bool = True,
+        **reader_options: Any,
+    ) -> None:
+        is_path = isinstance(source, str | os.PathLike)
+        if is_path and not Path(source).is_file():
+            raise FileNotFoundError(f"There is no file {source}.")
+        if (x is None) != (y is None):
+            raise ValueError(explain("Give both x and y, or neither."))
+        self._source, self._options = source, reader_options
+        self._batch_size, self._shuffle = batch_size, shuffle
+        self._columns: Mapping[str, Array] | None = None
+        self._pairs: tuple[Array, Array] | None = None
+        if is_path and Path(source).suffix.lower() == ".npz":
+            if x is not None or reader_options:
+                raise ValueError(explain("An .npz file takes no x, y or reader options."))
+            self._columns = _arrays_in(Path(source))
+        elif x is not None and y is not None:
+            self._pairs = self._examples(x, y, fill)
+
+    def bound_to(self, expected: Type) -> Any:
+        """The data for one round, in the form of the given type."""
+        element = expected.element if isinstance(expected, SequenceType) else expected
+        arrays = self._arrays_for(element)
+        if not isinstance(expected, SequenceType):
+            return arrays
+        column, wanted = containers.flatten(arrays)[0], tensor_types(element)[0]
+        if wanted.shape is not None and len(wanted.shape) == column.ndim - 1:
+            rows = range(len(column))
+            return [containers.map_structure(lambda x, at=at: x[at], arrays) for at in rows]
+        seed = secrets.randbits(64) if self._shuffle else None
+        return batches(arrays, self._batch_size, shuffle_seed=seed)
+
+    def _arrays_for(self, element: Type) -> Any:
+        names = element.field_names if isinstance(element, StructType) else ()
+        if self._pairs is not None:
+            x, y = self._pairs
+            label = element.children()[-1] if len(names) == 2 else None
+            return _pair(x, _as_declared(y, label), names)
+        if names and all(names):
+            columns = self._read([name for name in names if name])
+            return {name: _as_declared(columns[name], element[name]) for name in names if name}  # type: ignore[index]
+        if self._columns is not None and len(self._columns) == 1 and not names:
+            return next(iter(self._columns.values()))
+        if self._columns is not None and self._columns.keys() == {"x", "y"}:
+            return self._columns["x"], self._columns["y"]
+        problem = f"The contract takes {element}, which does not name the file's columns."
+        way_out = "For a table, give x and y. In an .npz file, name the two arrays x and y."
+        raise TypeError(explain(problem, way_out))
+
+    def _read(self, names: Sequence[str]) -> Mapping[str, Array]:
+        if self._columns is None:
+            self._columns = tables.columns_of(self._source, names[0], self._options)
+        tables.check_columns(names, list(self._columns))
+        return self._columns
+
+    def _examples(
+        self, x: Sequence[str], y: str | Sequence[str], fill: float | Mapping[str, float] | None
+    ) -> tuple[Array, Array]:
+        names = [name for side in (y, x) for name in ([side] if isinstance(side, str) else side)]
+        columns = self._read(names or [""])
+        for name in names:
+            if columns[name].dtype == object:
+                problem = f"Column {name!r} is text, which each client would number in its own way."
+                raise ValueError(explain(problem, "Agree on numbers for it, or use a loader."))
+        offsets = np.array([0, len(columns[names[0]])])
+        examples = tables.Table([""], columns, offsets).examples(x, y, fill=fill)
+        pairs: tuple[Array, Array] = examples.arrays_for_client("")
+        return pairs
+
+
+def _pair(x: Array, y: Array, names: Sequence[str | None]) -> Any:
+    return {"x": x, "y": y} if set(names) == {"x", "y"} else (x, y)
+
+
+def _as_declared(column: Array, declared: Type | None) -> Array:
+    """A column of whole numbers in one client's file may have fractions in another's."""
+    if (
+        isinstance(declared, TensorType)
+        and declared.dtype.kind == "f"
+        and column.dtype.kind in "iu"
+    ):
+        return column.astype(declared.dtype)
+    return column
+
+
+def _arrays_in(path: Path) -> dict[str, Array]:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            return {name: np.asarray(archive[name]) for name in archive.files}
+    except (EOFError, ValueError, zipfile.BadZipFile) as error:
+        way_out = "Save arrays of numbers or text with numpy.savez."
+        raise ValueError(explain(f"{path} cannot be read: {error}", way_out)) from error

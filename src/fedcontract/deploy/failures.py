@@ -1,0 +1,66 @@
+"""Why a client is left out of a round, as it tells the server and as the server records it."""
+
+from __future__ import annotations
+
+import traceback
+
+from fedcontract.audit.policy import PolicyError
+from fedcontract.audit.views import printable
+from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.ir.failures import ComputationError, remote_error, stand_in
+
+_LONGEST_NAME = 200
+_LONGEST_TEXT = 20_000
+
+
+class DeadlinePassed(Exception):
+    """A connected client had not answered when the time was up."""
+
+
+class Disconnected(Exception):
+    """A client that owed an answer was away for too long."""
+
+
+class UpdateRefused(Exception):
+    """An answer was not what its task asked for."""
+
+
+class TaskRefused(Exception):
+    """A task does not fit the contract, or what the client has done so far."""
+
+
+def told(error: Exception, *, in_full: bool) -> pb.Failure:
+    """What the server learns of an error. Its text may hold the client's data."""
+    cause = (error.__cause__ if isinstance(error, ComputationError) else None) or error
+    failure = pb.Failure(type=type(cause).__name__)
+    if isinstance(error, PolicyError):
+        failure.rule, failure.place = error.rule, _as_utf8(error.place)
+    if in_full or isinstance(error, TaskRefused):
+        failure.message = _as_utf8(str(error)[:_LONGEST_TEXT])
+    if in_full:
+        failure.traceback = _as_utf8("".join(traceback.format_exception(error))[-_LONGEST_TEXT:])
+    return failure
+
+
+def heard(failure: pb.Failure) -> ComputationError:
+    """A client's failure at the server, with no character that could forge a line of a log."""
+    kind, rule, place = (
+        printable(text[:_LONGEST_NAME]) for text in (failure.type, failure.rule, failure.place)
+    )
+    message, trace = (
+        "\n  ".join(map(printable, text[:_LONGEST_TEXT].splitlines()))
+        for text in (failure.message, failure.traceback)
+    )
+    if rule:
+        return blamed(PolicyError(rule, place, "The client's own log has the details."))
+    message = message or f"It raised {kind}. The message is in the client's own log."
+    return remote_error(message, stand_in(kind, message), trace)
+
+
+def blamed(cause: Exception) -> ComputationError:
+    """An error in the form that every executor gives a client's."""
+    return cause if isinstance(cause, ComputationError) else remote_error(str(cause), cause)
+
+
+def _as_utf8(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

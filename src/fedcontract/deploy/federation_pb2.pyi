@@ -1,0 +1,251 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    DTYPE_UNSPECIFIED: _ClassVar[DType]
+    DTYPE_STR: _ClassVar[DType]
+    DTYPE_BOOL: _ClassVar[DType]
+    DTYPE_INT8: _ClassVar[DType]
+    DTYPE_INT16: _ClassVar[DType]
+    DTYPE_INT32: _ClassVar[DType]
+    DTYPE_INT64: _ClassVar[DType]
+    DTYPE_UINT8: _ClassVar[DType]
+    DTYPE_UINT16: _ClassVar[DType]
+    DTYPE_UINT32: _ClassVar[DType]
+    DTYPE_UINT64: _ClassVar[DType]
+    DTYPE_FLOAT16: _ClassVar[DType]
+    DTYPE_FLOAT32: _ClassVar[DType]
+    DTYPE_FLOAT64: _ClassVar[DType]
+    DTYPE_COMPLEX64: _ClassVar[DType]
+    DTYPE_COMPLEX128: _ClassVar[DType]
+DTYPE_UNSPECIFIED: DType
+DTYPE_STR: DType
+DTYPE_BOOL: DType
+DTYPE_INT8: DType
+DTYPE_INT16: DType
+DTYPE_INT32: DType
+DTYPE_INT64: DType
+DTYPE_UINT8: DType
+DTYPE_UINT16: DType
+DTYPE_UINT32: DType
+DTYPE_UINT64: DType
+DTYPE_FLOAT16: DType
+DTYPE_FLOAT32: DType
+DTYPE_FLOAT64: DType
+DTYPE_COMPLEX64: DType
+DTYPE_COMPLEX128: DType
+
+class Nothing(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Description(_message.Message):
+    __slots__ = ("contracts",)
+    CONTRACTS_FIELD_NUMBER: _ClassVar[int]
+    contracts: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, contracts: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Notice(_message.Message):
+    __slots__ = ("welcome", "task", "dismissal", "replacement")
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    DISMISSAL_FIELD_NUMBER: _ClassVar[int]
+    REPLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    welcome: Nothing
+    task: Task
+    dismissal: Nothing
+    replacement: Nothing
+    def __init__(self, welcome: _Optional[_Union[Nothing, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., dismissal: _Optional[_Union[Nothing, _Mapping]] = ..., replacement: _Optional[_Union[Nothing, _Mapping]] = ...) -> None: ...
+
+class Task(_message.Message):
+    __slots__ = ("id", "payload_bytes", "work")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    WORK_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    payload_bytes: int
+    work: Work
+    def __init__(self, id: _Optional[str] = ..., payload_bytes: _Optional[int] = ..., work: _Optional[_Union[Work, _Mapping]] = ...) -> None: ...
+
+class Work(_message.Message):
+    __slots__ = ("contract", "call", "bindings", "exchange", "cohort_size")
+    CONTRACT_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    BINDINGS_FIELD_NUMBER: _ClassVar[int]
+    EXCHANGE_FIELD_NUMBER: _ClassVar[int]
+    COHORT_SIZE_FIELD_NUMBER: _ClassVar[int]
+    contract: str
+    call: str
+    bindings: _containers.RepeatedCompositeFieldContainer[Binding]
+    exchange: Exchange
+    cohort_size: int
+    def __init__(self, contract: _Optional[str] = ..., call: _Optional[str] = ..., bindings: _Optional[_Iterable[_Union[Binding, _Mapping]]] = ..., exchange: _Optional[_Union[Exchange, _Mapping]] = ..., cohort_size: _Optional[int] = ...) -> None: ...
+
+class Binding(_message.Message):
+    __slots__ = ("data", "state", "sent")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    SENT_FIELD_NUMBER: _ClassVar[int]
+    data: Nothing
+    state: str
+    sent: Nothing
+    def __init__(self, data: _Optional[_Union[Nothing, _Mapping]] = ..., state: _Optional[str] = ..., sent: _Optional[_Union[Nothing, _Mapping]] = ...) -> None: ...
+
+class Exchange(_message.Message):
+    __slots__ = ("index", "count", "parameters", "down", "up", "calls", "steps")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    DOWN_FIELD_NUMBER: _ClassVar[int]
+    UP_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    count: int
+    parameters: _containers.RepeatedCompositeFieldContainer[Parameter]
+    down: _containers.RepeatedCompositeFieldContainer[Slot]
+    up: _containers.RepeatedCompositeFieldContainer[Slot]
+    calls: _containers.RepeatedCompositeFieldContainer[Call]
+    steps: bytes
+    def __init__(self, index: _Optional[int] = ..., count: _Optional[int] = ..., parameters: _Optional[_Iterable[_Union[Parameter, _Mapping]]] = ..., down: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., up: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ..., steps: _Optional[bytes] = ...) -> None: ...
+
+class Slot(_message.Message):
+    __slots__ = ("number", "type")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    type: str
+    def __init__(self, number: _Optional[int] = ..., type: _Optional[str] = ...) -> None: ...
+
+class Parameter(_message.Message):
+    __slots__ = ("parts",)
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    parts: _containers.RepeatedCompositeFieldContainer[Slot]
+    def __init__(self, parts: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ...) -> None: ...
+
+class Call(_message.Message):
+    __slots__ = ("name", "inputs", "outputs")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    inputs: _containers.RepeatedScalarFieldContainer[int]
+    outputs: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., inputs: _Optional[_Iterable[int]] = ..., outputs: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Wanted(_message.Message):
+    __slots__ = ("contract", "task")
+    CONTRACT_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    contract: str
+    task: str
+    def __init__(self, contract: _Optional[str] = ..., task: _Optional[str] = ...) -> None: ...
+
+class Chunk(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class Piece(_message.Message):
+    __slots__ = ("head", "data")
+    HEAD_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    head: Head
+    data: bytes
+    def __init__(self, head: _Optional[_Union[Head, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Head(_message.Message):
+    __slots__ = ("task", "payload_bytes", "failure")
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    task: str
+    payload_bytes: int
+    failure: Failure
+    def __init__(self, task: _Optional[str] = ..., payload_bytes: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("type", "rule", "place", "message", "traceback")
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    RULE_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    TRACEBACK_FIELD_NUMBER: _ClassVar[int]
+    type: str
+    rule: str
+    place: str
+    message: str
+    traceback: str
+    def __init__(self, type: _Optional[str] = ..., rule: _Optional[str] = ..., place: _Optional[str] = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ...) -> None: ...
+
+class Receipt(_message.Message):
+    __slots__ = ("verdict", "reason")
+    class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        VERDICT_UNSPECIFIED: _ClassVar[Receipt.Verdict]
+        VERDICT_TAKEN: _ClassVar[Receipt.Verdict]
+        VERDICT_REPEATED: _ClassVar[Receipt.Verdict]
+        VERDICT_STALE: _ClassVar[Receipt.Verdict]
+        VERDICT_REFUSED: _ClassVar[Receipt.Verdict]
+    VERDICT_UNSPECIFIED: Receipt.Verdict
+    VERDICT_TAKEN: Receipt.Verdict
+    VERDICT_REPEATED: Receipt.Verdict
+    VERDICT_STALE: Receipt.Verdict
+    VERDICT_REFUSED: Receipt.Verdict
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    verdict: Receipt.Verdict
+    reason: str
+    def __init__(self, verdict: _Optional[_Union[Receipt.Verdict, str]] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Status(_message.Message):
+    __slots__ = ("clients", "rounds_started", "rounds_finished", "bytes_down", "bytes_up", "incidents")
+    class Client(_message.Message):
+        __slots__ = ("id", "is_connected", "is_working", "answers", "failures", "bytes_down", "bytes_up")
+        ID_FIELD_NUMBER: _ClassVar[int]
+        IS_CONNECTED_FIELD_NUMBER: _ClassVar[int]
+        IS_WORKING_FIELD_NUMBER: _ClassVar[int]
+        ANSWERS_FIELD_NUMBER: _ClassVar[int]
+        FAILURES_FIELD_NUMBER: _ClassVar[int]
+        BYTES_DOWN_FIELD_NUMBER: _ClassVar[int]
+        BYTES_UP_FIELD_NUMBER: _ClassVar[int]
+        id: str
+        is_connected: bool
+        is_working: bool
+        answers: int
+        failures: int
+        bytes_down: int
+        bytes_up: int
+        def __init__(self, id: _Optional[str] = ..., is_connected: bool = ..., is_working: bool = ..., answers: _Optional[int] = ..., failures: _Optional[int] = ..., bytes_down: _Optional[int] = ..., bytes_up: _Optional[int] = ...) -> None: ...
+    class Incident(_message.Message):
+        __slots__ = ("client", "round", "type", "message")
+        CLIENT_FIELD_NUMBER: _ClassVar[int]
+        ROUND_FIELD_NUMBER: _ClassVar[int]
+        TYPE_FIELD_NUMBER: _ClassVar[int]
+        MESSAGE_FIELD_NUMBER: _ClassVar[int]
+        client: str
+        round: int
+        type: str
+        message: str
+        def __init__(self, client: _Optional[str] = ..., round: _Optional[int] = ..., type: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+    CLIENTS_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_STARTED_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_FINISHED_FIELD_NUMBER: _ClassVar[int]
+    BYTES_DOWN_FIELD_NUMBER: _ClassVar[int]
+    BYTES_UP_FIELD_NUMBER: _ClassVar[int]
+    INCIDENTS_FIELD_NUMBER: _ClassVar[int]
+    clients: _containers.RepeatedCompositeFieldContainer[Status.Client]
+    rounds_started: int
+    rounds_finished: int
+    bytes_down: int
+    bytes_up: int
+    incidents: _containers.RepeatedCompositeFieldContainer[Status.Incident]
+    def __init__(self, clients: _Optional[_Iterable[_Union[Status.Client, _Mapping]]] = ..., rounds_started: _Optional[int] = ..., rounds_finished: _Optional[int] = ..., bytes_down: _Optional[int] = ..., bytes_up: _Optional[int] = ..., incidents: _Optional[_Iterable[_Union[Status.Incident, _Mapping]]] = ...) -> None: ...

@@ -1,0 +1,52 @@
+"""Folding the answers of one exchange into its aggregates, one at a time."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection, Mapping
+from typing import IO, Any
+
+import numpy as np
+
+from fedcontract.compiler.machine import EagerMachine
+from fedcontract.compiler.plan import Slot, joined
+from fedcontract.deploy import payloads
+from fedcontract.deploy.itinerary import Exchange, Itinerary
+from fedcontract.ir import seeds
+
+
+class Folding:
+    """The totals so far, and each client's values that the server holds on to."""
+
+    def __init__(
+        self, itinerary: Itinerary, exchange: Exchange, shared: Mapping[Slot, Any]
+    ) -> None:
+        self._exchange, self._shared = exchange, shared
+        self._weights: Collection[Slot] = itinerary.weights.intersection(exchange.up)
+        self._client_seeds = itinerary.plan.client_seeds
+        steps = [aggregate.accumulate for aggregate in exchange.aggregates]
+        self._accumulate = joined(steps, (slot for step in steps for slot in step.parameters))
+        zero = joined([aggregate.zero for aggregate in exchange.aggregates], ())
+        self._totals = EagerMachine().run(zero, (), shared)
+        self.as_is: dict[Slot, dict[str, Any]] = {slot: {} for slot in exchange.as_is}
+
+    @property
+    def totals(self) -> dict[Slot, Any]:
+        """The value of each aggregate's outputs."""
+        outputs = (slot for aggregate in self._exchange.aggregates for slot in aggregate.outputs)
+        return dict(zip(outputs, self._totals, strict=True))
+
+    def take(self, client: str, answer: IO[bytes]) -> None:
+        """Fold in one client's answer, or raise and change nothing."""
+        up = self._exchange.up
+        own = dict(zip(up, payloads.decode(answer, (slot.type for slot in up)), strict=True))
+        for slot in self._weights:
+            if not 0 <= own[slot] < np.inf:
+                problem = f"A weight must be finite and not negative, but is {own[slot]}."
+                raise payloads.PayloadError(problem)
+        if self._client_seeds is not None:
+            own[self._client_seeds] = seeds.from_text(client)
+        values = collections.ChainMap(own, dict(self._shared))
+        self._totals = EagerMachine().run(self._accumulate, self._totals, values)
+        for slot, members in self.as_is.items():
+            members[client] = own[slot]

@@ -1,0 +1,70 @@
+"""Who a caller is: the id that it declares, held to its certificate."""
+
+from __future__ import annotations
+
+import functools
+import ipaddress
+import urllib.parse
+from typing import Any
+
+from fedcontract.deploy import protocol
+from fedcontract.deploy.credentials import Credentials, Holder, holder_of
+from fedcontract.deploy.protocol import grpc
+
+_holder_of = functools.lru_cache(maxsize=4096)(holder_of)
+
+
+class Gate:
+    """Without credentials that name an authority, an id is taken on trust."""
+
+    def __init__(self, credentials: Credentials | None) -> None:
+        self._credentials = credentials
+
+    def client(self, context: Any) -> str:
+        """The id of the client that calls. Anyone else's call is aborted."""
+        metadata = _checked_metadata(context)
+        try:
+            client = protocol.checked_id(metadata.get(protocol.CLIENT_KEY, b"").decode())
+        except ValueError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        holder = self._holder(context)
+        if holder is not None and (holder.is_server or holder.name != client):
+            owner = "the server" if holder.is_server else repr(holder.name)
+            problem = f"The certificate is that of {owner}, and not of the client {client!r}."
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, problem)
+        return client
+
+    def check_operator(self, context: Any) -> None:
+        """Abort the call of anyone but the server's operator."""
+        _checked_metadata(context)
+        holder = self._holder(context)
+        if not (_is_loopback(context.peer()) if holder is None else holder.is_server):
+            problem = "The status needs the server's credentials or, without any, its machine."
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, problem)
+
+    def _holder(self, context: Any) -> Holder | None:
+        if self._credentials is None or self._credentials.authority is None:
+            return None
+        holder = _holder_of(context.auth_context()["x509_pem_cert"][0])
+        if self._credentials.is_revoked(holder):
+            problem = f"The certificate of {holder.name!r} is revoked."
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, problem)
+        return holder
+
+
+def _checked_metadata(context: Any) -> dict[str, Any]:
+    metadata = dict(context.invocation_metadata())
+    version = metadata.get(protocol.VERSION_KEY)
+    if version not in [str(known) for known in range(1, protocol.VERSION + 1)]:
+        context.abort(
+            grpc.StatusCode.FAILED_PRECONDITION,
+            f"The server speaks the protocol up to version {protocol.VERSION}, "
+            f"but the client's {protocol.VERSION_KEY} is {version!r:.20}.",
+        )
+    return metadata
+
+
+def _is_loopback(peer: str) -> bool:
+    """Of an address such as `ipv4:127.0.0.1:50312` or `ipv6:%5B::1%5D:50312`."""
+    host = urllib.parse.unquote(peer).partition(":")[2].rpartition(":")[0]
+    return ipaddress.ip_address(host.strip("[]")).is_loopback

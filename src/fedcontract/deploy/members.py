@@ -1,0 +1,178 @@
+"""Who is connected to a server, and the record of what each has done."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import logging
+import queue
+import threading
+import time
+from collections.abc import Iterator
+
+import attrs
+
+from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.deploy.protocol import Limits
+
+_BURST_SECONDS = 5
+_REQUESTS_FOR_A_TASK = 4
+_MOST_OPEN_REQUESTS = 8
+_INCIDENTS_KEPT = 100
+
+_log = logging.getLogger("fedcontract")
+
+Line = queue.SimpleQueue[pb.Notice]
+
+
+class Busy(Exception):
+    """A request is past a limit, and may succeed later."""
+
+
+@attrs.define(eq=False)
+class Member:
+    """A client that the server has heard from. It is connected while it has a `line`."""
+
+    record: pb.Status.Client
+    allowance: float
+    last_request: float = attrs.field(factory=time.monotonic)
+    open_requests: int = 0
+    line: Line | None = None
+    left_at: float = attrs.field(factory=time.monotonic)
+
+
+class Members:
+    """Every method may be called from any thread."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._changed = threading.Condition()
+        self._members: dict[str, Member] = {}
+        self._totals = pb.Status()
+        self._incidents = collections.deque[pb.Status.Incident](maxlen=_INCIDENTS_KEPT)
+        self._opened_at = time.monotonic()
+
+    @contextlib.contextmanager
+    def request(self, client: str) -> Iterator[None]:
+        """Hold a client to its limits for the time of one request."""
+        rate = self._limits.requests_per_second
+        with self._changed:
+            member, now = self._members.get(client) or self._enrol(client), time.monotonic()
+            refilled = member.allowance + rate * (now - member.last_request)
+            member.allowance = max(member.allowance, min(refilled, self._burst))
+            member.last_request = now
+            if member.allowance < 1:
+                raise Busy(f"A client may make {rate:g} requests a second beyond its tasks.")
+            if member.open_requests >= _MOST_OPEN_REQUESTS:
+                raise Busy(f"A client may have {_MOST_OPEN_REQUESTS} requests open at once.")
+            member.allowance -= 1
+            member.open_requests += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                member.open_requests -= 1
+
+    def connect(self, client: str) -> Line:
+        """A new line to a client, in place of any other: the old one may be dead unnoticed."""
+        with self._changed:
+            member = self._members[client]
+            if member.line is not None:
+                member.line.put(pb.Notice(replacement={}))
+            member.line = line = Line()
+            line.put(pb.Notice(welcome={}))
+            self._changed.notify_all()
+        _log.info("Client %r is connected.", client)
+        return line
+
+    def disconnect(self, client: str, line: Line) -> None:
+        """Note that a line is closed."""
+        with self._changed:
+            member = self._members[client]
+            if member.line is line:
+                member.line, member.left_at = None, time.monotonic()
+                self._changed.notify_all()
+                _log.info("Client %r has left.", client)
+
+    def tell(self, client: str, notice: pb.Notice) -> None:
+        """Send a notice, if the client is connected."""
+        with self._changed:
+            member = self._members.get(client)
+            if member is not None and member.line is not None:
+                allowance = member.allowance + _REQUESTS_FOR_A_TASK
+                member.allowance = min(allowance, self._burst + _REQUESTS_FOR_A_TASK)
+                member.line.put(notice)
+
+    def connected(self) -> list[str]:
+        """The ids of the connected clients, sorted."""
+        with self._changed:
+            return sorted(client for client, x in self._members.items() if x.line is not None)
+
+    def wait_for_change(self, timeout: float) -> None:
+        """Sleep until a client comes or goes, or the time is up."""
+        with self._changed:
+            self._changed.wait(timeout)
+
+    def seconds_away(self, client: str) -> float:
+        """For how long a client has not been connected."""
+        with self._changed:
+            member = self._members.get(client)
+            if member is not None and member.line is not None:
+                return 0.0
+            return time.monotonic() - (self._opened_at if member is None else member.left_at)
+
+    def count(self, client: str, *, down: int = 0, up: int = 0, answers: int = 0) -> None:
+        """Add to a client's bytes and answers."""
+        with self._changed:
+            self._totals.bytes_down += down
+            self._totals.bytes_up += up
+            if member := self._members.get(client):
+                member.record.bytes_down += down
+                member.record.bytes_up += up
+                member.record.answers += answers
+
+    def count_round(self, *, started: int = 0, finished: int = 0) -> None:
+        """Add to the rounds."""
+        with self._changed:
+            self._totals.rounds_started += started
+            self._totals.rounds_finished += finished
+
+    def blame(self, client: str, error: Exception) -> None:
+        """Record an incident."""
+        kind = type(error.__cause__ or error).__name__
+        with self._changed:
+            number = self._totals.rounds_started
+            self._incidents.append(
+                pb.Status.Incident(client=client, round=number, type=kind, message=str(error))
+            )
+            if member := self._members.get(client):
+                member.record.failures += 1
+        _log.info("Client %r: %s", client, error)
+
+    def traffic(self) -> tuple[int, int]:
+        """All the bytes down and up so far."""
+        with self._changed:
+            return self._totals.bytes_down, self._totals.bytes_up
+
+    def status(self) -> pb.Status:
+        """A copy of the record."""
+        with self._changed:
+            status = pb.Status(incidents=self._incidents)
+            status.MergeFrom(self._totals)
+            for _, member in sorted(self._members.items()):
+                member.record.is_connected = member.line is not None
+                status.clients.append(member.record)
+        return status
+
+    @property
+    def _burst(self) -> float:
+        return max(_BURST_SECONDS * self._limits.requests_per_second, _REQUESTS_FOR_A_TASK)
+
+    def _enrol(self, client: str) -> Member:
+        if len(self._members) >= self._limits.max_clients:
+            idle = [name for name, member in self._members.items() if not member.open_requests]
+            if not idle:
+                raise Busy(f"The server takes at most {self._limits.max_clients:,} clients.")
+            del self._members[min(idle, key=lambda name: self._members[name].last_request)]
+        self._members[client] = member = Member(pb.Status.Client(id=client), self._burst)
+        return member

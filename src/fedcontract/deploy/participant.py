@@ -1,0 +1,179 @@
+"""What a client does with a contract and a task. It trusts nothing that the server says."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import IO, Any
+
+import attrs
+
+from fedcontract.audit import admission
+from fedcontract.audit.policy import Policy
+from fedcontract.compiler.plan import Slot
+from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.deploy import payloads
+from fedcontract.deploy.data_files import DataFile
+from fedcontract.deploy.failures import TaskRefused
+from fedcontract.deploy.itinerary import Exchange, Itinerary, Parameter, itinerary_of
+from fedcontract.deploy.logbook import Logbook
+from fedcontract.deploy.payloads import Payload
+from fedcontract.deploy.states import States
+from fedcontract.executors.arguments import Cohort, from_python
+from fedcontract.executors.stages import StageWork
+from fedcontract.ir import seeds
+from fedcontract.types.algebra import StructType, Type
+from fedcontract.types.parts import PerClient, parts_of
+
+_CONTRACTS_KEPT = 8
+
+
+@attrs.define(eq=False)
+class _Round:
+    """A call that is under way: the exchange that comes next, and the client's slots so far."""
+
+    call: str
+    itinerary: Itinerary
+    values: dict[Slot, Any] = attrs.field(factory=dict)
+    next_exchange: int = 0
+    bytes_sent: int = 0
+
+
+@attrs.define(kw_only=True, eq=False)
+class Participant:
+    """Knows nothing of the network: `download` gives the file of a contract by its hash."""
+
+    client_id: str
+    data: Any
+    policy: Policy
+    states: States
+    logbook: Logbook
+    max_payload_bytes: int
+    download: Callable[[str], bytes]
+    _admitted: dict[str, Itinerary] = attrs.field(factory=dict, init=False)
+    _round: _Round | None = attrs.field(default=None, init=False)
+
+    def vet(self, sha256: str) -> None:
+        """Check a contract against the policy, and the client's data against the contract."""
+        own = [x for x in self.admitted(sha256).parameters if x.in_state is None]
+        # Of several parameters, only a task says which are the client's data.
+        if len(own) == 1 and self.data is not None:
+            self._from_data(own)
+
+    def admitted(self, sha256: str) -> Itinerary:
+        """How a contract runs, if the policy allows it."""
+        itinerary = self._admitted.pop(sha256, None)
+        if itinerary is None:
+            file = self.download(sha256)
+            if hashlib.sha256(file).hexdigest() != sha256:
+                raise TaskRefused("The contract's file does not have the hash that was asked for.")
+            itinerary = itinerary_of(admission.admit(self.policy, file).body)
+            self.logbook.write("admitted", contract=sha256, name=itinerary.plan.name)
+        self._admitted = dict([*self._admitted.items(), (sha256, itinerary)][-_CONTRACTS_KEPT:])
+        return itinerary
+
+    def work(self, work: pb.Work, payload: IO[bytes]) -> Payload:
+        """Run one exchange, and return all that leaves the client in it."""
+        current, self._round = self._enter(work), None  # After an error, the call cannot go on.
+        itinerary, values, index = current.itinerary, current.values, work.exchange.index
+        exchange = itinerary.exchanges[index]
+        bound = list(zip(itinerary.parameters, work.bindings, strict=False)) if index == 0 else []
+        sent = [slot for x, binding in bound if binding.HasField("sent") for slot in x.slots]
+        received = [*exchange.down, *sent]
+        values.update(zip(received, payloads.decode(payload, _types(received)), strict=True))
+        values |= self._own_values(itinerary, bound)
+        values |= self._run(exchange, values)
+        answer = self._outgoing(current, exchange.up, f"stage {index + 1}")
+        if index + 1 < len(itinerary.exchanges):
+            current.next_exchange, self._round = index + 1, current
+        elif itinerary.state:
+            state = [values[slot] for slot in itinerary.state]
+            self.states.store(work.call, state, _types(itinerary.state))
+        return answer
+
+    def _enter(self, work: pb.Work) -> _Round:
+        itinerary, index = self.admitted(work.contract), work.exchange.index
+        if index >= len(itinerary.messages) or work.exchange != itinerary.messages[index]:
+            raise TaskRefused(
+                "The task is not what this client compiles from the contract. "
+                "Use the same release of fedcontract at both ends."
+            )
+        if index > 0:
+            current = self._round
+            expected = current and (current.call, current.itinerary, current.next_exchange)
+            if current is None or expected != (work.call, itinerary, index):
+                raise TaskRefused("This client has not run the exchange before this one.")
+            return current
+        sources = [binding.WhichOneof("source") for binding in work.bindings]
+        if len(sources) != len(itinerary.parameters) or None in sources:
+            raise TaskRefused("The task does not bind each of the contract's parameters.")
+        admission.admit_round(
+            self.policy,
+            rounds_run=self.logbook.rounds,
+            cohort_size=work.cohort_size,
+            place=itinerary.plan.name,
+        )
+        self.logbook.write("round", contract=work.contract, call=work.call, sources=sources)
+        current = _Round(work.call, itinerary)
+        if itinerary.plan.client_seeds is not None:
+            current.values[itinerary.plan.client_seeds] = seeds.from_text(self.client_id)
+        return current
+
+    def _own_values(
+        self, itinerary: Itinerary, bound: Sequence[tuple[Parameter, pb.Binding]]
+    ) -> dict[Slot, Any]:
+        """The audit tells data from state by the parameter, so neither may pass for the other."""
+        from_data = [parameter for parameter, binding in bound if binding.HasField("data")]
+        if any(parameter.in_state is not None for parameter in from_data):
+            raise TaskRefused("The task binds the client's data to a parameter for state.")
+        values = self._from_data(from_data) if from_data else {}
+        for parameter, binding in bound:
+            if binding.HasField("state"):
+                if parameter.in_state is None:
+                    raise TaskRefused("The task binds the client's state to a parameter for data.")
+                state = self.states.load(binding.state, _types(itinerary.state_parameters))
+                values.update(
+                    zip(parameter.slots, (state[at] for at in parameter.in_state), strict=True)
+                )
+        return values
+
+    def _from_data(self, parameters: Sequence[Parameter]) -> dict[Slot, Any]:
+        if self.data is None:
+            raise TaskRefused("The contract reads data, and this client was started without any.")
+        expected: Type = StructType(
+            [(x.name, x.member) if x.name else x.member for x in parameters]
+        )
+        expected = parameters[0].member if len(parameters) == 1 else expected
+        if isinstance(self.data, DataFile):
+            value = self.data.bound_to(expected)
+        else:
+            value = self.data() if callable(self.data) else self.data
+        parts = parts_of(from_python(value, expected, Cohort(), "data"))
+        return dict(zip((slot for x in parameters for slot in x.slots), parts, strict=True))
+
+    def _run(self, exchange: Exchange, values: dict[Slot, Any]) -> dict[Slot, Any]:
+        stage = exchange.work
+        broadcasts = [values[slot] for slot in stage.broadcasts]
+        inputs = [PerClient([values[slot]]) for slot in stage.inputs]
+        result = StageWork(stage, [self.client_id], broadcasts, inputs).run()
+        for _, error in result.failures:
+            raise error
+        return {slot: x.fetch()[0] for slot, x in zip(stage.outputs, result.outputs, strict=True)}
+
+    def _outgoing(self, current: _Round, slots: Sequence[Slot], place: str) -> Payload:
+        buffers: list[payloads.Buffer] = []
+        for slot in slots:
+            value = current.values[slot]
+            encoded = payloads.encode([value], [slot.type], self.max_payload_bytes)
+            # Where the type leaves sizes open, they can carry data too.
+            is_fixed = payloads.fixed_size([slot.type]) is not None
+            current.bytes_sent += value.nbytes if is_fixed else encoded.size
+            admission.admit_upload(
+                self.policy, total_bytes=current.bytes_sent, place=f"{place}, a {slot.type}"
+            )
+            buffers += encoded.buffers
+        return Payload(buffers)
+
+
+def _types(slots: Sequence[Slot]) -> list[Type]:
+    return [slot.type for slot in slots]

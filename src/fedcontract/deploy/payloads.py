@@ -1,0 +1,202 @@
+"""Values as bytes, in the format that `federation.proto` gives. No message holds a whole one."""
+
+from __future__ import annotations
+
+import io
+import math
+import struct
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any
+
+import attrs
+import numpy as np
+
+from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.types.algebra import SequenceType, TensorType, Type
+from fedcontract.types.dtypes import DTYPES, STRING, shape_covers
+from fedcontract.types.parts import Array, Listed, is_static, tensor_types
+
+# Each of these becomes a Python object, many times the size of its bytes.
+MOST_ITEMS = 2**22
+_HIGHEST_RANK = 32
+_LENGTH = struct.Struct("<Q")
+_MORE, _END = b"\1", b"\0"
+_CODES = {dtype: pb.DType.Value(f"DTYPE_{name.upper()}") for name, dtype in DTYPES.items()}
+_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+
+Buffer = bytes | memoryview
+
+
+class PayloadError(ValueError):
+    """Values do not have the size or the type that they must."""
+
+
+@attrs.frozen(eq=False)
+class Payload:
+    """Bytes that stay in the arrays which they come from."""
+
+    buffers: Sequence[Buffer] = ()
+
+    @property
+    def size(self) -> int:
+        """The number of bytes."""
+        return sum(map(len, self.buffers))
+
+    def __add__(self, other: Payload) -> Payload:
+        return Payload([*self.buffers, *other.buffers])
+
+    def chunks(self, size: int) -> Iterator[bytes]:
+        """The bytes in pieces of this size, but for the last."""
+        held: list[memoryview] = []
+        room = size
+        for buffer in self.buffers:
+            rest = memoryview(buffer)
+            while len(rest) >= room:
+                yield b"".join([*held, rest[:room]])
+                held, rest, room = [], rest[room:], size
+            held.append(rest)
+            room -= len(rest)
+        if room < size:
+            yield b"".join(held)
+
+
+def encode(values: Iterable[Any], types: Iterable[Type], limit: int) -> Payload:
+    """The payload of these values, each checked against its type."""
+    buffers, size = [], 0
+    for value, declared in zip(values, types, strict=True):
+        for buffer in _buffers(value, declared):
+            buffers.append(buffer)
+            size += len(buffer)
+            check_size(size, limit)
+    return Payload(buffers)
+
+
+def decode(file: IO[bytes], types: Iterable[Type]) -> list[Any]:
+    """The values in a file, which must hold exactly one of each type."""
+    reader = _Reader(file)
+    values = [reader.value(declared) for declared in types]
+    if reader.left:
+        raise PayloadError(f"The payload has {reader.left:,} bytes more than its values.")
+    return values
+
+
+def spool(chunks: Iterable[bytes], limit: int, in_memory: int) -> IO[bytes]:
+    """A nameless file of the chunks, which moves to the disk once it is past `in_memory` bytes."""
+    file = tempfile.SpooledTemporaryFile(in_memory)  # noqa: SIM115
+    try:
+        for chunk in chunks:
+            check_size(file.tell() + len(chunk), limit)
+            file.write(chunk)
+    except BaseException:
+        file.close()
+        raise
+    return file
+
+
+def check_size(size: int, limit: int) -> None:
+    """Refuse a payload that is past a limit."""
+    if size > limit:
+        raise PayloadError(f"The payload has more than {limit:,} bytes, which is its limit.")
+
+
+def fixed_size(types: Iterable[Type]) -> int | None:
+    """The size of every payload of these types, or None if they leave it open."""
+    total = 0
+    for declared in types:
+        if not isinstance(declared, TensorType) or declared.dtype == STRING:
+            return None
+        if not is_static(declared):
+            return None
+        shape: Any = declared.shape
+        total += 2 + 8 * len(shape) + math.prod(shape) * declared.dtype.itemsize
+    return total
+
+
+def _buffers(value: Any, declared: Type) -> Iterator[Buffer]:
+    if isinstance(declared, SequenceType):
+        tensors = tensor_types(declared.element)
+        for element in value:
+            yield _MORE
+            for pair in zip(element, tensors, strict=True):
+                yield from _buffers(*pair)
+        yield _END
+        return
+    assert isinstance(declared, TensorType)
+    array = np.asarray(value, object if isinstance(value, bytes) else None)
+    dtype = STRING if array.dtype == object else array.dtype
+    _check_type(declared, dtype, array.shape)
+    yield struct.pack(f"<BB{array.ndim}Q", _CODES[dtype], array.ndim, *array.shape)
+    if dtype == STRING:
+        for item in array.flat:
+            yield from (_LENGTH.pack(len(item)), item)
+    else:
+        yield _bytes_of(np.ascontiguousarray(array, dtype.newbyteorder("<")))
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _check_type(declared: TensorType, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
+    if dtype != declared.dtype or not shape_covers(declared.shape, shape):
+        raise PayloadError(f"Expected type {declared} but got {TensorType(dtype, shape)}.")
+
+
+class _Reader:
+    """Makes room for nothing that the rest of the file could not fill."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file: Any = file
+        self._items = 0
+        self.left = file.seek(0, io.SEEK_END)
+        file.seek(0)
+
+    def value(self, declared: Type) -> Any:
+        if isinstance(declared, TensorType):
+            return self._tensor(declared)
+        assert isinstance(declared, SequenceType)
+        tensors, elements = tensor_types(declared.element), []
+        while (mark := self._read(1)) == _MORE:
+            self._count(max(1, len(tensors)))
+            elements.append([self._tensor(tensor) for tensor in tensors])
+        if mark != _END:
+            raise PayloadError(f"Expected type {declared} but got no sequence.")
+        return Listed(elements)
+
+    def _tensor(self, declared: TensorType) -> Array:
+        code, rank = self._read(2)
+        if code not in _DTYPES or rank > _HIGHEST_RANK:
+            raise PayloadError(f"Expected type {declared} but got dtype {code} and rank {rank}.")
+        dtype, shape = _DTYPES[code], struct.unpack(f"<{rank}Q", self._read(8 * rank))
+        # Even with no elements, NumPy refuses a shape whose other sizes overflow.
+        if math.prod(filter(None, shape)) >= 2**56:
+            raise PayloadError(f"Expected type {declared} but got the shape {shape}.")
+        _check_type(declared, dtype, shape)
+        count = math.prod(shape)
+        if dtype == STRING:
+            self._count(count)
+            items = [self._read(*_LENGTH.unpack(self._read(8))) for _ in range(count)]
+            return np.array(items, object).reshape(shape)
+        self._take(count * dtype.itemsize)
+        array = np.empty(shape, dtype.newbyteorder("<"))
+        self._file.readinto(_bytes_of(array))
+        if dtype == np.bool_ and count and array.view(np.uint8).max() > 1:
+            raise PayloadError("A bool is neither 0 nor 1.")
+        return array.astype(dtype, copy=False)
+
+    def _read(self, size: int) -> bytes:
+        self._take(size)
+        return bytes(self._file.read(size))
+
+    def _take(self, size: int) -> None:
+        if size > self.left:
+            raise PayloadError("The payload ends before its values do.")
+        self.left -= size
+
+    def _count(self, items: int) -> None:
+        self._items += items
+        if self._items > MOST_ITEMS:
+            raise PayloadError(
+                f"The payload has more than {MOST_ITEMS:,} strings and tensors of sequences."
+            )

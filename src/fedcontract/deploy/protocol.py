@@ -1,0 +1,82 @@
+"""What both ends take from `federation.proto` beyond its messages, and the limits that they set."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import attrs
+
+from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.extras import require
+
+grpc: Any = require("grpc", "deploy")
+
+VERSION = 1
+VERSION_KEY = "fedcontract-protocol"
+CLIENT_KEY = "fedcontract-client-bin"
+DEFAULT_PORT = 7878
+SERVICE = pb.DESCRIPTOR.services_by_name["Federation"]
+
+_LARGEST_CHUNK = 2**20
+_LONGEST_ID = 64  # A certificate's common name holds no more.
+
+_positive: Any = attrs.validators.gt(0)
+
+
+@attrs.frozen(kw_only=True)
+class Limits:
+    """What one end of a connection takes. `docs/deployment.md` explains each."""
+
+    max_payload_bytes: int = attrs.field(default=8 * 2**30, validator=_positive)
+    max_clients: int = attrs.field(default=2000, validator=_positive)
+    requests_per_second: float = attrs.field(default=10.0, validator=_positive)
+    chunk_bytes: int = attrs.field(
+        default=_LARGEST_CHUNK, validator=[_positive, attrs.validators.le(_LARGEST_CHUNK)]
+    )
+    keepalive_seconds: float = attrs.field(default=20.0, validator=attrs.validators.ge(0.1))
+
+
+def transport_options(limits: Limits) -> list[tuple[str, int]]:
+    """gRPC's own threads answer pings, so an end that is busy is not taken for dead."""
+    period = round(1000 * limits.keepalive_seconds)
+    patience = max(period, 5000)
+    return [
+        ("grpc.keepalive_time_ms", period),
+        ("grpc.keepalive_timeout_ms", patience),
+        ("grpc.http2.ping_timeout_ms", patience),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.max_ping_strikes", 0),
+    ]
+
+
+def checked_id(client_id: str) -> str:
+    """The id, if a client may have it."""
+    if not (
+        isinstance(client_id, str)
+        and client_id.isprintable()
+        and 0 < len(client_id.encode()) <= _LONGEST_ID
+    ):
+        raise ValueError(
+            f"A client's id is printable text of 1 to {_LONGEST_ID} bytes, not {client_id!r:.100}."
+        )
+    return client_id
+
+
+def arity(method: Any) -> str:
+    """gRPC's name for the shape of a method, such as `unary_stream`."""
+    sides = method.client_streaming, method.server_streaming
+    return "_".join("stream" if is_stream else "unary" for is_stream in sides)
+
+
+def message_class(descriptor: Any) -> Any:
+    """The class of a method's request or response."""
+    return getattr(pb, descriptor.name)
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    """The two halves of `host:port` or `[ipv6]:port`. Without a port, it is the default."""
+    match = re.fullmatch(r"(\[[\w:.%]+\]|[\w.-]+)(?::(\d{1,5}))?", address)
+    if match is None or int(match[2] or 0) >= 2**16:
+        raise ValueError(f"An address is host:port, such as 127.0.0.1:7878, not {address!r:.100}.")
+    return match[1], int(match[2] or DEFAULT_PORT)

@@ -1,0 +1,178 @@
+"""The server of a federation."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import time
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from types import TracebackType
+
+from fedcontract.compiler.staging import plan_of
+from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.deploy import protocol
+from fedcontract.deploy.contracts import Contracts
+from fedcontract.deploy.credentials import Credentials, chosen
+from fedcontract.deploy.desk import TICK_SECONDS, Desk
+from fedcontract.deploy.executor import DeployedExecutor
+from fedcontract.deploy.gate import Gate
+from fedcontract.deploy.members import Members
+from fedcontract.deploy.protocol import Limits, grpc
+from fedcontract.deploy.service import Service
+from fedcontract.deploy.status import Status
+from fedcontract.executors.interface import Executor
+from fedcontract.executors.remote import Attendance, Roster
+from fedcontract.tracing.computation import Computation, closed_body
+
+_FAREWELL_SECONDS = 2.0
+_REMINDER_SECONDS = 60.0
+# Each connected client holds a thread, and one more while it fetches or submits.
+_THREADS_FOR_A_CLIENT = 3
+
+_log = logging.getLogger("fedcontract")
+
+
+class Server:
+    """Listens for clients from the moment that it is made. `docs/deployment.md` has each argument.
+
+    Pass `server.clients` in the place of the clients' data, to a computation or to
+    `simulation.train`, and the call runs on them. Use the server in a `with` block, or `close` it.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        credentials: Credentials | str | os.PathLike[str] | None = None,
+        insecure: bool = False,
+        contracts: Iterable[Computation] = (),
+        min_clients: int = 1,
+        quorum: float = 0.5,
+        deadline: float = 3600.0,
+        grace: float = 60.0,
+        limits: Limits | None = None,
+    ) -> None:
+        credentials, limits = chosen(credentials, insecure), limits or Limits()
+        if not 0 < quorum <= 1:
+            raise ValueError(f"quorum is a share of the cohort, above 0 and up to 1, not {quorum}.")
+        if not (deadline > 0 and grace >= 0 and min_clients >= 1):
+            raise ValueError("deadline and min_clients must be positive, and grace not negative.")
+        bodies = [closed_body(contract) for contract in contracts]
+        known, self._members = Contracts(bodies), Members(limits)
+        self._desk = Desk(self._members, deadline, grace)
+        self._executor = DeployedExecutor(self._members, self._desk, known, quorum, limits)
+        for body in bodies:
+            self._executor.check(plan_of(body))
+        self._clients = _Clients(self, self._executor, self._members, min_clients)
+        self._service = Service(Gate(credentials), self._members, self._desk, known, limits)
+        self._is_closed = False
+        self._listen(address, credentials, limits)
+
+    @property
+    def address(self) -> str:
+        """The host and port that it is bound to. Port 0 has become a free one."""
+        return self._address
+
+    @property
+    def clients(self) -> Roster:
+        """A live mapping from the id of each connected client to a handle to its data."""
+        return self._clients
+
+    @property
+    def executor(self) -> Executor:
+        """Runs computations on the clients that their arguments name."""
+        return self._executor
+
+    def wait_for(self, clients: int | Collection[str], timeout: float | None = None) -> list[str]:
+        """The connected clients' ids, once there are so many or these are among them."""
+        if isinstance(clients, str):
+            raise TypeError(f"Expected a number or a list of client ids but got {clients!r}.")
+        ends_at = time.monotonic() + (math.inf if timeout is None else timeout)
+        remind_at = time.monotonic() + 1
+        while missing := _missing(clients, connected := self._members.connected()):
+            if self._is_closed:
+                raise RuntimeError("The server is closed.")
+            if (now := time.monotonic()) >= ends_at:
+                raise TimeoutError(f"After {timeout:g} s, the server still lacks {missing}.")
+            if now >= remind_at:
+                remind_at = now + _REMINDER_SECONDS
+                _log.warning("The server at %s is waiting for %s.", self.address, missing)
+            self._members.wait_for_change(TICK_SECONDS)
+        return connected
+
+    def status(self) -> Status:
+        """Clients, rounds, bytes and failures so far."""
+        return Status.of(self._service.status())
+
+    def close(self, *, dismiss: bool = True) -> None:
+        """Stop. Connected clients end too, or with `dismiss=False` wait for the next server."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        self._desk.close()
+        for client in self._members.connected() if dismiss else ():
+            self._members.tell(client, pb.Notice(dismissal={}))
+        self._server.stop(_FAREWELL_SECONDS if dismiss else 0).wait()
+        self._threads.shutdown()
+        self._executor.close()
+
+    def __enter__(self) -> Server:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
+    ) -> None:
+        # After an exception the run may be resumed, so its clients should stay.
+        self.close(dismiss=kind is None)
+
+    def _listen(self, address: str | None, credentials: Credentials | None, limits: Limits) -> None:
+        knows_clients = credentials is not None and credentials.authority is not None
+        address = address or f"{'[::]' if knows_clients else '127.0.0.1'}:{protocol.DEFAULT_PORT}"
+        host, port = protocol.host_and_port(address)
+        most = _THREADS_FOR_A_CLIENT * limits.max_clients + 8
+        self._threads = ThreadPoolExecutor(most, thread_name_prefix="fedcontract-server")
+        self._server = grpc.server(
+            self._threads,
+            [self._service.handler()],
+            # By default gRPC would share the port with another server, and split the clients.
+            options=[*protocol.transport_options(limits), ("grpc.so_reuseport", 0)],
+            maximum_concurrent_rpcs=most,
+        )
+        tls = None if credentials is None else credentials.for_server()
+        try:
+            if tls is None:
+                port = self._server.add_insecure_port(f"{host}:{port}")
+            else:
+                port = self._server.add_secure_port(f"{host}:{port}", tls)
+        except RuntimeError as error:
+            raise OSError(
+                f"Cannot listen on {address}: the port is taken, or the host is not this machine."
+            ) from error
+        self._address = f"{host}:{port}"
+        self._server.start()
+
+
+class _Clients(Roster):
+    def __init__(
+        self, server: Server, executor: DeployedExecutor, members: Members, fewest: int
+    ) -> None:
+        self.executor: DeployedExecutor = executor
+        self._server, self._members, self._fewest = server, members, fewest
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members.connected())
+
+    def ready(self) -> list[str]:
+        return self._server.wait_for(self._fewest)
+
+    def attendance(self) -> Attendance:
+        return self.executor.attendance()
+
+
+def _missing(wanted: int | Collection[str], connected: Collection[str]) -> str:
+    if not isinstance(wanted, Collection):
+        return f"{wanted - len(connected)} of {wanted} clients" if len(connected) < wanted else ""
+    absent = sorted(set(wanted).difference(connected))
+    return ", ".join(map(repr, absent[:10])) + ", ..." * (len(absent) > 10)

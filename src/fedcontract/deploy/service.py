@@ -1,0 +1,124 @@
+"""The server's end of each method in `federation.proto`."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+from collections.abc import Iterator
+from typing import Any
+
+from fedcontract.deploy import failures, payloads, protocol
+from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.deploy.contracts import Contracts
+from fedcontract.deploy.desk import Desk
+from fedcontract.deploy.gate import Gate
+from fedcontract.deploy.members import Busy, Members
+from fedcontract.deploy.payloads import Payload, PayloadError
+from fedcontract.deploy.protocol import Limits, grpc
+
+# A larger answer waits for its turn on the disk, so memory does not grow with the cohort.
+_IN_MEMORY_BYTES = 2**18
+_REVOCATION_CHECK_SECONDS = 2.0
+
+
+class Service:
+    """Checks who calls and how often, and passes the rest on."""
+
+    def __init__(
+        self, gate: Gate, members: Members, desk: Desk, contracts: Contracts, limits: Limits
+    ) -> None:
+        self._gate, self._members, self._desk = gate, members, desk
+        self._contracts, self._limits = contracts, limits
+
+    def handler(self) -> Any:
+        """The service as gRPC takes it."""
+        handlers = {
+            method.name: getattr(grpc, f"{protocol.arity(method)}_rpc_method_handler")(
+                getattr(self, f"_{method.name.lower()}"),
+                protocol.message_class(method.input_type).FromString,
+                protocol.message_class(method.output_type).SerializeToString,
+            )
+            for method in protocol.SERVICE.methods
+        }
+        return grpc.method_handlers_generic_handler(protocol.SERVICE.full_name, handlers)
+
+    def status(self) -> pb.Status:
+        """Clients, rounds, bytes and failures."""
+        status = self._members.status()
+        for client in status.clients:
+            client.is_working = self._desk.is_working(client.id)
+        return status
+
+    @contextlib.contextmanager
+    def _caller(self, context: Any) -> Iterator[str]:
+        client = self._gate.client(context)
+        try:
+            with self._members.request(client):
+                yield client
+        except Busy as error:
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+
+    def _describe(self, _: pb.Nothing, context: Any) -> pb.Description:
+        with self._caller(context):
+            return pb.Description(contracts=self._contracts.announced)
+
+    def _decline(self, failure: pb.Failure, context: Any) -> pb.Nothing:
+        with self._caller(context) as client:
+            self._members.blame(client, failures.heard(failure))
+            return pb.Nothing()
+
+    def _listen(self, _: pb.Nothing, context: Any) -> Iterator[pb.Notice]:
+        with self._caller(context) as client:
+            line = self._desk.connect(client)
+            try:
+                context.add_callback(lambda: line.put(pb.Notice()))
+                while context.is_active():
+                    try:
+                        notice = line.get(timeout=_REVOCATION_CHECK_SECONDS)
+                    except queue.Empty:
+                        self._gate.client(context)
+                        continue
+                    yield notice
+                    if notice.WhichOneof("kind") not in ("welcome", "task"):
+                        return
+            finally:
+                self._members.disconnect(client, line)
+
+    def _fetch(self, wanted: pb.Wanted, context: Any) -> Iterator[pb.Chunk]:
+        with self._caller(context) as client:
+            for data in self._wanted(client, wanted, context).chunks(self._limits.chunk_bytes):
+                self._members.count(client, down=len(data))
+                yield pb.Chunk(data=data)
+
+    def _wanted(self, client: str, wanted: pb.Wanted, context: Any) -> Payload:
+        if file := self._contracts.file(wanted.contract):
+            return Payload([file])
+        if assignment := self._desk.owed(client, wanted.task):
+            return assignment.payload
+        context.abort(grpc.StatusCode.NOT_FOUND, "There is no such contract or open task.")
+        raise AssertionError
+
+    def _submit(self, pieces: Iterator[pb.Piece], context: Any) -> pb.Receipt:
+        with self._caller(context) as client:
+            head = next(pieces, pb.Piece()).head
+            assignment = self._desk.owed(client, head.task)
+            if assignment is None:
+                return self._desk.turn_away(client, head.task)
+            if head.HasField("failure"):
+                return self._desk.deliver(client, head.task, failures.heard(head.failure))
+            try:
+                payloads.check_size(head.payload_bytes, assignment.answer_limit)
+                data = (piece.data for piece in pieces)
+                answer = payloads.spool(data, head.payload_bytes, _IN_MEMORY_BYTES)
+            except PayloadError as error:
+                return self._desk.deliver(client, head.task, failures.UpdateRefused(str(error)))
+            with answer:
+                self._members.count(client, up=answer.tell())
+                if answer.tell() < head.payload_bytes:
+                    # gRPC may report a cut connection as an end, so the client may try again.
+                    context.abort(grpc.StatusCode.UNAVAILABLE, "The answer was cut off.")
+                return self._desk.deliver(client, head.task, answer)
+
+    def _inspect(self, _: pb.Nothing, context: Any) -> pb.Status:
+        self._gate.check_operator(context)
+        return self.status()

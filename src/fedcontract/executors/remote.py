@@ -1,0 +1,87 @@
+"""Stand-ins for what stays on clients' own machines, and what a call on them can end in."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedcontract.executors.interface import Executor
+from fedcontract.ir.failures import ClientError
+
+
+class ReachesClients:
+    """Marks an executor that takes a `Remote`."""
+
+
+@attrs.frozen
+class Remote:
+    """A client's own data or, with a `token`, the state that it has stored under that name."""
+
+    token: str | None = None
+    roster: Roster | None = attrs.field(default=None, eq=False, repr=False)
+
+
+@attrs.frozen(eq=False)
+class Attendance:
+    """Who was left out of a call and why, and the bytes that it moved."""
+
+    failures: Mapping[str, Exception] = attrs.field(factory=dict)
+    bytes_down: int = 0
+    bytes_up: int = 0
+
+
+class QuorumError(ClientError):
+    """A call has no result, because too many clients failed. `failures` says why each did."""
+
+    def __init__(self, failures: Sequence[tuple[str, Exception]], reason: str) -> None:
+        super().__init__(failures)
+        self.args, self._reason = (f"{reason} {self}",), reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return QuorumError, (list(self.failures.items()), self._reason)
+
+
+class Roster(Mapping[str, Remote]):
+    """The clients that are connected to a server now, each with a handle to its data.
+
+    A call that is given a handle runs on that server. A client that is away has a handle too, since
+    it may be back in time.
+    """
+
+    executor: Executor
+
+    def __getitem__(self, client_id: str) -> Remote:
+        return Remote(roster=self)
+
+    def __contains__(self, client_id: object) -> bool:
+        return client_id in list(self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} connected clients>"
+
+    def of(self, client_ids: Iterable[str]) -> dict[str, Remote]:
+        """The handles of these clients."""
+        if isinstance(client_ids, str):
+            raise TypeError(f"Expected a list of client ids but got {client_ids!r}.")
+        return {client: self[client] for client in client_ids}
+
+    def sample(self, count: int, *, seed: int | None = None) -> dict[str, Remote]:
+        """The handles of so many connected clients, drawn evenly, or of all if there are fewer."""
+        connected = list(self)
+        drawn = np.random.default_rng(seed).permutation(len(connected))[: max(count, 0)]
+        return self.of(connected[position] for position in sorted(drawn))
+
+    @abc.abstractmethod
+    def ready(self) -> list[str]:
+        """The ids of the connected clients, once there are enough for a round."""
+
+    @abc.abstractmethod
+    def attendance(self) -> Attendance:
+        """That of this thread's last call on the server."""

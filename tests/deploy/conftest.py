@@ -1,0 +1,8 @@
+import pytest
+from deploy.support import Federation
+
+
+@pytest.fixture
+def federation():
+    with Federation() as federation:
+        yield federation
