@@ -1,4 +1,4 @@
-"""Array functions that work on traced `Value`s, TensorFlow tensors and NumPy arrays alike.
+"""Array functions that work on traced `Value`s, and on TensorFlow, JAX and NumPy arrays alike.
 
 On a `Value` they are recorded in the IR and need no framework, so code written with them runs
 beside any kind of model. Python numbers take the dtype of the other operand, and an integer
@@ -201,6 +201,8 @@ def _apply(name: str, *operands: Any, integers: tuple[int, ...] = (), text: str 
         apply = tracing.apply
     elif any(map(tracing.is_tensor, operands)):
         apply = _with_tensorflow
+    elif any(hasattr(operand, "to_concrete_value") for operand in operands):  # A JAX tracer.
+        apply = _with_jax
     return apply_aligned(apply, Arithmetic(name, integers, text), *operands)
 
 
@@ -209,6 +211,11 @@ def _with_tensorflow(op: Arithmetic, *operands: Any) -> Any:
     if not any(tensor.shape is None for tensor in types):  # TensorFlow often loses track of ranks.
         op.infer(*types)
     return kind_module("tensorflow", "arithmetic").apply(op, *operands)
+
+
+def _with_jax(op: Arithmetic, *operands: Any) -> Any:
+    op.infer(*map(type_of, operands))
+    return kind_module("jax", "arithmetic").apply(op, *operands)
 
 
 def _with_numpy(op: Arithmetic, *operands: Any) -> Any:

@@ -67,7 +67,7 @@ class _Interpreter(Walker):
 
     def leaf(self, site: Site, leaf: Leaf, parts: Sequence[Any]) -> Sequence[Any]:
         run = leaf.run
-        if self._eager and leaf.kind == "tensorflow":
+        if self._eager and leaf.kind != "python":
             run = functools.partial(kind_module(leaf.kind, "eager").run_eagerly, leaf)
         with blaming(site.origin):
             return run(parts, seeds.mix(site.seed, site.salt) if leaf.is_random else None)

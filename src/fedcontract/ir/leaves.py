@@ -10,11 +10,12 @@ from typing import Any, ClassVar, Literal
 
 import attrs
 
+from fedcontract.extras import require
 from fedcontract.types.algebra import FederatedType, FunctionType, Type, contains
 from fedcontract.types.source import Source, type_error
 
 # Found by name, so that a framework is imported only when a computation needs it.
-_KINDS = ("tensorflow", "python")
+_KINDS = ("tensorflow", "jax", "python")
 
 # What an op inside a leaf can touch, besides its own inputs.
 Reach = Literal["pure", "files", "network", "process", "unknown"]
@@ -24,6 +25,8 @@ def kind_module(kind: str, name: str) -> ModuleType:
     """A module of the package that implements a kind of leaf."""
     if kind not in _KINDS:
         raise ValueError(f"Unknown kind of local computation {kind!r}.")
+    if kind == "jax":
+        require("jax", "jax")
     return importlib.import_module(f"fedcontract.{kind}.{name}")
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import attrs
 
-_LIBRARIES = frozenset({"fedcontract", "tensorflow", "keras", "numpy", "attr", "contextlib"})
+_LIBRARIES = frozenset({"fedcontract", "tensorflow", "keras", "jax", "numpy", "attr", "contextlib"})
 
 
 @attrs.frozen

@@ -34,7 +34,10 @@ def infer_type(value: Any) -> Type:
         members = [(name, infer_type(member)) for name, member in fields]
         return StructType(members, containers.container_of(value))
     if hasattr(value, "dtype") and hasattr(value, "shape"):
-        return TensorType(value.dtype, value.shape)
+        shape = value.shape
+        if hasattr(value, "weak_type"):  # In JAX, an unknown size is a symbol.
+            shape = [size if isinstance(size, int) else None for size in shape]
+        return TensorType(value.dtype, shape)
     if type(value) is int and not -(2**31) <= value < 2**31:
         return TensorType(np.int64)
     for scalar in (bool, int, float, str, bytes):

@@ -1,0 +1,25 @@
+"""Local computations written in JAX, which is imported when the first one is defined."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fedcontract.ir.leaves import kind_module
+from fedcontract.tracing.computation import decorate
+
+__all__ = ["computation"]
+
+
+def computation(*args: Any) -> Any:
+    """Make a local computation from a function that uses JAX. It needs the extra `jax`.
+
+    Give the types of the parameters, or none to have them inferred at each call. They are tensors
+    of numbers and structs of those. Whatever the function closes over is captured at definition.
+
+    >>> @fc.jax.computation(fc.TensorType(np.float64, [None]))
+    ... def spread(readings):
+    ...     return readings.max() - readings.min()
+    >>> print(spread.type_signature, spread([1.0, 2.5]))
+    (float64[?] -> float64) 1.5
+    """
+    return decorate(kind_module("jax", "tracer").trace_jax, args)

@@ -1,0 +1,124 @@
+"""A stored JAX program: checked against its type, and run by itself."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import attrs
+import jax
+import numpy as np
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+from fedcontract.ir.failures import LeafError
+from fedcontract.ir.leaves import Leaf
+from fedcontract.jax import ops, programs
+from fedcontract.types.algebra import StructType, TensorType
+from fedcontract.types.parts import part_types
+from fedcontract.types.values import infer_type
+
+
+@attrs.frozen(eq=False, slots=False)
+class JaxLeaf(Leaf):
+    """An exported function with an argument and a result for each part.
+
+    StableHLO cannot be differentiated, padded or mapped over clients. So a leaf that was traced in
+    this process also keeps its `function` of the parts, and the `jaxpr` that this gave.
+    """
+
+    kind: ClassVar[str] = "jax"
+    function: Any = attrs.field(default=None, repr=False)
+    jaxpr: Any = attrs.field(default=None, repr=False)
+
+    @property
+    def is_random(self) -> bool:
+        return False
+
+    @functools.cached_property
+    def exported(self) -> jax.export.Exported:
+        """The function in the payload."""
+        return programs.read(self.payload)
+
+    def verify(self) -> None:
+        exported, signature = self.exported, self.type_signature
+        if calls := sorted(filter(ops.calls_back, ops.ops_in(self))):
+            raise ValueError(f"{self.name} calls back into its author's process, by {calls[0]}.")
+        declared = part_types(signature.parameter or StructType([])), part_types(signature.result)
+        found = [list(map(infer_type, avals)) for avals in (exported.in_avals, exported.out_avals)]
+        if found != list(declared):
+            actual = " -> ".join(str(StructType(side)) for side in found)
+            raise TypeError(f"{self.name} is declared as {signature}, but its program is {actual}.")
+        if not _is_plain(exported) or not _matches_its_module(exported):
+            raise ValueError(f"The program of {self.name} does not match its own description.")
+
+    def run(self, parts: Sequence[Any], seed: Any) -> list[Any]:
+        try:
+            self._check_sizes(parts)
+            with jax.enable_x64(True):
+                return [np.asarray(result) for result in self._compiled(*parts)]
+        except (ValueError, jax.errors.JaxRuntimeError) as error:
+            raise LeafError(f"{error}\n  {self.source or ''}".rstrip()) from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return JaxLeaf, (self.name, self.type_signature, self.payload, self.source)
+
+    @functools.cached_property
+    def _compiled(self) -> Any:
+        return jax.jit(self.exported.call)
+
+    def _check_sizes(self, parts: Sequence[Any]) -> None:
+        sizes: dict[str, int] = {}
+        for part, aval in zip(parts, self.exported.in_avals, strict=True):
+            for size, symbol in zip(part.shape, aval.shape, strict=True):
+                if isinstance(symbol, int):
+                    continue
+                if size == 0:
+                    empty = TensorType(part.dtype, part.shape)
+                    raise ValueError(f"JAX cannot give an unknown size the value 0, as in {empty}.")
+                if (known := sizes.setdefault(str(symbol), size)) != size:
+                    raise ValueError(
+                        f"{self.name} needs two unknown sizes to be equal, "
+                        f"but they are {known} and {size}."
+                    )
+
+
+LEAF = JaxLeaf
+
+
+def _is_plain(exported: jax.export.Exported) -> bool:
+    """Whether it maps tensors to a list of tensors on one device, and does nothing else."""
+    kept, count = list(exported.module_kept_var_idx), len(exported.in_avals)
+    return bool(
+        exported.in_tree == jax.tree.structure(((0,) * count, {}))
+        and exported.out_tree == jax.tree.structure([0] * len(exported.out_avals))
+        and kept == sorted(set(kept).intersection(range(count)))
+        and tuple(exported.platforms) == programs.PLATFORMS
+        and exported.nr_devices == 1
+        and not (exported.ordered_effects or exported.unordered_effects)
+        and not exported.disabled_safety_checks
+    )
+
+
+def _matches_its_module(exported: jax.export.Exported) -> bool:
+    """JAX would convert a tensor to whatever the module's `main` wants, and say nothing."""
+
+    def tensor(aval: Any) -> Any:
+        unknown = ir.ShapedType.get_dynamic_size()
+        shape = [size if isinstance(size, int) else unknown for size in aval.shape]
+        return ir.RankedTensorType.get(shape, mlir.dtype_to_ir_type(aval.dtype))
+
+    with programs.module_of(exported) as module:
+        platform = jax.ShapeDtypeStruct((), np.int32)
+        kept = [exported.in_avals[position] for position in exported.module_kept_var_idx]
+        results = list(map(tensor, exported.out_avals))
+        # The number of the platform comes first, and is as wide as the tracer's integers were.
+        wanted = [
+            ir.FunctionType.get([tensor(first), *map(tensor, kept)], results)
+            for first in (platform, platform.update(dtype=np.int64))
+        ]
+        return any(
+            op.operation.name == "func.func" and op.sym_name.value == "main" and op.type in wanted
+            for op in module.body
+        )

@@ -1,0 +1,191 @@
+"""Tracing a Python function that uses JAX into a leaf."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedcontract.ir.leaves import check_local
+from fedcontract.jax import programs
+from fedcontract.jax.leaf import JaxLeaf
+from fedcontract.tracing.computation import Computation
+from fedcontract.tracing.context import Context, use_context
+from fedcontract.tracing.signatures import Definition
+from fedcontract.types import containers
+from fedcontract.types.algebra import FunctionType, StructType, TensorType, Type
+from fedcontract.types.dtypes import STRING
+from fedcontract.types.mismatch import expect, mismatch
+from fedcontract.types.parts import in_containers, part_types, tensor_types
+from fedcontract.types.source import function_line, type_error
+from fedcontract.types.values import infer_type, struct_members, to_array
+
+# A type does not say which unknown sizes are equal, and JAX must know. These ways to group them,
+# by the parameter's field, the part and the axis, are tried in turn.
+_GROUPINGS: tuple[Callable[[int, int, int], Hashable], ...] = (
+    lambda field, part, axis: (part, axis),
+    lambda field, part, axis: (field, axis),
+    lambda field, part, axis: axis,
+    lambda field, part, axis: (),
+)
+
+
+class _WideConstantError(Exception):
+    """A function returns a 64-bit constant, which JAX would cut to 32 bits."""
+
+
+def trace_jax(definition: Definition) -> Computation:
+    """Run a function on abstract arrays, and keep its StableHLO as a leaf."""
+    try:
+        return _to_leaf(definition)
+    except _WideConstantError:
+        pass
+    with jax.enable_x64(True):
+        return _to_leaf(definition)
+
+
+def _to_leaf(definition: Definition) -> Computation:
+    parameter, result_types = definition.parameter or StructType([]), list[Type]()
+    _check_parameter(parameter, definition.name)
+
+    # Its name, and that of its parameter, are stored.
+    def leaf(*parts: Any) -> list[Any]:
+        with use_context(_Inlining()):
+            result = _call_on_arrays(definition, parts)
+        result_types.append(infer_type(result))
+        return containers.flatten(result)
+
+    function = jax.jit(leaf)
+    with precision_for(parameter):
+        arguments, traced = _trace(function, parameter)
+        payload = programs.write(_export(function, arguments, definition.name))
+    signature = FunctionType(definition.parameter, result_types[-1])
+    source = function_line(definition.function)
+    body = JaxLeaf(definition.name, signature, payload, source, function, traced.jaxpr)
+    return Computation(body, keyword=definition.keyword)
+
+
+def precision_for(parameter: Type) -> Any:
+    """A block with JAX's 64-bit types, in this thread, if the parameter or the user has them."""
+    wide = ("int64", "uint64", "float64", "complex128")
+    is_wide = any(tensor.dtype.name in wide for tensor in tensor_types(parameter))
+    return jax.enable_x64(is_wide or jax.enable_x64.value)
+
+
+def _call_on_arrays(definition: Definition, parts: Sequence[Any]) -> Any:
+    """What a function returns, with a JAX array for each tensor, given one for each part."""
+    parameter = definition.parameter
+    argument = None if parameter is None else in_containers(parameter, parts)
+    result = definition.call(argument, lambda whole: [x for _, x in containers.to_elements(whole)])
+    return containers.map_structure(lambda leaf: _returned(leaf, definition.name), result)
+
+
+def _check_parameter(parameter: Type, name: str) -> None:
+    check_local(parameter, name)
+    for part in part_types(parameter):
+        if not isinstance(part, TensorType):
+            way_out = "Take one element, and apply it with sequence_reduce or sequence_map."
+        elif part.dtype == STRING:
+            way_out = "JAX has no strings. Encode them as numbers first."
+        elif part.shape is None:
+            way_out = "Give its rank, as in [None, None]."
+        else:
+            continue
+        raise type_error(f"The JAX computation {name} cannot take {part}.", way_out)
+
+
+def _trace(function: Any, parameter: Type) -> tuple[list[Any], Any]:
+    """The most general abstract arguments that a function accepts, and its trace on them."""
+    *general, narrowest = dict.fromkeys(tuple(_shapes(parameter, x)) for x in _GROUPINGS)
+    for shapes in general:
+        try:
+            return _trace_on(function, parameter, shapes)
+        except Exception:  # A fault of any other kind comes up again below.
+            continue
+    return _trace_on(function, parameter, narrowest)
+
+
+def _trace_on(function: Any, parameter: Type, shapes: Sequence[str]) -> tuple[list[Any], Any]:
+    scope = jax.export.SymbolicScope()
+    arguments = [
+        jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape, scope=scope), tensor.dtype)
+        for shape, tensor in zip(shapes, tensor_types(parameter), strict=True)
+    ]
+    return arguments, function.trace(*arguments)
+
+
+def _shapes(parameter: Type, group: Callable[[int, int, int], Hashable]) -> Iterator[str]:
+    """Each part's shape in JAX's notation, with one name for each group of unknown sizes."""
+    fields = parameter.children() if isinstance(parameter, StructType) else [parameter]
+    tensors = [(at, tensor) for at, field in enumerate(fields) for tensor in tensor_types(field)]
+    names: dict[Hashable, str] = {}
+    for part, (field, tensor) in enumerate(tensors):
+        yield ",".join(
+            names.setdefault(group(field, part, axis), f"n{len(names)}")
+            if size is None
+            else str(size)
+            for axis, size in enumerate(tensor.shape or ())
+        )
+
+
+def _export(function: Any, arguments: Sequence[Any], name: str) -> jax.export.Exported:
+    try:
+        return jax.export.export(function, platforms=programs.PLATFORMS)(*arguments)
+    except (NotImplementedError, ValueError) as error:
+        if "callback" not in str(error):
+            raise
+        raise type_error(
+            f"{name} calls back into Python, as jax.debug.print does, so it cannot be stored.",
+            "Use a python_computation, or debug with ReferenceExecutor(eager=True) and print.",
+        ) from error
+
+
+def _returned(leaf: Any, name: str) -> Any:
+    if leaf is None:
+        raise type_error(f"{name} returns None.", "Return a value, or () for nothing.")
+    if jax.export.is_symbolic_dim(leaf):
+        return jnp.asarray(leaf, np.int32)
+    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        raise type_error(f"{name} returns a random key.", "Return jax.random.key_data(key).")
+    declared = infer_type(leaf)
+    if not isinstance(declared, TensorType) or declared.dtype == STRING:
+        raise mismatch("of a tensor of numbers", declared, f"as the result of {name}")
+    if isinstance(leaf, jax.Array):
+        return leaf
+    if jax.dtypes.canonicalize_dtype(declared.dtype) != declared.dtype:
+        raise _WideConstantError
+    return jnp.asarray(to_array(leaf, declared))
+
+
+def _parts(value: Any, declared: Type) -> list[Any]:
+    """A JAX array for each part of a call's argument."""
+    if isinstance(declared, StructType):
+        pairs = zip(struct_members(value, declared), declared, strict=True)
+        return [part for member, wanted in pairs for part in _parts(member, wanted)]
+    assert isinstance(declared, TensorType)
+    if any(isinstance(leaf, jax.Array) for leaf in containers.flatten(value)):
+        array = jnp.asarray(value)
+    else:
+        array = jnp.asarray(to_array(value, declared))
+    expect(declared, infer_type(array))
+    return [array]
+
+
+class _Inlining(Context):
+    """Calls of computations while a JAX function is being traced."""
+
+    def invoke(self, computation: Computation, argument: Any) -> Any:
+        leaf, declared = computation.body, computation.type_signature
+        if not isinstance(leaf, JaxLeaf):
+            raise type_error(
+                f"{leaf.name} is not a JAX computation, so it cannot be called inside one.",
+                "Call both from a federated computation.",
+            )
+        parts = [] if declared.parameter is None else _parts(argument, declared.parameter)
+        results = (leaf.function or leaf.exported.call)(*parts)
+        pairs = zip(results, tensor_types(declared.result), strict=True)
+        # The caller may have 64-bit defaults where this leaf had none.
+        return in_containers(declared.result, (x.astype(tensor.dtype) for x, tensor in pairs))
