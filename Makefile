@@ -6,13 +6,21 @@ PROTOS := $(wildcard src/fedcontract/*/*.proto)
 PROTOC := .venv-proto/bin/python -m grpc_tools.protoc --proto_path=src
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo test lint proto proto-check
+.PHONY: demo install test conformance-ray lint proto proto-check
 
 demo: .venv/has-project
 	@$(BIN)/fedcontract demo
 
+# After this, no other target needs a network.
+install: .venv/has-test .venv/has-lint .venv-proto/has-protoc
+
 test: .venv/has-test
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadgroup
+
+# The whole corpus takes too long on Ray to be among the tests.
+conformance-ray: .venv/has-project
+	$(BIN)/python tests/conformance/corpus/run.py --library fedcontract \
+	  --setup "tff.framework.set_default_executor(tff.backends.ray.RayFederatedExecutor())"
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

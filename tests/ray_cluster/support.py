@@ -56,7 +56,7 @@ def is_first(marker):
     return True
 
 
-def wait_until(holds, seconds=120):
+def wait_until(holds, seconds=60):
     deadline = time.monotonic() + seconds
     while not (value := holds()):
         assert time.monotonic() < deadline, f"{holds} did not come true"

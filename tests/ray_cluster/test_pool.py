@@ -38,11 +38,11 @@ def light(cluster):
 
 
 def noisy_sum(wait):
-    """A sum of floats that shows any change in the order of its terms, and any in their seeds."""
+    """A sum of floats that shows any change in the order of its terms, their seeds or `hash`."""
 
     def draw(n):
         wait(n)
-        return np.random.normal(size=50) * 10.0 ** (n % 7)
+        return np.random.normal(hash(str(n)) % 5, size=50) * 10.0 ** (n % 7)
 
     return summed(draw, result=fc.TensorType(np.float32, [50]))
 
@@ -178,25 +178,31 @@ def test_lost_server_and_outputs_lost_between_stages_are_made_again(light, tmp_p
 
 def test_client_that_always_kills_its_worker_is_named(light):
     with on(light):
-        with pytest.raises(RuntimeError, match="workers in turn died .* client 'poison'"):
+        with pytest.raises(RuntimeError, match=r"workers in turn died .* client 'poison'"):
             summed(lambda n: os._exit(1))({"poison": 0})
         assert summed(lambda n: n)([1, 2]) == 3
 
 
 def test_pool_follows_a_node_that_joins_in_mid_stage(cluster, light, tmp_path):
-    """Otherwise, the one worker that is left would wait here for a second for ever."""
+    """The stage starts with one worker, whose clients wait until there are two."""
 
     def node_after_meeting(n):
         meet(tmp_path, 2)
         return this_node()
 
+    def call():
+        with on(light):
+            return each(node_after_meeting, result=np.str_)(list(range(4)))
+
     cluster.kill_other()
-    with ThreadPoolExecutor(1) as thread, on(light):
-        thread.submit(
-            lambda: wait_until(lambda: any(tmp_path.iterdir())) and cluster.replace_other()
-        )
-        nodes = each(node_after_meeting, result=np.str_)(list(range(8)))
-    assert {node.decode() for node in nodes} == {cluster.head.node_id, cluster.other.node_id}
+    with ThreadPoolExecutor(1) as thread:
+        nodes = thread.submit(call)
+        wait_until(lambda: any(tmp_path.iterdir()))
+        cluster.replace_other()
+    assert {node.decode() for node in nodes.result()} == {
+        cluster.head.node_id,
+        cluster.other.node_id,
+    }
 
 
 def test_state_follows_its_client_from_worker_to_worker(light, tmp_path):
@@ -235,7 +241,7 @@ def test_function_sees_its_variables_as_they_are_at_each_call(light):
 
 def test_function_that_cannot_travel_is_named_with_its_variable(light):
     lock = threading.Lock()
-    with on(light), pytest.raises(TypeError, match="cannot be sent .* uses 'lock'"):
+    with on(light), pytest.raises(TypeError, match=r"cannot be sent .* uses 'lock'"):
         summed(lambda n: n + lock.locked())([1])
 
 
@@ -259,10 +265,11 @@ def test_driver_gets_no_more_for_a_larger_cohort_and_stores_a_broadcast_once(lig
 
         monkeypatch.setattr(ray, name, counted)
 
-    counting("get", lambda argument, result: result)
-    counting("put", lambda argument, result: argument)
     weights = np.ones(50_000, np.float32)
     with on(light):
+        spread(weights, [1.0])  # The first call also stores the plan.
+        counting("get", lambda argument, result: result)
+        counting("put", lambda argument, result: argument)
         for size in (20, 500):
             sizes = {"get": 0, "put": 0}
             assert spread(weights, np.arange(size, dtype=np.float32))[0] == sum(range(size))

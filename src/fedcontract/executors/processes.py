@@ -49,7 +49,11 @@ class WorkerProcess:
         command, pipe = [sys.executable, "-c", _PROGRAM, *map(str, sys.path)], subprocess.PIPE
         try:
             self._process = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, stderr=pipe, env=_environment()
+                command,
+                stdin=pipe,
+                stdout=pipe,
+                stderr=pipe,
+                env=os.environ | repeatable_settings(),
             )
         except OSError as error:
             raise WorkerError(f"could not start: {error}") from error
@@ -141,11 +145,11 @@ class WorkerProcess:
                     print(f"{text}\n", end="", file=sys.stderr)
 
 
-def _environment() -> dict[str, str]:
-    """Neither the order of a sum nor that of a set may depend on the worker or on their number."""
-    threads = os.environ.get("OMP_NUM_THREADS", "1").partition(",")[0]
-    limits = dict.fromkeys(_THREAD_LIMITS, threads)
-    return {"PYTHONHASHSEED": "0", **limits, **os.environ}
+def repeatable_settings(threads: int = 1) -> dict[str, str]:
+    """Variables that fix the order of a worker's sums and sets, unless the user has set them."""
+    limit = os.environ.get("OMP_NUM_THREADS", str(threads)).partition(",")[0]
+    defaults = {"PYTHONHASHSEED": "0", **dict.fromkeys(_THREAD_LIMITS, limit)}
+    return {name: os.environ.get(name, value) for name, value in defaults.items()}
 
 
 def _ending(code: int) -> str:

@@ -13,6 +13,8 @@ import ray
 
 from fedcontract.compiler.machine import ServerMachine
 from fedcontract.executors.ray import store
+from fedcontract.executors.ray.code import Code
+from fedcontract.executors.ray.connection import Identity
 from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.executors.unopened import Deferred
 from fedcontract.types.parts import PerClient
@@ -32,15 +34,10 @@ class Surroundings:
 
 @attrs.frozen(eq=False)
 class Job:
-    """References to what all pieces of a stage share."""
+    """What all pieces of a stage share: its code, and the reference to its broadcasts."""
 
-    stage: Any
+    code: Code
     broadcasts: Any
-
-    def work(self, client_ids: Sequence[str], inputs: Sequence[PerClient]) -> StageWork:
-        """The stage for some of its clients."""
-        (broadcasts,) = store.get([self.broadcasts])
-        return StageWork(store.load_code(self.stage), client_ids, broadcasts, inputs)
 
 
 @attrs.frozen(eq=False)
@@ -55,8 +52,8 @@ class Receipt:
 class Actor:
     """A warm process. It keeps graphs and sources, and nothing that cannot be made again."""
 
-    def settle(self, surroundings: Surroundings) -> None:
-        """Take on the driver's surroundings, as far as this node has them."""
+    def settle(self, surroundings: Surroundings) -> Identity:
+        """Take on the driver's surroundings, as far as this node has them, and say who did."""
         if Path(surroundings.folder).is_dir():
             os.chdir(surroundings.folder)
         sys.path += [path for path in surroundings.import_paths if path not in sys.path]
@@ -65,6 +62,7 @@ class Actor:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+        return Identity.of(os.getpid())
 
     def ping(self) -> None:
         """Answer, to show that the process lives."""
@@ -73,29 +71,32 @@ class Actor:
         self, job: Job, client_ids: Sequence[str], inputs: Sequence[PerClient], chunk_size: int
     ) -> Receipt:
         """Run and merge one subtree of the stage's chunks."""
-        work = job.work(client_ids, inputs)
-        result = work.merge(_opened(chunk).run() for chunk in work.chunks(chunk_size))
+        (broadcasts,) = store.get([job.broadcasts])
+        stage, run = job.code.load(broadcasts)
+        work = StageWork(stage, client_ids, broadcasts, inputs)
+        result = work.merge(run(_opened(chunk)) for chunk in work.chunks(chunk_size))
         # Ray would hand small results straight to the driver, if they were returned.
         outputs = [ray.put(column.fetch()) for column in result.outputs]
         return Receipt(ray.put(result.totals), outputs, result.failures)
 
     def merge(self, job: Job, partials: Sequence[Any]) -> Sequence[Any]:
         """The stage's totals, from those of its pieces."""
-        work = job.work([], [])
-        nothing = [PerClient([])] * len(work.stage.outputs)
+        (broadcasts,) = store.get([job.broadcasts])
+        stage, _ = job.code.load()
+        nothing = [PerClient([])] * len(stage.outputs)
 
         def results() -> Iterator[StageResult]:
             for start in range(0, len(partials), _FETCHED_AT_ONCE):
                 for totals in store.get(partials[start : start + _FETCHED_AT_ONCE]):
                     yield StageResult(totals, nothing)
 
-        return work.merge(results()).totals
+        return StageWork(stage, [], broadcasts, []).merge(results()).totals
 
     def run_block(
-        self, code: Sequence[Any], values: Sequence[Any], client_ids: Sequence[str], key: bytes
+        self, code: Code, values: Sequence[Any], client_ids: Sequence[str], key: bytes
     ) -> Sequence[Any]:
-        """The results of the server's steps. `code` holds the block's reference, unresolved."""
-        block = store.load_code(code[0])
+        """The results of the server's steps."""
+        block = code.load()[0].step
         for value in values:
             if isinstance(value, PerClient):
                 value.fetch()  # Within a step, a loss would pass for the step's own error.

@@ -8,6 +8,7 @@ import logging
 import os
 import shutil
 import site
+import socket
 import tempfile
 import threading
 import weakref
@@ -16,11 +17,33 @@ from pathlib import Path
 from typing import ClassVar
 from unittest import mock
 
+import attrs
 import psutil
 import ray
 from ray._private import ray_constants, services
 
 _EXIT_SECONDS = 10
+
+
+@attrs.frozen
+class Identity:
+    """What tells a process from those of other machines, and from a later one with its id."""
+
+    host: str
+    pid: int
+    started: float
+
+    @classmethod
+    def of(cls, pid: int) -> Identity:
+        """The identity of a process on this machine."""
+        return cls(socket.gethostname(), pid, psutil.Process(pid).create_time())
+
+    def here(self) -> list[psutil.Process]:
+        """The process and its descendants, if it still runs on this machine."""
+        with contextlib.suppress(psutil.Error):
+            if self == Identity.of(self.pid):
+                return _with_descendants([psutil.Process(self.pid)])
+        return []
 
 
 class Connection:

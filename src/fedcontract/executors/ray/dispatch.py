@@ -12,10 +12,11 @@ from typing import Any
 
 import ray
 
-from fedcontract.compiler.plan import Block, ClientStage
+from fedcontract.compiler.plan import Block
 from fedcontract.executors.interface import Invocation
 from fedcontract.executors.ray import store
 from fedcontract.executors.ray.actor import Job, Receipt
+from fedcontract.executors.ray.code import CodeShelf
 from fedcontract.executors.ray.losses import ATTEMPTS, LostError
 from fedcontract.executors.ray.pool import POLL_SECONDS, Member, Pool
 from fedcontract.executors.ray.store import StoredColumn
@@ -34,41 +35,35 @@ class Dispatcher:
     """Sends work to a pool. Code and sources of data are stored once, for as long as they live."""
 
     def __init__(self, pool: Pool) -> None:
-        self.pool = pool
-        self._stored: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.pool, self.code = pool, CodeShelf()
+        self._sources: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     def run_block(self, block: Block, values: Sequence[Any], invocation: Invocation) -> Any:
         """The results of the server's steps, given the values of `block.free`."""
         ids, key = invocation.client_ids, invocation.noise_key
-        return self.pool.ask_server("run_block", [self.code(block)], values, ids, key)
+        return self.pool.ask_server("run_block", self.code.of(block), values, ids, key)
 
     def run_stage(self, work: StageWork) -> StageResult:
         """The result of a stage, whose outputs stay in the cluster."""
         return _StageRun(self, work).finish()
-
-    def code(self, code: Block | ClientStage) -> Any:
-        """The reference to a part of a plan."""
-        if code not in self._stored:
-            self._stored[code] = store.put_for_reuse(code)
-        return self._stored[code]
 
     def sendable(self, part: Any) -> Any:
         """A client's input as a worker gets it. Unopened data is sent as where to find it."""
         if not isinstance(part, Deferred):
             return part
         source = part.data.source
-        if source not in self._stored:
+        if source not in self._sources:
             try:
-                self._stored[source] = store.put_for_reuse(source)
+                self._sources[source] = store.put_for_reuse(source)
             except Exception as error:  # Pickling runs the user's code, and fails in many ways.
-                self._stored[source] = None
+                self._sources[source] = None
                 _log.warning(
                     "The clients' data cannot go to Ray's workers, so this process reads it and "
                     "sends the examples of each round. %s: %s",
                     type(error).__name__,
                     error,
                 )
-        reference = self._stored[source]
+        reference = self._sources[source]
         return part.opened() if reference is None else part.reading(reference)
 
 
@@ -77,7 +72,7 @@ class _StageRun:
 
     def __init__(self, dispatcher: Dispatcher, work: StageWork) -> None:
         self._dispatcher, self._pool, self._work = dispatcher, dispatcher.pool, work
-        self._job = Job(dispatcher.code(work.stage), ray.put(work.broadcasts))
+        self._job = Job(dispatcher.code.of(work.stage), ray.put(work.broadcasts))
         self._pool.resize()
         count = len(work.client_ids)
         self._chunk_size = chunk_size(count)

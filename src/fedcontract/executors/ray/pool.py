@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import logging
+import os
 import sys
 import time
 from collections.abc import Collection, Iterator
@@ -16,14 +17,16 @@ import ray
 from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from fedcontract.executors.processes import repeatable_settings
 from fedcontract.executors.ray.actor import Actor, Surroundings
 from fedcontract.executors.ray.budgets import Budgets, Layout, Resources
-from fedcontract.executors.ray.connection import Connection
+from fedcontract.executors.ray.connection import Connection, Identity, end
 from fedcontract.executors.ray.losses import ATTEMPTS, LostError
 from fedcontract.ir.failures import ComputationError
 from fedcontract.types.source import explain
 
 POLL_SECONDS = 0.5
+_TENSORFLOW_THREADS = "TF_NUM_INTRAOP_THREADS"
 _NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 _log = logging.getLogger("fedcontract")
@@ -37,6 +40,7 @@ class Member:
     handle: Any
     node: str
     starting: Any
+    identity: Identity | None = None
     is_lost: bool = False
 
 
@@ -93,8 +97,11 @@ class Pool:
     def resize(self) -> None:
         """Start workers where there is room, as on a new node, and drop those that have none."""
         self._follow_driver()
+        layout = self._layout()
+        if self._server is not None and self._server.node != layout.server:
+            self._drop(self._server)  # Its node is gone, or is now the only one that fits a client.
         self._started_server()
-        self._fit(self._layout(), grow=True)
+        self._fit(layout, grow=True)
 
     @property
     def size(self) -> int:
@@ -138,9 +145,11 @@ class Pool:
         self.is_closing = True
         if self._connection.is_live:
             members = self._members()
+            nearby = [process for x in members if x.identity for process in x.identity.here()]
             for member in members:
                 self._drop(member)
             self._await_deaths(members)
+            end(nearby)  # Ray reports a death a little before the process is gone.
         self._connection.close()
 
     def _await_deaths(self, members: list[Member]) -> None:
@@ -195,6 +204,7 @@ class Pool:
             num_gpus=custom.pop("GPU", 0),
             memory=custom.pop("memory", None),
             resources=custom,
+            runtime_env={"env_vars": _settings(budget)},
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
         ).remote()
         # TensorFlow takes all of every GPU that it sees, unless it is told otherwise.
@@ -212,7 +222,7 @@ class Pool:
         for call in ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]:
             member = calls[call]
             try:
-                self.answer(member, call)
+                member.identity = self.answer(member, call)
             except LostError as error:
                 _log.warning("A Ray actor failed to start on node %s: %s", member.node, error)
                 self._failed_starts[member.node].append(str(error))
@@ -246,3 +256,12 @@ class Pool:
     @staticmethod
     def _current_surroundings() -> Surroundings:
         return Surroundings(str(Path.cwd()), tuple(sys.path), {})
+
+
+def _settings(budget: Resources) -> dict[str, str]:
+    """The variables that an actor's process starts with."""
+    settings = repeatable_settings(threads=max(1, int(budget.get("CPU", 1))))
+    # A convolution's last bits depend on this number, which the local executor leaves alone.
+    if _TENSORFLOW_THREADS not in os.environ:
+        del settings[_TENSORFLOW_THREADS]
+    return settings

@@ -39,7 +39,7 @@ def _unpickled(reference: Any) -> Any:
 
 
 # A worker that meets the same stage again has its graph already.
-load_code = functools.lru_cache(maxsize=64)(_unpickled)
+load_stage = functools.lru_cache(maxsize=64)(_unpickled)
 # A source that is remembered stays in the store, so few are.
 load_source = functools.lru_cache(maxsize=4)(_unpickled)
 
