@@ -91,17 +91,20 @@ def compare(run, executors):
     )
 
 
-def bytes_to_driver(cohort):
-    """The size of all objects that the driver gets from Ray in the second round of a run."""
+def driver_load(cohort):
+    """The bytes of all objects that the driver gets in a second round, and its processor time."""
     received, by_round, deserialize = [], [], Worker.deserialize_objects
 
     def counted(worker, objects, *arguments, **keywords):
         received.extend(len(data or b"") for data, *_ in objects)
         return deserialize(worker, objects, *arguments, **keywords)
 
+    def note(_):
+        by_round.append((sum(received), time.process_time()))
+
     with mock.patch.object(Worker, "deserialize_objects", counted):
-        train(cohort, rounds=2, callbacks=[lambda _: by_round.append(sum(received))])
-    return by_round[1] - by_round[0]
+        train(cohort, rounds=2, callbacks=[note])
+    return np.subtract(by_round[1], by_round[0])
 
 
 with contextlib.closing(fc.backends.ray.RayFederatedExecutor()) as ray_executor:
@@ -110,4 +113,5 @@ with contextlib.closing(fc.backends.ray.RayFederatedExecutor()) as ray_executor:
     print(f"the model: {sum(x.nbytes for x in workload.initial_weights()):,} bytes")
     with on(ray_executor):
         for size in (workload.clients_per_round * factor for factor in (1, 3, 10, 30)):
-            print(f"{size:,} clients: {bytes_to_driver(size):,} bytes reach the driver")
+            count, seconds = driver_load(size)
+            print(f"{size:,} clients: the driver gets {count:,.0f} bytes and works {seconds:.3f} s")

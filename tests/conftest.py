@@ -1,3 +1,5 @@
+import tempfile
+
 import pytest
 
 import fedcontract as fc
@@ -15,3 +17,13 @@ def executor(request):
     with fc.framework.use_context(fc.framework.ExecutionContext(executor)):
         yield executor
     executor.close()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _hide_the_developers_ray():
+    """A test must not join a cluster that it did not start."""
+    folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    with folder, pytest.MonkeyPatch.context() as patch:
+        patch.delenv("RAY_ADDRESS", raising=False)
+        patch.setenv("RAY_TMPDIR", folder.name)
+        yield

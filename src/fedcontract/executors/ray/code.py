@@ -40,7 +40,7 @@ class Code:
 
 
 class CodeShelf:
-    """Stores each part of a plan once, and again when a variable of its Python functions changes."""
+    """Stores each part of a plan once, and again if a variable of its functions changes."""
 
     def __init__(self) -> None:
         self._stored: weakref.WeakKeyDictionary[Any, Code] = weakref.WeakKeyDictionary()
