@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Iterator
 
 from fedcontract.audit.crossings import Way
-from fedcontract.audit.policy import ANY_OP, Policy, PolicyError
+from fedcontract.audit.policy import ANY, Policy, PolicyError
 from fedcontract.audit.reports import Report, examine
 from fedcontract.audit.views import WAYS
 from fedcontract.ir import files
@@ -33,8 +33,13 @@ def admit_round(policy: Policy, *, rounds_run: int, cohort_size: int, place: str
     if policy.max_rounds is not None and rounds_run >= policy.max_rounds:
         reason = f"This client has run {rounds_run:,} of the {policy.max_rounds:,} rounds allowed."
         raise PolicyError("max_rounds", place, reason)
-    if cohort_size < policy.min_cohort:
-        reason = f"The cohort's size is {cohort_size:,}, and must be {policy.min_cohort:,} or more."
+    admit_cohort(policy, size=cohort_size, place=place)
+
+
+def admit_cohort(policy: Policy, *, size: int, place: str) -> None:
+    """Refuse a cohort, or what is left of it, that is too small."""
+    if size < policy.min_cohort:
+        reason = f"The cohort's size is {size:,}, and must be {policy.min_cohort:,} or more."
         raise PolicyError("min_cohort", place, reason)
 
 
@@ -46,12 +51,12 @@ def admit_upload(policy: Policy, *, total_bytes: int, place: str) -> None:
 
 def _refusals(policy: Policy, report: Report) -> Iterator[PolicyError]:
     for op in report.ops:
-        if policy.extra_ops.isdisjoint((op.name, ANY_OP)):
+        if policy.extra_ops.isdisjoint((op.name, ANY)):
             is_known = op.reach != "unknown"
             fault = f"can reach the {op.reach}" if is_known else "is not known to be pure"
             yield PolicyError("extra_ops", op.place, f"The op {op.name} {fault}.")
     for leaf in report.python_leaves:
-        if leaf.name not in policy.python_leaves:
+        if policy.python_leaves.isdisjoint((leaf.name, ANY)):
             reason = f"The Python leaf {leaf.name!r} is not among those that may run."
             yield PolicyError("python_leaves", leaf.place, reason)
     for column in report.columns:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import Literal
 
@@ -10,8 +9,8 @@ import attrs
 
 from fedcontract.audit.kept import KeptSlots
 from fedcontract.compiler.plan import Aggregate, Block, Kind, Plan, Slot, Which, distinct
-from fedcontract.types.algebra import FederatedType, FunctionType, StructType, TensorType, Type
-from fedcontract.types.dtypes import STRING
+from fedcontract.types.algebra import FederatedType, FunctionType, StructType, Type
+from fedcontract.types.parts import bytes_of
 
 Way = Kind | Literal["broadcast", "flag", "as_is"]
 
@@ -89,14 +88,7 @@ def _place_of(aggregate: Aggregate) -> str:
 
 
 def _crossing(slot: Slot, how: Way, place: str) -> Crossing:
-    return Crossing(how, str(slot.type), _size(slot.type), place)
-
-
-def _size(part: Type) -> int | None:
-    if isinstance(part, TensorType) and part.dtype != STRING and part.shape is not None:
-        if None not in part.shape:
-            return math.prod(size or 0 for size in part.shape) * part.dtype.itemsize
-    return None
+    return Crossing(how, str(slot.type), bytes_of(slot.type), place)
 
 
 def _part_names(whole: Type, path: str) -> Iterator[str]:

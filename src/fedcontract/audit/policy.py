@@ -13,18 +13,26 @@ import attrs
 
 from fedcontract.audit.views import printable
 
-ANY_OP = "*"
+ANY = "*"
+_MAX_FILE = 1_000_000
+_MAX_MESSAGE = 1000
 
 
 class PolicyError(Exception):
     """A refusal. `rule` is the policy's attribute, or `format` for a file that cannot be read."""
 
     def __init__(self, rule: str, place: str, reason: str) -> None:
-        self.rule, self.place, self.reason = rule, printable(place), printable(reason)
+        self.rule, self.place, self.reason = rule, _short(place), _short(reason)
         super().__init__(self.rule, self.place, self.reason)
 
     def __str__(self) -> str:
         return f"Refused by the rule {self.rule}, at {self.place}: {self.reason}"
+
+
+def _short(text: str) -> str:
+    """Names come from the file, so they may be of any length. Both ends of a place matter."""
+    shown, half = printable(text), _MAX_MESSAGE // 2
+    return shown if len(shown) <= _MAX_MESSAGE else f"{shown[: half - 1]}…{shown[-half:]}"
 
 
 def _as_set(given: Any) -> Any:
@@ -47,8 +55,8 @@ def _hashes(policy: Any, rule: Any, given: Any) -> None:
 def _count(_: Any, rule: Any, given: Any) -> None:
     if type(given) is not int:
         raise TypeError(f"{rule.name} must be a whole number, but is {given!r:.100}.")
-    if given < 0:
-        raise ValueError(f"{rule.name} must not be negative, but is {given}.")
+    if not 0 <= given < 2**63:
+        raise ValueError(f"{rule.name} must be below 2**63, and not negative.")
 
 
 def _switch(_: Any, rule: Any, given: Any) -> None:
@@ -85,18 +93,30 @@ class Policy:
     @classmethod
     def open(cls, **rules: Any) -> Policy:
         """A policy for tests. It allows all but Python leaves, unless keywords say otherwise."""
-        anything: dict[str, Any] = {"allow_as_is": True, "extra_ops": [ANY_OP]}
+        anything: dict[str, Any] = {"allow_as_is": True, "extra_ops": [ANY]}
         return cls(**anything | rules)
 
     @classmethod
     def from_toml(cls, path: str | os.PathLike[str]) -> Policy:
         """The policy in a file, with a key for each rule. Any mistake in it is a `ValueError`."""
         try:
-            rules = tomllib.loads(pathlib.Path(path).read_text(encoding="utf-8-sig"))
+            rules = tomllib.loads(_text_of(pathlib.Path(path)))
             _refuse_unknown(rules)
             return cls(**rules)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"Cannot read the policy in {path}: {error}") from error
+        except (TypeError, ValueError, RecursionError) as error:
+            cause = "It is nested too deeply." if isinstance(error, RecursionError) else str(error)
+            raise ValueError(f"Cannot read the policy in {path}: {_short(cause)}") from error
+
+
+def _text_of(path: pathlib.Path) -> str:
+    with path.open("rb") as file:
+        data = file.read(_MAX_FILE + 1)
+    if len(data) > _MAX_FILE:
+        raise ValueError(f"It is too large: the limit is {_MAX_FILE:,} bytes.")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"TOML must be saved as UTF-8, and byte {error.start} is not.") from error
 
 
 def _refuse_unknown(rules: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ from fedcontract.audit.columns import columns_read
 from fedcontract.audit.crossings import Crossing, Stage, stages_of
 from fedcontract.audit.kept import kept_slots
 from fedcontract.audit.leaves import ops_of
+from fedcontract.audit.unrolling import check_unrolled_size
 from fedcontract.compiler.plan import Block, Plan
 from fedcontract.compiler.staging import plan_of
 from fedcontract.ir import computation_pb2, files, nodes
@@ -58,8 +59,8 @@ class Report:
         return tuple(value for stage in self.stages for value in stage.up)
 
     def to_json(self) -> str:
-        """The report as a JSON object, with a key for each attribute."""
-        return json.dumps(attrs.asdict(self), indent=2)
+        """The report as a JSON object, with a key for each attribute and one for its `remarks`."""
+        return json.dumps(attrs.asdict(self) | {"remarks": views.remarks_on(self)}, indent=2)
 
     def __repr__(self) -> str:
         return views.as_text(self)
@@ -91,6 +92,7 @@ def examine(data: bytes) -> tuple[nodes.Body, Report]:
     with files.reading():
         leaves = [each for each in nodes.bodies_in(body) if isinstance(each, Leaf)]
         ops = {leaf: ops_of(leaf) for leaf in leaves}
+        check_unrolled_size(body)
         plan = plan_of(body)
     kept, signature = kept_slots(body, plan), body.type_signature
     at_clients = _leaves_at_clients(plan)

@@ -58,7 +58,7 @@ def as_text(report: Report) -> str:
         widths = [min(max(map(len, column)), 32) for column in zip(*rows, strict=True)]
         lines.append(section.heading)
         lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    remarks = _remarks(report)
+    remarks = remarks_on(report)
     return "\n".join([*lines, "", *remarks] if remarks else lines)
 
 
@@ -74,7 +74,7 @@ def as_html(report: Report) -> str:
         summary = tag("summary", section.heading, "display:list-item;cursor:pointer")
         table = f"<details open>{summary}<table>{rows}</table></details>"
         parts.append(table if rows else tag("div", section.heading))
-    parts += [tag("p", remark, "opacity:.7") for remark in _remarks(report)]
+    parts += [tag("p", remark, "opacity:.7") for remark in remarks_on(report)]
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
@@ -101,6 +101,7 @@ def _size(count: int | None) -> str:
     return "any size" if count is None else f"{count:,} B"
 
 
-def _remarks(report: Report) -> list[str]:
+def remarks_on(report: Report) -> list[str]:
+    """What the server learns by each way that is used, and what the report cannot know."""
     used = {value.how for value in report.uploads}
     return [remark for remark, ways in _REMARKS.items() if ways & used]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import attrs
 
 from fedcontract.compiler.plan import ClientStage, Collect, Fold, Plan, Slot, Step, Transform, Which
-from fedcontract.display.text import bytes_of, counted, size_of
+from fedcontract.display.text import counted, size_of
 from fedcontract.ir.intrinsics import RULES
 from fedcontract.ir.nodes import Constant
 from fedcontract.types.algebra import (
@@ -20,7 +20,7 @@ from fedcontract.types.algebra import (
     Type,
     contains,
 )
-from fedcontract.types.parts import part_types
+from fedcontract.types.parts import bytes_of, part_types
 
 _MAX_ROWS = 6
 _MAX_NOTATION = 30

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import html
-import math
 import unicodedata
 from collections.abc import Iterable
 
-from fedcontract.types.algebra import TensorType, Type
-from fedcontract.types.dtypes import STRING
+from fedcontract.types.algebra import Type
+from fedcontract.types.parts import bytes_of
 
 
 def printable(text: str, columns: int = 200) -> str:
@@ -38,14 +37,6 @@ def counted(count: int, noun: str) -> str:
     ('1 step', '1,200 steps')
     """
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def bytes_of(part: Type) -> int | None:
-    """The bytes of a tensor's data, or None if the type does not fix them."""
-    if not isinstance(part, TensorType) or part.dtype == STRING or part.shape is None:
-        return None
-    sizes = [size for size in part.shape if size is not None]
-    return part.dtype.itemsize * math.prod(sizes) if len(sizes) == len(part.shape) else None
 
 
 def size_of(parts: Iterable[Type]) -> str:

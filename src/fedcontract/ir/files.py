@@ -74,6 +74,9 @@ def reading() -> Iterator[None]:
         raise FormatError(f"The file is garbled: {error}") from error
     except (TypeError, ValueError, OverflowError) as error:
         raise FormatError(f"The file holds an invalid computation: {error}") from error
+    except (LookupError, MemoryError, RecursionError) as error:
+        # A leaf's graph may name what it lacks, claim a vast constant, or call itself.
+        raise FormatError(f"The file holds an invalid computation: {error!r:.200}") from error
 
 
 def contents(path: Path) -> bytes:

@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 
 from fedcontract.ir.leaves import Leaf, Reach
 from fedcontract.tensorflow import graphs, signature
+from fedcontract.tensorflow.graphs import _ANONYMOUS
 
 # An op is pure if it reads only its inputs and what its own run has made, and changes nothing else.
 # Left out on purpose: Empty shows old memory, ParseTensor can forge a handle, the Inplace ops
@@ -143,7 +144,7 @@ def ops_in(leaf: Leaf) -> dict[str, Reach]:
         match message.DESCRIPTOR.name:
             case "NodeDef":
                 names.add(message.op)
-                if message.op == "VarHandleOp" and not graphs.is_anonymous(message):
+                if message.op == "VarHandleOp" and message.attr["shared_name"].s != _ANONYMOUS:
                     found["VarHandleOp:shared"] = "process"
             case "NameAttrList":
                 names.add(message.name)

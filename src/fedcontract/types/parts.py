@@ -8,6 +8,7 @@ parts, and a part at the server, or the same at all clients, is just itself.
 from __future__ import annotations
 
 import abc
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -132,6 +133,14 @@ def in_containers(whole: Type, parts: Iterable[Any]) -> Any:
 def is_static(tensor: TensorType) -> bool:
     """Whether the rank and all dimensions are known."""
     return tensor.shape is not None and None not in tensor.shape
+
+
+def bytes_of(part: Type) -> int | None:
+    """The bytes of a tensor's data, or None if the type does not fix them."""
+    if not isinstance(part, TensorType) or part.dtype == STRING or part.shape is None:
+        return None
+    sizes = [size for size in part.shape if size is not None]
+    return part.dtype.itemsize * math.prod(sizes) if len(sizes) == len(part.shape) else None
 
 
 def filled(tensor: TensorType, value: Any) -> Array:
