@@ -6,6 +6,7 @@ import io
 import json
 import logging
 import re
+import tokenize
 import urllib.parse
 import zipfile
 import zlib
@@ -31,14 +32,18 @@ FORMAT_VERSION = 1
 _KEPT = 2
 _NAME = re.compile(r"round-(\d+)\.ckpt")
 _DAMAGE = (
+    tokenize.TokenError,  # NumPy reads an array's header as Python text.
     zipfile.BadZipFile,
     zlib.error,
     DecodeError,
     EOFError,
     LookupError,
+    MemoryError,  # A header may claim any size.
     NotImplementedError,
     OSError,
+    OverflowError,
     RuntimeError,
+    SyntaxError,
     TypeError,
     ValueError,
 )
