@@ -5,6 +5,7 @@ import re
 
 import attrs
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 
@@ -65,6 +66,9 @@ def test_equal_values_may_differ_in_container_and_dtype(actual, expected):
         (b"a", b"a\x00", r"Expected b'a\x00' but got b'a'."),
         (np.int64(2**62), np.uint64(2**62 + 1), f"Expected {2**62 + 1} but got {2**62}."),
         (np.float16(np.inf), 1e6, "but got inf."),
+        (np.float32(0.1), np.float64(0.1), "Expected 0.1 as float64 but got 0.1 as float32."),
+        (pd.DataFrame({"a": [1]}), pd.DataFrame({"b": [1]}), "Expected the keys ['b'] but got"),
+        (pd.DataFrame({"a": [1, 2]}), {"a": [1, 3]}, "At a[1]: expected 3 but got 2."),
         (np.float32(0), 1e-60, "Expected 1e-60 but got 0.0."),
     ],
 )
@@ -96,6 +100,8 @@ def test_a_type_is_compared_with_a_type_or_its_notation():
         fc.testing.assert_types_equal(total, fc.FunctionType(total.type_signature.parameter, wider))
     with fails("Expected type\n  <n=int64>\nbut got\n  <n=int32>\n        ^"):
         fc.testing.assert_types_equal({"n": np.int32}, "<n=int64>")
+    with pytest.raises(TypeError, match="polymorphic, so it has no type yet"):
+        fc.testing.assert_types_equal(fc.federated_computation(lambda x: x), "int32")
 
 
 BATCHES = fc.SequenceType({"x": fc.TensorType(np.float32, [None])})

@@ -1,6 +1,7 @@
 """Each check passes a right algorithm, and catches a planted mistake."""
 
 import attrs
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -140,6 +141,14 @@ def test_an_executor_that_disagrees_is_named():
         fc.testing.assert_executors_agree(mean, SITES, executors=executors)
 
 
+def test_what_an_executor_declares_unsupported_is_refused():
+    class NoSums(fc.framework.ReferenceExecutor):
+        unsupported = ("sum",)
+
+    with pytest.raises(fc.framework.UnsupportedError, match="needs sum, which NoSums cannot"):
+        fc.testing.assert_executors_agree(mean, SITES, executors=[NoSums()])
+
+
 def test_executors_disagree_on_a_wrong_merge():
     mistaken = aggregate(0.0, lambda a, b: a + b, lambda a, b: a - b)
     with pytest.raises(AssertionError, match=r"LocalExecutor\(fuse=True\) disagrees"):
@@ -161,3 +170,23 @@ def test_checks_that_could_not_fail_are_refused():
 def test_a_plain_function_is_refused(check):
     with pytest.raises(TypeError, match="computation"):
         check(own_mean, SITES)
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_a_round_of_federated_averaging_passes(check, fed_avg):
+    x = np.random.default_rng(0).normal(size=(9, 2)).astype(np.float32)
+    data = [fc.simulation.batches((x[:n], x[:n, :1]), 2) for n in (1, 4, 9)]
+    check(fed_avg.next, fed_avg.initialize(), data, select=lambda out: out.state)
+
+
+@pytest.fixture(scope="module")
+def fed_avg():
+    def model_fn():
+        return fc.learning.models.from_keras_model(
+            keras.Sequential([keras.Input([2]), keras.layers.Dropout(0.5), keras.layers.Dense(1)]),
+            loss=keras.losses.MeanSquaredError(),
+            input_spec=(tf.TensorSpec([None, 2]), tf.TensorSpec([None, 1])),
+        )
+
+    sgd = fc.learning.optimizers.build_sgdm(0.1)
+    return fc.learning.algorithms.build_weighted_fed_avg(model_fn, sgd)

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from fedcontract.compiler.staging import plan_of
 from fedcontract.executors.arguments import Cohort, from_python, to_python
 from fedcontract.executors.interface import Executor, Invocation
 from fedcontract.ir import nodes, noise, seeds
@@ -49,6 +50,7 @@ class Trial:
 
         Whatever the order, outputs at the clients come back as they would for the trial's own.
         """
+        executor.check(plan_of(self.body))
         signature, own = self.body.type_signature, self.cohort.ids()
         order = own if client_ids is None else client_ids
         argument = None

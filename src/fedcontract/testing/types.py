@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from fedcontract.tracing.computation import Polymorphic, closed_body
 from fedcontract.types import containers
 from fedcontract.types.algebra import (
     FederatedType,
@@ -57,6 +58,8 @@ def assert_has_type(value: Any, type_spec: Any) -> None:
 
 
 def _type_of(subject: Any) -> Type:
+    if isinstance(subject, Polymorphic):
+        subject = closed_body(cast(Any, subject))  # It has no type, and this says what to do.
     return to_type(getattr(subject, "type_signature", subject))
 
 

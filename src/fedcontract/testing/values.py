@@ -67,7 +67,8 @@ def _differences(
 
 
 def _fields(value: Any) -> list[tuple[Any, Any]] | None:
-    if isinstance(value, Mapping):  # Clients' ids, unlike the names of fields, need not be text.
+    # Clients' ids and a table's columns, unlike the names of fields, need not be text.
+    if isinstance(value, Mapping) or (hasattr(value, "columns") and hasattr(value, "items")):
         return list(value.items())
     if hasattr(value, "element_spec"):
         return [(None, element) for element in value]
@@ -106,10 +107,10 @@ def _tensor_differences(
     if not same.all():
         first = tuple(np.argwhere(~same)[0].tolist())
         count = f" {np.sum(~same)} of {same.size} entries differ." if first else ""
-        yield (
-            path + (str(list(first)) if first else ""),
-            f"{wanted[first]!s} but got {got[first]!s}.{count}",
-        )
+        left, right = str(wanted[first]), str(got[first])
+        if left == right:
+            left, right = f"{left} as {wanted.dtype}", f"{right} as {got.dtype}"
+        yield path + (str(list(first)) if first else ""), f"{left} but got {right}.{count}"
 
 
 def _tensor(value: Any) -> Array | None:
