@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
-import cloudpickle
+from fedcontract.executors.pickling import Pickler
 
 READY = b"fedcontract worker ready\n"
 
@@ -25,7 +25,7 @@ class Kind(enum.IntEnum):
     CALL, RETURN, RAISE, STDOUT, STDERR = range(5)
 
 
-class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class Packer(Pickler):
     """Pickles one value. Large arrays are not copied into the pickle, and arrive read-only."""
 
     def __init__(self) -> None:

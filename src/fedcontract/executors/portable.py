@@ -6,13 +6,15 @@ These are pickles. They never come from a file or from a federation.
 from __future__ import annotations
 
 import functools
+import io
 import pickle
 import uuid
 import weakref
 from typing import Any
 
 import attrs
-import cloudpickle
+
+from fedcontract.executors.pickling import Pickler
 
 _made: weakref.WeakKeyDictionary[Any, Portable] = weakref.WeakKeyDictionary()
 
@@ -31,7 +33,8 @@ class Portable:
     def of(cls, original: Any) -> Portable:
         """The portable form of an object that never changes."""
         if original not in _made:
-            _made.setdefault(original, cls(uuid.uuid4().hex, cloudpickle.dumps(original)))
+            Pickler(data := io.BytesIO()).dump(original)
+            _made.setdefault(original, cls(uuid.uuid4().hex, data.getvalue()))
         return _made[original]
 
     @functools.lru_cache(maxsize=32)  # noqa: B019

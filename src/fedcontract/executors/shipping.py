@@ -140,13 +140,11 @@ class _StagePacker(messages.Packer):
         self._count = 0
 
     def reducer_override(self, value: Any) -> Any:
-        # A computation pickles as its file, which would leave its Python functions behind.
-        if isinstance(value, Computation):
-            return object.__new__, (Computation,), vars(value)
         if isinstance(value, Leaf) and not isinstance(value, PythonLeaf):
             return self._once(*value.__reduce__())
-        if isinstance(value, _CACHED_FUNCTION) and not _is_importable(value):
-            return self._once(_cached, (value.__wrapped__, value.cache_parameters()))
+        if isinstance(value, _CACHED_FUNCTION):
+            if "<" in value.__qualname__ or not self.is_importable(value.__module__):
+                return self._once(_cached, (value.__wrapped__, value.cache_parameters()))
         if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
             self.met_generator = True
         return super().reducer_override(value)
@@ -163,11 +161,6 @@ def _lasting(number: int, make: Callable[..., Any], arguments: Sequence[Any]) ->
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
-
-
-def _is_importable(function: Any) -> bool:
-    module = None if function.__module__ == "__main__" else sys.modules.get(function.__module__)
-    return getattr(module, "__spec__", None) is not None and "<" not in function.__qualname__
 
 
 def _pickles(value: Any) -> bool:
