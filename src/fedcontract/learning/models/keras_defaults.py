@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import logging
 
 import keras
@@ -18,16 +19,21 @@ _GIVE_SPEC = "Return learning.models.from_keras_model(model, loss, input_spec) f
 
 
 def implied_loss(model: keras.Model) -> str:
-    """The loss that goes with a model's last activation. The choice is logged."""
+    """The loss that goes with a model's last activation. The choice is logged once."""
     activation = _last_activation(model)
     if activation not in _LOSSES:
         raise type_error(
             "The model has no loss, and no single last softmax or sigmoid to imply one.",
             "Compile it with a loss, or give one to learning.models.from_keras_model.",
         )
+    _announce(activation)
+    return _LOSSES[activation]
+
+
+@functools.cache  # A model is built several times, for training and again for evaluation.
+def _announce(activation: str) -> None:
     loss = _LOSSES[activation]
     _log.warning("The model is not compiled; for its %s, the loss is %s.", activation, loss)
-    return loss
 
 
 def implied_spec(model: keras.Model) -> collections.OrderedDict[str, object]:
