@@ -20,8 +20,7 @@ def server(member):
 
 def run_on(executor, computation, *args, seed=0):
     try:
-        with fc.framework.use_context(fc.framework.ExecutionContext(executor, seed=seed)):
-            return computation(*args)
+        return call_on(executor, computation, *args, seed=seed)
     finally:
         executor.close()
 
@@ -53,3 +52,16 @@ def assert_same(got, expected, tolerance=0.0):
         else:
             np.testing.assert_array_equal(one, other, strict=True)
     fc.structure.map_structure(lambda *_: None, got, expected)
+
+
+def mapped(leaf):
+    """The computation that applies a local one at each client."""
+    return fc.federated_computation(
+        lambda values: fc.federated_map(leaf, values), clients(leaf.type_signature.parameter)
+    )
+
+
+def call_on(executor, computation, *args, seed=0):
+    """Like `run_on`, but the executor stays open."""
+    with fc.framework.use_context(fc.framework.ExecutionContext(executor, seed=seed)):
+        return computation(*args)
