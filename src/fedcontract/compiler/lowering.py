@@ -12,6 +12,7 @@ from fedcontract.compiler.plan import (
     Aggregate,
     Collect,
     Fold,
+    IsMasked,
     Kind,
     Noise,
     Slot,
@@ -157,6 +158,9 @@ class Lowering(Recorder):
             for index, tensor in enumerate(tensor_types(result))
         ]
         return assemble(result, draws)
+
+    def federated_is_masked(self, site: Site, result: FederatedType) -> Slot:
+        return self.record(site.origin, IsMasked(), (), [result.member])[0]
 
     def federated_select(
         self,

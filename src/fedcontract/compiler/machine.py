@@ -12,6 +12,7 @@ from fedcontract.compiler.plan import (
     Block,
     Collect,
     Fold,
+    IsMasked,
     Noise,
     Slot,
     Stack,
@@ -129,11 +130,17 @@ class EagerMachine(Machine):
 
 
 class ServerMachine(EagerMachine):
-    """Also runs the steps that need what only the server has: the cohort, and the secret key."""
+    """Also runs the steps that need what only the server has: the cohort, and the secret key.
 
-    def __init__(self, client_ids: Sequence[str], noise_key: bytes) -> None:
+    Only an executor that really masks its secure sums may say `is_masked`.
+    """
+
+    def __init__(
+        self, client_ids: Sequence[str], noise_key: bytes, *, is_masked: bool = False
+    ) -> None:
         self._client_ids = client_ids
         self._noise_key = noise_key
+        self._is_masked = is_masked
 
     def run_step(self, step: Step, inputs: list[Any], values: Mapping[Slot, Any]) -> Sequence[Any]:
         match step.op:
@@ -145,6 +152,8 @@ class ServerMachine(EagerMachine):
             case Noise(path):
                 (tensor,) = tensor_types(step.outputs[0].type)
                 return [noise.standard_normal(self._noise_key, path, tensor)]
+            case IsMasked():
+                return [np.asarray(self._is_masked)]
         return super().run_step(step, inputs, values)
 
     def _members(self, value: Any) -> list[Any]:

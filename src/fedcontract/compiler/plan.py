@@ -72,8 +72,14 @@ class Noise:
     path: tuple[int, ...]
 
 
+@attrs.frozen
+class IsMasked:
+    """Whether the executor hides the terms of secure sums from the server."""
+
+
+ServerOp = Collect | Which | Noise | IsMasked
 # A leaf's inputs are the parts of its argument, and then a seed if it is random.
-Op = Constant | Arithmetic | Leaf | Fold | Transform | Unstack | Stack | Collect | Which | Noise
+Op = Constant | Arithmetic | Leaf | Fold | Transform | Unstack | Stack | ServerOp
 
 
 @attrs.frozen(eq=False)

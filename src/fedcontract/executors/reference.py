@@ -184,6 +184,9 @@ class _Interpreter(Walker):
         ]
         return assemble(result, draws)
 
+    def federated_is_masked(self, site: Site, result: Type) -> Array:
+        return np.asarray(False)
+
     def federated_select(
         self, site: Site, result: Type, keys: Any, max_key: Array, table: Any, select: Closure
     ) -> PerClient:

@@ -233,6 +233,11 @@ def federated_noise(like: Type) -> Type:
 
 
 @intrinsic
+def federated_is_masked() -> Type:
+    return FederatedType(np.bool_, SERVER)
+
+
+@intrinsic
 def federated_select(keys: Type, max_key: Type, value: Type, select: Type) -> Type:
     name, key = "federated_select", TensorType(np.int32)
     expect(TensorType(np.int32, [None]), member_at(CLIENTS, keys, name), f"as the keys of {name}")

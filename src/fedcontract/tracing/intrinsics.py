@@ -152,6 +152,12 @@ def federated_noise(like: Any) -> Value:
     return _record("federated_noise", _placed("federated_noise", like))
 
 
+def federated_is_masked() -> Value:
+    """Whether this call hides the terms of its secure sums from the server: `-> bool@SERVER`."""
+    active_trace("federated_is_masked")
+    return _record("federated_is_masked")
+
+
 def federated_select(client_keys: Any, max_key: Any, server_val: Any, select_fn: Any) -> Value:
     """Give each client the sequence of `select_fn(server_val, key)` for its int32 keys.
 
