@@ -15,8 +15,11 @@ from fedcontract.aggregators.building import (
     aggregation_process,
     check_estimator,
     check_number,
+    checked_sum_factory,
     checked_values,
     checked_weight,
+    is_secure,
+    nothing,
     record,
 )
 from fedcontract.aggregators.factory import (
@@ -24,10 +27,10 @@ from fedcontract.aggregators.factory import (
     UnweightedAggregationFactory,
     WeightedAggregationFactory,
 )
-from fedcontract.aggregators.mean import sum_factory_or_plain
+from fedcontract.aggregators.mean import SumFactory
 from fedcontract.aggregators.quantiles import constant_estimate
 from fedcontract.templates import AggregationProcess, EstimationProcess, MeasuredProcessOutput
-from fedcontract.tracing.intrinsics import federated_broadcast, federated_map
+from fedcontract.tracing.intrinsics import federated_broadcast, federated_map, federated_secure_sum
 from fedcontract.types.algebra import TensorType, Type
 from fedcontract.types.source import type_error
 
@@ -40,7 +43,8 @@ def clipping_factory(
     """Scale each value down to an L2 norm of at most `clipping_norm`, then aggregate.
 
     The norm is that of the whole struct. The factory is weighted if the inner one is. Around a
-    private factory the bound must be fixed, and `clipped_count` is not measured.
+    private factory the bound must be fixed, and `clipped_count` is not measured. Around a secure
+    one, that count is by default a secure sum.
     """
     rule = _Rule("clipping", "clipped_count", 2.0, norms.clipped_by_norm)
     return _bounded(rule, clipping_norm, inner_agg_factory, clipped_count_sum_factory)
@@ -55,7 +59,8 @@ def zeroing_factory(
     """Replace by zeros each value that is not finite or has a norm above `zeroing_norm`.
 
     A zeroed client keeps its weight. The factory is weighted if the inner one is. Around a private
-    factory the bound must be fixed, and `zeroed_count` is not measured.
+    factory the bound must be fixed, and `zeroed_count` is not measured. Around a secure one, that
+    count is by default a secure sum.
     """
     if norm_order not in norms.NORM_ORDERS:
         raise ValueError(f"norm_order must be 1, 2 or infinity, but got {norm_order!r}.")
@@ -97,7 +102,18 @@ def _bounded(rule: _Rule, bound: Any, inner: Any, counts: Any) -> AggregationFac
             check_number(bound, bound_name, "positive", lambda x: x > 0)
         bound = constant_estimate(np.float32(bound))
     kind = _WeightedBounded if isinstance(inner, WeightedAggregationFactory) else _UnweightedBounded
-    return kind(rule, bound, inner, sum_factory_or_plain(counts, counts_name))
+    counts = None if counts is None else checked_sum_factory(counts, counts_name)
+    return kind(rule, bound, inner, counts)
+
+
+class _SecureCount(UnweightedAggregationFactory):
+    """The sum of zeros and ones."""
+
+    def create(self, value_type: Type) -> AggregationProcess:
+        def count(state: Any, flag: Any) -> MeasuredProcessOutput:
+            return MeasuredProcessOutput(state, federated_secure_sum(flag, 1), nothing())
+
+        return aggregation_process(nothing, count, value_type)
 
 
 class _Bounded:
@@ -106,7 +122,7 @@ class _Bounded:
         rule: _Rule,
         bound: EstimationProcess,
         inner: Any,
-        counts: UnweightedAggregationFactory,
+        counts: UnweightedAggregationFactory | None,
     ) -> None:
         self._rule, self._bound, self._inner, self._counts = rule, bound, inner, counts
         self.privacy = inner.privacy
@@ -115,7 +131,8 @@ class _Bounded:
         rule, bounds = self._rule, self._bound
         value_type = checked_values(value_type, "floating-point", f"{rule.name}_factory")
         inner = self._inner.create(value_type, *weight_type)
-        counts = self._counts.create(TensorType(np.int32))
+        counter = self._counts or (_SecureCount() if is_secure(inner) else SumFactory())
+        counts = counter.create(TensorType(np.int32))
 
         def initialize() -> Any:
             return record(

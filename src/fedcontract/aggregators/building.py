@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from fedcontract.aggregators.factory import UnweightedAggregationFactory
+from fedcontract.ir import nodes
 from fedcontract.templates import AggregationProcess, EstimationProcess, MeasuredProcessOutput
 from fedcontract.templates.processes import parameters_of
+from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import federated_value, federated_zip
 from fedcontract.types.algebra import (
@@ -61,6 +63,19 @@ def nothing() -> Any:
 def record(**fields: Any) -> Any:
     """Placed values as one placed struct."""
     return federated_zip(collections.OrderedDict(fields))
+
+
+def intrinsics_in(computation: Computation) -> set[str]:
+    """The names of the intrinsics that a computation uses, at any depth."""
+    programs = [x for x in nodes.bodies_in(computation.body) if isinstance(x, nodes.Program)]
+    ops = (node.op for program in programs for node in program.nodes)
+    return {op.name for op in ops if isinstance(op, nodes.Intrinsic)}
+
+
+def is_secure(aggregation: AggregationProcess) -> bool:
+    """Whether it has a secure sum. If so, what is added up around it goes through one too."""
+    secure_sums = ("federated_secure_sum", "federated_secure_sum_bitwidth")
+    return not intrinsics_in(aggregation.next).isdisjoint(secure_sums)
 
 
 def checked_values(value_type: Any, kind: str, factory: str) -> Type:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import abc
 import functools
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -87,7 +88,7 @@ class MedianFactory(_CohortFactory):
 
     def _combine(self, matrices: list[Any], count: Any) -> list[Any]:
         trimmed = arrays.maximum(count - 1, 0) // 2
-        return [_middle_mean(matrix, count, trimmed) for matrix in matrices]
+        return [middle_mean(matrix, count, trimmed) for matrix in matrices]
 
 
 class TrimmedMeanFactory(_CohortFactory):
@@ -103,7 +104,7 @@ class TrimmedMeanFactory(_CohortFactory):
 
     def _combine(self, matrices: list[Any], count: Any) -> list[Any]:
         trimmed = arrays.cast(arrays.cast(count, np.float64) * self._trim_fraction, np.int32)
-        return [_middle_mean(matrix, count, trimmed) for matrix in matrices]
+        return [middle_mean(matrix, count, trimmed) for matrix in matrices]
 
 
 class KrumFactory(_CohortFactory):
@@ -124,13 +125,21 @@ class KrumFactory(_CohortFactory):
         if not matrices:
             return []
         wide = [arrays.cast(matrix, np.float64) for matrix in matrices]
-        distances = functools.reduce(operator.add, map(_squared_distances, wide))
-        neighbours = arrays.maximum(count - self._num_byzantine - 2, 1)
-        # The nearest of all is the client itself, which adds nothing.
-        nearest = arrays.arange(arrays.minimum(neighbours + 1, count))
-        scores = arrays.sum(arrays.take(arrays.sort(distances), nearest), 0)
-        is_chosen = _row(arrays.cast(_ranks(scores) < self._num_selected, np.float64))
+        ranks = krum_ranks(wide, count, self._num_byzantine)
+        is_chosen = _row(arrays.cast(ranks < self._num_selected, np.float64))
         return [is_chosen @ matrix / arrays.clip(count, 1, self._num_selected) for matrix in wide]
+
+
+def krum_ranks(matrices: Iterable[Any], count: Any, num_byzantine: int) -> Any:
+    """For each of `count` clients, which are the matrices' rows, how many have a better score."""
+    distances = functools.reduce(operator.add, map(_squared_distances, matrices))
+    # Rounding leaves noise on the diagonal, which would decide between two equal scores.
+    order = arrays.arange(count)
+    distances = arrays.where(arrays.equal(_column(order), _row(order)), 0.0, distances)
+    neighbours = arrays.maximum(count - num_byzantine - 2, 1)
+    # The nearest of all is the client itself, which adds nothing.
+    nearest = arrays.arange(arrays.minimum(neighbours + 1, count))
+    return _ranks(arrays.sum(arrays.take(arrays.sort(distances), nearest), 0))
 
 
 def _shape(tensor: TensorType) -> list[int]:
@@ -144,7 +153,8 @@ def _positions(is_present: Any, count: Any) -> Any:
     return arrays.take(absent_last, arrays.arange(count))
 
 
-def _middle_mean(matrix: Any, count: Any, trimmed: Any) -> Any:
+def middle_mean(matrix: Any, count: Any, trimmed: Any) -> Any:
+    """The mean of each column of `count` numbers, without so many at each end."""
     kept = count - 2 * trimmed
     middle = arrays.take(arrays.sort(norms.widened(matrix)), arrays.arange(kept) + trimmed)
     return arrays.sum(middle, 0) / arrays.maximum(kept, 1)

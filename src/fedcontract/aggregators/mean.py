@@ -48,7 +48,7 @@ class MeanFactory(WeightedAggregationFactory):
         no_nan_division: bool = False,
     ) -> None:
         self._values = _value_sum_factory(value_sum_factory)
-        self._weights = sum_factory_or_plain(weight_sum_factory, "weight_sum_factory")
+        self._weights = _sum_factory_or_plain(weight_sum_factory, "weight_sum_factory")
         self._no_nan_division = no_nan_division
 
     def create(self, value_type: Type, weight_type: Type) -> AggregationProcess:
@@ -93,7 +93,7 @@ class UnweightedMeanFactory(UnweightedAggregationFactory):
         count_sum_factory: UnweightedAggregationFactory | None = None,
     ) -> None:
         self._values = _value_sum_factory(value_sum_factory)
-        self._counts = sum_factory_or_plain(count_sum_factory, "count_sum_factory")
+        self._counts = _sum_factory_or_plain(count_sum_factory, "count_sum_factory")
 
     def create(self, value_type: Type) -> AggregationProcess:
         value_type = checked_values(value_type, "floating-point", "UnweightedMeanFactory")
@@ -121,13 +121,13 @@ class UnweightedMeanFactory(UnweightedAggregationFactory):
         return aggregation_process(initialize, mean, value_type)
 
 
-def sum_factory_or_plain(factory: Any, name: str) -> UnweightedAggregationFactory:
+def _sum_factory_or_plain(factory: Any, name: str) -> UnweightedAggregationFactory:
     """An optional argument that says how to add something up."""
     return SumFactory() if factory is None else checked_sum_factory(factory, name)
 
 
 def _value_sum_factory(factory: Any) -> UnweightedAggregationFactory:
-    checked = sum_factory_or_plain(factory, "value_sum_factory")
+    checked = _sum_factory_or_plain(factory, "value_sum_factory")
     if checked.privacy is not None:
         raise type_error(
             "A mean cannot have a private value_sum_factory: its divisor would have no noise.",

@@ -8,14 +8,22 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 import numpy as np
 
 from fedcontract import arrays
-from fedcontract.aggregators.building import aggregation_process, check_number, checked_values
+from fedcontract.aggregators.building import (
+    aggregation_process,
+    check_number,
+    checked_values,
+    nothing,
+    record,
+)
 from fedcontract.aggregators.factory import UnweightedAggregationFactory
+from fedcontract.aggregators.fixed_point import masking_is_simulated, secure_total_within
 from fedcontract.aggregators.mechanism import GaussianMechanism
 from fedcontract.aggregators.norms import clipped_by_norm, global_norm, times, widened
 from fedcontract.aggregators.quantiles import updated_estimate
@@ -34,6 +42,9 @@ from fedcontract.types.source import type_error
 # A norm is taken in float32. Outside this range, squares underflow or overflow and it is wrong.
 _CLIP_RANGE = (1e-12, 1e18)
 
+# Adds up the clients' floats, given a bound on their size.
+_Add = Callable[[Any, Any], Any]
+
 
 @attrs.frozen
 class _FixedClip:
@@ -45,7 +56,7 @@ class _FixedClip:
     def current(self, state: Any) -> Any:
         return np.float32(self.norm)
 
-    def next_state(self, state: Any, votes: Any) -> Any:
+    def next_state(self, state: Any, votes: Any, add: _Add) -> Any:
         return state
 
     def metrics(self, state: Any) -> Any:
@@ -66,13 +77,13 @@ class _AdaptiveClip:
     def current(self, state: Any) -> Any:
         return state
 
-    def next_state(self, state: Any, votes: Any) -> Any:
+    def next_state(self, state: Any, votes: Any, add: _Add) -> Any:
         def update(clip: Any, total: Any) -> Any:
             unclipped = arrays.clip(total / self.clients_per_round + 0.5, 0.0, 1.0)
             clip = updated_estimate(clip, unclipped, self.target_quantile, self.learning_rate)
             return arrays.clip(clip, *_CLIP_RANGE)
 
-        total = federated_sum(votes)
+        total = add(votes, federated_value(np.float32(0.5), SERVER))
         if self.count_stddev:
             total = _with_noise(total, federated_value(np.float32(self.count_stddev), SERVER))
         return federated_map(update, (state, total))
@@ -87,6 +98,7 @@ class _Settings:
     clients_per_round: float
     noise_multiplier: float
     value_noise_multiplier: float
+    is_secure: bool
 
 
 class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
@@ -94,6 +106,9 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
 
     The sum is divided by `clients_per_round` whoever came, since their number is private too. A
     value whose norm is not finite in float32 counts as if its client had not come.
+
+    With `secure`, all that a client gives goes through secure sums, and the server adds the noise
+    to those. Elements are rounded towards zero, so the privacy spent is the same.
     """
 
     def __init__(self, settings: _Settings) -> None:
@@ -108,7 +123,7 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
 
     @classmethod
     def gaussian_fixed(
-        cls, noise_multiplier: float, clients_per_round: float, clip: float
+        cls, noise_multiplier: float, clients_per_round: float, clip: float, *, secure: bool = False
     ) -> DifferentiallyPrivateFactory:
         """`(sum of values clipped to clip + N(0, (noise_multiplier * clip)²)) / clients_per_round`.
 
@@ -119,7 +134,7 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
         multiplier = _non_negative("noise_multiplier", noise_multiplier)
         clients = _expected_clients(clients_per_round)
         fixed = _FixedClip(_between("clip", clip, *_CLIP_RANGE))
-        return cls(_Settings(fixed, clients, multiplier, multiplier))
+        return cls(_Settings(fixed, clients, multiplier, multiplier, secure))
 
     @classmethod
     def gaussian_adaptive(
@@ -130,6 +145,8 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
         target_unclipped_quantile: float = 0.5,
         learning_rate: float = 0.2,
         clipped_count_stddev: float | None = None,
+        *,
+        secure: bool = False,
     ) -> DifferentiallyPrivateFactory:
         """As `gaussian_fixed`, with a clipping norm that follows a quantile of the clients' norms.
 
@@ -149,12 +166,14 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             count_stddev if multiplier else 0.0,
             clients,
         )
-        return cls(_Settings(adaptive, clients, multiplier, _for_values(multiplier, count_stddev)))
+        for_values = _for_values(multiplier, count_stddev)
+        return cls(_Settings(adaptive, clients, multiplier, for_values, secure))
 
     def create(self, value_type: Type) -> AggregationProcess:
         value_type = checked_values(value_type, "floating-point", "DifferentiallyPrivateFactory")
         settings = self._settings
         clip, multiplier = settings.clip, settings.value_noise_multiplier
+        add: _Add = secure_total_within if settings.is_secure else lambda x, _: federated_sum(x)
 
         def initialize() -> Any:
             return federated_value(clip.initial_state(), SERVER)
@@ -169,15 +188,15 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
 
         def private_mean(state: Any, value: Any) -> MeasuredProcessOutput:
             bounded, votes = federated_map(contribute, (federated_broadcast(state), value))
-            total = federated_sum(bounded)
+            total = add(bounded, federated_map(clip.current, state))
             if multiplier:
                 stddev = federated_map(lambda state: multiplier * clip.current(state), state)
                 total = _with_noise(total, stddev)
-            state = clip.next_state(state, votes)
-            measurements = federated_map(
-                lambda state: OrderedDict(dp_query_metrics=clip.metrics(state), dp=()), state
-            )
-            return MeasuredProcessOutput(state, federated_map(divide, total), measurements)
+            state = clip.next_state(state, votes, add)
+            measured = {"dp_query_metrics": federated_map(clip.metrics, state), "dp": nothing()}
+            if settings.is_secure:
+                measured["secure_masking_is_simulated"] = masking_is_simulated()
+            return MeasuredProcessOutput(state, federated_map(divide, total), record(**measured))
 
         return aggregation_process(initialize, private_mean, value_type)
 

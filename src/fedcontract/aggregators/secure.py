@@ -18,15 +18,11 @@ from fedcontract.aggregators.building import (
     record,
 )
 from fedcontract.aggregators.factory import UnweightedAggregationFactory
+from fedcontract.aggregators.fixed_point import cohort_size, in_dtype, masking_is_simulated, nearest
 from fedcontract.aggregators.quantiles import constant_estimate
 from fedcontract.templates import AggregationProcess, EstimationProcess, MeasuredProcessOutput
-from fedcontract.tracing.intrinsics import (
-    federated_broadcast,
-    federated_map,
-    federated_secure_sum,
-    federated_value,
-)
-from fedcontract.types.algebra import CLIENTS, SERVER, TensorType, Type
+from fedcontract.tracing.intrinsics import federated_broadcast, federated_map, federated_secure_sum
+from fedcontract.types.algebra import TensorType, Type
 from fedcontract.types.mismatch import mismatch
 from fedcontract.types.parts import in_containers, tensor_types
 
@@ -38,8 +34,8 @@ _LARGEST_INTEGER_BOUND = 2**43
 class SecureSumFactory(UnweightedAggregationFactory):
     """The sum of values that each client first holds between two bounds, element by element.
 
-    Everything that a client gives goes through `federated_secure_sum`. Masking is simulated: the
-    integers are added in the clear, and the measurements say so.
+    Everything that a client gives goes through `federated_secure_sum`. A deployment masks the
+    integers and a simulation adds them in the clear, and the measurements say which it was.
 
     A float is rounded to one of 2**44 steps between the bounds. Integers need integer bounds, and
     are added exactly. Without a lower bound, it is the upper one negated. Estimation processes
@@ -93,21 +89,20 @@ class SecureSumFactory(UnweightedAggregationFactory):
                 on_client, (value, federated_broadcast(bounds))
             )
             totals = [federated_secure_sum(*pair) for pair in zip(terms, max_inputs, strict=True)]
-            count = federated_secure_sum(federated_value(np.int64(1), CLIENTS), 1)
             above, below = federated_secure_sum(flags, 1)
             return MeasuredProcessOutput(
                 record(
                     upper=self._upper.next(state.upper, greatest),
                     lower=self._lower.next(state.lower, least),
                 ),
-                federated_map(decode, (totals, count, bounds)),
+                federated_map(decode, (totals, cohort_size(), bounds)),
                 record(
                     secure_upper_clipped_count=above,
                     secure_lower_clipped_count=below,
                     secure_upper_threshold=upper,
                     secure_lower_threshold=lower,
                     secure_clipped_elements=federated_secure_sum(clipped, np.int64(size)),
-                    secure_masking_is_simulated=federated_value(True, SERVER),
+                    secure_masking_is_simulated=masking_is_simulated(),
                 ),
             )
 
@@ -157,25 +152,21 @@ class _Grid:
         lower = arrays.require(is_range, lower, message)
         step = arrays.where(lower < upper, (upper - lower) / _STEPS, 1.0)
         origin = arrays.minimum(arrays.maximum(lower, 0.0), upper)
-        return cls(lower, upper, step, origin, _nearest((origin - lower) / step))
+        return cls(lower, upper, step, origin, nearest((origin - lower) / step))
 
     def encode(self, x: Any, declared: TensorType) -> Any:
         message = "SecureSumFactory cannot add NaN. Put zeroing_factory around it."
         x = arrays.require(arrays.all(arrays.equal(x, x)), x, message)
         x = arrays.clip(x, self.lower, self.upper)
         if declared.dtype.kind != "f":
-            return _nearest(x - self.lower)
-        return _nearest((x - self.origin) / self.step) + self.origin_level
+            return nearest(x - self.lower)
+        return nearest((x - self.origin) / self.step) + self.origin_level
 
     def decode(self, total: Any, declared: TensorType, count: Any) -> Any:
         if declared.dtype.kind == "f":
             steps = total - count * self.origin_level
             return arrays.cast(steps * self.step + count * self.origin, declared.dtype)
-        total = total + count * _nearest(self.lower)
-        limits = np.iinfo(declared.dtype)
-        fits = arrays.all((total >= limits.min) & (total <= min(limits.max, 2**63 - 1)))
-        message = f"The total of SecureSumFactory does not fit in {declared.dtype}."
-        return arrays.cast(arrays.require(fits, total, message), declared.dtype)
+        return in_dtype(total + count * nearest(self.lower), declared.dtype)
 
 
 def _estimator(bound: Any, name: str) -> EstimationProcess:
@@ -188,10 +179,6 @@ def _estimator(bound: Any, name: str) -> EstimationProcess:
     wanted = "from -2**43 to 2**43 if it is an integer"
     check_number(bound, name, wanted, lambda x: abs(int(x)) <= _LARGEST_INTEGER_BOUND)
     return constant_estimate(np.int64(bound))
-
-
-def _nearest(x: Any) -> Any:
-    return arrays.cast(arrays.round(x), np.int64)
 
 
 def _count(conditions: list[Any]) -> Any:

@@ -6,21 +6,25 @@ import collections
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from fedcontract.aggregators.building import record
+from fedcontract.aggregators.fixed_point import secure_total
 from fedcontract.compat.missing import explain_missing
 from fedcontract.tensorflow import computation as tf_computation
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.federated import federated_computation
-from fedcontract.tracing.intrinsics import federated_map, federated_sum
+from fedcontract.tracing.intrinsics import federated_map, federated_sum, federated_zip
+from fedcontract.tracing.value import unpacked
 from fedcontract.types import containers
 from fedcontract.types.algebra import CLIENTS, FederatedType
-from fedcontract.types.source import explain
+from fedcontract.types.source import explain, type_error
 
-__all__ = ["sum_then_finalize"]
+__all__ = ["secure_sum_then_finalize", "sum_then_finalize"]
+
+_Finalizers = Mapping[str, Callable[[Any], Any]] | Callable[[Any], Any]
 
 
 def sum_then_finalize(
-    metric_finalizers: Mapping[str, Callable[[Any], Any]] | Callable[[Any], Any],
-    local_unfinalized_metrics_type: Any = None,
+    metric_finalizers: _Finalizers, local_unfinalized_metrics_type: Any = None
 ) -> Computation:
     """The computation that adds up the clients' totals, and makes metrics of them at the server.
 
@@ -34,6 +38,44 @@ def sum_then_finalize(
     2.0
     """
 
+    def aggregate_metrics(totals: Any) -> Any:
+        return _finalized(metric_finalizers, federated_sum(totals))
+
+    return _computation(aggregate_metrics, local_unfinalized_metrics_type)
+
+
+def secure_sum_then_finalize(
+    metric_finalizers: _Finalizers, local_unfinalized_metrics_type: Any = None
+) -> Computation:
+    """As `sum_then_finalize`, by secure sums. Algorithms take it as their `metrics_aggregator`.
+
+    A client's totals are clipped to ±2**43. Integers are then exact, and a float is within 2**-41
+    for each client. The further metric `secure_sum_measurements` counts what was clipped, and says
+    whether masking was simulated.
+    """
+
+    def aggregate_metrics(totals: Any) -> Any:
+        is_placed = isinstance(totals.type_signature, FederatedType)
+        total, measurements = secure_total(totals if is_placed else federated_zip(totals))
+        metrics = containers.to_elements(unpacked(_finalized(metric_finalizers, total)))
+        named = {str(name): metric for name, metric in metrics}
+        return record(**named, secure_sum_measurements=measurements)
+
+    return _computation(aggregate_metrics, local_unfinalized_metrics_type)
+
+
+def asks_for_secure_sums(metrics_aggregator: Any) -> bool:
+    """Which of the two an algorithm's `metrics_aggregator` is. Anything else is refused."""
+    if metrics_aggregator not in (None, sum_then_finalize, secure_sum_then_finalize):
+        raise type_error(
+            "metrics_aggregator can only be learning.metrics.sum_then_finalize or "
+            "secure_sum_then_finalize.",
+            "To aggregate in another way, give the model a federated_output_computation.",
+        )
+    return metrics_aggregator is secure_sum_then_finalize
+
+
+def _finalized(metric_finalizers: _Finalizers, total: Any) -> Any:
     def finalize(totals: Any) -> Any:
         if callable(metric_finalizers):
             return metric_finalizers(totals)
@@ -45,10 +87,10 @@ def sum_then_finalize(
             metrics[name] = finalizer(metrics[name])
         return metrics
 
-    def aggregate_metrics(totals: Any) -> Any:
-        return federated_map(tf_computation(finalize), federated_sum(totals))
+    return federated_map(tf_computation(finalize), total)
 
-    member = local_unfinalized_metrics_type
+
+def _computation(aggregate_metrics: Callable[[Any], Any], member: Any) -> Computation:
     types = [] if member is None else [FederatedType(member, CLIENTS)]
     aggregation: Computation = federated_computation(aggregate_metrics, *types)
     return aggregation

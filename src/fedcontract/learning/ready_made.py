@@ -58,28 +58,33 @@ def compression_aggregator(
 
 
 def dp_aggregator(
-    noise_multiplier: float, clients_per_round: float, zeroing: bool = True
+    noise_multiplier: float, clients_per_round: float, zeroing: bool = True, *, secure: bool = False
 ) -> AggregationFactory:
     """The differentially private mean, with a clipping norm that adapts within the budget.
 
     A zeroing bound could adapt only from counts with no noise. So under privacy it is fixed, at
-    1000 for any element, and the zeroed clients are not counted.
+    1000 for any element, and the zeroed clients are not counted. With `secure`, all that a client
+    gives goes through secure sums, and the privacy spent is the same.
     """
-    mean = DifferentiallyPrivateFactory.gaussian_adaptive(noise_multiplier, clients_per_round)
+    mean = DifferentiallyPrivateFactory.gaussian_adaptive(
+        noise_multiplier, clients_per_round, secure=secure
+    )
     if mean.privacy is None:
-        return _guarded(mean, zeroing=zeroing, clipping=False)
+        return _guarded(mean, zeroing=zeroing, clipping=False, secure=secure)
     return zeroing_factory(_PRIVATE_ZEROING_NORM, mean) if zeroing else mean
 
 
 def secure_aggregator(
     *, zeroing: bool = True, clipping: bool = True, weighted: bool = True
 ) -> AggregationFactory:
-    """The mean, with all that a client gives in secure sums. Masking is simulated.
+    """The mean, with all that a client gives in secure sums.
+
+    An algorithm that is given it adds its metrics and non-trainable weights by secure sums too. A
+    deployment masks them and a simulation does not, and the measurements say which it was.
 
     The bounds for zeroing and clipping adapt, and never fall below 50. Updates up to that norm,
     with weights from 0.1 to 20,000, have the plain mean to within 1e-4 in every round.
     """
-    counts = SecureSumFactory(1, 0)
     mean = _mean(
         SecureSumFactory(_SECURE_BOUND), SecureSumFactory(_SECURE_BOUND, 0), weighted=weighted
     )
@@ -87,10 +92,10 @@ def secure_aggregator(
     if clipping:
         # The norm grows with the model, so the bound starts high and comes down to meet it.
         bound = _quantile(1e4, 0.8, _TENFOLD, 2.0, floor, secure_estimation=True)
-        mean = clipping_factory(bound, mean, counts)
+        mean = clipping_factory(bound, mean)
     if zeroing:
         bound = _quantile(10.0, 0.98, _TENFOLD, 2.0, floor, secure_estimation=True)
-        mean = zeroing_factory(bound, mean, zeroed_count_sum_factory=counts)
+        mean = zeroing_factory(bound, mean)
     return mean
 
 
@@ -103,9 +108,12 @@ def _mean(
     return MeanFactory(values, divisors) if weighted else UnweightedMeanFactory(values, divisors)
 
 
-def _guarded(factory: AggregationFactory, *, zeroing: bool, clipping: bool) -> AggregationFactory:
+def _guarded(
+    factory: AggregationFactory, *, zeroing: bool, clipping: bool, secure: bool = False
+) -> AggregationFactory:
     if clipping:
-        factory = clipping_factory(_quantile(1.0, 0.8, 0.2), factory)
+        factory = clipping_factory(_quantile(1.0, 0.8, 0.2, secure_estimation=secure), factory)
     if zeroing:
-        factory = zeroing_factory(_quantile(10.0, 0.98, _TENFOLD, 2.0, 1.0), factory)
+        bound = _quantile(10.0, 0.98, _TENFOLD, 2.0, 1.0, secure_estimation=secure)
+        factory = zeroing_factory(bound, factory)
     return factory

@@ -28,6 +28,7 @@ from fedcontract.learning.templates.client_work import (
     LocalAlgorithm,
     Options,
 )
+from fedcontract.learning.templates.guards import Guards
 from fedcontract.templates import AggregationProcess
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.types import TensorType, Type
@@ -57,7 +58,7 @@ def assemble(
     return compose_learning_process(
         federated_computation(initial_weights),
         distributor or build_broadcast_process(model.weights_type),
-        AlgorithmWork(model, algorithm, options),
+        AlgorithmWork(model, algorithm, options, Guards.of(aggregation, factory.privacy)),
         aggregation,
         build_apply_optimizer_finalizer(optimizer, model.weights_type, positions=positions),
         privacy=factory.privacy,

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from fedcontract import arrays
+from fedcontract.aggregators.fixed_point import secure_total
 from fedcontract.learning import local_training
 from fedcontract.learning.local_layers import LocalLayers
+from fedcontract.learning.metrics import asks_for_secure_sums
 from fedcontract.learning.models.loading import local_model
 from fedcontract.learning.models.local import LocalModel
 from fedcontract.learning.templates import (
@@ -20,8 +22,8 @@ from fedcontract.learning.templates import (
     LearningProcessOutput,
     LearningProcessOutputWithClients,
     build_broadcast_process,
+    statistics,
 )
-from fedcontract.learning.templates.client_work import aggregated_metrics
 from fedcontract.learning.templates.composer import weight_accessors
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import (
@@ -40,13 +42,19 @@ def build_fed_eval(
     *,
     local_layers: str | Iterable[str] | None = None,
     report_client_metrics: bool = False,
+    metrics_aggregator: Any = None,
 ) -> LearningProcess:
     """A process that evaluates the weights given to `set_model_weights` on the clients' batches.
 
     `metrics["client_work"]["eval"]` has `current_round_metrics`, and `total_rounds_metrics` for all
     rounds since `initialize`. With `local_layers`, it takes the client states of
-    `build_personalized_fed_avg`, and each client evaluates its own model.
+    `build_personalized_fed_avg`, and each client evaluates its own model. With
+    `metrics_aggregator=learning.metrics.secure_sum_then_finalize`, totals leave the clients only
+    through secure sums, whose measurements are beside the metrics.
     """
+    is_secure = asks_for_secure_sums(metrics_aggregator)
+    if is_secure:
+        statistics.refuse_reports(report_client_metrics=report_client_metrics)
     model = local_model(model_fn)
     distributor = model_distributor or build_broadcast_process(model.weights_type)
     local = None if local_layers is None else LocalLayers.of(model, local_layers)
@@ -73,11 +81,12 @@ def build_fed_eval(
         if local is not None:
             weights = federated_map(local.put_into, (weights, client_states))
         tallies = client_tallies(model, weights, client_data)
-        current = federated_sum(tallies)
+        current, measured = secure_total(tallies) if is_secure else (federated_sum(tallies), {})
         overall = federated_map(lambda before, now: before + now, (state.client_work, current))
         results = collections.OrderedDict(
-            current_round_metrics=aggregated_metrics(model, tallies, current),
+            current_round_metrics=statistics.metrics(model, tallies, current, is_secure=is_secure),
             total_rounds_metrics=federated_map(over_all_rounds, overall),
+            **measured,
         )
         metrics = collections.OrderedDict(
             distributor=sent.measurements,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedcontract import arrays
+from fedcontract.aggregators.building import record
 from fedcontract.aggregators.factory import UnweightedAggregationFactory
 from fedcontract.aggregators.mean import SumFactory
 from fedcontract.learning import trees
@@ -22,7 +22,8 @@ from fedcontract.learning.templates import (
     build_broadcast_process,
     compose_learning_process,
 )
-from fedcontract.learning.templates.composer import is_private
+from fedcontract.learning.templates.guards import Guards
+from fedcontract.learning.templates.statistics import secure_sums_and_exclusions
 from fedcontract.templates import MeasuredProcessOutput
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import (
@@ -30,7 +31,6 @@ from fedcontract.tracing.intrinsics import (
     federated_sum,
     federated_value,
     federated_which,
-    federated_zip,
     sequence_length,
     sequence_reduce,
 )
@@ -69,14 +69,14 @@ def build_fed_kmeans(
     return compose_learning_process(
         federated_computation(lambda: start.astype(np.float32)),
         distributor or build_broadcast_process(centroids_type),
-        _assignment(start.shape, measured=not is_private(aggregation, factory.privacy)),
+        _assignment(start.shape, Guards.of(aggregation, factory.privacy)),
         aggregation,
         _running_means(start.shape, update_type),
         privacy=factory.privacy,
     )
 
 
-def _assignment(shape: tuple[int, ...], *, measured: bool) -> ClientWorkProcess:
+def _assignment(shape: tuple[int, ...], guards: Guards) -> ClientWorkProcess:
     clusters, size = shape[0], math.prod(shape[1:])
 
     def sum_by_cluster(centroids: Any, points: Any) -> tuple[ClientResult, Any, Any]:
@@ -96,12 +96,15 @@ def _assignment(shape: tuple[int, ...], *, measured: bool) -> ClientWorkProcess:
 
     def assign(state: Any, centroids: Any, points: Any) -> MeasuredProcessOutput:
         result, count, is_excluded = federated_map(sum_by_cluster, (centroids, points))
-        if not measured:
+        if guards.is_private:
             return MeasuredProcessOutput(state, result, state)
-        measurements = collections.OrderedDict(
-            num_examples=federated_sum(count), non_finite_clients=federated_which(is_excluded)
+        if guards.is_secure:
+            total, measured = secure_sums_and_exclusions(count, is_excluded)
+            return MeasuredProcessOutput(state, result, record(num_examples=total, **measured))
+        total, excluded = federated_sum(count), federated_which(is_excluded)
+        return MeasuredProcessOutput(
+            state, result, record(num_examples=total, non_finite_clients=excluded)
         )
-        return MeasuredProcessOutput(state, result, federated_zip(measurements))
 
     members = TensorType(np.float32, shape), SequenceType(TensorType(np.float32, shape[1:]))
     initialize = federated_computation(lambda: federated_value((), SERVER))

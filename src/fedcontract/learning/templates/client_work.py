@@ -11,20 +11,20 @@ import attrs
 import numpy as np
 
 from fedcontract import arrays
+from fedcontract.aggregators.building import nothing, record
 from fedcontract.learning import local_training, trees
 from fedcontract.learning.local_training import Trained, Turn
-from fedcontract.learning.metrics import sum_then_finalize
+from fedcontract.learning.metrics import asks_for_secure_sums
 from fedcontract.learning.models.local import LocalModel
+from fedcontract.learning.templates import statistics
+from fedcontract.learning.templates.guards import Guards
 from fedcontract.learning.templates.parts import ClientResult, ClientWorkOutput, ClientWorkProcess
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import (
     federated_broadcast,
     federated_client_seeds,
     federated_map,
-    federated_mean,
-    federated_sum,
     federated_value,
-    federated_which,
     federated_zip,
 )
 from fedcontract.tracing.value import unpacked
@@ -93,22 +93,18 @@ class Options:
     report_client_metrics: bool = False
     report_client_updates: bool = False
     release_statistics: bool = False
+    metrics_aggregator: Any = None
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Options:
         """The options among a builder's further keywords. Any other is refused by name."""
-        given, known = dict(keywords), list(attrs.fields_dict(cls))
-        if given.pop("metrics_aggregator", None) not in (None, sum_then_finalize):
-            raise type_error(
-                "metrics_aggregator can only be learning.metrics.sum_then_finalize.",
-                "To aggregate in another way, give the model a federated_output_computation.",
-            )
-        if unknown := [name for name in given if name not in known]:
+        known = list(attrs.fields_dict(cls))
+        if unknown := [name for name in keywords if name not in known]:
             raise type_error(
                 f"The algorithm takes no keyword {unknown[0]!r}.",
                 f"Beside its own parameters, it takes {', '.join(known)}.",
             )
-        return cls(**given)
+        return cls(**keywords)
 
 
 class _Outcome(NamedTuple):
@@ -123,29 +119,36 @@ class _Outcome(NamedTuple):
 class AlgorithmWork(ClientWorkProcess):
     """The client work of an algorithm. A client whose work is not finite counts for nothing."""
 
-    def __init__(self, model: LocalModel, algorithm: LocalAlgorithm, options: Options) -> None:
-        work = _client_work(model, algorithm, options, updates_only=False)
+    def __init__(
+        self, model: LocalModel, algorithm: LocalAlgorithm, options: Options, guards: Guards
+    ) -> None:
+        work = _client_work(model, algorithm, options, guards)
         super().__init__(work.initialize, work.next, initialize_client_fn=work.initialize_client)
-        self._model, self._algorithm, self._options = model, algorithm, options
+        self._recipe, self._guards = (model, algorithm, options), guards
 
-    def under_privacy(self) -> ClientWorkProcess:
-        """The same work, of which the server learns nothing unasked but through the aggregator."""
-        if self._options.release_statistics:
-            return self
-        if arrays.flatten(self._algorithm.shared):
-            raise ValueError(
-                explain(
-                    "This algorithm sends the server more than the updates, "
-                    "which the noise does not cover.",
-                    "Use FedAvg or FedProx, or pass release_statistics=True.",
-                )
-            )
-        return _client_work(self._model, self._algorithm, self._options, updates_only=True)
+    def under(self, guards: Guards) -> AlgorithmWork:
+        """The same work, which gives away nothing unasked that its aggregator protects."""
+        return self if guards == self._guards else AlgorithmWork(*self._recipe, guards)
 
 
 def _client_work(
-    model: LocalModel, algorithm: LocalAlgorithm, options: Options, *, updates_only: bool
+    model: LocalModel, algorithm: LocalAlgorithm, options: Options, guards: Guards
 ) -> ClientWorkProcess:
+    updates_only = guards.is_private and not options.release_statistics
+    is_secure = asks_for_secure_sums(options.metrics_aggregator) or guards.is_secure
+    if updates_only and arrays.flatten(algorithm.shared):
+        raise ValueError(
+            explain(
+                "This algorithm sends the server more than the updates, "
+                "which the noise does not cover.",
+                "Use FedAvg or FedProx, or pass release_statistics=True.",
+            )
+        )
+    if is_secure:
+        statistics.refuse_reports(
+            report_client_metrics=options.report_client_metrics,
+            report_client_updates=options.report_client_updates,
+        )
     averaged = [position for position in model.changing if position not in algorithm.kept]
 
     def on_client(weights: Any, data: Any, turn: Any, shared: Any, own: Any = ()) -> _Outcome:
@@ -168,16 +171,29 @@ def _client_work(
         turn = Turn(federated_broadcast(state.round_number), federated_client_seeds(seed))
         shared = federated_broadcast(state.shared)
         outcome = federated_map(on_client, (weights, client_data, turn, shared, *own))
-        output = ClientWorkOutput(
-            state=federated_map(renewed, (state, federated_sum(outcome.contribution))),
-            result=outcome.result,
-            measurements=federated_value(
-                collections.OrderedDict(train=collections.OrderedDict()), SERVER
-            ),
+        if updates_only:
+            train = collections.OrderedDict[str, Any](train=collections.OrderedDict())
+            output = ClientWorkOutput(
+                federated_map(renewed, (state, nothing())),
+                outcome.result,
+                federated_value(train, SERVER),
+            )
+        else:
+            sums = (statistics.secure if is_secure else statistics.plain)(outcome)
+            metrics = statistics.metrics(model, outcome.tally, sums.tally, is_secure=is_secure)
+            is_empty = federated_map(lambda count: count == 0, sums.tally.num_examples)
+            skipped = federated_map(lambda skip: arrays.where(skip, NO_EXAMPLES, ""), is_empty)
+            output = ClientWorkOutput(
+                federated_map(renewed, (state, sums.contribution)),
+                outcome.result,
+                record(train=metrics, **sums.measurements, skipped=skipped),
+                skip=is_empty,
+                non_trainable=_non_trainable(model, averaged, sums.changes) if averaged else (),
+            )
+        return output._replace(
             client_states=outcome.own if own else (),
             client_reports=_reports(model, options, outcome),
         )
-        return output if updates_only else _with_statistics(output, model, averaged, outcome)
 
     members: list[Type] = [model.weights_type, SequenceType(model.batch_type)]
     initialize_client = None
@@ -187,13 +203,6 @@ def _client_work(
     parameters = [FederatedType(member, CLIENTS) for member in members]
     next_fn = federated_computation(client_work, initialize.type_signature.result, *parameters)
     return ClientWorkProcess(initialize, next_fn, initialize_client_fn=initialize_client)
-
-
-def aggregated_metrics(model: LocalModel, tallies: Any, total: Any) -> Any:
-    """The metrics at the server, from the clients' reported totals and their sum."""
-    if model.aggregate is None:
-        return federated_map(lambda tally: local_training.finalized(model, tally), total)
-    return federated_map(local_training.metrics_of, (total, model.aggregate(tallies.totals)))
 
 
 def _outcome(
@@ -232,35 +241,16 @@ def _reports(model: LocalModel, options: Options, outcome: Any) -> Any:
     return federated_zip(reports) if reports else ()
 
 
-def _with_statistics(
-    output: ClientWorkOutput, model: LocalModel, averaged: list[int], outcome: Any
-) -> ClientWorkOutput:
-    """Add what the clients disclose beside their updates."""
-    total = federated_sum(outcome.tally)
-    is_empty = federated_map(lambda count: count == 0, total.num_examples)
-    measurements = collections.OrderedDict(
-        train=aggregated_metrics(model, outcome.tally, total),
-        non_finite_clients=federated_which(outcome.is_excluded),
-        skipped=federated_map(lambda skip: arrays.where(skip, NO_EXAMPLES, ""), is_empty),
-    )
-    changes = _mean_changes(model, averaged, outcome) if averaged else ()
-    return output._replace(
-        measurements=federated_zip(measurements), skip=is_empty, non_trainable=changes
-    )
-
-
-def _mean_changes(model: LocalModel, averaged: list[int], outcome: Any) -> Any:
+def _non_trainable(model: LocalModel, averaged: list[int], mean_changes: Any) -> Any:
     """Each non-trainable weight's weighted mean change, rounded if the weight is an integer."""
     weights = model.initial_weights.non_trainable
 
     def in_own_dtypes(means: Any) -> list[Any]:
         means = trees.zero_unless(trees.is_finite(means), means)  # The mean of no clients is NaN.
         changes = [
-            mean if weight.dtype.kind == "f" else arrays.cast(arrays.round(mean), weight.dtype)
+            arrays.cast(mean if weight.dtype.kind == "f" else arrays.round(mean), weight.dtype)
             for weight, mean in zip(trees.picked(weights, averaged), means, strict=True)
         ]
         return trees.replaced([()] * len(weights), averaged, changes)
 
-    return federated_map(
-        in_own_dtypes, federated_mean(outcome.changes, outcome.result.update_weight)
-    )
+    return federated_map(in_own_dtypes, mean_changes)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import collections
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fedcontract import arrays
 from fedcontract.aggregators.mechanism import GaussianMechanism
-from fedcontract.ir import nodes
 from fedcontract.learning import trees
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.learning.templates.client_work import AlgorithmWork
+from fedcontract.learning.templates.guards import Guards
 from fedcontract.learning.templates.parts import (
     ClientWorkOutput,
     ClientWorkProcess,
@@ -28,6 +30,7 @@ from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import (
     federated_eval,
     federated_map,
+    federated_secure_sum,
     federated_sum,
     federated_value,
     federated_zip,
@@ -60,15 +63,18 @@ def compose_learning_process(
     Its metrics are their measurements, under `distributor`, `client_work`, `aggregator` and
     `finalizer`. A round in which no client has anything to add leaves the state as it was.
     To have rounds accounted, pass the `privacy` of the factory that made the aggregator.
+
+    Beside an aggregator with a secure sum, the test for an empty round is a secure sum too, and so
+    is all that `build_model_delta_client_work` measures.
     """
     parts = model_weights_distributor, client_work, model_update_aggregator, model_finalizer
     kinds = DistributionProcess, ClientWorkProcess, AggregationProcess, FinalizerProcess
     for part, kind in zip(parts, kinds, strict=True):
         if not isinstance(part, kind):
             raise type_error(f"Expected a {kind.__name__} but got {type(part).__name__}.")
-    private = is_private(model_update_aggregator, privacy)
-    if private and isinstance(client_work, AlgorithmWork):
-        client_work = client_work.under_privacy()
+    guards = Guards.of(model_update_aggregator, privacy)
+    if isinstance(client_work, AlgorithmWork):
+        client_work = client_work.under(guards)
     weights_type = closed_body(initial_model_weights_fn).type_signature.result
 
     @federated_computation
@@ -94,8 +100,8 @@ def compose_learning_process(
                 _with_non_trainable(final.result, work), *(x.state for x in outputs)
             )
         )
-        if not private:  # Skipping would tell that the round was empty.
-            renewed = federated_map(trees.choose, (_skip(work), state, renewed))
+        if not guards.is_private:  # Skipping would tell that the round was empty.
+            renewed = federated_map(trees.choose, (_skip(work, guards), state, renewed))
         names = LearningAlgorithmState._fields[1:]
         metrics = federated_zip(
             collections.OrderedDict(zip(names, (x.measurements for x in outputs), strict=True))
@@ -134,25 +140,22 @@ def weight_accessors(
     )
 
 
-def is_private(aggregation: AggregationProcess, privacy: GaussianMechanism | None) -> bool:
-    """Whether an aggregator claims privacy, or has noise in its IR, as inside a user's wrapper."""
-    if privacy is not None:
-        return True
-    programs = [x for x in nodes.bodies_in(aggregation.next.body) if isinstance(x, nodes.Program)]
-    noise = nodes.Intrinsic("federated_noise")
-    return any(node.op == noise for program in programs for node in program.nodes)
-
-
 def _is_given(field: Any) -> bool:
     return bool(getattr(field, "type_signature", StructType([])) != StructType([]))
 
 
-def _skip(work: ClientWorkOutput) -> Any:
+def _skip(work: ClientWorkOutput, guards: Guards) -> Any:
     if _is_given(work.skip):
         return work.skip
     if not arrays.flatten(work.result.update_weight):
         return federated_value(False, SERVER)
-    return federated_map(lambda weight: weight == 0, federated_sum(work.result.update_weight))
+    weight = work.result.update_weight
+    if guards.is_secure:
+        has_weight = federated_map(lambda own: arrays.cast(~arrays.equal(own, 0), np.int32), weight)
+        total = federated_secure_sum(has_weight, 1)
+    else:
+        total = federated_sum(weight)
+    return federated_map(lambda total: total == 0, total)
 
 
 def _with_non_trainable(weights: Any, work: ClientWorkOutput) -> Any:

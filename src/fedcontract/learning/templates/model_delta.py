@@ -16,6 +16,7 @@ from fedcontract.learning.templates.client_work import (
     Options,
     Work,
 )
+from fedcontract.learning.templates.guards import Guards
 from fedcontract.learning.templates.parts import ClientWorkProcess
 
 
@@ -30,7 +31,8 @@ def build_model_delta_client_work(
     """Each client trains the weights that it is sent. Its update is those minus the trained ones.
 
     It takes the keywords of the training algorithms. Composed with a private aggregator, it sends
-    no metrics or statistics unless `release_statistics` is true.
+    no metrics or statistics unless `release_statistics` is true. Composed with a secure one, it
+    sends them by secure sums.
     """
     model, optimizer = local_model(model_fn), to_optimizer(optimizer)
 
@@ -38,4 +40,5 @@ def build_model_delta_client_work(
         trained = train(model, optimizer, client.weights, client.data, client.turn, client_epochs)
         return Work(trees.subtract(client.weights.trainable, trained.weights.trainable), trained)
 
-    return AlgorithmWork(model, LocalAlgorithm(work, client_weighting), Options.of(options))
+    algorithm = LocalAlgorithm(work, client_weighting)
+    return AlgorithmWork(model, algorithm, Options.of(options), Guards())

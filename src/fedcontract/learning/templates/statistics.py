@@ -1,0 +1,103 @@
+"""What the server learns from the clients beside their updates, by plain sums or secure ones."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedcontract import arrays
+from fedcontract.aggregators.building import intrinsics_in
+from fedcontract.aggregators.fixed_point import secure_total
+from fedcontract.learning import local_training
+from fedcontract.learning.models.local import LocalModel
+from fedcontract.tracing.federated import federated_computation
+from fedcontract.tracing.intrinsics import (
+    federated_map,
+    federated_mean,
+    federated_sum,
+    federated_which,
+    federated_zip,
+)
+from fedcontract.types.source import explain
+
+_PLAIN_AGGREGATES = frozenset(
+    f"federated_{name}" for name in ("sum", "mean", "min", "max", "aggregate", "collect", "which")
+)
+
+
+class Statistics(NamedTuple):
+    """Sums over the clients, the weighted mean of their `changes`, and what there is to report."""
+
+    tally: Any
+    contribution: Any
+    changes: Any
+    measurements: collections.OrderedDict[str, Any]
+
+
+def plain(outcome: Any) -> Statistics:
+    """The statistics of the clients' outcomes. Those who were left out are named."""
+    has_changes = arrays.flatten(outcome.changes)
+    return Statistics(
+        federated_sum(outcome.tally),
+        federated_sum(outcome.contribution),
+        federated_mean(outcome.changes, outcome.result.update_weight) if has_changes else (),
+        collections.OrderedDict(non_finite_clients=federated_which(outcome.is_excluded)),
+    )
+
+
+def secure(outcome: Any) -> Statistics:
+    """The same from secure sums, in which those who were left out can only be counted."""
+
+    def weigh(changes: Any, weight: Any) -> tuple[Any, Any]:
+        weight = arrays.cast(weight, np.float64)
+        return [arrays.cast(change, np.float64) * weight for change in changes], weight
+
+    def divide(changes: Any, weight: Any) -> list[Any]:
+        return [change / weight for change in changes]
+
+    weighed = federated_map(weigh, (outcome.changes, outcome.result.update_weight))
+    (tally, contribution, changes), measurements = secure_sums_and_exclusions(
+        (outcome.tally, outcome.contribution, weighed), outcome.is_excluded
+    )
+    return Statistics(tally, contribution, federated_map(divide, changes), measurements)
+
+
+def secure_sums_and_exclusions(
+    value: Any, is_excluded: Any
+) -> tuple[Any, collections.OrderedDict[str, Any]]:
+    """A secure sum, and its measurements with the number of clients who were left out."""
+    flag = federated_map(lambda flag: arrays.cast(flag, np.int32), is_excluded)
+    (total, count), measurements = secure_total(federated_zip((value, flag)))
+    return total, collections.OrderedDict(non_finite_count=count, **measurements)
+
+
+def metrics(model: LocalModel, tallies: Any, total: Any, *, is_secure: bool) -> Any:
+    """The metrics at the server, from the clients' reported totals and their sum."""
+    aggregate = model.aggregate
+    if aggregate is None:
+        return federated_map(lambda tally: local_training.finalized(model, tally), total)
+    if is_secure:
+        traced = federated_computation(lambda x: aggregate(x), tallies.totals.type_signature)
+        if plain := sorted(intrinsics_in(traced) & _PLAIN_AGGREGATES):
+            raise ValueError(
+                explain(
+                    f"The model's federated_output_computation uses {', '.join(plain)}, which "
+                    "would show the server each client's metrics beside the secure sums.",
+                    "Give the model metric_finalizers in its place, or make it with "
+                    "learning.metrics.secure_sum_then_finalize.",
+                )
+            )
+    return federated_map(local_training.metrics_of, (total, aggregate(tallies.totals)))
+
+
+def refuse_reports(**options: bool) -> None:
+    """Refuse each option that is set, since it would undo secure sums."""
+    for name in (name for name, is_set in options.items() if is_set):
+        raise ValueError(
+            explain(
+                f"{name} would show the server each client's values, which the secure sums hide.",
+                "Leave it out, or use plain aggregators while you look at single clients.",
+            )
+        )
