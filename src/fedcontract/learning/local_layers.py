@@ -23,7 +23,7 @@ class LocalLayers:
     def of(cls, model: LocalModel, names: str | Iterable[str]) -> LocalLayers:
         """The weights of the layers with the given names, or of the given classes by name."""
         if model.layers is None:
-            raise type_error("Only a Keras model has layers that can stay on the clients.")
+            raise type_error("Only a Keras or JAX model has layers that can stay on the clients.")
         wanted = {names} if isinstance(names, str) else set(names)
         known = set().union(*model.layers.trainable, *model.layers.non_trainable)
         if not wanted or not wanted <= known:

@@ -1,13 +1,15 @@
-"""Models: from Keras, or written by hand."""
+"""Models: from Keras or JAX, or written by hand."""
 
 from fedcontract.compat.missing import explain_missing
 from fedcontract.learning.models.interfaces import BatchOutput, FunctionalModel, VariableModel
+from fedcontract.learning.models.jax_model import JaxModel
 from fedcontract.learning.models.loading import from_keras_model, functional_model_from_keras
 from fedcontract.learning.models.weights import ModelWeights
 
 __all__ = [
     "BatchOutput",
     "FunctionalModel",
+    "JaxModel",
     "ModelWeights",
     "VariableModel",
     "from_keras_model",

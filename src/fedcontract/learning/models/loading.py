@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fedcontract.learning.models.interfaces import FunctionalModel, VariableModel
+from fedcontract.learning.models.jax_model import JaxModel
 from fedcontract.learning.models.local import LocalModel
 from fedcontract.types.source import explain, type_error
 
@@ -45,21 +46,24 @@ def local_model(model_fn: Any) -> LocalModel:
     """The computations of whatever an algorithm was given as its model."""
     if isinstance(model_fn, LocalModel):
         return model_fn
+    is_function = callable(model_fn) and not hasattr(model_fn, "trainable_variables")
+    model = model_fn() if is_function else model_fn
+    if isinstance(model, JaxModel):
+        from fedcontract.learning.models.jax_passes import from_jax
+
+        return from_jax(model)
     import keras
 
     from fedcontract.learning.models import handwritten_passes, keras_passes
     from fedcontract.learning.models.keras_model import KerasModel
 
-    if isinstance(model_fn, FunctionalModel):
-        return handwritten_passes.from_functions(model_fn)
-    if isinstance(model_fn, keras.Model | VariableModel) or not callable(model_fn):
+    if isinstance(model, FunctionalModel):
+        return handwritten_passes.from_functions(model)
+    if not is_function:
         raise type_error(
             f"Expected a function that returns a model but got {type(model_fn).__name__}.",
             "Pass the function that builds the model, without calling it.",
         )
-    model = model_fn()
-    if isinstance(model, FunctionalModel):
-        return handwritten_passes.from_functions(model)
     if not (isinstance(model, keras.Model) or hasattr(model, "forward_pass")):
         raise type_error(
             f"model_fn returned {type(model).__name__}.",
