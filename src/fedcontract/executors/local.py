@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from fedcontract.executors import shipping, worker
+from fedcontract.executors import cohorts, shipping, worker
 from fedcontract.executors.compiling import CompilingExecutor
 from fedcontract.executors.pool import WorkerPool
 from fedcontract.executors.stages import StageResult, StageWork
@@ -20,19 +20,25 @@ class LocalExecutor(CompilingExecutor):
     """Runs each chunk of clients as one graph call, on `workers` threads: by default, one a core.
 
     With `fuse=False` it runs the same plan client by client and step by step. A stage with a
-    `python_computation` runs in as many processes, which last until `close`.
+    `python_computation` runs in as many processes, which last until `close`. A stage of JAX leaves
+    trains many clients at once with `vmap` if `vectorize`: by default, on an accelerator.
     """
 
-    def __init__(self, *, workers: int | None = None, fuse: bool = True) -> None:
+    def __init__(
+        self, *, workers: int | None = None, fuse: bool = True, vectorize: bool | None = None
+    ) -> None:
         if workers is not None and workers < 1:
             raise ValueError(f"workers must be at least 1, but is {workers}.")
-        self._workers = workers or _usable_cores()
+        self._workers = workers or usable_cores()
         self._fuse = fuse
+        self._vectorize = vectorize if fuse else False
         self._threads = ThreadPoolExecutor(self._workers, thread_name_prefix="fedcontract")
         self._processes = WorkerPool()
         self._closed = threading.Event()
 
     def run_stage(self, work: StageWork) -> StageResult:
+        if (result := cohorts.run_vectorized(work, self._vectorize)) is not None:
+            return result
         if not shipping.python_leaves(work.stage):
             return work.merge(self._results(work, lambda chunk: chunk.run(fuse=self._fuse)))
         if worker.is_worker():  # A module that runs a stage on import would start workers for ever.
@@ -71,7 +77,8 @@ class LocalExecutor(CompilingExecutor):
                 future.cancel()
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
+    """How many cores this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

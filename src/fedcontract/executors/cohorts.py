@@ -1,0 +1,32 @@
+"""Running a stage's whole cohort on one device, and saying which device a plan runs on."""
+
+from __future__ import annotations
+
+from fedcontract.compiler.plan import ClientStage, Plan
+from fedcontract.executors.stages import StageResult, StageWork
+from fedcontract.ir.leaves import Leaf, kind_module
+from fedcontract.types.parts import PerClient
+
+
+def run_vectorized(work: StageWork, vectorize: bool | None) -> StageResult | None:
+    """A stage of JAX leaves with `vmap`, by default on an accelerator alone. None if it is not."""
+    if _kinds(work.stage) != {"jax"} or not work.client_ids:
+        return None
+    if not (kind_module("jax", "devices").is_accelerator() if vectorize is None else vectorize):
+        return None
+    columns = [column.fetch() for column in work.inputs]
+    fused = kind_module("jax", "fusion").run_fused(
+        work.stage, len(work.client_ids), work.broadcasts, columns, vectorize=True
+    )
+    return fused and StageResult(fused[0], [PerClient(column) for column in fused[1]])
+
+
+def device_of(plan: Plan) -> str:
+    """Where this process runs the clients' leaves. A Python leaf chooses for itself."""
+    kinds = sorted({kind for stage in plan.stages for kind in _kinds(stage)} - {"python"})
+    names = [kind_module(kind, "devices").device_name() for kind in kinds]
+    return " and ".join(dict.fromkeys(names)) or "CPU"
+
+
+def _kinds(stage: ClientStage) -> set[str]:
+    return {step.op.kind for step in stage.step.all_steps() if isinstance(step.op, Leaf)}

@@ -1,0 +1,23 @@
+"""The device that JAX leaves run on."""
+
+from __future__ import annotations
+
+import jax
+
+_ASSUMED_MEMORY = 2**31  # A CPU reports no limit.
+
+
+def is_accelerator() -> bool:
+    """Whether JAX's default device is anything but the CPU."""
+    return bool(jax.devices()[0].platform != "cpu")
+
+
+def device_name() -> str:
+    """The default device, for people."""
+    device = jax.devices()[0]
+    return f"GPU:{device.id} ({device.device_kind})" if is_accelerator() else "CPU"
+
+
+def memory() -> int:
+    """The bytes that JAX may use on the device."""
+    return int((jax.devices()[0].memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY))
