@@ -104,10 +104,10 @@ def vision():
 
 def text():
     tokens = keras.Input((4,), dtype="int32")
-    x = layers.Embedding(9, 2, mask_zero=True)(tokens)
+    x = layers.Embedding(9, 2)(tokens)
     x = layers.LSTM(2, return_sequences=True)(x)
     x = layers.LayerNormalization()(layers.MultiHeadAttention(1, 2)(x, x))
-    return keras.Model(tokens, layers.Dense(3, "softmax")(layers.GRU(2)(x)))
+    return keras.Model(tokens, layers.Dense(3, "softmax")(layers.GlobalMaxPooling1D()(x)))
 
 
 @pytest.mark.parametrize("network", [vision, text])

@@ -132,3 +132,15 @@ def test_a_name_from_the_file_stays_text():
     lines = str(report).split("\n")
     assert all(line.isprintable() and not line.startswith("Stage 3") for line in lines)
     assert json.loads(report.to_json())["name"] == name
+
+
+def test_calls_that_double_at_each_level_are_refused_and_not_compiled(monkeypatch):
+    def twice(inner):
+        return fc.federated_computation(lambda x: inner(inner(x)), I32)
+
+    computation = fc.federated_computation(lambda x: x, I32)
+    for _ in range(15):
+        computation = twice(computation)
+    monkeypatch.setattr("fedcontract.audit.unrolling.MAX_UNROLLED", 10_000)
+    with pytest.raises(fc.framework.FormatError, match="too large to audit"):
+        fc.audit.report(computation)

@@ -266,7 +266,10 @@ def _ids(found: Any) -> list[str]:
 
 
 def _ledger(found: Any) -> Any:
-    return PrivacyAccountant(found).ledger if _a(list, found) else found
+    ledger = PrivacyAccountant(found).ledger if _a(list, found) else []
+    if any(entry["rounds"] >= 2**63 for entry in ledger):
+        raise ValueError("it counts more private rounds than could have run")
+    return ledger
 
 
 def _a(kind: type, found: Any) -> Any:
