@@ -106,6 +106,8 @@ class _Evaluator:
         if any(inputs) or any(outputs):
             use = masks.Use(equation, operands, params, inputs, outputs)
             masks.protect(use)
+        if name == "conv_general_dilated":
+            return [_convolve(*operands, **params)]
         results = equation.primitive.bind(*operands, **equation.primitive.get_bind_params(params))
         return results if equation.primitive.multiple_results else [results]  # type: ignore[no-any-return]
 
@@ -153,3 +155,18 @@ class _Evaluator:
             return param
         text = re.sub(r"\w+", lambda word: str(self.sizes.get(word[0], word[0])), str(param))
         return jax.export.symbolic_shape(text)[0]
+
+
+def _convolve(left: Any, right: Any, *, dimension_numbers: Any, **params: Any) -> Any:
+    """A convolution with its channels last. Inside a loop, XLA on a CPU is fast for no other."""
+    inputs, kernel, outputs = dimension_numbers
+    space = range(len(inputs) - 2)
+    channels_last = (0, len(space) + 1, *(axis + 1 for axis in space))
+    kernel_last = (len(space) + 1, len(space), *space)
+    result = jax.lax.conv_general_dilated_p.bind(
+        left.transpose(inputs[0], *inputs[2:], inputs[1]),
+        right.transpose(*kernel[2:], kernel[1], kernel[0]),
+        dimension_numbers=jax.lax.ConvDimensionNumbers(channels_last, kernel_last, channels_last),
+        **params,
+    )
+    return result.transpose(np.argsort([outputs[0], *outputs[2:], outputs[1]]).tolist())
