@@ -52,6 +52,7 @@ def cluster():
             "HOME": home,
             "PYTHONUSERBASE": site.getuserbase(),
             "RAY_TMPDIR": home,
+            "RAY_worker_niceness": "0",  # Otherwise the other tests would starve its workers.
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "disabled://",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

@@ -1,7 +1,9 @@
 """Budgets, the size of the pool, and what is and is not tried again."""
 
+import importlib.util
 import os
 import random
+import sys
 import threading
 import time
 import traceback
@@ -237,6 +239,19 @@ def test_function_sees_its_variables_as_they_are_at_each_call(light):
         assert twice([1, 1]) == 8
         settings["factor"] = 3
         assert twice([1, 1]) == 18
+
+
+def test_class_of_a_module_that_was_loaded_from_its_path_goes_along(light, tmp_path, monkeypatch):
+    path = tmp_path / "records.py"
+    path.write_text("import typing\nclass Row(typing.NamedTuple):\n    x: object\n")
+    spec = importlib.util.spec_from_file_location("records_by_path", path)
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, spec.name, module)
+    spec.loader.exec_module(module)
+    rows = clients(fc.SequenceType(module.Row(np.int32)))
+    lengths = fc.federated_computation(lambda data: fc.sequence_length(data), rows)
+    with on(light):
+        assert lengths([[module.Row(1)] * 2, []]) == [2, 0]
 
 
 def test_function_that_cannot_travel_is_named_with_its_variable(light):

@@ -6,6 +6,7 @@ import functools
 import io
 import itertools
 import pickle
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ import cloudpickle
 import numpy as np
 import ray
 
+from fedcontract.executors.pickling import Pickler
 from fedcontract.executors.ray.losses import LostError
 from fedcontract.types.parts import PerClient
 
@@ -29,7 +31,10 @@ def get(references: Sequence[Any]) -> list[Any]:
 def put_for_reuse(original: Any) -> Any:
     """Store an object that serves many rounds. Its arrays are shared within a node, not copied."""
     file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-    _Pickler(file, protocol=5, buffer_callback=buffers.append).dump(original)
+    _Pickler(file, 5, buffers.append).dump(original)
+    # The arguments of calls go through Ray's own cloudpickle, and may name the same classes.
+    for name in cloudpickle.cloudpickle.list_registry_pickle_by_value() & sys.modules.keys():
+        ray.cloudpickle.register_pickle_by_value(sys.modules[name])
     return ray.put((file.getvalue(), [np.asarray(buffer.raw()) for buffer in buffers]))
 
 
@@ -44,7 +49,7 @@ load_stage = functools.lru_cache(maxsize=64)(_unpickled)
 load_source = functools.lru_cache(maxsize=4)(_unpickled)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(Pickler):
     """Leaves behind what the library's objects have cached, such as traced functions."""
 
     def reducer_override(self, value: Any) -> Any:
