@@ -1,0 +1,110 @@
+"""A client on its own machine."""
+
+from __future__ import annotations
+
+import hashlib
+import secrets
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from fedcontract.flower import contracts
+from fedcontract.flower.client.client import Client
+from fedcontract.flower.client.client_app import ClientFn, answer, takes_cid
+from fedcontract.flower.client.numpy_client import NumPyClient
+from fedcontract.flower.common import GRPC_MAX_MESSAGE_LENGTH, Config, Context
+from fedcontract.flower.common.logger import logger, showing_progress
+from fedcontract.flower.edge_options import Pem, limits_for, pem_bytes
+from fedcontract.flower.messages import METHODS, Message
+
+if TYPE_CHECKING:
+    from fedcontract.deploy import Credentials
+
+
+def start_client(
+    *,
+    server_address: str,
+    client_fn: ClientFn | None = None,
+    client: Client | NumPyClient | None = None,
+    grpc_max_message_length: int = GRPC_MAX_MESSAGE_LENGTH,
+    root_certificates: Pem | None = None,
+    insecure: bool | None = None,
+    transport: str | None = None,
+    authentication_keys: Any = None,
+    max_retries: int | None = None,
+    max_wait_time: float | None = None,
+    client_certificates: tuple[Pem, Pem] | None = None,
+    client_id: str | None = None,
+    node_config: Config | None = None,
+    share_errors: bool = True,
+) -> None:
+    """Serve a client, or one that `client_fn` makes for each call, until the server's run is over.
+
+    `client_certificates` are a certificate and its key, for mutual TLS. The client's id is the name
+    in that certificate, or `client_id`, or else random. It dials a server that is away for
+    `max_wait_time` seconds, by default for ever. `docs/flower.md` has the other arguments.
+    """
+    from fedcontract import audit, deploy
+
+    if (client is None) == (client_fn is None):
+        raise ValueError("Give either a client or a client_fn.")
+    if transport not in (None, "grpc-bidi"):
+        raise ValueError(f"The transport {transport!r} is not offered. Leave it out.")
+    if authentication_keys is not None:
+        raise ValueError("authentication_keys are not offered. Use client_certificates.")
+    if client is not None and not isinstance(client, Client | NumPyClient):
+        raise TypeError(f"Expected a Client or a NumPyClient but got {type(client).__name__}.")
+    credentials = _credentials(root_certificates, client_certificates, insecure)
+    if client_id is None:
+        holder = credentials and credentials.holder
+        client_id = holder.name if holder else secrets.token_hex(16)
+    node_id = int.from_bytes(hashlib.sha256(client_id.encode()).digest()[:7])
+    context = Context(node_id=node_id, node_config=dict(node_config or {}))
+    cid = str(context.node_config.get("partition-id", client_id))
+    argument = cid if client_fn and takes_cid(client_fn) else context
+
+    def serving(method: str) -> Callable[[Message], Message]:
+        return lambda ins: answer(client_fn(argument) if client_fn else client, method, ins)
+
+    functions = {contracts.leaf_name(method): serving(method) for method in METHODS}
+    with showing_progress():
+        if credentials is None:
+            logger.warning("The connection is plain text. Give root_certificates to encrypt it.")
+        deploy.run_client(
+            server_address,
+            credentials=credentials,
+            insecure=credentials is None,
+            client_id=client_id,
+            policy=audit.Policy(allow_as_is=True, python_leaves=[*functions, *contracts.AT_SERVER]),
+            functions=functions,
+            share_errors=share_errors,
+            patience=max_wait_time,
+            limits=limits_for(grpc_max_message_length),
+        )
+
+
+def start_numpy_client(*, server_address: str, client: NumPyClient, **options: Any) -> None:
+    """The older name of `start_client`."""
+    start_client(server_address=server_address, client=client, **options)
+
+
+def _credentials(
+    root: Pem | None, own: tuple[Pem, Pem] | None, insecure: bool | None
+) -> Credentials | None:
+    from fedcontract.deploy import Credentials
+
+    if root is None:
+        if own is not None or insecure is False:
+            raise ValueError(
+                "TLS needs root_certificates: the authority that the server's is from."
+            )
+        return None
+    if insecure:
+        raise ValueError("Give either root_certificates or insecure=True.")
+    match own:
+        case None:
+            return Credentials(authority=pem_bytes(root))
+        case (certificate, key):
+            return Credentials(
+                authority=pem_bytes(root), certificate=pem_bytes(certificate), key=pem_bytes(key)
+            )
+    raise ValueError("client_certificates must be a pair: a certificate and its key.")

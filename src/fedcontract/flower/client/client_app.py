@@ -1,0 +1,53 @@
+"""Making a client for each call, and having it answer."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from fedcontract.flower import messages
+from fedcontract.flower.client.client import Client
+from fedcontract.flower.client.numpy_client import NumPyClient
+from fedcontract.flower.common.context import Context
+from fedcontract.flower.messages import METHODS, Message
+from fedcontract.flower.missing import MESSAGE_API
+
+ClientFn = Callable[[Any], Client | NumPyClient]
+
+
+class ClientApp:
+    """Holds the `client_fn` of `run_simulation`."""
+
+    def __init__(self, client_fn: ClientFn | None = None, mods: Sequence[Any] | None = None):
+        if mods:
+            raise NotImplementedError(f"A mod {MESSAGE_API}.")
+        self.client_fn = client_fn
+
+    def train(self, *_: Any, **__: Any) -> NoReturn:
+        """Not offered."""
+        raise NotImplementedError(f"Handling messages in a ClientApp {MESSAGE_API}.")
+
+    evaluate = query = lifespan = train
+
+
+def takes_cid(client_fn: ClientFn) -> bool:
+    """Whether a function has the older form, which is given an id as text and no `Context`."""
+    if not callable(client_fn):
+        raise TypeError(f"Expected a function as client_fn but got {type(client_fn).__name__}.")
+    with contextlib.suppress(ValueError):  # A compiled function may have no signature.
+        for first in inspect.signature(client_fn).parameters.values():
+            is_annotated = first.annotation in (Context, "Context")
+            return first.annotation in (str, "str") or (first.name == "cid" and not is_annotated)
+        raise TypeError("client_fn must take one argument, a Context.")
+    return False
+
+
+def answer(client: Any, method: str, instructions: Message) -> Message:
+    """What a client's method makes of the instructions."""
+    if not isinstance(client, Client | NumPyClient):
+        raise TypeError(f"Expected a Client or a NumPyClient but got {type(client).__name__}.")
+    takes, gives = METHODS[method]
+    result = getattr(client.to_client(), method)(messages.decode(instructions, takes))
+    return messages.encode(result, gives)

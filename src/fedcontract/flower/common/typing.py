@@ -1,0 +1,125 @@
+"""The records that a server and its clients exchange. As in Flower, they are dataclasses."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy.typing as npt
+
+NDArray = npt.NDArray[Any]
+NDArrays = list[NDArray]
+Scalar = bool | bytes | float | int | str
+# A value is a Scalar, an array, or a list of values.
+Config = dict[str, Any]
+Metrics = dict[str, Any]
+Properties = dict[str, Any]
+MetricsAggregationFn = Callable[[list[tuple[int, Metrics]]], Metrics]
+
+
+class Code(enum.Enum):
+    """Whether a client has the method that was called."""
+
+    OK = 0
+    GET_PROPERTIES_NOT_IMPLEMENTED = 1
+    GET_PARAMETERS_NOT_IMPLEMENTED = 2
+    FIT_NOT_IMPLEMENTED = 3
+    EVALUATE_NOT_IMPLEMENTED = 4
+
+
+@dataclass
+class Status:
+    """How a call ended."""
+
+    code: Code
+    message: str
+
+
+@dataclass
+class Parameters:
+    """A model as byte strings, and a label that says how to read them."""
+
+    tensors: list[bytes]
+    tensor_type: str
+
+
+@dataclass
+class GetPropertiesIns:
+    """Asks a client about itself."""
+
+    config: Config
+
+
+@dataclass
+class GetPropertiesRes:
+    """What a client says about itself."""
+
+    status: Status
+    properties: Properties
+
+
+@dataclass
+class GetParametersIns:
+    """Asks a client for its model."""
+
+    config: Config
+
+
+@dataclass
+class GetParametersRes:
+    """A client's model."""
+
+    status: Status
+    parameters: Parameters
+
+
+@dataclass
+class FitIns:
+    """Asks a client to train a model."""
+
+    parameters: Parameters
+    config: Config
+
+
+@dataclass
+class FitRes:
+    """A trained model, and the number of examples that it saw."""
+
+    status: Status
+    parameters: Parameters
+    num_examples: int
+    metrics: Metrics
+
+
+@dataclass
+class EvaluateIns:
+    """Asks a client to evaluate a model."""
+
+    parameters: Parameters
+    config: Config
+
+
+@dataclass
+class EvaluateRes:
+    """A model's mean loss over so many examples."""
+
+    status: Status
+    loss: float
+    num_examples: int
+    metrics: Metrics
+
+
+@dataclass
+class ReconnectIns:
+    """Tells a client to leave, and after how many seconds to come back, if at all."""
+
+    seconds: int | None
+
+
+@dataclass
+class DisconnectRes:
+    """Why a client has left."""
+
+    reason: str

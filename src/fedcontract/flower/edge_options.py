@@ -1,0 +1,24 @@
+"""Flower's arguments for a connection, as those of `fedcontract.deploy`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fedcontract.deploy import Limits
+
+Pem = bytes | str | os.PathLike[str]
+
+
+def pem_bytes(pem: Pem) -> bytes:
+    """A certificate or a key, given as its bytes or as the path of its file."""
+    return pem if isinstance(pem, bytes) else Path(pem).read_bytes()
+
+
+def limits_for(grpc_max_message_length: int) -> Limits:
+    """A model travels in chunks, so a limit on messages can only make those smaller."""
+    from fedcontract.deploy import Limits
+
+    return Limits(chunk_bytes=min(grpc_max_message_length, Limits().chunk_bytes))

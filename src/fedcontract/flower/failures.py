@@ -1,0 +1,42 @@
+"""Why a client is left out of a round."""
+
+from __future__ import annotations
+
+from traceback import format_exception
+from typing import Any
+
+from fedcontract.ir.failures import RemoteTraceback
+from fedcontract.simulation.history import Failure
+
+
+class UpdateRefused(ValueError):
+    """A client's result would spoil the aggregate."""
+
+
+class ClientFailure(Exception):
+    """What a strategy finds among its `failures`. `record` has the client, round and cause."""
+
+    def __init__(self, record: Failure) -> None:
+        super().__init__(
+            f"Client {record.client_id!r} failed in round {record.round}. "
+            f"{record.error_type}: {record.message}"
+        )
+        self.record = record
+        if record.traceback:
+            self.__cause__ = RemoteTraceback(f"\n{record.traceback}")
+
+    @classmethod
+    def of(cls, client_id: str, server_round: int, error: BaseException) -> ClientFailure:
+        """The failure of a client, from an exception that was raised in this process."""
+        if isinstance(error, ClientFailure):
+            return error
+        trace = "" if isinstance(error, UpdateRefused) else "".join(format_exception(error))
+        return cls(Failure(client_id, server_round, type(error).__name__, str(error), trace))
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the client did answer, but with a result that was refused."""
+        return self.record.error_type == UpdateRefused.__name__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ClientFailure, (self.record,)

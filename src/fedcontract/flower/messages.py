@@ -1,0 +1,142 @@
+"""Flower's records as values of one type. `docs/flower.md` has the format."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from fedcontract.flower.common import typing as records
+from fedcontract.flower.common.context import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+from fedcontract.flower.common.typing import Code, Parameters, Status
+from fedcontract.flower.values import Attachments
+from fedcontract.types.algebra import StructType, TensorType
+
+_Record = TypeVar("_Record")
+
+
+class Message(NamedTuple):
+    """A record: its model's tensors, its other fields as JSON, and what that JSON refers to."""
+
+    tensors: Sequence[bytes]
+    fields: bytes
+    attachments: Sequence[bytes]
+
+
+_STRINGS = TensorType(np.str_, [None])
+MESSAGE = StructType(
+    [("tensors", _STRINGS), ("fields", TensorType(np.str_)), ("attachments", _STRINGS)], Message
+)
+NOTHING = Message((), b"{}", ())
+
+# What each of a client's methods takes and gives.
+METHODS: Mapping[str, tuple[type, type]] = {
+    "get_properties": (records.GetPropertiesIns, records.GetPropertiesRes),
+    "get_parameters": (records.GetParametersIns, records.GetParametersRes),
+    "fit": (records.FitIns, records.FitRes),
+    "evaluate": (records.EvaluateIns, records.EvaluateRes),
+}
+_STATE_KINDS = {kind.__name__: kind for kind in (ArrayRecord, ConfigRecord, MetricRecord, dict)}
+
+
+def encode(record: Any, kind: type) -> Message:
+    """The message of a record, or a `TypeError` that names the field which cannot travel."""
+    if not isinstance(record, kind):
+        raise TypeError(f"Expected a {kind.__name__} but got {type(record).__name__}.")
+    tensors: Sequence[bytes] = ()
+    fields, attached = dict[str, Any](), Attachments()
+    for name in _field_names(kind):
+        match name, value := getattr(record, name):
+            case "status", Status(Code(value=code), str(text)):
+                fields[name] = {"code": code, "message": text}
+            case "parameters", Parameters(tensors, str(label)) if _are_bytes(tensors):
+                fields["tensor_type"] = label
+            case "num_examples", numbers.Integral():
+                fields[name] = int(value)
+            case "loss", _ if hasattr(value, "__float__") and not isinstance(value, str | bytes):
+                fields[name] = attached.write(float(value), name)
+            case "config" | "metrics" | "properties", _:
+                fields[name] = attached.write_table(value, name)
+            case _:
+                raise TypeError(f"{kind.__name__}.{name} cannot be this {type(value).__name__}.")
+    return pack(fields, attached, tensors)
+
+
+def decode(message: Message, kind: type[_Record]) -> _Record:
+    """The record in a message, which may come from anyone. Any fault in it is a `ValueError`."""
+    fields, attached = unpack(message)
+    values: list[Any] = []
+    for name in _field_names(kind):
+        match name, value := fields.get("tensor_type" if name == "parameters" else name):
+            case "status", {"code": int(code), "message": str(text)}:
+                values.append(Status(Code(code), text))
+            case "parameters", str():
+                values.append(Parameters(list(message.tensors), value))
+            case "num_examples", int() if abs(value) < 2**63:
+                values.append(int(value))
+            case "loss", float() | {"float": _}:
+                values.append(attached.read(value))
+            case "loss", int() if abs(value) < 2**63:  # JavaScript writes 2.0 as 2.
+                values.append(float(value))
+            case "config" | "metrics" | "properties", dict():
+                try:
+                    values.append(attached.read_table(value))
+                except RecursionError:
+                    raise ValueError(f"{kind.__name__}.{name} is nested too deeply.") from None
+            case _:
+                raise ValueError(f"{kind.__name__}.{name} cannot be {value!r:.50}.")
+    return kind(*values)
+
+
+def encode_state(state: Mapping[str, Any], where: str) -> Message:
+    """The message of a dict whose entries are records, dicts or values."""
+    fields, attached = dict[str, Any](), Attachments()
+    for name, entry in state.items():
+        if isinstance(entry, Mapping) and isinstance(name, str):
+            kind = type(entry).__name__ if type(entry) in _STATE_KINDS.values() else "dict"
+            fields[name] = {"kind": kind, "of": attached.write_table(entry, f"{where}[{name!r}]")}
+        else:
+            fields |= attached.write_table({name: entry}, where)
+    return pack(fields, attached)
+
+
+def decode_state(message: Message) -> RecordDict:
+    """The dict that `encode_state` was given."""
+    (fields, attached), state = unpack(message), RecordDict()
+    for name, entry in fields.items():
+        match entry:
+            case {"kind": str(kind), "of": table} if kind in _STATE_KINDS:
+                state[name] = _STATE_KINDS[kind](attached.read_table(table))
+            case _:
+                state[name] = attached.read(entry)
+    return state
+
+
+def pack(
+    fields: Mapping[str, Any], attached: Attachments | None = None, tensors: Sequence[bytes] = ()
+) -> Message:
+    """The message with this JSON."""
+    return Message(tensors, json.dumps(fields).encode(), attached.items if attached else ())
+
+
+def unpack(message: Message) -> tuple[dict[str, Any], Attachments]:
+    """A message's JSON, and what reads the values in it."""
+    try:
+        fields = json.loads(message.fields)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"The fields of the message are not JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise ValueError("The fields of the message are not a JSON object.")
+    return fields, Attachments(message.attachments)
+
+
+def _field_names(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
+
+
+def _are_bytes(tensors: Any) -> bool:
+    return isinstance(tensors, list | tuple) and all(isinstance(x, bytes) for x in tensors)

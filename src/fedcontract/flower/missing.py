@@ -1,0 +1,41 @@
+"""What to say when a program asks for a name of Flower's that is not offered here."""
+
+from __future__ import annotations
+
+import dis
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+MESSAGE_API = (
+    "is part of Flower's message API, which is not offered. "
+    "Use a NumPyClient and a strategy of server.strategy"
+)
+_OF_THE_MESSAGE_API = (
+    "DEFAULT_TTL Driver Error Grid LegacyContext Message MessageType MessageTypeLegacy Metadata "
+    "app clientapp mod serverapp workflow"
+)
+_STRATEGIES = (
+    "Bulyan FaultTolerantFedAvg FedAvgAndroid FedXgbBagging FedXgbCyclic FedXgbNnAvg QFedAvg"
+)
+_REASONS = {
+    **dict.fromkeys(_OF_THE_MESSAGE_API.split(), MESSAGE_API),
+    **dict.fromkeys(_STRATEGIES.split(), "is not offered. Write it as a subclass of FedAvg"),
+}
+_PRIVACY = "is not offered. fedcontract.learning has private training, with its accounting"
+
+
+def explain_missing(module: str) -> Callable[[str], NoReturn]:
+    """A module's `__getattr__`, which says why it lacks a name."""
+
+    def missing(name: str) -> NoReturn:
+        is_private = name.startswith(("DPFedAvg", "DifferentialPrivacy"))
+        reason = _PRIVACY if is_private else _REASONS.get(name)
+        if reason is None:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        # `from module import name` would put a message of its own in an AttributeError's place.
+        caller = sys._getframe(1)
+        is_import = dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM"
+        raise (ImportError if is_import else AttributeError)(f"{module}.{name} {reason}.")
+
+    return missing

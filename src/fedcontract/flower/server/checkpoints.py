@@ -1,0 +1,121 @@
+"""A Flower run in the checkpoints of `simulation.train`."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import random
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedcontract.flower import messages
+from fedcontract.flower.common.typing import FitIns, Parameters
+from fedcontract.flower.messages import Message
+from fedcontract.flower.server.fleet import Fleet
+from fedcontract.flower.server.history import History
+from fedcontract.flower.server.strategy import Strategy
+from fedcontract.flower.updates import shapes_of
+from fedcontract.simulation.checkpoints import CheckpointError, Checkpoints, Snapshot
+from fedcontract.simulation.history import Round
+from fedcontract.types.algebra import StructType, TensorType
+
+# A message, as its strings end to end. A string tensor would be limited to 2 GiB.
+_JOINED = StructType(
+    [
+        ("data", TensorType(np.uint8, [None])),
+        ("sizes", TensorType(np.int64, [None])),
+        ("tensor_count", TensorType(np.int64)),
+    ],
+    dict,
+)
+_SERVER = StructType([(name, _JOINED) for name in ("model", "strategy", "history")], dict)
+_LOSSES = ("losses_distributed", "losses_centralized")
+_METRICS = ("metrics_distributed_fit", "metrics_distributed", "metrics_centralized")
+
+
+class RunCheckpoints:
+    """Saves the model, the history, and the states of the strategy, sampler and virtual clients."""
+
+    def __init__(self, folder: Path, strategy: Strategy, fleet: Fleet | None) -> None:
+        self._folder, self._strategy, self._fleet = folder, strategy, fleet
+        self._files = Checkpoints(folder, _SERVER, _JOINED)
+
+    def save(self, server_round: int, parameters: Parameters, history: History) -> None:
+        """Write the checkpoint of a round that is over."""
+        measured = {name: getattr(history, name) for name in (*_LOSSES, *_METRICS)}
+        server = {
+            "model": messages.encode(FitIns(parameters, {}), FitIns),
+            "strategy": messages.encode_state(self._strategy.state_dict(), "state_dict()"),
+            "history": messages.encode_state(measured, "history"),
+        }
+        failures = collections.defaultdict(list)
+        for failure in history.failures:
+            failures[failure.round].append(failure)
+        rounds = [Round(at, {}, failures=failures[at]) for at in range(1, server_round + 1)]
+        counters, states = self._fleet.snapshot() if self._fleet else ({}, {})
+        sampler = {"strategy": self._name, "random": random.getstate(), "fleet": counters}
+        self._files.save(Snapshot(_joined(server), rounds, _joined(states), sampler, []))
+
+    def resume(self, initial: Parameters | None) -> tuple[int, Parameters, History] | None:
+        """Put back what was saved. Returns the last round, its model and the history up to it."""
+        if (snapshot := self._files.load()) is None:
+            return None
+        try:
+            return self._restore(snapshot, initial)
+        except (LookupError, TypeError, ValueError) as error:
+            raise CheckpointError(
+                f"The checkpoint in {self._folder} is damaged: {error}"
+            ) from error
+
+    def _restore(
+        self, snapshot: Snapshot, initial: Parameters | None
+    ) -> tuple[int, Parameters, History]:
+        server, sampler = _split(snapshot.state), snapshot.sampler
+        parameters = messages.decode(server["model"], FitIns).parameters
+        if sampler["strategy"] != self._name:
+            raise self._foreign(f"the strategy {sampler['strategy']}, and this is {self._name}")
+        if shapes_of(initial) not in (None, shapes_of(parameters)):
+            raise self._foreign("a model with other shapes than initial_parameters")
+        history, measured = History(), messages.decode_state(server["history"])
+        for name in _LOSSES:
+            setattr(history, name, list(map(tuple, measured[name])))
+        for name in _METRICS:
+            setattr(history, name, {k: list(map(tuple, v)) for k, v in measured[name].items()})
+        history.failures = [failure for each in snapshot.rounds for failure in each.failures]
+        self._strategy.load_state_dict(messages.decode_state(server["strategy"]))
+        if self._fleet is not None:
+            self._fleet.restore(sampler["fleet"], _split(snapshot.client_states))
+        version, words, spare = sampler["random"]
+        random.setstate((version, tuple(words), spare))
+        return len(snapshot.rounds), parameters, history
+
+    @property
+    def _name(self) -> str:
+        return type(self._strategy).__name__
+
+    def _foreign(self, what: str) -> CheckpointError:
+        return CheckpointError(f"{self._folder} holds a run of {what}. Use another folder.")
+
+
+def _joined(named: Mapping[str, Message]) -> dict[str, Any]:
+    joined = {}
+    for name, message in named.items():
+        strings = [*message.tensors, message.fields, *message.attachments]
+        joined[name] = {
+            "data": np.frombuffer(b"".join(strings), np.uint8),
+            "sizes": np.array([len(string) for string in strings], np.int64),
+            "tensor_count": len(message.tensors),
+        }
+    return joined
+
+
+def _split(joined: Mapping[str, Any]) -> dict[str, Message]:
+    named = {}
+    for name, parts in joined.items():
+        bounds = itertools.pairwise(itertools.accumulate(parts["sizes"], initial=0))
+        strings, count = [parts["data"][a:b].tobytes() for a, b in bounds], parts["tensor_count"]
+        named[name] = Message(strings[:count], strings[count], strings[count + 1 :])
+    return named

@@ -1,0 +1,211 @@
+"""The loop of rounds."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any
+
+from fedcontract.flower.common.logger import logger
+from fedcontract.flower.common.typing import (
+    Code,
+    GetParametersIns,
+    Metrics,
+    Parameters,
+    ReconnectIns,
+)
+from fedcontract.flower.failures import ClientFailure
+from fedcontract.flower.server.checkpoints import RunCheckpoints
+from fedcontract.flower.server.client_manager import ClientManager, SimpleClientManager
+from fedcontract.flower.server.cohorts import Instructions, call_clients
+from fedcontract.flower.server.fleet import Fleet
+from fedcontract.flower.server.history import History
+from fedcontract.flower.server.server_config import ServerConfig
+from fedcontract.flower.server.strategy import FedAvg, Strategy
+from fedcontract.flower.updates import Shapes, shapes_of
+from fedcontract.ir.failures import ClientError
+
+ResultsAndFailures = tuple[list[Any], list[Any]]
+
+
+class Server:
+    """Runs a strategy on the clients of a manager. The model is in `parameters`."""
+
+    # `run` sets these, since `fit` keeps the signature that subclasses override.
+    _config = ServerConfig()
+    _fleet: Fleet | None = None
+
+    def __init__(self, *, client_manager: ClientManager, strategy: Strategy | None = None) -> None:
+        self._client_manager = client_manager
+        self.parameters = Parameters([], "numpy.ndarray")
+        self.strategy: Strategy = FedAvg() if strategy is None else strategy
+        self.max_workers: int | None = None
+
+    def set_max_workers(self, max_workers: int | None) -> None:
+        """Set how many threads call proxies of the user's own."""
+        self.max_workers = max_workers
+
+    def set_strategy(self, strategy: Strategy) -> None:
+        """Replace the strategy."""
+        self.strategy = strategy
+
+    def client_manager(self) -> ClientManager:
+        """The manager of its clients."""
+        return self._client_manager
+
+    def fit(self, num_rounds: int, timeout: float | None) -> tuple[History, float]:
+        """Run the rounds. Returns their history, and the seconds that they took."""
+        folder = self._config.checkpoint_dir
+        checkpoints = (
+            None if folder is None else RunCheckpoints(Path(folder), self.strategy, self._fleet)
+        )
+        done, history = self._begin(checkpoints, timeout)
+        started = time.perf_counter()
+        for number in range(done + 1, num_rounds + 1):
+            self._run_round(number, timeout, history)
+            if checkpoints is not None:
+                checkpoints.save(number, self.parameters, history)
+            logger.info("Round %d of %d is over.%s", number, num_rounds, _losses(history, number))
+        return history, time.perf_counter() - started
+
+    def fit_round(
+        self, server_round: int, timeout: float | None
+    ) -> tuple[Parameters | None, Metrics, ResultsAndFailures] | None:
+        """Train and aggregate once. Returns None if no client was sampled."""
+        strategy: Any = self.strategy
+        instructions = strategy.configure_fit(server_round, self.parameters, self._client_manager)
+        if not instructions:
+            logger.warning("Round %d keeps the old model: no client was sampled.", server_round)
+            return None
+        results, failures, mean = call_clients(
+            "fit", instructions, server_round, timeout, self.max_workers, self._shapes_to_fold()
+        )
+        self._check_some_answered(results, failures)
+        if mean is None:
+            parameters, metrics = strategy.aggregate_fit(server_round, results, failures)
+        else:
+            parameters, metrics = strategy._conclude(server_round, mean.result(), results, failures)
+        return parameters, metrics, (results, failures)
+
+    def evaluate_round(
+        self, server_round: int, timeout: float | None
+    ) -> tuple[float | None, Metrics, ResultsAndFailures] | None:
+        """Evaluate on the clients once. Returns None if no client was sampled."""
+        strategy, manager = self.strategy, self._client_manager
+        instructions = strategy.configure_evaluate(server_round, self.parameters, manager)
+        if not instructions:
+            return None
+        results, failures = evaluate_clients(instructions, self.max_workers, timeout, server_round)
+        self._check_some_answered(results, failures)
+        loss, metrics = strategy.aggregate_evaluate(server_round, results, failures)
+        return loss, metrics, (results, failures)
+
+    def disconnect_all_clients(self, timeout: float | None) -> None:
+        """Tell every client that the run is over."""
+        for proxy in list(self._client_manager.all().values()):
+            proxy.reconnect(ReconnectIns(None), timeout=timeout, group_id=None)
+
+    def _begin(
+        self, checkpoints: RunCheckpoints | None, timeout: float | None
+    ) -> tuple[int, History]:
+        """Set the model to start from. Returns the number of rounds done, and their history."""
+        if checkpoints is not None:
+            if saved := checkpoints.resume(getattr(self.strategy, "initial_parameters", None)):
+                done, self.parameters, history = saved
+                logger.info("Carrying on after round %d.", done)
+                return done, history
+        self.parameters, history = self._get_initial_parameters(0, timeout), History()
+        self._evaluate_centrally(0, history)
+        return 0, history
+
+    def _get_initial_parameters(self, server_round: int, timeout: float | None) -> Parameters:
+        if (given := self.strategy.initialize_parameters(self._client_manager)) is not None:
+            return given
+        proxy = self._client_manager.sample(1)[0]
+        result = proxy.get_parameters(GetParametersIns({}), timeout=timeout, group_id=server_round)
+        if result.status.code is not Code.OK:
+            logger.warning("The first model is empty. %s", result.status.message)
+        return result.parameters
+
+    def _run_round(self, number: int, timeout: float | None, history: History) -> None:
+        if fitted := self.fit_round(server_round=number, timeout=timeout):
+            parameters, metrics, (_, failures) = fitted
+            if parameters is not None:
+                self.parameters = parameters
+            history.add_metrics_distributed_fit(number, metrics)
+            history.failures += [x.record for x in failures if isinstance(x, ClientFailure)]
+        self._evaluate_centrally(number, history)
+        if evaluated := self.evaluate_round(server_round=number, timeout=timeout):
+            loss, metrics, (_, failures) = evaluated
+            if loss is not None:
+                history.add_loss_distributed(number, loss)
+                history.add_metrics_distributed(number, metrics)
+            history.failures += [x.record for x in failures if isinstance(x, ClientFailure)]
+
+    def _evaluate_centrally(self, number: int, history: History) -> None:
+        if (evaluated := self.strategy.evaluate(number, parameters=self.parameters)) is not None:
+            history.add_loss_centralized(number, evaluated[0])
+            history.add_metrics_centralized(number, evaluated[1])
+
+    def _shapes_to_fold(self) -> Shapes | None:
+        """The model's shapes, if nobody will look at a single client's model."""
+        folds = (
+            type(self) is Server and isinstance(self.strategy, FedAvg) and self.strategy._folds()
+        )
+        return shapes_of(self.parameters) if folds else None
+
+    def _check_some_answered(self, results: list[Any], failures: list[Any]) -> None:
+        crashes = [x for x in failures if isinstance(x, ClientFailure) and not x.is_refusal]
+        if self._config.stop_if_all_fail and not results and len(crashes) == len(failures):
+            raise ClientError([(x.record.client_id, x) for x in crashes])
+
+
+def fit_clients(
+    client_instructions: Instructions, max_workers: int | None, timeout: float | None, group_id: int
+) -> ResultsAndFailures:
+    """Have clients train, for a `Server` of one's own."""
+    return call_clients("fit", client_instructions, group_id, timeout, max_workers)[:2]
+
+
+def evaluate_clients(
+    client_instructions: Instructions, max_workers: int | None, timeout: float | None, group_id: int
+) -> ResultsAndFailures:
+    """Have clients evaluate, for a `Server` of one's own."""
+    return call_clients("evaluate", client_instructions, group_id, timeout, max_workers)[:2]
+
+
+def assemble(
+    server: Server | None,
+    config: ServerConfig | None,
+    strategy: Strategy | None,
+    client_manager: ClientManager | None,
+) -> tuple[Server, ServerConfig]:
+    """The server and the settings that an entry point's arguments describe."""
+    if not isinstance(config, ServerConfig | None):
+        raise TypeError(f"Expected a ServerConfig as config but got {type(config).__name__}.")
+    if server is None:
+        manager = SimpleClientManager() if client_manager is None else client_manager
+        server = Server(client_manager=manager, strategy=strategy)
+    elif strategy is not None and strategy is not server.strategy:
+        logger.warning("The strategy is not used, because the server has its own.")
+    return server, config or ServerConfig()
+
+
+def run(server: Server, config: ServerConfig, fleet: Fleet) -> History:
+    """Run a server on a fleet's clients, from the first round to the last."""
+    server._config, server._fleet = config, fleet
+    result: Any = server.fit(num_rounds=config.num_rounds, timeout=config.round_timeout)
+    # Before Flower 1.8, `fit` gave the history alone, and subclasses of that time still do.
+    history: History = result if isinstance(result, History) else result[0]
+    server.disconnect_all_clients(timeout=config.round_timeout)
+    logger.info("The run is over.\n%s", history)
+    return history
+
+
+def _losses(history: History, number: int) -> str:
+    series = {"the server": history.losses_centralized, "the clients": history.losses_distributed}
+    return "".join(
+        f" Loss at {where}: {losses[-1][1]}."
+        for where, losses in series.items()
+        if losses and losses[-1][0] == number
+    )

@@ -1,0 +1,27 @@
+"""The settings of a run."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import KW_ONLY, dataclass
+
+
+@dataclass
+class ServerConfig:
+    """How many rounds to run, and how many seconds a client has for each call.
+
+    With a `checkpoint_dir`, each round is saved, and a run carries on from the last one there. With
+    `stop_if_all_fail`, a run raises if every client of a round raises, is late or is gone.
+    """
+
+    num_rounds: int = 1
+    round_timeout: float | None = None
+    _: KW_ONLY
+    checkpoint_dir: str | os.PathLike[str] | None = None
+    stop_if_all_fail: bool = True
+
+    def __post_init__(self) -> None:
+        if not hasattr(self.num_rounds, "__index__") or self.num_rounds < 0:
+            raise ValueError(f"num_rounds must be an int, 0 or more, but is {self.num_rounds!r}.")
+        if self.round_timeout is not None and not self.round_timeout > 0:
+            raise ValueError(f"round_timeout must be above 0 or None, but is {self.round_timeout}.")

@@ -1,0 +1,42 @@
+"""Weighted means, for strategies of one's own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedcontract.flower.common.typing import NDArrays
+from fedcontract.flower.failures import UpdateRefused
+from fedcontract.flower.updates import RunningMean, check_count
+
+__all__ = ["aggregate", "weighted_loss_avg"]
+
+_NO_EXAMPLES = "There is no mean, because no result has any examples."
+
+
+def aggregate(results: Sequence[tuple[NDArrays, int]]) -> NDArrays:
+    """The mean of models, weighted by their examples. A bad one is a `ValueError`.
+
+    >>> aggregate([([np.array([100])], 1), ([np.array([200])], 3)])
+    [array([175])]
+    """
+    first = next((arrays for arrays, count in results if count), [])
+    mean = RunningMean(tuple(np.shape(array) for array in first))
+    for position, (arrays, count) in enumerate(results):
+        try:
+            mean.add([np.asarray(array) for array in arrays], count)
+        except UpdateRefused as error:
+            raise UpdateRefused(f"Result {position} is refused. {error}") from None
+    if (result := mean.result()) is None:
+        raise ValueError(_NO_EXAMPLES)
+    return result
+
+
+def weighted_loss_avg(results: Sequence[tuple[int, float]]) -> float:
+    """The mean of losses, weighted by their examples."""
+    for count, _ in results:
+        check_count(count)
+    if not (total := sum(float(count) for count, _ in results)):
+        raise ValueError(_NO_EXAMPLES)
+    return sum(float(count) / total * float(loss) for count, loss in results if count)

@@ -1,0 +1,220 @@
+"""Federated averaging, and the sampling and checks that every built-in strategy shares."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fedcontract.flower.common.logger import logger
+from fedcontract.flower.common.parameter import ndarrays_to_parameters, parameters_to_ndarrays
+from fedcontract.flower.common.typing import (
+    Config,
+    EvaluateIns,
+    EvaluateRes,
+    FitIns,
+    FitRes,
+    Metrics,
+    MetricsAggregationFn,
+    NDArrays,
+    Parameters,
+)
+from fedcontract.flower.failures import UpdateRefused
+from fedcontract.flower.server.client_manager import ClientManager
+from fedcontract.flower.server.client_proxy import ClientProxy
+from fedcontract.flower.server.strategy.aggregate import weighted_loss_avg
+from fedcontract.flower.server.strategy.screening import expected_shapes, screen
+from fedcontract.flower.server.strategy.strategy import (
+    EvaluateFailures,
+    EvaluateResults,
+    FitFailures,
+    FitResults,
+    Strategy,
+)
+from fedcontract.flower.updates import RunningMean, Shapes, check_count, readable, shapes_of
+
+EvaluateFn = Callable[[int, NDArrays, Config], tuple[float, Metrics] | None]
+
+
+class FedAvg(Strategy):
+    """The mean of the clients' models, weighted by their examples (McMahan et al., 2017).
+
+    A result with other shapes than the model's, a negative count or a NaN is refused: it is logged,
+    and added to the round's `failures`. With `inplace`, models are summed as they arrive.
+    """
+
+    _shapes: Shapes | None = None
+
+    def __init__(
+        self,
+        *,
+        fraction_fit: float = 1.0,
+        fraction_evaluate: float = 1.0,
+        min_fit_clients: int = 2,
+        min_evaluate_clients: int = 2,
+        min_available_clients: int = 2,
+        evaluate_fn: EvaluateFn | None = None,
+        on_fit_config_fn: Callable[[int], Config] | None = None,
+        on_evaluate_config_fn: Callable[[int], Config] | None = None,
+        accept_failures: bool = True,
+        initial_parameters: Parameters | None = None,
+        fit_metrics_aggregation_fn: MetricsAggregationFn | None = None,
+        evaluate_metrics_aggregation_fn: MetricsAggregationFn | None = None,
+        inplace: bool = True,
+    ) -> None:
+        if not isinstance(initial_parameters, Parameters | None):
+            raise TypeError(
+                f"Expected Parameters as initial_parameters but got "
+                f"{type(initial_parameters).__name__}. Use ndarrays_to_parameters."
+            )
+        self.fraction_fit, self.fraction_evaluate = fraction_fit, fraction_evaluate
+        self.min_fit_clients, self.min_evaluate_clients = min_fit_clients, min_evaluate_clients
+        self.min_available_clients = min_available_clients
+        self.evaluate_fn = evaluate_fn
+        self.on_fit_config_fn, self.on_evaluate_config_fn = on_fit_config_fn, on_evaluate_config_fn
+        self.accept_failures, self.inplace = accept_failures, inplace
+        self.initial_parameters, self._shapes = initial_parameters, shapes_of(initial_parameters)
+        self.fit_metrics_aggregation_fn = fit_metrics_aggregation_fn
+        self.evaluate_metrics_aggregation_fn = evaluate_metrics_aggregation_fn
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(accept_failures={self.accept_failures})"
+
+    def num_fit_clients(self, num_available_clients: int) -> tuple[int, int]:
+        """How many clients to sample for training, and how many to wait for first."""
+        share = int(num_available_clients * self.fraction_fit)
+        return max(share, self.min_fit_clients), self.min_available_clients
+
+    def num_evaluation_clients(self, num_available_clients: int) -> tuple[int, int]:
+        """How many clients to sample for evaluation, and how many to wait for first."""
+        share = int(num_available_clients * self.fraction_evaluate)
+        return max(share, self.min_evaluate_clients), self.min_available_clients
+
+    def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
+        return self.initial_parameters
+
+    def evaluate(self, server_round: int, parameters: Parameters) -> tuple[float, Metrics] | None:
+        if self.evaluate_fn is None:
+            return None
+        return self.evaluate_fn(server_round, parameters_to_ndarrays(parameters), {})
+
+    def configure_fit(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, FitIns]]:
+        self._shapes = shapes_of(parameters)
+        config = self.on_fit_config_fn(server_round) if self.on_fit_config_fn else {}
+        clients = _sample(client_manager, self.num_fit_clients)
+        return [(client, FitIns(parameters, dict(config))) for client in clients]
+
+    def configure_evaluate(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, EvaluateIns]]:
+        if self.fraction_evaluate == 0:
+            return []
+        config = self.on_evaluate_config_fn(server_round) if self.on_evaluate_config_fn else {}
+        clients = _sample(client_manager, self.num_evaluation_clients)
+        return [(client, EvaluateIns(parameters, dict(config))) for client in clients]
+
+    def aggregate_fit(
+        self, server_round: int, results: FitResults, failures: FitFailures
+    ) -> tuple[Parameters | None, Metrics]:
+        models = [result.parameters for _, result in results if result.num_examples]
+        shapes = expected_shapes(models, self._shapes)
+        if shapes is None:
+            accepted, combined = screen(server_round, results, failures, _refuse_for_a_tie), None
+        else:
+            accepted, combined = self._combine(server_round, results, failures, shapes)
+        return self._conclude(server_round, combined, accepted, failures)
+
+    def aggregate_evaluate(
+        self, server_round: int, results: EvaluateResults, failures: EvaluateFailures
+    ) -> tuple[float | None, Metrics]:
+        accepted = screen(server_round, results, failures, _check_evaluation)
+        if reason := self._why_no_aggregate(accepted, failures):
+            logger.warning("Round %d has no loss over the clients: %s.", server_round, reason)
+            return None, {}
+        # What is left of those with no finite loss are empty clients, which divided 0 by 0.
+        counted = [result for _, result in accepted if math.isfinite(result.loss)]
+        loss = weighted_loss_avg([(result.num_examples, result.loss) for result in counted])
+        return loss, _metrics(self.evaluate_metrics_aggregation_fn, counted)
+
+    def _folds(self) -> bool:
+        """Whether `aggregate_fit` needs only the mean, so that `_conclude` can stand in for it."""
+        is_own = getattr(self.aggregate_fit, "__func__", None) is FedAvg.aggregate_fit
+        return is_own and self.inplace and type(self)._combine is FedAvg._combine
+
+    def _combine(
+        self, server_round: int, results: FitResults, failures: FitFailures, shapes: Shapes
+    ) -> tuple[FitResults, NDArrays | None]:
+        """The results that are not refused, and the one model that they make."""
+        mean = RunningMean(shapes)
+
+        def take(result: FitRes) -> None:
+            mean.add(
+                readable(result.parameters) if result.num_examples else [], result.num_examples
+            )
+
+        return screen(server_round, results, failures, take), mean.result()
+
+    def _conclude(
+        self, server_round: int, combined: NDArrays | None, accepted: FitResults, failures: Any
+    ) -> tuple[Parameters | None, Metrics]:
+        """What `aggregate_fit` returns. Of the results, only counts and metrics are read."""
+        reason = self._why_no_aggregate(accepted, failures)
+        if not reason:
+            if combined is None:
+                reason = "the chosen clients have no examples"
+            elif (model := self._step(server_round, combined)) is None:
+                reason = "the new one would not be finite, or would have other shapes"
+            else:
+                parameters = ndarrays_to_parameters(model)
+                self._shapes = shapes_of(parameters)
+                results = [result for _, result in accepted]
+                return parameters, _metrics(self.fit_metrics_aggregation_fn, results)
+        logger.warning("Round %d keeps the old model: %s.", server_round, reason)
+        return None, {}
+
+    def _step(self, server_round: int, combined: NDArrays) -> NDArrays | None:
+        """The new model. If it would not be finite this is None, and nothing has changed."""
+        return combined if are_finite(combined) else None
+
+    def _why_no_aggregate(self, accepted: FitResults | EvaluateResults, failures: Any) -> str:
+        if not accepted:
+            return "no client has a result that can be used"
+        if failures and not self.accept_failures:
+            return f"{len(failures)} failed, and accept_failures is False"
+        return "" if any(x.num_examples for _, x in accepted) else "no client has any examples"
+
+
+def are_finite(arrays: NDArrays) -> bool:
+    """Whether none of the arrays holds a NaN or an infinity."""
+    return all(np.isfinite(array).all() for array in arrays)
+
+
+def _sample(manager: ClientManager, sizes: Callable[[int], tuple[int, int]]) -> list[ClientProxy]:
+    size, needed = sizes(manager.num_available())
+    clients = manager.sample(num_clients=size, min_num_clients=needed)
+    # While the manager waited, clients may have come, and the fraction is of those too.
+    if (larger := sizes(manager.num_available())[0]) > size:
+        return manager.sample(num_clients=larger, min_num_clients=needed)
+    return clients
+
+
+def _metrics(function: MetricsAggregationFn | None, results: list[Any]) -> Metrics:
+    return function([(x.num_examples, x.metrics) for x in results]) if function else {}
+
+
+def _check_evaluation(result: EvaluateRes) -> None:
+    check_count(result.num_examples)
+    if result.num_examples and not math.isfinite(result.loss):
+        raise UpdateRefused(f"Its loss is {result.loss}.")
+
+
+def _refuse_for_a_tie(result: FitRes) -> None:
+    shapes = shapes_of(result.parameters)
+    raise UpdateRefused(
+        f"Its shapes are {shapes!s:.200}, and no majority has the same. "
+        "Give the strategy initial_parameters."
+    )

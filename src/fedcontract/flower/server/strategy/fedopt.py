@@ -1,0 +1,157 @@
+"""Strategies that take the way to the clients' mean as the step of an optimizer.
+
+The formulas are Flower's, which are not quite those of `learning.optimizers`. In them, `d` is the
+mean minus the model, and `m` and `v` start at zero. Integer arrays are counters and not weights, so
+they take the mean.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedcontract.flower.common.parameter import parameters_to_ndarrays
+from fedcontract.flower.common.typing import NDArray, NDArrays, Parameters
+from fedcontract.flower.server.strategy.fedavg import FedAvg, are_finite
+from fedcontract.flower.updates import narrowed, widened
+
+
+class _Optimizing(FedAvg):
+    """Keeps its own copy of the model, and a list of arrays under each name in `_MOMENTS`."""
+
+    _MOMENTS: Sequence[str] = ()
+    current_weights: NDArrays
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) or [] for name in ("current_weights", *self._MOMENTS)}
+
+    def _start(self, parameters: Parameters | None) -> None:
+        if parameters is None:
+            raise ValueError(f"{type(self).__name__} needs initial_parameters to step from.")
+        self.current_weights = parameters_to_ndarrays(parameters)
+
+    def _move(self, mean: NDArrays, rule: Callable[..., Sequence[NDArray]]) -> NDArrays | None:
+        """Apply `rule(d, *moments)`, which gives a change and the new moments, to each array."""
+        if [x.shape for x in self.current_weights] != [x.shape for x in mean]:
+            return None
+        old = [getattr(self, name) or [np.zeros(x.shape) for x in mean] for name in self._MOMENTS]
+        rows = []
+        for weights, target, *moments in zip(self.current_weights, mean, *old, strict=True):
+            if target.dtype.kind not in "fc":
+                rows.append([target, *moments])
+                continue
+            with np.errstate(all="ignore"):
+                change, *moments = rule(widened(target) - weights, *moments)
+                rows.append([narrowed(weights + change, target.dtype), *map(np.asarray, moments)])
+        if not all(map(are_finite, rows)):
+            return None
+        for column, name in enumerate(("current_weights", *self._MOMENTS)):
+            setattr(self, name, [row[column] for row in rows])
+        return self.current_weights
+
+
+class FedAvgM(_Optimizing):
+    """Server momentum (Hsu et al., 2019): `m = server_momentum * m + d`, and a step along `m`."""
+
+    _MOMENTS = ("momentum_vector",)
+
+    def __init__(
+        self, *, server_learning_rate: float = 1.0, server_momentum: float = 0.0, **options: Any
+    ) -> None:
+        super().__init__(**options)
+        self.server_learning_rate, self.server_momentum = server_learning_rate, server_momentum
+        self.server_opt = (server_learning_rate, server_momentum) != (1, 0)
+        self.momentum_vector: NDArrays | None = None
+        self.current_weights = []
+        if self.server_opt:
+            self._start(self.initial_parameters)
+
+    def _step(self, server_round: int, combined: NDArrays) -> NDArrays | None:
+        def rule(d: NDArray, m: NDArray) -> tuple[NDArray, NDArray]:
+            m = self.server_momentum * m + d
+            return self.server_learning_rate * m, m
+
+        if not self.server_opt:
+            return super()._step(server_round, combined)
+        return self._move(combined, rule)
+
+
+class FedOpt(_Optimizing):
+    """The base of the adaptive strategies (Reddi et al., 2021). By itself, it is FedAvg.
+
+    `eta` is the server's learning rate. As in Flower, `eta_l` is neither used nor sent.
+    """
+
+    _MOMENTS = ("m_t", "v_t")
+
+    def __init__(
+        self,
+        *,
+        initial_parameters: Parameters,
+        eta: float = 0.1,
+        eta_l: float = 0.1,
+        beta_1: float = 0.0,
+        beta_2: float = 0.0,
+        tau: float = 1e-9,
+        **options: Any,
+    ) -> None:
+        super().__init__(initial_parameters=initial_parameters, **options)
+        self._start(initial_parameters)
+        self.eta, self.eta_l, self.tau = eta, eta_l, tau
+        self.beta_1, self.beta_2 = beta_1, beta_2
+        self.m_t: NDArrays | None = None
+        self.v_t: NDArrays | None = None
+
+    def _adapt(
+        self, mean: NDArrays, rate: float, next_v: Callable[[NDArray, NDArray], NDArray]
+    ) -> NDArrays | None:
+        def rule(d: NDArray, m: NDArray, v: NDArray) -> tuple[NDArray, NDArray, NDArray]:
+            m, v = self.beta_1 * m + (1 - self.beta_1) * d, next_v(v, d * d)
+            return rate * m / (np.sqrt(v) + self.tau), m, v
+
+        return self._move(mean, rule)
+
+
+class FedAdagrad(FedOpt):
+    """`v` is the sum of the squares of `d`."""
+
+    def _step(self, server_round: int, combined: NDArrays) -> NDArrays | None:
+        return self._adapt(combined, self.eta, np.add)
+
+
+class FedAdam(FedOpt):
+    """`v` is a moving mean of the squares of `d`. Bias is corrected as for one round later."""
+
+    def __init__(self, *, beta_1: float = 0.9, beta_2: float = 0.99, **options: Any) -> None:
+        super().__init__(beta_1=beta_1, beta_2=beta_2, **options)
+
+    def _step(self, server_round: int, combined: NDArrays) -> NDArrays | None:
+        beta, t = self.beta_2, server_round + 1
+        rate = self.eta * math.sqrt(1 - beta**t) / (1 - self.beta_1**t)
+        return self._adapt(combined, rate, lambda v, square: beta * v + (1 - beta) * square)
+
+
+class FedYogi(FedOpt):
+    """`v` moves towards the square of `d` by additions."""
+
+    def __init__(
+        self,
+        *,
+        eta: float = 0.01,
+        eta_l: float = 0.0316,
+        beta_1: float = 0.9,
+        beta_2: float = 0.99,
+        tau: float = 1e-3,
+        **options: Any,
+    ) -> None:
+        super().__init__(eta=eta, eta_l=eta_l, beta_1=beta_1, beta_2=beta_2, tau=tau, **options)
+
+    def _step(self, server_round: int, combined: NDArrays) -> NDArrays | None:
+        def next_v(v: NDArray, square: NDArray) -> NDArray:
+            moved: NDArray = v - (1 - self.beta_2) * square * np.sign(v - square)
+            return moved
+
+        return self._adapt(combined, self.eta, next_v)

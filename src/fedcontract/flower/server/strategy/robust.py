@@ -1,0 +1,102 @@
+"""Strategies that a minority of clients cannot steer. The server holds every client's model."""
+
+from __future__ import annotations
+
+import abc
+from typing import Any
+
+import numpy as np
+
+from fedcontract.aggregators import byzantine
+from fedcontract.flower.common.typing import FitRes, NDArray, NDArrays
+from fedcontract.flower.failures import UpdateRefused
+from fedcontract.flower.server.strategy.aggregate import aggregate
+from fedcontract.flower.server.strategy.fedavg import FedAvg
+from fedcontract.flower.server.strategy.screening import screen
+from fedcontract.flower.server.strategy.strategy import FitFailures, FitResults
+from fedcontract.flower.updates import Shapes, check_arrays, check_count, narrowed, readable
+
+
+class _Robust(FedAvg):
+    @abc.abstractmethod
+    def _of_all(self, models: list[NDArrays], counts: list[int]) -> NDArrays | None:
+        """One model from those of the clients, which are sound and have these many examples."""
+
+    def _combine(
+        self, server_round: int, results: FitResults, failures: FitFailures, shapes: Shapes
+    ) -> tuple[FitResults, NDArrays | None]:
+        models = []
+
+        def take(result: FitRes) -> None:
+            check_count(result.num_examples)
+            check_arrays(arrays := readable(result.parameters), shapes)
+            if any(array.dtype.kind == "c" for array in arrays):
+                raise UpdateRefused("It has complex numbers, which have no order.")
+            models.append(arrays)
+
+        accepted = screen(server_round, results, failures, take)
+        counts = [result.num_examples for _, result in accepted]
+        return accepted, self._of_all(models, counts) if models else None
+
+
+class FedMedian(_Robust):
+    """The median of each coordinate, whatever the clients' counts (Yin et al., 2018)."""
+
+    def _of_all(self, models: list[NDArrays], counts: list[int]) -> NDArrays:
+        return _middle_means(models, (len(models) - 1) // 2)
+
+
+class FedTrimmedAvg(_Robust):
+    """The plain mean of each coordinate, without `floor(beta * clients)` numbers at each end."""
+
+    def __init__(self, *, beta: float = 0.2, **options: Any) -> None:
+        if not 0 <= beta < 0.5:
+            raise ValueError(f"beta must be from 0 to under 0.5, but is {beta}.")
+        super().__init__(**options)
+        self.beta = beta
+
+    def _of_all(self, models: list[NDArrays], counts: list[int]) -> NDArrays:
+        return _middle_means(models, int(self.beta * len(models)))
+
+
+class Krum(_Robust):
+    """The model that lies closest to its neighbours (Blanchard et al., 2017).
+
+    With `num_clients_to_keep`, it is the mean of so many, weighted by their examples.
+    """
+
+    def __init__(
+        self, *, num_malicious_clients: int = 0, num_clients_to_keep: int = 0, **options: Any
+    ) -> None:
+        if min(num_malicious_clients, num_clients_to_keep) < 0:
+            raise ValueError("num_malicious_clients and num_clients_to_keep cannot be negative.")
+        super().__init__(**options)
+        self.num_malicious_clients = num_malicious_clients
+        self.num_clients_to_keep = num_clients_to_keep
+
+    def _of_all(self, models: list[NDArrays], counts: list[int]) -> NDArrays | None:
+        if not models[0]:
+            return []
+        matrices = (_matrix(arrays) for arrays in zip(*models, strict=True))
+        ranks = byzantine.krum_ranks(matrices, np.int32(len(models)), self.num_malicious_clients)
+        if not self.num_clients_to_keep:
+            return models[int(np.argmin(ranks))]
+        chosen = [
+            (models[at], counts[at]) for at in np.flatnonzero(ranks < self.num_clients_to_keep)
+        ]
+        return aggregate(chosen) if any(count for _, count in chosen) else None
+
+
+def _middle_means(models: list[NDArrays], trimmed: int) -> NDArrays:
+    return [
+        narrowed(
+            byzantine.middle_mean(_matrix(arrays), np.int32(len(models)), np.int32(trimmed)),
+            np.result_type(*{array.dtype for array in arrays}),
+        ).reshape(arrays[0].shape)
+        for arrays in zip(*models, strict=True)
+    ]
+
+
+def _matrix(arrays: tuple[NDArray, ...]) -> NDArray:
+    """The same array of each client, as rows."""
+    return np.stack([array.reshape(-1) for array in arrays], dtype=np.float64)

@@ -1,0 +1,131 @@
+"""Checking clients' models, and their mean, taken one model at a time."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedcontract.flower import messages
+from fedcontract.flower.common.parameter import ndarray_to_bytes, view_of
+from fedcontract.flower.common.typing import NDArray, NDArrays, Parameters
+from fedcontract.flower.failures import UpdateRefused
+from fedcontract.flower.messages import Message
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+def shapes_of(parameters: Parameters | None) -> Shapes | None:
+    """A model's shapes, or None if it has no arrays or is in a format of the user's own."""
+    try:
+        return tuple(view_of(x).shape for x in getattr(parameters, "tensors", ())) or None
+    except ValueError:
+        return None
+
+
+def check_count(count: Any) -> None:
+    """Refuse a number of examples that cannot be a weight."""
+    if not (isinstance(count, numbers.Real) and 0 <= float(count) < math.inf):
+        raise UpdateRefused(f"num_examples must be a number, 0 or more, but is {count!r:.50}.")
+
+
+def readable(parameters: Parameters) -> NDArrays:
+    """Read-only views of a client's arrays."""
+    arrays = []
+    for position, tensor in enumerate(parameters.tensors):
+        try:
+            arrays.append(view_of(tensor))
+        except ValueError as error:
+            raise UpdateRefused(f"Array {position} cannot be read. {error}") from None
+    return arrays
+
+
+def check_arrays(arrays: Sequence[NDArray], shapes: Shapes) -> None:
+    """Refuse arrays that have other shapes than these, or hold anything but finite numbers."""
+    if len(arrays) != len(shapes):
+        raise UpdateRefused(f"It has {len(arrays)} arrays, but the model has {len(shapes)}.")
+    for position, (array, shape) in enumerate(zip(arrays, shapes, strict=True)):
+        if array.shape != shape:
+            problem = f"has the shape {array.shape}, but the model's has {shape}"
+        elif array.dtype.kind not in "biufc":
+            problem = f"has the dtype {array.dtype}, which is no number"
+        elif not np.isfinite(array).all():
+            problem = "holds a NaN or an infinity"
+        else:
+            continue
+        raise UpdateRefused(f"Array {position} {problem}.")
+
+
+def widened(array: NDArray) -> NDArray:
+    """A copy in double precision, in which sums neither overflow nor lose small terms."""
+    return array.astype(np.promote_types(array.dtype, np.float64))
+
+
+def narrowed(array: Any, dtype: np.dtype[Any]) -> NDArray:
+    """An aggregate in its terms' dtype. Integers and bools take the nearest, and a tie the even."""
+    if dtype.kind in "iu":
+        # In double precision, the largest 64-bit integer rounds up and out of its range.
+        array = np.minimum(array, np.floor(np.nextafter(float(np.iinfo(dtype).max) + 1, 0)))
+    with np.errstate(over="ignore"):
+        return np.asarray(array if dtype.kind in "fc" else np.rint(array)).astype(dtype)
+
+
+@attrs.define(eq=False)
+class RunningMean:
+    """The weighted sum of models that have these shapes, and the sum of their weights."""
+
+    shapes: Shapes
+    weight: float = 0.0
+    sums: NDArrays = attrs.field(factory=list)
+    dtypes: list[np.dtype[Any]] = attrs.field(factory=list)
+
+    def add(self, arrays: Sequence[NDArray], weight: float) -> None:
+        """Take in a model, or refuse it and change nothing. One of weight 0 is not looked at."""
+        check_count(weight)
+        if weight:
+            check_arrays(arrays, self.shapes)
+            terms = [widened(array) for array in arrays]
+            with np.errstate(over="ignore"):
+                for term in terms:
+                    term *= float(weight)
+            self._include(terms, [array.dtype for array in arrays], float(weight))
+
+    def merge(self, other: RunningMean) -> None:
+        """Take in all that another has."""
+        if other.weight:
+            self._include([total.copy() for total in other.sums], other.dtypes, other.weight)
+
+    def result(self) -> NDArrays | None:
+        """The mean, or None if nothing has any weight."""
+        if not self.weight:
+            return None
+        pairs = zip(self.sums, self.dtypes, strict=True)
+        return [narrowed(total / self.weight, dtype) for total, dtype in pairs]
+
+    def to_message(self) -> Message:
+        """The form in which a contract's aggregate holds it."""
+        fields = {"shapes": self.shapes, "weight": self.weight}
+        fields["dtypes"] = [dtype.str for dtype in self.dtypes]
+        return messages.pack(fields, tensors=[ndarray_to_bytes(total) for total in self.sums])
+
+    @classmethod
+    def from_message(cls, message: Message) -> RunningMean:
+        """The inverse of `to_message`."""
+        fields, _ = messages.unpack(message)
+        sums, dtypes = map(view_of, message.tensors), map(np.dtype, fields["dtypes"])
+        return cls(tuple(map(tuple, fields["shapes"])), fields["weight"], list(sums), list(dtypes))
+
+    def _include(self, terms: NDArrays, dtypes: Sequence[np.dtype[Any]], weight: float) -> None:
+        """The terms are written to, and become the new sums."""
+        if self.weight:
+            dtypes = list(map(np.promote_types, dtypes, self.dtypes))
+            with np.errstate(over="ignore", invalid="ignore"):
+                terms = [
+                    np.add(term, total, out=term if np.can_cast(total.dtype, term.dtype) else None)
+                    for term, total in zip(terms, self.sums, strict=True)
+                ]
+        self.sums, self.dtypes, self.weight = terms, list(dtypes), self.weight + weight
