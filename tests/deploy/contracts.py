@@ -28,6 +28,18 @@ def variance(values):
     return fc.federated_mean(fc.federated_map(lambda x, m: (x - m) * (x - m), (values, mean)))
 
 
+VECTOR = fc.TensorType(np.int32, [4096])
+
+
+@fc.federated_computation(clients(VECTOR))
+def secure_total(vectors):
+    return fc.federated_secure_sum(vectors, 1000)
+
+
+def vector_of(number):
+    return np.random.default_rng(number).integers(0, 1001, VECTOR.shape, np.int32)
+
+
 def ledger():
     """Each client counts its rounds, and the server adds up each client's number times its count.
 

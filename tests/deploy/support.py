@@ -35,6 +35,10 @@ def events(work_dir, name):
     return [entry for entry in map(json.loads, lines) if entry["event"] == name]
 
 
+def causes(failures):
+    return {client: type(error.__cause__).__name__ for client, error in failures.items()}
+
+
 class Federation(contextlib.ExitStack):
     """Ends all that it has started."""
 
@@ -77,6 +81,11 @@ class Federation(contextlib.ExitStack):
         self.enter_context(process)
         self.callback(process.kill)
         return process
+
+    def spawn_client(self, client_id, number, address=None, **options):
+        options = {"client_id": client_id, "address": address or self.server.address} | options
+        script = Path(__file__).with_name("client_process.py")
+        return self.spawn(script, json.dumps({"number": number} | options, default=str))
 
     def by_hand(self, client_id, credentials=None):
         client = ByHand(self.server.address, client_id, credentials)

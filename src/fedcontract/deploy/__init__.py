@@ -1,5 +1,11 @@
 """The same contracts across real machines: a server, and clients that can read and refuse them."""
 
+from fedcontract.extras import require as _require
+
+_require("grpc", "deploy")
+_require("cryptography", "deploy")
+
+# ruff: noqa: E402
 from fedcontract.deploy.authority import Authority
 from fedcontract.deploy.client import run_client, server_status
 from fedcontract.deploy.credentials import Credentials

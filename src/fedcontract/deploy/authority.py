@@ -10,6 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
 from fedcontract.deploy import protocol
 from fedcontract.deploy.credentials import (
     AUTHORITY_FILE,
@@ -17,14 +21,8 @@ from fedcontract.deploy.credentials import (
     KEY_FILE,
     REVOKED_FILE,
     holder_of,
-    serialization,
-    x509,
 )
-from fedcontract.extras import require
 from fedcontract.simulation.storage import replacing
-
-ec: Any = require("cryptography.hazmat.primitives.asymmetric.ec", "deploy")
-hashes: Any = require("cryptography.hazmat.primitives.hashes", "deploy")
 
 _AUTHORITY_DAYS = 3650
 _CLOCK_SKEW = datetime.timedelta(days=1)
@@ -44,13 +42,15 @@ class Authority:
             self._found()
         self._pem = (self._own / AUTHORITY_FILE).read_bytes()
         self._certificate = x509.load_pem_x509_certificate(self._pem)
-        self._key = serialization.load_pem_private_key((self._own / KEY_FILE).read_bytes(), None)
+        self._key: Any = serialization.load_pem_private_key(
+            (self._own / KEY_FILE).read_bytes(), None
+        )
 
     def issue_server(self, hosts: Sequence[str], *, days: int = 365) -> Path:
         """The folder of new credentials for a server that clients dial by these names."""
         if isinstance(hosts, str) or not hosts:
             raise ValueError(f"Expected a list of host names or IP addresses but got {hosts!r}.")
-        usage = x509.ExtendedKeyUsageOID
+        usage = x509.oid.ExtendedKeyUsageOID
         extensions = [
             x509.SubjectAlternativeName([_general_name(host) for host in hosts]),
             # The operator shows this certificate to ask for the status.
@@ -66,7 +66,7 @@ class Authority:
             other = holder_of((folder / CERTIFICATE_FILE).read_bytes()).name
             if other != client_id:
                 raise ValueError(f"On this disk, {client_id!r} and {other!r} would share a folder.")
-        usage = x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.CLIENT_AUTH])
+        usage = x509.ExtendedKeyUsage([x509.oid.ExtendedKeyUsageOID.CLIENT_AUTH])
         return self._issue(client_id, [usage], days, folder)
 
     def revoke(self, client_id: str) -> Path:

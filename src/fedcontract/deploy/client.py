@@ -14,6 +14,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import grpc
+
 from fedcontract.audit.policy import Policy
 from fedcontract.deploy import failures, protocol
 from fedcontract.deploy import federation_pb2 as pb
@@ -23,7 +25,7 @@ from fedcontract.deploy.data_files import DataFile
 from fedcontract.deploy.logbook import Logbook
 from fedcontract.deploy.participant import Participant
 from fedcontract.deploy.payloads import Payload
-from fedcontract.deploy.protocol import Limits, grpc
+from fedcontract.deploy.protocol import Limits
 from fedcontract.deploy.states import States
 from fedcontract.deploy.status import Status
 from fedcontract.python import registry
@@ -75,6 +77,7 @@ def run_client(
         client_id=client_id,
         data=data,
         policy=policy or Policy(),
+        credentials=credentials,
         states=states,
         logbook=logbook,
         max_payload_bytes=limits.max_payload_bytes,
@@ -199,9 +202,17 @@ class _Client:
             digest = hashlib.sha256()
             for buffer in answer.buffers:
                 digest.update(buffer)
-            types = [slot.type for slot in task.work.exchange.up]
+            exchange = task.work.exchange
+            types = [x.type for x in exchange.up] + [
+                f"masked {x.input.type}" for x in exchange.masked
+            ]
             self._logbook.write(
-                "sent", task=task.id, types=types, bytes=answer.size, sha256=digest.hexdigest()
+                "sent",
+                task=task.id,
+                step=task.WhichOneof("kind"),
+                types=types,
+                bytes=answer.size,
+                sha256=digest.hexdigest(),
             )
         receipt = self._connection.submit(head, answer)
         verdict = pb.Receipt.Verdict.Name(receipt.verdict).removeprefix("VERDICT_").lower()
@@ -209,7 +220,7 @@ class _Client:
 
     def _answer(self, task: pb.Task) -> Payload:
         if not task.HasField("work"):
-            raise failures.TaskRefused("This client knows no such task. Upgrade fedcontract.")
+            return self._participant.take_step(task)
         self._participant.admitted(task.work.contract)  # A refusal needs no payload.
         wanted = pb.Wanted(task=task.id)
         with self._connection.fetch(wanted) if task.payload_bytes else io.BytesIO() as payload:

@@ -10,12 +10,14 @@ import time
 from collections.abc import Callable, Iterator
 from typing import IO, Any, TypeVar
 
+import grpc
+
 from fedcontract.audit.views import printable
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import payloads, protocol
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.payloads import Payload
-from fedcontract.deploy.protocol import Limits, grpc
+from fedcontract.deploy.protocol import Limits
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 10.0
 _IN_MEMORY_BYTES = 2**26

@@ -10,13 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-
-from fedcontract.deploy.protocol import grpc
-from fedcontract.extras import require
-
-x509: Any = require("cryptography.x509", "deploy")
-serialization: Any = require("cryptography.hazmat.primitives.serialization", "deploy")
-InvalidSignature: Any = require("cryptography.exceptions", "deploy").InvalidSignature
+import grpc
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import serialization
 
 AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE = "ca.pem", "cert.pem", "key.pem"
 REVOKED_FILE = "revoked.txt"
@@ -76,6 +73,28 @@ class Credentials:
         """Whom one's own certificate names."""
         return None if self.certificate is None else holder_of(self.certificate)
 
+    @property
+    def is_mutual(self) -> bool:
+        """Whether clients have certificates too."""
+        return self.authority is not None and self.certificate is not None
+
+    def private_key(self) -> Any:
+        """One's own key, to sign with."""
+        try:
+            return serialization.load_pem_private_key(self.key or b"", None)
+        except (TypeError, ValueError) as error:
+            raise ValueError("The key is not a private key in PEM with no password.") from error
+
+    def public_key_of(self, client_id: str, certificate: bytes) -> Any:
+        """The key in a client's certificate, if the authority vouches for it."""
+        own = _certificates(certificate, "certificate")[0]
+        _check_in_date(own)
+        _check_issued(own, self.authority or b"")
+        holder = holder_of(certificate)
+        if holder.is_server or holder.name != client_id or self.is_revoked(holder):
+            raise ValueError("The certificate is another party's, or is revoked.")
+        return own.public_key()
+
     def is_revoked(self, holder: Holder) -> bool:
         """Whether a certificate is in the file `revoked` now."""
         return holder.serial in self._revoked_serials()
@@ -96,16 +115,12 @@ class Credentials:
 
     def _check_own(self, certificate: bytes) -> None:
         """TLS itself would report each of these faults as a closed socket."""
-        own, *chain = _certificates(certificate, "certificate")
-        try:
-            key = serialization.load_pem_private_key(self.key, None)
-        except (TypeError, ValueError) as error:
-            raise ValueError("The key is not a private key in PEM with no password.") from error
-        if key.public_key() != own.public_key():
+        own = _certificates(certificate, "certificate")[0]
+        if self.private_key().public_key() != own.public_key():
             raise ValueError("The key does not belong to the certificate.")
         _check_in_date(own)
         if self.authority is not None:
-            _check_issued((own, *chain)[-1], self.authority)
+            _check_issued(own, self.authority)
 
     def _revoked_serials(self) -> frozenset[int]:
         if self.revoked is None or not self.revoked.exists():
@@ -133,8 +148,8 @@ def holder_of(certificate: bytes) -> Holder:
     own = x509.load_pem_x509_certificate(certificate)
     names = own.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
     usages = [x.value for x in own.extensions if isinstance(x.value, x509.ExtendedKeyUsage)]
-    is_server = any(x509.ExtendedKeyUsageOID.SERVER_AUTH in usage for usage in usages)
-    return Holder(names[0].value if len(names) == 1 else "", own.serial_number, is_server)
+    is_server = any(x509.oid.ExtendedKeyUsageOID.SERVER_AUTH in usage for usage in usages)
+    return Holder(str(names[0].value) if len(names) == 1 else "", own.serial_number, is_server)
 
 
 def _certificates(pem: bytes, name: str) -> Any:

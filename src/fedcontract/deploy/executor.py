@@ -9,6 +9,7 @@ from fedcontract.compiler.plan import Block
 from fedcontract.compiler.staging import plan_of
 from fedcontract.deploy.calls import Call
 from fedcontract.deploy.contracts import Contracts
+from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.desk import Desk
 from fedcontract.deploy.members import Members
 from fedcontract.deploy.protocol import Limits
@@ -20,13 +21,17 @@ from fedcontract.executors.remote import Attendance, ReachesClients
 class DeployedExecutor(InProcessExecutor, ReachesClients):
     """A `Server` makes one, and closes it. Calls that need clients take turns."""
 
-    unsupported = ("secure_sum",)
-
     def __init__(
-        self, members: Members, desk: Desk, contracts: Contracts, quorum: float, limits: Limits
+        self,
+        members: Members,
+        desk: Desk,
+        contracts: Contracts,
+        quorum: float,
+        limits: Limits,
+        credentials: Credentials | None,
     ) -> None:
         self._members, self._desk, self._contracts = members, desk, contracts
-        self._quorum, self._limits = quorum, limits
+        self._quorum, self._limits, self._credentials = quorum, limits, credentials
         self._at_the_server = LocalExecutor(workers=1)
         self._turn = threading.Lock()
         self._last = threading.local()
@@ -49,6 +54,7 @@ class DeployedExecutor(InProcessExecutor, ReachesClients):
                 invocation,
                 argument,
                 desk=self._desk,
+                credentials=self._credentials,
                 quorum=self._quorum,
                 max_payload_bytes=self._limits.max_payload_bytes,
             )

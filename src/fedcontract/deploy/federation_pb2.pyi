@@ -65,28 +65,36 @@ class Notice(_message.Message):
     def __init__(self, welcome: _Optional[_Union[Nothing, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., dismissal: _Optional[_Union[Nothing, _Mapping]] = ..., replacement: _Optional[_Union[Nothing, _Mapping]] = ...) -> None: ...
 
 class Task(_message.Message):
-    __slots__ = ("id", "payload_bytes", "work")
+    __slots__ = ("id", "payload_bytes", "work", "advertise", "share", "unmask")
     ID_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
     WORK_FIELD_NUMBER: _ClassVar[int]
+    ADVERTISE_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    UNMASK_FIELD_NUMBER: _ClassVar[int]
     id: str
     payload_bytes: int
     work: Work
-    def __init__(self, id: _Optional[str] = ..., payload_bytes: _Optional[int] = ..., work: _Optional[_Union[Work, _Mapping]] = ...) -> None: ...
+    advertise: SumId
+    share: Share
+    unmask: Unmask
+    def __init__(self, id: _Optional[str] = ..., payload_bytes: _Optional[int] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., advertise: _Optional[_Union[SumId, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., unmask: _Optional[_Union[Unmask, _Mapping]] = ...) -> None: ...
 
 class Work(_message.Message):
-    __slots__ = ("contract", "call", "bindings", "exchange", "cohort_size")
+    __slots__ = ("contract", "call", "bindings", "exchange", "cohort_size", "letters")
     CONTRACT_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     BINDINGS_FIELD_NUMBER: _ClassVar[int]
     EXCHANGE_FIELD_NUMBER: _ClassVar[int]
     COHORT_SIZE_FIELD_NUMBER: _ClassVar[int]
+    LETTERS_FIELD_NUMBER: _ClassVar[int]
     contract: str
     call: str
     bindings: _containers.RepeatedCompositeFieldContainer[Binding]
     exchange: Exchange
     cohort_size: int
-    def __init__(self, contract: _Optional[str] = ..., call: _Optional[str] = ..., bindings: _Optional[_Iterable[_Union[Binding, _Mapping]]] = ..., exchange: _Optional[_Union[Exchange, _Mapping]] = ..., cohort_size: _Optional[int] = ...) -> None: ...
+    letters: Letters
+    def __init__(self, contract: _Optional[str] = ..., call: _Optional[str] = ..., bindings: _Optional[_Iterable[_Union[Binding, _Mapping]]] = ..., exchange: _Optional[_Union[Exchange, _Mapping]] = ..., cohort_size: _Optional[int] = ..., letters: _Optional[_Union[Letters, _Mapping]] = ...) -> None: ...
 
 class Binding(_message.Message):
     __slots__ = ("data", "state", "sent")
@@ -99,7 +107,7 @@ class Binding(_message.Message):
     def __init__(self, data: _Optional[_Union[Nothing, _Mapping]] = ..., state: _Optional[str] = ..., sent: _Optional[_Union[Nothing, _Mapping]] = ...) -> None: ...
 
 class Exchange(_message.Message):
-    __slots__ = ("index", "count", "parameters", "down", "up", "calls", "steps")
+    __slots__ = ("index", "count", "parameters", "down", "up", "calls", "steps", "masked")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
@@ -107,6 +115,7 @@ class Exchange(_message.Message):
     UP_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
+    MASKED_FIELD_NUMBER: _ClassVar[int]
     index: int
     count: int
     parameters: _containers.RepeatedCompositeFieldContainer[Parameter]
@@ -114,7 +123,16 @@ class Exchange(_message.Message):
     up: _containers.RepeatedCompositeFieldContainer[Slot]
     calls: _containers.RepeatedCompositeFieldContainer[Call]
     steps: bytes
-    def __init__(self, index: _Optional[int] = ..., count: _Optional[int] = ..., parameters: _Optional[_Iterable[_Union[Parameter, _Mapping]]] = ..., down: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., up: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ..., steps: _Optional[bytes] = ...) -> None: ...
+    masked: _containers.RepeatedCompositeFieldContainer[SecureSum]
+    def __init__(self, index: _Optional[int] = ..., count: _Optional[int] = ..., parameters: _Optional[_Iterable[_Union[Parameter, _Mapping]]] = ..., down: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., up: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[Call, _Mapping]]] = ..., steps: _Optional[bytes] = ..., masked: _Optional[_Iterable[_Union[SecureSum, _Mapping]]] = ...) -> None: ...
+
+class SecureSum(_message.Message):
+    __slots__ = ("input", "bound")
+    INPUT_FIELD_NUMBER: _ClassVar[int]
+    BOUND_FIELD_NUMBER: _ClassVar[int]
+    input: Slot
+    bound: int
+    def __init__(self, input: _Optional[_Union[Slot, _Mapping]] = ..., bound: _Optional[int] = ...) -> None: ...
 
 class Slot(_message.Message):
     __slots__ = ("number", "type")
@@ -139,6 +157,80 @@ class Call(_message.Message):
     inputs: _containers.RepeatedScalarFieldContainer[int]
     outputs: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, name: _Optional[str] = ..., inputs: _Optional[_Iterable[int]] = ..., outputs: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class SumId(_message.Message):
+    __slots__ = ("contract", "call", "exchange")
+    CONTRACT_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    EXCHANGE_FIELD_NUMBER: _ClassVar[int]
+    contract: str
+    call: str
+    exchange: int
+    def __init__(self, contract: _Optional[str] = ..., call: _Optional[str] = ..., exchange: _Optional[int] = ...) -> None: ...
+
+class Keys(_message.Message):
+    __slots__ = ("client", "letter_key", "mask_key", "seed_sha256", "certificate", "signature")
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    LETTER_KEY_FIELD_NUMBER: _ClassVar[int]
+    MASK_KEY_FIELD_NUMBER: _ClassVar[int]
+    SEED_SHA256_FIELD_NUMBER: _ClassVar[int]
+    CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    client: str
+    letter_key: bytes
+    mask_key: bytes
+    seed_sha256: bytes
+    certificate: bytes
+    signature: bytes
+    def __init__(self, client: _Optional[str] = ..., letter_key: _Optional[bytes] = ..., mask_key: _Optional[bytes] = ..., seed_sha256: _Optional[bytes] = ..., certificate: _Optional[bytes] = ..., signature: _Optional[bytes] = ...) -> None: ...
+
+class Share(_message.Message):
+    __slots__ = ("sum", "cohort_size", "neighbours")
+    SUM_FIELD_NUMBER: _ClassVar[int]
+    COHORT_SIZE_FIELD_NUMBER: _ClassVar[int]
+    NEIGHBOURS_FIELD_NUMBER: _ClassVar[int]
+    sum: SumId
+    cohort_size: int
+    neighbours: _containers.RepeatedCompositeFieldContainer[Keys]
+    def __init__(self, sum: _Optional[_Union[SumId, _Mapping]] = ..., cohort_size: _Optional[int] = ..., neighbours: _Optional[_Iterable[_Union[Keys, _Mapping]]] = ...) -> None: ...
+
+class Letters(_message.Message):
+    __slots__ = ("sealed",)
+    class SealedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    SEALED_FIELD_NUMBER: _ClassVar[int]
+    sealed: _containers.ScalarMap[str, bytes]
+    def __init__(self, sealed: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+
+class Unmask(_message.Message):
+    __slots__ = ("sum", "survivors", "dropped", "survivor_count")
+    SUM_FIELD_NUMBER: _ClassVar[int]
+    SURVIVORS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    SURVIVOR_COUNT_FIELD_NUMBER: _ClassVar[int]
+    sum: SumId
+    survivors: _containers.RepeatedScalarFieldContainer[str]
+    dropped: _containers.RepeatedScalarFieldContainer[str]
+    survivor_count: int
+    def __init__(self, sum: _Optional[_Union[SumId, _Mapping]] = ..., survivors: _Optional[_Iterable[str]] = ..., dropped: _Optional[_Iterable[str]] = ..., survivor_count: _Optional[int] = ...) -> None: ...
+
+class Shares(_message.Message):
+    __slots__ = ("by_owner",)
+    class ByOwnerEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    BY_OWNER_FIELD_NUMBER: _ClassVar[int]
+    by_owner: _containers.ScalarMap[str, bytes]
+    def __init__(self, by_owner: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class Wanted(_message.Message):
     __slots__ = ("contract", "task")

@@ -12,6 +12,7 @@ from fedcontract.compiler.machine import EagerMachine
 from fedcontract.compiler.plan import Slot, joined
 from fedcontract.deploy import payloads
 from fedcontract.deploy.itinerary import Exchange, Itinerary
+from fedcontract.deploy.secure.layout import Layout
 from fedcontract.ir import seeds
 
 
@@ -19,9 +20,11 @@ class Folding:
     """The totals so far, and each client's values that the server holds on to."""
 
     def __init__(
-        self, itinerary: Itinerary, exchange: Exchange, shared: Mapping[Slot, Any]
+        self, itinerary: Itinerary, exchange: Exchange, shared: Mapping[Slot, Any], layout: Layout
     ) -> None:
-        self._exchange, self._shared = exchange, shared
+        self._exchange, self._shared, self._layout = exchange, dict(shared), layout
+        self._types = [*(slot.type for slot in exchange.up), *layout.types]
+        self.masked_total = np.zeros(layout.size, np.uint64)
         self._weights: Collection[Slot] = itinerary.weights.intersection(exchange.up)
         self._client_seeds = itinerary.plan.client_seeds
         steps = [aggregate.accumulate for aggregate in exchange.aggregates]
@@ -31,22 +34,28 @@ class Folding:
         self.as_is: dict[Slot, dict[str, Any]] = {slot: {} for slot in exchange.as_is}
 
     @property
+    def answer_size(self) -> int | None:
+        """The size that an answer must have, if its types fix it."""
+        return payloads.fixed_size(self._types)
+
+    @property
     def totals(self) -> dict[Slot, Any]:
-        """The value of each aggregate's outputs."""
+        """The value of the plain aggregates' outputs."""
         outputs = (slot for aggregate in self._exchange.aggregates for slot in aggregate.outputs)
         return dict(zip(outputs, self._totals, strict=True))
 
     def take(self, client: str, answer: IO[bytes]) -> None:
         """Fold in one client's answer, or raise and change nothing."""
-        up = self._exchange.up
-        own = dict(zip(up, payloads.decode(answer, (slot.type for slot in up)), strict=True))
+        up, received = self._exchange.up, payloads.decode(answer, self._types)
+        own = dict(zip(up, received, strict=False))
         for slot in self._weights:
             if not 0 <= own[slot] < np.inf:
                 problem = f"A weight must be finite and not negative, but is {own[slot]}."
                 raise payloads.PayloadError(problem)
         if self._client_seeds is not None:
             own[self._client_seeds] = seeds.from_text(client)
-        values = collections.ChainMap(own, dict(self._shared))
+        values = collections.ChainMap(own, self._shared)
         self._totals = EagerMachine().run(self._accumulate, self._totals, values)
+        self.masked_total += self._layout.unpacked(received[len(up) :])
         for slot, members in self.as_is.items():
             members[client] = own[slot]

@@ -7,9 +7,10 @@ import ipaddress
 import urllib.parse
 from typing import Any
 
+import grpc
+
 from fedcontract.deploy import protocol
 from fedcontract.deploy.credentials import Credentials, Holder, holder_of
-from fedcontract.deploy.protocol import grpc
 
 _holder_of = functools.lru_cache(maxsize=4096)(holder_of)
 
@@ -43,7 +44,7 @@ class Gate:
             context.abort(grpc.StatusCode.PERMISSION_DENIED, problem)
 
     def _holder(self, context: Any) -> Holder | None:
-        if self._credentials is None or self._credentials.authority is None:
+        if self._credentials is None or not self._credentials.is_mutual:
             return None
         holder = _holder_of(context.auth_context()["x509_pem_cert"][0])
         if self._credentials.is_revoked(holder):

@@ -48,6 +48,7 @@ class Exchange:
     """The server sends `down`, each client runs `work` and answers with `up`.
 
     The server folds what comes up into the `aggregates`, and holds on to the slots in `as_is`.
+    The inputs of the secure sums in `masked` are not in `up`: they leave only under a mask.
     """
 
     down: tuple[Slot, ...]
@@ -55,6 +56,7 @@ class Exchange:
     up: tuple[Slot, ...]
     aggregates: tuple[Aggregate, ...]
     as_is: tuple[Slot, ...]
+    masked: tuple[Aggregate, ...]
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -125,6 +127,8 @@ class Itinerary:
                     arguments = inputs[: len(inputs) - step.op.is_random]
                     message.calls.add(name=step.op.name, inputs=arguments, outputs=outputs)
             message.up.extend(described(exchange.up))
+            for each in exchange.masked:
+                message.masked.add(input=described(each.inputs)[0], bound=numbered(each.bounds)[0])
             message.steps = digest.digest()
             messages.append(message)
         return tuple(messages)
@@ -182,15 +186,19 @@ def _exchange(
     plan: Plan, stage: ClientStage, as_is: tuple[Slot, ...], state: Sequence[Slot]
 ) -> Exchange:
     """A stage split in two: a client runs its steps, and the server accumulates."""
-    terms = (slot for aggregate in stage.aggregates for slot in aggregate.reads)
+    masked = tuple(x for x in stage.aggregates if x.kind == "secure_sum")
+    plain = tuple(x for x in stage.aggregates if x.kind != "secure_sum")
+    terms = (slot for aggregate in plain for slot in aggregate.reads)
+    hidden = [slot for aggregate in masked for slot in (*aggregate.inputs, *aggregate.bounds)]
     up = distinct([*(x for x in terms if x.at_clients and x is not plan.client_seeds), *as_is])
     made = {slot for step in stage.local for slot in step.outputs}
-    outputs = distinct(slot for slot in (*up, *stage.outputs) if slot in made)
+    outputs = distinct(slot for slot in (*up, *hidden, *stage.outputs) if slot in made)
     step = Block((), stage.local, outputs)
     broadcasts = tuple(slot for slot in step.free if not slot.at_clients)
     inputs = tuple(slot for slot in step.free if slot.at_clients)
     work = ClientStage(broadcasts, inputs, stage.local, (), outputs, _NOTHING, step, _NOTHING)
-    return Exchange(distinct([*broadcasts, *state]), work, up, stage.aggregates, as_is)
+    down = distinct([*broadcasts, *(slot for slot in hidden if not slot.at_clients), *state])
+    return Exchange(down, work, up, plain, as_is, masked)
 
 
 def _parameters(whole: Type | None, plan: Plan, state: range) -> Iterator[Parameter]:

@@ -13,11 +13,15 @@ from fedcontract.audit.policy import Policy
 from fedcontract.compiler.plan import Slot
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import payloads
+from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.data_files import DataFile
 from fedcontract.deploy.failures import TaskRefused
 from fedcontract.deploy.itinerary import Exchange, Itinerary, Parameter, itinerary_of
 from fedcontract.deploy.logbook import Logbook
 from fedcontract.deploy.payloads import Payload
+from fedcontract.deploy.secure import crypto
+from fedcontract.deploy.secure.layout import Layout
+from fedcontract.deploy.secure.masker import Masker
 from fedcontract.deploy.states import States
 from fedcontract.executors.arguments import Cohort, from_python
 from fedcontract.executors.stages import StageWork
@@ -46,12 +50,14 @@ class Participant:
     client_id: str
     data: Any
     policy: Policy
+    credentials: Credentials | None
     states: States
     logbook: Logbook
     max_payload_bytes: int
     download: Callable[[str], bytes]
     _admitted: dict[str, Itinerary] = attrs.field(factory=dict, init=False)
     _round: _Round | None = attrs.field(default=None, init=False)
+    _masker: Masker | None = attrs.field(default=None, init=False)
 
     def vet(self, sha256: str) -> None:
         """Check a contract against the policy, and the client's data against the contract."""
@@ -84,12 +90,57 @@ class Participant:
         values |= self._own_values(itinerary, bound)
         values |= self._run(exchange, values)
         answer = self._outgoing(current, exchange.up, f"stage {index + 1}")
+        if exchange.masked:
+            answer += self._masked(work, exchange, current)
         if index + 1 < len(itinerary.exchanges):
             current.next_exchange, self._round = index + 1, current
         elif itinerary.state:
             state = [values[slot] for slot in itinerary.state]
             self.states.store(work.call, state, _types(itinerary.state))
         return answer
+
+    def take_step(self, task: pb.Task) -> Payload:
+        """The answer to one of the steps of a secure sum that come before and after the work."""
+        answer: pb.Keys | pb.Letters | pb.Shares
+        match task.WhichOneof("kind"):
+            case "advertise":
+                self.admitted(task.advertise.contract)
+                if crypto.context_of(task.advertise).hex() in self.logbook.unmasked:
+                    raise TaskRefused("This client has helped to unmask this sum already.")
+                self._masker = Masker(task.advertise, self.client_id, self.credentials)
+                answer = self._masker.keys()
+            case "share":
+                answer = self._masker_of(task.share.sum).share(task.share)
+            case "unmask":
+                answer = self._masker_of(task.unmask.sum).unmask(task.unmask)
+                self._masker = None
+                admission.admit_cohort(
+                    self.policy, size=task.unmask.survivor_count, place="a secure sum"
+                )
+                self.logbook.write(
+                    "unmasked",
+                    sum=crypto.context_of(task.unmask.sum).hex(),
+                    survivors=list(task.unmask.survivors),
+                    dropped=list(task.unmask.dropped),
+                )
+            case _:
+                raise TaskRefused("This client knows no such task. Upgrade fedcontract.")
+        return Payload([answer.SerializeToString()])
+
+    def _masker_of(self, sum_id: pb.SumId) -> Masker:
+        if self._masker is None or self._masker.sum_id != sum_id:
+            raise TaskRefused("This client has no keys for this secure sum.")
+        return self._masker
+
+    def _masked(self, work: pb.Work, exchange: Exchange, current: _Round) -> Payload:
+        sum_id = pb.SumId(contract=work.contract, call=work.call, exchange=work.exchange.index)
+        masker = self._masker_of(sum_id)
+        layout = Layout(exchange.masked, current.values, masker.cohort_size)
+        vector = layout.vector(current.values)
+        current.bytes_sent += vector.nbytes
+        admission.admit_upload(self.policy, total_bytes=current.bytes_sent, place="a secure sum")
+        masker.mask(vector, work.letters)
+        return payloads.encode(layout.packed(vector), layout.types, self.max_payload_bytes)
 
     def _enter(self, work: pb.Work) -> _Round:
         itinerary, index = self.admitted(work.contract), work.exchange.index

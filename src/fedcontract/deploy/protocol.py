@@ -8,9 +8,6 @@ from typing import Any
 import attrs
 
 from fedcontract.deploy import federation_pb2 as pb
-from fedcontract.extras import require
-
-grpc: Any = require("grpc", "deploy")
 
 VERSION = 1
 VERSION_KEY = "fedcontract-protocol"

@@ -10,7 +10,8 @@ from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from types import TracebackType
 
-from fedcontract.compiler.staging import plan_of
+import grpc
+
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import protocol
 from fedcontract.deploy.contracts import Contracts
@@ -19,7 +20,7 @@ from fedcontract.deploy.desk import TICK_SECONDS, Desk
 from fedcontract.deploy.executor import DeployedExecutor
 from fedcontract.deploy.gate import Gate
 from fedcontract.deploy.members import Members
-from fedcontract.deploy.protocol import Limits, grpc
+from fedcontract.deploy.protocol import Limits
 from fedcontract.deploy.service import Service
 from fedcontract.deploy.status import Status
 from fedcontract.executors.interface import Executor
@@ -59,12 +60,11 @@ class Server:
             raise ValueError(f"quorum is a share of the cohort, above 0 and up to 1, not {quorum}.")
         if not (deadline > 0 and grace >= 0 and min_clients >= 1):
             raise ValueError("deadline and min_clients must be positive, and grace not negative.")
-        bodies = [closed_body(contract) for contract in contracts]
-        known, self._members = Contracts(bodies), Members(limits)
+        known, self._members = Contracts(map(closed_body, contracts)), Members(limits)
         self._desk = Desk(self._members, deadline, grace)
-        self._executor = DeployedExecutor(self._members, self._desk, known, quorum, limits)
-        for body in bodies:
-            self._executor.check(plan_of(body))
+        self._executor = DeployedExecutor(
+            self._members, self._desk, known, quorum, limits, credentials
+        )
         self._clients = _Clients(self, self._executor, self._members, min_clients)
         self._service = Service(Gate(credentials), self._members, self._desk, known, limits)
         self._is_closed = False
@@ -128,7 +128,7 @@ class Server:
         self.close(dismiss=kind is None)
 
     def _listen(self, address: str | None, credentials: Credentials | None, limits: Limits) -> None:
-        knows_clients = credentials is not None and credentials.authority is not None
+        knows_clients = credentials is not None and credentials.is_mutual
         address = address or f"{'[::]' if knows_clients else '127.0.0.1'}:{protocol.DEFAULT_PORT}"
         host, port = protocol.host_and_port(address)
         most = _THREADS_FOR_A_CLIENT * limits.max_clients + 8

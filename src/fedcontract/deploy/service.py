@@ -7,6 +7,8 @@ import queue
 from collections.abc import Iterator
 from typing import Any
 
+import grpc
+
 from fedcontract.deploy import failures, payloads, protocol
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.contracts import Contracts
@@ -14,7 +16,7 @@ from fedcontract.deploy.desk import Desk
 from fedcontract.deploy.gate import Gate
 from fedcontract.deploy.members import Busy, Members
 from fedcontract.deploy.payloads import Payload, PayloadError
-from fedcontract.deploy.protocol import Limits, grpc
+from fedcontract.deploy.protocol import Limits
 
 # A larger answer waits for its turn on the disk, so memory does not grow with the cohort.
 _IN_MEMORY_BYTES = 2**18

@@ -38,8 +38,10 @@ class QuorumError(ClientError):
     """A call has no result, because too many clients failed. `failures` says why each did."""
 
     def __init__(self, failures: Sequence[tuple[str, Exception]], reason: str) -> None:
-        super().__init__(failures)
-        self.args, self._reason = (f"{reason} {self}",), reason
+        self.failures, self._reason = {}, reason
+        if failures:
+            super().__init__(failures)
+        self.args = (f"{reason} {self}" if failures else reason,)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return QuorumError, (list(self.failures.items()), self._reason)

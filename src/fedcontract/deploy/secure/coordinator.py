@@ -1,0 +1,158 @@
+"""The server's side of a secure sum. It passes letters on, and learns only the total."""
+
+from __future__ import annotations
+
+import hashlib
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from typing import IO, Any
+
+from google.protobuf.message import DecodeError
+
+from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.deploy.credentials import Credentials
+from fedcontract.deploy.desk import Assignment, Desk
+from fedcontract.deploy.payloads import Payload, PayloadError
+from fedcontract.deploy.secure import crypto, graph, sharing
+from fedcontract.deploy.secure.sharing import SECRET_BYTES, SHARE_BYTES
+from fedcontract.types.parts import Array
+
+_LARGEST_KEYS = 2**13
+_LARGEST_ANSWER = 2**16
+_LETTER_BYTES = 2 * SHARE_BYTES + 16
+
+Failures = dict[str, Exception]
+
+
+class TooFew(Exception):
+    """The sum cannot be unmasked. `failures` are those of the step that was the last."""
+
+    def __init__(self, reason: str, failures: Mapping[str, Exception] | None = None) -> None:
+        super().__init__(reason)
+        self.failures = failures or {}
+
+
+class Coordinator:
+    """The first two steps return the clients that failed in them."""
+
+    def __init__(self, sum_id: pb.SumId, desk: Desk, credentials: Credentials | None) -> None:
+        self._sum_id, self._desk, self._credentials = sum_id, desk, credentials
+        self._context = crypto.context_of(sum_id)
+        self._keys: dict[str, pb.Keys] = {}
+        self._neighbours: dict[str, list[str]] = {}
+        self._letters: dict[str, pb.Letters] = {}
+
+    @property
+    def cohort_size(self) -> int:
+        """How many clients have given their keys."""
+        return len(self._keys)
+
+    def collect_keys(self, cohort: Sequence[str]) -> Failures:
+        """Ask each client for its public keys."""
+
+        def take(client: str, keys: pb.Keys) -> None:
+            if keys.client != client:
+                raise ValueError("The keys name another client.")
+            crypto.check(keys, self._context, self._credentials)
+            for public in (keys.letter_key, keys.mask_key):  # One bad key would stop all peers.
+                crypto.agreed(secrets.token_bytes(SECRET_BYTES), public)
+            self._keys[client] = keys
+
+        self.check_enough(len(cohort))
+        tasks = {client: pb.Task(advertise=self._sum_id) for client in cohort}
+        return self._ask(tasks, pb.Keys, take, _LARGEST_KEYS)
+
+    def collect_letters(self) -> Failures:
+        """Draw the graph, and have each client share its secrets among its neighbours."""
+
+        def take(client: str, letters: pb.Letters) -> None:
+            sizes = {peer: len(letter) for peer, letter in letters.sealed.items()}
+            if sizes != dict.fromkeys(self._neighbours[client], _LETTER_BYTES):
+                raise ValueError("The answer does not have one letter for each neighbour.")
+            self._letters[client] = letters
+
+        self.check_enough(self.cohort_size)
+        self._neighbours = graph.neighbours_in(list(self._keys))
+        tasks = {}
+        for client, peers in self._neighbours.items():
+            keys = [self._keys[peer] for peer in peers]
+            share = pb.Share(sum=self._sum_id, cohort_size=self.cohort_size, neighbours=keys)
+            tasks[client] = pb.Task(share=share)
+        return self._ask(tasks, pb.Letters, take)
+
+    def letters_to(self, client: str) -> pb.Letters:
+        """The letters for a client, by sender."""
+        senders = (peer for peer in self._neighbours[client] if peer in self._letters)
+        return pb.Letters(sealed={peer: self._letters[peer].sealed[client] for peer in senders})
+
+    def check_enough(self, left: int) -> None:
+        """Raise `TooFew` unless the sum of so many clients may be unmasked."""
+        if left < (fewest := graph.fewest_survivors(self.cohort_size)):
+            raise TooFew(f"This secure sum needs {fewest} clients, and has {left}.")
+
+    def unmask(self, total: Array, survivors: Sequence[str]) -> None:
+        """Take the masks off the total of the survivors' vectors, in place."""
+        self.check_enough(len(survivors))
+        counted = set(survivors)
+        shares, failures = self._collect_shares(counted)
+        for owner in self._letters:
+            peers = counted.intersection(self._neighbours[owner])
+            secret = self._recovered(owner, shares[owner])
+            if (
+                owner in counted
+                and hashlib.sha256(secret).digest() == self._keys[owner].seed_sha256
+            ):
+                crypto.add_own_mask(total, secret, self._context, -1)
+            elif owner not in counted and crypto.public_key(secret) == self._keys[owner].mask_key:
+                for peer in peers:
+                    shared = crypto.agreed(secret, self._keys[peer].mask_key)
+                    crypto.add_pair_mask(total, shared, self._context, owner, peer)
+            else:
+                raise TooFew("Too few sound shares came back to unmask the sum.", failures)
+
+    def _collect_shares(self, counted: set[str]) -> tuple[dict[str, dict[str, bytes]], Failures]:
+        """By owner, the share that each holder has given."""
+        shares: dict[str, dict[str, bytes]] = {owner: {} for owner in self._letters}
+
+        def held_by(client: str) -> list[str]:
+            return [owner for owner in (client, *self._neighbours[client]) if owner in shares]
+
+        def take(client: str, given: pb.Shares) -> None:
+            for owner in held_by(client):
+                if len(share := given.by_owner.get(owner, b"")) == SHARE_BYTES:
+                    shares[owner][client] = share
+
+        tasks = {
+            client: pb.Task(
+                unmask=pb.Unmask(
+                    sum=self._sum_id,
+                    survivors=[owner for owner in held_by(client) if owner in counted],
+                    dropped=[owner for owner in held_by(client) if owner not in counted],
+                    survivor_count=len(counted),
+                )
+            )
+            for client in counted
+        }
+        return shares, self._ask(tasks, pb.Shares, take)
+
+    def _recovered(self, owner: str, shares: Mapping[str, bytes]) -> bytes:
+        holders = enumerate(sorted([owner, *self._neighbours[owner]]))
+        given = [(position, shares[holder]) for position, holder in holders if holder in shares]
+        return sharing.combine(dict(given[: graph.shape_for(self.cohort_size).threshold]))
+
+    def _ask(
+        self,
+        tasks: Mapping[str, pb.Task],
+        kind: Any,
+        take: Callable[[str, Any], None],
+        limit: int = _LARGEST_ANSWER,
+    ) -> Failures:
+        def parse(client: str, answer: IO[bytes]) -> None:
+            answer.seek(0)
+            try:
+                take(client, kind.FromString(answer.read()))
+            except (DecodeError, ValueError) as error:
+                raise PayloadError(str(error)) from error
+
+        assignments = {client: Assignment(task, Payload(), limit) for client, task in tasks.items()}
+        return self._desk.gather(assignments, parse)
