@@ -1,6 +1,7 @@
 """`fedcontract audit`, and what the audit imports."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from engine.helpers import F32, clients, saved
 
 import fedcontract as fc
 
-LEAF = fc.python_computation(lambda x: x, F32, result=F32, name="same")
+LEAF = fc.python_computation(lambda x: x, F32, result=F32, name="même")
 DATA = saved(
     fc.federated_computation(lambda x: fc.federated_sum(fc.federated_map(LEAF, x)), clients(F32))
 )
@@ -28,11 +29,14 @@ DATA = saved(
 def test_a_contract_of_python_leaves_is_judged_without_tensorflow(
     tmp_path, arguments, status, output, message
 ):
-    files = {"contract.pb": DATA, "cut.pb": DATA[:-1], "strict.toml": b""}
-    for name, content in (files | {"open.toml": b"python_leaves = ['same']"}).items():
+    files = {"contract.pb": DATA, "cut.pb": DATA[:-1], "strict.toml": b"python_leaves = []"}
+    for name, content in (files | {"open.toml": "python_leaves = ['même']".encode()}).items():
         (tmp_path / name).write_bytes(content)
     command = [sys.executable, "-X", "importtime", "-m", "fedcontract", "audit", *arguments.split()]
-    finished = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=tmp_path)
+    narrow = os.environ | {"PYTHONIOENCODING": "ascii"}
+    finished = subprocess.run(
+        command, capture_output=True, text=True, timeout=300, cwd=tmp_path, env=narrow
+    )
     imported = set(re.findall(r"^import time:.*\| +(\S+)$", finished.stderr, re.MULTILINE))
     assert finished.returncode == status
     assert output in finished.stdout and message in finished.stderr.splitlines()[-1]

@@ -116,6 +116,7 @@ def test_a_policy_is_read_from_toml(tmp_path, start, newline):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
+        (b"", "no rules"),
         (b"max_round = 3", "no rule 'max_round'. Did you mean max_rounds?"),
         (b"[site]\nmax_rounds = 3", "no rule 'site'. The rules are hashes"),
         (b"max_rounds = 3\nmax_rounds = 4\n", "line 2"),

@@ -101,6 +101,8 @@ class Policy:
         """The policy in a file, with a key for each rule. Any mistake in it is a `ValueError`."""
         try:
             rules = tomllib.loads(_text_of(pathlib.Path(path)))
+            if not rules:  # A file that was emptied by accident must not lift a site's limits.
+                raise ValueError("It has no rules. For the defaults, give no file.")
             _refuse_unknown(rules)
             return cls(**rules)
         except (TypeError, ValueError, RecursionError) as error:

@@ -41,7 +41,9 @@ def run(file: pathlib.Path, policy_file: pathlib.Path | None, as_json: bool) -> 
     except (OSError, ValueError) as error:
         print(f"fedcontract audit: {printable(str(error))}", file=sys.stderr)
         return _UNREADABLE
-    print(report.to_json() if as_json else report, flush=True)
+    # The file's names may not fit the terminal's encoding, and a crash would pass for a refusal.
+    text, encoding = report.to_json() if as_json else str(report), sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     if policy is not None:
         try:
             admit(policy, data)
