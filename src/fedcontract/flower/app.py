@@ -1,5 +1,5 @@
-"""Stands where Flower has a package of its message API, to say that it is not offered."""
+"""Stands where Flower has a part of its message API, to say that it is not offered."""
 
-from fedcontract.flower.missing import MESSAGE_API
+from fedcontract.flower.missing import explain_missing
 
-raise ImportError(f"{__name__} {MESSAGE_API}.")
+__getattr__ = explain_missing(__name__, is_message_api=True)

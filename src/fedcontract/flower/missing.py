@@ -9,7 +9,7 @@ from typing import NoReturn
 
 MESSAGE_API = (
     "is part of Flower's message API, which is not offered. "
-    "Use a NumPyClient and a strategy of server.strategy"
+    "Use the classic API of the packages client, common and server"
 )
 _OF_THE_MESSAGE_API = (
     "DEFAULT_TTL Driver Error Grid LegacyContext Message MessageType MessageTypeLegacy Metadata "
@@ -25,12 +25,14 @@ _REASONS = {
 _PRIVACY = "is not offered. fedcontract.learning has private training, with its accounting"
 
 
-def explain_missing(module: str) -> Callable[[str], NoReturn]:
+def explain_missing(module: str, *, is_message_api: bool = False) -> Callable[[str], NoReturn]:
     """A module's `__getattr__`, which says why it lacks a name."""
 
     def missing(name: str) -> NoReturn:
         is_private = name.startswith(("DPFedAvg", "DifferentialPrivacy"))
         reason = _PRIVACY if is_private else _REASONS.get(name)
+        if is_message_api and name[0].isupper():
+            reason = MESSAGE_API
         if reason is None:
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
         # `from module import name` would put a message of its own in an AttributeError's place.
