@@ -86,7 +86,9 @@ def _run(
     if program is None:
         return None
     clients = _Clients(list(laid.values()), count)
-    plain, machine, totals = jax.device_put(plain), EagerMachine(), None
+    if count > program.lanes:
+        plain = jax.device_put(plain)
+    machine, totals = EagerMachine(), None
     outputs: list[list[Any]] = [[None] * count for _ in stage.outputs]
     order = clients.order(may_sort=vectorize and all(x.kind != "custom" for x in stage.aggregates))
     for group in clients.groups(order, program.lanes, table.capacity):

@@ -108,7 +108,10 @@ def _reduce(
     (terms,), kind = tensors([values[aggregate.inputs[0]]]), aggregate.kind
     neutral = np.asarray(0 if kind == "sum" else extremes(terms.dtype)[kind == "min"], terms.dtype)
     terms = jnp.where(is_active.reshape(-1, *[1] * (terms.ndim - 1)), terms, neutral)
-    total = arithmetic.evaluate(Arithmetic(kind, (0,)), terms)
+    if kind == "sum" and terms.dtype.kind == "f":  # XLA does this many times faster than a sum.
+        total = jnp.tensordot(is_active.astype(terms.dtype), terms, 1, precision="highest")
+    else:
+        total = arithmetic.evaluate(Arithmetic(kind, (0,)), terms)
     return False, JaxMachine().run(aggregate.merge, [*so_far, total], shared)
 
 
