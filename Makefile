@@ -4,6 +4,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOS := $(wildcard src/fedcontract/*/*.proto)
 PROTOC := .venv-proto/bin/python -m grpc_tools.protoc --proto_path=src
+# Without Node.js, the test of the JavaScript client is skipped.
+NODE_MODULES := $(if $(shell command -v npm),examples/javascript/node_modules)
 MAKEFLAGS += --no-print-directory
 
 .PHONY: demo install test conformance-ray lint proto proto-check
@@ -12,9 +14,9 @@ demo: .venv/has-project
 	@$(BIN)/fedcontract demo
 
 # After this, no other target needs a network.
-install: .venv/has-test .venv/has-lint .venv-proto/has-protoc
+install: .venv/has-test .venv/has-lint .venv-proto/has-protoc $(NODE_MODULES)
 
-test: .venv/has-test
+test: .venv/has-test $(NODE_MODULES)
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 # The whole corpus takes too long on Ray to be among the tests.
@@ -49,6 +51,10 @@ proto-check: .venv-proto/has-protoc
 # Apart from .venv, because this compiler holds protobuf back to the oldest supported release.
 .venv-proto/has-protoc: pyproject.toml | .venv-proto/has-pip
 	.venv-proto/bin/pip install --quiet --group proto
+	@touch $@
+
+examples/javascript/node_modules: examples/javascript/package.json
+	cd $(@D) && npm install --silent --ignore-scripts
 	@touch $@
 
 # Dependency groups need pip 25.1.

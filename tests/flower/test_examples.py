@@ -1,0 +1,138 @@
+"""The examples, with their clients in processes of their own."""
+
+import contextlib
+import gzip
+import json
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from flower.support import free_address
+
+ROOT = Path(__file__).parents[2]
+JAVASCRIPT, RESNET = ROOT / "examples/javascript", ROOT / "examples/resnet18"
+
+
+@pytest.fixture
+def serve(monkeypatch, capsys):
+    """Runs an example's server beside the clients' commands, and returns what it printed."""
+
+    def run(folder, arguments, *clients):
+        monkeypatch.setattr("sys.argv", ["server.py", *map(str, arguments)])
+        with contextlib.ExitStack() as stack:
+            environment, processes = os.environ | {"OMP_NUM_THREADS": "1"}, []
+            for command in clients:
+                processes.append(stack.enter_context(subprocess.Popen(command, env=environment)))
+                stack.callback(processes[-1].kill)
+            # If a client dies at its start, the server would wait for it for a day.
+            wait_for = "fedcontract.flower.server.SimpleClientManager.wait_for.__defaults__"
+            monkeypatch.setattr(wait_for, (120,))
+            runpy.run_path(str(folder / "server.py"), run_name="__main__")
+            assert [process.wait(60) for process in processes] == [0] * len(clients)
+        return capsys.readouterr().out
+
+    return run
+
+
+# Every package but these is missing for this client. The other three come with those listed.
+SMALL_DEVICE = """
+import sys
+allowed = {"fedcontract", "cffi", "_cffi_backend", "typing_extensions", *sys.argv[2:]}
+
+class OnlyThose:
+    def find_spec(name, path, target=None):
+        is_standard = name in sys.stdlib_module_names or name.startswith("_sysconfigdata")
+        if path is None and not is_standard and name not in allowed:
+            raise ModuleNotFoundError(name, name=name)
+
+sys.meta_path.insert(0, OnlyThose)
+import fedcontract.flower as fl
+
+class Client(fl.client.NumPyClient):
+    def fit(self, parameters, config):
+        return [parameters[0] + 10], 1, {}
+
+fl.client.start_numpy_client(server_address=sys.argv[1], client=Client())
+"""
+MODULES = {"attrs": ["attr", "attrs"], "grpcio": ["grpc"], "protobuf": ["google"]}
+
+
+def edge_requirements():
+    lines = (ROOT / "requirements-edge.txt").read_text(encoding="utf-8").splitlines()
+    return [line for line in lines if not line.startswith("#")]
+
+
+def small_device(address):
+    names = [line.partition(">=")[0] for line in edge_requirements()]
+    modules = [module for name in names for module in MODULES.get(name, [name])]
+    return [sys.executable, "-c", SMALL_DEVICE, address, *modules]
+
+
+def test_edge_requirements_are_the_projects_own_but_for_the_large_ones():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    declared = {*project["dependencies"], *project["optional-dependencies"]["deploy"]}
+    assert set(edge_requirements()) < declared
+    assert not any(line.startswith(("tensorflow", "keras")) for line in edge_requirements())
+
+
+def test_python_client_needs_only_the_edge_requirements(serve):
+    address = free_address()
+    printed = serve(JAVASCRIPT, ["--address", address, "--rounds", 2], small_device(address))
+    assert printed == "y = 20.0000 x + 20.0000\n"
+
+
+@pytest.mark.skipif(
+    not (shutil.which("node") and (JAVASCRIPT / "node_modules").exists()),
+    reason="needs Node.js, and npm install in examples/javascript",
+)
+def test_javascript_clients_update_is_in_the_mean_beside_a_python_clients(serve):
+    address, points = free_address(), JAVASCRIPT / "points.json"
+    printed = serve(
+        JAVASCRIPT,
+        ["--address", address, "--rounds", 2, "--clients", 2],
+        ["node", JAVASCRIPT / "client.js", address, "javascript", points],
+        small_device(address),
+    )
+    (x, y), line = np.transpose(json.loads(points.read_bytes())), np.zeros(2)
+    for _ in range(2):
+        error = np.polyval(line, x) - y
+        stepped = line - 0.1 * 2 * np.array([np.mean(error * x), np.mean(error)])
+        line = np.average([stepped, line + 10], axis=0, weights=[len(x), 1])
+    assert printed == "y = {:.4f} x + {:.4f}\n".format(*line)
+
+
+def test_resnet_learns_on_three_devices_and_counts_its_batches(serve, tmp_path):
+    labels = np.arange(3 * 64, dtype=np.uint8) % 2
+    images = np.random.default_rng(0).integers(0, 100, (len(labels), 3072), np.uint8)
+    records = np.column_stack([labels, images + 150 * labels[:, None]])
+    records.tofile(tmp_path / "data_batch_1.bin")
+    records[:24].tofile(tmp_path / "test_batch.bin")
+
+    address, saved = free_address(), tmp_path / "model.npz"
+    device = [sys.executable, RESNET / "client.py", "--quick", "--address", address, tmp_path]
+    printed = serve(RESNET, ["--address", address, "--save", saved], *([*device, x] for x in "012"))
+    first, second, third = map(float, re.findall(r"loss (\S+),", printed))
+    assert first > second > third
+    with np.load(saved) as arrays:
+        counters = [array for array in arrays.values() if array.dtype != np.float32]
+    # Twenty BatchNorm layers have each seen three rounds of two batches.
+    assert [(x.dtype, x.item()) for x in counters] == [(np.int64, 6)] * 20
+
+
+def test_devices_split_fashion_mnist_three_ways_in_cifars_shape(tmp_path):
+    load, labels = runpy.run_path(str(RESNET / "data.py"))["load"], np.arange(10, dtype=np.uint8)
+    with pytest.raises(FileNotFoundError, match="neither CIFAR-10's"):
+        load(tmp_path, "test", 0, 3)
+    images = bytes(16) + labels.repeat(28 * 28).tobytes()
+    (tmp_path / "t10k-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
+    (tmp_path / "t10k-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + labels.tobytes()))
+    parts = [load(tmp_path, "test", part, 3, limit=3) for part in range(3)]
+    assert [own.tolist() for _, own in parts] == [[0, 3, 6], [1, 4, 7], [2, 5, 8]]
+    assert parts[1][0].shape == (3, 3, 32, 32) and parts[1][0][:, 2, 9, 9].tolist() == [1, 4, 7]
