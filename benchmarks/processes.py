@@ -6,9 +6,9 @@ import subprocess
 import sys
 
 
-def measure(script: str, *arguments: str) -> dict:
+def measure(script: str, *arguments: str, python: str = sys.executable) -> dict:
     """Run a script of this folder, and return the JSON that it prints last."""
-    command = [sys.executable, pathlib.Path(__file__).with_name(script), *arguments]
+    command = [python, pathlib.Path(__file__).with_name(script), *arguments]
     finished = subprocess.run(command, capture_output=True, text=True)
     if finished.returncode:
         sys.exit(f"{script} failed with status {finished.returncode}:\n{finished.stderr}")
