@@ -175,7 +175,7 @@ def _elements(value: Any, expected: SequenceType, path: str) -> Elements:
             to_array(value.rows.columns[index], TensorType(tensor.dtype, None), _where(path))
             for index, tensor in zip(order, tensor_types(expected.element), strict=True)
         ]
-        return Rows(columns, value.rows.order, value.rows.bounds)
+        return Rows(columns, value.rows.order, value.rows.bounds, value.rows.batch_size)
     if hasattr(value, "element_spec"):
         adopted: Elements = kind_module("tensorflow", "datasets").adopt(
             value, expected, _where(path)

@@ -20,6 +20,8 @@ from fedcontract.types.dtypes import STRING
 from fedcontract.types.parts import Array, Elements, Rows, part_types, tensor_types
 
 _NO_ORDER = np.zeros(0, WORD)
+# A larger batch size may only mean "all examples", and would then be nearly all padding.
+_LARGEST_ASKED = 128
 
 
 @attrs.frozen(eq=False)
@@ -132,11 +134,17 @@ def laid_out(declared: Type, values: Sequence[Any]) -> tuple[Layout, Sequence[An
         _row_shape(tensor, is_ragged, (rows.columns[at] for rows in values if len(rows.bounds)))
         for at, tensor in enumerate(tensors)
     )
+    batch_size = _batch_size(values) if is_ragged else None
     empty = Rows([np.zeros(0, WORD)] * len(tensors), None, np.zeros((0, 2), np.int64))
     values = [rows if len(rows.bounds) else empty for rows in values]
-    bounds = np.concatenate([rows.bounds for rows in values])
-    batch_size = _padded_size(bounds[:, 1] - bounds[:, 0]) if is_ragged else None
     return Sequences(tuple(tensor.dtype for tensor in tensors), shapes, batch_size), values
+
+
+def _batch_size(values: Sequence[Rows]) -> int:
+    """The size that was asked for counts too, so small clients need no program of their own."""
+    asked = {rows.batch_size for rows in values if 0 < rows.batch_size <= _LARGEST_ASKED}
+    bounds = np.concatenate([rows.bounds for rows in values])
+    return _padded_size(np.append(bounds[:, 1] - bounds[:, 0], max(asked, default=1)))
 
 
 def _padded_size(sizes: Array) -> int:

@@ -47,7 +47,7 @@ def batches(
     element = containers.map_structure(
         lambda x: TensorType(x.dtype, (None, *x.shape[1:])), structure
     )
-    return Batches(to_type(element), Rows(columns, order, bounds.reshape(-1, 2)))
+    return Batches(to_type(element), Rows(columns, order, bounds.reshape(-1, 2), batch_size))
 
 
 def _columns(arrays: Any) -> Any:

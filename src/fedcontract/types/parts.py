@@ -45,12 +45,14 @@ class Listed(Elements):
 class Rows(Elements):
     """Batches of rows. For each `(start, stop)` of `bounds`, a batch has those rows of each column.
 
-    With an `order`, it has the rows `order[start:stop]`.
+    With an `order`, it has the rows `order[start:stop]`. `batch_size` is the size that was asked
+    for, if any was, though no batch may be so large.
     """
 
     columns: Sequence[Array]
     order: Array | None
     bounds: Array
+    batch_size: int = 0
 
     def __iter__(self) -> Iterator[Sequence[Array]]:
         for start, stop in self.bounds:
