@@ -183,6 +183,15 @@ def _scatter(use: Use) -> None:
         use.refuse_if(use.inputs[1].keys() - set(numbers.scatter_indices_batching_dims))
 
 
+def _dynamic_slice(use: Use) -> None:
+    """One row may be taken. A start past the end means the last row, which must be a real one."""
+    for axis in use.inputs[0].keys() & set(_resized(use)):
+        use.refuse_if(use.shapes[1][axis] != 1)
+        start = use.operands[1 + axis]
+        use.operands[1 + axis] = jnp.minimum(start, use.inputs[0][axis] - 1).astype(start.dtype)
+    use.refuse_if(use.outputs[0].keys() & set(_resized(use)))
+
+
 def _updated(use: Use) -> list[int]:
     pairs = zip(use.shapes[0], use.equation.invars[1].aval.shape, strict=True)
     return [axis for axis, (whole, update) in enumerate(pairs) if whole != update]
@@ -199,7 +208,8 @@ _RULES: dict[str, Rule] = {
     "reduce_and": _reduction(lambda dtype: ~np.zeros((), dtype)),
     **_each("reduce_max argmax", _extreme(0)),
     **_each("reduce_min argmin", _extreme(1)),
-    **_each("slice dynamic_slice tile", _along(_resized)),
+    **_each("slice tile", _along(_resized)),
+    "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _along(_updated),
     "pad": _along(lambda use: _differing(map(tuple, use.params["padding_config"]), (0, 0, 0))),
     "rev": _along(lambda use: use.params["dimensions"]),

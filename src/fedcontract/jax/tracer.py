@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
 from fedcontract.ir.leaves import check_local
 from fedcontract.jax import programs
@@ -61,7 +62,9 @@ def _to_leaf(definition: Definition) -> Computation:
     function = jax.jit(leaf)
     with precision_for(parameter):
         arguments, traced = _trace(function, parameter)
-        payload = programs.write(_export(function, arguments, definition.name))
+        _refuse_callbacks(traced.jaxpr.jaxpr, definition.name)
+        exported = jax.export.export(function, platforms=programs.PLATFORMS)(*arguments)
+        payload = programs.write(exported)
     signature = FunctionType(definition.parameter, result_types[-1])
     source = function_line(definition.function)
     body = JaxLeaf(definition.name, signature, payload, source, function, traced.jaxpr)
@@ -131,16 +134,15 @@ def _shapes(parameter: Type, group: Callable[[int, int, int], Hashable]) -> Iter
         )
 
 
-def _export(function: Any, arguments: Sequence[Any], name: str) -> jax.export.Exported:
-    try:
-        return jax.export.export(function, platforms=programs.PLATFORMS)(*arguments)
-    except (NotImplementedError, ValueError) as error:
-        if "callback" not in str(error):
-            raise
-        raise type_error(
-            f"{name} calls back into Python, as jax.debug.print does, so it cannot be stored.",
-            "Use a python_computation, or debug with ReferenceExecutor(eager=True) and print.",
-        ) from error
+def _refuse_callbacks(jaxpr: Any, name: str) -> None:
+    for equation in jaxpr.eqns:
+        if equation.primitive.name.endswith(("callback", "debug_print")):
+            raise type_error(
+                f"{name} calls back into Python, as jax.debug.print does, so it cannot be stored.",
+                "Use a python_computation, or debug with ReferenceExecutor(eager=True) and print.",
+            )
+    for inner in core.subjaxprs(jaxpr):
+        _refuse_callbacks(inner, name)
 
 
 def _returned(leaf: Any, name: str) -> Any:
