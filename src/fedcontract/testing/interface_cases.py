@@ -12,6 +12,7 @@ from fedcontract import arrays
 from fedcontract.executors.context import ExecutionContext
 from fedcontract.executors.interface import Invocation, UnsupportedError
 from fedcontract.ir import noise
+from fedcontract.jax import computation as jax_computation
 from fedcontract.python.decorator import python_computation
 from fedcontract.tensorflow import computation as tf_computation
 from fedcontract.testing.harness import Harness
@@ -33,6 +34,7 @@ _USES: dict[str, Callable[[Any], Any]] = {
     ),
     "collect": ops.federated_collect,
     "tensorflow": lambda n: ops.federated_map(tf_computation(lambda n: -n, np.int32), n),
+    "jax": lambda n: ops.federated_map(jax_computation(lambda n: -n, np.int32), n),
     "python": lambda n: ops.federated_map(
         python_computation(operator.neg, np.int32, result=np.int32, name="fedcontract.testing.neg"),
         n,
