@@ -53,7 +53,8 @@ class History(Sequence[Round]):
 
     `state` is the server's state, and `weights` its model's. `client_states` has the state of each
     client that has taken part, if clients keep any, and `client_reports` the last round's reports,
-    if the process makes any. `stop_reason` is set if the run ended early.
+    if the process makes any. `stop_reason` is set if the run ended early. `device` is where
+    the clients' leaves run, or None if the executor may run them on another machine.
     """
 
     rounds: list[Round]
@@ -62,6 +63,7 @@ class History(Sequence[Round]):
     client_states: Any = None
     client_reports: Any = None
     stop_reason: str | None = None
+    device: str | None = None
 
     def __len__(self) -> int:
         return len(self.rounds)

@@ -10,7 +10,10 @@ from typing import Any
 import attrs
 
 from fedcontract.compiler.staging import plan_of
+from fedcontract.executors.cohorts import device_of
 from fedcontract.executors.context import ExecutionContext
+from fedcontract.executors.local import LocalExecutor
+from fedcontract.executors.reference import ReferenceExecutor
 from fedcontract.learning.client_states import ClientStates
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.checkpoints import CheckpointError, Checkpoints, Snapshot
@@ -76,6 +79,9 @@ class Run:
                 self._resume(saved)
             else:
                 self._set_state(process.initialize() if initial_state is None else initial_state)
+        is_here = isinstance(self.context.executor, LocalExecutor | ReferenceExecutor)
+        if is_here and self.source.roster is None:
+            self.history.device = device_of(plan_of(process.next.body))
         if process.privacy is not None:
             journal = None if self.context.has_fixed_noise else self._checkpoints
             self._spending = Spending(process.privacy, delta, self._ledger, journal)

@@ -111,7 +111,7 @@ def train(
             if log_dir is None
             else stack.enter_context(contextlib.closing(Logs(Path(log_dir), history)))
         )
-        bar = stack.enter_context(_progress_bar(len(history), rounds, shown=progress))
+        bar = stack.enter_context(_progress_bar(history, rounds, shown=progress))
         saved = len(history)
         while len(history) < rounds and history.stop_reason is None:
             run.take_roll()
@@ -139,10 +139,11 @@ def _check(holds: bool, problem: str) -> None:
         raise ValueError(explain(problem))
 
 
-def _progress_bar(done: int, total: int, *, shown: bool) -> Any:
+def _progress_bar(history: History, total: int, *, shown: bool) -> Any:
     from tqdm.auto import tqdm
 
-    return tqdm(initial=min(done, total), total=total, unit="round", disable=not shown)
+    done = min(len(history), total)
+    return tqdm(desc=history.device, initial=done, total=total, unit="round", disable=not shown)
 
 
 def _headline(history: History) -> dict[str, float]:
