@@ -182,7 +182,8 @@ def test_a_client_that_drops_between_two_stages_is_in_neither(federation):
     federation.join({"a": 1.0, "b": 3.0})
     odd = federation.by_hand("odd").listen()
     result = federation.threads.submit(contracts.variance, federation.server.clients)
-    odd.submit(odd.task().id, np.float64(1000), np.float64(1))
+    value, counts = np.float64(1000), [np.float64(1)] * 2
+    assert odd.submit(odd.task().id, value, *counts)[0] == "TAKEN"
     assert odd.task().work.exchange.index == 1
     odd.connection.close()
     assert result.result(30) == np.var([1, 3])

@@ -1,0 +1,102 @@
+"""A client's own file is its data, and stays with it."""
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+from deploy.contracts import clients
+
+import fedcontract as fc
+
+ROWS = fc.SequenceType({"age": np.float32, "ward": np.str_})
+TABLE = "name,age,ward\nA,30,007\nB,41,é\n"
+
+
+@fc.federated_computation(clients(ROWS))
+def total_age(visits):
+    def add_up(own):
+        return fc.sequence_reduce(own, np.float32(0), lambda total, row: total + row.age)
+
+    return fc.federated_sum(fc.federated_map(add_up, visits))
+
+
+def test_fed_avg_equals_its_simulation_and_no_example_reaches_the_server(federation, tmp_path):
+    def model_fn():
+        return keras.Sequential([keras.Input([3]), keras.layers.Dense(2, "softmax")])
+
+    random, examples = np.random.default_rng(0), {}
+    optimizer = fc.learning.optimizers.build_sgdm(0.1)
+    process = fc.learning.algorithms.build_weighted_fed_avg(model_fn, optimizer)
+    federation.serve(contracts=[process.next])
+    relay = federation.relay()
+    for name, size in {"a": 9, "b": 20}.items():
+        x, y = examples[name] = random.random((size, 3), "f4"), random.integers(2, size=size)
+        np.savez(tmp_path / name, x=x, y=y)
+        file = fc.deploy.DataFile(tmp_path / f"{name}.npz", batch_size=4, shuffle=False)
+        federation.join({name: file}, address=relay.address, policy=fc.audit.Policy.open())
+
+    def numbers_seen():
+        seen = relay.uploaded.getvalue()
+        return sum(number.tobytes() in seen for x, _ in examples.values() for number in x.flat)
+
+    batches = {name: fc.simulation.batches(own, 4) for name, own in examples.items()}
+    deployed, simulated = (
+        fc.simulation.train(process, data, rounds=3, progress=False)
+        for data in (federation.server.clients, batches)
+    )
+    fc.testing.assert_values_close(deployed.weights, simulated.weights)
+    assert numbers_seen() == 0
+    # The search does find examples that are sent.
+    fc.federated_computation(lambda x: x, process.next.type_signature.parameter[1])(
+        federation.server.clients
+    )
+    assert numbers_seen() == 29 * 3
+
+
+@pytest.mark.parametrize("form", ["csv", "marked csv", "parquet", "frame"])
+def test_a_contract_gets_the_columns_that_it_names(federation, tmp_path, form):
+    (source := tmp_path / "visits.csv").write_text(TABLE, encoding="utf-8")
+    frame = pd.read_csv(source, dtype={"ward": str})
+    if form == "marked csv":
+        source.write_text(TABLE + ",,\n", encoding="utf-8-sig", newline="\r\n")
+    elif form == "parquet":
+        frame.to_parquet(source := tmp_path / "visits.parquet")
+    federation.serve()
+    own = fc.deploy.DataFile(frame) if form == "frame" else source
+    handles = federation.join({"a": own}, policy=fc.audit.Policy.open())
+    rows = fc.federated_computation(lambda x: x, clients(ROWS))(handles)["a"]
+    assert [dict(row) for row in rows] == [
+        {"age": 30, "ward": b"007"},
+        {"age": 41, "ward": "é".encode()},
+    ]
+
+
+def test_a_column_declared_as_text_keeps_its_zeros(federation, tmp_path):
+    (source := tmp_path / "visits.csv").write_text("age,ward\n30,007\n41,08\n")
+    federation.serve()
+    handles = federation.join({"a": source}, policy=fc.audit.Policy.open())
+    rows = fc.federated_computation(lambda x: x, clients(ROWS))(handles)["a"]
+    assert [row["ward"] for row in rows] == [b"007", b"08"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("years,ward\n30,a\n", "'age'"),
+        ("age;ward\n30;a\n", "sep"),
+        ("age,ward\nthirty,a\n", "age"),
+    ],
+)
+def test_a_table_that_does_not_fit_is_refused_when_the_client_joins(
+    federation, tmp_path, text, cause
+):
+    (source := tmp_path / "visits.csv").write_text(text)
+    federation.serve(contracts=[total_age])
+    with pytest.raises((TypeError, ValueError), match=cause):
+        federation.start("a", source).result(60)
+
+
+def test_an_npz_file_is_never_unpickled(tmp_path):
+    np.savez(tmp_path / "objects.npz", x=np.array([{}]))
+    with pytest.raises(ValueError, match=r"objects\.npz cannot be read"):
+        fc.deploy.DataFile(tmp_path / "objects.npz")
