@@ -209,9 +209,7 @@ def test_below_the_quorum_a_round_has_no_result(federation):
     federation.serve(quorum=0.6)
     federation.join({"a": 1, "b": 0.5, "c": 0.5})
     run = contracts.ledger(), federation.server.clients
-    with pytest.raises(
-        fc.deploy.QuorumError, match=r"Only 1 of 3 .* quorum is 2"
-    ) as caught:
+    with pytest.raises(fc.deploy.QuorumError, match=r"Only 1 of 3 .* quorum is 2") as caught:
         fc.simulation.train(*run, rounds=1, progress=False)
     assert list(caught.value.failures) == ["b", "c"]
     history = fc.simulation.train(*run, rounds=2, raise_if_all_fail=False, progress=False)

@@ -15,6 +15,7 @@ from fedcontract.simulation.batching import batches
 from fedcontract.simulation.datasets import tables
 from fedcontract.types import containers
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
+from fedcontract.types.dtypes import STRING
 from fedcontract.types.parts import Array, tensor_types
 from fedcontract.types.source import explain
 
@@ -25,7 +26,7 @@ class DataFile:
     With `x` and `y`, which name numeric columns as in `Table.examples`, each row is a pair. Without
     them, the contract gets the columns or arrays that its type names, and no others. If it takes
     batches they have `batch_size` rows, shuffled anew for each round. `reader_options` go to
-    pandas. The file is read once.
+    pandas. A change to the file takes effect when the client starts again.
     """
 
     def __init__(
@@ -46,12 +47,14 @@ class DataFile:
             raise ValueError(explain("Give both x and y, or neither."))
         self._source, self._options = source, reader_options
         self._batch_size, self._shuffle = batch_size, shuffle
-        self._columns: Mapping[str, Array] | None = None
+        self._arrays: Mapping[str, Array] | None = None
+        # Which columns are text decides how a table is read.
+        self._tables: dict[frozenset[str], Mapping[str, Array]] = {}
         self._pairs: tuple[Array, Array] | None = None
         if is_path and Path(source).suffix.lower() == ".npz":
             if x is not None or reader_options:
                 raise ValueError(explain("An .npz file takes no x, y or reader options."))
-            self._columns = _arrays_in(Path(source))
+            self._arrays = _arrays_in(Path(source))
         elif x is not None and y is not None:
             self._pairs = self._examples(x, y, fill)
 
@@ -75,21 +78,25 @@ class DataFile:
             label = element.children()[-1] if len(names) == 2 else None
             return _pair(x, _as_declared(y, label), names)
         if names and all(names):
-            columns = self._read([name for name in names if name])
-            return {name: _as_declared(columns[name], element[name]) for name in names if name}  # type: ignore[index]
-        if self._columns is not None and len(self._columns) == 1 and not names:
-            return next(iter(self._columns.values()))
-        if self._columns is not None and self._columns.keys() == {"x", "y"}:
-            return self._columns["x"], self._columns["y"]
+            fields = dict(zip(map(str, names), element.children(), strict=True))
+            columns = self._read(list(fields), [name for name, x in fields.items() if _is_text(x)])
+            return {name: _as_declared(columns[name], field) for name, field in fields.items()}
+        if self._arrays is not None and len(self._arrays) == 1 and not names:
+            return next(iter(self._arrays.values()))
+        if self._arrays is not None and self._arrays.keys() == {"x", "y"}:
+            return self._arrays["x"], self._arrays["y"]
         problem = f"The contract takes {element}, which does not name the file's columns."
         way_out = "For a table, give x and y. In an .npz file, name the two arrays x and y."
         raise TypeError(explain(problem, way_out))
 
-    def _read(self, names: Sequence[str]) -> Mapping[str, Array]:
-        if self._columns is None:
-            self._columns = tables.columns_of(self._source, names[0], self._options)
-        tables.check_columns(names, list(self._columns))
-        return self._columns
+    def _read(self, names: Sequence[str], text: Sequence[str] = ()) -> Mapping[str, Array]:
+        key = frozenset(text)
+        columns = self._arrays or self._tables.get(key)
+        if columns is None:
+            columns = tables.columns_of(self._source, names[0], text, self._options)
+            self._tables = {key: columns}
+        tables.check_columns(names, list(columns))
+        return columns
 
     def _examples(
         self, x: Sequence[str], y: str | Sequence[str], fill: float | Mapping[str, float] | None
@@ -110,6 +117,10 @@ def _pair(x: Array, y: Array, names: Sequence[str | None]) -> Any:
     return {"x": x, "y": y} if set(names) == {"x", "y"} else (x, y)
 
 
+def _is_text(declared: Type) -> bool:
+    return isinstance(declared, TensorType) and declared.dtype == STRING
+
+
 def _as_declared(column: Array, declared: Type | None) -> Array:
     """A column of whole numbers in one client's file may have fractions in another's."""
     if (
@@ -124,6 +135,8 @@ def _as_declared(column: Array, declared: Type | None) -> Array:
 def _arrays_in(path: Path) -> dict[str, Array]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            if not archive.files:
+                raise ValueError("It holds no arrays.")
             return {name: np.asarray(archive[name]) for name in archive.files}
     except (EOFError, ValueError, zipfile.BadZipFile) as error:
         way_out = "Save arrays of numbers or text with numpy.savez."

@@ -37,8 +37,17 @@ def from_table(frame_or_path: Any, client_column: str, **reader_options: Any) ->
     return Table(ids, columns, offsets, np.argsort(owners, kind="stable"))
 
 
-def columns_of(frame_or_path: Any, needed: str, options: Mapping[str, Any]) -> dict[str, Array]:
-    """The columns of one client's own table. A CSV file's layout is checked by finding `needed`."""
+def columns_of(
+    frame_or_path: Any, needed: str, text: Sequence[str], options: Mapping[str, Any]
+) -> dict[str, Array]:
+    """The columns of one client's own table.
+
+    In a CSV file, `needed` shows where the header is, and the columns in `text` stay as written.
+    """
+    is_path = isinstance(frame_or_path, str | os.PathLike)
+    chosen = options.get("dtype", {})
+    if is_path and not _is_parquet(Path(frame_or_path)) and isinstance(chosen, Mapping):
+        options = {**options, "dtype": {**dict.fromkeys(text, str), **chosen}}
     frame = _checked_frame(frame_or_path, needed, options, holds_ids=False)
     return {name: to_column(name, frame[name]) for name in frame.columns}
 
@@ -116,7 +125,7 @@ def _frame(source: Any, needed: str, options: Mapping[str, Any], holds_ids: bool
         frame = source
     elif not isinstance(source, str | os.PathLike):
         raise type_error(f"Expected a DataFrame or a file's path but got {type(source).__name__}.")
-    elif (path := Path(source)).suffix.lower() in (".parquet", ".pq"):
+    elif _is_parquet(path := Path(source)):
         # Without nullable types, one gap would round a column's integers.
         frame = pandas.read_parquet(path, **{"dtype_backend": "numpy_nullable", **options})
     elif path.suffix.lower() in (".xls", ".xlsx", ".ods"):
@@ -126,6 +135,10 @@ def _frame(source: Any, needed: str, options: Mapping[str, Any], holds_ids: bool
         return read_csv(path, needed, options, holds_ids=holds_ids)
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     return (frame.reset_index(named) if named else frame).reset_index(drop=True)
+
+
+def _is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in (".parquet", ".pq")
 
 
 def check_columns(wanted: Sequence[str], names: Sequence[str]) -> None:
