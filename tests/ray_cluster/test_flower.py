@@ -1,0 +1,34 @@
+"""Flower's virtual clients on a cluster."""
+
+import numpy as np
+
+import fedcontract.flower as fl
+from ray_cluster.support import ON_ONE_WORKER, this_node
+
+pytestmark = ON_ONE_WORKER
+
+
+def test_clients_that_need_a_resource_run_on_ray_and_keep_their_state(cluster):
+    class Counting(fl.client.NumPyClient):
+        def __init__(self, context):
+            self.state = context.state
+
+        def fit(self, parameters, config):
+            self.state["fits"] = self.state.get("fits", 0) + 1
+            return [parameters[0] + self.state["fits"]], 1, {"node": [this_node()]}
+
+    strategy = fl.server.strategy.FedAvg(
+        initial_parameters=fl.common.ndarrays_to_parameters([np.zeros(1)]),
+        fraction_evaluate=0,
+        evaluate_fn=lambda number, arrays, config: (arrays[0].item(), {}),
+        fit_metrics_aggregation_fn=lambda pairs: pairs[0][1],
+    )
+    history = fl.simulation.start_simulation(
+        client_fn=Counting,
+        num_clients=3,
+        config=fl.server.ServerConfig(2),
+        strategy=strategy,
+        client_resources={"num_cpus": 0, "num_gpus": 1},
+    )
+    assert history.losses_centralized == [(0, 0), (1, 1), (2, 3)]
+    assert history.metrics_distributed_fit["node"] == [(n, [cluster.head.node_id]) for n in (1, 2)]
