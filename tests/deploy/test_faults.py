@@ -229,7 +229,8 @@ def test_a_dropped_client_is_missing_from_values_at_the_clients(federation):
 
 def test_requests_and_clients_past_their_limits_are_refused(federation):
     federation.serve(limits=fc.deploy.Limits(requests_per_second=0.01, max_clients=2))
-    chatty = federation.by_hand("chatty").listen().connection
+    listening = federation.by_hand("chatty").listen()
+    chatty = listening.connection
     for _ in range(3):
         chatty.call("Describe", pb.Nothing())
     with pytest.raises(ConnectionError, match=r"0\.01 requests a second"):

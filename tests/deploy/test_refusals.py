@@ -62,7 +62,7 @@ def test_a_false_type_is_refused(federation, tmp_path, monkeypatch):
     monkeypatch.setattr(handed_out.files, "write", lambda body: file)
     data = np.arange(250, dtype=np.int32)
     assert refusal_of(federation, total, data, tmp_path, policy=Policy.open())[0] == "format"
-    assert "int32[250]" in events(tmp_path, "refused")[0]["message"]
+    assert "int32 of shape (250,)" in events(tmp_path, "refused")[0]["message"]
 
 
 def test_a_value_of_open_size_is_held_to_the_byte_limit_as_it_leaves(federation, tmp_path):

@@ -232,12 +232,15 @@ def chance_of(marked, others, drawn, counts):
 
 @pytest.mark.parametrize("size", [100, 1000, 10**5])
 def test_the_graph_meets_the_bounds_of_bell_et_al(size):
+    def holds(k, t):
+        exposed = chance_of(size // 10, size - 1, k, range(t, k + 1)) + (1 / 10 + 1 / 3) ** (k / 2)
+        stranded = chance_of(size - 1 - size // 3, size - 1, k, range(t + 1))
+        return size * exposed < 2**-40 and size * stranded < 2**-30
+
     shape = graph.shape_for(size)
-    k, t, others = shape.degree, shape.threshold, size - 1
-    exposed = chance_of(size // 10, others, k, range(t, k + 1)) + (1 / 10 + 1 / 3) ** (k / 2)
-    stranded = chance_of(others - size // 3, others, k, range(t + 1))
-    assert size * exposed < 2**-40 and size * stranded < 2**-30
-    assert k < 60 + 5 * math.log2(size)
+    assert holds(shape.degree, shape.threshold)
+    assert not any(holds(shape.degree - 2, t) for t in range(shape.degree))
+    assert graph.shape_for(size**2).degree <= 2 * shape.degree  # As a logarithm does.
 
 
 @pytest.mark.parametrize("size", [2, 3, 4, 50, 101])
