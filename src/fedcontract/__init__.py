@@ -104,6 +104,7 @@ __all__ = [
     "federated_value",
     "federated_which",
     "federated_zip",
+    "flower",
     "framework",
     "jax",
     "learning",
@@ -124,7 +125,7 @@ __all__ = [
     "version",
 ]
 
-_LAZY = ("audit", "deploy", "testing")
+_LAZY = ("audit", "deploy", "flower", "testing")
 
 
 def __getattr__(name: str) -> object:
