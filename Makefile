@@ -8,21 +8,26 @@ PROTOC := .venv-proto/bin/python -m grpc_tools.protoc --proto_path=src
 NODE_MODULES := $(if $(shell command -v npm),examples/javascript/node_modules)
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo install test conformance-ray lint proto proto-check
+.PHONY: demo install test conformance-ray docs lint proto proto-check
 
 demo: .venv/has-project
 	@$(BIN)/fedcontract demo
 
 # After this, no other target needs a network.
-install: .venv/has-test .venv/has-lint .venv-proto/has-protoc $(NODE_MODULES)
+install: .venv/has-test .venv/has-docs .venv/has-lint .venv-proto/has-protoc $(NODE_MODULES)
 
+# The tests start many processes, and each would compile the source anew if it may not cache it.
 test: .venv/has-test $(NODE_MODULES)
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 # The whole corpus takes too long on Ray to be among the tests.
 conformance-ray: .venv/has-project
 	$(BIN)/python tests/conformance/corpus/run.py --library fedcontract \
 	  --setup "tff.framework.set_default_executor(tff.backends.ray.RayFederatedExecutor())"
+
+docs: .venv/has-docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/site
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
@@ -44,7 +49,7 @@ proto-check: .venv-proto/has-protoc
 	$(BIN)/pip install --quiet --editable ".[all]"
 	@touch $@
 
-.venv/has-test .venv/has-lint: .venv/has-%: .venv/has-project
+.venv/has-test .venv/has-docs .venv/has-lint: .venv/has-%: .venv/has-project
 	$(BIN)/pip install --quiet --group $*
 	@touch $@
 

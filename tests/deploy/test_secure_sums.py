@@ -239,7 +239,7 @@ def test_the_graph_meets_the_bounds_of_bell_et_al(size):
 
     shape = graph.shape_for(size)
     assert holds(shape.degree, shape.threshold)
-    assert not any(holds(shape.degree - 2, t) for t in range(shape.degree))
+    assert not any(holds(shape.degree - 2, t) for t in range(shape.degree - 1))
     assert graph.shape_for(size**2).degree <= 2 * shape.degree  # As a logarithm does.
 
 

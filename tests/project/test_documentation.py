@@ -1,5 +1,6 @@
 """The manual and the examples do what they say."""
 
+import operator
 import re
 import runpy
 import types
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import fedcontract as fc
+from fedcontract.compat import missing
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -94,3 +96,14 @@ def test_api_page_lists_every_public_name():
 
 def test_api_page_lists_only_public_names():
     assert sorted(set(documented()) - set(exported(fc))) == []
+
+
+def test_a_name_of_tff_that_is_not_offered_gives_the_advice_on_its_page():
+    table = read(ROOT / "docs/tff.md").partition("## Names that are not offered")[2]
+    rows = re.findall(r"^\| (`.*?`) \| (.*) \|$", table, re.MULTILINE)
+    listed = {name: advice for names, advice in rows for name in re.findall(r"`(\S+)`", names)}
+    assert listed.keys() == missing._INSTEAD.keys()
+    for name, advice in listed.items():
+        with pytest.raises(AttributeError) as caught:
+            operator.attrgetter(name)(fc)
+        assert str(caught.value).endswith(advice.replace("\\|", "|") + ".")

@@ -15,6 +15,7 @@ _INSTEAD = {
     "types.type_from_tensors": "use to_type(tf.nest.map_structure(tf.TensorSpec.from_tensor, x))",
     "types.at_clients": "use FederatedType(member, CLIENTS)",
     "types.at_server": "use FederatedType(member, SERVER)",
+    "logger": 'use logging.getLogger("fedcontract")',
     "NamedTupleType": "use StructType",
     "FederatedValue": "use Value",
     "federated_average": "use federated_mean",
