@@ -1,13 +1,14 @@
 """JAX leaves in a file: loaded elsewhere, audited and deployed."""
 
 import hashlib
+import pickle
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from engine.helpers import F32, I32, edited, mapped, saved
-from jax_leaves.support import SGD, cohort, linear_model, output_of
+from engine.helpers import F32, I32, edited, mapped, reloaded, saved
+from jax_leaves.support import SGD, FusionLog, cohort, linear_model, on, output_of
 
 import fedcontract as fc
 from fedcontract.audit import Policy, PolicyError, admit
@@ -52,6 +53,14 @@ def test_another_process_writes_the_same_file_and_runs_this_one(process, tmp_pat
     np.testing.assert_allclose(np.float32(weights.split()), expected.trainable[0], rtol=1e-5)
     assert digest == hashlib.sha256(data).hexdigest()
     assert has_tensorflow == "False"
+
+
+@pytest.mark.parametrize("copy", [reloaded, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_runs_client_by_client_and_says_why(copy):
+    squares = copy(summed(fc.jax.computation(jnp.square, F32)))
+    with FusionLog() as log, on(fc.framework.LocalExecutor(vectorize=True)):
+        assert squares([1.0, 2.0]) == 5
+    assert "not traced in this process" in log.refusals[0]
 
 
 def test_a_file_does_not_say_where_it_was_written():

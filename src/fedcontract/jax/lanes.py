@@ -39,7 +39,7 @@ class Lanes:
         machine = JaxMachine()
         zeros = tensors(machine.run(self.stage.zero, (), shared))
 
-        def run_group(number: Any, totals: Sequence[Any]) -> tuple[Any, list[Any], list[Any]]:
+        def run_group(number: Any, totals: Sequence[Any]) -> Any:
             own = jax.tree.map(
                 lambda x: jax.lax.dynamic_slice_in_dim(x, number * width, width), packed
             )
@@ -84,7 +84,7 @@ class Lanes:
 
         failures, results = jax.vmap(run_client)(own, is_active)
         values, failed = dict(zip(needed, results, strict=True)), failures.any()
-        remaining, renewed = iter(totals), []
+        remaining, renewed = iter(totals), list[Any]()
         for aggregate in stage.aggregates:
             so_far = [next(remaining) for _ in aggregate.zero.results]
             add = _reduce if _is_elementwise(aggregate, values) else _accumulate

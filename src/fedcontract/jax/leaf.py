@@ -90,9 +90,9 @@ LEAF = JaxLeaf
 def _is_plain(exported: jax.export.Exported) -> bool:
     """Whether it maps tensors to a list of tensors on one device, and does nothing else."""
     kept, count = list(exported.module_kept_var_idx), len(exported.in_avals)
-    return bool(
-        exported.in_tree == jax.tree.structure(((0,) * count, {}))
-        and exported.out_tree == jax.tree.structure([0] * len(exported.out_avals))
+    plain: Any = ((0,) * count, {}), [0] * len(exported.out_avals)
+    return (
+        [exported.in_tree, exported.out_tree] == list(map(jax.tree.structure, plain))
         and kept == sorted(set(kept).intersection(range(count)))
         and tuple(exported.platforms) == programs.PLATFORMS
         and exported.nr_devices == 1

@@ -109,7 +109,7 @@ class _Evaluator:
         if name == "conv_general_dilated":
             return [_convolve(*operands, **params)]
         results = equation.primitive.bind(*operands, **equation.primitive.get_bind_params(params))
-        return results if equation.primitive.multiple_results else [results]  # type: ignore[no-any-return]
+        return results if equation.primitive.multiple_results else [results]
 
     def _scan(self, params: Mapping[str, Any], operands: list[Any]) -> list[Any]:
         if self._count(params["length"]) is not None:

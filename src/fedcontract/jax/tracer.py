@@ -150,7 +150,7 @@ def _returned(leaf: Any, name: str) -> Any:
         raise type_error(f"{name} returns None.", "Return a value, or () for nothing.")
     if jax.export.is_symbolic_dim(leaf):
         return jnp.asarray(leaf, np.int32)
-    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         raise type_error(f"{name} returns a random key.", "Return jax.random.key_data(key).")
     declared = infer_type(leaf)
     if not isinstance(declared, TensorType) or declared.dtype == STRING:

@@ -34,7 +34,7 @@ def from_jax(model: JaxModel) -> LocalModel:
     _check(model, weights, batch_type)
     train = _leaf(model, weights, batch_type, training=True)
     evaluate = _leaf(model, weights, batch_type, training=False)
-    names, others = (x.type_signature.result[2].field_names for x in (train, evaluate))
+    names, others = (_fields(leaf)[2].field_names for leaf in (train, evaluate))
     if names != others:
         problem = f"loss_fn gives the metrics {list(names)} in training, but else {list(others)}."
         raise ValueError(explain(problem, "Return the same metrics in both."))
@@ -52,7 +52,7 @@ def from_jax(model: JaxModel) -> LocalModel:
         train=_counting(train, types),
         evaluate=_counting(evaluate, types),
         finalize=federated_computation(finalize, types[1]),
-        changing=tuple(range(len(part_types(train.type_signature.result[4])))),
+        changing=tuple(range(len(part_types(_fields(train)[4])))),
         layers=ModelWeights(_path_names(model.params), _path_names(model.state)),
     )
 
@@ -102,9 +102,15 @@ def _leaf(model: JaxModel, first: ModelWeights, batch_type: Type, *, training: b
     return leaf
 
 
+def _fields(leaf: Computation) -> Any:
+    """The types of a pass's loss, count, metrics, gradients and state."""
+    return leaf.type_signature.result.children()
+
+
 def _returned(result: Any) -> tuple[Any, Mapping[str, Any], Any]:
-    members = result if isinstance(result, tuple) else (result,)
-    loss, metrics, state = (*members, *(None, {}, None)[len(members) :])[:3]
+    members: tuple[Any, ...] = result if isinstance(result, tuple) else (result,)
+    defaults: tuple[Any, ...] = None, {}, None
+    loss, metrics, state = (members + defaults[len(members) :])[:3]
     if len(members) > 3 or not isinstance(loss, jax.Array) or not isinstance(metrics, Mapping):
         kinds = ", ".join(type(member).__name__ for member in members)
         raise type_error(f"loss_fn returns {kinds}.", _RETURNS)
@@ -119,7 +125,7 @@ def _new_state(model: JaxModel, state: Any, old: list[Any]) -> list[Any]:
         return []
     found, expected = jax.tree.structure(state), jax.tree.structure(model.state)
     shapes = [list(map(jnp.shape, each)) for each in (jax.tree.leaves(state), old)]
-    if found != expected or shapes[0] != shapes[1]:
+    if (found, shapes[0]) != (expected, shapes[1]):
         raise type_error(
             f"loss_fn returns the state {found} with shapes {shapes[0]}, "
             f"but the model's is {expected} with shapes {shapes[1]}."
