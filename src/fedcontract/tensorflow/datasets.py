@@ -7,6 +7,7 @@ order. `tf.data` sorts the keys of dicts, so a user's dataset may hold them in a
 from __future__ import annotations
 
 import collections
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,12 +15,13 @@ import attrs
 import tensorflow as tf
 
 from fedcontract.ir.failures import LeafError
+from fedcontract.tensorflow import pipelines
 from fedcontract.tensorflow.errors import leaf_error
 from fedcontract.tensorflow.specs import spec_of, to_numpy
 from fedcontract.types import containers
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type, to_type
 from fedcontract.types.mismatch import mismatch
-from fedcontract.types.parts import Array, Elements, Listed, part_types, tensor_types
+from fedcontract.types.parts import Array, Elements, Listed, Rows, part_types, tensor_types
 from fedcontract.types.values import column_order, to_array
 
 
@@ -49,6 +51,8 @@ class DatasetElements(Elements):
 
     dataset: tf.data.Dataset
     reading: Reading
+    # The same batches as views of the dataset's tensors, if its pipeline is that plain.
+    rows: Rows | None = None
 
     def __iter__(self) -> Iterator[Sequence[Array]]:
         pairs = list(zip(self.reading.order, self.reading.parts, strict=True))
@@ -60,6 +64,8 @@ class DatasetElements(Elements):
             raise leaf_error(error) from error
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self.rows is not None:
+            return Rows, attrs.astuple(self.rows, recurse=False)
         # Its graph would not do: a copy shuffles alike each time, and cannot call Python.
         if self.dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
             return _Broken, ("An endless dataset cannot go to another process. End it with take.",)
@@ -79,18 +85,36 @@ class _Broken(Elements):
         raise LeafError(self.problem)
 
 
+_adopted: weakref.WeakKeyDictionary[Any, tuple[SequenceType, Reading, Rows | None]]
+_adopted = weakref.WeakKeyDictionary()
+
+
 def adopt(dataset: Any, expected: SequenceType, where: str = "") -> DatasetElements:
     """A user's dataset as a sequence of the expected type."""
     if not isinstance(dataset, tf.data.Dataset):
         raise mismatch(expected, type(dataset).__name__, where, "Pass the dataset itself.")
-    structure = dataset.element_spec
+    known = _adopted.get(dataset)
+    if known is None or known[0] != expected:
+        reading = _reading(dataset.element_spec, expected, where)
+        known = _adopted[dataset] = expected, reading, _rows(dataset, reading)
+    return DatasetElements(dataset, *known[1:])
+
+
+def _reading(structure: Any, expected: SequenceType, where: str) -> Reading:
     order = column_order(expected, to_type(structure), where)
     specs = tuple(tf.nest.flatten(structure))
     positions = containers.flatten(tf.nest.pack_sequence_as(structure, list(range(len(specs)))))
     parts = tuple(tensor_types(expected.element))
-    return DatasetElements(
-        dataset, Reading(specs, tuple(positions[index] for index in order), parts)
-    )
+    return Reading(specs, tuple(positions[index] for index in order), parts)
+
+
+def _rows(dataset: tf.data.Dataset, reading: Reading) -> Rows | None:
+    if (rows := pipelines.as_rows(dataset)) is None:
+        return None
+    columns = [rows.columns[index] for index in reading.order]
+    if any(x.dtype != part.dtype for x, part in zip(columns, reading.parts, strict=True)):
+        return None
+    return attrs.evolve(rows, columns=columns)
 
 
 def to_variant(dataset: tf.data.Dataset, reading: Reading) -> tf.Tensor:

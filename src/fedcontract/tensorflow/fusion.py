@@ -19,6 +19,7 @@ from fedcontract.ir.failures import ComputationError, LeafError
 from fedcontract.ir.leaves import Leaf
 from fedcontract.tensorflow import arithmetic
 from fedcontract.tensorflow.datasets import direct_reading
+from fedcontract.tensorflow.holding import held
 from fedcontract.tensorflow.layouts import Layout, layout_of
 from fedcontract.tensorflow.leaf import BUILDING, TensorFlowLeaf
 from fedcontract.tensorflow.specs import concrete, shaped, spec_of, to_numpy, to_tensor
@@ -40,7 +41,7 @@ def run_fused(
     Returns None if the stage cannot be fused or a client fails. Running the clients one by one then
     gives the result, or tells who failed and where.
     """
-    columns = [*([value] for value in broadcasts), *inputs]
+    columns = [held(column) for column in (*([value] for value in broadcasts), *inputs)]
     layouts = tuple(map(_layout, (*stage.broadcasts, *stage.inputs), columns))
     graph = _graph(stage, layouts)
     if graph is None:
