@@ -95,7 +95,7 @@ def test_weights_of_another_model_are_refused(process):
     with pytest.raises(TypeError, match=r"Expected type float32\[3,1\] but got float32\[4,1\]"):
         process.set_model_weights(process.initialize(), wrong)
     model = linear_keras_model()
-    with pytest.raises(ValueError, match=r"shapes \[\(3, 1\), \(1,\)\], but these have \[\(4, 1\)"):
+    with pytest.raises(ValueError, match=r"trainable weight 0 has shape \(3, 1\), not \(4, 1\)"):
         wrong.assign_weights_to(model)
     assert_identical(model.get_weights(), [KERNEL, BIAS])
 

@@ -12,8 +12,6 @@ import urllib.request
 from pathlib import Path
 from typing import IO, cast
 
-from tqdm.auto import tqdm
-
 from fedcontract.simulation.datasets.files import PathLike
 from fedcontract.simulation.datasets.sql import reading
 
@@ -58,6 +56,8 @@ def cached_database(name: str, cache_dir: PathLike | None) -> Path:
 
 
 def _unpack(source: IO[bytes], size: int | None, target: Path) -> None:
+    from tqdm.auto import tqdm  # In a notebook with no widgets, importing it warns.
+
     with (
         tqdm.wrapattr(source, "read", total=size, desc=target.name) as counted,
         lzma.open(cast(IO[bytes], counted)) as unpacked,
