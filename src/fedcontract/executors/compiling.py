@@ -8,6 +8,7 @@ from typing import Any
 
 from fedcontract.compiler.machine import ServerMachine
 from fedcontract.compiler.plan import Block, Slot
+from fedcontract.compiler.profiling import section
 from fedcontract.compiler.staging import plan_of
 from fedcontract.executors.interface import InProcessExecutor, Invocation
 from fedcontract.executors.stages import StageResult, StageWork
@@ -38,12 +39,14 @@ class CompilingExecutor(InProcessExecutor):
             values[plan.client_seeds] = PerClient([seeds.from_text(client) for client in clients])
         for phase in plan.phases:
             if isinstance(phase, Block):
-                results = self.run_server(phase, values, invocation)
+                with section("server"):
+                    results = self.run_server(phase, values, invocation)
                 values.update(zip(phase.results, results, strict=True))
                 continue
             broadcasts = [values[slot] for slot in phase.broadcasts]
             inputs = [values[slot] for slot in phase.inputs]
-            result = self.run_stage(StageWork(phase, clients, broadcasts, inputs))
+            with section(f"client stage {plan.stages.index(phase) + 1}"):
+                result = self.run_stage(StageWork(phase, clients, broadcasts, inputs))
             if result.failures:
                 raise ClientError(result.failures)
             values.update(zip(phase.totals, result.totals, strict=True))

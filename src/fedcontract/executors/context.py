@@ -11,11 +11,12 @@ import operator
 import secrets
 from typing import Any
 
+from fedcontract.compiler.profiling import section
 from fedcontract.compiler.staging import plan_of
 from fedcontract.executors.arguments import Cohort, from_python, to_python
 from fedcontract.executors.interface import Executor, Invocation
 from fedcontract.executors.remote import ReachesClients
-from fedcontract.ir import noise, seeds
+from fedcontract.ir import nodes, noise, seeds
 from fedcontract.tracing.computation import Computation, closed_body
 from fedcontract.tracing.context import Context, set_default_context
 from fedcontract.tracing.federated import federated_computation
@@ -102,11 +103,16 @@ class ExecutionContext(Context):
             )
         if signature.parameter is not None and contains(signature.parameter, FunctionType):
             return _call_with_functions(computation, signature.parameter, argument)
+        with section(body.name):
+            return self._call(body, signature, argument)
+
+    def _call(self, body: nodes.Body, signature: FunctionType, argument: Any) -> Any:
         if self.executor.unsupported:  # It may be one that never compiles, and so never checks.
             self.executor.check(plan_of(body))
         cohort, embedded, executor = Cohort(), None, self.executor
         if signature.parameter is not None:
-            value = from_python(argument, signature.parameter, cohort)
+            with section("check arguments"):
+                value = from_python(argument, signature.parameter, cohort)
             executor = self._executor_for(cohort)
             embedded = executor.create_value(value, signature.parameter)
         if cohort.count is None:
@@ -116,7 +122,8 @@ class ExecutionContext(Context):
             body, cohort.ids(), seeds.mix(self._seed, call), self._noise_key(call)
         )
         result = executor.create_call(executor.create_value(invocation, signature), embedded)
-        return to_python(result.compute(), signature.result, cohort)
+        with section("copy results"):
+            return to_python(result.compute(), signature.result, cohort)
 
     def _executor_for(self, cohort: Cohort) -> Executor:
         """Handles mean something only to the server that their clients are connected to."""

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from fedcontract.compiler.profiling import note
 from fedcontract.executors import cohorts, shipping, worker
 from fedcontract.executors.compiling import CompilingExecutor
 from fedcontract.executors.pool import WorkerPool
@@ -43,6 +44,7 @@ class LocalExecutor(CompilingExecutor):
             return work.merge(self._results(work, lambda chunk: chunk.run(fuse=self._fuse)))
         if worker.is_worker():  # A module that runs a stage on import would start workers for ever.
             return work.merge(chunk.run() for chunk in work.chunks())
+        note("not fused: it has a Python leaf, and so runs in worker processes")
         ended = threading.Event()
         run = functools.partial(
             self._processes.run,
@@ -66,7 +68,7 @@ class LocalExecutor(CompilingExecutor):
         running: collections.deque[Future[StageResult]] = collections.deque()
         try:
             for chunk in work.chunks():
-                # The caller's context tells a notebook which cell a thread prints to.
+                # The caller's context has its profile, and the notebook cell to print to.
                 running.append(self._threads.submit(contextvars.copy_context().run, run, chunk))
                 if len(running) > 2 * self._workers:
                     yield running.popleft().result()

@@ -10,6 +10,7 @@ import attrs
 
 from fedcontract.compiler.machine import EagerMachine
 from fedcontract.compiler.plan import ClientStage, Slot
+from fedcontract.compiler.profiling import note, section
 from fedcontract.executors.portable import Portable
 from fedcontract.ir.failures import ComputationError
 from fedcontract.ir.leaves import Leaf, kind_module
@@ -54,13 +55,18 @@ class StageWork:
     def run(self, *, fuse: bool = True) -> StageResult:
         """Run these clients here, in one graph call if the stage allows it."""
         kinds = {step.op.kind for step in self.stage.step.all_steps() if isinstance(step.op, Leaf)}
-        if fuse and len(kinds) == 1 and self.client_ids:
+        if not fuse:
+            note("not fused: fuse=False")
+        elif len(kinds) != 1:
+            note(f"not fused: it has {' and '.join(sorted(kinds)) or 'no'} leaves")
+        elif self.client_ids:
             columns = [column.fetch() for column in self.inputs]
             fusion = kind_module(kinds.pop(), "fusion")
             fused = fusion.run_fused(self.stage, len(self.client_ids), self.broadcasts, columns)
             if fused is not None:
                 return StageResult(fused[0], [PerClient(column) for column in fused[1]])
-        return self._run_one_by_one()
+        with section("run clients one by one"):
+            return self._run_one_by_one()
 
     def merge(self, results: Iterable[StageResult]) -> StageResult:
         """Join the results of `chunks()`, which must come in order, as they arrive.
@@ -75,7 +81,8 @@ class StageWork:
 
         def merge_last_two() -> None:
             (_, right), (height, left) = trees.pop(), trees.pop()
-            trees.append((height + 1, machine.run(self.stage.merge, [*left, *right], shared)))
+            with section("merge"):
+                trees.append((height + 1, machine.run(self.stage.merge, [*left, *right], shared)))
 
         for result in results:
             failures += result.failures

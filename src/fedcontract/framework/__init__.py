@@ -2,6 +2,7 @@
 
 from fedcontract.compat.missing import explain_missing
 from fedcontract.compiler.plan import ClientStage, Plan
+from fedcontract.compiler.profiling import Profile
 from fedcontract.executors.compiling import CompilingExecutor
 from fedcontract.executors.context import ExecutionContext, set_default_executor
 from fedcontract.executors.interface import Executor, ExecutorValue, Invocation, UnsupportedError
@@ -30,6 +31,7 @@ __all__ = [
     "ParsingResult",
     "PerClient",
     "Plan",
+    "Profile",
     "ReferenceExecutor",
     "StageResult",
     "StageWork",

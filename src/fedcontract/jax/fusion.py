@@ -16,6 +16,7 @@ from jax.extend import core
 
 from fedcontract.compiler.machine import EagerMachine
 from fedcontract.compiler.plan import ClientStage, Slot
+from fedcontract.compiler.profiling import note
 from fedcontract.ir.failures import ComputationError, LeafError
 from fedcontract.jax import devices, tables
 from fedcontract.jax.lanes import Lanes
@@ -31,7 +32,7 @@ _ENOUGH_BYTES = 2**30
 
 _log = logging.getLogger("fedcontract")
 _compiling = threading.Lock()
-_programs: weakref.WeakKeyDictionary[ClientStage, dict[Hashable, _Program | None]]
+_programs: weakref.WeakKeyDictionary[ClientStage, dict[Hashable, _Program | str]]
 _programs = weakref.WeakKeyDictionary()
 
 Results = tuple[list[Array], list[list[Array]]]
@@ -66,6 +67,7 @@ def run_fused(
             return _run(stage, count, shared, columns, vectorize)
     except (NotFusableError, LeafError, ComputationError, jax.errors.JaxRuntimeError) as error:
         _log.debug("fuse: these clients run apart, because of %s", error)
+        note(f"not fused: it has {error}")
         return None
 
 
@@ -83,7 +85,8 @@ def _run(
         raise NotFusableError("a string, or a stage that is the same for all clients")
     table = tables.table_for(resident=vectorize or devices.is_accelerator())
     program = _program(stage, layouts, plain, table.size, vectorize)
-    if program is None:
+    if isinstance(program, str):
+        note(f"not fused: {program}")
         return None
     clients = _Clients(list(laid.values()), count)
     if count > program.lanes:
@@ -163,7 +166,8 @@ def _program(
     plain: Sequence[Array],
     table_size: int,
     vectorize: bool,
-) -> _Program | None:
+) -> _Program | str:
+    """The stage's program, or the reason why it has none."""
     key = tuple(layouts.values()), tuple(value.shape for value in plain), table_size, vectorize
     with _compiling:
         known = _programs.setdefault(stage, {})
@@ -174,7 +178,7 @@ def _program(
                 known[key] = _compile(lanes, plain, table_size, vectorize)
             except (NotFusableError, ComputationError, TypeError, ValueError) as error:
                 _log.debug("fuse: JAX cannot build the stage: %s", error)
-                known[key] = None
+                known[key] = f"JAX cannot build it: {error}"
         return known[key]
 
 

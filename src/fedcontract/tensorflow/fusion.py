@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from fedcontract.compiler.machine import Body, Machine
 from fedcontract.compiler.plan import ClientStage, Fold, Slot, Step, Transform
+from fedcontract.compiler.profiling import note, section
 from fedcontract.compiler.recorder import has_effects
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.failures import ComputationError, LeafError
@@ -20,7 +21,7 @@ from fedcontract.ir.leaves import Leaf
 from fedcontract.tensorflow import arithmetic
 from fedcontract.tensorflow.datasets import direct_reading
 from fedcontract.tensorflow.holding import held
-from fedcontract.tensorflow.layouts import Layout, layout_of
+from fedcontract.tensorflow.layouts import Layout, Variants, layout_of
 from fedcontract.tensorflow.leaf import BUILDING, TensorFlowLeaf
 from fedcontract.tensorflow.specs import concrete, shaped, spec_of, to_numpy, to_tensor
 from fedcontract.tensorflow.streams import Indexed, Iterated, Stream, loop
@@ -41,19 +42,23 @@ def run_fused(
     Returns None if the stage cannot be fused or a client fails. Running the clients one by one then
     gives the result, or tells who failed and where.
     """
-    columns = [held(column) for column in (*([value] for value in broadcasts), *inputs)]
-    layouts = tuple(map(_layout, (*stage.broadcasts, *stage.inputs), columns))
-    graph = _graph(stage, layouts)
-    if graph is None:
+    with section("pack data"):
+        columns = [held(column) for column in (*([value] for value in broadcasts), *inputs)]
+        layouts = tuple(map(_layout, (*stage.broadcasts, *stage.inputs), columns))
+    if isinstance(graph := _graph(stage, layouts), str):
+        note(f"not fused: {graph}")
         return None
+    if any(isinstance(layout, Variants) for layout in layouts):
+        note("tf.data opens each client's dataset: it may change, or is too large to keep")
     try:
-        pairs = zip(layouts, columns, strict=True)
-        packed = [
-            layout.pack(column) if layout else to_tensor(column[0]) for layout, column in pairs
-        ]
-        totals, outputs = graph(tf.constant(count, tf.int64), *packed)
+        with section("pack data"):
+            pairs = zip(layouts, columns, strict=True)
+            packed = [x.pack(column) if x else to_tensor(column[0]) for x, column in pairs]
+        with section("run graph"):
+            totals, outputs = graph(tf.constant(count, tf.int64), *packed)
     except (tf.errors.OpError, LeafError, TypeError) as error:
         _log.debug("fuse: a chunk failed, and runs again client by client: %s", error)
+        note("a chunk failed, and ran again client by client")
         return None
     return [to_numpy(total) for total in totals], [_split(*map(to_numpy, x)) for x in outputs]
 
@@ -65,12 +70,15 @@ def _layout(slot: Slot, values: Sequence[Any]) -> Layout | None:
 
 
 def _graph(stage: ClientStage, layouts: Layouts) -> Any:
+    """The stage's graph, or the reason why it has none."""
     known = _graphs.get(stage, {})
     if layouts not in known:
-        with BUILDING:
+        with BUILDING, section("build graph"):
             known = _graphs.setdefault(stage, {})
             if layouts not in known:
                 known[layouts] = _build(stage, layouts)
+                if isinstance(known[layouts], str):
+                    _log.debug("fuse: not this stage, since %s", known[layouts])
     return known[layouts]
 
 
@@ -78,11 +86,9 @@ def _build(stage: ClientStage, layouts: Layouts) -> Any:
     folds = [step for step in stage.step.all_steps() if isinstance(step.op, Fold)]
     folded = [slot for fold in folds for slot in fold.outputs]
     if any(isinstance(slot.type, SequenceType) for slot in (*stage.step.results, *folded)):
-        _log.debug("fuse: not a stage that keeps, aggregates or carries a sequence")
-        return None
+        return "it keeps, aggregates or carries a sequence"
     if _misplaces_effects(stage):
-        _log.debug("fuse: not a stage whose effects a graph would repeat or leave out")
-        return None
+        return "it prints, writes or asserts, which a graph would repeat or leave out"
     slots = (*stage.broadcasts, *stage.inputs)
     specs = [x.specs() if x else spec_of(slot.type) for x, slot in zip(layouts, slots, strict=True)]
     # The graph must not keep its stage alive, or neither would ever leave the cache.
@@ -96,8 +102,7 @@ def _build(stage: ClientStage, layouts: Layouts) -> Any:
     try:
         graph = concrete(run_chunk, [tf.TensorSpec([], tf.int64), *specs])
     except (ComputationError, TypeError, ValueError) as error:
-        _log.debug("fuse: TensorFlow cannot build the stage: %s", error)
-        return None
+        return f"TensorFlow cannot build it: {error}"
     _log.debug("fuse: built a graph for %s", [type(x).__name__ for x in layouts if x])
     return graph
 
