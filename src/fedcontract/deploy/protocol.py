@@ -29,7 +29,7 @@ class Limits:
     max_clients: int = attrs.field(default=2000, validator=_positive)
     requests_per_second: float = attrs.field(default=10.0, validator=_positive)
     chunk_bytes: int = attrs.field(
-        default=_LARGEST_CHUNK, validator=[_positive, attrs.validators.le(_LARGEST_CHUNK)]
+        default=2**18, validator=[_positive, attrs.validators.le(_LARGEST_CHUNK)]
     )
     keepalive_seconds: float = attrs.field(default=20.0, validator=attrs.validators.ge(0.1))
 

@@ -31,6 +31,13 @@ _FAREWELL_SECONDS = 2.0
 _REMINDER_SECONDS = 60.0
 # Each connected client holds a thread, and one more while it fetches or submits.
 _THREADS_FOR_A_CLIENT = 3
+_OPTIONS = [
+    # By default gRPC would share the port with another server, and split the clients.
+    ("grpc.so_reuseport", 0),
+    # It would also widen each upload's window on a busy server, and hold all that arrives.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 2**21),
+]
 
 _log = logging.getLogger("fedcontract")
 
@@ -136,8 +143,7 @@ class Server:
         self._server = grpc.server(
             self._threads,
             [self._service.handler()],
-            # By default gRPC would share the port with another server, and split the clients.
-            options=[*protocol.transport_options(limits), ("grpc.so_reuseport", 0)],
+            options=[*protocol.transport_options(limits), *_OPTIONS],
             maximum_concurrent_rpcs=most,
         )
         tls = None if credentials is None else credentials.for_server()
