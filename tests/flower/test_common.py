@@ -55,6 +55,8 @@ def test_pickles_and_damaged_files_are_refused():
         ("from fedcontract.flower.server import Grid", ImportError),
         ("from fedcontract.flower.serverapp.strategy import FedAvg", ImportError),
         ("from fedcontract.flower.clientapp import ClientApp", ImportError),
+        ("from fedcontract.flower.client.mod import secaggplus_mod", ImportError),
+        ("from fedcontract.flower.server.workflow import DefaultWorkflow", ImportError),
         ("from fedcontract.flower.app import Message", ImportError),
         ("from fedcontract.flower.server.strategy import QFedAvg", ImportError),
         ("fl.server.strategy.DifferentialPrivacyServerSideFixedClipping", AttributeError),

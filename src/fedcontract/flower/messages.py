@@ -71,7 +71,8 @@ def decode(message: Message, kind: type[_Record]) -> _Record:
     fields, attached = unpack(message)
     values: list[Any] = []
     for name in _field_names(kind):
-        match name, value := fields.get("tensor_type" if name == "parameters" else name):
+        value: Any = fields.get("tensor_type" if name == "parameters" else name)
+        match name, value:
             case "status", {"code": int(code), "message": str(text)}:
                 values.append(Status(Code(code), text))
             case "parameters", str():

@@ -29,10 +29,9 @@ def explain_missing(module: str, *, is_message_api: bool = False) -> Callable[[s
     """A module's `__getattr__`, which says why it lacks a name."""
 
     def missing(name: str) -> NoReturn:
-        is_private = name.startswith(("DPFedAvg", "DifferentialPrivacy"))
-        reason = _PRIVACY if is_private else _REASONS.get(name)
-        if is_message_api and name[0].isupper():
-            reason = MESSAGE_API
+        reason = _REASONS.get(name, MESSAGE_API if is_message_api else None)
+        if name.startswith(("DPFedAvg", "DifferentialPrivacy")):
+            reason = _PRIVACY
         if reason is None:
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
         # `from module import name` would put a message of its own in an AttributeError's place.
