@@ -36,4 +36,5 @@ def test_certs_serve_client_and_status_together(federation, tmp_path):
     )
     assert "Round 2: clients 2, failed 0" in output(server)
     assert (output(a), output(b)) == ("", "")
+    assert len(events(tmp_path / "fedcontract-client-b", "round")) == 2
     assert np.load(tmp_path / "weights.npz")["arr_0"] == 11 * (1 + 2)

@@ -124,6 +124,13 @@ def test_a_client_that_has_lost_its_state_says_so(federation):
     assert causes(federation.server.clients.attendance().failures) == {"b": "StateError"}
 
 
+def test_two_clients_cannot_keep_their_states_in_one_folder(federation, tmp_path):
+    federation.serve()
+    federation.join({"a": 1}, work_dir=tmp_path)
+    with pytest.raises(ValueError, match="belongs to the client 'a'"):
+        federation.start("b", 1, work_dir=tmp_path).result(30)
+
+
 def round_with_one_by_hand(federation, computation, own):
     """The round stays open until the second client by hand has answered."""
     federation.serve(quorum=0.1)

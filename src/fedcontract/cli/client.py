@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import ast
 import pathlib
+import urllib.parse
 from typing import Any
 
 from fedcontract.audit.policy import Policy
@@ -47,9 +48,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--work-dir",
         type=path,
-        default=path("fedcontract-client"),
         metavar="FOLDER",
-        help="for this client's log and state (%(default)s)",
+        help="for this client's log and state (fedcontract-client-ID)",
     )
     add("--share-errors", action="store_true", help="tell the server messages and tracebacks")
     add("--patience", type=float, metavar="SECONDS", help="to reach the server; default: for ever")
@@ -59,7 +59,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     """Serve until the server dismisses the client."""
     from fedcontract import deploy
+    from fedcontract.deploy.client import own_id
 
+    credentials = options.credentials and deploy.Credentials.load(options.credentials)
+    client_id = own_id(options.id, credentials)
     policy = None if options.policy is None else Policy.from_toml(options.policy)
     for module in options.modules:
         shared.imported(module)
@@ -79,11 +82,11 @@ def run(options: argparse.Namespace) -> None:
     deploy.run_client(
         options.address,
         data,
-        credentials=options.credentials,
+        credentials=credentials,
         insecure=options.insecure,
-        client_id=options.id,
+        client_id=client_id,
         policy=policy,
-        work_dir=options.work_dir,
+        work_dir=options.work_dir or f"fedcontract-client-{urllib.parse.quote(client_id, '')}",
         share_errors=options.share_errors,
         patience=options.patience,
     )

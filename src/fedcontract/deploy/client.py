@@ -59,10 +59,10 @@ def run_client(
     each round, a `DataFile`, or a file's path. `docs/deployment.md` has each argument.
     """
     credentials, limits = chosen(credentials, insecure), limits or Limits()
-    client_id = _own_id(client_id, credentials)
+    client_id = own_id(client_id, credentials)
     if not isinstance(policy, Policy | None):
         raise TypeError(f"Expected a Policy but got {policy!r:.100}. Use Policy.from_toml(path).")
-    folder = None if work_dir is None else Path(work_dir)
+    folder = None if work_dir is None else _claimed(Path(work_dir), client_id)
     states = States(folder and folder / "states", limits.max_payload_bytes)
     logbook = Logbook(folder and folder / "log.jsonl", client_id)
     data = DataFile(data) if isinstance(data, str | os.PathLike) else data
@@ -238,7 +238,8 @@ class _Client:
         return failure
 
 
-def _own_id(declared: str | None, credentials: Credentials | None) -> str:
+def own_id(declared: str | None, credentials: Credentials | None) -> str:
+    """The id that a client declares, or else the name in its certificate."""
     holder = None if credentials is None else credentials.holder
     if holder is not None and holder.is_server:
         raise ValueError("These are the server's credentials. A client needs its own.")
@@ -247,3 +248,17 @@ def _own_id(declared: str | None, credentials: Credentials | None) -> str:
             raise ValueError("A client with no certificate needs a client_id (--id).")
         return protocol.checked_id(holder.name)
     return protocol.checked_id(declared)
+
+
+def _claimed(folder: Path, client_id: str) -> Path:
+    """All clients store a round's state under one token, so two must never share a folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / "id.txt"
+    with contextlib.suppress(FileExistsError), path.open("x", encoding="utf-8") as file:
+        file.write(client_id)
+    if (owner := path.read_text(encoding="utf-8")) != client_id:
+        raise ValueError(
+            f"By its {path.name}, {folder} belongs to the client {owner!r:.100}. "
+            f"Give {client_id!r} a work_dir (--work-dir) of its own."
+        )
+    return folder
