@@ -253,6 +253,18 @@ def test_a_client_gives_up_when_its_patience_ends(federation):
         federation.start("a", 1, patience=0.3).result(30)
 
 
+def test_a_script_that_leaves_its_server_open_ends_and_its_clients_wait(federation):
+    script = """
+import fedcontract as fc
+server = fc.deploy.Server("127.0.0.1:0", insecure=True)
+print(server.address, flush=True)
+server.wait_for(1)
+"""
+    process = federation.spawn("-c", script, stdout=subprocess.PIPE, text=True)
+    client = federation.start("a", 1, address=process.stdout.readline().strip())
+    assert process.wait(30) == 0 and not client.done()
+
+
 def test_a_port_that_is_taken_is_an_error(federation):
     with pytest.raises(OSError, match="port is taken"):
         fc.deploy.Server(federation.serve().address, insecure=True)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import os
+import threading
 import time
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -40,6 +42,7 @@ _OPTIONS = [
 ]
 
 _log = logging.getLogger("fedcontract")
+_open: set[Server] = set()
 
 
 class Server:
@@ -76,6 +79,7 @@ class Server:
         self._service = Service(Gate(credentials), self._members, self._desk, known, limits)
         self._is_closed = False
         self._listen(address, credentials, limits)
+        _open.add(self)
 
     @property
     def address(self) -> str:
@@ -118,10 +122,11 @@ class Server:
         if self._is_closed:
             return
         self._is_closed = True
+        _open.discard(self)
         self._desk.close()
         for client in self._members.connected() if dismiss else ():
             self._members.tell(client, pb.Notice(dismissal={}))
-        self._server.stop(_FAREWELL_SECONDS if dismiss else 0).wait()
+        self._server.stop(_FAREWELL_SECONDS if dismiss else None).wait()
         self._threads.shutdown()
         self._executor.close()
 
@@ -182,3 +187,13 @@ def _missing(wanted: int | Collection[str], connected: Collection[str]) -> str:
         return f"{wanted - len(connected)} of {wanted} clients" if len(connected) < wanted else ""
     absent = sorted(set(wanted).difference(connected))
     return ", ".join(map(repr, absent[:10])) + ", ..." * (len(absent) > 10)
+
+
+def _close_all() -> None:
+    for server in list(_open):
+        server.close(dismiss=False)
+
+
+# Python waits for the threads that serve connected clients before it runs anything of `atexit`.
+with contextlib.suppress(RuntimeError):  # A thread may import this once the main one has ended.
+    threading._register_atexit(_close_all)  # type: ignore[attr-defined]
