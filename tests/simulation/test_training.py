@@ -129,6 +129,12 @@ def test_settings_that_make_no_sense_are_named(process, options, message):
         train(process, **options)
 
 
+def test_numpy_integers_give_the_same_run_and_checkpoints(process, tmp_path):
+    three, one = np.int64(3), np.int64(1)
+    history = train(process, clients_per_round=three, seed=one, checkpoint_dir=tmp_path)
+    assert cohorts(history) == cohorts(train(process, clients_per_round=3, seed=1))
+
+
 def test_bytes_are_those_of_the_tensors_that_cross(process):
     (record,) = train(process, rounds=1, clients_per_round=10, dropout_rate=0.4)
     weights, seed = 4 * 4, 8

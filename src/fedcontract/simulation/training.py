@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -79,6 +80,10 @@ def train(
         "max_epsilon is set, but the process adds no noise that it declares.",
     )
 
+    # A NumPy integer would be hashed as another seed, and could not be written as JSON.
+    seed = operator.index(seed)
+    if isinstance(clients_per_round, np.integer):
+        clients_per_round = int(clients_per_round)
     source = Source(client_data, batch_size, epochs)
     is_live = source.roster is not None
     _check(
