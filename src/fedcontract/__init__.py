@@ -63,7 +63,7 @@ from fedcontract.types.algebra import CLIENTS, SERVER
 from fedcontract.version import __version__
 
 if _typing.TYPE_CHECKING:
-    from fedcontract import audit, testing
+    from fedcontract import audit, deploy, flower, testing
 
 __all__ = [
     "CLIENTS",

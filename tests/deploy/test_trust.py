@@ -10,6 +10,7 @@ from deploy.support import eventually
 
 import fedcontract as fc
 from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.deploy.credentials import for_channel
 
 
 @pytest.fixture
@@ -41,12 +42,12 @@ def test_a_client_cannot_take_the_id_of_another(secured, authority):
 def test_only_a_certificate_of_the_federation_gets_in(secured, authority, tmp_path):
     own = fc.deploy.Credentials.load(authority.issue_client("a"))
     other = fc.deploy.Credentials.load(fc.deploy.Authority(tmp_path / "other").issue_client("a"))
-    assert describe(secured.server.address, own.for_channel()) == pb.Description()
+    assert describe(secured.server.address, for_channel(own)) == pb.Description()
     for shown in ([], [other.key, other.certificate]):
         with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
             describe(secured.server.address, grpc.ssl_channel_credentials(own.authority, *shown))
     with pytest.raises(grpc.RpcError, match="up to version 1"):
-        describe(secured.server.address, own.for_channel(), version="2")
+        describe(secured.server.address, for_channel(own), version="2")
     with pytest.raises(ValueError, match="another authority"):
         fc.deploy.Credentials(authority=own.authority, certificate=other.certificate, key=other.key)
     with pytest.raises(ValueError, match="does not belong"):
@@ -72,7 +73,7 @@ def test_a_client_cannot_pose_as_the_server_or_the_server_as_a_client(secured, a
         fc.deploy.Server("127.0.0.1:0", credentials=authority.issue_client("a"))
     own = fc.deploy.Credentials.load(secured.credentials)
     with pytest.raises(grpc.RpcError, match="that of the server"):
-        describe(secured.server.address, own.for_channel())
+        describe(secured.server.address, for_channel(own))
 
 
 def test_a_revoked_client_is_shut_out_of_a_running_server(secured, authority):

@@ -27,7 +27,7 @@ from fedcontract.deploy.participant import Participant
 from fedcontract.deploy.payloads import Payload
 from fedcontract.deploy.protocol import Limits
 from fedcontract.deploy.states import States
-from fedcontract.deploy.status import Status
+from fedcontract.deploy.status import Status, status_in
 from fedcontract.python import registry
 
 _TICK_SECONDS = 0.2
@@ -94,7 +94,7 @@ def server_status(
     connection = Connection(address, chosen(credentials, insecure), None, Limits(), patience=0)
     with contextlib.closing(connection):
         ask = lambda: connection.call("Inspect", pb.Nothing(), _STATUS_SECONDS)  # noqa: E731
-        return Status.of(connection.persist(ask))
+        return status_in(connection.persist(ask))
 
 
 class _Client:

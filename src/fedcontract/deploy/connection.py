@@ -15,7 +15,7 @@ import grpc
 from fedcontract.audit.views import printable
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import payloads, protocol
-from fedcontract.deploy.credentials import Credentials
+from fedcontract.deploy.credentials import Credentials, for_channel
 from fedcontract.deploy.payloads import Payload
 from fedcontract.deploy.protocol import Limits
 
@@ -65,7 +65,7 @@ class Connection:
         if credentials is None:
             self._channel = grpc.insecure_channel(self._address, options)
         else:
-            self._channel = grpc.secure_channel(self._address, credentials.for_channel(), options)
+            self._channel = grpc.secure_channel(self._address, for_channel(credentials), options)
         self._methods = {
             method.name: getattr(self._channel, protocol.arity(method))(
                 f"/{protocol.SERVICE.full_name}/{method.name}",

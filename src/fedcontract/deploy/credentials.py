@@ -49,7 +49,7 @@ class Credentials:
             _certificates(self.authority, "authority")
         if self.certificate is not None:
             self._check_own(self.certificate)
-        self._revoked_serials()
+        _revoked_serials(self.revoked)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Credentials:
@@ -78,55 +78,14 @@ class Credentials:
         """Whether clients have certificates too."""
         return self.authority is not None and self.certificate is not None
 
-    def private_key(self) -> Any:
-        """One's own key, to sign with."""
-        try:
-            return serialization.load_pem_private_key(self.key or b"", None)
-        except (TypeError, ValueError) as error:
-            raise ValueError("The key is not a private key in PEM with no password.") from error
-
-    def public_key_of(self, client_id: str, certificate: bytes) -> Any:
-        """The key in a client's certificate, if the authority vouches for it."""
-        own = _certificates(certificate, "certificate")[0]
-        _check_in_date(own)
-        _check_issued(own, self.authority or b"")
-        holder = holder_of(certificate)
-        if holder.is_server or holder.name != client_id or self.is_revoked(holder):
-            raise ValueError("The certificate is another party's, or is revoked.")
-        return own.public_key()
-
-    def is_revoked(self, holder: Holder) -> bool:
-        """Whether a certificate is in the file `revoked` now."""
-        return holder.serial in self._revoked_serials()
-
-    def for_server(self) -> Any:
-        """The credentials as a gRPC server takes them."""
-        if self.holder is None or (self.authority is not None and not self.holder.is_server):
-            raise ValueError(
-                "A server needs a server's certificate, and these credentials lack it."
-            )
-        return grpc.ssl_server_credentials(
-            [(self.key, self.certificate)], self.authority, self.authority is not None
-        )
-
-    def for_channel(self) -> Any:
-        """The credentials as a gRPC channel takes them."""
-        return grpc.ssl_channel_credentials(self.authority, self.key, self.certificate)
-
     def _check_own(self, certificate: bytes) -> None:
         """TLS itself would report each of these faults as a closed socket."""
         own = _certificates(certificate, "certificate")[0]
-        if self.private_key().public_key() != own.public_key():
+        if private_key(self).public_key() != own.public_key():
             raise ValueError("The key does not belong to the certificate.")
         _check_in_date(own)
         if self.authority is not None:
             _check_issued(own, self.authority)
-
-    def _revoked_serials(self) -> frozenset[int]:
-        if self.revoked is None or not self.revoked.exists():
-            return frozenset()
-        stat = self.revoked.stat()
-        return _serials_in(self.revoked, (stat.st_mtime_ns, stat.st_size))
 
 
 def chosen(
@@ -141,6 +100,46 @@ def chosen(
     if credentials is None or isinstance(credentials, Credentials):
         return credentials
     return Credentials.load(credentials)
+
+
+def for_server(credentials: Credentials) -> Any:
+    """The credentials as a gRPC server takes them."""
+    holder, authority = credentials.holder, credentials.authority
+    if holder is None or (authority is not None and not holder.is_server):
+        raise ValueError("A server needs a server's certificate, and these credentials lack it.")
+    own = credentials.key, credentials.certificate
+    return grpc.ssl_server_credentials([own], authority, authority is not None)
+
+
+def for_channel(credentials: Credentials) -> Any:
+    """The credentials as a gRPC channel takes them."""
+    return grpc.ssl_channel_credentials(
+        credentials.authority, credentials.key, credentials.certificate
+    )
+
+
+def private_key(credentials: Credentials) -> Any:
+    """One's own key, to sign with."""
+    try:
+        return serialization.load_pem_private_key(credentials.key or b"", None)
+    except (TypeError, ValueError) as error:
+        raise ValueError("The key is not a private key in PEM with no password.") from error
+
+
+def vouched_key(credentials: Credentials, client_id: str, certificate: bytes) -> Any:
+    """The key in a client's certificate, if the authority vouches for it."""
+    own = _certificates(certificate, "certificate")[0]
+    _check_in_date(own)
+    _check_issued(own, credentials.authority or b"")
+    holder = holder_of(certificate)
+    if holder.is_server or holder.name != client_id or is_revoked(credentials, holder):
+        raise ValueError("The certificate is another party's, or is revoked.")
+    return own.public_key()
+
+
+def is_revoked(credentials: Credentials, holder: Holder) -> bool:
+    """Whether a certificate is in the file `revoked` now."""
+    return holder.serial in _revoked_serials(credentials.revoked)
 
 
 def holder_of(certificate: bytes) -> Holder:
@@ -176,6 +175,13 @@ def _check_issued(certificate: Any, authority: bytes) -> None:
             continue
         return
     raise ValueError("The certificate was issued by another authority.")
+
+
+def _revoked_serials(path: Path | None) -> frozenset[int]:
+    if path is None or not path.exists():
+        return frozenset()
+    stat = path.stat()
+    return _serials_in(path, (stat.st_mtime_ns, stat.st_size))
 
 
 @functools.lru_cache(maxsize=8)

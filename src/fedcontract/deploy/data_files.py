@@ -58,8 +58,7 @@ class DataFile:
         elif x is not None and y is not None:
             self._pairs = self._examples(x, y, fill)
 
-    def bound_to(self, expected: Type) -> Any:
-        """The data for one round, in the form of the given type."""
+    def _bound_to(self, expected: Type) -> Any:
         element = expected.element if isinstance(expected, SequenceType) else expected
         arrays = self._arrays_for(element)
         if not isinstance(expected, SequenceType):
@@ -111,6 +110,13 @@ class DataFile:
         examples = tables.Table([""], columns, offsets).examples(x, y, fill=fill)
         pairs: tuple[Array, Array] = examples.arrays_for_client("")
         return pairs
+
+
+def for_a_round(data: Any, expected: Type) -> Any:
+    """What a file, a loader or a plain value gives a contract that takes this type."""
+    if isinstance(data, DataFile):
+        return data._bound_to(expected)
+    return data() if callable(data) else data
 
 
 def _pair(x: Array, y: Array, names: Sequence[str | None]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from fedcontract.deploy import protocol
-from fedcontract.deploy.credentials import Credentials, Holder, holder_of
+from fedcontract.deploy.credentials import Credentials, Holder, holder_of, is_revoked
 
 _holder_of = functools.lru_cache(maxsize=4096)(holder_of)
 
@@ -47,7 +47,7 @@ class Gate:
         if self._credentials is None or not self._credentials.is_mutual:
             return None
         holder = _holder_of(context.auth_context()["x509_pem_cert"][0])
-        if self._credentials.is_revoked(holder):
+        if is_revoked(self._credentials, holder):
             problem = f"The certificate of {holder.name!r} is revoked."
             context.abort(grpc.StatusCode.PERMISSION_DENIED, problem)
         return holder

@@ -14,7 +14,7 @@ from fedcontract.compiler.plan import Slot
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import payloads
 from fedcontract.deploy.credentials import Credentials
-from fedcontract.deploy.data_files import DataFile
+from fedcontract.deploy.data_files import for_a_round
 from fedcontract.deploy.failures import TaskRefused
 from fedcontract.deploy.itinerary import Exchange, Itinerary, Parameter, itinerary_of
 from fedcontract.deploy.logbook import Logbook
@@ -195,10 +195,7 @@ class Participant:
             [(x.name, x.member) if x.name else x.member for x in parameters]
         )
         expected = parameters[0].member if len(parameters) == 1 else expected
-        if isinstance(self.data, DataFile):
-            value = self.data.bound_to(expected)
-        else:
-            value = self.data() if callable(self.data) else self.data
+        value = for_a_round(self.data, expected)
         parts = parts_of(from_python(value, expected, Cohort(), "data"))
         return dict(zip((slot for x in parameters for slot in x.slots), parts, strict=True))
 

@@ -17,14 +17,14 @@ import grpc
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import protocol
 from fedcontract.deploy.contracts import Contracts
-from fedcontract.deploy.credentials import Credentials, chosen
+from fedcontract.deploy.credentials import Credentials, chosen, for_server
 from fedcontract.deploy.desk import TICK_SECONDS, Desk
 from fedcontract.deploy.executor import DeployedExecutor
 from fedcontract.deploy.gate import Gate
 from fedcontract.deploy.members import Members
 from fedcontract.deploy.protocol import Limits
 from fedcontract.deploy.service import Service
-from fedcontract.deploy.status import Status
+from fedcontract.deploy.status import Status, status_in
 from fedcontract.executors.interface import Executor
 from fedcontract.executors.remote import Attendance, Roster
 from fedcontract.tracing.computation import Computation, closed_body
@@ -115,7 +115,7 @@ class Server:
 
     def status(self) -> Status:
         """Clients, rounds, bytes and failures so far."""
-        return Status.of(self._service.status())
+        return status_in(self._service.status())
 
     def close(self, *, dismiss: bool = True) -> None:
         """Stop. Connected clients end too, or with `dismiss=False` wait for the next server."""
@@ -151,7 +151,7 @@ class Server:
             options=[*protocol.transport_options(limits), *_OPTIONS],
             maximum_concurrent_rpcs=most,
         )
-        tls = None if credentials is None else credentials.for_server()
+        tls = None if credentials is None else for_server(credentials)
         try:
             if tls is None:
                 port = self._server.add_insecure_port(f"{host}:{port}")

@@ -47,15 +47,6 @@ class Status:
     clients: Sequence[ClientStatus]
     incidents: Sequence[Incident]
 
-    @classmethod
-    def of(cls, message: pb.Status) -> Status:
-        """The record in a message."""
-        return attrs.evolve(
-            _record(cls, message),
-            clients=tuple(_record(ClientStatus, client) for client in message.clients),
-            incidents=tuple(_record(Incident, incident) for incident in message.incidents),
-        )
-
     def __str__(self) -> str:
         connected = sum(client.is_connected for client in self.clients)
         lines = [
@@ -73,6 +64,15 @@ class Status:
                 for x in self.incidents
             ]
         return "\n".join(map(printable, lines))
+
+
+def status_in(message: pb.Status) -> Status:
+    """The record in a message."""
+    return attrs.evolve(
+        _record(Status, message),
+        clients=tuple(_record(ClientStatus, client) for client in message.clients),
+        incidents=tuple(_record(Incident, incident) for incident in message.incidents),
+    )
 
 
 def _record(kind: type[_Record], message: Any) -> _Record:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import struct
-from typing import Any
 
 import numpy as np
 from cryptography.exceptions import InvalidSignature, InvalidTag
@@ -16,7 +15,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from fedcontract.deploy import federation_pb2 as pb
-from fedcontract.deploy.credentials import Credentials
+from fedcontract.deploy.credentials import Credentials, private_key, vouched_key
 from fedcontract.types.parts import Array
 
 _BLOCK = 2**15  # Numbers of a mask at a time, so that they are added while in the cache.
@@ -71,7 +70,7 @@ def sign(keys: pb.Keys, context: bytes, credentials: Credentials | None) -> None
     """Add the client's certificate and signature, if it has a certificate."""
     if credentials is None or credentials.certificate is None:
         return
-    key = credentials.private_key()
+    key = private_key(credentials)
     if not isinstance(key, ec.EllipticCurvePrivateKey):
         raise TypeError("A secure sum needs a certificate with an elliptic-curve key.")
     keys.certificate = credentials.certificate
@@ -82,7 +81,7 @@ def check(keys: pb.Keys, context: bytes, credentials: Credentials | None) -> Non
     """Under mutual TLS, raise a `ValueError` unless the keys are from the client that they name."""
     if credentials is None or not credentials.is_mutual:
         return
-    key: Any = credentials.public_key_of(keys.client, keys.certificate)
+    key = vouched_key(credentials, keys.client, keys.certificate)
     try:
         key.verify(keys.signature, _statement(keys, context), ec.ECDSA(hashes.SHA256()))
     except (InvalidSignature, TypeError):
