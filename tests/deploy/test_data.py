@@ -100,3 +100,17 @@ def test_an_npz_file_is_never_unpickled(tmp_path):
     np.savez(tmp_path / "objects.npz", x=np.array([{}]))
     with pytest.raises(ValueError, match=r"objects\.npz cannot be read"):
         fc.deploy.DataFile(tmp_path / "objects.npz")
+
+
+def test_a_fill_that_would_do_nothing_is_refused():
+    with pytest.raises(ValueError, match="give x and y"):
+        fc.deploy.DataFile(pd.DataFrame({"age": [30, None]}), fill=0)
+
+
+def test_a_label_keeps_its_type_where_it_comes_before_the_features(federation):
+    rows = fc.SequenceType(fc.StructType([("y", np.int32), ("x", fc.TensorType(np.float32, [1]))]))
+    file = fc.deploy.DataFile(pd.DataFrame({"age": [30], "ill": [1]}), x=["age"], y="ill")
+    federation.serve()
+    handles = federation.join({"a": file}, policy=fc.audit.Policy.open())
+    (row,) = fc.federated_computation(lambda x: x, clients(rows))(handles)["a"]
+    assert (row.y, row.x.tolist()) == (1, [30])

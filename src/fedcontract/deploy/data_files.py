@@ -45,6 +45,8 @@ class DataFile:
             raise FileNotFoundError(f"There is no file {source}.")
         if (x is None) != (y is None):
             raise ValueError(explain("Give both x and y, or neither."))
+        if fill is not None and x is None:
+            raise ValueError(explain("fill is for gaps in the columns of x, so give x and y."))
         self._source, self._options = source, reader_options
         self._batch_size, self._shuffle = batch_size, shuffle
         self._arrays: Mapping[str, Array] | None = None
@@ -73,9 +75,7 @@ class DataFile:
     def _arrays_for(self, element: Type) -> Any:
         names = element.field_names if isinstance(element, StructType) else ()
         if self._pairs is not None:
-            x, y = self._pairs
-            label = element.children()[-1] if len(names) == 2 else None
-            return _pair(x, _as_declared(y, label), names)
+            return _pair(*self._pairs, element)
         if names and all(names):
             fields = dict(zip(map(str, names), element.children(), strict=True))
             columns = self._read(list(fields), [name for name, x in fields.items() if _is_text(x)])
@@ -119,15 +119,20 @@ def for_a_round(data: Any, expected: Type) -> Any:
     return data() if callable(data) else data
 
 
-def _pair(x: Array, y: Array, names: Sequence[str | None]) -> Any:
-    return {"x": x, "y": y} if set(names) == {"x", "y"} else (x, y)
+def _pair(x: Array, y: Array, element: Type) -> Any:
+    """Features and labels, in the order of the element's fields if those are named x and y."""
+    if not isinstance(element, StructType) or len(element) != 2:
+        return x, y
+    if set(element.field_names) != {"x", "y"}:
+        return x, _as_declared(y, element[1])
+    return {name: x if name == "x" else _as_declared(y, field) for name, field in element.items()}
 
 
 def _is_text(declared: Type) -> bool:
     return isinstance(declared, TensorType) and declared.dtype == STRING
 
 
-def _as_declared(column: Array, declared: Type | None) -> Array:
+def _as_declared(column: Array, declared: Type) -> Array:
     """A column of whole numbers in one client's file may have fractions in another's."""
     if (
         isinstance(declared, TensorType)
