@@ -170,11 +170,13 @@ def _member_to_python(value: Any, declared: Type, client: str, cohort: Cohort) -
 
 def _elements(value: Any, expected: SequenceType, path: str) -> Elements:
     if isinstance(value, Batches):
-        order = column_order(expected, value.element_type, _where(path))
         columns = [
-            to_array(value.rows.columns[index], TensorType(tensor.dtype, None), _where(path))
-            for index, tensor in zip(order, tensor_types(expected.element), strict=True)
+            value.rows.columns[index]
+            for index in column_order(expected, value.element_type, _where(path))
         ]
+        for position, tensor in enumerate(_column_types(expected)):
+            if columns[position].dtype != tensor.dtype:
+                columns[position] = to_array(columns[position], tensor, _where(path))
         return Rows(columns, value.rows.order, value.rows.bounds, value.rows.batch_size)
     if hasattr(value, "element_spec"):
         adopted: Elements = kind_module("tensorflow", "datasets").adopt(
@@ -191,6 +193,11 @@ def _elements(value: Any, expected: SequenceType, path: str) -> Elements:
         except TypeError as error:
             raise TypeError(f"{error}\n  {FIT_THE_DATA}") from None
     return Listed([parts_of(element) for element in elements])
+
+
+@functools.lru_cache(maxsize=256)
+def _column_types(sequence: SequenceType) -> list[TensorType]:
+    return [TensorType(tensor.dtype, None) for tensor in tensor_types(sequence.element)]
 
 
 def _is_series(value: Any) -> bool:

@@ -42,6 +42,8 @@ class StageWork:
     client_ids: Sequence[str]
     broadcasts: Sequence[Any]
     inputs: Sequence[PerClient]
+    # For a chunk, the size to which the cohort was cut. The last chunk may be smaller.
+    _cut: int = 0
 
     def chunks(self, size: int | None = None) -> Iterator[StageWork]:
         """The work in pieces. Without a `size`, the cut depends on the size of the cohort alone."""
@@ -50,7 +52,7 @@ class StageWork:
         for start in range(0, count, size):
             clients = slice(start, start + size)
             inputs = [PerClient(column[clients]) for column in columns]
-            yield StageWork(self.stage, self.client_ids[clients], self.broadcasts, inputs)
+            yield StageWork(self.stage, self.client_ids[clients], self.broadcasts, inputs, size)
 
     def run(self, *, fuse: bool = True) -> StageResult:
         """Run these clients here, in one graph call if the stage allows it."""
@@ -62,7 +64,10 @@ class StageWork:
         elif self.client_ids:
             columns = [column.fetch() for column in self.inputs]
             fusion = kind_module(kinds.pop(), "fusion")
-            fused = fusion.run_fused(self.stage, len(self.client_ids), self.broadcasts, columns)
+            count = len(self.client_ids)
+            fused = fusion.run_fused(
+                self.stage, count, self.broadcasts, columns, self._cut or count
+            )
             if fused is not None:
                 return StageResult(fused[0], [PerClient(column) for column in fused[1]])
         with section("run clients one by one"):
@@ -97,7 +102,8 @@ class StageWork:
         return StageResult(totals, [PerClient(column) for column in outputs], failures)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrived, (Portable.of(self.stage), self.client_ids, self.broadcasts, self.inputs)
+        fields = self.client_ids, self.broadcasts, self.inputs, self._cut
+        return _arrived, (Portable.of(self.stage), *fields)
 
     def _shared(self) -> dict[Slot, Any]:
         return dict(zip(self.stage.broadcasts, self.broadcasts, strict=True))

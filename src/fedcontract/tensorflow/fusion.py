@@ -11,22 +11,19 @@ import attrs
 import numpy as np
 import tensorflow as tf
 
-from fedcontract.compiler.machine import Body, Machine
-from fedcontract.compiler.plan import ClientStage, Fold, Slot, Step, Transform
+from fedcontract.compiler.plan import ClientStage, Fold, Slot, Transform
 from fedcontract.compiler.profiling import note, section
 from fedcontract.compiler.recorder import has_effects
-from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.failures import ComputationError, LeafError
-from fedcontract.ir.leaves import Leaf
-from fedcontract.tensorflow import arithmetic
-from fedcontract.tensorflow.datasets import direct_reading
 from fedcontract.tensorflow.holding import held
 from fedcontract.tensorflow.layouts import Layout, Variants, layout_of
 from fedcontract.tensorflow.leaf import BUILDING, TensorFlowLeaf
-from fedcontract.tensorflow.specs import concrete, shaped, spec_of, to_numpy, to_tensor
-from fedcontract.tensorflow.streams import Indexed, Iterated, Stream, loop
+from fedcontract.tensorflow.machine import GraphMachine, shaped_as, shapes_of
+from fedcontract.tensorflow.specs import call, concrete, spec_of, to_numpy, to_tensor
+from fedcontract.tensorflow.streams import Stream, loop
+from fedcontract.tensorflow.xla import run_compiled
 from fedcontract.types.algebra import SequenceType
-from fedcontract.types.parts import Array, part_types
+from fedcontract.types.parts import Array
 
 Layouts = tuple[Layout | None, ...]
 
@@ -35,16 +32,23 @@ _graphs: weakref.WeakKeyDictionary[ClientStage, dict[Layouts, Any]] = weakref.We
 
 
 def run_fused(
-    stage: ClientStage, count: int, broadcasts: Sequence[Any], inputs: Sequence[Sequence[Any]]
+    stage: ClientStage,
+    count: int,
+    broadcasts: Sequence[Any],
+    inputs: Sequence[Sequence[Any]],
+    usual_count: int,
 ) -> tuple[list[Array], list[list[Array]]] | None:
     """The partial aggregates of `count` clients, and each one's outputs.
 
+    `usual_count` is the size of the cohort's other chunks, so that the last runs as they do.
     Returns None if the stage cannot be fused or a client fails. Running the clients one by one then
     gives the result, or tells who failed and where.
     """
     with section("pack data"):
         columns = [held(column) for column in (*([value] for value in broadcasts), *inputs)]
-        layouts = tuple(map(_layout, (*stage.broadcasts, *stage.inputs), columns))
+    if (results := run_compiled(stage, count, columns, usual_count)) is not None:
+        return results
+    layouts = tuple(map(_layout, (*stage.broadcasts, *stage.inputs), columns))
     if isinstance(graph := _graph(stage, layouts), str):
         note(f"not fused: {graph}")
         return None
@@ -55,7 +59,7 @@ def run_fused(
             pairs = zip(layouts, columns, strict=True)
             packed = [x.pack(column) if x else to_tensor(column[0]) for x, column in pairs]
         with section("run graph"):
-            totals, outputs = graph(tf.constant(count, tf.int64), *packed)
+            totals, outputs = call(graph, [tf.constant(count, tf.int64), *packed])
     except (tf.errors.OpError, LeafError, TypeError) as error:
         _log.debug("fuse: a chunk failed, and runs again client by client: %s", error)
         note("a chunk failed, and ran again client by client")
@@ -73,10 +77,11 @@ def _graph(stage: ClientStage, layouts: Layouts) -> Any:
     """The stage's graph, or the reason why it has none."""
     known = _graphs.get(stage, {})
     if layouts not in known:
-        with BUILDING, section("build graph"):
+        with BUILDING:
             known = _graphs.setdefault(stage, {})
             if layouts not in known:
-                known[layouts] = _build(stage, layouts)
+                with section("build graph"):
+                    known[layouts] = _build(stage, layouts)
                 if isinstance(known[layouts], str):
                     _log.debug("fuse: not this stage, since %s", known[layouts])
     return known[layouts]
@@ -130,7 +135,7 @@ class _Packed:
 
 def _run_clients(stage: ClientStage, count: tf.Tensor, packed: dict[Slot, _Packed]) -> Any:
     """The totals, and for each output all clients' elements, dimensions and ranks."""
-    machine, first = _GraphMachine(), tf.constant(0, tf.int64)
+    machine, first = GraphMachine(), tf.constant(0, tf.int64)
     shared = {slot: packed[slot].at(first) for slot in stage.broadcasts}
     accumulators = stage.step.parameters
     cut = len(accumulators)
@@ -141,15 +146,15 @@ def _run_clients(stage: ClientStage, count: tf.Tensor, packed: dict[Slot, _Packe
         vectors = [vector for output in results[cut:] for vector in _as_vectors(output)]
         position = tf.cast(index, tf.int32)
         written = [array.write(position, x) for array, x in zip(state[cut:], vectors, strict=True)]
-        return [index + 1, *_shaped(results[:cut], accumulators), *written]
+        return [index + 1, *shaped_as(results[:cut], accumulators), *written]
 
-    zeros = _shaped(machine.run(stage.zero, (), shared), accumulators)
+    zeros = shaped_as(machine.run(stage.zero, (), shared), accumulators)
     arrays = [
         tf.TensorArray(dtype, tf.cast(count, tf.int32), infer_shape=False, element_shape=[None])
         for slot in stage.outputs
         for dtype in (spec_of(slot.type).dtype, tf.int64, tf.int32)
     ]
-    shapes: list[Any] = [[], *_shapes(accumulators), *[None] * len(arrays)]
+    shapes: list[Any] = [[], *shapes_of(accumulators), *[None] * len(arrays)]
     _, *state = loop(lambda index, *_: index < count, run_client, [first, *zeros, *arrays], shapes)
     kept = [array.concat() for array in state[cut:]]
     return state[:cut], [kept[start : start + 3] for start in range(0, len(kept), 3)]
@@ -164,45 +169,3 @@ def _split(elements: Array, dimensions: Array, ranks: Array) -> list[Array]:
     shapes = np.split(dimensions, np.cumsum(ranks)[:-1])
     pieces = np.split(elements, np.cumsum([shape.prod() for shape in shapes])[:-1])
     return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
-
-
-def _shapes(slots: Sequence[Slot]) -> list[tf.TensorShape]:
-    return [spec_of(slot.type).shape for slot in slots]
-
-
-def _shaped(tensors: Sequence[tf.Tensor], slots: Sequence[Slot]) -> list[tf.Tensor]:
-    return [shaped(*pair) for pair in zip(tensors, _shapes(slots), strict=True)]
-
-
-class _GraphMachine(Machine):
-    """Adds a block's steps to the graph that is being built."""
-
-    def constant(self, array: Array) -> tf.Tensor:
-        if array.size > 1 and not any(array.strides):
-            return tf.fill(array.shape, array.flat[0])
-        return to_tensor(array)
-
-    def arithmetic(self, op: Arithmetic, *operands: Any) -> tf.Tensor:
-        return arithmetic.apply(op, *operands)
-
-    def leaf(self, leaf: Leaf, parts: Sequence[Any], seed: Any) -> Sequence[Any]:
-        assert isinstance(leaf, TensorFlowLeaf)
-        results = zip(leaf.inline(parts, seed), part_types(leaf.type_signature.result), strict=True)
-        return [
-            Iterated.of(tensor, direct_reading(part)) if isinstance(part, SequenceType) else tensor
-            for tensor, part in results
-        ]
-
-    def fold(
-        self, step: Step, sequence: Stream, carried: Sequence[Any], body: Body
-    ) -> Sequence[Any]:
-        def advance(*arguments: Any) -> list[tf.Tensor]:
-            return _shaped(body(*arguments), step.outputs)
-
-        return sequence.fold(_shaped(carried, step.outputs), _shapes(step.outputs), advance)
-
-    def transform(self, sequence: Stream, body: Body) -> Stream:
-        return sequence.transform(body)
-
-    def unstack(self, tensor: tf.Tensor) -> Stream:
-        return Indexed(tf.shape(tensor, tf.int64)[0], lambda index: [tf.gather(tensor, index)])

@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedcontract.tensorflow.datasets import DatasetElements, Reading
-from fedcontract.tensorflow.specs import shaped, spec_of, to_tensor
+from fedcontract.tensorflow.specs import aligned, shaped, shared_tensor, spec_of, to_tensor
 from fedcontract.tensorflow.streams import Indexed, Iterated, Stream, Tensors
 from fedcontract.types.algebra import TensorType, Type
 from fedcontract.types.dtypes import STRING
@@ -112,14 +112,12 @@ class Batched(Layout):
         return [*map(spec_of, self.columns), *[_INTEGERS] * 4]
 
     def pack(self, values: Sequence[Rows]) -> list[Any]:
-        columns = map(np.concatenate, zip(*(x.columns for x in values), strict=True))
-        firsts, order = _offsets(len(x.columns[0]) for x in values), np.zeros(0, np.int64)
-        if self.is_shuffled:
-            orders = [np.arange(len(x.columns[0])) if x.order is None else x.order for x in values]
-            order, firsts = _shifted(orders, firsts), _offsets(map(len, orders))
-        starts, stops = _shifted([x.bounds for x in values], firsts).T
-        first_batches = _offsets(len(x.bounds) for x in values)
-        return [to_tensor(array) for array in (*columns, order, starts, stops, first_batches)]
+        columns = map(_end_to_end, zip(*(x.columns for x in values), strict=True))
+        order, *bounds = batch_bounds(values)
+        return [
+            *columns,
+            *map(to_tensor, [np.zeros(0, np.int64) if order is None else order, *bounds]),
+        ]
 
     def unpack(self, packed: Tensors, index: tf.Tensor) -> Stream:
         *columns, order, starts, stops, first_batches = packed
@@ -175,6 +173,23 @@ class Variants(Layout):
         return Iterated.of(tf.gather(packed[0], index), self.reading)
 
 
+def batch_bounds(values: Sequence[Rows]) -> tuple[Array | None, Array, Array, Array]:
+    """With the columns end to end: the order, the starts, the stops, and each one's first batch."""
+    firsts, order = _offsets(len(x.columns[0]) for x in values), None
+    if any(x.order is not None for x in values):
+        orders = [np.arange(len(x.columns[0])) if x.order is None else x.order for x in values]
+        order, firsts = _shifted(orders, firsts), _offsets(map(len, orders))
+    starts, stops = _shifted([x.bounds for x in values], firsts).T
+    return order, starts, stops, _offsets(len(x.bounds) for x in values)
+
+
+def _end_to_end(pieces: Sequence[Array]) -> tf.Tensor:
+    if pieces[0].dtype == object:
+        return to_tensor(np.concatenate(pieces))
+    whole = aligned([sum(map(len, pieces)), *pieces[0].shape[1:]], pieces[0].dtype)
+    return shared_tensor(np.concatenate(pieces, out=whole))
+
+
 def _offsets(lengths: Iterable[int]) -> Array:
     return np.fromiter(itertools.accumulate(lengths, initial=0), np.int64)
 
@@ -189,7 +204,8 @@ def _span(vector: tf.Tensor, offsets: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
 
 
 def _shifted(positions: Sequence[Array], offsets: Array) -> Array:
-    return np.concatenate([x + offset for x, offset in zip(positions, offsets, strict=False)])
+    shifts = np.repeat(offsets[:-1], list(map(len, positions)))
+    return (np.concatenate(positions).T + shifts).T
 
 
 def _rows(tensor: tf.Tensor, start: tf.Tensor, stop: tf.Tensor) -> tf.Tensor:

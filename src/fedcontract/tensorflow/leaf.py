@@ -6,7 +6,7 @@ import functools
 import hashlib
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -122,7 +122,10 @@ class TensorFlowLeaf(Leaf):
 
     @functools.cached_property
     def _function(self) -> Any:
-        graph = graphs.GraphDef.FromString(self.payload)
+        return self.load(graphs.GraphDef.FromString(self.payload), lambda _: [])
+
+    def load(self, graph: graphs.GraphDef, more: Callable[[tf.Graph], list[tf.Tensor]]) -> Any:
+        """A copy of the payload as a function. It also returns what `more` adds to its graph."""
         specs = {name: spec_of(part) for name, part in self._arguments.items()}
         if self.is_random:
             reseeding.reseed(graph)
@@ -145,10 +148,11 @@ class TensorFlowLeaf(Leaf):
             built = tf.compat.v1.get_default_graph()
             if any(node.name == graphs.EFFECTS for node in graph.node):
                 built.control_outputs.append(built.get_operation_by_name(f"leaf/{graphs.EFFECTS}"))
-            return [
+            results = [
                 signature.as_declared(built.get_tensor_by_name(f"leaf/{name}:0"), part, name)
                 for name, part in self._results.items()
             ]
+            return [*results, *more(built)]
 
         with tf.init_scope():
             return tf.compat.v1.wrap_function(call, list(specs.values()), f"leaf_{self.tag}")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ import tensorflow as tf
 from fedcontract.types.algebra import TensorType, Type
 from fedcontract.types.dtypes import STRING
 from fedcontract.types.parts import Array
+
+_ALIGNMENT = 64
 
 
 def tf_dtype(dtype: np.dtype[Any]) -> tf.DType:
@@ -29,6 +33,21 @@ def to_tensor(array: Array) -> tf.Tensor:
     return tf.constant(array, tf.string if array.dtype == object else None)
 
 
+def aligned(shape: Sequence[int], dtype: Any) -> Array:
+    """An array to fill, at an address where TensorFlow can use it."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def shared_tensor(array: Array) -> tf.Tensor:
+    """An `aligned` array as a tensor, with no copy if it holds numbers."""
+    if array.dtype.kind not in "iuf" or not array.size:
+        return to_tensor(array)
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+
+
 def to_numpy(tensor: tf.Tensor) -> Array:
     """An eager tensor as an array, also if it is a scalar."""
     return np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
@@ -40,7 +59,13 @@ def shaped(tensor: tf.Tensor, shape: Any) -> tf.Tensor:
     return tensor if known else tf.ensure_shape(tensor, shape)
 
 
-def concrete(function: Any, specs: Any) -> Any:
+def concrete(function: Any, specs: Any, *, jit_compile: bool | None = None) -> Any:
     """Trace one of the library's own functions, outside any graph that is being built."""
     with tf.init_scope():
-        return tf.function(function, autograph=False).get_concrete_function(*specs)
+        traced = tf.function(function, autograph=False, jit_compile=jit_compile)
+        return traced.get_concrete_function(*specs)
+
+
+def call(function: Any, arguments: Any) -> Any:
+    """Call a `concrete` function. Binding its arguments by type would cost more than a client."""
+    return function._call_flat(tf.nest.flatten(arguments), function.captured_inputs)
