@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from fedcontract.types.algebra import (
     Type,
     to_type,
 )
-from fedcontract.types.mismatch import expect, field_path, mismatch
+from fedcontract.types.mismatch import expect, fields_by_path, mismatch
 from fedcontract.types.parts import is_static
 from fedcontract.types.source import type_error
 
@@ -81,7 +81,7 @@ def is_secure(aggregation: AggregationProcess) -> bool:
 def checked_values(value_type: Any, kind: str, factory: str) -> Type:
     """The type of a factory's values, if it holds only tensors of a kind, with known shapes."""
     whole = to_type(value_type)
-    for path, part in _named_parts(whole, "value"):
+    for path, part in fields_by_path(whole, "value"):
         if not isinstance(part, TensorType):
             way_out = "Give the type of one client's tensors, with no placement."
         elif part.dtype.kind not in _KINDS[kind]:
@@ -133,11 +133,3 @@ def check_estimator(process: EstimationProcess, name: str) -> None:
     expect(parameters_of(process), wanted, f"as the arguments of the next of {name}")
     reported = process.report.type_signature.result
     expect(FederatedType(np.float32, SERVER), reported, f"from the report of {name}")
-
-
-def _named_parts(whole: Type, path: str) -> Iterator[tuple[str, Type]]:
-    if not isinstance(whole, StructType):
-        yield path, whole
-        return
-    for index, (name, member) in enumerate(whole.items()):
-        yield from _named_parts(member, path + field_path(name, index))

@@ -27,16 +27,11 @@ def global_norm(value: Any, order: float = 2.0) -> Any:
     return functools.reduce(arrays.maximum, peaks, np.float32(0))
 
 
-def clipped(value: Any, bound: Any) -> tuple[Any, Any]:
-    """The value scaled to an L2 norm of at most `bound`, and whether it was longer.
+def clipped_by_norm(value: Any, norm: Any, bound: Any) -> tuple[Any, Any]:
+    """A value of a known L2 norm, scaled to at most `bound`, and whether it was longer.
 
     Scaling cannot mend a value that is not finite: the result is then not finite either.
     """
-    return clipped_by_norm(value, global_norm(value), bound)
-
-
-def clipped_by_norm(value: Any, norm: Any, bound: Any) -> tuple[Any, Any]:
-    """As `clipped`, for a value whose norm is known."""
     was_clipped = norm > bound
     scale = arrays.where(was_clipped, bound / norm, 1.0)
     return arrays.map_structure(lambda x: times(x, scale), value), was_clipped

@@ -10,6 +10,7 @@ import attrs
 from fedcontract.audit.kept import KeptSlots
 from fedcontract.compiler.plan import Aggregate, Block, Kind, Plan, Slot, Which, distinct
 from fedcontract.types.algebra import FederatedType, FunctionType, StructType, Type
+from fedcontract.types.mismatch import fields_by_path
 from fedcontract.types.parts import bytes_of
 
 Way = Kind | Literal["broadcast", "flag", "as_is"]
@@ -91,11 +92,6 @@ def _crossing(slot: Slot, how: Way, place: str) -> Crossing:
     return Crossing(how, str(slot.type), bytes_of(slot.type), place)
 
 
-def _part_names(whole: Type, path: str) -> Iterator[str]:
-    if isinstance(whole, FederatedType):
-        yield from _part_names(whole.member, path)
-    elif isinstance(whole, StructType):
-        for index, (name, member) in enumerate(whole.items()):
-            yield from _part_names(member, f"{path}.{name}" if name else f"{path}[{index}]")
-    else:
-        yield path
+def _part_names(whole: Type, root: str) -> Iterator[str]:
+    for path, field in fields_by_path(whole, root):
+        yield from _part_names(field.member, path) if isinstance(field, FederatedType) else [path]

@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from fedcontract.audit.views import printable
+from fedcontract.escaping import printable
 
 ANY = "*"
 _MAX_FILE = 1_000_000

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from fedcontract.audit.crossings import Crossing, Way
+from fedcontract.escaping import printable
 
 if TYPE_CHECKING:
     from fedcontract.audit.reports import Report
@@ -43,11 +44,6 @@ class _Section:
     @property
     def heading(self) -> str:
         return self.title if self.rows else f"{self.title}: none"
-
-
-def printable(text: str) -> str:
-    """Text with no character that could move a terminal's cursor or forge a line."""
-    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
 
 
 def as_text(report: Report) -> str:

@@ -9,7 +9,7 @@ import sys
 
 from fedcontract import audit
 from fedcontract.audit.admission import admit
-from fedcontract.audit.views import printable
+from fedcontract.escaping import printable
 from fedcontract.ir import files
 
 SUMMARY = "report what a saved computation would disclose, without running it"

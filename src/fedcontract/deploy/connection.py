@@ -12,12 +12,12 @@ from typing import IO, Any, TypeVar
 
 import grpc
 
-from fedcontract.audit.views import printable
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import payloads, protocol
 from fedcontract.deploy.credentials import Credentials, for_channel
 from fedcontract.deploy.payloads import Payload
 from fedcontract.deploy.protocol import Limits
+from fedcontract.escaping import printable
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 10.0
 _IN_MEMORY_BYTES = 2**26

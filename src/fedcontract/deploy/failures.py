@@ -5,8 +5,8 @@ from __future__ import annotations
 import traceback
 
 from fedcontract.audit.policy import PolicyError
-from fedcontract.audit.views import printable
 from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.escaping import printable
 from fedcontract.ir.failures import ComputationError, remote_error, stand_in
 
 _LONGEST_NAME = 200

@@ -15,7 +15,7 @@ import numpy as np
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.types.algebra import SequenceType, TensorType, Type
 from fedcontract.types.dtypes import DTYPES, STRING, shape_covers
-from fedcontract.types.parts import Array, Listed, is_static, tensor_types
+from fedcontract.types.parts import Array, Listed, bytes_of, tensor_types
 
 # Each of these becomes a Python object, many times the size of its bytes.
 MOST_ITEMS = 2**22
@@ -104,12 +104,9 @@ def fixed_size(types: Iterable[Type]) -> int | None:
     """The size of every payload of these types, or None if they leave it open."""
     total = 0
     for declared in types:
-        if not isinstance(declared, TensorType) or declared.dtype == STRING:
+        if not isinstance(declared, TensorType) or (data := bytes_of(declared)) is None:
             return None
-        if not is_static(declared):
-            return None
-        shape: Any = declared.shape
-        total += 2 + 8 * len(shape) + math.prod(shape) * declared.dtype.itemsize
+        total += 2 + 8 * len(declared.shape or ()) + data
     return total
 
 
@@ -131,10 +128,10 @@ def _buffers(value: Any, declared: Type) -> Iterator[Buffer]:
         for item in array.flat:
             yield from (_LENGTH.pack(len(item)), item)
     else:
-        yield _bytes_of(np.ascontiguousarray(array, dtype.newbyteorder("<")))
+        yield _as_bytes(np.ascontiguousarray(array, dtype.newbyteorder("<")))
 
 
-def _bytes_of(array: Array) -> memoryview:
+def _as_bytes(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
@@ -180,7 +177,7 @@ class _Reader:
             return np.array(items, object).reshape(shape)
         self._take(count * dtype.itemsize)
         array = np.empty(shape, dtype.newbyteorder("<"))
-        self._file.readinto(_bytes_of(array))
+        self._file.readinto(_as_bytes(array))
         if dtype == np.bool_ and count and array.view(np.uint8).max() > 1:
             raise PayloadError("A bool is neither 0 nor 1.")
         return array.astype(dtype, copy=False)

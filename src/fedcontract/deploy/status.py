@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import attrs
 
-from fedcontract.audit.views import printable
 from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.escaping import printable
 
 _Record = TypeVar("_Record")
 

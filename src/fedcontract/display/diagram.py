@@ -14,7 +14,7 @@ import attrs
 
 from fedcontract.compiler.staging import plan_of
 from fedcontract.display.outline import Card, Exchange, Outline, Row, outline
-from fedcontract.display.text import counted, escaped, printable, width
+from fedcontract.display.text import counted, escaped, fitted, width
 from fedcontract.templates.processes import IterativeProcess
 from fedcontract.tracing.computation import Computation, closed_body
 
@@ -63,7 +63,7 @@ def to_svg(computation: Computation | IterativeProcess) -> str:
 def _picture(whole: Outline) -> str:
     boxes = [box for box in _boxes(whole) if box.card]
     edges, lanes = _column_edges(boxes), _lane_edges(boxes)
-    name, caption = printable(whole.name, 60), _caption(len(whole.exchanges))
+    name, caption = fitted(whole.name, 60), _caption(len(whole.exchanges))
     title_width = (width(name) + len(caption) + 3) * _CHARACTER + 2 * _GAP
     right, bottom = round(max(edges[-1] + _GAP / 2, title_width)), lanes["clients"][1] + _GAP / 2
     shapes = [
@@ -185,7 +185,7 @@ def _drawn(box: _Box, left: float, right: float, top: float, bottom: float) -> I
 
 
 def _clipped(row: Row) -> tuple[str, str]:
-    return printable(row.text, _TEXT_COLUMNS), printable(row.note, _NOTE_COLUMNS)
+    return fitted(row.text, _TEXT_COLUMNS), fitted(row.note, _NOTE_COLUMNS)
 
 
 def _arrow(x: float, start: float, tip: float) -> str:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedcontract.display.labels import label_counts, label_position
-from fedcontract.display.text import counted, printable
+from fedcontract.display.text import counted, fitted
 from fedcontract.extras import require
 from fedcontract.simulation.datasets.client_data import ClientData
 from fedcontract.simulation.datasets.tables import Examples
@@ -58,7 +58,7 @@ def plot_learning_curves(
                 marker = "." if len(series) <= 30 else ""
                 axes.plot(list(series), list(series.values()), marker=marker, color=colour)
                 labels.append(label)
-        axes.set_title(printable(title, 40), **_AS_TEXT)
+        axes.set_title(fitted(title, 40), **_AS_TEXT)
         axes.set_xlabel("round")
         axes.locator_params("x", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10])
         axes.spines[["top", "right"]].set_visible(False)
@@ -116,7 +116,7 @@ def plot_labels_by_client(
     if isinstance(client_data, Examples) and client_data.class_names is not None and position == 1:
         labels = [client_data.class_names[code] for code in labels]
     draw(axes, table, [_label_text(x) for x in labels])
-    axes.set_yticks(range(len(ids)), [printable(client, 30) for client in ids], **_AS_TEXT)
+    axes.set_yticks(range(len(ids)), [fitted(client, 30) for client in ids], **_AS_TEXT)
     axes.set_ylim(len(ids) - 0.5, -0.5)
     axes.set_ylabel("client")
     everyone = len(client_data.client_ids)
@@ -151,14 +151,14 @@ def _heat_map(axes: Axes, table: Array, labels: Sequence[str]) -> None:
 def _label_text(label: Any) -> str:
     if isinstance(label, bytes):
         label = label.decode(errors="backslashreplace")
-    return "(missing)" if label is None else printable(str(label), 30)
+    return "(missing)" if label is None else fitted(str(label), 30)
 
 
 def _legend(axes: Axes, handles: Sequence[Any], labels: Sequence[str], **options: Any) -> None:
     # The labels are set afterwards, because a legend drops any that starts with an underscore.
     legend = axes.legend(handles, ["-"] * len(labels), frameon=False, **options)
     for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set(text=printable(label, 40), **_AS_TEXT)
+        text.set(text=fitted(label, 40), **_AS_TEXT)
 
 
 def _figure(across: float, down: float) -> Figure:

@@ -6,13 +6,14 @@ import html
 import unicodedata
 from collections.abc import Iterable
 
+from fedcontract.escaping import printable
 from fedcontract.types.algebra import Type
 from fedcontract.types.parts import bytes_of
 
 
-def printable(text: str, columns: int = 200) -> str:
+def fitted(text: str, columns: int = 200) -> str:
     """Text on one line of at most so many columns. XML forbids most control characters."""
-    shown = "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text[: columns + 1])
+    shown = printable(text[: columns + 1])
     if width(shown) <= columns:
         return shown
     while width(shown) >= columns:
@@ -22,7 +23,7 @@ def printable(text: str, columns: int = 200) -> str:
 
 def escaped(text: str, columns: int = 200) -> str:
     """Text that stays text in HTML and SVG."""
-    return html.escape(printable(text, columns))
+    return html.escape(fitted(text, columns))
 
 
 def width(text: str) -> int:

@@ -26,17 +26,9 @@ def batches(
     >>> [batch.tolist() for batch in fc.simulation.batches(np.arange(3), 2, epochs=2)]
     [[0, 1], [2], [0, 1], [2]]
     """
-    if operator.index(batch_size) < 1 or operator.index(epochs) < 0:
-        problem = f"batch_size is {batch_size} and epochs is {epochs}."
-        raise ValueError(explain(problem, "A batch needs a row, and epochs cannot be negative."))
-    structure = _columns(arrays)
-    columns = containers.flatten(structure)
-    lengths = [len(column) if column.ndim else None for column in columns]
-    count = lengths[0] if lengths else None
-    if count is None or len(set(lengths)) > 1:
-        problem = f"The arrays have the shapes {[column.shape for column in columns]}."
-        raise ValueError(explain(problem, "Each needs one row for each example."))
-
+    check_batching(batch_size, epochs)
+    structure = to_columns(arrays)
+    columns, count = containers.flatten(structure), row_count(structure)
     starts = np.arange(0, count, batch_size, dtype=np.int64)
     bounds = np.tile(np.stack([starts, np.minimum(starts + batch_size, count)], 1), (epochs, 1, 1))
     order = None
@@ -50,12 +42,28 @@ def batches(
     return Batches(to_type(element), Rows(columns, order, bounds.reshape(-1, 2), batch_size))
 
 
-def _columns(arrays: Any) -> Any:
+def check_batching(batch_size: int, epochs: int) -> None:
+    """Refuse sizes with which no batches can be cut."""
+    if operator.index(batch_size) < 1 or operator.index(epochs) < 0:
+        problem = f"batch_size is {batch_size} and epochs is {epochs}."
+        raise ValueError(explain(problem, "A batch needs a row, and epochs cannot be negative."))
+
+
+def row_count(arrays: Any, name: str = "The arrays") -> int:
+    """The number of examples in containers of arrays, each of which has a row for every one."""
+    shapes = [array.shape for array in containers.flatten(arrays)]
+    if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
+        problem = f"{name} have the shapes {shapes}."
+        raise ValueError(explain(problem, "Each needs one row for each example."))
+    return int(shapes[0][0])
+
+
+def to_columns(arrays: Any) -> Any:
     """The same containers with an array for each leaf. A list of numbers is one array."""
     fields = containers.fields_of(arrays)
     if fields is None or (isinstance(arrays, list) and not _holds_arrays(arrays)):
         return _column(arrays)
-    names, members = [name for name, _ in fields], [_columns(member) for _, member in fields]
+    names, members = [name for name, _ in fields], [to_columns(member) for _, member in fields]
     return containers.build(containers.container_of(arrays), names, members)
 
 

@@ -24,7 +24,7 @@ from fedcontract.learning.accounting import PrivacyAccountant
 from fedcontract.simulation.history import Failure, Round
 from fedcontract.simulation.storage import replacing
 from fedcontract.types.algebra import StructType, TensorType, Type
-from fedcontract.types.mismatch import field_path
+from fedcontract.types.mismatch import fields_by_path
 from fedcontract.types.parts import Array, in_containers
 from fedcontract.types.values import struct_members, to_array, to_result
 
@@ -201,14 +201,11 @@ def _compare(path: Path, saved: Mapping[str, str], wanted: Mapping[str, str]) ->
             )
 
 
-def _fields(declared: Type, path: str) -> Iterator[tuple[str, TensorType]]:
-    if isinstance(declared, StructType):
-        for index, (name, member) in enumerate(declared.items()):
-            yield from _fields(member, path + field_path(name, index))
-    elif isinstance(declared, TensorType):
-        yield path, declared
-    else:
-        raise CheckpointError(f"A checkpoint holds only tensors, but {path} is {declared}.")
+def _fields(declared: Type, root: str) -> Iterator[tuple[str, TensorType]]:
+    for path, part in fields_by_path(declared, root):
+        if not isinstance(part, TensorType):
+            raise CheckpointError(f"A checkpoint holds only tensors, but {path} is {part}.")
+        yield path, part
 
 
 def _arrays(declared: Type, value: Any) -> Iterator[Array]:

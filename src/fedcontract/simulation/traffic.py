@@ -6,8 +6,7 @@ import math
 from collections.abc import Iterable
 
 from fedcontract.compiler.plan import Block, Plan, Slot
-from fedcontract.types.algebra import TensorType
-from fedcontract.types.dtypes import STRING
+from fedcontract.types.parts import bytes_of
 
 
 def bytes_per_client(plan: Plan, reported: Iterable[Slot] = ()) -> tuple[float, float]:
@@ -22,12 +21,5 @@ def bytes_per_client(plan: Plan, reported: Iterable[Slot] = ()) -> tuple[float, 
 
 
 def _size(slots: Iterable[Slot]) -> float:
-    total: float = 0
-    for slot in slots:
-        tensor = slot.type
-        if not isinstance(tensor, TensorType) or tensor.dtype == STRING or tensor.shape is None:
-            return math.nan
-        total += tensor.dtype.itemsize * math.prod(
-            math.nan if x is None else x for x in tensor.shape
-        )
-    return total
+    sizes = (bytes_of(slot.type) for slot in slots)
+    return sum(math.nan if size is None else size for size in sizes)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from fedcontract.types.algebra import (
     CLIENTS,
     FederatedType,
@@ -35,6 +37,15 @@ def mismatch(
 def field_path(name: str | None, index: int) -> str:
     """One step of the path to a field."""
     return f"[{index}]" if name is None else f".{name}"
+
+
+def fields_by_path(whole: Type, path: str) -> Iterator[tuple[str, Type]]:
+    """Whatever is not a struct in nested structs, in order, each with the path to it."""
+    if isinstance(whole, StructType):
+        for index, (name, member) in enumerate(whole.items()):
+            yield from fields_by_path(member, path + field_path(name, index))
+    else:
+        yield path, whole
 
 
 def _first_difference(expected: Type, got: Type, path: str = "") -> tuple[str, Type, Type]:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedcontract.notebook import html_of
+from fedcontract.simulation.batching import check_batching
 from fedcontract.tensorflow import computation
 from fedcontract.types.source import explain, type_error
 
@@ -123,11 +124,7 @@ class ClientData(abc.ABC):
         """A client's elements in batches, as `simulation.batches` cuts them."""
         from fedcontract.simulation.datasets.pipelines import in_batches
 
-        if operator.index(batch_size) < 1 or operator.index(epochs) < 0:
-            problem = f"batch_size is {batch_size} and epochs is {epochs}."
-            raise ValueError(
-                explain(problem, "A batch needs a row, and epochs cannot be negative.")
-            )
+        check_batching(batch_size, epochs)
         dataset = self.create_tf_dataset_for_client(client_id)
         return in_batches(dataset, batch_size, epochs, shuffle_seed)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcontract.simulation.batching import batches
+from fedcontract.simulation.batching import batches, row_count
 from fedcontract.simulation.datasets.client_data import BuiltInClientData, ClientData
 from fedcontract.types import containers
 from fedcontract.types.algebra import TensorType
@@ -96,7 +96,10 @@ class TestClientData(ArrayClientData):
             raise ValueError(explain("There are no clients.", "Give at least one."))
         ids = sorted(tensor_slices_dict)
         clients = [_arrays(tensor_slices_dict[client]) for client in ids]
-        sizes = [_size(arrays, client) for arrays, client in zip(clients, ids, strict=True)]
+        sizes = [
+            row_count(arrays, f"The arrays of the client {client!r}")
+            for arrays, client in zip(clients, ids, strict=True)
+        ]
         for client, arrays in zip(ids, clients, strict=True):
             if _outline(arrays) != _outline(clients[0]):
                 raise type_error(
@@ -131,14 +134,6 @@ def _arrays(slices: Any) -> Any:
         slices = tf.convert_to_tensor(slices)
     array = np.asarray(slices)
     return to_array(array, TensorType(np.str_, None)) if array.dtype.kind in "OSUT" else array
-
-
-def _size(arrays: Any, client_id: str) -> int:
-    shapes = [array.shape for array in containers.flatten(arrays)]
-    if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
-        problem = f"The arrays of the client {client_id!r} have the shapes {shapes}."
-        raise ValueError(explain(problem, "Each needs one row for each example."))
-    return int(shapes[0][0])
 
 
 def _outline(arrays: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcontract.simulation.batching import _columns
+from fedcontract.simulation.batching import row_count, to_columns
 from fedcontract.simulation.datasets.client_data import ClientData
 from fedcontract.simulation.datasets.in_memory import ArrayClientData
 from fedcontract.simulation.datasets.schemes import NEED_LABELS, SCHEMES
@@ -54,7 +54,7 @@ def partition(
         raise type_error(f"The scheme {scheme!r} has the options {known}, but got {[*others]}.")
     deal = functools.partial(_deal, num_clients, SCHEMES[scheme], options, seed, labels)
     if not is_folder and not hasattr(arrays, "element_spec"):
-        return deal(_columns(arrays))
+        return deal(to_columns(arrays))
 
     from fedcontract.simulation.datasets import image_folders, tf_datasets
 
@@ -76,11 +76,7 @@ def _deal(
     labels: Any,
     arrays: Any,
 ) -> ArrayClientData:
-    shapes = [array.shape for array in containers.flatten(arrays)]
-    if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
-        problem = f"The arrays have the shapes {shapes}."
-        raise ValueError(explain(problem, "Each needs one row for each example."))
-    count = shapes[0][0]
+    count = row_count(arrays)
     if count < num_clients:
         raise ValueError(explain(f"{count} examples are too few for {num_clients} clients."))
     classes = _classes(_labels(arrays, labels), count) if scheme in NEED_LABELS else np.zeros(count)
