@@ -133,6 +133,8 @@ def test_numpy_integers_give_the_same_run_and_checkpoints(process, tmp_path):
     three, one = np.int64(3), np.int64(1)
     history = train(process, clients_per_round=three, seed=one, checkpoint_dir=tmp_path)
     assert cohorts(history) == cohorts(train(process, clients_per_round=3, seed=1))
+    sample = fc.simulation.build_uniform_sampling_fn(range(1000), random_seed=1)
+    assert sample(three, 5) == sample(3, 5)
 
 
 def test_bytes_are_those_of_the_tensors_that_cross(process):

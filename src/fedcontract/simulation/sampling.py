@@ -18,7 +18,8 @@ def generator(*keys: object) -> np.random.Generator:
 
 
 def seed_of(*keys: object) -> int:
-    """A 128-bit seed for these keys."""
+    """A 128-bit seed for these keys. A NumPy scalar counts as the Python value that it holds."""
+    keys = tuple(key.item() if isinstance(key, np.generic) else key for key in keys)
     return int.from_bytes(hashlib.sha256(repr(keys).encode()).digest()[:16], "little")
 
 

@@ -80,7 +80,7 @@ def train(
         "max_epsilon is set, but the process adds no noise that it declares.",
     )
 
-    # A NumPy integer would be hashed as another seed, and could not be written as JSON.
+    # A NumPy integer could not be written to a checkpoint's JSON.
     seed = operator.index(seed)
     if isinstance(clients_per_round, np.integer):
         clients_per_round = int(clients_per_round)
