@@ -114,3 +114,39 @@ def test_a_label_keeps_its_type_where_it_comes_before_the_features(federation):
     handles = federation.join({"a": file}, policy=fc.audit.Policy.open())
     (row,) = fc.federated_computation(lambda x: x, clients(rows))(handles)["a"]
     assert (row.y, row.x.tolist()) == (1, [30])
+
+
+@pytest.mark.parametrize(
+    ("written", "label", "expected"),
+    [
+        ("1", fc.TensorType(np.float32, [None, 1]), [[1.0], [0.0]]),
+        ("1.0", fc.TensorType(np.int32, [None]), [1, 0]),
+    ],
+)
+def test_a_label_takes_the_form_that_the_model_declares(
+    federation, tmp_path, written, label, expected
+):
+    (source := tmp_path / "visits.csv").write_text(f"age,ill\n30,{written}\n41,0\n")
+    file = fc.deploy.DataFile(source, x=["age"], y="ill", shuffle=False)
+    data = clients(fc.SequenceType({"x": fc.TensorType(np.float32, [None, 1]), "y": label}))
+    federation.serve()
+    handles = federation.join({"a": file}, policy=fc.audit.Policy.open())
+    (batch,) = fc.federated_computation(lambda x: x, data)(handles)["a"]
+    assert (batch["y"].tolist(), batch["y"].dtype) == (expected, label.dtype)
+
+
+def test_a_fraction_is_not_rounded_to_a_class(federation):
+    file = fc.deploy.DataFile(pd.DataFrame({"age": [30], "ill": [0.5]}), x=["age"], y="ill")
+    data = clients(fc.SequenceType((fc.TensorType(np.float32, [1]), np.int32)))
+    federation.serve(contracts=[fc.federated_computation(lambda x: x, data)])
+    with pytest.raises(TypeError, match="int32 but got float32"):
+        federation.start("a", file, policy=fc.audit.Policy.open()).result(60)
+
+
+def test_a_row_of_totals_is_not_taken_for_an_example(tmp_path):
+    (source := tmp_path / "visits.csv").write_text("name,age,ill\nA,30,1\nB,41,0\nTotal,71,1\n")
+    with pytest.raises(ValueError, match=r"(?s)'Total' in column 'name'.*skipfooter=1"):
+        fc.deploy.DataFile(source, x=["age"], y="ill")
+    fc.deploy.DataFile(source, x=["age"], y="ill", skipfooter=1)
+    source.write_text("operation,age,ill\ntotal,30,1\npartial,41,0\ntotal,71,1\n")
+    fc.deploy.DataFile(source, x=["age"], y="ill")

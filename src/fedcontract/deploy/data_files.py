@@ -124,8 +124,17 @@ def _pair(x: Array, y: Array, element: Type) -> Any:
     if not isinstance(element, StructType) or len(element) != 2:
         return x, y
     if set(element.field_names) != {"x", "y"}:
-        return x, _as_declared(y, element[1])
-    return {name: x if name == "x" else _as_declared(y, field) for name, field in element.items()}
+        return x, _label(y, element[0], element[1])
+    label = _label(y, element["x"], element["y"])
+    return {name: x if name == "x" else label for name in element.field_names}
+
+
+def _label(y: Array, features: Type, declared: Type) -> Array:
+    """One column is a vector of one where the label, like the features, is declared a vector."""
+    match features, declared:
+        case TensorType(shape=(*rows, _)), TensorType(shape=(*same, 1)) if len(rows) == len(same):
+            y = y[:, None] if y.ndim == 1 else y
+    return _as_declared(y, declared)
 
 
 def _is_text(declared: Type) -> bool:
@@ -133,13 +142,15 @@ def _is_text(declared: Type) -> bool:
 
 
 def _as_declared(column: Array, declared: Type) -> Array:
-    """A column of whole numbers in one client's file may have fractions in another's."""
-    if (
-        isinstance(declared, TensorType)
-        and declared.dtype.kind == "f"
-        and column.dtype.kind in "iu"
-    ):
+    """One client's file may write a whole number as 1, and another's as 1.0."""
+    if not isinstance(declared, TensorType):
+        return column
+    if declared.dtype.kind == "f" and column.dtype.kind in "iu":
         return column.astype(declared.dtype)
+    if declared.dtype.kind in "iu" and column.dtype.kind == "f":
+        exact_below = 2.0 ** min(np.finfo(column.dtype).nmant, 52)
+        if ((abs(column) < exact_below) & (column == np.round(column))).all():
+            return column.astype(np.int64)
     return column
 
 

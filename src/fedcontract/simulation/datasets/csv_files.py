@@ -88,6 +88,7 @@ def _read(pandas: Any, path: Path, needed: Any, holds_ids: bool, options: dict[s
     empty = unowned.index[~_is_filled(unowned).any(axis="columns")]
     frame, cells = frame.drop(index=empty), cells.drop(index=empty)
     if not holds_ids:
+        _check_footer(cells, options)
         return _as_written(frame, cells, None, options)
     if _is_chosen(needed, options, "converters"):
         frame[needed] = cells[needed].map(options["converters"][needed])
@@ -120,6 +121,18 @@ def _as_written(frame: Any, cells: Any, client_column: Any, options: Mapping[str
 
 def _is_filled(cells: Any) -> Any:
     return cells.fillna("").apply(lambda column: column.astype(str).str.strip()) != ""
+
+
+def _check_footer(cells: Any, options: Mapping[str, Any]) -> None:
+    """Refuse a last row of totals, unless earlier rows show that its word is an ordinary value."""
+    if "skipfooter" in options:
+        return
+    for name, column in cells.items():
+        if column[-1:].str.fullmatch(_TOTAL, case=False).any():
+            word = column.iloc[-1]
+            if (column == word).sum() == 1:
+                problem = f"The last row, with {word!r} in column {name!r}, looks like a footer."
+                raise ValueError(explain(problem, "Pass skipfooter=1, or skipfooter=0 to keep it."))
 
 
 def _check_ids(ids: Any, options: Mapping[str, Any]) -> None:
