@@ -38,3 +38,22 @@ def test_certs_serve_client_and_status_together(federation, tmp_path):
     assert (output(a), output(b)) == ("", "")
     assert len(events(tmp_path / "fedcontract-client-b", "round")) == 2
     assert np.load(tmp_path / "weights.npz")["arr_0"] == 11 * (1 + 2)
+
+
+def test_a_slip_in_a_command_gets_advice_and_no_line_of_the_launcher(federation, tmp_path):
+    def start(line):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return federation.spawn("-m", "fedcontract", *line.split(), cwd=tmp_path, **options)
+
+    server = start("serve deploy.contracts:ledger --insecure --address 127.0.0.1:0 --rounds 1")
+    address = server.stdout.readline().split()[-1]
+    np.savez(tmp_path / "a.npz", 1)
+    (tmp_path / "policy.toml").write_text("min_cohort = 2\n")
+    client = f"client {address} --insecure --id a --data a.npz --patience 0"
+
+    slip = start(f"{client} --x age").communicate(timeout=120)[1]
+    assert slip == "fedcontract client: Give both x and y, or neither.\n"
+    alone = start(f"{client} --policy policy.toml")
+    assert "With --min-clients N" in server.communicate(timeout=120)[1]
+    assert server.returncode == 1
+    assert "Client 'a' is connected." in alone.communicate(timeout=120)[1]

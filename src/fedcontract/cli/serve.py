@@ -63,17 +63,21 @@ def run(options: argparse.Namespace) -> None:
     ) as server:
         print(f"Listening on {server.address}", flush=True)
         server.wait_for(options.wait_for)
-        history = simulation.train(
-            process,
-            server.clients,
-            rounds=options.rounds,
-            clients_per_round=options.clients_per_round,
-            seed=options.seed,
-            checkpoint_dir=options.checkpoint_dir,
-            log_dir=options.log_dir,
-            callbacks=[_print_round],
-            progress=False,
-        )
+        try:
+            history = simulation.train(
+                process,
+                server.clients,
+                rounds=options.rounds,
+                clients_per_round=options.clients_per_round,
+                seed=options.seed,
+                checkpoint_dir=options.checkpoint_dir,
+                log_dir=options.log_dir,
+                callbacks=[_print_round],
+                progress=False,
+            )
+        except deploy.QuorumError as error:
+            way_out = "With --min-clients N, each round waits until N clients are connected."
+            raise ConnectionError(f"{error}\n  {way_out}") from error
         with replacing(options.output) as file:
             np.savez(file, *containers.flatten(history.weights))
     print(f"The weights are in {options.output}")

@@ -164,10 +164,12 @@ class _Client:
                     case "welcome":
                         was_open = True
                         self._logbook.write("connected")
+                        _log.info("Client %r is connected.", self._participant.client_id)
                     case "task":
                         self._tasks.put(notice.task)
                     case "dismissal":
                         self._logbook.write("dismissed")
+                        _log.info("Client %r is dismissed.", self._participant.client_id)
                         return False
                     case "replacement":
                         raise ConnectionError("Another process has connected under this id.")

@@ -43,7 +43,9 @@ def is_library_file(path: str) -> bool:
 def user_line() -> Source | None:
     """The innermost line of the user's code that is running now."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_library(frame.f_globals.get("__name__", "")):
+    while frame is not None and is_library(module := frame.f_globals.get("__name__", "")):
+        if module.startswith("fedcontract.cli."):
+            return None  # Only a launcher stands behind a command.
         frame = frame.f_back
     return None if frame is None else Source(frame.f_code.co_filename, frame.f_lineno)
 
