@@ -207,3 +207,24 @@ def test_the_four_methods_of_an_executor_compose(executor):
     pair = executor.create_struct([executor.create_value(I32(n), declared) for n in (1, 2)])
     second = executor.create_selection(pair, 1)
     assert (second.compute(), second.type_signature) == (2, declared)
+
+
+def test_an_executor_in_place_of_a_context_is_refused():
+    with (
+        pytest.raises(TypeError, match=r"pass ExecutionContext\(executor\)"),
+        fc.framework.use_context(fc.framework.ReferenceExecutor()),
+    ):
+        pass
+
+
+def test_a_stage_whose_results_are_not_merged_is_refused():
+    class Unmerged(fc.framework.CompilingExecutor):
+        def run_stage(self, work):
+            return [chunk.run() for chunk in work.chunks()]
+
+    total = fc.federated_computation(fc.federated_sum, fc.FederatedType(I32, fc.CLIENTS))
+    with (
+        fc.framework.use_context(fc.framework.ExecutionContext(Unmerged())),
+        pytest.raises(TypeError, match=r"from Unmerged\.run_stage but got list"),
+    ):
+        total([1, 2])

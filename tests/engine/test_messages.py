@@ -106,6 +106,7 @@ def test_a_mismatch_gives_the_path_to_the_field():
         (lambda x: fc.federated_map(lambda y: x + y, x), clients(F32), "among the arguments"),
         (lambda x: x + [1.0, 2.0], (F32, [2]), "np.array"),  # noqa: RUF005
         (lambda x: x[0], (F32, [2]), "tf_computation"),
+        (lambda x: sum(x), clients(F32), "federated_sum"),
         (lambda x: fc.sequence_sum(x), F32, "SequenceType"),
     ],
 )
@@ -153,3 +154,32 @@ def test_a_name_that_is_not_offered_says_what_to_use():
         fc.type_at_clients(F32)
     with pytest.raises(AttributeError, match=r"use framework\.LocalExecutor"):
         fc.framework.local_executor_factory()
+
+
+def test_numpy_on_a_traced_value_points_to_arrays():
+    with pytest.raises(TypeError, match=r"Use fedcontract\.arrays"):
+        fc.federated_computation(lambda x: np.sqrt(x), F32)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "batch_size", "advice"),
+    [
+        ((np.zeros((4, 2), F32), np.zeros((4, 1), F32)), None, "single examples"),
+        ((np.zeros((4, 2), F32), np.zeros(4, F32)), 2, r'y=\["name"\]'),
+    ],
+)
+def test_data_that_lacks_an_axis_is_told_which(arrays, batch_size, advice):
+    count = fc.federated_computation(
+        fc.sequence_length, fc.SequenceType([(F32, [None, 2]), (F32, [None, 1])])
+    )
+    data = tf.data.Dataset.from_tensor_slices(arrays)
+    with pytest.raises(TypeError, match=advice):
+        count(data.batch(batch_size) if batch_size else data)
+
+
+def test_a_process_in_place_of_a_computation_is_asked_for_its_next():
+    process = fc.templates.IterativeProcess(
+        fc.federated_computation(lambda: 0), fc.federated_computation(lambda x: x + 1, I32)
+    )
+    with pytest.raises(TypeError, match="pass its `next`"):
+        fc.audit.report(process)

@@ -286,3 +286,8 @@ def test_a_table_needs_no_tensorflow(tmp_path):
         "assert 'tensorflow' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+def test_a_table_prints_its_number_of_clients():
+    table = fc.simulation.datasets.from_table(pd.DataFrame({"site": ["a", "b", "a"]}), "site")
+    assert repr(table) == "<Table of 2 clients>"

@@ -47,6 +47,11 @@ class CompilingExecutor(InProcessExecutor):
             inputs = [values[slot] for slot in phase.inputs]
             with section(f"client stage {plan.stages.index(phase) + 1}"):
                 result = self.run_stage(StageWork(phase, clients, broadcasts, inputs))
+            if not isinstance(result, StageResult):
+                raise TypeError(
+                    f"Expected a StageResult from {type(self).__name__}.run_stage but got "
+                    f"{type(result).__name__}. Return work.merge(...) of the chunks' results."
+                )
             if result.failures:
                 raise ClientError(result.failures)
             values.update(zip(phase.totals, result.totals, strict=True))

@@ -84,7 +84,9 @@ def closed_body(computation: Computation) -> nodes.Body:
     if not isinstance(computation, Computation):
         raise type_error(
             f"Expected a computation but got {type(computation).__name__}.",
-            "Decorate the function with federated_computation or tf_computation.",
+            "For a process, pass its `next`."
+            if isinstance(getattr(computation, "next", None), Computation)
+            else "Decorate the function with federated_computation or tf_computation.",
         )
     if computation.captured:
         raise type_error(

@@ -32,19 +32,23 @@ def current_context() -> Context:
 def set_default_context(context: Context) -> None:
     """Run computations in this context from now on, in every thread."""
     global _default
-    if not isinstance(context, Context):
-        raise TypeError(
-            f"Expected an ExecutionContext but got {type(context).__name__}. "
-            "For an executor, use set_default_executor."
-        )
-    _default = context
+    _default = _checked(context, "use set_default_executor")
 
 
 @contextlib.contextmanager
 def use_context(context: Context) -> Iterator[None]:
     """Run computations in this context within a `with` block, in this thread or task alone."""
-    token = _current.set(context)
+    token = _current.set(_checked(context, "pass ExecutionContext(executor)"))
     try:
         yield
     finally:
         _current.reset(token)
+
+
+def _checked(context: Context, way_out: str) -> Context:
+    if not isinstance(context, Context):
+        raise TypeError(
+            f"Expected an ExecutionContext but got {type(context).__name__}. "
+            f"For an executor, {way_out}."
+        )
+    return context

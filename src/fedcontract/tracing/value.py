@@ -77,7 +77,12 @@ class Value:
         struct = struct_in(self.type_signature)
         if struct is None:
             way_out = "For a sequence, use sequence_map or sequence_reduce."
-            if not contains(self.type_signature, SequenceType):
+            if isinstance(self.type_signature, FederatedType):
+                way_out = (
+                    "Work on a placed value with federated_map, "
+                    "and combine the clients' values with federated_sum or another aggregate."
+                )
+            elif not contains(self.type_signature, SequenceType):
                 way_out = "To index or iterate a tensor, use a tf_computation."
             raise NotATensorError(*mismatch("of a struct", self.type_signature, "", way_out).args)
         return struct

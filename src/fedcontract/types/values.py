@@ -93,8 +93,23 @@ def column_order(expected: SequenceType, element: Type, where: str) -> tuple[int
     """For each part of the expected element, which part of the given element supplies it."""
     order = _column_order(expected.element, element)
     if order is None:
-        raise mismatch(expected, SequenceType(element), where, FIT_THE_DATA)
+        way_out = _missing_axis(expected.element, element) + FIT_THE_DATA
+        raise mismatch(expected, SequenceType(element), where, way_out)
     return order
+
+
+def _missing_axis(expected: Type, given: Type) -> str:
+    """A line of advice, if the data only lacks the axis of its batches or of its labels."""
+    wanted, found = (
+        [getattr(part, "shape", None) for part in part_types(each)] for each in (expected, given)
+    )
+    if None in wanted or None in found or not found:
+        return ""
+    if [shape[1:] for shape in wanted if shape] == found:
+        return "These are single examples. Batch them, as simulation.train does by batch_size.\n  "
+    if wanted == [*found[:-1], (None, 1)] and found[-1] == (None,):
+        return 'The labels need an axis: y[:, None], or for a table y=["name"].\n  '
+    return ""
 
 
 def to_array(value: Any, expected: TensorType, where: str = "") -> Array:

@@ -132,6 +132,9 @@ class ClientData(abc.ABC):
         """A client's elements as they are, in the form that a computation takes fastest."""
         return self.create_tf_dataset_for_client(client_id)
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__.lstrip('_')} of {len(self.client_ids):,} clients>"
+
     def _repr_html_(self) -> str:
         return html_of(self)
 
