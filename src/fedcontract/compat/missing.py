@@ -6,6 +6,9 @@ from collections.abc import Callable
 from typing import NoReturn
 
 _LOCAL = "use backends.native.set_local_execution_context"
+_OWN_MODEL = "write the Keras model, and take its data from simulation.datasets"
+_DATASETS = "pass the clients' datasets, or give the ClientData to simulation.train"
+_OWN_DATA = "use SqlClientData for a SQLite file, or from_table or partition for other data"
 _INSTEAD = {
     "type_at_clients": "use FederatedType(member, CLIENTS)",
     "type_at_server": "use FederatedType(member, SERVER)",
@@ -74,6 +77,17 @@ _INSTEAD = {
     "learning.algorithms.build_weighted_fed_avg_with_optimizer_schedule": (
         "give the optimizer a function of the round number as its learning_rate"
     ),
+    "learning.algorithms.build_weighted_mime_lite": "use build_scaffold, which also corrects drift",
+    "learning.build_personalization_eval": "use learning.algorithms.build_personalized_fed_avg",
+    "simulation.baselines": _OWN_MODEL,
+    "simulation.models": _OWN_MODEL,
+    "simulation.compose_dataset_computation_with_computation": _DATASETS,
+    "simulation.compose_dataset_computation_with_iterative_process": _DATASETS,
+    "simulation.compose_dataset_computation_with_learning_process": _DATASETS,
+    "simulation.datasets.celeba": _OWN_DATA,
+    "simulation.datasets.gldv2": _OWN_DATA,
+    "simulation.datasets.stackoverflow": _OWN_DATA,
+    "simulation.FromTensorSlicesClientData": "use simulation.datasets.TestClientData",
 }
 
 

@@ -1,5 +1,6 @@
 """Federated data: public data sets, and your own."""
 
+from fedcontract.compat.missing import explain_missing
 from fedcontract.simulation.datasets import cifar100, emnist, shakespeare
 from fedcontract.simulation.datasets.client_data import ClientData
 from fedcontract.simulation.datasets.files import FilePerUserClientData
@@ -28,3 +29,5 @@ __all__ = [
     "save_to_sql_client_data",
     "shakespeare",
 ]
+
+__getattr__ = explain_missing(__name__)
