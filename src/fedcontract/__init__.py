@@ -1,6 +1,7 @@
 """Typed federated computation: one contract for tests, simulations and real federations."""
 
 import importlib as _importlib
+import importlib.util as _importlib_util
 import typing as _typing
 
 from fedcontract import (
@@ -124,6 +125,10 @@ __all__ = [
     "types",
     "version",
 ]
+
+# Without its extra, it would make `import *` raise.
+if _importlib_util.find_spec("cryptography") is None:
+    __all__.remove("deploy")
 
 _LAZY = ("audit", "deploy", "flower", "testing")
 

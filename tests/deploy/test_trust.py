@@ -89,6 +89,15 @@ def test_a_revoked_client_is_shut_out_of_a_running_server(secured, authority):
     assert contracts.total(handles) == 21
 
 
+def test_clients_outlast_a_list_of_revocations_that_cannot_be_read(secured, authority, caplog):
+    (revoked := secured.credentials / "revoked.txt").write_text("not a serial number")
+    secured.start("a", 1, credentials=authority.issue_client("a"))
+    eventually(lambda: "Line 1 of" in caplog.text)
+    assert not secured.server.clients
+    revoked.write_text("")
+    assert secured.server.wait_for(1, timeout=60) == ["a"]
+
+
 def test_only_the_operator_sees_the_status(secured, authority):
     address = secured.server.address
     assert fc.deploy.server_status(address, credentials=secured.credentials).rounds_started == 0

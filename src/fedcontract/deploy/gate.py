@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import ipaddress
+import logging
 import urllib.parse
 from typing import Any
 
@@ -13,6 +14,7 @@ from fedcontract.deploy import protocol
 from fedcontract.deploy.credentials import Credentials, Holder, holder_of, is_revoked
 
 _holder_of = functools.lru_cache(maxsize=4096)(holder_of)
+_log = logging.getLogger("fedcontract")
 
 
 class Gate:
@@ -47,7 +49,13 @@ class Gate:
         if self._credentials is None or not self._credentials.is_mutual:
             return None
         holder = _holder_of(context.auth_context()["x509_pem_cert"][0])
-        if is_revoked(self._credentials, holder):
+        try:
+            is_shut_out = is_revoked(self._credentials, holder)
+        except (OSError, ValueError) as error:
+            # Clients try again after this code, so they outlast a slip in copying the file.
+            _log.error("No client is let in until this is mended: %s", error)
+            context.abort(grpc.StatusCode.UNAVAILABLE, "The server cannot read its revocations.")
+        if is_shut_out:
             problem = f"The certificate of {holder.name!r} is revoked."
             context.abort(grpc.StatusCode.PERMISSION_DENIED, problem)
         return holder

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 
 from fedcontract.ir.failures import ComputationError
 from fedcontract.ir.walk import Origin
-from fedcontract.types.algebra import FunctionType, StructType, Type
-from fedcontract.types.mismatch import field_path
+from fedcontract.types.algebra import FunctionType, Type
+from fedcontract.types.mismatch import fields_by_path
 from fedcontract.types.parts import Listed, Rows, parts_of
 
 Result = TypeVar("Result")
@@ -56,13 +55,5 @@ def _first_path(value: Any, declared: Type | None, root: str) -> str | None:
         return None
     if declared is None:
         return root
-    pairs = zip(_paths(declared, root), parts_of(value), strict=True)
-    return next(path for path, part in pairs if holds_nan(part))
-
-
-def _paths(declared: Type, path: str) -> Iterator[str]:
-    if isinstance(declared, StructType):
-        for index, (name, member) in enumerate(declared.items()):
-            yield from _paths(member, path + field_path(name, index))
-    else:
-        yield path
+    pairs = zip(fields_by_path(declared, root), parts_of(value), strict=True)
+    return next(path for (path, _), part in pairs if holds_nan(part))
