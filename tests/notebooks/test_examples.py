@@ -24,6 +24,7 @@ def run(tmp_path, monkeypatch):
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
         # A display that fails does not fail its cell.
         assert [output for output in outputs if output.output_type == "error"] == []
+        assert not any("TqdmWarning" in output.get("text", "") for output in outputs)
         printed = "".join(output.text for output in outputs if output.get("name") == "stdout")
         return printed, [kind_of(output.data) for output in outputs if is_rich(output)]
 

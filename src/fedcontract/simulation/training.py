@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -145,7 +146,9 @@ def _check(holds: bool, problem: str) -> None:
 
 
 def _progress_bar(history: History, total: int, *, shown: bool) -> Any:
-    from tqdm.auto import tqdm
+    # In a notebook with no widgets the import warns, and then draws a bar of text, which will do.
+    with warnings.catch_warnings(action="ignore"):
+        from tqdm.auto import tqdm
 
     done = min(len(history), total)
     return tqdm(desc=history.device, initial=done, total=total, unit="round", disable=not shown)
