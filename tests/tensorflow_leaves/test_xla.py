@@ -118,9 +118,12 @@ def asserting(x, y):
 def test_a_client_that_fails_is_still_named(function):
     bad = np.ones((1, 3), np.float32), np.array([3], np.int32)
     executor = fc.framework.LocalExecutor()
-    with fc.framework.use_context(fc.framework.ExecutionContext(executor)):
-        with fc.framework.Profile() as profile, pytest.raises(fc.framework.ClientError) as caught:
-            summed(function)(cohort(changed={40: bad}))
+    with (
+        fc.framework.use_context(fc.framework.ExecutionContext(executor)),
+        fc.framework.Profile() as profile,
+        pytest.raises(fc.framework.ClientError) as caught,
+    ):
+        summed(function)(cohort(changed={40: bad}))
     executor.close()
     assert list(caught.value.failures) == ["40"]
     assert "ran again without XLA (1x)" in str(profile)

@@ -114,6 +114,11 @@ class Block:
         read = [*(slot for step in self.steps for slot in step.reads), *self.results]
         return distinct(slot for slot in read if slot not in own)
 
+    @functools.cached_property
+    def leaf_kinds(self) -> frozenset[str]:
+        """The kinds of the leaves among `all_steps`."""
+        return frozenset(step.op.kind for step in self.all_steps() if isinstance(step.op, Leaf))
+
     def all_steps(self) -> Iterator[Step]:
         """The steps, with those of nested bodies."""
         for step in self.steps:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from fedcontract.compiler.plan import ClientStage, Plan
+from fedcontract.compiler.plan import Plan
 from fedcontract.executors.stages import StageResult, StageWork
-from fedcontract.ir.leaves import Leaf, kind_module
+from fedcontract.ir.leaves import kind_module
 from fedcontract.types.parts import PerClient
 
 
 def run_vectorized(work: StageWork, vectorize: bool | None) -> StageResult | None:
     """A stage of JAX leaves with `vmap`, by default on an accelerator alone. None if it is not."""
-    if _kinds(work.stage) != {"jax"} or not work.client_ids:
+    if work.stage.step.leaf_kinds != {"jax"} or not work.client_ids:
         return None
     if not (kind_module("jax", "devices").is_accelerator() if vectorize is None else vectorize):
         return None
@@ -23,10 +23,6 @@ def run_vectorized(work: StageWork, vectorize: bool | None) -> StageResult | Non
 
 def device_of(plan: Plan) -> str:
     """Where this process runs the clients' leaves. A Python leaf chooses for itself."""
-    kinds = sorted({kind for stage in plan.stages for kind in _kinds(stage)} - {"python"})
+    kinds = sorted({kind for stage in plan.stages for kind in stage.step.leaf_kinds} - {"python"})
     names = [kind_module(kind, "devices").device_name() for kind in kinds]
     return " and ".join(dict.fromkeys(names)) or "CPU"
-
-
-def _kinds(stage: ClientStage) -> set[str]:
-    return {step.op.kind for step in stage.step.all_steps() if isinstance(step.op, Leaf)}

@@ -13,7 +13,7 @@ from fedcontract.compiler.plan import ClientStage, Slot
 from fedcontract.compiler.profiling import note, section
 from fedcontract.executors.portable import Portable
 from fedcontract.ir.failures import ComputationError
-from fedcontract.ir.leaves import Leaf, kind_module
+from fedcontract.ir.leaves import kind_module
 from fedcontract.types.parts import PerClient
 
 _LARGEST_CHUNK = 32
@@ -56,14 +56,14 @@ class StageWork:
 
     def run(self, *, fuse: bool = True) -> StageResult:
         """Run these clients here, in one graph call if the stage allows it."""
-        kinds = {step.op.kind for step in self.stage.step.all_steps() if isinstance(step.op, Leaf)}
+        kinds = self.stage.step.leaf_kinds
         if not fuse:
             note("not fused: fuse=False")
         elif len(kinds) != 1:
             note(f"not fused: it has {' and '.join(sorted(kinds)) or 'no'} leaves")
         elif self.client_ids:
             columns = [column.fetch() for column in self.inputs]
-            fusion = kind_module(kinds.pop(), "fusion")
+            fusion = kind_module(min(kinds), "fusion")
             count = len(self.client_ids)
             fused = fusion.run_fused(
                 self.stage, count, self.broadcasts, columns, self._cut or count

@@ -27,7 +27,8 @@ _SAME = """
     Sqrt SqrtGrad Square SquaredDifference Sub Sum Tanh TanhGrad
 
     Bitcast BroadcastGradientArgs BroadcastTo ConcatOffset ConcatV2 DynamicStitch ExpandDims Fill
-    OneHot OnesLike Pack Range Rank Reshape Shape ShapeN Size Squeeze Tile Transpose ZerosLike
+    OneHot OnesLike Pack Range Rank Reshape Shape ShapeN Size Squeeze Tile Transpose Unpack
+    ZerosLike
 
     BatchMatMulV2 BiasAdd BiasAddGrad Elu EluGrad L2Loss LeakyRelu LeakyReluGrad LogSoftmax MatMul
     Relu Relu6 Relu6Grad ReluGrad Selu SeluGrad Softmax SoftmaxCrossEntropyWithLogits Softplus
@@ -47,7 +48,7 @@ def is_compilable(dtype: tf.DType) -> bool:
 
 def conditions(operations: Iterable[tf.Operation]) -> list[tf.Tensor]:
     """Scalars that are all true if XLA gives these operations their usual meaning."""
-    found = []
+    found: list[tf.Tensor] = []
     for operation in operations:
         if operation.type not in (*_SAME.split(), *_CONDITIONS):
             raise NotCompilableError(f"it has the op {operation.type}")
@@ -121,10 +122,10 @@ def _fixed_slice(operation: tf.Operation, *inputs: tf.Tensor) -> list[tf.Tensor]
 _CONDITIONS: dict[str, Callable[..., list[tf.Tensor]]] = {
     **dict.fromkeys(["ArgMax", "ArgMin", "Max", "Min"], _no_nan),
     **dict.fromkeys(["FloorDiv", "FloorMod"], _divides),
+    **dict.fromkeys(["Slice", "StridedSlice"], _fixed_slice),
     "Cast": _fits,
     "GatherV2": lambda _, rows, indices, axis: _below(indices, tf.shape(rows)[axis]),
     "Pow": _power,
     "RightShift": _shift,
     "SparseSoftmaxCrossEntropyWithLogits": lambda _, x, labels: _below(labels, tf.shape(x)[1]),
-    "StridedSlice": _fixed_slice,
 }

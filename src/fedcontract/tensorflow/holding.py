@@ -19,6 +19,8 @@ _BYTES_OF_AN_ARRAY = 128
 
 def held(sequences: Sequence[Any]) -> Sequence[Any]:
     """These clients' sequences with no dataset among them, or else as they are."""
+    if DatasetElements not in map(type, sequences):
+        return sequences
     found = []
     for sequence in sequences:
         if (elements := _held(sequence)) is None:
@@ -49,9 +51,9 @@ _budget = _Budget()
 _kept: weakref.WeakKeyDictionary[Any, dict[Any, Listed | None]] = weakref.WeakKeyDictionary()
 
 
-def _held(sequence: Any) -> Elements | None:
+def _held(sequence: Elements) -> Elements | None:
     if not isinstance(sequence, DatasetElements):
-        return sequence  # type: ignore[no-any-return]
+        return sequence
     if (rows := sequence.rows) is not None:
         return rows
     known = _kept.setdefault(sequence.dataset, {})

@@ -205,7 +205,7 @@ def _span(vector: tf.Tensor, offsets: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
 
 def _shifted(positions: Sequence[Array], offsets: Array) -> Array:
     shifts = np.repeat(offsets[:-1], list(map(len, positions)))
-    return (np.concatenate(positions).T + shifts).T
+    return np.transpose(np.concatenate(positions).T + shifts)
 
 
 def _rows(tensor: tf.Tensor, start: tf.Tensor, stop: tf.Tensor) -> tf.Tensor:

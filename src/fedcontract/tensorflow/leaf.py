@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 
 from fedcontract.ir.intrinsics import SEED
 from fedcontract.ir.leaves import Leaf
-from fedcontract.tensorflow import graphs, reseeding, signature
+from fedcontract.tensorflow import graphs, onednn, reseeding, signature
 from fedcontract.tensorflow.captures import refuse_python_calls
 from fedcontract.tensorflow.datasets import DatasetElements, direct_reading
 from fedcontract.tensorflow.errors import leaf_error
@@ -82,10 +82,17 @@ class TensorFlowLeaf(Leaf):
         with BUILDING:
             return self._function
 
-    def inline(self, parts: Sequence[Any], seed: Any) -> Sequence[tf.Tensor]:
-        """Call the graph inside another, and return a tensor for each part of the result."""
+    def inline(
+        self, parts: Sequence[Any], seed: Any, *, tuned: bool = False
+    ) -> Sequence[tf.Tensor]:
+        """Call the graph inside another, and return a tensor for each part of the result.
+
+        If `tuned`, it may use faster kernels, which have no gradients and must never be stored.
+        """
+        with BUILDING:
+            function = self._tuned if tuned else self._function
         tensors = [part.variant() if isinstance(part, Stream) else part for part in parts]
-        results: Sequence[tf.Tensor] = self.function()(*tensors, *[seed] * self.is_random)
+        results: Sequence[tf.Tensor] = function(*tensors, *[seed] * self.is_random)
         return results
 
     def run(self, parts: Sequence[Any], seed: Any) -> list[Any]:
@@ -123,6 +130,11 @@ class TensorFlowLeaf(Leaf):
     @functools.cached_property
     def _function(self) -> Any:
         return self.load(graphs.GraphDef.FromString(self.payload), lambda _: [])
+
+    @functools.cached_property
+    def _tuned(self) -> Any:
+        graph = graphs.GraphDef.FromString(self.payload)
+        return self.load(graph, lambda _: []) if onednn.rewrite(graph) else self._function
 
     def load(self, graph: graphs.GraphDef, more: Callable[[tf.Graph], list[tf.Tensor]]) -> Any:
         """A copy of the payload as a function. It also returns what `more` adds to its graph."""

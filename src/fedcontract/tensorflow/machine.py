@@ -43,7 +43,8 @@ class GraphMachine(Machine):
 
     def leaf(self, leaf: Leaf, parts: Sequence[Any], seed: Any) -> Sequence[Any]:
         assert isinstance(leaf, TensorFlowLeaf)
-        results = zip(leaf.inline(parts, seed), part_types(leaf.type_signature.result), strict=True)
+        tensors = leaf.inline(parts, seed, tuned=True)
+        results = zip(tensors, part_types(leaf.type_signature.result), strict=True)
         return [
             Iterated.of(tensor, direct_reading(part)) if isinstance(part, SequenceType) else tensor
             for tensor, part in results

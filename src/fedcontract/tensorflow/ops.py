@@ -151,7 +151,7 @@ def ops_in(leaf: Leaf) -> dict[str, Reach]:
             case "TensorProto" if message.dtype in _HANDLES:
                 found[f"Const:{_HANDLES[message.dtype]}"] = "process"
     defined = (function.signature.name for function in library.function)
-    names -= set(filter(_FUNCTION_NAME.fullmatch, defined))
+    names -= {name for name in defined if _FUNCTION_NAME.fullmatch(name)}
     return found | {name: REACH.get(name, "unknown") for name in names}
 
 

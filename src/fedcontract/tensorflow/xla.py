@@ -201,7 +201,7 @@ class _GuardedMachine(GraphMachine):
             raise NotCompilableError(f"{leaf.name} takes a whole dataset")
         *results, is_sound = self._functions[leaf](*parts)
         self._conditions.append(is_sound)
-        return results
+        return list(results)
 
     def fold(
         self, step: Step, sequence: Stream, carried: Sequence[Any], body: Body
