@@ -21,7 +21,7 @@ if options.pairs < 1:
 
 pairs = []
 for _ in range(options.pairs):
-    theirs = measure("flower_api.py", options.workload, "flwr", python=options.python)
+    theirs = measure("flower_api.py", options.workload, "flwr", python=[options.python])
     ours = measure("flower_api.py", options.workload, "fedcontract.flower")
     # Losses are printed to four places, so two that agree can still be one unit apart.
     if not math.isclose(ours["test_loss"], theirs["test_loss"], abs_tol=1.5e-4):

@@ -1,11 +1,13 @@
-"""Peak memory of FedAvg on the `mlp` model, with 1,000 and with 10,000 clients a round.
+"""Time and peak memory of FedAvg on the `mlp` model, from 1,000 to 100,000 clients a round.
 
 Each size runs in a process of its own. The clients share a small pool of random images, so their
-data takes the same memory in both, and loading it leaves no earlier peak to hide behind.
+data takes the same memory at all sizes, and loading it leaves no earlier peak to hide behind.
 """
 
 import argparse
 import json
+import statistics
+import time
 
 import numpy as np
 from processes import measure
@@ -13,8 +15,9 @@ from workloads import WORKLOADS, peak_mib
 
 import fedcontract as fc
 
-SIZES = (1_000, 10_000)
-POOL, ROUNDS = 100, 3
+# How many rounds are timed at each size.
+ROUNDS = {1_000: 5, 10_000: 2, 100_000: 1}
+POOL = 100
 
 
 def train(clients_per_round: int) -> dict:
@@ -41,17 +44,24 @@ def train(clients_per_round: int) -> dict:
         ),
         client_optimizer_fn=fc.learning.optimizers.build_sgdm(workload.learning_rate),
     )
-    state, before = process.initialize(), peak_mib()
-    for _ in range(ROUNDS):
+    state, seconds = process.next(process.initialize(), cohort[:1000]).state, []
+    for _ in range(ROUNDS[clients_per_round]):
+        start = time.perf_counter()
         state = process.next(state, cohort).state
-    return {"clients": clients_per_round, "before_rounds_mib": before, "peak_mib": peak_mib()}
+        seconds.append(time.perf_counter() - start)
+    median = statistics.median(seconds)
+    return {"clients": clients_per_round, "round_s": round(median, 3), "peak_mib": peak_mib()}
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--clients", type=int, help="measure only this size, in this process")
+parser.add_argument("--clients", type=int, choices=ROUNDS, help="measure only this size, here")
 options = parser.parse_args()
 if options.clients is None:
-    small, large = (measure("peak_memory.py", f"--clients={size}") for size in SIZES)
-    print(f"ratio {large['peak_mib'] / small['peak_mib']:.2f}")
+    first, *rest = (measure("cohort_size.py", f"--clients={size}") for size in ROUNDS)
+    for result in rest:
+        clients, seconds, memory = (
+            result[key] / first[key] for key in ("clients", "round_s", "peak_mib")
+        )
+        print(f"clients x{clients:.0f}: time x{seconds:.1f}, memory x{memory:.2f}")
 else:
     print(json.dumps(train(options.clients)))

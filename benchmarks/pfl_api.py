@@ -1,0 +1,53 @@
+"""FedAvg in pfl, on PyTorch: `python pfl_api.py WORKLOAD`."""
+
+import sys
+import time
+
+import numpy as np
+import torch
+from pfl.aggregate.simulate import SimulatedBackend
+from pfl.aggregate.weighting import WeightByDatapoints
+from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
+from pfl.callback.base import TrainingProcessCallback
+from pfl.data.dataset import Dataset
+from pfl.data.federated_dataset import FederatedDataset
+from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
+from pfl.metrics import Metrics
+from pfl.model.pytorch import PyTorchModel
+from torch_model import Model, keras_layout
+from workloads import TIMED_ROUNDS, WORKLOADS, report
+
+workload, rounds = WORKLOADS[sys.argv[1]], 1 + TIMED_ROUNDS
+clients = [list(map(torch.from_numpy, examples)) for examples in workload.clients()]
+sampled = iter([client for number in range(rounds + 1) for client in workload.cohort(number)])
+population = FederatedDataset(lambda client: Dataset(clients[client]), lambda: next(sampled))
+model = Model(workload)
+model.metrics = lambda *batch: {}
+
+
+class Stopwatch(TrainingProcessCallback):
+    def __init__(self):
+        self.laps = [time.perf_counter()]
+
+    def after_central_iteration(self, aggregate_metrics, model, *, central_iteration):
+        self.laps.append(time.perf_counter())
+        return False, Metrics()
+
+
+wrapped = PyTorchModel(model, torch.optim.SGD, torch.optim.SGD(model.parameters(), 1.0))
+stopwatch = Stopwatch()
+FederatedAveraging().run(
+    NNAlgorithmParams(rounds, 10**6, workload.clients_per_round, 0),
+    SimulatedBackend(population, None, postprocessors=[WeightByDatapoints()]),
+    wrapped,
+    NNTrainHyperParams(
+        local_num_epochs=1,
+        local_learning_rate=workload.learning_rate,
+        local_batch_size=workload.batch_size,
+    ),
+    NNEvalHyperParams(None),
+    callbacks=[stopwatch],
+    send_metrics_to_platform=False,
+)
+weights = keras_layout([weight.detach().numpy() for weight in model.parameters()])
+report("pfl", workload, np.diff(stopwatch.laps).tolist(), weights)
