@@ -128,9 +128,6 @@ def run_round(
     while output is None and (data or not errors):
         try:
             output = call(data)
-        except TypeError as error:
-            error.add_note("If the data holds single examples, pass batch_size to train.")
-            raise
         except QuorumError as error:
             if raise_if_all_fail:
                 raise

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -105,8 +106,9 @@ def _missing_axis(expected: Type, given: Type) -> str:
     )
     if None in wanted or None in found or not found:
         return ""
-    if [shape[1:] for shape in wanted if shape] == found:
-        return "These are single examples. Batch them, as simulation.train does by batch_size.\n  "
+    # Named fields may come in any order.
+    if Counter(shape[1:] for shape in wanted if shape) == Counter(found):
+        return "These are single examples. Batch them, or pass batch_size to train.\n  "
     if wanted == [*found[:-1], (None, 1)] and found[-1] == (None,):
         return 'The labels need an axis: y[:, None], or for a table y=["name"].\n  '
     return ""
