@@ -39,7 +39,7 @@ from fedcontract.types.parts import Rows
 _ENOUGH_CLIENTS, _ENOUGH_BATCHES = 8, 256
 # What XLA saves on a batch is worth about so many rows of padding, and so many products more.
 _FREE_ROWS, _FREE_PRODUCTS = 8, 2**20
-_LEAST_LANES = 16
+_LEAST_LANES = 32
 
 Layouts = tuple[Layout | None, ...]
 
