@@ -59,7 +59,7 @@ logger.setLevel(logging.DEBUG)
 logger.propagate = False
 optimizer = fc.learning.optimizers.build_sgdm(0.1)
 process = fc.learning.algorithms.build_weighted_fed_avg(model_fn, optimizer)
-train(population(10, 100), rounds=1)
+train(population(100, 1000), rounds=1)
 at_start = built()
 
 memory = []
