@@ -93,6 +93,8 @@ def adopt(dataset: Any, expected: SequenceType, where: str = "") -> DatasetEleme
     """A user's dataset as a sequence of the expected type."""
     if not isinstance(dataset, tf.data.Dataset):
         raise mismatch(expected, type(dataset).__name__, where, "Pass the dataset itself.")
+    if not tf.executing_eagerly():  # In a trace, its tensors may have no values yet.
+        return DatasetElements(dataset, _reading(dataset.element_spec, expected, where))
     known = _adopted.get(dataset)
     if known is None or known[0] != expected:
         reading = _reading(dataset.element_spec, expected, where)
