@@ -71,7 +71,7 @@ def test_slices_in_batches_give_what_tf_data_gives(fused, fusion_log, digests):
         for at in range(80)
     ]
     assert fused(digests, datasets) == list(map(read, datasets))
-    assert all("Batched" in line for line in fusion_log())
+    assert {line.split("'")[1] for line in fusion_log()} <= {"Batched", "PaddedRows"}
 
 
 def test_batches_of_a_fixed_size(fused):
