@@ -62,7 +62,8 @@ class RayFederatedExecutor(CompilingExecutor, OpensData):
     ) -> Sequence[Any]:
         with self._turn:
             self._pool.check_open()
-            return self._dispatcher.run_block(block, [values[x] for x in block.free], invocation)
+            free = [values[slot] for slot in block.free]
+            return list(self._dispatcher.run_block(block, free, invocation))
 
     def evaluate(self, invocation: Invocation, argument: Any) -> Any:
         # A call depends on its invocation alone, so whatever is lost between stages can be redone.

@@ -53,7 +53,8 @@ class _Pickler(Pickler):
     """Leaves behind what the library's objects have cached, such as traced functions."""
 
     def reducer_override(self, value: Any) -> Any:
-        cached = _cached_properties(type(value))
+        kind: type = type(value)
+        cached = _cached_properties(kind)
         if not cached:
             return super().reducer_override(value)
         reduced = list(value.__reduce_ex__(5))
