@@ -49,7 +49,7 @@ def test_a_worker_meets_the_same_stage_in_every_call(pickling):
 
 @pytest.mark.usefixtures("pickling")
 def test_a_failure_keeps_its_client_line_and_cause():
-    with pytest.raises(fc.framework.ClientError, match=r"assert_non_negative\.total") as caught:
+    with pytest.raises(fc.framework.ClientError, match=r"assert_non_negative\(total") as caught:
         grand_total({"north": [1], "south": [-1]})
     assert list(caught.value.failures) == ["south"]
     assert type(caught.value.__cause__).__name__ == "InvalidArgumentError"
