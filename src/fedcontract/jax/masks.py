@@ -20,11 +20,11 @@ from fedcontract.ir.arithmetic import extremes
 _KEEP_ROWS_APART = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
     bitcast_convert_type cbrt ceil clamp clz complex conj convert_element_type copy cos cosh digamma
-    div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le
-    lgamma log log1p logistic lt max min mul name ne neg nextafter not optimization_barrier or
-    polygamma population_count pow real reduce_precision rem round rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh
-    xor
+    div eq erf erf_inv erfc exp exp2 expm1 floor fma fmuladd ge gt igamma igammac imag integer_pow
+    is_finite le lgamma log log1p log2 logistic lt max min mul name ne neg nextafter not
+    one_minus_square optimization_barrier or polygamma population_count pow real reduce_precision
+    rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh
+    sqrt square stop_gradient sub tan tanh xor
 
     broadcast_in_dim iota random_fold_in random_seed random_unwrap random_wrap squeeze stack
     transpose unstack

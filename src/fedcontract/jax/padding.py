@@ -92,7 +92,7 @@ class _Evaluator:
                 size = self._concrete(given["dim"]) if size is None else size
                 return [jnp.asarray(size, equation.outvars[0].aval.dtype)]
             case "scan":
-                return self._scan(given, operands)
+                return self._scan(equation, operands)
             case "while":
                 return self._while(given, operands)
             case "cond":
@@ -111,10 +111,13 @@ class _Evaluator:
         results = equation.primitive.bind(*operands, **equation.primitive.get_bind_params(params))
         return results if equation.primitive.multiple_results else [results]
 
-    def _scan(self, params: Mapping[str, Any], operands: list[Any]) -> list[Any]:
+    def _scan(self, equation: Any, operands: list[Any]) -> list[Any]:
+        params = equation.params
         if self._count(params["length"]) is not None:
             raise NotFusableError("a scan over the padded rows")
-        start, carried = params["num_consts"], params["num_carry"]
+        # JAX's releases record these counts in different ways, but shapes always show them.
+        carried = _unscanned(equation.outvars, params["jaxpr"].out_avals)
+        start = _unscanned(equation.invars, params["jaxpr"].in_avals) - carried
         constants, rest = operands[:start], operands[start:]
 
         def step(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -155,6 +158,12 @@ class _Evaluator:
             return param
         text = re.sub(r"\w+", lambda word: str(self.sizes.get(word[0], word[0])), str(param))
         return jax.export.symbolic_shape(text)[0]
+
+
+def _unscanned(outside: Sequence[Any], inside: Sequence[Any]) -> int:
+    """How many of a scan's operands or results have no more axes than in its body."""
+    pairs = zip(outside, inside, strict=True)
+    return sum(len(atom.aval.shape) == len(aval.shape) for atom, aval in pairs)
 
 
 def _convolve(left: Any, right: Any, *, dimension_numbers: Any, **params: Any) -> Any:
