@@ -8,7 +8,7 @@ from keras import layers
 from learning_support import BIAS, KERNEL, SPEC, assert_close, assert_identical, linear_keras_model
 
 import fedcontract as fc
-from fedcontract.learning.models import ModelWeights, from_keras_model
+from fedcontract.learning.models import ModelWeights, from_keras_model, keras_defaults
 
 SPARSE = "sparse_categorical_crossentropy"
 X = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
@@ -35,6 +35,7 @@ def loss_on(process, batch):
 
 
 def test_a_softmax_implies_sparse_labels_in_tuples_or_mappings(caplog):
+    keras_defaults._announce.cache_clear()  # It is said once in a process, perhaps by another test.
     process = fed_avg(classifier)
     assert SPARSE in caplog.text
     assert "{<x=float32[?,3],y=int32[?]>*}@CLIENTS" in str(process.next.type_signature)

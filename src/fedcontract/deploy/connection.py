@@ -26,6 +26,7 @@ _PASSING = {"UNAVAILABLE", "RESOURCE_EXHAUSTED", "CANCELLED", "DEADLINE_EXCEEDED
 _TLS_FAULTS = {
     "CERTIFICATE_VERIFY_FAILED": "its certificate is expired, or from another authority",
     "Hostname Verification": "its certificate does not name that host",
+    "is not in peer certificate": "its certificate does not name that host",
     "WRONG_VERSION_NUMBER": "it speaks plain text",
 }
 
