@@ -79,26 +79,17 @@ class StageWork:
         They are merged in a binary tree over their positions, so the result does not depend on who
         ran them or when, and only a logarithmic number of partial aggregates is held.
         """
-        machine, shared = EagerMachine(), self._shared()
-        trees: list[tuple[int, Sequence[Any]]] = []
         outputs: list[list[Any]] = [[] for _ in self.stage.outputs]
         failures: list[tuple[str, Exception]] = []
 
-        def merge_last_two() -> None:
-            (_, right), (height, left) = trees.pop(), trees.pop()
-            with section("merge"):
-                trees.append((height + 1, machine.run(self.stage.merge, [*left, *right], shared)))
+        def leaves() -> Iterator[tuple[int, Sequence[Any]]]:
+            for result in results:
+                failures.extend(result.failures)
+                for column, more in zip(outputs, result.outputs, strict=True):
+                    column += more.fetch()
+                yield 1, result.totals
 
-        for result in results:
-            failures += result.failures
-            for column, more in zip(outputs, result.outputs, strict=True):
-                column += more.fetch()
-            trees.append((0, result.totals))
-            while len(trees) > 1 and trees[-1][0] == trees[-2][0]:
-                merge_last_two()
-        while len(trees) > 1:
-            merge_last_two()
-        totals = trees[0][1] if trees else machine.run(self.stage.zero, (), shared)
+        totals = merged_totals(self, leaves())
         return StageResult(totals, [PerClient(column) for column in outputs], failures)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -124,6 +115,25 @@ class StageWork:
             rows.append(own)
         outputs = [PerClient([row[index] for row in rows]) for index in range(len(stage.outputs))]
         return StageResult(totals, outputs, failures)
+
+
+def merged_totals(work: StageWork, subtrees: Iterable[tuple[int, Sequence[Any]]]) -> Sequence[Any]:
+    """The root of the merge, from its subtrees in order: each a number of chunks and its totals."""
+    machine, shared = EagerMachine(), work._shared()
+    trees: list[tuple[int, Sequence[Any]]] = []
+
+    def merge_last_two() -> None:
+        (_, right), (size, left) = trees.pop(), trees.pop()
+        with section("merge"):
+            trees.append((2 * size, machine.run(work.stage.merge, [*left, *right], shared)))
+
+    for subtree in subtrees:
+        trees.append(subtree)
+        while len(trees) > 1 and trees[-1][0] == trees[-2][0]:
+            merge_last_two()
+    while len(trees) > 1:
+        merge_last_two()
+    return trees[0][1] if trees else machine.run(work.stage.zero, (), shared)
 
 
 def chunk_size(count: int) -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +17,7 @@ from fedcontract.compiler.machine import ServerMachine
 from fedcontract.executors.ray import store
 from fedcontract.executors.ray.code import Code
 from fedcontract.executors.ray.connection import Identity
-from fedcontract.executors.stages import StageResult, StageWork
+from fedcontract.executors.stages import StageWork, merged_totals
 from fedcontract.executors.unopened import Deferred
 from fedcontract.types.parts import PerClient
 from fedcontract.types.source import user_line
@@ -42,9 +44,12 @@ class Job:
 
 @attrs.frozen(eq=False)
 class Receipt:
-    """What the driver learns of a piece: where its results are, and who failed."""
+    """What the driver learns of a piece: where its results are, and who failed.
 
-    totals: Any
+    A subtree is its number of chunks, and the reference to their totals.
+    """
+
+    subtrees: Sequence[tuple[int, Any]]
     outputs: Sequence[Any]
     failures: Sequence[tuple[str, Exception]]
 
@@ -68,29 +73,39 @@ class Actor:
         """Answer, to show that the process lives."""
 
     def run_piece(
-        self, job: Job, client_ids: Sequence[str], inputs: Sequence[PerClient], chunk_size: int
+        self,
+        job: Job,
+        client_ids: Sequence[str],
+        inputs: Sequence[PerClient],
+        chunk_size: int,
+        start: int,
     ) -> Receipt:
-        """Run and merge one subtree of the stage's chunks."""
+        """Run the chunks from the client at `start`, and merge each whole subtree among them."""
         (broadcasts,) = store.get([job.broadcasts])
         stage, run = job.code.load(broadcasts)
         work = StageWork(stage, client_ids, broadcasts, inputs)
-        result = work.merge(run(_opened(chunk)) for chunk in work.chunks(chunk_size))
+        results = (run(_opened(chunk)) for chunk in work.chunks(chunk_size))
+        sizes = list(_subtree_sizes(start // chunk_size, math.ceil(len(client_ids) / chunk_size)))
+        merged = [work.merge(itertools.islice(results, size)) for size in sizes]
+        columns = zip(*(result.outputs for result in merged), strict=True)
         # Ray would hand small results straight to the driver, if they were returned.
-        outputs = [ray.put(column.fetch()) for column in result.outputs]
-        return Receipt(ray.put(result.totals), outputs, result.failures)
+        return Receipt(
+            [(size, ray.put(x.totals)) for size, x in zip(sizes, merged, strict=True)],
+            [ray.put([part for x in column for part in x.fetch()]) for column in columns],
+            [failure for result in merged for failure in result.failures],
+        )
 
-    def merge(self, job: Job, partials: Sequence[Any]) -> Sequence[Any]:
-        """The stage's totals, from those of its pieces."""
+    def merge(self, job: Job, subtrees: Sequence[tuple[int, Any]]) -> Sequence[Any]:
+        """The stage's totals, from those of its subtrees."""
         (broadcasts,) = store.get([job.broadcasts])
-        stage, _ = job.code.load()
-        nothing = [PerClient([])] * len(stage.outputs)
+        work = StageWork(job.code.load()[0], [], broadcasts, [])
 
-        def results() -> Iterator[StageResult]:
-            for start in range(0, len(partials), _FETCHED_AT_ONCE):
-                for totals in store.get(partials[start : start + _FETCHED_AT_ONCE]):
-                    yield StageResult(totals, nothing)
+        def fetched() -> Iterator[tuple[int, Sequence[Any]]]:
+            for start in range(0, len(subtrees), _FETCHED_AT_ONCE):
+                sizes, references = zip(*subtrees[start : start + _FETCHED_AT_ONCE], strict=True)
+                yield from zip(sizes, store.get(references), strict=True)
 
-        return StageWork(stage, [], broadcasts, []).merge(results()).totals
+        return merged_totals(work, fetched())
 
     def run_block(
         self, code: Code, values: Sequence[Any], client_ids: Sequence[str], key: bytes
@@ -102,6 +117,14 @@ class Actor:
                 value.fetch()  # Within a step, a loss would pass for the step's own error.
         outer = dict(zip(block.free, values, strict=True))
         return ServerMachine(client_ids, key).run(block, (), outer)
+
+
+def _subtree_sizes(first: int, count: int) -> Iterator[int]:
+    """A subtree of the merge is a run of 2**n chunks that starts at a multiple of 2**n."""
+    while count:
+        size = math.gcd(first, 2 ** (count.bit_length() - 1))
+        yield size
+        first, count = first + size, count - size
 
 
 def _opened(chunk: StageWork) -> StageWork:

@@ -1,4 +1,4 @@
-"""Running a stage on a pool: in pieces that are whole subtrees of the local executor's merge."""
+"""Running a stage on a pool: in pieces, whose results are merged as the local executor would."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 
 import ray
 
-from fedcontract.compiler.plan import Block
+from fedcontract.compiler.plan import Block, ClientStage
 from fedcontract.executors.interface import Invocation
 from fedcontract.executors.ray import store
 from fedcontract.executors.ray.actor import Job, Receipt
@@ -27,6 +27,8 @@ from fedcontract.types.source import explain
 
 # More pieces even out the workers' loads, and fewer leave the server less to merge.
 _PIECES_PER_WORKER = 4
+# A piece costs Ray several milliseconds, so a stage that has been quick is cut into fewer.
+_SHORTEST_PIECE_SECONDS = 0.1
 
 _log = logging.getLogger("fedcontract")
 
@@ -37,6 +39,7 @@ class Dispatcher:
     def __init__(self, pool: Pool) -> None:
         self.pool, self.code = pool, CodeShelf()
         self._sources: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._seconds_a_client = weakref.WeakKeyDictionary[ClientStage, float]()
 
     def run_block(self, block: Block, values: Sequence[Any], invocation: Invocation) -> Any:
         """The results of the server's steps, given the values of `block.free`."""
@@ -45,7 +48,12 @@ class Dispatcher:
 
     def run_stage(self, work: StageWork) -> StageResult:
         """The result of a stage, whose outputs stay in the cluster."""
-        return _StageRun(self, work).finish()
+        count, start = max(1, len(work.client_ids)), time.monotonic()
+        expected = count * self._seconds_a_client.get(work.stage, math.inf)
+        pieces = int(min(_PIECES_PER_WORKER, max(1, expected / _SHORTEST_PIECE_SECONDS)))
+        result = _StageRun(self, work, pieces).finish()
+        self._seconds_a_client[work.stage] = (time.monotonic() - start) / count
+        return result
 
     def sendable(self, part: Any) -> Any:
         """A client's input as a worker gets it. Unopened data is sent as where to find it."""
@@ -70,15 +78,16 @@ class Dispatcher:
 class _StageRun:
     """One stage under way. A piece's results die with its worker, and are then made again."""
 
-    def __init__(self, dispatcher: Dispatcher, work: StageWork) -> None:
+    def __init__(self, dispatcher: Dispatcher, work: StageWork, pieces_per_worker: int) -> None:
         self._dispatcher, self._pool, self._work = dispatcher, dispatcher.pool, work
         self._job = Job(dispatcher.code.of(work.stage), ray.put(work.broadcasts))
         self._pool.resize()
         count = len(work.client_ids)
         self._chunk_size = chunk_size(count)
-        most = math.ceil(count / self._chunk_size) // (_PIECES_PER_WORKER * self._pool.size)
-        # A run of 2**n chunks that starts at a multiple of 2**n is a subtree of the merge.
-        self._size = self._chunk_size * 2 ** max(0, most.bit_length() - 1)
+        share = math.ceil(count / self._chunk_size) / (pieces_per_worker * self._pool.size)
+        # With a power of two, each piece is one subtree of the merge. A single turn must be even.
+        chunks = math.ceil(share) if pieces_per_worker == 1 else 2 ** (int(share).bit_length() - 1)
+        self._size = self._chunk_size * max(1, int(chunks))
         self._starts = range(0, count, self._size)
         self._waiting = collections.deque(self._starts)
         self._running: dict[Member, tuple[int, Any]] = {}
@@ -93,7 +102,8 @@ class _StageRun:
                 self._run_pieces()
             receipts = [self._done[start][1] for start in self._starts]
             try:
-                totals = self._pool.ask_server("merge", self._job, [x.totals for x in receipts])
+                subtrees = [subtree for receipt in receipts for subtree in receipt.subtrees]
+                totals = self._pool.ask_server("merge", self._job, subtrees)
             except LostError as error:
                 if (attempts := attempts + 1) == ATTEMPTS:
                     raise RuntimeError(f"A merge was lost {ATTEMPTS} times. {error}") from None
@@ -136,7 +146,7 @@ class _StageRun:
             for column in self._work.inputs
         ]
         ids = self._work.client_ids[start:stop]
-        call = worker.handle.run_piece.remote(self._job, ids, inputs, self._chunk_size)
+        call = worker.handle.run_piece.remote(self._job, ids, inputs, self._chunk_size, start)
         self._running[worker] = start, call
 
     def _receive(self, worker: Member) -> None:
