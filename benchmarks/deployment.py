@@ -1,4 +1,4 @@
-"""A server under load, on loopback with mutual TLS. Its clients are threads of a second process.
+"""A server under load, on loopback with mutual TLS. Its clients are threads of other processes.
 
 `crowd`   500 clients and 20 rounds, in each of which a tenth close their connections at work
 `large`   a model of 600 MB, and a tensor above 2 GiB, down and up again
@@ -28,7 +28,7 @@ import fedcontract as fc
 NUMBER = fc.FederatedType(np.int32, fc.CLIENTS)
 
 
-def run_clients(address, folder, count, are_flaky):
+def run_clients(address, folder, numbers, are_flaky):
     """Client `n` holds the number `n + 1`. A flaky one drops out of every tenth round."""
 
     def run(number):
@@ -47,25 +47,26 @@ def run_clients(address, folder, count, are_flaky):
                 return
             stop.clear()
 
-    for thread in [threading.Thread(target=run, args=[number]) for number in range(count)]:
+    for thread in [threading.Thread(target=run, args=[number]) for number in numbers]:
         thread.start()
 
 
 @contextlib.contextmanager
-def federation(count, *, are_flaky=False):
-    with tempfile.TemporaryDirectory() as folder:
+def federation(count, *, are_flaky=False, processes=1):
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         authority = fc.deploy.Authority(folder)
         for number in range(count):
             authority.issue_client(str(number))
         credentials = authority.issue_server(["127.0.0.1"])
-        with fc.deploy.Server("127.0.0.1:0", credentials=credentials, grace=0) as server:
-            arguments = json.dumps([server.address, folder, count, are_flaky])
-            with subprocess.Popen([sys.executable, __file__, "--clients", arguments]) as clients:
-                try:
-                    server.wait_for(count, timeout=300)
-                    yield server
-                finally:
-                    clients.kill()
+        server = fc.deploy.Server("127.0.0.1:0", credentials=credentials, grace=0)
+        stack.enter_context(server)
+        for first in range(processes):
+            numbers = list(range(first, count, processes))
+            arguments = json.dumps([server.address, folder, numbers, are_flaky])
+            clients = subprocess.Popen([sys.executable, __file__, "--clients", arguments])
+            stack.callback(stack.enter_context(clients).kill)
+        server.wait_for(count, timeout=300)
+        yield server
 
 
 def scaled_sum(model, *, bound=None):
@@ -110,7 +111,8 @@ def model_of(*sizes):
 def crowd():
     model = model_of(10_000)
     contract = scaled_sum(model)
-    with federation(500, are_flaky=True) as server:
+    # In one process, the threads of so many clients would only wait for the interpreter's lock.
+    with federation(500, are_flaky=True, processes=25) as server:
         rounds = [checked_round(server, 500, contract, model) for _ in range(20)]
     return {
         "rounds": len(rounds),
