@@ -72,6 +72,19 @@ def test_one_or_four_workers_give_the_local_bits(tmp_path):
     assert len(list(meeting.iterdir())) == 4
 
 
+@pytest.mark.parametrize("size", [37, 100, 170])
+def test_quick_stage_in_pieces_that_straddle_subtrees_gives_the_local_bits(
+    light, size, monkeypatch
+):
+    """From its second call, a stage this quick is cut in two: at 4, 5 and 7 chunks."""
+    monkeypatch.setattr("fedcontract.executors.ray.dispatch._SHORTEST_PIECE_SECONDS", 3600)
+    total, results = noisy_sum(lambda n: None), []
+    for executor in (light, fc.framework.LocalExecutor(workers=1)):
+        with on(executor, seed=3):
+            results.append([total(list(range(size))).tobytes() for _ in range(2)])
+    assert results[0] == results[1]
+
+
 def test_budgets_are_held_and_the_servers_share_runs_no_client(tmp_path):
     def report(n):
         meet(tmp_path, 3)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from learning_support import assert_identical
 
 import fedcontract as fc
@@ -64,6 +65,15 @@ def test_data_is_opened_on_workers_and_any_order_of_finishing_gives_the_same_bit
         assert_same_run(train(process, Watched(DATA, dawdle)), local)
     openers = {int(path.name) for path in tmp_path.iterdir()}
     assert openers and os.getpid() not in openers
+
+
+def test_workers_of_tensorflow_leave_idle_cores_to_each_other(shared, process):
+    def check(client):
+        settings = tf.__internal__.eager_context.get_config().experimental
+        assert settings.disable_thread_spinning
+
+    with on(shared):
+        assert not train(process, Watched(DATA, check), rounds=1).failures
 
 
 def test_failed_client_is_recorded_and_left_out_as_it_is_locally(shared, process):

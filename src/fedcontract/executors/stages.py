@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from fedcontract.compiler.machine import EagerMachine
-from fedcontract.compiler.plan import ClientStage, Slot
+from fedcontract.compiler.plan import ClientStage
 from fedcontract.compiler.profiling import note, section
 from fedcontract.executors.portable import Portable
 from fedcontract.ir.failures import ComputationError
@@ -17,6 +17,9 @@ from fedcontract.ir.leaves import kind_module
 from fedcontract.types.parts import PerClient
 
 _LARGEST_CHUNK = 32
+
+# A part of the merge: a number of chunks, and their totals.
+Subtree = tuple[int, Sequence[Any]]
 
 
 @attrs.frozen(eq=False)
@@ -82,25 +85,23 @@ class StageWork:
         outputs: list[list[Any]] = [[] for _ in self.stage.outputs]
         failures: list[tuple[str, Exception]] = []
 
-        def leaves() -> Iterator[tuple[int, Sequence[Any]]]:
+        def leaves() -> Iterator[Subtree]:
             for result in results:
                 failures.extend(result.failures)
                 for column, more in zip(outputs, result.outputs, strict=True):
                     column += more.fetch()
                 yield 1, result.totals
 
-        totals = merged_totals(self, leaves())
+        totals = merged_totals(self.stage, self.broadcasts, leaves())
         return StageResult(totals, [PerClient(column) for column in outputs], failures)
 
     def __reduce__(self) -> tuple[Any, ...]:
         fields = self.client_ids, self.broadcasts, self.inputs, self._cut
         return _arrived, (Portable.of(self.stage), *fields)
 
-    def _shared(self) -> dict[Slot, Any]:
-        return dict(zip(self.stage.broadcasts, self.broadcasts, strict=True))
-
     def _run_one_by_one(self) -> StageResult:
-        machine, values, stage = EagerMachine(), self._shared(), self.stage
+        machine, stage = EagerMachine(), self.stage
+        values = dict(zip(stage.broadcasts, self.broadcasts, strict=True))
         totals, rows = machine.run(stage.zero, (), values), []
         columns = [column.fetch() for column in self.inputs]
         failures: list[tuple[str, Exception]] = []
@@ -117,15 +118,17 @@ class StageWork:
         return StageResult(totals, outputs, failures)
 
 
-def merged_totals(work: StageWork, subtrees: Iterable[tuple[int, Sequence[Any]]]) -> Sequence[Any]:
-    """The root of the merge, from its subtrees in order: each a number of chunks and its totals."""
-    machine, shared = EagerMachine(), work._shared()
-    trees: list[tuple[int, Sequence[Any]]] = []
+def merged_totals(
+    stage: ClientStage, broadcasts: Sequence[Any], subtrees: Iterable[Subtree]
+) -> Sequence[Any]:
+    """The root of the merge, from its subtrees in order."""
+    machine, shared = EagerMachine(), dict(zip(stage.broadcasts, broadcasts, strict=True))
+    trees: list[Subtree] = []
 
     def merge_last_two() -> None:
         (_, right), (size, left) = trees.pop(), trees.pop()
         with section("merge"):
-            trees.append((2 * size, machine.run(work.stage.merge, [*left, *right], shared)))
+            trees.append((2 * size, machine.run(stage.merge, [*left, *right], shared)))
 
     for subtree in subtrees:
         trees.append(subtree)
@@ -133,7 +136,7 @@ def merged_totals(work: StageWork, subtrees: Iterable[tuple[int, Sequence[Any]]]
             merge_last_two()
     while len(trees) > 1:
         merge_last_two()
-    return trees[0][1] if trees else machine.run(work.stage.zero, (), shared)
+    return trees[0][1] if trees else machine.run(stage.zero, (), shared)
 
 
 def chunk_size(count: int) -> int:

@@ -1,8 +1,11 @@
-"""The device that TensorFlow leaves run on."""
+"""The device that TensorFlow leaves run on, and how they share it."""
 
 from __future__ import annotations
 
+import functools
+
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 
 def device_name() -> str:
@@ -12,3 +15,13 @@ def device_name() -> str:
         return "CPU"
     model = tf.config.experimental.get_device_details(gpus[0]).get("device_name")
     return f"GPU:0 ({model})" if model else "GPU:0"
+
+
+@functools.cache
+def share_cores() -> None:
+    """Have idle threads sleep, where they would spin on cores that other workers need.
+
+    Unlike fewer threads, this changes no result. It has no effect once TensorFlow has run an op.
+    """
+    settings = tf.compat.v1.ConfigProto(experimental={"disable_thread_spinning": True})
+    context.context()._config = settings

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import os
@@ -44,12 +45,9 @@ class Job:
 
 @attrs.frozen(eq=False)
 class Receipt:
-    """What the driver learns of a piece: where its results are, and who failed.
+    """What the driver learns of a piece: where its subtrees and outputs are, and who failed."""
 
-    A subtree is its number of chunks, and the reference to their totals.
-    """
-
-    subtrees: Sequence[tuple[int, Any]]
+    subtrees: Any
     outputs: Sequence[Any]
     failures: Sequence[tuple[str, Exception]]
 
@@ -67,6 +65,10 @@ class Actor:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):  # A sandbox may refuse what is only a hint.
+                # A thread that wakes then waits for a core, and does not take another worker's.
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         return Identity.of(os.getpid())
 
     def ping(self) -> None:
@@ -90,22 +92,21 @@ class Actor:
         columns = zip(*(result.outputs for result in merged), strict=True)
         # Ray would hand small results straight to the driver, if they were returned.
         return Receipt(
-            [(size, ray.put(x.totals)) for size, x in zip(sizes, merged, strict=True)],
+            ray.put([(size, x.totals) for size, x in zip(sizes, merged, strict=True)]),
             [ray.put([part for x in column for part in x.fetch()]) for column in columns],
             [failure for result in merged for failure in result.failures],
         )
 
-    def merge(self, job: Job, subtrees: Sequence[tuple[int, Any]]) -> Sequence[Any]:
-        """The stage's totals, from those of its subtrees."""
+    def merge(self, job: Job, pieces: Sequence[Any]) -> Sequence[Any]:
+        """The stage's totals, from the references to its pieces' subtrees."""
         (broadcasts,) = store.get([job.broadcasts])
-        work = StageWork(job.code.load()[0], [], broadcasts, [])
-
-        def fetched() -> Iterator[tuple[int, Sequence[Any]]]:
-            for start in range(0, len(subtrees), _FETCHED_AT_ONCE):
-                sizes, references = zip(*subtrees[start : start + _FETCHED_AT_ONCE], strict=True)
-                yield from zip(sizes, store.get(references), strict=True)
-
-        return merged_totals(work, fetched())
+        subtrees = (
+            subtree
+            for start in range(0, len(pieces), _FETCHED_AT_ONCE)
+            for piece in store.get(pieces[start : start + _FETCHED_AT_ONCE])
+            for subtree in piece
+        )
+        return merged_totals(job.code.load()[0], broadcasts, subtrees)
 
     def run_block(
         self, code: Code, values: Sequence[Any], client_ids: Sequence[str], key: bytes

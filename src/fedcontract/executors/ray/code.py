@@ -15,7 +15,7 @@ from fedcontract.compiler.plan import Block, ClientStage
 from fedcontract.executors import messages, shipping
 from fedcontract.executors.ray import store
 from fedcontract.executors.stages import StageResult, StageWork
-from fedcontract.python.leaf import PythonLeaf
+from fedcontract.ir.leaves import kind_module
 
 
 @attrs.frozen(eq=False)
@@ -23,12 +23,15 @@ class Code:
     """A stage in the object store. One with Python leaves is a `Shipment`, and has a digest."""
 
     reference: Any
+    uses_tensorflow: bool
     digest: bytes | None = None
 
     def load(
         self, broadcasts: Sequence[Any] = ()
     ) -> tuple[ClientStage, Callable[[StageWork], StageResult]]:
         """In an actor: the stage, and what runs a chunk of it as the local executor would."""
+        if self.uses_tensorflow:
+            kind_module("tensorflow", "devices").share_cores()
         if self.digest is None:
             return store.load_stage(self.reference), StageWork.run
         (shipment,) = store.get([self.reference])
@@ -51,13 +54,13 @@ class CodeShelf:
         if known is not None and known.digest is None:
             return known
         stage = _as_stage(part) if isinstance(part, Block) else part
-        steps = (x for block in (stage.zero, stage.step, stage.merge) for x in block.all_steps())
-        if not any(isinstance(step.op, PythonLeaf) for step in steps):
-            self._stored[part] = Code(store.put_for_reuse(stage))
+        kinds = stage.zero.leaf_kinds | stage.step.leaf_kinds | stage.merge.leaf_kinds
+        if "python" not in kinds:
+            self._stored[part] = Code(store.put_for_reuse(stage), "tensorflow" in kinds)
         else:
             shipment = shipping.Shipment.of(StageWork(stage, [], [], []))
             if known is None or known.digest != shipment.digest:
-                self._stored[part] = Code(ray.put(shipment), shipment.digest)
+                self._stored[part] = Code(ray.put(shipment), "tensorflow" in kinds, shipment.digest)
         return self._stored[part]
 
 

@@ -81,7 +81,7 @@ class _StageRun:
     def __init__(self, dispatcher: Dispatcher, work: StageWork, pieces_per_worker: int) -> None:
         self._dispatcher, self._pool, self._work = dispatcher, dispatcher.pool, work
         self._job = Job(dispatcher.code.of(work.stage), ray.put(work.broadcasts))
-        self._pool.resize()
+        self._pool.resize_if_due()
         count = len(work.client_ids)
         self._chunk_size = chunk_size(count)
         share = math.ceil(count / self._chunk_size) / (pieces_per_worker * self._pool.size)
@@ -102,7 +102,7 @@ class _StageRun:
                 self._run_pieces()
             receipts = [self._done[start][1] for start in self._starts]
             try:
-                subtrees = [subtree for receipt in receipts for subtree in receipt.subtrees]
+                subtrees = [receipt.subtrees for receipt in receipts]
                 totals = self._pool.ask_server("merge", self._job, subtrees)
             except LostError as error:
                 if (attempts := attempts + 1) == ATTEMPTS:
@@ -122,13 +122,10 @@ class _StageRun:
         return StageResult(totals, outputs, [x for receipt in receipts for x in receipt.failures])
 
     def _run_pieces(self) -> None:
-        resized = time.monotonic()
         while self._waiting or self._running:
             self._pool.check_open()
-            if time.monotonic() - resized > POLL_SECONDS:
-                self._pool.resize()
+            if self._pool.resize_if_due():
                 self._take_back_lost_results()
-                resized = time.monotonic()
             for worker in self._pool.ready_workers() if self._waiting else ():
                 if self._waiting and worker not in self._running:
                     self._send(self._waiting.popleft(), worker)

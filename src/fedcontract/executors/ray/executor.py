@@ -15,7 +15,9 @@ from fedcontract.executors.ray.losses import ATTEMPTS, LostError
 from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.executors.unopened import OpensData
 from fedcontract.extras import require
-from fedcontract.types.parts import PerClient, parts_of
+from fedcontract.types.parts import PerClient, bytes_of, parts_of
+
+_SLIGHT_BYTES = 1024
 
 _log = logging.getLogger("fedcontract")
 
@@ -62,6 +64,8 @@ class RayFederatedExecutor(CompilingExecutor, OpensData):
     ) -> Sequence[Any]:
         with self._turn:
             self._pool.check_open()
+            if _is_slight(block):
+                return super().run_server(block, values, invocation)
             free = [values[slot] for slot in block.free]
             return list(self._dispatcher.run_block(block, free, invocation))
 
@@ -85,3 +89,10 @@ class RayFederatedExecutor(CompilingExecutor, OpensData):
             if isinstance(part, PerClient):
                 part.fetch()
         return result
+
+
+def _is_slight(block: Block) -> bool:
+    """Whether a block is arithmetic on a few numbers, like seeds, and not worth a call on Ray."""
+    slots = [*block.free, *(slot for step in block.steps for slot in step.outputs)]
+    sizes = [None if slot.at_clients else bytes_of(slot.type) for slot in slots]
+    return not block.leaf_kinds and all(x is not None and x <= _SLIGHT_BYTES for x in sizes)

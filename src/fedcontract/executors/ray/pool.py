@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import logging
+import math
 import os
 import sys
 import time
@@ -57,6 +58,7 @@ class Pool:
         self._workers: list[Member] = []
         self._failed_starts: dict[str, list[str]] = collections.defaultdict(list)
         self._surroundings = self._current_surroundings()
+        self._next_resize = -math.inf
         self.is_closing = False
         try:
             self._layout()
@@ -94,14 +96,12 @@ class Pool:
             problem = LostError(str(error))
         raise problem
 
-    def resize(self) -> None:
-        """Start workers where there is room, as on a new node, and drop those that have none."""
+    def resize_if_due(self) -> bool:
+        """Follow the cluster if an actor was lost or some time has passed, and say whether so."""
         self._follow_driver()
-        layout = self._layout()
-        if self._server is not None and self._server.node != layout.server:
-            self._drop(self._server)  # Its node is gone, or is now the only one that fits a client.
-        self._started_server()
-        self._fit(layout, grow=True)
+        if is_due := time.monotonic() >= self._next_resize:
+            self._resize()
+        return is_due
 
     @property
     def size(self) -> int:
@@ -120,7 +120,7 @@ class Pool:
             if ready := [worker for worker in self._workers if worker.starting is None]:
                 return ready
             self._check_deadline(deadline, f"a client's {self._budgets.client}")
-            self.resize()
+            self._resize()
             patience = POLL_SECONDS
 
     def drop_the_dead(self) -> None:
@@ -161,6 +161,15 @@ class Pool:
 
     def _members(self) -> list[Member]:
         return [*self._workers, *filter(None, [self._server])]
+
+    def _resize(self) -> None:
+        """Start workers where there is room, as on a new node, and drop those that have none."""
+        layout = self._layout()
+        if self._server is not None and self._server.node != layout.server:
+            self._drop(self._server)  # Its node is gone, or is now the only one that fits a client.
+        self._started_server()
+        self._fit(layout, grow=True)
+        self._next_resize = time.monotonic() + POLL_SECONDS
 
     def _layout(self) -> Layout:
         nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
@@ -240,7 +249,7 @@ class Pool:
     def _drop(self, member: Member) -> None:
         if member.is_lost:
             return
-        member.is_lost = True
+        member.is_lost, self._next_resize = True, -math.inf
         ray.kill(member.handle)
         if member is self._server:
             self._server = None
