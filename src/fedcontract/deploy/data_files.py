@@ -51,7 +51,8 @@ class DataFile:
         self._batch_size, self._shuffle = batch_size, shuffle
         self._arrays: Mapping[str, Array] | None = None
         # Which columns are text decides how a table is read.
-        self._tables: dict[frozenset[str], Mapping[str, Array]] = {}
+        self._text: set[str] | None = None
+        self._table: Mapping[str, Array] = {}
         self._pairs: tuple[Array, Array] | None = None
         if is_path and Path(source).suffix.lower() == ".npz":
             if x is not None or reader_options:
@@ -89,11 +90,10 @@ class DataFile:
         raise TypeError(explain(problem, way_out))
 
     def _read(self, names: Sequence[str], text: Sequence[str] = ()) -> Mapping[str, Array]:
-        key = frozenset(text)
-        columns = self._arrays or self._tables.get(key)
-        if columns is None:
-            columns = tables.columns_of(self._source, names[0], text, self._options)
-            self._tables = {key: columns}
+        if self._arrays is None and self._text != set(text):
+            self._table = tables.columns_of(self._source, names[0], text, self._options)
+            self._text = set(text)
+        columns = self._arrays or self._table
         tables.check_columns(names, list(columns))
         return columns
 

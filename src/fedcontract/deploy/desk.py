@@ -17,6 +17,7 @@ from fedcontract.deploy import failures
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.members import Line, Members
 from fedcontract.deploy.payloads import Payload, PayloadError
+from fedcontract.executors.remote import UpdateRefused
 from fedcontract.ir.failures import ComputationError
 
 # Waits are cut into these, so that absences are noticed and Ctrl-C works on every system.
@@ -110,7 +111,7 @@ class Desk:
         if self._answered.get(client) == task_id:
             return pb.Receipt(verdict="VERDICT_REPEATED", reason="The task has had its answer.")
         reason = "The update is for another round, or came after its deadline."
-        self._members.blame(client, failures.UpdateRefused(reason))
+        self._members.blame(client, UpdateRefused(reason))
         return pb.Receipt(verdict="VERDICT_STALE", reason=reason)
 
     def close(self) -> None:
@@ -148,8 +149,8 @@ class Desk:
                 try:
                     take(client, answer)
                 except (PayloadError, ComputationError) as refusal:
-                    error = failures.UpdateRefused(str(refusal))
-            is_refused = isinstance(error, failures.UpdateRefused)
+                    error = UpdateRefused(str(refusal))
+            is_refused = isinstance(error, UpdateRefused)
             receipt = pb.Receipt(
                 verdict="VERDICT_REFUSED" if is_refused else "VERDICT_TAKEN",
                 reason=str(error) if is_refused else "",

@@ -21,10 +21,6 @@ class Disconnected(Exception):
     """A client that owed an answer was away for too long."""
 
 
-class UpdateRefused(Exception):
-    """An answer was not what its task asked for."""
-
-
 class TaskRefused(Exception):
     """A task does not fit the contract, or what the client has done so far."""
 

@@ -17,6 +17,7 @@ from fedcontract.deploy.gate import Gate
 from fedcontract.deploy.members import Busy, Members
 from fedcontract.deploy.payloads import Payload, PayloadError
 from fedcontract.deploy.protocol import Limits
+from fedcontract.executors.remote import UpdateRefused
 
 # A larger answer waits for its turn on the disk, so memory does not grow with the cohort.
 _IN_MEMORY_BYTES = 2**18
@@ -113,7 +114,7 @@ class Service:
                 data = (piece.data for piece in pieces)
                 answer = payloads.spool(data, head.payload_bytes, _IN_MEMORY_BYTES)
             except PayloadError as error:
-                return self._desk.deliver(client, head.task, failures.UpdateRefused(str(error)))
+                return self._desk.deliver(client, head.task, UpdateRefused(str(error)))
             with answer:
                 self._members.count(client, up=answer.tell())
                 if answer.tell() < head.payload_bytes:

@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 from fedcontract.compiler.plan import Plan
-from fedcontract.executors.stages import StageResult, StageWork
+from fedcontract.executors.stages import StageResult, StageWork, run_fused
 from fedcontract.ir.leaves import kind_module
-from fedcontract.types.parts import PerClient
 
 
 def run_vectorized(work: StageWork, vectorize: bool | None) -> StageResult | None:
     """A stage of JAX leaves with `vmap`, by default on an accelerator alone. None if it is not."""
-    if work.stage.step.leaf_kinds != {"jax"} or not work.client_ids:
+    if work.stage.step.leaf_kinds != {"jax"}:
         return None
     if not (kind_module("jax", "devices").is_accelerator() if vectorize is None else vectorize):
         return None
-    columns = [column.fetch() for column in work.inputs]
-    fused = kind_module("jax", "fusion").run_fused(
-        work.stage, len(work.client_ids), work.broadcasts, columns, vectorize=True
-    )
-    return fused and StageResult(fused[0], [PerClient(column) for column in fused[1]])
+    return run_fused(work, vectorize=True)
 
 
 def device_of(plan: Plan) -> str:

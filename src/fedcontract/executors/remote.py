@@ -34,6 +34,10 @@ class Attendance:
     bytes_up: int = 0
 
 
+class UpdateRefused(ValueError):
+    """A client's answer is not what it was asked for, or would spoil the aggregate."""
+
+
 class QuorumError(ClientError):
     """A call has no result, because too many clients failed. `failures` says why each did."""
 

@@ -64,15 +64,8 @@ class StageWork:
             note("not fused: fuse=False")
         elif len(kinds) != 1:
             note(f"not fused: it has {' and '.join(sorted(kinds)) or 'no'} leaves")
-        elif self.client_ids:
-            columns = [column.fetch() for column in self.inputs]
-            fusion = kind_module(min(kinds), "fusion")
-            count = len(self.client_ids)
-            fused = fusion.run_fused(
-                self.stage, count, self.broadcasts, columns, self._cut or count
-            )
-            if fused is not None:
-                return StageResult(fused[0], [PerClient(column) for column in fused[1]])
+        elif (result := run_fused(self)) is not None:
+            return result
         with section("run clients one by one"):
             return self._run_one_by_one()
 
@@ -116,6 +109,18 @@ class StageWork:
             rows.append(own)
         outputs = [PerClient([row[index] for row in rows]) for index in range(len(stage.outputs))]
         return StageResult(totals, outputs, failures)
+
+
+def run_fused(work: StageWork, **options: Any) -> StageResult | None:
+    """The result of a stage with one kind of leaf, if that kind's compiler can give it."""
+    if not (count := len(work.client_ids)):
+        return None
+    (kind,) = work.stage.step.leaf_kinds
+    columns = [column.fetch() for column in work.inputs]
+    fused = kind_module(kind, "fusion").run_fused(
+        work.stage, count, work.broadcasts, columns, work._cut or count, **options
+    )
+    return fused and StageResult(fused[0], [PerClient(column) for column in fused[1]])
 
 
 def merged_totals(

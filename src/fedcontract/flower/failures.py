@@ -5,12 +5,9 @@ from __future__ import annotations
 from traceback import format_exception
 from typing import Any
 
+from fedcontract.executors.remote import UpdateRefused
 from fedcontract.ir.failures import RemoteTraceback
 from fedcontract.simulation.history import Failure
-
-
-class UpdateRefused(ValueError):
-    """A client's result would spoil the aggregate."""
 
 
 class ClientFailure(Exception):

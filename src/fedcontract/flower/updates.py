@@ -10,10 +10,10 @@ from typing import Any
 import attrs
 import numpy as np
 
+from fedcontract.executors.remote import UpdateRefused
 from fedcontract.flower import messages
 from fedcontract.flower.common.parameter import ndarray_to_bytes, view_of
 from fedcontract.flower.common.typing import NDArray, NDArrays, Parameters
-from fedcontract.flower.failures import UpdateRefused
 from fedcontract.flower.messages import Message
 
 Shapes = tuple[tuple[int, ...], ...]

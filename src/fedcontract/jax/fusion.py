@@ -51,7 +51,7 @@ def run_fused(
     count: int,
     broadcasts: Sequence[Any],
     inputs: Sequence[Sequence[Any]],
-    _usual_count: int = 0,
+    _usual_count: int,
     *,
     vectorize: bool = False,
 ) -> Results | None:

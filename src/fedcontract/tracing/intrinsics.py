@@ -207,6 +207,11 @@ def sequence_length(value: Any) -> Value:
     return _of_sequence("sequence_length", value)
 
 
+def sequence_stack(value: Any) -> Value:
+    """Make the elements of a sequence, which may be placed, the rows of tensors: `T* -> T[?]`."""
+    return _of_sequence("sequence_stack", value)
+
+
 def _secure_sum(name: str, value: Any, bound: Any) -> Value:
     value, bound = _placed(name, value), unpacked(bound)
     member = rules.member_at(CLIENTS, value.type_signature, name)
@@ -215,11 +220,6 @@ def _secure_sum(name: str, value: Any, bound: Any) -> Value:
         tensors = in_containers(member, part_types(member))
         bound = tuple(containers.flatten(containers.map_structure(lambda _, x: x, tensors, bound)))
     return _record(name, value, to_value(bound))
-
-
-def sequence_stack(value: Any) -> Value:
-    """Make the elements of a sequence, which may be placed, the rows of tensors: `T* -> T[?]`."""
-    return _of_sequence("sequence_stack", value)
 
 
 def _of_sequence(name: str, value: Any) -> Value:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from fedcontract.executors.context import ExecutionContext
-from fedcontract.executors.remote import QuorumError
+from fedcontract.executors.remote import QuorumError, UpdateRefused
 from fedcontract.flower import contracts
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.failures import ClientFailure
@@ -75,6 +75,6 @@ class EdgeFleet(Fleet):
 def _failure(client: str, server_round: int, error: Exception) -> ClientFailure:
     cause = error.__cause__ or error
     message, trace = _PREAMBLE.sub("", str(error)), str(cause.__cause__ or "").strip()
-    if (kind := type(cause).__name__) == "UpdateRefused":
+    if isinstance(cause, UpdateRefused):
         message = message.partition("\n")[0]  # The rest is a line of this package.
-    return ClientFailure(Failure(client, server_round, kind, message, trace))
+    return ClientFailure(Failure(client, server_round, type(cause).__name__, message, trace))

@@ -8,9 +8,10 @@ from typing import Any
 
 import attrs
 
+from fedcontract.executors.remote import UpdateRefused
 from fedcontract.flower import messages
 from fedcontract.flower.common.typing import DisconnectRes, ReconnectIns
-from fedcontract.flower.failures import ClientFailure, UpdateRefused
+from fedcontract.flower.failures import ClientFailure
 from fedcontract.flower.messages import METHODS, Message
 from fedcontract.flower.server.client_proxy import ClientProxy
 from fedcontract.flower.updates import RunningMean, Shapes

@@ -131,15 +131,18 @@ def _check_footer(cells: Any, options: Mapping[str, Any]) -> None:
         if column[-1:].str.fullmatch(_TOTAL, case=False).any():
             word = column.iloc[-1]
             if (column == word).sum() == 1:
-                problem = f"The last row, with {word!r} in column {name!r}, looks like a footer."
-                raise ValueError(explain(problem, "Pass skipfooter=1, or skipfooter=0 to keep it."))
+                raise _footer_error(f"with {word!r} in column {name!r}")
+
+
+def _footer_error(mark: str) -> ValueError:
+    problem = f"The last row, {mark}, looks like a footer."
+    return ValueError(explain(problem, "Pass skipfooter=1, or skipfooter=0 to keep it."))
 
 
 def _check_ids(ids: Any, options: Mapping[str, Any]) -> None:
     """Refuse the clients that a spreadsheet makes by accident."""
     if "skipfooter" not in options and ids[-1:].str.fullmatch(_TOTAL, case=False).any():
-        problem = f"The last row, of the client {ids.iloc[-1]!r}, looks like a footer."
-        raise ValueError(explain(problem, "Pass skipfooter=1, or skipfooter=0 to keep it."))
+        raise _footer_error(f"of the client {ids.iloc[-1]!r}")
     bare = ids.str.strip()
     padded = ids != bare
     if padded.any() and (twins := ids[padded & bare.isin([*ids[~padded].unique(), ""])]).size:

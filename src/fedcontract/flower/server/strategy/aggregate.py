@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedcontract.executors.remote import UpdateRefused
 from fedcontract.flower.common.typing import NDArrays
-from fedcontract.flower.failures import UpdateRefused
 from fedcontract.flower.updates import RunningMean, check_count
 
 __all__ = ["aggregate", "weighted_loss_avg"]

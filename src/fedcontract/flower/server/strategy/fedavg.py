@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fedcontract.executors.remote import UpdateRefused
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.common.parameter import ndarrays_to_parameters, parameters_to_ndarrays
 from fedcontract.flower.common.typing import (
@@ -21,7 +22,6 @@ from fedcontract.flower.common.typing import (
     NDArrays,
     Parameters,
 )
-from fedcontract.flower.failures import UpdateRefused
 from fedcontract.flower.server.client_manager import ClientManager
 from fedcontract.flower.server.client_proxy import ClientProxy
 from fedcontract.flower.server.strategy.aggregate import weighted_loss_avg

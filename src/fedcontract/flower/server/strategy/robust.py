@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fedcontract.aggregators import byzantine
+from fedcontract.executors.remote import UpdateRefused
 from fedcontract.flower.common.typing import FitRes, NDArray, NDArrays
-from fedcontract.flower.failures import UpdateRefused
 from fedcontract.flower.server.strategy.aggregate import aggregate
 from fedcontract.flower.server.strategy.fedavg import FedAvg
 from fedcontract.flower.server.strategy.screening import screen

@@ -6,9 +6,10 @@ import collections
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from fedcontract.executors.remote import UpdateRefused
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.common.typing import Parameters
-from fedcontract.flower.failures import ClientFailure, UpdateRefused
+from fedcontract.flower.failures import ClientFailure
 from fedcontract.flower.server.client_proxy import ClientProxy
 from fedcontract.flower.updates import Shapes, shapes_of
 
