@@ -40,6 +40,27 @@ def test_gradients_agree_with_the_reference_and_do_not_depend_on_the_workers(fus
     fc.testing.assert_values_equal(found, on(fc.framework.LocalExecutor(workers=1)))
 
 
+@pytest.mark.parametrize("units", [0, 1, 7])
+def test_a_dense_layer_after_a_convolution_has_the_same_gradients(fused, at_clients, units):
+    dense = np.random.default_rng(2).normal(size=(9 * 11 * 3, units)).astype(np.float32)
+
+    @fc.tf_computation(fc.TensorType(np.float32, [None, 11, 12, 3]))
+    def through_dense(images):
+        weights = [tf.constant(KERNEL), tf.constant(dense)]
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            features = tf.reshape(tf.nn.conv2d(images, weights[0], 1, "VALID"), [-1, len(dense)])
+            loss = tf.reduce_mean(tf.nn.softplus(features @ weights[1]))
+        return tape.gradient(loss, weights)
+
+    random, computation = np.random.default_rng(3), at_clients(through_dense)
+    images = [random.normal(size=(n, 11, 12, 3)).astype(np.float32) for n in (4, 1)]
+    found = fused(computation, images)
+
+    with fc.framework.use_context(fc.framework.ExecutionContext(fc.framework.ReferenceExecutor())):
+        fc.testing.assert_values_close(found, computation(images), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.skipif(IsMklEnabled(), reason="TensorFlow then aborts on this by itself")
 def test_an_empty_batch_has_no_gradient(at_clients):
     (results,) = at_clients(gradients)([np.zeros((0, 11, 12, 3), np.float32)])

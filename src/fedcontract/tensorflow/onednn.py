@@ -17,7 +17,10 @@ from tensorflow.python.framework import kernels
 from fedcontract.tensorflow.graphs import GraphDef, NodeDef
 
 _CONVOLUTIONS = ("Conv2DBackpropFilter", "Conv2DBackpropInput")
-_PREFIX = "_MklNative"
+_KERNELS = {
+    **{op: f"_MklNative{op}" for op in (*_CONVOLUTIONS, "MaxPool", "MaxPoolGrad")},
+    "MatMul": "_MklMatMul",
+}
 
 
 def rewrite(graph: GraphDef) -> bool:
@@ -34,8 +37,10 @@ def rewrite(graph: GraphDef) -> bool:
             pool.attr["workspace_enabled"].b = gradient.attr["workspace_enabled"].b = True
             _refuse_empty(graph, gradient)
             chosen += pool, gradient
+    if chosen:
+        chosen += filter(_is_transposed_product, graph.node)
     for node in chosen:
-        node.op = _PREFIX + node.op.removeprefix(_PREFIX)
+        node.op = _KERNELS.get(node.op, node.op)  # A pool with two gradients is chosen twice.
         node.attr["_kernel"].s = b"MklNameChangeOp"
     return bool(chosen)
 
@@ -70,6 +75,16 @@ def _is_plain(node: NodeDef) -> bool:
     )
 
 
+def _is_transposed_product(node: NodeDef) -> bool:
+    """A dense layer's gradients are. TensorFlow's own kernel first copies the transposed side."""
+    values = dict(node.attr)
+    return (
+        node.op == "MatMul"
+        and values["T"].type == tf.float32.as_datatype_enum
+        and any(values[key].b for key in ("transpose_a", "transpose_b") if key in values)
+    )
+
+
 def _is_gradient_of(gradient: NodeDef, pool: NodeDef) -> bool:
     is_same = all(gradient.attr[key] == pool.attr[key] for key in ("ksize", "strides", "padding"))
     return pool.op == "MaxPool" and pool.input[0] == gradient.input[0] and is_same
@@ -78,10 +93,9 @@ def _is_gradient_of(gradient: NodeDef, pool: NodeDef) -> bool:
 @functools.cache
 def _are_available() -> bool:
     """`TF_ENABLE_ONEDNN_OPTS=0` is TensorFlow's own way to refuse them."""
-    names = [_PREFIX + op for op in (*_CONVOLUTIONS, "MaxPool", "MaxPoolGrad")]
     return (
         platform.machine().lower() in ("x86_64", "amd64")
         and os.environ.get("TF_ENABLE_ONEDNN_OPTS", "").lower() not in ("0", "false")
         and not tf.config.get_visible_devices("GPU")
-        and all(kernels.get_registered_kernels_for_op(name).kernel for name in names)
+        and all(kernels.get_registered_kernels_for_op(name).kernel for name in _KERNELS.values())
     )
