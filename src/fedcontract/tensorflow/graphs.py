@@ -18,7 +18,7 @@ Place = tuple[str, str]
 EFFECTS = "effects"
 
 # TensorFlow's name for a resource that belongs to one run, and is shared with no other.
-_ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 _ANONYMOUS_TABLES = {
     "HashTableV2": "AnonymousHashTable",
     "MutableHashTableV2": "AnonymousMutableHashTable",
@@ -50,9 +50,7 @@ _MEANINGFUL_PRIVATE_ATTRS = frozenset(
 
 def fresh_variable(initial: tf.Tensor) -> tf.Tensor:
     """The handle of a variable that is made anew on each run."""
-    handle = tf.raw_ops.VarHandleOp(
-        dtype=initial.dtype, shape=initial.shape, shared_name=_ANONYMOUS
-    )
+    handle = tf.raw_ops.VarHandleOp(dtype=initial.dtype, shape=initial.shape, shared_name=ANONYMOUS)
     with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=handle, value=initial)]):
         return tf.identity(handle)
 
@@ -182,7 +180,7 @@ def _clean(node: NodeDef) -> None:
     if node.op == "Const" and len(texts := node.attr["value"].tensor.string_val) == 1:
         texts[0] = _OPERAND_LABEL.sub(rb"\1 = ", texts[0])
     elif node.op == "VarHandleOp":
-        node.attr["shared_name"].s = _ANONYMOUS
+        node.attr["shared_name"].s = ANONYMOUS
     elif node.op in _ANONYMOUS_TABLES:
         node.op = _ANONYMOUS_TABLES[node.op]
         node.attr.pop("shared_name", None)

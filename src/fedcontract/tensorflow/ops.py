@@ -11,7 +11,6 @@ from google.protobuf.message import Message
 
 from fedcontract.ir.leaves import Leaf, Reach
 from fedcontract.tensorflow import graphs, signature
-from fedcontract.tensorflow.graphs import _ANONYMOUS
 
 # An op is pure if it reads only its inputs and what its own run has made, and changes nothing else.
 # Left out on purpose: Empty shows old memory, ParseTensor can forge a handle, the Inplace ops
@@ -144,7 +143,8 @@ def ops_in(leaf: Leaf) -> dict[str, Reach]:
         match message.DESCRIPTOR.name:
             case "NodeDef":
                 names.add(message.op)
-                if message.op == "VarHandleOp" and message.attr["shared_name"].s != _ANONYMOUS:
+                is_variable = message.op == "VarHandleOp"
+                if is_variable and message.attr["shared_name"].s != graphs.ANONYMOUS:
                     found["VarHandleOp:shared"] = "process"
             case "NameAttrList":
                 names.add(message.name)
