@@ -21,7 +21,7 @@ ROUNDS = 5
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("workload", nargs="?", default="mlp", choices=WORKLOADS)
-parser.add_argument("--pairs", type=int, default=7, help="how often to run each (%(default)s)")
+parser.add_argument("--pairs", type=int, default=15, help="how often to run each (%(default)s)")
 options = parser.parse_args()
 if options.pairs < 1:
     parser.error("--pairs must be at least 1")

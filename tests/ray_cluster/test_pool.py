@@ -77,7 +77,7 @@ def test_quick_stage_in_pieces_that_straddle_subtrees_gives_the_local_bits(
     light, size, monkeypatch
 ):
     """From its second call, a stage this quick is cut in two: at 4, 5 and 7 chunks."""
-    monkeypatch.setattr("fedcontract.executors.ray.dispatch._SHORTEST_PIECE_SECONDS", 3600)
+    monkeypatch.setattr("fedcontract.executors.ray.dispatch._QUICK_SECONDS", 3600)
     total, results = noisy_sum(lambda n: None), []
     for executor in (light, fc.framework.LocalExecutor(workers=1)):
         with on(executor, seed=3):
@@ -302,6 +302,16 @@ def test_driver_gets_no_more_for_a_larger_cohort_and_stores_a_broadcast_once(lig
             sizes = {"get": 0, "put": 0}
             assert spread(weights, np.arange(size, dtype=np.float32))[0] == sum(range(size))
             assert {name: n // weights.nbytes for name, n in sizes.items()} == {"get": 2, "put": 2}
+
+
+def test_constants_and_small_arithmetic_cost_no_call_on_ray(light, monkeypatch):
+    @fc.federated_computation(fc.FederatedType(np.int32, fc.SERVER))
+    def labelled(n):
+        return fc.federated_value("next", fc.SERVER), fc.federated_map(lambda x: x + 1, n)
+
+    monkeypatch.setattr(ray, "get", lambda *_, **__: pytest.fail("Ray was asked."))
+    with on(light):
+        assert labelled(1) == (b"next", 2)
 
 
 def test_closed_executor_says_so():

@@ -27,8 +27,8 @@ from fedcontract.types.source import explain
 
 # More pieces even out the workers' loads, and fewer leave the server less to merge.
 _PIECES_PER_WORKER = 4
-# A piece costs Ray several milliseconds, so a stage that has been quick is cut into fewer.
-_SHORTEST_PIECE_SECONDS = 0.1
+# A piece costs Ray about ten milliseconds, so a stage that has been quick gets one for each worker.
+_QUICK_SECONDS = 0.5
 
 _log = logging.getLogger("fedcontract")
 
@@ -50,7 +50,7 @@ class Dispatcher:
         """The result of a stage, whose outputs stay in the cluster."""
         count, start = max(1, len(work.client_ids)), time.monotonic()
         expected = count * self._seconds_a_client.get(work.stage, math.inf)
-        pieces = int(min(_PIECES_PER_WORKER, max(1, expected / _SHORTEST_PIECE_SECONDS)))
+        pieces = 1 if expected < _QUICK_SECONDS else _PIECES_PER_WORKER
         result = _StageRun(self, work, pieces).finish()
         self._seconds_a_client[work.stage] = (time.monotonic() - start) / count
         return result

@@ -15,6 +15,7 @@ from fedcontract.executors.ray.losses import ATTEMPTS, LostError
 from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.executors.unopened import OpensData
 from fedcontract.extras import require
+from fedcontract.ir.nodes import Constant
 from fedcontract.types.parts import PerClient, bytes_of, parts_of
 
 _SLIGHT_BYTES = 1024
@@ -93,6 +94,8 @@ class RayFederatedExecutor(CompilingExecutor, OpensData):
 
 def _is_slight(block: Block) -> bool:
     """Whether a block is arithmetic on a few numbers, like seeds, and not worth a call on Ray."""
-    slots = [*block.free, *(slot for step in block.steps for slot in step.outputs)]
+    computed = [step for step in block.steps if not isinstance(step.op, Constant)]
+    read = [slot for step in computed for slot in step.inputs]
+    slots = [*block.free, *read, *(slot for step in computed for slot in step.outputs)]
     sizes = [None if slot.at_clients else bytes_of(slot.type) for slot in slots]
     return not block.leaf_kinds and all(x is not None and x <= _SLIGHT_BYTES for x in sizes)

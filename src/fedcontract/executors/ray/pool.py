@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import psutil
 import ray
 from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -27,6 +28,7 @@ from fedcontract.ir.failures import ComputationError
 from fedcontract.types.source import explain
 
 POLL_SECONDS = 0.5
+_GRACE_SECONDS = 1.0
 _TENSORFLOW_THREADS = "TF_NUM_INTRAOP_THREADS"
 _NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -149,7 +151,8 @@ class Pool:
             for member in members:
                 self._drop(member)
             self._await_deaths(members)
-            end(nearby)  # Ray reports a death a little before the process is gone.
+            # Ray reports a death before the process has heard of it, and would call a kill a crash.
+            end(psutil.wait_procs(nearby, timeout=_GRACE_SECONDS)[1])
         self._connection.close()
 
     def _await_deaths(self, members: list[Member]) -> None:
