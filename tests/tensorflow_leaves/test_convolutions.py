@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from engine.helpers import run_on
 from tensorflow.python.framework.test_util import IsMklEnabled
 
 import fedcontract as fc
@@ -25,19 +26,14 @@ def gradients(images):
 
 
 def test_gradients_agree_with_the_reference_and_do_not_depend_on_the_workers(fused, at_clients):
-    def on(executor):
-        with fc.framework.use_context(fc.framework.ExecutionContext(executor)):
-            result = computation(images)
-        executor.close()
-        return result
-
     random, computation = np.random.default_rng(1), at_clients(gradients)
     images = [random.integers(-2, 3, (n, 11, 12, 3)).astype(np.float32) for n in (5, 1, 9)]
     found = fused(computation, images)
 
-    reference = on(fc.framework.ReferenceExecutor())
+    reference = run_on(fc.framework.ReferenceExecutor(), computation, images)
     fc.testing.assert_values_close(found, reference, rtol=1e-4, atol=1e-2)
-    fc.testing.assert_values_equal(found, on(fc.framework.LocalExecutor(workers=1)))
+    alone = run_on(fc.framework.LocalExecutor(workers=1), computation, images)
+    fc.testing.assert_values_equal(found, alone)
 
 
 @pytest.mark.parametrize("units", [0, 1, 7])
@@ -57,8 +53,8 @@ def test_a_dense_layer_after_a_convolution_has_the_same_gradients(fused, at_clie
     images = [random.normal(size=(n, 11, 12, 3)).astype(np.float32) for n in (4, 1)]
     found = fused(computation, images)
 
-    with fc.framework.use_context(fc.framework.ExecutionContext(fc.framework.ReferenceExecutor())):
-        fc.testing.assert_values_close(found, computation(images), rtol=1e-4, atol=1e-4)
+    reference = run_on(fc.framework.ReferenceExecutor(), computation, images)
+    fc.testing.assert_values_close(found, reference, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.skipif(IsMklEnabled(), reason="TensorFlow then aborts on this by itself")

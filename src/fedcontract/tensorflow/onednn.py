@@ -76,7 +76,7 @@ def _is_plain(node: NodeDef) -> bool:
 
 
 def _is_transposed_product(node: NodeDef) -> bool:
-    """A dense layer's gradients are. TensorFlow's own kernel first copies the transposed side."""
+    """Whether a node is a product with a transposed side, as a dense layer's gradients are."""
     values = dict(node.attr)
     return (
         node.op == "MatMul"
