@@ -14,7 +14,7 @@ from typing import Any
 from fedcontract.audit.policy import PolicyError
 from fedcontract.executors.interface import UnsupportedError
 from fedcontract.ir.failures import ComputationError
-from fedcontract.simulation.checkpoints import CheckpointError
+from fedcontract.simulation.storage import CheckpointError
 
 _EXPLAINED = (
     CheckpointError,

@@ -4,10 +4,10 @@ from fedcontract.compat.missing import explain_missing
 from fedcontract.compat.simulation import build_uniform_sampling_fn, run_training_process
 from fedcontract.simulation import datasets
 from fedcontract.simulation.batching import batches
-from fedcontract.simulation.checkpoints import CheckpointError
 from fedcontract.simulation.datasets import ClientData, FilePerUserClientData
 from fedcontract.simulation.history import Failure, History, Round
 from fedcontract.simulation.stopping import EarlyStopping
+from fedcontract.simulation.storage import CheckpointError
 from fedcontract.simulation.training import train
 
 __all__ = [

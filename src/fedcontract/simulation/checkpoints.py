@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import logging
@@ -12,7 +13,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import attrs
 import numpy as np
@@ -22,7 +23,7 @@ from fedcontract.executors.remote import Remote
 from fedcontract.ir import codec, computation_pb2
 from fedcontract.learning.accounting import PrivacyAccountant
 from fedcontract.simulation.history import Failure, Round
-from fedcontract.simulation.storage import replacing
+from fedcontract.simulation.storage import CheckpointError, locked, replacing
 from fedcontract.types.algebra import StructType, TensorType, Type
 from fedcontract.types.mismatch import fields_by_path
 from fedcontract.types.parts import Array, in_containers
@@ -51,10 +52,6 @@ _DAMAGE = (
 _log = logging.getLogger("fedcontract")
 
 
-class CheckpointError(Exception):
-    """A folder's checkpoints cannot be used for this run. The message says why."""
-
-
 @attrs.frozen(eq=False)
 class Snapshot:
     """All that a run needs to carry on. The number of its last round is that of `rounds`."""
@@ -64,10 +61,14 @@ class Snapshot:
     client_states: Mapping[str, Any]
     sampler: Mapping[str, Any]
     privacy: Sequence[Mapping[str, Any]]
+    settings: Mapping[str, Any] = attrs.field(factory=dict)
 
 
 class Checkpoints:
-    """The folder of one run, whose server and clients have states of the given types."""
+    """The folder of one run, whose server and clients have states of the given types.
+
+    As a context manager, it keeps every other run out of the folder.
+    """
 
     def __init__(self, folder: Path, state_type: Type, client_type: Type | None) -> None:
         self._folder = folder
@@ -80,6 +81,14 @@ class Checkpoints:
         for name, declared in self._types.items():
             list(_fields(declared, name))  # Refuse now what could not be saved after a round.
         folder.mkdir(parents=True, exist_ok=True)
+        self._lock = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        self._lock.enter_context(locked(self._folder / "checkpoints.lock"))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.close()
 
     def save(self, snapshot: Snapshot) -> None:
         """Write a checkpoint, and then delete all but it and the whole one before it."""
@@ -94,6 +103,7 @@ class Checkpoints:
             "format_version": FORMAT_VERSION,
             "round": len(snapshot.rounds),
             "sampler": snapshot.sampler,
+            "settings": snapshot.settings,
             "privacy": snapshot.privacy,
             "clients": list(held),
             "state_tokens": tokens,
@@ -174,7 +184,8 @@ class Checkpoints:
             client_states |= {client: Remote(str(token)) for client, token in tokens.items()}
             state = _value(archive, "state", self._types["state"])
         sampler, ledger = _a(dict, manifest["sampler"]), _ledger(manifest["privacy"])
-        return Snapshot(state, rounds, client_states, sampler, ledger)
+        settings = _a(dict, manifest.get("settings", {}))
+        return Snapshot(state, rounds, client_states, sampler, ledger, settings)
 
 
 def _number(path: Path) -> int:

@@ -16,12 +16,13 @@ from fedcontract.executors.local import LocalExecutor
 from fedcontract.executors.reference import ReferenceExecutor
 from fedcontract.learning.client_states import ClientStates
 from fedcontract.learning.templates import LearningProcess
-from fedcontract.simulation.checkpoints import CheckpointError, Checkpoints, Snapshot
+from fedcontract.simulation.checkpoints import Checkpoints, Snapshot
 from fedcontract.simulation.history import History, Round, flat_metrics
 from fedcontract.simulation.privacy import Spending
 from fedcontract.simulation.rounds import Outcome, Source, caller, run_round
 from fedcontract.simulation.sampling import Sampler, generator, seed_of
 from fedcontract.simulation.stopping import EarlyStopping
+from fedcontract.simulation.storage import CheckpointError
 from fedcontract.simulation.traffic import bytes_per_client
 from fedcontract.tracing.context import use_context
 from fedcontract.types.algebra import StructType

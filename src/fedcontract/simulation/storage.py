@@ -1,12 +1,46 @@
-"""Writing a file so that a kill or a full disk leaves the old one."""
+"""A run's files: one run writes them at a time, and a kill or a full disk leaves the old ones."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+_READ_ONLY = (errno.EACCES, errno.EROFS)
+
+
+class CheckpointError(Exception):
+    """A folder cannot be used for this run. The message says why."""
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold a lock file for its folder. The system releases it if the process is killed."""
+    import filelock
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(path, blocking=False, thread_local=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise CheckpointError(
+            f"The folder {path.parent} is in use by another run. "
+            "Wait for that run to end, or use another folder."
+        ) from None
+    except OSError as error:
+        # A run that cannot write to the folder can still read it, and disturbs nobody.
+        if error.errno not in _READ_ONLY or os.access(path.parent, os.W_OK):
+            raise
+    try:
+        yield
+    finally:
+        if lock.is_locked:
+            with contextlib.suppress(OSError):  # Windows deletes it only at the release.
+                path.unlink()
+            lock.release()
 
 
 @contextlib.contextmanager
@@ -14,10 +48,21 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file to write, which takes the place of `path` only once it is whole and on the disk."""
     partial = path.with_name(f"{path.name}.partial")
     try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with writing(path):
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # It must not hide why the write failed.
+            partial.unlink()
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file in the block's errors. The system's error for a full disk names none."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error

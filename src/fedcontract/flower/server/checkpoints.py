@@ -18,8 +18,9 @@ from fedcontract.flower.server.fleet import Fleet
 from fedcontract.flower.server.history import History
 from fedcontract.flower.server.strategy import Strategy
 from fedcontract.flower.updates import shapes_of
-from fedcontract.simulation.checkpoints import CheckpointError, Checkpoints, Snapshot
+from fedcontract.simulation.checkpoints import Checkpoints, Snapshot
 from fedcontract.simulation.history import Round
+from fedcontract.simulation.storage import CheckpointError
 from fedcontract.types.algebra import StructType, TensorType
 
 # A message, as its strings end to end. A string tensor would be limited to 2 GiB.
