@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import pathlib
 from typing import Any
 
@@ -33,6 +34,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--grace", type=float, default=60, metavar="SECONDS", help="to reconnect in a round (60)")
     add("--seed", type=int, default=0)
     add("--checkpoint-dir", type=path, metavar="FOLDER", help="the same command resumes from it")
+    add(
+        "--allow-changes",
+        nargs="+",
+        default=(),
+        choices=("process", "clients_per_round", "seed"),
+        help="resume although these differ from the checkpoint's",
+    )
     add("--log-dir", type=path, metavar="FOLDER", help="for CSV and TensorBoard files")
     add(
         "--output",
@@ -61,19 +69,25 @@ def run(options: argparse.Namespace) -> None:
         deadline=options.deadline,
         grace=options.grace,
     ) as server:
+        train = functools.partial(
+            simulation.train,
+            process,
+            server.clients,
+            clients_per_round=options.clients_per_round,
+            seed=options.seed,
+            checkpoint_dir=options.checkpoint_dir,
+            allow_changes=options.allow_changes,
+            progress=False,
+        )
+        if options.checkpoint_dir is not None:
+            train(
+                rounds=0
+            )  # Another study's folder is refused now, before any site is kept waiting.
         print(f"Listening on {server.address}", flush=True)
         server.wait_for(options.wait_for)
         try:
-            history = simulation.train(
-                process,
-                server.clients,
-                rounds=options.rounds,
-                clients_per_round=options.clients_per_round,
-                seed=options.seed,
-                checkpoint_dir=options.checkpoint_dir,
-                log_dir=options.log_dir,
-                callbacks=[_print_round],
-                progress=False,
+            history = train(
+                rounds=options.rounds, log_dir=options.log_dir, callbacks=[_print_round]
             )
         except deploy.QuorumError as error:
             way_out = "With --min-clients N, each round waits until N clients are connected."

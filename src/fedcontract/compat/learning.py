@@ -77,6 +77,7 @@ def build_federated_averaging_process(
         federated_computation(lambda state: state.model, member),
         federated_computation(set_model_weights, member, weights),
         privacy=process.privacy,
+        settings=process.settings,
     )
 
 

@@ -11,7 +11,7 @@ import attrs
 
 from fedcontract.executors.remote import Remote, Roster
 from fedcontract.executors.unopened import Deferred, Unopened
-from fedcontract.ir.failures import ClientError, blaming
+from fedcontract.ir.failures import ClientError, ClientTypeError, blaming
 from fedcontract.ir.leaves import kind_module
 from fedcontract.ir.walk import Origin
 from fedcontract.types import containers
@@ -107,13 +107,7 @@ def from_python(value: Any, expected: Type, cohort: Cohort, path: str = "") -> A
         case FederatedType(all_equal=True):
             return from_python(value, expected.member, cohort, path)
         case FederatedType():
-            members = cohort.members(value, expected, path)
-            keys = cohort.keys or range(len(members))
-            converted = (
-                _member(member, expected.member, cohort, f"{path}[client {key!r}]")
-                for key, member in zip(keys, members, strict=True)
-            )
-            return at_clients(expected, converted)
+            return at_clients(expected, _members(value, expected, cohort, path))
     assert isinstance(expected, StructType)
     return tuple(
         from_python(member, wanted, cohort, path + field_path(name, index))
@@ -146,9 +140,25 @@ def to_python(value: Any, declared: Type, cohort: Cohort) -> Any:
     return containers.build(declared.python_container, declared.field_names, fields)
 
 
-def _member(value: Any, expected: Type, cohort: Cohort, path: str) -> Any:
-    if not isinstance(value, Remote):
-        return from_python(value, expected, cohort, path)
+def _members(value: Any, expected: FederatedType, cohort: Cohort, path: str) -> list[Any]:
+    """Each client's member. The error names all that do not fit, so a run can go on without them."""
+    members, converted, failures = cohort.members(value, expected, path), [], []
+    for key, member in zip(cohort.keys or range(len(members)), members, strict=True):
+        if isinstance(member, Remote):
+            converted.append(_handle(member, expected.member, cohort))
+            continue
+        try:
+            converted.append(
+                from_python(member, expected.member, cohort, f"{path}[client {key!r}]")
+            )
+        except Exception as error:  # Reading the user's own iterable may raise anything.
+            failures.append((_client_id(key), error))
+    if failures:
+        raise (ClientTypeError if isinstance(failures[0][1], TypeError) else ClientError)(failures)
+    return converted
+
+
+def _handle(value: Remote, expected: Type, cohort: Cohort) -> Any:
     if value.roster is not None:
         if cohort.roster is not None and cohort.roster is not value.roster:
             raise ValueError(explain("The arguments have the clients of two servers."))

@@ -9,6 +9,7 @@ import attrs
 
 from fedcontract.ir.failures import ComputationError, LeafError
 from fedcontract.types.parts import Array, Elements
+from fedcontract.types.source import user_line
 
 
 class OpensData:
@@ -39,14 +40,15 @@ class Deferred(Elements):
         return iter(self.opened())
 
     def opened(self) -> Elements:
-        """The sequence itself. Data of another type is the caller's mistake, and so raises."""
+        """The sequence itself, or one that fails if the data cannot be read or has another type."""
         try:
-            data = self.data.read()
+            return self.convert(self.data.read())
         except Exception as cause:  # The user's loader may raise anything.
-            error = ComputationError(f"Its data did not open. {type(cause).__name__}: {cause}")
+            # The line that is running is the executor's, and would tell the user nothing.
+            problem = str(cause).replace(f"\n  {user_line()}", "")
+            error = ComputationError(f"Its data did not open. {type(cause).__name__}: {problem}")
             error.__cause__ = cause
             return _Unreadable(error)
-        return self.convert(data)
 
     def reading(self, source: Any) -> Deferred:
         """The same sequence, from another copy of its source."""

@@ -73,6 +73,18 @@ class ClientError(ComputationError):
         return ClientError, (list(self.failures.items()),)
 
 
+class ClientTypeError(ClientError, TypeError):
+    """The arguments of one or more clients do not have the declared type."""
+
+    def __init__(self, failures: Sequence[tuple[str, Exception]]) -> None:
+        super().__init__(failures)
+        # The message has the client's id in its path, and is no news the second time.
+        self.args, self.__cause__ = failures[0][1].args, None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ClientTypeError, (list(self.failures.items()),)
+
+
 class LeafError(Exception):
     """How a leaf reports its framework's error: briefly, with the line inside the leaf."""
 

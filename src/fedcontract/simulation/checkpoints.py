@@ -71,7 +71,7 @@ class Checkpoints:
     """
 
     def __init__(self, folder: Path, state_type: Type, client_type: Type | None) -> None:
-        self._folder = folder
+        self.folder = folder
         self._types = {
             "state": state_type,
             "client_state": StructType([]) if client_type is None else client_type,
@@ -84,7 +84,7 @@ class Checkpoints:
         self._lock = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        self._lock.enter_context(locked(self._folder / "checkpoints.lock"))
+        self._lock.enter_context(locked(self.folder / "checkpoints.lock"))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -109,7 +109,7 @@ class Checkpoints:
             "state_tokens": tokens,
             **{name: dict(self._layout(name)) for name in self._types},
         }
-        path = self._folder / f"round-{len(snapshot.rounds):06}.ckpt"
+        path = self.folder / f"round-{len(snapshot.rounds):06}.ckpt"
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
             archive.writestr("manifest.json", json.dumps(manifest, indent=1))
             archive.writestr("history.jsonl", b"\n".join(self._history))
@@ -142,12 +142,12 @@ class Checkpoints:
 
     def note_privacy(self, ledger: Sequence[Mapping[str, Any]]) -> None:
         """Record a private round before it runs, so that it counts even if the run is killed."""
-        with replacing(self._folder / "privacy.json") as file:
+        with replacing(self.folder / "privacy.json") as file:
             file.write(json.dumps({"format_version": FORMAT_VERSION, "privacy": ledger}).encode())
 
     def noted_privacy(self) -> Any:
         """The last ledger given to `note_privacy`, or None."""
-        path = self._folder / "privacy.json"
+        path = self.folder / "privacy.json"
         try:
             if not path.exists():
                 return None
@@ -159,7 +159,7 @@ class Checkpoints:
             ) from error
 
     def _paths(self) -> list[Path]:
-        found = [path for path in self._folder.iterdir() if _NAME.fullmatch(path.name)]
+        found = [path for path in self.folder.iterdir() if _NAME.fullmatch(path.name)]
         return sorted(found, key=_number, reverse=True)
 
     def _layout(self, name: str) -> list[tuple[str, str]]:
@@ -212,6 +212,12 @@ def _compare(path: Path, saved: Mapping[str, str], wanted: Mapping[str, str]) ->
             )
 
 
+def arrays_by_path(declared: Type, value: Any, root: str) -> Iterator[tuple[str, Array]]:
+    """Each tensor of a state, under its path."""
+    paths = (path for path, _ in _fields(declared, root))
+    return zip(paths, _arrays(declared, value), strict=True)
+
+
 def _fields(declared: Type, root: str) -> Iterator[tuple[str, TensorType]]:
     for path, part in fields_by_path(declared, root):
         if not isinstance(part, TensorType):
@@ -228,7 +234,7 @@ def _arrays(declared: Type, value: Any) -> Iterator[Array]:
 
 
 def _write(archive: zipfile.ZipFile, folder: str, declared: Type, value: Any) -> None:
-    for (path, _), array in zip(_fields(declared, ""), _arrays(declared, value), strict=True):
+    for path, array in arrays_by_path(declared, value, ""):
         with archive.open(
             _entry(folder, path, array.dtype == object), "w", force_zip64=True
         ) as entry:
@@ -263,7 +269,8 @@ def _round(fields: Any, number: int) -> Round:
         for kind, value in zip((str, int, str, str, str), attrs.astuple(failure), strict=True):
             _a(kind, value)
     clients, dropped = _ids(fields["clients"]), _ids(fields["dropped"])
-    return Round(number, _a(dict, fields["metrics"]), clients, dropped, failures)
+    reports = _a(dict, fields.get("evaluation_reports", {}))
+    return Round(number, _a(dict, fields["metrics"]), clients, dropped, failures, reports)
 
 
 def _ids(found: Any) -> list[str]:

@@ -37,7 +37,8 @@ class Round:
     """One round, counted from 1.
 
     `clients` took part, and `dropped` were sampled but dropped out. `metrics` maps names such as
-    `"train/loss"` to Python numbers, text, or lists of them.
+    `"train/loss"` to Python numbers, text, or lists of them. `evaluation_reports` has
+    each client's report by its id, as plain data, if an evaluation that makes reports ran.
     """
 
     number: int
@@ -45,6 +46,7 @@ class Round:
     clients: tuple[str, ...] = attrs.field(default=(), converter=tuple[str, ...], repr=False)
     dropped: tuple[str, ...] = attrs.field(default=(), converter=tuple[str, ...], repr=False)
     failures: tuple[Failure, ...] = attrs.field(default=(), converter=tuple[Failure, ...])
+    evaluation_reports: dict[str, Any] = attrs.field(factory=dict, repr=False)
 
 
 @attrs.define(eq=False, repr=False)
@@ -88,6 +90,11 @@ class History(Sequence[Round]):
         return [failure for record in self.rounds for failure in record.failures]
 
     @property
+    def evaluation_reports(self) -> dict[str, Any]:
+        """Each client's report from the last evaluation that made any."""
+        return next((x.evaluation_reports for x in self.rounds[::-1] if x.evaluation_reports), {})
+
+    @property
     def metric_names(self) -> list[str]:
         """The name of every metric that any round has."""
         return list(dict.fromkeys(name for record in self.rounds for name in record.metrics))
@@ -114,6 +121,15 @@ def flat_metrics(metrics: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         return
     for index, (name, member) in enumerate(fields):
         yield from flat_metrics(member, f"{prefix}{index if name is None else name}/")
+
+
+def plain_report(report: Any) -> Any:
+    """A client's report as dicts, lists, numbers and text, which a checkpoint can hold."""
+    fields = containers.fields_of(report)
+    if fields is None:
+        return _plain(report, "in a client's report")
+    members = [(name, plain_report(member)) for name, member in fields]
+    return dict(members) if all(name for name, _ in members) else [x for _, x in members]
 
 
 def _plain(value: Any, name: str) -> Any:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fedcontract.simulation.history import Round
-from fedcontract.simulation.storage import replacing
+from fedcontract.simulation.storage import replacing, writing
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -38,7 +38,7 @@ class Logs:
     def add(self, rounds: Sequence[Round]) -> None:
         """Write the last of these rounds."""
         if set(rounds[-1].metrics) <= set(self._columns):
-            with self._table.open("ab") as file:
+            with writing(self._table), self._table.open("ab") as file:
                 file.write(self._lines(rounds[-1:]))
         else:
             self._rewrite_table(rounds)

@@ -11,7 +11,7 @@ import attrs
 
 from fedcontract.executors.remote import Attendance, QuorumError, Roster
 from fedcontract.executors.unopened import OpensData, Unopened
-from fedcontract.ir.failures import ClientError
+from fedcontract.ir.failures import ClientError, ClientTypeError
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.datasets.client_data import ClientData
 from fedcontract.simulation.history import Failure
@@ -140,7 +140,8 @@ def run_round(
     attendance = roster.attendance() if roster is not None and cohort else None
     errors |= attendance.failures if attendance else {}
     if output is None and raise_if_all_fail:
-        everyone = ClientError(list(errors.items()))
+        is_misfit = all(isinstance(error, TypeError) for error in errors.values())
+        everyone = (ClientTypeError if is_misfit else ClientError)(list(errors.items()))
         everyone.add_note(f"Every client of round {round_number} failed.")
         raise everyone
     for client, failure in errors.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,16 +18,23 @@ from fedcontract.executors.reference import ReferenceExecutor
 from fedcontract.learning.client_states import ClientStates
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.checkpoints import Checkpoints, Snapshot
-from fedcontract.simulation.history import History, Round, flat_metrics
+from fedcontract.simulation.history import History, Round, flat_metrics, plain_report
 from fedcontract.simulation.privacy import Spending
 from fedcontract.simulation.rounds import Outcome, Source, caller, run_round
 from fedcontract.simulation.sampling import Sampler, generator, seed_of
+from fedcontract.simulation.settings import Settings, digest
+from fedcontract.simulation.settings.data import data_settings
+from fedcontract.simulation.settings.functions import function_settings, plain
+from fedcontract.simulation.settings.process import process_settings, release
+from fedcontract.simulation.settings.resuming import Resumption, sampler_settings, state_settings
 from fedcontract.simulation.stopping import EarlyStopping
 from fedcontract.simulation.storage import CheckpointError
 from fedcontract.simulation.traffic import bytes_per_client
 from fedcontract.tracing.context import use_context
 from fedcontract.types.algebra import StructType
 from fedcontract.types.parts import part_types
+
+_log = logging.getLogger("fedcontract")
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -52,40 +60,33 @@ class Run:
     dropout_rate: float
     raise_if_all_fail: bool
     early_stopping: EarlyStopping | None
+    delta: float
     max_epsilon: float | None
+    allowed_changes: frozenset[str]
     history: History = attrs.field(init=False)
     _checkpoints: Checkpoints | None = attrs.field(default=None, init=False)
     _spending: Spending | None = attrs.field(default=None, init=False)
-    _description: dict[str, Any] = attrs.field(factory=dict, init=False)
+    _settings: Settings = attrs.field(factory=dict, init=False)
     _ledger: Sequence[Mapping[str, Any]] = attrs.field(default=(), init=False)
 
-    def start(self, folder: Path | None, initial_state: Any, delta: float) -> None:
-        """Begin from the folder's checkpoint if it has one, and otherwise from the first state."""
-        process, saved = self.process, None
-        own = process.initialize_client
-        if folder is not None:
-            (state_type,) = process.state_type.children()
-            self._checkpoints = Checkpoints(
-                folder, state_type, own.type_signature.result if own else None
-            )
-            self._description = self.sampler.description()
-            if process.privacy is not None:
-                self._description["noise_key"] = (
-                    "fixed" if self.context.has_fixed_noise else "secret"
-                )
-            saved = self._checkpoints.load()
+    def start(self, checkpoints: Checkpoints | None, initial_state: Any) -> None:
+        """Begin from the last checkpoint if there is one, and otherwise from the first state."""
+        process, self._checkpoints = self.process, checkpoints
+        saved = checkpoints and checkpoints.load()
         with use_context(self._context("initialize")):
-            self.history = History([], client_states=own and ClientStates(process))
-            if saved is not None:
-                self._resume(saved)
-            else:
-                self._set_state(process.initialize() if initial_state is None else initial_state)
+            own = process.initialize_client and ClientStates(process)
+            self.history = History([], client_states=own)
+            self._set_state(process.initialize() if initial_state is None else initial_state)
+            if checkpoints is not None:
+                self._settings = self._described()
+                if saved is not None:
+                    self._resume(checkpoints.folder, saved)
         is_here = isinstance(self.context.executor, LocalExecutor | ReferenceExecutor)
         if is_here and self.source.roster is None:
             self.history.device = device_of(plan_of(process.next.body))
         if process.privacy is not None:
-            journal = None if self.context.has_fixed_noise else self._checkpoints
-            self._spending = Spending(process.privacy, delta, self._ledger, journal)
+            journal = None if self.context.has_fixed_noise else checkpoints
+            self._spending = Spending(process.privacy, self.delta, self._ledger, journal)
 
     def take_roll(self) -> None:
         """On a server, wait for enough clients, and draw the next cohort from those connected."""
@@ -131,10 +132,11 @@ class Run:
                     attrs.evolve(outcome, clients=[]),
                     [],
                 )
-            if is_last or number % self.evaluation.every == 0:
-                self._evaluate(number, metrics, outcome)
+            is_measured = is_last or number % self.evaluation.every == 0
+            reports = self._evaluate(number, metrics, outcome) if is_measured else {}
+        _warn_of_non_finite_clients(number, metrics)
         self.history.rounds.append(
-            Round(number, metrics, outcome.clients, dropped, outcome.failures)
+            Round(number, metrics, outcome.clients, dropped, outcome.failures, reports)
         )
 
     def save(self) -> None:
@@ -143,8 +145,9 @@ class Run:
             history = self.history
             ledger = self._spending.accountant.ledger if self._spending else self._ledger
             states = history.client_states or {}
+            settings = self._settings_after(len(history))
             self._checkpoints.save(
-                Snapshot(history.state, history.rounds, states, self._description, ledger)
+                Snapshot(history.state, history.rounds, states, self._sampling(), ledger, settings)
             )
 
     def _context(self, step: object) -> ExecutionContext:
@@ -153,22 +156,62 @@ class Run:
     def _set_state(self, state: Any) -> None:
         self.history.state, self.history.weights = state, self.process.get_model_weights(state)
 
-    def _resume(self, saved: Snapshot) -> None:
-        for name, value in self._description.items():
-            if saved.sampler.get(name) != value:
-                raise CheckpointError(
-                    f"The checkpoint comes from another run: {name} is {saved.sampler.get(name)!r} "
-                    f"there and {value!r} here. Use the same settings, or another folder."
-                )
+    def _sampling(self) -> Settings:
+        """What every release has written into its checkpoints."""
+        description = self.sampler.description()
+        if self.process.privacy is not None:
+            description["noise_key"] = "fixed" if self.context.has_fixed_noise else "secret"
+        return description
+
+    def _described(self) -> Settings:
+        """All that decides the run's numbers, apart from its first weights."""
+        process, history, evaluation = self.process, self.history, self.evaluation
+        settings = {
+            "release": release(),
+            "batch_size": plain(self.source.batch_size),
+            "epochs": plain(self.source.epochs),
+            "dropout_rate": plain(self.dropout_rate),
+            **process_settings(process, "process"),
+            **state_settings(process, history.state, history.weights),
+            **data_settings(self.source, "client_data"),
+        }
+        if self.source.batch_size is not None:
+            settings["shuffle"] = bool(self.shuffle)
+        if process.privacy is not None:
+            settings["delta"] = plain(self.delta)
+        if evaluation.process is not None:
+            settings |= process_settings(evaluation.process, "evaluation")
+            settings |= data_settings(evaluation.source, "evaluation_data")
+        for name, given in (
+            ("sampling", self.sampler.scheme),
+            ("clients_per_round", self.sampler.size),
+            ("central_evaluation", evaluation.centrally),
+        ):
+            if callable(given):
+                settings |= function_settings(given, name)
+        return settings
+
+    def _settings_after(self, rounds: int) -> Settings:
+        """A list of cohorts may grow with the run, so only those that have run are a setting."""
+        scheme = self.sampler.scheme
+        if isinstance(scheme, str) or callable(scheme) or len(scheme) < rounds:
+            return self._settings
+        cohorts = (repr(list(map(str, cohort))) for cohort in scheme[:rounds])
+        return self._settings | {"sampling.cohorts": digest(cohorts)}
+
+    def _resume(self, folder: Path, saved: Snapshot) -> None:
         if saved.rounds and bool(saved.privacy) != (self.process.privacy is not None):
             raise CheckpointError(
                 "The checkpoint and this run differ in whether they are private."
                 " Use another folder."
             )
+        settings = sampler_settings(self._sampling()) | self._settings_after(len(saved.rounds))
+        (state_type,) = self.process.state_type.children()
+        state = Resumption(folder, saved, state_type, settings, self.allowed_changes).state()
         self.history.rounds, self._ledger = list(saved.rounds), saved.privacy
         if self.history.client_states is not None:
             self.history.client_states.update(saved.client_states)
-        self._set_state(saved.state)
+        self._set_state(state)
 
     def _train(self, cohort: Sequence[str], number: int) -> Outcome:
         def open_data(client: str) -> Any:
@@ -207,7 +250,9 @@ class Run:
             "bytes_up": moved.bytes_up if moved else up * len(outcome.clients),
         }
 
-    def _evaluate(self, number: int, metrics: dict[str, Any], outcome: Outcome) -> None:
+    def _evaluate(self, number: int, metrics: dict[str, Any], outcome: Outcome) -> dict[str, Any]:
+        """Add the evaluations' metrics and failures to the round's. Returns the clients' reports."""
+        reports = {}
         process, source, weights = (
             self.evaluation.process,
             self.evaluation.source,
@@ -230,8 +275,16 @@ class Run:
                     metrics[
                         "eval/" + name.removeprefix("eval/").removeprefix("current_round_metrics/")
                     ] = value
+            reports = getattr(tested.output, "client_reports", None) or {}
         if self.evaluation.centrally is not None:
             metrics.update(flat_metrics(self.evaluation.centrally(weights), "central/"))
+        return {client: plain_report(report) for client, report in reports.items()}
+
+
+def _warn_of_non_finite_clients(number: int, metrics: Mapping[str, Any]) -> None:
+    for name, what in (("", "update"), ("eval/", "evaluation")):
+        if clients := metrics.get(f"{name}non_finite_clients"):
+            _log.warning("Round %d leaves out %s, whose %s is not finite.", number, clients, what)
 
 
 def _renamed(metrics: Any) -> dict[str, Any]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import operator
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,22 @@ import numpy as np
 
 from fedcontract.executors.context import ExecutionContext, NoiseKey
 from fedcontract.learning.templates import LearningProcess
+from fedcontract.simulation.checkpoints import Checkpoints
 from fedcontract.simulation.datasets.client_data import ClientData
 from fedcontract.simulation.history import History
 from fedcontract.simulation.logs import Logs
 from fedcontract.simulation.rounds import Source
 from fedcontract.simulation.run import Evaluation, Run
 from fedcontract.simulation.sampling import Sampler
+from fedcontract.simulation.settings.resuming import checked_changes
 from fedcontract.simulation.stopping import EarlyStopping
+from fedcontract.simulation.storage import locked
 from fedcontract.tracing.context import current_context
 from fedcontract.types.source import explain, type_error
 
 Callback = Callable[[History], bool | None]
+
+_log = logging.getLogger("fedcontract")
 
 
 def train(
@@ -36,6 +42,7 @@ def train(
     seed: int = 0,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int = 1,
+    allow_changes: Collection[str] = (),
     batch_size: int | None = None,
     epochs: int = 1,
     shuffle: bool = True,
@@ -58,6 +65,7 @@ def train(
     """Run a learning process until it has done `rounds` rounds, and return their history.
 
     With a `checkpoint_dir`, the same call carries on where an earlier one ended or was killed.
+    A call with other settings is refused, unless `allow_changes` names the arguments that differ.
     `docs/simulation.md` describes each argument.
     """
     context = current_context()
@@ -107,11 +115,23 @@ def train(
         dropout_rate=dropout_rate,
         raise_if_all_fail=raise_if_all_fail,
         early_stopping=early_stopping,
+        delta=delta,
         max_epsilon=max_epsilon,
+        allowed_changes=checked_changes(allow_changes),
     )
-    run.start(None if checkpoint_dir is None else Path(checkpoint_dir), initial_state, delta)
-    history = run.history
     with contextlib.ExitStack() as stack:
+        checkpoints = None
+        if checkpoint_dir is not None:
+            checkpoints = stack.enter_context(_checkpoints(process, Path(checkpoint_dir)))
+        if log_dir is not None:
+            stack.enter_context(locked(Path(log_dir, "logs.lock")))
+        run.start(checkpoints, initial_state)
+        history = run.history
+        if len(history) > rounds > 0:
+            _log.warning(
+                "%s holds %d rounds already, so the result is that of round %d and not %d.",
+                *(checkpoint_dir, len(history), len(history), rounds),
+            )
         logs = (
             None
             if log_dir is None
@@ -135,9 +155,14 @@ def train(
             answers = [callback(history) for callback in callbacks]
             if any(isinstance(answer, bool | np.bool_) and answer for answer in answers):
                 history.stop_reason = "a callback asked to stop"
-    if len(history) > saved:
-        run.save()
+        if len(history) > saved:
+            run.save()
     return history
+
+
+def _checkpoints(process: LearningProcess, folder: Path) -> Checkpoints:
+    (state_type,), own = process.state_type.children(), process.initialize_client
+    return Checkpoints(folder, state_type, own.type_signature.result if own else None)
 
 
 def _check(holds: bool, problem: str) -> None:

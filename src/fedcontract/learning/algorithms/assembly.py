@@ -55,7 +55,7 @@ def assemble(
     def initial_weights() -> Any:
         return model.initial_weights
 
-    return compose_learning_process(
+    process = compose_learning_process(
         federated_computation(initial_weights),
         distributor or build_broadcast_process(model.weights_type),
         AlgorithmWork(model, algorithm, options, Guards.of(aggregation, factory.privacy)),
@@ -63,6 +63,8 @@ def assemble(
         build_apply_optimizer_finalizer(optimizer, model.weights_type, positions=positions),
         privacy=factory.privacy,
     )
+    process.settings["model_aggregator"] = factory
+    return process
 
 
 def _aggregation(factory: Any, update_type: Type, weighting: ClientWeighting) -> AggregationProcess:

@@ -42,7 +42,12 @@ def build_weighted_fed_avg(
         trained = train(model, optimizer, client.weights, client.data, client.turn, client_epochs)
         return Work(trees.subtract(client.weights.trainable, trained.weights.trainable), trained)
 
-    algorithm = LocalAlgorithm(work, client_weighting)
+    settings = {
+        "algorithm": "FedAvg",
+        "client_optimizer": optimizer,
+        "client_epochs": client_epochs,
+    }
+    algorithm = LocalAlgorithm(work, client_weighting, settings)
     return assemble(
         model,
         algorithm,

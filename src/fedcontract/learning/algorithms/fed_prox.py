@@ -48,7 +48,13 @@ def build_weighted_fed_prox(
         )
         return Work(trees.subtract(start, trained.weights.trainable), trained)
 
-    algorithm = LocalAlgorithm(work, client_weighting)
+    settings = {
+        "algorithm": "FedProx",
+        "proximal_strength": proximal_strength,
+        "client_optimizer": optimizer,
+        "client_epochs": client_epochs,
+    }
+    algorithm = LocalAlgorithm(work, client_weighting, settings)
     return assemble(
         model,
         algorithm,

@@ -41,7 +41,7 @@ def build_fed_sgd(
         return Work(*mean_gradient(model, client.weights, client.data, client.turn))
 
     optimizer = build_sgdm(0.1) if server_optimizer_fn is None else server_optimizer_fn
-    algorithm = LocalAlgorithm(work, client_weighting)
+    algorithm = LocalAlgorithm(work, client_weighting, {"algorithm": "FedSGD"})
     return assemble(
         model, algorithm, optimizer, model_distributor, model_aggregator, Options.of(options)
     )

@@ -66,7 +66,7 @@ def build_fed_kmeans(
     update_type = to_type((centroids_type, (np.float32, [num_clusters])))
     factory = sum_aggregator or SumFactory()
     aggregation = factory.create(update_type)
-    return compose_learning_process(
+    process = compose_learning_process(
         federated_computation(lambda: start.astype(np.float32)),
         distributor or build_broadcast_process(centroids_type),
         _assignment(start.shape, Guards.of(aggregation, factory.privacy)),
@@ -74,6 +74,8 @@ def build_fed_kmeans(
         _running_means(start.shape, update_type),
         privacy=factory.privacy,
     )
+    process.settings |= {"algorithm": "k-means", "random_seed": random_seed, "aggregator": factory}
+    return process
 
 
 def _assignment(shape: tuple[int, ...], guards: Guards) -> ClientWorkProcess:

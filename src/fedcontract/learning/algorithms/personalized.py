@@ -54,7 +54,13 @@ def build_personalized_fed_avg(
         return Work(trees.picked(update, shared), trained, own=local.picked_from(trained.weights))
 
     own, kept = local.picked_from(model.initial_weights), tuple(local.positions.non_trainable)
-    algorithm = LocalAlgorithm(work, client_weighting, own=own, kept=kept)
+    settings = {
+        "algorithm": "personalized FedAvg",
+        "local_weights": str([*map(list, local.positions)]),
+        "client_optimizer": optimizer,
+        "client_epochs": client_epochs,
+    }
+    algorithm = LocalAlgorithm(work, client_weighting, settings, own=own, kept=kept)
     return assemble(
         model,
         algorithm,

@@ -67,7 +67,15 @@ def build_scaffold(
         return [c + change / num_clients for c, change in zip(control, changes, strict=True)]
 
     zeros = [arrays.full_like(weight, 0) for weight in model.initial_weights.trainable]
-    algorithm = LocalAlgorithm(work, client_weighting, shared=zeros, renew=renew, own=zeros)
+    settings = {
+        "algorithm": "SCAFFOLD",
+        "num_clients": num_clients,
+        "client_optimizer": optimizer,
+        "client_epochs": client_epochs,
+    }
+    algorithm = LocalAlgorithm(
+        work, client_weighting, settings, shared=zeros, renew=renew, own=zeros
+    )
     return assemble(
         model,
         algorithm,

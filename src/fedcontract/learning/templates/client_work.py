@@ -68,10 +68,12 @@ class LocalAlgorithm:
     `shared` is the first value of a state that the server keeps for the clients, and that
     `renew(shared, sum of contributions)` advances. `own` is that of each client's own state.
     `kept` has the positions of the non-trainable weights that never leave a client.
+    `settings` are the algorithm's name and what `work` was built with.
     """
 
     work: Callable[[Client], Work]
     weighting: ClientWeighting
+    settings: Mapping[str, Any]
     shared: Any = ()
     renew: Callable[[Any, Any], Any] = lambda shared, total: shared
     own: Any = None
@@ -123,7 +125,17 @@ class AlgorithmWork(ClientWorkProcess):
         self, model: LocalModel, algorithm: LocalAlgorithm, options: Options, guards: Guards
     ) -> None:
         work = _client_work(model, algorithm, options, guards)
-        super().__init__(work.initialize, work.next, initialize_client_fn=work.initialize_client)
+        super().__init__(
+            work.initialize,
+            work.next,
+            initialize_client_fn=work.initialize_client,
+            settings={
+                **algorithm.settings,
+                "client_weighting": algorithm.weighting,
+                "seed": options.seed,
+                "release_statistics": options.release_statistics,
+            },
+        )
         self._recipe, self._guards = (model, algorithm, options), guards
 
     def under(self, guards: Guards) -> AlgorithmWork:

@@ -120,6 +120,7 @@ def compose_learning_process(
         *weight_accessors(state_type, weights_type),
         initialize_client_fn=client_work.initialize_client,
         privacy=privacy,
+        settings=client_work.settings | model_finalizer.settings,
     )
 
 

@@ -40,5 +40,10 @@ def build_model_delta_client_work(
         trained = train(model, optimizer, client.weights, client.data, client.turn, client_epochs)
         return Work(trees.subtract(client.weights.trainable, trained.weights.trainable), trained)
 
-    algorithm = LocalAlgorithm(work, client_weighting)
+    settings = {
+        "algorithm": "FedAvg",
+        "client_optimizer": optimizer,
+        "client_epochs": client_epochs,
+    }
+    algorithm = LocalAlgorithm(work, client_weighting, settings)
     return AlgorithmWork(model, algorithm, Options.of(options), Guards())

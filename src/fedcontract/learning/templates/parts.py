@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fedcontract.ir.intrinsics import member_at
@@ -53,7 +54,7 @@ class ClientWorkProcess(IterativeProcess):
     """`next(state, weights@CLIENTS, data@CLIENTS)` has a `ClientResult` on each client as result.
 
     It returns a `MeasuredProcessOutput` or a `ClientWorkOutput`. With `initialize_client_fn`, it
-    also takes the clients' states.
+    also takes the clients' states. `settings` become those of the `LearningProcess`.
     """
 
     def __init__(
@@ -62,9 +63,10 @@ class ClientWorkProcess(IterativeProcess):
         next_fn: Computation,
         *,
         initialize_client_fn: Computation | None = None,
+        settings: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(initialize_fn, next_fn, next_is_multi_arg=True)
-        self.initialize_client = initialize_client_fn
+        self.initialize_client, self.settings = initialize_client_fn, dict(settings or {})
         count = 2 if initialize_client_fn is None else 3
         output = _check(self, [CLIENTS] * count, CLIENTS, MeasuredProcessOutput, ClientWorkOutput)
         result = member_at(CLIENTS, output["result"], "the result of a ClientWorkProcess")
@@ -76,10 +78,20 @@ class ClientWorkProcess(IterativeProcess):
 
 
 class FinalizerProcess(IterativeProcess):
-    """`next(state, weights@SERVER, update@SERVER)` has the new weights as its result."""
+    """`next(state, weights@SERVER, update@SERVER)` has the new weights as its result.
 
-    def __init__(self, initialize_fn: Computation, next_fn: Computation) -> None:
+    `settings` become those of the `LearningProcess`.
+    """
+
+    def __init__(
+        self,
+        initialize_fn: Computation,
+        next_fn: Computation,
+        *,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
         super().__init__(initialize_fn, next_fn, next_is_multi_arg=True)
+        self.settings = dict(settings or {})
         output = _check(self, [SERVER, SERVER], SERVER, MeasuredProcessOutput)
         expect(parameters_of(self)[1], output["result"], "as the result of a FinalizerProcess")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fedcontract.aggregators.mechanism import GaussianMechanism
@@ -37,6 +38,9 @@ class LearningProcess(IterativeProcess):
     takes each client's as a third argument and returns a `LearningProcessOutputWithClients`.
 
     `privacy` describes the noise that a round adds, for an accountant, and is None if it adds none.
+
+    `settings` names what the process was built with, such as `{"client_rate": 0.1}`. A checkpoint
+    compares them, also after an upgrade, when the contract's code is no longer comparable.
     """
 
     def __init__(
@@ -48,8 +52,9 @@ class LearningProcess(IterativeProcess):
         *,
         initialize_client_fn: Computation | None = None,
         privacy: GaussianMechanism | None = None,
+        settings: Mapping[str, Any] | None = None,
     ) -> None:
-        self.privacy = privacy
+        self.privacy, self.settings = privacy, dict(settings or {})
         super().__init__(initialize_fn, next_fn, next_is_multi_arg=True)
         state = member_at(SERVER, self.state_type, "the state of a LearningProcess")
         parameters = parameters_of(self)

@@ -84,4 +84,4 @@ def build_apply_optimizer_finalizer(
     def finalize(state: Any, weights: Any, update: Any) -> MeasuredProcessOutput:
         return MeasuredProcessOutput(*federated_map(apply_update, (state, weights, update)))
 
-    return FinalizerProcess(initialize, finalize)
+    return FinalizerProcess(initialize, finalize, settings={"server_optimizer": optimizer})

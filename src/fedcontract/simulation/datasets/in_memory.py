@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from fedcontract.types.algebra import TensorType
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import to_array
+
+_BLOCK = 2048
 
 
 class ArrayClientData(BuiltInClientData):
@@ -41,6 +43,13 @@ class ArrayClientData(BuiltInClientData):
         return batches(
             self.arrays_for_client(client_id), batch_size, epochs=epochs, shuffle_seed=shuffle_seed
         )
+
+    def blocks(self) -> Iterator[Any]:
+        """The clients' sizes, and then all their rows, a few thousand at a time."""
+        yield np.diff(self._offsets)
+        first, last = self._offsets[[0, -1]]
+        for start in range(first, last, _BLOCK):
+            yield self._between(start, min(start + _BLOCK, last))
 
     def _between(self, start: int, stop: int) -> Any:
         rows = slice(start, stop) if self._order is None else self._order[start:stop]

@@ -1,0 +1,113 @@
+"""The settings of a learning process: what it declares, and a digest of its contract."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import importlib.metadata
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from fedcontract import version
+from fedcontract.ir import codec, nodes
+from fedcontract.ir.leaves import Leaf
+from fedcontract.learning.optimizers.rule import Rule
+from fedcontract.learning.optimizers.schedules import Scheduled, rate_at
+from fedcontract.learning.templates import LearningProcess
+from fedcontract.python.leaf import PythonLeaf
+from fedcontract.simulation.settings import Settings, digest
+from fedcontract.simulation.settings.functions import function_settings, is_plain, plain
+from fedcontract.templates import IterativeProcess
+
+_SCHEDULE_POINTS = (0, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 10_000)
+
+
+def process_settings(process: LearningProcess, path: str) -> Settings:
+    """All that tells a process from another, apart from its first state."""
+    settings = dict(_described({**process.settings, "privacy": process.privacy}, path))
+    bodies = nodes.bodies_in(process.next.body)
+    for body in bodies:
+        if isinstance(body, PythonLeaf) and body.implementation is not None:
+            function = body.implementation.definition.function
+            settings |= function_settings(function, f"{path}.{body.name}")
+    positions = {body: position for position, body in enumerate(bodies)}
+    return settings | {f"{path}.code": digest(x for y in bodies for x in _code(y, positions))}
+
+
+@functools.cache
+def release() -> str:
+    """A digest of the software that turns a script into code. Only under one is code comparable."""
+    sources = sorted(Path(version.__file__).parent.rglob("*.py"))
+    versions = [version.VERSION, str(sys.version_info[:2])]
+    for package in ("jax", "keras", "numpy", "tensorflow"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions.append(importlib.metadata.version(package))
+    return digest([*versions, *(source.read_bytes() for source in sources)])
+
+
+def _described(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, enum.Enum):
+        yield path, value.name
+    elif isinstance(value, str):
+        yield path, value
+    elif is_plain(value):
+        yield path, plain(value)
+    elif isinstance(value, Mapping):
+        for name, member in value.items():
+            yield from _described(member, f"{path}.{name}")
+    elif isinstance(value, list | tuple):
+        for index, member in enumerate(value):
+            yield from _described(member, f"{path}[{index}]")
+    elif isinstance(value, Rule):
+        yield path, f"an optimizer with {', '.join(sorted(value.hparams))}"
+        yield from _described(value.hparams, path)
+    elif isinstance(value, Scheduled):
+        yield from _described(value.optimizer, path)
+        yield f"{path}.learning_rate", "by round" if value.over_rounds else "by step"
+        for count in _SCHEDULE_POINTS:
+            with contextlib.suppress(Exception):  # A user's schedule need not reach so far.
+                yield (
+                    f"{path}.learning_rate({count})",
+                    f"{float(rate_at(value.schedule, count)):.4g}",
+                )
+    elif not (callable(value) or isinstance(value, IterativeProcess)):
+        yield from _described_object(value, path)
+
+
+def _described_object(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """An object's public class and, if it is the library's, its fields. A user's may change."""
+    kind = type(value)
+    if not kind.__name__.startswith("_"):
+        yield path, kind.__name__
+    if kind.__module__.startswith("fedcontract."):
+        fields = attrs.asdict(value, recurse=False) if attrs.has(kind) else vars(value)
+        yield from _described({name.lstrip("_"): x for name, x in fields.items()}, path)
+
+
+def _code(body: nodes.Body, positions: Mapping[nodes.Body, int]) -> Iterator[Any]:
+    yield str(body.type_signature)
+    if isinstance(body, Leaf):
+        if body.kind == "tensorflow":
+            from fedcontract.tensorflow.first_values import without_first_values
+
+            yield without_first_values(body.payload)
+        else:
+            yield body.payload
+        return
+    for node in body.nodes:
+        match node.op:
+            case nodes.Constant(array):
+                yield codec.encode_tensor(array).SerializeToString()
+            case nodes.Function(inner):
+                yield str(positions[inner])
+            case nodes.Pack() | nodes.Parameter() | nodes.Capture():
+                yield type(node.op).__name__
+            case _:
+                yield repr(node.op)
+        yield str(node.inputs)
+    yield str(body.result)
