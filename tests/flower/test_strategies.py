@@ -83,7 +83,6 @@ def test_without_a_model_a_majority_decides_the_shapes_and_a_tie_decides_nothing
 def test_clients_that_agree_replace_a_placeholder_but_one_alone_does_not():
     assert merged(make(FedAvg, [0.0]), SOUND)[0].shape == (2,)
     assert merged(make(FedAvg, [0.0]), SOUND[:1]) is None
-    assert merged(make(FedAdam, [0.0]), SOUND) is None
 
 
 @every_strategy

@@ -150,6 +150,8 @@ class Desk:
                     take(client, answer)
                 except (PayloadError, ComputationError) as refusal:
                     error = UpdateRefused(str(refusal))
+                    # For the caller, what the aggregate raised. Its frames would hold the answer.
+                    error.__context__ = refusal.__cause__ and refusal.__cause__.with_traceback(None)
             is_refused = isinstance(error, UpdateRefused)
             receipt = pb.Receipt(
                 verdict="VERDICT_REFUSED" if is_refused else "VERDICT_TAKEN",

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from fedcontract.flower import messages, updates
 from fedcontract.flower.common.typing import Code, FitRes
+from fedcontract.flower.layouts import Layout, Misfit
 from fedcontract.flower.messages import MESSAGE, Message
 from fedcontract.flower.updates import RunningMean
 from fedcontract.python.decorator import python_computation
@@ -17,6 +20,14 @@ from fedcontract.types.algebra import CLIENTS, FederatedType
 
 AT_SERVER = ("flower.add_update", "flower.merge_means")
 _FOR_EACH_CLIENT = FederatedType(MESSAGE, CLIENTS)
+
+
+class SetAside(Exception):
+    """A reply that the mean does not take. It is kept whole, for the strategy to judge."""
+
+    def __init__(self, reply: Message) -> None:
+        super().__init__("It is unlike the server's model, and is compared with the others first.")
+        self.reply = reply
 
 
 def leaf_name(method: str) -> str:
@@ -57,12 +68,21 @@ def averaged(zero: Any, replies: Any) -> Any:
     return mean, federated_map(lambda reply: (reply.fields, reply.attachments), replies)
 
 
-def check_update(reply: Message, shapes: updates.Shapes) -> None:
-    """Raise where the mean would refuse a reply."""
+def check_update(reply: Message, layout: Layout) -> None:
+    """Raise where the mean would not take a reply."""
     result = messages.decode(reply, FitRes)
     if result.status.code is Code.OK and result.num_examples:
         updates.check_count(result.num_examples)
-        updates.check_arrays(updates.readable(result.parameters), shapes)
+        with _setting_aside(reply):
+            layout.check(updates.readable(result.parameters))
+
+
+@contextlib.contextmanager
+def _setting_aside(reply: Message) -> Iterator[None]:
+    try:
+        yield
+    except Misfit:
+        raise SetAside(reply) from None
 
 
 def _add_update(total: Message, reply: Message) -> Message:
@@ -72,7 +92,8 @@ def _add_update(total: Message, reply: Message) -> Message:
     if result.status.code is not Code.OK or not result.num_examples:
         return total
     mean = RunningMean.from_message(total)
-    mean.add(updates.readable(result.parameters), result.num_examples)
+    with _setting_aside(reply):
+        mean.add(updates.readable(result.parameters), result.num_examples)
     return mean.to_message()
 
 

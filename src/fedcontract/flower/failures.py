@@ -27,7 +27,9 @@ class ClientFailure(Exception):
         """The failure of a client, from an exception that was raised in this process."""
         if isinstance(error, ClientFailure):
             return error
-        trace = "" if isinstance(error, UpdateRefused) else "".join(format_exception(error))
+        if isinstance(error, UpdateRefused):
+            return cls(Failure(client_id, server_round, UpdateRefused.__name__, str(error), ""))
+        trace = "".join(format_exception(error))
         return cls(Failure(client_id, server_round, type(error).__name__, str(error), trace))
 
     @property

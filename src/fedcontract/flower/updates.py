@@ -1,4 +1,4 @@
-"""Checking clients' models, and their mean, taken one model at a time."""
+"""Reading clients' models, and their mean, taken one model at a time."""
 
 from __future__ import annotations
 
@@ -14,17 +14,9 @@ from fedcontract.executors.remote import UpdateRefused
 from fedcontract.flower import messages
 from fedcontract.flower.common.parameter import ndarray_to_bytes, view_of
 from fedcontract.flower.common.typing import NDArray, NDArrays, Parameters
+from fedcontract.flower.layouts import Layout
 from fedcontract.flower.messages import Message
-
-Shapes = tuple[tuple[int, ...], ...]
-
-
-def shapes_of(parameters: Parameters | None) -> Shapes | None:
-    """A model's shapes, or None if it has no arrays or is in a format of the user's own."""
-    try:
-        return tuple(view_of(x).shape for x in getattr(parameters, "tensors", ())) or None
-    except ValueError:
-        return None
+from fedcontract.flower.values import Attachments
 
 
 def check_count(count: Any) -> None:
@@ -44,22 +36,6 @@ def readable(parameters: Parameters) -> NDArrays:
     return arrays
 
 
-def check_arrays(arrays: Sequence[NDArray], shapes: Shapes) -> None:
-    """Refuse arrays that have other shapes than these, or hold anything but finite numbers."""
-    if len(arrays) != len(shapes):
-        raise UpdateRefused(f"It has {len(arrays)} arrays, but the model has {len(shapes)}.")
-    for position, (array, shape) in enumerate(zip(arrays, shapes, strict=True)):
-        if array.shape != shape:
-            problem = f"has the shape {array.shape}, but the model's has {shape}"
-        elif array.dtype.kind not in "biufc":
-            problem = f"has the dtype {array.dtype}, which is no number"
-        elif not np.isfinite(array).all():
-            problem = "holds a NaN or an infinity"
-        else:
-            continue
-        raise UpdateRefused(f"Array {position} {problem}.")
-
-
 def widened(array: NDArray) -> NDArray:
     """A copy in double precision, in which sums neither overflow nor lose small terms."""
     return array.astype(np.promote_types(array.dtype, np.float64))
@@ -76,9 +52,9 @@ def narrowed(array: Any, dtype: np.dtype[Any]) -> NDArray:
 
 @attrs.define(eq=False)
 class RunningMean:
-    """The weighted sum of models that have these shapes, and the sum of their weights."""
+    """The weighted sum of models that have this layout, and the sum of their weights."""
 
-    shapes: Shapes
+    layout: Layout
     weight: float = 0.0
     sums: NDArrays = attrs.field(factory=list)
     dtypes: list[np.dtype[Any]] = attrs.field(factory=list)
@@ -87,9 +63,9 @@ class RunningMean:
         """Take in a model, or refuse it and change nothing. One of weight 0 is not looked at."""
         check_count(weight)
         if weight:
-            check_arrays(arrays, self.shapes)
+            self.layout.check(arrays)
             terms = [widened(array) for array in arrays]
-            with np.errstate(over="ignore"):
+            with np.errstate(over="ignore", invalid="ignore"):
                 for term in terms:
                     term *= float(weight)
             self._include(terms, [array.dtype for array in arrays], float(weight))
@@ -108,16 +84,18 @@ class RunningMean:
 
     def to_message(self) -> Message:
         """The form in which a contract's aggregate holds it."""
-        fields = {"shapes": self.shapes, "weight": self.weight}
-        fields["dtypes"] = [dtype.str for dtype in self.dtypes]
-        return messages.pack(fields, tensors=[ndarray_to_bytes(total) for total in self.sums])
+        attached = Attachments()
+        fields = {"layout": attached.write(self.layout.to_values(), "layout")}
+        fields |= {"weight": self.weight, "dtypes": [dtype.str for dtype in self.dtypes]}
+        return messages.pack(fields, attached, [ndarray_to_bytes(total) for total in self.sums])
 
     @classmethod
     def from_message(cls, message: Message) -> RunningMean:
         """The inverse of `to_message`."""
-        fields, _ = messages.unpack(message)
+        fields, attached = messages.unpack(message)
+        layout = Layout.from_values(attached.read(fields["layout"]))
         sums, dtypes = map(view_of, message.tensors), map(np.dtype, fields["dtypes"])
-        return cls(tuple(map(tuple, fields["shapes"])), fields["weight"], list(sums), list(dtypes))
+        return cls(layout, fields["weight"], list(sums), list(dtypes))
 
     def _include(self, terms: NDArrays, dtypes: Sequence[np.dtype[Any]], weight: float) -> None:
         """The terms are written to, and become the new sums."""

@@ -13,11 +13,11 @@ import numpy as np
 
 from fedcontract.flower import messages
 from fedcontract.flower.common.typing import FitIns, Parameters
+from fedcontract.flower.layouts import shapes_of
 from fedcontract.flower.messages import Message
 from fedcontract.flower.server.fleet import Fleet
 from fedcontract.flower.server.history import History
 from fedcontract.flower.server.strategy import Strategy
-from fedcontract.flower.updates import shapes_of
 from fedcontract.simulation.checkpoints import Checkpoints, Snapshot
 from fedcontract.simulation.history import Round
 from fedcontract.simulation.storage import CheckpointError

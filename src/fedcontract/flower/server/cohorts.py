@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.common.typing import Code
 from fedcontract.flower.failures import ClientFailure
+from fedcontract.flower.layouts import Layout
 from fedcontract.flower.server.client_proxy import ClientProxy
 from fedcontract.flower.server.fleet import Fleet, FleetProxy
-from fedcontract.flower.updates import RunningMean, Shapes
+from fedcontract.flower.updates import RunningMean
 
 Instructions = Sequence[tuple[ClientProxy, Any]]
 
@@ -37,9 +38,9 @@ def call_clients(
     server_round: int,
     timeout: float | None,
     max_workers: int | None,
-    shapes: Shapes | None = None,
+    layout: Layout | None = None,
 ) -> Answers:
-    """Call a method on each client. With `shapes`, a fleet averages the models as they come."""
+    """Call a method on each client. With a `layout`, a fleet averages the models as they come."""
     ordered = sorted(instructions, key=lambda pair: _rank(str(pair[0].cid)))
 
     def call_one(pair: tuple[ClientProxy, Any]) -> Any:
@@ -50,7 +51,7 @@ def call_clients(
 
     if fleet := fleet_of(ordered):
         by_id = {proxy.cid: ins for proxy, ins in ordered}
-        replies, mean = fleet.ask(method, by_id, server_round, timeout, shapes)
+        replies, mean = fleet.ask(method, by_id, server_round, timeout, layout)
         outcomes = [replies[client] for client in by_id]
     else:
         with ThreadPoolExecutor(max_workers) as threads:

@@ -36,13 +36,13 @@ class EdgeFleet(Fleet):
     def run(self, call: Call) -> tuple[Replies, Message | None]:
         replies, mean = Replies(), None
         with use_context(ExecutionContext(self._server.executor)), contextlib.suppress(QuorumError):
-            if call.shapes is None:
+            if call.layout is None:
                 replies |= contracts.calling(call.method)(call.instructions)
             else:
                 mean, reports = contracts.averaging()(call.zero, call.instructions)
                 replies |= {client: Message((), *report) for client, report in reports.items()}
         for client, error in self._server.clients.attendance().failures.items():
-            replies[client] = _failure(client, call.server_round, error)
+            replies[client] = _set_aside(error) or _failure(client, call.server_round, error)
         return replies, mean
 
     @contextlib.contextmanager
@@ -70,6 +70,12 @@ class EdgeFleet(Fleet):
                     logger.exception("The client manager failed on client %r.", client)
         for proxy in known.values():
             manager.unregister(proxy)
+
+
+def _set_aside(error: BaseException | None) -> contracts.SetAside | None:
+    while error is not None and not isinstance(error, contracts.SetAside):
+        error = error.__cause__ or error.__context__
+    return error
 
 
 def _failure(client: str, server_round: int, error: Exception) -> ClientFailure:

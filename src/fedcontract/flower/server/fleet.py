@@ -10,30 +10,33 @@ import attrs
 
 from fedcontract.executors.remote import UpdateRefused
 from fedcontract.flower import messages
-from fedcontract.flower.common.typing import DisconnectRes, ReconnectIns
+from fedcontract.flower.common.parameter import ndarrays_to_parameters
+from fedcontract.flower.common.typing import DisconnectRes, FitRes, ReconnectIns
+from fedcontract.flower.contracts import SetAside
 from fedcontract.flower.failures import ClientFailure
+from fedcontract.flower.layouts import Layout
 from fedcontract.flower.messages import METHODS, Message
 from fedcontract.flower.server.client_proxy import ClientProxy
-from fedcontract.flower.updates import RunningMean, Shapes
+from fedcontract.flower.updates import RunningMean
 
 
 @attrs.frozen(eq=False)
 class Call:
-    """One method on some clients. With `shapes`, their models are averaged and not handed back."""
+    """One method on some clients. The models that have the `layout` are averaged, not kept."""
 
     method: str
     instructions: Mapping[str, Message]
     server_round: int
     timeout: float | None
-    shapes: Shapes | None = None
+    layout: Layout | None = None
 
     @property
     def zero(self) -> Message:
         """The mean of no models."""
-        return RunningMean(self.shapes or ()).to_message()
+        return RunningMean(self.layout or Layout(())).to_message()
 
 
-Replies = dict[str, Message | ClientFailure]
+Replies = dict[str, Message | SetAside | ClientFailure]
 
 
 class Fleet(abc.ABC):
@@ -49,20 +52,31 @@ class Fleet(abc.ABC):
         instructions: Mapping[str, Any],
         server_round: int,
         timeout: float | None,
-        shapes: Shapes | None = None,
+        layout: Layout | None = None,
     ) -> tuple[dict[str, Any], RunningMean | None]:
-        """The same as `run`, with records in the place of messages."""
+        """The same as `run`, with records in the place of messages.
+
+        If a model is set aside, there is no mean: it stands in for each model that went into it.
+        """
         takes, gives = METHODS[method]
         sent = {client: messages.encode(ins, takes) for client, ins in instructions.items()}
-        replies, mean = self.run(Call(method, sent, server_round, timeout, shapes))
+        replies, total = self.run(Call(method, sent, server_round, timeout, layout))
         results: dict[str, Any] = dict(replies)
         for client, reply in replies.items():
-            if isinstance(reply, Message):
+            if not isinstance(reply, ClientFailure):
+                message = reply.reply if isinstance(reply, SetAside) else reply
                 try:
-                    results[client] = messages.decode(reply, gives)
+                    results[client] = messages.decode(message, gives)
                 except ValueError as error:
                     results[client] = ClientFailure.of(client, server_round, UpdateRefused(error))
-        return results, None if mean is None else RunningMean.from_message(mean)
+        mean = None if total is None else RunningMean.from_message(total)
+        if mean is None or not any(isinstance(reply, SetAside) for reply in replies.values()):
+            return results, mean
+        stand_in = ndarrays_to_parameters(mean.result() or [])
+        for client, result in results.items():
+            if isinstance(result, FitRes) and isinstance(replies[client], Message):
+                result.parameters = stand_in
+        return results, None
 
     def snapshot(self) -> tuple[dict[str, int], dict[str, Message]]:
         """For a checkpoint: the fleet's own counters, and each client's state that it holds."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from pathlib import Path
 from typing import Any
@@ -15,17 +16,16 @@ from fedcontract.flower.common.typing import (
     ReconnectIns,
 )
 from fedcontract.flower.failures import ClientFailure
+from fedcontract.flower.layouts import Layout, arrays_of
 from fedcontract.flower.server.checkpoints import RunCheckpoints
 from fedcontract.flower.server.client_manager import ClientManager, SimpleClientManager
 from fedcontract.flower.server.cohorts import Instructions, call_clients
 from fedcontract.flower.server.fleet import Fleet
 from fedcontract.flower.server.history import History
+from fedcontract.flower.server.progress import Fitted, Progress, ResultsAndFailures
 from fedcontract.flower.server.server_config import ServerConfig
 from fedcontract.flower.server.strategy import FedAvg, Strategy
-from fedcontract.flower.updates import Shapes, shapes_of
 from fedcontract.ir.failures import ClientError
-
-ResultsAndFailures = tuple[list[Any], list[Any]]
 
 
 class Server:
@@ -34,6 +34,10 @@ class Server:
     # `run` sets these, since `fit` keeps the signature that subclasses override.
     _config = ServerConfig()
     _fleet: Fleet | None = None
+
+    @functools.cached_property
+    def _progress(self) -> Progress:
+        return Progress()
 
     def __init__(self, *, client_manager: ClientManager, strategy: Strategy | None = None) -> None:
         self._client_manager = client_manager
@@ -59,18 +63,19 @@ class Server:
         checkpoints = (
             None if folder is None else RunCheckpoints(Path(folder), self.strategy, self._fleet)
         )
+        self._progress = Progress()
         done, history = self._begin(checkpoints, timeout)
         started = time.perf_counter()
         for number in range(done + 1, num_rounds + 1):
             self._run_round(number, timeout, history)
-            if checkpoints is not None:
+            # A checkpoint of an untrained model would let the next run end as if all were well.
+            if checkpoints is not None and not self._is_stuck():
                 checkpoints.save(number, self.parameters, history)
             logger.info("Round %d of %d is over.%s", number, num_rounds, _losses(history, number))
+        self._check_trained()
         return history, time.perf_counter() - started
 
-    def fit_round(
-        self, server_round: int, timeout: float | None
-    ) -> tuple[Parameters | None, Metrics, ResultsAndFailures] | None:
+    def fit_round(self, server_round: int, timeout: float | None) -> Fitted | None:
         """Train and aggregate once. Returns None if no client was sampled."""
         strategy: Any = self.strategy
         instructions = strategy.configure_fit(server_round, self.parameters, self._client_manager)
@@ -78,14 +83,18 @@ class Server:
             logger.warning("Round %d keeps the old model: no client was sampled.", server_round)
             return None
         results, failures, mean = call_clients(
-            "fit", instructions, server_round, timeout, self.max_workers, self._shapes_to_fold()
+            "fit", instructions, server_round, timeout, self.max_workers, self._layout_to_fold()
         )
         self._check_some_answered(results, failures)
         if mean is None:
             parameters, metrics = strategy.aggregate_fit(server_round, results, failures)
         else:
-            parameters, metrics = strategy._conclude(server_round, mean.result(), results, failures)
-        return parameters, metrics, (results, failures)
+            parameters, metrics = strategy._conclude(
+                server_round, mean.result(), mean.layout, results, failures
+            )
+        fitted = parameters, metrics, (results, failures)
+        self._progress.note_fit(server_round, strategy, fitted)
+        return fitted
 
     def evaluate_round(
         self, server_round: int, timeout: float | None
@@ -98,6 +107,8 @@ class Server:
         results, failures = evaluate_clients(instructions, self.max_workers, timeout, server_round)
         self._check_some_answered(results, failures)
         loss, metrics = strategy.aggregate_evaluate(server_round, results, failures)
+        if results:
+            self._progress.note_evaluation()
         return loss, metrics, (results, failures)
 
     def disconnect_all_clients(self, timeout: float | None) -> None:
@@ -113,6 +124,7 @@ class Server:
             if saved := checkpoints.resume(getattr(self.strategy, "initial_parameters", None)):
                 done, self.parameters, history = saved
                 logger.info("Carrying on after round %d.", done)
+                self._progress.advance()
                 return done, history
         self.parameters, history = self._get_initial_parameters(0, timeout), History()
         self._evaluate_centrally(0, history)
@@ -128,7 +140,9 @@ class Server:
         return result.parameters
 
     def _run_round(self, number: int, timeout: float | None, history: History) -> None:
-        if fitted := self.fit_round(server_round=number, timeout=timeout):
+        fitted = self.fit_round(server_round=number, timeout=timeout)
+        self._progress.note_fit(number, self.strategy, fitted)  # A subclass may have its own.
+        if fitted:
             parameters, metrics, (_, failures) = fitted
             if parameters is not None:
                 self.parameters = parameters
@@ -147,12 +161,19 @@ class Server:
             history.add_loss_centralized(number, evaluated[0])
             history.add_metrics_centralized(number, evaluated[1])
 
-    def _shapes_to_fold(self) -> Shapes | None:
-        """The model's shapes, if nobody will look at a single client's model."""
+    def _layout_to_fold(self) -> Layout | None:
+        """The model's layout, if nobody will look at a single client's model."""
         folds = (
             type(self) is Server and isinstance(self.strategy, FedAvg) and self.strategy._folds()
         )
-        return shapes_of(self.parameters) if folds else None
+        return Layout.of(arrays) if folds and (arrays := arrays_of(self.parameters)) else None
+
+    def _is_stuck(self) -> bool:
+        return self._config.stop_if_all_fail and self._progress.setback is not None
+
+    def _check_trained(self) -> None:
+        if self._is_stuck():
+            self._progress.check()
 
     def _check_some_answered(self, results: list[Any], failures: list[Any]) -> None:
         crashes = [x for x in failures if isinstance(x, ClientFailure) and not x.is_refusal]
@@ -193,10 +214,11 @@ def assemble(
 
 def run(server: Server, config: ServerConfig, fleet: Fleet) -> History:
     """Run a server on a fleet's clients, from the first round to the last."""
-    server._config, server._fleet = config, fleet
+    server._config, server._fleet, server._progress = config, fleet, Progress()
     result: Any = server.fit(num_rounds=config.num_rounds, timeout=config.round_timeout)
     # Before Flower 1.8, `fit` gave the history alone, and subclasses of that time still do.
     history: History = result if isinstance(result, History) else result[0]
+    server._check_trained()  # A subclass may have a `fit` of its own.
     server.disconnect_all_clients(timeout=config.round_timeout)
     logger.info("The run is over.\n%s", history)
     return history

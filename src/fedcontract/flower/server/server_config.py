@@ -11,7 +11,8 @@ class ServerConfig:
     """How many rounds to run, and how many seconds a client has for each call.
 
     With a `checkpoint_dir`, each round is saved, and a run carries on from the last one there. With
-    `stop_if_all_fail`, a run raises if every client of a round raises, is late or is gone.
+    `stop_if_all_fail`, a run raises if every client of a round raises, is late or is gone, and
+    at its end if failures have kept every round from changing the model.
     """
 
     num_rounds: int = 1

@@ -19,8 +19,10 @@ from fedcontract.flower.client.client_app import ClientFn, answer, takes_cid
 from fedcontract.flower.common.context import Context
 from fedcontract.flower.common.typing import Config
 from fedcontract.flower.failures import ClientFailure
+from fedcontract.flower.layouts import Layout
 from fedcontract.flower.messages import MESSAGE, NOTHING, Message
 from fedcontract.flower.server.fleet import Call, Fleet, FleetProxy, Replies
+from fedcontract.flower.values import Attachments
 from fedcontract.python.decorator import python_computation
 from fedcontract.simulation.history import Failure
 from fedcontract.tracing.context import use_context
@@ -30,8 +32,8 @@ from fedcontract.types.algebra import CLIENTS, FederatedType, StructType
 
 # What a client is to do as JSON, its state, and its instructions.
 _TASK = StructType([MESSAGE, MESSAGE, MESSAGE])
-# Its reply, its new state, and its failure as JSON.
-_OUTCOME = StructType([MESSAGE, MESSAGE, MESSAGE])
+# Its reply, its new state, its failure as JSON, and its reply if the mean must not take it.
+_OUTCOME = StructType([MESSAGE, MESSAGE, MESSAGE, MESSAGE])
 
 
 class VirtualProxy(FleetProxy):
@@ -66,7 +68,7 @@ class VirtualFleet(Fleet):
 
         def flower_fit_and_average(zero: Any, tasks: Any) -> Any:
             outcomes = federated_map(leaf, tasks)
-            rest = federated_map(lambda outcome: (outcome[1], outcome[2]), outcomes)
+            rest = federated_map(lambda outcome: (outcome[1], outcome[2], outcome[3]), outcomes)
             return *contracts.averaged(zero, federated_map(lambda x: x[0], outcomes)), rest
 
         tasks = FederatedType(_TASK, CLIENTS)
@@ -77,28 +79,30 @@ class VirtualFleet(Fleet):
         with self._lock:
             self._seed += 1
             context = ExecutionContext(self._executor, seed=self._seed)
-        order = {"method": call.method, "round": call.server_round, "shapes": call.shapes}
+        order: dict[str, Any] = {"method": call.method, "round": call.server_round}
         order["timeout"] = call.timeout and float(call.timeout)
+        attached = Attachments()
+        order["layout"] = call.layout and attached.write(call.layout.to_values(), "layout")
         tasks = {
             client: (
-                messages.pack(order | {"client": client}),
+                messages.pack(order | {"client": client}, attached),
                 self._states.get(client, NOTHING),
                 x,
             )
             for client, x in call.instructions.items()
         }
         with use_context(context):
-            if call.shapes is None:
+            if call.layout is None:
                 mean, outcomes = None, self._calling(tasks)
             else:
                 mean, reports, rest = self._averaging(call.zero, tasks)
                 outcomes = {x: (Message((), *reports[x]), *rest[x]) for x in tasks}
         replies = Replies()
-        for client, (reply, state, failure) in outcomes.items():
+        for client, (reply, state, failure, aside) in outcomes.items():
             if fields := messages.unpack(failure)[0]:
                 replies[client] = ClientFailure(Failure(**fields))
                 continue
-            replies[client] = reply
+            replies[client] = reply if aside.fields == NOTHING.fields else contracts.SetAside(aside)
             if state.fields != NOTHING.fields or client in self._states:
                 self._states[client] = state
         return replies, mean
@@ -114,7 +118,7 @@ def _leaf(client_fn: ClientFn, node_config: Callable[[int], Config], run_config:
     is_older_form = takes_cid(client_fn)
 
     def virtual_client(order: Message, state: Message, instructions: Message) -> Any:
-        task, started = messages.unpack(order)[0], time.monotonic()
+        (task, attached), started = messages.unpack(order), time.monotonic()
         number = int(task["client"])
         kept = messages.decode_state(state)
         context = Context(0, number, node_config(number), kept, dict(run_config))
@@ -122,17 +126,27 @@ def _leaf(client_fn: ClientFn, node_config: Callable[[int], Config], run_config:
         try:
             client = client_fn(task["client"] if is_older_form else context)
             reply = answer(client, task["method"], instructions)
-            _check(reply, task, time.monotonic() - started)
-            return reply, messages.encode_state(context.state, "context.state"), NOTHING
+            _check_time(task["timeout"], time.monotonic() - started)
+            layout = task["layout"] and Layout.from_values(attached.read(task["layout"]))
+            reply, aside = _sorted(reply, layout)
+            return reply, messages.encode_state(context.state, "context.state"), NOTHING, aside
         except (Exception, SystemExit) as error:
             record = ClientFailure.of(task["client"], task["round"], error).record
-            return NOTHING, NOTHING, messages.pack(attrs.asdict(record))
+            return NOTHING, NOTHING, messages.pack(attrs.asdict(record)), NOTHING
 
     return python_computation(virtual_client, _TASK, result=_OUTCOME, name="flower.virtual_client")
 
 
-def _check(reply: Message, task: Mapping[str, Any], seconds: float) -> None:
-    if seconds > (task["timeout"] or math.inf):
-        raise TimeoutError(f"It took {seconds:.1f} s, and the timeout is {task['timeout']:g} s.")
-    if task["shapes"] is not None:
-        contracts.check_update(reply, tuple(map(tuple, task["shapes"])))
+def _check_time(timeout: float | None, seconds: float) -> None:
+    if seconds > (timeout or math.inf):
+        raise TimeoutError(f"It took {seconds:.1f} s, and the timeout is {timeout:g} s.")
+
+
+def _sorted(reply: Message, layout: Layout | None) -> tuple[Message, Message]:
+    """What goes on as the reply, and what is set aside."""
+    try:
+        if layout is not None:
+            contracts.check_update(reply, layout)
+    except contracts.SetAside:
+        return NOTHING, reply
+    return reply, NOTHING

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedcontract.executors.remote import UpdateRefused
 from fedcontract.flower.common.typing import NDArrays
+from fedcontract.flower.layouts import Layout, agreed_layout
 from fedcontract.flower.updates import RunningMean, check_count
 
 __all__ = ["aggregate", "weighted_loss_avg"]
@@ -21,11 +22,12 @@ def aggregate(results: Sequence[tuple[NDArrays, int]]) -> NDArrays:
     >>> aggregate([([np.array([100])], 1), ([np.array([200])], 3)])
     [array([175])]
     """
-    first = next((arrays for arrays, count in results if count), [])
-    mean = RunningMean(tuple(np.shape(array) for array in first))
-    for position, (arrays, count) in enumerate(results):
+    models = [[np.asarray(array) for array in arrays] if count else [] for arrays, count in results]
+    voters = [model for model in models if model]
+    mean = RunningMean(agreed_layout(voters, None) or Layout(tuple(x.shape for x in voters[0])))
+    for position, (model, (_, count)) in enumerate(zip(models, results, strict=True)):
         try:
-            mean.add([np.asarray(array) for array in arrays], count)
+            mean.add(model, count)
         except UpdateRefused as error:
             raise UpdateRefused(f"Result {position} is refused. {error}") from None
     if (result := mean.result()) is None:

@@ -6,8 +6,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from fedcontract.executors.remote import UpdateRefused
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.common.parameter import ndarrays_to_parameters, parameters_to_ndarrays
@@ -22,10 +20,11 @@ from fedcontract.flower.common.typing import (
     NDArrays,
     Parameters,
 )
+from fedcontract.flower.layouts import Layout, agreed_layout, arrays_of, is_blank, shapes_of
 from fedcontract.flower.server.client_manager import ClientManager
 from fedcontract.flower.server.client_proxy import ClientProxy
 from fedcontract.flower.server.strategy.aggregate import weighted_loss_avg
-from fedcontract.flower.server.strategy.screening import expected_shapes, screen
+from fedcontract.flower.server.strategy.screening import screen
 from fedcontract.flower.server.strategy.strategy import (
     EvaluateFailures,
     EvaluateResults,
@@ -33,7 +32,7 @@ from fedcontract.flower.server.strategy.strategy import (
     FitResults,
     Strategy,
 )
-from fedcontract.flower.updates import RunningMean, Shapes, check_count, readable, shapes_of
+from fedcontract.flower.updates import RunningMean, check_count, readable
 
 EvaluateFn = Callable[[int, NDArrays, Config], tuple[float, Metrics] | None]
 
@@ -41,11 +40,16 @@ EvaluateFn = Callable[[int, NDArrays, Config], tuple[float, Metrics] | None]
 class FedAvg(Strategy):
     """The mean of the clients' models, weighted by their examples (McMahan et al., 2017).
 
-    A result with other shapes than the model's, a negative count or a NaN is refused: it is logged,
-    and added to the round's `failures`. With `inplace`, models are summed as they arrive.
+    A result that has diverged, or has other shapes than the rest or a negative count, is refused:
+    it is logged, and added to the round's `failures`. With `inplace`, models are summed as they
+    arrive.
     """
 
-    _shapes: Shapes | None = None
+    _model: Parameters | None = None
+    # How many clients were sampled for training, and of how many.
+    _sampled = (0, 0)
+    # The last round that kept the old model because something went wrong, and what did.
+    _setback = (0, "")
 
     def __init__(
         self,
@@ -75,7 +79,7 @@ class FedAvg(Strategy):
         self.evaluate_fn = evaluate_fn
         self.on_fit_config_fn, self.on_evaluate_config_fn = on_fit_config_fn, on_evaluate_config_fn
         self.accept_failures, self.inplace = accept_failures, inplace
-        self.initial_parameters, self._shapes = initial_parameters, shapes_of(initial_parameters)
+        self.initial_parameters = self._model = initial_parameters
         self.fit_metrics_aggregation_fn = fit_metrics_aggregation_fn
         self.evaluate_metrics_aggregation_fn = evaluate_metrics_aggregation_fn
 
@@ -103,9 +107,12 @@ class FedAvg(Strategy):
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
-        self._shapes = shapes_of(parameters)
         config = self.on_fit_config_fn(server_round) if self.on_fit_config_fn else {}
         clients = _sample(client_manager, self.num_fit_clients)
+        available = client_manager.num_available()
+        self._model, self._sampled = parameters, (len(clients), available)
+        if not clients and (wanted := self.num_fit_clients(available)[0]):
+            self._setback = server_round, f"{wanted} clients could not be sampled from {available}"
         return [(client, FitIns(parameters, dict(config))) for client in clients]
 
     def configure_evaluate(
@@ -120,13 +127,15 @@ class FedAvg(Strategy):
     def aggregate_fit(
         self, server_round: int, results: FitResults, failures: FitFailures
     ) -> tuple[Parameters | None, Metrics]:
-        models = [result.parameters for _, result in results if result.num_examples]
-        shapes = expected_shapes(models, self._shapes)
-        if shapes is None:
+        models = [arrays_of(result.parameters) for _, result in results if result.num_examples]
+        known, (sampled, available) = arrays_of(self._model), self._sampled
+        may_be_one = sampled == 1 and (available == 1 or is_blank(known or []))
+        layout = agreed_layout([x for x in models if x], known, may_be_one=may_be_one)
+        if layout is None:
             accepted, combined = screen(server_round, results, failures, _refuse_for_a_tie), None
         else:
-            accepted, combined = self._combine(server_round, results, failures, shapes)
-        return self._conclude(server_round, combined, accepted, failures)
+            accepted, combined = self._combine(server_round, results, failures, layout)
+        return self._conclude(server_round, combined, layout or Layout(()), accepted, failures)
 
     def aggregate_evaluate(
         self, server_round: int, results: EvaluateResults, failures: EvaluateFailures
@@ -146,10 +155,10 @@ class FedAvg(Strategy):
         return is_own and self.inplace and type(self)._combine is FedAvg._combine
 
     def _combine(
-        self, server_round: int, results: FitResults, failures: FitFailures, shapes: Shapes
+        self, server_round: int, results: FitResults, failures: FitFailures, layout: Layout
     ) -> tuple[FitResults, NDArrays | None]:
         """The results that are not refused, and the one model that they make."""
-        mean = RunningMean(shapes)
+        mean = RunningMean(layout)
 
         def take(result: FitRes) -> None:
             mean.add(
@@ -159,26 +168,34 @@ class FedAvg(Strategy):
         return screen(server_round, results, failures, take), mean.result()
 
     def _conclude(
-        self, server_round: int, combined: NDArrays | None, accepted: FitResults, failures: Any
+        self,
+        server_round: int,
+        combined: NDArrays | None,
+        layout: Layout,
+        accepted: FitResults,
+        failures: Any,
     ) -> tuple[Parameters | None, Metrics]:
         """What `aggregate_fit` returns. Of the results, only counts and metrics are read."""
         reason = self._why_no_aggregate(accepted, failures)
         if not reason:
             if combined is None:
                 reason = "the chosen clients have no examples"
-            elif (model := self._step(server_round, combined)) is None:
-                reason = "the new one would not be finite, or would have other shapes"
+            elif (
+                not _fits(combined, layout) or (model := self._step(server_round, combined)) is None
+            ):
+                reason = "the new one would not be finite"
             else:
-                parameters = ndarrays_to_parameters(model)
-                self._shapes = shapes_of(parameters)
+                self._model = ndarrays_to_parameters(model)
                 results = [result for _, result in accepted]
-                return parameters, _metrics(self.fit_metrics_aggregation_fn, results)
+                return self._model, _metrics(self.fit_metrics_aggregation_fn, results)
         logger.warning("Round %d keeps the old model: %s.", server_round, reason)
+        if failures or combined is not None:
+            self._setback = server_round, reason
         return None, {}
 
     def _step(self, server_round: int, combined: NDArrays) -> NDArrays | None:
         """The new model. If it would not be finite this is None, and nothing has changed."""
-        return combined if are_finite(combined) else None
+        return combined
 
     def _why_no_aggregate(self, accepted: FitResults | EvaluateResults, failures: Any) -> str:
         if not accepted:
@@ -188,9 +205,13 @@ class FedAvg(Strategy):
         return "" if any(x.num_examples for _, x in accepted) else "no client has any examples"
 
 
-def are_finite(arrays: NDArrays) -> bool:
-    """Whether none of the arrays holds a NaN or an infinity."""
-    return all(np.isfinite(array).all() for array in arrays)
+def _fits(combined: NDArrays, layout: Layout) -> bool:
+    """Whether an aggregate is as sound as its terms, whose sum may have overflowed."""
+    try:
+        layout.check(combined)
+    except UpdateRefused:
+        return False
+    return True
 
 
 def _sample(manager: ClientManager, sizes: Callable[[int], tuple[int, int]]) -> list[ClientProxy]:

@@ -2,7 +2,7 @@
 
 The formulas are Flower's, which are not quite those of `learning.optimizers`. In them, `d` is the
 mean minus the model, and `m` and `v` start at zero. Integer arrays are counters and not weights, so
-they take the mean.
+they take the mean. So does an entry that is not finite, such as a mask's.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import numpy as np
 
 from fedcontract.flower.common.parameter import parameters_to_ndarrays
 from fedcontract.flower.common.typing import NDArray, NDArrays, Parameters
-from fedcontract.flower.server.strategy.fedavg import FedAvg, are_finite
+from fedcontract.flower.server.strategy.fedavg import FedAvg
 from fedcontract.flower.updates import narrowed, widened
 
 
@@ -35,22 +35,38 @@ class _Optimizing(FedAvg):
 
     def _move(self, mean: NDArrays, rule: Callable[..., Sequence[NDArray]]) -> NDArrays | None:
         """Apply `rule(d, *moments)`, which gives a change and the new moments, to each array."""
-        if [x.shape for x in self.current_weights] != [x.shape for x in mean]:
-            return None
-        old = [getattr(self, name) or [np.zeros(x.shape) for x in mean] for name in self._MOMENTS]
+        is_new = len(self.current_weights) != len(mean)
+        old = [getattr(self, name) for name in self._MOMENTS]
         rows = []
-        for weights, target, *moments in zip(self.current_weights, mean, *old, strict=True):
-            if target.dtype.kind not in "fc":
+        for at, target in enumerate(mean):
+            moments = [_moment(arrays, at, mean) for arrays in old]
+            if is_new or not _steps(weights := self.current_weights[at], target):
                 rows.append([target, *moments])
                 continue
+            is_free = np.isfinite(weights) & np.isfinite(target)
             with np.errstate(all="ignore"):
-                change, *moments = rule(widened(target) - weights, *moments)
-                rows.append([narrowed(weights + change, target.dtype), *map(np.asarray, moments)])
-        if not all(map(are_finite, rows)):
-            return None
+                change, *moments = rule(np.where(is_free, widened(target) - weights, 0), *moments)
+                moved = narrowed(np.where(is_free, weights + change, target), target.dtype)
+            if not all(np.isfinite(x).all(where=is_free) for x in (moved, *moments)):
+                return None
+            rows.append([moved, *map(np.asarray, moments)])
         for column, name in enumerate(("current_weights", *self._MOMENTS)):
             setattr(self, name, [row[column] for row in rows])
         return self.current_weights
+
+
+def _steps(weights: NDArray, target: NDArray) -> bool:
+    """Whether an array steps to its target. A placeholder does if it broadcasts, as in Flower."""
+    sizes = zip(reversed(weights.shape), reversed(target.shape), strict=False)
+    fits = weights.ndim <= target.ndim and all(own in (1, wanted) for own, wanted in sizes)
+    return fits and weights.dtype.kind in "biufc" and target.dtype.kind in "fc"
+
+
+def _moment(arrays: NDArrays | None, position: int, mean: NDArrays) -> NDArray:
+    """An array's moment so far, or zeros if the array is new."""
+    if arrays and len(arrays) == len(mean) and arrays[position].shape == mean[position].shape:
+        return arrays[position]
+    return np.zeros(mean[position].shape)
 
 
 class FedAvgM(_Optimizing):

@@ -10,39 +10,41 @@ import numpy as np
 from fedcontract.aggregators import byzantine
 from fedcontract.executors.remote import UpdateRefused
 from fedcontract.flower.common.typing import FitRes, NDArray, NDArrays
-from fedcontract.flower.server.strategy.aggregate import aggregate
+from fedcontract.flower.layouts import Layout
 from fedcontract.flower.server.strategy.fedavg import FedAvg
 from fedcontract.flower.server.strategy.screening import screen
 from fedcontract.flower.server.strategy.strategy import FitFailures, FitResults
-from fedcontract.flower.updates import Shapes, check_arrays, check_count, narrowed, readable
+from fedcontract.flower.updates import RunningMean, check_count, narrowed, readable
+
+_FAR = 1e100
 
 
 class _Robust(FedAvg):
     @abc.abstractmethod
-    def _of_all(self, models: list[NDArrays], counts: list[int]) -> NDArrays | None:
+    def _of_all(self, models: list[NDArrays], counts: list[int], layout: Layout) -> NDArrays | None:
         """One model from those of the clients, which are sound and have these many examples."""
 
     def _combine(
-        self, server_round: int, results: FitResults, failures: FitFailures, shapes: Shapes
+        self, server_round: int, results: FitResults, failures: FitFailures, layout: Layout
     ) -> tuple[FitResults, NDArrays | None]:
         models = []
 
         def take(result: FitRes) -> None:
             check_count(result.num_examples)
-            check_arrays(arrays := readable(result.parameters), shapes)
+            layout.check(arrays := readable(result.parameters))
             if any(array.dtype.kind == "c" for array in arrays):
                 raise UpdateRefused("It has complex numbers, which have no order.")
             models.append(arrays)
 
         accepted = screen(server_round, results, failures, take)
         counts = [result.num_examples for _, result in accepted]
-        return accepted, self._of_all(models, counts) if models else None
+        return accepted, self._of_all(models, counts, layout) if models else None
 
 
 class FedMedian(_Robust):
     """The median of each coordinate, whatever the clients' counts (Yin et al., 2018)."""
 
-    def _of_all(self, models: list[NDArrays], counts: list[int]) -> NDArrays:
+    def _of_all(self, models: list[NDArrays], counts: list[int], layout: Layout) -> NDArrays:
         return _middle_means(models, (len(models) - 1) // 2)
 
 
@@ -55,7 +57,7 @@ class FedTrimmedAvg(_Robust):
         super().__init__(**options)
         self.beta = beta
 
-    def _of_all(self, models: list[NDArrays], counts: list[int]) -> NDArrays:
+    def _of_all(self, models: list[NDArrays], counts: list[int], layout: Layout) -> NDArrays:
         return _middle_means(models, int(self.beta * len(models)))
 
 
@@ -74,17 +76,25 @@ class Krum(_Robust):
         self.num_malicious_clients = num_malicious_clients
         self.num_clients_to_keep = num_clients_to_keep
 
-    def _of_all(self, models: list[NDArrays], counts: list[int]) -> NDArrays | None:
+    def _of_all(self, models: list[NDArrays], counts: list[int], layout: Layout) -> NDArrays | None:
         if not models[0]:
             return []
-        matrices = (_matrix(arrays) for arrays in zip(*models, strict=True))
+        matrices = (_measurable(_matrix(arrays)) for arrays in zip(*models, strict=True))
         ranks = byzantine.krum_ranks(matrices, np.int32(len(models)), self.num_malicious_clients)
         if not self.num_clients_to_keep:
             return models[int(np.argmin(ranks))]
-        chosen = [
-            (models[at], counts[at]) for at in np.flatnonzero(ranks < self.num_clients_to_keep)
-        ]
-        return aggregate(chosen) if any(count for _, count in chosen) else None
+        mean = RunningMean(layout)
+        for at in np.flatnonzero(ranks < self.num_clients_to_keep):
+            mean.add(models[at], counts[at])
+        return mean.result()
+
+
+def _measurable(matrix: NDArray) -> NDArray:
+    """Finite rows. A mask adds no distance, and a row that masks unlike most is far from them."""
+    if (is_finite := np.isfinite(matrix)).all():
+        return matrix
+    is_usual = is_finite == (2 * is_finite.sum(0) >= len(matrix))
+    return np.where(is_usual, np.where(is_finite, matrix, 0), _FAR)
 
 
 def _middle_means(models: list[NDArrays], trimmed: int) -> NDArrays:

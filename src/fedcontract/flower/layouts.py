@@ -1,0 +1,159 @@
+"""What a client's model must look like to be averaged with the others."""
+
+from __future__ import annotations
+
+import collections
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import attrs
+import numpy as np
+
+from fedcontract.executors.remote import UpdateRefused
+from fedcontract.flower.common.parameter import view_of
+from fedcontract.flower.common.typing import NDArray, NDArrays, Parameters
+
+Shapes = tuple[tuple[int, ...], ...]
+_Vote = TypeVar("_Vote")
+
+
+class Misfit(UpdateRefused):
+    """A model has not the layout, which is the layout's fault if the other clients agree."""
+
+
+@attrs.frozen
+class Layout:
+    """A model's shapes, and where it holds infinities or NaNs on purpose, as a mask does.
+
+    `marks` has the `_marks` of each such array, by its position.
+    """
+
+    shapes: Shapes
+    marks: Mapping[int, bytes] = attrs.field(factory=dict)
+
+    @classmethod
+    def of(cls, arrays: Sequence[NDArray]) -> Layout:
+        """The layout of a model that is known to be sound."""
+        marks = {at: _marks(array) for at, array in enumerate(arrays) if _has_marks(array)}
+        return cls(_shapes(arrays), marks)
+
+    def check(self, arrays: Sequence[NDArray]) -> None:
+        """Refuse arrays that have other shapes, or are not finite where the model is."""
+        if len(arrays) != len(self.shapes):
+            raise Misfit(f"It has {len(arrays)} arrays, but the model has {len(self.shapes)}.")
+        for at, (array, shape) in enumerate(zip(arrays, self.shapes, strict=True)):
+            if array.shape != shape:
+                raise Misfit(
+                    f"Array {at} has the shape {array.shape}, but the model's has {shape}."
+                )
+            if array.dtype.kind not in "biufc":
+                raise UpdateRefused(f"Array {at} has the dtype {array.dtype}, which is no number.")
+            if not np.isfinite(array).all() and not self._allows(at, array):
+                refusal = Misfit if _may_be_a_mask(array) else UpdateRefused
+                raise refusal(f"Array {at} holds a NaN or an infinity.")
+
+    def to_values(self) -> list[Any]:
+        """The form in which a message holds it."""
+        return [self.shapes, list(self.marks.items())]
+
+    @classmethod
+    def from_values(cls, values: Sequence[Any]) -> Layout:
+        """The inverse of `to_values`."""
+        return cls(tuple(map(tuple, values[0])), dict(values[1]))
+
+    def _allows(self, position: int, array: NDArray) -> bool:
+        if position not in self.marks or array.dtype.kind != "f":
+            return False
+        found, known = _kinds(array), np.frombuffer(zlib.decompress(self.marks[position]), np.int8)
+        return bool(((found == 0) | (found == known)).all())
+
+
+def arrays_of(parameters: Parameters | None) -> NDArrays | None:
+    """Views of a model's arrays, or None if it has none or is in a format of the user's own."""
+    try:
+        return [view_of(tensor) for tensor in getattr(parameters, "tensors", ())] or None
+    except ValueError:
+        return None
+
+
+def shapes_of(parameters: Parameters | None) -> Shapes | None:
+    """The shapes of what `arrays_of` gives."""
+    return None if (arrays := arrays_of(parameters)) is None else _shapes(arrays)
+
+
+def is_blank(arrays: Sequence[NDArray]) -> bool:
+    """Whether a model holds only zeros, so that nothing is lost if it is replaced."""
+    return not any(array.dtype.kind in "biufc" and array.any() for array in arrays)
+
+
+def agreed_layout(
+    models: Sequence[NDArrays], known: NDArrays | None, *, may_be_one: bool = False
+) -> Layout | None:
+    """The layout that the clients' models must have, or None if nothing tells.
+
+    It is that of `known`, the server's model, unless a majority shows that to be a placeholder.
+    One client alone is a majority only with `may_be_one`, or if the server has no model.
+    """
+    least = 1 if may_be_one or known is None else 2
+    own = Layout(()) if known is None else Layout.of(known)
+    votes = [_shapes(model) for model in models]
+    shapes = _majority(votes, least)
+    if known is not None and shapes not in (None, own.shapes):
+        # A client that has trained the server's model speaks for it. One that returns it does not.
+        backers = sum(_shapes(x) == own.shapes and not _is_same(x, known) for x in models)
+        if backers and not (is_blank(known) and votes.count(shapes) > backers + 1):
+            shapes = own.shapes
+    if shapes is None:
+        if known is None and votes:
+            return None
+        shapes = own.shapes
+    alike, marks = [model for model in models if _shapes(model) == shapes], {}
+    for at, shape in enumerate(shapes):
+        is_known = own.shapes[at : at + 1] == (shape,)
+        if is_known and at in own.marks:
+            marks[at] = own.marks[at]
+        elif mask := _majority([_mask(model[at], is_known) for model in alike], least):
+            marks[at] = mask
+    return Layout(shapes, marks)
+
+
+def _majority(votes: Sequence[_Vote], least: int) -> _Vote | None:
+    counts = collections.Counter(votes).items()
+    return next((vote for vote, count in counts if count >= least and 2 * count > len(votes)), None)
+
+
+def _mask(array: NDArray, is_known: bool) -> bytes | None:
+    """The marks of an array whose infinities need be no sign of divergence."""
+    # Where the server's own array has a say, +inf that it lacks is more likely an overflow.
+    if _has_marks(array) and _may_be_a_mask(array) and not (is_known and (array == np.inf).any()):
+        return _marks(array)
+    return None
+
+
+def _may_be_a_mask(array: NDArray) -> bool:
+    return array.dtype.kind == "f" and bool(np.isfinite(array).any() and not np.isnan(array).any())
+
+
+def _has_marks(array: NDArray) -> bool:
+    return array.dtype.kind == "f" and not np.isfinite(array).all()
+
+
+def _marks(array: NDArray) -> bytes:
+    """An array's `_kinds`, small enough to go with each sum."""
+    return zlib.compress(_kinds(array).tobytes(), 1)
+
+
+def _kinds(array: NDArray) -> NDArray:
+    """For each entry: 0 if it is finite, 1 for inf, -1 for -inf and 2 for NaN."""
+    flat = array.reshape(-1)
+    kinds: NDArray = np.int8(2) * np.isnan(flat) + (flat == np.inf) - (flat == -np.inf)
+    return kinds
+
+
+def _shapes(arrays: Sequence[NDArray]) -> Shapes:
+    return tuple(array.shape for array in arrays)
+
+
+def _is_same(model: NDArrays, known: NDArrays) -> bool:
+    return all(map(np.array_equal, model, known))
