@@ -5,21 +5,24 @@ from __future__ import annotations
 import collections
 import itertools
 import random
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from fedcontract.flower import messages
+from fedcontract.flower.common.logger import logger
 from fedcontract.flower.common.typing import FitIns, Parameters
-from fedcontract.flower.layouts import shapes_of
+from fedcontract.flower.layouts import arrays_of, is_blank, shapes_of
 from fedcontract.flower.messages import Message
 from fedcontract.flower.server.fleet import Fleet
 from fedcontract.flower.server.history import History
+from fedcontract.flower.server.settings import RunSettings
 from fedcontract.flower.server.strategy import Strategy
 from fedcontract.simulation.checkpoints import Checkpoints, Snapshot
 from fedcontract.simulation.history import Round
+from fedcontract.simulation.settings import is_same, listed
 from fedcontract.simulation.storage import CheckpointError
 from fedcontract.types.algebra import StructType, TensorType
 
@@ -38,11 +41,26 @@ _METRICS = ("metrics_distributed_fit", "metrics_distributed", "metrics_centraliz
 
 
 class RunCheckpoints:
-    """Saves the model, the history, and the states of the strategy, sampler and virtual clients."""
+    """Saves the model, the history, and the states of the strategy, sampler and virtual clients.
 
-    def __init__(self, folder: Path, strategy: Strategy, fleet: Fleet | None) -> None:
+    As a context manager, it keeps every other run out of the folder.
+    """
+
+    def __init__(
+        self, folder: Path, strategy: Strategy, fleet: Fleet | None, num_rounds: int
+    ) -> None:
         self._folder, self._strategy, self._fleet = folder, strategy, fleet
         self._files = Checkpoints(folder, _SERVER, _JOINED)
+        self._initial = getattr(strategy, "initial_parameters", None)
+        self._first_shapes = shapes_of(self._initial)
+        self.settings = RunSettings(strategy, int(num_rounds), fleet.settings() if fleet else {})
+
+    def __enter__(self) -> Self:
+        self._files.__enter__()
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._files.__exit__(*details)
 
     def save(self, server_round: int, parameters: Parameters, history: History) -> None:
         """Write the checkpoint of a round that is over."""
@@ -58,28 +76,26 @@ class RunCheckpoints:
         rounds = [Round(at, {}, failures=failures[at]) for at in range(1, server_round + 1)]
         counters, states = self._fleet.snapshot() if self._fleet else ({}, {})
         sampler = {"strategy": self._name, "random": random.getstate(), "fleet": counters}
-        self._files.save(Snapshot(_joined(server), rounds, _joined(states), sampler, []))
+        settings = self.settings.saved() | {"first_shapes": self._first_shapes}
+        self._files.save(Snapshot(_joined(server), rounds, _joined(states), sampler, [], settings))
 
-    def resume(self, initial: Parameters | None) -> tuple[int, Parameters, History] | None:
+    def resume(self, allowed: Collection[str]) -> tuple[int, Parameters, History] | None:
         """Put back what was saved. Returns the last round, its model and the history up to it."""
         if (snapshot := self._files.load()) is None:
             return None
         try:
-            return self._restore(snapshot, initial)
-        except (LookupError, TypeError, ValueError) as error:
+            return self._restore(snapshot, allowed)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise CheckpointError(
                 f"The checkpoint in {self._folder} is damaged: {error}"
             ) from error
 
     def _restore(
-        self, snapshot: Snapshot, initial: Parameters | None
+        self, snapshot: Snapshot, allowed: Collection[str]
     ) -> tuple[int, Parameters, History]:
         server, sampler = _split(snapshot.state), snapshot.sampler
         parameters = messages.decode(server["model"], FitIns).parameters
-        if sampler["strategy"] != self._name:
-            raise self._foreign(f"the strategy {sampler['strategy']}, and this is {self._name}")
-        if shapes_of(initial) not in (None, shapes_of(parameters)):
-            raise self._foreign("a model with other shapes than initial_parameters")
+        self._check(snapshot, parameters, allowed)
         history, measured = History(), messages.decode_state(server["history"])
         for name in _LOSSES:
             setattr(history, name, list(map(tuple, measured[name])))
@@ -92,6 +108,30 @@ class RunCheckpoints:
         version, words, spare = sampler["random"]
         random.setstate((version, tuple(words), spare))
         return len(snapshot.rounds), parameters, history
+
+    def _check(self, snapshot: Snapshot, model: Parameters, allowed: Collection[str]) -> None:
+        """Refuse the checkpoint of another run."""
+        if (name := snapshot.sampler["strategy"]) != self._name:
+            raise self._foreign(f"the strategy {name}, and this is {self._name}")
+        if not (saved := snapshot.settings):
+            logger.warning(
+                "%s comes from a release that recorded few settings. This run carries on from it "
+                "as if they were the same.",
+                self._folder,
+            )
+            is_its_start = is_blank(arrays_of(self._initial) or [])
+        else:
+            is_its_start = is_same(saved["first_shapes"], self._first_shapes)
+        if not is_its_start and self._first_shapes not in (None, shapes_of(model)):
+            raise self._foreign("a model with other shapes than initial_parameters")
+        self._first_shapes = saved.get("first_shapes", self._first_shapes)
+        if refused := [x for x in self.settings.resume(saved) if x.argument not in allowed]:
+            names = sorted({*allowed, *(difference.argument for difference in refused)})
+            raise CheckpointError(
+                f"{self._folder} holds another run.{listed(refused)}\n"
+                "Use the same settings, or another folder. To carry on with these settings on "
+                f"purpose, give ServerConfig allow_changes={names}."
+            )
 
     @property
     def _name(self) -> str:

@@ -18,6 +18,7 @@ from fedcontract.flower.layouts import Layout
 from fedcontract.flower.messages import METHODS, Message
 from fedcontract.flower.server.client_proxy import ClientProxy
 from fedcontract.flower.updates import RunningMean
+from fedcontract.simulation.settings import Settings
 
 
 @attrs.frozen(eq=False)
@@ -77,6 +78,10 @@ class Fleet(abc.ABC):
             if isinstance(result, FitRes) and isinstance(replies[client], Message):
                 result.parameters = stand_in
         return results, None
+
+    def settings(self) -> Settings:
+        """For a checkpoint: what the clients run, as far as the server knows it."""
+        return {}
 
     def snapshot(self) -> tuple[dict[str, int], dict[str, Message]]:
         """For a checkpoint: the fleet's own counters, and each client's state that it holds."""

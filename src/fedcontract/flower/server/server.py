@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +36,7 @@ class Server:
     # `run` sets these, since `fit` keeps the signature that subclasses override.
     _config = ServerConfig()
     _fleet: Fleet | None = None
+    _checkpoints: RunCheckpoints | None = None
 
     @functools.cached_property
     def _progress(self) -> Progress:
@@ -59,19 +62,17 @@ class Server:
 
     def fit(self, num_rounds: int, timeout: float | None) -> tuple[History, float]:
         """Run the rounds. Returns their history, and the seconds that they took."""
-        folder = self._config.checkpoint_dir
-        checkpoints = (
-            None if folder is None else RunCheckpoints(Path(folder), self.strategy, self._fleet)
-        )
         self._progress = Progress()
-        done, history = self._begin(checkpoints, timeout)
-        started = time.perf_counter()
-        for number in range(done + 1, num_rounds + 1):
-            self._run_round(number, timeout, history)
-            # A checkpoint of an untrained model would let the next run end as if all were well.
-            if checkpoints is not None and not self._is_stuck():
-                checkpoints.save(number, self.parameters, history)
-            logger.info("Round %d of %d is over.%s", number, num_rounds, _losses(history, number))
+        with self._holding_folder(num_rounds):
+            done, history = self._begin(timeout)
+            started = time.perf_counter()
+            for number in range(done + 1, num_rounds + 1):
+                self._run_round(number, timeout, history)
+                # A checkpoint of an untrained model would let the next run end as if all were well.
+                if self._checkpoints is not None and not self._is_stuck():
+                    self._checkpoints.save(number, self.parameters, history)
+                losses = _losses(history, number)
+                logger.info("Round %d of %d is over.%s", number, num_rounds, losses)
         self._check_trained()
         return history, time.perf_counter() - started
 
@@ -82,6 +83,7 @@ class Server:
         if not instructions:
             logger.warning("Round %d keeps the old model: no client was sampled.", server_round)
             return None
+        self._note_config("fit", server_round, instructions)
         results, failures, mean = call_clients(
             "fit", instructions, server_round, timeout, self.max_workers, self._layout_to_fold()
         )
@@ -104,6 +106,7 @@ class Server:
         instructions = strategy.configure_evaluate(server_round, self.parameters, manager)
         if not instructions:
             return None
+        self._note_config("evaluate", server_round, instructions)
         results, failures = evaluate_clients(instructions, self.max_workers, timeout, server_round)
         self._check_some_answered(results, failures)
         loss, metrics = strategy.aggregate_evaluate(server_round, results, failures)
@@ -116,16 +119,27 @@ class Server:
         for proxy in list(self._client_manager.all().values()):
             proxy.reconnect(ReconnectIns(None), timeout=timeout, group_id=None)
 
-    def _begin(
-        self, checkpoints: RunCheckpoints | None, timeout: float | None
-    ) -> tuple[int, History]:
+    @contextlib.contextmanager
+    def _holding_folder(self, num_rounds: int) -> Iterator[None]:
+        if (folder := self._config.checkpoint_dir) is not None:
+            self._checkpoints = RunCheckpoints(Path(folder), self.strategy, self._fleet, num_rounds)
+        try:
+            with self._checkpoints or contextlib.nullcontext():
+                yield
+        finally:
+            self._checkpoints = None
+
+    def _note_config(self, method: str, server_round: int, instructions: Instructions) -> None:
+        if self._checkpoints is not None:
+            self._checkpoints.settings.note(method, server_round, instructions[0][1].config)
+
+    def _begin(self, timeout: float | None) -> tuple[int, History]:
         """Set the model to start from. Returns the number of rounds done, and their history."""
-        if checkpoints is not None:
-            if saved := checkpoints.resume(getattr(self.strategy, "initial_parameters", None)):
-                done, self.parameters, history = saved
-                logger.info("Carrying on after round %d.", done)
-                self._progress.advance()
-                return done, history
+        if self._checkpoints and (saved := self._checkpoints.resume(self._config.allow_changes)):
+            done, self.parameters, history = saved
+            logger.info("Carrying on after round %d.", done)
+            self._progress.advance()
+            return done, history
         self.parameters, history = self._get_initial_parameters(0, timeout), History()
         self._evaluate_centrally(0, history)
         return 0, history

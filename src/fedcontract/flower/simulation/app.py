@@ -11,7 +11,6 @@ from fedcontract.flower.common.context import Context
 from fedcontract.flower.common.logger import showing_progress
 from fedcontract.flower.common.typing import Config
 from fedcontract.flower.server.client_manager import ClientManager, SimpleClientManager
-from fedcontract.flower.server.fleet import Fleet
 from fedcontract.flower.server.history import History
 from fedcontract.flower.server.server import Server, assemble, run
 from fedcontract.flower.server.server_app import ServerApp, ServerAppComponents
@@ -55,7 +54,7 @@ def start_simulation(
 
     backend = executor_for(backend_name, client_resources, ray_init_args, bool(keep_initialised))
     with showing_progress(), backend as executor:
-        return _simulate(*parts, VirtualFleet(executor, client_fn, node_config, {}), count)
+        return _simulate(*parts, VirtualFleet(executor, client_fn, count, node_config, {}))
 
 
 def run_simulation(
@@ -88,16 +87,16 @@ def run_simulation(
 
     backend = executor_for(backend_name, options.get("client_resources"), options.get("init_args"))
     with showing_progress(), backend as executor:
-        fleet = VirtualFleet(executor, client_app.client_fn, node_config, shared)
-        return _simulate(*parts, fleet, count)
+        fleet = VirtualFleet(executor, client_app.client_fn, count, node_config, shared)
+        return _simulate(*parts, fleet)
 
 
-def _simulate(server: Server, config: ServerConfig, fleet: Fleet, count: int) -> History:
+def _simulate(server: Server, config: ServerConfig, fleet: VirtualFleet) -> History:
     manager = server.client_manager()
     for earlier in list(manager.all().values()):
         if isinstance(earlier, VirtualProxy):  # Its run is over, and its workers are gone.
             manager.unregister(earlier)
-    for number in range(count):
+    for number in range(fleet.count):
         manager.register(VirtualProxy(number, fleet))
     if isinstance(manager, SimpleClientManager):
         manager.expects_more = False

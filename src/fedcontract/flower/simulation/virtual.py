@@ -22,9 +22,12 @@ from fedcontract.flower.failures import ClientFailure
 from fedcontract.flower.layouts import Layout
 from fedcontract.flower.messages import MESSAGE, NOTHING, Message
 from fedcontract.flower.server.fleet import Call, Fleet, FleetProxy, Replies
+from fedcontract.flower.server.settings import flattened
 from fedcontract.flower.values import Attachments
 from fedcontract.python.decorator import python_computation
 from fedcontract.simulation.history import Failure
+from fedcontract.simulation.settings import Settings
+from fedcontract.simulation.settings.functions import function_settings
 from fedcontract.tracing.context import use_context
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import federated_map
@@ -54,10 +57,12 @@ class VirtualFleet(Fleet):
         self,
         executor: Executor,
         client_fn: ClientFn,
+        count: int,
         node_config: Callable[[int], Config],
         run_config: Config,
     ) -> None:
         self._executor, self._lock = executor, threading.Lock()
+        self.count, self._client_fn, self._run_config = count, client_fn, run_config
         self._states: dict[str, Message] = {}
         # So `random.seed` fixes what clients draw, and sampling still draws what Flower would.
         self._seed = int.from_bytes(hashlib.sha256(repr(random.getstate()).encode()).digest()[:7])
@@ -106,6 +111,15 @@ class VirtualFleet(Fleet):
             if state.fields != NOTHING.fields or client in self._states:
                 self._states[client] = state
         return replies, mean
+
+    def settings(self) -> Settings:
+        read = function_settings(self._client_fn, "client_fn")
+        del read["client_fn.code"]  # A run must be able to carry on once a client's bug is mended.
+        return {
+            "num_clients": self.count,
+            **dict(flattened(self._run_config, "run_config")),
+            **read,
+        }
 
     def snapshot(self) -> tuple[dict[str, int], dict[str, Message]]:
         return {"seed": self._seed}, dict(self._states)

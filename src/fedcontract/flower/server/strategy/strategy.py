@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import abc
+import inspect
+import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from fedcontract.flower.common.typing import (
     EvaluateIns,
@@ -25,6 +27,15 @@ EvaluateFailures = list[tuple[ClientProxy, EvaluateRes] | BaseException]
 
 class Strategy(abc.ABC):
     """The server's part in each round. Rounds count from 1."""
+
+    _given: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        strategy = super().__new__(cls)
+        # For checkpoints, since a subclass may keep its arguments under any name. Objects are left
+        # out, so that the strategy holds on to nothing and still pickles.
+        strategy._given = tuple(map(_plain, args)), {k: _plain(x) for k, x in kwargs.items()}
+        return strategy
 
     @abc.abstractmethod
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
@@ -66,3 +77,14 @@ class Strategy(abc.ABC):
         """Carry on from what `state_dict` gave. By default, each entry becomes an attribute."""
         for name in self.state_dict().keys() & state.keys():
             setattr(self, name, state[name])
+
+    def _arguments(self) -> dict[str, Any]:
+        """The numbers and text that its constructor was given, or has as defaults, by name."""
+        positional, named = self._given
+        _, *parameters = inspect.signature(type(self).__init__).parameters.values()
+        own = {x.name: x.default for x in parameters if x.default is not x.empty}
+        return own | dict(zip((x.name for x in parameters), positional, strict=False)) | named
+
+
+def _plain(argument: Any) -> Any:
+    return argument if isinstance(argument, numbers.Real | str | None) else ...
