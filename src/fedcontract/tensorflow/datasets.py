@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 import tensorflow as tf
 
 from fedcontract.ir.failures import LeafError
@@ -22,7 +23,7 @@ from fedcontract.types import containers
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type, to_type
 from fedcontract.types.mismatch import mismatch
 from fedcontract.types.parts import Array, Elements, Listed, Rows, part_types, tensor_types
-from fedcontract.types.values import column_order, to_array
+from fedcontract.types.values import column_order, converts, to_batch
 
 
 @attrs.frozen
@@ -59,7 +60,7 @@ class DatasetElements(Elements):
         try:
             for element in lean(self.dataset):
                 components = tf.nest.flatten(element)
-                yield [to_array(to_numpy(components[index]), part) for index, part in pairs]
+                yield [to_batch(to_numpy(components[index]), part) for index, part in pairs]
         except tf.errors.OpError as error:
             raise leaf_error(error) from error
 
@@ -179,11 +180,19 @@ def _cast(tensor: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     if tensor.dtype == dtype:
         return tensor
     cast = tf.cast(tensor, dtype)
-    if dtype.is_integer:
+    message = f"The dataset holds a number outside the range of {dtype.name}."
+    if not converts(*(np.dtype(x.as_numpy_dtype) for x in (tensor.dtype, dtype))):
+        kept = tf.equal(tf.cast(cast, tensor.dtype), tensor)
+        # A cast from beyond an integer's range may give anything, even the number itself.
+        for whole, other in (tensor, cast), (cast, tensor):
+            if whole.dtype.is_integer:
+                wide = tf.cast(other, tf.float64)
+                kept &= (wide >= float(whole.dtype.min)) & (wide < float(int(whole.dtype.max) + 1))
+        message = f"The dataset holds a number that {dtype.name} cannot hold."
+    elif dtype.is_integer:
         kept = tf.equal(tf.cast(cast, tensor.dtype), tensor) & tf.equal(cast < 0, tensor < 0)
     else:
         kept = tf.equal(tf.math.is_inf(tf.abs(cast)), tf.math.is_inf(tf.abs(tensor)))
-    message = f"The dataset holds a number outside the range of {dtype.name}."
     with tf.control_dependencies(
         [tf.raw_ops.Assert(condition=tf.reduce_all(kept), data=[message])]
     ):

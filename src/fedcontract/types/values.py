@@ -66,10 +66,17 @@ def converts(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
     return any(source.kind in kinds and target.kind in kinds for kinds in ("iu", "f", "c"))
 
 
+def _changes_kind(source: np.dtype[Any], target: TensorType) -> bool:
+    """Whether a batch goes between booleans, integers and floats, as Keras' `fit` lets it."""
+    is_real = source.kind in "biuf" and target.dtype.kind in "biuf"
+    return is_real and target.shape != () and not converts(source, target.dtype)
+
+
 @functools.lru_cache(maxsize=256)
 def _column_order(expected: Type, given: Type) -> tuple[int, ...] | None:
     if isinstance(expected, TensorType) and isinstance(given, TensorType):
         same = given.dtype == expected.dtype or converts(given.dtype, expected.dtype)
+        same = same or _changes_kind(given.dtype, expected)
         return (0,) if same and shape_covers(expected.shape, given.shape) else None
     if not isinstance(expected, StructType) or not isinstance(given, StructType):
         return None
@@ -133,6 +140,32 @@ def to_array(value: Any, expected: TensorType, where: str = "") -> Array:
     if not shape_covers(expected.shape, array.shape):
         raise mismatch(expected, TensorType(expected.dtype, array.shape), where)
     return array
+
+
+def to_batch(value: Any, expected: TensorType, where: str = "") -> Array:
+    """As `to_array`, for a part of a sequence. If no number in it changes, its kind may."""
+    if hasattr(type(value), "numpy"):
+        value = value.numpy()
+    if hasattr(value, "dtype") and _changes_kind((array := np.asanyarray(value)).dtype, expected):
+        with np.errstate(over="ignore", invalid="ignore"):
+            value = array.astype(expected.dtype)
+            lost = _lost(array, value)
+        if np.any(lost):
+            found = f"{array[lost][0]}, which {expected.dtype} cannot hold,"
+            raise mismatch(expected, found, where, "Cast the data yourself, or declare its dtype.")
+    return to_array(value, expected, where)
+
+
+def _lost(array: Array, converted: Array) -> Any:
+    """Where a cast to another kind of number has changed one."""
+    if converted.dtype.kind == "f" and array.itemsize < converted.itemsize:
+        return False
+    lost = (converted.astype(array.dtype) != array) | ~np.isfinite(array) | np.isinf(converted)
+    # A cast from beyond an integer's range may give anything, even the number itself.
+    for whole, other in (array, converted), (converted, array):
+        if whole.dtype.kind in "iu":
+            lost |= other >= np.float64(np.iinfo(whole.dtype).max + 1)
+    return lost
 
 
 def _to_strings(value: Any) -> Array | None:
