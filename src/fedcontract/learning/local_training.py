@@ -13,6 +13,7 @@ from fedcontract.learning import trees
 from fedcontract.learning.models.local import LocalModel
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.learning.optimizers import base as optimizers
+from fedcontract.learning.optimizers.schedules import warms_up
 from fedcontract.tracing.intrinsics import sequence_reduce
 from fedcontract.tracing.value import unpacked
 from fedcontract.types import containers
@@ -53,30 +54,42 @@ def train(
     """Take one step for each batch. `correct(gradients, trainable)` may change the gradients."""
     if epochs < 1:
         raise ValueError(f"Clients must train for at least one epoch, not {epochs}.")
+    _refuse(model.cannot_train)
+    scaling = model.loss_scale and (optimizers.loss_scale(optimizer) or model.loss_scale)
 
     def train_on_batch(progress: Any, batch: Any) -> Any:
-        trainable, state, optimizer_state, tally = unpacked(progress)
-        result = _run(
-            model.train, with_state(model, weights, trainable, state), tally, batch, turn.seed
-        )
+        before, state, scale, tally = unpacked(progress)
+        optimizer_state, trainable = before
+        current = with_state(model, weights, trainable, state)
+        result = _run(model.train, current, tally, batch, turn.seed, *scale[:1])
         gradients = correct(unpacked(result.gradients), trainable)
-        optimizer_state, trainable = optimizers.step(
+        optimizer_state, stepped = optimizers.step(
             optimizer, optimizer_state, trainable, gradients, turn.round_number
         )
         if model.constrain is not None:
-            trainable = model.constrain(trainable)
-        return trainable, result.state, optimizer_state, _counted(tally, result)
+            stepped = model.constrain(stepped)
+        # As in `fit`, neither decay nor a constraint moves a weight that has no gradient.
+        stepped = trees.replaced(stepped, model.idle, trees.picked(trainable, model.idle))
+        after = optimizer_state, stepped
+        if scaling:
+            scale, skip = scaling.next(scale, result.scale, turn.round_number)
+            after = trees.choose(skip, before, after)
+        return after, result.state, scale, _counted(tally, result)
 
-    state = trees.picked(weights.non_trainable, model.changing)
+    optimizer_state = optimizers.first_state(optimizer, weights.trainable)
+    if warms_up(optimizer):  # Started afresh in each round, it would never end on a small client.
+        batches = sequence_reduce(data, np.int64(0), lambda count, _: count + 1)
+        rounds = arrays.cast(turn.round_number, np.int64)
+        optimizer_state = optimizers.counted_on(optimizer_state, rounds * epochs * batches)
     progress: Any = (
-        weights.trainable,
-        state,
-        optimizers.first_state(optimizer, weights.trainable),
+        (optimizer_state, weights.trainable),
+        trees.picked(weights.non_trainable, model.changing),
+        scaling.first_state() if scaling else (),
         Tally(model.zero_totals),
     )
     for _ in range(epochs):
         progress = sequence_reduce(data, progress, train_on_batch)
-    trainable, state, _, tally = unpacked(progress)
+    (_, trainable), state, _, tally = unpacked(progress)
     return Trained(with_state(model, weights, trainable, state), tally)
 
 
@@ -84,16 +97,13 @@ def mean_gradient(
     model: LocalModel, weights: ModelWeights, data: Any, turn: Turn
 ) -> tuple[Any, Trained]:
     """The gradient of the mean loss over all of a client's examples."""
+    _refuse(model.cannot_train)
+    scale = model.loss_scale.first_state()[:1] if model.loss_scale else ()
 
     def add_batch(progress: Any, batch: Any) -> Any:
         total, state, tally = unpacked(progress)
-        result = _run(
-            model.train,
-            with_state(model, weights, weights.trainable, state),
-            tally,
-            batch,
-            turn.seed,
-        )
+        current = with_state(model, weights, weights.trainable, state)
+        result = _run(model.train, current, tally, batch, turn.seed, *scale)
         total = arrays.map_structure(
             lambda t, g: t + g * result.num_examples, total, result.gradients
         )
@@ -108,11 +118,18 @@ def mean_gradient(
 
 def evaluate(model: LocalModel, weights: Any, data: Any, seed: Any) -> Tally:
     """The totals of a model on a client's batches."""
+    _refuse(model.cannot_evaluate)
+    trainable, others = unpacked(weights)
+    changing = model.changing_in_evaluation
 
-    def evaluate_batch(tally: Any, batch: Any) -> Tally:
-        return _counted(tally, _run(model.evaluate, weights, tally, batch, seed))
+    def evaluate_batch(progress: Any, batch: Any) -> Any:
+        state, tally = unpacked(progress)
+        current = ModelWeights(trainable, trees.replaced(others, changing, state))
+        result = _run(model.evaluate, current, tally, batch, seed)
+        return result.state, _counted(tally, result)
 
-    tally: Tally = unpacked(sequence_reduce(data, Tally(model.zero_totals), evaluate_batch))
+    start = trees.picked(others, changing), Tally(model.zero_totals)
+    tally: Tally = unpacked(sequence_reduce(data, start, evaluate_batch))[1]
     return tally
 
 
@@ -146,8 +163,14 @@ def with_state(
     )
 
 
-def _run(computation: Any, weights: Any, tally: Any, batch: Any, seed: Any) -> Any:
-    return computation(weights, tally.totals, batch, arrays.mix_seed(seed, tally.num_batches))
+def _refuse(reason: str) -> None:
+    if reason:
+        raise TypeError(reason)
+
+
+def _run(computation: Any, weights: Any, tally: Any, batch: Any, seed: Any, *scale: Any) -> Any:
+    seed = arrays.mix_seed(seed, tally.num_batches)
+    return computation(weights, tally.totals, batch, seed, *scale)
 
 
 def _counted(tally: Any, result: Any) -> Tally:

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from fedcontract.learning.models import keras_state, passes
+from fedcontract.learning.models import keras_checks, keras_state, passes
 from fedcontract.learning.models.interfaces import BatchOutput, FunctionalModel, split_batch
+from fedcontract.learning.models.keras_functional import KerasFunctions
 from fedcontract.learning.models.local import BatchResult, LocalModel
 from fedcontract.learning.models.weights import ModelWeights
+from fedcontract.learning.optimizers.loss_scale import LossScale
 from fedcontract.tensorflow import computation
 from fedcontract.types import containers
 from fedcontract.types.algebra import to_type
@@ -41,13 +43,13 @@ def from_variables(model_fn: Callable[[], Any]) -> LocalModel:
             variable.assign(total)
         return instance
 
-    def run(weights: Any, totals: Any, batch: Any, seed: Any, training: bool) -> BatchResult:
+    def run(weights: Any, totals: Any, batch: Any, seed: Any, differentiate: Any) -> BatchResult:
         model, variables, counters, seeds = restored(totals)
         weights.assign_weights_to(model)
         keras_state.reseed(seeds, seed)
         with tf.GradientTape() as tape:
             tape.watch(variables.trainable)
-            output = model.forward_pass(batch, training=training)
+            output = model.forward_pass(batch, training=differentiate is not None)
         if getattr(output, "loss", None) is None:
             raise type_error(
                 f"{type(model).__name__}.forward_pass gives no loss.",
@@ -56,9 +58,7 @@ def from_variables(model_fn: Callable[[], Any]) -> LocalModel:
         count = getattr(output, "num_examples", None)
         count = passes.count_examples(batch) if count is None else count
         result = passes.batch_result(output.loss, count, counters)
-        if not training:
-            return result
-        gradients = passes.dense_gradients(tape, output.loss, variables.trainable)
+        gradients = differentiate(tape, output.loss, variables.trainable) if differentiate else ()
         return result._replace(gradients=gradients, state=variables.non_trainable)
 
     def report(totals: Any) -> Any:
@@ -76,12 +76,15 @@ def from_variables(model_fn: Callable[[], Any]) -> LocalModel:
 
     weights, totals = passes.values_of((example.weights, example.totals))
     reporter = computation(report, infer_type(totals))
+    batch_type, every = to_type(example.model.input_spec), tuple(range(len(weights.non_trainable)))
     return LocalModel(
-        **passes.traced_passes(run, weights, totals, to_type(example.model.input_spec)),
+        **passes.traced_passes(run, weights, totals, batch_type, LossScale()),
         report=reporter,
         finalize=computation(finalize, reporter.type_signature.result),
         aggregate=getattr(example.model, "federated_output_computation", None),
-        changing=tuple(range(len(weights.non_trainable))),
+        changing=every,
+        changing_in_evaluation=every,
+        cannot_train=keras_checks.why_not_trained(ModelWeights.from_model(example.model).trainable),
     )
 
 
@@ -99,10 +102,10 @@ def _instantiate(model_fn: Callable[[], Any]) -> _Instance:
             raise type_error(f"{type(model).__name__} has no {member}.", "Every model needs one.")
     weights = ModelWeights(*map(_tf_variables, ModelWeights.from_model(model)))
     seeds = list(filter(keras_state.is_seed, made))
-    # Totals that are not declared would otherwise start afresh at each batch.
-    known = set(map(id, containers.flatten([weights, seeds])))
+    # What is not declared, such as the state of an RNN, would otherwise start afresh at each batch.
     totals = _tf_variables(getattr(model, "local_variables", ()))
-    return _Instance(model, weights, totals or [x for x in made if id(x) not in known], seeds)
+    known = set(map(id, containers.flatten([weights, seeds, totals])))
+    return _Instance(model, weights, totals + [x for x in made if id(x) not in known], seeds)
 
 
 def _tf_variables(variables: Any) -> list[tf.Variable]:
@@ -112,22 +115,23 @@ def _tf_variables(variables: Any) -> list[tf.Variable]:
 def from_functions(model: FunctionalModel) -> LocalModel:
     """The computations of a `FunctionalModel`."""
 
-    def run(weights: Any, totals: Any, batch: Any, seed: Any, training: bool) -> BatchResult:
+    def run(weights: Any, totals: Any, batch: Any, seed: Any, differentiate: Any) -> BatchResult:
         x, labels, sample_weight = split_batch(batch)
         with tf.GradientTape() as tape:
             tape.watch(weights.trainable)
-            predictions = model.predict_on_batch(weights, x, training)
+            predictions = model.predict_on_batch(weights, x, differentiate is not None)
             loss = model.loss(predictions, labels, sample_weight)
         output = BatchOutput(loss, predictions, passes.count_examples(x))
         totals = model.update_metrics_state(totals, labels, output, sample_weight)
         result = passes.batch_result(loss, output.num_examples, totals)
-        if not training:
+        if differentiate is None:
             return result
-        return result._replace(gradients=passes.dense_gradients(tape, loss, weights.trainable))
+        return result._replace(gradients=differentiate(tape, loss, weights.trainable))
 
     weights = passes.values_of(ModelWeights(*map(list, model.initial_weights)))
     totals = passes.values_of(model.initialize_metrics_state())
+    loss_scale = model.loss_scale if isinstance(model, KerasFunctions) else LossScale()
     return LocalModel(
-        **passes.traced_passes(run, weights, totals, to_type(model.input_spec)),
+        **passes.traced_passes(run, weights, totals, to_type(model.input_spec), loss_scale),
         finalize=computation(lambda summed: model.finalize_metrics(summed), infer_type(totals)),
     )

@@ -1,14 +1,42 @@
-"""Mistakes between a Keras model and its labels, named in the user's terms."""
+"""Mistakes in a Keras model, or between it and its batches, named in the user's terms."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from fedcontract.learning.models.keras_structures import by_output, output_names
+from fedcontract.types import containers
 from fedcontract.types.source import explain, type_error
+
+
+def overrides(model: keras.Model, method: str) -> bool:
+    """Whether a model has a method of its own in place of Keras'."""
+    return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
+
+
+def why_not_trained(trainable: Iterable[Any]) -> str:
+    """The refusal of a weight that `fit` sets to its gradient, or "" if there is none."""
+    for weight in trainable:
+        if isinstance(weight, keras.Variable) and weight.overwrite_with_gradient:
+            return explain(
+                f"The weight {weight.path} has overwrite_with_gradient, as the scales of float8 "
+                "layers do. It holds a statistic, which a mean of updates would ruin.",
+                "Train in float32 or mixed precision, and quantize the result.",
+            )
+    return ""
+
+
+def checked_rows(x: Any, count: tf.Tensor, rows: int) -> Any:
+    """The inputs of a stateful model, once a batch is seen to have a row for each of its states."""
+    message = (
+        f"A stateful RNN needs {rows} examples in every batch, so drop the remainder. This one has:"
+    )
+    with tf.control_dependencies([_assert(tf.equal(count, rows), message, count)]):
+        return containers.map_structure(tf.identity, x)
 
 
 def is_sparse(loss: Any) -> bool:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from fedcontract.learning.models import keras_checks, keras_state, passes
+from fedcontract.learning.models import keras_checks, keras_compiling, keras_state, passes
 from fedcontract.learning.models.interfaces import BatchOutput, FunctionalModel, split_batch
 from fedcontract.learning.models.keras_model import KerasModel
 from fedcontract.learning.models.keras_passes import check_additive
+from fedcontract.learning.models.keras_structures import as_keras
 from fedcontract.learning.models.weights import ModelWeights
+from fedcontract.learning.optimizers.loss_scale import LossScale
 from fedcontract.tensorflow.specs import spec_of
 from fedcontract.types import containers
 from fedcontract.types.parts import in_containers, tensor_types
@@ -21,6 +24,13 @@ from fedcontract.types.source import type_error
 
 # In a user's `tf.function`, AutoGraph would spend seconds on rewriting what needs no rewriting.
 _unconverted = tf.autograph.experimental.do_not_convert
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class KerasFunctions(FunctionalModel):
+    """A `FunctionalModel` that knows how `fit` would scale its loss."""
+
+    loss_scale: LossScale
 
 
 def as_functions(
@@ -33,12 +43,16 @@ def as_functions(
     variables = ModelWeights.from_model(model)
     if any(variable.constraint is not None for variable in variables.trainable):
         raise _needs_more("a constraint")
-    loss = keras.losses.get(loss_fn)
-    if not isinstance(loss, keras.Loss):
-        loss = keras.src.losses.LossFunctionWrapper(loss)
+    if reason := keras_checks.why_not_trained(variables.trainable):
+        raise TypeError(reason)
+    if keras_state.recurrent_states(model):
+        raise _needs_more("a stateful RNN")
+    if keras_checks.overrides(model, "compute_loss"):
+        raise _needs_more("a compute_loss of its own")
+    loss = model._compile_loss  # The model is the user's, and may be compiled again.
 
-    @tf.function(autograph=False, reduce_retracing=True)  # type: ignore[untyped-decorator]
-    def predict(weights: Any, x: Any, training: bool) -> Any:
+    # Keras hangs masks and logits on the output for the loss, so this cannot be a `tf.function`.
+    def call(weights: Any, x: Any, training: bool) -> tuple[Any, keras_state.SeededScope]:
         owners, tensors = map(containers.flatten, (variables, weights))
         # Unlike Keras' generators, TensorFlow's random ops differ by call and client.
         seed = tf.random.uniform([], 0, 2**62, tf.int64)
@@ -51,22 +65,30 @@ def as_functions(
         for owner, value in zip(owners, before, strict=True):
             if scope.get_current_value(owner) is not value:
                 raise _needs_more(f"a weight that changes when it is called, {owner.path}")
-        return output
+        return output, scope
+
+    def check(*tensors: tf.Tensor) -> None:
+        _, scope = call(weights, split_batch(in_containers(wrapper.batch_type, tensors))[0], True)
+        if stray := keras_state.stray_state(scope):
+            raise _needs_more(f"{stray} that changes when it is called")
 
     def mean_loss(output: Any, label: Any, sample_weight: Any) -> Any:
-        return loss(keras_checks.checked_labels(model, output, label), output, sample_weight)
+        label = keras_checks.checked_labels(model, output, as_keras(label, output))
+        with keras.StatelessScope():  # It would count each output's loss in variables.
+            return loss(label, output, as_keras(sample_weight, output))
 
     weights = tuple(map(tuple, passes.values_of(variables)))
-    specs = [spec_of(tensor) for tensor in tensor_types(wrapper.batch_type)]
-    predict.get_concrete_function(
-        weights, split_batch(in_containers(wrapper.batch_type, specs))[0], True
-    )
-    return FunctionalModel(
+    specs = map(spec_of, tensor_types(wrapper.batch_type))
+    tf.function(check, autograph=False).get_concrete_function(*specs)
+    return KerasFunctions(
         initial_weights=(weights[0], weights[1]),
-        predict_on_batch_fn=predict,
+        predict_on_batch_fn=_unconverted(
+            lambda weights, x, training: call(weights, x, training)[0]
+        ),
         loss_fn=_unconverted(mean_loss),
         metrics_fns=_metric_functions(_metrics(metrics_constructor)),
         input_spec=input_spec,
+        loss_scale=keras_compiling.loss_scale(model),
     )
 
 

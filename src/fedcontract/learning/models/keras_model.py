@@ -6,7 +6,6 @@ import collections
 import functools
 import inspect
 import itertools
-import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,8 +13,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from fedcontract.learning.models import keras_checks, keras_defaults, keras_state
+from fedcontract.learning.models import keras_checks, keras_compiling, keras_defaults, keras_state
 from fedcontract.learning.models.interfaces import BatchOutput, VariableModel, split_batch
+from fedcontract.learning.models.keras_checks import overrides
 from fedcontract.learning.models.keras_structures import as_keras, symbolic_ends
 from fedcontract.learning.models.passes import count_examples
 from fedcontract.tensorflow.specs import spec_of
@@ -23,7 +23,6 @@ from fedcontract.types.algebra import to_type
 from fedcontract.types.parts import in_containers, tensor_types
 from fedcontract.types.source import explain, type_error
 
-_log = logging.getLogger("fedcontract")
 _DECORATION = re.compile(
     r"\x1b\[\d*m|Exception encountered when calling|Arguments received .*", re.S
 )
@@ -41,7 +40,7 @@ class KerasModel(VariableModel):
         metrics: Any = None,
     ) -> None:
         _check_supported(model)
-        _compile(model, loss, loss_weights, metrics)
+        keras_compiling.compile_with(model, loss, loss_weights, metrics)
         if not tf.executing_eagerly():
             keras_state.make_global_seed()
         self.keras_model = model
@@ -74,6 +73,9 @@ class KerasModel(VariableModel):
         """Update the model's metrics on a batch. Gives its output, and the loss to report."""
         model = self.keras_model
         x, labels, weight = split_batch(batch)
+        count = count_examples(x)
+        if rows := keras_state.fixed_rows(model):
+            x = keras_checks.checked_rows(x, count, rows)
         try:
             outputs = self.predict_on_batch(x, training)
         except ValueError as error:
@@ -85,7 +87,6 @@ class KerasModel(VariableModel):
         labels = keras_checks.checked_labels(model, outputs, labels)
         takes_mode = "training" in inspect.signature(model.compute_loss).parameters
         mode = {"training": training} if takes_mode else {}
-        count = count_examples(x)
         with keras_state.output_losses_by_examples(model, count):
             loss = model.compute_loss(x, labels, outputs, weight, **mode)
         model.compute_metrics(x, labels, outputs, sample_weight=weight)
@@ -93,7 +94,7 @@ class KerasModel(VariableModel):
 
     def _without_penalties(self, loss: tf.Tensor) -> tf.Tensor:
         model = self.keras_model
-        if model.loss is None or _overrides(model, "compute_loss"):
+        if model.loss is None or overrides(model, "compute_loss"):
             return loss
         for penalty in model.losses:
             loss -= tf.reduce_sum(tf.cast(penalty, loss.dtype))
@@ -104,7 +105,7 @@ class KerasModel(VariableModel):
         self.build()
         listed: list[tuple[str, keras.Metric]] = []
         for metric in self.keras_model.metrics:
-            if metric.name == "compile_metrics":
+            if metric is self.keras_model._compile_metrics:
                 listed += zip(metric.result(), metric.metrics, strict=True)
             elif metric.name != "loss":
                 listed.append((metric.name, metric))
@@ -130,6 +131,10 @@ class KerasModel(VariableModel):
         return model(as_keras(x, symbolic_ends(model)[0]), **mode)
 
     def forward_pass(self, batch_input: Any, training: bool = True) -> BatchOutput:
+        if training and (
+            reason := keras_checks.why_not_trained(self.keras_model.trainable_weights)
+        ):
+            raise TypeError(reason)
         self.build()
         if not tf.executing_eagerly():
             # Unlike Keras' generators, TensorFlow's random ops differ by call and client.
@@ -166,10 +171,6 @@ def _result(metric: keras.Metric, totals: Sequence[Any]) -> Any:
     return metric.stateless_result(list(totals))
 
 
-def _overrides(model: keras.Model, method: str) -> bool:
-    return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
-
-
 def _check_supported(model: Any) -> None:
     if not isinstance(model, keras.Model):
         raise type_error(f"Expected a Keras 3 model but got {type(model).__name__}.")
@@ -177,32 +178,8 @@ def _check_supported(model: Any) -> None:
         raise type_error(
             "Keras models need Keras' TensorFlow backend.", "Set KERAS_BACKEND=tensorflow."
         )
-    if _overrides(model, "train_step"):
+    if overrides(model, "train_step"):
         raise type_error(
             f"{type(model).__name__} overrides train_step, but the algorithm takes the steps.",
             "Move what it computes to compute_loss, or write a learning.models.VariableModel.",
         )
-    if _overrides(model, "test_step"):
-        _log.warning("%s.test_step is not used; compute_loss is.", type(model).__name__)
-
-
-def _compile(model: keras.Model, loss: Any, loss_weights: Any, metrics: Any) -> None:
-    """Compile a model with what is given. Keras keeps its loss or its metrics if given None."""
-    if loss is None and not model.compiled and not _overrides(model, "compute_loss"):
-        loss = keras_defaults.implied_loss(model)
-    if loss is None and loss_weights is not None:
-        loss = model.loss
-    if loss is not None or metrics is not None or not model.compiled:
-        metrics = keras.tree.map_structure(_instance, metrics) if metrics else None
-        model.compile(getattr(model, "optimizer", None), loss, loss_weights, metrics)
-
-
-def _instance(metric: Any) -> Any:
-    """A metric, or the one that a function of no arguments makes."""
-    if not callable(metric) or isinstance(metric, keras.Metric):
-        return metric
-    try:
-        inspect.signature(metric).bind()
-    except TypeError:
-        return metric
-    return metric()

@@ -10,14 +10,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from fedcontract.learning.models import keras_state, passes
+from fedcontract.learning.models import keras_checks, keras_compiling, keras_state, passes
 from fedcontract.learning.models.keras_model import KerasModel
 from fedcontract.learning.models.local import BatchResult, LocalModel
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.tensorflow import computation
 from fedcontract.tracing.computation import Computation
+from fedcontract.tracing.federated import federated_computation
+from fedcontract.tracing.value import unpacked
 from fedcontract.types import containers
-from fedcontract.types.source import type_error
+from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import infer_type
 
 
@@ -26,12 +28,15 @@ def from_keras(wrapper: KerasModel) -> LocalModel:
     model, metrics = wrapper.keras_model, wrapper.own_metrics()
     variables = ModelWeights.from_model(model)
     counters = list({id(x): x for metric in metrics.values() for x in metric.variables}.values())
-    changing: list[int] = []
+    # The states of RNNs go from batch to batch with the totals, but are not reported with them.
+    carried = [*counters, *keras_state.recurrent_states(model)]
+    changing: dict[bool, tuple[int, ...]] = {}
 
-    def run(weights: Any, totals: Any, batch: Any, seed: Any, training: bool) -> BatchResult:
+    def run(weights: Any, totals: Any, batch: Any, seed: Any, differentiate: Any) -> BatchResult:
+        training = differentiate is not None
         # A variable that is left out would be copied into the graph, and made anew at each step.
         mapping = [(x, tf.zeros(x.shape, x.dtype)) for x in model.metrics_variables]
-        owners, tensors = map(containers.flatten, [(variables, counters), (weights, totals)])
+        owners, tensors = map(containers.flatten, [(variables, carried), (weights, totals)])
         scope = keras_state.SeededScope([*mapping, *zip(owners, tensors, strict=True)], seed)
         watched, before = containers.map_structure(scope.get_current_value, variables)
         with tf.GradientTape() as tape, scope, keras_state.current_statistics(model):
@@ -39,15 +44,16 @@ def from_keras(wrapper: KerasModel) -> LocalModel:
             output, loss = wrapper.run(batch, training)
         check_additive(metrics, scope)
         _check_unassigned(variables.trainable, watched, scope)
-        renewed = [tf.ensure_shape(scope.get_current_value(x), x.shape) for x in counters]
-        result = passes.batch_result(loss, output.num_examples, renewed)
-        if not training:
-            return result
+        renewed = [tf.ensure_shape(scope.get_current_value(x), x.shape) for x in carried]
         after = [scope.get_current_value(x) for x in variables.non_trainable]
-        changing[:] = [at for at, value in enumerate(after) if value is not before[at]]
-        state = [tf.ensure_shape(after[at], before[at].shape) for at in changing]
-        gradients = passes.dense_gradients(tape, output.loss, watched)
-        return result._replace(gradients=gradients, state=state)
+        changing[training] = tuple(at for at, value in enumerate(after) if value is not before[at])
+        return passes.batch_result(loss, output.num_examples, renewed)._replace(
+            gradients=differentiate(tape, output.loss, watched) if training else (),
+            state=[tf.ensure_shape(after[at], before[at].shape) for at in changing[training]],
+        )
+
+    def report(totals: Any) -> Any:
+        return unpacked(totals)[: len(counters)]
 
     def finalize(totals: Any) -> Any:
         results: dict[str, Any] = collections.OrderedDict()
@@ -59,13 +65,28 @@ def from_keras(wrapper: KerasModel) -> LocalModel:
         return results
 
     totals = [np.zeros(x.shape, x.dtype) for x in counters]
-    fields = passes.traced_passes(run, passes.values_of(variables), totals, wrapper.batch_type)
+    first = [*totals, *passes.values_of(carried[len(counters) :])]
+    weights, loss_scale = passes.values_of(variables), keras_compiling.loss_scale(model)
+    fields = passes.traced_passes(run, weights, first, wrapper.batch_type, loss_scale)
     return LocalModel(
         **fields,
+        report=federated_computation(report, infer_type(first)) if first[len(totals) :] else None,
         finalize=computation(finalize, infer_type(totals)),
-        changing=tuple(changing),
+        changing=changing[True],
+        changing_in_evaluation=changing[False],
         constrain=_projection(variables.trainable),
         layers=_layer_names(model, variables),
+        cannot_train=keras_checks.why_not_trained(variables.trainable),
+        cannot_evaluate=_why_not_evaluated(model),
+    )
+
+
+def _why_not_evaluated(model: keras.Model) -> str:
+    if not keras_checks.overrides(model, "test_step"):
+        return ""
+    return explain(
+        f"{type(model).__name__} overrides test_step, which a federated evaluation does not call.",
+        "Move what it computes to compute_loss and compute_metrics.",
     )
 
 
@@ -82,7 +103,9 @@ def check_additive(metrics: Mapping[str, keras.Metric], scope: keras.StatelessSc
             )
 
 
-def _check_unassigned(variables: list[Any], values: list[Any], scope: keras.StatelessScope) -> None:
+def _check_unassigned(
+    variables: list[Any], values: list[Any], scope: keras_state.SeededScope
+) -> None:
     for variable, value in zip(variables, values, strict=True):
         if scope.get_current_value(variable) is not value:
             raise type_error(
@@ -90,6 +113,12 @@ def _check_unassigned(variables: list[Any], values: list[Any], scope: keras.Stat
                 "as SpectralNormalization does. Only the optimizer may.",
                 "Give the weight a constraint, or compute with a changed copy of it.",
             )
+    if stray := keras_state.stray_state(scope):
+        raise type_error(
+            f"The model changes {stray} when it is called, but does not list it as a weight, "
+            "so the change would be lost after each batch.",
+            "Make it with add_weight(..., trainable=False).",
+        )
 
 
 def _projection(variables: list[keras.Variable]) -> Computation | None:

@@ -1,4 +1,4 @@
-"""The state that Keras keeps beside a model's weights: seeds, losses and copies of statistics."""
+"""The state that Keras keeps beside a model's weights: seeds, RNN states, losses and statistics."""
 
 from __future__ import annotations
 
@@ -11,11 +11,28 @@ import tensorflow as tf
 from keras.src.random.seed_generator import global_seed_generator
 
 from fedcontract import arrays
+from fedcontract.learning.models.keras_structures import symbolic_ends
+from fedcontract.tensorflow import graphs
 
 
 def layers_in(model: keras.Layer) -> list[Any]:
     """Every layer of a model, at any depth, also those inside wrappers and custom layers."""
     return list(model._flatten_layers(include_self=False))
+
+
+def recurrent_states(model: keras.Layer) -> list[Any]:
+    """The variables that stateful RNNs carry from batch to batch. Keras lists them nowhere."""
+    recurrent = [x for x in layers_in(model) if isinstance(x, keras.layers.RNN) and x.states]
+    return list(keras.tree.flatten([list(layer.states) for layer in recurrent]))
+
+
+def fixed_rows(model: keras.Model) -> int | None:
+    """The size that a stateful model's batches must have, or None for any other model."""
+    if not (states := recurrent_states(model)):
+        return None
+    inputs, _ = symbolic_ends(model)
+    rows: int | None = (states if inputs is None else keras.tree.flatten(inputs))[0].shape[0]
+    return rows
 
 
 def is_seed(variable: Any) -> bool:
@@ -36,7 +53,12 @@ def reseed(variables: Iterable[Any], seed: tf.Tensor) -> None:
 def make_global_seed() -> None:
     """Keras makes its global seed on first use. In a computation, it would die with the graph."""
     with tf.init_scope():
-        global_seed_generator()
+        state = global_seed_generator().state
+    if not (is_seed(state) and is_seed(state.value)):
+        raise RuntimeError(
+            f"Keras {keras.__version__} calls a seed {state.name!r}, so seeds cannot be told from "
+            "other variables. Upgrade fedcontract, or use an earlier Keras."
+        )
 
 
 def _generator_state(seed: tf.Tensor, position: int, dtype: Any) -> tf.Tensor:
@@ -53,14 +75,31 @@ class SeededScope(keras.StatelessScope):  # type: ignore[misc]
     def __init__(self, mapping: Iterable[tuple[Any, Any]], seed: tf.Tensor) -> None:
         super().__init__(mapping, collect_losses=True)
         self._seed, self._generators = seed, 0
+        self.strays: list[Any] = []
+
+    def add_update(self, update: tuple[Any, Any]) -> None:
+        """Also notes the variables that are assigned to, though no tensor stands for them."""
+        if super().get_current_value(update[0]) is None and not is_seed(update[0]):
+            self.strays.append(update[0])
+        super().add_update(update)
 
     def get_current_value(self, variable: Any) -> Any:
         if is_seed(variable) and super().get_current_value(variable) is None:
             self._generators += 1
-            with self._seed.graph.as_default():  # The read may be inside a loop or a branch.
+            is_traced = tf.is_symbolic_tensor(self._seed)  # The read may be in a loop or a branch.
+            with self._seed.graph.as_default() if is_traced else contextlib.nullcontext():
                 state = _generator_state(self._seed, self._generators, variable.dtype)
             self.add_update((variable, state))
         return super().get_current_value(variable)
+
+
+def stray_state(scope: SeededScope) -> str:
+    """A variable that a traced model has changed though it is no weight, or "" if there is none."""
+    if scope.strays:
+        return f"the variable {scope.strays[0].path}"
+    nodes = graphs.all_nodes(tf.compat.v1.get_default_graph().as_graph_def())
+    assigns = any(node.op.startswith(("Assign", "ResourceScatter")) for node in nodes)
+    return "a tf.Variable" if assigns else ""
 
 
 @contextlib.contextmanager

@@ -35,7 +35,7 @@ def functional_model_from_keras(
 
     `metrics_constructor` is a mapping from names to functions that make Keras metrics, or one
     function that makes a metric, or a list or mapping of them. A model with BatchNorm statistics,
-    regularisers or constraints is refused: it needs `from_keras_model`.
+    a stateful RNN, regularisers or constraints is refused: it needs `from_keras_model`.
     """
     from fedcontract.learning.models.keras_functional import as_functions
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from fedcontract.learning.models.weights import ModelWeights
+from fedcontract.learning.optimizers.loss_scale import LossScale
 from fedcontract.tracing.computation import Computation
 from fedcontract.types.algebra import Type
 from fedcontract.types.values import infer_type
@@ -15,8 +16,9 @@ from fedcontract.types.values import infer_type
 class BatchResult(NamedTuple):
     """What a model gives for one batch.
 
-    `loss` is the mean with no regulariser, and `totals` the model's own running metrics. In
-    training there are `gradients`, and `state`: the new values of the weights in `changing`.
+    `loss` is the mean with no regulariser, and `totals` what the model carries from batch to batch,
+    such as its running metrics. `state` has the new values of the non-trainable weights that the
+    pass changes. In training there are `gradients`, which were finite at the loss's `scale`.
     """
 
     loss: Any
@@ -24,18 +26,23 @@ class BatchResult(NamedTuple):
     totals: Any
     gradients: Any = ()
     state: Any = ()
+    scale: Any = ()
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class LocalModel:
     """Pure computations over a model's weights.
 
-    - `train` and `evaluate` map `(weights, totals, batch, seed)` to a `BatchResult`.
+    - `train` and `evaluate` map `(weights, totals, batch, seed)` to a `BatchResult`. If the model
+      has a `loss_scale`, `train` also takes the highest scale to try.
     - `report` turns a client's totals into what is added up, and `finalize` that sum into metrics.
       A model may aggregate its reports itself instead, with `aggregate`.
-    - `changing` has the positions of the non-trainable weights that training changes.
+    - `changing` has the positions of the non-trainable weights that training changes, and
+      `changing_in_evaluation` of those that change for the length of an evaluation.
+    - `idle` has the positions of the trainable weights that have no gradient.
     - `constrain` projects the trainable weights after each step.
     - `layers` has, for each weight, the names and class names of the layers that it belongs to.
+    - `cannot_train` and `cannot_evaluate` say why a pass would not give the right result.
     """
 
     initial_weights: ModelWeights
@@ -45,10 +52,15 @@ class LocalModel:
     evaluate: Computation
     finalize: Computation
     changing: tuple[int, ...] = ()
+    changing_in_evaluation: tuple[int, ...] = ()
+    idle: tuple[int, ...] = ()
+    loss_scale: LossScale | None = None
     report: Computation | None = None
     aggregate: Computation | None = None
     constrain: Computation | None = None
     layers: ModelWeights | None = None
+    cannot_train: str = ""
+    cannot_evaluate: str = ""
 
     @property
     def weights_type(self) -> Type:

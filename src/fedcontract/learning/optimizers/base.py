@@ -10,6 +10,7 @@ from fedcontract import arrays
 from fedcontract.ir.leaves import kind_module
 from fedcontract.learning.optimizers import builders, from_keras
 from fedcontract.learning.optimizers.interface import Optimizer
+from fedcontract.learning.optimizers.loss_scale import LossScale
 from fedcontract.learning.optimizers.rule import Rule, as_mapping
 from fedcontract.learning.optimizers.schedules import Scheduled, rate_at
 from fedcontract.tensorflow import computation as tf_computation
@@ -54,6 +55,17 @@ def step(
         return optimizer.next(state, weights, gradients)
     new_state, new_weights = tf_computation(optimizer.next)(state, weights, gradients)
     return new_state, unpacked(new_weights)
+
+
+def counted_on(state: Any, steps: Any) -> Any:
+    """The first state of an optimizer with a schedule, as if it had taken so many steps."""
+    return as_mapping(state) | {"round_num": arrays.cast(arrays.minimum(steps, 2**30), np.int32)}
+
+
+def loss_scale(optimizer: Optimizer) -> LossScale | None:
+    """The scale that an optimizer asks for, if it asks for one."""
+    inner = optimizer.optimizer if isinstance(optimizer, Scheduled) else optimizer
+    return inner.loss_scale if isinstance(inner, Rule) else None
 
 
 def learning_rate(optimizer: Optimizer, round_number: Any) -> Any:

@@ -17,6 +17,7 @@ import numpy as np
 from fedcontract import arrays
 from fedcontract.learning.optimizers import builders
 from fedcontract.learning.optimizers.interface import Optimizer
+from fedcontract.learning.optimizers.loss_scale import LossScale
 from fedcontract.learning.optimizers.rule import Formula, Rule
 from fedcontract.learning.optimizers.schedules import Scheduled
 
@@ -30,6 +31,9 @@ def translate(given: Any) -> Optimizer:
     """An optimizer that takes the steps that a new Keras optimizer with these settings would."""
     import keras
 
+    loss_scale = None
+    if type(given) is keras.optimizers.LossScaleOptimizer:
+        given, loss_scale = given.inner_optimizer, LossScale.of(given)
     name = type(given).__name__
     if name not in _TRANSLATIONS or type(given) is not getattr(keras.optimizers, name):
         raise TypeError(
@@ -41,7 +45,7 @@ def translate(given: Any) -> Optimizer:
     is_schedule = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
     if callable(rate) and not is_schedule:
         _refuse(given, "a function as learning_rate", "Use a LearningRateSchedule, or build_sgdm.")
-    if any(value for key, value in vars(given).items() if key.startswith("_exclude_from_weight")):
+    if any(vars(given).get(key) for key in _exclusion_attributes()):
         _refuse(given, "exclude_from_weight_decay")
 
     own, common = map(_parameters, (_TRANSLATIONS[name], _with_common_settings))
@@ -52,8 +56,23 @@ def translate(given: Any) -> Optimizer:
     rule = _with_common_settings(rule, **{key: getattr(given, key) for key in common})
     first = 0.0 if is_schedule else float(given.learning_rate)
     hparams = {key: float(x) for key, x in {"learning_rate": first, **rule.hparams}.items()}
-    rule = attrs.evolve(rule, hparams=hparams)
+    rule = attrs.evolve(rule, hparams=hparams, loss_scale=loss_scale)
     return Scheduled(rule, rate, over_rounds=False) if is_schedule else rule
+
+
+def _exclusion_attributes() -> list[str]:
+    """Where Keras keeps exclusions. It is found by trying, since a name could change unnoticed."""
+    import keras
+
+    probe = keras.optimizers.SGD(name="probe")
+    before = dict(vars(probe))
+    probe.exclude_from_weight_decay([probe.iterations], ["any"])
+    if found := [key for key, value in vars(probe).items() if before.get(key) is not value]:
+        return found
+    raise RuntimeError(
+        f"Cannot tell where Keras {keras.__version__} keeps exclude_from_weight_decay. "
+        "Upgrade fedcontract, or use an earlier Keras."
+    )
 
 
 def _refuse(given: Any, what: str, way_out: str = "Leave that setting out.") -> NoReturn:

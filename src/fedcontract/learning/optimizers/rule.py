@@ -13,6 +13,7 @@ import numpy as np
 
 from fedcontract import arrays
 from fedcontract.learning.optimizers.interface import Optimizer
+from fedcontract.learning.optimizers.loss_scale import LossScale
 from fedcontract.tracing.value import unpacked
 from fedcontract.types import containers
 from fedcontract.types.algebra import StructType
@@ -29,6 +30,7 @@ class Rule(Optimizer):
     `h` has the hyperparameters as attributes, in the weight's dtype, and with `counts_steps` also
     `step`, which is 1 at first. `slots` gives the name and the first value of each tensor that is
     kept beside a weight. `clip` sees the list of all gradients before the formula does.
+    `loss_scale` takes the place of the model's own on a client.
     """
 
     formula: Formula
@@ -36,6 +38,7 @@ class Rule(Optimizer):
     slots: Mapping[str, float] = attrs.Factory(dict)
     counts_steps: bool = False
     clip: Callable[[list[Any]], list[Any]] | None = None
+    loss_scale: LossScale | None = None
 
     def initialize(self, specs: Any) -> Any:
         specs = arrays.map_structure(_opened, specs)

@@ -26,7 +26,8 @@ Schedule = Callable[[Any], Any]
 def schedule_learning_rate(optimizer: Optimizer, schedule_fn: Schedule) -> Optimizer:
     """An optimizer whose rate is `schedule_fn(i)` in step `i`, counted from 0.
 
-    The server takes one step a round. A client takes one a batch, and counts afresh each round.
+    The server takes one step a round. A client takes one a batch, and counts afresh each round,
+    unless the schedule warms up: then it counts on, as if it had trained in every round.
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"Expected an Optimizer to schedule but got {type(optimizer).__name__}.")
@@ -66,6 +67,17 @@ class Scheduled(Optimizer):
 
     def set_hparams(self, state: Any, hparams: Any) -> Any:
         return _state(state["round_num"], self.optimizer.set_hparams(state["optimizer"], hparams))
+
+
+def warms_up(optimizer: Optimizer) -> bool:
+    """Whether a rate that goes by steps starts at zero, or rises above where it starts."""
+    if not isinstance(optimizer, Scheduled) or optimizer.over_rounds:
+        return False
+    with contextlib.suppress(Exception):  # A table may end, or a rate be unknown until run time.
+        rates = (float(optimizer.schedule(count)) for count in (0, *(2**n for n in range(24))))
+        first = next(rates)
+        return first == 0 or any(rate > first for rate in rates)
+    return False
 
 
 def _state(count: Any, inner: Any) -> collections.OrderedDict[str, Any]:
