@@ -6,6 +6,29 @@ import subprocess
 import numpy as np
 from deploy.support import events, eventually
 
+STUDIES = """
+import numpy as np
+import fedcontract as fc
+from fedcontract.learning.templates import LearningProcess, LearningProcessOutput
+
+def study(rate):
+    def add(total, numbers):
+        step = fc.federated_sum(fc.federated_map(lambda x: rate * x, numbers))
+        return LearningProcessOutput(fc.federated_map(lambda a, b: a + b, (total, step)), total)
+
+    return LearningProcess(
+        fc.federated_computation(lambda: fc.federated_value(0.0, fc.SERVER)),
+        fc.federated_computation(
+            add, fc.FederatedType(np.float32, fc.SERVER), fc.FederatedType(np.float32, fc.CLIENTS)
+        ),
+        fc.federated_computation(lambda total: total, np.float32),
+        fc.federated_computation(lambda _, total: total, np.float32, np.float32),
+        settings={"rate": rate},
+    )
+
+slow, fast, load = study(0.25), study(0.5), lambda: 8.0
+"""
+
 
 def test_certs_serve_client_and_status_together(federation, tmp_path):
     def start(line):
@@ -57,3 +80,25 @@ def test_a_slip_in_a_command_gets_advice_and_no_line_of_the_launcher(federation,
     assert "With --min-clients N" in server.communicate(timeout=120)[1]
     assert server.returncode == 1
     assert "Client 'a' is connected." in alone.communicate(timeout=120)[1]
+
+
+def test_serve_refuses_the_folder_of_another_study(federation, tmp_path):
+    def serve(study, *flags):
+        line = f"serve {study} --insecure --address 127.0.0.1:0 --checkpoint-dir run"
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        server = federation.spawn(
+            "-m", "fedcontract", *line.split(), *flags, cwd=tmp_path, **options
+        )
+        if listening := server.stdout.readline():
+            client = f"client {listening.split()[-1]} --insecure --id a --loader studies:load"
+            federation.spawn("-m", "fedcontract", *client.split(), cwd=tmp_path).wait(120)
+        complaint = server.communicate(timeout=120)[1]
+        return server.returncode, complaint
+
+    (tmp_path / "studies.py").write_text(STUDIES)
+    assert serve("studies:slow", "--rounds", "1")[0] == 0
+    status, complaint = serve("studies:fast", "--rounds", "1", "--output", "fast.npz")
+    assert status == 1 and "process.rate is 0.25 there and 0.5 here" in complaint
+    assert not (tmp_path / "fast.npz").exists()
+    assert serve("studies:fast", "--rounds", "2", "--allow-changes", "process")[0] == 0
+    assert np.load(tmp_path / "weights.npz")["arr_0"] == 8 * (0.25 + 0.5)

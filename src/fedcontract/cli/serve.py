@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import pathlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -79,11 +80,10 @@ def run(options: argparse.Namespace) -> None:
             allow_changes=options.allow_changes,
             progress=False,
         )
-        if options.checkpoint_dir is not None:
-            train(
-                rounds=0
-            )  # Another study's folder is refused now, before any site is kept waiting.
+        done = 0 if options.checkpoint_dir is None else _rounds_done(train)
         print(f"Listening on {server.address}", flush=True)
+        if done:
+            print(f"{options.checkpoint_dir} holds rounds 1 to {done}.", flush=True)
         server.wait_for(options.wait_for)
         try:
             history = train(
@@ -95,6 +95,15 @@ def run(options: argparse.Namespace) -> None:
         with replacing(options.output) as file:
             np.savez(file, *containers.flatten(history.weights))
     print(f"The weights are in {options.output}")
+
+
+def _rounds_done(train: Callable[..., History]) -> int:
+    """Opens the checkpoint, so that another study's is refused before any site is kept waiting."""
+    try:
+        return len(train(rounds=0))
+    except simulation.CheckpointError as error:
+        hint = " Here that is the flag --allow-changes." * ("allow_changes" in str(error))
+        raise simulation.CheckpointError(f"{error}{hint}") from error
 
 
 def _process(name: str) -> LearningProcess:

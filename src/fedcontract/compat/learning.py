@@ -89,9 +89,9 @@ def build_federated_evaluation(model_fn: Any) -> Computation:
         state = federated_map(
             process.set_model_weights, (process.initialize(), server_model_weights)
         )
-        results = process.next(state, federated_dataset).metrics.client_work.eval
+        results, left_out = process.next(state, federated_dataset).metrics.client_work
         metrics = unpacked(results.current_round_metrics)
-        return federated_zip(metrics | {"eval": metrics})
+        return federated_zip(metrics | {"eval": metrics, "non_finite_clients": left_out})
 
     weights = FederatedType(process.get_model_weights.type_signature.result, SERVER)
     evaluation: Computation = federated_computation(evaluate, weights, parameters_of(process)[1])

@@ -141,7 +141,7 @@ def to_python(value: Any, declared: Type, cohort: Cohort) -> Any:
 
 
 def _members(value: Any, expected: FederatedType, cohort: Cohort, path: str) -> list[Any]:
-    """Each client's member. The error names all that do not fit, so a run can go on without them."""
+    """Each client's member. An error names all that do not fit, for a run to leave them out."""
     members, converted, failures = cohort.members(value, expected, path), [], []
     for key, member in zip(cohort.keys or range(len(members)), members, strict=True):
         if isinstance(member, Remote):

@@ -72,7 +72,7 @@ class Run:
     def start(self, checkpoints: Checkpoints | None, initial_state: Any) -> None:
         """Begin from the last checkpoint if there is one, and otherwise from the first state."""
         process, self._checkpoints = self.process, checkpoints
-        saved = checkpoints and checkpoints.load()
+        saved = None if checkpoints is None else checkpoints.load()
         with use_context(self._context("initialize")):
             own = process.initialize_client and ClientStates(process)
             self.history = History([], client_states=own)
@@ -166,6 +166,8 @@ class Run:
     def _described(self) -> Settings:
         """All that decides the run's numbers, apart from its first weights."""
         process, history, evaluation = self.process, self.history, self.evaluation
+        is_private = process.privacy is not None
+        data = data_settings(self.source, "client_data", is_private=is_private)
         settings = {
             "release": release(),
             "batch_size": plain(self.source.batch_size),
@@ -173,15 +175,20 @@ class Run:
             "dropout_rate": plain(self.dropout_rate),
             **process_settings(process, "process"),
             **state_settings(process, history.state, history.weights),
-            **data_settings(self.source, "client_data"),
+            **data,
         }
         if self.source.batch_size is not None:
             settings["shuffle"] = bool(self.shuffle)
-        if process.privacy is not None:
+        if is_private:
             settings["delta"] = plain(self.delta)
         if evaluation.process is not None:
             settings |= process_settings(evaluation.process, "evaluation")
-            settings |= data_settings(evaluation.source, "evaluation_data")
+            if evaluation.source.data is self.source.data:
+                settings |= {key.replace("client", "evaluation", 1): x for key, x in data.items()}
+            else:
+                settings |= data_settings(
+                    evaluation.source, "evaluation_data", is_private=is_private
+                )
         for name, given in (
             ("sampling", self.sampler.scheme),
             ("clients_per_round", self.sampler.size),
@@ -251,8 +258,8 @@ class Run:
         }
 
     def _evaluate(self, number: int, metrics: dict[str, Any], outcome: Outcome) -> dict[str, Any]:
-        """Add the evaluations' metrics and failures to the round's. Returns the clients' reports."""
-        reports = {}
+        """Add the metrics and failures to the round's, and return the clients' reports."""
+        reports: Mapping[str, Any] = {}
         process, source, weights = (
             self.evaluation.process,
             self.evaluation.source,

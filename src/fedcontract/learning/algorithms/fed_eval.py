@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedcontract import arrays
-from fedcontract.aggregators.fixed_point import secure_total
-from fedcontract.learning import local_training
+from fedcontract.learning import local_training, trees
 from fedcontract.learning.local_layers import LocalLayers
 from fedcontract.learning.metrics import asks_for_secure_sums
 from fedcontract.learning.models.loading import local_model
@@ -29,7 +28,6 @@ from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import (
     federated_client_seeds,
     federated_map,
-    federated_sum,
     federated_value,
     federated_zip,
 )
@@ -51,10 +49,16 @@ def build_fed_eval(
     `build_personalized_fed_avg`, and each client evaluates its own model. With
     `metrics_aggregator=learning.metrics.secure_sum_then_finalize`, totals leave the clients only
     through secure sums, whose measurements are beside the metrics.
+
+    A client whose totals are not finite counts for nothing. As in training, `client_work` names it
+    in `non_finite_clients` or, with secure sums, counts it in `non_finite_count`.
     """
     is_secure = asks_for_secure_sums(metrics_aggregator)
     if is_secure:
         statistics.refuse_reports(report_client_metrics=report_client_metrics)
+    add = (
+        statistics.secure_sums_and_exclusions if is_secure else statistics.plain_sums_and_exclusions
+    )
     model = local_model(model_fn)
     distributor = model_distributor or build_broadcast_process(model.weights_type)
     local = None if local_layers is None else LocalLayers.of(model, local_layers)
@@ -81,16 +85,20 @@ def build_fed_eval(
         if local is not None:
             weights = federated_map(local.put_into, (weights, client_states))
         tallies = client_tallies(model, weights, client_data)
-        current, measured = secure_total(tallies) if is_secure else (federated_sum(tallies), {})
+        counted, is_excluded = federated_map(_unless_not_finite, tallies)
+        current, measured = add(counted, is_excluded)
         overall = federated_map(lambda before, now: before + now, (state.client_work, current))
+        now = statistics.metrics(model, counted, current, is_secure=is_secure)
+        ever = federated_map(over_all_rounds, overall)
+        left_out = {name: x for name, x in measured.items() if name.startswith("non_finite")}
         results = collections.OrderedDict(
-            current_round_metrics=statistics.metrics(model, tallies, current, is_secure=is_secure),
-            total_rounds_metrics=federated_map(over_all_rounds, overall),
-            **measured,
+            current_round_metrics=statistics.unless_all_left_out(now, current, measured),
+            total_rounds_metrics=statistics.unless_all_left_out(ever, overall, measured),
+            **{name: x for name, x in measured.items() if name not in left_out},
         )
         metrics = collections.OrderedDict(
             distributor=sent.measurements,
-            client_work=collections.OrderedDict(eval=results),
+            client_work=collections.OrderedDict(eval=results, **left_out),
             aggregator=(),
             finalizer=(),
         )
@@ -119,6 +127,11 @@ def build_fed_eval(
     )
     accessors = weight_accessors(state_type, model.weights_type)
     return LearningProcess(initialize, next_fn, *accessors, initialize_client_fn=initialize_client)
+
+
+def _unless_not_finite(tally: Any) -> tuple[Any, Any]:
+    is_finite = trees.is_finite(tally)
+    return trees.zero_unless(is_finite, tally), ~is_finite
 
 
 def client_tallies(model: LocalModel, weights: Any, client_data: Any) -> Any:

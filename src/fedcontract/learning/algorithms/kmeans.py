@@ -23,14 +23,15 @@ from fedcontract.learning.templates import (
     compose_learning_process,
 )
 from fedcontract.learning.templates.guards import Guards
-from fedcontract.learning.templates.statistics import secure_sums_and_exclusions
+from fedcontract.learning.templates.statistics import (
+    plain_sums_and_exclusions,
+    secure_sums_and_exclusions,
+)
 from fedcontract.templates import MeasuredProcessOutput
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import (
     federated_map,
-    federated_sum,
     federated_value,
-    federated_which,
     sequence_length,
     sequence_reduce,
 )
@@ -100,13 +101,9 @@ def _assignment(shape: tuple[int, ...], guards: Guards) -> ClientWorkProcess:
         result, count, is_excluded = federated_map(sum_by_cluster, (centroids, points))
         if guards.is_private:
             return MeasuredProcessOutput(state, result, state)
-        if guards.is_secure:
-            total, measured = secure_sums_and_exclusions(count, is_excluded)
-            return MeasuredProcessOutput(state, result, record(num_examples=total, **measured))
-        total, excluded = federated_sum(count), federated_which(is_excluded)
-        return MeasuredProcessOutput(
-            state, result, record(num_examples=total, non_finite_clients=excluded)
-        )
+        add = secure_sums_and_exclusions if guards.is_secure else plain_sums_and_exclusions
+        total, measured = add(count, is_excluded)
+        return MeasuredProcessOutput(state, result, record(num_examples=total, **measured))
 
     members = TensorType(np.float32, shape), SequenceType(TensorType(np.float32, shape[1:]))
     initialize = federated_computation(lambda: federated_value((), SERVER))

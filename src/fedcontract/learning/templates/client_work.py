@@ -17,13 +17,15 @@ from fedcontract.learning.local_training import Trained, Turn
 from fedcontract.learning.metrics import asks_for_secure_sums
 from fedcontract.learning.models.local import LocalModel
 from fedcontract.learning.templates import statistics
-from fedcontract.learning.templates.guards import Guards
+from fedcontract.learning.templates.guards import Defence, Guards
+from fedcontract.learning.templates.outliers import is_outlier
 from fedcontract.learning.templates.parts import ClientResult, ClientWorkOutput, ClientWorkProcess
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import (
     federated_broadcast,
     federated_client_seeds,
     federated_map,
+    federated_sum,
     federated_value,
     federated_zip,
 )
@@ -114,6 +116,7 @@ class _Outcome(NamedTuple):
     is_excluded: Any
     tally: Any
     changes: Any
+    share: Any  # The weight of `changes` in their mean.
     contribution: Any
     own: Any
 
@@ -156,12 +159,29 @@ def _client_work(
                 "Use FedAvg or FedProx, or pass release_statistics=True.",
             )
         )
+    if guards.defence is Defence.COHORT and arrays.flatten(algorithm.shared):
+        raise ValueError(
+            explain(
+                "This algorithm's control variates are a sum over the clients, through which one "
+                "bad client would get round a median, a trimmed mean or Krum.",
+                "Use FedAvg or FedProx, or learning.robust_aggregator().",
+            )
+        )
     if is_secure:
         statistics.refuse_reports(
             report_client_metrics=options.report_client_metrics,
             report_client_updates=options.report_client_updates,
         )
     averaged = [position for position in model.changing if position not in algorithm.kept]
+    if guards.defence is Defence.COHORT and averaged and is_secure:
+        raise ValueError(
+            explain(
+                "The non-trainable weights need a median, as the updates have, which no secure "
+                "sum can give.",
+                "Leave out metrics_aggregator, or make layers such as BatchNorm local.",
+            )
+        )
+    seeks_outliers = guards.defence is Defence.BOUNDS and not is_secure
 
     def on_client(weights: Any, data: Any, turn: Any, shared: Any, own: Any = ()) -> _Outcome:
         client = Client(*unpacked((weights, data, turn, shared, own)))
@@ -191,14 +211,18 @@ def _client_work(
                 federated_value(train, SERVER),
             )
         else:
+            outcome, outliers = _without_outliers(outcome, own) if seeks_outliers else (outcome, {})
             sums = (statistics.secure if is_secure else statistics.plain)(outcome)
+            if averaged and guards.defence is Defence.COHORT:
+                sums = sums._replace(changes=statistics.median(outcome.changes, outcome.share))
             metrics = statistics.metrics(model, outcome.tally, sums.tally, is_secure=is_secure)
+            metrics = statistics.unless_all_left_out(metrics, sums.tally, sums.measurements)
             is_empty = federated_map(lambda count: count == 0, sums.tally.num_examples)
             skipped = federated_map(lambda skip: arrays.where(skip, NO_EXAMPLES, ""), is_empty)
             output = ClientWorkOutput(
                 federated_map(renewed, (state, sums.contribution)),
                 outcome.result,
-                record(train=metrics, **sums.measurements, skipped=skipped),
+                record(train=metrics, **sums.measurements, **outliers, skipped=skipped),
                 skip=is_empty,
                 non_trainable=_non_trainable(model, averaged, sums.changes) if averaged else (),
             )
@@ -232,10 +256,33 @@ def _outcome(
         changes,
         work.contribution,
     )
-    is_finite = trees.is_finite([work.update, changes, work.contribution, work.own])
+    is_finite = trees.is_finite([work.update, changes, work.contribution, work.own, tally.loss])
     result, tally, changes, contribution = trees.zero_unless(is_finite, outgoing)
     own = trees.choose(is_finite, work.own, client.own)
-    return _Outcome(result, ~is_finite, tally, changes, contribution, own)
+    return _Outcome(result, ~is_finite, tally, changes, result.update_weight, contribution, own)
+
+
+def _without_outliers(outcome: Any, own: tuple[Any, ...]) -> tuple[Any, dict[str, Any]]:
+    """An outcome whose outliers add nothing beside their update, and the number of those.
+
+    The aggregator's own bounds would not do: BatchNorm's statistics have another scale than the
+    updates, and huge inputs, which ruin the first, leave the second as they were.
+    """
+    beside = federated_zip((outcome.changes, outcome.contribution))
+    if not arrays.flatten(beside):
+        return outcome, {}
+
+    def leave_out(is_out: Any, added: Any, after: Any = (), before: Any = ()) -> tuple[Any, ...]:
+        # The shared state stays the sum of the clients' own only if both stay as they were.
+        kept = trees.choose(is_out, before, after) if arrays.flatten(added[2]) else after
+        return *trees.zero_unless(~is_out, added), kept, arrays.cast(is_out, np.int32)
+
+    added = federated_zip((outcome.changes, outcome.share, outcome.contribution))
+    states = (outcome.own, *own) if own else ()
+    flags = is_outlier(beside)
+    *rest, flag = federated_map(leave_out, (flags, added, *states))
+    defended = _Outcome(outcome.result, outcome.is_excluded, outcome.tally, *rest)
+    return defended, {"outlier_count": federated_sum(flag)}
 
 
 def _as_float(x: Any) -> Any:

@@ -12,7 +12,7 @@ from fedcontract.aggregators.mechanism import GaussianMechanism
 from fedcontract.learning import trees
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.learning.templates.client_work import AlgorithmWork
-from fedcontract.learning.templates.guards import Guards
+from fedcontract.learning.templates.guards import Defence, Guards
 from fedcontract.learning.templates.parts import (
     ClientWorkOutput,
     ClientWorkProcess,
@@ -36,7 +36,7 @@ from fedcontract.tracing.intrinsics import (
     federated_zip,
 )
 from fedcontract.types.algebra import SERVER, FederatedType, StructType, Type
-from fedcontract.types.source import type_error
+from fedcontract.types.source import explain, type_error
 
 
 class LearningAlgorithmState(NamedTuple):
@@ -90,6 +90,8 @@ def compose_learning_process(
         work = ClientWorkOutput(
             *client_work.next(state.client_work, sent.result, client_data, *own)
         )
+        if _is_given(work.non_trainable):
+            _check_defended(client_work, guards)
         update = work.result if model_update_aggregator.is_weighted else [work.result.update]
         total = model_update_aggregator.next(state.aggregator, *update)
         final = model_finalizer.next(state.finalizer, weights, total.result)
@@ -145,6 +147,19 @@ def _is_given(field: Any) -> bool:
     return bool(getattr(field, "type_signature", StructType([])) != StructType([]))
 
 
+def _check_defended(client_work: ClientWorkProcess, guards: Guards) -> None:
+    is_own = not isinstance(client_work, AlgorithmWork)
+    if is_own and guards.defence is not Defence.NONE and Defence.of(client_work) is Defence.NONE:
+        raise ValueError(
+            explain(
+                "The aggregator withstands bad clients, but the client work changes the "
+                "non-trainable weights past it, so one client could ruin BatchNorm's statistics.",
+                "In the client work, combine their changes with aggregators.MedianFactory, or "
+                "with a zeroing or clipping factory whose measurements it returns.",
+            )
+        )
+
+
 def _skip(work: ClientWorkOutput, guards: Guards) -> Any:
     if _is_given(work.skip):
         return work.skip
@@ -161,6 +176,7 @@ def _skip(work: ClientWorkOutput, guards: Guards) -> Any:
 
 def _with_non_trainable(weights: Any, work: ClientWorkOutput) -> Any:
     def add(weights: Any, changes: Any) -> ModelWeights:
+        changes = trees.zero_unless(trees.is_finite(changes), changes)
         pairs = zip(weights[1], changes, strict=True)
         return ModelWeights(
             weights[0], [x + change if arrays.flatten(change) else x for x, change in pairs]

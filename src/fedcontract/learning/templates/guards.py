@@ -1,23 +1,52 @@
-"""What an aggregator protects, which the rest of a round must not give away."""
+"""What an aggregator protects, which the rest of a round must not give away or get round."""
 
 from __future__ import annotations
+
+import enum
 
 import attrs
 
 from fedcontract.aggregators.building import intrinsics_in, is_secure
 from fedcontract.aggregators.mechanism import GaussianMechanism
-from fedcontract.templates.processes import AggregationProcess
+from fedcontract.templates.processes import AggregationProcess, IterativeProcess
+from fedcontract.types.algebra import StructType, Type
+
+
+class Defence(enum.Enum):
+    """How an aggregate withstands bad clients."""
+
+    NONE = enum.auto()
+    BOUNDS = enum.auto()  # By zeroing or clipping.
+    COHORT = enum.auto()  # By comparing all the values, as a median does.
+
+    @classmethod
+    def of(cls, process: IterativeProcess) -> Defence:
+        """What a part of a round has in its IR, or measures."""
+        if "federated_collect" in intrinsics_in(process.next):
+            return cls.COHORT
+        return cls.BOUNDS if _measures_a_bound(process.next.type_signature.result) else cls.NONE
 
 
 @attrs.frozen(kw_only=True)
 class Guards:
-    """Whether the updates get noise, and whether they go through secure sums."""
+    """Whether the updates get noise, go through secure sums, or are defended from bad clients."""
 
     is_private: bool = False
     is_secure: bool = False
+    defence: Defence = Defence.NONE
 
     @classmethod
     def of(cls, aggregation: AggregationProcess, privacy: GaussianMechanism | None) -> Guards:
-        """What an aggregator claims or has in its IR, so that a user's wrapper hides neither."""
+        """What an aggregator claims or has in its IR, so that a user's wrapper hides nothing."""
         has_noise = "federated_noise" in intrinsics_in(aggregation.next)
-        return cls(is_private=privacy is not None or has_noise, is_secure=is_secure(aggregation))
+        guards = cls(is_private=privacy is not None or has_noise, is_secure=is_secure(aggregation))
+        defence = Defence.of(aggregation)
+        # Noise and masks are there to hide what the search for outliers would have to show.
+        is_hidden = defence is Defence.BOUNDS and (guards.is_private or guards.is_secure)
+        return guards if is_hidden else attrs.evolve(guards, defence=defence)
+
+
+def _measures_a_bound(result: Type) -> bool:
+    names = result.field_names if isinstance(result, StructType) else ()
+    is_here = "zeroing_norm" in names or "clipping_norm" in names
+    return is_here or any(map(_measures_a_bound, result.children()))

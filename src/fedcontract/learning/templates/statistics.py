@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedcontract import arrays
 from fedcontract.aggregators.building import intrinsics_in
+from fedcontract.aggregators.byzantine import MedianFactory
 from fedcontract.aggregators.fixed_point import secure_total
 from fedcontract.learning import local_training
 from fedcontract.learning.models.local import LocalModel
@@ -36,15 +38,21 @@ class Statistics(NamedTuple):
     measurements: collections.OrderedDict[str, Any]
 
 
+def plain_sums_and_exclusions(
+    value: Any, is_excluded: Any
+) -> tuple[Any, collections.OrderedDict[str, Any]]:
+    """A sum, and as its measurement the ids of the clients who were left out."""
+    return federated_sum(value), collections.OrderedDict(
+        non_finite_clients=federated_which(is_excluded)
+    )
+
+
 def plain(outcome: Any) -> Statistics:
     """The statistics of the clients' outcomes. Those who were left out are named."""
+    tally, measurements = plain_sums_and_exclusions(outcome.tally, outcome.is_excluded)
     has_changes = arrays.flatten(outcome.changes)
-    return Statistics(
-        federated_sum(outcome.tally),
-        federated_sum(outcome.contribution),
-        federated_mean(outcome.changes, outcome.result.update_weight) if has_changes else (),
-        collections.OrderedDict(non_finite_clients=federated_which(outcome.is_excluded)),
-    )
+    changes = federated_mean(outcome.changes, outcome.share) if has_changes else ()
+    return Statistics(tally, federated_sum(outcome.contribution), changes, measurements)
 
 
 def secure(outcome: Any) -> Statistics:
@@ -57,7 +65,7 @@ def secure(outcome: Any) -> Statistics:
     def divide(changes: Any, weight: Any) -> list[Any]:
         return [change / weight for change in changes]
 
-    weighed = federated_map(weigh, (outcome.changes, outcome.result.update_weight))
+    weighed = federated_map(weigh, (outcome.changes, outcome.share))
     (tally, contribution, changes), measurements = secure_sums_and_exclusions(
         (outcome.tally, outcome.contribution, weighed), outcome.is_excluded
     )
@@ -71,6 +79,33 @@ def secure_sums_and_exclusions(
     flag = federated_map(lambda flag: arrays.cast(flag, np.int32), is_excluded)
     (total, count), measurements = secure_total(federated_zip((value, flag)))
     return total, collections.OrderedDict(non_finite_count=count, **measurements)
+
+
+def median(changes: Any, weight: Any) -> Any:
+    """The median of each element of the clients' changes."""
+    process = MedianFactory().create(changes.type_signature.member, weight.type_signature.member)
+    return process.next(process.initialize(), changes, weight).result
+
+
+def unless_all_left_out(metrics: Any, total: Any, measurements: Mapping[str, Any]) -> Any:
+    """The metrics, with NaN for each float if only clients that were left out had examples.
+
+    A model that has diverged would otherwise have a loss of zero.
+    """
+    count = measurements.get("non_finite_count")
+    if count is None:
+        count = federated_map(arrays.length, measurements["non_finite_clients"])
+
+    def voided(metrics: Any, examples: Any, count: Any) -> Any:
+        is_void = (examples == 0) & (count > 0)
+        return arrays.map_structure(
+            lambda x: (
+                arrays.where(is_void, np.nan, x) if arrays.type_of(x).dtype.kind == "f" else x
+            ),
+            metrics,
+        )
+
+    return federated_map(voided, (metrics, total.num_examples, count))
 
 
 def metrics(model: LocalModel, tallies: Any, total: Any, *, is_secure: bool) -> Any:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 Settings = dict[str, Any]
 
 _DIGEST = "sha256:"
+_CODE = ", so its model, its loss, its metrics or another part of the algorithm differs"
 _SHOWN = 3
 
 
@@ -33,7 +34,7 @@ class Difference(NamedTuple):
 
     def __str__(self) -> str:
         if isinstance(self.current, str) and self.current.startswith(_DIGEST):
-            return f"{self.path} is not the same"
+            return f"{self.path} is not the same" + _CODE * (self.path == "process.code")
         return f"{self.path} is {self.saved!r:.200} there and {self.current!r:.200} here"
 
 

@@ -53,7 +53,7 @@ def checked_changes(given: str | Collection[str]) -> frozenset[str]:
 
 
 def state_settings(process: LearningProcess, state: Any, weights: Any) -> Settings:
-    """The single numbers in a first state, such as a seed and the server's rate, less the model's."""
+    """A first state's single numbers, such as a seed and the server's rate, less the model's."""
     (state_type,) = process.state_type.children()
     weights_type = process.get_model_weights.type_signature.result
     own = [x for _, x in arrays_by_path(weights_type, weights, "") if x.shape == ()]
