@@ -66,6 +66,13 @@ class WidensFloats(Plain):
         return attrs.evolve(result, totals=totals)
 
 
+class KeepsIntegersIn32Bits(Plain):
+    def run_stage(self, work):
+        result = super().run_stage(work)
+        totals = [x.astype(np.int32).astype(x.dtype) for x in result.totals]
+        return attrs.evolve(result, totals=totals)
+
+
 class SelectsTheFirstField(Plain):
     def create_selection(self, source, index):
         return super().create_selection(source, 0)
@@ -119,6 +126,7 @@ FAULTS = [
     (HidesFailures, "each_failing_client_is_named", "ClientError not raised"),
     (LosesTracebacks, "type_and_traceback", "'in _sorted' not found"),
     (WidensFloats, "test_min", "Expected type float32[3] but got float64[3]"),
+    (KeepsIntegersIn32Bits, "total_that_overflows", "ComputationError not raised"),
     (SelectsTheFirstField, "structs_and_selections", "expected 2 but got 3"),
     (RefusesWithoutDeclaring, "test_max", "UnsupportedError: max"),
     (RefusesWithoutAName, "test_max", "'max' not found in 'No.'"),

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from fedcontract.compiler.plan import (
     Aggregate,
+    Block,
     Collect,
     Fold,
     IsMasked,
@@ -22,7 +23,7 @@ from fedcontract.compiler.plan import (
     Which,
 )
 from fedcontract.compiler.recorder import Recorder
-from fedcontract.ir import secure
+from fedcontract.ir import secure, sums
 from fedcontract.ir.arithmetic import extremes
 from fedcontract.ir.intrinsics import KEY_OUT_OF_RANGE, SEED, mean_dtype
 from fedcontract.ir.leaves import Leaf
@@ -31,7 +32,7 @@ from fedcontract.types.algebra import CLIENTS, FederatedType, SequenceType, Tens
 from fedcontract.types.dtypes import dtype_name
 from fedcontract.types.parts import assemble, filled, part_types, parts_of, tensor_types
 
-_COMBINE: dict[Kind, str] = {"sum": "add", "min": "minimum", "max": "maximum"}
+_COMBINE: dict[Kind, str] = {"min": "minimum", "max": "maximum"}
 
 
 class Lowering(Recorder):
@@ -67,7 +68,7 @@ class Lowering(Recorder):
             return self.apply(site, "mix_seed", seed, self.client_seeds)
 
     def federated_sum(self, site: Site, result: Type, value: Any) -> Any:
-        return assemble(result, self._aggregate(site, "sum", parts_of(value)))
+        return assemble(result, [self._sum(site, part) for part in parts_of(value)])
 
     def federated_min(self, site: Site, result: Type, value: Any) -> Any:
         return assemble(result, self._aggregate(site, "min", parts_of(value)))
@@ -91,7 +92,7 @@ class Lowering(Recorder):
                     for term, dtype in zip(terms, dtypes, strict=True)
                 ]
             weight = self._cast(site, weight, np.dtype(np.float64))
-        *totals, total_weight = self._aggregate(site, "sum", [*terms, weight])
+        *totals, total_weight = [self._sum(site, term) for term in (*terms, weight)]
         means = []
         for total, dtype, tensor in zip(totals, dtypes, tensors, strict=True):
             mean = self.apply(site, "divide", total, self._cast(site, total_weight, dtype))
@@ -202,41 +203,95 @@ class Lowering(Recorder):
         return self._fold(site, result, sequence, parts_of(zero), take_in)
 
     def sequence_sum(self, site: Site, result: Type, sequence: Slot) -> Any:
-        def add(_: Slot, parts: Sequence[Slot], carried: Sequence[Slot]) -> list[Slot]:
-            return [self.apply(site, "add", *pair) for pair in zip(carried, parts, strict=True)]
-
-        zeros = [self.constant(site, filled(tensor, 0)) for tensor in tensor_types(result)]
-        return self._fold(site, result, sequence, zeros, add)
+        return self._sum_along(site, result, sequence, lambda parts: parts)
 
     def sequence_stack(self, site: Site, result: Type, sequence: Slot) -> Any:
         return assemble(result, self.record(site.origin, Stack(), [sequence], part_types(result)))
 
     def sequence_length(self, site: Site, result: Type, sequence: Slot) -> Any:
-        def count(_: Slot, __: Sequence[Slot], carried: Sequence[Slot]) -> list[Slot]:
-            return [self.apply(site, "add", *carried, self.constant(site, np.asarray(1, np.int32)))]
+        one = np.asarray(1, np.int32)
+        return self._sum_along(site, result, sequence, lambda _: [self.constant(site, one)])
 
-        return self._fold(
-            site, result, sequence, [self.constant(site, np.asarray(0, np.int32))], count
-        )
+    def _sum_along(
+        self, site: Site, result: Type, sequence: Slot, terms: Callable[..., Sequence[Slot]]
+    ) -> Any:
+        """The sum of what `terms` makes of each element's parts.
+
+        It is one step, since the two ends of a deployment compare the outline of a client's steps.
+        """
+        tensors, apply = tensor_types(result), self._by_name(site)
+        ways = [sums.over_sequence(tensor.dtype) for tensor in tensors]
+
+        def widen(*parts: Slot) -> list[Slot]:
+            pairs = zip(ways, parts, strict=True)
+            return [slot for wide, part in pairs for slot in wide.widened(apply, part)]
+
+        def add(_: Slot, parts: Sequence[Slot], carried: Sequence[Slot]) -> list[Slot]:
+            return self._added(site, carried, widen(*terms(parts)))
+
+        def narrow(*carried: Slot) -> list[Slot]:
+            rest = iter(carried)
+            return [wide.narrowed(apply, [next(rest) for _ in wide.dtypes]) for wide in ways]
+
+        zeros = [self.constant(site, filled(tensor, 0)) for tensor in tensors]
+        before = self.block(tensors, widen)
+        after = self.block([slot.type for slot in before.results], narrow)
+        return self._fold(site, result, sequence, zeros, add, before, after)
 
     def _fold(
-        self, site: Site, result: Type, sequence: Slot, start: Sequence[Slot], step: Any
+        self,
+        site: Site,
+        result: Type,
+        sequence: Slot,
+        start: Sequence[Slot],
+        step: Any,
+        widen: Block | None = None,
+        narrow: Block | None = None,
     ) -> Any:
-        element, carried = part_types(sequence.type.children()[0]), part_types(result)
-        if not carried:  # A loop that is there for its effects still needs an output.
+        element, outputs = part_types(sequence.type.children()[0]), part_types(result)
+        if not outputs:  # A loop that is there for its effects still needs an output.
             flag = self.constant(site, np.asarray(True))
             self._fold(site, flag.type, sequence, [flag], lambda i, x, same: step(i, x, ()) or same)
             return assemble(result, [])
         body = self.block(
-            [SEED, *element, *carried],
+            [SEED, *element, *([slot.type for slot in widen.results] if widen else outputs)],
             lambda index, *rest: step(index, rest[: len(element)], rest[len(element) :]),
         )
-        return assemble(result, self.record(site.origin, Fold(body), [sequence, *start], carried))
+        fold = Fold(body, widen, narrow)
+        return assemble(result, self.record(site.origin, fold, [sequence, *start], outputs))
+
+    def _by_name(self, site: Site) -> sums.Apply:
+        def apply(name: str, *operands: Any, text: str = "") -> Slot:
+            slots = [x if isinstance(x, Slot) else self.constant(site, x) for x in operands]
+            return self.apply(site, name, *slots, text=text)
+
+        return apply
+
+    def _added(self, site: Site, left: Sequence[Slot], right: Sequence[Slot]) -> list[Slot]:
+        return [self.apply(site, "add", *pair) for pair in zip(left, right, strict=True)]
 
     def _cast(self, site: Site, slot: Slot, dtype: np.dtype[Any]) -> Slot:
         if isinstance(slot.type, TensorType) and slot.type.dtype == dtype:
             return slot
         return self.apply(site, "cast", slot, text=dtype_name(dtype))
+
+    def _sum(self, site: Site, part: Slot) -> Slot:
+        """A term leaves its client as it is. It is widened only where it is taken in."""
+        (tensor,), apply = tensor_types(part.type), self._by_name(site)
+        wide = sums.WideSum(tensor.dtype)
+        types = [TensorType(dtype, tensor.shape) for dtype in wide.dtypes]
+        zero = self.block([], lambda: [self.constant(site, filled(each, 0)) for each in types])
+        merge = self.block(
+            2 * types, lambda *both: self._added(site, both[: len(types)], both[len(types) :])
+        )
+        with self.on_clients():
+            step = self.block(
+                types, lambda *so_far: self._added(site, so_far, wide.widened(apply, part))
+            )
+        totals = self.slots(types)
+        self.items.append(Aggregate("sum", (part,), totals, zero, step, merge))
+        total: Slot = wide.narrowed(apply, totals)
+        return total
 
     def _aggregate(
         self, site: Site, kind: Kind, parts: Sequence[Slot], bounds: Sequence[Slot] = ()

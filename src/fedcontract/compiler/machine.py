@@ -61,10 +61,11 @@ class Machine(abc.ABC):
             case Leaf() as leaf:
                 seed = inputs.pop() if leaf.is_random else None
                 return self.leaf(leaf, inputs, seed)
-            case Fold(body):
-                return self.fold(
-                    step, inputs[0], inputs[1:], lambda *args: self.run(body, args, values)
-                )
+            case Fold(body, widen, narrow):
+                start = self.run(widen, inputs[1:], {}) if widen else inputs[1:]
+                slots = body.parameters[-len(start) :]
+                last = self.fold(slots, inputs[0], start, lambda *x: self.run(body, x, values))
+                return self.run(narrow, last, {}) if narrow else last
             case Transform(body):
                 return [self.transform(inputs[0], lambda *args: self.run(body, args, values))]
             case Unstack():
@@ -84,8 +85,10 @@ class Machine(abc.ABC):
         """The parts of a leaf's result."""
 
     @abc.abstractmethod
-    def fold(self, step: Step, sequence: Any, carried: Sequence[Any], body: Body) -> Sequence[Any]:
-        """The carried values after `body(index, *element, *carried)` has renewed them for each."""
+    def fold(
+        self, slots: Sequence[Slot], sequence: Any, carried: Sequence[Any], body: Body
+    ) -> Sequence[Any]:
+        """What `slots` carry once `body(index, *element, *carried)` has renewed it for each."""
 
     @abc.abstractmethod
     def transform(self, sequence: Any, body: Body) -> Any:
@@ -114,7 +117,7 @@ class EagerMachine(Machine):
         return leaf.run(parts, seed)
 
     def fold(
-        self, step: Step, sequence: Elements, carried: Sequence[Any], body: Body
+        self, slots: Sequence[Slot], sequence: Elements, carried: Sequence[Any], body: Body
     ) -> Sequence[Any]:
         for index, element in enumerate(sequence):
             carried = body(np.asarray(index, np.int64), *element, *carried)

@@ -33,9 +33,15 @@ class Slot:
 
 @attrs.frozen(eq=False)
 class Fold:
-    """Inputs: a sequence, then values that `body(index, *element, *carried)` renews."""
+    """Inputs: a sequence, then values that `body(index, *element, *carried)` renews.
+
+    If they are carried in another form, `widen` makes that of the inputs, and `narrow` makes the
+    outputs of it. Neither reads a slot from around it.
+    """
 
     body: Block
+    widen: Block | None = None
+    narrow: Block | None = None
 
 
 @attrs.frozen(eq=False)
@@ -125,6 +131,8 @@ class Block:
             yield step
             if isinstance(step.op, Fold | Transform):
                 yield from step.op.body.all_steps()
+            if isinstance(step.op, Fold) and step.op.widen and step.op.narrow:
+                yield from (*step.op.widen.steps, *step.op.narrow.steps)
 
 
 Kind = Literal["sum", "min", "max", "secure_sum", "custom"]
@@ -136,7 +144,7 @@ class Aggregate:
 
     Every kind comes with the three blocks that compute it: `zero()`, `accumulate(*partial)`, which
     reads one client's inputs, and `merge(*left, *right)`. A secure sum also has a bound for each
-    input.
+    input. The outputs of a sum may be wider than its input, and the server's steps narrow them.
     """
 
     kind: Kind

@@ -53,8 +53,12 @@ def _steps(steps: Iterable[Step]) -> Iterator[str]:
             case _:
                 text = f"{type(step.op).__name__.lower()}({_names(step.inputs)})"
         yield f"{_typed(step.outputs)} = {text}"
+        if isinstance(step.op, Fold) and step.op.widen:
+            yield from _block("widen", step.op.widen)
         if isinstance(step.op, Fold | Transform):
             yield from _block("each", step.op.body)
+        if isinstance(step.op, Fold) and step.op.narrow:
+            yield from _block("narrow", step.op.narrow)
 
 
 def _block(title: str, block: Block) -> Iterator[str]:

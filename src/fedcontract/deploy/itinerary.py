@@ -90,8 +90,10 @@ class Itinerary:
                 sums[aggregate.outputs[0]] = aggregate.inputs[0]
         for step in self.server_steps:
             name = step.op.name if isinstance(step.op, Arithmetic) else None
-            if name == "cast" and step.inputs[0] in sums:
-                sums[step.outputs[0]] = sums[step.inputs[0]]
+            # The steps that narrow a wide total belong to its sum.
+            terms = [sums[slot] for slot in step.inputs if slot in sums]
+            if terms and (name == "cast" or step.origin.names[-1] == "federated_sum"):
+                sums[step.outputs[0]] = terms[0]
             if name == "divide" and step.inputs[0] in aggregated and step.inputs[1] in sums:
                 weights.add(sums[step.inputs[1]])
             if not aggregated.isdisjoint(step.reads):

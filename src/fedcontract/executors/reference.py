@@ -5,15 +5,15 @@ from __future__ import annotations
 import bdb
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from fedcontract.executors.interface import InProcessExecutor, Invocation
 from fedcontract.executors.nans import NanError, holds_nan, refuse_nan
-from fedcontract.ir import noise, secure, seeds
-from fedcontract.ir.arithmetic import Arithmetic, extremes
+from fedcontract.ir import noise, secure, seeds, sums
+from fedcontract.ir.arithmetic import Arithmetic, by_name, extremes
 from fedcontract.ir.failures import ClientError, ComputationError, blaming
 from fedcontract.ir.intrinsics import KEY_OUT_OF_RANGE, mean_dtype
 from fedcontract.ir.leaves import Leaf, kind_module
@@ -108,7 +108,8 @@ class _Interpreter(Walker):
         return PerClient([seeds.mix(seed, seeds.from_text(client)) for client in self._client_ids])
 
     def federated_sum(self, site: Site, result: Type, value: Any) -> Any:
-        return _combined(result, self._members(value), np.add, lambda _: 0)
+        with blaming(site.origin):
+            return _summed(result, map(parts_of, self._members(value)), sums.WideSum)
 
     def federated_min(self, site: Site, result: Type, value: Any) -> Any:
         return _combined(result, self._members(value), np.minimum, lambda dtype: extremes(dtype)[1])
@@ -218,7 +219,7 @@ class _Interpreter(Walker):
 
     def sequence_sum(self, site: Site, result: Type, sequence: Elements) -> Any:
         with blaming(site.origin):
-            return _combined(result, [tuple(parts) for parts in sequence], np.add, lambda _: 0)
+            return _summed(result, sequence, sums.over_sequence)
 
     def sequence_stack(self, site: Site, result: Type, sequence: Elements) -> Any:
         with blaming(site.origin):
@@ -251,6 +252,20 @@ class _CheckingInterpreter(_Interpreter):
 
 def _within(site: Site, salt: Any) -> Site:
     return site.locally(seeds.mix(site.seed, salt))
+
+
+def _summed(
+    result: Type, rows: Iterable[Sequence[Array]], way: Callable[[np.dtype[Any]], sums.WideSum]
+) -> Any:
+    tensors, apply = tensor_types(result), by_name(Arithmetic.evaluate)
+    ways = [way(tensor.dtype) for tensor in tensors]
+    partials = [wide.widened(apply, filled(x, 0)) for wide, x in zip(ways, tensors, strict=True)]
+    for row in rows:
+        for wide, partial, term in zip(ways, partials, row, strict=True):
+            pairs = zip(partial, wide.widened(apply, term), strict=True)
+            partial[:] = [apply("add", *pair) for pair in pairs]
+    totals = zip(ways, partials, strict=True)
+    return assemble(result, [wide.narrowed(apply, partial) for wide, partial in totals])
 
 
 def _combined(

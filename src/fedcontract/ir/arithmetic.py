@@ -14,7 +14,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedcontract.ir import seeds
+from fedcontract.ir import seeds, sums
 from fedcontract.types.algebra import FederatedType, TensorType, Type, contains
 from fedcontract.types.dtypes import STRING, Shape
 from fedcontract.types.mismatch import expect, mismatch
@@ -29,7 +29,7 @@ _KIND_NAMES = {
     "fc": "floating-point",
     _REAL: "real",
     _NUMERIC: "numeric",
-    "b" + _REAL: "real or bool",
+    "b" + _NUMERIC: "numeric or bool",
 }
 
 
@@ -67,6 +67,11 @@ class Arithmetic:
             wanted = f"of a {_KIND_NAMES[kinds]} tensor"
             raise mismatch(wanted, given, f"in {self.name}", "Cast it, or use a tf_computation.")
         return given
+
+
+def by_name(run: Callable[..., Any]) -> sums.Apply:
+    """`run(op, *operands)`, as a function that takes the operation's name and text."""
+    return lambda name, *operands, text="": run(Arithmetic(name, text=text), *operands)
 
 
 @attrs.frozen
@@ -175,6 +180,8 @@ def _cast(op: Arithmetic, tensor: TensorType) -> TensorType:
     result = TensorType(op.text, tensor.shape)
     if result.dtype == STRING:
         raise mismatch("of a number", result, "as the target of cast")
+    if tensor.dtype.kind == "c" and result.dtype.kind != "c":
+        raise mismatch("of a real or bool tensor", tensor, "in cast", "Use a tf_computation.")
     return result
 
 
@@ -212,6 +219,12 @@ def _reducer(function: np.ufunc, kinds: str, initial: Callable[[np.dtype[Any]], 
         return function.reduce(array, axes, array.dtype, initial=initial(array.dtype))
 
     return Operation((kinds,), _reduction, evaluate)
+
+
+def _sum(op: Arithmetic, array: Array) -> Any:
+    wide, apply = sums.over_axes(array.dtype, op.integers), by_name(Arithmetic.evaluate)
+    partial = [np.asarray(x.sum(op.integers or None)) for x in wide.widened(apply, array)]
+    return wide.narrowed(apply, partial)
 
 
 def _take_rows(_: Arithmetic, array: Array, indices: Array) -> Any:
@@ -261,8 +274,8 @@ OPERATIONS: dict[str, Operation] = {
         lambda op, test, *both: TensorType(_same_dtype(op, *both), _broadcast(op, test, *both)),
         lambda _, *arrays: np.where(*arrays),
     ),
-    "cast": Operation(("b" + _REAL,), _cast, lambda op, array: array.astype(op.text)),
-    "sum": _reducer(np.add, _NUMERIC, lambda _: 0),
+    "cast": Operation(("b" + _NUMERIC,), _cast, lambda op, array: array.astype(op.text)),
+    "sum": Operation((_NUMERIC,), _reduction, _sum),
     "min": _reducer(np.minimum, _REAL, lambda dtype: extremes(dtype)[1]),
     "max": _reducer(np.maximum, _REAL, lambda dtype: extremes(dtype)[0]),
     "all": _reducer(np.logical_and, "b", lambda _: True),

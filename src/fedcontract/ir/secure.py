@@ -58,8 +58,8 @@ def add(walker: Walker, site: Site, left: Any, right: Any) -> Any:
 def checked_total(walker: Walker, site: Site, total: Any, declared: TensorType) -> Any:
     """A secure sum's int64 total in the declared dtype, if it fits."""
     name = dtype_name(declared.dtype)
-    most = walker.constant(site, np.asarray(min(np.iinfo(declared.dtype).max, 2**63 - 1), np.int64))
-    total = in_range(
-        walker, site, total, most, f"The total of a secure sum does not fit in {name}."
-    )
+    limit = "int64" if name == "uint64" else name  # The protocol has no room for more.
+    most = walker.constant(site, np.asarray(np.iinfo(limit).max, np.int64))
+    message = f"The secure sum overflows: its total does not fit in {limit}."
+    total = in_range(walker, site, total, most, message)
     return walker.arithmetic(site, Arithmetic("cast", text=name), total)

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedcontract.ir import seeds
-from fedcontract.ir.arithmetic import Arithmetic, extremes
+from fedcontract.ir import seeds, sums
+from fedcontract.ir.arithmetic import Arithmetic, by_name, extremes
 from fedcontract.types.source import type_error
 
 
@@ -21,6 +21,11 @@ def apply(op: Arithmetic, *operands: Any) -> Any:
         raise type_error(
             "A JAX computation cannot fail, so it cannot use arrays.require.",
             "Return the condition, and require it in a federated computation.",
+        )
+    if op.name == "sum" and operands[0].dtype.kind in "iu":
+        raise type_error(
+            "A JAX computation cannot fail, so arrays.sum cannot report that integers overflow.",
+            "Add them up in a federated computation, or use jnp.sum, which wraps around.",
         )
     if op.name in ("mix_seed", "random_uniform") and not jax.enable_x64.value:
         raise type_error(f"{op.name} needs 64 bits.", "Make the int64 seed a parameter.")
@@ -44,6 +49,9 @@ def fails(op: Arithmetic, *operands: Any) -> Any:
             return jnp.any(last == 0)
         case "power" if last.dtype.kind != "f":
             return jnp.any(last < 0)
+        case "sum" if (wide := sums.WideSum(last.dtype)).is_integer:
+            terms = wide.widened(by_name(evaluate), last)
+            return ~wide.fits(by_name(evaluate), [x.sum(op.integers or None) for x in terms])
         case "take":
             return jnp.any((last < 0) | (last.astype(int) >= jnp.asarray(operands[0].shape[0])))
     return np.False_
@@ -62,6 +70,12 @@ def _uniform(op: Arithmetic, seed: Any) -> Any:
     return (bits.astype(np.float32) * np.float32(2.0**-24)).reshape(op.integers)
 
 
+def _sum(op: Arithmetic, x: Any) -> Any:
+    """XLA adds in a tree, so float32 does not stall. Integers that wrap on the way wrap back."""
+    dtype = np.float32 if x.dtype == np.float16 else x.dtype
+    return jnp.sum(x, op.integers or None, dtype).astype(x.dtype)
+
+
 def _power(_: Arithmetic, base: Any, exponent: Any) -> Any:
     if base.dtype.kind == "f":
         return jnp.power(base, exponent)
@@ -74,7 +88,7 @@ def _power(_: Arithmetic, base: Any, exponent: Any) -> Any:
 _SPECIAL: dict[str, Callable[..., Any]] = {
     "power": _power,
     "cast": lambda op, x: x.astype(op.text),
-    "sum": lambda op, x: jnp.sum(x, op.integers or None, x.dtype),
+    "sum": _sum,
     "min": lambda op, x: jnp.min(x, op.integers or None, initial=extremes(x.dtype)[1]),
     "max": lambda op, x: jnp.max(x, op.integers or None, initial=extremes(x.dtype)[0]),
     "all": lambda op, x: jnp.all(x, op.integers or None),

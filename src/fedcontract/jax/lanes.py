@@ -8,10 +8,9 @@ from typing import Any
 import attrs
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from fedcontract.compiler.plan import Aggregate, Block, ClientStage, Slot, distinct
-from fedcontract.ir.arithmetic import Arithmetic, extremes
+from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.jax import arithmetic
 from fedcontract.jax.layouts import Layout
 from fedcontract.jax.machine import JaxMachine, tensors
@@ -105,14 +104,20 @@ def _reduce(
     aggregate: Aggregate, so_far: list[Any], shared: Values, values: Values, is_active: Any
 ) -> tuple[Any, list[Any]]:
     """Take in all lanes at once."""
-    (terms,), kind = tensors([values[aggregate.inputs[0]]]), aggregate.kind
-    neutral = np.asarray(0 if kind == "sum" else extremes(terms.dtype)[kind == "min"], terms.dtype)
-    terms = jnp.where(is_active.reshape(-1, *[1] * (terms.ndim - 1)), terms, neutral)
-    if kind == "sum" and terms.dtype.kind == "f":  # XLA does this many times faster than a sum.
-        total = jnp.tensordot(is_active.astype(terms.dtype), terms, 1, precision="highest")
-    else:
-        total = arithmetic.evaluate(Arithmetic(kind, (0,)), terms)
-    return False, JaxMachine().run(aggregate.merge, [*so_far, total], shared)
+    machine, (slot,) = JaxMachine(), aggregate.inputs
+    zeros = machine.run(aggregate.zero, (), {})
+
+    def alone(term: Any) -> list[Any]:
+        return JaxMachine().run(aggregate.accumulate, zeros, {slot: term})
+
+    def total(terms: Any, zero: Any) -> Any:
+        terms = jnp.where(is_active.reshape(-1, *[1] * zero.ndim), terms, zero)
+        if aggregate.kind == "sum" and terms.dtype.kind == "f":  # Many times faster than a sum.
+            return jnp.tensordot(is_active.astype(terms.dtype), terms, 1, precision="highest")
+        return arithmetic.evaluate(Arithmetic(aggregate.kind, (0,)), terms)
+
+    totals = map(total, jax.vmap(alone)(*tensors([values[slot]])), zeros)
+    return False, machine.run(aggregate.merge, [*so_far, *totals], shared)
 
 
 def _accumulate(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedcontract.compiler.machine import Body, Machine
-from fedcontract.compiler.plan import Step
+from fedcontract.compiler.plan import Slot
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
 from fedcontract.jax import arithmetic, padding
@@ -63,7 +63,7 @@ class JaxMachine(Machine):
         return self._evaluate(leaf.jaxpr, parts)
 
     def fold(
-        self, step: Step, sequence: Stream, carried: Sequence[Any], body: Body
+        self, slots: Sequence[Slot], sequence: Stream, carried: Sequence[Any], body: Body
     ) -> Sequence[Any]:
         is_active = self._is_active
 

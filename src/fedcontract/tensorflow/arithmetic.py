@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedcontract.ir import seeds
-from fedcontract.ir.arithmetic import Arithmetic
+from fedcontract.ir import seeds, sums
+from fedcontract.ir.arithmetic import Arithmetic, by_name
 from fedcontract.tensorflow.specs import to_tensor
 
 
@@ -22,6 +22,13 @@ def apply(op: Arithmetic, *operands: Any) -> tf.Tensor:
     if op.name in _WITH_OPTIONS:
         return _WITH_OPTIONS[op.name](op, *tensors)
     return _PLAIN[op.name](*tensors)
+
+
+def add_up(op: Arithmetic, tensor: tf.Tensor, run: Callable[..., tf.Tensor] = apply) -> tf.Tensor:
+    """The operation `sum`, whose steps before and after adding go through `run`."""
+    wide = sums.over_axes(np.dtype(tensor.dtype.as_numpy_dtype), op.integers)
+    partial = [tf.reduce_sum(x, op.integers or None) for x in wide.widened(by_name(run), tensor)]
+    return wide.narrowed(by_name(run), partial)
 
 
 def mix(seed: tf.Tensor, salt: Any) -> tf.Tensor:
@@ -91,7 +98,7 @@ _PLAIN: dict[str, Callable[..., tf.Tensor]] = {
 }
 _WITH_OPTIONS: dict[str, Callable[..., tf.Tensor]] = {
     "cast": lambda op, tensor: tf.cast(tensor, op.text),
-    "sum": _reducer(tf.reduce_sum),
+    "sum": add_up,
     "min": _reducer(tf.reduce_min),
     "max": _reducer(tf.reduce_max),
     "all": _reducer(tf.reduce_all),

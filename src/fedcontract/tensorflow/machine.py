@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from fedcontract.compiler.machine import Body, Machine
-from fedcontract.compiler.plan import Slot, Step
+from fedcontract.compiler.plan import Slot
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
 from fedcontract.tensorflow import arithmetic
@@ -51,12 +51,12 @@ class GraphMachine(Machine):
         ]
 
     def fold(
-        self, step: Step, sequence: Stream, carried: Sequence[Any], body: Body
+        self, slots: Sequence[Slot], sequence: Stream, carried: Sequence[Any], body: Body
     ) -> Sequence[Any]:
         def advance(*arguments: Any) -> list[tf.Tensor]:
-            return shaped_as(body(*arguments), step.outputs)
+            return shaped_as(body(*arguments), slots)
 
-        return sequence.fold(shaped_as(carried, step.outputs), shapes_of(step.outputs), advance)
+        return sequence.fold(shaped_as(carried, slots), shapes_of(slots), advance)
 
     def transform(self, sequence: Stream, body: Body) -> Stream:
         return sequence.transform(body)

@@ -18,12 +18,12 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from fedcontract.compiler.machine import Body
-from fedcontract.compiler.plan import ClientStage, Slot, Step
+from fedcontract.compiler.plan import ClientStage, Slot
 from fedcontract.compiler.profiling import note, section
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.failures import ComputationError
 from fedcontract.ir.leaves import Leaf
-from fedcontract.tensorflow import guards, trial
+from fedcontract.tensorflow import arithmetic, guards, trial
 from fedcontract.tensorflow.guards import NotCompilableError
 from fedcontract.tensorflow.layouts import Layout
 from fedcontract.tensorflow.leaf import BUILDING, TensorFlowLeaf
@@ -187,6 +187,8 @@ class _GuardedMachine(GraphMachine):
         if op.name == "require":
             self._conditions.append(operands[0])
             return operands[1]
+        if op.name == "sum":
+            return arithmetic.add_up(op, operands[0], self.arithmetic)
         graph = tf.compat.v1.get_default_graph()
         before = len(graph.get_operations())
         result = super().arithmetic(op, *operands)
@@ -204,13 +206,13 @@ class _GuardedMachine(GraphMachine):
         return list(results)
 
     def fold(
-        self, step: Step, sequence: Stream, carried: Sequence[Any], body: Body
+        self, slots: Sequence[Slot], sequence: Stream, carried: Sequence[Any], body: Body
     ) -> Sequence[Any]:
         def advance(*arguments: Any) -> list[tf.Tensor]:
-            return [*shaped_as(body(*arguments[:-1]), step.outputs), self.verdict(arguments[-1])]
+            return [*shaped_as(body(*arguments[:-1]), slots), self.verdict(arguments[-1])]
 
-        shapes = [spec_of(fixed(slot.type)).shape for slot in step.outputs]
-        start = [*shaped_as(carried, step.outputs), self.verdict()]
+        shapes = [spec_of(fixed(slot.type)).shape for slot in slots]
+        start = [*shaped_as(carried, slots), self.verdict()]
         *results, is_sound = sequence.fold(start, [*shapes, []], advance)
         self._conditions.append(is_sound)
         return results

@@ -20,12 +20,13 @@ from fedcontract.testing.intrinsic_cases import (
     server,
 )
 from fedcontract.testing.leaf_cases import LeafCases
+from fedcontract.testing.sum_cases import SumCases
 from fedcontract.testing.values import assert_values_close, assert_values_equal
 from fedcontract.tracing import intrinsics as ops
 from fedcontract.tracing.federated import federated_computation as federated
 
 
-class ExecutorSuite(IntrinsicCases, LeafCases, InterfaceCases):
+class ExecutorSuite(IntrinsicCases, SumCases, LeafCases, InterfaceCases):
     """The tests that every executor must pass, for pytest, absltest or unittest.
 
     A subclass sets `executor_factory`, which is called once, with no argument. It may also set

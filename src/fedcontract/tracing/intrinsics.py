@@ -82,7 +82,10 @@ def federated_zip(value: Any) -> Value:
 
 
 def federated_sum(value: Any) -> Value:
-    """Add up the clients' values: `{T}@CLIENTS -> T@SERVER`. With no clients it is zero."""
+    """Add up the clients' values: `{T}@CLIENTS -> T@SERVER`. With no clients it is zero.
+
+    An integer total is exact. If it does not fit its dtype, the call fails.
+    """
     return _record("federated_sum", _placed("federated_sum", value))
 
 
@@ -198,7 +201,10 @@ def sequence_reduce(value: Any, zero: Any, op: Any) -> Value:
 
 
 def sequence_sum(value: Any) -> Value:
-    """Add up the elements of a sequence, which may be placed: `T* -> T`."""
+    """Add up the elements of a sequence, which may be placed: `T* -> T`.
+
+    An integer total is exact. If it does not fit its dtype, the step fails.
+    """
     return _of_sequence("sequence_sum", value)
 
 
