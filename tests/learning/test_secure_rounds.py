@@ -101,11 +101,15 @@ def test_a_client_that_is_not_finite_is_counted_and_an_empty_round_is_skipped():
         assert measured["client_work"]["skipped"]
 
 
-def test_a_variance_beyond_the_bound_is_reported():
+def test_a_huge_variance_is_that_of_a_plain_round():
     huge = examples(3, 0)
     huge["x"][:, 0] *= 1e8
-    _, history = run(fed_avg(secure=True), [fc.simulation.batches(huge, 3)], 1)
-    assert history[0]["client_work"]["secure_clipped_elements"] == 1
+    got, wanted = (
+        run(fed_avg(secure=secure), [fc.simulation.batches(huge, 3)], 1)[0][0].non_trainable
+        for secure in (True, False)
+    )
+    assert wanted[1][0] > 2**43
+    np.testing.assert_allclose(got, wanted, rtol=1e-5)
 
 
 @pytest.mark.parametrize("release_statistics", [False, True])
@@ -186,9 +190,9 @@ def test_secure_totals_keep_integers_exact_and_floats_of_any_scale(executor):
     rows = [(2**43 - 1, floats[0], -100), (2**43 - 2, floats[1], 3)]
     total = aggregate(rows)
     assert_identical([total["count"], total["small"]], [np.int64(2**44 - 3), np.int8(-97)])
-    wanted = [*floats.sum(0)[:2], 2**43 + 1, np.nan]
+    wanted = [*floats.sum(0)[:3], np.nan]
     np.testing.assert_allclose(total["floats"], wanted, rtol=0, atol=2 * 2**-41)
-    assert total["secure_sum_measurements"]["secure_clipped_elements"] == 1
+    assert total["secure_sum_measurements"]["secure_clipped_elements"] == 0
     with pytest.raises(fc.framework.ComputationError, match="does not fit in int8"):
         aggregate([rows[0]] * 2)
 

@@ -69,7 +69,7 @@ def zeroing_factory(
 
 
 def _zeroed_by_norm(value: Any, norm: Any, bound: Any) -> tuple[Any, Any]:
-    is_kept = (norm <= bound) & arrays.isfinite(norm)
+    is_kept = (arrays.cast(norm, np.float32) <= bound) & arrays.isfinite(norm)
     return arrays.map_structure(lambda x: arrays.where(is_kept, x, 0), value), ~is_kept
 
 
@@ -140,9 +140,10 @@ class _Bounded:
             )
 
         def on_client(value: Any, bound: Any) -> tuple[Any, Any, Any]:
-            norm = norms.global_norm(value, rule.norm_order)
+            # In float32, squares from 1e19 overflow, and such a value would be scaled to zero.
+            norm = norms.global_norm(value, rule.norm_order, np.float64)
             value, was_changed = rule.apply(value, norm, bound)
-            return value, norm, arrays.cast(was_changed, np.int32)
+            return value, arrays.cast(norm, np.float32), arrays.cast(was_changed, np.int32)
 
         def aggregate(state: Any, value: Any, *weight: Any) -> MeasuredProcessOutput:
             bound = bounds.report(state.bound)

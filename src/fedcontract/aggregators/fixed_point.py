@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +12,8 @@ import numpy as np
 
 from fedcontract import arrays
 from fedcontract.aggregators.building import checked_values
+from fedcontract.ir.arithmetic import by_name
+from fedcontract.ir.sums import WideSum
 from fedcontract.tracing.intrinsics import (
     federated_broadcast,
     federated_is_masked,
@@ -19,64 +21,93 @@ from fedcontract.tracing.intrinsics import (
     federated_secure_sum,
     federated_value,
 )
-from fedcontract.tracing.value import to_value
-from fedcontract.types.algebra import CLIENTS, TensorType
+from fedcontract.tracing.value import apply, to_value
+from fedcontract.types.algebra import CLIENTS, SERVER, TensorType
 from fedcontract.types.parts import in_containers, tensor_types
 
-# Twice this leaves an int64 room for 500,000 clients.
-_WHOLE_BOUND = 2**43
-_FRACTION_STEPS = 2**40
+# A float is added as signed digits. Twice the largest leaves an int64 room for 500,000 clients.
+_LARGEST_DIGIT = 2**43
+FINEST_STEP = 2.0**-48
 _STEPS_TO_BOUND = 2**32
 
 
 def secure_total(value: Any) -> tuple[Any, collections.OrderedDict[str, Any]]:
     """What `federated_sum` gives, from secure sums, and measurements of them.
 
-    A loss or a variance may have any scale, so whole parts and fractions are added apart. Each
-    element is clipped to ±2**43. Integers are then exact, and a float is within 2**-41 for each
-    client. A total is NaN if one of its terms was not finite.
+    Integers are exact, and a float is within 2**-49 for each client. A total is NaN if one of its
+    terms was not finite. A client with a finite float beyond ±2**83 fails.
     """
     member = checked_values(
         value.type_signature.member, "integer or floating-point", "a secure sum"
     )
     tensors = tensor_types(member)
-    sizes = [math.prod(_shape(tensor)) for tensor in tensors]
+    # An integer goes as its partial sum, whose pieces are small enough to be exact as floats.
+    ways = [WideSum(tensor.dtype) for tensor in tensors]
 
-    def encode(own: Any) -> tuple[Any, ...]:
+    def encode(own: Any) -> tuple[Any, Any]:
+        pairs = zip(ways, arrays.flatten(own), strict=True)
+        pieces = [piece for wide, x in pairs for piece in wide.widened(by_name(apply), x)]
         # As one vector, any number of tensors takes the same few sums.
-        pairs = zip(arrays.flatten(own), sizes, strict=True)
-        x = _joined([arrays.reshape(arrays.cast(x, np.float64), [size]) for x, size in pairs])
+        x = _joined([arrays.reshape(arrays.cast(piece, np.float64), [-1]) for piece in pieces])
         is_finite = arrays.isfinite(x)
-        x = arrays.where(is_finite, x, 0)
-        held = arrays.clip(x, -_WHOLE_BOUND, _WHOLE_BOUND)
-        whole = nearest(held)
-        fraction = nearest((held - arrays.cast(whole, np.float64)) * _FRACTION_STEPS)
-        return (
-            whole + _WHOLE_BOUND,
-            fraction + _FRACTION_STEPS // 2,
-            arrays.cast(~is_finite, np.int32),
-            arrays.sum(arrays.cast(arrays.abs(x) > _WHOLE_BOUND, np.int64)),
-        )
+        return arrays.where(is_finite, x, 0), arrays.cast(~is_finite, np.int32)
 
-    def decode(wholes: Any, fractions: Any, non_finite: Any, count: Any) -> Any:
-        wholes = wholes - count * _WHOLE_BOUND
-        fractions = arrays.cast(fractions - count * (_FRACTION_STEPS // 2), np.float64)
-        floats = arrays.cast(wholes, np.float64) + fractions / _FRACTION_STEPS
-        floats = arrays.where(non_finite > 0, np.nan, floats)
-        totals = []
-        for tensor, size, stop in zip(tensors, sizes, itertools.accumulate(sizes), strict=True):
-            source = floats if tensor.dtype.kind == "f" else wholes
-            # Traced, so that the positions of a large tensor are no constant in the contract.
-            positions = arrays.arange(to_value(np.int32(size))) + (stop - size)
-            part = arrays.reshape(arrays.take(source, positions), _shape(tensor))
-            totals.append(in_dtype(part, tensor.dtype))
+    def decode(vector: Any, non_finite: Any) -> Any:
+        vector, start, totals = arrays.where(non_finite > 0, np.nan, vector), 0, []
+        for tensor, wide in zip(tensors, ways, strict=True):
+            size, pieces = math.prod(_shape(tensor)), []
+            for dtype in wide.dtypes:
+                # Traced, so that the positions of a large tensor are no constant in the contract.
+                piece = arrays.take(vector, arrays.arange(to_value(np.int32(size))) + start)
+                pieces.append(arrays.cast(arrays.reshape(piece, _shape(tensor)), dtype))
+                start += size
+            totals.append(wide.narrowed(by_name(apply), pieces))
         return in_containers(member, totals)
 
-    bounds = tuple(map(np.int64, (2 * _WHOLE_BOUND, _FRACTION_STEPS, 1, sum(sizes))))
-    *totals, clipped = federated_secure_sum(federated_map(encode, value), bounds)
-    return federated_map(decode, (*totals, cohort_size())), collections.OrderedDict(
-        secure_clipped_elements=clipped, secure_masking_is_simulated=masking_is_simulated()
+    vector, non_finite = federated_map(encode, value)
+    total = secure_total_of_digits(vector, 3, "A number in a secure sum")
+    return federated_map(decode, (total, federated_secure_sum(non_finite, 1))), (
+        collections.OrderedDict(
+            secure_clipped_elements=federated_value(np.int64(0), SERVER),
+            secure_masking_is_simulated=masking_is_simulated(),
+        )
     )
+
+
+def secure_total_of_digits(value: Any, digits: int, subject: str) -> Any:
+    """The sum of floats, each rounded to a multiple of `FINEST_STEP` and sent as so many integers.
+
+    Nothing is clipped. A client with a number beyond `largest_with(digits)` fails, with a message
+    about the `subject`.
+    """
+    member, largest = value.type_signature.member, largest_with(digits)
+    units = [largest_with(place) / _LARGEST_DIGIT for place in range(digits, 0, -1)]
+    message = f"{subject} is not finite, or is beyond ±{largest:.2g} and would overflow the sum."
+
+    def encode(x: Any) -> list[Any]:
+        x = arrays.cast(x, np.float64)
+        rest, levels = arrays.require(arrays.all(arrays.abs(x) <= largest), x, message), []
+        for unit in units:
+            digit = arrays.round(rest / unit)
+            rest = rest - digit * unit
+            levels.append(arrays.cast(digit, np.int64) + _LARGEST_DIGIT)
+        return levels
+
+    def decode(totals: Any, count: Any) -> Any:
+        def number(levels: Any, tensor: TensorType) -> Any:
+            signed = [arrays.cast(x - count * _LARGEST_DIGIT, np.float64) for x in levels]
+            return arrays.cast(sum(map(operator.mul, signed, units)), tensor.dtype)
+
+        return in_containers(member, map(number, totals, tensor_types(member)))
+
+    levels = federated_map(lambda own: list(map(encode, arrays.flatten(own))), value)
+    totals = federated_secure_sum(levels, np.int64(2 * _LARGEST_DIGIT))
+    return federated_map(decode, (totals, cohort_size()))
+
+
+def largest_with(digits: int) -> float:
+    """The largest number that so many digits hold."""
+    return FINEST_STEP * _LARGEST_DIGIT * (2.0 * _LARGEST_DIGIT) ** (digits - 1)
 
 
 def secure_total_within(value: Any, bound: Any) -> Any:
@@ -115,20 +146,6 @@ def cohort_size() -> Any:
 def masking_is_simulated() -> Any:
     """A bool at the server: whether this call adds the terms of its secure sums in the clear."""
     return federated_map(lambda is_masked: ~is_masked, federated_is_masked())
-
-
-def nearest(x: Any) -> Any:
-    """The int64 nearest to a float."""
-    return arrays.cast(arrays.round(x), np.int64)
-
-
-def in_dtype(total: Any, dtype: np.dtype[Any]) -> Any:
-    """A wide total in its declared dtype. An integer that does not fit fails the step."""
-    if dtype.kind != "f" and dtype != np.int64:
-        limits = np.iinfo(dtype)
-        fits = arrays.all((total >= limits.min) & (total <= min(limits.max, 2**63 - 1)))
-        total = arrays.require(fits, total, f"The total of a secure sum does not fit in {dtype}.")
-    return arrays.cast(total, dtype)
 
 
 def _shape(tensor: TensorType) -> list[int]:

@@ -25,7 +25,7 @@ from fedcontract.types.source import type_error
 
 
 class SumFactory(UnweightedAggregationFactory):
-    """The sum of the clients' values. Each tensor keeps its dtype."""
+    """The sum of the clients' values. It fails if an integer total does not fit its dtype."""
 
     def create(self, value_type: Type) -> AggregationProcess:
         def total(state: Any, value: Any) -> MeasuredProcessOutput:
@@ -54,8 +54,7 @@ class MeanFactory(WeightedAggregationFactory):
     def create(self, value_type: Type, weight_type: Type) -> AggregationProcess:
         value_type = checked_values(value_type, "floating-point", "MeanFactory")
         weight_type = checked_weight(weight_type, "MeanFactory")
-        is_float = weight_type.dtype.kind == "f"
-        wide_weight = np.promote_types(weight_type.dtype, np.float32 if is_float else np.int32)
+        wide_weight = self._wide_weight(weight_type.dtype)
         values = self._values.create(_widened_type(value_type))
         weights = self._weights.create(TensorType(wide_weight))
 
@@ -82,6 +81,15 @@ class MeanFactory(WeightedAggregationFactory):
             )
 
         return aggregation_process(initialize, mean, value_type, weight_type)
+
+    def _wide_weight(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        """The dtype in which weights are added up. Their total need not fit their own."""
+        if dtype.kind == "f":
+            return np.promote_types(dtype, np.float32)
+        # Another factory may treat integers in a way of its own, so for it they stay integers.
+        return np.promote_types(
+            dtype, np.float64 if type(self._weights) is SumFactory else np.int64
+        )
 
 
 class UnweightedMeanFactory(UnweightedAggregationFactory):

@@ -14,26 +14,27 @@ from fedcontract import arrays
 NORM_ORDERS = (1.0, 2.0, math.inf)
 
 
-def global_norm(value: Any, order: float = 2.0) -> Any:
-    """The float32 norm of all the tensors together. It is not finite if one of them is not."""
+def global_norm(value: Any, order: float = 2.0, dtype: Any = np.float32) -> Any:
+    """The norm of all the tensors together, in a dtype. It is not finite if one of them is not."""
     if order not in NORM_ORDERS:
         raise ValueError(f"The order of a norm must be 1, 2 or infinity, but got {order!r}.")
-    tensors = [widened(x) for x in arrays.flatten(value)]
-    if order == 2:
-        return arrays.sqrt(_total([arrays.sum(x * x) for x in tensors]))
-    if order == 1:
-        return _total([arrays.sum(arrays.abs(x)) for x in tensors])
-    peaks = [arrays.cast(arrays.max(arrays.abs(x)), np.float32) for x in tensors]
-    return functools.reduce(arrays.maximum, peaks, np.float32(0))
+    zero = np.zeros((), dtype)
+    if order == math.inf:
+        peaks = [arrays.max(arrays.abs(widened(x))) for x in arrays.flatten(value)]
+        return functools.reduce(arrays.maximum, [arrays.cast(x, dtype) for x in peaks], zero)
+    tensors = [widened(x, dtype) for x in arrays.flatten(value)]
+    sums = [arrays.sum(x * x if order == 2 else arrays.abs(x)) for x in tensors]
+    total = functools.reduce(operator.add, [arrays.cast(x, dtype) for x in sums], zero)
+    return arrays.sqrt(total) if order == 2 else total
 
 
 def clipped_by_norm(value: Any, norm: Any, bound: Any) -> tuple[Any, Any]:
-    """A value of a known L2 norm, scaled to at most `bound`, and whether it was longer.
+    """A value of a known L2 norm, scaled to at most a float32 `bound`, and whether it was longer.
 
     Scaling cannot mend a value that is not finite: the result is then not finite either.
     """
-    was_clipped = norm > bound
-    scale = arrays.where(was_clipped, bound / norm, 1.0)
+    was_clipped = arrays.cast(norm, np.float32) > bound
+    scale = arrays.where(was_clipped, arrays.cast(bound, arrays.type_of(norm).dtype) / norm, 1.0)
     return arrays.map_structure(lambda x: times(x, scale), value), was_clipped
 
 
@@ -44,12 +45,6 @@ def times(x: Any, factor: Any) -> Any:
     return arrays.cast(product, arrays.type_of(x).dtype)
 
 
-def widened(x: Any) -> Any:
-    """A float tensor in at least float32, since sums and squares soon overflow a float16."""
-    return arrays.cast(x, np.promote_types(arrays.type_of(x).dtype, np.float32))
-
-
-def _total(scalars: list[Any]) -> Any:
-    return functools.reduce(
-        operator.add, [arrays.cast(x, np.float32) for x in scalars], np.float32(0)
-    )
+def widened(x: Any, least: Any = np.float32) -> Any:
+    """A float tensor in at least a dtype, since sums and squares soon overflow a float16."""
+    return arrays.cast(x, np.promote_types(arrays.type_of(x).dtype, least))

@@ -18,7 +18,7 @@ from fedcontract.aggregators.building import (
     record,
 )
 from fedcontract.aggregators.factory import UnweightedAggregationFactory
-from fedcontract.aggregators.fixed_point import cohort_size, in_dtype, masking_is_simulated, nearest
+from fedcontract.aggregators.fixed_point import cohort_size, masking_is_simulated
 from fedcontract.aggregators.quantiles import constant_estimate
 from fedcontract.templates import AggregationProcess, EstimationProcess, MeasuredProcessOutput
 from fedcontract.tracing.intrinsics import federated_broadcast, federated_map, federated_secure_sum
@@ -152,21 +152,28 @@ class _Grid:
         lower = arrays.require(is_range, lower, message)
         step = arrays.where(lower < upper, (upper - lower) / _STEPS, 1.0)
         origin = arrays.minimum(arrays.maximum(lower, 0.0), upper)
-        return cls(lower, upper, step, origin, nearest((origin - lower) / step))
+        return cls(lower, upper, step, origin, _nearest((origin - lower) / step))
 
     def encode(self, x: Any, declared: TensorType) -> Any:
         message = "SecureSumFactory cannot add NaN. Put zeroing_factory around it."
         x = arrays.require(arrays.all(arrays.equal(x, x)), x, message)
         x = arrays.clip(x, self.lower, self.upper)
         if declared.dtype.kind != "f":
-            return nearest(x - self.lower)
-        return nearest((x - self.origin) / self.step) + self.origin_level
+            return _nearest(x - self.lower)
+        return _nearest((x - self.origin) / self.step) + self.origin_level
 
     def decode(self, total: Any, declared: TensorType, count: Any) -> Any:
         if declared.dtype.kind == "f":
             steps = total - count * self.origin_level
             return arrays.cast(steps * self.step + count * self.origin, declared.dtype)
-        return in_dtype(total + count * nearest(self.lower), declared.dtype)
+        limits = np.iinfo(declared.dtype)
+        exact = total + count * _nearest(self.lower)
+        # With a million clients, that may have wrapped around. Floats do not.
+        rough = arrays.cast(total, np.float64) + count * self.lower
+        fits = (arrays.abs(rough - exact) < 2.0**62) & (exact >= limits.min)
+        fits &= exact <= min(limits.max, 2**63 - 1)
+        message = f"The secure sum overflows: its total does not fit in {declared.dtype}."
+        return arrays.cast(arrays.require(arrays.all(fits), exact, message), declared.dtype)
 
 
 def _estimator(bound: Any, name: str) -> EstimationProcess:
@@ -179,6 +186,11 @@ def _estimator(bound: Any, name: str) -> EstimationProcess:
     wanted = "from -2**43 to 2**43 if it is an integer"
     check_number(bound, name, wanted, lambda x: abs(int(x)) <= _LARGEST_INTEGER_BOUND)
     return constant_estimate(np.int64(bound))
+
+
+def _nearest(x: Any) -> Any:
+    """The int64 nearest to a float."""
+    return arrays.cast(arrays.round(x), np.int64)
 
 
 def _count(conditions: list[Any]) -> Any:

@@ -49,9 +49,9 @@ def secure_sum_then_finalize(
 ) -> Computation:
     """As `sum_then_finalize`, by secure sums. Algorithms take it as their `metrics_aggregator`.
 
-    A client's totals are clipped to ±2**43. Integers are then exact, and a float is within 2**-41
-    for each client. The further metric `secure_sum_measurements` counts what was clipped, and says
-    whether masking was simulated.
+    Integers are exact, and a float is within 2**-49 for each client. A client with a finite total
+    beyond ±2**83 fails. The further metric `secure_sum_measurements` says whether masking was
+    simulated.
     """
 
     def aggregate_metrics(totals: Any) -> Any:

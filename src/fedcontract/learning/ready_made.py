@@ -11,12 +11,12 @@ from fedcontract.aggregators import (
     EncodedSumFactory,
     MeanFactory,
     PrivateQuantileEstimationProcess,
-    SecureSumFactory,
     UnweightedAggregationFactory,
     UnweightedMeanFactory,
     clipping_factory,
     zeroing_factory,
 )
+from fedcontract.aggregators.unclipped import SecureTerms, SecureWeights
 
 _Wrapper = Callable[[AggregationFactory], AggregationFactory]
 
@@ -25,7 +25,6 @@ _quantile = PrivateQuantileEstimationProcess.no_noise
 _TENFOLD = math.log(10)
 _PRIVATE_ZEROING_NORM = 1000.0
 _SECURE_UNTOUCHED_SIZE = 50.0
-_SECURE_BOUND = 2**20
 
 
 def robust_aggregator(
@@ -82,12 +81,11 @@ def secure_aggregator(
     An algorithm that is given it adds its metrics and non-trainable weights by secure sums too. A
     deployment masks them and a simulation does not, and the measurements say which it was.
 
-    The bounds for zeroing and clipping adapt, and never fall below 50. Updates up to that norm,
-    with weights from 0.1 to 20,000, have the plain mean to within 1e-4 in every round.
+    The bounds for zeroing and clipping adapt, and never fall below 50. Updates up to that norm
+    have the plain mean, to rounding, in every round. The sums clip nothing: a client fails if an
+    element times its weight is beyond ±2**39.
     """
-    mean = _mean(
-        SecureSumFactory(_SECURE_BOUND), SecureSumFactory(_SECURE_BOUND, 0), weighted=weighted
-    )
+    mean = _mean(SecureTerms(), SecureWeights(), weighted=weighted)
     floor = _SECURE_UNTOUCHED_SIZE
     if clipping:
         # The norm grows with the model, so the bound starts high and comes down to meet it.
