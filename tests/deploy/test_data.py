@@ -83,7 +83,7 @@ def test_a_column_declared_as_text_keeps_its_zeros(federation, tmp_path):
     ("text", "cause"),
     [
         ("years,ward\n30,a\n", "'age'"),
-        ("age;ward\n30;a\n", "sep"),
+        ("age;ward\n1.234;a\n", "decimal"),
         ("age,ward\nthirty,a\n", "age"),
     ],
 )
@@ -144,8 +144,8 @@ def test_a_fraction_is_not_rounded_to_a_class(federation):
 
 
 def test_a_row_of_totals_is_not_taken_for_an_example(tmp_path):
-    (source := tmp_path / "visits.csv").write_text("name,age,ill\nA,30,1\nB,41,0\nTotal,71,1\n")
-    with pytest.raises(ValueError, match=r"(?s)'Total' in column 'name'.*skipfooter=1"):
+    (source := tmp_path / "visits.csv").write_text("name,age,ill\nA,30,1\nB,41,0\nTotal,70,1\n")
+    with pytest.raises(ValueError, match=r"(?s)Line 4, with 'Total'.*skipfooter=1"):
         fc.deploy.DataFile(source, x=["age"], y="ill")
     fc.deploy.DataFile(source, x=["age"], y="ill", skipfooter=1)
     source.write_text("operation,age,ill\ntotal,30,1\npartial,41,0\ntotal,71,1\n")

@@ -70,29 +70,42 @@ def test_an_untidy_file_gives_the_same_as_a_clean_one(read, content):
 
 
 @pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (CLEAN.replace(",", ";"), {"sep": ";"}),
+        (CLEAN.replace(",", "\t"), {"sep": "\t"}),
+        (CLEAN.replace(",", ";").replace(".", ","), {"sep": ";", "decimal": ","}),
+        (CLEAN.replace("1.5", '"1,5"').replace("0.1", '"0,1"'), {"decimal": ","}),
+        ("Report\n\n" + CLEAN, {"skiprows": 2}),
+        ("Report,,,\n,,,\n" + CLEAN, {"header": 2}),
+        ("Report\n" + CLEAN.replace(",", ";"), {"header": 1, "sep": ";"}),
+        (CLEAN + "Total,156,,\n", {"skipfooter": 1}),
+        (CLEAN.replace(",", ", "), {"skipinitialspace": True}),
+        (CLEAN.replace("007,52", "007 ,52"), {"converters": {"user": str.strip}}),
+    ],
+)
+def test_an_option_that_says_what_the_file_shows_may_be_left_out(read, content, options):
+    assert_holds(read(content), CLEAN_COLUMNS)
+    assert_holds(read(content, **options), CLEAN_COLUMNS)
+
+
+@pytest.mark.parametrize(
     ("content", "advice", "options"),
     [
-        (CLEAN.replace(",", ";"), "semicolons: pass sep=';'", {"sep": ";"}),
-        (CLEAN.replace(",", "\t"), "tabs: pass sep=", {"sep": "\t"}),
-        (CLEAN.replace(",", ";").replace(".", ","), "sep=';'", {"sep": ";", "decimal": ","}),
-        (CLEAN.replace("1.5", '"1,5"').replace("0.1", '"0,1"'), 'decimal=","', {"decimal": ","}),
-        ("Report\n\n" + CLEAN, "title .* skiprows=2", {"skiprows": 2}),
-        ("Report,,,\n,,,\n" + CLEAN, "title .* skiprows=2", {"header": 2}),
-        ("Report\n" + CLEAN.replace(",", ";"), "skiprows=1.*sep=';'", {"header": 1, "sep": ";"}),
         (CLEAN.encode("utf-16"), "encoding=", {"encoding": "utf-16"}),
         (CLEAN.replace("ü", "\u0131").encode("utf-16-le"), "encoding=", None),
         (CLEAN.encode("latin-1"), "encoding=", {"encoding": "latin-1"}),
         (CLEAN.partition("\n")[2], "names=", {"names": list(CLEAN_COLUMNS)}),
         (CLEAN.replace("city", "age"), "named 'age'", {"header": 0, "names": list(CLEAN_COLUMNS)}),
-        (CLEAN.replace("-2,", "-2"), "Row 3 has fewer .*\n.*\n.*on_bad", {"on_bad_lines": "error"}),
+        (CLEAN.replace("-2,", "-2"), "Line 4 has fewer.*\n.*\n.*on_bad", {"on_bad_lines": "error"}),
         (CLEAN + "4 rows\n", "skipfooter", {"skipfooter": 1}),
-        (CLEAN + "Total,156,,\n", "skipfooter=1", {"skipfooter": 1}),
-        (CLEAN.replace(",", ", "), "skipinitialspace=True", {"skipinitialspace": True}),
-        (CLEAN.replace("007,52", "007 ,52"), "str.strip", {"converters": {"user": str.strip}}),
-        (CLEAN.replace("1.5", "1,5"), "Row 1 has more cells", None),
-        (CLEAN.replace("0.1", "0,1"), "Row 4 has more cells", None),
+        (CLEAN + "Total,150,,\n", "Line 6.*\n.*\n.*skipfooter=1", {"skipfooter": 1}),
+        (CLEAN + ",,,\nSource: us,,,\n", "Line 7.*\n.*\n.*skipfooter=1", {"skipfooter": 1}),
+        (CLEAN.replace("y\n", "y\n,a,b,\n"), "no client in line 2", {"skiprows": [1]}),
+        (CLEAN.replace("1.5", "1,5"), "Line 2 has more cells", None),
+        (CLEAN.replace("0.1", "0,1"), "Line 5 has more cells", None),
         (CLEAN.replace("Rome", '"Rome'), "quote", None),
-        (CLEAN.replace("\n7,", "\n,"), "no client in row 2", None),
+        (CLEAN.replace("\n7,", "\n,"), "no client in line 3", None),
         ("", "no header", None),
         ("user,x\n,\n", "no rows", None),
     ],
@@ -108,13 +121,10 @@ def test_a_refusal_names_the_cause_and_an_option_that_works(read, content, advic
     ("cells", "advice", "options", "expected"),
     [
         (["1", "?", "2"], r"na_values=\['\?'\]", {"na_values": ["?"]}, [1.0, NAN, 2.0]),
-        (["-", "-", "-", "2"], "'-' in row 1", {"na_values": "-"}, [NAN, NAN, NAN, 2.0]),
+        (["-", "-", "-", "2"], "'-' in line 2", {"na_values": "-"}, [NAN, NAN, NAN, 2.0]),
         (["TRUE", "?"], "na_values", {"na_values": "?"}, [1.0, NAN]),
-        (['"1,234"', "5"], 'thousands=",", or decimal', {"thousands": ","}, [1234, 5]),
-        (['"1,234.5"'], 'thousands=","', {"thousands": ","}, [1234.5]),
-        (['"1.234,5"'], 'thousands="."', {"thousands": ".", "decimal": ","}, [1234.5]),
-        (["1 234"], 'thousands=" "', {"thousands": " "}, [1234]),
-        (["$5", "$6"], "converters", {"converters": {"x": lambda x: int(x[1:])}}, [5, 6]),
+        (['"1,234"', "5"], 'decimal="." if', {"thousands": ","}, [1234, 5]),
+        (["5 k", "6 k"], "converters", {"converters": {"x": lambda x: int(x[:-1])}}, [5, 6]),
         (["5%", "(6)", "7 €"], "dtype", {"dtype": {"x": str}}, [b"5%", b"(6)", "7 €".encode()]),
         ([2**53 + 1, ""], "round", {"dtype": {"x": str}}, [b"9007199254740993", b""]),
         ([10**20, 1], "dtype", {"dtype": {"x": float}}, [1e20, 1.0]),
@@ -127,16 +137,30 @@ def test_numbers_never_turn_into_text_unnoticed(read, cells, advice, options, ex
 
 
 @pytest.mark.parametrize(
+    ("cells", "options", "expected"),
+    [
+        (['"1,234.5"'], {"thousands": ","}, [1234.5]),
+        (['"1.234,5"'], {"thousands": ".", "decimal": ","}, [1234.5]),
+        (["1 234"], {"thousands": " "}, [1234]),
+        (["$5", "$6"], {"converters": {"x": lambda x: int(x[1:])}}, [5, 6]),
+    ],
+)
+def test_numbers_that_have_one_reading_need_no_option(read, cells, options, expected):
+    for given in ({}, options):
+        assert_holds(read(column_of(*cells), **given), {"user": [b"a"] * len(cells), "x": expected})
+
+
+@pytest.mark.parametrize(
     ("cells", "expected"),
     [
         ([1, "", "NA", " "], [1.0, NAN, NAN, NAN]),
         (["", ""], [NAN, NAN]),
-        (["TRUE", "false"], [True, False]),
+        (["TRUE", "false"], [1.0, 0.0]),
         (["TRUE", "", "FALSE"], [1.0, NAN, 0.0]),
         ([2**53 + 1, 2**63 - 1], [2**53 + 1, 2**63 - 1]),
-        ([" padded ", "word"], [b" padded ", b"word"]),
+        ([" padded ", "word"], [b"padded", b"word"]),
         (["Emma", "Kim", "1984", "None"], [b"Emma", b"Kim", b"1984", b"None"]),
-        (["01.02.2024", "2024-02-01"], [b"01.02.2024", b"2024-02-01"]),
+        (["01.02.2024", "2024-02-01"], [b"2024-02-01", b"2024-02-01"]),
         (['"one\n,\ntwo"'], [b"one\n,\ntwo"]),
     ],
 )
@@ -149,13 +173,12 @@ def test_empty_rows_of_tabs_make_no_difference(read):
     assert_holds(read(content, sep="\t"), CLEAN_COLUMNS)
 
 
-def test_rows_that_can_be_cut_in_two_ways_are_refused(read):
-    with pytest.raises(ValueError, match="skipinitialspace"):
-        read('user,x\na, "one\nb,two"\n')
+def test_a_space_does_not_hide_a_quote(read):
+    assert_holds(read('user,x\na, "one\nb,two"\n'), {"user": [b"a"], "x": [b"one\nb,two"]})
 
 
 def test_marks_that_may_mean_something_else_are_refused(read):
-    with pytest.raises(ValueError, match="'1,5' in row 2 is not in thousands"):
+    with pytest.raises(ValueError, match="'1,5' in line 3 is no plain number"):
         read(column_of('"1,234"', '"1,5"'), thousands=",")
     with pytest.raises(ValueError, match="two ways"):
         read(column_of("1.234", "7", sep=";"), sep=";")
@@ -223,7 +246,7 @@ def test_a_frame_is_copied_without_its_empty_rows():
         (pd.DataFrame({"user": [1e18], "x": [1]}), "too large"),
         (pd.DataFrame({"user": ["a", "b"], "x": pd.array([2**60, None])}), "would round"),
         (pd.DataFrame([["a", 1, 2]], columns=["user", "x", "x"]), "2 columns are named 'x'"),
-        (pd.DataFrame({"User": ["a"]}), r"no column 'user' among \['User'\]"),
+        (pd.DataFrame({"users": ["a"]}), r"no column 'user' among \['users'\]"),
     ],
 )
 def test_a_frame_that_cannot_be_held_faithfully_is_refused(frame, message):

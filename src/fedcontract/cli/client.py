@@ -21,10 +21,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     shared.add_trust(parser, "this client's")
     add("--id", help="default: the name in the certificate")
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--data", type=path, metavar="FILE", help="a CSV, Parquet or .npz file")
+    source.add_argument("--data", type=path, metavar="FILE", help="CSV, .xlsx, Parquet or .npz")
     source.add_argument("--loader", metavar="MODULE:NAME", help="a function that returns the data")
-    add("--x", nargs="+", metavar="COLUMN", help="the table's features")
+    add("--x", nargs="+", metavar="COLUMN", help="the features; COLUMN=VALUE for one-hot")
     add("--y", nargs="+", metavar="COLUMN", help="the table's label, or several for a vector")
+    add("--classes", nargs="+", metavar="VALUE", help="a text label's values, in the model's order")
     add("--fill", type=float, metavar="NUMBER", help="for a gap in a feature")
     add("--batch-size", type=int, default=32, metavar="N", help="for --data (32)")
     add("--no-shuffle", action="store_true", help="keep the file's order in every round")
@@ -34,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=VALUE",
-        help="for pandas, such as decimal=, or skiprows=2",
+        help="such as decimal=, or sheet_name=March",
     )
     add("--policy", type=path, metavar="FILE", help="in TOML; default: the default policy")
     add(
@@ -72,13 +73,17 @@ def run(options: argparse.Namespace) -> None:
             options.data,
             x=options.x,
             y=options.y[0] if options.y and len(options.y) == 1 else options.y,
+            classes=options.classes,
             fill=options.fill,
             batch_size=options.batch_size,
             shuffle=not options.no_shuffle,
             **dict(options.reader_option),
         )
-    elif options.x or options.y or options.reader_option or options.fill is not None:
-        raise ValueError("--x, --y, --fill and --reader-option describe a file, so give --data.")
+    elif any(
+        (options.x, options.y, options.classes, options.reader_option, options.fill is not None)
+    ):
+        flags = "--x, --y, --classes, --fill and --reader-option"
+        raise ValueError(f"{flags} describe a file, so give --data.")
     deploy.run_client(
         options.address,
         data,

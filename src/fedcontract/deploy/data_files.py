@@ -9,10 +9,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
 import numpy as np
 
 from fedcontract.simulation.batching import batches
-from fedcontract.simulation.datasets import tables
+from fedcontract.simulation.datasets.spellings import column_named, find_name
+from fedcontract.simulation.datasets.table_columns import conformed
+from fedcontract.simulation.datasets.table_sources import TableSource
+from fedcontract.simulation.datasets.tables import Table
 from fedcontract.types import containers
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
 from fedcontract.types.dtypes import STRING
@@ -21,12 +25,14 @@ from fedcontract.types.source import explain
 
 
 class DataFile:
-    """The rows of a CSV or Parquet file or a DataFrame, or the arrays of an `.npz` file.
+    """The rows of a table, read as `from_table` reads it, or the arrays of an `.npz` file.
 
-    With `x` and `y`, which name numeric columns as in `Table.examples`, each row is a pair. Without
-    them, the contract gets the columns or arrays that its type names, and no others. If it takes
-    batches they have `batch_size` rows, shuffled anew for each round. `reader_options` go to
-    pandas. A change to the file takes effect when the client starts again.
+    With `x` and `y`, each row is a pair as in `Table.examples`. So that all sites code text alike,
+    `x` names each one-hot entry, as in `"pain=dull"`, and `classes` lists the values of `y`: they
+    are a simulation's `feature_names` and `class_names`. Without `x` and `y`, the contract gets the
+    columns or arrays that its type names, and no others. If it takes batches they have
+    `batch_size` rows, shuffled anew for each round. A change to the file takes effect when the
+    client starts again.
     """
 
     def __init__(
@@ -35,6 +41,7 @@ class DataFile:
         *,
         x: Sequence[str] | None = None,
         y: str | Sequence[str] | None = None,
+        classes: Sequence[str] | None = None,
         fill: float | Mapping[str, float] | None = None,
         batch_size: int = 32,
         shuffle: bool = True,
@@ -47,19 +54,20 @@ class DataFile:
             raise ValueError(explain("Give both x and y, or neither."))
         if fill is not None and x is None:
             raise ValueError(explain("fill is for gaps in the columns of x, so give x and y."))
+        if classes is not None and y is None:
+            raise ValueError(explain("classes lists the values of y, so give x and y."))
         self._source, self._options = source, reader_options
         self._batch_size, self._shuffle = batch_size, shuffle
         self._arrays: Mapping[str, Array] | None = None
-        # Which columns are text decides how a table is read.
-        self._text: set[str] | None = None
-        self._table: Mapping[str, Array] = {}
+        # A contract's type shows where a table's header is, and which columns are text.
+        self._tables: dict[Type, dict[str, Array]] = {}
         self._pairs: tuple[Array, Array] | None = None
         if is_path and Path(source).suffix.lower() == ".npz":
             if x is not None or reader_options:
                 raise ValueError(explain("An .npz file takes no x, y or reader options."))
             self._arrays = _arrays_in(Path(source))
         elif x is not None and y is not None:
-            self._pairs = self._examples(x, y, fill)
+            self._pairs = self._examples(_listed(x), y, classes, fill)
 
     def _bound_to(self, expected: Type) -> Any:
         element = expected.element if isinstance(expected, SequenceType) else expected
@@ -79,8 +87,9 @@ class DataFile:
             return _pair(*self._pairs, element)
         if names and all(names):
             fields = dict(zip(map(str, names), element.children(), strict=True))
-            columns = self._read(list(fields), [name for name, x in fields.items() if _is_text(x)])
-            return {name: _as_declared(columns[name], field) for name, field in fields.items()}
+            if element not in self._tables:
+                self._tables[element] = self._columns(fields)
+            return self._tables[element]
         if self._arrays is not None and len(self._arrays) == 1 and not names:
             return next(iter(self._arrays.values()))
         if self._arrays is not None and self._arrays.keys() == {"x", "y"}:
@@ -89,26 +98,60 @@ class DataFile:
         way_out = "For a table, give x and y. In an .npz file, name the two arrays x and y."
         raise TypeError(explain(problem, way_out))
 
-    def _read(self, names: Sequence[str], text: Sequence[str] = ()) -> Mapping[str, Array]:
-        if self._arrays is None and self._text != set(text):
-            self._table = tables.columns_of(self._source, names[0], text, self._options)
-            self._text = set(text)
-        columns = self._arrays or self._table
-        tables.check_columns(names, list(columns))
+    def _columns(self, fields: Mapping[str, Type]) -> dict[str, Array]:
+        if (arrays := self._arrays) is not None:
+            return {
+                name: _as_declared(arrays[column_named(name, list(arrays))], field)
+                for name, field in fields.items()
+            }
+        table, columns = TableSource.read(self._source, list(fields), self._options), {}
+        for name, field in fields.items():
+            found = column_named(name, table.chosen_names)
+            values = table.column(found, as_text=_is_text(field)).values
+            columns[name] = values = _as_declared(values, field)
+            if isinstance(field, TensorType) and field.dtype.kind in "biu":
+                if values.dtype.kind == "f" and (gaps := np.isnan(values)).any():
+                    problem = (
+                        f"Column {name!r} has a gap in {table.place(int(gaps.argmax()))}, "
+                        f"which the contract's {field.dtype} cannot hold."
+                    )
+                    raise TypeError(explain(problem, "Declare a float, in which a gap is NaN."))
         return columns
 
     def _examples(
-        self, x: Sequence[str], y: str | Sequence[str], fill: float | Mapping[str, float] | None
+        self,
+        x: Sequence[str],
+        y: str | Sequence[str],
+        classes: Sequence[str] | None,
+        fill: float | Mapping[str, float] | None,
     ) -> tuple[Array, Array]:
-        names = [name for side in (y, x) for name in ([side] if isinstance(side, str) else side)]
-        columns = self._read(names or [""])
-        for name in names:
-            if columns[name].dtype == object:
+        targets = _listed(y)
+        wanted = [*targets, *x, *(name.partition("=")[0] for name in x)] or [""]
+        source = TableSource.read(self._source, wanted, self._options)
+        features = [_feature(name, source.chosen_names) for name in x]
+        is_text = {name: value is not None for name, value in features}
+        is_text |= dict.fromkeys(targets, classes is not None)
+        columns = {}
+        for name, as_text in is_text.items():
+            column = source.column(column_named(name, source.chosen_names), as_text=as_text)
+            values = conformed(column.values, np.dtype(object)) if as_text else column.values
+            columns[name] = attrs.evolve(column, values=values)
+            if values.dtype == object and not as_text:
                 problem = f"Column {name!r} is text, which each client would number in its own way."
-                raise ValueError(explain(problem, "Agree on numbers for it, or use a loader."))
-        offsets = np.array([0, len(columns[names[0]])])
-        examples = tables.Table([""], columns, offsets).examples(x, y, fill=fill)
-        pairs: tuple[Array, Array] = examples.arrays_for_client("")
+                way_out = (
+                    "List its values in classes, as all sites do."
+                    if name in targets
+                    else f"Give x an entry '{name}=VALUE' for each value, as all sites do."
+                )
+                raise ValueError(explain(problem, way_out))
+        table = Table([""], columns, np.array([0, len(values)]))
+        own = table.examples(list(dict.fromkeys(name for name, _ in features)), y, fill=fill)
+        agreed = attrs.evolve(
+            own._coding,
+            features=tuple(features),
+            classes=None if classes is None else tuple(map(str, classes)),
+        )
+        pairs: tuple[Array, Array] = own._coded(agreed).arrays_for_client("")
         return pairs
 
 
@@ -117,6 +160,16 @@ def for_a_round(data: Any, expected: Type) -> Any:
     if isinstance(data, DataFile):
         return data._bound_to(expected)
     return data() if callable(data) else data
+
+
+def _listed(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _feature(name: str, columns: Sequence[str]) -> tuple[str, str | None]:
+    """An entry of x as a column and, if it is one-hot, the value for which it stands."""
+    column, equals, value = name.partition("=")
+    return (column, value) if equals and find_name(name, columns) is None else (name, None)
 
 
 def _pair(x: Array, y: Array, element: Type) -> Any:
@@ -142,16 +195,7 @@ def _is_text(declared: Type) -> bool:
 
 
 def _as_declared(column: Array, declared: Type) -> Array:
-    """One client's file may write a whole number as 1, and another's as 1.0."""
-    if not isinstance(declared, TensorType):
-        return column
-    if declared.dtype.kind == "f" and column.dtype.kind in "iu":
-        return column.astype(declared.dtype)
-    if declared.dtype.kind in "iu" and column.dtype.kind == "f":
-        exact_below = 2.0 ** min(np.finfo(column.dtype).nmant, 52)
-        if ((abs(column) < exact_below) & (column == np.round(column))).all():
-            return column.astype(np.int64)
-    return column
+    return conformed(column, declared.dtype) if isinstance(declared, TensorType) else column
 
 
 def _arrays_in(path: Path) -> dict[str, Array]:

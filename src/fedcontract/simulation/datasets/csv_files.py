@@ -1,262 +1,180 @@
-"""Reading a CSV file with pandas, and refusing what pandas would misread in silence."""
+"""The cells of a CSV file, in the dialect that CleverCSV finds."""
 
 from __future__ import annotations
 
-import collections
-import functools
+import csv
+import io
+import itertools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedcontract.extras import require
-from fedcontract.simulation.datasets import csv_numbers
+from fedcontract.simulation.datasets import table_layout
+from fedcontract.simulation.datasets.spellings import name_key
+from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
 
-Reader = Callable[..., Any]
-
-# These choose columns or give them types, so a reading of the cells as text leaves them out.
-_TYPING_OPTIONS = {"converters", "dtype", "dtype_backend", "index_col", "parse_dates", "usecols"}
-_SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars", ",": "commas"}
-_SLOW_PARSER = {"engine": "python", "low_memory": True}
-_TITLE_LINES = 50
-_TOTAL = r" *(?:(?:grand )?totals?|sum):? *"
+QUOTING_OPTIONS = ("doublequote", "escapechar", "quotechar", "quoting", "skipinitialspace")
+_SEPARATORS = ",;\t|"
+_SAMPLE_LINES = 100
+_SAMPLE_CHARACTERS = 100_000
+_LONGEST_CELL = 2**31 - 1
 
 
-def read_csv(path: Path, needed: Any, options: Mapping[str, Any], *, holds_ids: bool) -> Any:
-    """The file as a DataFrame without its empty rows.
+def read_cells(path: Path, wanted: Sequence[str], options: Mapping[str, Any]) -> tuple[Any, str]:
+    """The table as a DataFrame of text, and its separator. The `wanted` names show the header."""
+    content = _text_of(path, options).encode()
+    lines = _lines(content)
+    first = next(_lines(content), "")
+    # A title may hold a quote that is never closed, so the first skipped lines are not parsed.
+    skipped = options["skiprows"] if isinstance(options.get("skiprows"), int) else 0
+    sample = list(itertools.islice(lines, skipped, skipped + _SAMPLE_LINES))
+    hint = re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', first, re.IGNORECASE)
+    separator, dialect = _dialect(sample, wanted, hint[1] if hint else None, options)
+    # Other spaces are stripped later, but those before a quote would hide it.
+    spaced = re.escape(separator).encode() + b' +"(?!"[^,;\t\r\n])'
+    if separator != " " and b' "' in content and re.search(spaced, content):
+        dialect.setdefault("skipinitialspace", True)
+    rows = _rows(itertools.chain(sample, lines), skipped, separator, dialect, options)
+    if not skipped and options.get("skiprows") is not None:
+        is_skipped = table_layout.skipped_by(options)
+        rows = (row for at, row in enumerate(rows) if not is_skipped(at))
+    head = table_layout.head_of(rows, options)
+    head = [row for row in head if not (hint and row[0] == 1)]
+    if (header := table_layout.find_header(head, wanted, options)) is None:
+        raise table_layout.no_header(path, head, wanted)
+    start, names = header
+    body = None
+    if head[start:] and _is_plain(separator, dialect, options):
+        body = _even_columns(content, head[start][0], len(names), separator)
+    if body is None:
+        body = table_layout.columns_of(itertools.chain(head[start:], rows), names, "line", options)
+    return table_layout.cells_of(*body, names, "line", options), separator
 
-    The column `needed` shows where the header is. If it holds ids, it stays as it is written.
-    """
-    pandas = require("pandas", "tables")
-    if unfit := sorted(options.keys() & {"chunksize", "iterator"}):
-        raise ValueError(explain(f"A table is read whole, so leave out {unfit[0]}."))
-    if options.get("engine") == "pyarrow":
-        raise ValueError(explain("The pyarrow engine cannot check a file, so leave out engine."))
-    options = {"sep" if name == "delimiter" else name: value for name, value in options.items()}
-    # In one piece, so that a column has one type throughout. Only the fast parser has the choice.
-    parser = {"low_memory": False} if _is_read_in_c(options) else {"engine": "python"}
+
+def _text_of(path: Path, options: Mapping[str, Any]) -> str:
     try:
-        return _read(pandas, path, needed, holds_ids, {**parser, **options})
+        with require("pandas.io.common", "tables").get_handle(
+            path,
+            "r",
+            encoding=options.get("encoding") or "utf-8",
+            errors=options.get("encoding_errors"),
+            compression=options.get("compression", "infer"),
+        ) as opened:
+            text: str = opened.handle.read()
     except UnicodeError as error:
-        raise _wrong_encoding(path, str(error)) from error
-    except pandas.errors.EmptyDataError as error:
-        raise ValueError(explain(f"{path} has no header and no rows.")) from error
-    except pandas.errors.ParserError as error:
-        way_out = "Look for a quote that is never closed, or pass sep, quotechar or quoting."
-        raise ValueError(explain(f"{path} cannot be read: {error}".strip(), way_out)) from error
+        way_out = 'Pass its encoding, such as encoding="utf-16", "cp1252" or "latin-1".'
+        problem = f"{path} is not text in the expected encoding: {error}."
+        raise ValueError(explain(problem, way_out)) from error
+    return text.removeprefix("\ufeff").replace(options.get("lineterminator") or "\n", "\n")
 
 
-def _read(pandas: Any, path: Path, needed: Any, holds_ids: bool, options: dict[str, Any]) -> Any:
-    layout = {name: value for name, value in options.items() if name not in _TYPING_OPTIONS}
-    text = functools.partial(
-        pandas.read_csv, path, **{**layout, "dtype": str, "na_filter": False, "index_col": None}
+def _lines(content: bytes) -> Iterator[str]:
+    return io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
+
+
+def _dialect(
+    sample: Sequence[str], wanted: Sequence[str], hint: str | None, options: Mapping[str, Any]
+) -> tuple[str, dict[str, Any]]:
+    """The separator, and the other arguments of `csv.reader`."""
+    dialect = {name: options[name] for name in QUOTING_OPTIONS if name in options}
+    separator = options.get("sep") or options.get("delimiter") or hint
+    if "dialect" in options:
+        dialect["dialect"] = options["dialect"]
+        separator = separator or csv.reader([], options["dialect"]).dialect.delimiter
+    if separator is None:
+        separator, quote = _sniffed(sample, wanted)
+        dialect = {"quotechar": quote, **dialect}
+    # Cells get their types later, whatever their quotes.
+    if dialect.get("quoting") != csv.QUOTE_NONE:
+        dialect["quoting"] = csv.QUOTE_MINIMAL
+    return separator, dialect
+
+
+def _sniffed(sample: Sequence[str], wanted: Sequence[str]) -> tuple[str, str]:
+    """The separator and the quote. Only a mark that stands beside a column's name can be one."""
+    keys = set(map(name_key, wanted))
+    cells = {mark: [line.split(mark) for line in sample if mark in line] for mark in _SEPARATORS}
+    marks = [
+        mark
+        for mark, rows in cells.items()
+        if any(name_key(cell.strip(" \r\n\"'")) in keys for row in rows for cell in row)
+    ] or [mark for mark, rows in cells.items() if len(rows) == len(sample) > 0]
+    text = "".join(sample)[:_SAMPLE_CHARACTERS]
+    if marks in ([], [","]) and not text.startswith("'"):
+        return ",", '"'
+    found = require("clevercsv", "tables").Detector().detect(text, delimiters=marks)
+    quote = "'" if found and found.quotechar == "'" and text.startswith("'") else '"'
+    return (found and found.delimiter) or next(iter(marks), ","), quote
+
+
+def _is_plain(separator: str, dialect: Mapping[str, Any], options: Mapping[str, Any]) -> bool:
+    """Whether all lines below the header are data, with the usual quotes."""
+    return (
+        len(separator.encode()) == 1
+        and dialect.items() <= {"quotechar": '"', "quoting": csv.QUOTE_MINIMAL}.items()
+        and not options.keys() & {"comment", "nrows", "skipfooter"}
+        and isinstance(options.get("skiprows", 0), int)
     )
-    top = functools.partial(text, skipfooter=0, nrows=0)
-    header = options.get("header", "infer")
-    if header == "infer":
-        header = None if "names" in options else _first_filled_row(top)
-    columns = list(top(header=header).columns)
-    if needed not in columns:
-        raise _no_such_column(top, path, needed, columns, options)
-    if "names" not in options and header is not None:
-        _check_names(top, header)
 
+
+def _even_columns(
+    content: bytes, first_line: int, width: int, separator: str
+) -> tuple[Array, list[Any]] | None:
+    """What `columns_of` gives, much faster, or None if the rows need looking into."""
+    arrow, reader = require("pyarrow", "tables"), require("pyarrow.csv", "tables")
+    above = sum(len(line.encode()) for line in itertools.islice(_lines(content), first_line - 1))
+    names = list(map(str, range(width)))
     try:
-        cells = text(header=header)
-        # pandas makes an index of a first row's extra cells, and pads a short row.
-        ragged = not isinstance(cells.index, pandas.RangeIndex) or (
-            "on_bad_lines" not in options and (cells.iloc[:, -1] == "").any()
+        table = reader.read_csv(
+            arrow.BufferReader(b"".join([memoryview(content)[above:], b"\n\n"])),
+            reader.ReadOptions(column_names=names, use_threads=False),
+            reader.ParseOptions(
+                delimiter=separator, newlines_in_values=True, ignore_empty_lines=False
+            ),
+            reader.ConvertOptions(column_types=dict.fromkeys(names, arrow.large_string())),
         )
-    except pandas.errors.ParserError:
-        ragged = True
-    shape = {"header": header, "index_col": None}
-    if ragged:
-        _check_widths(text, header, len(columns), _widest(top, header), options)
-    if ragged or "usecols" in options:
-        shape |= {"index_col": False, "usecols": lambda _: True}
-        cells = text(**shape)
-
-    # Nullable types keep integers whole across an empty row, and a cell of spaces is a gap.
-    defaults = {"dtype_backend": "numpy_nullable", "skipinitialspace": options.get("sep") != " "}
-    frame = pandas.read_csv(path, **{**defaults, **shape, **options, "header": header})
-    frame = frame.reset_index(drop=not any(frame.index.names))
-    if len(frame) != len(cells):
-        problem = "Spaces before a quote leave it unclear where the rows end."
-        raise ValueError(explain(problem, "Pass skipinitialspace=True, or False."))
-    unowned = cells[~_is_filled(cells[[needed]])[needed]]
-    empty = unowned.index[~_is_filled(unowned).any(axis="columns")]
-    frame, cells = frame.drop(index=empty), cells.drop(index=empty)
-    if not holds_ids:
-        _check_footer(cells, options)
-        return _as_written(frame, cells, None, options)
-    if _is_chosen(needed, options, "converters"):
-        frame[needed] = cells[needed].map(options["converters"][needed])
-    else:
-        frame[needed] = cells[needed]
-        _check_ids(cells[needed], options)
-    return _as_written(frame, cells, needed, options)
+    except arrow.ArrowInvalid:
+        return None
+    if any(cells[-1].as_py() for cells in table.columns):
+        return None
+    rows = len(table) - 1 - content.endswith(b"\n")
+    columns = table.slice(0, rows).columns
+    numbers = first_line + np.arange(rows)
+    if content.count(b"\n", above) > rows:
+        count = require("pyarrow.compute", "tables").count_substring
+        numbers[1:] += np.cumsum(sum(np.array(count(cells, "\n")) for cells in columns))[:-1]
+    return numbers, columns
 
 
-def _as_written(frame: Any, cells: Any, client_column: Any, options: Mapping[str, Any]) -> Any:
-    """The frame, checked against its cells. In a column of text, "NA" and "None" are words."""
-    columns = {}
-    for name, column in frame.items():
-        written = cells.get(name)
-        if written is None or name == client_column or _is_chosen(name, options, "converters"):
-            columns[name] = column
-        elif str(name).startswith("Unnamed: ") and (written == "").all():
-            continue
-        elif column.dtype.kind in "iuf":
-            csv_numbers.check_marks(name, written, options)
-            columns[name] = column
-        elif column.dtype.kind == "O":
-            if not _is_chosen(name, options, "dtype"):
-                csv_numbers.check_is_text(name, column.dropna().astype(str))
-            columns[name] = written.mask(column.isna() & _is_chosen(name, options, "na_values"))
-        else:
-            columns[name] = column
-    return type(frame)(columns)
-
-
-def _is_filled(cells: Any) -> Any:
-    return cells.fillna("").apply(lambda column: column.astype(str).str.strip()) != ""
-
-
-def _check_footer(cells: Any, options: Mapping[str, Any]) -> None:
-    """Refuse a last row of totals, unless earlier rows show that its word is an ordinary value."""
-    if "skipfooter" in options:
+def _rows(
+    lines: Iterable[str],
+    skipped: int,
+    separator: str,
+    dialect: Mapping[str, Any],
+    options: Mapping[str, Any],
+) -> Iterator[table_layout.Row]:
+    if comment := options.get("comment"):
+        code = re.compile(rf'(?:"[^"]*"?|[^"{re.escape(comment)}])*')
+        lines = (match[0] for match in map(code.match, lines) if match)
+    if separator == r"\s+":
+        lines = (line.replace("\t", " ").strip() for line in lines)
+        separator, dialect = " ", {**dialect, "skipinitialspace": True}
+    elif len(separator) > 1:
+        for number, line in enumerate(lines, skipped + 1):
+            yield number, re.split(separator, line.strip())
         return
-    for name, column in cells.items():
-        if column[-1:].str.fullmatch(_TOTAL, case=False).any():
-            word = column.iloc[-1]
-            if (column == word).sum() == 1:
-                raise _footer_error(f"with {word!r} in column {name!r}")
-
-
-def _footer_error(mark: str) -> ValueError:
-    problem = f"The last row, {mark}, looks like a footer."
-    return ValueError(explain(problem, "Pass skipfooter=1, or skipfooter=0 to keep it."))
-
-
-def _check_ids(ids: Any, options: Mapping[str, Any]) -> None:
-    """Refuse the clients that a spreadsheet makes by accident."""
-    if "skipfooter" not in options and ids[-1:].str.fullmatch(_TOTAL, case=False).any():
-        raise _footer_error(f"of the client {ids.iloc[-1]!r}")
-    bare = ids.str.strip()
-    padded = ids != bare
-    if padded.any() and (twins := ids[padded & bare.isin([*ids[~padded].unique(), ""])]).size:
-        raise ValueError(
-            explain(
-                f"Only spaces tell the client {twins.iloc[0]!r}, in row {twins.index[0] + 1}, "
-                f"from {twins.iloc[0].strip()!r}.",
-                f"Pass converters={{{ids.name!r}: str.strip}}, or str to keep them apart.",
-            )
-        )
-
-
-def _is_chosen(name: Any, options: Mapping[str, Any], option: str) -> bool:
-    choice = options.get(option)
-    return name in choice if isinstance(choice, Mapping) else choice is not None
-
-
-def _is_read_in_c(options: Mapping[str, Any]) -> bool:
-    separator = options.get("sep", ",")
-    simple = separator is not None and (len(separator) == 1 or separator == r"\s+")
-    return simple and options.get("engine", "c") == "c" and not options.get("skipfooter")
-
-
-def _first_filled_row(top: Reader) -> int:
-    row = 0
-    while all(name.startswith("Unnamed: ") for name in top(header=row).columns):
-        row += 1
-    return row
-
-
-def _widest(top: Reader, header: int | None) -> int:
-    """The most cells in the header, or in a row above it."""
-    rows = [None] if header is None else range(header + 1)
-    return max(len(top(header=row, names=None).columns) for row in rows)
-
-
-def _check_names(top: Reader, header: int) -> None:
-    names = top(header=None, names=range(_widest(top, header)), nrows=header + 1).iloc[-1]
-    for name, count in collections.Counter(names).items():
-        if name.startswith(" ") and name.strip():
-            problem = f"A space stands before the column name {name!r}."
-            raise ValueError(explain(problem, "Pass skipinitialspace=True."))
-        if name and count > 1:
-            way_out = "Rename them in the file, or pass header=0 and names=[...]."
-            raise ValueError(explain(f"{count} columns are named {name!r}.", way_out))
-
-
-def _check_widths(
-    text: Reader, header: int | None, width: int, widest: int, options: Mapping[str, Any]
-) -> None:
-    """Refuse a row with too few cells, or with a value beyond the last column."""
-    above, room = 0 if header is None else header + 1, max(width, widest)
-    # Only the slow parser tells a cell that is absent from one that is empty.
-    cells = text(
-        header=None,
-        names=range(room + 1),
-        nrows=None if options.get("nrows") is None else options["nrows"] + above,
-        dtype=object,
-        **_SLOW_PARSER,
-        on_bad_lines=lambda row: [*row[:room], "".join(row[room:])],
-    ).iloc[above:]
-    cells = cells[cells[width - 1].isna() | cells[width].notna()]
-    filled = _is_filled(cells)
-    short = cells[width - 1].isna() & filled.any(axis="columns")
-    long = filled.iloc[:, width:].any(axis="columns")
-    if (short | long).any():
-        row = (short | long).idxmax()
-        problem = (
-            f"Row {row - above + 1} has {'more' if long[row] else 'fewer'} cells than the "
-            f"{width} columns: {cells.loc[row].dropna().tolist()!r:.200}."
-        )
-        way_out = (
-            "Quote each value that holds the separator, such as a decimal comma, or pass sep."
-            if long[row]
-            else 'For a footer pass skipfooter. To read absent cells as gaps, on_bad_lines="error".'
-        )
-        raise ValueError(explain(problem, way_out))
-
-
-def _no_such_column(
-    top: Reader, path: Path, needed: Any, columns: list[Any], options: Mapping[str, Any]
-) -> ValueError:
-    """The error for a header without the needed column, with the options that would find it."""
-    whole_lines = {"sep": "\x1f", "quoting": 3, "skip_blank_lines": False}
-    start = {"header": None, "names": [0], "skiprows": None, "nrows": _TITLE_LINES}
-    lines = top(**whole_lines, **start, **_SLOW_PARSER, on_bad_lines="skip")[0].fillna("")
-    if any("\0" in line for line in lines):
-        return _wrong_encoding(path, "it has zero bytes")
-    problem = f"There is no column {needed!r} among {columns!r:.300}."
-    used = options.get("sep", ",")
-    for number, line in enumerate(lines):
-        for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
-            names = [name.strip(' "') for name in re.split(re.escape(separator), line)]
-            if len(names) < 2 or str(needed) not in names:
-                continue
-            causes = []
-            if any(above.strip(" ,;\t|") for above in lines[:number]):
-                causes.append(f"A title stands above the header: pass skiprows={number}.")
-            if separator != used:
-                causes.append(
-                    f"Its separators are {_SEPARATORS[separator]}: pass sep={separator!r}."
-                )
-            if f" {needed}" in columns:
-                causes.append("Spaces follow its separators: pass skipinitialspace=True.")
-            if causes:
-                return ValueError(explain(problem, " ".join(causes)))
-    way_out = "Check the name. If the file has no header, pass names=[...]."
-    return ValueError(explain(problem, way_out))
-
-
-def _wrong_encoding(path: Path, cause: str) -> ValueError:
-    return ValueError(
-        explain(
-            f"{path} is not text in the expected encoding: {cause}.",
-            'Pass its encoding, such as encoding="utf-16", "cp1252" or "latin-1".',
-        )
-    )
+    csv.field_size_limit(_LONGEST_CELL)
+    # The blank line at the end is a row of its own, unless an open quote takes it in.
+    reader = csv.reader(itertools.chain(lines, ["\n"]), delimiter=separator, **dialect)
+    row, start = (skipped + 1, next(reader)), reader.line_num
+    for cells in reader:
+        yield row
+        row, start = (skipped + start + 1, cells), reader.line_num
+    if row[1]:
+        problem = f"Line {row[0]} opens a quote that is never closed: {row[1][-1]!r:.60}."
+        raise ValueError(explain(problem, "Close it, or pass quotechar or quoting."))

@@ -2,71 +2,62 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, cast
 
+import attrs
 import numpy as np
 
 from fedcontract.extras import require
-from fedcontract.simulation.datasets.csv_files import read_csv
 from fedcontract.simulation.datasets.in_memory import ArrayClientData
-from fedcontract.simulation.datasets.table_columns import to_column, to_owners
+from fedcontract.simulation.datasets.spellings import (
+    column_named,
+    find_name,
+    usual_spellings,
+    value_key,
+)
+from fedcontract.simulation.datasets.table_codes import Coding, Examples
+from fedcontract.simulation.datasets.table_columns import MOST_CATEGORIES, Column, conformed
+from fedcontract.simulation.datasets.table_sources import TableSource
 from fedcontract.types.parts import Array
-from fedcontract.types.source import explain, type_error
-
-_MOST_CATEGORIES = 1000
+from fedcontract.types.source import explain
 
 
 def from_table(frame_or_path: Any, client_column: str, **reader_options: Any) -> Table:
     """One client for each value of `client_column`, whose elements are its rows, as dicts.
 
-    The table is a DataFrame, a Parquet file (`.parquet` or `.pq`) or a CSV file, and
-    `reader_options` go to `pandas.read_parquet` or `pandas.read_csv`. What cannot be read
-    faithfully raises a `ValueError` that names the option to pass.
+    The table is a DataFrame, a Parquet file (`.parquet` or `.pq`), a workbook (`.xlsx`) or a CSV
+    file. A file's layout and spellings are found from the file, unless `reader_options`, which
+    have pandas's names, say otherwise. What could be read in two ways raises a `ValueError` that
+    names the line, the value and the option to pass.
     """
-    frame = _checked_frame(frame_or_path, client_column, reader_options, holds_ids=True)
-    ids, owners = to_owners(str(client_column), frame[str(client_column)])
+    asked = str(client_column)
+    source = TableSource.read(frame_or_path, [asked], reader_options)
+    found = column_named(asked, source.all_names)
+    ids, owners = source.owners(found)
     own_ids = np.array([client.encode() for client in ids], object)[owners]
+    names = source.chosen_names if found in source.chosen_names else [*source.chosen_names, found]
     columns = {
-        name: own_ids if name == str(client_column) else to_column(name, frame[name])
-        for name in frame.columns
+        new: Column(own_ids, is_verbatim=True) if name == found else source.column(name)
+        for name, new in zip(names, _respelled(names, found, asked), strict=True)
     }
     offsets = np.r_[0, np.cumsum(np.bincount(owners))]
     return Table(ids, columns, offsets, np.argsort(owners, kind="stable"))
 
 
-def columns_of(
-    frame_or_path: Any, needed: str, text: Sequence[str], options: Mapping[str, Any]
-) -> dict[str, Array]:
-    """The columns of one client's own table.
-
-    In a CSV file, `needed` shows where the header is, and the columns in `text` stay as written.
-    """
-    is_path = isinstance(frame_or_path, str | os.PathLike)
-    chosen = options.get("dtype", {})
-    if is_path and not _is_parquet(Path(frame_or_path)) and isinstance(chosen, Mapping):
-        options = {**options, "dtype": {**dict.fromkeys(text, str), **chosen}}
-    frame = _checked_frame(frame_or_path, needed, options, holds_ids=False)
-    return {name: to_column(name, frame[name]) for name in frame.columns}
-
-
-class Examples(ArrayClientData):
-    """Pairs `(x, y)`. `feature_names` names the entries of `x`, and `class_names` a coded `y`."""
-
-    feature_names: tuple[str, ...]
-    class_names: tuple[str, ...] | None
-
-    def _only(self, client_ids: list[str]) -> Examples:
-        rows = cast(ArrayClientData, super()._only(client_ids))
-        part = Examples(client_ids, self._columns, rows._offsets, rows._order)
-        part.feature_names, part.class_names = self.feature_names, self.class_names
-        return part
-
-
 class Table(ArrayClientData):
     """Clients whose elements are the rows of a table."""
+
+    def __init__(
+        self,
+        client_ids: Sequence[str],
+        columns: Mapping[str, Column],
+        offsets: Array,
+        order: Array | None = None,
+    ) -> None:
+        arrays = {name: column.values for name, column in columns.items()}
+        super().__init__(client_ids, arrays, offsets, order)
+        self._named = columns
 
     def examples(
         self,
@@ -84,104 +75,116 @@ class Table(ArrayClientData):
         """
         x, targets = ([names] if isinstance(names, str) else list(names) for names in (x, y))
         fills = fill if isinstance(fill, Mapping) else dict.fromkeys(x, fill)
-        check_columns([*x, *targets, *fills], list(self._columns))
-        if not x or not targets or set(x) & set(targets):
+        own = {name: column_named(name, list(self._named)) for name in [*x, *targets, *fills]}
+        if not x or not targets or {own[name] for name in x} & {own[name] for name in targets}:
             raise ValueError(explain(f"x and y each need a column, and x cannot hold y, {y!r}."))
-        features = [_features(name, self._columns[name], fills.get(name)) for name in x]
-        classes, columns = zip(
-            *(_labels(name, self._columns[name]) for name in targets), strict=True
-        )
+        columns = {name: self._named[found] for name, found in own.items()}
+        fills = {own[name]: value for name, value in fills.items()}
+        features = [_features(name, columns[name], fills.get(own[name])) for name in x]
+        classes, labels = zip(*(_labels(name, columns[name]) for name in targets), strict=True)
         if len(targets) > 1 and any(classes):
             raise ValueError(explain(f"Several columns in y must all be numeric, unlike {y!r}."))
-        labels = columns[0] if isinstance(y, str) else np.stack(columns, 1).astype(np.float32)
-        pairs = np.concatenate([values for _, values in features], axis=1), labels
-        examples = Examples(self.client_ids, pairs, self._offsets, self._order)
-        examples.feature_names = tuple(name for names, _ in features for name in names)
-        examples.class_names = classes[0]
-        return examples
+        coding = Coding(
+            features=tuple(entry for entries, _ in features for entry in entries),
+            targets=tuple(targets),
+            classes=classes[0],
+            verbatim=frozenset(name for name, column in columns.items() if column.is_verbatim),
+            empty=frozenset(name for name in x if _gaps(columns[name].values).all()),
+        )
+        pairs = (
+            np.concatenate([values for _, values in features], axis=1),
+            labels[0] if isinstance(y, str) else np.stack(labels, 1).astype(np.float32),
+        )
+        return Examples(self.client_ids, pairs, self._offsets, self._order, coding)
+
+    def _like(self, other: Table) -> Table:
+        """This table with the other's names, order, dtypes and spellings, where they match."""
+        if other._named is self._named:
+            return self
+        rest, columns = dict(self._named), {}
+        for name, model in other._named.items():
+            if (own := find_name(name, rest)) is not None:
+                columns[name] = _column_like(rest.pop(own), model)
+        return Table(self.client_ids, columns | rest, self._offsets, self._order)
 
     def _only(self, client_ids: list[str]) -> Table:
         part = cast(ArrayClientData, super()._only(client_ids))
-        return Table(client_ids, self._columns, part._offsets, part._order)
+        return Table(client_ids, self._named, part._offsets, part._order)
 
 
-def _checked_frame(source: Any, needed: str, options: Mapping[str, Any], *, holds_ids: bool) -> Any:
-    frame = _frame(source, needed, options, holds_ids).dropna(how="all")
-    names = [str(name) for name in frame.columns]
-    if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
-        raise ValueError(explain(f"{names.count(twice)} columns are named {twice!r}."))
-    check_columns([str(needed)], names)
-    if frame.empty:
-        raise ValueError(explain("The table has no rows."))
-    return frame.set_axis(names, axis="columns")
+def _respelled(names: Sequence[str], found: str, asked: str) -> list[str]:
+    """The columns' names, in the case in which the client column was asked for."""
+    for change in (str, str.lower, str.upper, str.title):
+        if change(found) == asked and len(set(map(change, names))) == len(names):
+            return list(map(change, names))
+    return [asked if name == found else name for name in names]
 
 
-def _frame(source: Any, needed: str, options: Mapping[str, Any], holds_ids: bool) -> Any:
-    pandas = require("pandas", "tables")
-    if isinstance(source, pandas.DataFrame):
-        if options:
-            raise type_error(f"A DataFrame is read already, so leave out {', '.join(options)}.")
-        frame = source
-    elif not isinstance(source, str | os.PathLike):
-        raise type_error(f"Expected a DataFrame or a file's path but got {type(source).__name__}.")
-    elif _is_parquet(path := Path(source)):
-        # Without nullable types, one gap would round a column's integers.
-        frame = pandas.read_parquet(path, **{"dtype_backend": "numpy_nullable", **options})
-    elif path.suffix.lower() in (".xls", ".xlsx", ".ods"):
-        way_out = "Read it with pandas.read_excel, and pass the DataFrame."
-        raise ValueError(explain(f"{path} is a spreadsheet, not CSV or Parquet.", way_out))
-    else:
-        return read_csv(path, needed, options, holds_ids=holds_ids)
-    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    return (frame.reset_index(named) if named else frame).reset_index(drop=True)
+def _column_like(column: Column, model: Column) -> Column:
+    values = conformed(column.values, model.values.dtype)
+    if values.dtype == model.values.dtype == object and not model.is_verbatim:
+        factorize = require("pandas", "tables").factorize
+        (codes, own), (_, theirs) = factorize(values), factorize(model.values)
+        if len(theirs) <= MOST_CATEGORIES:
+            exact, spellings = set(theirs), {value_key(_decoded(text)): text for text in theirs}
+            own = [x if x in exact else spellings.get(value_key(_decoded(x)), x) for x in own]
+            values = np.array(own, object)[codes]
+    return attrs.evolve(column, values=values)
 
 
-def _is_parquet(path: Path) -> bool:
-    return path.suffix.lower() in (".parquet", ".pq")
-
-
-def check_columns(wanted: Sequence[str], names: Sequence[str]) -> None:
-    """Refuse a name that the table lacks."""
-    for name in wanted:
-        if name not in names:
-            raise ValueError(explain(f"There is no column {name!r} among {names!r:.300}."))
-
-
-def _features(name: str, column: Array, fill: float | None) -> tuple[list[str], Array]:
-    if column.dtype == object:
+def _features(
+    name: str, column: Column, fill: float | None
+) -> tuple[list[tuple[str, str | None]], Array]:
+    if column.values.dtype == object:
         categories, codes = _categories(column)
-        if len(categories) > _MOST_CATEGORIES:
+        if len(categories) > MOST_CATEGORIES:
             problem = f"Column {name!r} is text with {len(categories)} different values."
-            way_out = f"At most {_MOST_CATEGORIES} are one-hot encoded. Turn it into numbers first."
+            way_out = f"At most {MOST_CATEGORIES} are one-hot encoded. Turn it into numbers first."
             raise ValueError(explain(problem, way_out))
         one_hot = codes[:, None] == np.arange(len(categories))
-        return [f"{name}={category}" for category in categories], one_hot.astype(np.float32)
-    values = _float32(name, column)
+        return [(name, category) for category in categories], one_hot.astype(np.float32)
+    values = _float32(name, column.values)
     if (gaps := np.isnan(values)).any():
         if fill is None:
             problem = f"Column {name!r} has a gap in {gaps.sum()} of its {len(gaps)} rows."
             raise ValueError(explain(problem, f"Pass fill=0, or fill={{{name!r}: value}}."))
         values[gaps] = fill
-    return [name], values[:, None]
+    return [(name, None)], values[:, None]
 
 
-def _labels(name: str, column: Array) -> tuple[tuple[str, ...] | None, Array]:
-    gaps = column == b"" if column.dtype == object else np.isnan(column)
-    if gaps.any():
+def _labels(name: str, column: Column) -> tuple[tuple[str, ...] | None, Array]:
+    values = column.values
+    classes, codes = _categories(column) if values.dtype == object else (None, values)
+    if (gaps := np.isnan(values) if classes is None else codes < 0).any():
         problem = f"Column {name!r} has no label in {gaps.sum()} of its {len(gaps)} rows."
         raise ValueError(explain(problem, "Remove those rows from the table."))
-    if column.dtype == object:
-        return _categories(column)
-    return None, _float32(name, column) if column.dtype.kind == "f" else column.astype(np.int64)
+    if values.dtype.kind == "f" and not column.is_flag:
+        return None, _float32(name, values)
+    return classes, codes.astype(np.int64)
 
 
-def _categories(column: Array) -> tuple[tuple[str, ...], Array]:
-    """The sorted values of a text column, and each row's position among them: -1 for a gap."""
-    codes, values = require("pandas", "tables").factorize(column, sort=True)
-    if values[0] == b"":
-        codes, values = codes - 1, values[1:]
-    return tuple(value.decode(errors="backslashreplace") for value in values), codes
+def _categories(column: Column) -> tuple[tuple[str, ...], Array]:
+    """The values of a text column, and each row's position among them: -1 for a gap.
+
+    Their order takes no account of how a table happens to spell them.
+    """
+    codes, distinct = require("pandas", "tables").factorize(column.values)
+    texts = [_decoded(value) for value in distinct]
+    if not column.is_verbatim:
+        usual = usual_spellings(texts, np.bincount(codes))
+        texts = [usual[value_key(text)] for text in texts]
+    names = sorted(set(texts) - {""}, key=lambda text: (value_key(text), text))
+    places = {name: at for at, name in enumerate(names)}
+    return tuple(names), np.array([places.get(text, -1) for text in texts])[codes]
+
+
+def _decoded(text: bytes) -> str:
+    return text.decode(errors="backslashreplace")
+
+
+def _gaps(values: Array) -> Array:
+    gaps: Array = values == b"" if values.dtype == object else np.isnan(values)
+    return gaps
 
 
 def _float32(name: str, column: Array) -> Array:

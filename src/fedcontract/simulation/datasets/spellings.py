@@ -1,0 +1,51 @@
+"""When two spellings are one value, or one column's name."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from fedcontract.types.source import explain
+
+_TYPED_MARKS = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
+
+
+def value_key(text: str) -> str:
+    """What is left of a value without its case, stray spaces, typography and full stop."""
+    plain = unicodedata.normalize("NFKC", text).translate(_TYPED_MARKS).casefold()
+    return " ".join(plain.split()).removesuffix(".") or plain.strip()
+
+
+def name_key(name: object) -> str:
+    """The same for a column's name, in which "Blood Pressure" is also blood_pressure."""
+    return re.sub(r"(?<=\w)[ _-]+(?=[\w(])", "", value_key(str(name)))
+
+
+def find_name(name: object, names: Iterable[str]) -> str | None:
+    """The column that a name means: its own, or else the one that is only spelled otherwise."""
+    names = list(names)
+    if str(name) in names:
+        return str(name)
+    key = name_key(name)
+    found = [other for other in names if name_key(other) == key]
+    if len(found) > 1:
+        problem = f"{name!r} may mean the column {found[0]!r} or {found[1]!r}."
+        raise ValueError(explain(problem, "Spell it as one of them."))
+    return found[0] if found else None
+
+
+def column_named(name: object, names: Sequence[str]) -> str:
+    """As `find_name`, but a name that the table lacks is refused."""
+    if (found := find_name(name, names)) is None:
+        raise ValueError(explain(f"There is no column {name!r} among {list(names)!r:.300}."))
+    return found
+
+
+def usual_spellings(texts: Sequence[str], counts: Iterable[int]) -> dict[str, str]:
+    """The most frequent spelling under each `value_key`, without spaces around it."""
+    ranked = sorted(
+        zip(texts, counts, strict=True),
+        key=lambda item: (-item[1], item[0].isupper(), item[0].strip()),
+    )
+    return {value_key(text): text.strip() for text, _ in reversed(ranked)}

@@ -1,0 +1,107 @@
+"""Dates as people and spreadsheets write them, in one spelling: ISO 8601."""
+
+from __future__ import annotations
+
+import datetime
+import re
+from typing import Any
+
+import numpy as np
+
+from fedcontract.extras import require
+from fedcontract.simulation.datasets.table_numbers import Unreadable
+
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[A-Za-z]*\.?"
+_YEAR_LAST = r"(\d\d?)([-/.])(\d\d?)[-/.][12]\d{3}"
+_DAY = (
+    r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.][12]\d{3}"
+    rf"|\d\d?\.?[- ]?{_MONTH}[- ]?\d{{4}}|{_MONTH} \d\d?,? \d{{4}}"
+)
+_MOMENT = (
+    rf"^ *(?P<day>{_DAY})(?:(?:T|,? +)(?P<minute>\d\d?:[0-5]\d)(?P<second>:[0-5]\d)?"
+    r"(?P<fraction>\.\d+)? ?(?P<half>[AaPp][Mm])? ?(?P<zone>Z|UTC|[-+][01]\d(?::?[0-5]\d)?)?)? *$"
+)
+_USUAL = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d:\d\d)?"
+
+
+def in_iso(values: Any, dayfirst: bool | None) -> Any:
+    """A column's distinct texts, with each date respelled if most of them are dates.
+
+    Midnight is left out, and a time with an offset is moved to UTC.
+    """
+    is_usual = values.str.fullmatch(_USUAL).to_numpy(bool)
+    if is_usual.all():
+        return values.str.replace(" ", "T", regex=False).str.removesuffix("T00:00:00")
+    if values.str.match(f" *(?:{_DAY})").mean() < 0.5:
+        return values
+    arrow, compute = require("pyarrow", "tables"), require("pyarrow.compute", "tables")
+    found = compute.extract_regex(arrow.array(values), _MOMENT)
+    is_date = np.array(found.is_valid())
+    fields = arrow.table({"parts": found.drop_null()}).flatten().columns
+    day, minute, second, fraction, half, zone = (
+        type(values)(field, dtype=values.dtype) for field in fields
+    )
+    orders = {dayfirst} if dayfirst is not None else _orders(day.unique())
+    try:
+        start = (
+            _each(day, lambda text: _day(text, orders), "M8[m]")
+            + _each(minute + half, _minutes, "m8[m]")
+            - _each(zone, _offset, "m8[m]")
+        )
+    except Unreadable as error:
+        part, *explanation = error.args
+        whole = values[values.str.contains(part, regex=False)]
+        raise Unreadable(whole.iloc[0], *explanation) from None
+    moments = type(values)(arrow.array(start.astype("M8[s]")).cast("string"), dtype=values.dtype)
+    moments = (
+        moments.str.removesuffix(":00").str.replace(" ", "T", regex=False)
+        + second.where(second != "", ":00")
+        + fraction.str.rstrip("0").str.rstrip(".")
+        + zone.where(zone == "", "+00:00")
+    )
+    values = values.copy()
+    values[is_date] = moments.str.removesuffix("T00:00:00").array
+    return values
+
+
+def _each(texts: Any, function: Any, dtype: str) -> Any:
+    """A function of each text, of which few differ."""
+    codes, distinct = texts.factorize()
+    return np.array([function(text) for text in distinct], dtype)[codes]
+
+
+def _orders(days: Any) -> set[bool]:
+    """Whether the day comes first, as far as numbers above 12 show."""
+    matches = filter(None, (re.fullmatch(_YEAR_LAST, day) for day in days))
+    pairs = [(int(match[1]), int(match[3])) for match in matches]
+    return {first > 12 for first, second in pairs if max(first, second) > 12}
+
+
+def _day(text: str, orders: set[bool]) -> datetime.date:
+    dayfirst = False
+    if match := re.fullmatch(_YEAR_LAST, text):
+        first, second = int(match[1]), int(match[3])
+        # Nobody who writes dots puts the month first.
+        orders = orders or ({True} if match[2] == "." else orders)
+        if len(orders) != 1 and first != second and max(first, second) <= 12:
+            way_out = "Pass dayfirst=True if the day comes first, or dayfirst=False."
+            raise Unreadable(text, "can be read as two dates", way_out)
+        dayfirst = True in orders
+    try:
+        day: datetime.date = require("dateutil.parser", "tables").parse(text, dayfirst=dayfirst)
+    except ValueError:
+        way_out = "Correct it, or name the column in verbatim=[...] to keep it as it is."
+        raise Unreadable(text, "is no date of the calendar", way_out) from None
+    return day
+
+
+def _minutes(clock: str) -> int:
+    hour, minute = map(int, re.findall(r"\d+", clock) or (0, 0))
+    if clock.lower().endswith("m"):
+        hour = hour % 12 + 12 * clock.lower().endswith("pm")
+    return hour * 60 + minute
+
+
+def _offset(zone: str) -> int:
+    digits = re.sub(r"\D", "", zone).ljust(4, "0")
+    return (int(digits[:2]) * 60 + int(digits[2:])) * (-1 if zone.startswith("-") else 1)
