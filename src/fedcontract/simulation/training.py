@@ -17,6 +17,7 @@ from fedcontract.executors.context import ExecutionContext, NoiseKey
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.checkpoints import Checkpoints
 from fedcontract.simulation.datasets.client_data import ClientData
+from fedcontract.simulation.datasets.matching import matched
 from fedcontract.simulation.history import History
 from fedcontract.simulation.logs import Logs
 from fedcontract.simulation.rounds import Source
@@ -99,7 +100,7 @@ def train(
         not (is_live and process.initialize_client and checkpoint_dir and checkpoint_every > 1),
         "Clients keep only their last few states, so on a server checkpoint_every must be 1.",
     )
-    tested = client_data if evaluation_data is None else evaluation_data
+    tested = client_data if evaluation_data is None else matched(evaluation_data, client_data)
     held_out = Source(tested, batch_size if isinstance(tested, ClientData) else None)
     context = context.derive(seed=seed, noise_key=noise_key)
     secret = None if process.privacy is None else context.secret
