@@ -189,7 +189,8 @@ class FedAvg(Strategy):
                 results = [result for _, result in accepted]
                 return self._model, _metrics(self.fit_metrics_aggregation_fn, results)
         logger.warning("Round %d keeps the old model: %s.", server_round, reason)
-        if failures or combined is not None:
+        # Clients with no examples may be one round's bad luck, but not a whole run's.
+        if failures or combined is not None or server_round > 1:
             self._setback = server_round, reason
         return None, {}
 
