@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from fedcontract.simulation.datasets.client_data import _Preprocessed, _Subset
+from fedcontract.simulation.datasets.dealing import dealt_like
 from fedcontract.simulation.datasets.table_codes import CodedBatches, Examples
 from fedcontract.simulation.datasets.tables import Table
 
 
 def matched(data: Any, reference: Any) -> Any:
-    """`data` coded like `reference` if both come from tables, and otherwise `data` itself.
+    """`data` coded like `reference` if both come from tables or folders, and dealt like it.
 
     Each is `ClientData` or a mapping from a client's id to its batches.
     """
@@ -22,6 +23,9 @@ def matched(data: Any, reference: Any) -> Any:
         if isinstance(data, _Subset):
             return source._only(list(data.client_ids))
         return source.preprocess(data._function)
+    data = dealt_like(data, origin)
+    if all(getattr(x, "_is_coded_by_folder", False) for x in (data, origin)):
+        return data.coded_like(origin)
     if isinstance(data, Table) and isinstance(origin, Table):
         return data._like(origin)
     if not isinstance(origin, Examples | CodedBatches):

@@ -1,9 +1,14 @@
-"""Ways to deal examples to clients. Each gives the owner of every example."""
+"""Ways to deal examples to clients.
+
+A scheme gives every client's share of each class. The shares follow from the seed and the classes,
+and never from the examples, so that a training set and a test set are dealt alike.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -11,90 +16,74 @@ from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
 
 Random = np.random.Generator
+Classes = Sequence[int | str]
+Shares = Iterator[Array]
 
 
-def iid(labels: Array, clients: int, random: Random) -> Array:
-    """Equal shares, at random."""
-    return random.permutation(np.arange(len(labels)) % clients)
+def iid(count: int, clients: int, random: Random) -> Array:
+    """The owner of each example: equal shares, at random."""
+    return random.permutation(np.arange(count) % clients)
 
 
-def uneven(labels: Array, clients: int, random: Random, *, sigma: float = 1.0) -> Array:
-    """At random, in log-normal shares with the deviation `sigma`. No client is left empty."""
-    _check(0 <= sigma <= 100, f"sigma is {sigma}, but it must be from 0 to 100.")
+def uneven(count: int, clients: int, random: Random, *, sigma: float = 1.0) -> Array:
+    """The same in log-normal shares with the deviation `sigma`. No client is left empty."""
+    check(0 <= sigma <= 100, f"sigma is {sigma}, but it must be from 0 to 100.")
     shares = random.lognormal(0, sigma, clients)
-    return random.permutation(np.r_[np.arange(clients), _dealt(len(labels) - clients, shares)])
+    return random.permutation(np.r_[np.arange(clients), dealt(count - clients, shares)])
 
 
-def dirichlet(labels: Array, clients: int, random: Random, *, alpha: float = 0.5) -> Array:
-    """Each label's examples in shares drawn from Dirichlet(`alpha`). Less `alpha` is more skew."""
-    _check(0 < alpha < np.inf, f"alpha is {alpha}, but it must be above 0, and finite.")
-    owners = np.empty(len(labels), np.int64)
-    for rows in _rows_by_label(labels):
-        owners[random.permutation(rows)] = _dealt(
-            len(rows), random.dirichlet(np.full(clients, alpha))
-        )
-    return owners
+def dirichlet(classes: Classes, clients: int, random: Random, *, alpha: float = 0.5) -> Shares:
+    """Each class in shares drawn from Dirichlet(`alpha`). Less `alpha` is more skew."""
+    check(0 < alpha < np.inf, f"alpha is {alpha}, but it must be above 0, and finite.")
+    seed = int(random.integers(2**63))
+    # By its name, a class has the same shares whichever others there are.
+    keys = (int.from_bytes(hashlib.sha256(repr(name).encode()).digest()) for name in classes)
+    return (np.random.default_rng([seed, key]).dirichlet(np.full(clients, alpha)) for key in keys)
 
 
-def shards(labels: Array, clients: int, random: Random, *, shards_per_client: int = 2) -> Array:
-    """The examples sorted by label and cut into equal shards, which are dealt at random."""
-    _check(
-        1 <= operator.index(shards_per_client) <= len(labels) // clients,
-        f"shards_per_client is {shards_per_client}, but {len(labels)} examples among {clients} "
-        f"clients allow from 1 to {len(labels) // clients}.",
-    )
-    rows = np.concatenate([random.permutation(rows) for rows in _rows_by_label(labels)])
+def shards(classes: Classes, clients: int, random: Random, *, shards_per_client: int = 2) -> Shares:
+    """The classes laid end to end, each as long as the next, and cut into shards that are dealt.
+
+    Cut at equal numbers of examples, a shard would hold other classes in a set of another balance.
+    """
     holders = random.permutation(np.arange(clients * shards_per_client) % clients)
-    owners = np.empty(len(labels), np.int64)
-    owners[rows] = holders[_dealt(len(rows), np.ones(len(holders)))]
-    return owners
+    # In these units a class is as long as there are shards, and a shard as there are classes.
+    length, cuts = len(holders), np.arange(len(holders) + 1) * len(classes)
+    starts = range(0, length * len(classes), length)
+    return (np.bincount(holders, np.diff(cuts.clip(at, at + length)), clients) for at in starts)
 
 
 def fixed_labels(
-    labels: Array, clients: int, random: Random, *, labels_per_client: int = 2
-) -> Array:
-    """Each client has `labels_per_client` labels, and a label's holders share it equally."""
-    groups = _rows_by_label(labels)
-    _check(
-        len(groups) / clients <= operator.index(labels_per_client) <= len(groups),
-        f"labels_per_client is {labels_per_client}, but {len(groups)} labels among {clients} "
-        f"clients allow from {-(-len(groups) // clients)} to {len(groups)}.",
+    classes: Classes, clients: int, random: Random, *, labels_per_client: int = 2
+) -> Shares:
+    """Each client has `labels_per_client` classes, and a class's holders share it equally."""
+    count = len(classes)
+    check(
+        count / clients <= operator.index(labels_per_client) <= count,
+        f"labels_per_client is {labels_per_client}, but {count} labels among {clients} "
+        f"clients allow from {-(-count // clients)} to {count}.",
     )
     seats = np.arange(clients * labels_per_client)
-    held, holders = random.permutation(len(groups))[seats % len(groups)], seats // labels_per_client
-    owners = np.empty(len(labels), np.int64)
-    for label, rows in enumerate(groups):
-        own = holders[held == label]
-        _check(
-            len(rows) >= len(own),
-            f"The label {labels[rows[0]]} has {len(rows)} examples, too few for the {len(own)} "
-            "clients that would hold it. Lower num_clients or labels_per_client.",
-        )
-        owners[random.permutation(rows)] = own[_dealt(len(rows), np.ones(len(own)))]
-    return owners
+    held, holders = random.permutation(count)[seats % count], seats // labels_per_client
+    return (np.bincount(holders[held == at], minlength=clients) for at in range(count))
 
 
-def _check(holds: bool, problem: str) -> None:
+def check(holds: bool, problem: str) -> None:
+    """Refuse an option."""
     if not holds:
         raise ValueError(explain(problem))
 
 
-def _rows_by_label(labels: Array) -> list[Array]:
-    _, codes, counts = np.unique(labels, return_inverse=True, return_counts=True)
-    return np.split(np.argsort(codes, kind="stable"), np.cumsum(counts)[:-1])
-
-
-def _dealt(count: int, shares: Array) -> Array:
+def dealt(count: int, shares: Array) -> Array:
     """The receiver of each of `count` items that are dealt in the given proportions."""
     edges = np.rint(np.cumsum(shares) / shares.sum() * count).astype(np.int64)
     return np.repeat(np.arange(len(shares)), np.diff(edges, prepend=0))
 
 
-SCHEMES: dict[str, Callable[..., Array]] = {
-    "iid": iid,
-    "uneven": uneven,
+BY_CHANCE: dict[str, Callable[..., Array]] = {"iid": iid, "uneven": uneven}
+BY_CLASS: dict[str, Callable[..., Shares]] = {
     "dirichlet": dirichlet,
     "shards": shards,
     "labels": fixed_labels,
 }
-NEED_LABELS = (dirichlet, shards, fixed_labels)
+SCHEMES = BY_CHANCE | BY_CLASS

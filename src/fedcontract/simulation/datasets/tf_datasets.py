@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from fedcontract.types.parts import Array
+from fedcontract.simulation.datasets.joining import in_order_of_content, joined
 from fedcontract.types.source import explain, type_error
 
 _READ_AT_ONCE = 1024
@@ -29,10 +27,13 @@ def to_arrays(dataset: Any, batched: bool | None) -> Any:
     parts = list(dataset.as_numpy_iterator())
     if not parts:
         raise ValueError(explain("The dataset is empty."))
-    arrays = tf.nest.map_structure(_joined, *parts)
-    digests = [_digest(row) for row in zip(*tf.nest.flatten(arrays), strict=True)]
-    order = np.argsort(np.array(digests))
-    return tf.nest.map_structure(lambda array: array[order], arrays)
+    return in_order_of_content(tf.nest.map_structure(joined, *parts), tf.nest.flatten)
+
+
+def folder_classes(dataset: Any) -> tuple[str, ...]:
+    """The names for which the labels stand, if the pipeline starts from Keras's folder."""
+    names = next((x.class_names for x in stages(dataset) if hasattr(x, "class_names")), None)
+    return tuple(names or ())
 
 
 def stages(dataset: Any) -> Iterator[Any]:
@@ -50,6 +51,9 @@ def _is_batched(dataset: Any) -> bool:
     if len(sizes) > 1:
         return False
     # With drop_remainder, a batch looks like one large example: only the pipeline tells.
+    if "batch" not in type(dataset.batch(1)).__name__.lower():
+        problem = "With this version of TensorFlow, a pipeline does not tell whether it is batched."
+        raise ValueError(explain(problem, "Pass batched=True or batched=False."))
     for stage in stages(dataset):
         if "batch" in (name := type(stage).__name__.lower()):
             return "unbatch" not in name
@@ -57,22 +61,3 @@ def _is_batched(dataset: Any) -> bool:
         problem = f"Elements of the shapes {shapes} may be batches or single examples."
         raise ValueError(explain(problem, "Pass batched=True or batched=False."))
     return False
-
-
-def _joined(*parts: Array) -> Array:
-    if not np.ndim(parts[0]):
-        raise ValueError(explain("batched is True, but the dataset's elements hold scalars."))
-    if len(shapes := {part.shape[1:] for part in parts}) > 1:
-        problem = f"The examples differ in shape: {sorted(shapes)[:3]}."
-        raise ValueError(explain(problem, "Pad them to one shape."))
-    return np.concatenate(parts)
-
-
-def _digest(row: tuple[Any, ...]) -> bytes:
-    digest = hashlib.sha256()
-    for value in row:
-        plain = isinstance(value, np.ndarray | np.generic) and value.dtype != object
-        digest.update(
-            value.tobytes() if plain else repr(np.asarray(value, object).tolist()).encode()
-        )
-    return digest.digest()
