@@ -148,3 +148,12 @@ def test_complex_numbers_are_widened_too_and_never_cast_to_real_ones(executor):
 def test_a_jax_computation_refuses_a_sum_whose_overflow_it_could_not_report():
     with pytest.raises(TypeError, match="integers overflow"):
         fc.jax.computation(lambda x: arrays.sum(x), fc.TensorType(np.int32, [2]))
+
+
+@pytest.mark.parametrize(("bound", "terms"), [(2**63 - 1, [2**62] * 4), (2**64 - 1, [2**63])])
+def test_a_secure_sum_of_uint64_says_that_it_has_the_room_of_int64(executor, bound, terms):
+    total = fc.federated_computation(
+        lambda x: fc.federated_secure_sum(x, np.uint64(bound)), clients(np.uint64)
+    )
+    with pytest.raises(ComputationError, match=r"overflows.* int64"):
+        total(terms)

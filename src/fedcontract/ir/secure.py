@@ -42,7 +42,10 @@ def bound_of_bitwidth(walker: Walker, site: Site, bitwidth: Any) -> Any:
 
 def checked_input(walker: Walker, site: Site, value: Any, bound: Any) -> Any:
     """A client's term of a secure sum, as int64."""
-    message = "An input of a secure sum is negative or above the sum's bound."
+    message = (
+        "An input of a secure sum is negative or above the sum's bound, "
+        "or one of the two overflows int64."
+    )
     return walker.arithmetic(site, _WIDEN, in_range(walker, site, value, bound, message))
 
 
