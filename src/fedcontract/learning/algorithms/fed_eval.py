@@ -87,7 +87,7 @@ def build_fed_eval(
         tallies = client_tallies(model, weights, client_data)
         counted, is_excluded = federated_map(_unless_not_finite, tallies)
         current, measured = add(counted, is_excluded)
-        overall = federated_map(lambda before, now: before + now, (state.client_work, current))
+        overall = federated_map(_added, (state.client_work, current))
         now = statistics.metrics(model, counted, current, is_secure=is_secure)
         ever = federated_map(over_all_rounds, overall)
         left_out = {name: x for name, x in measured.items() if name.startswith("non_finite")}
@@ -127,6 +127,16 @@ def build_fed_eval(
     )
     accessors = weight_accessors(state_type, model.weights_type)
     return LearningProcess(initialize, next_fn, *accessors, initialize_client_fn=initialize_client)
+
+
+def _added(before: Any, now: Any) -> Any:
+    """The sum of two tallies. Unlike `+`, `arrays.sum` fails if an integer does not fit."""
+
+    def add(*terms: Any) -> Any:
+        rows = [arrays.reshape(x, [1, *(arrays.type_of(x).shape or ())]) for x in terms]
+        return arrays.sum(arrays.concatenate(*rows), 0)
+
+    return arrays.map_structure(add, before, now)
 
 
 def _unless_not_finite(tally: Any) -> tuple[Any, Any]:

@@ -87,14 +87,19 @@ def _assignment(shape: tuple[int, ...], guards: Guards) -> ClientWorkProcess:
             offsets = arrays.reshape(centroids - point, [clusters, size])
             nearest = arrays.argmin(arrays.sum(offsets * offsets, axis=1))
             chosen = arrays.cast(
-                arrays.equal(np.arange(clusters, dtype=np.int32), nearest), np.float32
+                arrays.equal(np.arange(clusters, dtype=np.int32), nearest), np.float64
             )
-            return so_far[0] + _as_rows(chosen, shape) * point, so_far[1] + chosen
+            return so_far[0] + _as_rows(chosen, shape) * arrays.cast(point, np.float64), so_far[
+                1
+            ] + chosen
 
-        zeros = np.zeros(shape, np.float32), np.zeros(clusters, np.float32)
-        sums = sequence_reduce(points, zeros, add_point)
+        # In float32, a sum would stop growing after some millions of points.
+        wide = sequence_reduce(points, (np.zeros(shape), np.zeros(clusters)), add_point)
+        sums = arrays.map_structure(lambda x: arrays.cast(x, np.float32), wide)
         is_finite = trees.is_finite(sums)
-        sums, count = trees.zero_unless(is_finite, (sums, sequence_length(points)))
+        sums, count = trees.zero_unless(
+            is_finite, (sums, arrays.cast(sequence_length(points), np.int64))
+        )
         return ClientResult(sums, ()), count, ~is_finite
 
     def assign(state: Any, centroids: Any, points: Any) -> MeasuredProcessOutput:
