@@ -15,6 +15,9 @@ from fedcontract.types.values import to_array
 
 Specs = Mapping[str, tf.TensorSpec]
 
+# The format's floats are float32. A feature with this suffix has the bytes of those that it rounds.
+_EXACT = "/float64"
+
 
 def check_storable(specs: Any) -> None:
     """Raise a `TypeError` unless elements with these specs can be written and read back."""
@@ -36,7 +39,7 @@ def check_storable(specs: Any) -> None:
 
 
 def serialize(element: Mapping[str, Any], specs: Specs) -> bytes:
-    """An element of arrays as an Example. Floats are rounded to float32."""
+    """An element of arrays as an Example."""
     example = tf.train.Example()
     for name, spec in specs.items():
         feature, stored = example.features.feature[name], _stored_dtype(spec.dtype)
@@ -50,6 +53,9 @@ def serialize(element: Mapping[str, Any], specs: Specs) -> bytes:
                 values.astype(np.float64), TensorType(np.float32, None), f"in {name}"
             )
             feature.float_list.value.extend(rounded.tolist())
+            if not np.array_equal(rounded, values, equal_nan=True):
+                exact = example.features.feature[name + _EXACT].bytes_list
+                exact.value.append(values.astype("<f8").tobytes())
     serialized: bytes = example.SerializeToString(deterministic=True)
     return serialized
 
@@ -57,9 +63,12 @@ def serialize(element: Mapping[str, Any], specs: Specs) -> bytes:
 def parse(dataset: tf.data.Dataset, specs: Specs) -> tf.data.Dataset:
     """A dataset of Examples as one of `OrderedDict`s."""
     features = {name: _feature(spec) for name, spec in specs.items()}
+    wide = [name for name, spec in specs.items() if spec.dtype == tf.float64]
+    features |= {name + _EXACT: tf.io.FixedLenFeature([], tf.string, "") for name in wide}
 
     def element(serialized: tf.Tensor) -> Mapping[str, tf.Tensor]:
         stored = tf.io.parse_single_example(serialized, features)
+        stored |= {name: _unrounded(stored[name], stored[name + _EXACT]) for name in wide}
         return collections.OrderedDict(
             (name, _restored(stored[name], spec, name)) for name, spec in specs.items()
         )
@@ -75,6 +84,12 @@ def _feature(spec: tf.TensorSpec) -> Any:
     if spec.shape.is_fully_defined():
         return tf.io.FixedLenFeature(spec.shape, _stored_dtype(spec.dtype))
     return tf.io.FixedLenSequenceFeature([], _stored_dtype(spec.dtype), allow_missing=True)
+
+
+def _unrounded(rounded: tf.Tensor, exact: tf.Tensor) -> tf.Tensor:
+    both = [tf.io.decode_raw(exact, tf.float64), tf.cast(tf.reshape(rounded, [-1]), tf.float64)]
+    first = tf.reshape(tf.concat(both, 0)[: tf.size(rounded)], tf.shape(rounded))
+    return tf.ensure_shape(first, rounded.shape)
 
 
 def _restored(stored: tf.Tensor, spec: tf.TensorSpec, name: str) -> tf.Tensor:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import logging
+import random
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from fedcontract.simulation.settings import is_same
+from fedcontract.simulation.settings.functions import function_settings
 from fedcontract.tensorflow import reseeding
 from fedcontract.tensorflow.leaf import BUILDING
 from fedcontract.types.source import type_error
@@ -19,18 +22,28 @@ class TracedOnce:
     """A function that gives a dataset, traced once for all clients.
 
     Called from Python, each `map` in it would be traced again for each client. That takes longer
-    than training a small client does.
+    than training a small client does. It is traced anew if a number or word that it reads changes.
     """
 
     def __init__(self, function: Callable[[Any], Any], argument: Any) -> None:
         self._function, self._argument = function, argument
+        self._settings: Any = None
 
     def __call__(self, argument: Any) -> tf.data.Dataset:
+        if not isinstance(self._function, type):
+            self._forget_if_changed()
         if not tf.executing_eagerly() or self._traced is None or self._follows_global_seed():
             return checked_dataset(self._function(argument), self._function)
-        dataset = self._traced(argument)
-        dataset.traced_by = self  # Tables and Python callbacks live only as long as their trace.
+        dataset = (traced := self._traced)(argument)
+        dataset.traced_by = traced  # Tables and Python callbacks live only as long as their trace.
         return dataset
+
+    def _forget_if_changed(self) -> None:
+        settings = function_settings(self._function, "function")
+        if not is_same(self._settings, settings):
+            self._settings = settings
+            for name in ("_traced", "_is_random"):
+                vars(self).pop(name, None)
 
     def _follows_global_seed(self) -> bool:
         """A trace would hold that seed, and give the same shuffle to every client and round."""
@@ -47,6 +60,7 @@ class TracedOnce:
             return self._function(argument)
 
         function = tf.function(unseeded, autograph=False)
+        generators = _global_generators()
         try:
             with BUILDING:
                 traced = function.get_concrete_function(self._argument)
@@ -54,7 +68,14 @@ class TracedOnce:
             # It may need eager tensors. If it is just wrong, the plain call raises this again.
             logging.getLogger("fedcontract").info("Not traceable, so run per client: %s", error)
             return None
+        if _global_generators() != generators:  # Every client would get the numbers just drawn.
+            return None
         return traced if isinstance(traced.structured_outputs, tf.data.Dataset) else None
+
+
+def _global_generators() -> Any:
+    _, words, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), rest
 
 
 def checked_dataset(result: Any, function: Callable[..., Any]) -> tf.data.Dataset:

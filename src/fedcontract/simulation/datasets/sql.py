@@ -137,7 +137,7 @@ def save_to_sql_client_data(
 ) -> None:
     """Write each client's dataset, whose elements are flat dicts of tensors, to a SQLite file.
 
-    The file appears only once it is whole. Floats are stored as float32.
+    The file appears only once it is whole.
     """
     path, ids = Path(database_filepath).expanduser(), list(client_ids)
     if path.exists() and not allow_overwrite:
