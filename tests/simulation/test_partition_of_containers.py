@@ -1,5 +1,6 @@
 """Sparse matrices, DataFrames and PyTorch's datasets are dealt as their arrays would be."""
 
+import pickle
 import subprocess
 import sys
 
@@ -176,6 +177,13 @@ def test_frame_keeps_its_columns_names_and_kinds_whatever_its_index(scheme):
     labels = pd.Series(Y, index=[f"row {at}" for at in range(24)], dtype="Int64")
     assert_same(dealt((FRAME, labels), scheme), dealt((COLUMNS, Y), scheme))
     assert_same(dealt(FRAME["dose"], scheme, labels=labels), dealt(X.sum(1), scheme, labels=Y))
+
+
+def test_clients_can_be_pickled():
+    examples = partition(FRAME.assign(y=Y), 3, "shards").examples(["dose"], "y")
+    for data in (examples, partition((scipy.sparse.csr_array(X), Y), 3), partition((X, Y), 3)):
+        copy = pickle.loads(pickle.dumps(data))
+        assert_same(copy.arrays_for_client("1"), data.arrays_for_client("1"))
 
 
 def test_labels_may_be_a_column_or_a_frame_of_their_own():

@@ -59,10 +59,7 @@ class DealtTable(Table):
     @functools.wraps(Table.examples)
     def examples(self, *names: Any, **options: Any) -> Examples:
         whole = super().examples(*names, **options)
-
-        def make(ids: Sequence[str], offsets: Array, order: Any) -> _DealtExamples:
-            return _DealtExamples(ids, whole._columns, offsets, order, whole._coding)
-
+        make = functools.partial(_DealtExamples.of, whole)
         examples = make(self.client_ids, self._offsets, self._order)
         examples._deal = attrs.evolve(self._deal, make=make)
         return examples
@@ -70,6 +67,11 @@ class DealtTable(Table):
 
 class _DealtExamples(Examples):
     _deal: Deal
+
+    @classmethod
+    def of(cls, whole: Examples, ids: Sequence[str], offsets: Array, order: Any) -> _DealtExamples:
+        """The clients that have these rows of the examples."""
+        return cls(ids, whole._columns, offsets, order, whole._coding)
 
     def coded_like(self, other: Examples) -> Examples:
         return Examples.coded_like(dealt_like(self, other), other)

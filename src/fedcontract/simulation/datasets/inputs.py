@@ -73,7 +73,11 @@ def read(data: Any, batched: bool | None, folder_options: Mapping[str, Any]) -> 
 def _held(arrays: Any, folder_classes: tuple[str, ...] = (), kind: Any = ArrayClientData) -> Input:
     if any(map(is_sparse, containers.flatten(arrays))):
         kind = SparseClientData
-    return Input(arrays, lambda ids, *rows: kind(ids, arrays, *rows), folder_classes)
+    return Input(arrays, functools.partial(_clients, kind, arrays), folder_classes)
+
+
+def _clients(kind: Any, arrays: Any, ids: Sequence[str], offsets: Array, order: Array) -> Any:
+    return kind(ids, arrays, offsets, order)
 
 
 def _has_frame(data: Any) -> bool:
