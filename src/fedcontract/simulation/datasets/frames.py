@@ -104,7 +104,10 @@ def _stacked(arrays: Any, wanted: Type) -> Any:
         is_matrix = all(
             isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype.kind in "biuf" for x in members
         )
-        return np.stack(members, 1) if is_matrix else arrays
+        if not is_matrix:
+            return arrays
+        dtypes = [x.dtype for x in members] + [wanted.dtype] * (wanted.dtype.kind == "f")
+        return np.stack(members, 1, dtype=np.result_type(*dtypes))
     if not isinstance(wanted, StructType) or len(wanted) != len(fields):
         return arrays
     by_name = dict(wanted.items())
