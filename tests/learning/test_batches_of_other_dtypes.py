@@ -11,6 +11,8 @@ import fedcontract as fc
 PIXELS = np.random.default_rng(0).integers(0, 256, (8, 3), np.uint8)
 FLAGS = PIXELS[:, :1] > 100
 FORMS = {
+    "batches": lambda arrays: fc.simulation.batches(arrays, 4),
+    "list": lambda arrays: list(fc.simulation.batches(arrays, 4)),
     "dataset": lambda arrays: tf.data.Dataset.from_tensor_slices(arrays).batch(4),
     # One that is not the same at each pass is read inside the graph.
     "stream": lambda arrays: FORMS["dataset"](arrays).shuffle(1),
@@ -40,6 +42,19 @@ def test_integer_features_and_boolean_labels_give_the_weights_of_fit(executor):
         clients = [form((PIXELS.astype(dtype), FLAGS)) for dtype in (np.uint8, np.int64, float)]
         state = process.next(process.initialize(), clients).state
         assert_close(process.get_model_weights(state).trainable, plain.get_weights())
+
+
+def test_train_casts_the_data_of_training_and_of_evaluation():
+    process = fc.learning.algorithms.build_weighted_fed_avg(build, keras.optimizers.SGD(1e-5))
+    evaluation = fc.learning.algorithms.build_fed_eval(build)
+
+    def metrics(*arrays):
+        data = fc.simulation.datasets.partition(arrays, 2)
+        options = {"evaluation": evaluation, "evaluation_data": data, "progress": False}
+        return fc.simulation.train(process, data, rounds=1, batch_size=4, **options)[0].metrics
+
+    cast, wanted = metrics(PIXELS, FLAGS), metrics(np.float32(PIXELS), np.float32(FLAGS))
+    assert cast["eval/loss"] == wanted["eval/loss"]
 
 
 @pytest.mark.parametrize(

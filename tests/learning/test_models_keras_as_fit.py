@@ -280,6 +280,8 @@ def test_a_weight_with_no_gradient_is_neither_decayed_nor_constrained():
     got = trained(algorithms.build_weighted_fed_avg(build, adamw), [data])
     assert_identical(got[0], build().get_weights()[0])
     assert_close(got, fitted(build(), data))
+    on_the_server = trained(algorithms.build_weighted_fed_avg(build, sgd, adamw), [data])
+    assert_identical(on_the_server[0], got[0])
 
 
 def test_float8_is_evaluated_but_not_trained():

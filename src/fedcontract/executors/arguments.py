@@ -36,6 +36,7 @@ from fedcontract.types.values import (
     describe,
     struct_members,
     to_array,
+    to_batch,
     to_result,
 )
 
@@ -91,7 +92,9 @@ class Cohort:
         return [value[key] for key in self.keys]
 
 
-def from_python(value: Any, expected: Type, cohort: Cohort, path: str = "") -> Any:
+def from_python(
+    value: Any, expected: Type, cohort: Cohort, path: str = "", convert: Any = to_array
+) -> Any:
     """A Python argument as nested tuples of parts, or a `TypeError` that names what differs."""
     if isinstance(value, Unopened):
         if isinstance(expected, SequenceType):
@@ -101,7 +104,7 @@ def from_python(value: Any, expected: Type, cohort: Cohort, path: str = "") -> A
         raise mismatch(expected, "a handle to a client's value", _where(path), _HANDLES)
     match expected:
         case TensorType():
-            return to_array(value, expected, _where(path))
+            return convert(value, expected, _where(path))
         case SequenceType():
             return _elements(value, expected, path)
         case FederatedType(all_equal=True):
@@ -110,7 +113,7 @@ def from_python(value: Any, expected: Type, cohort: Cohort, path: str = "") -> A
             return at_clients(expected, _members(value, expected, cohort, path))
     assert isinstance(expected, StructType)
     return tuple(
-        from_python(member, wanted, cohort, path + field_path(name, index))
+        from_python(member, wanted, cohort, path + field_path(name, index), convert)
         for index, ((name, wanted), member) in enumerate(
             zip(expected.items(), struct_members(value, expected, _where(path)), strict=True)
         )
@@ -186,7 +189,7 @@ def _elements(value: Any, expected: SequenceType, path: str) -> Elements:
         ]
         for position, tensor in enumerate(_column_types(expected)):
             if columns[position].dtype != tensor.dtype:
-                columns[position] = to_array(columns[position], tensor, _where(path))
+                columns[position] = to_batch(columns[position], tensor, _where(path))
         return Rows(columns, value.rows.order, value.rows.bounds, value.rows.batch_size)
     if hasattr(value, "element_spec"):
         adopted: Elements = kind_module("tensorflow", "datasets").adopt(
@@ -199,7 +202,9 @@ def _elements(value: Any, expected: SequenceType, path: str) -> Elements:
     elements = []
     for index, element in enumerate(value):
         try:
-            elements.append(from_python(element, expected.element, Cohort(), f"{path}[{index}]"))
+            elements.append(
+                from_python(element, expected.element, Cohort(), f"{path}[{index}]", to_batch)
+            )
         except TypeError as error:
             raise TypeError(f"{error}\n  {FIT_THE_DATA}") from None
     return Listed([parts_of(element) for element in elements])

@@ -60,7 +60,9 @@ def assemble(
         distributor or build_broadcast_process(model.weights_type),
         AlgorithmWork(model, algorithm, options, Guards.of(aggregation, factory.privacy)),
         aggregation,
-        build_apply_optimizer_finalizer(optimizer, model.weights_type, positions=positions),
+        build_apply_optimizer_finalizer(
+            optimizer, model.weights_type, positions=positions, idle=model.idle
+        ),
         privacy=factory.privacy,
     )
     process.settings["model_aggregator"] = factory

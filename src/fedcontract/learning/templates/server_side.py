@@ -38,12 +38,17 @@ def build_broadcast_process(value_type: Any) -> DistributionProcess:
 
 
 def build_apply_optimizer_finalizer(
-    optimizer_fn: Any, model_weights_type: Any, *, positions: Sequence[int] | None = None
+    optimizer_fn: Any,
+    model_weights_type: Any,
+    *,
+    positions: Sequence[int] | None = None,
+    idle: Sequence[int] = (),
 ) -> FinalizerProcess:
     """The finalizer that gives the aggregated update to an optimizer, as its gradient.
 
     A step that is not finite is not taken, and is measured as `update_non_finite`. With
-    `positions`, the update covers only those of the trainable weights.
+    `positions`, the update covers only those of the trainable weights. Those at `idle` have no
+    gradient, and no weight decay or noise moves them.
     """
     optimizer, weights_type = optimizers.to_optimizer(optimizer_fn), to_type(model_weights_type)
     update_type = weights_type.children()[0]
@@ -66,6 +71,8 @@ def build_apply_optimizer_finalizer(
         is_finite = trees.is_finite(after)
         inner, stepped = trees.choose(is_finite, after, before)
         trainable = stepped if positions is None else trees.replaced(trainable, positions, stepped)
+        if idle:
+            trainable = trees.replaced(trainable, idle, trees.picked(weights[0], idle))
         return MeasuredProcessOutput(
             collections.OrderedDict(round_number=state.round_number + 1, optimizer=inner),
             ModelWeights(trainable, weights[1]),
