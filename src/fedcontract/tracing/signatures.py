@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from fedcontract.types import containers
+from fedcontract.types import containers, limits
 from fedcontract.types.algebra import StructType, Type, to_type
 from fedcontract.types.mismatch import mismatch
 from fedcontract.types.source import type_error
@@ -39,6 +39,12 @@ class Definition:
 
     def call(self, argument: Any, members: Callable[[Any], Sequence[Any]]) -> Any:
         """Call the function on a traced argument, which `members` can take apart."""
+        result = self.run(argument, members)
+        limits.check_value(result)
+        return result
+
+    def run(self, argument: Any, members: Callable[[Any], Sequence[Any]]) -> Any:
+        """`call` for a result whose type is declared, so that a long list may be one tensor."""
         if self.parameter is None:
             return self.function()
         if not self.spread:

@@ -11,7 +11,7 @@ from fedcontract.tracing import signatures
 from fedcontract.tracing.computation import Computation, Polymorphic
 from fedcontract.tracing.context import Context, current_context
 from fedcontract.tracing.operands import apply_aligned
-from fedcontract.types import containers
+from fedcontract.types import containers, limits
 from fedcontract.types.algebra import (
     FederatedType,
     FunctionType,
@@ -20,6 +20,7 @@ from fedcontract.types.algebra import (
     TensorType,
     Type,
     contains,
+    position_in,
 )
 from fedcontract.types.mismatch import mismatch
 from fedcontract.types.source import Source, explain, type_error, user_line
@@ -94,18 +95,18 @@ class Value:
         return iter([self[index] for index in range(len(self))])
 
     def __contains__(self, name: str) -> bool:
-        return name in self._struct().field_names
+        return position_in(self._struct(), name) is not None
 
     def __getitem__(self, key: int | str | slice) -> Value:
         names = self._struct().field_names
         if isinstance(key, slice):
             kept = range(len(names))[key]
             return to_value(containers.Struct((names[index], self[index]) for index in kept))
-        if isinstance(key, str) and key not in names:
-            raise KeyError(f"{self.type_signature} has no field {key!r}")
         if not isinstance(key, str) and not -len(names) <= key < len(names):
             raise IndexError(f"{self.type_signature} has no field {key}")
-        index = names.index(key) if isinstance(key, str) else range(len(names))[key]
+        index = position_in(self._struct(), key) if isinstance(key, str) else range(len(names))[key]
+        if index is None:
+            raise KeyError(f"{self.type_signature} has no field {key!r}")
         # A closure captures the field alone, not a struct that may hold placed values too.
         trace = self._trace if self._trace.is_open else active_trace("Selecting a field")
         return trace.emit(nodes.Select(index), self)
@@ -114,7 +115,7 @@ class Value:
         if name.startswith("_"):
             raise AttributeError(f"A Value has no attribute {name!r}.")
         struct = struct_in(self.type_signature)
-        if struct is None or name not in struct.field_names:
+        if struct is None or position_in(struct, name) is None:
             problem = f"A value of type {self.type_signature} has no field {name!r}."
             if struct is None or hasattr(struct.python_container, name):
                 raise TensorAttributeError(f"{problem} For such attributes, use a tf_computation.")
@@ -266,6 +267,8 @@ def to_value(source: Any, expected: Type | None = None) -> Value:
     if isinstance(source, Value):
         return _adapted(source, expected)
     fields = containers.fields_of(source)
+    if fields and expected is None:
+        limits.check_value(source)
     if fields is not None and not (isinstance(expected, TensorType) and _is_constant(source)):
         return _adapted(_packed(fields, containers.container_of(source), expected), expected)
     declared = (
@@ -333,6 +336,8 @@ def _elementwise(op: Arithmetic, *operands: Any) -> Value:
     def on_tensors(*tensors: Any) -> Any:
         return apply_aligned(apply, op, *tensors)
 
+    for operand in operands:
+        limits.check_value(operand)
     values = [operand for operand in operands if isinstance(operand, Value)]
     if any(map(is_tensor, containers.flatten(operands))):
         # The tensor would be frozen into the program: a random one would never be drawn again.

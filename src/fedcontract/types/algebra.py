@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import itertools
 import typing
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
@@ -12,11 +13,11 @@ import attrs
 import numpy as np
 
 from fedcontract.notebook import html_of
-from fedcontract.types import containers, dtypes
+from fedcontract.types import containers, dtypes, limits
 from fedcontract.types.source import type_error
 
-MAX_DEPTH = 64
-MAX_SIZE = 1_000_000
+# Frameworks' specs are known by name, so that none of them has to be imported.
+_TENSOR_SPECS = ("TensorSpec", "BoundedTensorSpec", "ShapeDtypeStruct")
 
 
 class Placement(enum.Enum):
@@ -47,14 +48,11 @@ class Type:
     def _initialize(self, **fields: Any) -> None:
         for name, value in fields.items():
             object.__setattr__(self, name, value)
-        depth, size, kinds = 1, 1, frozenset({type(self)})
-        for child in self.children():
-            depth, size = max(depth, child._depth + 1), size + child._size
-            kinds |= child._kinds
-        if depth > MAX_DEPTH:
-            raise ValueError(f"The type is nested too deeply: the limit is {MAX_DEPTH} levels.")
-        if size > MAX_SIZE:
-            raise ValueError(f"The type is too large: the limit is {MAX_SIZE:,} members.")
+        children = self.children()
+        depth = 1 + max((child._depth for child in children), default=0)
+        size = 1 + sum(child._size for child in children)
+        limits.check(depth, size)
+        kinds = frozenset({type(self)}).union(*{child._kinds for child in children})
         object.__setattr__(self, "_depth", depth)
         object.__setattr__(self, "_size", size)
         object.__setattr__(self, "_kinds", kinds)
@@ -77,12 +75,13 @@ class Type:
 
     def formatted_representation(self) -> str:
         """The type with each field of a struct on a line of its own."""
-        text, depth = "", 0
+        pieces, depth = [], 0
         for piece in self._notation():
             depth += {"<": 1, ">": -1}.get(piece, 0)
             indent = "\n" + "  " * depth
-            text += {"<": f"<{indent}", ",": f",{indent}", ">": f"{indent}>"}.get(piece, piece)
-        return text
+            spaced = {"<": f"<{indent}", ",": f",{indent}", ">": f"{indent}>"}
+            pieces.append(spaced.get(piece, piece))
+        return "".join(pieces)
 
     def _notation(self) -> Iterator[str]:
         raise NotImplementedError
@@ -144,22 +143,25 @@ class StructType(Type):
     field_names: tuple[str | None, ...]
     _members: tuple[Type, ...]
     python_container: type | None = attrs.field(eq=False)
+    _positions: Mapping[str, int] = attrs.field(eq=False)
 
     def __init__(self, elements: Iterable[Any], container_type: type | None = None) -> None:
-        if isinstance(elements, StructType):
-            fields = list(elements.items())
-        else:
-            given = containers.fields_of(elements) or [(None, item) for item in elements]
-            fields = [
-                item if name is None and _is_field(item) else (name, item) for name, item in given
-            ]
+        fields = list(elements.items()) if isinstance(elements, StructType) else _fields(elements)
+        members = [spec for _, spec in fields]
+        limits.check(1, 1 + len(members))
+        if not all(isinstance(member, Type) for member in members):
+            limits.check_nesting([(None, member) for member in members], _members_of)
+            known: _Known = {}
+            members = [_read(member, known) for member in members]
         names = [name for name, _ in fields if name is not None]
-        if "" in names or len(set(names)) < len(names):
+        positions = {name: at for at, (name, _) in enumerate(fields) if name is not None}
+        if "" in positions or len(positions) < len(names):
             raise ValueError(f"The names of fields must be distinct and not empty: {names}.")
         self._initialize(
             field_names=tuple(name for name, _ in fields),
-            _members=tuple(to_type(spec) for _, spec in fields),
+            _members=tuple(members),
             python_container=container_type,
+            _positions=positions,
         )
 
     def children(self) -> tuple[Type, ...]:
@@ -188,12 +190,12 @@ class StructType(Type):
         return iter(self._members)
 
     def __getitem__(self, key: int | str) -> Type:
-        if isinstance(key, str) and key not in self.field_names:
+        if isinstance(key, str) and key not in self._positions:
             raise KeyError(f"{self} has no field {key!r}")
-        return self._members[self.field_names.index(key) if isinstance(key, str) else key]
+        return self._members[self._positions[key] if isinstance(key, str) else key]
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "field_names" or name not in self.field_names:
+        if name.startswith("_") or name == "field_names" or name not in self._positions:
             raise AttributeError(f"The struct type has no field {name!r}.")
         return self[name]
 
@@ -207,6 +209,11 @@ class StructType(Type):
                 yield f"{name}="
             yield from member._notation()
         yield ">"
+
+
+def position_in(struct: StructType, name: str) -> int | None:
+    """Where a struct has the field of this name, if it has one."""
+    return struct._positions.get(name)
 
 
 @attrs.frozen(repr=False, init=False)
@@ -321,31 +328,74 @@ def to_type(spec: Any) -> Type:
     """
     if isinstance(spec, Type):
         return spec
+    limits.check_nesting(spec, _members_of)
+    return _read(spec, {})
+
+
+# What has been read, by the id of its spec. The spec is kept, so that no other gets that id.
+_Known = dict[int, tuple[Any, Type]]
+
+
+def _read(spec: Any, known: _Known) -> Type:
+    if isinstance(spec, Type):
+        return spec
+    if id(spec) not in known:
+        if (struct := _as_struct(spec)) is None:
+            known[id(spec)] = spec, _read_part(spec)
+        else:
+            fields = [(name, _read(member, known)) for name, member in struct[0]]
+            known[id(spec)] = spec, StructType(fields, struct[1])
+    return known[id(spec)][1]
+
+
+def _read_part(spec: Any) -> Type:
     if dtypes.is_dtype(spec):
         return TensorType(spec)
-    if type(spec) is tuple and len(spec) == 2 and dtypes.is_dtype(spec[0]):
-        if spec[1] is None or dtypes.is_shape(spec[1]):
-            return TensorType(*spec)
+    if _is_tensor_pair(spec):
+        return TensorType(*spec)
+    if type(spec).__name__ in _TENSOR_SPECS:
+        return TensorType(spec.dtype, spec.shape)
+    if type(spec).__name__ == "DatasetSpec":
+        return SequenceType(spec.element_spec)
+    raise type_error(
+        f"Cannot read {spec!r:.100} as a type.",
+        "Give a dtype, a (dtype, shape) pair, a TensorSpec, or a tuple or dict of them.",
+    )
+
+
+def _as_struct(spec: Any) -> tuple[list[containers.Field], type | None] | None:
+    """The fields and the container of a spec that stands for a struct."""
+    if isinstance(spec, Type) or dtypes.is_dtype(spec) or _is_tensor_pair(spec):
+        return None
+    if type(spec).__name__ in _TENSOR_SPECS:
+        return None
     if isinstance(spec, type) and (
         attrs.has(spec) or dataclasses.is_dataclass(spec) or hasattr(spec, "_fields")
     ):
-        return StructType(_annotated_fields(spec), spec)
-    # Frameworks' specs are known by name, so that none of them has to be imported.
-    kind = type(spec).__name__
-    if kind in ("TensorSpec", "BoundedTensorSpec", "ShapeDtypeStruct"):
-        return TensorType(spec.dtype, spec.shape)
-    if kind == "DatasetSpec":
-        return SequenceType(spec.element_spec)
+        return list(_annotated_fields(spec).items()), spec
     if _is_field(spec):
-        return StructType([spec])
-    fields = containers.fields_of(spec)
-    if fields is None:
-        raise type_error(
-            f"Cannot read {spec!r:.100} as a type.",
-            "Give a dtype, a (dtype, shape) pair, a TensorSpec, or a tuple or dict of them.",
-        )
-    names_itself = any(name is None and _is_field(item) for name, item in fields)
-    return StructType(spec, None if names_itself else containers.container_of(spec))
+        return [spec], None
+    if (given := containers.fields_of(spec)) is None:
+        return None
+    names_itself = any(name is None and _is_field(item) for name, item in given)
+    return (_fields(spec), None) if names_itself else (given, containers.container_of(spec))
+
+
+def _members_of(spec: Any) -> list[Any]:
+    struct = _as_struct(spec)
+    return [] if struct is None else [member for _, member in struct[0]]
+
+
+def _fields(elements: Iterable[Any]) -> list[containers.Field]:
+    given = containers.fields_of(elements)
+    if given is None:  # It may be an iterator that has no end.
+        given = [(None, item) for item in itertools.islice(elements, limits.MAX_SIZE)]
+    return [item if name is None and _is_field(item) else (name, item) for name, item in given]
+
+
+def _is_tensor_pair(spec: Any) -> bool:
+    is_pair = type(spec) is tuple and len(spec) == 2 and dtypes.is_dtype(spec[0])
+    return is_pair and (spec[1] is None or dtypes.is_shape(spec[1]))
 
 
 def _is_field(item: object) -> bool:

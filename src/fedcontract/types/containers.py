@@ -27,6 +27,7 @@ class Struct(tuple[Any, ...]):
 
     __slots__ = ()
     _names: ClassVar[tuple[str | None, ...]] = ()
+    _positions: ClassVar[Mapping[str | None, int]] = {}
 
     def __new__(cls, elements: Iterable[Field]) -> Struct:
         fields = list(elements)
@@ -36,9 +37,9 @@ class Struct(tuple[Any, ...]):
     def __getitem__(self, key: Any) -> Any:
         if not isinstance(key, str):
             return super().__getitem__(key)
-        if key not in self._names:
+        if key not in self._positions:
             raise KeyError(f"{key!r} is not among the fields {self._names}")
-        return super().__getitem__(self._names.index(key))
+        return super().__getitem__(self._positions[key])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Struct, (to_elements(self),)
@@ -55,7 +56,8 @@ def _struct_class(names: tuple[str | None, ...]) -> type[Struct]:
         for index, name in enumerate(names)
         if name is not None and not name.startswith("_")
     }
-    namespace |= {"__slots__": (), "_names": names}
+    positions = {name: index for index, name in reversed(list(enumerate(names)))}
+    namespace |= {"__slots__": (), "_names": names, "_positions": positions}
     if None not in names:
         namespace["_fields"] = names
         namespace["__new__"] = lambda cls, *members: tuple.__new__(cls, members)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcontract.types import containers
+from fedcontract.types import containers, limits
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
 from fedcontract.types.dtypes import STRING, shape_covers
 from fedcontract.types.mismatch import mismatch
@@ -25,6 +25,11 @@ def infer_type(value: Any) -> Type:
     >>> print(infer_type({"count": 3, "scores": np.zeros(2)}))
     <count=int32,scores=float64[2]>
     """
+    limits.check_value(value)
+    return _inferred(value)
+
+
+def _inferred(value: Any) -> Type:
     declared = getattr(value, "type_signature", None)
     if isinstance(declared, Type):
         return declared
@@ -32,7 +37,7 @@ def infer_type(value: Any) -> Type:
         return SequenceType(value.element_spec)
     fields = containers.fields_of(value)
     if fields is not None:
-        members = [(name, infer_type(member)) for name, member in fields]
+        members = [(name, _inferred(member)) for name, member in fields]
         return StructType(members, containers.container_of(value))
     if hasattr(value, "dtype") and hasattr(value, "shape"):
         shape = value.shape
