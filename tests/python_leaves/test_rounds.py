@@ -57,7 +57,7 @@ def test_draws_differ_by_client_and_call_and_leave_the_callers_generators_alone(
     assert (random.getstate(), np.random.get_state()[1].tolist()) == before
 
 
-def test_what_a_function_remembers_does_not_depend_on_the_workers(warm, caplog):
+def test_what_a_function_remembers_does_not_depend_on_the_workers(warm):
     seen, generator = [], np.random.default_rng(0)
 
     @fc.python_computation(I32, result=(I32, F32))
@@ -68,7 +68,6 @@ def test_what_a_function_remembers_does_not_depend_on_the_workers(warm, caplog):
     program = mapped(remember)
     first, *others = (call_on(warm[workers], program, range(40)) for workers in (1, 4, 1))
     assert others == [first, first] and not seen
-    assert caplog.text.count("remember uses a random generator from outside") == 1
 
 
 def test_a_function_may_call_a_computation_and_the_seed_still_holds(warm):

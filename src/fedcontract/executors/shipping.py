@@ -6,18 +6,15 @@ import functools
 import hashlib
 import inspect
 import linecache
-import logging
 import os
 import pickle
 import random
 import sys
-import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import attrs
-import numpy as np
 
 from fedcontract.compiler.plan import ClientStage
 from fedcontract.executors import messages
@@ -25,6 +22,7 @@ from fedcontract.executors.context import ExecutionContext
 from fedcontract.executors.reference import ReferenceExecutor
 from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.ir.leaves import Leaf
+from fedcontract.python import generators
 from fedcontract.python.leaf import PythonLeaf
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.context import Context, use_context
@@ -33,9 +31,6 @@ from fedcontract.types.source import explain
 
 _STAGES_HELD = 8
 _CACHED_FUNCTION = type(functools.cache(print))
-
-_log = logging.getLogger("fedcontract")
-_warned = weakref.WeakSet[ClientStage]()
 
 
 def python_leaves(stage: ClientStage) -> list[PythonLeaf]:
@@ -59,16 +54,10 @@ class Shipment:
         """Pack a stage anew, because the variables that its functions read may have changed."""
         leaves, packer, digest = python_leaves(work.stage), _StagePacker(), hashlib.sha256()
         try:
-            frames = packer.pack(work.stage)
+            # The list fills while the stage is pickled.
+            frames = packer.pack((work.stage, packer.generators))
         except Exception as error:
             raise _explained(error, leaves) from error
-        if packer.met_generator and work.stage not in _warned:
-            _warned.add(work.stage)
-            _log.warning(
-                "%s uses a random generator from outside, of which each chunk of clients gets a "
-                "copy, so draws repeat. Call np.random's or random's functions through the module.",
-                " or ".join(dict.fromkeys(leaf.name for leaf in leaves)),
-            )
         for frame in frames:
             digest.update(frame)
         # A notebook's cells are in no file, so errors could not quote their lines.
@@ -116,9 +105,24 @@ def unpack(shipment: Shipment) -> None:
 def run(client_ids: Sequence[str], inputs: Sequence[PerClient]) -> StageResult:
     """In a worker: run a chunk of the stage that was unpacked last."""
     # With a fresh copy of the functions' variables, no chunk can tell which ones ran before it.
-    stage = messages.unpack(_latest().frames)
+    stage = fresh_stage()
     with use_context(_Nested()):
         return StageWork(stage, client_ids, _broadcasts, inputs).run()
+
+
+def fresh_stage() -> ClientStage:
+    """In a worker: a new copy of the stage that was unpacked last."""
+    held = _latest()
+    is_first = not held.lasting
+    stage, copies = messages.unpack(held.frames)
+    if is_first and held.lasting and copies:
+        # Cached functions keep those generators unseeded, to load the same in every worker.
+        stage, copies = messages.unpack(held.frames)
+    for leaf in python_leaves(stage):
+        if leaf.implementation is not None:
+            copies += generators.named_by(leaf.implementation.definition.function)
+    generators.own(copies)
+    return cast(ClientStage, stage)
 
 
 def _latest() -> _Held:
@@ -136,7 +140,7 @@ class _Nested(Context):
 class _StagePacker(messages.Packer):
     def __init__(self) -> None:
         super().__init__()
-        self.met_generator = False
+        self.generators: list[Any] = []
         self._count = 0
 
     def reducer_override(self, value: Any) -> Any:
@@ -145,8 +149,8 @@ class _StagePacker(messages.Packer):
         if isinstance(value, _CACHED_FUNCTION):
             if "<" in value.__qualname__ or not self.is_importable(value.__module__):
                 return self._once(_cached, (value.__wrapped__, value.cache_parameters()))
-        if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
-            self.met_generator = True
+        if generators.is_generator(value):
+            self.generators.append(value)
         return super().reducer_override(value)
 
     def _once(self, *recipe: Any) -> tuple[Any, ...]:

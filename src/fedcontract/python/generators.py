@@ -1,16 +1,19 @@
-"""The global random generators, seeded for one call of a function.
+"""Random generators, seeded for one call of a function.
 
-Left alone, what a client drew would depend on which clients its worker had run before.
+Left alone, what a client drew would depend on which clients its worker had run before, and every
+copy of a generator would give the same numbers.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.machinery
+import operator
 import random
 import sys
-from collections.abc import Callable, Iterator
-from types import ModuleType
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import attrs
@@ -18,12 +21,42 @@ import numpy as np
 
 from fedcontract.ir import seeds
 
+# In a worker: the generators that the stage at hand brought with it, or found in its modules.
+_copies: list[Any] = []
+
+
+def is_generator(value: Any) -> bool:
+    """Whether this is an object that holds the state of a stream of random numbers."""
+    return _reseeder(value) is not None
+
+
+def own(copies: Iterable[Any]) -> None:
+    """In a worker: have `seeded` seed these generators too, of which other workers have copies."""
+    _copies[:] = {id(copy): copy for copy in copies}.values()
+
+
+def named_by(function: Any) -> list[Any]:
+    """The generators among the global variables that a function names.
+
+    Others in its module may serve to load the same data in every worker.
+    """
+    if not isinstance(function, FunctionType):
+        return []
+    codes = [function.__code__]
+    for code in codes:
+        codes += (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    values = (function.__globals__.get(name) for code in codes for name in code.co_names)
+    return list(filter(is_generator, values))
+
 
 @contextlib.contextmanager
 def seeded(seed: Any) -> Iterator[None]:
     """Seed the generators of `random`, NumPy and PyTorch, and put their states back afterwards."""
     # All three are Mersenne Twisters, so one seed would give them the same numbers.
     for_python, for_numpy, for_torch = seeds.mix(seed, np.arange(3)).view(np.uint64).tolist()
+    for position, copy in enumerate(_copies, 3):
+        reseed: Any = _reseeder(copy)
+        reseed(copy, int(seeds.mix(seed, position)) % 2**63)
     with contextlib.ExitStack() as stack:
 
         def seed_torch(torch: Any) -> None:
@@ -42,6 +75,43 @@ def seeded(seed: Any) -> Iterator[None]:
             sys.meta_path.insert(0, finder)
             stack.callback(sys.meta_path.remove, finder)
         yield
+
+
+def _seed_bits(bits: Any, seed: int) -> None:
+    # Unlike `state`, this has the seeds that `spawn` hands out.
+    bits.__setstate__(type(bits)(seed).__getstate__())
+
+
+def _seed_legacy(generator: np.random.RandomState, seed: int) -> None:
+    kind = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
+    generator.set_state(kind(seed).state)
+
+
+# By the module and the name of the class, so that no framework has to be imported.
+_RESEEDERS: dict[tuple[str, str], Callable[[Any, int], Any]] = {
+    ("random", "Random"): lambda x, seed: x.seed(seed),
+    ("numpy.random", "Generator"): lambda x, seed: _seed_bits(x.bit_generator, seed),
+    ("numpy.random", "BitGenerator"): _seed_bits,
+    ("numpy.random", "RandomState"): _seed_legacy,
+    ("torch", "Generator"): lambda x, seed: x.manual_seed(seed),
+    ("tensorflow", "random.Generator"): lambda x, seed: x.reset_from_seed([0, seed, seed]),
+    ("keras", "random.SeedGenerator"): lambda x, seed: x.state.assign(divmod(seed >> 1, 2**31)),
+}
+
+
+def _reseeder(value: Any) -> Callable[[Any, int], Any] | None:
+    kind: Any = type(value)
+    return _reseeder_of(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _reseeder_of(kind: type) -> Callable[[Any, int], Any] | None:
+    packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
+    for (module, name), reseed in _RESEEDERS.items():
+        if module.partition(".")[0] in packages:
+            if issubclass(kind, operator.attrgetter(name)(importlib.import_module(module))):
+                return reseed
+    return None
 
 
 @attrs.frozen(eq=False)

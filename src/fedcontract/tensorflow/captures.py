@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import tensorflow as tf
 
-from fedcontract.tensorflow import graphs
+from fedcontract.tensorflow import generators, graphs
 from fedcontract.types.source import type_error
 
 # Builds the copy of a captured value in the default graph.
@@ -25,12 +25,15 @@ _OWN_STATE = {
 _NOT_INITIALIZED = (tf.errors.FailedPreconditionError, tf.errors.AbortedError)
 
 
-def graph_with_captures(graph: Any, name: str) -> graphs.GraphDef:
-    """A function's graph, with each captured tensor, variable, table or dataset as it is now."""
+def graph_with_captures(graph: Any, renewed: Collection[int], name: str) -> graphs.GraphDef:
+    """A function's graph, with each captured tensor, variable, table or dataset as it is now.
+
+    The generators whose handles have an id in `renewed` get a new state on each call.
+    """
     copies = {}
     for outside, placeholder in list(graph.captures):
         with tf.init_scope():
-            make = _copier(outside, name)
+            make = _renewer(outside) if id(outside) in renewed else _copier(outside, name)
         with graph.as_default():
             copies[placeholder.op.name] = make()
     definition = graph.as_graph_def()
@@ -41,6 +44,24 @@ def graph_with_captures(graph: Any, name: str) -> graphs.GraphDef:
             node.attr.clear()
             node.attr["T"].type = copy.dtype.as_datatype_enum
     return definition
+
+
+def generators_in(graph: Any) -> set[int]:
+    """The ids of those handles among a graph's captures that are the state of a generator."""
+    with tf.init_scope():
+        return {
+            id(outside)
+            for outside, placeholder in graph.captures
+            if outside.dtype == tf.resource
+            and not tf.is_symbolic_tensor(outside)
+            and (value := variable_value(outside)) is not None
+            and generators.is_captured_state(value, outside, placeholder)
+        }
+
+
+def _renewer(handle: tf.Tensor) -> Copier:
+    state = variable_value(handle)
+    return lambda: graphs.fresh_variable(generators.drawn_state(state))
 
 
 def _copier(outside: tf.Tensor, name: str) -> Copier:
@@ -107,8 +128,7 @@ def variable_value(handle: tf.Tensor) -> tf.Tensor | None:
     The handle is read, since the Python object may be gone: a Keras optimizer that is made inside a
     function keeps its slots outside the graph, and they are collected when the function returns.
     """
-    described = getattr(getattr(handle, "_handle_data", None), "shape_and_type", ())
-    if not described:
+    if handle._handle_data is None or not (described := handle._handle_data.shape_and_type):
         return None
     try:
         return tf.raw_ops.ReadVariableOp(resource=handle, dtype=described[0].dtype)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function import attributes as function_attrs
 
 from fedcontract.ir import seeds
 from fedcontract.tensorflow import graphs
@@ -51,6 +52,11 @@ _STATELESS: dict[str, tuple[tuple[str, ...], str, Callable[..., Any]]] = {
         ("T", "Tout", "Tout"),
         "Tout",
         lambda s, d, n, low, high: _random.stateless_uniform(n, s, low, high, d),
+    ),
+    "NonDeterministicInts": (
+        ("shape_dtype",),
+        "dtype",
+        lambda s, d, n: _random.stateless_uniform(n, s, None, None, d),
     ),
     "Multinomial": (
         ("T", "int32"),
@@ -167,7 +173,7 @@ class _Reseeder:
         function = self._library[reference.name] = self._graph.library.function.add()
         function.CopyFrom(original)
         function.signature.name = reference.name
-        function.attr.pop("_input_shapes", None)
+        function.attr.pop(function_attrs.INPUT_SHAPES, None)
         if passing == "counted":
             function.signature.input_arg.add(name="counter", type=_RESOURCE)
             count = function.node_def.add(name="count", op="ResourceCountUpTo", input=["counter"])
@@ -182,9 +188,11 @@ class _Reseeder:
 
     def _draw_statelessly(self, node: NodeDef) -> None:
         inputs, result, _ = _STATELESS[node.op]
-        dtypes = [tf.as_dtype(node.attr[key].type if key in node.attr else key) for key in inputs]
         # An attribute that has its default value may be left out; int64 is the only such default.
-        dtype = tf.as_dtype(node.attr[result].type or _INT64)
+        *dtypes, dtype = (
+            tf.int32 if key == "int32" else tf.as_dtype(node.attr[key].type or _INT64)
+            for key in (*inputs, result)
+        )
         self._make_call(node, _sampler(node.op, tuple(dtypes), dtype))
 
     def _make_call(self, node: NodeDef, function: Any) -> None:

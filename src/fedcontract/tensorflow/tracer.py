@@ -9,11 +9,11 @@ import attrs
 import tensorflow as tf
 
 from fedcontract.ir.leaves import check_local
-from fedcontract.tensorflow import datasets, graphs, signature
-from fedcontract.tensorflow.captures import graph_with_captures, refuse_python_calls
+from fedcontract.tensorflow import captures, datasets, generators, graphs, signature
 from fedcontract.tensorflow.leaf import BUILDING, TensorFlowLeaf
 from fedcontract.tensorflow.lines import Lines
 from fedcontract.tensorflow.specs import spec_of, to_tensor
+from fedcontract.tracing import draws
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.context import Context, use_context
 from fedcontract.tracing.signatures import Definition
@@ -36,9 +36,10 @@ def trace_tensorflow(definition: Definition) -> Computation:
         function, result = _trace_with_control_flow(definition)
         graph, type_signature = function.graph, FunctionType(definition.parameter, result)
         roots = _roots(graph, type_signature)
-        whole = graph_with_captures(graph, definition.name)
+        renewed = captures.generators_in(graph)
+        whole = captures.graph_with_captures(graph, renewed, definition.name)
     stored, places = graphs.canonical(whole, roots)
-    refuse_python_calls(stored, definition.name)
+    captures.refuse_python_calls(stored, definition.name)
     signature.describe_datasets(stored, type_signature)
     leaf = TensorFlowLeaf(
         definition.name,
@@ -48,7 +49,7 @@ def trace_tensorflow(definition: Definition) -> Computation:
         Lines(graph, places, context.leaves),
         None if _holds_resources(graph) else function,
         definition,
-        [outside for outside in graph.external_captures if outside.dtype == tf.resource],
+        [x for x in graph.external_captures if x.dtype == tf.resource and id(x) not in renewed],
     )
     return Computation(leaf, keyword=definition.keyword)
 
@@ -103,7 +104,10 @@ def call_on_tensors(definition: Definition, tensors: Sequence[tf.Tensor]) -> Any
     """What a function returns, as tensors and datasets, given a tensor for each part."""
     parameter = definition.parameter
     argument = None if parameter is None else to_user(parameter, iter(tensors))
-    result = definition.call(argument, lambda whole: [x for _, x in containers.to_elements(whole)])
+    with tf.variable_creator_scope(generators.create_variable):
+        result = definition.call(
+            argument, lambda whole: [x for _, x in containers.to_elements(whole)]
+        )
     return containers.map_structure(lambda leaf: _returned(leaf, definition.name), result)
 
 
@@ -119,7 +123,9 @@ def _fresh_variables(graph: Any) -> Callable[..., Any]:
     """A creator of variables that live in the graph, and so start afresh on each call."""
 
     def create(next_creator: Callable[..., Any], **options: Any) -> Any:
-        if options.get(_LIFTING) is False:  # It belongs to a computation defined inside this one.
+        draws.excuse()
+        # It belongs to a computation defined inside this one, or is made outside any graph.
+        if options.get(_LIFTING) is False or tf.executing_eagerly():
             return next_creator(**options)
         options[_LIFTING], initial = False, options.get("initial_value")
         if tf.is_symbolic_tensor(initial):

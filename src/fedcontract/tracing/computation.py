@@ -12,7 +12,7 @@ import attrs
 
 from fedcontract.ir import computation_pb2, files, nodes
 from fedcontract.notebook import html_of
-from fedcontract.tracing import signatures
+from fedcontract.tracing import draws, signatures
 from fedcontract.tracing.context import current_context
 from fedcontract.tracing.signatures import Definition
 from fedcontract.types import containers
@@ -161,6 +161,7 @@ def _containers(whole: Type | None) -> Hashable:
 
 def decorate(trace: Tracer, args: tuple[Any, ...]) -> Any:
     """Every form of a decorator: `@d`, `@d(*types)` and `d(function, *types)`."""
+    trace = functools.partial(draws.trace_checked, trace)
 
     def wrap(function: Callable[..., Any], specs: tuple[Any, ...]) -> Any:
         if not callable(function):

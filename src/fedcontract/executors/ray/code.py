@@ -12,7 +12,7 @@ import attrs
 import ray
 
 from fedcontract.compiler.plan import Block, ClientStage
-from fedcontract.executors import messages, shipping
+from fedcontract.executors import shipping
 from fedcontract.executors.ray import store
 from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.ir.leaves import kind_module
@@ -38,8 +38,7 @@ class Code:
         # This node need not have the driver's folders, so it keeps those that it has settled on.
         here = {"import_path": list(sys.path), "folder": Path.cwd(), "broadcasts": broadcasts}
         shipping.unpack(attrs.evolve(shipment, **here))
-        stage = messages.unpack(shipment.stage)
-        return stage, lambda chunk: shipping.run(chunk.client_ids, chunk.inputs)
+        return shipping.fresh_stage(), lambda chunk: shipping.run(chunk.client_ids, chunk.inputs)
 
 
 class CodeShelf:

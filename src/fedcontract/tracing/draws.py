@@ -1,0 +1,57 @@
+"""Refusing numbers from `np.random` that a trace would turn into constants."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fedcontract.ir.leaves import Leaf
+from fedcontract.tracing.signatures import Definition
+from fedcontract.types import containers
+from fedcontract.types.source import explain, function_line
+
+if TYPE_CHECKING:
+    from fedcontract.tracing.computation import Computation
+
+_settled = contextvars.ContextVar[Any]("fedcontract_numpy_state")
+
+
+def excuse() -> None:
+    """In a trace: the function builds a model, so what it draws may be first weights."""
+    _settled.set(None)
+
+
+def trace_checked(
+    trace: Callable[[Definition], Computation], definition: Definition
+) -> Computation:
+    """Trace a function. One with no parameter may draw, since it is how a state begins."""
+    outer = _settled.set(_state())
+    try:
+        computation, settled = trace(definition), _settled.get()
+    finally:
+        _settled.reset(outer)
+    leaf = computation.body
+    if definition.parameter is None or not isinstance(leaf, Leaf):
+        return computation
+    if settled in (None, _state()):
+        return computation
+    # The function may have set a seed of its own, or another thread may have drawn.
+    again = contextvars.copy_context().run(trace, definition).body
+    if isinstance(again, Leaf) and again.payload == leaf.payload:
+        return computation
+    problem = (
+        f"{definition.name} draws from np.random, but is traced once, "
+        "so every client and call would get the same numbers."
+    )
+    way_out = (
+        "Use the random ops of TensorFlow, Keras or JAX. Draw a constant outside the function."
+    )
+    raise TypeError(explain(problem, way_out, function_line(definition.function)))
+
+
+def _state() -> list[Any]:
+    leaves = containers.flatten(np.random.get_state(legacy=False))
+    return [x.tobytes() if isinstance(x, np.ndarray) else x for x in leaves]
