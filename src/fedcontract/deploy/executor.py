@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from typing import Any
 
@@ -16,6 +17,7 @@ from fedcontract.deploy.protocol import Limits
 from fedcontract.executors.interface import InProcessExecutor, Invocation
 from fedcontract.executors.local import LocalExecutor
 from fedcontract.executors.remote import Attendance, ReachesClients
+from fedcontract.ir import forks
 
 
 class DeployedExecutor(InProcessExecutor, ReachesClients):
@@ -35,12 +37,14 @@ class DeployedExecutor(InProcessExecutor, ReachesClients):
         self._at_the_server = LocalExecutor(workers=1)
         self._turn = threading.Lock()
         self._last = threading.local()
+        self._pid = os.getpid()
 
     def attendance(self) -> Attendance:
         """That of this thread's last call."""
         return getattr(self._last, "attendance", Attendance())
 
     def evaluate(self, invocation: Invocation, argument: Any) -> Any:
+        forks.check_process(self._pid, "this server")
         plan = plan_of(invocation.body)
         self.check(plan)
         self._last.attendance = Attendance()

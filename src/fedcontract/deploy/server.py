@@ -27,6 +27,7 @@ from fedcontract.deploy.service import Service
 from fedcontract.deploy.status import Status, status_in
 from fedcontract.executors.interface import Executor
 from fedcontract.executors.remote import Attendance, Roster
+from fedcontract.ir import forks
 from fedcontract.tracing.computation import Computation, closed_body
 
 _FAREWELL_SECONDS = 2.0
@@ -80,6 +81,7 @@ class Server:
         self._is_closed = False
         self._listen(address, credentials, limits)
         _open.add(self)
+        forks.renew_in_child(self, Server._disown)
 
     @property
     def address(self) -> str:
@@ -116,6 +118,10 @@ class Server:
     def status(self) -> Status:
         """Clients, rounds, bytes and failures so far."""
         return status_in(self._service.status())
+
+    def _disown(self) -> None:
+        """In a forked process, whose end must not close its parent's server."""
+        self._is_closed = True
 
     def close(self, *, dismiss: bool = True) -> None:
         """Stop. Connected clients end too, or with `dismiss=False` wait for the next server."""

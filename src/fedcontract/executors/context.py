@@ -16,11 +16,13 @@ from fedcontract.compiler.staging import plan_of
 from fedcontract.executors.arguments import Cohort, from_python, to_python
 from fedcontract.executors.interface import Executor, Invocation
 from fedcontract.executors.remote import ReachesClients
-from fedcontract.ir import nodes, noise, seeds
+from fedcontract.ir import forks, nodes, noise, seeds
+from fedcontract.ir.leaves import Leaf
 from fedcontract.tracing.computation import Computation, closed_body
 from fedcontract.tracing.context import Context, set_default_context
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.types.algebra import FunctionType, StructType, Type, contains
+from fedcontract.types.parts import Array
 from fedcontract.types.source import type_error
 from fedcontract.types.values import struct_members
 
@@ -80,7 +82,6 @@ class ExecutionContext(Context):
 
     def _start(self, seed: int | None, noise_key: NoiseKey | None) -> None:
         self._given_seed = seed
-        self._seed = seeds.from_text(secrets.token_hex() if seed is None else str(seed))
         self._calls = itertools.count()
         if noise_key is not None and (key := _hashed(noise_key)) != self._fixed_key:
             self._fixed_key = key
@@ -88,6 +89,11 @@ class ExecutionContext(Context):
                 "noise_key is fixed, so the noise can be repeated and no privacy holds. "
                 "Leave it out for anything but an experiment."
             )
+
+    def _seed(self, call: int) -> Array:
+        # One that was drawn only once would be repeated by every forked process.
+        text = secrets.token_hex() if self._given_seed is None else str(self._given_seed)
+        return seeds.mix(seeds.from_text(text), call)
 
     def _noise_key(self, call: int) -> bytes:
         if self._fixed_key is None:
@@ -107,6 +113,9 @@ class ExecutionContext(Context):
             return self._call(body, signature, argument)
 
     def _call(self, body: nodes.Body, signature: FunctionType, argument: Any) -> Any:
+        for inner in nodes.bodies_in(body) if forks.has_inherited() else ():
+            if isinstance(inner, Leaf):
+                forks.check_runtime(inner.kind)
         if self.executor.unsupported:  # It may be one that never compiles, and so never checks.
             self.executor.check(plan_of(body))
         cohort, embedded, executor = Cohort(), None, self.executor
@@ -118,9 +127,7 @@ class ExecutionContext(Context):
         if cohort.count is None:
             cohort.count = self.default_num_clients
         call = next(self._calls)
-        invocation = Invocation(
-            body, cohort.ids(), seeds.mix(self._seed, call), self._noise_key(call)
-        )
+        invocation = Invocation(body, cohort.ids(), self._seed(call), self._noise_key(call))
         result = executor.create_call(executor.create_value(invocation, signature), embedded)
         with section("copy results"):
             return to_python(result.compute(), signature.result, cohort)

@@ -15,6 +15,7 @@ from fedcontract.executors import cohorts, shipping, worker
 from fedcontract.executors.compiling import CompilingExecutor
 from fedcontract.executors.pool import WorkerPool
 from fedcontract.executors.stages import StageResult, StageWork
+from fedcontract.ir import forks
 
 
 class LocalExecutor(CompilingExecutor):
@@ -33,9 +34,10 @@ class LocalExecutor(CompilingExecutor):
         self._workers = workers or usable_cores()
         self._fuse = fuse
         self._vectorize = vectorize if fuse else False
-        self._threads = ThreadPoolExecutor(self._workers, thread_name_prefix="fedcontract")
         self._processes = WorkerPool()
-        self._closed = threading.Event()
+        self._is_closed = False
+        self._make_threads()
+        forks.renew_in_child(self, LocalExecutor._make_threads)
 
     def run_stage(self, work: StageWork) -> StageResult:
         if (result := cohorts.run_vectorized(work, self._vectorize)) is not None:
@@ -45,11 +47,12 @@ class LocalExecutor(CompilingExecutor):
         if worker.is_worker():  # A module that runs a stage on import would start workers for ever.
             return work.merge(chunk.run() for chunk in work.chunks())
         note("not fused: it has a Python leaf, and so runs in worker processes")
+        self._processes.drop_outdated()
         ended = threading.Event()
         run = functools.partial(
             self._processes.run,
             shipping.Shipment.of(work),
-            cancelled=lambda: ended.is_set() or self._closed.is_set(),
+            cancelled=lambda: ended.is_set() or self._is_closed,
         )
         try:
             return work.merge(self._results(work, run))
@@ -57,9 +60,14 @@ class LocalExecutor(CompilingExecutor):
             ended.set()  # After an error or an interrupt, this stops the chunks that still run.
 
     def close(self) -> None:
-        self._closed.set()
+        self._is_closed = True
         self._threads.shutdown(cancel_futures=True)
         self._processes.close()
+
+    def _make_threads(self) -> None:
+        self._threads = ThreadPoolExecutor(self._workers, thread_name_prefix="fedcontract")
+        if self._is_closed:
+            self._threads.shutdown()
 
     def _results(
         self, work: StageWork, run: Callable[[StageWork], StageResult]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable
 
@@ -10,8 +9,10 @@ import attrs
 
 from fedcontract.executors import shipping, worker
 from fedcontract.executors.processes import WorkerError, WorkerProcess
+from fedcontract.executors.reloads import Reloads
 from fedcontract.executors.shipping import Shipment
 from fedcontract.executors.stages import StageResult, StageWork
+from fedcontract.ir import forks
 from fedcontract.ir.failures import ComputationError
 
 
@@ -21,9 +22,16 @@ class WorkerPool:
     def __init__(self) -> None:
         self._idle: list[WorkerProcess] = []
         self._unpacked = weakref.WeakKeyDictionary[WorkerProcess, weakref.ref[Shipment]]()
-        self._lock = threading.Lock()
+        self._lock, self._reloads = forks.Lock(), Reloads()
         # Few users close the default executor, so this also runs when it is dropped, and at exit.
         self.close = weakref.finalize(self, _stop, self._idle)
+        forks.renew_in_child(self, lambda pool: pool._idle.clear())
+
+    def drop_outdated(self) -> None:
+        """End the idle workers if a module has been loaded again."""
+        with self._lock:
+            if self._reloads.have_happened():
+                _stop(self._idle)
 
     def run(
         self, shipment: Shipment, chunk: StageWork, cancelled: Callable[[], bool]

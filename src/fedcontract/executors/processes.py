@@ -22,6 +22,7 @@ from typing import IO, Any
 
 from fedcontract.executors import messages, worker
 from fedcontract.executors.messages import Kind, Packer
+from fedcontract.ir import forks
 
 START_SECONDS = 60.0
 
@@ -57,6 +58,7 @@ class WorkerProcess:
             )
         except OSError as error:
             raise WorkerError(f"could not start: {error}") from error
+        forks.renew_in_child(self, WorkerProcess._let_go)
         self._replies = queue.SimpleQueue[tuple[Kind, list[bytes]]]()
         self._last_words = collections.deque[str](maxlen=20)
         self._readers = [
@@ -108,6 +110,13 @@ class WorkerProcess:
         self._process.kill()
         self._process.wait()
         self.dismiss()
+
+    def _let_go(self) -> None:
+        """In a forked process. The worker would not see its pipe end while a copy stayed open."""
+        pipes: Any = self._process.stdin, self._process.stdout, self._process.stderr
+        for pipe in pipes:
+            pipe.raw.close()  # A thread of the parent's may have held the buffer's lock.
+        self._process.poll()  # It finds no such child, and so will not warn of one.
 
     def _receive(
         self, cancelled: Callable[[], bool], failure: str, deadline: float = math.inf

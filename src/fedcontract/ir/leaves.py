@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal
 import attrs
 
 from fedcontract.extras import require
+from fedcontract.ir import forks
 from fedcontract.types.algebra import FederatedType, FunctionType, Type, contains
 from fedcontract.types.source import Source, type_error
 
@@ -25,6 +26,7 @@ def kind_module(kind: str, name: str) -> ModuleType:
     """A module of the package that implements a kind of leaf."""
     if kind not in _KINDS:
         raise ValueError(f"Unknown kind of local computation {kind!r}.")
+    forks.check_runtime(kind)
     if kind == "jax":
         require("jax", "jax")
     return importlib.import_module(f"fedcontract.{kind}.{name}")

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
 
+from fedcontract.ir import forks
 from fedcontract.ir.failures import LeafError
 from fedcontract.tracing import signatures
 from fedcontract.tracing.computation import Computation
@@ -37,7 +37,7 @@ class Implementation:
 
 # By name, and then by the function's module and qualified name.
 _defined: dict[str, dict[tuple[str, str], list[Implementation]]] = {}
-_defining = threading.Lock()
+_defining = forks.Lock()
 _override: contextvars.ContextVar[Mapping[str, Function] | None] = contextvars.ContextVar(
     "fedcontract_python_functions", default=None
 )

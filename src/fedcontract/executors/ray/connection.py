@@ -21,6 +21,9 @@ import attrs
 import psutil
 import ray
 from ray._private import ray_constants, services
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+from fedcontract.ir import forks
 
 _EXIT_SECONDS = 10
 
@@ -52,15 +55,22 @@ class Connection:
     _lock: ClassVar[threading.Lock] = threading.Lock()
     _open: ClassVar[weakref.WeakSet[Connection]] = weakref.WeakSet()
     _began: ClassVar[tuple[str, str] | None] = None
+    _pid: ClassVar[int | None] = None
     _processes: ClassVar[list[psutil.Process]] = []
     _variables: ClassVar[dict[str, str | None]] = {}
 
     def __init__(self) -> None:
+        forks.check_runtime("ray")
+        # Some of Ray's threads outlast its shutdown.
+        Connection._pid = Connection._pid or os.getpid()
+        forks.check_process(Connection._pid, "a connection to Ray")
         with self._lock:
             if not ray.is_initialized():
                 self._begin()
             self._job = _current_job()
             self._open.add(self)
+        # At its exit, a forked process would end this one's connection.
+        forks.renew_in_child(self, lambda _: atexit.unregister(ray.shutdown))
 
     @property
     def is_live(self) -> bool:
@@ -81,10 +91,12 @@ class Connection:
                 processes = _with_descendants(self._processes)
                 ray.shutdown()
                 end(processes)
+                _forget_token()
 
     @classmethod
     def _begin(cls) -> None:
         cls._processes, cls._variables = [], {}
+        _forget_token()
         if address := os.environ.get("RAY_ADDRESS") or services.find_bootstrap_address(None):
             ray.init(address=address, logging_level=logging.WARNING)
         else:
@@ -112,6 +124,16 @@ def end(processes: list[psutil.Process]) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
     psutil.wait_procs(processes, timeout=_EXIT_SECONDS)
+
+
+def _forget_token() -> None:
+    """Ray reads its token once a process, but each Ray that is started here has one of its own."""
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _remove(folder: str, owner: int) -> None:
+    if owner == os.getpid():
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _current_job() -> tuple[str, str] | None:
@@ -142,7 +164,7 @@ def _kept_at_home() -> Iterator[dict[str, str | None]]:
     """Settings under which a new Ray listens on loopback, and calls no one."""
     # Ray probes the clouds' metadata addresses unless the home folder has this file.
     home = tempfile.mkdtemp(prefix="fedcontract-ray-")
-    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    atexit.register(_remove, home, os.getpid())
     Path(home, "ray_bootstrap_config.yaml").write_text("{}", encoding="utf-8")
     homes = {"HOME": home, "USERPROFILE": home}
     displaced = {name: os.environ.get(name) for name in homes}

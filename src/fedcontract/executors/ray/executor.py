@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from fedcontract.executors.ray.losses import ATTEMPTS, LostError
 from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.executors.unopened import OpensData
 from fedcontract.extras import require
+from fedcontract.ir import forks
 from fedcontract.ir.nodes import Constant
 from fedcontract.types.parts import PerClient, bytes_of, parts_of
 
@@ -50,6 +52,7 @@ class RayFederatedExecutor(CompilingExecutor, OpensData):
         from fedcontract.executors.ray.dispatch import Dispatcher
         from fedcontract.executors.ray.pool import Pool
 
+        self._pid = os.getpid()
         self._pool = Pool(budgets, start_timeout)
         self._dispatcher = Dispatcher(self._pool)
         # A stage fills the pool, so the calls of several threads take turns at it.
@@ -71,6 +74,10 @@ class RayFederatedExecutor(CompilingExecutor, OpensData):
             return list(self._dispatcher.run_block(block, free, invocation))
 
     def evaluate(self, invocation: Invocation, argument: Any) -> Any:
+        forks.check_process(self._pid, "this RayFederatedExecutor")
+        with self._turn:
+            self._pool.check_open()
+            self._pool.drop_outdated()
         # A call depends on its invocation alone, so whatever is lost between stages can be redone.
         for _ in range(ATTEMPTS - 1):
             try:
@@ -80,6 +87,8 @@ class RayFederatedExecutor(CompilingExecutor, OpensData):
         return self._evaluate_and_fetch(invocation, argument)
 
     def close(self) -> None:
+        if self._pid != os.getpid():  # The actors are those of the process that forked this one.
+            return
         self._pool.is_closing = True  # A call that is under way sees this, and gives up its turn.
         with self._turn:
             self._pool.close()

@@ -24,6 +24,7 @@ from fedcontract.executors.ray.actor import Actor, Surroundings
 from fedcontract.executors.ray.budgets import Budgets, Layout, Resources
 from fedcontract.executors.ray.connection import Connection, Identity, end
 from fedcontract.executors.ray.losses import ATTEMPTS, LostError
+from fedcontract.executors.reloads import Reloads
 from fedcontract.ir.failures import ComputationError
 from fedcontract.types.source import explain
 
@@ -60,6 +61,7 @@ class Pool:
         self._workers: list[Member] = []
         self._failed_starts: dict[str, list[str]] = collections.defaultdict(list)
         self._surroundings = self._current_surroundings()
+        self._reloads = Reloads()
         self._next_resize = -math.inf
         self.is_closing = False
         try:
@@ -124,6 +126,11 @@ class Pool:
             self._check_deadline(deadline, f"a client's {self._budgets.client}")
             self._resize()
             patience = POLL_SECONDS
+
+    def drop_outdated(self) -> None:
+        """End every actor if a module has been loaded again."""
+        for member in self._members() if self._reloads.have_happened() else ():
+            self._drop(member)
 
     def drop_the_dead(self) -> None:
         """Find the workers that died while they had nothing to do."""
