@@ -24,4 +24,5 @@ def share_cores() -> None:
     Unlike fewer threads, this changes no result. It has no effect once TensorFlow has run an op.
     """
     settings = tf.compat.v1.ConfigProto(experimental={"disable_thread_spinning": True})
-    context.context()._config = settings
+    if context.context()._config is None:  # Assigning alone would hide a change of that name.
+        context.context()._config = settings

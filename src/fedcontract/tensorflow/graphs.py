@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function import attributes as function_attrs
 
 GraphDef: TypeAlias = tf.compat.v1.GraphDef
 NodeDef: TypeAlias = tf.compat.v1.NodeDef
@@ -39,11 +40,11 @@ _NAMING_ATTRS = frozenset(
 )
 _MEANINGFUL_PRIVATE_ATTRS = frozenset(
     {
-        "_XlaMustCompile",
+        function_attrs.XLA_COMPILE,
         "_lower_using_switch_merge",
-        "_tf_data_function",
-        "_input_shapes",
-        "_noinline",
+        function_attrs.TF_DATA_FUNCTION,
+        function_attrs.INPUT_SHAPES,
+        function_attrs.NO_INLINE,
     }
 )
 

@@ -15,6 +15,7 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 from fedcontract.tensorflow.graphs import GraphDef, NodeDef
+from fedcontract.types.source import explain
 
 _CONVOLUTIONS = ("Conv2DBackpropFilter", "Conv2DBackpropInput")
 _KERNELS = {
@@ -97,5 +98,14 @@ def _are_available() -> bool:
         platform.machine().lower() in ("x86_64", "amd64")
         and os.environ.get("TF_ENABLE_ONEDNN_OPTS", "").lower() not in ("0", "false")
         and not tf.config.get_visible_devices("GPU")
-        and all(kernels.get_registered_kernels_for_op(name).kernel for name in _KERNELS.values())
+        and _are_registered()
     )
+
+
+def _are_registered() -> bool:
+    """A build has all of them or none, unless a name has changed."""
+    missing = [x for x in _KERNELS.values() if not kernels.get_registered_kernels_for_op(x).kernel]
+    if 0 < len(missing) < len(_KERNELS):
+        problem = f"TensorFlow {tf.__version__} has oneDNN, but no kernel {missing[0]}."
+        raise RuntimeError(explain(problem, "Upgrade fedcontract, or set TF_ENABLE_ONEDNN_OPTS=0."))
+    return not missing

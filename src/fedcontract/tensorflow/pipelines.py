@@ -1,7 +1,7 @@
 """What the steps of a `tf.data` pipeline say about its elements, before any is read.
 
 TensorFlow has no public view of a pipeline short of serializing it with all its data, so this reads
-its Python objects. A step that is not known by name makes the whole pipeline unknown.
+its Python objects. A step of a class that is not known makes the whole pipeline unknown.
 """
 
 from __future__ import annotations
@@ -12,6 +12,23 @@ from typing import Any
 import attrs
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.data.ops.batch_op import _BatchDataset, _ParallelBatchDataset
+from tensorflow.python.data.ops.cache_op import CacheDataset
+from tensorflow.python.data.ops.concatenate_op import _ConcatenateDataset
+from tensorflow.python.data.ops.dataset_ops import _OptionsDataset
+from tensorflow.python.data.ops.filter_op import _FilterDataset
+from tensorflow.python.data.ops.from_tensor_slices_op import _TensorSliceDataset
+from tensorflow.python.data.ops.from_tensors_op import _TensorDataset
+from tensorflow.python.data.ops.map_op import _MapDataset, _ParallelMapDataset
+from tensorflow.python.data.ops.padded_batch_op import _PaddedBatchDataset
+from tensorflow.python.data.ops.prefetch_op import _PrefetchDataset
+from tensorflow.python.data.ops.range_op import _RangeDataset
+from tensorflow.python.data.ops.repeat_op import _RepeatDataset
+from tensorflow.python.data.ops.shard_op import _ShardDataset
+from tensorflow.python.data.ops.skip_op import _SkipDataset
+from tensorflow.python.data.ops.take_op import _TakeDataset
+from tensorflow.python.data.ops.unbatch_op import _UnbatchDataset
+from tensorflow.python.data.ops.zip_op import _ZipDataset
 
 from fedcontract.tensorflow import graphs
 from fedcontract.tensorflow.ops import REACH
@@ -21,21 +38,24 @@ from fedcontract.types.parts import Array, Rows
 _MOST_ROWS = 2**20
 _ENDLESS = 2**62
 
-_BATCH = ("_BatchDataset", "_ParallelBatchDataset")
-_REPEATABLE = """
-    _BatchDataset _ConcatenateDataset _FilterDataset _MapDataset _PaddedBatchDataset
-    _ParallelBatchDataset _ParallelMapDataset _RangeDataset _RepeatDataset _ShardDataset
-    _SkipDataset _TakeDataset _TensorDataset _TensorSliceDataset _UnbatchDataset _ZipDataset
-"""
+_BATCH = (_BatchDataset, _ParallelBatchDataset)
+_PICKING = (_TakeDataset, _SkipDataset, _RepeatDataset)
+_REPEATABLE = (
+    *_BATCH,
+    *_PICKING,
+    *(_RangeDataset, _TensorDataset, _TensorSliceDataset),
+    *(_ConcatenateDataset, _ShardDataset, _ZipDataset),
+    *(_FilterDataset, _MapDataset, _ParallelMapDataset, _PaddedBatchDataset, _UnbatchDataset),
+)
 
 
 def as_rows(dataset: tf.data.Dataset) -> Rows | None:
     """The components as views of the dataset's own tensors, if it only batches slices of them."""
     batching = _source(dataset)
-    if _name(batching) not in _BATCH:
+    if type(batching) not in _BATCH:
         return None
     slicing, size = _source(batching._input_dataset), int(batching._batch_size)
-    if _name(slicing) != "_TensorSliceDataset" or not all(map(_is_viewable, slicing._tensors)):
+    if type(slicing) is not _TensorSliceDataset or not all(map(_is_viewable, slicing._tensors)):
         return None
     examples = _selected(batching._input_dataset, len(slicing._tensors[0]))
     whole, rest = divmod(examples.count, size)
@@ -56,12 +76,12 @@ def is_repeatable(dataset: tf.data.Dataset) -> bool:
     """Whether every pass gives the same elements, comes to an end, and does nothing else."""
     steps = [dataset]
     for step in steps:
-        if not (_is_transparent(step) or _name(step) in _REPEATABLE.split()):
+        if not (_is_transparent(step) or type(step) in _REPEATABLE):
             return False
         if not all(_is_pure(wrapper.function.graph) for wrapper in step._functions()):
             return False
         steps += step._inputs()
-    is_endless = any(_name(step) == "_RepeatDataset" and step._count < 0 for step in steps)
+    is_endless = any(type(step) is _RepeatDataset and step._count < 0 for step in steps)
     return not is_endless or int(dataset.cardinality()) >= 0
 
 
@@ -75,7 +95,7 @@ class _Selection:
 
 def _source(step: Any) -> Any:
     """The last step that does more than pick among the elements of the one before it."""
-    picks = _name(step) in ("_TakeDataset", "_SkipDataset", "_RepeatDataset")
+    picks = type(step) in _PICKING
     return _source(step._input_dataset) if picks or _is_transparent(step) else step
 
 
@@ -87,24 +107,19 @@ def _selected(step: Any, available: int) -> _Selection:
     if _is_transparent(step):
         return inner
     number = int(step._count) if int(step._count) >= 0 else _ENDLESS
-    if _name(step) == "_TakeDataset":
+    if type(step) is _TakeDataset:
         return _Selection(min(inner.count, number), inner.locate)
-    if _name(step) == "_SkipDataset":
+    if type(step) is _SkipDataset:
         return _Selection(max(inner.count - number, 0), lambda at: inner.locate(at + number))
     return _Selection(
         min(inner.count * number, _ENDLESS), lambda at: inner.locate(at % max(inner.count, 1))
     )
 
 
-def _name(step: Any) -> str:
-    kind = type(step)
-    return kind.__name__ if kind.__module__.startswith("tensorflow.") else ""
-
-
 def _is_transparent(step: Any) -> bool:
-    if _name(step) == "CacheDataset":
+    if type(step) is CacheDataset:
         return not step._filename.numpy()
-    return _name(step) in ("_PrefetchDataset", "_OptionsDataset")
+    return type(step) in (_PrefetchDataset, _OptionsDataset)
 
 
 def _is_viewable(tensor: tf.Tensor) -> bool:
