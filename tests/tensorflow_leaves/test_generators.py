@@ -80,7 +80,13 @@ def test_draws_differ_by_client_and_call_and_follow_the_seed(name):
     assert_distinct(expected)
     np.testing.assert_array_equal(two_calls(leaf, fc.framework.LocalExecutor()), expected)
     assert_distinct(two_calls(leaf, fc.framework.ReferenceExecutor(eager=True)))
-    assert_distinct([of_keras(None)(), of_keras(None)()])
+
+
+def test_global_generators_that_a_trace_made_can_be_used_after_it():
+    def draws():
+        return [tf.Variable(1.0) * of_keras(None)(), of(tf.random.get_global_generator())()]
+
+    assert_distinct([*fc.tf_computation(draws)(), *draws(), *draws()])
 
 
 def test_a_seed_that_the_function_gives_is_kept():

@@ -16,6 +16,10 @@ import keras
 import tensorflow as tf
 from keras.src.random.seed_generator import global_seed_generator
 
+from fedcontract.tensorflow import graphs
+
+_MAKERS_OF_GLOBALS = global_seed_generator.__code__, tf.random.get_global_generator.__code__
+
 
 def holds_state(variable: tf.Variable) -> bool:
     """Whether a variable is the state of a generator."""
@@ -43,9 +47,9 @@ def create_variable(next_creator: Callable[..., Any], **options: Any) -> Any:
     if options.get("trainable") or not (found := _generator_being_made()):
         return next_creator(**options)
     generator, callers = found
-    if any(frame.f_code is global_seed_generator.__code__ for frame in callers):
-        with tf.init_scope():  # Keras keeps this one, so it must outlive the graph.
-            return next_creator(**options)
+    if any(frame.f_code in _MAKERS_OF_GLOBALS for frame in callers):
+        with tf.init_scope():  # Its library keeps this one, so it must outlive the graph.
+            return next_creator(**options | {graphs.LIFTING: False})
     if _has_no_seed(generator) or any(map(_is_of_a_model, callers)):
         given = options["initial_value"]
         options["initial_value"] = lambda: drawn_state(given() if callable(given) else given)

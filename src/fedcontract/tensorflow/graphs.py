@@ -18,6 +18,8 @@ Place = tuple[str, str]
 # A graph with prints, assertions or writes has a node of this name, which waits for them all.
 EFFECTS = "effects"
 
+# The option of a variable that has `tf.function` make it once, and keep it between calls.
+LIFTING = "experimental_enable_variable_lifting"
 # TensorFlow's name for a resource that belongs to one run, and is shared with no other.
 ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 _ANONYMOUS_TABLES = {

@@ -24,8 +24,6 @@ from fedcontract.types.parts import part_types
 from fedcontract.types.source import function_line, type_error
 from fedcontract.types.values import infer_type, struct_members, to_array
 
-_LIFTING = "experimental_enable_variable_lifting"
-
 
 def trace_tensorflow(definition: Definition) -> Computation:
     """Run a function on symbolic tensors, and keep its graph as a leaf."""
@@ -124,10 +122,10 @@ def _fresh_variables(graph: Any) -> Callable[..., Any]:
 
     def create(next_creator: Callable[..., Any], **options: Any) -> Any:
         draws.excuse()
-        # It belongs to a computation defined inside this one, or is made outside any graph.
-        if options.get(_LIFTING) is False or tf.executing_eagerly():
+        # It belongs to a computation defined inside this one, or is a global generator's.
+        if options.get(graphs.LIFTING) is False:
             return next_creator(**options)
-        options[_LIFTING], initial = False, options.get("initial_value")
+        options[graphs.LIFTING], initial = False, options.get("initial_value")
         if tf.is_symbolic_tensor(initial):
             # TensorFlow refuses a graph's tensor here, but takes a function that returns one.
             return next_creator(**options | {"initial_value": lambda: initial})
