@@ -35,3 +35,17 @@ def test_k_means_loses_no_small_point_beside_a_large_one():
     state = process.next(start, [[2.0**25, *[1.0] * 100, -(2.0**25)]]).state
     wanted = (process.get_model_weights(start) + 100) / 103
     np.testing.assert_allclose(process.get_model_weights(state), wanted, rtol=1e-5)
+
+
+def test_fed_sgd_adds_float16_gradients_of_many_batches():
+    spec = tf.TensorSpec([None], tf.float16)
+    model = models.FunctionalModel(
+        initial_weights=([np.float16(0)], []),
+        predict_on_batch_fn=lambda weights, x, training: weights[0][0] * x,
+        loss_fn=lambda output, label, sample_weight: tf.reduce_mean(output),
+        input_spec=(spec, spec),
+    )
+    process = algorithms.build_fed_sgd(model, fc.learning.optimizers.build_sgdm(1.0))
+    ones = np.ones(5000, np.float16)
+    state = process.next(process.initialize(), [fc.simulation.batches((ones, ones), 1)]).state
+    assert process.get_model_weights(state).trainable == [-1]

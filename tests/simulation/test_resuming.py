@@ -54,7 +54,10 @@ def prox():
         (lambda: build(server_rate=0.1), "server_optimizer.learning_rate is 1.0 there and 0.1"),
         (lambda: build(seed=1), "process.seed is 0 there and 1 here"),
         (lambda: build(client_epochs=2), "client_epochs is 1 there and 2 here"),
-        (lambda: build(model_fn=lambda: model(dropout=0.2)), "process"),
+        (
+            lambda: build(model_fn=lambda: model(dropout=0.2)),
+            r"layers\[0\].rate is 0.1 there and 0.2",
+        ),
         (
             lambda: build(model_aggregator=fc.aggregators.MeanFactory(no_nan_division=True)),
             "no_nan_division is False there and True here",
@@ -105,10 +108,12 @@ def test_the_folder_of_an_earlier_release_resumes_its_own_run(process, tmp_path,
         run(tmp_path, 4, process, batch_size=8)
 
 
-def test_after_an_upgrade_another_client_rate_is_still_refused(tmp_path):
+def test_after_an_upgrade_another_rate_or_model_is_still_refused(tmp_path):
     shutil.copytree(SAVED / "keras", tmp_path, dirs_exist_ok=True)
     with pytest.raises(CheckpointError, match=r"client_optimizer.learning_rate is 0.5 there"):
         run(tmp_path, 3, build(client_rate=0.1))
+    with pytest.raises(CheckpointError, match=r"model.layers\[0\].rate is 0.1 there"):
+        run(tmp_path, 3, build(model_fn=lambda: model(dropout=0.2)))
 
 
 def test_a_run_carries_on_with_the_changes_that_it_allows(process, folder):

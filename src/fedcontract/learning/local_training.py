@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedcontract import arrays
+from fedcontract.aggregators.norms import widened
 from fedcontract.learning import trees
 from fedcontract.learning.models.local import LocalModel
 from fedcontract.learning.models.weights import ModelWeights
@@ -105,14 +106,17 @@ def mean_gradient(
         current = with_state(model, weights, weights.trainable, state)
         result = _run(model.train, current, tally, batch, turn.seed, *scale)
         total = arrays.map_structure(
-            lambda t, g: t + g * result.num_examples, total, result.gradients
+            lambda t, g: t + widened(g) * result.num_examples, total, result.gradients
         )
         return total, result.state, _counted(tally, result)
 
-    zeros = [arrays.full_like(x, 0) for x in weights.trainable]
+    zeros = [widened(arrays.full_like(x, 0)) for x in weights.trainable]
     start = zeros, trees.picked(weights.non_trainable, model.changing), Tally(model.zero_totals)
     total, state, tally = unpacked(sequence_reduce(data, start, add_batch))
-    gradient = [x / arrays.maximum(tally.num_examples, 1) for x in total]
+    gradient = [
+        arrays.cast(x / arrays.maximum(tally.num_examples, 1), arrays.type_of(weight).dtype)
+        for x, weight in zip(total, weights.trainable, strict=True)
+    ]
     return gradient, Trained(with_state(model, weights, weights.trainable, state), tally)
 
 

@@ -133,7 +133,8 @@ def _added(before: Any, now: Any) -> Any:
     """The sum of two tallies. Unlike `+`, `arrays.sum` fails if an integer does not fit."""
 
     def add(*terms: Any) -> Any:
-        rows = [arrays.reshape(x, [1, *(arrays.type_of(x).shape or ())]) for x in terms]
+        shape: Any = arrays.type_of(terms[0]).shape
+        rows = [arrays.reshape(x, [1, *shape]) for x in terms]
         return arrays.sum(arrays.concatenate(*rows), 0)
 
     return arrays.map_structure(add, before, now)

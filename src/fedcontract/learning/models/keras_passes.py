@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from fedcontract.learning.models import keras_checks, keras_compiling, keras_state, passes
 from fedcontract.learning.models.keras_model import KerasModel
+from fedcontract.learning.models.keras_settings import settings_of
 from fedcontract.learning.models.local import BatchResult, LocalModel
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.tensorflow import computation
@@ -75,6 +76,7 @@ def from_keras(wrapper: KerasModel) -> LocalModel:
         changing=changing[True],
         changing_in_evaluation=changing[False],
         constrain=_projection(variables.trainable),
+        settings=settings_of(model),
         layers=_layer_names(model, variables),
         cannot_train=keras_checks.why_not_trained(variables.trainable),
         cannot_evaluate=_why_not_evaluated(model),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import attrs
@@ -42,6 +43,7 @@ class LocalModel:
     - `idle` has the positions of the trainable weights that have no gradient.
     - `constrain` projects the trainable weights after each step.
     - `layers` has, for each weight, the names and class names of the layers that it belongs to.
+    - `settings` describe the model, for a checkpoint to compare.
     - `cannot_train` and `cannot_evaluate` say why a pass would not give the right result.
     """
 
@@ -59,6 +61,7 @@ class LocalModel:
     aggregate: Computation | None = None
     constrain: Computation | None = None
     layers: ModelWeights | None = None
+    settings: Mapping[str, Any] = attrs.field(factory=dict)
     cannot_train: str = ""
     cannot_evaluate: str = ""
 

@@ -134,6 +134,7 @@ class AlgorithmWork(ClientWorkProcess):
             initialize_client_fn=work.initialize_client,
             settings={
                 **algorithm.settings,
+                "model": model.settings,
                 "client_weighting": algorithm.weighting,
                 "seed": options.seed,
                 "release_statistics": options.release_statistics,
