@@ -161,6 +161,12 @@ def test_run_in_which_every_update_is_refused_raises_and_saves_nothing(engine, k
     assert not list(tmp_path.glob("*.ckpt"))
 
 
+def test_checkpoint_of_an_untrained_model_does_not_end_as_if_all_were_well(tmp_path):
+    run(virtual, diverging, config={"checkpoint_dir": tmp_path, "stop_if_all_fail": False})
+    with pytest.raises(fc.framework.ClientError, match=UNTRAINED):
+        run(virtual, diverging, config={"checkpoint_dir": tmp_path})
+
+
 def test_run_goes_on_after_a_round_in_which_every_update_is_refused():
     history, models = run(
         virtual, diverging, rounds=3, on_fit_config_fn=lambda number: {"diverges": number != 2}

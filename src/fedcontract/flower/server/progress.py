@@ -10,11 +10,13 @@ from fedcontract.flower.common.typing import Metrics, Parameters
 from fedcontract.flower.failures import ClientFailure
 from fedcontract.flower.server.strategy import Strategy
 from fedcontract.ir.failures import ClientError, ComputationError
+from fedcontract.simulation.history import Failure
 
 ResultsAndFailures = tuple[list[Any], list[Any]]
 Fitted = tuple[Parameters | None, Metrics, ResultsAndFailures]
 
 _NO_FIT = "no client has a method named fit"
+_NOTHING_USABLE = "no client has a result that can be used"
 
 
 @attrs.define
@@ -28,6 +30,14 @@ class Progress:
         """Note that the run has something to show."""
         self._has_counted, self.setback = True, None
 
+    def resume(self, done: int, failures: list[Failure], *, is_first: bool) -> None:
+        """Note a checkpoint's rounds. They were lost if each had refusals and none had effect."""
+        refusals = [x for x in map(ClientFailure, failures) if x.is_refusal]
+        if is_first and len({x.record.round for x in refusals}) == done:
+            self.setback = done, _NOTHING_USABLE, [x for x in refusals if x.record.round == done]
+        else:
+            self.advance()
+
     def note_fit(self, server_round: int, strategy: Strategy, fitted: Fitted | None) -> None:
         """Note what `fit_round` gave. A strategy of the user's own may mean to keep the model."""
         parameters, _, (results, failures) = fitted or (None, {}, ([], []))
@@ -38,7 +48,7 @@ class Progress:
         usable = [x for x, result in results if result.num_examples or is_used]
         if failures and all(str(proxy.cid) in failed for proxy in usable):
             lacks_fit = not results and all(isinstance(x, tuple) for x in failures)
-            reason = _NO_FIT if lacks_fit else "no client has a result that can be used"
+            reason = _NO_FIT if lacks_fit else _NOTHING_USABLE
         elif is_used or number != server_round:
             if usable:
                 self.advance()

@@ -138,7 +138,8 @@ class Server:
         if self._checkpoints and (saved := self._checkpoints.resume(self._config.allow_changes)):
             done, self.parameters, history = saved
             logger.info("Carrying on after round %d.", done)
-            self._progress.advance()
+            is_first = self.parameters == getattr(self.strategy, "initial_parameters", None)
+            self._progress.resume(done, history.failures, is_first=is_first)
             return done, history
         self.parameters, history = self._get_initial_parameters(0, timeout), History()
         self._evaluate_centrally(0, history)
