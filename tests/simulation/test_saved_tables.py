@@ -84,6 +84,7 @@ SAVED = {
     "sep line": "\ufeffsep=;\r\n" + GERMAN,
     "titles": "Visits by site, March\n\n# Exported: today\n" + GERMAN,
     "a title that names a column": "Site,North,,\nYear,2024,,\n" + CLEAN,
+    "a wide title": "By Ann, Bo, Cy, Di, Ed\n" + CLEAN,
     "groups": "Who,,What,\n" + CLEAN,
     "code fence": f"```csv\n{CLEAN}```\n",
     "totals": GERMAN + ";;;\nTotal;1198,875;;\n",
@@ -107,7 +108,7 @@ def test_a_saved_table_gives_the_clean_result(read, form):
 def test_a_workbook_gives_the_clean_result(workbook):
     notes = [["Read me"], ["Exported today"]]
     offset = [["Visits"], [], *([None, *row] for row in ROWS)]
-    path = workbook(lambda sheet: sheet.merge_cells("B4:B5"), Notes=notes, Visits=offset)
+    path = workbook(lambda sheet: sheet.merge_cells("B4:B5"), Notes=notes, Empty=[], Visits=offset)
     assert repr(columns(from_table(path, "site"))) == repr(EXPECTED)
 
 
@@ -219,6 +220,17 @@ def test_one_moment_has_one_spelling(read_cells):
 
 def test_ids_and_free_text_keep_their_case(read_cells):
     assert read_cells("aB3", "Ab3", "x7", "y8") == [b"aB3", b"Ab3", b"x7", b"y8"]
+    assert read_cells("aB3", "Ab3", "aB3", "aB3") == [b"aB3", b"Ab3", b"aB3", b"aB3"]
+    assert read_cells("Go on.", "go on", "No.") == [b"Go on.", b"go on", b"No."]
+
+
+def test_what_only_looks_like_a_date_is_left_or_refused(read_cells):
+    assert read_cells("7732-18-5", "1310-1-2") == [b"7732-18-5", b"1310-1-2"]
+    assert read_cells("2024/2/30", "2024/2/3", "soon") == [b"2024/2/30", b"2024-02-03", b"soon"]
+    with pytest.raises(ValueError, match="'13/2/24' in line 3 lacks its century"):
+        read_cells("2024-02-13", "13/2/24")
+    mixed = read_cells("2024-02-13", "13/2/24", parse_dates=["x"], date_format="mixed")
+    assert mixed == [b"2024-02-13"] * 2
 
 
 def test_a_verbatim_column_is_kept_as_it_is(tmp_path):

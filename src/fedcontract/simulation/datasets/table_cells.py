@@ -51,9 +51,7 @@ class Cells:
     def choice(self, option: str, name: str) -> Any:
         """What an option that is given for all columns, or for each, says of one."""
         chosen = self.options.get(option)
-        if not isinstance(chosen, Mapping):
-            return chosen
-        return next((value for key, value in chosen.items() if name in self._named([key])), None)
+        return self._by_column[option].get(name) if isinstance(chosen, Mapping) else chosen
 
     def is_declared_text(self, name: str) -> bool:
         """Whether `dtype` makes a column text."""
@@ -130,6 +128,14 @@ class Cells:
             return []
         return [chosen] if np.isscalar(chosen) else list(chosen)
 
+    @functools.cached_property
+    def _by_column(self) -> dict[str, dict[str | None, Any]]:
+        return {
+            option: {name: value for key, value in chosen.items() for name in self._named([key])}
+            for option, chosen in self.options.items()
+            if isinstance(chosen, Mapping)
+        }
+
     @property
     def _has_usual_gaps(self) -> bool:
         return all(self.options.get(option, True) for option in ("keep_default_na", "na_filter"))
@@ -138,7 +144,8 @@ class Cells:
     def _marks(self) -> Marks:
         @functools.cache
         def in_file() -> set[str]:
-            columns = (cells.str.strip().drop_duplicates() for _, cells in self.frame.items())
+            names = (name for name in self.names if not self.is_declared_text(name))
+            columns = (self.frame[name].drop_duplicates().str.strip() for name in names)
             return set().union(*(decimal_marks(x[x != ""]) for x in columns if (x != "").any()))
 
         decimal, thousands = self.options.get("decimal"), self.options.get("thousands")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -11,6 +12,7 @@ import numpy as np
 from fedcontract.simulation.batching import batches
 from fedcontract.simulation.datasets.in_memory import ArrayClientData
 from fedcontract.simulation.datasets.spellings import find_name, value_key
+from fedcontract.simulation.datasets.table_columns import conformed
 from fedcontract.types.parts import Array, Batches
 from fedcontract.types.source import explain, type_error
 
@@ -26,6 +28,7 @@ class Coding:
     features: tuple[tuple[str, str | None], ...]
     targets: tuple[str, ...]
     classes: tuple[str, ...] | None
+    label_dtype: np.dtype[Any]
     # The columns in which each spelling is a value of its own.
     verbatim: frozenset[str] = frozenset()
     # The features with nothing but gaps, which may be numbers or text in another table.
@@ -33,7 +36,8 @@ class Coding:
 
     def recode(self, pairs: tuple[Array, Array], rows: Any, other: Coding) -> tuple[Array, Array]:
         """The pairs in another coding, which needs a place only for what these rows hold."""
-        return self._x_as(pairs[0], rows, other), self._y_as(pairs[1], rows, other)
+        x, y = self._x_as(pairs[0], rows, other), self._y_as(pairs[1], rows, other)
+        return x, conformed(y, other.label_dtype)
 
     @property
     def _columns(self) -> list[str]:
@@ -44,13 +48,16 @@ class Coding:
 
     def _x_as(self, x: Array, rows: Any, other: Coding) -> Array:
         theirs = _paired("features", self._columns, other._columns)
-        places = {other._key(*feature): at for at, feature in enumerate(other.features)}
+        places = collections.defaultdict(list)
+        for at, feature in enumerate(other.features):
+            places[other._key(*feature)].append(at)
         recoded = np.zeros((len(x), len(other.features)), x.dtype)
         unfilled = {column for column, value in other.features if value is None}
-        for at, (column, value) in enumerate(self.features):
+        # A column that x names twice counts once.
+        for (column, value), at in {entry: at for at, entry in enumerate(self.features)}.items():
             key = other._key(theirs[column], value)
             if key in places:
-                recoded[:, places[key]] += x[:, at]
+                recoded[:, places[key]] += x[:, at, None]
                 unfilled.discard(key[0])
             elif value is None and column not in self.empty:
                 unfilled.add(key[0])

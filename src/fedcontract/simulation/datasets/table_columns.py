@@ -121,13 +121,17 @@ def conformed(values: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def _unified(texts: Any, counts: Array) -> Any:
-    """Categories, each in its usual spelling. Ids and free text seldom repeat, and are left."""
+    """Categories, each in its usual spelling.
+
+    Case may matter in free text, which seldom repeats, and in an id such as aB3, so those are left.
+    """
     if len(texts) > 2 * MOST_CATEGORIES:
         return texts
     usual = usual_spellings(texts.tolist(), counts)
     if len(usual) > min(MOST_CATEGORIES, counts.sum() / 2):
         return texts
-    return texts.map(lambda text: usual[value_key(text)])
+    is_id = texts.str.fullmatch(r"\S*\d\S*")
+    return texts.where(is_id, [usual[value_key(text)] for text in texts.tolist()])
 
 
 def _check_twins(name: str, ids: list[str], counts: Array) -> None:

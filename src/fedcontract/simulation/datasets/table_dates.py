@@ -12,27 +12,35 @@ from fedcontract.extras import require
 from fedcontract.simulation.datasets.table_numbers import Unreadable
 
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[A-Za-z]*\.?"
-_YEAR_LAST = r"(\d\d?)([-/.])(\d\d?)[-/.][12]\d{3}"
+_YEAR = r"(?:1[89]|2[01])\d\d"
+_YEAR_LAST = rf"(\d\d?)([-/.])(\d\d?)[-/.]{_YEAR}"
 _DAY = (
-    r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.][12]\d{3}"
-    rf"|\d\d?\.?[- ]?{_MONTH}[- ]?\d{{4}}|{_MONTH} \d\d?,? \d{{4}}"
+    rf"{_YEAR}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]{_YEAR}"
+    rf"|\d\d?\.?[- ]?{_MONTH}[- ]?{_YEAR}|{_MONTH} \d\d?,? {_YEAR}"
 )
+_SHORT_YEAR = rf"\d\d?(?:[-/.]\d\d?[-/.]|[- ]{_MONTH}[- ])\d\d(?: .*)?"
 _MOMENT = (
-    rf"^ *(?P<day>{_DAY})(?:(?:T|,? +)(?P<minute>\d\d?:[0-5]\d)(?P<second>:[0-5]\d)?"
+    rf"^ *(?P<day>{_DAY})(?:(?:T|,? +)(?P<minute>(?:[01]?\d|2[0-3]):[0-5]\d)(?P<second>:[0-5]\d)?"
     r"(?P<fraction>\.\d+)? ?(?P<half>[AaPp][Mm])? ?(?P<zone>Z|UTC|[-+][01]\d(?::?[0-5]\d)?)?)? *$"
 )
 _USUAL = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d:\d\d)?"
 
 
 def in_iso(values: Any, dayfirst: bool | None) -> Any:
-    """A column's distinct texts, with each date respelled if most of them are dates.
+    """A column's distinct texts, with each date respelled unless they are mostly other codes.
 
     Midnight is left out, and a time with an offset is moved to UTC.
     """
     is_usual = values.str.fullmatch(_USUAL).to_numpy(bool)
     if is_usual.all():
         return values.str.replace(" ", "T", regex=False).str.removesuffix("T00:00:00")
-    if values.str.match(f" *(?:{_DAY})").mean() < 0.5:
+    dated = values.str.match(f" *(?:{_DAY})").sum()
+    if not dated:
+        return values
+    if (short := values.str.fullmatch(_SHORT_YEAR)).any():
+        way_out = 'Write the whole year, or pass parse_dates=[...] and date_format="mixed".'
+        raise Unreadable(values[short].iloc[0], "lacks its century", way_out)
+    if dated < values.str.contains(r"\d").sum() / 2:
         return values
     arrow, compute = require("pyarrow", "tables"), require("pyarrow.compute", "tables")
     found = compute.extract_regex(arrow.array(values), _MOMENT)
@@ -60,7 +68,9 @@ def in_iso(values: Any, dayfirst: bool | None) -> Any:
         + zone.where(zone == "", "+00:00")
     )
     values = values.copy()
-    values[is_date] = moments.str.removesuffix("T00:00:00").array
+    # What only looks like a date, as 2024-02-30 does, stays as it is.
+    is_date[is_date] = moments.notna()
+    values[is_date] = moments.dropna().str.removesuffix("T00:00:00").array
     return values
 
 
@@ -77,7 +87,7 @@ def _orders(days: Any) -> set[bool]:
     return {first > 12 for first, second in pairs if max(first, second) > 12}
 
 
-def _day(text: str, orders: set[bool]) -> datetime.date:
+def _day(text: str, orders: set[bool]) -> datetime.date | None:
     dayfirst = False
     if match := re.fullmatch(_YEAR_LAST, text):
         first, second = int(match[1]), int(match[3])
@@ -90,8 +100,7 @@ def _day(text: str, orders: set[bool]) -> datetime.date:
     try:
         day: datetime.date = require("dateutil.parser", "tables").parse(text, dayfirst=dayfirst)
     except ValueError:
-        way_out = "Correct it, or name the column in verbatim=[...] to keep it as it is."
-        raise Unreadable(text, "is no date of the calendar", way_out) from None
+        return None
     return day
 
 

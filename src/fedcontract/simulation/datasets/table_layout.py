@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -132,7 +133,7 @@ def _row_that_names(wanted: Sequence[str], rows: Sequence[list[str]]) -> int | N
         below = next(filter(_filled, rows[at + 1 :]), [])
         # Under a row as wide as itself, only the numbers below show that it is no row of data.
         if (width > widest and (found is None or is_words)) or (
-            width == widest and is_words and any(map(is_number, below))
+            is_words and any(map(is_number, below)) and width >= min(widest, _filled(below))
         ):
             score = len(keys.intersection(map(name_key, cells))), width
             if score[0] and score > best:
@@ -148,6 +149,8 @@ def _fitted(row: Row, names: list[str], unit: str, options: Mapping[str, Any]) -
     is_long = bool(_filled(cells[width:]))
     is_short = any(names[len(cells) :]) and bool(_filled(cells))
     is_remark = is_short and cells[0].startswith(("# ", "```"))
+    if is_long and policy == "warn":
+        warnings.warn(f"{unit.title()} {number} has too many cells, and is left out.", stacklevel=1)
     if is_remark or (is_long and policy in ("skip", "warn")):
         return [""] * width
     if is_long and callable(policy):

@@ -107,7 +107,8 @@ def _is_grouped(values: Any, mark: str) -> Array:
 def _fits(values: Any, decimal: str, thousands: str | None) -> Array:
     point = re.escape(decimal)
     groups = "|".join(map(re.escape, thousands or ",.' ".replace(decimal, "")))
-    whole = rf"\d+|[1-9]\d{{0,2}}(?:,\d\d|(?:{groups})\d{{3}})*(?:{groups})\d{{3}}"
+    lakhs = r",\d\d|" if decimal == "." else ""
+    whole = rf"\d+|[1-9]\d{{0,2}}(?:{lakhs}(?:{groups})\d{{3}})*(?:{groups})\d{{3}}"
     number = rf"(?:(?:{whole})(?:{point}\d*)?|{point}\d+){_EXPONENT}"
     return _matches(values, rf"[-+]?(?:{number}|(?i:inf|infinity))")
 
@@ -154,8 +155,9 @@ def _currency_or_unit(name: str, value: str) -> str:
     if currency := re.search(_CURRENCY, value):
         return currency[0]
     unit = re.sub(r"^[-+\d.,' ]*", "", value)
-    words = re.split(r"[ _()\[\]]", re.sub("percent|pct|%", " % ", value_key(name)))
-    return unit if value_key(unit) in words[1:] else ""
+    words = re.split(r"[ _()\[\]]", value_key(name))
+    # 5 % may be 5 or, as a workbook stores it, 0.05.
+    return unit if value_key(unit) in words[1:] and unit != "%" else ""
 
 
 def _check_is_text(name: str, values: Any, counts: Array, readable: Array) -> None:

@@ -84,16 +84,17 @@ class Table(ArrayClientData):
         classes, labels = zip(*(_labels(name, columns[name]) for name in targets), strict=True)
         if len(targets) > 1 and any(classes):
             raise ValueError(explain(f"Several columns in y must all be numeric, unlike {y!r}."))
+        pairs = (
+            np.concatenate([values for _, values in features], axis=1),
+            labels[0] if isinstance(y, str) else np.stack(labels, 1).astype(np.float32),
+        )
         coding = Coding(
             features=tuple(entry for entries, _ in features for entry in entries),
             targets=tuple(targets),
             classes=classes[0],
+            label_dtype=pairs[1].dtype,
             verbatim=frozenset(name for name, column in columns.items() if column.is_verbatim),
             empty=frozenset(name for name in x if _gaps(columns[name].values).all()),
-        )
-        pairs = (
-            np.concatenate([values for _, values in features], axis=1),
-            labels[0] if isinstance(y, str) else np.stack(labels, 1).astype(np.float32),
         )
         return Examples(self.client_ids, pairs, self._offsets, self._order, coding)
 
