@@ -69,8 +69,21 @@ def test_sites_code_text_by_the_names_that_they_agree_on(federation, file):
         (["sex=Male"], None, "List its values in classes"),
         (["sex=Male"], ["well"], "class 'ill' is not among"),
         (["sex=Female"], ["ill"], "category 'Male' of 'sex' is not among"),
+        (["sex=Male"], ["ill", "ILL"], "one value of .outcome."),
     ],
 )
 def test_text_that_has_no_agreed_code_is_refused(file, x, classes, message):
     with pytest.raises(ValueError, match=message):
         file("sex,outcome\nMale,ill\n", x=x, y="outcome", classes=classes)
+
+
+@pytest.mark.parametrize("listed", ["x", "classes"])
+def test_a_site_that_lists_names_in_another_order_is_turned_away(federation, file, listed):
+    text, names = "age,dose,ill\n30,2,no\n", {"x": ["age", "dose"], "classes": ["no", "yes"]}
+    federation.serve()
+    renamed = file(text.replace("age", "years"), y="ill", **names | {"x": ["years", "dose"]})
+    federation.join({"a": file(text, y="ill", **names), "b": renamed})
+    swapped = file(text, y="ill", **names | {listed: [x.upper() for x in names[listed][::-1]]})
+    with pytest.raises(ConnectionError, match=f"lists {listed} in another order"):
+        federation.start("c", swapped).result(60)
+    assert list(federation.server.clients) == ["a", "b"]

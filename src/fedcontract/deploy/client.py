@@ -66,7 +66,8 @@ def run_client(
     states = States(folder and folder / "states", limits.max_payload_bytes)
     logbook = Logbook(folder and folder / "log.jsonl", client_id)
     data = DataFile(data) if isinstance(data, str | os.PathLike) else data
-    connection = Connection(address, credentials, client_id, limits, patience)
+    order = data._order if isinstance(data, DataFile) else ""
+    connection = Connection(address, credentials, client_id, limits, patience, order)
 
     def download(sha256: str) -> bytes:
         with connection.fetch(pb.Wanted(contract=sha256)) as file:

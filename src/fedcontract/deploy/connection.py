@@ -48,6 +48,7 @@ class Connection:
         client_id: str | None,
         limits: Limits,
         patience: float | None,
+        order: str = "",
     ) -> None:
         self._address = "{}:{}".format(*protocol.host_and_port(address))
         self._limits, self._patience = limits, math.inf if patience is None else patience
@@ -57,6 +58,8 @@ class Connection:
         ]
         if client_id is not None:
             self._metadata.append((protocol.CLIENT_KEY, client_id.encode()))
+        if order:
+            self._metadata.append((protocol.ORDER_KEY, order))
         options = [
             *protocol.transport_options(limits),
             ("grpc.use_local_subchannel_pool", 1),

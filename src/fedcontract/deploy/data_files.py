@@ -12,6 +12,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from fedcontract.deploy import orders
 from fedcontract.simulation.batching import batches
 from fedcontract.simulation.datasets.spellings import column_named, find_name
 from fedcontract.simulation.datasets.table_columns import conformed
@@ -62,12 +63,14 @@ class DataFile:
         # A contract's type shows where a table's header is, and which columns are text.
         self._tables: dict[Type, dict[str, Array]] = {}
         self._pairs: tuple[Array, Array] | None = None
+        self._order = ""
         if is_path and Path(source).suffix.lower() == ".npz":
             if x is not None or reader_options:
                 raise ValueError(explain("An .npz file takes no x, y or reader options."))
             self._arrays = _arrays_in(Path(source))
         elif x is not None and y is not None:
             self._pairs = self._examples(_listed(x), y, classes, fill)
+            self._order = orders.digest_of(_listed(x), _listed(y), classes or ())
 
     def _bound_to(self, expected: Type) -> Any:
         element = expected.element if isinstance(expected, SequenceType) else expected
@@ -151,6 +154,11 @@ class DataFile:
             features=tuple(features),
             classes=None if classes is None else tuple(map(str, classes)),
         )
+        seen: dict[Any, str | None] = {}
+        for name, value in [*features, *((targets[0], value) for value in agreed.classes or ())]:
+            if (twin := seen.setdefault(agreed._key(name, value), value)) != value:
+                problem = f"{twin!r} and {value!r} are one value of {name!r}."
+                raise ValueError(explain(problem, f"To tell them apart, pass verbatim=[{name!r}]."))
         pairs: tuple[Array, Array] = own._coded(agreed).arrays_for_client("")
         return pairs
 

@@ -79,10 +79,10 @@ class Desk:
             self._withdraw()
         return failed
 
-    def connect(self, client: str) -> Line:
+    def connect(self, client: str, order: str) -> Line:
         """A line to a client, with the task that it owes already on it."""
         with self._lock:
-            line = self._members.connect(client)
+            line = self._members.connect(client, order)
             if client in self._owed:
                 self._members.tell(client, pb.Notice(task=self._owed[client].task))
         return line

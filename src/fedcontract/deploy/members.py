@@ -13,6 +13,7 @@ from collections.abc import Iterator
 import attrs
 
 from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.deploy import orders
 from fedcontract.deploy.protocol import Limits
 
 _BURST_SECONDS = 5
@@ -29,6 +30,10 @@ class Busy(Exception):
     """A request is past a limit, and may succeed later."""
 
 
+class OutOfOrder(Exception):
+    """A client gives a model its columns or classes in another order than a connected one."""
+
+
 @attrs.define(eq=False)
 class Member:
     """A client that the server has heard from. It is connected while it has a `line`."""
@@ -38,6 +43,7 @@ class Member:
     last_request: float = attrs.field(factory=time.monotonic)
     open_requests: int = 0
     line: Line | None = None
+    order: str = ""
     left_at: float = attrs.field(factory=time.monotonic)
 
 
@@ -73,10 +79,17 @@ class Members:
             with self._changed:
                 member.open_requests -= 1
 
-    def connect(self, client: str) -> Line:
+    def connect(self, client: str, order: str) -> Line:
         """A new line to a client, in place of any other: the old one may be dead unnoticed."""
         with self._changed:
             member = self._members[client]
+            for name, other in self._members.items() if order else ():
+                if other is not member and other.line is not None:
+                    if listed := orders.clash(order, other.order):
+                        problem = f"It lists {listed} in another order than the client {name!r}."
+                        self.blame(client, OutOfOrder(problem))
+                        raise OutOfOrder(listed)
+            member.order = order
             if member.line is not None:
                 member.line.put(pb.Notice(replacement={}))
             member.line = line = Line()

@@ -12,6 +12,7 @@ from fedcontract.deploy import federation_pb2 as pb
 VERSION = 1
 VERSION_KEY = "fedcontract-protocol"
 CLIENT_KEY = "fedcontract-client-bin"
+ORDER_KEY = "fedcontract-order"
 DEFAULT_PORT = 7878
 SERVICE = pb.DESCRIPTOR.services_by_name["Federation"]
 

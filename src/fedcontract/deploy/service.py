@@ -14,7 +14,7 @@ from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.contracts import Contracts
 from fedcontract.deploy.desk import Desk
 from fedcontract.deploy.gate import Gate
-from fedcontract.deploy.members import Busy, Members
+from fedcontract.deploy.members import Busy, Members, OutOfOrder
 from fedcontract.deploy.payloads import Payload, PayloadError
 from fedcontract.deploy.protocol import Limits
 from fedcontract.executors.remote import UpdateRefused
@@ -72,7 +72,12 @@ class Service:
 
     def _listen(self, _: pb.Nothing, context: Any) -> Iterator[pb.Notice]:
         with self._caller(context) as client:
-            line = self._desk.connect(client)
+            order = dict(context.invocation_metadata()).get(protocol.ORDER_KEY, "")
+            try:
+                line = self._desk.connect(client, order)
+            except OutOfOrder as error:
+                problem = f"Another client lists {error} in another order. All must use the same."
+                context.abort(grpc.StatusCode.FAILED_PRECONDITION, problem)
             try:
                 context.add_callback(lambda: line.put(pb.Notice()))
                 while context.is_active():
