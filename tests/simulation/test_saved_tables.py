@@ -203,6 +203,14 @@ def test_an_ambiguity_names_the_line_the_value_and_the_fix(
     assert read(text, **options)["x"][-1] == expected
 
 
+def test_integers_stay_integers_beside_a_sign_or_a_space(read_cells):
+    assert repr(read_cells("1", "+2", " 3")) == "[1, 2, 3]"
+
+
+def test_a_word_in_the_last_row_is_no_footer_beside_other_text(read):
+    assert read("site,knee,n\na,partial,1\nb,total,1\n")["knee"] == [b"partial", b"total"]
+
+
 def test_a_value_is_not_taken_for_the_header(read):
     with pytest.raises(ValueError, match="no column 'site'"):
         read("place,kind,n\nnorth,site,1\nsouth,ward,2\n")

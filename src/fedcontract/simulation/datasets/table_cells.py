@@ -15,6 +15,7 @@ from fedcontract.simulation.datasets.table_numbers import (
     Marks,
     Unreadable,
     decimal_marks,
+    plain_numbers,
     to_numbers,
 )
 from fedcontract.types.parts import Array
@@ -26,6 +27,7 @@ _NO_NUMBER = [
     *("-nan", "#n/a n/a", "1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan"),
     *("#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!"),
 ]
+_RETYPING_OPTIONS = {"dtype", "false_values", "parse_dates", "true_values"}
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -41,11 +43,16 @@ class Cells:
         """The columns that `usecols` keeps, without those that have neither name nor value."""
         chosen = self.options.get("usecols")
         kept = self.frame.columns if chosen is None else self._named(chosen)
+        index = self.options.get("index_col")
+        index = self._named([index] if type(index) is int else [])
         return [
             name
-            for name, cells in self.frame.items()
+            for name in self.frame
             if name in kept
-            and not (name.startswith("Unnamed: ") and cells.str.strip().eq("").all())
+            and not (
+                name.startswith("Unnamed: ")
+                and (name in index or self.frame[name].str.strip().eq("").all())
+            )
         ]
 
     def choice(self, option: str, name: str) -> Any:
@@ -64,9 +71,12 @@ class Cells:
         pandas, written = require("pandas", "tables"), self.frame[name]
         if convert := self.choice("converters", name):
             return written.astype(object).map(convert)
+        declared = self._declared_gaps(name)
+        if not (as_text or declared or self.options.keys() & _RETYPING_OPTIONS):
+            if (numbers := plain_numbers(written, self._marks)) is not None:
+                return pandas.Series(numbers, written.index, copy=False)
         codes, distinct = written.factorize()
         values = tidied(pandas.Series(distinct))
-        declared = self._declared_gaps(name)
         gaps = values.isin(["", *map(str, declared)]).to_numpy(bool)
         if self._is_parsed_as_dates(name):
             gaps = gaps | values.isin(_GAPS).to_numpy(bool)

@@ -36,6 +36,8 @@ def to_column(
 ) -> Column:
     """A Series as a `Column`. With `dates`, those in its text get one spelling."""
     pandas = require("pandas", "tables")
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iu":
+        return Column(column.to_numpy(copy=True))
     column, kind = _plain(column)
     if kind == "integer":
         return Column(_whole_numbers(name, column, column.isna().to_numpy()))

@@ -107,8 +107,9 @@ def cells_of(
         dict(enumerate(map(pandas.arrays.ArrowStringArray, columns))),
         pandas.Index(numbers, name=unit),
     )
-    blank = [(frame[at] == "") | frame[at].str.isspace() for at in frame]
-    filled = ~np.stack([cells.to_numpy(bool) for cells in blank]).T
+    compute = require("pyarrow.compute", "tables")
+    lengths = (compute.binary_length(compute.utf8_trim_whitespace(cells)) for cells in columns)
+    filled = np.stack([np.array(length) > 0 for length in lengths]).T
     kept = filled.sum(axis=1) > 0
     if "skipfooter" not in options and kept.any():
         _check_notes(frame, filled)
@@ -186,10 +187,11 @@ def _is_totals(frame: Any, last: int) -> bool:
     for at, cell in cells.items():
         # Earlier rows may show that the word is an ordinary value.
         if re.fullmatch(_TOTAL, cell, re.IGNORECASE) and (frame[at] == cell).sum() == 1:
-            others = [frame[other][: last + 1] for other in cells if other != at]
-            if others and all(map(_ends_in_its_sum, others)):
+            others = [other for other in cells if other != at]
+            if others and all(_ends_in_its_sum(frame[other][: last + 1]) for other in others):
                 return True
-            raise _footer_error(frame, last, cell)
+            if at == min(cells) or all(is_number(cells[other]) for other in others):
+                raise _footer_error(frame, last, cell)
     return False
 
 

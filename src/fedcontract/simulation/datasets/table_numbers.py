@@ -20,6 +20,7 @@ _PLAIN_CHARACTERS = {
 _CURRENCY = "[A-Z]{0,2}[$€£¥₹₩₽]"
 _EXPONENT = r"(?:[eE][-+]?\d+)?"
 _DIGITS = rf"(?:\d+(?:(?:,\d\d)*[,.'_ ]\d{{3}})*(?:[.,]\d*)?|[.,]\d+){_EXPONENT}"
+_MAYBE_WHOLE = r"\s*[-+]?(?:\d+|[1-9]\d{0,2}\.\d{3})\s*"
 # All that a person would call a number: (1,200.50), $5, 12 %, 3,5 kg, <0.1, '7 or TRUE.
 _NUMBER = (
     rf"(?:(?:[-+(<>~'= ]|{_CURRENCY}|[A-Z]{{3}} )*{_DIGITS}"
@@ -45,10 +46,8 @@ class Marks:
 
 def to_numbers(name: str, values: Any, counts: Array, marks: Marks) -> Array | None:
     """The numbers that a column's distinct values spell, or None if the column is text."""
-    if marks.decimal in (None, ".") and marks.thousands != ".":
-        plain = _parsed(values)
-        if plain is not None and (plain.dtype.kind != "f" or not _is_grouped(values, ".").all()):
-            return plain
+    if (plain := plain_numbers(values, marks)) is not None:
+        return plain
     bare = _without_ornaments(name, values)
     decimal = marks.decimal or {".": ",", ",": "."}.get(marks.thousands or "")
     fits = {mark: _fits(bare, mark, marks.thousands) for mark in decimal or ".,"}
@@ -69,6 +68,17 @@ def to_numbers(name: str, values: Any, counts: Array, marks: Marks) -> Array | N
     return _parsed(digits.str.removeprefix("+"))
 
 
+def plain_numbers(values: Any, marks: Marks) -> Array | None:
+    """The numbers, if all are written as programs write them and none could be in thousands."""
+    if marks.decimal not in (None, ".") or marks.thousands == ".":
+        return None
+    numbers = _parsed(values)
+    if numbers is None or numbers.dtype.kind != "f":
+        return numbers
+    # Integers pass for floats beside a "+5" or a "NaN", and so does a 1.234 that means 1234.
+    return None if _all_match(values, _MAYBE_WHOLE) or np.isnan(numbers).any() else numbers
+
+
 def decimal_marks(values: Any) -> set[str]:
     """The decimal marks that a column of numbers leaves no doubt about."""
     fits = {mark: _fits(values, mark, None) for mark in ".,"}
@@ -83,12 +93,13 @@ def is_number(text: str) -> bool:
 def _parsed(values: Any) -> Array | None:
     """Numbers as programs write them. Integers beyond 64 bits stay Python's."""
     arrow = require("pyarrow", "tables")
-    if not _matches(values[:1], r"(?i:-?(?:[\d.]+(?:e[-+]?\d+)?|inf|infinity|nan))").all():
+    # Arrow would also read 0x10 as an integer.
+    whole = _all_match(values, r"-?\d+")
+    if not whole and not re.match(r"-?(?:[\d.]|inf)", values.iloc[0], re.IGNORECASE):
         return None
-    whole = _matches(values, r"-?\d+").all()
     for dtype in ("int64", "uint64") if whole else ("float64",):
         try:
-            return np.array(arrow.array(values).cast(dtype))
+            return np.array(arrow.array(values.array).cast(dtype))
         except arrow.ArrowInvalid:
             continue
     return np.array([int(value) for value in values], object) if whole else None
@@ -99,9 +110,14 @@ def _matches(values: Any, pattern: str) -> Array:
     return matches
 
 
-def _is_grouped(values: Any, mark: str) -> Array:
-    """Whether each value would also pass for an integer with this thousands mark."""
-    return _matches(values, rf"-?(?:\d+|[1-9]\d{{0,2}}[{mark}]\d{{3}})")
+def _all_match(values: Any, pattern: str) -> bool:
+    compute = require("pyarrow.compute", "tables")
+    texts = require("pyarrow", "tables").array(values.array)
+    # The first few values usually settle it.
+    return all(
+        compute.all(compute.match_substring_regex(some, f"^(?:{pattern})$")).as_py()
+        for some in (texts[:100], texts)
+    )
 
 
 def _fits(values: Any, decimal: str, thousands: str | None) -> Array:
