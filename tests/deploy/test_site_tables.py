@@ -49,16 +49,20 @@ def test_a_gap_that_an_integer_cannot_hold_is_named(federation, file):
         federation.start("a", file("n,m\n1,1\n,2\n"), policy=fc.audit.Policy.open()).result(60)
 
 
-def test_sites_code_text_by_the_names_that_they_agree_on(federation, file):
+def test_sites_code_text_by_the_names_that_they_agree_on(federation, file, tmp_path):
     names = {"x": ["age", "sex=Female", "sex=Male"], "y": "outcome", "classes": ["well", "ill"]}
+    book = tmp_path / "visits.xlsx"
+    pd.DataFrame({"age": [50], "sex": "MALE", "outcome": "Well"}).to_excel(book, startrow=2)
     sites = {
         "a": file("age,sex,outcome\n30,Female,well\n", **names),
         "b": file("Outcome;Sex;Age\nILL;male ;40,5\n", **names),
+        "c": fc.deploy.DataFile(book, **names),
     }
     found = rows_at(federation, PAIRS, sites)
     assert {site: [(x.tolist(), y) for x, y in rows] for site, rows in found.items()} == {
         "a": [([30, 1, 0], 0)],
         "b": [([40.5, 0, 1], 1)],
+        "c": [([50, 0, 1], 0)],
     }
 
 
