@@ -205,3 +205,7 @@ def test_frame_trains_as_examples_or_by_its_columns_names(process, expected_loss
         return model
 
     assert losses(process_of(by_name), partition((frame, pd.Series(Y)), 3)) == expected_losses
+
+
+def test_frame_in_a_pair_trains_a_model_that_takes_a_matrix(process, expected_losses):
+    assert losses(process, partition((pd.DataFrame(X), pd.Series(Y)), 3)) == expected_losses

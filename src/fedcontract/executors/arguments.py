@@ -183,6 +183,7 @@ def _member_to_python(value: Any, declared: Type, client: str, cohort: Cohort) -
 
 def _elements(value: Any, expected: SequenceType, path: str) -> Elements:
     if isinstance(value, Batches):
+        value = value.shaped_for(expected.element)
         columns = [
             value.rows.columns[index]
             for index in column_order(expected, value.element_type, _where(path))

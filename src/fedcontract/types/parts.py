@@ -73,6 +73,10 @@ class Batches:
         """The type of a batch, under the name that `tf.data` uses."""
         return self.element_type
 
+    def shaped_for(self, element: Type) -> Batches:
+        """These batches, for a computation that takes this type. A subclass may have two shapes."""
+        return self
+
     def __len__(self) -> int:
         return len(self.rows.bounds)
 
