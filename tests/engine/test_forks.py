@@ -116,6 +116,8 @@ def test_a_framework_works_in_a_child_until_the_parent_has_started_it(package, n
         doubled = at_clients(double)
         doubled([1, 2])
         late = in_a_child(lambda: total([1, 2]), define, lambda: double(1), lambda: doubled([1]))
+        if "{package}" == "tensorflow":  # The model must not even be built.
+            late += in_a_child(lambda: fc.learning.algorithms.build_fed_sgd(sys.exit))
         assert doubled([3]) == [6]
         print(json.dumps([early, late]))
         """

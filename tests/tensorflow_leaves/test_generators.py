@@ -155,6 +155,7 @@ def in_a_layer(draw):
 
 MODELS = {
     "by hand, keras.random": lambda: by_hand(lambda: of_keras(None)),
+    "by hand, its own generator": lambda: by_hand(lambda: of(Generator.from_seed(1))),
     "functional": lambda: functional(of_keras(None)),
     "a layer": lambda: in_a_layer(of(Generator.from_seed(1))),
 }
@@ -194,8 +195,9 @@ def from_numpy():
         lambda: fc.tf_computation(lambda x: x + from_numpy(), np.float32),
         lambda: fc.jax.computation(lambda x: x + from_numpy())(1.0),
         lambda: fc.learning.algorithms.build_fed_sgd(functional(from_numpy)),
+        lambda: fc.learning.algorithms.build_fed_sgd(by_hand(lambda: from_numpy)),
     ],
-    ids=["tensorflow", "jax", "a model"],
+    ids=["tensorflow", "jax", "a functional model", "a model by hand"],
 )
 def test_numpy_draws_that_would_be_frozen_are_refused(define):
     with pytest.raises(TypeError, match=r"draws from np\.random"):

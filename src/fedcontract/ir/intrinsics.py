@@ -157,9 +157,9 @@ def federated_zip(values: Type) -> Type:
         if isinstance(inner, StructType):
             fields = [(name, placed(member, placement)) for name, member in inner.items()]
             return StructType(fields, inner.python_container)
-        return member_at(placement, inner, f"federated_zip of {values}")
+        return member_at(placement, inner, where)
 
-    placement = first_placement(values)
+    placement, where = first_placement(values), f"federated_zip of {values}"
     if placement is None:
         way_out = "Place the values first, with federated_value."
         raise mismatch("<{T}@CLIENTS,...> or <T@SERVER,...>", values, "in federated_zip", way_out)

@@ -19,6 +19,11 @@ if TYPE_CHECKING:
 _settled = contextvars.ContextVar[Any]("fedcontract_numpy_state")
 
 
+def watch() -> None:
+    """In a trace: the model is built, so the function must draw nothing from here on."""
+    _settled.set(_state())
+
+
 def excuse() -> None:
     """In a trace: the function builds a model, so what it draws may be first weights."""
     _settled.set(None)

@@ -21,7 +21,6 @@ from fedcontract.executors.ray.connection import Identity
 from fedcontract.executors.stages import StageWork, merged_totals
 from fedcontract.executors.unopened import Deferred
 from fedcontract.types.parts import PerClient
-from fedcontract.types.source import user_line
 
 _FETCHED_AT_ONCE = 8
 
@@ -136,9 +135,4 @@ def _opened(chunk: StageWork) -> StageWork:
 def _opened_part(part: Any) -> Any:
     if not isinstance(part, Deferred):
         return part
-    here = part.reading(store.load_source(part.data.source))
-    try:
-        return here.opened()
-    except TypeError as error:
-        # The line that is running is Ray's, and would tell the user nothing.
-        raise TypeError(str(error).replace(f"\n  {user_line()}", "")) from None
+    return part.reading(store.load_source(part.data.source)).opened()

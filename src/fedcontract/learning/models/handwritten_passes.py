@@ -15,7 +15,8 @@ from fedcontract.learning.models.keras_functional import KerasFunctions
 from fedcontract.learning.models.local import BatchResult, LocalModel
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.learning.optimizers.loss_scale import LossScale
-from fedcontract.tensorflow import computation
+from fedcontract.tensorflow import computation, generators
+from fedcontract.tracing import draws
 from fedcontract.types import containers
 from fedcontract.types.algebra import to_type
 from fedcontract.types.source import type_error
@@ -47,6 +48,7 @@ def from_variables(model_fn: Callable[[], Any]) -> LocalModel:
         model, variables, counters, seeds = restored(totals)
         weights.assign_weights_to(model)
         keras_state.reseed(seeds, seed)
+        draws.watch()
         with tf.GradientTape() as tape:
             tape.watch(variables.trainable)
             output = model.forward_pass(batch, training=differentiate is not None)
@@ -104,7 +106,8 @@ def _instantiate(model_fn: Callable[[], Any]) -> _Instance:
     seeds = list(filter(keras_state.is_seed, made))
     # What is not declared, such as the state of an RNN, would otherwise start afresh at each batch.
     totals = _tf_variables(getattr(model, "local_variables", ()))
-    known = set(map(id, containers.flatten([weights, seeds, totals])))
+    renewed = list(filter(generators.holds_state, made))
+    known = set(map(id, containers.flatten([weights, renewed, totals])))
     return _Instance(model, weights, totals + [x for x in made if id(x) not in known], seeds)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from fedcontract.ir import forks
 from fedcontract.learning.models.interfaces import FunctionalModel, VariableModel
 from fedcontract.learning.models.jax_model import JaxModel
 from fedcontract.learning.models.local import LocalModel
@@ -47,6 +48,9 @@ def local_model(model_fn: Any) -> LocalModel:
     if isinstance(model_fn, LocalModel):
         return model_fn
     is_function = callable(model_fn) and not hasattr(model_fn, "trainable_variables")
+    if is_function:  # Building a model runs its framework's ops.
+        forks.check_runtime("tensorflow")
+        forks.check_runtime("jax")
     model = model_fn() if is_function else model_fn
     if isinstance(model, JaxModel):
         from fedcontract.learning.models.jax_passes import from_jax
