@@ -87,7 +87,7 @@ def test_other_settings_are_named_and_may_be_allowed(tmp_path, first, second, di
     assert len(losses(tmp_path, 4, second)) == 5
 
 
-def test_other_clients_are_named_and_a_mended_one_carries_on(tmp_path):
+def test_other_clients_are_named_and_a_mended_one_carries_on_if_allowed(tmp_path):
     def adding(rate, breaks_at=lambda weight: False):
         def fit(number, arrays, config, state):
             assert not breaks_at(arrays[0][0])
@@ -99,7 +99,10 @@ def test_other_clients_are_named_and_a_mended_one_carries_on(tmp_path):
         losses(tmp_path, 2, strategy_of(), client_fn=adding(1.0, lambda weight: weight == 1))
     with pytest.raises(CheckpointError, match=r"num_clients is 2 there and 3 here.\n.*rate is 1.0"):
         losses(tmp_path, 2, strategy_of(), count=3, client_fn=adding(2.0))
-    assert losses(tmp_path, 2, strategy_of(first=(5.0, 5.0)), client_fn=adding(1.0)) == [0, 1, 2]
+    mended = {"strategy": strategy_of(first=(5.0, 5.0)), "client_fn": adding(1.0)}
+    with pytest.raises(CheckpointError, match=r"client_fn.code"):
+        losses(tmp_path, 2, **mended)
+    assert losses(tmp_path, 2, allow_changes=["client_fn"], **mended) == [0, 1, 2]
 
 
 def test_other_run_config_is_named(tmp_path):
@@ -196,7 +199,7 @@ def test_folder_is_locked_until_its_run_is_killed(tmp_path):
                 losses(tmp_path, 3, strategy_of())
         finally:
             holder.kill()
-    assert losses(tmp_path, 3, strategy_of()) == [0, 10, 11, 12]
+    assert losses(tmp_path, 3, strategy_of(), ["client_fn"]) == [0, 10, 11, 12]
 
 
 def test_interrupted_run_frees_its_folder(tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import random
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -114,7 +115,8 @@ class VirtualFleet(Fleet):
 
     def settings(self) -> Settings:
         read = function_settings(self._client_fn, "client_fn")
-        del read["client_fn.code"]  # A run must be able to carry on once a client's bug is mended.
+        # Another Python compiles the same source to other code.
+        read[f"client_fn.code({sys.implementation.cache_tag})"] = read.pop("client_fn.code")
         return {
             "num_clients": self.count,
             **dict(flattened(self._run_config, "run_config")),
