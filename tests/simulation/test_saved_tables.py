@@ -85,6 +85,7 @@ SAVED = {
     "titles": "Visits by site, March\n\n# Exported: today\n" + GERMAN,
     "a title that names a column": "Site,North,,\nYear,2024,,\n" + CLEAN,
     "a wide title": "By Ann, Bo, Cy, Di, Ed\n" + CLEAN,
+    "padding": GERMAN.replace("Female", "Female\0\0"),
     "groups": "Who,,What,\n" + CLEAN,
     "code fence": f"```csv\n{CLEAN}```\n",
     "totals": GERMAN + ";;;\nTotal;1198,875;;\n",
@@ -183,7 +184,7 @@ def test_other_columns_tell_a_decimal_mark_from_a_thousands_mark(read):
     assert read("site;x;y\na;1.250;0.5\n")["x"] == [1.25]
 
 
-@pytest.mark.parametrize("end", ["", ",\n"], ids=["even rows", "uneven rows"])
+@pytest.mark.parametrize("end", ["", "\n,\n"], ids=["even rows", "uneven rows"])
 @pytest.mark.parametrize(
     ("cell", "advice", "options", "expected"),
     [
@@ -197,7 +198,7 @@ def test_other_columns_tell_a_decimal_mark_from_a_thousands_mark(read):
 def test_an_ambiguity_names_the_line_the_value_and_the_fix(
     read, end, cell, advice, options, expected
 ):
-    text = f'Title\nsite,note,x\na,"two\nlines",\n\na,,"{cell}"\n{end}'
+    text = f'Title\nsite,note,x\na,"two\nlines",\n\na,,"{cell}"{end}'
     with pytest.raises(ValueError, match=f"(?s)'{cell}' in line 6.*{advice}"):
         read(text)
     assert read(text, **options)["x"][-1] == expected

@@ -104,7 +104,8 @@ def _sniffed(sample: Sequence[str], wanted: Sequence[str]) -> tuple[str, str]:
         for mark, rows in cells.items()
         if any(name_key(cell.strip(" \r\n\"'")) in keys for row in rows for cell in row)
     ] or [mark for mark, rows in cells.items() if len(rows) == len(sample) > 0]
-    text = "".join(sample)[:_SAMPLE_CHARACTERS]
+    # CleverCSV takes no zero bytes, with which some exports pad their text.
+    text = "".join(sample)[:_SAMPLE_CHARACTERS].replace("\0", "")
     if marks in ([], [","]) and not text.startswith("'"):
         return ",", '"'
     found = require("clevercsv", "tables").Detector().detect(text, delimiters=marks)
@@ -145,7 +146,7 @@ def _even_columns(
     rows = len(table) - 1 - content.endswith(b"\n")
     columns = table.slice(0, rows).columns
     numbers = first_line + np.arange(rows)
-    if content.count(b"\n", above) > rows:
+    if content.count(b"\n", above, -1) >= rows:
         count = require("pyarrow.compute", "tables").count_substring
         numbers[1:] += np.cumsum(sum(np.array(count(cells, "\n")) for cells in columns))[:-1]
     return numbers, columns
