@@ -220,6 +220,11 @@ def test_a_value_is_not_taken_for_the_header(read):
 def test_one_moment_has_one_spelling(read_cells):
     local = ["2024-02-01 15:04", "2024/2/1 15:04:00.000", "Feb 1, 2024 3:04 pm", "1.2.2024 15:04"]
     assert set(read_cells(*local)) == {b"2024-02-01T15:04:00"}
+    assert read_cells("2024-02-01 15:04", "2024-02-01T00:00", "2024-02-01 00:00Z") == [
+        b"2024-02-01T15:04:00",
+        b"2024-02-01",
+        b"2024-02-01T00:00:00+00:00",
+    ]
     zoned = ["2024-02-01T00:04:05.5Z", "2024-01-31 19:04:05.50-05:00", "2024-02-01 05:34:05.5+0530"]
     assert set(read_cells(*zoned)) == {b"2024-02-01T00:04:05.5+00:00"}
     frame = pd.DataFrame({"site": "a", "x": pd.to_datetime(["2024-02-01"]), "y": "1 Feb 2024"})

@@ -92,7 +92,7 @@ def to_owners(name: str, column: Any, *, verbatim: bool) -> tuple[list[str], Arr
         raise ValueError(explain(problem, way_out))
     owners, ids = ids.factorize(sort=True)
     if not verbatim and kind in ("string", "bytes"):
-        _check_twins(name, ids.tolist(), np.bincount(owners[codes]))
+        _check_twins(name, ids, np.bincount(owners[codes]))
     return ids.tolist(), owners[codes]
 
 
@@ -136,18 +136,18 @@ def _unified(texts: Any, counts: Array) -> Any:
     return texts.where(is_id, [usual[value_key(text)] for text in texts.tolist()])
 
 
-def _check_twins(name: str, ids: list[str], counts: Array) -> None:
+def _check_twins(name: str, ids: Any, counts: Array) -> None:
     """Refuse ids that may be one client or two. Either guess could void a guarantee of privacy."""
-    seen: dict[str, int] = {}
-    for at, client in enumerate(ids):
-        if (twin := seen.setdefault(value_key(client), at)) != at:
-            rare, usual = sorted((twin, at), key=counts.__getitem__)
-            raise Unreadable(
-                ids[rare],
-                f"may be the client {ids[usual]!r}, or another",
-                f"Spell them alike, as converters={{{name!r}: str.lower}} does in a file, "
-                f"or pass verbatim=[{name!r}] to keep them apart.",
-            )
+    lower = ids.str.lower()
+    if (repeated := lower.duplicated()).any():
+        twins = np.flatnonzero(lower == lower[repeated][0])
+        rare, *_, usual = sorted(twins, key=counts.__getitem__)
+        raise Unreadable(
+            ids[rare],
+            f"may be the client {ids[usual]!r}, or another",
+            f"Spell them alike, as converters={{{name!r}: str.lower}} does in a file, "
+            f"or pass verbatim=[{name!r}] to keep them apart.",
+        )
 
 
 def _plain(column: Any) -> tuple[Any, str]:

@@ -23,7 +23,7 @@ _MOMENT = (
     rf"^ *(?P<day>{_DAY})(?:(?:T|,? +)(?P<minute>(?:[01]?\d|2[0-3]):[0-5]\d)(?P<second>:[0-5]\d)?"
     r"(?P<fraction>\.\d+)? ?(?P<half>[AaPp][Mm])? ?(?P<zone>Z|UTC|[-+][01]\d(?::?[0-5]\d)?)?)? *$"
 )
-_USUAL = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d:\d\d)?"
+_USUAL = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d)?(?:Z|\+00:00)?)?"
 
 
 def in_iso(values: Any, dayfirst: bool | None) -> Any:
@@ -31,9 +31,14 @@ def in_iso(values: Any, dayfirst: bool | None) -> Any:
 
     Midnight is left out, and a time with an offset is moved to UTC.
     """
-    is_usual = values.str.fullmatch(_USUAL).to_numpy(bool)
-    if is_usual.all():
-        return values.str.replace(" ", "T", regex=False).str.removesuffix("T00:00:00")
+    if values.str.fullmatch(_USUAL).all():
+        # What programs write needs no parsing.
+        moments = values.str.replace(" ", "T", regex=False)
+        local = moments.str.removesuffix("Z").str.removesuffix("+00:00")
+        is_utc = local != moments
+        if (no_seconds := local.str.len() == len("2024-01-31T12:00")).any():
+            local = local.mask(no_seconds, local + ":00")
+        return local.str.removesuffix("T00:00:00").mask(is_utc, local + "+00:00")
     dated = values.str.match(f" *(?:{_DAY})").sum()
     if not dated:
         return values

@@ -95,7 +95,8 @@ def _parsed(values: Any) -> Array | None:
     arrow = require("pyarrow", "tables")
     # Arrow would also read 0x10 as an integer.
     whole = _all_match(values, r"-?\d+")
-    if not whole and not re.match(r"-?(?:[\d.]|inf)", values.iloc[0], re.IGNORECASE):
+    # A cast that fails is slow, so the first value must pass.
+    if not whole and not re.fullmatch(rf"-?(?:\d*\.?\d*{_EXPONENT}|(?i:inf\w*))", values.iloc[0]):
         return None
     for dtype in ("int64", "uint64") if whole else ("float64",):
         try:
