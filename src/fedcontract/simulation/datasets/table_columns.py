@@ -133,7 +133,7 @@ def _unified(texts: Any, counts: Array) -> Any:
     if len(usual) > min(MOST_CATEGORIES, counts.sum() / 2):
         return texts
     is_id = texts.str.fullmatch(r"\S*\d\S*")
-    return texts.where(is_id, [usual[value_key(text)] for text in texts.tolist()])
+    return texts.where(is_id, texts.map(lambda text: usual[value_key(text)]))
 
 
 def _check_twins(name: str, ids: Any, counts: Array) -> None:
