@@ -9,7 +9,14 @@ project, release = "fedcontract", fedcontract.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc"]
 html_theme = "furo"
 root_doc = "README"
-include_patterns = ["README.md", "CONTRIBUTING.md", "docs/*.md", "docs/*.rst", "src/**/CREDIT.md"]
+include_patterns = [
+    "README.md",
+    "CHANGELOG.md",
+    "CONTRIBUTING.md",
+    "docs/*.md",
+    "docs/*.rst",
+    "src/**/CREDIT.md",
+]
 html_additional_pages = {"index": "index.html"}
 templates_path = ["site"]
 myst_heading_anchors = 3
