@@ -98,11 +98,26 @@ def test_under_zeroing_and_clipping_statistics_are_the_mean_without_outliers():
     for scale in (1.0, 1000.0):  # Honest statistics may be far above the bounds of the updates.
         honest = {client: own for client, own in pairs(scale).items() if client != "2"}
         wanted, _ = statistics_after(plain, honest)
-        for data, outliers in ((honest, 0), (pairs(scale, bad="2"), 1)):
+        for data, outliers in ((honest, []), (pairs(scale, bad="2"), ["2"])):
             got, metrics = statistics_after(robust, data)
             assert_close(got, wanted, 1e-4)
-            assert metrics["outlier_count"] == outliers
+            assert metrics["outlier_clients"] == outliers
     assert {upload.how for upload in fc.audit.report(robust.next).uploads} == {"sum", "flag"}
+
+
+def test_a_client_with_many_more_batches_is_no_outlier():
+    def model_fn():
+        layers = [keras.Input((3,)), keras.layers.BatchNormalization(momentum=0.999)]
+        return learning.from_keras_model(keras.Sequential([*layers, keras.layers.Dense(1)]), "mse")
+
+    rows = {"large": examples(3000, 0)} | {str(at): examples(3, at) for at in range(5)}
+    data = {name: fc.simulation.batches((x["x"] + 3, x["y"]), BATCH) for name, x in rows.items()}
+    process = algorithms.build_weighted_fed_avg(
+        model_fn, optimizers.build_sgdm(0.0), model_aggregator=learning.robust_aggregator()
+    )
+    (mean, _), metrics = statistics_after(process, data, 1)
+    assert metrics["outlier_clients"] == []
+    np.testing.assert_allclose(mean, 3 * (1 - 0.999**1000), rtol=0.05)
 
 
 def test_a_median_of_statistics_is_refused_beside_secure_sums():

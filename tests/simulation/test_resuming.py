@@ -1,9 +1,12 @@
 """A folder resumes its own run and no other, and one run at a time."""
 
 import argparse
+import dataclasses
+import enum
 import errno
 import functools
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -116,6 +119,16 @@ def test_after_an_upgrade_another_rate_or_model_is_still_refused(tmp_path):
         run(tmp_path, 3, build(model_fn=lambda: model(dropout=0.2)))
 
 
+def test_another_clipping_norm_is_named(tmp_path):
+    def clipped(norm):
+        mean = fc.aggregators.MeanFactory()
+        return build(model_aggregator=fc.aggregators.clipping_factory(norm, mean))
+
+    run(tmp_path, 1, clipped(0.5))
+    with pytest.raises(CheckpointError, match=r"bound is 0.5 there and 0.25 here"):
+        run(tmp_path, 1, clipped(0.25))
+
+
 def test_a_run_carries_on_with_the_changes_that_it_allows(process, folder):
     before, still = run(folder, 2, process), build(server_rate=0.0)
     with pytest.raises(CheckpointError, match=r"allow_changes=\['epochs', 'process'\]"):
@@ -131,6 +144,7 @@ def test_a_run_carries_on_with_the_changes_that_it_allows(process, folder):
 def test_a_first_state_may_be_the_saved_one_but_not_one_with_another_rate(process, folder):
     state = run(folder, 2, process).state
     assert len(run(folder, 3, process, initial_state=state)) == 3
+    assert len(run(folder, 3, process)) == 3
     other = process.initialize()
     other.finalizer["optimizer"]["learning_rate"] = 0.25
     with pytest.raises(CheckpointError, match=r"learning_rate is 1.0 there and 0.25 here"):
@@ -150,21 +164,83 @@ def test_other_evaluation_data_is_refused_and_reports_are_kept(process, folder):
         run(folder, 5, process, evaluation_data=clients(1 - Y), **options)
 
 
-@pytest.mark.parametrize("noise", [0.0, 0.1])
-def test_a_random_pipeline_resumes_and_another_pipeline_does_not(process, tmp_path, noise):
-    def train(rounds, y=Y, size=4):
-        def prepared(dataset):
-            noisy = dataset.map(lambda x, y: (x + noise * tf.random.normal([2]), y))
-            return noisy.shuffle(12).batch(size)
+def preprocessed(y, size, noise):
+    def prepared(dataset):
+        noisy = dataset.map(lambda x, y: (x + noise * tf.random.normal([2]), y))
+        return noisy.shuffle(12).batch(size, drop_remainder=True)
 
-        return run(tmp_path, rounds, process, clients(y).preprocess(prepared), batch_size=None)
+    return clients(y).preprocess(prepared)
 
-    assert [len(train(1)), len(train(2))] == [1, 2]
-    with pytest.raises(CheckpointError, match=r"length is 3 there and 2 here"):
-        train(3, size=6)
-    if not noise:
-        with pytest.raises(CheckpointError, match=r"client_data\[0\].values is not the same"):
-            train(3, y=np.ones_like(Y))
+
+def in_a_dict(y, size, noise):
+    dataset = tf.data.Dataset.from_tensor_slices((X, y)).shuffle(48)
+    return {"a": dataset.map(lambda x, y: (x + noise * tf.random.normal([2]), y)).batch(size * 5)}
+
+
+def from_a_function(y, size, noise):
+    return fc.simulation.ClientData.from_clients_and_tf_fn(["a"], in_a_dict(y, size, noise).get)
+
+
+@pytest.mark.parametrize("make", [preprocessed, in_a_dict, from_a_function])
+def test_a_random_pipeline_resumes_and_another_pipeline_does_not(process, tmp_path, make):
+    def train(rounds, y=Y, size=5):
+        tf.random.set_seed(rounds)
+        return run(tmp_path, rounds, process, make(y, size, 0.1), batch_size=None)
+
+    try:
+        assert [len(train(1)), len(train(2))] == [1, 2]
+        with pytest.raises(CheckpointError, match=r"client_data\[0\].shapes is not the same"):
+            train(3, size=6)
+        with pytest.raises(CheckpointError, match=r"client_data\[0\].part1 is not the same"):
+            train(3, y=np.roll(Y, 4))
+    finally:
+        tf.random.set_seed(None)
+
+
+def test_a_folder_does_not_move_a_seeded_shuffle_on(process, tmp_path):
+    def train(folder):
+        data = {"a": tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(48, seed=1).batch(8)}
+        return run(folder, 1, process, data, batch_size=None).state
+
+    assert_identical(train(tmp_path), train(None))
+
+
+def test_another_noise_key_is_refused(tmp_path):
+    process = resumable_run.build()
+    resumable_run.run(tmp_path, 1, process)
+    with pytest.raises(CheckpointError, match=r"noise_key.value is not the same"):
+        resumable_run.run(tmp_path, 1, process, noise_key=2)
+
+
+def test_a_model_with_scalar_weights_resumes_and_takes_a_new_rate(tmp_path):
+    class Line(fc.learning.models.VariableModel):
+        input_spec = tf.TensorSpec([None, 2]), tf.TensorSpec([None], tf.int32)
+
+        def __init__(self):
+            first = np.float32([1, np.random.default_rng().normal()])
+            self.trainable_variables = [tf.Variable(number) for number in first]
+
+        def forward_pass(self, batch_input, training=True):
+            output = self.trainable_variables[0] * batch_input[0] + self.trainable_variables[1]
+            return fc.learning.models.BatchOutput(tf.reduce_mean(output**2), output, 1)
+
+    run(tmp_path, 1, build(model_fn=Line))
+    before = run(tmp_path, 2, build(model_fn=Line))
+    after = run(tmp_path, 3, build(server_rate=0.0, model_fn=Line), allow_changes=["process"])
+    assert_identical(after.weights, before.weights)
+
+
+def test_a_central_evaluation_may_keep_what_it_likes_but_not_change(process, tmp_path):
+    best = {"calls": 0}
+
+    def counting(weights):
+        best["calls"] += 1
+        return best
+
+    for rounds in (1, 2):
+        assert len(run(tmp_path, rounds, process, central_evaluation=counting)) == rounds
+    with pytest.raises(CheckpointError, match=r"central_evaluation.code"):
+        run(tmp_path, 2, process, central_evaluation=lambda weights: {"calls": 0})
 
 
 def own_algorithm(step):
@@ -225,6 +301,66 @@ def test_an_algorithm_of_ones_own_is_told_from_another_by_its_code(step, tmp_pat
     assert [len(train(1, 0.5)), len(train(2, 0.5))] == [1, 2]
     with pytest.raises(CheckpointError, match=r"process.code|flags.rate is 0.5 there and 0.25"):
         train(2, 0.25)
+
+
+class Client:
+    def __init__(self, config):
+        self.size = config.size
+
+    @property
+    def cohort(self):
+        return self.size
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    size: int
+
+
+class Size(enum.IntEnum):
+    ONE, TWO = 1, 2
+
+
+def spread(size):
+    return size
+
+
+def keyed(config):
+    return config["size"]
+
+
+def holding(value, read):
+    return lambda number: read(value)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: holding({"size": n}, lambda config: spread(**config)),
+        lambda n: holding({"size": n, "rounds": random.random()}, keyed),
+        lambda n: holding(Slotted(n), lambda config: Client(config).cohort),
+        lambda n: holding([n], lambda sizes: sizes[0]),
+        lambda n: holding(Size(n), int),
+        lambda n: holding(f"size-{n}", lambda name: int(name[-1])),
+        lambda n: holding([min, max][n - 1], lambda pick: pick(1, 2)),
+        lambda n: functools.cache(lambda number: n),
+        lambda n: functools.partial(lambda size, number: size, n),
+    ],
+)
+def test_a_function_is_told_from_another_by_what_it_reads(tmp_path, make):
+    process, data = own_algorithm(with_operators(0.5)), {"a": 1.0, "b": 2.0}
+    for rounds in (1, 2):
+        run(tmp_path, rounds, process, data, batch_size=None, clients_per_round=make(1))
+    with pytest.raises(CheckpointError, match="clients_per_round"):
+        run(tmp_path, 2, process, data, batch_size=None, clients_per_round=make(2))
+
+
+def test_a_function_may_read_the_number_of_rounds(tmp_path):
+    process, data = own_algorithm(with_operators(0.5)), {"a": 1.0, "b": 2.0}
+    for rounds in (1, 3):
+        size = holding(argparse.Namespace(rounds=rounds), lambda flags: min(flags.rounds, 2))
+        history = run(tmp_path, rounds, process, data, batch_size=None, clients_per_round=size)
+    assert history.series("clients") == {1: 1, 2: 2, 3: 2}
 
 
 def test_other_cohorts_and_other_schedules_are_refused(tmp_path):

@@ -25,8 +25,13 @@ from fedcontract.simulation.sampling import Sampler, generator, seed_of
 from fedcontract.simulation.settings import Settings, digest
 from fedcontract.simulation.settings.data import data_settings
 from fedcontract.simulation.settings.functions import function_settings, plain
-from fedcontract.simulation.settings.process import process_settings, release
-from fedcontract.simulation.settings.resuming import Resumption, sampler_settings, state_settings
+from fedcontract.simulation.settings.process import process_settings, release_settings
+from fedcontract.simulation.settings.resuming import (
+    Resumption,
+    first_weights_settings,
+    sampler_settings,
+    state_settings,
+)
 from fedcontract.simulation.stopping import EarlyStopping
 from fedcontract.simulation.storage import CheckpointError
 from fedcontract.simulation.traffic import bytes_per_client
@@ -56,6 +61,7 @@ class Run:
     sampler: Sampler
     context: ExecutionContext
     evaluation: Evaluation
+    rounds: int
     shuffle: bool
     dropout_rate: float
     raise_if_all_fail: bool
@@ -79,6 +85,8 @@ class Run:
             self._set_state(process.initialize() if initial_state is None else initial_state)
             if checkpoints is not None:
                 self._settings = self._described()
+                if initial_state is not None:
+                    self._settings |= first_weights_settings(self.history.weights)
                 if saved is not None:
                     self._resume(checkpoints.folder, saved)
         is_here = isinstance(self.context.executor, LocalExecutor | ReferenceExecutor)
@@ -108,7 +116,7 @@ class Run:
             else None
         )
 
-    def advance(self, *, is_last: bool) -> None:
+    def advance(self) -> None:
         """Run the next round, and add it to the history."""
         number, started = len(self.history) + 1, time.perf_counter()
         sampled = self.sampler.cohort(number)
@@ -132,9 +140,9 @@ class Run:
                     attrs.evolve(outcome, clients=[]),
                     [],
                 )
-            is_measured = is_last or number % self.evaluation.every == 0
+            is_measured = number == self.rounds or number % self.evaluation.every == 0
             reports = self._evaluate(number, metrics, outcome) if is_measured else {}
-        _warn_of_non_finite_clients(number, metrics)
+        _warn_of_clients_left_out(number, metrics)
         self.history.rounds.append(
             Round(number, metrics, outcome.clients, dropped, outcome.failures, reports)
         )
@@ -169,7 +177,8 @@ class Run:
         is_private = process.privacy is not None
         data = data_settings(self.source, "client_data", is_private=is_private)
         settings = {
-            "release": release(),
+            **release_settings(),
+            "rounds": plain(self.rounds),
             "batch_size": plain(self.source.batch_size),
             "epochs": plain(self.source.epochs),
             "dropout_rate": plain(self.dropout_rate),
@@ -181,6 +190,8 @@ class Run:
             settings["shuffle"] = bool(self.shuffle)
         if is_private:
             settings["delta"] = plain(self.delta)
+        if self.context.has_fixed_noise:
+            settings["noise_key.value"] = digest([self.context.derive(seed=0).secret()])
         if evaluation.process is not None:
             settings |= process_settings(evaluation.process, "evaluation")
             if evaluation.source.data is self.source.data:
@@ -192,10 +203,12 @@ class Run:
         for name, given in (
             ("sampling", self.sampler.scheme),
             ("clients_per_round", self.sampler.size),
-            ("central_evaluation", evaluation.centrally),
         ):
             if callable(given):
                 settings |= function_settings(given, name)
+        if evaluation.centrally is not None:  # What it reads is often a clock or a best score.
+            name = "central_evaluation"
+            settings[f"{name}.code"] = function_settings(evaluation.centrally, name)[f"{name}.code"]
         return settings
 
     def _settings_after(self, rounds: int) -> Settings:
@@ -214,7 +227,10 @@ class Run:
             )
         settings = sampler_settings(self._sampling()) | self._settings_after(len(saved.rounds))
         (state_type,) = self.process.state_type.children()
-        state = Resumption(folder, saved, state_type, settings, self.allowed_changes).state()
+        state, kept = Resumption(
+            folder, saved, state_type, settings, self.allowed_changes
+        ).carry_on()
+        self._settings |= kept
         self.history.rounds, self._ledger = list(saved.rounds), saved.privacy
         if self.history.client_states is not None:
             self.history.client_states.update(saved.client_states)
@@ -288,10 +304,14 @@ class Run:
         return {client: plain_report(report) for client, report in reports.items()}
 
 
-def _warn_of_non_finite_clients(number: int, metrics: Mapping[str, Any]) -> None:
-    for name, what in (("", "update"), ("eval/", "evaluation")):
-        if clients := metrics.get(f"{name}non_finite_clients"):
-            _log.warning("Round %d leaves out %s, whose %s is not finite.", number, clients, what)
+def _warn_of_clients_left_out(number: int, metrics: Mapping[str, Any]) -> None:
+    for name, why in (
+        ("non_finite_clients", "update is not finite"),
+        ("eval/non_finite_clients", "evaluation is not finite"),
+        ("outlier_clients", "statistics are far from the others'"),
+    ):
+        if clients := metrics.get(name):
+            _log.warning("Round %d leaves out %s, whose %s.", number, clients, why)
 
 
 def _renamed(metrics: Any) -> dict[str, Any]:

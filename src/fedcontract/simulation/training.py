@@ -112,6 +112,7 @@ def train(
         evaluation=Evaluation(
             every=evaluate_every, process=evaluation, source=held_out, centrally=central_evaluation
         ),
+        rounds=rounds,
         shuffle=shuffle,
         dropout_rate=dropout_rate,
         raise_if_all_fail=raise_if_all_fail,
@@ -145,7 +146,7 @@ def train(
             history.stop_reason = run.reason_to_stop()
             if history.stop_reason is not None:
                 break
-            run.advance(is_last=len(history) + 1 == rounds)
+            run.advance()
             if len(history) % checkpoint_every == 0:
                 run.save()
                 saved = len(history)

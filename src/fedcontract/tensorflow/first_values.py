@@ -37,20 +37,23 @@ def without_first_values(payload: bytes) -> bytes:
 
 
 def _accidental(nodes: Mapping[str, Any]) -> Iterator[Any]:
-    assigned, seeds = collections.defaultdict(list), []
+    assigned, seeds, messages = collections.defaultdict(list), [], []
+    uses = collections.Counter(name for node in nodes.values() for name in node.input)
     for node in nodes.values():
         if node.op == "AssignVariableOp":
             assigned[node.input[0]].append(node.input[1])
         elif node.op in _SEED_INPUTS or node.op.startswith(("StatelessRandom", "StatelessTrunc")):
             seeds += node.input[_SEED_INPUTS.get(node.op, slice(1, 2))]
-        elif node.op == "Const" and _is_scalar(node) and node.attr["value"].tensor.string_val:
-            yield node
-    made = [values for handle, values in assigned.items() if _op(nodes, handle) == "VarHandleOp"]
-    yield from _constants(nodes, (values[0] for values in made if len(values) > 1))
-    for constant in _constants(nodes, (values[0] for values in made)):
+        elif node.op in ("Assert", "PrintV2"):
+            messages += node.input[node.op == "Assert" :]
+    made = {x: values for x, values in assigned.items() if _op(nodes, x) == "VarHandleOp"}
+    # A first value counts for nothing if it is overwritten, or if nothing reads the variable.
+    yield from _constants(nodes, (x[0] for name, x in made.items() if x[1:] or uses[name] == 1))
+    for constant in _constants(nodes, (values[0] for values in made.values())):
         if not _is_scalar(constant) or constant.attr["dtype"].type in _INTEGERS:
             yield constant
     yield from (x for x in _constants(nodes, seeds) if x.attr["dtype"].type in _INTEGERS)
+    yield from (x for x in _constants(nodes, messages) if x.attr["value"].tensor.string_val)
 
 
 def _constants(nodes: Mapping[str, Any], references: Iterable[str]) -> Iterator[Any]:

@@ -85,6 +85,15 @@ def is_repeatable(dataset: tf.data.Dataset) -> bool:
     return not is_endless or int(dataset.cardinality()) >= 0
 
 
+def sliced_tensors(dataset: tf.data.Dataset) -> list[tf.Tensor]:
+    """The tensors in memory from which a pipeline takes its elements."""
+    steps = [dataset]
+    for step in steps:
+        steps += step._inputs()
+    sources = [step for step in steps if type(step) in (_TensorSliceDataset, _TensorDataset)]
+    return [tensor for source in sources for tensor in source._tensors]
+
+
 @attrs.frozen
 class _Selection:
     """`count` of a source's elements. `locate` turns positions among them into the source's."""

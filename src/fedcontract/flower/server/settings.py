@@ -45,17 +45,17 @@ class RunSettings:
         rounds = saved.get("num_rounds"), self._first["num_rounds"]
         adapted, sent = saved.get("adapted", {}), saved.get("sent", {})
         changed = differences(saved, self._first)
-        found = [x for x in changed if not _counts_rounds(x, rounds)]
+        found = [x for x in changed if not x.counts_rounds(*rounds)]
         found = [x for x in found if not is_same(adapted.get(x.path, x.saved), x.current)]
         for method in _METHODS:
             name = _function_name(method)
             own = {path: config for path, config in sent.items() if path.startswith(name)}
             edits = {x.path for x in found if x.argument == name}
-            if any(x.argument == name and _counts_rounds(x, rounds) for x in changed):
+            if any(x.argument == name and x.counts_rounds(*rounds) for x in changed):
                 edits.discard(f"{name}.captured")  # A schedule may stretch over all the rounds.
             # The same function is not called again, since it may read a clock or have effects.
             other = list(self._replayed(method, own)) if edits else []
-            other = [x for x in other if not _counts_rounds(x, rounds)]
+            other = [x for x in other if not x.counts_rounds(*rounds)]
             found = [x for x in found if x.argument != name] + other
             self._sent |= {} if other else own
         return found
@@ -122,8 +122,3 @@ def _pickled(function: Any) -> bytes:
 def _copy(function: Any) -> Any:
     """A function whose calls leave what the original has captured as it is, where that can be."""
     return pickle.loads(pickled) if (pickled := _pickled(function)) else function
-
-
-def _counts_rounds(difference: Difference, rounds: tuple[Any, Any]) -> bool:
-    name = difference.path.rpartition(".")[2]
-    return "round" in name.lower() and (difference.saved, difference.current) == rounds

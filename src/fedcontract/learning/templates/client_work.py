@@ -25,8 +25,8 @@ from fedcontract.tracing.intrinsics import (
     federated_broadcast,
     federated_client_seeds,
     federated_map,
-    federated_sum,
     federated_value,
+    federated_which,
     federated_zip,
 )
 from fedcontract.tracing.value import unpacked
@@ -264,7 +264,7 @@ def _outcome(
 
 
 def _without_outliers(outcome: Any, own: tuple[Any, ...]) -> tuple[Any, dict[str, Any]]:
-    """An outcome whose outliers add nothing beside their update, and the number of those.
+    """An outcome whose outliers add nothing beside their update, and their ids.
 
     The aggregator's own bounds would not do: BatchNorm's statistics have another scale than the
     updates, and huge inputs, which ruin the first, leave the second as they were.
@@ -276,14 +276,14 @@ def _without_outliers(outcome: Any, own: tuple[Any, ...]) -> tuple[Any, dict[str
     def leave_out(is_out: Any, added: Any, after: Any = (), before: Any = ()) -> tuple[Any, ...]:
         # The shared state stays the sum of the clients' own only if both stay as they were.
         kept = trees.choose(is_out, before, after) if arrays.flatten(added[2]) else after
-        return *trees.zero_unless(~is_out, added), kept, arrays.cast(is_out, np.int32)
+        return *trees.zero_unless(~is_out, added), kept
 
     added = federated_zip((outcome.changes, outcome.share, outcome.contribution))
     states = (outcome.own, *own) if own else ()
-    flags = is_outlier(beside)
-    *rest, flag = federated_map(leave_out, (flags, added, *states))
+    flags = is_outlier(beside, outcome.tally.num_batches)
+    rest = federated_map(leave_out, (flags, added, *states))
     defended = _Outcome(outcome.result, outcome.is_excluded, outcome.tally, *rest)
-    return defended, {"outlier_count": federated_sum(flag)}
+    return defended, {"outlier_clients": federated_which(flags)}
 
 
 def _as_float(x: Any) -> Any:

@@ -15,24 +15,29 @@ from fedcontract.tracing.intrinsics import (
 )
 
 _POWERS_OF_TWO = np.exp2(np.arange(-64, 64, dtype=np.float32))
-_TIMES_THE_MEDIAN = 16
+_TIMES_THE_MEDIAN = 64
 
 
-def is_outlier(value: Any) -> Any:
-    """At each client, whether its largest element is over 16 times the clients' median one.
+def is_outlier(value: Any, num_batches: Any) -> Any:
+    """At each client, whether its largest element is over 64 times the clients' median one.
 
-    Clients with only zeros have no say. The median is rounded up to a power of two, since the
-    server learns only how many are at or below each. Clients hear the bound in a second exchange.
+    That must hold in all and for each batch too, since more batches rightly change more. Clients
+    with only zeros have no say. The server learns only how many clients are at or below each power
+    of two, so the median is rounded up to one. Clients hear the bound in a second exchange.
     """
 
-    def vote(own: Any) -> tuple[Any, Any]:
-        norm = norms.global_norm(own, np.inf)
-        return norm, arrays.cast((norm > 0) & (norm <= _POWERS_OF_TWO), np.int32)
+    def vote(own: Any, batches: Any) -> tuple[Any, Any]:
+        whole = norms.global_norm(own, np.inf)
+        sizes = [whole, whole / arrays.cast(arrays.maximum(batches, 1), np.float32)]
+        return sizes, [arrays.cast((x > 0) & (x <= _POWERS_OF_TWO), np.int32) for x in sizes]
 
     def bound(counts: Any) -> Any:
         is_past_half = counts >= arrays.max(counts) - counts
         return _TIMES_THE_MEDIAN * arrays.min(arrays.where(is_past_half, _POWERS_OF_TWO, np.inf))
 
-    norm, votes = federated_map(vote, value)
-    limit = federated_broadcast(federated_map(bound, federated_sum(votes)))
-    return federated_map(lambda norm, limit: norm > limit, (norm, limit))
+    def exceeds(sizes: Any, limits: Any) -> Any:
+        return (sizes[0] > limits[0]) & (sizes[1] > limits[1])
+
+    sizes, votes = federated_map(vote, (value, num_batches))
+    limits = federated_map(lambda counts: [bound(x) for x in counts], federated_sum(votes))
+    return federated_map(exceeds, (sizes, federated_broadcast(limits)))

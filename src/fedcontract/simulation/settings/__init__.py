@@ -32,6 +32,11 @@ class Difference(NamedTuple):
         """The argument that the setting comes from."""
         return re.split(r"[.\[]", self.path, maxsplit=1)[0]
 
+    def counts_rounds(self, saved: Any, current: Any) -> bool:
+        """Whether it only holds the number of rounds, given that number for each run."""
+        name = self.path.rpartition(".")[2]
+        return "round" in name.lower() and (self.saved, self.current) == (saved, current)
+
     def __str__(self) -> str:
         if isinstance(self.current, str) and self.current.startswith(_DIGEST):
             return f"{self.path} is not the same" + _CODE * (self.path == "process.code")

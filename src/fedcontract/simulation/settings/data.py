@@ -2,99 +2,113 @@
 
 from __future__ import annotations
 
-import itertools
-import zlib
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from fedcontract.ir import seeds
-from fedcontract.simulation.datasets.client_data import ClientData
+from fedcontract.simulation.datasets.client_data import ClientData, _Preprocessed
 from fedcontract.simulation.datasets.in_memory import ArrayClientData
 from fedcontract.simulation.rounds import Source
 from fedcontract.simulation.settings import Settings, digest
+from fedcontract.simulation.settings.functions import function_settings
 from fedcontract.types import containers
 from fedcontract.types.parts import Array, Batches
+
+_Data = ClientData | Mapping[str, Any]
 
 # Data that is not in memory is compared by a sample, since it may be larger than a run ever reads.
 _MOST_CLIENTS = 32
 _MOST_VALUES = 2**24
-_VALUES_PER_ELEMENT = 2**12  # Reading an element at all takes as long as adding up so many.
-_BLOCK = 2**16
+_VALUES_PER_ELEMENT = 2**13  # Reading an element at all takes as long as hashing so many.
 
 
 def data_settings(source: Source, path: str, *, is_private: bool) -> Settings:
-    """A digest of all that is in memory, and of a sample of the clients in any case.
+    """A digest of all that is in memory, and digests of a sample of what must be opened.
 
     A private run gets a single digest, since a client's own could be used to guess its data.
     """
     if source.roster is not None:
         return {}
-    first, second = _sample(source, path), _sample(source, path)
-    # A pipeline may crop or add noise at random. What two readings do not share is no setting.
-    changing = {
-        key.rpartition(".")[2] for key in first if second.get(key, first[key]) != first[key]
-    }
-    settings = {key: x for key, x in first.items() if key.rpartition(".")[2] not in changing}
-    if isinstance(source.data, ArrayClientData):
-        settings[f"{path}.content"] = digest(map(_content, source.data.blocks()))
-    elif isinstance(source.data, dict):
-        settings[f"{path}.content"] = digest(map(_content, source.data.values()))
-    return {f"{path}.all": digest([repr(settings)])} if is_private else settings
+    settings = _settings(source.data, path)
+    if not is_private:
+        return settings
+    digests = {key: settings.pop(key) for key in list(settings) if ".preprocess" not in key}
+    return settings | {f"{path}.all": digest([repr(digests)])}
+
+
+def _settings(data: _Data, path: str) -> Settings:
+    # The kind is a setting, since two kinds may have no other in common.
+    if isinstance(data, ArrayClientData):
+        return {path: "arrays", f"{path}.content": digest(map(_content, data.blocks()))}
+    settings: Settings = {path: "datasets", **_sample(data, path)}
+    if isinstance(data, dict):
+        settings[f"{path}.content"] = digest(map(_content, data.values()))
+    elif isinstance(data, _Preprocessed):
+        settings |= _settings(data._source, f"{path}.source")
+        settings |= function_settings(data._function, f"{path}.preprocess")
+    return settings
 
 
 def _content(value: Any) -> str:
-    """A digest of arrays and lists, in their order. Anything that must be opened adds nothing."""
+    """A digest of arrays and lists, and of the tensors from which a dataset is sliced."""
     if isinstance(value, Batches):
         value = value.rows.columns, value.rows.order, value.rows.bounds
+    elif hasattr(value, "as_numpy_iterator"):
+        from fedcontract.tensorflow.pipelines import sliced_tensors
+
+        value = sliced_tensors(value)
     try:
-        return digest(map(_bytes, _arrays(value)))
+        return digest(map(_digest, _arrays(value)))
     except (RuntimeError, TypeError, ValueError):  # The client fails in its rounds, by name.
         return ""
 
 
-def _sample(source: Source, path: str) -> Settings:
-    """The number of elements of some clients, and a checksum that no shuffle changes."""
-    ids, settings, left = source.client_ids, Settings(), _MOST_VALUES
+def _sample(data: _Data, path: str) -> Settings:
+    """The shapes and values of each part of some clients' elements, if two readings share them."""
+    ids = data.client_ids if isinstance(data, ClientData) else list(data)
+    settings, changing, left = Settings(), set[str](), _MOST_VALUES
     for position in range(0, len(ids), -(-len(ids) // _MOST_CLIENTS) or 1):
-        own, count, totals = f"{path}[{position}]", 0, list[int]()
         try:
-            for element in _elements(source.data, ids[position]):
-                if left <= 0:
-                    return settings | {f"{own}.first_values": digest([str(sorted(totals))])}
-                arrays = list(_arrays(element))
-                pairs = itertools.zip_longest(totals, map(_checksum, arrays), fillvalue=0)
-                count, totals = count + 1, [sum(pair) % 2**64 for pair in pairs]
-                left -= max(sum(array.size for array in arrays), _VALUES_PER_ELEMENT)
-        except Exception:  # It fails in its rounds, by name. Once mended, it may join the run.
+            elements = _elements(data, ids[position])
+            (first, cost), (second, _) = _reading(elements, left), _reading(elements, left)
+        except Exception:  # The client fails in its rounds, by name.
             continue
-        settings[f"{own}.values"] = digest([str(sorted(totals))])
-        if not isinstance(source.data, ArrayClientData):
-            settings[f"{own}.length"] = count
-        if left <= 0:
+        changing |= {name for name in first if first[name] != second.get(name)}
+        settings |= {f"{path}[{position}].{name}": x for name, x in first.items()}
+        if (left := left - cost) <= 0:
             break
-    return settings
+    # What is random for one client is so for all, even where two readings agreed by chance.
+    return {key: x for key, x in settings.items() if key.rpartition(".")[2] not in changing}
 
 
-def _elements(data: ClientData | Mapping[str, Any], client: str) -> Iterable[Any]:
-    if isinstance(data, ArrayClientData):
-        return [data.arrays_for_client(client)]
-    own: Any = data.sequence_for_client(client) if isinstance(data, ClientData) else data[client]
-    if isinstance(own, Iterator):
-        raise TypeError("Reading it would use it up.")
-    elements: Iterable[Any] = own.as_numpy_iterator() if hasattr(own, "as_numpy_iterator") else own
+def _elements(data: _Data, client: str) -> Iterable[Any]:
+    """A client's elements, in a form that can be read with no effect on the run."""
+    own = data.sequence_for_client(client) if isinstance(data, ClientData) else data[client]
+    if hasattr(own, "as_numpy_iterator"):
+        from fedcontract.tensorflow.unshuffled import unshuffled
+
+        own = unshuffled(own)
+    elif not isinstance(own, Batches | list | tuple | np.ndarray):
+        own = copy.deepcopy(own)
+    elements: Iterable[Any] = own
     return elements
 
 
-def _checksum(array: Array) -> int:
-    if array.dtype.kind in "OSUT":
-        return sum(zlib.crc32(_text(item)) for item in array.flat)
-    total, wide = 0, np.result_type(array, np.float64)
-    for start in range(0, array.size, _BLOCK):
-        bits = array.flat[start : start + _BLOCK].astype(wide).view(np.int64)
-        total += int(seeds.mix(bits[bits != 0], 0).sum())  # Without zeros, padding does not count.
-    return total
+def _reading(elements: Iterable[Any], limit: int) -> tuple[Settings, int]:
+    """Digests of the elements, or of the first ones up to a number of values, and that number."""
+    found, cost = Settings(), 0
+    for element in elements:
+        arrays = list(_arrays(element))
+        found["shapes"] = digest([found.get("shapes", ""), str([x.shape for x in arrays])])
+        for position, array in enumerate(arrays):
+            name = f"part{position}"
+            found[name] = digest([found.get(name, ""), _digest(array)])
+        cost += max(sum(array.size for array in arrays), _VALUES_PER_ELEMENT)
+        if cost >= limit:
+            return {f"{name}_at_first({limit})": x for name, x in found.items()}, cost
+    return found, cost
 
 
 def _arrays(value: Any) -> Iterator[Array]:
@@ -103,11 +117,8 @@ def _arrays(value: Any) -> Iterator[Array]:
             yield np.asarray(leaf)
 
 
-def _bytes(array: Array) -> Any:
+def _digest(array: Array) -> str:
     if array.dtype.kind in "OSUT":
-        return digest([str(array.shape), *map(_text, array.flat)])
+        texts = (item if isinstance(item, bytes) else str(item) for item in array.flat)
+        return digest([str(array.shape), *texts])
     return digest([f"{array.dtype}{array.shape}", np.ascontiguousarray(array).ravel().view("u1")])
-
-
-def _text(item: Any) -> bytes:
-    return item if isinstance(item, bytes) else str(item).encode(errors="surrogatepass")

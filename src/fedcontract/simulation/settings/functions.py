@@ -2,149 +2,182 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
+import enum
 import functools
 import inspect
-import numbers
 import site
 import sysconfig
 import types
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedcontract.simulation.settings import Settings, digest
 from fedcontract.types.source import is_library
 
+_DEEPEST = 12
+_LONGEST_SHOWN = 16
+_GROWS_A_LIST = {"append", "extend", "pop"}
+
 
 def function_settings(function: Any, path: str) -> Settings:
     """The numbers and words that a function reads from outside itself, and a digest of its code.
 
-    It follows calls into the user's other functions and classes. Arrays are left out, since they
-    may be random first weights, and so is text that may be the name of a file.
+    It follows calls into the user's other functions and classes. Left out are arrays, which may be
+    random first weights; text that may name a file; and what the code assigns to.
     """
-    reader = _Reader(str(getattr(function, "__module__", "")).partition(".")[0])
-    reader.read(function, path, frozenset())
-    return reader.settings | {f"{path}.code": digest(reader.code)}
+    package, known = str(getattr(function, "__module__", "")).partition(".")[0], _Names()
+    while True:  # A helper that is found late may read a field of an object that was found early.
+        reader = _Reader(package, known)
+        reader.read(function, path, 0)
+        if reader.names == known:
+            return reader.settings | {f"{path}.code": digest(reader.code)}
+        known = reader.names
 
 
 def is_plain(value: Any) -> bool:
-    """Whether a value is a number, a word, None, or a short tuple of them."""
+    """Whether a value is None, a number, text that is no file's name, or a tuple of them."""
     if isinstance(value, tuple):
-        return len(value) <= 64 and all(map(is_plain, value))
+        return all(map(is_plain, value))
     if isinstance(value, str):
-        return value.isidentifier()
-    return value is None or isinstance(value, numbers.Real | np.bool_)
+        return len(value) < 100 and not set(value) & set("/\\.")
+    if isinstance(value, int):
+        return value.bit_length() <= 128
+    is_number = isinstance(value, np.generic) and value.dtype.kind in "biuf"
+    return value is None or is_number or isinstance(value, float)
 
 
 def plain(value: Any) -> Any:
     """A value that `is_plain`, as JSON holds it."""
     if isinstance(value, tuple):
-        return list(map(plain, value))
+        items = list(map(plain, value))
+        return items if len(items) <= _LONGEST_SHOWN else digest([repr(items)])
     if isinstance(value, np.generic):
         return float(str(value)) if isinstance(value, np.floating) else value.item()
     return value if isinstance(value, int | str | None) else float(value)
 
 
+class _Names(NamedTuple):
+    """The variables, attributes and keys that code reads and assigns, and whether it has `**`."""
+
+    read: frozenset[str] = frozenset()
+    assigned: frozenset[str] = frozenset()
+    spreads: bool = False
+
+    def joined(self, other: _Names) -> _Names:
+        return _Names(
+            self.read | other.read, self.assigned | other.assigned, self.spreads or other.spreads
+        )
+
+
 class _Reader:
-    def __init__(self, package: str) -> None:
+    def __init__(self, package: str, names: _Names) -> None:
         self.settings: Settings = {}
         self.code: list[Any] = []
-        self._package = package
-        self._seen: dict[tuple[int, frozenset[str]], Any] = {}
+        self.names, self._package = names, package
+        self._seen: dict[int, Any] = {}
 
-    def read(self, value: Any, path: str, used: frozenset[str]) -> None:
-        """Of an object's members, only those are read whose names are `used` by the code."""
-        if is_plain(value):
+    def read(self, value: Any, path: str, depth: int) -> None:
+        if isinstance(value, list) and self.names.read.isdisjoint(_GROWS_A_LIST):
+            value = tuple(tuple(x) if isinstance(x, list) else x for x in value)
+        if isinstance(value, enum.Enum):
+            self.settings[path] = value.name
+        elif is_plain(value):
             self.settings[path] = plain(value)
-            return
-        key = id(value), frozenset() if inspect.isfunction(value) else used
-        if key in self._seen:
-            return
-        self._seen[key] = value  # It stays alive, so that its id is not given to another.
-        if inspect.isfunction(value):
-            self._read_function(value, path)
-        elif inspect.ismethod(value):
-            self.read(value.__func__, path, used)
-            self.read(value.__self__, path, used)
-        elif isinstance(value, functools.partial):
-            self.read(value.func, path, used)
-            for name, argument in (*enumerate(value.args), *value.keywords.items()):
-                self.read(argument, f"{path}.{name}", used | _names_read_by(value.func))
-        elif isinstance(value, dict):
-            self._read_members(value, path, used)
+        elif id(value) not in self._seen and depth < _DEEPEST:
+            self._seen[id(value)] = value  # It stays alive, so that no other object gets its id.
+            with contextlib.suppress(Exception):  # An object of the user's may raise anything.
+                self._read_inside(value, path, depth + 1)
+
+    def _read_inside(self, value: Any, path: str, depth: int) -> None:
+        if isinstance(value, dict):
+            self._read_members(value, path, depth, every=self.names.spreads)
         elif isinstance(value, types.ModuleType):
             if self._is_own(value.__name__, getattr(value, "__file__", None)):
-                self._read_members(vars(value), path, used)
+                self._read_members(vars(value), path, depth)
+        elif isinstance(value, functools.partial):
+            self.read(value.func, path, depth)
+            arguments = {**{str(at): x for at, x in enumerate(value.args)}, **value.keywords}
+            self._read_members(arguments, path, depth, every=True)
+        elif inspect.isfunction(value) and self._is_own(
+            value.__module__, value.__code__.co_filename
+        ):
+            self._read_function(value, path, depth)
         else:
-            self._read_object(value, path, used)
+            if inspect.isroutine(value) or isinstance(value, type):
+                self.settings[path] = getattr(value, "__name__", None)
+            for wrapped in ("__wrapped__", "__func__", "__self__", "fget", "func"):
+                if (inner := inspect.getattr_static(value, wrapped, None)) is not None:
+                    is_slot = inspect.isdatadescriptor(inner)
+                    self.read(getattr(value, wrapped) if is_slot else inner, path, depth)
+            self._read_object(value, path, depth)
 
-    def _read_object(self, value: Any, path: str, used: frozenset[str]) -> None:
-        for owner in (value if isinstance(value, type) else type(value)).__mro__:
-            members = vars(owner)
-            methods = [x for x in members.values() if inspect.isfunction(x) and self._wrote(x)]
-            for method in methods:
-                self.read(method, f"{path}.{method.__name__}", used)
-                used |= _names_read_by(method)
+    def _read_object(self, value: Any, path: str, depth: int) -> None:
+        kind = value if isinstance(value, type) else type(value)
+        for owner in kind.__mro__:
             if self._is_own(owner.__module__, getattr(inspect.getmodule(owner), "__file__", None)):
-                self._read_members(members, path, used)
-        if isinstance(value, tuple) and hasattr(value, "_asdict"):
-            self._read_members(value._asdict(), path, used)
-        elif not isinstance(value, type):
-            self._read_members(getattr(value, "__dict__", {}), path, used)
+                code = {name: x for name, x in vars(owner).items() if hasattr(x, "__get__")}
+                self._read_members(code, path, depth, every=True)
+                self._read_members(vars(owner), path, depth)
+        if hasattr(kind, "extra_repr") and value is not kind:  # PyTorch prints a module's settings.
+            self.settings[f"{path}.layers.code"] = digest([repr(value)])
+        if value is not kind:
+            slots = [*getattr(kind, "__slots__", ()), *getattr(kind, "_fields", ())]
+            fields = {name: getattr(value, name, None) for name in self.names.read & set(slots)}
+            self._read_members(fields | getattr(value, "__dict__", {}), path, depth)
 
-    def _read_members(self, members: Mapping[Any, Any], path: str, used: frozenset[str]) -> None:
-        for name in sorted(used.intersection(members)):
-            self.read(members[name], f"{path}.{name}", used)
-
-    def _read_function(self, function: types.FunctionType, path: str) -> None:
-        if hasattr(function, "__wrapped__"):
-            self.read(function.__wrapped__, path, frozenset())
-        if not self._wrote(function):
-            return
-        for code in _code_in(function.__code__):
-            constants = (x for x in code.co_consts if not isinstance(x, types.CodeType))
-            texts = (sorted(map(repr, x)) if isinstance(x, frozenset) else x for x in constants)
-            self.code += [code.co_code, repr(code.co_names), repr(list(texts))]
-        used = _names_read_by(function)
-        loaded = {x.argval for x in _instructions(function) if x.opname == "LOAD_GLOBAL"}
-        outside = {name: x for name, x in function.__globals__.items() if name in loaded}
+    def _read_function(self, function: types.FunctionType, path: str, depth: int) -> None:
+        names, loaded, code = _analysed(function.__code__)
+        self.names, self.code = self.names.joined(names), [*self.code, code]
+        outside = {
+            name: function.__globals__[name] for name in loaded & function.__globals__.keys()
+        }
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        outside |= {name: x.cell_contents for name, x in cells if x != types.CellType()}
-        self._read_members(outside, path, used)
-        for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
-            if parameter.default is not parameter.empty:
-                self.read(parameter.default, f"{path}.{name}", used)
+        outside |= {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+        parameters = function.__code__.co_varnames[: function.__code__.co_argcount]
+        outside |= zip(parameters[::-1], (function.__defaults__ or ())[::-1], strict=False)
+        self._read_members(outside | (function.__kwdefaults__ or {}), path, depth, every=True)
 
-    def _wrote(self, function: types.FunctionType) -> bool:
-        return self._is_own(function.__globals__.get("__name__", ""), function.__code__.co_filename)
+    def _read_members(
+        self, members: Mapping[Any, Any], path: str, depth: int, *, every: bool = False
+    ) -> None:
+        """Those that the code mentions, since an object of flags has others that do not matter."""
+        names = members.keys() if every else self.names.read.intersection(members)
+        for name in sorted(name for name in names if isinstance(name, str)):
+            if name not in self.names.assigned:
+                self.read(members[name], f"{path}.{name}", depth)
 
-    def _is_own(self, module: str, file: str | None) -> bool:
+    def _is_own(self, module: str | None, file: str | None) -> bool:
         """Whether code is the user's, and not Python's or that of an installed package."""
-        if module == "__main__":
+        if module in ("__main__", None):
             return True
-        if is_library(module) or file is None or file.startswith("<frozen"):
+        if is_library(str(module)) or file is None or file.startswith("<frozen"):
             return False
-        is_installed = any(map(Path(file).is_relative_to, _installed()))
-        return not is_installed or module.partition(".")[0] == self._package
+        return not _is_installed(file) or str(module).partition(".")[0] == self._package
 
 
-def _names_read_by(function: Any) -> frozenset[str]:
-    """The variables, attributes and keys that code mentions. One that it assigns is no setting."""
-    if not inspect.isfunction(function):
-        return frozenset()
-    read, assigned = set[str](), set[str]()
-    for step in _instructions(function):
-        if isinstance(step.argval, str):
-            is_assigned = step.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
-            (assigned if is_assigned else read).add(step.argval)
-    return frozenset(read - assigned)
-
-
-def _instructions(function: types.FunctionType) -> Iterator[dis.Instruction]:
-    return (step for code in _code_in(function.__code__) for step in dis.get_instructions(code))
+@functools.lru_cache(maxsize=1024)
+def _analysed(root: types.CodeType) -> tuple[_Names, frozenset[str], str]:
+    """The names in a function's code, the global ones among them, and a digest of that code."""
+    stores = ("STORE_GLOBAL", "STORE_DEREF", *["STORE_ATTR"] * (root.co_name != "__init__"))
+    steps = [step for code in _code_in(root) for step in dis.get_instructions(code)]
+    named = [step for step in steps if isinstance(step.argval, str)]
+    own = {name for code in _code_in(root) for name in code.co_cellvars}
+    names = _Names(
+        frozenset(step.argval for step in named),
+        frozenset(step.argval for step in named if step.opname in stores) - own,
+        any(step.opname == "DICT_MERGE" for step in steps),
+    )
+    pieces: list[Any] = []
+    for code in _code_in(root):
+        constants = (x for x in code.co_consts if not isinstance(x, types.CodeType))
+        texts = [sorted(map(repr, x)) if isinstance(x, frozenset) else x for x in constants]
+        pieces += [code.co_code, repr(code.co_names), repr(texts)]
+    return names, frozenset(x.argval for x in named if x.opname == "LOAD_GLOBAL"), digest(pieces)
 
 
 def _code_in(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -154,6 +187,7 @@ def _code_in(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _code_in(constant)
 
 
-@functools.cache
-def _installed() -> list[str]:
-    return [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
+@functools.lru_cache(maxsize=1024)
+def _is_installed(file: str) -> bool:
+    folders = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
+    return any(map(Path(file).is_relative_to, folders))

@@ -7,11 +7,11 @@ import enum
 import functools
 import importlib.metadata
 import sys
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Set
+from pathlib import Path, PurePath
 from typing import Any
 
-import attrs
+import numpy as np
 
 from fedcontract import version
 from fedcontract.ir import codec, nodes
@@ -22,7 +22,8 @@ from fedcontract.learning.templates import LearningProcess
 from fedcontract.python.leaf import PythonLeaf
 from fedcontract.simulation.settings import Settings, digest
 from fedcontract.simulation.settings.functions import function_settings, is_plain, plain
-from fedcontract.templates import IterativeProcess
+from fedcontract.templates import EstimationProcess
+from fedcontract.types import containers
 
 _SCHEDULE_POINTS = (0, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 10_000)
 
@@ -40,27 +41,34 @@ def process_settings(process: LearningProcess, path: str) -> Settings:
 
 
 @functools.cache
-def release() -> str:
-    """A digest of the software that turns a script into code. Only under one is code comparable."""
+def release_settings() -> Settings:
+    """Digests of the software that turns a script into code, which says what can be compared."""
     sources = sorted(Path(version.__file__).parent.rglob("*.py"))
-    versions = [version.VERSION, str(sys.version_info[:2])]
-    for package in ("jax", "keras", "numpy", "tensorflow"):
+    others = [str(sys.version_info[:2])]
+    for package in ("jax", "keras", "numpy", "tensorflow", "torch"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions.append(importlib.metadata.version(package))
-    return digest([*versions, *(source.read_bytes() for source in sources)])
+            others.append(importlib.metadata.version(package))
+    return {
+        "release.library": digest([version.VERSION, *(source.read_bytes() for source in sources)]),
+        "release.dependencies": digest(others),
+    }
 
 
 def _described(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, enum.Enum):
         yield path, value.name
-    elif isinstance(value, str):
-        yield path, value
+    elif isinstance(value, str | PurePath):
+        yield path, str(value)
+    elif isinstance(value, np.ndarray | Set):
+        items = value.tolist() if isinstance(value, np.ndarray) else sorted(map(repr, value))
+        yield path, digest([repr(items)])
     elif is_plain(value):
         yield path, plain(value)
     elif isinstance(value, Mapping):
         for name, member in value.items():
             yield from _described(member, f"{path}.{name}")
     elif isinstance(value, list | tuple):
+        yield f"{path}.length", len(value)
         for index, member in enumerate(value):
             yield from _described(member, f"{path}[{index}]")
     elif isinstance(value, Rule):
@@ -75,18 +83,22 @@ def _described(value: Any, path: str) -> Iterator[tuple[str, Any]]:
                     f"{path}.learning_rate({count})",
                     f"{float(rate_at(value.schedule, count)):.4g}",
                 )
-    elif not (callable(value) or isinstance(value, IterativeProcess)):
+    elif isinstance(value, EstimationProcess):
+        yield from _described(value.report(value.initialize()), path)
+    elif not callable(value):
         yield from _described_object(value, path)
 
 
 def _described_object(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """An object's public class and, if it is the library's, its fields. A user's may change."""
+    """An object's public class and, if it is a record or the library's, its fields."""
     kind = type(value)
     if not kind.__name__.startswith("_"):
         yield path, kind.__name__
-    if kind.__module__.startswith("fedcontract."):
-        fields = attrs.asdict(value, recurse=False) if attrs.has(kind) else vars(value)
-        yield from _described({name.lstrip("_"): x for name, x in fields.items()}, path)
+    # A factory or optimizer of the user's may keep counts of its own, which are no settings.
+    fields = containers.fields_of(value)
+    if fields is None and kind.__module__.startswith("fedcontract."):
+        fields = list(vars(value).items())
+    yield from _described({str(name).lstrip("_"): x for name, x in fields or ()}, path)
 
 
 def _code(body: nodes.Body, positions: Mapping[nodes.Body, int]) -> Iterator[Any]:

@@ -9,12 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import numpy as np
 
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.checkpoints import Snapshot, arrays_by_path
-from fedcontract.simulation.settings import Difference, Settings, differences, is_same, listed
-from fedcontract.simulation.settings.functions import plain
+from fedcontract.simulation.settings import (
+    Difference,
+    Settings,
+    differences,
+    digest,
+    is_same,
+    listed,
+)
+from fedcontract.simulation.settings.functions import is_plain, plain
 from fedcontract.simulation.storage import CheckpointError
+from fedcontract.types import containers
 from fedcontract.types.algebra import Type
 from fedcontract.types.parts import in_containers
 from fedcontract.types.source import explain
@@ -37,8 +46,12 @@ CHANGEABLE = (
     "delta",
 )
 _STATE = "process.state"
-# Another release may compile the same script to other code, and tune its aggregators anew.
-_BOUND_TO_RELEASE = re.compile(r"^release$|\.code$|aggregator\.")
+# What an upgrade of each may change for the same script: the code, and the library's own tuning.
+_BOUND_TO = {
+    "release.library": re.compile(r"\.code$|aggregator\.|^noise_key\."),
+    "release.dependencies": re.compile(r"\.code$"),
+}
+_FIRST_WEIGHTS = "initial_state.weights"
 
 _log = logging.getLogger("fedcontract")
 
@@ -56,13 +69,23 @@ def state_settings(process: LearningProcess, state: Any, weights: Any) -> Settin
     """A first state's single numbers, such as a seed and the server's rate, less the model's."""
     (state_type,) = process.state_type.children()
     weights_type = process.get_model_weights.type_signature.result
-    own = [x for _, x in arrays_by_path(weights_type, weights, "") if x.shape == ()]
-    return {
-        path: plain(x[()])
-        for path, x in arrays_by_path(state_type, state, _STATE)
-        if x.shape == () and x.dtype.kind in "biuf"
-        if not any(x.dtype == weight.dtype and x == weight for weight in own)
-    }
+
+    def numbers(state: Any) -> Settings:
+        arrays = arrays_by_path(state_type, state, _STATE)
+        return {path: plain(x[()]) for path, x in arrays if x.shape == () and is_plain(x[()])}
+
+    found, own = numbers(state), [x for _, x in arrays_by_path(weights_type, weights, "")]
+    if all(x.shape for x in own):
+        return found
+    # The model's own numbers are those that change when it is given other weights.
+    others = (x if x.shape or not is_plain(x[()]) else (x == 0).astype(x.dtype) for x in own)
+    changed = numbers(process.set_model_weights(state, in_containers(weights_type, others)))
+    return {path: x for path, x in found.items() if is_same(x, changed[path])}
+
+
+def first_weights_settings(weights: Any) -> Settings:
+    """Weights that a run was given. They may be random, so other ones only bring a warning."""
+    return {_FIRST_WEIGHTS: digest(np.asarray(x).tobytes() for x in containers.flatten(weights))}
 
 
 @attrs.frozen(eq=False)
@@ -75,31 +98,29 @@ class Resumption:
     settings: Settings
     allowed: frozenset[str]
 
-    def state(self) -> Any:
-        """The state to carry on from. Raises a `CheckpointError` if it is another run's."""
+    def carry_on(self) -> tuple[Any, Settings]:
+        """The state to carry on from, and the settings to keep. Raises if it is another run's."""
         arrays = dict(arrays_by_path(self.state_type, self.saved.state, _STATE))
         now = {path: plain(arrays[path][()]) for path in self.settings if path in arrays}
         before = {**sampler_settings(self.saved.sampler), **self.saved.settings}
         if not self.saved.settings:
             before |= {path: x for path, x in now.items() if self._is_declared(path)}
-        found = [
-            difference
-            for difference in differences(before, self.settings)
-            # An `initial_state` may be the very state that was saved.
-            if not (difference.path in now and is_same(now[difference.path], difference.current))
-        ]
-        self._check(found)
-        found = [difference for difference in found if difference.argument in self.allowed]
+        # An `initial_state` may be the very state that was saved.
+        kept = {x: before[x] for x in now if x in before and is_same(now[x], self.settings[x])}
+        found = differences(before, self.settings | kept)
+        rounds = before.get("rounds"), self.settings["rounds"]
+        self._check([difference for difference in found if not difference.counts_rounds(*rounds)])
         # A rate lives in the state, so the new one is put there. What the run has adapted stays.
-        for path, first, wanted in found:
+        for path, first, wanted in found if "process" in self.allowed else ():
             if path in now and is_same(now[path], first):
                 arrays[path] = arrays[path].dtype.type(wanted)
-        return in_containers(self.state_type, map(to_result, arrays.values()))
+        return in_containers(self.state_type, map(to_result, arrays.values())), kept
 
     def _check(self, found: list[Difference]) -> None:
-        is_upgrade = self.saved.settings.get("release") != self.settings["release"]
-        doubtful = [x for x in found if is_upgrade and _BOUND_TO_RELEASE.search(x.path)]
-        refused = [x for x in found if x not in doubtful and x.argument not in self.allowed]
+        upgraded = [_BOUND_TO[x.path] for x in found if x.path in _BOUND_TO]
+        found = [x for x in found if x.path not in _BOUND_TO and x.argument not in self.allowed]
+        doubtful = [x for x in found if any(pattern.search(x.path) for pattern in upgraded)]
+        refused = [x for x in found if x not in doubtful and x.path != _FIRST_WEIGHTS]
         # That the code differs is no news beside a setting that does.
         named = {x.argument for x in refused if not x.path.endswith(".code")}
         refused = [x for x in refused if not (x.path.endswith(".code") and x.argument in named)]
@@ -109,17 +130,15 @@ class Resumption:
                 f"Use the same settings, or another folder.{self._way_on(refused)}"
             )
         if not self.saved.settings:
-            _log.warning(
-                "%s comes from a release that recorded few settings. This run carries on from it "
-                "as if the process and the data were the same.",
-                self.folder,
-            )
-        elif any(x.path != "release" for x in doubtful):
-            _log.warning(
-                "%s was written with other versions of fedcontract or its dependencies. Its "
-                "settings are this run's, but its code cannot be compared.",
-                self.folder,
-            )
+            self._warn("comes from a release that recorded few settings, so few were compared.")
+        if doubtful:
+            shown = listed([x for x in doubtful if not x.path.endswith(".code")])
+            self._warn(f"predates an upgrade, so its code cannot be compared.{shown}")
+        if any(difference.path == _FIRST_WEIGHTS for difference in found):
+            self._warn("began with other weights than initial_state has, and goes on from its own.")
+
+    def _warn(self, text: str) -> None:
+        _log.warning("The run in %s %s", self.folder, text)
 
     def _way_on(self, refused: list[Difference]) -> str:
         names = self.allowed | {difference.argument for difference in refused}
