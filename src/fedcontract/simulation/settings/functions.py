@@ -108,7 +108,7 @@ class _Reader:
         ):
             self._read_function(value, path, depth)
         else:
-            if inspect.isroutine(value) or isinstance(value, type):
+            if inspect.isroutine(value) or isinstance(value, type | np.ufunc):
                 self.settings[path] = getattr(value, "__name__", None)
             for wrapped in ("__wrapped__", "__func__", "__self__", "fget", "func"):
                 if (inner := inspect.getattr_static(value, wrapped, None)) is not None:
