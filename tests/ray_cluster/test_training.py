@@ -93,6 +93,18 @@ def test_failed_client_is_recorded_and_left_out_as_it_is_locally(shared, process
     assert "in refuse" in failure.traceback
 
 
+def test_client_whose_data_has_another_type_is_left_out_too(shared, process):
+    def own(width):
+        return fc.simulation.batches((np.ones((5, width), np.float32), X[:5, :1]), 5)
+
+    with on(shared):
+        data = {"a": own(4), "wide": own(5)}
+        history = train(process, data, rounds=1, clients_per_round=None, batch_size=None)
+    (failure,) = history.failures
+    assert (history[0].clients, failure.client_id) == (("a",), "wide")
+    assert failure.error_type == "TypeError" and "float32[?,5]" in failure.message
+
+
 def test_run_raises_if_every_client_fails(shared, process):
     with on(shared), pytest.raises(fc.framework.ClientError, match="ZeroDivisionError") as caught:
         train(process, Watched(DATA, lambda client: 1 / 0))

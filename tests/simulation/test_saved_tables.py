@@ -253,6 +253,12 @@ def test_a_verbatim_column_is_kept_as_it_is(tmp_path):
     assert table.examples(["x"], "gene").class_names == ("AA", "Aa", "aa")
 
 
+@pytest.mark.parametrize("twin", ["St Ann.", "St  Ann", "\uff33t Ann"])
+def test_clients_that_only_typography_tells_apart_need_a_choice(read, twin):
+    with pytest.raises(ValueError, match="in line 4 may be the client 'St Ann'"):
+        read(f"site,x\nSt Ann,1\nSt Ann,2\n{twin},3\n")
+
+
 def test_clients_that_only_case_tells_apart_need_a_choice(read):
     text = "site,x\nnorth,1\nnorth,2\nNorth,3\n"
     with pytest.raises(ValueError, match=r"(?s)'North' in line 4 may be the client 'north'"):

@@ -138,9 +138,12 @@ def _unified(texts: Any, counts: Array) -> Any:
 
 def _check_twins(name: str, ids: Any, counts: Array) -> None:
     """Refuse ids that may be one client or two. Either guess could void a guarantee of privacy."""
-    lower = ids.str.lower()
-    if (repeated := lower.duplicated()).any():
-        twins = np.flatnonzero(lower == lower[repeated][0])
+    keys = require("pandas", "tables").Series(ids).str.lower().str.removesuffix(".")
+    # That is the whole key of most ids, and a million of them must be quick.
+    if (exotic := keys.str.contains("[^ -~]|  ").to_numpy(bool)).any():
+        keys[exotic] = list(map(value_key, keys[exotic]))
+    if (repeated := keys.duplicated()).any():
+        twins = np.flatnonzero(keys == keys[repeated].iloc[0])
         rare, *_, usual = sorted(twins, key=counts.__getitem__)
         raise Unreadable(
             ids[rare],
