@@ -22,15 +22,11 @@ from fedcontract.simulation.history import History, Round, flat_metrics, plain_r
 from fedcontract.simulation.privacy import Spending
 from fedcontract.simulation.rounds import Outcome, Source, caller, run_round
 from fedcontract.simulation.sampling import Sampler, generator, seed_of
-from fedcontract.simulation.settings import Settings, digest
-from fedcontract.simulation.settings.data import data_settings
-from fedcontract.simulation.settings.functions import function_settings, plain
-from fedcontract.simulation.settings.process import process_settings, release_settings
+from fedcontract.simulation.settings import Settings
+from fedcontract.simulation.settings.of_run import cohort_settings, run_settings
 from fedcontract.simulation.settings.resuming import (
     Resumption,
-    first_weights_settings,
     sampler_settings,
-    state_settings,
 )
 from fedcontract.simulation.stopping import EarlyStopping
 from fedcontract.simulation.storage import CheckpointError
@@ -84,9 +80,7 @@ class Run:
             self.history = History([], client_states=own)
             self._set_state(process.initialize() if initial_state is None else initial_state)
             if checkpoints is not None:
-                self._settings = self._described()
-                if initial_state is not None:
-                    self._settings |= first_weights_settings(self.history.weights)
+                self._settings = run_settings(self, has_given_state=initial_state is not None)
                 if saved is not None:
                     self._resume(checkpoints.folder, saved)
         is_here = isinstance(self.context.executor, LocalExecutor | ReferenceExecutor)
@@ -165,59 +159,14 @@ class Run:
         self.history.state, self.history.weights = state, self.process.get_model_weights(state)
 
     def _sampling(self) -> Settings:
-        """What every release has written into its checkpoints."""
+        """The sampler's settings, which a checkpoint keeps apart from the others."""
         description = self.sampler.description()
         if self.process.privacy is not None:
             description["noise_key"] = "fixed" if self.context.has_fixed_noise else "secret"
         return description
 
-    def _described(self) -> Settings:
-        """All that decides the run's numbers, apart from its first weights."""
-        process, history, evaluation = self.process, self.history, self.evaluation
-        is_private = process.privacy is not None
-        data = data_settings(self.source, "client_data", is_private=is_private)
-        settings = {
-            **release_settings(),
-            "rounds": plain(self.rounds),
-            "batch_size": plain(self.source.batch_size),
-            "epochs": plain(self.source.epochs),
-            "dropout_rate": plain(self.dropout_rate),
-            **process_settings(process, "process"),
-            **state_settings(process, history.state, history.weights),
-            **data,
-        }
-        if self.source.batch_size is not None:
-            settings["shuffle"] = bool(self.shuffle)
-        if is_private:
-            settings["delta"] = plain(self.delta)
-        if self.context.has_fixed_noise:
-            settings["noise_key.value"] = digest([self.context.derive(seed=0).secret()])
-        if evaluation.process is not None:
-            settings |= process_settings(evaluation.process, "evaluation")
-            if evaluation.source.data is self.source.data:
-                settings |= {key.replace("client", "evaluation", 1): x for key, x in data.items()}
-            else:
-                settings |= data_settings(
-                    evaluation.source, "evaluation_data", is_private=is_private
-                )
-        for name, given in (
-            ("sampling", self.sampler.scheme),
-            ("clients_per_round", self.sampler.size),
-        ):
-            if callable(given):
-                settings |= function_settings(given, name)
-        if evaluation.centrally is not None:  # What it reads is often a clock or a best score.
-            name = "central_evaluation"
-            settings[f"{name}.code"] = function_settings(evaluation.centrally, name)[f"{name}.code"]
-        return settings
-
     def _settings_after(self, rounds: int) -> Settings:
-        """A list of cohorts may grow with the run, so only those that have run are a setting."""
-        scheme = self.sampler.scheme
-        if isinstance(scheme, str) or callable(scheme) or len(scheme) < rounds:
-            return self._settings
-        cohorts = (repr(list(map(str, cohort))) for cohort in scheme[:rounds])
-        return self._settings | {"sampling.cohorts": digest(cohorts)}
+        return self._settings | cohort_settings(self.sampler.scheme, rounds)
 
     def _resume(self, folder: Path, saved: Snapshot) -> None:
         if saved.rounds and bool(saved.privacy) != (self.process.privacy is not None):
@@ -227,9 +176,8 @@ class Run:
             )
         settings = sampler_settings(self._sampling()) | self._settings_after(len(saved.rounds))
         (state_type,) = self.process.state_type.children()
-        state, kept = Resumption(
-            folder, saved, state_type, settings, self.allowed_changes
-        ).carry_on()
+        resumption = Resumption(folder, saved, state_type, settings, self.allowed_changes)
+        state, kept = resumption.carry_on()
         self._settings |= kept
         self.history.rounds, self._ledger = list(saved.rounds), saved.privacy
         if self.history.client_states is not None:
