@@ -59,10 +59,20 @@ def test_client_that_diverges_beside_a_mask_is_refused(kind, spoilt, first):
 
 @pytest.mark.parametrize(
     ("first", "diverged"),
-    [([0.0, 0.0], [1, np.inf]), ([0.0, 0.0], [-np.inf] * 2), ([0.0], [1, np.nan])],
+    [
+        ([0.0, 0.0], [1, np.inf]),
+        ([0.0, 0.0], [-np.inf] * 2),
+        ([0.0], [1, np.nan]),
+        ([1.0, 2.0], [1, -np.inf]),
+    ],
 )
 def test_clients_that_diverge_alike_do_not_make_a_mask(first, diverged):
     assert merged(make(FedAvg, first), [([diverged], 1)] * 3) is None
+
+
+def test_constant_that_is_all_minus_infinity_may_follow_a_placeholder():
+    got = merged(make(FedAvg, [0.0]), with_arrays(np.array(-np.inf)))
+    assert repr(got) == repr([*merged(make(FedAvg), SOUND), np.array(-np.inf)])
 
 
 def test_krum_measures_distances_around_a_mask():

@@ -1,4 +1,4 @@
-"""Batches are cast to the dtypes of a model, as in `fit`, but no number changes on the way."""
+"""Batches are cast to the dtypes of a model, as in `fit`, and lose nothing but rounding."""
 
 import keras
 import numpy as np
@@ -60,8 +60,8 @@ def test_train_casts_the_data_of_training_and_of_evaluation():
 @pytest.mark.parametrize(
     ("declared", "given", "kept", "lost"),
     [
-        (np.float32, np.int64, -(2**40), [2**24 + 1, 2**63 - 1]),
-        (np.float64, np.uint64, 2**63, [2**53 + 1, 2**64 - 1]),
+        (np.float32, np.int64, -(2**40), []),
+        (np.float64, np.uint64, 2**63, []),
         (np.float16, np.int32, 2048, [70_000, -(2**31)]),
         (np.int32, np.float32, -3, [0.5, np.nan, np.inf, 2.0**31]),
         (np.uint8, np.float16, 255, [-1, 256]),
@@ -76,6 +76,12 @@ def test_a_number_is_kept_exactly_or_refused(declared, given, kept, lost):
         for number in lost:
             with pytest.raises((TypeError, RuntimeError), match=f"{declared.__name__} cannot hold"):
                 last([form(np.array([0, number], given))])
+
+
+def test_a_large_integer_is_rounded_to_a_float_as_in_fit():
+    last = last_number(np.float32)
+    for form in FORMS.values():
+        assert last([form(np.array([0, 2**24 + 1]))]) == [2**24]
 
 
 def test_what_is_no_batch_keeps_its_kind():

@@ -339,6 +339,22 @@ def test_a_warm_up_goes_on_through_the_rounds_as_through_epochs(schedule, optimi
     assert_close(trained(process, [data], rounds=3), fitted(build(), data, 3 * epochs))
 
 
+def test_a_schedule_that_fits_in_a_round_starts_afresh():
+    def optimizer():
+        schedule = keras.optimizers.schedules.CosineDecay(0.0, 1, warmup_target=0.1, warmup_steps=1)
+        return keras.optimizers.SGD(schedule)
+
+    def build():
+        return stack(layers.Dense(1), optimizer=optimizer)
+
+    data, model = dataset(X, Y), build()
+    for _ in range(2):
+        model.compile(optimizer(), "mse")
+        model.fit(data, shuffle=False, verbose=0)
+    process = algorithms.build_weighted_fed_avg(build, optimizer)
+    assert_close(trained(process, [data], rounds=2), model.get_weights())
+
+
 def test_an_embedding_with_repeated_tokens_takes_the_step_of_its_summed_gradient():
     def build(first):
         members = first, layers.Flatten(), layers.Dense(1)

@@ -59,6 +59,25 @@ def test_labels_that_are_no_codes_have_no_missing_class(names):
     assert np.count_nonzero(own, axis=1).tolist() == [2] * 5
 
 
+def test_gap_in_the_codes_is_told_of_or_ignored_where_no_client_could_hold_it(caplog):
+    def sizes(clients, **options):
+        y = np.repeat([0, 2], 6)
+        data = partition((y, y), clients, "labels", labels_per_client=1, **options)
+        return sorted(len(data.arrays_for_client(client)[0]) for client in data.client_ids)
+
+    assert sizes(2) == [6, 6] and sizes(4, classes=[0, 2]) == [3] * 4 and not caplog.text
+    assert sizes(3) == [0, 6, 6] and "pass classes=[0, 2]" in caplog.text
+
+
+@pytest.mark.parametrize("scheme", BY_CLASS)
+def test_spellings_of_a_label_are_one_class(scheme):
+    def untidy(y):
+        return np.where(np.arange(len(y)) % 2, np.char.upper(TREES[y]), np.char.add(TREES[y], " "))
+
+    wanted = shares(TRAINING, scheme, TREES.__getitem__)
+    np.testing.assert_array_equal(shares(TRAINING, scheme, untidy), wanted)
+
+
 def test_label_outside_classes_is_refused():
     with pytest.raises(ValueError, match="The label 'oak' is not among classes"):
         shares(TRAINING, "shards", TREES.__getitem__, classes=TREES[:5])

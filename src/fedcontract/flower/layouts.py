@@ -113,7 +113,9 @@ def agreed_layout(
         is_known = own.shapes[at : at + 1] == (shape,)
         if is_known and at in own.marks:
             marks[at] = own.marks[at]
-        elif mask := _majority([_mask(model[at], is_known) for model in alike], least):
+        elif mask := _majority(
+            [_mask(model[at], known[at] if known and is_known else None) for model in alike], least
+        ):
             marks[at] = mask
     return Layout(shapes, marks)
 
@@ -123,16 +125,21 @@ def _majority(votes: Sequence[_Vote], least: int) -> _Vote | None:
     return next((vote for vote, count in counts if count >= least and 2 * count > len(votes)), None)
 
 
-def _mask(array: NDArray, is_known: bool) -> bytes | None:
+def _mask(array: NDArray, known: NDArray | None) -> bytes | None:
     """The marks of an array whose infinities need be no sign of divergence."""
-    # Where the server's own array has a say, +inf that it lacks is more likely an overflow.
-    if _has_marks(array) and _may_be_a_mask(array) and not (is_known and (array == np.inf).any()):
-        return _marks(array)
-    return None
+    if not (_has_marks(array) and _may_be_a_mask(array)):
+        return None
+    # Where the server's own array has a say, only its zeros may stand for some -inf.
+    is_new = known is not None and (
+        known[~np.isfinite(array)].any() or (array == np.inf).any() or np.isinf(array).all()
+    )
+    return None if is_new else _marks(array)
 
 
 def _may_be_a_mask(array: NDArray) -> bool:
-    return array.dtype.kind == "f" and bool(np.isfinite(array).any() and not np.isnan(array).any())
+    if array.dtype.kind != "f" or np.isnan(array).any():
+        return False
+    return bool(np.isfinite(array).any() or (array == -np.inf).all())
 
 
 def _has_marks(array: NDArray) -> bool:

@@ -14,7 +14,7 @@ from fedcontract.learning import trees
 from fedcontract.learning.models.local import LocalModel
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.learning.optimizers import base as optimizers
-from fedcontract.learning.optimizers.schedules import warms_up
+from fedcontract.learning.optimizers.schedules import warm_up_steps
 from fedcontract.tracing.intrinsics import sequence_reduce
 from fedcontract.tracing.value import unpacked
 from fedcontract.types import containers
@@ -78,10 +78,13 @@ def train(
         return after, result.state, scale, _counted(tally, result)
 
     optimizer_state = optimizers.first_state(optimizer, weights.trainable)
-    if warms_up(optimizer):  # Started afresh in each round, it would never end on a small client.
-        batches = sequence_reduce(data, np.int64(0), lambda count, _: count + 1)
-        rounds = arrays.cast(turn.round_number, np.int64)
-        optimizer_state = optimizers.counted_on(optimizer_state, rounds * epochs * batches)
+    if warm_up := warm_up_steps(optimizer):
+        # Started afresh in each round, a warm-up would never end on a small client.
+        steps = epochs * sequence_reduce(data, np.int64(0), lambda count, _: count + 1)
+        earlier = arrays.where(
+            steps <= warm_up, arrays.cast(turn.round_number, np.int64) * steps, 0
+        )
+        optimizer_state = optimizers.counted_on(optimizer_state, earlier)
     progress: Any = (
         (optimizer_state, weights.trainable),
         trees.picked(weights.non_trainable, model.changing),

@@ -182,12 +182,13 @@ def _cast(tensor: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     cast = tf.cast(tensor, dtype)
     message = f"The dataset holds a number outside the range of {dtype.name}."
     if not converts(*(np.dtype(x.as_numpy_dtype) for x in (tensor.dtype, dtype))):
-        kept = tf.equal(tf.cast(cast, tensor.dtype), tensor)
-        # A cast from beyond an integer's range may give anything, even the number itself.
-        for whole, other in (tensor, cast), (cast, tensor):
-            if whole.dtype.is_integer:
-                wide = tf.cast(other, tf.float64)
-                kept &= (wide >= float(whole.dtype.min)) & (wide < float(int(whole.dtype.max) + 1))
+        if dtype.is_floating:
+            kept = tf.math.is_finite(cast)
+        else:
+            kept = tf.equal(tf.cast(cast, tensor.dtype), tensor)
+        if dtype.is_integer:  # A cast from beyond its range may give anything, even the number.
+            wide = tf.cast(tensor, tf.float64)
+            kept &= (wide >= float(dtype.min)) & (wide < float(int(dtype.max) + 1))
         message = f"The dataset holds a number that {dtype.name} cannot hold."
     elif dtype.is_integer:
         kept = tf.equal(tf.cast(cast, tensor.dtype), tensor) & tf.equal(cast < 0, tensor < 0)

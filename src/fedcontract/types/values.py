@@ -148,7 +148,7 @@ def to_array(value: Any, expected: TensorType, where: str = "") -> Array:
 
 
 def to_batch(value: Any, expected: TensorType, where: str = "") -> Array:
-    """As `to_array`, for a part of a sequence. If no number in it changes, its kind may."""
+    """As `to_array`, for a part of a sequence. Its kind of number may change too."""
     if hasattr(type(value), "numpy"):
         value = value.numpy()
     if hasattr(value, "dtype") and _changes_kind((array := np.asanyarray(value)).dtype, expected):
@@ -162,14 +162,13 @@ def to_batch(value: Any, expected: TensorType, where: str = "") -> Array:
 
 
 def _lost(array: Array, converted: Array) -> Any:
-    """Where a cast to another kind of number has changed one."""
-    if converted.dtype.kind == "f" and array.itemsize < converted.itemsize:
-        return False
-    lost = (converted.astype(array.dtype) != array) | ~np.isfinite(array) | np.isinf(converted)
+    """Where a cast to another kind of number has done more than round to a float."""
+    if converted.dtype.kind == "f":
+        return np.isinf(converted)
+    lost = (converted.astype(array.dtype) != array) | ~np.isfinite(array)
     # A cast from beyond an integer's range may give anything, even the number itself.
-    for whole, other in (array, converted), (converted, array):
-        if whole.dtype.kind in "iu":
-            lost |= other >= np.float64(np.iinfo(whole.dtype).max + 1)
+    if converted.dtype.kind in "iu":
+        lost |= array >= np.float64(np.iinfo(converted.dtype).max + 1)
     return lost
 
 

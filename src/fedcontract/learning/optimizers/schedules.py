@@ -27,7 +27,7 @@ def schedule_learning_rate(optimizer: Optimizer, schedule_fn: Schedule) -> Optim
     """An optimizer whose rate is `schedule_fn(i)` in step `i`, counted from 0.
 
     The server takes one step a round. A client takes one a batch, and counts afresh each round,
-    unless the schedule warms up: then it counts on, as if it had trained in every round.
+    unless a round is too short to end a warm-up: then it counts on through the rounds.
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"Expected an Optimizer to schedule but got {type(optimizer).__name__}.")
@@ -69,15 +69,15 @@ class Scheduled(Optimizer):
         return _state(state["round_num"], self.optimizer.set_hparams(state["optimizer"], hparams))
 
 
-def warms_up(optimizer: Optimizer) -> bool:
-    """Whether a rate that goes by steps starts at zero, or rises above where it starts."""
+def warm_up_steps(optimizer: Optimizer) -> int:
+    """About how many steps a rate that goes by steps takes to its peak: 0 if it starts there."""
     if not isinstance(optimizer, Scheduled) or optimizer.over_rounds:
-        return False
+        return 0
+    rates = {0: 0.0}
     with contextlib.suppress(Exception):  # A table may end, or a rate be unknown until run time.
-        rates = (float(optimizer.schedule(count)) for count in (0, *(2**n for n in range(24))))
-        first = next(rates)
-        return first == 0 or any(rate > first for rate in rates)
-    return False
+        for count in sorted({0, *(round(2 ** (n / 4)) for n in range(96))}):
+            rates[count] = float(optimizer.schedule(count))
+    return max(rates, key=rates.__getitem__)
 
 
 def _state(count: Any, inner: Any) -> collections.OrderedDict[str, Any]:

@@ -10,6 +10,7 @@ import attrs
 import numpy as np
 
 from fedcontract.simulation.datasets.schemes import Classes
+from fedcontract.simulation.datasets.spellings import value_key
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
 
@@ -29,10 +30,11 @@ class Labels:
         """From numbers, text or one-hot rows. `classes` are all that there are, if known."""
         values, width = _one_each(np.asarray(labels), count)
         distinct, codes = np.unique(values, return_inverse=True)
-        found = _names(distinct)
+        distinct, merged = _one_spelling(distinct)
+        found, codes = _names(distinct), merged[codes]
         if classes is None:
             return cls(found, codes, _completed(found, width))
-        known = _ordered(_names(np.unique(np.asarray(list(classes)))))
+        known = _ordered(_names(_one_spelling(np.unique(np.asarray(list(classes))))[0]))
         for name in set(found).difference(known):
             raise ValueError(explain(f"The label {name!r} is not among classes, {known!r:.300}."))
         return cls(found, codes, known)
@@ -67,11 +69,18 @@ def _one_each(labels: Array, count: int) -> tuple[Array, int]:
     return labels, width
 
 
+def _one_spelling(distinct: Array) -> tuple[Array, Array]:
+    """The labels that differ in more than their spelling, and each given one's place among them."""
+    if distinct.dtype.kind not in "OSUT":
+        return distinct, np.arange(len(distinct))
+    texts = (x.decode(errors="surrogateescape") if isinstance(x, bytes) else x for x in distinct)
+    keys = [value_key(x) if isinstance(x, str) else x for x in texts]
+    return np.unique(np.array(keys, object), return_inverse=True)
+
+
 def _names(distinct: Array) -> Classes:
     """A class has one name as a number of any dtype, as "3" and as "class 3"."""
-    texts = [
-        x.decode(errors="surrogateescape") if isinstance(x, bytes) else x for x in distinct.tolist()
-    ]
+    texts = distinct.tolist()
     names = [_name(text) for text in texts]
     return names if len(set(names)) == len(names) else list(map(str, texts))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -47,6 +48,21 @@ class Recipe:
         for rows in groups.values():
             owners[random.permutation(rows)] = dealt(len(rows), np.ones(clients))
         return owners
+
+    def with_gaps_it_can_deal(self, labels: Labels) -> Labels:
+        """A gap among codes is taken for a class with no examples, unless no client can hold it."""
+        absent = sorted(set(labels.classes) - set(labels.found), key=str)
+        if not absent or self.scheme == "dirichlet":
+            return labels
+        seats = self.num_clients * self.options.get("labels_per_client", len(labels.classes))
+        if seats < len(labels.classes):
+            return attrs.evolve(labels, classes=labels.found)
+        logging.getLogger("fedcontract").warning(
+            "No example has the labels %s, and the clients that would hold them get fewer. "
+            "If there are no such classes, pass classes=%s.",
+            *(absent, labels.found),
+        )
+        return labels
 
     def check_enough(self, count: int, labels: Labels | None) -> None:
         """Refuse a set too small to give the clients what the scheme promises them."""
