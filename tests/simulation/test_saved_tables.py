@@ -97,6 +97,10 @@ SAVED = {
     "ids with spaces": CLEAN.replace("south", "south\u00a0", 1),
     "day first": with_dates(r"\3/\2/\1"),
     "month first": with_dates(r"\2/\3/\1 12:00 AM"),
+    "short years": with_dates(r"\2/\3/24"),
+    "a second header": CLEAN.replace("south", "\ufeffsite,dose_mg,sex,seen\nsouth", 1),
+    "totals in German": GERMAN + "Summe;1198,875;;\n",
+    "totals with a count": CLEAN + "Total (n=4),1198.875,,\n",
     "two spellings of a date": CLEAN.replace("2024-02-01", "1 Feb 2024", 1),
 }
 
@@ -241,8 +245,10 @@ def test_ids_and_free_text_keep_their_case(read_cells):
 def test_what_only_looks_like_a_date_is_left_or_refused(read_cells):
     assert read_cells("7732-18-5", "1310-1-2") == [b"7732-18-5", b"1310-1-2"]
     assert read_cells("2024/2/30", "2024/2/3", "soon") == [b"2024/2/30", b"2024-02-03", b"soon"]
-    with pytest.raises(ValueError, match="'13/2/24' in line 3 lacks its century"):
-        read_cells("2024-02-13", "13/2/24")
+    assert read_cells("10/20/30", "50/60/70") == [b"10/20/30", b"50/60/70"]
+    assert read_cells("1.2.10", "10-12-14") == [b"1.2.10", b"10-12-14"]
+    with pytest.raises(ValueError, match="'24-02-13' in line 3 may begin or end with its year"):
+        read_cells("2024-02-13", "24-02-13")
     mixed = read_cells("2024-02-13", "13/2/24", parse_dates=["x"], date_format="mixed")
     assert mixed == [b"2024-02-13"] * 2
 
@@ -286,3 +292,122 @@ def test_truth_values_are_still_integer_labels():
     frame = pd.DataFrame({"site": "a", "x": 1, "ill": [True, False]})
     _, labels = from_table(frame, "site").examples(["x"], "ill").arrays_for_client("a")
     assert (labels.dtype, labels.tolist()) == (np.int64, [1, 0])
+
+
+def test_the_numbers_that_a_workbook_stores_are_never_guessed(workbook):
+    rows = [["site", "x", "y"], ["a", 1.234, 1.234], ["a", 3.125, 3.125], ["a", "2,5", 7]]
+    found = columns(from_table(workbook(Visits=rows), "site"))
+    assert (found["x"], found["y"]) == ([1.234, 3.125, 2.5], [1.234, 3.125, 7])
+    with pytest.raises(ValueError, match="'1,234' in row 3 can be read in two ways"):
+        from_table(workbook(Visits=[["site", "x"], ["a", 2.5], ["a", "1,234"]]), "site")
+
+
+def test_one_typed_comma_does_not_make_thousands_of_fractions(read_cells):
+    with pytest.raises(ValueError, match=r"'1\.234' in line 2 can be read in two ways"):
+        read_cells("1.234", "3.125", "2,5")
+    assert read_cells("1.234", "3.125,5") == [1234, 3125.5]
+
+
+def test_grades_and_lists_of_answers_are_no_numbers(read, read_cells):
+    with pytest.raises(ValueError, match="'2-' in line 3"):
+        read_cells("1", "2-", "2", "3-")
+    assert read_cells("1.00", "2.50-") == [1, -2.5]
+    answers = 'site,x,y\na,"1,2",1.5\na,"2,3",2.5\na,3,1\n'
+    with pytest.raises(ValueError, match="'1,2' in line 2 may be a list"):
+        read(answers)
+    assert read(answers, dtype={"x": str})["x"] == [b"1,2", b"2,3", b"3"]
+
+
+@pytest.mark.parametrize(
+    ("head", "footer"),
+    [
+        ("site,x,y\nA,1,2\nB,3,4\n", "Total,4,6\nSource: WHO,,\n"),
+        ("site,x,y\nA,1,2\nB,3,4\n", "Gesamt,4,6\nMittelwert,2,3\n"),
+        ("site,x,y\nA,1,2\nB,3,4\n", "Source: WHO,,\n"),
+        ("site,x,y\nA,1,2\nB,3,4\n", "Figures are provisional,,\n"),
+        ("site,x,y\nA,1,2\nB,3,4\n", "Average,2,3\n"),
+        ("site,x\nA,1\nB,3\n", "* provisional,\n"),
+        ("site,x\nA,1\nB,3\n", "Source: WHO, 2020\n"),
+        ("site,x\nA,1\nB,3\n\n", "WHO,\n"),
+    ],
+)
+def test_a_footer_is_refused_at_its_first_line(read, workbook, head, footer):
+    line, count = head.count("\n") + 1, footer.count("\n")
+    path = workbook(Visits=[row.split(",") for row in (head + footer).splitlines()])
+    with pytest.raises(ValueError, match=f"(?s)Line {line},.*skipfooter={count},"):
+        read(head + footer)
+    with pytest.raises(ValueError, match=f"(?s)Row {line},.*skipfooter={count},"):
+        from_table(path, "site")
+    assert read(head + footer, skipfooter=count) == read(head)
+
+
+@pytest.mark.parametrize("last", ["C,,", "Isle of Man,,", "All Saints,9,", "Average,7,1"])
+def test_an_ordinary_last_row_is_kept(read, last):
+    assert last.split(",")[0].encode() in read(f"site,x,y\nA,1,2\nB,3,4\n{last}\n")["site"]
+
+
+def test_totals_above_a_skipped_note_are_left_out(read):
+    assert read("site,x,y\nA,1,2\nB,3,4\nTotal,4,6\nWHO\n", skipfooter=1)["site"] == [b"A", b"B"]
+
+
+def test_two_rows_that_may_be_the_header_need_a_choice(read):
+    text = "site,North\nsex,site\nm,A\n"
+    with pytest.raises(ValueError, match="header=0 with skiprows=0 or 1"):
+        read(text)
+    assert read(text, header=0, skiprows=1) == {"sex": [b"m"], "site": [b"A"]}
+
+
+def test_sums_that_may_match_by_chance_drop_no_row(read):
+    text = "op,site,y\npartial,1,0\nnone,2,1\ntotal,3,1\n"
+    with pytest.raises(ValueError, match=r"(?s)Line 4.*skipfooter=0"):
+        read(text)
+    assert read(text, skipfooter=0)["site"] == [b"1", b"2", b"3"]
+    assert read("site,x,y\nA,1,2\nB,3,4\nTotal,4,6\n")["site"] == [b"A", b"B"]
+
+
+@pytest.mark.parametrize("title", ["", "site,North\n", "Site,North\nWard,East\n\n"])
+def test_a_table_of_text_has_one_header(read, title):
+    found = read(title + "site,sex\nA,m\nsite,sex\nB,f\n")
+    assert found == {"site": [b"A", b"B"], "sex": [b"m", b"f"]}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"parse_dates": ["x"]}, {"parse_dates": ["x"], "date_format": "mixed"}]
+)
+def test_short_years_follow_the_order_of_their_column(read_cells, options):
+    found = read_cells("25/04/2024", "03/04/24", "03/04/2024", "3-Apr-85", **options)
+    assert found == [b"2024-04-25", b"2024-04-03", b"2024-04-03", b"1985-04-03"]
+    assert set(read_cells("2024-04-03", "3/4/24", dayfirst=True, **options)) == {b"2024-04-03"}
+    with pytest.raises(ValueError, match=r"(?s)'1/5/24' in line 2.*dayfirst"):
+        read_cells("1/5/24", "01/05/24", **options)
+    assert set(read_cells("1/5/24", "01/05/24", dayfirst=False, **options)) == {b"2024-01-05"}
+
+
+def test_dayfirst_leaves_a_date_that_begins_with_its_year(read_cells):
+    assert read_cells("20240403", parse_dates=["x"], dayfirst=True) == [b"2024-04-03"]
+
+
+def test_a_column_of_one_word_for_a_gap_is_not_lost_in_a_second_table(tmp_path):
+    def examples(*words, **options):
+        (path := tmp_path / "t.csv").write_text("\n".join(["site,x,y", *words]))
+        return from_table(path, "site", **options).examples(["x"], "y", fill=9)
+
+    training = examples("a,None,None", "a,Mild,Mild", "a,NA,Mild")
+    x, y = examples("a,None,None").coded_like(training).arrays_for_client("a")
+    assert (x.tolist(), y.tolist()) == ([[0, 0, 1]], [1])
+    with pytest.raises(ValueError, match="dtype"):
+        examples("a,NA,Mild").coded_like(training)
+    x, _ = examples("a,NA,Mild", dtype={"x": str}).coded_like(training).arrays_for_client("a")
+    assert x.tolist() == [[0, 1, 0]]
+    for gap in ("NA", "None"):
+        x, _ = examples(f"a,{gap},Mild").coded_like(examples("a,5,Mild")).arrays_for_client("a")
+        assert x.tolist() == [[9]]
+
+
+def test_a_category_with_a_digit_has_one_spelling(read_cells):
+    assert set(read_cells(*["Type1", "type1", "TYPE1"] * 3)) == {b"Type1"}
+
+
+def test_text_that_an_option_asks_for_is_not_respelled(read, read_cells):
+    assert read("site,x\n1.0,1\n1,2\n", dtype={"site": str})["site"] == [b"1", b"1.0"]
+    assert read_cells("01/02/2024", converters={"x": str}) == [b"01/02/2024"]

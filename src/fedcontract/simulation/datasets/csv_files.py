@@ -53,7 +53,7 @@ def read_cells(path: Path, wanted: Sequence[str], options: Mapping[str, Any]) ->
         body = _even_columns(content, head[start][0], len(names), separator)
     if body is None:
         body = table_layout.columns_of(itertools.chain(head[start:], rows), names, "line", options)
-    return table_layout.cells_of(*body, names, "line", options), separator
+    return table_layout.cells_of(*body, names, wanted, "line", options), separator
 
 
 def _text_of(path: Path, options: Mapping[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 
 from fedcontract.extras import require
 from fedcontract.simulation.datasets.spellings import find_name
+from fedcontract.simulation.datasets.table_dates import in_iso
 from fedcontract.simulation.datasets.table_numbers import (
     Marks,
     Unreadable,
@@ -37,6 +39,8 @@ class Cells:
     frame: Any
     options: Mapping[str, Any]
     separator: str = ","
+    # For each column of a workbook, the texts that stand for stored numbers.
+    stored: Mapping[str, Collection[str]] = attrs.Factory(dict)
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -104,7 +108,8 @@ class Cells:
             return pandas.array(np.full(len(values), np.nan))
         if (true | false)[known].all():
             return pandas.arrays.BooleanArray(true, ~known)
-        numbers = to_numbers(name, values[known], counts[known], self._marks)
+        marks = attrs.evolve(self._marks, stored=self.stored.get(name, ()))
+        numbers = to_numbers(name, values[known], counts[known], marks)
         if (dtype := self.choice("dtype", name)) is not None:
             numbers = _as_type(values[known], numbers, dtype)
         if numbers is None:
@@ -122,15 +127,22 @@ class Cells:
         return isinstance(chosen, Iterable) and name in self._named(chosen)
 
     def _dates(self, name: str, values: Any) -> Any:
-        """Dates as pandas parses them, or the text if it cannot."""
-        try:
-            return require("pandas", "tables").to_datetime(
-                values.astype(object),
-                format=self.choice("date_format", name),
-                dayfirst=self.options.get("dayfirst", False),
-            )
-        except ValueError:
-            return values
+        """The values with the dates that pandas can parse in ISO 8601."""
+        form, dayfirst = self.choice("date_format", name), self.options.get("dayfirst")
+        rest = values != ""
+        if form in (None, "mixed") and rest.any():
+            # pandas would guess the order for each value, and swap even that of 2024-04-03.
+            values[rest] = in_iso(values[rest], dayfirst)
+            rest &= ~values.str.match(r"\d{4}-\d\d-\d\d")
+        year_first = values.str.match(r"\d{4}[-/. ]|(?:19|20)\d\d[01]\d[0-3]\d") & (
+            form in (None, "mixed")
+        )
+        parse = require("pandas", "tables").to_datetime
+        for some, swap in ((rest & year_first, False), (rest & ~year_first, bool(dayfirst))):
+            with contextlib.suppress(ValueError):
+                dates = parse(values[some].astype(object), format=form, dayfirst=swap)
+                values[some] = dates.astype(str).where(dates.notna(), "")
+        return values
 
     def _declared_gaps(self, name: str) -> list[Any]:
         chosen = self.choice("na_values", name)
@@ -155,8 +167,9 @@ class Cells:
         @functools.cache
         def in_file() -> set[str]:
             names = (name for name in self.names if not self.is_declared_text(name))
-            columns = (self.frame[name].drop_duplicates().str.strip() for name in names)
-            return set().union(*(decimal_marks(x[x != ""]) for x in columns if (x != "").any()))
+            cells = ((name, self.frame[name].drop_duplicates().str.strip()) for name in names)
+            typed = (x[~x.isin(["", *self.stored.get(name, ())])] for name, x in cells)
+            return set().union(*(decimal_marks(x) for x in typed if len(x)))
 
         decimal, thousands = self.options.get("decimal"), self.options.get("thousands")
         return Marks(decimal, thousands, self.separator != ";", in_file)

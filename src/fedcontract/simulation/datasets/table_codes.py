@@ -33,6 +33,8 @@ class Coding:
     verbatim: frozenset[str] = frozenset()
     # The features with nothing but gaps, which may be numbers or text in another table.
     empty: frozenset[str] = frozenset()
+    # What the features with no word but None become, if they are numbers in another table.
+    fills: tuple[tuple[str, float], ...] = ()
 
     def recode(self, pairs: tuple[Array, Array], rows: Any, other: Coding) -> tuple[Array, Array]:
         """The pairs in another coding, which needs a place only for what these rows hold."""
@@ -65,6 +67,10 @@ class Coding:
                 known = [known for name, known in other.features if name == key[0]]
                 problem = f"The category {value!r} of {column!r} is not among {known!r:.300}."
                 raise ValueError(explain(problem, _UNKNOWN))
+        for column, fill in self.fills:
+            if theirs[column] in unfilled:
+                recoded[:, places[theirs[column], None]] = fill
+                unfilled.remove(theirs[column])
         for column in unfilled:
             problem = f"The feature {column!r} is numbers in one table and categories in the other."
             raise ValueError(explain(problem, _AS_TEXT.format(column)))

@@ -16,6 +16,8 @@ from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
 
 MOST_CATEGORIES = 1000
+# With no number beside it, None is an answer like Mild, until another table shows it to be a gap.
+NO_ANSWER = (b"", b"None", b"none", b"NONE")
 _LARGEST_EXACT_FLOAT = 2**53
 _NUMBERS = {"floating", "mixed-integer-float", "integer-na", "decimal", "empty"}
 _TEXT = {"string", "date", "datetime", "datetime64", "time", "period", "interval"}
@@ -29,6 +31,8 @@ class Column:
     # Truth values are floats, so that a gap does not change their dtype.
     is_flag: bool = False
     is_verbatim: bool = False
+    # The text of a column with only such gaps as NA, which another table may show to be words.
+    words: Array | None = None
 
 
 def to_column(
@@ -67,7 +71,7 @@ def to_column(
     )
 
 
-def to_owners(name: str, column: Any, *, verbatim: bool) -> tuple[list[str], Array]:
+def to_owners(name: str, column: Any, *, verbatim: bool, is_text: bool) -> tuple[list[str], Array]:
     """The sorted ids in a client column, and each row's position among them."""
     column, kind = _plain(column)
     codes, distinct = column.factorize()
@@ -83,7 +87,7 @@ def to_owners(name: str, column: Any, *, verbatim: bool) -> tuple[list[str], Arr
     ids = ids.astype(str).astype("string[pyarrow]")
     if not verbatim:
         ids = tidied(ids)
-        if ids.str.fullmatch(r"\d+(?:\.0)?").all():
+        if not is_text and ids.str.fullmatch(r"\d+(?:\.0)?").all():
             ids = ids.str.removesuffix(".0")
     if (missing := np.append((ids == "").to_numpy(bool), True)[codes]).any():
         where = f"{column.index.name} {column.index[missing.argmax()]}"
@@ -102,7 +106,7 @@ def conformed(values: Array, dtype: np.dtype[Any]) -> Array:
     One site's values may all happen to be whole, or gaps, and another's not.
     """
     if values.dtype == object:
-        is_empty = dtype.kind == "f" and (values == b"").all()
+        is_empty = dtype.kind == "f" and all(value in NO_ANSWER for value in values)
         return np.full(len(values), np.nan, dtype) if is_empty else values
     if values.dtype.kind not in "biuf":
         return values
@@ -132,8 +136,9 @@ def _unified(texts: Any, counts: Array) -> Any:
     usual = usual_spellings(texts.tolist(), counts)
     if len(usual) > min(MOST_CATEGORIES, counts.sum() / 2):
         return texts
-    is_id = texts.str.fullmatch(r"\S*\d\S*")
-    return texts.where(is_id, texts.map(lambda text: usual[value_key(text)]))
+    ids = texts[texts.str.fullmatch(r"\S*\d\S*")].tolist()
+    kept = {value_key(x) for x in ids if x not in (x.lower(), x.upper(), x.capitalize())}
+    return texts.map(lambda text: text if value_key(text) in kept else usual[value_key(text)])
 
 
 def _check_twins(name: str, ids: Any, counts: Array) -> None:

@@ -18,7 +18,7 @@ _DAY = (
     rf"{_YEAR}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]{_YEAR}"
     rf"|\d\d?\.?[- ]?{_MONTH}[- ]?{_YEAR}|{_MONTH} \d\d?,? {_YEAR}"
 )
-_SHORT_YEAR = rf"\d\d?(?:[-/.]\d\d?[-/.]|[- ]{_MONTH}[- ])\d\d(?: .*)?"
+_DAY_OR_MONTH = r"(?:0?[1-9]|[12]\d|3[01])"
 _MOMENT = (
     rf"^ *(?P<day>{_DAY})(?:(?:T|,? +)(?P<minute>(?:[01]?\d|2[0-3]):[0-5]\d)(?P<second>:[0-5]\d)?"
     r"(?P<fraction>\.\d+)? ?(?P<half>[AaPp][Mm])? ?(?P<zone>Z|UTC|[-+][01]\d(?::?[0-5]\d)?)?)? *$"
@@ -39,14 +39,10 @@ def in_iso(values: Any, dayfirst: bool | None) -> Any:
         if (no_seconds := local.str.len() == len("2024-01-31T12:00")).any():
             local = local.mask(no_seconds, local + ":00")
         return local.str.removesuffix("T00:00:00").mask(is_utc, local + "+00:00")
+    written, values = values, _with_centuries(values, dayfirst)
     dated = values.str.match(f" *(?:{_DAY})").sum()
-    if not dated:
-        return values
-    if (short := values.str.fullmatch(_SHORT_YEAR)).any():
-        way_out = 'Write the whole year, or pass parse_dates=[...] and date_format="mixed".'
-        raise Unreadable(values[short].iloc[0], "lacks its century", way_out)
-    if dated < values.str.contains(r"\d").sum() / 2:
-        return values
+    if not dated or dated < values.str.contains(r"\d").sum() / 2:
+        return written
     arrow, compute = require("pyarrow", "tables"), require("pyarrow.compute", "tables")
     found = compute.extract_regex(arrow.array(values), _MOMENT)
     is_date = np.array(found.is_valid())
@@ -63,7 +59,7 @@ def in_iso(values: Any, dayfirst: bool | None) -> Any:
         )
     except Unreadable as error:
         part, *explanation = error.args
-        whole = values[values.str.contains(part, regex=False)]
+        whole = written[values.str.contains(part, regex=False)]
         raise Unreadable(whole.iloc[0], *explanation) from None
     moments = type(values)(arrow.array(start.astype("M8[s]")).cast("string"), dtype=values.dtype)
     moments = (
@@ -72,11 +68,34 @@ def in_iso(values: Any, dayfirst: bool | None) -> Any:
         + fraction.str.rstrip("0").str.rstrip(".")
         + zone.where(zone == "", "+00:00")
     )
-    values = values.copy()
+    values = written.copy()
     # What only looks like a date, as 2024-02-30 does, stays as it is.
     is_date[is_date] = moments.notna()
     values[is_date] = moments.dropna().str.removesuffix("T00:00:00").array
     return values
+
+
+def _with_centuries(values: Any, dayfirst: bool | None) -> Any:
+    """Years of two digits as Excel reads them, from 1930 to 2029."""
+    if not values.str.match(r" *\d\d?[-/. ]").any():
+        return values
+    is_dated = dayfirst is not None or values.str.match(f" *(?:{_DAY})").any()
+    # Among no other dates, 1.2.10 and 10-12-14 are more likely codes, as is all beside 50/60/70.
+    if not is_dated and values.str.match(r" *(?:\d\d?/)?(?:3[2-9]|[4-9]\d|00?)/").any():
+        return values
+    marks = "-/." if is_dated else "/"
+    starts = [rf"{_DAY_OR_MONTH}\{mark}{_DAY_OR_MONTH}\{mark}" for mark in marks]
+    for mark, start in zip(marks, starts, strict=True):
+        short = values.str.fullmatch(rf" *{start}\d\d(?:,? .*)?")
+        if dayfirst is None and short.any() and values.str.match(rf" *{_YEAR}\{mark}").any():
+            way_out = "Write the whole year or, if it comes last, pass dayfirst=True or False."
+            raise Unreadable(values[short].iloc[0], "may begin or end with its year", way_out)
+    start = "|".join([*starts, rf"\d\d?[- ]{_MONTH}[- ]"])
+    for century, year in (("20", r"[0-2]\d"), ("19", r"[3-9]\d")):
+        short_year = rf"^( *(?:{start}))({year}(?:,? .*)?)$"
+        # The bar keeps the century's digits out of the group's number.
+        values = values.str.replace(short_year, rf"\1|{century}\2", regex=True)
+    return values.str.replace("|", "", regex=False)
 
 
 def _each(texts: Any, function: Any, dtype: str) -> Any:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
-import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 
 from fedcontract.extras import require
 from fedcontract.simulation.datasets.spellings import name_key
+from fedcontract.simulation.datasets.table_footers import ends_in_totals
 from fedcontract.simulation.datasets.table_numbers import is_number
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
@@ -22,7 +23,7 @@ Row = tuple[int, list[str]]
 
 _HEAD_ROWS = 100
 _ROWS_AT_ONCE = 500
-_TOTAL = r" *(?:(?:grand )?totals?|sum):? *"
+_TITLE_ROWS = 5
 
 
 def skipped_by(options: Mapping[str, Any]) -> Callable[[int], bool]:
@@ -49,6 +50,7 @@ def find_header(
         return 0, [str(name) for name in (range(widest) if names is None else names)]
     if header == "infer":
         at = _row_that_names(wanted, [cells for _, cells in head])
+        at = None if at is None else _below_titles(wanted, head, at)
     else:
         written = [at for at, (_, cells) in enumerate(head) if cells[1:] or _filled(cells)]
         at = next(iter(written[header:]), None)
@@ -95,9 +97,14 @@ def columns_of(
 
 
 def cells_of(
-    numbers: Array, columns: list[Any], names: list[str], unit: str, options: Mapping[str, Any]
+    numbers: Array,
+    columns: list[Any],
+    names: list[str],
+    wanted: Sequence[str],
+    unit: str,
+    options: Mapping[str, Any],
 ) -> Any:
-    """A DataFrame of text without empty rows and totals, whose index holds the rows' numbers."""
+    """A DataFrame of text without empty rows, further headers and totals, indexed by number."""
     pandas = require("pandas", "tables")
     for name, count in collections.Counter(filter(None, names)).items():
         if count > 1:
@@ -110,11 +117,17 @@ def cells_of(
     compute = require("pyarrow.compute", "tables")
     lengths = (compute.binary_length(compute.utf8_trim_whitespace(cells)) for cells in columns)
     filled = np.stack([np.array(length) > 0 for length in lengths]).T
+    if _filled(names) > 1:
+        headers = frame
+        for at, name in enumerate(names):
+            headers = headers[headers[at].str.strip(" \ufeff") == name]
+        filled[frame.index.searchsorted(headers.index)] = False
     kept = filled.sum(axis=1) > 0
-    if "skipfooter" not in options and kept.any():
-        _check_notes(frame, filled)
-        last = np.flatnonzero(kept)[-1]
-        kept[last] = not _is_totals(frame, last)
+    if options.get("skipfooter") != 0 and kept.any():
+        is_key = [name_key(name) == name_key(wanted[0]) for name in names]
+        # The option settles what is in doubt, but sure totals may be left above a skipped note.
+        with contextlib.suppress(*[ValueError] if "skipfooter" in options else []):
+            kept[np.flatnonzero(kept)[-1]] = not ends_in_totals(frame, filled, is_key)
     labels = [name or f"Unnamed: {at}" for at, name in enumerate(names)]
     # A slice copies nothing, and usually only the last rows go.
     frame = frame.iloc[: kept.sum()] if kept[: kept.sum()].all() else frame[kept]
@@ -143,6 +156,23 @@ def _row_that_names(wanted: Sequence[str], rows: Sequence[list[str]]) -> int | N
     return found
 
 
+def _below_titles(wanted: Sequence[str], head: Sequence[Row], found: int) -> int:
+    """The header, if the row that was found is a title of the same width, as "Site, North" is."""
+    for at, (number, cells) in enumerate(head[found + 1 :][:_TITLE_ROWS], found + 1):
+        above, own = list(map(name_key, head[found][1])), list(map(name_key, cells))
+        names = set(map(name_key, wanted)).intersection(above)
+        if own == above or _filled(cells) < _filled(above) or any(map(is_number, cells)):
+            continue
+        if names.issubset(own):
+            # No column holds its own name, but it may hold that of another.
+            if not any(a == b and a in names for a, b in zip(above, own, strict=False)):
+                problem = f"The header may be {head[found][1]!r:.150} or {cells!r:.150}."
+                way_out = f"Pass header=0 with skiprows={head[found][0] - 1} or {number - 1}."
+                raise ValueError(explain(problem, way_out))
+            found = at
+    return found
+
+
 def _fitted(row: Row, names: list[str], unit: str, options: Mapping[str, Any]) -> list[str]:
     """A row with a cell for each column. Only empty cells may be added or dropped."""
     (number, cells), width = row, len(names)
@@ -168,43 +198,3 @@ def _fitted(row: Row, names: list[str], unit: str, options: Mapping[str, Any]) -
         )
         raise ValueError(explain(problem, way_out))
     return cells[:width] + [""] * (width - len(cells))
-
-
-def _check_notes(frame: Any, filled: Array) -> None:
-    """Refuse lone cells that an empty row sets apart at the end: notes, or rows of gaps."""
-    counts = filled.sum(axis=1)
-    if not (counts > 2).any():
-        return
-    end = np.flatnonzero(counts > 1)[-1] + 1
-    lone = np.flatnonzero(counts[end:]) + end
-    if len(lone) and lone[0] > end:
-        raise _footer_error(frame, lone[0], frame.iat[lone[0], filled[lone[0]].argmax()])
-
-
-def _is_totals(frame: Any, last: int) -> bool:
-    """Whether the last row holds the sums of the others. One that only says so is refused."""
-    cells = {at: cell for at, cell in frame.iloc[last].items() if cell.strip()}
-    for at, cell in cells.items():
-        # Earlier rows may show that the word is an ordinary value.
-        if re.fullmatch(_TOTAL, cell, re.IGNORECASE) and (frame[at] == cell).sum() == 1:
-            others = [other for other in cells if other != at]
-            if others and all(_ends_in_its_sum(frame[other][: last + 1]) for other in others):
-                return True
-            if at == min(cells) or all(is_number(cells[other]) for other in others):
-                raise _footer_error(frame, last, cell)
-    return False
-
-
-def _ends_in_its_sum(cells: Any) -> bool:
-    for mark in ".,":
-        digits = cells.str.replace(rf"[^-0-9eE{mark}]", "", regex=True).str.replace(mark, ".")
-        numbers = require("pandas", "tables").to_numeric(digits.astype(object), errors="coerce")
-        if np.isclose(numbers.iloc[:-1].sum(), numbers.iloc[-1], rtol=1e-9, atol=0):
-            return True
-    return False
-
-
-def _footer_error(frame: Any, row: int, value: str) -> ValueError:
-    where = f"{frame.index.name.title()} {frame.index[row]}"
-    way_out = f"Pass skipfooter={len(frame) - row}, or skipfooter=0 to keep it."
-    return ValueError(explain(f"{where}, with {value!r:.60}, looks like a footer.", way_out))

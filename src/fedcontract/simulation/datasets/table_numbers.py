@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import attrs
@@ -42,6 +42,8 @@ class Marks:
     point_is_usual: bool
     # The decimal marks that the file's columns leave no doubt about.
     in_file: Callable[[], set[str]]
+    # The values that a workbook stores as numbers. They say nothing of how people type there.
+    stored: Collection[str] = ()
 
 
 def to_numbers(name: str, values: Any, counts: Array, marks: Marks) -> Array | None:
@@ -56,9 +58,14 @@ def to_numbers(name: str, values: Any, counts: Array, marks: Marks) -> Array | N
         _check_is_text(name, values, counts, readable)
         return None
     if decimal is None:
+        typed = ~values.isin(marks.stored).to_numpy(bool)
+        fits[","] = fits[","] & typed
+        shown = _shown_by({mark: fit[typed] for mark, fit in fits.items()})
+        if shown == {","}:
+            _check_no_lists(name, values[~fits["."]], marks)
         open_to_both = fits["."] & fits[","] & _matches(bare, ".*[.,].*")
         if open_to_both.any():
-            chosen = _decimal_mark(values[open_to_both], _shown_by(fits), marks)
+            chosen = _decimal_mark(values[open_to_both], bare, shown, marks)
             fits = {mark: fit & (~open_to_both | (mark == chosen)) for mark, fit in fits.items()}
     digits = bare.copy()
     for mark, fit in fits.items():
@@ -134,12 +141,13 @@ def _shown_by(fits: dict[str, Array]) -> set[str]:
     return {mark for mark, other in (".,", ",.") if (fits[mark] & ~fits[other]).any()}
 
 
-def _decimal_mark(doubtful: Any, in_column: set[str], marks: Marks) -> str:
+def _decimal_mark(doubtful: Any, column: Any, in_column: set[str], marks: Marks) -> str:
     """Which mark is the decimal one in values such as 1.234 and 1,234."""
     shown = in_column or marks.in_file()
-    if not in_column and marks.point_is_usual and doubtful.str.contains(".", regex=False).any():
-        # A program's 1.234 may stand beside a column that somebody typed with decimal commas.
-        shown = shown | {"."}
+    if marks.point_is_usual and doubtful.str.contains(".", regex=False).any():
+        # A program's 1.234 may stand beside a 2,5 that somebody typed, but not beside 1.234,5.
+        if not column.str.contains(r"\.\d{3}[.,]").any():
+            shown = shown | {"."}
     if len(shown) != 1:
         raise Unreadable(
             doubtful.iloc[0],
@@ -147,6 +155,16 @@ def _decimal_mark(doubtful: Any, in_column: set[str], marks: Marks) -> str:
             'Pass decimal="." if a point marks the fraction, or decimal="," if a comma does.',
         )
     return shown.pop()
+
+
+def _check_no_lists(name: str, with_commas: Any, marks: Marks) -> None:
+    """Refuse 1,2 in a file whose fractions have points, for it may be the answers 1 and 2."""
+    if marks.point_is_usual and _all_match(with_commas, r"\d+,\d+") and "." in marks.in_file():
+        raise Unreadable(
+            with_commas.iloc[0],
+            "may be a list or a fraction, since other columns have decimal points",
+            f"Pass dtype={{{name!r}: str}} for text, or converters={{{name!r}: your_function}}.",
+        )
 
 
 def _without_ornaments(name: str, values: Any) -> Any:
@@ -160,7 +178,8 @@ def _without_ornaments(name: str, values: Any) -> Any:
         # A unit may hold a digit, as m2 does, so it is taken off the end alone.
         values = values.str.replace(rf"^([-(]?){re.escape(sign)} ?", r"\1", regex=True)
         values = values.str.replace(rf" ?{re.escape(sign)}(\)?)$", r"\1", regex=True)
-    negative = _matches(values, r"\([\d.,' ]+\)|[\d.,' ]+-")
+    # An account's 2.50- is negative, but 2- may be a grade.
+    negative = _matches(values, r"\([\d.,' ]+\)|[\d.,' ]+[.,]\d\d+-")
     # Brackets around every number are no sign.
     if negative.any() and not negative.all():
         values[negative] = "-" + values[negative].str.strip("()-")

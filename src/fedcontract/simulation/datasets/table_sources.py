@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import numpy as np
 
 from fedcontract.extras import require
 from fedcontract.simulation.datasets import csv_files, workbooks
@@ -63,8 +64,8 @@ class TableSource:
             raise ValueError(explain(f"{source} is a spreadsheet of another format.", way_out))
         elif suffix in (".xlsx", ".xlsm"):
             _check_options("A workbook", options, _FOR_CELLS | {"sheet_name"})
-            frame = workbooks.read_cells(Path(source), wanted, options)
-            table = cls(frame, options, Cells(frame, options))
+            frame, stored = workbooks.read_cells(Path(source), wanted, options)
+            table = cls(frame, options, Cells(frame, options, stored=stored))
         else:
             _check_options("A CSV file", options, _FOR_CSV)
             frame, separator = csv_files.read_cells(Path(source), wanted, options)
@@ -90,19 +91,28 @@ class TableSource:
         try:
             if cells is not None and not verbatim:
                 values = cells.typed(name, as_text=as_text)
+                if cells.choice("converters", name):
+                    verbatim = require("pandas", "tables").api.types.infer_dtype(values) == "string"
             dates = not verbatim and not (cells is not None and cells.is_declared_text(name))
             dayfirst = self._options.get("dayfirst")
-            return to_column(name, values, verbatim=verbatim, dates=dates, dayfirst=dayfirst)
+            column = to_column(name, values, verbatim=verbatim, dates=dates, dayfirst=dayfirst)
         except Unreadable as error:
             raise self._refusal(name, *error.args) from None
+        if cells is not None and column.values.dtype.kind == "f" and np.isnan(column.values).all():
+            texts = cells.typed(name, as_text=True)
+            words = to_column(name, texts, verbatim=False, dates=False, dayfirst=None).values
+            if words.dtype == object and words.any():
+                return attrs.evolve(column, words=words)
+        return column
 
     def owners(self, name: str) -> tuple[list[str], Array]:
         """The sorted ids in a client column, and each row's position among them."""
         values, verbatim = self._frame[name], name in self._verbatim
         if self._cells is not None and self._cells.choice("converters", name):
             values, verbatim = self._cells.typed(name, as_text=True), True
+        is_text = self._cells is not None and self._cells.is_declared_text(name)
         try:
-            return to_owners(name, values, verbatim=verbatim)
+            return to_owners(name, values, verbatim=verbatim, is_text=is_text)
         except Unreadable as error:
             raise self._refusal(name, *error.args) from None
 

@@ -17,7 +17,12 @@ from fedcontract.simulation.datasets.spellings import (
     value_key,
 )
 from fedcontract.simulation.datasets.table_codes import Coding, Examples
-from fedcontract.simulation.datasets.table_columns import MOST_CATEGORIES, Column, conformed
+from fedcontract.simulation.datasets.table_columns import (
+    MOST_CATEGORIES,
+    NO_ANSWER,
+    Column,
+    conformed,
+)
 from fedcontract.simulation.datasets.table_sources import TableSource
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
@@ -38,7 +43,7 @@ def from_table(frame_or_path: Any, client_column: str, **reader_options: Any) ->
     own_ids = np.array([client.encode() for client in ids], object)[owners]
     names = source.chosen_names if found in source.chosen_names else [*source.chosen_names, found]
     columns = {
-        new: Column(own_ids, is_verbatim=True) if name == found else source.column(name)
+        new: Column(own_ids, is_verbatim=True) if name == found else _worded(source.column(name))
         for name, new in zip(names, _respelled(names, found, asked), strict=True)
     }
     offsets = np.r_[0, np.cumsum(np.bincount(owners))]
@@ -94,7 +99,12 @@ class Table(ArrayClientData):
             classes=classes[0],
             label_dtype=pairs[1].dtype,
             verbatim=frozenset(name for name, column in columns.items() if column.is_verbatim),
-            empty=frozenset(name for name in x if _gaps(columns[name].values).all()),
+            empty=frozenset(name for name in x if _is_empty(columns[name])),
+            fills=tuple(
+                (name, value)
+                for name in x
+                if (value := fills.get(own[name])) is not None and _is_none(columns[name].values)
+            ),
         )
         return Examples(self.client_ids, pairs, self._offsets, self._order, coding)
 
@@ -121,7 +131,17 @@ def _respelled(names: Sequence[str], found: str, asked: str) -> list[str]:
     return [asked if name == found else name for name in names]
 
 
+def _worded(column: Column) -> Column:
+    return Column(column.words) if column.words is not None and _is_none(column.words) else column
+
+
+def _is_none(values: Array) -> bool:
+    return values.dtype == object and all(value in NO_ANSWER for value in values)
+
+
 def _column_like(column: Column, model: Column) -> Column:
+    if column.words is not None and model.values.dtype == object:
+        column = Column(column.words)
     values = conformed(column.values, model.values.dtype)
     if values.dtype == model.values.dtype == object and not model.is_verbatim:
         factorize = require("pandas", "tables").factorize
@@ -183,9 +203,10 @@ def _decoded(text: bytes) -> str:
     return text.decode(errors="backslashreplace")
 
 
-def _gaps(values: Array) -> Array:
-    gaps: Array = values == b"" if values.dtype == object else np.isnan(values)
-    return gaps
+def _is_empty(column: Column) -> bool:
+    values = column.values
+    gaps = values == b"" if values.dtype == object else np.isnan(values)
+    return column.words is None and bool(gaps.all())
 
 
 def _float32(name: str, column: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import datetime
 import itertools
 import re
@@ -21,8 +22,13 @@ _MOST_CELLS = 30_000_000
 _AS_CSV = "Delete stray cells, or save the table as a CSV file."
 
 
-def read_cells(path: Path, wanted: Sequence[str], options: Mapping[str, Any]) -> Any:
-    """The table as a DataFrame of text, from the one sheet that has the `wanted` columns."""
+def read_cells(
+    path: Path, wanted: Sequence[str], options: Mapping[str, Any]
+) -> tuple[Any, dict[str, set[str]]]:
+    """The table as a DataFrame of text, from the one sheet that has the `wanted` columns.
+
+    With it come, for each column, the texts that stand for stored numbers and were not typed.
+    """
     calamine = require("python_calamine", "tables")
     try:
         _check_size(path)
@@ -33,15 +39,18 @@ def read_cells(path: Path, wanted: Sequence[str], options: Mapping[str, Any]) ->
         raise ValueError(explain(problem, "Save it again, with no password.")) from error
 
 
-def _read(path: Path, book: Any, wanted: Sequence[str], options: Mapping[str, Any]) -> Any:
+def _read(
+    path: Path, book: Any, wanted: Sequence[str], options: Mapping[str, Any]
+) -> tuple[Any, dict[str, set[str]]]:
     tables, heads = {}, []
     for name in _sheet_names(book, options.get("sheet_name")):
-        rows = _rows(book.get_sheet_by_name(name), options)
+        stored: dict[int, set[str]] = collections.defaultdict(set)
+        rows = _rows(book.get_sheet_by_name(name), options, stored)
         head = table_layout.head_of(rows, options)
         heads += head
         header = table_layout.find_header(head, wanted, options)
         if header is not None and head[header[0] :]:
-            tables[name] = itertools.chain(head[header[0] :], rows), header[1]
+            tables[name] = itertools.chain(head[header[0] :], rows), header[1], stored
         if len(tables) > 1:
             problem = "The sheets {!r} and {!r} of {} both hold such a table.".format(*tables, path)
             way_out = f"Pass sheet_name={next(iter(tables))!r}, or join them with pandas.concat."
@@ -50,9 +59,10 @@ def _read(path: Path, book: Any, wanted: Sequence[str], options: Mapping[str, An
         raise ValueError(explain("The table has no rows."))
     if not tables:
         raise table_layout.no_header(path, heads, wanted)
-    ((body, names),) = tables.values()
+    ((body, names, stored),) = tables.values()
     numbers, columns = table_layout.columns_of(body, names, "row", options)
-    return table_layout.cells_of(numbers, columns, names, "row", options)
+    frame = table_layout.cells_of(numbers, columns, names, wanted, "row", options)
+    return frame, {name: stored[at] for at, name in enumerate(frame)}
 
 
 def _sheet_names(book: Any, chosen: str | int | None) -> list[str]:
@@ -68,7 +78,9 @@ def _sheet_names(book: Any, chosen: str | int | None) -> list[str]:
     raise ValueError(explain(f"There is no sheet {chosen!r} among {names!r:.300}."))
 
 
-def _rows(sheet: Any, options: Mapping[str, Any]) -> Iterator[table_layout.Row]:
+def _rows(
+    sheet: Any, options: Mapping[str, Any], stored: Mapping[int, set[str]]
+) -> Iterator[table_layout.Row]:
     rows = sheet.to_python(skip_empty_area=False)
     # A cell that is merged with those below it holds the value of each of their rows.
     for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
@@ -78,7 +90,11 @@ def _rows(sheet: Any, options: Mapping[str, Any]) -> Iterator[table_layout.Row]:
     decimal = options.get("decimal") or ("," if options.get("thousands") == "." else ".")
     for at, row in enumerate(rows):
         if not is_skipped(at):
-            yield at + 1, [_text(value, decimal) for value in row]
+            texts = [_text(value, decimal) for value in row]
+            for column, text in enumerate(texts):
+                if decimal in text and not isinstance(row[column], str):
+                    stored[column].add(text)
+            yield at + 1, texts
 
 
 def _text(value: Any, decimal: str) -> str:
