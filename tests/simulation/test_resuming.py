@@ -355,6 +355,13 @@ def test_a_function_is_told_from_another_by_what_it_reads(tmp_path, make):
         run(tmp_path, 2, process, data, batch_size=None, clients_per_round=make(2))
 
 
+def test_text_that_a_function_reads_is_not_written_down(tmp_path):
+    process, size = own_algorithm(with_operators(0.5)), holding("hunter2", lambda password: 1)
+    run(tmp_path, 1, process, {"a": 1.0}, batch_size=None, clients_per_round=size)
+    written = (tmp_path / "round-000001.ckpt").read_bytes()
+    assert b"clients_per_round.value" in written and b"hunter2" not in written
+
+
 def test_a_function_may_read_the_number_of_rounds(tmp_path):
     process, data = own_algorithm(with_operators(0.5)), {"a": 1.0, "b": 2.0}
     for rounds in (1, 3):

@@ -19,6 +19,7 @@ from fedcontract.simulation.settings import Difference, Settings, differences, d
 from fedcontract.simulation.settings.functions import function_settings, plain
 
 _WITHOUT_EFFECT = {"inplace", "min_available_clients", "initial_parameters"}
+_LONGEST_TEXT = 24  # Longer text may be a key to a service, and is kept only as a digest.
 _METHODS = ("fit", "evaluate")
 
 
@@ -77,7 +78,9 @@ class RunSettings:
 
 def flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     """The plain data in a value, by path. Any other object is left out."""
-    if value is None or isinstance(value, str | numbers.Real | np.bool_):
+    if isinstance(value, str) and len(value) > _LONGEST_TEXT:
+        yield path, digest([value])
+    elif value is None or isinstance(value, str | numbers.Real | np.bool_):
         yield path, plain(value)
     elif isinstance(value, Mapping):
         for name, member in value.items():

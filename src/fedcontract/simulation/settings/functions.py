@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedcontract.simulation.settings import Settings, digest
+from fedcontract.types import containers
 from fedcontract.types.source import is_library
 
 _DEEPEST = 12
@@ -87,7 +88,9 @@ class _Reader:
         if isinstance(value, enum.Enum):
             self.settings[path] = value.name
         elif is_plain(value):
-            self.settings[path] = plain(value)
+            # Text may be a password, which must not end up in a checkpoint.
+            has_text = any(isinstance(x, str) for x in containers.flatten(value))
+            self.settings[path] = digest([repr(plain(value))]) if has_text else plain(value)
         elif id(value) not in self._seen and depth < _DEEPEST:
             self._seen[id(value)] = value  # It stays alive, so that no other object gets its id.
             with contextlib.suppress(Exception):  # An object of the user's may raise anything.
