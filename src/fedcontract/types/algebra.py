@@ -1,11 +1,8 @@
-"""The five kinds of type, their notation, and the shorthand that `to_type` reads."""
+"""The five kinds of type, their notation, and building them from shorthand."""
 
 from __future__ import annotations
 
-import dataclasses
 import enum
-import itertools
-import typing
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -13,11 +10,8 @@ import attrs
 import numpy as np
 
 from fedcontract.notebook import html_of
-from fedcontract.types import containers, dtypes, limits
+from fedcontract.types import dtypes, limits, shorthand
 from fedcontract.types.source import type_error
-
-# Frameworks' specs are known by name, so that none of them has to be imported.
-_TENSOR_SPECS = ("TensorSpec", "BoundedTensorSpec", "ShapeDtypeStruct")
 
 
 class Placement(enum.Enum):
@@ -146,11 +140,15 @@ class StructType(Type):
     _positions: Mapping[str, int] = attrs.field(eq=False)
 
     def __init__(self, elements: Iterable[Any], container_type: type | None = None) -> None:
-        fields = list(elements.items()) if isinstance(elements, StructType) else _fields(elements)
+        fields = (
+            list(elements.items())
+            if isinstance(elements, StructType)
+            else shorthand.fields_in(elements)
+        )
         members = [spec for _, spec in fields]
         limits.check(1, 1 + len(members))
         if not all(isinstance(member, Type) for member in members):
-            limits.check_nesting([(None, member) for member in members], _members_of)
+            limits.check_nesting([(None, member) for member in members], shorthand.members_of)
             known: _Known = {}
             members = [_read(member, known) for member in members]
         names = [name for name, _ in fields if name is not None]
@@ -328,7 +326,7 @@ def to_type(spec: Any) -> Type:
     """
     if isinstance(spec, Type):
         return spec
-    limits.check_nesting(spec, _members_of)
+    limits.check_nesting(spec, shorthand.members_of)
     return _read(spec, {})
 
 
@@ -340,7 +338,7 @@ def _read(spec: Any, known: _Known) -> Type:
     if isinstance(spec, Type):
         return spec
     if id(spec) not in known:
-        if (struct := _as_struct(spec)) is None:
+        if (struct := shorthand.as_struct(spec)) is None:
             known[id(spec)] = spec, _read_part(spec)
         else:
             fields = [(name, _read(member, known)) for name, member in struct[0]]
@@ -351,9 +349,9 @@ def _read(spec: Any, known: _Known) -> Type:
 def _read_part(spec: Any) -> Type:
     if dtypes.is_dtype(spec):
         return TensorType(spec)
-    if _is_tensor_pair(spec):
+    if shorthand.is_tensor_pair(spec):
         return TensorType(*spec)
-    if type(spec).__name__ in _TENSOR_SPECS:
+    if shorthand.is_tensor_spec(spec):
         return TensorType(spec.dtype, spec.shape)
     if type(spec).__name__ == "DatasetSpec":
         return SequenceType(spec.element_spec)
@@ -361,51 +359,3 @@ def _read_part(spec: Any) -> Type:
         f"Cannot read {spec!r:.100} as a type.",
         "Give a dtype, a (dtype, shape) pair, a TensorSpec, or a tuple or dict of them.",
     )
-
-
-def _as_struct(spec: Any) -> tuple[list[containers.Field], type | None] | None:
-    """The fields and the container of a spec that stands for a struct."""
-    if isinstance(spec, Type) or dtypes.is_dtype(spec) or _is_tensor_pair(spec):
-        return None
-    if type(spec).__name__ in _TENSOR_SPECS:
-        return None
-    if isinstance(spec, type) and (
-        attrs.has(spec) or dataclasses.is_dataclass(spec) or hasattr(spec, "_fields")
-    ):
-        return list(_annotated_fields(spec).items()), spec
-    if _is_field(spec):
-        return [spec], None
-    if (given := containers.fields_of(spec)) is None:
-        return None
-    names_itself = any(name is None and _is_field(item) for name, item in given)
-    return (_fields(spec), None) if names_itself else (given, containers.container_of(spec))
-
-
-def _members_of(spec: Any) -> list[Any]:
-    struct = _as_struct(spec)
-    return [] if struct is None else [member for _, member in struct[0]]
-
-
-def _fields(elements: Iterable[Any]) -> list[containers.Field]:
-    given = containers.fields_of(elements)
-    if given is None:  # It may be an iterator that has no end.
-        given = [(None, item) for item in itertools.islice(elements, limits.MAX_SIZE)]
-    return [item if name is None and _is_field(item) else (name, item) for name, item in given]
-
-
-def _is_tensor_pair(spec: Any) -> bool:
-    is_pair = type(spec) is tuple and len(spec) == 2 and dtypes.is_dtype(spec[0])
-    return is_pair and (spec[1] is None or dtypes.is_shape(spec[1]))
-
-
-def _is_field(item: object) -> bool:
-    return type(item) is tuple and len(item) == 2 and isinstance(item[0], str | None)
-
-
-def _annotated_fields(record: type) -> Mapping[str, Any]:
-    hints = typing.get_type_hints(record)
-    if attrs.has(record):
-        return {field.name: hints.get(field.name, field.type) for field in attrs.fields(record)}
-    if dataclasses.is_dataclass(record):
-        return {field.name: hints[field.name] for field in dataclasses.fields(record)}
-    return {name: hints.get(name) for name in getattr(record, "_fields", ())}
