@@ -4,19 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from fedcontract.learning import trees
 from fedcontract.learning.algorithms.assembly import assemble
-from fedcontract.learning.local_training import train
 from fedcontract.learning.models.loading import local_model
 from fedcontract.learning.optimizers.base import to_optimizer
 from fedcontract.learning.templates import DistributionProcess, LearningProcess
 from fedcontract.learning.templates.client_work import (
-    Client,
     ClientWeighting,
-    LocalAlgorithm,
     Options,
-    Work,
 )
+from fedcontract.learning.templates.model_delta import model_delta
 
 
 def build_weighted_fed_avg(
@@ -37,17 +33,7 @@ def build_weighted_fed_avg(
     al., arXiv 2003.00295).
     """
     model, optimizer = local_model(model_fn), to_optimizer(client_optimizer_fn)
-
-    def work(client: Client) -> Work:
-        trained = train(model, optimizer, client.weights, client.data, client.turn, client_epochs)
-        return Work(trees.subtract(client.weights.trainable, trained.weights.trainable), trained)
-
-    settings = {
-        "algorithm": "FedAvg",
-        "client_optimizer": optimizer,
-        "client_epochs": client_epochs,
-    }
-    algorithm = LocalAlgorithm(work, client_weighting, settings)
+    algorithm = model_delta(model, optimizer, client_weighting, client_epochs)
     return assemble(
         model,
         algorithm,

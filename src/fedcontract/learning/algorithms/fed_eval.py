@@ -56,9 +56,6 @@ def build_fed_eval(
     is_secure = asks_for_secure_sums(metrics_aggregator)
     if is_secure:
         statistics.refuse_reports(report_client_metrics=report_client_metrics)
-    add = (
-        statistics.secure_sums_and_exclusions if is_secure else statistics.plain_sums_and_exclusions
-    )
     model = local_model(model_fn)
     distributor = model_distributor or build_broadcast_process(model.weights_type)
     local = None if local_layers is None else LocalLayers.of(model, local_layers)
@@ -86,7 +83,9 @@ def build_fed_eval(
             weights = federated_map(local.put_into, (weights, client_states))
         tallies = client_tallies(model, weights, client_data)
         counted, is_excluded = federated_map(_unless_not_finite, tallies)
-        current, measured = add(counted, is_excluded)
+        current, measured = statistics.sums_and_exclusions(
+            counted, is_excluded, is_secure=is_secure
+        )
         overall = federated_map(_added, (state.client_work, current))
         now = statistics.metrics(model, counted, current, is_secure=is_secure)
         ever = federated_map(over_all_rounds, overall)

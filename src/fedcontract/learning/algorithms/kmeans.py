@@ -23,10 +23,7 @@ from fedcontract.learning.templates import (
     compose_learning_process,
 )
 from fedcontract.learning.templates.guards import Guards
-from fedcontract.learning.templates.statistics import (
-    plain_sums_and_exclusions,
-    secure_sums_and_exclusions,
-)
+from fedcontract.learning.templates.statistics import sums_and_exclusions
 from fedcontract.templates import MeasuredProcessOutput
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import (
@@ -89,9 +86,8 @@ def _assignment(shape: tuple[int, ...], guards: Guards) -> ClientWorkProcess:
             chosen = arrays.cast(
                 arrays.equal(np.arange(clusters, dtype=np.int32), nearest), np.float64
             )
-            return so_far[0] + _as_rows(chosen, shape) * arrays.cast(point, np.float64), so_far[
-                1
-            ] + chosen
+            term = _as_rows(chosen, shape) * arrays.cast(point, np.float64)
+            return so_far[0] + term, so_far[1] + chosen
 
         # In float32, a sum would stop growing after some millions of points.
         wide = sequence_reduce(points, (np.zeros(shape), np.zeros(clusters)), add_point)
@@ -106,8 +102,7 @@ def _assignment(shape: tuple[int, ...], guards: Guards) -> ClientWorkProcess:
         result, count, is_excluded = federated_map(sum_by_cluster, (centroids, points))
         if guards.is_private:
             return MeasuredProcessOutput(state, result, state)
-        add = secure_sums_and_exclusions if guards.is_secure else plain_sums_and_exclusions
-        total, measured = add(count, is_excluded)
+        total, measured = sums_and_exclusions(count, is_excluded, is_secure=guards.is_secure)
         return MeasuredProcessOutput(state, result, record(num_examples=total, **measured))
 
     members = TensorType(np.float32, shape), SequenceType(TensorType(np.float32, shape[1:]))

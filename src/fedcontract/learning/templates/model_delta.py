@@ -7,7 +7,8 @@ from typing import Any
 from fedcontract.learning import trees
 from fedcontract.learning.local_training import train
 from fedcontract.learning.models.loading import local_model
-from fedcontract.learning.optimizers.base import to_optimizer
+from fedcontract.learning.models.local import LocalModel
+from fedcontract.learning.optimizers.base import Optimizer, to_optimizer
 from fedcontract.learning.templates.client_work import (
     AlgorithmWork,
     Client,
@@ -34,16 +35,19 @@ def build_model_delta_client_work(
     no metrics or statistics unless `release_statistics` is true. Composed with a secure one, it
     sends them by secure sums.
     """
-    model, optimizer = local_model(model_fn), to_optimizer(optimizer)
+    model = local_model(model_fn)
+    algorithm = model_delta(model, to_optimizer(optimizer), client_weighting, client_epochs)
+    return AlgorithmWork(model, algorithm, Options.of(options), Guards())
+
+
+def model_delta(
+    model: LocalModel, optimizer: Optimizer, weighting: ClientWeighting, epochs: int
+) -> LocalAlgorithm:
+    """FedAvg on a client: train the weights that came, and give those minus the trained ones."""
 
     def work(client: Client) -> Work:
-        trained = train(model, optimizer, client.weights, client.data, client.turn, client_epochs)
+        trained = train(model, optimizer, client.weights, client.data, client.turn, epochs)
         return Work(trees.subtract(client.weights.trainable, trained.weights.trainable), trained)
 
-    settings = {
-        "algorithm": "FedAvg",
-        "client_optimizer": optimizer,
-        "client_epochs": client_epochs,
-    }
-    algorithm = LocalAlgorithm(work, client_weighting, settings)
-    return AlgorithmWork(model, algorithm, Options.of(options), Guards())
+    settings = {"algorithm": "FedAvg", "client_optimizer": optimizer, "client_epochs": epochs}
+    return LocalAlgorithm(work, weighting, settings)

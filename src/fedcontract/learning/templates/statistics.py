@@ -38,18 +38,9 @@ class Statistics(NamedTuple):
     measurements: collections.OrderedDict[str, Any]
 
 
-def plain_sums_and_exclusions(
-    value: Any, is_excluded: Any
-) -> tuple[Any, collections.OrderedDict[str, Any]]:
-    """A sum, and as its measurement the ids of the clients who were left out."""
-    return federated_sum(value), collections.OrderedDict(
-        non_finite_clients=federated_which(is_excluded)
-    )
-
-
 def plain(outcome: Any) -> Statistics:
     """The statistics of the clients' outcomes. Those who were left out are named."""
-    tally, measurements = plain_sums_and_exclusions(outcome.tally, outcome.is_excluded)
+    tally, measurements = sums_and_exclusions(outcome.tally, outcome.is_excluded, is_secure=False)
     has_changes = arrays.flatten(outcome.changes)
     changes = federated_mean(outcome.changes, outcome.share) if has_changes else ()
     return Statistics(tally, federated_sum(outcome.contribution), changes, measurements)
@@ -66,16 +57,20 @@ def secure(outcome: Any) -> Statistics:
         return [change / weight for change in changes]
 
     weighed = federated_map(weigh, (outcome.changes, outcome.share))
-    (tally, contribution, changes), measurements = secure_sums_and_exclusions(
-        (outcome.tally, outcome.contribution, weighed), outcome.is_excluded
+    (tally, contribution, changes), measurements = sums_and_exclusions(
+        (outcome.tally, outcome.contribution, weighed), outcome.is_excluded, is_secure=True
     )
     return Statistics(tally, contribution, federated_map(divide, changes), measurements)
 
 
-def secure_sums_and_exclusions(
-    value: Any, is_excluded: Any
+def sums_and_exclusions(
+    value: Any, is_excluded: Any, *, is_secure: bool
 ) -> tuple[Any, collections.OrderedDict[str, Any]]:
-    """A secure sum, and its measurements with the number of clients who were left out."""
+    """A sum and its measurements: who was left out or, for a secure sum, how many."""
+    if not is_secure:
+        return federated_sum(value), collections.OrderedDict(
+            non_finite_clients=federated_which(is_excluded)
+        )
     flag = federated_map(lambda flag: arrays.cast(flag, np.int32), is_excluded)
     (total, count), measurements = secure_total(federated_zip((value, flag)))
     return total, collections.OrderedDict(non_finite_count=count, **measurements)
