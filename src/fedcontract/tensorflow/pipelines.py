@@ -74,24 +74,28 @@ def as_rows(dataset: tf.data.Dataset) -> Rows | None:
 
 def is_repeatable(dataset: tf.data.Dataset) -> bool:
     """Whether every pass gives the same elements, comes to an end, and does nothing else."""
-    steps = [dataset]
+    steps = _steps(dataset)
     for step in steps:
         if not (_is_transparent(step) or type(step) in _REPEATABLE):
             return False
         if not all(_is_pure(wrapper.function.graph) for wrapper in step._functions()):
             return False
-        steps += step._inputs()
     is_endless = any(type(step) is _RepeatDataset and step._count < 0 for step in steps)
     return not is_endless or int(dataset.cardinality()) >= 0
 
 
 def sliced_tensors(dataset: tf.data.Dataset) -> list[tf.Tensor]:
     """The tensors in memory from which a pipeline takes its elements."""
+    sources = [x for x in _steps(dataset) if type(x) in (_TensorSliceDataset, _TensorDataset)]
+    return [tensor for source in sources for tensor in source._tensors]
+
+
+def _steps(dataset: tf.data.Dataset) -> list[Any]:
+    """A dataset, and all those that it reads from."""
     steps = [dataset]
     for step in steps:
         steps += step._inputs()
-    sources = [step for step in steps if type(step) in (_TensorSliceDataset, _TensorDataset)]
-    return [tensor for source in sources for tensor in source._tensors]
+    return steps
 
 
 @attrs.frozen
