@@ -90,11 +90,13 @@ def test_a_revoked_client_is_shut_out_of_a_running_server(secured, authority):
 
 
 def test_clients_outlast_a_list_of_revocations_that_cannot_be_read(secured, authority, caplog):
-    (revoked := secured.credentials / "revoked.txt").write_text("not a serial number")
-    secured.start("a", 1, credentials=authority.issue_client("a"))
+    own, revoked = authority.issue_client("a"), secured.credentials / "revoked.txt"
+    sound = revoked.read_bytes()
+    revoked.write_text("not a serial number")
+    secured.start("a", 1, credentials=own)
     eventually(lambda: "Line 1 of" in caplog.text)
     assert not secured.server.clients
-    revoked.write_text("")
+    revoked.write_bytes(sound)
     assert secured.server.wait_for(1, timeout=60) == ["a"]
 
 

@@ -10,16 +10,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import filelock
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from fedcontract.deploy import protocol
+from fedcontract.deploy import protocol, register
 from fedcontract.deploy.credentials import (
     AUTHORITY_FILE,
     CERTIFICATE_FILE,
     KEY_FILE,
     REVOKED_FILE,
+    SERVER_NAME,
+    SIGNED_LIST,
+    Holder,
     holder_of,
 )
 from fedcontract.simulation.storage import replacing
@@ -45,6 +49,7 @@ class Authority:
         self._key: Any = serialization.load_pem_private_key(
             (self._own / KEY_FILE).read_bytes(), None
         )
+        self._holders: dict[str, Holder] = {}
 
     def issue_server(self, hosts: Sequence[str], *, days: int = 365) -> Path:
         """The folder of new credentials for a server that clients dial by these names."""
@@ -56,7 +61,9 @@ class Authority:
             # The operator shows this certificate to ask for the status.
             x509.ExtendedKeyUsage([usage.SERVER_AUTH, usage.CLIENT_AUTH]),
         ]
-        return self._issue("fedcontract server", extensions, days, self._folder / "server")
+        return self._issue(
+            _name(SERVER_NAME, SIGNED_LIST), extensions, days, self._folder / "server"
+        )
 
     def issue_client(self, client_id: str, *, days: int = 365) -> Path:
         """The folder of new credentials for a client. Its earlier ones hold until revoked."""
@@ -67,17 +74,16 @@ class Authority:
             if other != client_id:
                 raise ValueError(f"On this disk, {client_id!r} and {other!r} would share a folder.")
         usage = x509.ExtendedKeyUsage([x509.oid.ExtendedKeyUsageOID.CLIENT_AUTH])
-        return self._issue(client_id, [usage], days, folder)
+        return self._issue(_name(client_id), [usage], days, folder)
 
     def revoke(self, client_id: str) -> Path:
         """Revoke all that a client has been issued so far. Returns the file for the server."""
-        holders = [holder_of(path.read_bytes()) for path in self._own.glob("issued/*.pem")]
-        serials = [x.serial for x in holders if x.name == client_id and not x.is_server]
+        serials = [x.serial for x in self._clients() if x.name == client_id]
         if not serials:
             raise ValueError(f"This authority has issued no certificate to {client_id!r}.")
         with (self._own / REVOKED_FILE).open("a", encoding="utf-8") as file:
             file.writelines(f"{serial:x}  # {client_id}\n" for serial in serials)
-        return self._publish_revoked()
+        return self._publish()
 
     def _found(self) -> None:
         key = ec.generate_private_key(ec.SECP256R1())
@@ -96,29 +102,42 @@ class Authority:
         _write_key(self._own, key)
         (self._own / AUTHORITY_FILE).write_bytes(_pem(certificate))
 
-    def _issue(self, name: str, extensions: Sequence[Any], days: int, folder: Path) -> Path:
+    def _issue(self, name: Any, extensions: Sequence[Any], days: int, folder: Path) -> Path:
         if not 1 <= days <= _AUTHORITY_DAYS:
             raise ValueError(f"A certificate holds for 1 to {_AUTHORITY_DAYS} days, not {days}.")
         key = ec.generate_private_key(ec.SECP256R1())
-        builder = _builder(_name(name), self._certificate.subject, key, days)
+        builder = _builder(name, self._certificate.subject, key, days)
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         for extension in (x509.BasicConstraints(ca=False, path_length=None), issuer, *extensions):
             builder = builder.add_extension(extension, critical=False)
         certificate = builder.sign(self._key, hashes.SHA256())
-        (self._own / "issued" / f"{certificate.serial_number:x}.pem").write_bytes(_pem(certificate))
+        with replacing(self._own / "issued" / f"{certificate.serial_number:x}.pem") as file:
+            file.write(_pem(certificate))
         folder.mkdir(parents=True, exist_ok=True)
         _write_key(folder, key)
         (folder / CERTIFICATE_FILE).write_bytes(_pem(certificate))
         (folder / AUTHORITY_FILE).write_bytes(self._pem)
-        if folder.parent == self._folder:
-            self._publish_revoked()
+        self._publish()
         return folder
 
-    def _publish_revoked(self) -> Path:
+    def _clients(self) -> list[Holder]:
+        """Each certificate that a client has been issued, by this process or by another."""
+        issued = self._own / "issued"
+        for name in os.listdir(issued):  # noqa: PTH208
+            if name not in self._holders and name.endswith(".pem"):
+                self._holders[name] = holder_of((issued / name).read_bytes())
+        return [holder for holder in list(self._holders.values()) if not holder.is_server]
+
+    def _publish(self) -> Path:
         published = self._folder / "server" / REVOKED_FILE
         published.parent.mkdir(exist_ok=True)
-        with replacing(published) as file:
-            file.write((self._own / REVOKED_FILE).read_bytes())
+        with filelock.FileLock(self._own / "lock"), replacing(published) as file:
+            revoked = register.read(self._own / REVOKED_FILE, self._pem).revoked
+            names = {holder.serial: holder.name for holder in self._clients()}
+            enrolled = {name for serial, name in names.items() if serial not in revoked}
+            file.write(
+                register.signed([(x, names.get(x, "")) for x in revoked], enrolled, self._key)
+            )
         return published
 
 
@@ -134,8 +153,8 @@ def _builder(subject: Any, issuer: Any, key: Any, days: int) -> Any:
     ).add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
 
 
-def _name(common_name: str) -> Any:
-    return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, common_name)])
+def _name(common_name: str, *others: Any) -> Any:
+    return x509.Name([*others, x509.NameAttribute(x509.NameOID.COMMON_NAME, common_name)])
 
 
 def _general_name(host: str) -> Any:

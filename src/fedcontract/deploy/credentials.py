@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import datetime
-import functools
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +13,13 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import serialization
 
+from fedcontract.deploy import register
+
 AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE = "ca.pem", "cert.pem", "key.pem"
 REVOKED_FILE = "revoked.txt"
+SERVER_NAME = "fedcontract server"
+# In a server's certificate, this says that its list is signed. An emptied file is then noticed.
+SIGNED_LIST = x509.NameAttribute(x509.NameOID.ORGANIZATIONAL_UNIT_NAME, "signed revocations")
 
 
 @attrs.frozen
@@ -41,6 +44,8 @@ class Credentials:
     certificate: bytes | None = attrs.field(default=None, repr=False)
     key: bytes | None = attrs.field(default=None, repr=False)
     revoked: Path | None = attrs.field(default=None, converter=attrs.converters.optional(Path))
+    # A revocation is for good, so an older copy of the file does not undo one that has been read.
+    _known_revoked: set[int] = attrs.field(factory=set, init=False, repr=False, eq=False)
 
     def __attrs_post_init__(self) -> None:
         if (self.certificate is None) != (self.key is None) or not (self.authority or self.key):
@@ -49,18 +54,19 @@ class Credentials:
             _certificates(self.authority, "authority")
         if self.certificate is not None:
             self._check_own(self.certificate)
-        _revoked_serials(self.revoked)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Credentials:
         """The credentials in a folder that `fedcontract certs` has made."""
         folder = Path(folder)
         try:
+            certificate, revoked = (folder / CERTIFICATE_FILE).read_bytes(), folder / REVOKED_FILE
+            _certificates(certificate, "certificate")
             return cls(
                 authority=(folder / AUTHORITY_FILE).read_bytes(),
-                certificate=(folder / CERTIFICATE_FILE).read_bytes(),
+                certificate=certificate,
                 key=(folder / KEY_FILE).read_bytes(),
-                revoked=folder / REVOKED_FILE,
+                revoked=revoked if holder_of(certificate).is_server or revoked.exists() else None,
             )
         except (OSError, ValueError) as error:
             raise ValueError(
@@ -107,6 +113,14 @@ def for_server(credentials: Credentials) -> Any:
     holder, authority = credentials.holder, credentials.authority
     if holder is None or (authority is not None and not holder.is_server):
         raise ValueError("A server needs a server's certificate, and these credentials lack it.")
+    if credentials.is_mutual and credentials.revoked is None and holder.name == SERVER_NAME:
+        raise ValueError(
+            "Without the authority's list, the server would let revoked clients in. Give it the "
+            f"path of server/{REVOKED_FILE} as revoked=, or give that folder as its credentials."
+        )
+    if credentials.revoked is not None and not credentials.is_mutual:
+        raise ValueError("Without an authority, a server cannot tell which clients are revoked.")
+    _register_of(credentials)
     own = credentials.key, credentials.certificate
     return grpc.ssl_server_credentials([own], authority, authority is not None)
 
@@ -138,8 +152,18 @@ def vouched_key(credentials: Credentials, client_id: str, certificate: bytes) ->
 
 
 def is_revoked(credentials: Credentials, holder: Holder) -> bool:
-    """Whether a certificate is in the file `revoked` now."""
-    return holder.serial in _revoked_serials(credentials.revoked)
+    """Whether the file `revoked` lists a certificate. If it is not sound, a `ValueError`."""
+    _register_of(credentials)
+    return holder.serial in credentials._known_revoked
+
+
+def enrolled(credentials: Credentials | None) -> list[str] | None:
+    """The sorted ids that have a certificate which is not revoked, by the file `revoked` now.
+
+    It is None if there is no signed list, and a `ValueError` while the file is not sound.
+    """
+    clients = None if credentials is None else _register_of(credentials).enrolled
+    return None if clients is None else list(clients)
 
 
 def holder_of(certificate: bytes) -> Holder:
@@ -177,21 +201,17 @@ def _check_issued(certificate: Any, authority: bytes) -> None:
     raise ValueError("The certificate was issued by another authority.")
 
 
-def _revoked_serials(path: Path | None) -> frozenset[int]:
-    if path is None or not path.exists():
-        return frozenset()
-    stat = path.stat()
-    return _serials_in(path, (stat.st_mtime_ns, stat.st_size))
-
-
-@functools.lru_cache(maxsize=8)
-def _serials_in(path: Path, version: object) -> frozenset[int]:
-    """A line that cannot be read raises, so that a slip shuts clients out and lets none in."""
-    serials = set()
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
-    for number, line in enumerate(text.split("\n"), 1):
-        if serial := line.partition("#")[0].strip():
-            if not re.fullmatch("[0-9a-fA-F]{1,40}", serial):
-                raise ValueError(f"Line {number} of {path} is not a serial number in hex.")
-            serials.add(int(serial, 16))
-    return frozenset(serials)
+def _register_of(credentials: Credentials) -> register.Register:
+    path, authority, own = credentials.revoked, credentials.authority, credentials.certificate
+    if path is None or authority is None or own is None:
+        return register.Register(frozenset(), None)
+    try:
+        found = register.read(path, authority)
+        if found.enrolled is None and SIGNED_LIST in _certificates(own, "certificate")[0].subject:
+            raise ValueError(f"{path} is empty, or lacks the authority's signature.")
+    except ValueError as error:
+        raise ValueError(
+            f"{error}\n  Copy server/{REVOKED_FILE} there again from the authority's folder."
+        ) from error
+    credentials._known_revoked.update(found.revoked)
+    return found

@@ -51,7 +51,7 @@ class Gate:
         holder = _holder_of(context.auth_context()["x509_pem_cert"][0])
         try:
             is_shut_out = is_revoked(self._credentials, holder)
-        except (OSError, ValueError) as error:
+        except ValueError as error:
             # Clients try again after this code, so they outlast a slip in copying the file.
             _log.error("No client is let in until this is mended: %s", error)
             context.abort(grpc.StatusCode.UNAVAILABLE, "The server cannot read its revocations.")

@@ -25,11 +25,16 @@ Failures = dict[str, Exception]
 
 
 class TooFew(Exception):
-    """The sum cannot be unmasked. `failures` are those of the step that was the last."""
+    """The sum cannot be unmasked. `failures` are those of the step that was the last.
 
-    def __init__(self, reason: str, failures: Mapping[str, Exception] | None = None) -> None:
+    Unless `shares_were_asked`, the server has learnt nothing, so the others may start a new sum.
+    """
+
+    def __init__(
+        self, reason: str, failures: Failures | None = None, *, shares_were_asked: bool = False
+    ) -> None:
         super().__init__(reason)
-        self.failures = failures or {}
+        self.failures, self.shares_were_asked = failures or {}, shares_were_asked
 
 
 class Coordinator:
@@ -108,7 +113,8 @@ class Coordinator:
                     shared = crypto.agreed(secret, self._keys[peer].mask_key)
                     crypto.add_pair_mask(total, shared, self._context, owner, peer)
             else:
-                raise TooFew("Too few sound shares came back to unmask the sum.", failures)
+                reason = "Too few sound shares came back to unmask the sum."
+                raise TooFew(reason, failures, shares_were_asked=True)
 
     def _collect_shares(self, counted: set[str]) -> tuple[dict[str, dict[str, bytes]], Failures]:
         """By owner, the share that each holder has given."""

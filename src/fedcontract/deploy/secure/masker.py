@@ -16,8 +16,11 @@ from fedcontract.types.parts import Array
 class Masker:
     """Its secrets come from the operating system and are never stored. A refusal ends the sum."""
 
-    def __init__(self, sum_id: pb.SumId, client_id: str, credentials: Credentials | None) -> None:
+    def __init__(
+        self, sum_id: pb.SumId, client_id: str, credentials: Credentials | None, min_cohort: int = 1
+    ) -> None:
         self.sum_id, self._id, self._credentials = sum_id, client_id, credentials
+        self._min_cohort = min_cohort
         self._context = crypto.context_of(sum_id)
         self._letter_key, self._mask_key, self._seed = (
             secrets.token_bytes(SECRET_BYTES) for _ in range(3)

@@ -1,0 +1,81 @@
+"""The file `revoked.txt`: which of an authority's clients are revoked, and which are enrolled.
+
+    # Signed by the federation's authority. Change it only with: fedcontract certs
+    7c01e5  # south
+    # enrolled: north
+    # signature: 3045...
+
+A line that is no comment is a revoked serial number in hex, and an unsigned list has only those.
+Both facts are in one file so that no copy can bring one without the other.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import attrs
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+
+_HEADING = "# Signed by the federation's authority. Change it only with: fedcontract certs\n"
+_ENROLLED, _SIGNATURE = "# enrolled: ", "# signature: "
+_SCHEME = ec.ECDSA(hashes.SHA256())
+
+
+@attrs.frozen
+class Register:
+    """`enrolled` is None in a list that is not signed."""
+
+    revoked: frozenset[int]
+    enrolled: tuple[str, ...] | None
+
+
+def signed(revoked: Iterable[tuple[int, str]], enrolled: Iterable[str], key: Any) -> bytes:
+    """The file for these revoked serial numbers, each with its client, and these enrolled ids."""
+    lines = [f"{serial:x}  # {client}\n" for serial, client in sorted(revoked)]
+    lines += [f"{_ENROLLED}{client}\n" for client in sorted(enrolled)]
+    body = "".join([_HEADING, *lines]).encode()
+    return body + f"{_SIGNATURE}{key.sign(body, _SCHEME).hex()}\n".encode()
+
+
+def read(path: Path, authority: bytes) -> Register:
+    """What the file says now. Any doubt is a `ValueError`, so that a slip lets nobody in."""
+    try:
+        stat = path.stat()
+        return _read(path, authority, (stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size))
+    except OSError as error:
+        raise ValueError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+@functools.lru_cache(maxsize=8)
+def _read(path: Path, authority: bytes, version: object) -> Register:
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    revoked = set()
+    for number, line in enumerate(text.split("\n"), 1):
+        if serial := line.partition("#")[0].strip():
+            if not re.fullmatch("[0-9a-fA-F]{1,40}", serial):
+                raise ValueError(f"Line {number} of {path} is not a serial number in hex.")
+            revoked.add(int(serial, 16))
+    if not (text and _HEADING.startswith(text[: len(_HEADING)])):
+        return Register(frozenset(revoked), None)
+    body, _, rest = text.partition(f"\n{_SIGNATURE}")
+    if not _is_signed(f"{body}\n", rest.partition("\n")[0], authority):
+        raise ValueError(f"{path} is cut short, edited, or from another authority.")
+    lines = (line for line in body.split("\n") if line.startswith(_ENROLLED))
+    return Register(frozenset(revoked), tuple(line.removeprefix(_ENROLLED) for line in lines))
+
+
+def _is_signed(body: str, signature: str, authority: bytes) -> bool:
+    for issuer in x509.load_pem_x509_certificates(authority):
+        if isinstance(key := issuer.public_key(), ec.EllipticCurvePublicKey):
+            with contextlib.suppress(InvalidSignature, ValueError):
+                key.verify(bytes.fromhex(signature), body.encode(), _SCHEME)
+                return True
+    return False
