@@ -19,7 +19,7 @@ with atheris.instrument_imports(include=["fedcontract"], enable_loader_override=
     from fedcontract.ir.intrinsics import RULES
     from fedcontract.tensorflow import leaf, ops  # noqa: F401 (instrumented here, loaded later)
 
-POLICY = audit.Policy(allow_as_is=True, python_leaves=["*"])
+POLICY = audit.Policy.open(extra_ops=[], python_leaves=["*"])
 DTYPES = ["bool", "str", "int32", "int64", "uint64", "float16", "float32", "complex64"]
 WORDS = [*OPERATIONS, *RULES, *DTYPES * 4, "", "python", "tensorflow", "client_states"]
 GRAPH_WORDS = [*ops.REACH, *["arg0", "result0", "effects", "f0", "f1", "n0", "n1", "^n2"] * 60]

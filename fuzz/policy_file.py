@@ -19,6 +19,7 @@ max_rounds = 0x10
 min_cohort = 3
 allow_as_is = false
 allow_custom_aggregates = true
+allow_variable_size = false
 require_secure_aggregation = false
 columns = ['data', "\\u00e9"]
 python_leaves = []

@@ -94,6 +94,7 @@ class EncodedSumFactory(UnweightedAggregationFactory):
             chance = arrays.random_uniform(arrays.mix_seed(seed, salt), shape)
             return _encoded(norms.widened(x), arrays.cast(chance, dtype), self._top_level)
 
+        # The audit knows this formula for a plain sum. Any other needs a site's permission.
         return federated_aggregate(
             federated_map(encode, (value, client_seeds)),
             np.zeros(shape, dtype),

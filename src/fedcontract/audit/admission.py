@@ -69,6 +69,9 @@ def _refusals(policy: Policy, report: Report) -> Iterator[PolicyError]:
             if rule := _rule_against(policy, value.how):
                 reason = f"A value of type {value.type} would leave ({WAYS[value.how]})."
                 yield PolicyError(rule, place, reason)
+            if value.bytes is None and not policy.allow_variable_size:
+                reason = f"A value of type {value.type} would leave, and its size is not fixed."
+                yield PolicyError("allow_variable_size", place, reason)
             yield from _too_large(policy, total, place)
 
 

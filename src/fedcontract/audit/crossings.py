@@ -9,11 +9,14 @@ import attrs
 
 from fedcontract.audit.kept import KeptSlots
 from fedcontract.compiler.plan import Aggregate, Block, Kind, Plan, Slot, Which, distinct
-from fedcontract.types.algebra import FederatedType, FunctionType, StructType, Type
+from fedcontract.ir.arithmetic import Arithmetic
+from fedcontract.types.algebra import FederatedType, FunctionType, StructType, TensorType, Type
 from fedcontract.types.mismatch import fields_by_path
 from fedcontract.types.parts import bytes_of
 
 Way = Kind | Literal["broadcast", "flag", "as_is"]
+
+_QUANTIZED_PARTS = 3
 
 
 @attrs.frozen
@@ -53,8 +56,9 @@ def stages_of(plan: Plan, signature: FunctionType, kept: KeptSlots) -> tuple[Sta
         for aggregate in stage.aggregates:
             place = _place_of(aggregate) or plan.name
             places |= dict.fromkeys(aggregate.outputs, place)
+            how: Way = "sum" if _is_quantized_sum(aggregate) else aggregate.kind
             for slot in _uploaded(aggregate, plan):
-                up[at].setdefault((slot, aggregate.kind), place)
+                up[at].setdefault((slot, how), place)
     for step in server_steps:
         for slot in step.reads:
             leaves(slot, "flag" if isinstance(step.op, Which) else "as_is", str(step.origin))
@@ -79,6 +83,36 @@ def _uploaded(aggregate: Aggregate, plan: Plan) -> tuple[Slot, ...]:
     """All that the server needs from a client to accumulate. A client's seed comes from its id."""
     read = (slot for slot in aggregate.reads if slot.at_clients and slot is not plan.client_seeds)
     return distinct([*aggregate.inputs, *read])
+
+
+def _is_quantized_sum(aggregate: Aggregate) -> bool:
+    """Whether it only adds up `low + levels * step`, for integer levels and two scalars.
+
+    That is a plain sum with its terms in fewer bytes. Names prove nothing, so the steps decide.
+    """
+    if len(aggregate.inputs) != _QUANTIZED_PARTS or len(aggregate.outputs) != 1:
+        return False
+    levels, low, step = aggregate.inputs
+    match levels.type, low.type, step.type:
+        case TensorType(dtype=dtype), TensorType(shape=()), TensorType(shape=()):
+            term = ("add", low, ("multiply", ("cast", levels), step))
+            return (
+                dtype.kind == "u"
+                and _formulas(aggregate.accumulate)
+                == [("add", *aggregate.accumulate.parameters, term)]
+                and _formulas(aggregate.merge) == [("add", *aggregate.merge.parameters)]
+            )
+    return False
+
+
+def _formulas(block: Block) -> list[object] | None:
+    """Each result as nested tuples of an operation's name and its operands, if it is arithmetic."""
+    made: dict[Slot, object] = {}
+    for step in block.steps:
+        if not isinstance(step.op, Arithmetic):
+            return None
+        made[step.outputs[0]] = (step.op.name, *(made.get(slot, slot) for slot in step.inputs))
+    return [made.get(slot, slot) for slot in block.results]
 
 
 def _place_of(aggregate: Aggregate) -> str:

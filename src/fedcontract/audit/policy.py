@@ -71,8 +71,8 @@ _optional = attrs.validators.optional
 class Policy:
     """What a client agrees to run. None means no restriction. `docs/audit.md` has each rule.
 
-    The defaults accept the library's algorithms. They refuse values that leave as they are, ops
-    that are not known to be pure, and Python leaves.
+    The defaults accept the library's algorithms. They refuse values that leave as they are, custom
+    aggregates, uploads whose size can vary, ops that are not known to be pure, and Python leaves.
     """
 
     hashes: frozenset[str] | None = attrs.field(
@@ -81,7 +81,8 @@ class Policy:
     max_upload_bytes: int | None = attrs.field(default=None, validator=_optional(_count))
     max_rounds: int | None = attrs.field(default=None, validator=_optional(_count))
     allow_as_is: bool = attrs.field(default=False, validator=_switch)
-    allow_custom_aggregates: bool = attrs.field(default=True, validator=_switch)
+    allow_custom_aggregates: bool = attrs.field(default=False, validator=_switch)
+    allow_variable_size: bool = attrs.field(default=False, validator=_switch)
     require_secure_aggregation: bool = attrs.field(default=False, validator=_switch)
     min_cohort: int = attrs.field(default=1, validator=_count)
     columns: frozenset[str] | None = attrs.field(
@@ -93,7 +94,8 @@ class Policy:
     @classmethod
     def open(cls, **rules: Any) -> Policy:
         """A policy for tests. It allows all but Python leaves, unless keywords say otherwise."""
-        anything: dict[str, Any] = {"allow_as_is": True, "extra_ops": [ANY]}
+        switches = ("allow_as_is", "allow_custom_aggregates", "allow_variable_size")
+        anything: dict[str, Any] = {**dict.fromkeys(switches, True), "extra_ops": [ANY]}
         return cls(**anything | rules)
 
     @classmethod
