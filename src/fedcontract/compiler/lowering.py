@@ -67,6 +67,10 @@ class Lowering(Recorder):
         with self.on_clients():
             return self.apply(site, "mix_seed", seed, self.client_seeds)
 
+    def federated_secret_seeds(self, site: Site, result: Type, seed: Slot) -> Slot:
+        self.secrets.add(own := self.federated_client_seeds(site, result, seed))
+        return own
+
     def federated_sum(self, site: Site, result: Type, value: Any) -> Any:
         return assemble(result, [self._sum(site, part) for part in parts_of(value)])
 

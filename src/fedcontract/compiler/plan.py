@@ -197,12 +197,16 @@ class Plan:
 
     Before it starts, an executor fills `parameters` with the parts of the argument, `seed` with the
     call's seed, and `client_seeds`, if there is such a slot, with the seed of each client's id.
+
+    `secrets` has the salt of each random leaf's seed, and the results of `federated_secret_seeds`.
+    A deployed client does not compute those among its steps, but draws them itself.
     """
 
     name: str
     parameters: tuple[Slot, ...]
     seed: Slot
     client_seeds: Slot | None
+    secrets: frozenset[Slot]
     phases: tuple[Block | ClientStage, ...]
     results: tuple[Slot, ...]
 

@@ -44,6 +44,7 @@ class Recorder(Walker):
     def __init__(self) -> None:
         self.items: list[Step | Aggregate] = []
         self.at_clients = False
+        self.secrets: set[Slot] = set()
         self._numbers = itertools.count()
 
     def slots(self, types: Iterable[Type], *, at_clients: bool | None = None) -> tuple[Slot, ...]:
@@ -94,10 +95,8 @@ class Recorder(Walker):
 
     def leaf(self, site: Site, leaf: Leaf, parts: Sequence[Any]) -> Sequence[Slot]:
         if leaf.is_random:
-            parts = [
-                *parts,
-                self.apply(site, "mix_seed", site.seed, self.constant(site, site.salt)),
-            ]
+            self.secrets.add(salt := self.constant(site, site.salt))
+            parts = [*parts, self.apply(site, "mix_seed", site.seed, salt)]
         return self.record(site.origin, leaf, parts, part_types(leaf.type_signature.result))
 
     def within(self, site: Site, salt: Slot) -> Site:

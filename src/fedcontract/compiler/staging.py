@@ -58,9 +58,8 @@ def _compile(body: nodes.Body) -> Plan:
     _log.debug("drop dead code: %s has %d steps", body.name, len(items))
     needs_ids = any(lowering.client_seeds in item.reads for item in items)
     client_seeds = lowering.client_seeds if needs_ids else None
-    plan = Plan(
-        body.name, parameters, lowering.seed, client_seeds, _phases(items, results), results
-    )
+    secrets, phases = frozenset(lowering.secrets), _phases(items, results)
+    plan = Plan(body.name, parameters, lowering.seed, client_seeds, secrets, phases, results)
     _log.debug("cut into stages: %s has %d client stages\n%s", body.name, len(plan.stages), plan)
     return plan
 

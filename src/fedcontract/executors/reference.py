@@ -107,6 +107,8 @@ class _Interpreter(Walker):
     def federated_client_seeds(self, site: Site, result: Type, seed: Array) -> PerClient:
         return PerClient([seeds.mix(seed, seeds.from_text(client)) for client in self._client_ids])
 
+    federated_secret_seeds = federated_client_seeds
+
     def federated_sum(self, site: Site, result: Type, value: Any) -> Any:
         with blaming(site.origin):
             return _summed(result, map(parts_of, self._members(value)), sums.WideSum)

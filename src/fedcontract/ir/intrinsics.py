@@ -253,6 +253,12 @@ def federated_client_seeds(seed: Type) -> Type:
 
 
 @intrinsic
+def federated_secret_seeds(seed: Type) -> Type:
+    expect(FederatedType(SEED, SERVER), seed, "in federated_secret_seeds")
+    return FederatedType(SEED, CLIENTS)
+
+
+@intrinsic
 def sequence_map(function: Type, value: Type) -> Type:
     return SequenceType(_result(function, element_of(value, "sequence_map"), "sequence_map"))
 

@@ -178,6 +178,15 @@ def federated_client_seeds(seed: Any) -> Value:
     return _record("federated_client_seeds", _start("federated_client_seeds", seed))
 
 
+def federated_secret_seeds(seed: Any) -> Value:
+    """A seed for each client that a server cannot know: `int64@SERVER -> {int64}@CLIENTS`.
+
+    A deployed client draws it anew from its operating system. A simulation gives what
+    `federated_client_seeds(seed)` gives, and so repeats.
+    """
+    return _record("federated_secret_seeds", _start("federated_secret_seeds", seed))
+
+
 def sequence_map(fn: Any, arg: Any) -> Value:
     """Apply a function to each element of a sequence, which may be placed: `T* -> U*`."""
     value = _start("sequence_map", arg)
