@@ -107,7 +107,12 @@ class Participant:
                 self.admitted(task.advertise.contract)
                 if crypto.context_of(task.advertise).hex() in self.logbook.unmasked:
                     raise TaskRefused("This client has helped to unmask this sum already.")
-                self._masker = Masker(task.advertise, self.client_id, self.credentials)
+                self._masker = Masker(
+                    task.advertise,
+                    self.client_id,
+                    self.credentials,
+                    min_cohort=self.policy.min_cohort,
+                )
                 answer = self._masker.keys()
             case "share":
                 answer = self._masker_of(task.share.sum).share(task.share)
