@@ -81,20 +81,22 @@ class Task(_message.Message):
     def __init__(self, id: _Optional[str] = ..., payload_bytes: _Optional[int] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., advertise: _Optional[_Union[SumId, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., unmask: _Optional[_Union[Unmask, _Mapping]] = ...) -> None: ...
 
 class Work(_message.Message):
-    __slots__ = ("contract", "call", "bindings", "exchange", "cohort_size", "letters")
+    __slots__ = ("contract", "call", "bindings", "exchange", "cohort_size", "letters", "obsolete")
     CONTRACT_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     BINDINGS_FIELD_NUMBER: _ClassVar[int]
     EXCHANGE_FIELD_NUMBER: _ClassVar[int]
     COHORT_SIZE_FIELD_NUMBER: _ClassVar[int]
     LETTERS_FIELD_NUMBER: _ClassVar[int]
+    OBSOLETE_FIELD_NUMBER: _ClassVar[int]
     contract: str
     call: str
     bindings: _containers.RepeatedCompositeFieldContainer[Binding]
     exchange: Exchange
     cohort_size: int
     letters: Letters
-    def __init__(self, contract: _Optional[str] = ..., call: _Optional[str] = ..., bindings: _Optional[_Iterable[_Union[Binding, _Mapping]]] = ..., exchange: _Optional[_Union[Exchange, _Mapping]] = ..., cohort_size: _Optional[int] = ..., letters: _Optional[_Union[Letters, _Mapping]] = ...) -> None: ...
+    obsolete: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, contract: _Optional[str] = ..., call: _Optional[str] = ..., bindings: _Optional[_Iterable[_Union[Binding, _Mapping]]] = ..., exchange: _Optional[_Union[Exchange, _Mapping]] = ..., cohort_size: _Optional[int] = ..., letters: _Optional[_Union[Letters, _Mapping]] = ..., obsolete: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Binding(_message.Message):
     __slots__ = ("data", "state", "sent")
@@ -169,30 +171,34 @@ class SumId(_message.Message):
     def __init__(self, contract: _Optional[str] = ..., call: _Optional[str] = ..., exchange: _Optional[int] = ...) -> None: ...
 
 class Keys(_message.Message):
-    __slots__ = ("client", "letter_key", "mask_key", "seed_sha256", "certificate", "signature")
+    __slots__ = ("client", "letter_key", "mask_key", "seed_sha256", "certificate", "signature", "min_cohort")
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     LETTER_KEY_FIELD_NUMBER: _ClassVar[int]
     MASK_KEY_FIELD_NUMBER: _ClassVar[int]
     SEED_SHA256_FIELD_NUMBER: _ClassVar[int]
     CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
     SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    MIN_COHORT_FIELD_NUMBER: _ClassVar[int]
     client: str
     letter_key: bytes
     mask_key: bytes
     seed_sha256: bytes
     certificate: bytes
     signature: bytes
-    def __init__(self, client: _Optional[str] = ..., letter_key: _Optional[bytes] = ..., mask_key: _Optional[bytes] = ..., seed_sha256: _Optional[bytes] = ..., certificate: _Optional[bytes] = ..., signature: _Optional[bytes] = ...) -> None: ...
+    min_cohort: int
+    def __init__(self, client: _Optional[str] = ..., letter_key: _Optional[bytes] = ..., mask_key: _Optional[bytes] = ..., seed_sha256: _Optional[bytes] = ..., certificate: _Optional[bytes] = ..., signature: _Optional[bytes] = ..., min_cohort: _Optional[int] = ...) -> None: ...
 
 class Share(_message.Message):
-    __slots__ = ("sum", "cohort_size", "neighbours")
+    __slots__ = ("sum", "cohort_size", "neighbours", "knows_min_cohort")
     SUM_FIELD_NUMBER: _ClassVar[int]
     COHORT_SIZE_FIELD_NUMBER: _ClassVar[int]
     NEIGHBOURS_FIELD_NUMBER: _ClassVar[int]
+    KNOWS_MIN_COHORT_FIELD_NUMBER: _ClassVar[int]
     sum: SumId
     cohort_size: int
     neighbours: _containers.RepeatedCompositeFieldContainer[Keys]
-    def __init__(self, sum: _Optional[_Union[SumId, _Mapping]] = ..., cohort_size: _Optional[int] = ..., neighbours: _Optional[_Iterable[_Union[Keys, _Mapping]]] = ...) -> None: ...
+    knows_min_cohort: bool
+    def __init__(self, sum: _Optional[_Union[SumId, _Mapping]] = ..., cohort_size: _Optional[int] = ..., neighbours: _Optional[_Iterable[_Union[Keys, _Mapping]]] = ..., knows_min_cohort: bool = ...) -> None: ...
 
 class Letters(_message.Message):
     __slots__ = ("sealed",)
@@ -220,7 +226,7 @@ class Unmask(_message.Message):
     def __init__(self, sum: _Optional[_Union[SumId, _Mapping]] = ..., survivors: _Optional[_Iterable[str]] = ..., dropped: _Optional[_Iterable[str]] = ..., survivor_count: _Optional[int] = ...) -> None: ...
 
 class Shares(_message.Message):
-    __slots__ = ("by_owner",)
+    __slots__ = ("by_owner", "seed")
     class ByOwnerEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -229,8 +235,10 @@ class Shares(_message.Message):
         value: bytes
         def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     BY_OWNER_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
     by_owner: _containers.ScalarMap[str, bytes]
-    def __init__(self, by_owner: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+    seed: bytes
+    def __init__(self, by_owner: _Optional[_Mapping[str, bytes]] = ..., seed: _Optional[bytes] = ...) -> None: ...
 
 class Wanted(_message.Message):
     __slots__ = ("contract", "task")

@@ -9,9 +9,11 @@ from typing import IO, Any
 
 from google.protobuf.message import DecodeError
 
+from fedcontract.audit.policy import PolicyError
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.desk import Assignment, Desk
+from fedcontract.deploy.failures import blamed
 from fedcontract.deploy.payloads import Payload, PayloadError
 from fedcontract.deploy.secure import crypto, graph, sharing
 from fedcontract.deploy.secure.sharing import SECRET_BYTES, SHARE_BYTES
@@ -46,6 +48,7 @@ class Coordinator:
         self._keys: dict[str, pb.Keys] = {}
         self._neighbours: dict[str, list[str]] = {}
         self._letters: dict[str, pb.Letters] = {}
+        self._given_seeds: dict[str, bytes] = {}
 
     @property
     def cohort_size(self) -> int:
@@ -81,7 +84,12 @@ class Coordinator:
         tasks = {}
         for client, peers in self._neighbours.items():
             keys = [self._keys[peer] for peer in peers]
-            share = pb.Share(sum=self._sum_id, cohort_size=self.cohort_size, neighbours=keys)
+            share = pb.Share(
+                sum=self._sum_id,
+                cohort_size=self.cohort_size,
+                neighbours=keys,
+                knows_min_cohort=True,
+            )
             tasks[client] = pb.Task(share=share)
         return self._ask(tasks, pb.Letters, take)
 
@@ -98,11 +106,12 @@ class Coordinator:
     def unmask(self, total: Array, survivors: Sequence[str]) -> None:
         """Take the masks off the total of the survivors' vectors, in place."""
         self.check_enough(len(survivors))
+        self._check_min_cohorts(survivors)
         counted = set(survivors)
         shares, failures = self._collect_shares(counted)
         for owner in self._letters:
             peers = counted.intersection(self._neighbours[owner])
-            secret = self._recovered(owner, shares[owner])
+            secret = self._recovered(owner, shares[owner], is_seed=owner in counted)
             if (
                 owner in counted
                 and hashlib.sha256(secret).digest() == self._keys[owner].seed_sha256
@@ -116,6 +125,15 @@ class Coordinator:
                 reason = "Too few sound shares came back to unmask the sum."
                 raise TooFew(reason, failures, shares_were_asked=True)
 
+    def _check_min_cohorts(self, survivors: Sequence[str]) -> None:
+        left, failures = len(survivors), Failures()
+        for client in survivors:
+            if (least := self._keys[client].min_cohort) > left:
+                reason = f"It joins no sum of fewer than {least:,} clients, and {left:,} are left."
+                failures[client] = blamed(PolicyError("min_cohort", "a secure sum", reason))
+        if failures:
+            raise TooFew(f"{left:,} clients are left, which is too few for some of them.", failures)
+
     def _collect_shares(self, counted: set[str]) -> tuple[dict[str, dict[str, bytes]], Failures]:
         """By owner, the share that each holder has given."""
         shares: dict[str, dict[str, bytes]] = {owner: {} for owner in self._letters}
@@ -124,6 +142,8 @@ class Coordinator:
             return [owner for owner in (client, *self._neighbours[client]) if owner in shares]
 
         def take(client: str, given: pb.Shares) -> None:
+            if len(given.seed) == SECRET_BYTES:
+                self._given_seeds[client] = given.seed
             for owner in held_by(client):
                 if len(share := given.by_owner.get(owner, b"")) == SHARE_BYTES:
                     shares[owner][client] = share
@@ -141,10 +161,15 @@ class Coordinator:
         }
         return shares, self._ask(tasks, pb.Shares, take)
 
-    def _recovered(self, owner: str, shares: Mapping[str, bytes]) -> bytes:
+    def _recovered(self, owner: str, shares: Mapping[str, bytes], *, is_seed: bool) -> bytes:
+        if owner in self._given_seeds:
+            return self._given_seeds[owner]
+        threshold = graph.shape_for(self.cohort_size).threshold
+        if is_seed:
+            threshold = graph.seed_threshold(self.cohort_size, self._keys[owner].min_cohort)
         holders = enumerate(sorted([owner, *self._neighbours[owner]]))
         given = [(position, shares[holder]) for position, holder in holders if holder in shares]
-        return sharing.combine(dict(given[: graph.shape_for(self.cohort_size).threshold]))
+        return sharing.combine(dict(given[:threshold]))
 
     def _ask(
         self,

@@ -52,6 +52,18 @@ def shape_for(size: int) -> Shape:
     return Shape(others, fewest_survivors(size))
 
 
+def guards_seed(size: int, min_cohort: int) -> bool:
+    """Whether a client needs more survivors than its neighbours would insist on."""
+    return min_cohort > fewest_survivors(size)
+
+
+def seed_threshold(size: int, min_cohort: int) -> int:
+    """How many shares give away a client's seed. Each survivor gives at most one."""
+    shape = shape_for(size)
+    # One more than there are shares is as far out of reach as any greater number.
+    return min(min_cohort, shape.degree + 2) if guards_seed(size, min_cohort) else shape.threshold
+
+
 def neighbours_in(cohort: Sequence[str]) -> dict[str, list[str]]:
     """Each client's neighbours: those nearest to it on a ring in a random order."""
     ring, degree = random.SystemRandom().sample(cohort, len(cohort)), shape_for(len(cohort)).degree

@@ -34,7 +34,10 @@ class Layout:
 
     def vector(self, values: Mapping[Slot, Any]) -> Array:
         """A client's inputs."""
-        return np.concatenate([np.ravel(values[x.inputs[0]]) for x in self._sums]).astype(np.uint64)
+        pairs = zip(self._sums, self._shapes, strict=True)
+        # A leaf may give another shape than it declares, and its numbers must not shift the rest.
+        terms = [np.reshape(values[x.inputs[0]], math.prod(shape)) for x, shape in pairs]
+        return np.concatenate(terms).astype(np.uint64)
 
     def packed(self, vector: Array) -> list[Array]:
         """The low bytes of each number."""

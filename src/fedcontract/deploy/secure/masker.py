@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import secrets
 
+from fedcontract.audit.admission import admit_cohort
+from fedcontract.audit.policy import Policy
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.failures import TaskRefused
@@ -14,7 +16,10 @@ from fedcontract.types.parts import Array
 
 
 class Masker:
-    """Its secrets come from the operating system and are never stored. A refusal ends the sum."""
+    """Its secrets come from the operating system and are never stored. A refusal ends the sum.
+
+    Its own mask comes off only in a sum of `min_cohort` clients or more.
+    """
 
     def __init__(
         self, sum_id: pb.SumId, client_id: str, credentials: Credentials | None, min_cohort: int = 1
@@ -39,6 +44,7 @@ class Masker:
             letter_key=crypto.public_key(self._letter_key),
             mask_key=crypto.public_key(self._mask_key),
             seed_sha256=hashlib.sha256(self._seed).digest(),
+            min_cohort=min(self._min_cohort, graph.LARGEST_COHORT + 1),
         )
         crypto.sign(keys, self._context, self._credentials)
         return keys
@@ -49,6 +55,12 @@ class Masker:
         if not graph.SMALLEST_COHORT <= task.cohort_size <= graph.LARGEST_COHORT:
             raise TaskRefused(f"A secure sum cannot have {task.cohort_size:,} clients.")
         self.cohort_size, shape = task.cohort_size, graph.shape_for(task.cohort_size)
+        self._check_min_cohort(task.cohort_size)
+        if graph.guards_seed(task.cohort_size, self._min_cohort) and not task.knows_min_cohort:
+            raise TaskRefused(
+                "The server's release of fedcontract cannot keep to this client's min_cohort "
+                "if others drop out of a secure sum. Upgrade the server."
+            )
         self._peers = {keys.client: keys for keys in task.neighbours}
         if not len(task.neighbours) == len(self._peers.keys() - {self._id}) == shape.degree:
             raise TaskRefused(f"In this cohort, a client has {shape.degree} distinct neighbours.")
@@ -59,10 +71,9 @@ class Masker:
             except ValueError as error:
                 raise TaskRefused(f"The neighbour {peer!r:.100} is not genuine. {error}") from None
         holders = sorted([self._id, *self._peers])
-        seeds, mask_keys = (
-            sharing.split(secret, len(holders), shape.threshold)
-            for secret in (self._seed, self._mask_key)
-        )
+        seed_threshold = graph.seed_threshold(task.cohort_size, self._min_cohort)
+        seeds = sharing.split(self._seed, len(holders), seed_threshold)
+        mask_keys = sharing.split(self._mask_key, len(holders), shape.threshold)
         texts = {x: a + b for x, a, b in zip(holders, seeds, mask_keys, strict=True)}
         self._held[self._id] = texts.pop(self._id)
         self._expected = "mask"
@@ -93,16 +104,18 @@ class Masker:
         if self._id not in task.survivors or not set(task.dropped) <= self._held.keys():
             raise TaskRefused("The server asks for a share that this client must keep, or lacks.")
         self._check_enough(list(task.survivors), set(self._held))
-        is_complete = len(self._peers) + 1 == self.cohort_size
-        fewest = graph.fewest_survivors(self.cohort_size)
-        if task.survivor_count < fewest or (
-            is_complete and task.survivor_count > len(task.survivors)
-        ):
+        most = self.cohort_size - (len(self._peers) + 1 - len(task.survivors))
+        if not graph.fewest_survivors(self.cohort_size) <= task.survivor_count <= most:
             raise TaskRefused("Too few clients are left, or the server miscounts them.")
+        self._check_min_cohort(task.survivor_count)
         return pb.Shares(
             by_owner={owner: self._held[owner][:SHARE_BYTES] for owner in task.survivors}
-            | {owner: self._held[owner][SHARE_BYTES:] for owner in task.dropped}
+            | {owner: self._held[owner][SHARE_BYTES:] for owner in task.dropped},
+            seed=self._seed if graph.guards_seed(self.cohort_size, self._min_cohort) else b"",
         )
+
+    def _check_min_cohort(self, size: int) -> None:
+        admit_cohort(Policy(min_cohort=self._min_cohort), size=size, place="a secure sum")
 
     def _begin(self, step: str) -> None:
         expected, self._expected = self._expected, None
