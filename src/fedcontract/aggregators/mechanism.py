@@ -1,11 +1,19 @@
-"""What a privacy accountant needs to know about an aggregator."""
+"""What a privacy accountant needs to know about an aggregator, and how a contract carries it."""
 
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 import attrs
+
+from fedcontract.ir import nodes
+from fedcontract.tracing.computation import Computation
+
+# A program's name is saved with it, and no Python function can have this one by accident.
+_NAME = re.compile(r"gaussian_mechanism\((\d[\d.e+-]*), (\d[\d.e+-]*)\)")
+_NOISE = nodes.Intrinsic("federated_noise")
 
 
 def _positive(_: Any, field: attrs.Attribute[float], value: float) -> None:
@@ -24,3 +32,28 @@ class GaussianMechanism:
 
     noise_multiplier: float = attrs.field(converter=float, validator=_positive)
     clients_per_round: float = attrs.field(converter=float, validator=_positive)
+
+
+def declared(computation: Computation, mechanism: GaussianMechanism | None) -> Computation:
+    """The computation, named as the mechanism that its noise amounts to.
+
+    It stays as it is if it has no noise, or has a mechanism in it already, which knows better.
+    """
+    if mechanism is None or not has_noise(computation):
+        return computation
+    if any(map(mechanism_of, nodes.bodies_in(computation.body))):
+        return computation
+    name = f"gaussian_mechanism({mechanism.noise_multiplier!r}, {mechanism.clients_per_round!r})"
+    return Computation(attrs.evolve(computation.body, name=name))
+
+
+def mechanism_of(body: nodes.Body) -> GaussianMechanism | None:
+    """The mechanism that a program was declared to be, if any."""
+    match = _NAME.fullmatch(body.name)
+    return GaussianMechanism(*match.groups()) if match else None
+
+
+def has_noise(computation: Computation) -> bool:
+    """Whether a computation uses `federated_noise`, at any depth."""
+    programs = [x for x in nodes.bodies_in(computation.body) if isinstance(x, nodes.Program)]
+    return any(node.op == _NOISE for program in programs for node in program.nodes)

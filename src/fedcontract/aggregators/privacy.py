@@ -22,7 +22,7 @@ from fedcontract.aggregators.building import (
     nothing,
     record,
 )
-from fedcontract.aggregators.factory import UnweightedAggregationFactory
+from fedcontract.aggregators.factory import UnweightedAggregationFactory, declared_process
 from fedcontract.aggregators.fixed_point import masking_is_simulated, secure_total_within
 from fedcontract.aggregators.mechanism import GaussianMechanism
 from fedcontract.aggregators.norms import clipped_by_norm, global_norm, times, widened
@@ -100,6 +100,11 @@ class _Settings:
     value_noise_multiplier: float
     is_secure: bool
 
+    @property
+    def mechanism(self) -> GaussianMechanism | None:
+        multiplier = self.noise_multiplier
+        return GaussianMechanism(multiplier, self.clients_per_round) if multiplier else None
+
 
 class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
     """A mean with differential privacy. Make one with `gaussian_fixed` or `gaussian_adaptive`.
@@ -117,9 +122,7 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
                 "DifferentiallyPrivateFactory takes no DPQuery.",
                 "Use DifferentiallyPrivateFactory.gaussian_fixed or .gaussian_adaptive.",
             )
-        self._settings = settings
-        if settings.noise_multiplier:
-            self.privacy = GaussianMechanism(settings.noise_multiplier, settings.clients_per_round)
+        self._settings, self.privacy = settings, settings.mechanism
 
     @classmethod
     def gaussian_fixed(
@@ -198,7 +201,8 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
                 measured["secure_masking_is_simulated"] = masking_is_simulated()
             return MeasuredProcessOutput(state, federated_map(divide, total), record(**measured))
 
-        return aggregation_process(initialize, private_mean, value_type)
+        process = aggregation_process(initialize, private_mean, value_type)
+        return declared_process(process, settings.mechanism)  # Whatever `privacy` was set to.
 
 
 def _contribution(value: Any, clip: Any) -> tuple[Any, Any]:

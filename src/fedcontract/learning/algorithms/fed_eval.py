@@ -26,8 +26,8 @@ from fedcontract.learning.templates import (
 from fedcontract.learning.templates.composer import weight_accessors
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import (
-    federated_client_seeds,
     federated_map,
+    federated_secret_seeds,
     federated_value,
     federated_zip,
 )
@@ -150,5 +150,5 @@ def client_tallies(model: LocalModel, weights: Any, client_data: Any) -> Any:
     def on_client(weights: Any, data: Any, seed: Any) -> Any:
         return local_training.reported(model, local_training.evaluate(model, weights, data, seed))
 
-    seeds = federated_client_seeds(federated_value(np.int64(0), SERVER))
+    seeds = federated_secret_seeds(federated_value(np.int64(0), SERVER))
     return federated_map(on_client, (weights, client_data, seeds))

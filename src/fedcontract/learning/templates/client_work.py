@@ -23,8 +23,8 @@ from fedcontract.learning.templates.parts import ClientResult, ClientWorkOutput,
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import (
     federated_broadcast,
-    federated_client_seeds,
     federated_map,
+    federated_secret_seeds,
     federated_value,
     federated_which,
     federated_zip,
@@ -140,11 +140,15 @@ class AlgorithmWork(ClientWorkProcess):
                 "release_statistics": options.release_statistics,
             },
         )
-        self._recipe, self._guards = (model, algorithm, options), guards
+        self._recipe, self.options, self._guards = (model, algorithm), options, guards
 
-    def under(self, guards: Guards) -> AlgorithmWork:
+    def under(self, guards: Guards, *, release_statistics: bool) -> AlgorithmWork:
         """The same work, which gives away nothing unasked that its aggregator protects."""
-        return self if guards == self._guards else AlgorithmWork(*self._recipe, guards)
+        options = self.options
+        if release_statistics:
+            options = attrs.evolve(options, release_statistics=True)
+        is_same = (options, guards) == (self.options, self._guards)
+        return self if is_same else AlgorithmWork(*self._recipe, options, guards)
 
 
 def _client_work(
@@ -152,12 +156,12 @@ def _client_work(
 ) -> ClientWorkProcess:
     updates_only = guards.is_private and not options.release_statistics
     is_secure = asks_for_secure_sums(options.metrics_aggregator) or guards.is_secure
-    if updates_only and arrays.flatten(algorithm.shared):
+    if guards.is_private and arrays.flatten(algorithm.shared):
         raise ValueError(
             explain(
                 "This algorithm sends the server more than the updates, "
                 "which the noise does not cover.",
-                "Use FedAvg or FedProx, or pass release_statistics=True.",
+                "Use FedAvg or FedProx.",
             )
         )
     if guards.defence is Defence.COHORT and arrays.flatten(algorithm.shared):
@@ -201,7 +205,7 @@ def _client_work(
 
     def client_work(state: Any, weights: Any, client_data: Any, *own: Any) -> ClientWorkOutput:
         seed = federated_map(arrays.mix_seed, (state.seed, state.round_number))
-        turn = Turn(federated_broadcast(state.round_number), federated_client_seeds(seed))
+        turn = Turn(federated_broadcast(state.round_number), federated_secret_seeds(seed))
         shared = federated_broadcast(state.shared)
         outcome = federated_map(on_client, (weights, client_data, turn, shared, *own))
         if updates_only:

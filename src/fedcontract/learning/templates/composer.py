@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedcontract import arrays
+from fedcontract.aggregators.factory import declared_process
 from fedcontract.aggregators.mechanism import GaussianMechanism
 from fedcontract.learning import trees
 from fedcontract.learning.models.weights import ModelWeights
@@ -57,12 +58,13 @@ def compose_learning_process(
     model_finalizer: FinalizerProcess,
     *,
     privacy: GaussianMechanism | None = None,
+    release_statistics: bool = False,
 ) -> LearningProcess:
     """The process whose round runs the four parts in turn.
 
     Its metrics are their measurements, under `distributor`, `client_work`, `aggregator` and
     `finalizer`. A round in which no client has anything to add leaves the state as it was.
-    To have rounds accounted, pass the `privacy` of the factory that made the aggregator.
+    `privacy` and `release_statistics` are those of `LearningProcess`.
 
     Beside an aggregator with a secure sum, the test for an empty round is a secure sum too, and so
     is all that `build_model_delta_client_work` measures.
@@ -72,9 +74,12 @@ def compose_learning_process(
     for part, kind in zip(parts, kinds, strict=True):
         if not isinstance(part, kind):
             raise type_error(f"Expected a {kind.__name__} but got {type(part).__name__}.")
-    guards = Guards.of(model_update_aggregator, privacy)
+    aggregator = declared_process(model_update_aggregator, privacy)
+    guards = Guards.of(aggregator, privacy)
     if isinstance(client_work, AlgorithmWork):
-        client_work = client_work.under(guards)
+        client_work = client_work.under(guards, release_statistics=release_statistics)
+        release_statistics = client_work.options.release_statistics
+    parts = model_weights_distributor, client_work, aggregator, model_finalizer
     weights_type = closed_body(initial_model_weights_fn).type_signature.result
 
     @federated_computation
@@ -92,8 +97,8 @@ def compose_learning_process(
         )
         if _is_given(work.non_trainable):
             _check_defended(client_work, guards)
-        update = work.result if model_update_aggregator.is_weighted else [work.result.update]
-        total = model_update_aggregator.next(state.aggregator, *update)
+        update = work.result if aggregator.is_weighted else [work.result.update]
+        total = aggregator.next(state.aggregator, *update)
         final = model_finalizer.next(state.finalizer, weights, total.result)
 
         outputs = sent, work, total, final
@@ -122,6 +127,8 @@ def compose_learning_process(
         *weight_accessors(state_type, weights_type),
         initialize_client_fn=client_work.initialize_client,
         privacy=privacy,
+        release_statistics=release_statistics,
+        release_reports=isinstance(client_work, AlgorithmWork),  # It reports only if asked to.
         settings=client_work.settings | model_finalizer.settings,
     )
 

@@ -7,7 +7,7 @@ import enum
 import attrs
 
 from fedcontract.aggregators.building import intrinsics_in, is_secure
-from fedcontract.aggregators.mechanism import GaussianMechanism
+from fedcontract.aggregators.mechanism import GaussianMechanism, has_noise
 from fedcontract.templates.processes import AggregationProcess, IterativeProcess
 from fedcontract.types.algebra import StructType, Type
 
@@ -38,8 +38,8 @@ class Guards:
     @classmethod
     def of(cls, aggregation: AggregationProcess, privacy: GaussianMechanism | None) -> Guards:
         """What an aggregator claims or has in its IR, so that a user's wrapper hides nothing."""
-        has_noise = "federated_noise" in intrinsics_in(aggregation.next)
-        guards = cls(is_private=privacy is not None or has_noise, is_secure=is_secure(aggregation))
+        is_private = privacy is not None or has_noise(aggregation.next)
+        guards = cls(is_private=is_private, is_secure=is_secure(aggregation))
         defence = Defence.of(aggregation)
         # Noise and masks are there to hide what the search for outliers would have to show.
         is_hidden = defence is Defence.BOUNDS and (guards.is_private or guards.is_secure)

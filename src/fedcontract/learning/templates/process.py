@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fedcontract.aggregators.mechanism import GaussianMechanism
 from fedcontract.ir.intrinsics import member_at
+from fedcontract.learning.templates.coverage import Coverage, coverage_of
 from fedcontract.templates.processes import IterativeProcess, check_placed, output_of, parameters_of
 from fedcontract.tracing.computation import Computation, closed_body
 from fedcontract.types.algebra import CLIENTS, SERVER, FunctionType, StructType
@@ -37,7 +39,9 @@ class LearningProcess(IterativeProcess):
     If clients keep state between rounds, `initialize_client()` gives a new client's, and `next`
     takes each client's as a third argument and returns a `LearningProcessOutputWithClients`.
 
-    `privacy` describes the noise that a round adds, for an accountant, and is None if it adds none.
+    What is private is worked out from `next`. The keyword `privacy` only says what its
+    `federated_noise` amounts to, if no factory has. `release_statistics` asks that a private run
+    record the metrics and reports that have no noise, and `release_reports` the reports alone.
 
     `settings` names what the process was built with, such as `{"client_rate": 0.1}`. A checkpoint
     compares them, also after an upgrade, when the contract's code is no longer comparable.
@@ -52,9 +56,15 @@ class LearningProcess(IterativeProcess):
         *,
         initialize_client_fn: Computation | None = None,
         privacy: GaussianMechanism | None = None,
+        release_statistics: bool = False,
+        release_reports: bool = False,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
-        self.privacy, self.settings = privacy, dict(settings or {})
+        self._claim, self.settings = privacy, dict(settings or {})
+        self._is_released = {
+            "metrics": release_statistics,
+            "client_reports": release_statistics or release_reports,
+        }
         super().__init__(initialize_fn, next_fn, next_is_multi_arg=True)
         state = member_at(SERVER, self.state_type, "the state of a LearningProcess")
         parameters = parameters_of(self)
@@ -86,6 +96,25 @@ class LearningProcess(IterativeProcess):
             set_model_weights,
             initialize_client_fn,
         )
+
+    @functools.cached_property
+    def _coverage(self) -> Coverage:
+        return coverage_of(self.next, self._claim)
+
+    @property
+    def privacy(self) -> GaussianMechanism | None:
+        """For an accountant, the mechanism that covers a round's new state. None if none does."""
+        return self._coverage.mechanism
+
+    @property
+    def why_not_private(self) -> str:
+        """Why `privacy` is None although the process has noise or claims to. Otherwise empty."""
+        return self._coverage.gap
+
+    @property
+    def withheld(self) -> tuple[str, ...]:
+        """The paths of a private round's results that have no noise, and were not asked for."""
+        return tuple(x for x in self._coverage.exact if not self._is_released[x.split("/")[0]])
 
     @property
     def get_model_weights(self) -> Computation:
