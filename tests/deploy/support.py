@@ -49,7 +49,9 @@ class Federation(contextlib.ExitStack):
         self.callback(self._stop.set)
 
     def serve(self, address="127.0.0.1:0", **options):
-        options = {"insecure": "credentials" not in options, "deadline": 60} | options
+        """Calls go on without failed clients, unless a test passes the default, `quorum=None`."""
+        usual = {"insecure": "credentials" not in options, "deadline": 60, "quorum": 0.5}
+        options = usual | options
         self.server = self.enter_context(fc.deploy.Server(address, **options))
         return self.server
 

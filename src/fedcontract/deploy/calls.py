@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
@@ -11,6 +10,7 @@ from fedcontract.compiler.machine import ServerMachine
 from fedcontract.compiler.plan import Block, Noise, Slot
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import payloads
+from fedcontract.deploy.absences import rule_of
 from fedcontract.deploy.contracts import Contract
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.desk import Assignment, Desk
@@ -18,9 +18,11 @@ from fedcontract.deploy.folding import Folding
 from fedcontract.deploy.itinerary import Parameter
 from fedcontract.deploy.payloads import Payload
 from fedcontract.deploy.secure.coordinator import Coordinator, TooFew
+from fedcontract.deploy.secure.graph import SMALLEST_COHORT
 from fedcontract.deploy.secure.layout import Layout
+from fedcontract.deploy.terms import Terms
 from fedcontract.executors.interface import Invocation
-from fedcontract.executors.remote import QuorumError, Remote
+from fedcontract.executors.remote import LoneClientError, PrivateRoundError, QuorumError, Remote
 from fedcontract.types.parts import PerClient, assemble, parts_of, varying_parts
 
 
@@ -29,7 +31,7 @@ class _StartAgain(Exception):
 
 
 class Call:
-    """Goes on without the clients that fail, for as long as a quorum is left.
+    """Goes on without the clients that fail, for as long as its terms allow.
 
     Every aggregate of a result covers the same clients. So if one drops out after the first
     exchange, the call starts again without it.
@@ -43,32 +45,36 @@ class Call:
         *,
         desk: Desk,
         credentials: Credentials | None,
-        quorum: float,
+        terms: Terms,
         max_payload_bytes: int,
     ) -> None:
         self._contract, self._itinerary, self._invocation = contract, contract.itinerary, invocation
         self._desk, self._credentials, self._limit = desk, credentials, max_payload_bytes
         self._given = dict(zip(self._itinerary.plan.parameters, parts_of(argument), strict=True))
         self._positions = {client: at for at, client in enumerate(invocation.client_ids)}
-        self._needed = math.ceil(round(quorum * len(self._positions), 9))
+        self._terms = terms
+        self._is_secure = any(exchange.masked for exchange in self._itinerary.exchanges)
+        own = (x.fetch()[0] for x in self._given.values() if isinstance(x, PerClient))
+        self._absent = next((x.absent for x in own if isinstance(x, Remote) and x.absent), {})
         self._failures: dict[str, Exception] = {}
         self._has_unmasked = False
 
     @property
     def failures(self) -> dict[str, Exception]:
-        """The clients that have been left out, in the order of the cohort."""
-        return {x: self._failures[x] for x in self._positions if x in self._failures}
+        """The clients that have been left out, in the order of the cohort, and then the absent."""
+        failed = {x: self._failures[x] for x in self._positions if x in self._failures}
+        return {**failed, **self._absent}
 
     def run(self) -> Any:
         """The result, in which a client that was left out has None for each of its parts."""
         while True:
+            if self._is_secure and (left := len(self._cohort)) < SMALLEST_COHORT:
+                reason = f"This secure sum needs {SMALLEST_COHORT} clients, and has {left}."
+                self._fail(reason, QuorumError if self._failures else LoneClientError)
             try:
                 parts = self._attempt(secrets.token_hex(16))
             except _StartAgain:
                 continue
-            except TooFew as error:
-                self._failures |= error.failures
-                self._fail(str(error))
             return assemble(self._invocation.body.type_signature.result, parts)
 
     @property
@@ -82,8 +88,17 @@ class Call:
             if isinstance(phase, Block):
                 machine = ServerMachine(self._cohort, self._invocation.noise_key, is_masked=True)
                 values.update(zip(phase.results, machine.run(phase, (), values), strict=True))
-            else:
-                values |= self._exchange(call, self._itinerary.exchanges.index(phase), values)
+                continue
+            index, size = self._itinerary.exchanges.index(phase), len(self._cohort)
+            try:
+                values |= self._exchange(call, index, values)
+            except TooFew as error:
+                self._failures |= error.failures
+                if error.shares_were_asked or len(self._cohort) == size:
+                    self._break_off(str(error))
+                self._leave_out(error.failures, index)
+                # Every vector is still masked, so those who are left can begin with new keys.
+                raise _StartAgain from None
         return self._results(call, values)
 
     def _exchange(self, call: str, index: int, values: dict[Slot, Any]) -> dict[Slot, Any]:
@@ -118,29 +133,38 @@ class Call:
 
         cohort = self._cohort
         if exchange.masked:
-            self._has_unmasked = True
             sums.unmask(folding.masked_total, cohort)
+            self._has_unmasked = True
         as_is = {slot: PerClient([own[x] for x in cohort]) for slot, own in folding.as_is.items()}
         return folding.totals | layout.totals(folding.masked_total) | as_is
 
     def _leave_out(self, failures: Mapping[str, Exception], exchange: int) -> None:
         self._failures |= failures
-        left, invited = len(self._cohort), len(self._positions)
-        if left < self._needed:
-            self._fail(
-                f"Only {left} of {invited} clients are left, and the quorum is {self._needed}."
+        for rule in map(rule_of, failures.values()) if self._terms.is_private else ():
+            # A secure sum that starts again uses up another round at each client that is left.
+            if rule == "min_cohort" or (rule == "max_rounds" and self._is_secure):
+                self._break_off(f"A client refuses by {rule}, which other clients can bring about.")
+        is_between_stages = bool(failures) and exchange > 0
+        is_noisy = any(isinstance(step.op, Noise) for step in self._itinerary.server_steps)
+        if is_between_stages and (is_noisy or self._has_unmasked):
+            self._break_off(
+                "A client dropped out between two stages. The call does not start again, since "
+                "two noisy or secure sums over nearly the same clients could be subtracted."
             )
-        if failures and exchange > 0:
-            is_noisy = any(isinstance(step.op, Noise) for step in self._itinerary.server_steps)
-            if is_noisy or self._has_unmasked:
-                self._fail(
-                    "A client dropped out between two stages. The call does not start again, since "
-                    "two noisy or secure sums over nearly the same clients could be subtracted."
-                )
+        invited = len(self._positions) + len(self._absent)
+        if reason := self._terms.shortfall(len(self._cohort), invited):
+            self._fail(reason)
+        if is_between_stages:
             raise _StartAgain
 
-    def _fail(self, reason: str) -> NoReturn:
-        raise QuorumError(list(self.failures.items()), reason)
+    def _break_off(self, reason: str) -> NoReturn:
+        """Fail where clients that did their part lose it, because of what others did."""
+        if self._terms.is_private:
+            raise PrivateRoundError.of(self.failures, reason)
+        self._fail(reason)
+
+    def _fail(self, reason: str, kind: type[QuorumError] = QuorumError) -> NoReturn:
+        raise kind(list(self.failures.items()), reason)
 
     def _bind(self, client: str, parameter: Parameter, binding: pb.Binding) -> Payload:
         """Say where a client finds a parameter. Returns what must be sent for that."""

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from fedcontract.compiler.plan import Block
 from fedcontract.compiler.staging import plan_of
+from fedcontract.deploy.absences import rule_of
 from fedcontract.deploy.calls import Call
 from fedcontract.deploy.contracts import Contracts
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.desk import Desk
 from fedcontract.deploy.members import Members
 from fedcontract.deploy.protocol import Limits
+from fedcontract.deploy.terms import Terms
 from fedcontract.executors.interface import InProcessExecutor, Invocation
 from fedcontract.executors.local import LocalExecutor
-from fedcontract.executors.remote import Attendance, ReachesClients
+from fedcontract.executors.remote import Attendance, QuorumError, ReachesClients
 from fedcontract.ir import forks
 
 
@@ -28,20 +32,36 @@ class DeployedExecutor(InProcessExecutor, ReachesClients):
         members: Members,
         desk: Desk,
         contracts: Contracts,
-        quorum: float,
+        terms: Terms,
         limits: Limits,
         credentials: Credentials | None,
     ) -> None:
         self._members, self._desk, self._contracts = members, desk, contracts
-        self._quorum, self._limits, self._credentials = quorum, limits, credentials
+        self.terms, self._limits, self._credentials = terms, limits, credentials
         self._at_the_server = LocalExecutor(workers=1)
         self._turn = threading.Lock()
         self._last = threading.local()
         self._pid = os.getpid()
+        self._refusals: dict[str, dict[str, Exception]] = {}
 
     def attendance(self) -> Attendance:
         """That of this thread's last call."""
         return getattr(self._last, "attendance", Attendance())
+
+    @contextlib.contextmanager
+    def in_a_round(self, *, is_private: bool, needs_quorum: bool) -> Iterator[None]:
+        """Within the block, this thread's calls have the terms of a round."""
+        self._last.terms = self.terms.of_a_round(is_private=is_private, needs_quorum=needs_quorum)
+        try:
+            yield
+        finally:
+            del self._last.terms
+
+    def check_roll(self, present: Collection[str], absent: Mapping[str, Exception]) -> None:
+        """Refuse a call that lacks too many clients already, before the others do any work."""
+        if reason := self.terms.shortfall(len(present), len(present) + len(absent)):
+            self._last.attendance = Attendance(absent)
+            raise QuorumError(list(absent.items()), reason)
 
     def evaluate(self, invocation: Invocation, argument: Any) -> Any:
         forks.check_process(self._pid, "this server")
@@ -53,13 +73,15 @@ class DeployedExecutor(InProcessExecutor, ReachesClients):
         if not invocation.client_ids or (is_local and not any(x.at_clients for x in slots)):
             return self._at_the_server.evaluate(invocation, argument)
         with self._turn:
+            contract = self._contracts.of(invocation.body)
+            terms = getattr(self._last, "terms", self.terms)
             call = Call(
-                self._contracts.of(invocation.body),
+                contract,
                 invocation,
                 argument,
                 desk=self._desk,
                 credentials=self._credentials,
-                quorum=self._quorum,
+                terms=terms,
                 max_payload_bytes=self._limits.max_payload_bytes,
             )
             down_before, up_before = self._members.traffic()
@@ -71,8 +93,21 @@ class DeployedExecutor(InProcessExecutor, ReachesClients):
                 self._last.attendance = Attendance(
                     call.failures, down - down_before, up - up_before
                 )
+            if terms.is_round and terms.min_clients is not None:
+                self._check_willing(contract.sha256, invocation, call, terms.min_clients)
             self._members.count_round(finished=1)
         return result
+
+    def _check_willing(self, sha256: str, invocation: Invocation, call: Call, fewest: int) -> None:
+        """A client that refused the contract when it was last asked is not one of the fewest."""
+        connected, asked = set(self._members.connected()), set(invocation.client_ids)
+        before = self._refusals.get(sha256, {})
+        refusals = {x: before[x] for x in before if x in connected and x not in asked}
+        refusals |= {x: error for x, error in call.failures.items() if rule_of(error)}
+        self._refusals[sha256] = refusals
+        if refusals and (willing := len(connected - refusals.keys())) < fewest:
+            reason = f"The run needs {fewest} clients that accept the contract, and has {willing}."
+            raise QuorumError(list(refusals.items()), reason)
 
     def close(self) -> None:
         self._at_the_server.close()

@@ -44,7 +44,16 @@ class Member:
     open_requests: int = 0
     line: Line | None = None
     order: str = ""
+    has_connected: bool = False
+    refusal: str | None = None
     left_at: float = attrs.field(factory=time.monotonic)
+
+    @property
+    def whereabouts(self) -> str:
+        """Why it is not connected, or was not a moment ago."""
+        if self.line is not None:
+            return "connected too late"
+        return self.refusal or ("left" if self.has_connected else "has not finished joining")
 
 
 class Members:
@@ -89,7 +98,7 @@ class Members:
                         problem = f"It lists {listed} in another order than the client {name!r}."
                         self.blame(client, OutOfOrder(problem))
                         raise OutOfOrder(listed)
-            member.order = order
+            member.order, member.has_connected, member.refusal = order, True, None
             if member.line is not None:
                 member.line.put(pb.Notice(replacement={}))
             member.line = line = Line()
@@ -97,6 +106,15 @@ class Members:
             self._changed.notify_all()
         _log.info("Client %r is connected.", client)
         return line
+
+    def turn_down(self, client: str, why: str, error: Exception) -> None:
+        """Note that a client will not join, or may not, and tell the operator at once."""
+        self.blame(client, error)
+        with self._changed:
+            if (member := self._members[client]).line is None:
+                member.refusal = why
+                self._changed.notify_all()
+        _log.warning("Client %r cannot take part. %s", client, error)
 
     def disconnect(self, client: str, line: Line) -> None:
         """Note that a line is closed."""
@@ -120,6 +138,17 @@ class Members:
         """The ids of the connected clients, sorted."""
         with self._changed:
             return sorted(client for client, x in self._members.items() if x.line is not None)
+
+    def whereabouts(self) -> dict[str, str]:
+        """For each client that the server has heard from, why a call would have missed it."""
+        with self._changed:
+            return {client: member.whereabouts for client, member in self._members.items()}
+
+    def may_return(self, client: str, grace: float) -> bool:
+        """Whether a client has not refused, and has been away for less than so many seconds."""
+        with self._changed:
+            member = self._members.get(client)
+            return bool(member and not member.refusal and self.seconds_away(client) < grace)
 
     def wait_for_change(self, timeout: float) -> None:
         """Sleep until a client comes or goes, or the time is up."""

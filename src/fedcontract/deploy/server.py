@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import logging
-import math
 import os
 import threading
-import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from types import TracebackType
 
@@ -18,20 +15,21 @@ from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import protocol
 from fedcontract.deploy.contracts import Contracts
 from fedcontract.deploy.credentials import Credentials, chosen, for_server
-from fedcontract.deploy.desk import TICK_SECONDS, Desk
+from fedcontract.deploy.desk import Desk
 from fedcontract.deploy.executor import DeployedExecutor
 from fedcontract.deploy.gate import Gate
 from fedcontract.deploy.members import Members
 from fedcontract.deploy.protocol import Limits
+from fedcontract.deploy.roster import Clients
 from fedcontract.deploy.service import Service
 from fedcontract.deploy.status import Status, status_in
+from fedcontract.deploy.terms import Terms
 from fedcontract.executors.interface import Executor
-from fedcontract.executors.remote import Attendance, Roster
+from fedcontract.executors.remote import Roster
 from fedcontract.ir import forks
 from fedcontract.tracing.computation import Computation, closed_body
 
 _FAREWELL_SECONDS = 2.0
-_REMINDER_SECONDS = 60.0
 # Each connected client holds a thread, and one more while it fetches or submits.
 _THREADS_FOR_A_CLIENT = 3
 _OPTIONS = [
@@ -42,7 +40,6 @@ _OPTIONS = [
     ("grpc.http2.lookahead_bytes", 2**21),
 ]
 
-_log = logging.getLogger("fedcontract")
 _open: set[Server] = set()
 
 
@@ -60,23 +57,24 @@ class Server:
         credentials: Credentials | str | os.PathLike[str] | None = None,
         insecure: bool = False,
         contracts: Iterable[Computation] = (),
-        min_clients: int = 1,
-        quorum: float = 0.5,
+        min_clients: int | None = None,
+        quorum: float | None = None,
         deadline: float = 3600.0,
         grace: float = 60.0,
         limits: Limits | None = None,
     ) -> None:
         credentials, limits = chosen(credentials, insecure), limits or Limits()
-        if not 0 < quorum <= 1:
+        if quorum is not None and not 0 < quorum <= 1:
             raise ValueError(f"quorum is a share of the cohort, above 0 and up to 1, not {quorum}.")
-        if not (deadline > 0 and grace >= 0 and min_clients >= 1):
+        if not (deadline > 0 and grace >= 0 and (min_clients is None or min_clients >= 1)):
             raise ValueError("deadline and min_clients must be positive, and grace not negative.")
         known, self._members = Contracts(map(closed_body, contracts)), Members(limits)
         self._desk = Desk(self._members, deadline, grace)
+        terms = Terms(quorum=quorum, min_clients=min_clients)
         self._executor = DeployedExecutor(
-            self._members, self._desk, known, quorum, limits, credentials
+            self._members, self._desk, known, terms, limits, credentials
         )
-        self._clients = _Clients(self, self._executor, self._members, min_clients)
+        self._clients = Clients(self._executor, self._members, credentials, grace)
         self._service = Service(Gate(credentials), self._members, self._desk, known, limits)
         self._is_closed = False
         self._listen(address, credentials, limits)
@@ -90,7 +88,10 @@ class Server:
 
     @property
     def clients(self) -> Roster:
-        """A live mapping from the id of each connected client to a handle to its data."""
+        """A live mapping from the id of each connected client to a handle to its data.
+
+        A call on it raises if a client fails or is `absent()`, unless the server has a `quorum`.
+        """
         return self._clients
 
     @property
@@ -102,18 +103,7 @@ class Server:
         """The connected clients' ids, once there are so many or these are among them."""
         if isinstance(clients, str):
             raise TypeError(f"Expected a number or a list of client ids but got {clients!r}.")
-        ends_at = time.monotonic() + (math.inf if timeout is None else timeout)
-        remind_at = time.monotonic() + 1
-        while missing := _missing(clients, connected := self._members.connected()):
-            if self._is_closed:
-                raise RuntimeError("The server is closed.")
-            if (now := time.monotonic()) >= ends_at:
-                raise TimeoutError(f"After {timeout:g} s, the server still lacks {missing}.")
-            if now >= remind_at:
-                remind_at = now + _REMINDER_SECONDS
-                _log.warning("The server at %s is waiting for %s.", self.address, missing)
-            self._members.wait_for_change(TICK_SECONDS)
-        return connected
+        return self._clients.wait_for(clients, timeout)
 
     def status(self) -> Status:
         """Clients, rounds, bytes and failures so far."""
@@ -121,13 +111,13 @@ class Server:
 
     def _disown(self) -> None:
         """In a forked process, whose end must not close its parent's server."""
-        self._is_closed = True
+        self._is_closed = self._clients.is_closed = True
 
     def close(self, *, dismiss: bool = True) -> None:
         """Stop. Connected clients end too, or with `dismiss=False` wait for the next server."""
         if self._is_closed:
             return
-        self._is_closed = True
+        self._is_closed = self._clients.is_closed = True
         _open.discard(self)
         self._desk.close()
         for client in self._members.connected() if dismiss else ():
@@ -169,30 +159,6 @@ class Server:
             ) from error
         self._address = f"{host}:{port}"
         self._server.start()
-
-
-class _Clients(Roster):
-    def __init__(
-        self, server: Server, executor: DeployedExecutor, members: Members, fewest: int
-    ) -> None:
-        self.executor: DeployedExecutor = executor
-        self._server, self._members, self._fewest = server, members, fewest
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._members.connected())
-
-    def ready(self) -> list[str]:
-        return self._server.wait_for(self._fewest)
-
-    def attendance(self) -> Attendance:
-        return self.executor.attendance()
-
-
-def _missing(wanted: int | Collection[str], connected: Collection[str]) -> str:
-    if not isinstance(wanted, Collection):
-        return f"{wanted - len(connected)} of {wanted} clients" if len(connected) < wanted else ""
-    absent = sorted(set(wanted).difference(connected))
-    return ", ".join(map(repr, absent[:10])) + ", ..." * (len(absent) > 10)
 
 
 def _close_all() -> None:

@@ -11,6 +11,7 @@ import grpc
 
 from fedcontract.deploy import failures, payloads, protocol
 from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.deploy.absences import reason_for
 from fedcontract.deploy.contracts import Contracts
 from fedcontract.deploy.desk import Desk
 from fedcontract.deploy.gate import Gate
@@ -18,6 +19,7 @@ from fedcontract.deploy.members import Busy, Members, OutOfOrder
 from fedcontract.deploy.payloads import Payload, PayloadError
 from fedcontract.deploy.protocol import Limits
 from fedcontract.executors.remote import UpdateRefused
+from fedcontract.simulation.history import Failure
 
 # A larger answer waits for its turn on the disk, so memory does not grow with the cohort.
 _IN_MEMORY_BYTES = 2**18
@@ -67,7 +69,8 @@ class Service:
 
     def _decline(self, failure: pb.Failure, context: Any) -> pb.Nothing:
         with self._caller(context) as client:
-            self._members.blame(client, failures.heard(failure))
+            error = failures.heard(failure)
+            self._members.turn_down(client, reason_for(Failure.of(client, 0, error)), error)
             return pb.Nothing()
 
     def _listen(self, _: pb.Nothing, context: Any) -> Iterator[pb.Notice]:

@@ -62,7 +62,7 @@ class Cohort:
     def members(self, value: Any, expected: FederatedType, path: str) -> Sequence[Any]:
         """The clients' members of one argument, in the cohort's order."""
         if isinstance(value, Roster):  # It may change at any moment, so it is read once.
-            value = value.of(list(value) if self.keys is None else self.ids())
+            value = value.whole() if self.keys is None else value.of(self.ids())
         if not (isinstance(value, Mapping) or (_is_series(value) and hasattr(value, "__len__"))):
             way_out = (
                 "Pass a list with a value for each client, or a mapping from client id to value."

@@ -53,7 +53,9 @@ class CompilingExecutor(InProcessExecutor):
                     f"{type(result).__name__}. Return work.merge(...) of the chunks' results."
                 )
             if result.failures:
-                raise ClientError(result.failures)
+                error = ClientError(result.failures)
+                error.follows_an_aggregate = phase is not plan.stages[0]
+                raise error
             values.update(zip(phase.totals, result.totals, strict=True))
             values.update(zip(phase.outputs, result.outputs, strict=True))
         return assemble(

@@ -57,6 +57,15 @@ class _Interpreter(Walker):
         self._client_ids = invocation.client_ids
         self._noise_key = invocation.noise_key
         self._eager = eager
+        self._has_aggregated = self._has_sent_since = False
+
+    def _intrinsic(self, site: Site, name: str, result: Type, inputs: Sequence[Any]) -> Any:
+        value = super()._intrinsic(site, name, result, inputs)
+        if name in ("federated_broadcast", "federated_select"):
+            self._has_sent_since = self._has_aggregated
+        elif isinstance(result, FederatedType) and result.placement is not CLIENTS:
+            self._has_aggregated |= any(isinstance(x, PerClient) for x in parts_of(tuple(inputs)))
+        return value
 
     def constant(self, site: Site, array: Array) -> Array:
         return array
@@ -86,7 +95,9 @@ class _Interpreter(Walker):
                     raise
                 failures.append((client, error))
         if failures:
-            raise ClientError(failures)
+            failure = ClientError(failures)
+            failure.follows_an_aggregate = self._has_sent_since
+            raise failure
         return results
 
     def _members(self, value: Any) -> list[Any]:

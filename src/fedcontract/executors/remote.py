@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import attrs
@@ -12,6 +13,8 @@ import numpy as np
 from fedcontract.executors.interface import Executor
 from fedcontract.ir.failures import ClientError
 
+_MOST_LISTED = 10
+
 
 class ReachesClients:
     """Marks an executor that takes a `Remote`."""
@@ -19,10 +22,14 @@ class ReachesClients:
 
 @attrs.frozen
 class Remote:
-    """A client's own data or, with a `token`, the state that it has stored under that name."""
+    """A client's own data or, with a `token`, the state that it has stored under that name.
+
+    If the call is on a whole roster, `absent` has the clients that it should cover and cannot.
+    """
 
     token: str | None = None
     roster: Roster | None = attrs.field(default=None, eq=False, repr=False)
+    absent: Mapping[str, Exception] = attrs.field(factory=dict, eq=False, repr=False)
 
 
 @attrs.frozen(eq=False)
@@ -48,7 +55,24 @@ class QuorumError(ClientError):
         self.args = (f"{reason} {self}" if failures else reason,)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return QuorumError, (list(self.failures.items()), self._reason)
+        return type(self), (list(self.failures.items()), self._reason)
+
+
+class LoneClientError(QuorumError):
+    """A secure sum was asked of a single client. Nothing was sent to it."""
+
+
+class PrivateRoundError(QuorumError):
+    """A private round can neither give a result nor be left empty."""
+
+    @classmethod
+    def of(cls, failures: Mapping[str, Exception], cause: str) -> PrivateRoundError:
+        """The error, with the reason why the run cannot go on."""
+        why = (
+            "The private run cannot go on: one client could then decide whether others count, "
+            "and so move the result by more than its epsilon allows for."
+        )
+        return cls(list(failures.items()), f"{cause} {why}")
 
 
 class Roster(Mapping[str, Remote]):
@@ -85,9 +109,31 @@ class Roster(Mapping[str, Remote]):
         return self.of(connected[position] for position in sorted(drawn))
 
     @abc.abstractmethod
+    def whole(self) -> dict[str, Remote]:
+        """The handles for a call on all the clients, or a `QuorumError` if too many are absent."""
+
+    @abc.abstractmethod
+    def absent(self, present: Collection[str] | None = None) -> Mapping[str, str]:
+        """Why each client that is enrolled, or was seen once, is not among those `present`.
+
+        By default those are the clients that are connected now.
+        """
+
+    @abc.abstractmethod
+    def in_a_round(self, *, is_private: bool, needs_quorum: bool) -> AbstractContextManager[None]:
+        """Within the block, this thread's calls are rounds, which go on without failed clients."""
+
+    @abc.abstractmethod
     def ready(self) -> list[str]:
         """The ids of the connected clients, once there are enough for a round."""
 
     @abc.abstractmethod
     def attendance(self) -> Attendance:
         """That of this thread's last call on the server."""
+
+
+def listed(reasons: Mapping[str, str]) -> str:
+    """Clients with the reason for each, as part of a sentence."""
+    named = [f"{client!r} ({why})" for client, why in list(reasons.items())[:_MOST_LISTED]]
+    more = len(reasons) - len(named)
+    return ", ".join(named) + (f" and {more:,} more" if more else "")

@@ -57,7 +57,12 @@ def _arrived(message: str, pickled: bytes, name: str, text: str, trace: str) -> 
 
 
 class ClientError(ComputationError):
-    """One or more clients failed. `failures` has the error of each, by client id."""
+    """One or more clients failed. `failures` has the error of each, by client id.
+
+    If it `follows_an_aggregate`, they had been sent one, so other clients' data may be the cause.
+    """
+
+    follows_an_aggregate = False
 
     def __init__(self, failures: Sequence[tuple[str, Exception]]) -> None:
         self.failures = dict(failures)

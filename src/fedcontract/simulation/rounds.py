@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
 
-from fedcontract.executors.remote import Attendance, QuorumError, Roster
+from fedcontract.executors.remote import (
+    Attendance,
+    LoneClientError,
+    PrivateRoundError,
+    QuorumError,
+    Remote,
+    Roster,
+)
 from fedcontract.executors.unopened import OpensData, Unopened
 from fedcontract.ir.failures import ClientError, ClientTypeError
 from fedcontract.learning.templates import LearningProcess
@@ -53,6 +61,12 @@ class Source:
     def roster(self) -> Roster | None:
         """The connected clients, if the data is a server's."""
         return self.data if isinstance(self.data, Roster) else None
+
+    @property
+    def is_deployed(self) -> bool:
+        """Whether the data is on clients' own machines: all of a server's, or some by name."""
+        is_named = isinstance(self.data, dict) and _roster_of(self.data.values()) is not None
+        return is_named or self.roster is not None
 
     @property
     def client_ids(self) -> Sequence[str]:
@@ -113,10 +127,14 @@ def run_round(
     *,
     raise_if_all_fail: bool,
     roster: Roster | None,
+    is_private: bool = False,
 ) -> Outcome:
     """Call a round on the cohort's data. If clients fail, call it again without them.
 
-    The server of a `roster` goes on without them by itself.
+    The server of a `roster` goes on without them by itself. If the round `is_private`, no client
+    decides whether another counts: there is no quorum to tip, unless missing it raises, and a
+    failure that may be due to other clients raises too. The exception is a secure sum with one
+    client left, which has no output.
     """
     data, errors = {}, dict[str, Exception]()
     for client in cohort:
@@ -124,17 +142,26 @@ def run_round(
             data[client] = open_data(client)
         except Exception as error:  # The user's loader may raise anything.
             errors[client] = error
+    roster = _roster_of(data.values()) if roster is None else roster
+    terms = {"is_private": is_private, "needs_quorum": raise_if_all_fail or not is_private}
     output = None
     while output is None and (data or not errors):
         try:
-            output = call(data)
+            with contextlib.nullcontext() if roster is None else roster.in_a_round(**terms):
+                output = call(data)
+        except LoneClientError as error:
+            _log.warning("Round %d is empty. %s", round_number, error)
+            return Outcome(None, [], [], Attendance())
         except QuorumError as error:
-            if raise_if_all_fail:
+            if raise_if_all_fail or isinstance(error, PrivateRoundError):
                 raise
             errors, data = dict(error.failures), {}
         except ClientError as error:
             if data.keys().isdisjoint(error.failures):
                 raise
+            if is_private and error.follows_an_aggregate:
+                cause = "A client failed after it was sent an aggregate of the others' values."
+                raise PrivateRoundError.of(error.failures, cause) from error.__cause__
             errors |= error.failures
             data = {client: own for client, own in data.items() if client not in errors}
     attendance = roster.attendance() if roster is not None and cohort else None
@@ -150,6 +177,12 @@ def run_round(
         )
     failures = [Failure.of(client, round_number, failure) for client, failure in errors.items()]
     return Outcome(output, [x for x in data if x not in errors], failures, attendance)
+
+
+def _roster_of(members: Iterable[Any]) -> Roster | None:
+    """That of the server whose handles these are, as in `server.clients.of(...)`."""
+    first = next(iter(members), None)
+    return first.roster if isinstance(first, Remote) else None
 
 
 def caller(

@@ -1,0 +1,160 @@
+"""Which clients a server expects, who of them is absent and why, and waiting for them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import math
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+
+from fedcontract.deploy import failures
+from fedcontract.deploy.credentials import Credentials, enrolled
+from fedcontract.deploy.desk import TICK_SECONDS
+from fedcontract.deploy.executor import DeployedExecutor
+from fedcontract.deploy.members import Members
+from fedcontract.executors.remote import Attendance, Remote, Roster, listed
+
+_REMINDER_SECONDS = 60.0
+_QUIET_SECONDS = 1.0
+_FEWER = "To go on with fewer, give min_clients (--min-clients)."
+
+_log = logging.getLogger("fedcontract")
+
+
+class Clients(Roster):
+    """A client is expected if the credentials enrol it, or if the server has heard from it."""
+
+    def __init__(
+        self,
+        executor: DeployedExecutor,
+        members: Members,
+        credentials: Credentials | None,
+        grace: float,
+    ) -> None:
+        self.executor: DeployedExecutor = executor
+        self._members, self._credentials, self._grace = members, credentials, grace
+        self._enrolled: list[str] | None = None
+        self._once_enrolled: set[str] = set()
+        self._has_begun = self.is_closed = False
+        self._last_told: Mapping[str, str] = {}
+        self.enrolled()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members.connected())
+
+    def enrolled(self) -> list[str] | None:
+        """Those whom the credentials list. While the list is being replaced, it is the last one."""
+        with contextlib.suppress(ValueError):
+            self._enrolled = enrolled(self._credentials)
+            self._once_enrolled = self._once_enrolled.union(self._enrolled or ())
+        return self._enrolled
+
+    def absent(self, present: Collection[str] | None = None) -> dict[str, str]:
+        expected = dict.fromkeys(self.enrolled() or (), "never connected")
+        for client, whereabouts in self._members.whereabouts().items():
+            if client in expected or client not in self._once_enrolled:  # Or else it is revoked.
+                expected[client] = whereabouts
+        here = set(self if present is None else present)
+        return {client: why for client, why in sorted(expected.items()) if client not in here}
+
+    def whole(self) -> dict[str, Remote]:
+        if self.executor.terms.quorum is None:
+            self._wait(self._expected_back)
+        present = list(self)
+        absent = {
+            client: failures.blamed(failures.Disconnected(f"It is absent: {why}."))
+            for client, why in self.absent(present).items()
+        }
+        self.executor.check_roll(present, absent)
+        return dict.fromkeys(present, Remote(roster=self, absent=absent))
+
+    def ready(self) -> list[str]:
+        terms = self.executor.terms
+        if not (self._has_begun or terms.min_clients or self.enrolled() or len(self)):
+            raise ValueError(
+                "No client is connected, and the server has no list of those to wait for.\n"
+                "  Call server.wait_for first, or give Server(min_clients=N)."
+            )
+        while True:
+            self._wait(self._too_few)
+            until = time.monotonic() + (0 if self._has_begun else self._grace)
+            self._wait(functools.partial(self._expected_back, newcomers_until=until))
+            present = list(self)
+            if not self._too_few(present):
+                break
+        self._has_begun = True
+        if (absent := self.absent(present)) and absent != self._last_told:
+            _log.warning("The run goes on without %s.", listed(absent))
+        self._last_told = absent
+        return present
+
+    def wait_for(self, wanted: int | Collection[str], timeout: float | None) -> list[str]:
+        """The connected clients' ids, once there are so many or these are among them."""
+        present: list[str] = []
+
+        def lacking() -> str:
+            present[:] = self
+            absent = self.absent(present)
+            if not isinstance(wanted, Collection):
+                return _shortfall(wanted, present, absent)
+            missing = sorted(set(wanted).difference(present))
+            named = listed({x: absent.get(x, "never connected") for x in missing})
+            return named and f"{named}."
+
+        self._wait(lacking, timeout)
+        return present
+
+    def attendance(self) -> Attendance:
+        return self.executor.attendance()
+
+    def in_a_round(
+        self, *, is_private: bool, needs_quorum: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        return self.executor.in_a_round(is_private=is_private, needs_quorum=needs_quorum)
+
+    def _too_few(self, present: Collection[str] | None = None) -> str:
+        """What keeps a round from starting, however long that takes."""
+        terms, present = self.executor.terms, list(self) if present is None else present
+        absent = self.absent(present)
+        if terms.min_clients is not None:
+            return _shortfall(terms.min_clients, present, absent)
+        if not self._has_begun:
+            missing = {x: absent[x] for x in self._enrolled or () if x in absent}
+            if missing:
+                return f"{listed(missing)}. {_FEWER}"
+        needed = terms.of_a_round().needed(len(present) + len(absent))
+        shortfall = _shortfall(needed, present, absent)
+        return shortfall and f"{shortfall} {_FEWER}"
+
+    def _expected_back(self, newcomers_until: float = 0.0) -> str:
+        """The absent clients that are given time. One that has refused is given none."""
+        away, is_early = self._members.whereabouts(), time.monotonic() < newcomers_until
+        awaited = {
+            client: why
+            for client, why in self.absent().items()
+            if (self._members.may_return(client, self._grace) if client in away else is_early)
+        }
+        return f"{listed(awaited)}, for up to {self._grace:g} s." if awaited else ""
+
+    def _wait(self, lacking: Callable[[], str], timeout: float | None = None) -> None:
+        """Until nothing is lacking, say what is: whenever that changes, and now and then."""
+        ends_at = time.monotonic() + (math.inf if timeout is None else timeout)
+        told, told_at = "", time.monotonic()
+        while missing := lacking():
+            if self.is_closed:
+                raise RuntimeError("The server is closed.")
+            if (now := time.monotonic()) >= ends_at:
+                raise TimeoutError(f"After {timeout:g} s, the server still lacks {missing}")
+            if now - told_at >= (_REMINDER_SECONDS if missing == told else _QUIET_SECONDS):
+                told, told_at = missing, now
+                _log.warning("The server is waiting for %s", missing)
+            self._members.wait_for_change(TICK_SECONDS)
+
+
+def _shortfall(needed: int, present: Collection[str], absent: Mapping[str, str]) -> str:
+    if len(present) >= needed:
+        return ""
+    names = f" Absent: {listed(absent)}." if absent else ""
+    return f"{needed - len(present)} of {needed} clients.{names}"
