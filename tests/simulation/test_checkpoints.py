@@ -150,23 +150,31 @@ def test_a_private_round_that_is_run_again_counts_again(process, tmp_path):
     assert resumed == {1: unbroken[1], 2: unbroken[2], 3: unbroken[4]}
 
 
-def test_a_checkpoint_of_format_1_opens_whole(process, tmp_path):
-    """A fixed key's noise follows a program's nodes, so only the file can vouch for the numbers."""
+def test_a_checkpoint_of_format_1_opens_whole(process, tmp_path, caplog):
+    """Its cohorts were drawn by position, so only the file can vouch for the numbers."""
     shutil.copytree(SAVED, tmp_path, dirs_exist_ok=True)
-    opened, fresh = run(tmp_path, 3, process), run(None, 3, process)
+    opened = run(tmp_path, 3, process)
+    assert "drew clients by position" in caplog.text
     with np.load(SAVED / "round-000003.ckpt") as file:
         stored = [file[name] for name in file if name.startswith("state/") and ".pb" not in name]
+        clients = json.loads(file["manifest.json"])["clients"]
+        visits = {client: file[f"clients/{at}/value"] for at, client in enumerate(clients)}
+        rounds = [json.loads(line) for line in file["history.jsonl"].splitlines()]
     numbers = [x for x in fc.structure.flatten(opened.state) if not isinstance(x, bytes)]
     assert_identical(numbers, stored)
     assert_close(opened.weights, [np.float32([0.851264, -0.25785])])
     assert opened.state.client_work == {"label": b"points"}
-    assert opened.client_states == fresh.client_states
-    assert list(opened.series("epsilon").values()) == pytest.approx(
-        list(fresh.series("epsilon").values())
-    )
+    assert opened.client_states == visits
+    assert [record.metrics for record in opened] == [record["metrics"] for record in rounds]
+    assert opened.privacy_spent == [{"noise_multiplier": 0.3, "sampling_rate": 0.5, "rounds": 3}]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["round-000003.ckpt"]
+
     carried_on, unbroken = run(tmp_path, 5, process), run(None, 5, process)
-    assert carried_on.client_states == unbroken.client_states
+    first_three = run(None, 3, process).client_states
+    for client in resumable_run.DATA:
+        later = unbroken.client_states.get(client, 0) - first_three.get(client, 0)
+        assert carried_on.client_states.get(client, 0) == visits.get(client, 0) + later
     assert carried_on.state.finalizer["round_number"] == unbroken.state.finalizer["round_number"]
-    assert carried_on.series("epsilon") == pytest.approx(unbroken.series("epsilon"))
+    both = [*opened.privacy_spent, unbroken.privacy_spent[0] | {"rounds": 2}]
+    assert carried_on[-1].metrics["epsilon"] == fc.learning.PrivacyAccountant(both).epsilon(1e-5)
     assert (carried_on.weights.trainable[0] != opened.weights.trainable[0]).all()

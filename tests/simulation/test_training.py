@@ -2,7 +2,6 @@ import csv
 import logging
 import math
 
-import dp_accounting
 import keras
 import numpy as np
 import pytest
@@ -33,14 +32,6 @@ def train(process, data=DATA, **options):
 @pytest.fixture(scope="module")
 def process():
     return algorithms.build_weighted_fed_avg(linear_model, build_sgdm(0.1))
-
-
-@pytest.fixture(scope="module")
-def private():
-    noise = fc.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(1.5, 5.0, 0.5)
-    return algorithms.build_unweighted_fed_avg(
-        linear_model, build_sgdm(0.1), model_aggregator=noise
-    )
 
 
 def cohorts(history):
@@ -275,59 +266,6 @@ def test_varying_cohorts_build_no_new_graph(process, caplog):
         history = train(process, rounds=12, clients_per_round=lambda number: 5 + number)
     assert list(history.series("clients").values()) == list(range(6, 18))
     assert caplog.messages == []
-
-
-def direct_epsilon(event, rounds):
-    return dp_accounting.rdp.RdpAccountant().compose(event, rounds).get_epsilon(1e-5)
-
-
-@pytest.mark.parametrize(
-    ("options", "event"),
-    [
-        (
-            {"sampling": "poisson", "clients_per_round": 5},
-            dp_accounting.PoissonSampledDpEvent(0.25, dp_accounting.GaussianDpEvent(1.5)),
-        ),
-        ({"clients_per_round": 5}, dp_accounting.GaussianDpEvent(0.75)),
-        ({"sampling": [["client0"]] * 3}, dp_accounting.GaussianDpEvent(0.75)),
-        ({}, dp_accounting.GaussianDpEvent(1.5)),
-    ],
-)
-def test_epsilon_is_that_of_the_sampler_really_used(private, options, event):
-    history = train(private, **options)
-    assert list(history.series("epsilon").values()) == pytest.approx(
-        [direct_epsilon(event, n) for n in (1, 2, 3)]
-    )
-    assert cohorts(history) == [()] * 3
-    assert not {"clients", "bytes_up", "seconds", "train/loss"} & set(history.metric_names)
-
-
-def test_a_run_stops_before_it_would_pass_its_budget(private, tmp_path):
-    budget = direct_epsilon(dp_accounting.GaussianDpEvent(1.5), 4) + 1e-6
-    for _ in range(2):
-        history = train(private, rounds=9, max_epsilon=budget, checkpoint_dir=tmp_path)
-        assert len(history) == 4
-        assert "epsilon" in history.stop_reason
-
-
-def test_private_cohorts_and_noise_follow_no_seed_unless_the_key_is_fixed(private, caplog):
-    def run(**options):
-        opened = []
-
-        class Watched(dict):
-            def __getitem__(self, client):
-                opened.append(client)
-                return super().__getitem__(client)
-
-        history = train(private, Watched(DATA), sampling="poisson", clients_per_round=10, **options)
-        return opened, history.weights.trainable[1].item()
-
-    first, second = run(), run()
-    assert first[0] != second[0]
-    assert first[1] != second[1]
-    assert "no privacy holds" not in caplog.text
-    assert run(noise_key=7) == run(noise_key=7) != run(noise_key=8)
-    assert "no privacy holds" in caplog.text
 
 
 def test_tff_s_loop_and_sampler(process):

@@ -17,9 +17,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
+import numpy as np
 
 from fedcontract.aggregators.mechanism import GaussianMechanism
 from fedcontract.extras import require
+from fedcontract.types.parts import Array
 from fedcontract.types.source import type_error
 
 _FIELDS = ("noise_multiplier", "sampling_rate", "rounds")
@@ -29,6 +31,7 @@ _FIELDS = ("noise_multiplier", "sampling_rate", "rounds")
 class _Round:
     noise_multiplier: float
     sampling_rate: float | None
+    rate_from: tuple[int, int] | None = None
 
     def event(self) -> Any:
         dp = _dp_accounting()
@@ -46,6 +49,7 @@ class PrivacyAccountant:
 
     `sampling_rate` is the chance with which each client joined the round, secretly and on its own:
     Poisson sampling, or 1 if all took part. Leave it out for any other way to choose a cohort.
+    If the chance was worked out as m over the population's size n, give `rate_from=(m, n)` too.
     To carry on from an earlier accountant, pass its `ledger`.
 
     >>> mechanism = fc.aggregators.GaussianMechanism(noise_multiplier=1.0, clients_per_round=100)
@@ -59,23 +63,32 @@ class PrivacyAccountant:
         _dp_accounting()  # A missing extra should stop a run before its first round.
         self._rounds: collections.Counter[_Round] = collections.Counter()
         for entry in ledger:
-            if not isinstance(entry, Mapping) or set(entry) != set(_FIELDS):
+            if not isinstance(entry, Mapping) or set(entry) - {"rate_from"} != set(_FIELDS):
                 raise ValueError(
                     f"A ledger's entry has the keys {_FIELDS}, but got {entry!r:.200}."
                 )
-            kind = _Round(_multiplier(entry["noise_multiplier"]), _rate(entry["sampling_rate"]))
+            multiplier, rate = _multiplier(entry["noise_multiplier"]), _rate(entry["sampling_rate"])
+            kind = _Round(multiplier, rate, _fraction(entry.get("rate_from")))
             self._rounds[kind] += _count(entry["rounds"])
 
     @property
     def ledger(self) -> list[dict[str, Any]]:
         """A copy of the record as plain JSON data, with one entry for each kind of round."""
-        return [{**attrs.asdict(kind), "rounds": count} for kind, count in self._rounds.items()]
+        return [
+            dict(zip(_FIELDS, (kind.noise_multiplier, kind.sampling_rate, count), strict=True))
+            | ({"rate_from": list(kind.rate_from)} if kind.rate_from else {})
+            for kind, count in self._rounds.items()
+        ]
 
     def record(
-        self, mechanism: GaussianMechanism | None, *, sampling_rate: float | None = None
+        self,
+        mechanism: GaussianMechanism | None,
+        *,
+        sampling_rate: float | None = None,
+        rate_from: tuple[int, int] | None = None,
     ) -> None:
         """Count one round, even an empty or repeated one. No mechanism makes epsilon infinite."""
-        self._rounds[_round_of(mechanism, sampling_rate)] += 1
+        self._rounds[_round_of(mechanism, sampling_rate, rate_from)] += 1
 
     def epsilon(self, delta: float) -> float:
         """The epsilon of all the recorded rounds together."""
@@ -87,9 +100,10 @@ class PrivacyAccountant:
         delta: float,
         *,
         sampling_rate: float | None = None,
+        rate_from: tuple[int, int] | None = None,
     ) -> float:
         """What `epsilon` would be after one more round, which is not recorded."""
-        one_more = collections.Counter([_round_of(mechanism, sampling_rate)])
+        one_more = collections.Counter([_round_of(mechanism, sampling_rate, rate_from)])
         return _epsilon(self._rounds + one_more, delta)
 
 
@@ -115,16 +129,41 @@ def _epsilon(rounds: Mapping[_Round, int], delta: float) -> float:
     delta = _delta(delta)
     if not rounds:
         return 0.0
-    orders = _after_one(next(iter(rounds))).orders
-    divergences = sum(count * _after_one(kind).rdp for kind, count in rounds.items())
-    return float(_dp_accounting().rdp.compute_epsilon(orders, divergences, delta)[0])
+    divergences = sum(count * _divergences(kind) for kind, count in rounds.items())
+    return float(_dp_accounting().rdp.compute_epsilon(_orders(), divergences, delta)[0])
+
+
+def _orders() -> Array:
+    return np.asarray(_dp_accounting().rdp.RdpAccountant().orders)
 
 
 @functools.lru_cache(maxsize=1024)
-def _after_one(kind: _Round) -> Any:
-    """An accountant of one round. Making it can take as long as the round, and rounds add up."""
+def _divergences(kind: _Round) -> Any:
+    """Those of one round, by order. They can take as long as the round, and rounds add up."""
     with _without_convergence_warnings():
-        return _dp_accounting().rdp.RdpAccountant().compose(kind.event())
+        of_the_sum = _dp_accounting().rdp.RdpAccountant().compose(kind.event()).rdp
+    return of_the_sum + (_of_a_changed_rate(*kind.rate_from) if kind.rate_from else 0)
+
+
+def _of_a_changed_rate(expected: int, population: int) -> Array:
+    """What it costs that one client more or less changes the chance of all the others.
+
+    The round is taken as two releases: which of the others were drawn, and then the noisy sum given
+    that. The first is a coin for each of them, whose bias differs between the two populations.
+    A population of just `expected` clients is never run, and so is no neighbour.
+    """
+    orders = _orders()
+
+    def of_a_coin(one: float, other: float) -> Any:
+        heads = orders * math.log(one) + (1 - orders) * math.log(other)
+        tails = orders * math.log1p(-one) + (1 - orders) * math.log1p(-other)
+        return np.logaddexp(heads, tails) / (orders - 1)
+
+    bounds = [np.zeros_like(orders)]
+    for shared in range(max(population - 1, expected + 1), population + 1):
+        chances = expected / shared, expected / (shared + 1)
+        bounds += [shared * of_a_coin(*chances), shared * of_a_coin(*reversed(chances))]
+    return np.asarray(np.max(bounds, axis=0))
 
 
 @contextlib.contextmanager
@@ -146,13 +185,14 @@ def _dp_accounting() -> Any:
     return require("dp_accounting", "privacy")
 
 
-def _round_of(mechanism: GaussianMechanism | None, sampling_rate: float | None) -> _Round:
+def _round_of(mechanism: GaussianMechanism | None, sampling_rate: Any, rate_from: Any) -> _Round:
     if not isinstance(mechanism, GaussianMechanism | None):
         raise type_error(
             f"Expected a GaussianMechanism but got {mechanism!r:.100}.",
             "Pass the `privacy` attribute of the learning process or of the aggregation factory.",
         )
-    return _Round(mechanism.noise_multiplier if mechanism else 0.0, _rate(sampling_rate))
+    multiplier = mechanism.noise_multiplier if mechanism else 0.0
+    return _Round(multiplier, _rate(sampling_rate), _fraction(rate_from))
 
 
 def _is_number(value: Any) -> bool:
@@ -169,6 +209,15 @@ def _rate(value: Any) -> float | None:
     if value is not None and not (_is_number(value) and 0 < value <= 1):
         raise ValueError(f"sampling_rate must be above 0 and at most 1, or None, but is {value!r}.")
     return None if value is None else float(value)
+
+
+def _fraction(value: Any) -> tuple[int, int] | None:
+    match value:
+        case None:
+            return None
+        case [numbers.Integral() as m, numbers.Integral() as n] if 0 < int(m) < int(n) < 2**53:
+            return int(m), int(n)
+    raise ValueError(f"rate_from must be whole numbers m and n with 0 < m < n, not {value!r:.100}.")
 
 
 def _count(value: Any) -> int:

@@ -50,6 +50,8 @@ _DAMAGE = (
 )
 
 _log = logging.getLogger("fedcontract")
+# A client keeps a state while its handle is held, so these stay for each folder's last checkpoint.
+_handles: dict[Path, list[Remote]] = {}
 
 
 @attrs.frozen(eq=False)
@@ -116,6 +118,7 @@ class Checkpoints:
             _write(archive, "state", self._types["state"], snapshot.state)
             for index, own in enumerate(held.values()):
                 _write(archive, f"clients/{index}", self._types["client_state"], own)
+        _handles[self.folder.resolve()] = [states[client] for client in tokens]
         self._whole = [*(x for x in self._whole if x != path), path][-_KEPT:]
         for older in self._paths():
             if _number(older) < _number(self._whole[0]):
@@ -270,7 +273,8 @@ def _round(fields: Any, number: int) -> Round:
             _a(kind, value)
     clients, dropped = _ids(fields["clients"]), _ids(fields["dropped"])
     reports = _a(dict, fields.get("evaluation_reports", {}))
-    return Round(number, _a(dict, fields["metrics"]), clients, dropped, failures, reports)
+    absent = {site: _a(str, why) for site, why in _a(dict, fields.get("absent", {})).items()}
+    return Round(number, _a(dict, fields["metrics"]), clients, dropped, failures, reports, absent)
 
 
 def _ids(found: Any) -> list[str]:

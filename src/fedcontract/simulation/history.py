@@ -39,6 +39,7 @@ class Round:
     `clients` took part, and `dropped` were sampled but dropped out. `metrics` maps names such as
     `"train/loss"` to Python numbers, text, or lists of them. `evaluation_reports` has
     each client's report by its id, as plain data, if an evaluation that makes reports ran.
+    `absent` says why each site of a federation could not be drawn.
     """
 
     number: int
@@ -47,6 +48,7 @@ class Round:
     dropped: tuple[str, ...] = attrs.field(default=(), converter=tuple[str, ...], repr=False)
     failures: tuple[Failure, ...] = attrs.field(default=(), converter=tuple[Failure, ...])
     evaluation_reports: dict[str, Any] = attrs.field(factory=dict, repr=False)
+    absent: dict[str, str] = attrs.field(factory=dict, repr=False)
 
 
 @attrs.define(eq=False, repr=False)
@@ -57,6 +59,7 @@ class History(Sequence[Round]):
     client that has taken part, if clients keep any, and `client_reports` the last round's reports,
     if the process makes any. `stop_reason` is set if the run ended early. `device` is where
     the clients' leaves run, or None if the executor may run them on another machine.
+    `privacy_spent` is the ledger of a private run's accountant.
     """
 
     rounds: list[Round]
@@ -66,6 +69,7 @@ class History(Sequence[Round]):
     client_reports: Any = None
     stop_reason: str | None = None
     device: str | None = None
+    privacy_spent: list[dict[str, Any]] = attrs.field(factory=list)
 
     def __len__(self) -> int:
         return len(self.rounds)

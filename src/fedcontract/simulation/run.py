@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -19,9 +20,10 @@ from fedcontract.learning.client_states import ClientStates
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.checkpoints import Checkpoints, Snapshot
 from fedcontract.simulation.history import History, Round, flat_metrics, plain_report
-from fedcontract.simulation.privacy import Spending
+from fedcontract.simulation.privacy import Ledger, Spending, spent_on
+from fedcontract.simulation.private_sampling import PrivateSampler
 from fedcontract.simulation.rounds import Outcome, Source, caller, run_round
-from fedcontract.simulation.sampling import Sampler, generator, seed_of
+from fedcontract.simulation.sampling import Sampler, seed_of
 from fedcontract.simulation.settings import Settings
 from fedcontract.simulation.settings.of_run import cohort_settings, run_settings
 from fedcontract.simulation.settings.resuming import (
@@ -69,9 +71,10 @@ class Run:
     _checkpoints: Checkpoints | None = attrs.field(default=None, init=False)
     _spending: Spending | None = attrs.field(default=None, init=False)
     _settings: Settings = attrs.field(factory=dict, init=False)
-    _ledger: Sequence[Mapping[str, Any]] = attrs.field(default=(), init=False)
 
-    def start(self, checkpoints: Checkpoints | None, initial_state: Any) -> None:
+    def start(
+        self, checkpoints: Checkpoints | None, initial_state: Any, spent: Ledger | None
+    ) -> None:
         """Begin from the last checkpoint if there is one, and otherwise from the first state."""
         process, self._checkpoints = self.process, checkpoints
         saved = None if checkpoints is None else checkpoints.load()
@@ -83,12 +86,17 @@ class Run:
                 self._settings = run_settings(self, has_given_state=initial_state is not None)
                 if saved is not None:
                     self._resume(checkpoints.folder, saved)
+                    spent = saved.privacy
+            if process.privacy is not None:
+                is_fixed = self.context.has_fixed_noise
+                if spent is None and initial_state is not None:
+                    spent = spent_on(process, initial_state, has_fixed_noise=is_fixed)
+                journal = None if is_fixed else checkpoints
+                self._spending = Spending(process.privacy, self.delta, spent or [], journal)
+                self.history.privacy_spent = self._spending.accountant.ledger
         is_here = isinstance(self.context.executor, LocalExecutor | ReferenceExecutor)
         if is_here and self.source.roster is None:
             self.history.device = device_of(plan_of(process.next.body))
-        if process.privacy is not None:
-            journal = None if self.context.has_fixed_noise else checkpoints
-            self._spending = Spending(process.privacy, self.delta, self._ledger, journal)
 
     def take_roll(self) -> None:
         """On a server, wait for enough clients, and draw the next cohort from those connected."""
@@ -98,7 +106,7 @@ class Run:
     def reason_to_stop(self) -> str | None:
         """Why the next round should not run, or None."""
         if self._spending is not None and self.max_epsilon is not None:
-            epsilon = self._spending.epsilon_after(self.sampler.rate(len(self.history) + 1))
+            epsilon = self._spending.epsilon_after(**self._accounted_as(len(self.history) + 1))
             if epsilon > self.max_epsilon:
                 return (
                     f"another round would bring epsilon to {epsilon:.4g}, above {self.max_epsilon}"
@@ -113,40 +121,35 @@ class Run:
     def advance(self) -> None:
         """Run the next round, and add it to the history."""
         number, started = len(self.history) + 1, time.perf_counter()
-        sampled = self.sampler.cohort(number)
+        cohort, dropped = self.sampler.cohort(number)
         if not isinstance(self.sampler.scheme, str):
-            self.source.check_known(sampled)
-        drops = (
-            generator("dropout", self.sampler.seed, number).random(len(sampled)) < self.dropout_rate
-        )
-        dropped = [client for client, is_out in zip(sampled, drops, strict=True) if is_out]
-        cohort = [client for client, is_out in zip(sampled, drops, strict=True) if not is_out]
-        epsilon = self._spending and self._spending.spend(self.sampler.rate(number))
+            self.source.check_known([*cohort, *dropped])
+        roster, epsilon = self.source.roster, self._spend(number)
+        present = self.sampler.population if isinstance(self.sampler.scheme, str) else None
+        absent = {} if roster is None else dict(roster.absent(present))
         with use_context(self._context(number)):
             outcome = self._train(cohort, number)
-            metrics = _renamed(outcome.output.metrics) if outcome.output else {}
+            metrics = _renamed(outcome.output, self.process.withheld)
+            if self.process.why_not_private:
+                metrics["epsilon"] = math.inf
             if epsilon is None:
-                metrics |= self._counts(outcome, len(sampled))
+                metrics |= self._counts(outcome, len(cohort) + len(dropped))
                 metrics["seconds"] = time.perf_counter() - started
             else:  # Who took part, and even how many or for how long, is what the noise hides.
-                metrics["epsilon"], outcome, dropped = (
-                    epsilon,
-                    attrs.evolve(outcome, clients=[]),
-                    [],
-                )
+                metrics["epsilon"] = epsilon
+                outcome, dropped = attrs.evolve(outcome, clients=[]), []
             is_measured = number == self.rounds or number % self.evaluation.every == 0
             reports = self._evaluate(number, metrics, outcome) if is_measured else {}
         _warn_of_clients_left_out(number, metrics)
         self.history.rounds.append(
-            Round(number, metrics, outcome.clients, dropped, outcome.failures, reports)
+            Round(number, metrics, outcome.clients, dropped, outcome.failures, reports, absent)
         )
 
     def save(self) -> None:
         """Write a checkpoint, if the run keeps any."""
         if self._checkpoints is not None:
             history = self.history
-            ledger = self._spending.accountant.ledger if self._spending else self._ledger
-            states = history.client_states or {}
+            states, ledger = history.client_states or {}, history.privacy_spent
             settings = self._settings_after(len(history))
             self._checkpoints.save(
                 Snapshot(history.state, history.rounds, states, self._sampling(), ledger, settings)
@@ -154,6 +157,17 @@ class Run:
 
     def _context(self, step: object) -> ExecutionContext:
         return self.context.derive(seed=seed_of("context", self.sampler.seed, step))
+
+    def _accounted_as(self, number: int) -> dict[str, Any]:
+        assert isinstance(self.sampler, PrivateSampler)
+        return self.sampler.accounted_as(number)
+
+    def _spend(self, number: int) -> float | None:
+        if self._spending is None:
+            return None
+        epsilon = self._spending.spend(**self._accounted_as(number))
+        self.history.privacy_spent = self._spending.accountant.ledger
+        return epsilon
 
     def _set_state(self, state: Any) -> None:
         self.history.state, self.history.weights = state, self.process.get_model_weights(state)
@@ -169,7 +183,8 @@ class Run:
         return self._settings | cohort_settings(self.sampler.scheme, rounds)
 
     def _resume(self, folder: Path, saved: Snapshot) -> None:
-        if saved.rounds and bool(saved.privacy) != (self.process.privacy is not None):
+        is_other_kind = bool(saved.privacy) != (self.process.privacy is not None)
+        if saved.rounds and is_other_kind and not self.process.why_not_private:
             raise CheckpointError(
                 "The checkpoint and this run differ in whether they are private."
                 " Use another folder."
@@ -179,7 +194,14 @@ class Run:
         resumption = Resumption(folder, saved, state_type, settings, self.allowed_changes)
         state, kept = resumption.carry_on()
         self._settings |= kept
-        self.history.rounds, self._ledger = list(saved.rounds), saved.privacy
+        is_sampled = saved.sampler.get("clients_per_round") or self.dropout_rate
+        if saved.privacy and is_sampled and "lots" not in saved.sampler:
+            _log.warning(
+                "The first %d rounds in %s drew clients by position. For them, epsilon covers a "
+                "client's data, and not whether it is in the population.",
+                *(len(saved.rounds), folder),
+            )
+        self.history.rounds = list(saved.rounds)
         if self.history.client_states is not None:
             self.history.client_states.update(saved.client_states)
         self._set_state(state)
@@ -189,7 +211,11 @@ class Run:
             seed = seed_of("shuffle", self.sampler.seed, number, client) if self.shuffle else None
             return self.source.open(client, seed)
 
-        call = caller(self.process, self.history.state, self.history.client_states)
+        def call(data: dict[str, Any]) -> Any:
+            # A second try has the same seed, or one client's failure would change all the others.
+            with use_context(self._context(number)):
+                return caller(self.process, self.history.state, self.history.client_states)(data)
+
         outcome = run_round(
             call,
             open_data,
@@ -197,14 +223,19 @@ class Run:
             number,
             raise_if_all_fail=self.raise_if_all_fail,
             roster=self.source.roster,
+            is_private=self._spending is not None,
         )
+        if isinstance(self.sampler, PrivateSampler) and outcome.attendance is not None:
+            self.sampler.check_failures(outcome.attendance.failures)
         if outcome.output is None and self._spending is not None:
             outcome = attrs.evolve(outcome, output=call({}))  # An empty round still adds noise.
         if outcome.output is not None:
             self._set_state(outcome.output.state)
             if self.history.client_states is not None:
                 self.history.client_states.update(outcome.output.client_states)
-            self.history.client_reports = getattr(outcome.output, "client_reports", None) or None
+            if "client_reports" not in self.process.withheld:
+                reports = getattr(outcome.output, "client_reports", None)
+                self.history.client_reports = reports or None
         return outcome
 
     def _counts(self, outcome: Outcome, sampled: int) -> dict[str, Any]:
@@ -241,7 +272,7 @@ class Run:
                 roster=source.roster,
             )
             outcome.failures.extend(tested.failures)
-            for name, value in _renamed(tested.output.metrics if tested.output else {}).items():
+            for name, value in _renamed(tested.output).items():
                 if "total_rounds_metrics/" not in name:
                     metrics[
                         "eval/" + name.removeprefix("eval/").removeprefix("current_round_metrics/")
@@ -262,5 +293,9 @@ def _warn_of_clients_left_out(number: int, metrics: Mapping[str, Any]) -> None:
             _log.warning("Round %d leaves out %s, whose %s.", number, clients, why)
 
 
-def _renamed(metrics: Any) -> dict[str, Any]:
-    return {name.removeprefix("client_work/") or "metrics": x for name, x in flat_metrics(metrics)}
+def _renamed(output: Any, withheld: Sequence[str] = ()) -> dict[str, Any]:
+    return {
+        path.removeprefix("metrics/").removeprefix("client_work/"): value
+        for path, value in flat_metrics(output.metrics if output else {}, "metrics/")
+        if not any(f"{hidden}/".startswith(f"{path}/") for hidden in withheld)
+    }

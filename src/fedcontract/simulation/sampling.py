@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
+from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
 
 
@@ -23,22 +25,23 @@ def seed_of(*keys: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(keys).encode()).digest()[:16], "little")
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen(eq=False, slots=False, kw_only=True)
 class Sampler:
-    """How a run chooses its cohorts.
+    """How a run chooses its cohorts, and who drops out of them.
 
     `scheme` is `"uniform"`, `"poisson"`, a list of cohorts, or a function of the round's number
     that returns one. `size` is a number of clients, a function of the round, or None for all.
-    Poisson sampling for a private process follows `secret` and not `seed`. If the population
-    `is_live`, it is those who are connected, and a cohort is smaller when they are too few.
+    Poisson sampling may have a `rate` in its place. If the population `is_live`, it is those who
+    are connected, and a cohort is smaller when they are too few.
     """
 
     population: Sequence[str]
     scheme: Any
     size: int | Callable[[int], int] | None
+    rate: float | None
+    dropout_rate: float
     seed: int
-    secret: Callable[[], object] | None = None
-    is_live: bool = False
+    is_live: bool
 
     def __attrs_post_init__(self) -> None:
         if isinstance(self.scheme, str) and self.scheme not in ("uniform", "poisson"):
@@ -46,6 +49,15 @@ class Sampler:
             raise ValueError(explain(problem, 'Use "uniform", "poisson", or give the cohorts.'))
         if not isinstance(self.scheme, str) and self.size is not None:
             raise ValueError(explain("The cohorts are given, so leave out clients_per_round."))
+        if self.rate is not None and (self.scheme != "poisson" or self.size is not None):
+            problem = (
+                "sampling_rate decides the cohorts, so leave out clients_per_round and any list."
+            )
+            raise ValueError(explain(problem))
+        if self.rate is not None and not 0 < self.rate <= 1:
+            raise ValueError(
+                explain(f"sampling_rate is {self.rate}, but must be above 0 and at most 1.")
+            )
         if not self.population:
             if self.is_live:
                 return
@@ -60,30 +72,32 @@ class Sampler:
             "seed": self.seed,
             "sampling": self.scheme if isinstance(self.scheme, str) else "given",
             "clients_per_round": "by round" if callable(self.size) else self.size,
+            "sampling_rate": self.rate,
             "client_ids": "connected"
             if self.is_live
             else f"{len(self.population)} with the digest {ids}",
         }
 
-    def rate(self, round_number: int) -> float | None:
-        """The chance with which each client joins on its own, or None if they do not."""
-        if not isinstance(self.scheme, str):
-            return None
-        rate = self._size(round_number) / len(self.population)
-        return rate if self.scheme == "poisson" or self.size is None else None
+    def cohort(self, round_number: int) -> tuple[list[str], list[str]]:
+        """The clients of a round: those that take part, and those that drop out."""
+        is_drawn = isinstance(self.scheme, str)
+        sampled = self._drawn(round_number) if is_drawn else self._given(round_number)
+        drops = self._dropout_lots(sampled, round_number) < self.dropout_rate
+        return list(itertools.compress(sampled, ~drops)), list(itertools.compress(sampled, drops))
 
-    def cohort(self, round_number: int) -> list[str]:
-        """The clients of a round. The time that it takes does not grow with the population."""
-        if not isinstance(self.scheme, str):
-            return self._given(round_number)
+    def _drawn(self, round_number: int) -> list[str]:
+        """The time that this takes does not grow with the population."""
         count, size = len(self.population), self._size(round_number)
-        is_secret = self.scheme == "poisson" and self.secret is not None
-        random = generator(
-            "cohort", self.secret() if self.secret and is_secret else self.seed, round_number
-        )
+        random = generator("cohort", self.seed, round_number)
         if self.scheme == "poisson":
-            size = int(random.binomial(count, size / count))
+            size = int(random.binomial(count, self._chance(round_number)))
         return [self.population[at] for at in np.sort(random.choice(count, size, replace=False))]
+
+    def _dropout_lots(self, sampled: Sequence[str], round_number: int) -> Array:
+        return generator("dropout", self.seed, round_number).random(len(sampled))
+
+    def _chance(self, round_number: int) -> float:
+        return self.rate or self._size(round_number) / len(self.population)
 
     def _size(self, round_number: int) -> int:
         size = self.size(round_number) if callable(self.size) else self.size

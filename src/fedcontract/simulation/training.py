@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import operator
 import os
@@ -13,13 +14,16 @@ from typing import Any
 
 import numpy as np
 
+from fedcontract.aggregators.building import is_secure
 from fedcontract.executors.context import ExecutionContext, NoiseKey
 from fedcontract.learning.templates import LearningProcess
+from fedcontract.simulation import privacy
 from fedcontract.simulation.checkpoints import Checkpoints
 from fedcontract.simulation.datasets.client_data import ClientData
 from fedcontract.simulation.datasets.matching import matched
 from fedcontract.simulation.history import History
 from fedcontract.simulation.logs import Logs
+from fedcontract.simulation.private_sampling import PrivateSampler
 from fedcontract.simulation.rounds import Source
 from fedcontract.simulation.run import Evaluation, Run
 from fedcontract.simulation.sampling import Sampler
@@ -48,6 +52,7 @@ def train(
     epochs: int = 1,
     shuffle: bool = True,
     sampling: str | Sequence[Sequence[str]] | Callable[[int], Sequence[str]] = "uniform",
+    sampling_rate: float | None = None,
     dropout_rate: float = 0.0,
     raise_if_all_fail: bool = True,
     initial_state: Any = None,
@@ -58,6 +63,7 @@ def train(
     early_stopping: EarlyStopping | None = None,
     delta: float = 1e-5,
     max_epsilon: float | None = None,
+    privacy_spent: privacy.Ledger | None = None,
     noise_key: NoiseKey | None = None,
     callbacks: Sequence[Callback] = (),
     log_dir: str | os.PathLike[str] | None = None,
@@ -86,9 +92,18 @@ def train(
         "evaluation_data needs an evaluation process.",
     )
     _check(
-        max_epsilon is None or process.privacy is not None,
-        "max_epsilon is set, but the process adds no noise that it declares.",
+        (max_epsilon is None and privacy_spent is None) or process.privacy is not None,
+        process.why_not_private
+        or "max_epsilon or privacy_spent is set, but the process adds no noise.",
     )
+    if process.why_not_private:
+        _log.warning("Epsilon is infinite. %s", process.why_not_private)
+    if process.withheld:
+        _log.warning(
+            "The history leaves out %s, which epsilon does not cover. To record that all the same, "
+            "build the process with release_statistics=True.",
+            ", ".join(process.withheld),
+        )
 
     # A NumPy integer could not be written to a checkpoint's JSON.
     seed = operator.index(seed)
@@ -103,11 +118,30 @@ def train(
     tested = client_data if evaluation_data is None else matched(evaluation_data, client_data)
     held_out = Source(tested, batch_size if isinstance(tested, ClientData) else None)
     context = context.derive(seed=seed, noise_key=noise_key)
-    secret = None if process.privacy is None else context.secret
+    make_sampler: Callable[..., Sampler] = Sampler
+    if process.privacy is not None:
+        make_sampler = functools.partial(
+            PrivateSampler,
+            secret=context.secret,
+            divisor=process.privacy.clients_per_round,
+            keep_state=process.initialize_client is not None,
+            is_deployed=source.is_deployed,
+            are_masked=source.is_deployed and is_secure(process),
+            raise_if_all_fail=raise_if_all_fail,
+        )
+    sampler = make_sampler(
+        population=source.client_ids,
+        scheme="poisson" if sampling_rate is not None and sampling == "uniform" else sampling,
+        size=clients_per_round,
+        rate=None if sampling_rate is None else float(sampling_rate),
+        dropout_rate=dropout_rate,
+        seed=seed,
+        is_live=is_live,
+    )
     run = Run(
         process=process,
         source=source,
-        sampler=Sampler(source.client_ids, sampling, clients_per_round, seed, secret, is_live),
+        sampler=sampler,
         context=context,
         evaluation=Evaluation(
             every=evaluate_every, process=evaluation, source=held_out, centrally=central_evaluation
@@ -127,7 +161,7 @@ def train(
             checkpoints = stack.enter_context(_checkpoints(process, Path(checkpoint_dir)))
         if log_dir is not None:
             stack.enter_context(locked(Path(log_dir, "logs.lock")))
-        run.start(checkpoints, initial_state)
+        run.start(checkpoints, initial_state, privacy_spent)
         history = run.history
         if len(history) > rounds > 0:
             _log.warning(
@@ -159,6 +193,8 @@ def train(
                 history.stop_reason = "a callback asked to stop"
         if len(history) > saved:
             run.save()
+    if process.privacy is not None:
+        privacy.remember(history, has_fixed_noise=context.has_fixed_noise)
     return history
 
 

@@ -35,6 +35,7 @@ CHANGEABLE = (
     "client_data",
     "clients_per_round",
     "sampling",
+    "sampling_rate",
     "seed",
     "batch_size",
     "epochs",

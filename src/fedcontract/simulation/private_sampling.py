@@ -1,0 +1,142 @@
+"""Choosing the clients of private rounds, so that the accountant's assumptions hold.
+
+One client more or less must not reshuffle the others. So each client draws a lot of its own, which
+depends on its id and not on its place in the population.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedcontract.executors.remote import PrivateRoundError
+from fedcontract.ir import seeds
+from fedcontract.simulation.sampling import Sampler, seed_of
+from fedcontract.types.parts import Array
+from fedcontract.types.source import explain
+
+# By what factor a cohort may differ from the number by which the aggregator divides.
+_LEEWAY_BY_DEFAULT, _LEEWAY_IF_CHOSEN = 1.25, 2.0
+
+
+@attrs.frozen(eq=False, slots=False, kw_only=True)
+class PrivateSampler(Sampler):
+    """Poisson sampling follows `secret`, and all else the seed.
+
+    `divisor` is the aggregator's `clients_per_round`. Clients that `keep_state` show by it in which
+    rounds they took part. If a run `is_deployed`, its sites see who does, and so does anyone on
+    their network. If sums `are_masked`, a client that is alone in a round adds nothing.
+    """
+
+    secret: Callable[[], object]
+    divisor: float
+    keep_state: bool
+    is_deployed: bool
+    are_masked: bool
+    raise_if_all_fail: bool
+
+    @property
+    def displaces(self) -> bool:
+        """Whether a client that joins the population can take another's place in a cohort."""
+        return self.scheme == "uniform" and self.size is not None
+
+    def description(self) -> dict[str, Any]:
+        return super().description() | {"lots": "by id"}
+
+    def accounted_as(self, round_number: int) -> dict[str, Any]:
+        """The accountant's keywords for a round. Raises if it should not run."""
+        self._check_scheme(round_number)
+        if self.displaces or not isinstance(self.scheme, str):
+            return {"sampling_rate": None}
+        is_secret = not (self.is_deployed or self.keep_state)
+        rate = self._chance(round_number) if is_secret else 1.0
+        takes_all = self._chance(round_number) == 1 and not self.dropout_rate
+        is_never_alone = takes_all and self.raise_if_all_fail and len(self.population) > 2
+        # A client that joins a lone one brings that one's update with it.
+        counts_twice = self.are_masked and not is_never_alone
+        terms: dict[str, Any] = {"sampling_rate": None if counts_twice else rate}
+        if self.size is not None:
+            terms["rate_from"] = self._size(round_number), len(self.population)
+        return terms
+
+    def check_failures(self, failures: Mapping[str, Exception]) -> None:
+        """Raise if a client may have failed because of who took its place in earlier rounds."""
+        for error in failures.values() if self.displaces else ():
+            if getattr(error.__cause__, "rule", None) == "max_rounds":
+                cause = "A site has used up its max_rounds, in cohorts of a fixed size."
+                raise PrivateRoundError.of(failures, cause)
+
+    def _given(self, round_number: int) -> list[str]:
+        cohort = super()._given(round_number)
+        self._check_size(len(cohort), round_number)
+        return cohort
+
+    def _drawn(self, round_number: int) -> list[str]:
+        self._check_size(self._chance(round_number) * len(self.population), round_number)
+        if self.displaces:
+            size = self._size(round_number)
+            lots = _lots(self._tickets, "cohort", self.seed, round_number)
+            positions = np.sort(np.argpartition(lots, size - 1)[:size])
+        else:
+            lots = _lots(self._tickets, "cohort", self.secret(), round_number)
+            positions = np.flatnonzero(lots < self._chance(round_number))
+        return [self.population[at] for at in positions]
+
+    def _dropout_lots(self, sampled: Sequence[str], round_number: int) -> Array:
+        return _lots(_tickets(sampled), "dropout", self.seed, round_number)
+
+    @functools.cached_property
+    def _tickets(self) -> Array:
+        return _tickets(self.population)
+
+    def _check_scheme(self, round_number: int) -> None:
+        count = len(self.population)
+        if self.displaces and self.keep_state:
+            raise ValueError(
+                explain(
+                    "No epsilon holds for cohorts of a fixed size if clients keep state: a client "
+                    "that takes another's place changes all of that one's later updates.",
+                    "In place of clients_per_round, give sampling_rate, or take every client.",
+                )
+            )
+        if self.scheme == "poisson" and self.size and self._size(round_number) == count:
+            raise ValueError(
+                explain(
+                    f"No epsilon holds for Poisson sampling of {count} out of {count} clients: "
+                    "with one more, each of them could be left out.",
+                    "Leave out clients_per_round to take every client, or give sampling_rate.",
+                )
+            )
+
+    def _check_size(self, size: float, round_number: int) -> None:
+        is_given = not isinstance(self.scheme, str)
+        is_chosen = is_given or self.size is not None or self.rate is not None
+        leeway = _LEEWAY_IF_CHOSEN if is_chosen else _LEEWAY_BY_DEFAULT
+        is_too_large = size * (1 - self.dropout_rate) > leeway * self.divisor + 1
+        # Later on, a small cohort is no slip: sites leave.
+        is_too_small = round_number == 1 and not is_given and self.divisor > leeway * size + 1
+        if is_too_large or is_too_small:
+            raise ValueError(
+                explain(
+                    f"Round {round_number} would have {size:.4g} clients, but the private "
+                    f"aggregator divides their sum by its clients_per_round of {self.divisor:g}. "
+                    f"That multiplies the update by {size / self.divisor:.3g}.",
+                    f"Build the aggregator for {size:.4g} clients, or draw about {self.divisor:g} "
+                    "with train's sampling_rate or clients_per_round.",
+                )
+            )
+
+
+def _tickets(client_ids: Sequence[str]) -> Array:
+    return np.array([seeds.from_text(client) for client in client_ids], np.int64)
+
+
+def _lots(tickets: Array, *keys: object) -> Array:
+    """For each ticket a number from 0 up to 1, which depends on it and the keys alone."""
+    for half in np.frombuffer(seed_of(*keys).to_bytes(16, "little"), "<i8"):
+        tickets = seeds.mix(half, tickets)
+    return np.asarray((tickets.view(np.uint64) >> np.uint64(11)) * 2.0**-53)
