@@ -12,7 +12,12 @@ import numpy as np
 
 from fedcontract.aggregators.factory import UnweightedAggregationFactory
 from fedcontract.ir import nodes
-from fedcontract.templates import AggregationProcess, EstimationProcess, MeasuredProcessOutput
+from fedcontract.templates import (
+    AggregationProcess,
+    EstimationProcess,
+    IterativeProcess,
+    MeasuredProcessOutput,
+)
 from fedcontract.templates.processes import parameters_of
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.federated import federated_computation
@@ -72,10 +77,10 @@ def intrinsics_in(computation: Computation) -> set[str]:
     return {op.name for op in ops if isinstance(op, nodes.Intrinsic)}
 
 
-def is_secure(aggregation: AggregationProcess) -> bool:
+def is_secure(process: IterativeProcess) -> bool:
     """Whether it has a secure sum. If so, what is added up around it goes through one too."""
     secure_sums = ("federated_secure_sum", "federated_secure_sum_bitwidth")
-    return not intrinsics_in(aggregation.next).isdisjoint(secure_sums)
+    return not intrinsics_in(process.next).isdisjoint(secure_sums)
 
 
 def checked_values(value_type: Any, kind: str, factory: str) -> Type:

@@ -117,6 +117,15 @@ class History(Sequence[Round]):
         return pandas.DataFrame([record.metrics for record in self.rounds], numbers)
 
 
+def metrics_of(output: Any, withheld: Sequence[str] = ()) -> dict[str, Any]:
+    """The metrics of a round's output, if it has one, under the names that a history uses."""
+    return {
+        path.removeprefix("metrics/").removeprefix("client_work/"): value
+        for path, value in flat_metrics(output.metrics if output else {}, "metrics/")
+        if not any(f"{hidden}/".startswith(f"{path}/") for hidden in withheld)
+    }
+
+
 def flat_metrics(metrics: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each leaf of nested metrics as plain Python data, under its path."""
     fields = containers.fields_of(metrics)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ from fedcontract.executors.reference import ReferenceExecutor
 from fedcontract.learning.client_states import ClientStates
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.checkpoints import Checkpoints, Snapshot
-from fedcontract.simulation.history import History, Round, flat_metrics, plain_report
+from fedcontract.simulation.evaluation import Evaluation
+from fedcontract.simulation.history import History, Round, metrics_of
 from fedcontract.simulation.privacy import Ledger, Spending, spent_on
 from fedcontract.simulation.private_sampling import PrivateSampler
 from fedcontract.simulation.rounds import Outcome, Source, caller, run_round
@@ -38,16 +39,6 @@ from fedcontract.types.algebra import StructType
 from fedcontract.types.parts import part_types
 
 _log = logging.getLogger("fedcontract")
-
-
-@attrs.frozen(kw_only=True, eq=False)
-class Evaluation:
-    """How and when a run measures its model."""
-
-    every: int
-    process: LearningProcess | None
-    source: Source
-    centrally: Callable[[Any], Mapping[str, Any]] | None
 
 
 @attrs.define(kw_only=True, eq=False)
@@ -95,7 +86,7 @@ class Run:
                 self._spending = Spending(process.privacy, self.delta, spent or [], journal)
                 self.history.privacy_spent = self._spending.accountant.ledger
         is_here = isinstance(self.context.executor, LocalExecutor | ReferenceExecutor)
-        if is_here and self.source.roster is None:
+        if is_here and not self.source.is_deployed:
             self.history.device = device_of(plan_of(process.next.body))
 
     def take_roll(self) -> None:
@@ -129,7 +120,7 @@ class Run:
         absent = {} if roster is None else dict(roster.absent(present))
         with use_context(self._context(number)):
             outcome = self._train(cohort, number)
-            metrics = _renamed(outcome.output, self.process.withheld)
+            metrics = metrics_of(outcome.output, self.process.withheld)
             if self.process.why_not_private:
                 metrics["epsilon"] = math.inf
             if epsilon is None:
@@ -138,12 +129,11 @@ class Run:
             else:  # Who took part, and even how many or for how long, is what the noise hides.
                 metrics["epsilon"] = epsilon
                 outcome, dropped = attrs.evolve(outcome, clients=[]), []
-            is_measured = number == self.rounds or number % self.evaluation.every == 0
-            reports = self._evaluate(number, metrics, outcome) if is_measured else {}
-        _warn_of_clients_left_out(number, metrics)
-        self.history.rounds.append(
-            Round(number, metrics, outcome.clients, dropped, outcome.failures, reports, absent)
-        )
+            record = Round(number, metrics, outcome.clients, dropped, outcome.failures, {}, absent)
+            if number == self.rounds or number % self.evaluation.every == 0:
+                record = self.evaluation.added_to(record, self.history)
+        _warn_of_clients_left_out(number, record.metrics)
+        self.history.rounds.append(record)
 
     def save(self) -> None:
         """Write a checkpoint, if the run keeps any."""
@@ -252,36 +242,6 @@ class Run:
             "bytes_up": moved.bytes_up if moved else up * len(outcome.clients),
         }
 
-    def _evaluate(self, number: int, metrics: dict[str, Any], outcome: Outcome) -> dict[str, Any]:
-        """Add the metrics and failures to the round's, and return the clients' reports."""
-        reports: Mapping[str, Any] = {}
-        process, source, weights = (
-            self.evaluation.process,
-            self.evaluation.source,
-            self.history.weights,
-        )
-        if process is not None:
-            state = process.set_model_weights(process.initialize(), weights)
-            call = caller(process, state, self.history.client_states)
-            tested = run_round(
-                call,
-                source.open,
-                source.client_ids,
-                number,
-                raise_if_all_fail=self.raise_if_all_fail,
-                roster=source.roster,
-            )
-            outcome.failures.extend(tested.failures)
-            for name, value in _renamed(tested.output).items():
-                if "total_rounds_metrics/" not in name:
-                    metrics[
-                        "eval/" + name.removeprefix("eval/").removeprefix("current_round_metrics/")
-                    ] = value
-            reports = getattr(tested.output, "client_reports", None) or {}
-        if self.evaluation.centrally is not None:
-            metrics.update(flat_metrics(self.evaluation.centrally(weights), "central/"))
-        return {client: plain_report(report) for client, report in reports.items()}
-
 
 def _warn_of_clients_left_out(number: int, metrics: Mapping[str, Any]) -> None:
     for name, why in (
@@ -291,11 +251,3 @@ def _warn_of_clients_left_out(number: int, metrics: Mapping[str, Any]) -> None:
     ):
         if clients := metrics.get(name):
             _log.warning("Round %d leaves out %s, whose %s.", number, clients, why)
-
-
-def _renamed(output: Any, withheld: Sequence[str] = ()) -> dict[str, Any]:
-    return {
-        path.removeprefix("metrics/").removeprefix("client_work/"): value
-        for path, value in flat_metrics(output.metrics if output else {}, "metrics/")
-        if not any(f"{hidden}/".startswith(f"{path}/") for hidden in withheld)
-    }

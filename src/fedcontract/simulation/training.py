@@ -21,11 +21,12 @@ from fedcontract.simulation import privacy
 from fedcontract.simulation.checkpoints import Checkpoints
 from fedcontract.simulation.datasets.client_data import ClientData
 from fedcontract.simulation.datasets.matching import matched
+from fedcontract.simulation.evaluation import Evaluation
 from fedcontract.simulation.history import History
 from fedcontract.simulation.logs import Logs
 from fedcontract.simulation.private_sampling import PrivateSampler
 from fedcontract.simulation.rounds import Source
-from fedcontract.simulation.run import Evaluation, Run
+from fedcontract.simulation.run import Run
 from fedcontract.simulation.sampling import Sampler
 from fedcontract.simulation.settings.resuming import checked_changes
 from fedcontract.simulation.stopping import EarlyStopping
@@ -110,9 +111,13 @@ def train(
     if isinstance(clients_per_round, np.integer):
         clients_per_round = int(clients_per_round)
     source = Source(client_data, batch_size, epochs)
-    is_live = source.roster is not None
     _check(
-        not (is_live and process.initialize_client and checkpoint_dir and checkpoint_every > 1),
+        not (
+            source.is_deployed
+            and process.initialize_client
+            and checkpoint_dir
+            and checkpoint_every > 1
+        ),
         "Clients keep only their last few states, so on a server checkpoint_every must be 1.",
     )
     tested = client_data if evaluation_data is None else matched(evaluation_data, client_data)
@@ -136,7 +141,7 @@ def train(
         rate=None if sampling_rate is None else float(sampling_rate),
         dropout_rate=dropout_rate,
         seed=seed,
-        is_live=is_live,
+        is_live=source.roster is not None,
     )
     run = Run(
         process=process,
@@ -144,7 +149,11 @@ def train(
         sampler=sampler,
         context=context,
         evaluation=Evaluation(
-            every=evaluate_every, process=evaluation, source=held_out, centrally=central_evaluation
+            every=evaluate_every,
+            process=evaluation,
+            source=held_out,
+            centrally=central_evaluation,
+            raise_if_all_fail=raise_if_all_fail,
         ),
         rounds=rounds,
         shuffle=shuffle,
