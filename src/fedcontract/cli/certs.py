@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         )
 
     parser.add_argument(
-        "folder", type=pathlib.Path, metavar="FOLDER", help="the authority is made here if need be"
+        "folder", type=pathlib.Path, metavar="FOLDER", help="the authority's; --server can make it"
     )
     add_list("--server", "HOST", "issue a certificate to the server that has these names")
     add_list("--client", "ID", "issue a certificate to each of these clients")
@@ -31,13 +31,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     """Revoke first, so that one command can replace a client's certificate."""
     from fedcontract import deploy
+    from fedcontract.deploy.credentials import REVOKED_FILE
 
     if not (options.server or options.client or options.revoke):
         raise ValueError("Give --server, --client or --revoke.")
-    authority = deploy.Authority(options.folder)
+    authority = deploy.Authority(options.folder, create=bool(options.server and not options.revoke))
+    if authority.is_new:
+        print(f"Made a new authority in {options.folder}. No earlier certificate works with it.")
     for client in options.revoke:
-        print(f"Revoked {client}. Copy {authority.revoke(client)} to the server's credentials.")
+        authority.revoke(client)
+        print(f"Revoked {client}.")
     if options.server:
         print(f"For the server: {authority.issue_server(options.server, days=options.days)}")
     for client in options.client:
         print(f"For {client}: {authority.issue_client(client, days=options.days)}")
+    if not options.server:
+        listing = options.folder / "server" / REVOKED_FILE
+        print(f"Copy {listing} to the server's credentials. It tells the server who takes part.")

@@ -23,32 +23,45 @@ from fedcontract.deploy.credentials import (
     REVOKED_FILE,
     SERVER_NAME,
     SIGNED_LIST,
+    Credentials,
     Holder,
     holder_of,
+    private_key,
 )
 from fedcontract.simulation.storage import replacing
 
 _AUTHORITY_DAYS = 3650
 _CLOCK_SKEW = datetime.timedelta(days=1)
+_OWN_FILES = AUTHORITY_FILE, KEY_FILE, REVOKED_FILE, "issued"
 
 
 class Authority:
-    """Opens the authority in a folder, or makes one there.
+    """Opens the authority in a folder. If there is none, it makes one unless `create` is False.
 
     `authority/` holds its key and a copy of all that it has issued, and should stay offline.
     `server/` and each folder in `clients/` go to the machine that they are for.
+    `is_new` tells whether the authority has just been made.
     """
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    def __init__(self, folder: str | os.PathLike[str], *, create: bool = True) -> None:
         self._folder = Path(folder)
         self._own = self._folder / "authority"
-        if not (self._own / AUTHORITY_FILE).exists():
+        missing = [name for name in _OWN_FILES if not (self._own / name).exists()]
+        self.is_new = len(missing) == len(_OWN_FILES)
+        if self.is_new:
+            self._check_may_found(create)
             self._found()
+        elif missing:
+            raise ValueError(f"{self._own} lacks {', '.join(missing)}. Restore it from a backup.")
         self._pem = (self._own / AUTHORITY_FILE).read_bytes()
+        try:
+            key = (self._own / KEY_FILE).read_bytes()
+            self._key = private_key(
+                Credentials(authority=self._pem, certificate=self._pem, key=key)
+            )
+        except ValueError as error:
+            raise ValueError(f"Cannot use the authority in {self._own}: {error}") from error
         self._certificate = x509.load_pem_x509_certificate(self._pem)
-        self._key: Any = serialization.load_pem_private_key(
-            (self._own / KEY_FILE).read_bytes(), None
-        )
         self._holders: dict[str, Holder] = {}
 
     def issue_server(self, hosts: Sequence[str], *, days: int = 365) -> Path:
@@ -82,8 +95,22 @@ class Authority:
         if not serials:
             raise ValueError(f"This authority has issued no certificate to {client_id!r}.")
         with (self._own / REVOKED_FILE).open("a", encoding="utf-8") as file:
-            file.writelines(f"{serial:x}  # {client_id}\n" for serial in serials)
+            # The first break ends a last line that lacks one, whose comment would hide a serial.
+            file.writelines(["\n", *(f"{serial:x}  # {client_id}\n" for serial in serials)])
         return self._publish()
+
+    def _check_may_found(self, create: bool) -> None:
+        for sign in (AUTHORITY_FILE, f"server/{AUTHORITY_FILE}", f"clients/*/{AUTHORITY_FILE}"):
+            if any(self._folder.glob(sign)):
+                raise ValueError(
+                    f"{self._folder} holds certificates, but not their authority. "
+                    "Name the folder that has authority/ in it, or bring that back."
+                )
+        if not create:
+            raise ValueError(
+                f"There is no authority in {self._folder}. Check the folder's name. "
+                "A new federation starts with: fedcontract certs FOLDER --server HOST"
+            )
 
     def _found(self) -> None:
         key = ec.generate_private_key(ec.SECP256R1())

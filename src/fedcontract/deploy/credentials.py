@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,10 @@ REVOKED_FILE = "revoked.txt"
 SERVER_NAME = "fedcontract server"
 # In a server's certificate, this says that its list is signed. An emptied file is then noticed.
 SIGNED_LIST = x509.NameAttribute(x509.NameOID.ORGANIZATIONAL_UNIT_NAME, "signed revocations")
+
+_MINUTE = "%Y-%m-%d %H:%M UTC"
+# A server looks at its callers' certificates and its own for each request.
+_parsed = functools.lru_cache(maxsize=4096)(x509.load_pem_x509_certificates)
 
 
 @attrs.frozen
@@ -54,6 +59,7 @@ class Credentials:
             _certificates(self.authority, "authority")
         if self.certificate is not None:
             self._check_own(self.certificate)
+        check_in_date(self)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Credentials:
@@ -61,7 +67,6 @@ class Credentials:
         folder = Path(folder)
         try:
             certificate, revoked = (folder / CERTIFICATE_FILE).read_bytes(), folder / REVOKED_FILE
-            _certificates(certificate, "certificate")
             return cls(
                 authority=(folder / AUTHORITY_FILE).read_bytes(),
                 certificate=certificate,
@@ -88,8 +93,7 @@ class Credentials:
         """TLS itself would report each of these faults as a closed socket."""
         own = _certificates(certificate, "certificate")[0]
         if private_key(self).public_key() != own.public_key():
-            raise ValueError("The key does not belong to the certificate.")
-        _check_in_date(own)
+            raise ValueError("The key does not belong to the certificate. Copy both anew.")
         if self.authority is not None:
             _check_issued(own, self.authority)
 
@@ -143,12 +147,31 @@ def private_key(credentials: Credentials) -> Any:
 def vouched_key(credentials: Credentials, client_id: str, certificate: bytes) -> Any:
     """The key in a client's certificate, if the authority vouches for it."""
     own = _certificates(certificate, "certificate")[0]
-    _check_in_date(own)
+    check_certificate_in_date(certificate)
     _check_issued(own, credentials.authority or b"")
     holder = holder_of(certificate)
     if holder.is_server or holder.name != client_id or is_revoked(credentials, holder):
         raise ValueError("The certificate is another party's, or is revoked.")
     return own.public_key()
+
+
+def check_in_date(credentials: Credentials) -> None:
+    """Raise a `ValueError` unless the authority and one's own certificate hold now."""
+    if credentials.authority is not None:
+        remedy = "make a new authority, and new certificates for all, with fedcontract certs"
+        issuers = _certificates(credentials.authority, "authority")
+        _check_any_holds(issuers, "The authority's certificate", remedy)
+    if credentials.certificate is not None:
+        check_certificate_in_date(credentials.certificate)
+
+
+def check_certificate_in_date(certificate: bytes) -> None:
+    """Raise a `ValueError` unless a server's or a client's certificate holds now."""
+    holder = holder_of(certificate)
+    whose, flag = ("the server", "server") if holder.is_server else (repr(holder.name), "client")
+    remedy = f"have a new one issued with fedcontract certs --{flag}, and start again with that"
+    own = _certificates(certificate, "certificate")[:1]
+    _check_any_holds(own, f"The certificate of {whose}", remedy)
 
 
 def is_revoked(credentials: Credentials, holder: Holder) -> bool:
@@ -166,9 +189,10 @@ def enrolled(credentials: Credentials | None) -> list[str] | None:
     return None if clients is None else list(clients)
 
 
+@functools.lru_cache(maxsize=4096)
 def holder_of(certificate: bytes) -> Holder:
     """Whom a certificate in PEM names."""
-    own = x509.load_pem_x509_certificate(certificate)
+    own = _certificates(certificate, "certificate")[0]
     names = own.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
     usages = [x.value for x in own.extensions if isinstance(x.value, x509.ExtendedKeyUsage)]
     is_server = any(x509.oid.ExtendedKeyUsageOID.SERVER_AUTH in usage for usage in usages)
@@ -177,17 +201,19 @@ def holder_of(certificate: bytes) -> Holder:
 
 def _certificates(pem: bytes, name: str) -> Any:
     try:
-        return x509.load_pem_x509_certificates(pem)
+        return _parsed(pem)
     except (TypeError, ValueError) as error:
         raise ValueError(f"The {name} is not the bytes of a certificate in PEM.") from error
 
 
-def _check_in_date(certificate: Any) -> None:
-    start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
-    if not start <= (now := datetime.datetime.now(datetime.UTC)) <= end:
+def _check_any_holds(certificates: Any, subject: str, remedy: str) -> None:
+    now = datetime.datetime.now(datetime.UTC)
+    periods = [(x.not_valid_before_utc, x.not_valid_after_utc) for x in certificates]
+    if not any(start <= now <= end for start, end in periods):
+        start, end = periods[0]
+        fault = f"expired on {end:{_MINUTE}}" if now > end else f"holds only from {start:{_MINUTE}}"
         raise ValueError(
-            f"The certificate holds from {start:%Y-%m-%d} to {end:%Y-%m-%d}, "
-            f"and this machine's date is {now:%Y-%m-%d}."
+            f"{subject} {fault}, and it is now {now:{_MINUTE}}. Unless a clock is wrong, {remedy}."
         )
 
 
@@ -198,7 +224,7 @@ def _check_issued(certificate: Any, authority: bytes) -> None:
         except (InvalidSignature, TypeError, ValueError):
             continue
         return
-    raise ValueError("The certificate was issued by another authority.")
+    raise ValueError("The certificate was issued by another authority than the one trusted here.")
 
 
 def _register_of(credentials: Credentials) -> register.Register:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import ipaddress
 import logging
 import urllib.parse
@@ -11,9 +10,15 @@ from typing import Any
 import grpc
 
 from fedcontract.deploy import protocol
-from fedcontract.deploy.credentials import Credentials, Holder, holder_of, is_revoked
+from fedcontract.deploy.credentials import (
+    Credentials,
+    Holder,
+    check_certificate_in_date,
+    check_in_date,
+    holder_of,
+    is_revoked,
+)
 
-_holder_of = functools.lru_cache(maxsize=4096)(holder_of)
 _log = logging.getLogger("fedcontract")
 
 
@@ -46,9 +51,18 @@ class Gate:
             context.abort(grpc.StatusCode.PERMISSION_DENIED, problem)
 
     def _holder(self, context: Any) -> Holder | None:
-        if self._credentials is None or not self._credentials.is_mutual:
+        if self._credentials is None:
             return None
-        holder = _holder_of(context.auth_context()["x509_pem_cert"][0])
+        certificate = next(iter(context.auth_context().get("x509_pem_cert", ())), b"")
+        try:  # TLS looks at dates only when a connection is made.
+            check_in_date(self._credentials)
+            if not self._credentials.is_mutual:
+                return None
+            check_certificate_in_date(certificate)
+        except ValueError as error:
+            _log.error("A caller is shut out: %s", error)
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
+        holder = holder_of(certificate)
         try:
             is_shut_out = is_revoked(self._credentials, holder)
         except ValueError as error:
@@ -56,7 +70,7 @@ class Gate:
             _log.error("No client is let in until this is mended: %s", error)
             context.abort(grpc.StatusCode.UNAVAILABLE, "The server cannot read its revocations.")
         if is_shut_out:
-            problem = f"The certificate of {holder.name!r} is revoked."
+            problem = f"The certificate of {holder.name!r} is revoked. Ask the server's operator."
             context.abort(grpc.StatusCode.PERMISSION_DENIED, problem)
         return holder
 
