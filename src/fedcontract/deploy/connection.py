@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import random
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,21 +15,41 @@ import grpc
 
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import payloads, protocol
-from fedcontract.deploy.credentials import Credentials, for_channel
+from fedcontract.deploy.credentials import Credentials, check_in_date, for_channel
 from fedcontract.deploy.payloads import Payload
 from fedcontract.deploy.protocol import Limits
 from fedcontract.escaping import printable
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 10.0
 _IN_MEMORY_BYTES = 2**26
-_PASSING = {"UNAVAILABLE", "RESOURCE_EXHAUSTED", "CANCELLED", "DEADLINE_EXCEEDED", "INTERNAL"}
-# gRPC gives these the code of a server that is down, but trying again will not help.
-_TLS_FAULTS = {
-    "CERTIFICATE_VERIFY_FAILED": "its certificate is expired, or from another authority",
-    "Hostname Verification": "its certificate does not name that host",
-    "is not in peer certificate": "its certificate does not name that host",
-    "WRONG_VERSION_NUMBER": "it speaks plain text",
+# Any other code may come from the network, or from a moment's fault at the server.
+_FINAL_CODES = {
+    "PERMISSION_DENIED",
+    "UNAUTHENTICATED",
+    "FAILED_PRECONDITION",
+    "INVALID_ARGUMENT",
+    "OUT_OF_RANGE",
+    "ALREADY_EXISTS",
+    "UNIMPLEMENTED",
 }
+# gRPC gives these the code of a server that is down, but trying again will not help.
+_RENEW = "Its operator must renew it with fedcontract certs --server, unless a clock is wrong"
+_TLS_FAULTS = {
+    "certificate has expired": f"its certificate has expired. {_RENEW}",
+    "certificate is not yet valid": "its certificate does not hold yet. Check both ends' clocks",
+    "CERTIFICATE_VERIFY_FAILED": (
+        "its certificate is out of date, or from another authority. "
+        "Both ends need credentials from the same folder of fedcontract certs"
+    ),
+    "Hostname Verification|is not in peer certificate": (
+        "its certificate does not name that host. Dial a name that was given to certs --server"
+    ),
+    "WRONG_VERSION_NUMBER": "it speaks plain text. Both ends must use TLS, or neither",
+}
+# All that a client sees when the server's TLS rejects its certificate, after the handshake.
+_HUNG_UP = r"^failed to connect(?!.*[Hh]andshake).*(Socket closed|reset by peer|Broken pipe)"
+_CONFIRMATIONS, _CONFIRMATION_SECONDS = 3, 5.0
+_LOCAL_TRIES = 3
 
 _log = logging.getLogger("fedcontract")
 _Result = TypeVar("_Result")
@@ -52,6 +73,7 @@ class Connection:
     ) -> None:
         self._address = "{}:{}".format(*protocol.host_and_port(address))
         self._limits, self._patience = limits, math.inf if patience is None else patience
+        self._credentials, self._has_got_through = credentials, False
         self.stop = threading.Event()
         self._metadata: list[tuple[str, str | bytes]] = [
             (protocol.VERSION_KEY, str(protocol.VERSION))
@@ -60,16 +82,7 @@ class Connection:
             self._metadata.append((protocol.CLIENT_KEY, client_id.encode()))
         if order:
             self._metadata.append((protocol.ORDER_KEY, order))
-        options = [
-            *protocol.transport_options(limits),
-            ("grpc.use_local_subchannel_pool", 1),
-            ("grpc.initial_reconnect_backoff_ms", round(1000 * _FIRST_PAUSE_SECONDS)),
-            ("grpc.max_reconnect_backoff_ms", round(1000 * _LONGEST_PAUSE_SECONDS)),
-        ]
-        if credentials is None:
-            self._channel = grpc.insecure_channel(self._address, options)
-        else:
-            self._channel = grpc.secure_channel(self._address, for_channel(credentials), options)
+        self._channel = self._new_channel()
         self._methods = {
             method.name: getattr(self._channel, protocol.arity(method))(
                 f"/{protocol.SERVICE.full_name}/{method.name}",
@@ -88,20 +101,26 @@ class Connection:
         pause, gives_up_at = _FIRST_PAUSE_SECONDS, time.monotonic() + self._patience
         while not self.stop.is_set():
             try:
-                return attempt()
+                result = attempt()
             except (grpc.RpcError, ValueError) as error:
                 if self.stop.is_set():  # A call on a closed channel raises a ValueError.
                     break
                 if isinstance(error, ValueError):
                     raise
                 details = self.passing(error)
-            if time.monotonic() >= gives_up_at:
-                raise ConnectionError(
-                    f"Cannot reach {self._address}: {details}\n"
-                    "  Check that the server runs, and that both ends use TLS or neither does."
+            else:
+                self._has_got_through = True
+                return result
+            problem = f"Cannot reach {self._address}: {details}"
+            if details.startswith("failed to connect"):
+                problem += (
+                    "\n  Check that the server runs, that both ends use TLS or neither does, "
+                    "and whether the server wants a client's certificate."
                 )
+            if time.monotonic() >= gives_up_at:
+                raise ConnectionError(problem)
             level = logging.WARNING if pause > 1 else logging.DEBUG
-            _log.log(level, "Cannot reach %s, and will try again: %s", self._address, details)
+            _log.log(level, "%s\n  The client will try again.", problem)
             self.stop.wait(pause * random.SystemRandom().uniform(0.5, 1))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
         raise Gone
@@ -111,35 +130,109 @@ class Connection:
         code, details = error.code().name, printable(error.details() or "")
         if code == "NOT_FOUND":
             raise Gone from None
-        for sign, fault in _TLS_FAULTS.items():
-            if sign in details:
-                raise ConnectionError(f"Cannot trust the server at {self._address}: {fault}.")
-        if code not in _PASSING:
+        if code in _FINAL_CODES:
             kind = PermissionError if code == "PERMISSION_DENIED" else ConnectionError
             raise kind(f"The server at {self._address} refuses: {details}") from None
+        if self._credentials is not None:
+            self._check_tls(self._credentials, details)
         return details
 
     def fetch(self, wanted: pb.Wanted) -> IO[bytes]:
         """A contract or a payload, as a file."""
 
         def attempt() -> IO[bytes]:
-            chunks = (chunk.data for chunk in self.call("Fetch", wanted))
-            return payloads.spool(chunks, self._limits.max_payload_bytes, _IN_MEMORY_BYTES)
+            stream = self.call("Fetch", wanted)
+            try:
+                chunks = (chunk.data for chunk in stream)
+                return payloads.spool(chunks, self._limits.max_payload_bytes, _IN_MEMORY_BYTES)
+            finally:
+                stream.cancel()  # If it is unfinished, it holds one of the server's threads.
 
-        return self.persist(attempt)
+        return self._transfer(attempt)
 
     def submit(self, head: pb.Head, payload: Payload) -> pb.Receipt:
         """Hand in an answer."""
 
-        def pieces() -> Iterator[pb.Piece]:
-            yield pb.Piece(head=head)
-            yield from (pb.Piece(data=data) for data in payload.chunks(self._limits.chunk_bytes))
+        def attempt() -> pb.Receipt:
+            faults: list[Exception] = []
+
+            def pieces() -> Iterator[pb.Piece]:
+                try:
+                    yield pb.Piece(head=head)
+                    for data in payload.chunks(self._limits.chunk_bytes):
+                        yield pb.Piece(data=data)
+                except Exception as error:
+                    faults.append(error)
+                    raise
+
+            try:
+                receipt: pb.Receipt = self.call("Submit", pieces())
+            except grpc.RpcError:
+                if faults:  # gRPC calls it UNKNOWN, as if the network had failed.
+                    raise faults[0] from None
+                raise
+            return receipt
 
         head.payload_bytes = payload.size
-        receipt: pb.Receipt = self.persist(lambda: self.call("Submit", pieces()))
-        return receipt
+        return self._transfer(attempt)
 
     def close(self) -> None:
         """End every call and wait."""
         self.stop.set()
         self._channel.close()
+
+    def _transfer(self, attempt: Callable[[], _Result]) -> _Result:
+        """As `persist`, with a few more tries if this machine is short of disk or memory."""
+        for tried in range(1, _LOCAL_TRIES):
+            try:
+                return self.persist(attempt)
+            except (OSError, MemoryError) as error:
+                if isinstance(error, OSError) and error.errno is None:  # It is `persist`'s own.
+                    raise
+                _log.warning("A transfer failed here, and will be tried again: %r", error)
+                self.stop.wait(_FIRST_PAUSE_SECONDS * 4**tried)
+        return self.persist(attempt)
+
+    def _check_tls(self, credentials: Credentials, details: str) -> None:
+        try:
+            check_in_date(credentials)
+        except ValueError as error:
+            raise PermissionError(str(error)) from None
+        for sign, fault in _TLS_FAULTS.items():
+            if self._recurs(sign, details):
+                raise ConnectionError(f"Cannot trust the server at {self._address}: {fault}.")
+        # A proxy whose server is down hangs up too, but under mutual TLS it cannot shake hands.
+        if credentials.is_mutual and not self._has_got_through and self._recurs(_HUNG_UP, details):
+            raise PermissionError(
+                f"The server at {self._address} does not accept this certificate. Check both ends' "
+                "clocks, and that their credentials are from the same folder of fedcontract certs."
+            )
+
+    def _recurs(self, sign: str, details: str) -> bool:
+        """Whether an error bears a sign, and new connections do too. One damaged byte can cause it.
+
+        The open channel will not do, since it repeats its last error until it next dials.
+        """
+        for _ in range(_CONFIRMATIONS):
+            if not re.search(sign, details) or self.stop.wait(_FIRST_PAUSE_SECONDS):
+                return False
+            with self._new_channel() as channel:
+                try:
+                    describe = channel.unary_unary(f"/{protocol.SERVICE.full_name}/Describe")
+                    describe(b"", metadata=self._metadata, timeout=_CONFIRMATION_SECONDS)
+                except grpc.RpcError as error:
+                    details = error.details() or ""
+                else:
+                    return False
+        return bool(re.search(sign, details))
+
+    def _new_channel(self) -> Any:
+        options = [
+            *protocol.transport_options(self._limits),
+            ("grpc.use_local_subchannel_pool", 1),
+            ("grpc.initial_reconnect_backoff_ms", round(1000 * _FIRST_PAUSE_SECONDS)),
+            ("grpc.max_reconnect_backoff_ms", round(1000 * _LONGEST_PAUSE_SECONDS)),
+        ]
+        if self._credentials is None:
+            return grpc.insecure_channel(self._address, options)
+        return grpc.secure_channel(self._address, for_channel(self._credentials), options)
