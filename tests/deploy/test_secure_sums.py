@@ -44,12 +44,11 @@ def test_processes_give_the_exact_sum_whoever_dies_at_whichever_step(
         {"0": "advertise", "1": "share"},
         {"2": "work", "3": "unmask"},
         {"4": "work", "5": "work"},
+        dict.fromkeys("012", "work"),  # That is more than a third, so the others start again.
     ]:
         counted = [name for name in names if deaths.get(name) in (None, "unmask")]
         expected = sum(vector_of(int(name)) for name in counted)
         np.testing.assert_array_equal(total_with(deaths), expected)
-    with pytest.raises(fc.deploy.QuorumError, match="needs 4 clients, and has 3"):
-        total_with(dict.fromkeys("012", "work"))
     with pytest.raises(fc.deploy.QuorumError, match="Too few sound shares"):
         total_with(dict.fromkeys("345", "unmask"))
 
@@ -79,15 +78,18 @@ def test_all_the_sums_of_a_stage_cover_the_same_clients_and_none_wraps(federatio
         sums(federation.server.clients)
 
 
-def test_too_many_drop_outs_leave_the_state_as_it_was_and_nothing_unmasked(federation, tmp_path):
+def test_after_too_many_drop_outs_nothing_is_unmasked_and_a_new_sum_starts(federation, tmp_path):
     federation.serve(quorum=0.1)
     federation.join({"a": vector_of(0)}, work_dir=tmp_path)
     federation.join({"b": vector_of(1), "c": None, "d": None})
-    with pytest.raises(fc.deploy.QuorumError, match="needs 3 clients, and has 2"):
-        secure_total(federation.server.clients)
+    found = secure_total(federation.server.clients)
+    np.testing.assert_array_equal(found, vector_of(0) + vector_of(1))
     with pytest.raises(fc.deploy.QuorumError, match="needs 2 clients, and has 1"):
         secure_total(federation.server.clients.of(["a"]))
-    assert [x["step"] for x in events(tmp_path, "sent")] == ["advertise", "share", "work"]
+    assert [x["step"] for x in events(tmp_path, "sent")] == [
+        *["advertise", "share", "work"] * 2,
+        "unmask",
+    ]
 
 
 @pytest.fixture

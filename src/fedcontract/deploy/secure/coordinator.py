@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 
 from fedcontract.audit.policy import PolicyError
 from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.deploy.absences import rule_of
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.desk import Assignment, Desk
 from fedcontract.deploy.failures import blamed
@@ -109,6 +110,9 @@ class Coordinator:
         self._check_min_cohorts(survivors)
         counted = set(survivors)
         shares, failures = self._collect_shares(counted)
+        if "min_cohort" in map(rule_of, failures.values()):  # Its keys did not say so.
+            reason = f"A client refuses to be in a sum of only {len(counted):,}."
+            raise TooFew(reason, failures, shares_were_asked=True)
         for owner in self._letters:
             peers = counted.intersection(self._neighbours[owner])
             secret = self._recovered(owner, shares[owner], is_seed=owner in counted)
