@@ -110,13 +110,13 @@ def test_a_client_ends_with_the_reason_for_a_final_code(federation, monkeypatch,
 
 
 def test_a_fault_at_the_server_that_lasts_is_reported(federation, monkeypatch, caplog):
-    monkeypatch.setattr(Gate, "client", raising(OSError("The disk is full.")))
+    monkeypatch.setattr(Gate, "client", aborting("UNKNOWN"))
     federation.serve()
     end = federation.start("a", 1, patience=0.2)
-    with pytest.raises(ConnectionError, match=r"Cannot reach .*The disk is full"):
+    with pytest.raises(ConnectionError, match=r"Cannot reach .*Not now"):
         end.result(30)
     federation.start("b", 1)
-    eventually(lambda: "The disk is full.\n  The client will try again" in caplog.text)
+    eventually(lambda: "Not now.\n  The client will try again" in caplog.text)
 
 
 def test_a_temporary_file_that_fails_at_a_client_costs_at_most_the_round(federation, monkeypatch):
