@@ -26,6 +26,7 @@ from fedcontract.simulation.private_sampling import PrivateSampler
 from fedcontract.simulation.rounds import Outcome, Source, caller, run_round
 from fedcontract.simulation.sampling import Sampler, seed_of
 from fedcontract.simulation.settings import Settings
+from fedcontract.simulation.settings.data import column_settings, hold_to_columns
 from fedcontract.simulation.settings.of_run import cohort_settings, run_settings
 from fedcontract.simulation.settings.resuming import (
     Resumption,
@@ -170,7 +171,8 @@ class Run:
         return description
 
     def _settings_after(self, rounds: int) -> Settings:
-        return self._settings | cohort_settings(self.sampler.scheme, rounds)
+        cohorts = cohort_settings(self.sampler.scheme, rounds)
+        return self._settings | cohorts | column_settings(self.source)
 
     def _resume(self, folder: Path, saved: Snapshot) -> None:
         is_other_kind = bool(saved.privacy) != (self.process.privacy is not None)
@@ -179,6 +181,8 @@ class Run:
                 "The checkpoint and this run differ in whether they are private."
                 " Use another folder."
             )
+        if "client_data" not in self.allowed_changes:
+            hold_to_columns(self.source, saved.settings)
         settings = sampler_settings(self._sampling()) | self._settings_after(len(saved.rounds))
         (state_type,) = self.process.state_type.children()
         resumption = Resumption(folder, saved, state_type, settings, self.allowed_changes)
