@@ -73,6 +73,7 @@ class TensorFlowLeaf(Leaf):
             graph = graphs.GraphDef.FromString(self.payload)
             refuse_python_calls(graph, self.name)
             signature.check_nodes(graph, self.type_signature)
+            reseeding.check_untouched(graph)
             self.function()
         except (DecodeError, KeyError, RecursionError, tf.errors.OpError) as error:
             raise ValueError(f"The graph of {self.name} cannot be loaded: {error}") from error

@@ -8,6 +8,7 @@ A dataset's function, such as that of `map`, gets a counter that starts from the
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
@@ -78,6 +79,8 @@ _CALLS = (
 _LOOPS = ("While", "StatelessWhile")
 # Where each random dataset has its two seeds, which are zero unless the user gave one.
 _SEED_INPUTS = {"ShuffleDatasetV3": 2, "RandomDataset": 0, "RandomDatasetV2": 0}
+# All that a stored graph may call a node, an argument or a function. The rewrite adds other names.
+_STORED_NAME = re.compile(rf"(n|f|arg|result)[0-9]+|{graphs.EFFECTS}")
 # How a function is given its seed: as an argument, as one that it renews, or through a counter.
 _Passing = Literal["seeded", "looped", "counted"]
 
@@ -85,6 +88,21 @@ _Passing = Literal["seeded", "looped", "counted"]
 def is_random(graph: GraphDef) -> bool:
     """Whether `reseed` would change the graph."""
     return _Reseeder(graph).draws(graph.node)
+
+
+def check_untouched(graph: GraphDef) -> None:
+    """Refuse a graph that could read or replace the seed of an op that looks unseeded."""
+    names = []
+    for function in graph.library.function:
+        names += [function.signature.name, *function.ret.values()]
+        names += (argument.name for argument in function.signature.input_arg)
+    for node in graphs.all_nodes(graph):
+        names += [node.name, *node.input]
+        if "seed" in node.attr or "seed2" in node.attr:
+            raise ValueError(f"A stored graph has no seed attributes, but {node.name!r} has one.")
+    for name in names:
+        if not _STORED_NAME.fullmatch(name.removeprefix("^").partition(":")[0]):
+            raise ValueError(f"A stored graph names its parts by number, but one is {name!r:.100}.")
 
 
 def reseed(graph: GraphDef) -> None:
