@@ -17,11 +17,12 @@ from typing import Any
 import grpc
 
 from fedcontract.audit.policy import Policy
-from fedcontract.deploy import failures, protocol
+from fedcontract.deploy import failures, protocol, work_folder
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.connection import Connection, Gone
 from fedcontract.deploy.credentials import Credentials, chosen
 from fedcontract.deploy.data_files import DataFile
+from fedcontract.deploy.ledger import Ledger, LedgerError
 from fedcontract.deploy.logbook import Logbook
 from fedcontract.deploy.participant import Participant
 from fedcontract.deploy.payloads import Payload
@@ -62,7 +63,10 @@ def run_client(
     client_id = own_id(client_id, credentials)
     if not isinstance(policy, Policy | None):
         raise TypeError(f"Expected a Policy but got {policy!r:.100}. Use Policy.from_toml(path).")
-    folder = None if work_dir is None else _claimed(Path(work_dir), client_id)
+    if policy is not None and policy.max_rounds and work_dir is None:
+        _log.warning("Without a work_dir, the count for max_rounds ends with this client.")
+    folder = None if work_dir is None else Path(work_dir).absolute()
+    ledger = Ledger(None) if folder is None else work_folder.claim(folder, client_id)
     states = States(folder and folder / "states", limits.max_payload_bytes)
     logbook = Logbook(folder and folder / "log.jsonl", client_id)
     data = DataFile(data) if isinstance(data, str | os.PathLike) else data
@@ -80,6 +84,7 @@ def run_client(
         policy=policy or Policy(),
         credentials=credentials,
         states=states,
+        ledger=ledger,
         logbook=logbook,
         max_payload_bytes=limits.max_payload_bytes,
         download=download,
@@ -137,7 +142,10 @@ class _Client:
         ).contracts:
             try:
                 self._participant.vet(contract)
-            except (ConnectionError, Gone):
+            except Gone:  # The server may have started again, with another contract.
+                if connection.stop.is_set():
+                    raise
+            except ConnectionError:
                 raise
             except Exception as error:
                 with contextlib.suppress(grpc.RpcError):
@@ -175,14 +183,18 @@ class _Client:
                     case "replacement":
                         raise ConnectionError("Another process has connected under this id.")
         except grpc.RpcError as error:
-            if not was_open:
+            if not was_open or self._connection.stop.is_set():
                 raise
-            self._logbook.write("disconnected", reason=self._connection.passing(error))
+            client_id, reason = self._participant.client_id, self._connection.passing(error)
+            self._logbook.write("disconnected", reason=reason)
+            _log.warning(
+                "Client %r has lost its connection, and dials again: %s", client_id, reason
+            )
         return True
 
     def _serve(self) -> None:
         done = None
-        while not self._connection.stop.is_set():
+        while not self._connection.stop.is_set() and self._fault is None:
             try:
                 task = self._tasks.get(timeout=_TICK_SECONDS)
             except queue.Empty:
@@ -200,6 +212,7 @@ class _Client:
             raise
         except Exception as error:  # The user's loader and functions may raise anything.
             head.failure.CopyFrom(self._failure(error, task=task.id))
+            self._fault = error if isinstance(error, LedgerError) else self._fault
             _log.warning("Client %r leaves out this round: %s", self._participant.client_id, error)
         else:
             digest = hashlib.sha256()
@@ -251,17 +264,3 @@ def own_id(declared: str | None, credentials: Credentials | None) -> str:
             raise ValueError("A client with no certificate needs a client_id (--id).")
         return protocol.checked_id(holder.name)
     return protocol.checked_id(declared)
-
-
-def _claimed(folder: Path, client_id: str) -> Path:
-    """All clients store a round's state under one token, so two must never share a folder."""
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / "id.txt"
-    with contextlib.suppress(FileExistsError), path.open("x", encoding="utf-8") as file:
-        file.write(client_id)
-    if (owner := path.read_text(encoding="utf-8")) != client_id:
-        raise ValueError(
-            f"By its {path.name}, {folder} belongs to the client {owner!r:.100}. "
-            f"Give {client_id!r} a work_dir (--work-dir) of its own."
-        )
-    return folder

@@ -14,9 +14,11 @@ from fedcontract.compiler.plan import (
     Aggregate,
     Block,
     ClientStage,
+    Fold,
     Plan,
     Slot,
     Step,
+    Transform,
     distinct,
 )
 from fedcontract.compiler.staging import plan_of
@@ -49,9 +51,11 @@ class Exchange:
 
     The server folds what comes up into the `aggregates`, and holds on to the slots in `as_is`.
     The inputs of the secure sums in `masked` are not in `up`: they leave only under a mask.
+    `steps` are the plan's. `work` lacks those that make a secret, which is an input there.
     """
 
     down: tuple[Slot, ...]
+    steps: tuple[Step, ...]
     work: ClientStage
     up: tuple[Slot, ...]
     aggregates: tuple[Aggregate, ...]
@@ -122,7 +126,7 @@ class Itinerary:
                 down=described(exchange.down),
             )
             digest = hashlib.sha256()
-            for step in exchange.work.local:
+            for step in exchange.steps:
                 inputs, outputs = numbered(step.reads), numbered(step.outputs)
                 digest.update(f"{type(step.op).__name__} {inputs} {outputs}\n".encode())
                 if isinstance(step.op, Leaf) and step.op.kind == "python":
@@ -197,10 +201,23 @@ def _exchange(
     outputs = distinct(slot for slot in (*up, *hidden, *stage.outputs) if slot in made)
     step = Block((), stage.local, outputs)
     broadcasts = tuple(slot for slot in step.free if not slot.at_clients)
+    step = _without(plan.secrets, step)
     inputs = tuple(slot for slot in step.free if slot.at_clients)
-    work = ClientStage(broadcasts, inputs, stage.local, (), outputs, _NOTHING, step, _NOTHING)
+    work = ClientStage(broadcasts, inputs, step.steps, (), outputs, _NOTHING, step, _NOTHING)
     down = distinct([*broadcasts, *(slot for slot in hidden if not slot.at_clients), *state])
-    return Exchange(down, work, up, plain, as_is, masked)
+    return Exchange(down, stage.local, work, up, plain, as_is, masked)
+
+
+def _without(slots: frozenset[Slot], block: Block) -> Block:
+    """A block that reads these slots from around it, also in its loops, and computes none."""
+    steps = [
+        attrs.evolve(step, op=attrs.evolve(step.op, body=_without(slots, step.op.body)))
+        if isinstance(step.op, Fold | Transform)
+        else step
+        for step in block.steps
+        if slots.isdisjoint(step.outputs)
+    ]
+    return attrs.evolve(block, steps=tuple(steps))
 
 
 def _parameters(whole: Type | None, plan: Plan, state: range) -> Iterator[Parameter]:

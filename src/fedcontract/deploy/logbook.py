@@ -1,50 +1,41 @@
-"""A client's record of what it has run and sent, as lines of JSON."""
+"""A client's record of what it has run and sent, as lines of JSON. Nothing depends on it."""
 
 from __future__ import annotations
 
 import datetime
 import json
 import logging
-import re
+import os
 import threading
 from pathlib import Path
 from typing import Any
 
-_UNMASKED = re.compile(rb'{"event": "unmasked", .*"sum": "(\w+)"')
+from fedcontract.simulation.storage import open_private, restrict
 
 _log = logging.getLogger("fedcontract")
 
 
 class Logbook:
-    """Appends to a file, if there is one. `rounds` and `unmasked` carry on from what it holds."""
+    """Appends to a file, if there is one, which may be moved away at any time."""
 
     def __init__(self, path: Path | None, client_id: str) -> None:
         self._path, self._client_id = path, client_id
         self._lock = threading.Lock()
-        self.rounds = 0
-        self.unmasked: set[str] = set()
-        if path is not None and path.exists():
-            line = b"\n"
+        if path is not None and path.is_file() and path.stat().st_size:
             with path.open("rb") as file:
-                for line in file:
-                    self.rounds += line.startswith(b'{"event": "round"')
-                    if match := _UNMASKED.match(line):
-                        self.unmasked.add(match[1].decode())
-            if not line.endswith(b"\n"):  # A kill has cut the last line short.
-                self._append("\n")
+                file.seek(-1, os.SEEK_END)
+                if file.read() != b"\n":  # A kill has cut the last line short.
+                    self._append("\n")
 
     def write(self, event: str, **facts: Any) -> None:
         """Record an event."""
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
         line = json.dumps({"event": event, "time": now, **facts})
-        with self._lock:
-            self.rounds += event == "round"
-            if event == "unmasked":
-                self.unmasked.add(facts["sum"])
-            self._append(line + "\n")
+        self._append(line + "\n")
         _log.debug("Client %r: %s", self._client_id, line)
 
     def _append(self, text: str) -> None:
         if self._path is not None:
-            with self._path.open("a", encoding="utf-8") as file:
+            with self._lock, open(self._path, "a", encoding="utf-8", opener=open_private) as file:
+                restrict(self._path)  # Whatever rotates the log may have made this file.
                 file.write(text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import secrets
 from collections.abc import Callable, Sequence
 from typing import IO, Any
 
@@ -10,13 +11,14 @@ import attrs
 
 from fedcontract.audit import admission
 from fedcontract.audit.policy import Policy
-from fedcontract.compiler.plan import Slot
+from fedcontract.compiler.plan import Plan, Slot
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import payloads
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.data_files import for_a_round
 from fedcontract.deploy.failures import TaskRefused
 from fedcontract.deploy.itinerary import Exchange, Itinerary, Parameter, itinerary_of
+from fedcontract.deploy.ledger import Ledger, Spent
 from fedcontract.deploy.logbook import Logbook
 from fedcontract.deploy.payloads import Payload
 from fedcontract.deploy.secure import crypto
@@ -26,8 +28,9 @@ from fedcontract.deploy.states import States
 from fedcontract.executors.arguments import Cohort, from_python
 from fedcontract.executors.stages import StageWork
 from fedcontract.ir import seeds
+from fedcontract.python import generators
 from fedcontract.types.algebra import StructType, Type
-from fedcontract.types.parts import PerClient, parts_of
+from fedcontract.types.parts import Array, PerClient, parts_of
 
 _CONTRACTS_KEPT = 8
 
@@ -52,6 +55,7 @@ class Participant:
     policy: Policy
     credentials: Credentials | None
     states: States
+    ledger: Ledger
     logbook: Logbook
     max_payload_bytes: int
     download: Callable[[str], bytes]
@@ -88,7 +92,7 @@ class Participant:
         received = [*exchange.down, *sent]
         values.update(zip(received, payloads.decode(payload, _types(received)), strict=True))
         values |= self._own_values(itinerary, bound)
-        values |= self._run(exchange, values)
+        values |= self._run(itinerary.plan, exchange, values)
         answer = self._outgoing(current, exchange.up, f"stage {index + 1}")
         if exchange.masked:
             answer += self._masked(work, exchange, current)
@@ -105,8 +109,7 @@ class Participant:
         match task.WhichOneof("kind"):
             case "advertise":
                 self.admitted(task.advertise.contract)
-                if crypto.context_of(task.advertise).hex() in self.logbook.unmasked:
-                    raise TaskRefused("This client has helped to unmask this sum already.")
+                _new_sum(task.advertise, self.ledger.read())
                 self._masker = Masker(
                     task.advertise,
                     self.client_id,
@@ -119,12 +122,11 @@ class Participant:
             case "unmask":
                 answer = self._masker_of(task.unmask.sum).unmask(task.unmask)
                 self._masker = None
-                admission.admit_cohort(
-                    self.policy, size=task.unmask.survivor_count, place="a secure sum"
-                )
+                with self.ledger.spending() as spent:
+                    spent.unmasked.append(name := _new_sum(task.unmask.sum, spent))
                 self.logbook.write(
                     "unmasked",
-                    sum=crypto.context_of(task.unmask.sum).hex(),
+                    sum=name,
                     survivors=list(task.unmask.survivors),
                     dropped=list(task.unmask.dropped),
                 )
@@ -163,13 +165,16 @@ class Participant:
         sources = [binding.WhichOneof("source") for binding in work.bindings]
         if len(sources) != len(itinerary.parameters) or None in sources:
             raise TaskRefused("The task does not bind each of the contract's parameters.")
-        admission.admit_round(
-            self.policy,
-            rounds_run=self.logbook.rounds,
-            cohort_size=work.cohort_size,
-            place=itinerary.plan.name,
-        )
+        with self.ledger.spending() as spent:
+            admission.admit_round(
+                self.policy,
+                rounds_run=spent.rounds,
+                cohort_size=work.cohort_size,
+                place=itinerary.plan.name,
+            )
+            spent.rounds += 1
         self.logbook.write("round", contract=work.contract, call=work.call, sources=sources)
+        self.states.delete(work.obsolete)
         current = _Round(work.call, itinerary)
         if itinerary.plan.client_seeds is not None:
             current.values[itinerary.plan.client_seeds] = seeds.from_text(self.client_id)
@@ -204,11 +209,18 @@ class Participant:
         parts = parts_of(from_python(value, expected, Cohort(), "data"))
         return dict(zip((slot for x in parameters for slot in x.slots), parts, strict=True))
 
-    def _run(self, exchange: Exchange, values: dict[Slot, Any]) -> dict[Slot, Any]:
+    def _run(self, plan: Plan, exchange: Exchange, values: dict[Slot, Any]) -> dict[Slot, Any]:
+        """Nothing that the server chooses has a part in the seeds of what runs here.
+
+        Each leaf has a secret of its own, so that one that gives its seed away betrays no other.
+        """
         stage = exchange.work
+        drawn = {plan.seed, *plan.secrets.intersection(stage.inputs).difference(values)}
+        values = values | {slot: _secret_seed() for slot in drawn}
         broadcasts = [values[slot] for slot in stage.broadcasts]
         inputs = [PerClient([values[slot]]) for slot in stage.inputs]
-        result = StageWork(stage, [self.client_id], broadcasts, inputs).run()
+        with generators.in_secret():
+            result = StageWork(stage, [self.client_id], broadcasts, inputs).run()
         for _, error in result.failures:
             raise error
         return {slot: x.fetch()[0] for slot, x in zip(stage.outputs, result.outputs, strict=True)}
@@ -226,6 +238,17 @@ class Participant:
             )
             buffers += encoded.buffers
         return Payload(buffers)
+
+
+def _secret_seed() -> Array:
+    return seeds.from_text(secrets.token_hex())
+
+
+def _new_sum(sum_id: pb.SumId, spent: Spent) -> str:
+    """A secure sum's name in the ledger, where it must not be yet."""
+    if (name := crypto.context_of(sum_id).hex()) in spent.unmasked:
+        raise TaskRefused("This client has helped to unmask this sum already.")
+    return name
 
 
 def _types(slots: Sequence[Slot]) -> list[Type]:

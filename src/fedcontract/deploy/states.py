@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,6 @@ from fedcontract.simulation.storage import replacing
 from fedcontract.types.algebra import Type
 
 FORMAT_VERSION = 1
-# A client cannot know which round the server has committed, or will go back to after a kill.
-_KEPT = 8
 _DIGEST_BYTES = 32
 
 
@@ -25,13 +23,15 @@ class StateError(Exception):
 
 
 class States:
-    """The last few states that were used or stored: in a folder or, without one, in memory."""
+    """In a folder or, without one, in memory.
+
+    A client cannot know which states a server may go back to, so it deletes only those that a
+    server names. Tokens are random, so one server cannot name another's.
+    """
 
     def __init__(self, folder: Path | None, limit: int) -> None:
         self._folder, self._limit = folder, limit
         self._in_memory: dict[str, bytes] = {}
-        if folder is not None:
-            folder.mkdir(parents=True, exist_ok=True)
 
     def store(self, token: str, values: Sequence[Any], types: Sequence[Type]) -> None:
         """Keep a state. In a folder, it is on the disk when this returns."""
@@ -40,13 +40,17 @@ class States:
         content = b"".join([json.dumps(header).encode(), b"\n", *buffers])
         content += hashlib.sha256(content).digest()
         if self._folder is None:
-            self._in_memory = dict([*self._in_memory.items(), (token, content)][-_KEPT:])
+            self._in_memory[token] = content
             return
-        with replacing(path := self._path(self._folder, token)) as file:
+        with replacing(self._path(self._folder, token), private=True) as file:
             file.write(content)
-        others = [other for other in self._folder.glob("*.state") if other != path]
-        for old in sorted(others, key=lambda x: x.stat().st_mtime_ns, reverse=True)[_KEPT - 1 :]:
-            old.unlink()
+
+    def delete(self, tokens: Iterable[str]) -> None:
+        """Delete those of these states that the client has."""
+        for token in tokens:
+            self._in_memory.pop(token, None)
+            if self._folder is not None:
+                self._path(self._folder, token).unlink(missing_ok=True)
 
     def load(self, token: str, types: Sequence[Type]) -> list[Any]:
         """The parts of a state, which must have these types."""
@@ -65,15 +69,13 @@ class States:
     def _read(self, token: str) -> bytes:
         try:
             if self._folder is None:
-                return self._in_memory.setdefault(token, self._in_memory.pop(token))
-            content = (path := self._path(self._folder, token)).read_bytes()
+                return self._in_memory[token]
+            return self._path(self._folder, token).read_bytes()
         except (KeyError, FileNotFoundError):
             raise StateError(
                 f"This client has no state {token!r}. A state outlasts the process only in a "
                 "work_dir, so start the client with the one that it had."
             ) from None
-        path.touch()
-        return content
 
     @staticmethod
     def _path(folder: Path, token: str) -> Path:

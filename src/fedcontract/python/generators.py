@@ -7,10 +7,12 @@ copy of a generator would give the same numbers.
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import importlib.machinery
 import operator
 import random
+import secrets
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
@@ -23,6 +25,9 @@ from fedcontract.ir import seeds
 
 # In a worker: the generators that the stage at hand brought with it, or found in its modules.
 _copies: list[Any] = []
+_is_secret = contextvars.ContextVar("fedcontract_secret_generators", default=False)
+# Where the state of PyTorch's generator has its 624 words, each in 8 bytes.
+_TORCH_WORDS = slice(3, 3 + 624)
 
 
 def is_generator(value: Any) -> bool:
@@ -50,10 +55,21 @@ def named_by(function: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
+def in_secret() -> Iterator[None]:
+    """Within the block, `seeded` takes the generators' states from the operating system."""
+    token = _is_secret.set(True)
+    try:
+        yield
+    finally:
+        _is_secret.reset(token)
+
+
+@contextlib.contextmanager
 def seeded(seed: Any) -> Iterator[None]:
     """Seed the generators of `random`, NumPy and PyTorch, and put their states back afterwards."""
     # All three are Mersenne Twisters, so one seed would give them the same numbers.
     for_python, for_numpy, for_torch = seeds.mix(seed, np.arange(3)).view(np.uint64).tolist()
+    is_secret = _is_secret.get()
     for position, copy in enumerate(_copies, 3):
         reseed: Any = _reseeder(copy)
         reseed(copy, int(seeds.mix(seed, position)) % 2**63)
@@ -63,11 +79,16 @@ def seeded(seed: Any) -> Iterator[None]:
             for generator in (torch.default_generator, *torch.cuda.default_generators):
                 stack.callback(generator.set_state, generator.get_state())
                 generator.manual_seed(for_torch)
+            if is_secret:  # PyTorch uses 32 bits of a seed, which are few enough to try them all.
+                state = torch.default_generator.get_state()
+                words = state.numpy().view(np.uint64)[_TORCH_WORDS]
+                words[:] = np.frombuffer(secrets.token_bytes(4 * len(words)), np.uint32)
+                torch.default_generator.set_state(state)
 
         stack.callback(random.setstate, random.getstate())
-        random.seed(for_python)
+        random.seed(None if is_secret else for_python)
         stack.callback(np.random.set_state, np.random.get_state(legacy=False))
-        np.random.seed(divmod(for_numpy, 2**32))
+        np.random.seed(None if is_secret else divmod(for_numpy, 2**32))
         if sys.modules.get("torch"):
             seed_torch(sys.modules["torch"])
         else:  # The function itself may be the first to import it.

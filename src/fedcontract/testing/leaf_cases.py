@@ -33,6 +33,7 @@ class LeafCases(Harness):
 
     identical_to: ClassVar[Callable[[], Executor] | None] = None
     adds_in_order_of_arrival: ClassVar[bool] = False
+    draws_in_secret: ClassVar[bool] = False
 
     def test_tensorflow_leaf_feeds_an_aggregate_and_outputs(self) -> None:
         squashed = np.tanh(VECTORS)
@@ -80,8 +81,12 @@ class LeafCases(Harness):
         draws = {row.tobytes() for each, _ in (first, second, other) for row in each}
         self.assertEqual(len(draws), 3 * len(zeros))
         assert_values_close(first[1], np.sum(first[0], 0), atol=1e-5)  # Each is drawn only once.
-        reference = ExecutionContext(ReferenceExecutor(), seed=1)
-        assert_values_close(first, self._call_in(reference, noisy, zeros), atol=1e-5)
+        expected = self._call_in(ExecutionContext(ReferenceExecutor(), seed=1), noisy, zeros)
+        if self.draws_in_secret:
+            for known in (expected, self._call(noisy, zeros, seed=1)):
+                self.assertFalse(np.isclose(first[0], known[0]).all(1).any())
+        else:
+            assert_values_close(first, expected, atol=1e-5)
 
     def test_round_of_federated_averaging_matches_numpy(self) -> None:
         data, deltas = _examples(), []
@@ -94,8 +99,8 @@ class LeafCases(Harness):
         assert_values_close(result, [np.average(deltas, 0, NUMBERS)], atol=1e-5)
 
     def test_one_seed_gives_the_same_bits(self) -> None:
-        weights = self._train(self.executor, dropout=0.5, rounds=2)
-        again = self._train(self.executor, dropout=0.5, rounds=2)
+        dropout = 0.0 if self.draws_in_secret else 0.5
+        weights, again = (self._train(self.executor, dropout, rounds=2) for _ in range(2))
         if self.adds_in_order_of_arrival:
             assert_values_close(again, weights)
         else:
@@ -103,7 +108,7 @@ class LeafCases(Harness):
         if (make_other := type(self).identical_to) is not None:
             other = make_other()
             self.addCleanup(other.close)
-            assert_values_equal(weights, self._train(other, dropout=0.5, rounds=2))
+            assert_values_equal(weights, self._train(other, dropout, rounds=2))
 
     def _train(self, executor: Executor, dropout: float, rounds: int) -> Any:
         process, context = _fed_avg(dropout), ExecutionContext(executor, seed=0)

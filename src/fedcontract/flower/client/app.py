@@ -74,7 +74,9 @@ def start_client(
             credentials=credentials,
             insecure=credentials is None,
             client_id=client_id,
-            policy=audit.Policy.open(extra_ops=[], python_leaves=[*functions, *contracts.AT_SERVER]),
+            policy=audit.Policy.open(
+                extra_ops=[], python_leaves=[*functions, *contracts.AT_SERVER]
+            ),
             functions=functions,
             share_errors=share_errors,
             patience=max_wait_time,
