@@ -85,7 +85,8 @@ def test_text_that_has_no_agreed_code_is_refused(file, x, classes, message):
 def test_a_site_that_lists_names_in_another_order_is_turned_away(federation, file, listed):
     text, names = "age,dose,ill\n30,2,no\n", {"x": ["age", "dose"], "classes": ["no", "yes"]}
     federation.serve()
-    renamed = file(text.replace("age", "years"), y="ill", **names | {"x": ["years", "dose"]})
+    own = {"x": ["years", "dose"], "aliases": {"years": "age"}}
+    renamed = file(text.replace("age", "years"), y="ill", **names | own)
     federation.join({"a": file(text, y="ill", **names), "b": renamed})
     swapped = file(text, y="ill", **names | {listed: [x.upper() for x in names[listed][::-1]]})
     with pytest.raises(ConnectionError, match=f"lists {listed} in another order"):

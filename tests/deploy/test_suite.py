@@ -30,4 +30,5 @@ class OnDemand(InProcessExecutor):
 class TestDeployed(fc.testing.ExecutorSuite):
     executor_factory = OnDemand
     adds_in_order_of_arrival = True
+    draws_in_secret = True
     cohort_sizes = (1, 99, 100, 101)

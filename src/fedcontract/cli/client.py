@@ -26,6 +26,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--x", nargs="+", metavar="COLUMN", help="the features; COLUMN=VALUE for one-hot")
     add("--y", nargs="+", metavar="COLUMN", help="the table's label, or several for a vector")
     add("--classes", nargs="+", metavar="VALUE", help="a text label's values, in the model's order")
+    add(
+        "--alias",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("OWN", "AGREED"),
+        help="the study's name for a column or class that this file calls otherwise",
+    )
     add("--fill", type=float, metavar="NUMBER", help="for a gap in a feature")
     add("--batch-size", type=int, default=32, metavar="N", help="for --data (32)")
     add("--no-shuffle", action="store_true", help="keep the file's order in every round")
@@ -50,7 +58,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--work-dir",
         type=path,
         metavar="FOLDER",
-        help="for this client's log and state (fedcontract-client-ID)",
+        help="for the log, ledger and states (fedcontract-client-ID, here or, with max_rounds, "
+        "beside the policy)",
     )
     add("--share-errors", action="store_true", help="tell the server messages and tracebacks")
     add("--patience", type=float, metavar="SECONDS", help="to reach the server; default: for ever")
@@ -74,16 +83,19 @@ def run(options: argparse.Namespace) -> None:
             x=options.x,
             y=options.y[0] if options.y and len(options.y) == 1 else options.y,
             classes=options.classes,
+            aliases=dict(options.alias),
             fill=options.fill,
             batch_size=options.batch_size,
             shuffle=not options.no_shuffle,
             **dict(options.reader_option),
         )
-    elif any(
-        (options.x, options.y, options.classes, options.reader_option, options.fill is not None)
+    elif (
+        any((options.x, options.y, options.classes, options.alias, options.reader_option))
+        or options.fill is not None
     ):
-        flags = "--x, --y, --classes, --fill and --reader-option"
+        flags = "--x, --y, --classes, --alias, --fill and --reader-option"
         raise ValueError(f"{flags} describe a file, so give --data.")
+    limiting = options.policy if policy and policy.max_rounds else None
     deploy.run_client(
         options.address,
         data,
@@ -91,10 +103,16 @@ def run(options: argparse.Namespace) -> None:
         insecure=options.insecure,
         client_id=client_id,
         policy=policy,
-        work_dir=options.work_dir or f"fedcontract-client-{urllib.parse.quote(client_id, '')}",
+        work_dir=options.work_dir or _default_folder(client_id, limiting),
         share_errors=options.share_errors,
         patience=options.patience,
     )
+
+
+def _default_folder(client_id: str, policy_file: pathlib.Path | None) -> pathlib.Path:
+    """A policy's count must not begin anew because the command was started somewhere else."""
+    here = pathlib.Path(f"fedcontract-client-{urllib.parse.quote(client_id, '')}")
+    return here if policy_file is None or here.exists() else policy_file.parent / here
 
 
 def _option(text: str) -> tuple[str, Any]:

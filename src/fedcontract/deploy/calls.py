@@ -16,6 +16,7 @@ from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.desk import Assignment, Desk
 from fedcontract.deploy.folding import Folding
 from fedcontract.deploy.itinerary import Parameter
+from fedcontract.deploy.lineage import Lineages
 from fedcontract.deploy.payloads import Payload
 from fedcontract.deploy.secure.coordinator import Coordinator, TooFew
 from fedcontract.deploy.secure.graph import SMALLEST_COHORT
@@ -46,13 +47,14 @@ class Call:
         desk: Desk,
         credentials: Credentials | None,
         terms: Terms,
+        lineages: Lineages,
         max_payload_bytes: int,
     ) -> None:
         self._contract, self._itinerary, self._invocation = contract, contract.itinerary, invocation
         self._desk, self._credentials, self._limit = desk, credentials, max_payload_bytes
         self._given = dict(zip(self._itinerary.plan.parameters, parts_of(argument), strict=True))
         self._positions = {client: at for at, client in enumerate(invocation.client_ids)}
-        self._terms = terms
+        self._terms, self._lineages = terms, lineages
         self._is_secure = any(exchange.masked for exchange in self._itinerary.exchanges)
         own = (x.fetch()[0] for x in self._given.values() if isinstance(x, PerClient))
         self._absent = next((x.absent for x in own if isinstance(x, Remote) and x.absent), {})
@@ -125,6 +127,9 @@ class Call:
                 cohort_size=len(cohort),
                 letters=sums.letters_to(client) if exchange.masked else None,
             )
+            if index == 0 and self._itinerary.state:
+                state = self._given_to(client, self._itinerary.state_parameters)
+                work.obsolete.extend(self._lineages.begin(client, call, state))
             payload = shared
             for parameter in self._itinerary.parameters if index == 0 else ():
                 payload += self._bind(client, parameter, work.bindings.add())
@@ -166,9 +171,12 @@ class Call:
     def _fail(self, reason: str, kind: type[QuorumError] = QuorumError) -> NoReturn:
         raise kind(list(self.failures.items()), reason)
 
+    def _given_to(self, client: str, slots: Sequence[Slot]) -> list[Any]:
+        return [self._given[x].fetch()[self._positions[client]] for x in slots if x.at_clients]
+
     def _bind(self, client: str, parameter: Parameter, binding: pb.Binding) -> Payload:
         """Say where a client finds a parameter. Returns what must be sent for that."""
-        parts = [self._given[slot].fetch()[self._positions[client]] for slot in parameter.slots]
+        parts = self._given_to(client, parameter.slots)
         if not isinstance(parts[0], Remote):
             binding.sent.SetInParent()
             return self._encode(parameter.slots, parts)
@@ -194,8 +202,11 @@ class Call:
             if not varying[position]:
                 results.append(values[slot])
                 continue
-            if position in self._itinerary.state_positions:
-                parts = [Remote(call)] * len(cohort)
+            is_state = position in self._itinerary.state_positions
+            if is_state and self._itinerary.state == self._itinerary.state_parameters:
+                parts = [self._given_to(x, [slot])[0] for x in cohort]  # The call changes none.
+            elif is_state:
+                parts = [self._lineages.handle(x, call) for x in cohort]
             else:
                 parts = values[slot].fetch() if slot.at_clients else [values[slot]] * len(cohort)
             members = dict(zip(cohort, parts, strict=True))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import secrets
 import zipfile
@@ -13,6 +14,7 @@ import attrs
 import numpy as np
 
 from fedcontract.deploy import orders
+from fedcontract.deploy.file_versions import FileVersion
 from fedcontract.simulation.batching import batches
 from fedcontract.simulation.datasets.spellings import column_named, find_name
 from fedcontract.simulation.datasets.table_columns import conformed
@@ -34,6 +36,10 @@ class DataFile:
     columns or arrays that its type names, and no others. If it takes batches they have
     `batch_size` rows, shuffled anew for each round. A change to the file takes effect when the
     client starts again.
+
+    All sites must list the same `x`, `y` and `classes`. `aliases` maps a name that this file spells
+    in its own way to the study's. For an `.npz` file, the three lists say what its arrays x and y
+    hold, so that they are compared too.
     """
 
     def __init__(
@@ -43,6 +49,7 @@ class DataFile:
         x: Sequence[str] | None = None,
         y: str | Sequence[str] | None = None,
         classes: Sequence[str] | None = None,
+        aliases: Mapping[str, str] | None = None,
         fill: float | Mapping[str, float] | None = None,
         batch_size: int = 32,
         shuffle: bool = True,
@@ -57,22 +64,37 @@ class DataFile:
             raise ValueError(explain("fill is for gaps in the columns of x, so give x and y."))
         if classes is not None and y is None:
             raise ValueError(explain("classes lists the values of y, so give x and y."))
-        self._source, self._options = source, reader_options
+        if aliases and x is None:
+            raise ValueError(explain("aliases are for x, y and classes, so give x and y."))
+        is_npz = is_path and Path(source).suffix.lower() == ".npz"
+        if is_npz and (fill is not None or reader_options):
+            raise ValueError(explain("An .npz file takes no fill or reader options."))
+        # A DataFrame may be changed later as well.
+        self._source = (
+            FileVersion(Path(source), is_read_later=x is None and not is_npz)
+            if is_path
+            else copy.deepcopy(source)
+        )
+        self._options = reader_options
         self._batch_size, self._shuffle = batch_size, shuffle
         self._arrays: Mapping[str, Array] | None = None
         # A contract's type shows where a table's header is, and which columns are text.
         self._tables: dict[Type, dict[str, Array]] = {}
         self._pairs: tuple[Array, Array] | None = None
         self._order = ""
-        if is_path and Path(source).suffix.lower() == ".npz":
-            if x is not None or reader_options:
-                raise ValueError(explain("An .npz file takes no x, y or reader options."))
-            self._arrays = _arrays_in(Path(source))
-        elif x is not None and y is not None:
-            self._pairs = self._examples(_listed(x), y, classes, fill)
-            self._order = orders.digest_of(_listed(x), _listed(y), classes or ())
+        if is_npz:
+            self._arrays = self._source.read(_arrays_in)
+        if x is not None and y is not None:
+            lists = [_listed(x), _listed(y), () if classes is None else classes]
+            self._order = orders.declared(*_as_agreed(lists, aliases or {}))
+            if self._arrays is None:
+                self._pairs = self._examples(_listed(x), y, classes, fill)
+            else:
+                _check_named(self._arrays, _listed(x))
 
     def _bound_to(self, expected: Type) -> Any:
+        if isinstance(self._source, FileVersion):
+            self._source.check()
         element = expected.element if isinstance(expected, SequenceType) else expected
         arrays = self._arrays_for(element)
         if not isinstance(expected, SequenceType):
@@ -101,13 +123,18 @@ class DataFile:
         way_out = "For a table, give x and y. In an .npz file, name the two arrays x and y."
         raise TypeError(explain(problem, way_out))
 
+    def _table(self, wanted: Sequence[str]) -> TableSource:
+        if isinstance(self._source, FileVersion):
+            return self._source.read(lambda path: TableSource.read(path, wanted, self._options))
+        return TableSource.read(self._source, wanted, self._options)
+
     def _columns(self, fields: Mapping[str, Type]) -> dict[str, Array]:
         if (arrays := self._arrays) is not None:
             return {
                 name: _as_declared(arrays[column_named(name, list(arrays))], field)
                 for name, field in fields.items()
             }
-        table, columns = TableSource.read(self._source, list(fields), self._options), {}
+        table, columns = self._table(list(fields)), {}
         for name, field in fields.items():
             found = column_named(name, table.chosen_names)
             values = table.column(found, as_text=_is_text(field)).values
@@ -130,7 +157,7 @@ class DataFile:
     ) -> tuple[Array, Array]:
         targets = _listed(y)
         wanted = [*targets, *x, *(name.partition("=")[0] for name in x)] or [""]
-        source = TableSource.read(self._source, wanted, self._options)
+        source = self._table(wanted)
         features = [_feature(name, source.chosen_names) for name in x]
         is_text = {name: value is not None for name, value in features}
         is_text |= dict.fromkeys(targets, classes is not None)
@@ -172,6 +199,31 @@ def for_a_round(data: Any, expected: Type) -> Any:
 
 def _listed(names: str | Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
+
+
+def _as_agreed(lists: Sequence[Sequence[str]], aliases: Mapping[str, str]) -> list[list[str]]:
+    """The study's names. The alias of a column holds for each of its one-hot entries too."""
+    unused = set(aliases)
+
+    def agreed(name: str) -> str:
+        for own, equals, value in ((name, "", ""), name.partition("=")):
+            if (found := find_name(own, aliases)) is not None:
+                unused.discard(found)
+                return aliases[found] + equals + value
+        return name
+
+    renamed = [[agreed(str(name)) for name in names] for names in lists]
+    if unused:
+        problem = f"{min(unused)!r} has an alias, but is not in x, y or classes."
+        raise ValueError(explain(problem, "Give the file's own name first, and then the study's."))
+    return renamed
+
+
+def _check_named(arrays: Mapping[str, Array], x: Sequence[str]) -> None:
+    if arrays.keys() != {"x", "y"} or arrays["x"].shape[1:] != (len(x),):
+        shapes = {name: array.shape for name, array in arrays.items()}
+        problem = f"x names {len(x)} columns, but the .npz file holds {shapes!r:.200}."
+        raise ValueError(explain(problem, "It needs an array x with these columns, and one y."))
 
 
 def _feature(name: str, columns: Sequence[str]) -> tuple[str, str | None]:

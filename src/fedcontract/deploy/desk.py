@@ -16,6 +16,7 @@ import attrs
 from fedcontract.deploy import failures
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.members import Line, Members
+from fedcontract.deploy.orders import Orders
 from fedcontract.deploy.payloads import Payload, PayloadError
 from fedcontract.executors.remote import UpdateRefused
 from fedcontract.ir.failures import ComputationError
@@ -79,10 +80,10 @@ class Desk:
             self._withdraw()
         return failed
 
-    def connect(self, client: str, order: str) -> Line:
+    def connect(self, client: str, orders: Orders) -> Line:
         """A line to a client, with the task that it owes already on it."""
         with self._lock:
-            line = self._members.connect(client, order)
+            line = self._members.connect(client, orders)
             if client in self._owed:
                 self._members.tell(client, pb.Notice(task=self._owed[client].task))
         return line

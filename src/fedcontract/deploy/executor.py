@@ -15,6 +15,7 @@ from fedcontract.deploy.calls import Call
 from fedcontract.deploy.contracts import Contracts
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.desk import Desk
+from fedcontract.deploy.lineage import Lineages
 from fedcontract.deploy.members import Members
 from fedcontract.deploy.protocol import Limits
 from fedcontract.deploy.terms import Terms
@@ -42,6 +43,7 @@ class DeployedExecutor(InProcessExecutor, ReachesClients):
         self._turn = threading.Lock()
         self._last = threading.local()
         self._pid = os.getpid()
+        self._lineages = Lineages()
         self._refusals: dict[str, dict[str, Exception]] = {}
 
     def attendance(self) -> Attendance:
@@ -82,6 +84,7 @@ class DeployedExecutor(InProcessExecutor, ReachesClients):
                 desk=self._desk,
                 credentials=self._credentials,
                 terms=terms,
+                lineages=self._lineages,
                 max_payload_bytes=self._limits.max_payload_bytes,
             )
             down_before, up_before = self._members.traffic()

@@ -13,13 +13,14 @@ from collections.abc import Iterator
 import attrs
 
 from fedcontract.deploy import federation_pb2 as pb
-from fedcontract.deploy import orders
+from fedcontract.deploy.orders import Order, Orders, clash
 from fedcontract.deploy.protocol import Limits
 
 _BURST_SECONDS = 5
 _REQUESTS_FOR_A_TASK = 4
 _MOST_OPEN_REQUESTS = 8
 _INCIDENTS_KEPT = 100
+_OTHER_COLUMNS = "turned away for its columns or classes"
 
 _log = logging.getLogger("fedcontract")
 
@@ -28,10 +29,6 @@ Line = queue.SimpleQueue[pb.Notice]
 
 class Busy(Exception):
     """A request is past a limit, and may succeed later."""
-
-
-class OutOfOrder(Exception):
-    """A client gives a model its columns or classes in another order than a connected one."""
 
 
 @attrs.define(eq=False)
@@ -43,7 +40,7 @@ class Member:
     last_request: float = attrs.field(factory=time.monotonic)
     open_requests: int = 0
     line: Line | None = None
-    order: str = ""
+    orders: Orders = attrs.field(factory=dict)
     has_connected: bool = False
     refusal: str | None = None
     left_at: float = attrs.field(factory=time.monotonic)
@@ -66,6 +63,9 @@ class Members:
         self._totals = pb.Status()
         self._incidents = collections.deque[pb.Status.Incident](maxlen=_INCIDENTS_KEPT)
         self._opened_at = time.monotonic()
+        self._agreed: dict[str, Order] = {}
+        # Until another client or a round relies on the first client's lists, it may correct them.
+        self._sole_author: str | None = None
 
     @contextlib.contextmanager
     def request(self, client: str) -> Iterator[None]:
@@ -88,17 +88,17 @@ class Members:
             with self._changed:
                 member.open_requests -= 1
 
-    def connect(self, client: str, order: str) -> Line:
+    def connect(self, client: str, orders: Orders) -> Line:
         """A new line to a client, in place of any other: the old one may be dead unnoticed."""
         with self._changed:
             member = self._members[client]
-            for name, other in self._members.items() if order else ():
-                if other is not member and other.line is not None:
-                    if listed := orders.clash(order, other.order):
-                        problem = f"It lists {listed} in another order than the client {name!r}."
-                        self.blame(client, OutOfOrder(problem))
-                        raise OutOfOrder(listed)
-            member.order, member.has_connected, member.refusal = order, True, None
+            agreed = {} if client == self._sole_author else self._agreed
+            if error := clash(orders, agreed):
+                self.turn_down(client, _OTHER_COLUMNS, error)
+                raise error
+            if orders:
+                self._agreed, self._sole_author = {**orders, **agreed}, None if agreed else client
+            member.orders, member.has_connected, member.refusal = orders, True, None
             if member.line is not None:
                 member.line.put(pb.Notice(replacement={}))
             member.line = line = Line()
@@ -106,6 +106,21 @@ class Members:
             self._changed.notify_all()
         _log.info("Client %r is connected.", client)
         return line
+
+    def agreed(self) -> Orders:
+        """The study's x, y and classes: of each, the first that a client has listed."""
+        with self._changed:
+            return dict(self._agreed)
+
+    def agree_on(self, orders: Orders) -> None:
+        """Take the lists of a study that is resumed, and send off the clients that have others."""
+        with self._changed:
+            self._agreed, self._sole_author = {**self._agreed, **orders}, None
+            for client, member in self._members.items():
+                if (line := member.line) is not None and (error := clash(member.orders, orders)):
+                    self.disconnect(client, line)
+                    line.put(pb.Notice())  # It dials again, and so is told why.
+                    self.turn_down(client, _OTHER_COLUMNS, error)
 
     def turn_down(self, client: str, why: str, error: Exception) -> None:
         """Note that a client will not join, or may not, and tell the operator at once."""
@@ -176,6 +191,7 @@ class Members:
     def count_round(self, *, started: int = 0, finished: int = 0) -> None:
         """Add to the rounds."""
         with self._changed:
+            self._sole_author = None
             self._totals.rounds_started += started
             self._totals.rounds_finished += finished
 

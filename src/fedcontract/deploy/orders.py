@@ -1,30 +1,75 @@
-"""Noticing sites that list the same columns or classes in different orders.
+"""Holding all of a study's sites to the same columns and classes, in the same order.
 
-A model's input has no names, so its type cannot show that. Only digests of the names are sent.
+A model's input has no names, so its type cannot show that two sites fill it differently.
 """
 
 from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+import urllib.parse
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
+from fedcontract.escaping import printable
 from fedcontract.simulation.datasets.spellings import name_key
 
 _LISTS = ("x", "y", "classes")
+# gRPC limits the metadata of a call, and the text of a refusal, to 8 KiB.
+_LONGEST_TEXT = 1500
 
 
-def digest_of(*lists: Iterable[str]) -> str:
-    """For each of x, y and classes, a digest of the sorted names and one of the names in order."""
-    keys = [list(map(name_key, names)) for names in lists]
-    return ",".join(f"{_digest(sorted(names))}:{_digest(names)}" for names in keys)
+class Order(NamedTuple):
+    """One list of names. The digest is compared, and the text is only shown."""
+
+    digest: str
+    text: str
 
 
-def clash(one: str, other: str) -> str | None:
-    """The list that two clients give in different orders, if there is one."""
-    for name, own, theirs in zip(_LISTS, one.split(","), other.split(","), strict=False):
-        if own != theirs and own.partition(":")[0] == theirs.partition(":")[0]:
-            return name
+Orders = Mapping[str, Order]
+
+
+class OutOfOrder(Exception):
+    """A client gives a model other columns or classes than the study's, or in another order."""
+
+
+def declared(*lists: Iterable[str]) -> str:
+    """What a client tells the server of its x, y and classes, as `federation.proto` defines it."""
+    digests, texts = [], []
+    for names in map(list, lists):
+        keys = list(map(name_key, names))
+        keys = keys if len(set(keys)) == len(keys) else names  # They differ in spelling alone.
+        digests.append(f"{_digest(sorted(keys))}:{_digest(keys)}")
+        text = urllib.parse.quote(", ".join(names), safe="= ", errors="replace").replace(" ", "+")
+        texts.append(text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}...")
+    return ",".join(digests + texts)
+
+
+def orders_in(metadata: str) -> Orders:
+    """The lists that a client has declared, less the empty ones."""
+    fields = [*metadata.split(","), *[""] * 2 * len(_LISTS)]
+    return {
+        name: Order(digest[:64], printable(urllib.parse.unquote_plus(text[: _LONGEST_TEXT + 3])))
+        for name, digest, text in zip(_LISTS, fields, fields[len(_LISTS) :], strict=False)
+        if digest and not digest.endswith(_digest([]))
+    }
+
+
+def clash(own: Orders, agreed: Orders) -> OutOfOrder | None:
+    """What a client must change, if anything."""
+    for name, order in own.items():
+        if (wanted := agreed.get(name, order)).digest == order.digest:
+            continue
+        if order.digest.partition(":")[0] == wanted.digest.partition(":")[0]:
+            problem, way_out = f"lists {name} in another order", "List them as the study does."
+        else:
+            problem = f"has other names in {name}"
+            way_out = (
+                "List the same. If the file calls one otherwise, keep the file's name in its place "
+                "and add --alias OWN AGREED, or aliases={OWN: AGREED}."
+            )
+        shown = f" The study's {name} is: {wanted.text}." if wanted.text else ""
+        return OutOfOrder(f"The client {problem} than the study.{shown} {way_out}")
     return None
 
 

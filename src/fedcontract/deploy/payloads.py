@@ -88,6 +88,7 @@ def spool(chunks: Iterable[bytes], limit: int, in_memory: int) -> IO[bytes]:
         for chunk in chunks:
             check_size(file.tell() + len(chunk), limit)
             file.write(chunk)
+        file.flush()  # A full disk must show here, and not to whoever reads the file.
     except BaseException:
         file.close()
         raise

@@ -7,13 +7,14 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from fedcontract.deploy import failures
 from fedcontract.deploy.credentials import Credentials, enrolled
 from fedcontract.deploy.desk import TICK_SECONDS
 from fedcontract.deploy.executor import DeployedExecutor
 from fedcontract.deploy.members import Members
+from fedcontract.deploy.orders import Order, Orders
 from fedcontract.executors.remote import Attendance, Remote, Roster, listed
 
 _REMINDER_SECONDS = 60.0
@@ -84,6 +85,12 @@ class Clients(Roster):
             present = list(self)
             if not self._too_few(present):
                 break
+        if not self._has_begun and self._enrolled is None and terms.min_clients:
+            _log.warning(
+                "The run starts with %d clients. With no list of enrolled sites, the server cannot "
+                "name one that never connects.",
+                len(present),
+            )
         self._has_begun = True
         if (absent := self.absent(present)) and absent != self._last_told:
             _log.warning("The run goes on without %s.", listed(absent))
@@ -105,6 +112,12 @@ class Clients(Roster):
 
         self._wait(lacking, timeout)
         return present
+
+    def columns(self) -> Orders:
+        return self._members.agreed()
+
+    def hold_to(self, columns: Mapping[str, Sequence[str]]) -> None:
+        self._members.agree_on({name: Order(*order) for name, order in columns.items()})
 
     def attendance(self) -> Attendance:
         return self.executor.attendance()

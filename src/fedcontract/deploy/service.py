@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import queue
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,8 @@ from fedcontract.deploy.absences import reason_for
 from fedcontract.deploy.contracts import Contracts
 from fedcontract.deploy.desk import Desk
 from fedcontract.deploy.gate import Gate
-from fedcontract.deploy.members import Busy, Members, OutOfOrder
+from fedcontract.deploy.members import Busy, Members
+from fedcontract.deploy.orders import OutOfOrder, orders_in
 from fedcontract.deploy.payloads import Payload, PayloadError
 from fedcontract.deploy.protocol import Limits
 from fedcontract.executors.remote import UpdateRefused
@@ -24,6 +26,8 @@ from fedcontract.simulation.history import Failure
 # A larger answer waits for its turn on the disk, so memory does not grow with the cohort.
 _IN_MEMORY_BYTES = 2**18
 _REVOCATION_CHECK_SECONDS = 2.0
+
+_log = logging.getLogger("fedcontract")
 
 
 class Service:
@@ -56,12 +60,24 @@ class Service:
 
     @contextlib.contextmanager
     def _caller(self, context: Any) -> Iterator[str]:
-        client = self._gate.client(context)
         try:
+            client = self._gate.client(context)
             with self._members.request(client):
                 yield client
         except Busy as error:
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+        except Exception as error:
+            # gRPC raises these to end a call that is aborted or cancelled.
+            if context.code() is not None or isinstance(error, grpc.RpcError):
+                raise
+            trace = not isinstance(error, OSError)
+            _log.error(
+                "A client's request failed here, and will come again: %r", error, exc_info=trace
+            )
+            problem = (
+                f"The server had a fault of its own, {type(error).__name__}. Its log has more."
+            )
+            context.abort(grpc.StatusCode.UNAVAILABLE, problem)
 
     def _describe(self, _: pb.Nothing, context: Any) -> pb.Description:
         with self._caller(context):
@@ -77,10 +93,9 @@ class Service:
         with self._caller(context) as client:
             order = dict(context.invocation_metadata()).get(protocol.ORDER_KEY, "")
             try:
-                line = self._desk.connect(client, order)
+                line = self._desk.connect(client, orders_in(order))
             except OutOfOrder as error:
-                problem = f"Another client lists {error} in another order. All must use the same."
-                context.abort(grpc.StatusCode.FAILED_PRECONDITION, problem)
+                context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
             try:
                 context.add_callback(lambda: line.put(pb.Notice()))
                 while context.is_active():

@@ -31,6 +31,9 @@ class Remote:
     roster: Roster | None = attrs.field(default=None, eq=False, repr=False)
     absent: Mapping[str, Exception] = attrs.field(factory=dict, eq=False, repr=False)
 
+    def __deepcopy__(self, memo: Any) -> Remote:
+        return self  # A client keeps a state for as long as this very handle is held.
+
 
 @attrs.frozen(eq=False)
 class Attendance:
@@ -122,6 +125,14 @@ class Roster(Mapping[str, Remote]):
     @abc.abstractmethod
     def in_a_round(self, *, is_private: bool, needs_quorum: bool) -> AbstractContextManager[None]:
         """Within the block, this thread's calls are rounds, which go on without failed clients."""
+
+    @abc.abstractmethod
+    def columns(self) -> Mapping[str, Sequence[str]]:
+        """The lists x, y and classes that the clients are held to, each as a digest and a text."""
+
+    @abc.abstractmethod
+    def hold_to(self, columns: Mapping[str, Sequence[str]]) -> None:
+        """Turn away every client whose lists differ from these `columns` of an earlier server."""
 
     @abc.abstractmethod
     def ready(self) -> list[str]:

@@ -63,10 +63,14 @@ class Source:
         return self.data if isinstance(self.data, Roster) else None
 
     @property
+    def server(self) -> Roster | None:
+        """The same, but also if the data is only some of them, by name."""
+        return _roster_of(self.data.values()) if isinstance(self.data, dict) else self.roster
+
+    @property
     def is_deployed(self) -> bool:
-        """Whether the data is on clients' own machines: all of a server's, or some by name."""
-        is_named = isinstance(self.data, dict) and _roster_of(self.data.values()) is not None
-        return is_named or self.roster is not None
+        """Whether the data is on clients' own machines."""
+        return self.server is not None
 
     @property
     def client_ids(self) -> Sequence[str]:

@@ -22,6 +22,7 @@ _Data = ClientData | Mapping[str, Any]
 _MOST_CLIENTS = 32
 _MOST_VALUES = 2**24
 _VALUES_PER_ELEMENT = 2**13  # Reading an element at all takes as long as hashing so many.
+_COLUMNS = "client_data.columns."
 
 
 def data_settings(source: Source, path: str, *, is_private: bool) -> Settings:
@@ -36,6 +37,19 @@ def data_settings(source: Source, path: str, *, is_private: bool) -> Settings:
         return settings
     digests = {key: settings.pop(key) for key in list(settings) if ".preprocess" not in key}
     return settings | {f"{path}.all": digest([repr(digests)])}
+
+
+def column_settings(source: Source) -> Settings:
+    """The lists x, y and classes of a server's clients, which are known once some have joined."""
+    columns = {} if source.server is None else source.server.columns()
+    return {_COLUMNS + name: list(order) for name, order in columns.items()}
+
+
+def hold_to_columns(source: Source, saved: Mapping[str, Any]) -> None:
+    """Have a server turn away the clients whose lists are not those of a checkpoint."""
+    columns = {x.removeprefix(_COLUMNS): saved[x] for x in saved if x.startswith(_COLUMNS)}
+    if source.server is not None and columns:
+        source.server.hold_to(columns)
 
 
 def _settings(data: _Data, path: str) -> Settings:

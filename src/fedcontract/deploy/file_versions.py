@@ -1,0 +1,84 @@
+"""One version of a site's file, whatever is done to the file while the site runs."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+# A file that is newer than this is watched for so long, in case it is still being written.
+_QUIET_SECONDS = 0.25
+_TAIL_BYTES = 256
+
+_log = logging.getLogger("fedcontract")
+_Result = TypeVar("_Result")
+
+
+class FileVersion:
+    """A file as it is now. If it `is_read_later`, its bytes are kept in memory."""
+
+    def __init__(self, path: Path, *, is_read_later: bool) -> None:
+        self._path, self._has_warned = path, False
+        self._stamp, stat = _stamp(path), path.stat()
+        time.sleep(min(max(stat.st_mtime + _QUIET_SECONDS - time.time(), 0), _QUIET_SECONDS))
+        with path.open("rb") as file:
+            self._content = file.read() if is_read_later else None
+            self._tail_at = file.seek(max(stat.st_size - _TAIL_BYTES, 0))
+            self._tail = file.read(_TAIL_BYTES)
+        if self._has_changed():
+            raise self._unfinished()
+
+    def read(self, reader: Callable[[Path], _Result]) -> _Result:
+        """What a reader makes of this version."""
+        if not self._has_changed():
+            try:
+                result = reader(self._path)
+            except Exception:
+                if not self._has_changed():
+                    raise
+            else:
+                if not self._has_changed():
+                    return result
+        if self._content is None:
+            raise self._unfinished()
+        with tempfile.TemporaryDirectory() as folder:
+            (copy := Path(folder, self._path.name)).write_bytes(self._content)
+            return reader(copy)
+
+    def check(self) -> None:
+        """Raise if this version has turned out to be half written. Other changes only warn."""
+        if not self._has_changed():
+            return
+        with contextlib.suppress(OSError), self._path.open("rb") as file:
+            file.seek(self._tail_at)
+            tail, following = file.read(len(self._tail)), file.read(1)
+            if tail == self._tail and tail[-1:] not in b"\r\n" and following not in b"\r\n":
+                raise self._unfinished()  # Its last line has gone on.
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "%s has changed. The client keeps to the version that it started with, until it "
+                "starts again.",
+                self._path,
+            )
+
+    def _has_changed(self) -> bool:
+        return _stamp(self._path) != self._stamp
+
+    def _unfinished(self) -> ValueError:
+        return ValueError(
+            f"{self._path} was still being written when the client read it. "
+            "Start the client again once the file is whole."
+        )
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

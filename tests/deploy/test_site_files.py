@@ -1,0 +1,192 @@
+"""All sites give a model the same columns, and each keeps to one version of its file."""
+
+import threading
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+from deploy.contracts import clients, server
+from deploy.support import eventually
+
+import fedcontract as fc
+from fedcontract.learning.templates import LearningProcess, LearningProcessOutput
+
+TABLE = pd.DataFrame({"age": [30], "dose": 2, "size": 7, "ill": "no", "dead": "no"})
+NAMES = {"x": ["age", "dose"], "y": "ill", "classes": ["no", "yes"]}
+PAIRS = clients(fc.SequenceType((fc.TensorType(np.float32, [2]), np.int32)))
+
+
+@fc.federated_computation(PAIRS)
+def feature_sums(pairs):
+    def add_up(own):
+        return fc.sequence_sum(fc.sequence_map(lambda x, y: x, own))
+
+    return fc.federated_sum(fc.federated_map(add_up, pairs))
+
+
+def study():
+    weights = fc.TensorType(np.float32, [2])
+    return LearningProcess(
+        fc.federated_computation(lambda: fc.federated_value(np.zeros(2, np.float32), fc.SERVER)),
+        fc.federated_computation(
+            lambda state, pairs: LearningProcessOutput(feature_sums(pairs), state),
+            server(weights),
+            PAIRS,
+        ),
+        fc.federated_computation(lambda state: state, weights),
+        fc.federated_computation(lambda _, given: given, weights, weights),
+    )
+
+
+def site(**changes):
+    return fc.deploy.DataFile(TABLE, **NAMES | changes)
+
+
+def test_a_site_with_other_lists_is_shown_those_of_a_site_that_has_left(federation):
+    everyone, stop = federation.serve().clients, threading.Event()
+    federation.callback(stop.set)
+    federation.join({"a": site()}, stop=stop)
+    stop.set()
+    eventually(lambda: not everyone)
+    for changes, message in [
+        ({"x": ["dose", "age"]}, "lists x in another order.* x is: age, dose"),
+        ({"x": ["size", "age"]}, "other names in x.* x is: age, dose.*--alias"),
+        ({"x": ["size", "dose"]}, "other names in x"),
+        ({"y": "dead"}, "other names in y.* y is: ill"),
+        ({"classes": ["maybe", "no"]}, "other names in classes.* classes is: no, yes"),
+    ]:
+        with pytest.raises(ConnectionError, match=message):
+            federation.start("b", site(**changes)).result(30)
+    assert everyone.absent()["b"] == "turned away for its columns or classes"
+
+
+def test_the_first_site_can_correct_its_lists_until_a_round_has_used_them(federation):
+    everyone = federation.serve().clients
+    first = federation.start("a", site(x=["dose", "age"]))
+    eventually(lambda: everyone)
+    federation.start("a", site())
+    assert "Another process" in str(first.exception(30))
+    assert feature_sums(everyone).tolist() == [30, 2]
+    with pytest.raises(ConnectionError, match="another order"):
+        federation.start("a", site(x=["dose", "age"])).result(30)
+
+
+def test_names_that_differ_in_case_alone_keep_their_order(federation):
+    table = TABLE.assign(AGE=1)
+    own, swapped = (
+        fc.deploy.DataFile(table, **NAMES | {"x": x}) for x in (["age", "AGE"], ["AGE", "age"])
+    )
+    federation.serve()
+    federation.join({"a": own})
+    with pytest.raises(ConnectionError, match="another order"):
+        federation.start("b", swapped).result(30)
+
+
+def test_a_long_list_fits_in_a_request_and_in_its_refusal(federation):
+    names = [f"Größe {n}" for n in range(400)]
+    table = pd.DataFrame([range(401)], columns=[*names, "ill"])
+    federation.serve()
+    federation.join({"a": fc.deploy.DataFile(table, x=names, y="ill")})
+    with pytest.raises(ConnectionError, match=r"another order.*Größe 0, Größe 1"):
+        federation.start("b", fc.deploy.DataFile(table, x=names[::-1], y="ill")).result(30)
+
+
+def test_aliases_and_npz_files_are_compared_by_the_agreed_names(federation, tmp_path):
+    np.savez(arrays := tmp_path / "own.npz", x=np.float32([[1, 1]]), y=[0])
+    aliases = {"Alter": "age", "krank": "ill", "nein": "no", "ja": "yes"}
+    german = fc.deploy.DataFile(
+        pd.DataFrame({"dose": [5], "Alter": 40, "krank": "ja"}),
+        x=["Alter", "dose"],
+        y="krank",
+        classes=["nein", "ja"],
+        aliases=aliases,
+    )
+    federation.serve()
+    handles = federation.join({"a": site(), "b": german, "c": fc.deploy.DataFile(arrays, **NAMES)})
+    assert feature_sums(handles).tolist() == [71, 8]
+    with pytest.raises(ConnectionError, match="another order"):
+        federation.start("d", fc.deploy.DataFile(arrays, x=["dose", "age"], y="ill")).result(30)
+    with pytest.raises(ValueError, match="x names 1 columns"):
+        fc.deploy.DataFile(arrays, x=["age"], y="ill")
+    with pytest.raises(ValueError, match="'Alter' has an alias, but is not in x"):
+        site(aliases={"Alter": "age"})
+
+
+def test_a_resumed_study_keeps_its_lists(federation, tmp_path):
+    def train(rounds, **options):
+        options |= {"rounds": rounds, "checkpoint_dir": tmp_path, "progress": False}
+        return fc.simulation.train(study(), federation.server.clients, **options).state.tolist()
+
+    federation.serve()
+    federation.join({"a": site()})
+    assert train(1) == [30, 2]
+
+    federation.serve(min_clients=1)
+    swapped = federation.start("a", site(x=["dose", "age"]))
+    federation.server.wait_for(1, timeout=30)
+    resumed = federation.threads.submit(train, 2)
+    assert "x is: age, dose" in str(swapped.exception(30))
+    federation.start("a", site())
+    assert resumed.result(30) == [30, 2]
+
+    federation.serve()
+    federation.join({"a": site(x=["size", "dose"])})
+    assert train(3, allow_changes=["client_data"]) == [7, 2]
+
+
+def total_of(column):
+    def add_up(own):
+        return fc.sequence_sum(fc.sequence_map(lambda row: row[column], own))
+
+    rows = clients(fc.SequenceType({column: np.int32}))
+    return fc.federated_computation(lambda x: fc.federated_sum(fc.federated_map(add_up, x)), rows)
+
+
+@pytest.mark.parametrize("form", ["csv", "xlsx", "parquet", "npz", "frame"])
+def test_a_site_keeps_to_the_version_that_it_started_with(federation, tmp_path, caplog, form):
+    path, frame = tmp_path / f"visits.{form}", pd.DataFrame({"cost": [6000, 804], "days": 6804})
+    write = {
+        "csv": lambda: frame.to_csv(path, index=False),
+        "xlsx": lambda: frame.to_excel(path, index=False),
+        "parquet": lambda: frame.to_parquet(path),
+        "npz": lambda: np.savez(path, **frame),
+        "frame": lambda: None,
+    }[form]
+    write()
+    federation.serve(quorum=None)
+    handles = federation.join({"a": fc.deploy.DataFile(frame) if form == "frame" else path})
+    assert total_of("cost")(handles) == 6804
+    frame.loc[:, :] = 365
+    write()
+    assert (total_of("days")(handles), total_of("cost")(handles)) == (2 * 6804, 6804)
+    assert ("has changed" in caplog.text) == (form != "frame")
+
+
+def test_a_file_that_is_being_written_is_refused(tmp_path):
+    (path := tmp_path / "visits.csv").write_text("cost\n1\n")
+    done = threading.Event()
+
+    def write():
+        while not done.wait(0.005):
+            with path.open("a") as file:
+                file.write("1\n")
+
+    (writer := threading.Thread(target=write)).start()
+    time.sleep(0.02)
+    try:
+        with pytest.raises(ValueError, match="still being written"):
+            fc.deploy.DataFile(path)
+    finally:
+        done.set()
+        writer.join()
+
+
+def test_a_file_whose_last_line_goes_on_gives_no_total(federation, tmp_path):
+    (path := tmp_path / "visits.csv").write_text("cost\n6000\n8")
+    federation.serve(quorum=None)
+    handles = federation.join({"a": path}, share_errors=True)
+    with path.open("a") as file:
+        file.write("04\n")
+    with pytest.raises(fc.deploy.QuorumError, match="still being written"):
+        total_of("cost")(handles)
