@@ -58,7 +58,7 @@ def federation(count, *, are_flaky=False, processes=1):
         for number in range(count):
             authority.issue_client(str(number))
         credentials = authority.issue_server(["127.0.0.1"])
-        server = fc.deploy.Server("127.0.0.1:0", credentials=credentials, grace=0)
+        server = fc.deploy.Server("127.0.0.1:0", credentials=credentials, quorum=0.5, grace=0)
         stack.enter_context(server)
         for first in range(processes):
             numbers = list(range(first, count, processes))

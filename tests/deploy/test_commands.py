@@ -42,24 +42,24 @@ def test_certs_serve_client_and_status_together(federation, tmp_path):
 
     output(start("certs certs --server 127.0.0.1 --client a b"))
     server = start(
-        "serve deploy.contracts:ledger --credentials certs/server --address 127.0.0.1:0 "
-        "--rounds 2 --wait-for 2"
+        "serve deploy.contracts:ledger --credentials certs/server --address 127.0.0.1:0 --rounds 2"
     )
     address = server.stdout.readline().split()[-1]
     np.savez(tmp_path / "a.npz", 1)
     (tmp_path / "site_b.py").write_text("def load():\n    return 10\n")
     (tmp_path / "policy.toml").write_text("max_rounds = 2\n")
 
-    a = start(f"client {address} --credentials certs/clients/a --data a.npz --work-dir a")
-    eventually(lambda: events(tmp_path / "a", "connected"))
+    a = start(f"client {address} --credentials certs/clients/a --data a.npz")
+    eventually(lambda: events(tmp_path / "fedcontract-client-a", "connected"))
     status = json.loads(output(start(f"status {address} --credentials certs/server --json")))
     assert [(x["id"], x["is_connected"]) for x in status["clients"]] == [("a", True)]
     b = start(
-        f"client {address} --credentials certs/clients/b --loader site_b:load --policy policy.toml"
+        f"client {address} --credentials certs/clients/b --loader site_b:load "
+        "--policy policy.toml --work-dir b"
     )
     assert "Round 2: clients 2, failed 0" in output(server)
     assert (output(a), output(b)) == ("", "")
-    assert len(events(tmp_path / "fedcontract-client-b", "round")) == 2
+    assert len(events(tmp_path / "b", "round")) == 2
     assert np.load(tmp_path / "weights.npz")["arr_0"] == 11 * (1 + 2)
 
 
@@ -68,7 +68,10 @@ def test_a_slip_in_a_command_gets_advice_and_no_line_of_the_launcher(federation,
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return federation.spawn("-m", "fedcontract", *line.split(), cwd=tmp_path, **options)
 
-    server = start("serve deploy.contracts:ledger --insecure --address 127.0.0.1:0 --rounds 1")
+    serve = "serve deploy.contracts:ledger --insecure --address 127.0.0.1:0 --rounds 1"
+    unsure = start(serve)
+    assert "--wait-for N" in unsure.communicate(timeout=120)[1] and unsure.returncode == 1
+    server = start(f"{serve} --wait-for 1")
     address = server.stdout.readline().split()[-1]
     np.savez(tmp_path / "a.npz", 1)
     (tmp_path / "policy.toml").write_text("min_cohort = 2\n")
@@ -84,7 +87,7 @@ def test_a_slip_in_a_command_gets_advice_and_no_line_of_the_launcher(federation,
 
 def test_serve_refuses_the_folder_of_another_study(federation, tmp_path):
     def serve(study, *flags):
-        line = f"serve {study} --insecure --address 127.0.0.1:0 --checkpoint-dir run"
+        line = f"serve {study} --insecure --address 127.0.0.1:0 --checkpoint-dir run --wait-for 1"
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         server = federation.spawn(
             "-m", "fedcontract", *line.split(), *flags, cwd=tmp_path, **options

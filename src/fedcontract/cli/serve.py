@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import math
 import pathlib
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 
 from fedcontract import simulation
 from fedcontract.cli import shared
+from fedcontract.executors.remote import PrivateRoundError, listed
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.history import History
 from fedcontract.simulation.storage import replacing
@@ -28,18 +30,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--address", help="default: [::]:7878, or 127.0.0.1:7878 with --insecure")
     add("--rounds", type=int, required=True, metavar="N")
     add("--clients-per-round", type=int, metavar="N", help="default: all that are connected")
-    add("--wait-for", type=int, default=1, metavar="N", help="clients before the first round (1)")
-    add("--min-clients", type=int, default=1, metavar="N", help="clients before any round (1)")
+    add("--sampling-rate", type=float, metavar="CHANCE", help="with which each client is drawn")
+    add("--wait-for", type=int, metavar="N", help="clients before the first round (all enrolled)")
+    add("--min-clients", type=int, metavar="N", help="clients for any round (the quorum of all)")
     add("--quorum", type=float, default=0.5, metavar="SHARE", help="of a round's clients (0.5)")
     add("--deadline", type=float, default=3600, metavar="SECONDS", help="for an answer (3600)")
-    add("--grace", type=float, default=60, metavar="SECONDS", help="to reconnect in a round (60)")
+    add("--grace", type=float, default=60, metavar="SECONDS", help="for a client to return (60)")
     add("--seed", type=int, default=0)
     add("--checkpoint-dir", type=path, metavar="FOLDER", help="the same command resumes from it")
     add(
         "--allow-changes",
         nargs="+",
         default=(),
-        choices=("process", "clients_per_round", "seed"),
+        choices=("process", "client_data", "clients_per_round", "sampling_rate", "seed"),
         help="resume although these differ from the checkpoint's",
     )
     add("--log-dir", type=path, metavar="FOLDER", help="for CSV and TensorBoard files")
@@ -56,16 +59,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     """Serve until the last round, and write the weights."""
     from fedcontract import deploy
+    from fedcontract.deploy.absences import summary_of
 
     if not options.output.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {options.output.parent} for the weights.")
+    fewest = _fewest(options)
     process = _process(options.process)
     with deploy.Server(
         options.address,
         credentials=options.credentials,
         insecure=options.insecure,
         contracts=[process.next],
-        min_clients=options.min_clients,
+        min_clients=fewest,
         quorum=options.quorum,
         deadline=options.deadline,
         grace=options.grace,
@@ -75,6 +80,7 @@ def run(options: argparse.Namespace) -> None:
             process,
             server.clients,
             clients_per_round=options.clients_per_round,
+            sampling_rate=options.sampling_rate,
             seed=options.seed,
             checkpoint_dir=options.checkpoint_dir,
             allow_changes=options.allow_changes,
@@ -84,17 +90,45 @@ def run(options: argparse.Namespace) -> None:
         print(f"Listening on {server.address}", flush=True)
         if done:
             print(f"{options.checkpoint_dir} holds rounds 1 to {done}.", flush=True)
-        server.wait_for(options.wait_for)
+        if (
+            options.wait_for or done >= options.rounds
+        ):  # A finished run still dismisses its clients.
+            server.wait_for(options.wait_for or 1)
         try:
             history = train(
                 rounds=options.rounds, log_dir=options.log_dir, callbacks=[_print_round]
             )
         except deploy.QuorumError as error:
+            if options.min_clients is not None or isinstance(error, PrivateRoundError):
+                raise
             way_out = "With --min-clients N, each round waits until N clients are connected."
             raise ConnectionError(f"{error}\n  {way_out}") from error
         with replacing(options.output) as file:
             np.savez(file, *containers.flatten(history.weights))
+    print(summary_of(history))
     print(f"The weights are in {options.output}")
+
+
+def _fewest(options: argparse.Namespace) -> int | None:
+    """The clients that each round needs, or None if the server's list of sites decides."""
+    from fedcontract.deploy.credentials import Credentials, enrolled
+
+    if options.min_clients is not None:
+        return int(options.min_clients)
+    if options.wait_for is not None:
+        return max(1, math.ceil(round(float(options.quorum * options.wait_for), 9)))
+    if not enrolled(options.credentials and Credentials.load(options.credentials)):
+        way_out = "Say how many with --wait-for N."
+        if options.credentials:
+            way_out += (
+                " Or write the list with `fedcontract certs FOLDER --server HOST --client ID ...`, "
+                "and copy FOLDER/server here again."
+            )
+        raise ValueError(
+            "The server has no list of enrolled sites, so it cannot tell when all have connected."
+            f"\n  {way_out}"
+        )
+    return None
 
 
 def _rounds_done(train: Callable[..., History]) -> int:
@@ -115,10 +149,16 @@ def _process(name: str) -> LearningProcess:
 
 
 def _print_round(history: History) -> None:
+    from fedcontract.deploy.absences import missing_from
+
     shown = ("loss", "accuracy", "epsilon", "clients", "failed")
     metrics = [
         f"{name} {value:.4g}"
         for name, value in history[-1].metrics.items()
         if name.endswith(shown) and isinstance(value, int | float)
     ]
-    print(f"Round {len(history)}: {', '.join(metrics)}", flush=True)
+    missing = listed(missing_from(history[-1]))
+    print(
+        f"Round {len(history)}: {', '.join(metrics)}{missing and f'. Missing: {missing}'}",
+        flush=True,
+    )

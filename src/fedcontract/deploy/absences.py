@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import re
 
 from fedcontract.audit.policy import PolicyError
-from fedcontract.simulation.history import Failure
+from fedcontract.simulation.history import Failure, History, Round
 
 _WORDS = {"Disconnected": "left", "DeadlinePassed": "late"}
 
@@ -20,3 +21,22 @@ def reason_for(failure: Failure) -> str:
     if rule := re.match(r"Refused by the rule (\w+)", failure.message):
         return f"refused by the rule {rule[1]}"
     return _WORDS.get(failure.error_type, f"failed with {failure.error_type}")
+
+
+def missing_from(record: Round) -> dict[str, str]:
+    """Each site that could not be drawn, or was drawn and did not count."""
+    return {x.client_id: reason_for(x) for x in record.failures} | record.absent
+
+
+def summary_of(history: History) -> str:
+    """A line for each site that any round lacks, with how many rounds for which reason."""
+    missed: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for record in history:
+        for client, why in missing_from(record).items():
+            missed[client][why] += 1
+    lines = [
+        f"{client!r} is missing from {counts.total()} of {len(history)} rounds: "
+        + ", ".join(f"{why} ({count})" for why, count in counts.items())
+        for client, counts in sorted(missed.items())
+    ]
+    return "\n".join(lines) or "No round records a missing site."

@@ -1,0 +1,180 @@
+"""No result leaves a site out in silence."""
+
+import subprocess
+import tempfile
+import threading
+import time
+
+import numpy as np
+import pytest
+from deploy import contracts
+from deploy.contracts import clients
+from deploy.support import causes, eventually
+
+import fedcontract as fc
+
+REFUSING = {"policy": fc.audit.Policy(hashes=["0" * 64])}
+
+
+def train(data, rounds=1, **options):
+    return fc.simulation.train(contracts.ledger(), data, rounds=rounds, progress=False, **options)
+
+
+def join_for_a_while(federation, client, data, **options):
+    """A function that ends the client, and returns once the server has seen it go."""
+    stop = threading.Event()
+    federation.callback(stop.set)
+    federation.join({client: data}, stop=stop, **options)
+    return lambda: (stop.set(), eventually(lambda: client not in federation.server.clients))
+
+
+@pytest.fixture
+def enrolled(federation, authority):
+    """Starts a server that has enrolled these sites, and gives each one's credentials."""
+
+    def enrolled(sites, **options):
+        own = {site: {"credentials": authority.issue_client(site)} for site in sites}
+        credentials = authority.issue_server(["127.0.0.1"])
+        federation.serve(credentials=credentials, **{"quorum": None} | options)
+        return own
+
+    return enrolled
+
+
+@pytest.mark.parametrize(("data", "options"), [(0.5, {}), (16_523, REFUSING)])
+def test_a_direct_call_raises_where_train_goes_on(federation, data, options):
+    everyone = federation.serve(quorum=None).clients
+    federation.join({"a": 32_000, "b": 707})
+    federation.join({"c": data}, **options)
+    for handles in (everyone, everyone.of(["a", "b", "c"])):
+        with pytest.raises(fc.framework.ClientError, match="only 2 of 3") as caught:
+            contracts.total(handles)
+        assert list(caught.value.failures) == ["c"]
+        history = train(handles)
+        assert (history.state, [x.client_id for x in history.failures]) == (32_707, ["c"])
+        with pytest.raises(fc.framework.ClientError, match="'c'"):
+            contracts.ledger().next(0, handles, dict.fromkeys("abc", 0))
+    assert contracts.total(everyone.of(["a", "b"])) == 32_707
+
+
+@pytest.mark.parametrize("quorum", [None, 0.5, 0.25])
+def test_a_call_on_all_sites_counts_those_that_are_not_there(federation, enrolled, quorum):
+    own = enrolled("abcd", contracts=[contracts.total], grace=0, quorum=quorum)
+    everyone = federation.server.clients
+    federation.join({"a": 1}, **own["a"])
+    join_for_a_while(federation, "b", 10, **own["b"])()
+    assert federation.start("c", 100, **own["c"], **REFUSING).exception(30)
+    assert everyone.absent() == {
+        "b": "left",
+        "c": "refused by the rule hashes",
+        "d": "never connected",
+    }
+    if quorum == 0.25:
+        assert contracts.total(everyone) == 1
+    else:
+        with pytest.raises(fc.deploy.QuorumError, match="1 of 4"):
+            contracts.total(everyone)
+        assert federation.server.status().rounds_started == 0
+    assert list(everyone.attendance().failures) == ["b", "c", "d"]
+    assert contracts.total(everyone.sample(4)) == 1
+
+
+def test_a_call_on_all_sites_waits_for_one_that_has_just_left(federation):
+    everyone = federation.serve(quorum=None).clients
+    with pytest.raises(fc.deploy.QuorumError, match="No client is connected"):
+        contracts.total(everyone)
+    with pytest.raises(ValueError, match="min_clients"):
+        train(everyone)
+    federation.join({"a": 1})
+    join_for_a_while(federation, "b", 10)()
+    result = federation.threads.submit(contracts.total, everyone)
+    time.sleep(0.2)
+    federation.start("b", 10)
+    assert result.result(30) == 11
+
+
+def test_train_waits_for_every_site_that_is_not_revoked(federation, enrolled, authority, caplog):
+    own = enrolled("abcd", contracts=[contracts.ledger().next], grace=0)
+    history = federation.threads.submit(train, federation.server.clients)
+    federation.join({"a": 1}, **own["a"])
+    federation.join({"b": 10}, **own["b"])
+    assert federation.start("d", 1000, **own["d"], **REFUSING).exception(30)
+    assert "Client 'd' cannot take part. Refused by the rule hashes" in caplog.text
+    eventually(lambda: "'c' (never connected), 'd' (refused by the rule hashes)" in caplog.text)
+    federation.join({"c": 100}, **own["c"])
+    authority.revoke("d")
+    assert (history.result(30).state, history.result()[0].absent) == (111, {})
+
+
+def test_with_a_minimum_the_other_sites_still_get_their_grace(federation, enrolled):
+    own = enrolled("abcd", min_clients=2, grace=2)
+    federation.join({"a": 1}, **own["a"])
+    federation.join({"b": 10}, **own["b"])
+    history = federation.threads.submit(train, federation.server.clients)
+    time.sleep(0.3)
+    federation.join({"c": 100}, **own["c"])
+    assert (history.result(30).state, history.result()[0].absent) == (111, {"d": "never connected"})
+
+
+def test_a_run_goes_on_without_a_site_that_left_but_waits_for_its_quorum(federation):
+    everyone = federation.serve(quorum=None, grace=0).clients
+    federation.join({"a": 1})
+    leaving = [join_for_a_while(federation, site, 0) for site in "bc"]
+    after = lambda history: leaving and leaving.pop()() and None  # noqa: E731
+    history = federation.threads.submit(train, everyone, 3, callbacks=[after])
+    eventually(lambda: len(everyone) == 1)
+    time.sleep(0.3)
+    federation.start("d", 0)
+    assert [(x.clients, x.absent) for x in history.result(30)] == [
+        (("a", "b", "c"), {}),
+        (("a", "b"), {"c": "left"}),
+        (("a", "d"), {"b": "left", "c": "left"}),
+    ]
+
+
+def test_a_site_that_refuses_its_rounds_is_not_one_of_the_minimum(federation):
+    everyone = federation.serve(min_clients=2).clients
+    federation.join({"a": 1})
+    federation.join({"b": 10}, **REFUSING)
+    with pytest.raises(fc.deploy.QuorumError, match=r"needs 2 .* has 1.*'b'.*rule hashes"):
+        train(everyone)
+    federation.join({"c": 100})
+    assert train(everyone).state == 101
+
+
+def test_serve_says_who_is_missing_and_why(federation, authority, tmp_path):
+    own = {site: {"credentials": authority.issue_client(site)} for site in "abcde"}
+    command = ["-m", "fedcontract", "serve", "deploy.contracts:ledger", "--rounds", 2]
+    command += ["--credentials", authority.issue_server(["127.0.0.1"]), "--address", "127.0.0.1:0"]
+    command += ["--min-clients", 3, "--grace", 0]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    server = federation.spawn(*command, cwd=tmp_path, **pipes)
+    address = server.stdout.readline().split()[-1]
+    assert federation.start("d", 1, address, **own["d"], **REFUSING).exception(30)
+    federation.start("a", 1, address, **own["a"])
+    federation.start("b", 10, address, **own["b"])
+    federation.start("c", iter([100, 100]).__next__, address, **own["c"])
+    printed, warned = server.communicate(timeout=120)
+    absent = "'d' (refused by the rule hashes), 'e' (never connected)"
+    assert printed.splitlines()[:-1] == [
+        f"Round 1: clients 3, failed 0. Missing: {absent}",
+        f"Round 2: clients 2, failed 1. Missing: 'c' (failed with StopIteration), {absent}",
+        "'c' is missing from 1 of 2 rounds: failed with StopIteration (1)",
+        "'d' is missing from 2 of 2 rounds: refused by the rule hashes (2)",
+        "'e' is missing from 2 of 2 rounds: never connected (2)",
+    ]
+    assert "Client 'd' cannot take part" in warned
+
+
+def test_a_site_outlasts_a_temporary_file_that_fails_at_the_server(
+    federation, tmp_path, monkeypatch, caplog
+):
+    total = fc.federated_computation(fc.federated_sum, clients((np.int64, [50_000])))
+    everyone = federation.serve(quorum=None).clients
+    federation.join({"a": np.arange(50_000)})
+    monkeypatch.setattr(tempfile, "tempdir", str(folder := tmp_path / "gone"))
+    result = federation.threads.submit(total, everyone)
+    eventually(lambda: "request failed here, and will come again: FileNotFound" in caplog.text)
+    folder.mkdir()
+    np.testing.assert_array_equal(result.result(30), np.arange(50_000))
+    assert causes(everyone.attendance().failures) == {}
