@@ -58,7 +58,7 @@ def test_root_certificates_alone_give_one_way_tls(certificates, caplog):
     assert "plain text" not in caplog.text
 
 
-def test_mutual_tls_admits_only_the_name_in_a_certificate(authority, certificates):
+def test_mutual_tls_admits_only_the_name_in_a_certificate(authority, certificates, tmp_path):
     address, folder = free_address(), authority.issue_client("st-mary")
     trusting = {"root_certificates": folder / "ca.pem"}
     known = trusting | {"client_certificates": (folder / "cert.pem", folder / "key.pem")}
@@ -69,6 +69,7 @@ def test_mutual_tls_admits_only_the_name_in_a_certificate(authority, certificate
             strategy=Gathering(**ALONE),
             certificates=certificates,
             require_client_certificates=True,
+            revoked=tmp_path / "certs" / "server" / "revoked.txt",
         )
         try:
             with pytest.raises(PermissionError):

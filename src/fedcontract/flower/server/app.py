@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedcontract.flower.common import GRPC_MAX_MESSAGE_LENGTH
@@ -33,16 +35,18 @@ def start_server(
     grpc_max_message_length: int = GRPC_MAX_MESSAGE_LENGTH,
     certificates: tuple[Pem, Pem, Pem] | None = None,
     require_client_certificates: bool = False,
+    revoked: str | os.PathLike[str] | None = None,
 ) -> History:
     """Run the rounds on the clients that connect, and then dismiss them.
 
     `certificates` are the authority's, the server's own, and its key. With them alone, anyone may
     join. With `require_client_certificates`, only clients that have one from that authority may.
+    `revoked` is the authority's `revoked.txt`, by default the one beside the server's certificate.
     """
     from fedcontract import deploy
 
     server, config = assemble(server, config, strategy, client_manager)
-    credentials = _credentials(certificates, require_client_certificates)
+    credentials = _credentials(certificates, require_client_certificates, revoked)
     listener = deploy.Server(
         server_address,
         credentials=credentials,
@@ -65,16 +69,24 @@ def start_server(
     return history
 
 
-def _credentials(certificates: tuple[Pem, Pem, Pem] | None, is_mutual: bool) -> Credentials | None:
-    from fedcontract.deploy import Credentials
+def _credentials(
+    certificates: tuple[Pem, Pem, Pem] | None,
+    is_mutual: bool,
+    revoked: str | os.PathLike[str] | None,
+) -> Credentials | None:
+    from fedcontract.deploy.credentials import REVOKED_FILE, Credentials
 
     match certificates:
-        case None if not is_mutual:
+        case None if not is_mutual and revoked is None:
             return None
         case (authority, certificate, key):
+            if is_mutual and revoked is None and not isinstance(certificate, bytes):
+                beside = Path(certificate).with_name(REVOKED_FILE)
+                revoked = beside if beside.exists() else None
             return Credentials(
                 authority=pem_bytes(authority) if is_mutual else None,
                 certificate=pem_bytes(certificate),
                 key=pem_bytes(key),
+                revoked=revoked,
             )
     raise ValueError("certificates must be three: the authority's, the server's, and its key.")
