@@ -62,7 +62,9 @@ def make_global_seed() -> None:
 
 
 def _generator_state(seed: tf.Tensor, position: int, dtype: Any) -> tf.Tensor:
-    return tf.cast(tf.stack([arrays.mix_seed(seed, position) % 2**31, 0]), dtype)
+    # Both words, since a server could search through 31 bits for a client's secret draws.
+    words = [arrays.mix_seed(seed, position) % 2**31, arrays.mix_seed(seed, -1 - position) % 2**30]
+    return tf.cast(tf.stack(words), dtype)
 
 
 class SeededScope(keras.StatelessScope):  # type: ignore[misc]
