@@ -168,6 +168,8 @@ def test_a_factory_that_claims_privacy_with_noise_of_its_own_gets_the_rules_of_p
     state, metrics = process.next(process.initialize(), [])
     assert metrics["client_work"] == {"train": {}}
     assert not np.array_equal(process.get_model_weights(state).trainable[0], KERNEL)
+    # That noise follows the run's seed, so it earns no epsilon.
+    assert process.privacy is None and "no federated_noise" in process.why_not_private
 
 
 def test_k_means_leaves_out_and_names_a_client_whose_points_are_not_finite():

@@ -183,6 +183,11 @@ def test_noise_by_hand_counts_only_with_a_declaration():
     assert (beside.privacy, beside.withheld) == (MECHANISM, ("metrics/total",))
 
 
+def test_a_declaration_must_be_a_mechanism():
+    with pytest.raises(TypeError, match="Expected a GaussianMechanism as privacy"):
+        Own(noisy_sum, privacy=1.0).create(VECTOR)
+
+
 def test_a_process_with_no_noise_has_no_privacy_whatever_it_claims():
     plain, claiming = by_hand(fc.federated_sum), by_hand(fc.federated_sum, privacy=MECHANISM)
     assert (plain.privacy, plain.why_not_private, plain.withheld) == (None, "", ())

@@ -28,6 +28,7 @@ from fedcontract.aggregators.factory import (
     WeightedAggregationFactory,
 )
 from fedcontract.aggregators.mean import SumFactory
+from fedcontract.aggregators.mechanism import GaussianMechanism
 from fedcontract.aggregators.quantiles import constant_estimate
 from fedcontract.templates import AggregationProcess, EstimationProcess, MeasuredProcessOutput
 from fedcontract.tracing.intrinsics import federated_broadcast, federated_map, federated_secure_sum
@@ -95,15 +96,21 @@ def _bounded(rule: _Rule, bound: Any, inner: Any, counts: Any) -> AggregationFac
             f"nor a {counts_name}: both would release a count with no noise.",
             "Give a fixed bound, or use gaussian_adaptive, whose count has noise.",
         )
+    privacy = inner.privacy
     if isinstance(bound, EstimationProcess):
         check_estimator(bound, bound_name)
     else:
         if bound != math.inf:
             check_number(bound, bound_name, "positive", lambda x: x > 0)
+        if privacy is not None:  # What fills the inner clipping norm must not pass this bound.
+            room = min(privacy.clip, bound) if rule.norm_order > 1 else 0.0
+            privacy = attrs.evolve(privacy, clip=room)
         bound = constant_estimate(np.float32(bound))
     kind = _WeightedBounded if isinstance(inner, WeightedAggregationFactory) else _UnweightedBounded
     counts = None if counts is None else checked_sum_factory(counts, counts_name)
-    return kind(rule, bound, inner, counts)
+    factory = kind(rule, bound, inner, counts)
+    factory.privacy = privacy
+    return factory
 
 
 class _SecureCount(UnweightedAggregationFactory):
@@ -117,6 +124,8 @@ class _SecureCount(UnweightedAggregationFactory):
 
 
 class _Bounded:
+    privacy: GaussianMechanism | None
+
     def __init__(
         self,
         rule: _Rule,
@@ -125,7 +134,6 @@ class _Bounded:
         counts: UnweightedAggregationFactory | None,
     ) -> None:
         self._rule, self._bound, self._inner, self._counts = rule, bound, inner, counts
-        self.privacy = inner.privacy
 
     def _create(self, value_type: Type, *weight_type: Type) -> AggregationProcess:
         rule, bounds = self._rule, self._bound

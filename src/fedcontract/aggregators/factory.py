@@ -30,6 +30,7 @@ def _declaring(create: Callable[..., Any]) -> Callable[..., Any]:
         process = create(factory, *args, **kwargs)
         if isinstance(process, AggregationProcess):
             process = declared_process(process, factory.privacy)
+            process.factory = factory
         return process
 
     return declaring

@@ -10,15 +10,22 @@ import attrs
 
 from fedcontract.ir import nodes
 from fedcontract.tracing.computation import Computation
+from fedcontract.types.source import type_error
 
 # A program's name is saved with it, and no Python function can have this one by accident.
-_NAME = re.compile(r"gaussian_mechanism\((\d[\d.e+-]*), (\d[\d.e+-]*)\)")
+_NUMBER = r"(\d+(?:\.\d+)?(?:e[+-]\d+)?)"
+_NAME = re.compile(rf"gaussian_mechanism\({_NUMBER}, {_NUMBER}, {_NUMBER}\)")
 _NOISE = nodes.Intrinsic("federated_noise")
 
 
 def _positive(_: Any, field: attrs.Attribute[float], value: float) -> None:
     if not 0 < value < math.inf:
         raise ValueError(f"{field.name} must be positive and finite, but is {value}.")
+
+
+def _zero_or_positive(instance: Any, field: attrs.Attribute[float], value: float) -> None:
+    if value:
+        _positive(instance, field, value)
 
 
 @attrs.frozen
@@ -28,10 +35,16 @@ class GaussianMechanism:
     `noise_multiplier` is the noise's standard deviation over the most that one client can add to
     that sum. It covers the count behind an adaptive clipping norm too. `clients_per_round` is the
     expected size of a cohort, by which the sum is divided.
+
+    `clip` is the clipping norm if that is fixed, and otherwise 0. It is not accounted, but tells a
+    model's statistics how much room they have.
     """
 
     noise_multiplier: float = attrs.field(converter=float, validator=_positive)
     clients_per_round: float = attrs.field(converter=float, validator=_positive)
+    clip: float = attrs.field(
+        default=0.0, converter=float, validator=_zero_or_positive, eq=False, repr=False
+    )
 
 
 def declared(computation: Computation, mechanism: GaussianMechanism | None) -> Computation:
@@ -39,11 +52,11 @@ def declared(computation: Computation, mechanism: GaussianMechanism | None) -> C
 
     It stays as it is if it has no noise, or has a mechanism in it already, which knows better.
     """
-    if mechanism is None or not has_noise(computation):
+    if not isinstance(mechanism, GaussianMechanism | None):
+        raise type_error(f"Expected a GaussianMechanism as privacy, but got {mechanism!r:.100}.")
+    if mechanism is None or not has_noise(computation) or mechanism_in(computation):
         return computation
-    if any(map(mechanism_of, nodes.bodies_in(computation.body))):
-        return computation
-    name = f"gaussian_mechanism({mechanism.noise_multiplier!r}, {mechanism.clients_per_round!r})"
+    name = f"gaussian_mechanism{attrs.astuple(mechanism)}"
     return Computation(attrs.evolve(computation.body, name=name))
 
 
@@ -51,6 +64,11 @@ def mechanism_of(body: nodes.Body) -> GaussianMechanism | None:
     """The mechanism that a program was declared to be, if any."""
     match = _NAME.fullmatch(body.name)
     return GaussianMechanism(*match.groups()) if match else None
+
+
+def mechanism_in(computation: Computation) -> GaussianMechanism | None:
+    """The first mechanism that is declared in a computation, at any depth."""
+    return next(filter(None, map(mechanism_of, nodes.bodies_in(computation.body))), None)
 
 
 def has_noise(computation: Computation) -> bool:

@@ -25,7 +25,7 @@ from fedcontract.aggregators.building import (
 from fedcontract.aggregators.factory import UnweightedAggregationFactory, declared_process
 from fedcontract.aggregators.fixed_point import masking_is_simulated, secure_total_within
 from fedcontract.aggregators.mechanism import GaussianMechanism
-from fedcontract.aggregators.norms import clipped_by_norm, global_norm, times, widened
+from fedcontract.aggregators.norms import clipped_by_norm, global_norm, widened
 from fedcontract.aggregators.quantiles import updated_estimate
 from fedcontract.templates import AggregationProcess, MeasuredProcessOutput
 from fedcontract.tracing.intrinsics import (
@@ -41,6 +41,7 @@ from fedcontract.types.source import type_error
 
 # A norm is taken in float32. Outside this range, squares underflow or overflow and it is wrong.
 _CLIP_RANGE = (1e-12, 1e18)
+_STEPS_IN_A_DEVIATION = 2.0**24
 
 # Adds up the clients' floats, given a bound on their size.
 _Add = Callable[[Any, Any], Any]
@@ -102,8 +103,10 @@ class _Settings:
 
     @property
     def mechanism(self) -> GaussianMechanism | None:
-        multiplier = self.noise_multiplier
-        return GaussianMechanism(multiplier, self.clients_per_round) if multiplier else None
+        if not self.noise_multiplier:
+            return None
+        clip = self.clip.norm if isinstance(self.clip, _FixedClip) else 0.0
+        return GaussianMechanism(self.noise_multiplier, self.clients_per_round, clip)
 
 
 class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
@@ -222,10 +225,24 @@ def _contribution(value: Any, clip: Any) -> tuple[Any, Any]:
 
 
 def _with_noise(total: Any, stddev: Any) -> Any:
-    def add(total: Any, noise: Any, stddev: Any) -> Any:
-        return arrays.map_structure(lambda x, draw: x + times(draw, stddev), total, noise)
+    """The noisy total, on a grid far coarser than the float64 in which it is added up.
 
-    return federated_map(add, (total, federated_noise(total), stddev))
+    Otherwise its low bits would tell of the total (Mironov, CCS 2012).
+    """
+
+    def add(total: Any, noise: Any, stddev: Any) -> Any:
+        step = arrays.cast(stddev, np.float64) / _STEPS_IN_A_DEVIATION
+
+        def noisy(x: Any, draw: Any) -> Any:
+            steps = arrays.round(arrays.cast(x, np.float64) / step + draw * _STEPS_IN_A_DEVIATION)
+            return arrays.cast(steps * step, arrays.type_of(x).dtype)
+
+        return arrays.map_structure(noisy, total, noise)
+
+    def in_float64(total: Any) -> Any:
+        return arrays.map_structure(lambda x: arrays.cast(x, np.float64), total)
+
+    return federated_map(add, (total, federated_noise(federated_map(in_float64, total)), stddev))
 
 
 def _for_values(multiplier: float, count_stddev: float) -> float:

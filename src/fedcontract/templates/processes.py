@@ -94,7 +94,12 @@ class MeasuredProcess(IterativeProcess):
 
 
 class AggregationProcess(MeasuredProcess):
-    """A process whose `next(state, value, weight?)` brings the clients' values to the server."""
+    """A process whose `next(state, value, weight?)` brings the clients' values to the server.
+
+    `factory` is the factory whose `create` returned it, if one did.
+    """
+
+    factory: Any = None
 
     def __init__(self, initialize_fn: Computation, next_fn: Computation) -> None:
         super().__init__(initialize_fn, next_fn, next_is_multi_arg=True)

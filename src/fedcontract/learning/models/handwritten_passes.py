@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
+from tensorflow.python.framework.auto_control_deps_utils import get_read_write_resource_inputs
 
 from fedcontract.learning.models import keras_checks, keras_state, passes
 from fedcontract.learning.models.interfaces import BatchOutput, FunctionalModel, split_batch
@@ -37,6 +38,7 @@ def from_variables(model_fn: Callable[[], Any]) -> LocalModel:
     example = _instantiate(model_fn)
     keras_state.make_global_seed()
     finalizers: dict[str, Any] = getattr(example.model, "metric_finalizers", dict)()
+    statistics: dict[int, str] = {}
 
     def restored(totals: Any) -> _Instance:
         instance = _instantiate(model_fn)
@@ -49,9 +51,13 @@ def from_variables(model_fn: Callable[[], Any]) -> LocalModel:
         weights.assign_weights_to(model)
         keras_state.reseed(seeds, seed)
         draws.watch()
+        graph = tf.compat.v1.get_default_graph()
+        start = len(graph.get_operations())
         with tf.GradientTape() as tape:
             tape.watch(variables.trainable)
             output = model.forward_pass(batch, training=differentiate is not None)
+        if differentiate:
+            statistics.update(_written(variables.non_trainable, graph.get_operations()[start:]))
         if getattr(output, "loss", None) is None:
             raise type_error(
                 f"{type(model).__name__}.forward_pass gives no loss.",
@@ -86,8 +92,15 @@ def from_variables(model_fn: Callable[[], Any]) -> LocalModel:
         aggregate=getattr(example.model, "federated_output_computation", None),
         changing=every,
         changing_in_evaluation=every,
+        statistics=statistics,
         cannot_train=keras_checks.why_not_trained(ModelWeights.from_model(example.model).trainable),
     )
+
+
+def _written(variables: list[tf.Variable], ops: list[tf.Operation]) -> dict[int, str]:
+    """The names of the variables that the ops write to, also inside functions, by position."""
+    handles = {id(x) for op in ops for x in get_read_write_resource_inputs(op)[1]}
+    return {at: x.name for at, x in enumerate(variables) if id(x.handle) in handles}
 
 
 def _instantiate(model_fn: Callable[[], Any]) -> _Instance:

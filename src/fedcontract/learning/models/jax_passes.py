@@ -32,8 +32,9 @@ def from_jax(model: JaxModel) -> LocalModel:
     """The computations of a `JaxModel`."""
     weights, batch_type = model.to_weights(model.params), to_type(model.input_spec)
     _check(model, weights, batch_type)
-    train = _leaf(model, weights, batch_type, training=True)
-    evaluate = _leaf(model, weights, batch_type, training=False)
+    train, written = _leaf(model, weights, batch_type, training=True)
+    evaluate, _ = _leaf(model, weights, batch_type, training=False)
+    paths = [path for path, _ in jax.tree.leaves_with_path(model.state)]
     names, others = (_fields(leaf)[2].field_names for leaf in (train, evaluate))
     if names != others:
         problem = f"loss_fn gives the metrics {list(names)} in training, but else {list(others)}."
@@ -53,6 +54,7 @@ def from_jax(model: JaxModel) -> LocalModel:
         evaluate=_counting(evaluate, types),
         finalize=federated_computation(finalize, types[1]),
         changing=tuple(range(len(part_types(_fields(train)[4])))),
+        statistics={at: jax.tree_util.keystr(paths[at]) for at in written},
         layers=ModelWeights(_path_names(model.params), _path_names(model.state)),
     )
 
@@ -74,9 +76,15 @@ def _check(model: JaxModel, weights: ModelWeights, batch_type: Type) -> None:
         )
 
 
-def _leaf(model: JaxModel, first: ModelWeights, batch_type: Type, *, training: bool) -> Computation:
-    """A pass over a batch. Nothing of its own has 64 bits, which would change JAX's defaults."""
+def _leaf(
+    model: JaxModel, first: ModelWeights, batch_type: Type, *, training: bool
+) -> tuple[Computation, list[int]]:
+    """A pass over a batch, and the positions in the state that it writes to.
+
+    Nothing of its own has 64 bits, which would change JAX's defaults.
+    """
     wanted = inspect.signature(model.loss_fn).parameters
+    written: list[int] = []
 
     def objective(trainable: Any, fixed: Any, batch: Any, key: Any) -> tuple[Any, Any]:
         weights = ModelWeights(trainable, fixed)
@@ -85,6 +93,7 @@ def _leaf(model: JaxModel, first: ModelWeights, batch_type: Type, *, training: b
         loss, metrics, state = _returned(model.loss_fn(model.params_of(weights), batch, **keywords))
         means = [(name, jnp.mean(x, dtype=np.float32)) for name, x in metrics.items()]
         renewed = _new_state(model, state, fixed) if training else []
+        written[:] = [at for at, new in enumerate(renewed) if new is not fixed[at]]
         return jnp.mean(loss), (collections.OrderedDict(means), renewed)
 
     def run(weights: Any, batch: Any, seed: Any) -> Any:
@@ -99,7 +108,7 @@ def _leaf(model: JaxModel, first: ModelWeights, batch_type: Type, *, training: b
 
     run.__name__ = "train" if training else "evaluate"
     leaf: Computation = computation(run, infer_type(first), batch_type, (np.uint32, np.uint32))
-    return leaf
+    return leaf, written
 
 
 def _fields(leaf: Computation) -> Any:

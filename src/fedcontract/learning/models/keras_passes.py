@@ -75,6 +75,7 @@ def from_keras(wrapper: KerasModel) -> LocalModel:
         finalize=computation(finalize, infer_type(totals)),
         changing=changing[True],
         changing_in_evaluation=changing[False],
+        statistics={at: variables.non_trainable[at].name for at in changing[True]},
         constrain=_projection(variables.trainable),
         settings=settings_of(model),
         layers=_layer_names(model, variables),

@@ -47,7 +47,8 @@ def local_model(model_fn: Any) -> LocalModel:
     """The computations of whatever an algorithm was given as its model."""
     if isinstance(model_fn, LocalModel):
         return model_fn
-    is_function = callable(model_fn) and not hasattr(model_fn, "trainable_variables")
+    is_built = hasattr(model_fn, "trainable_variables") and not isinstance(model_fn, type)
+    is_function = callable(model_fn) and not is_built
     if is_function:  # Building a model runs its framework's ops.
         forks.check_runtime("tensorflow")
         forks.check_runtime("jax")

@@ -40,6 +40,7 @@ class LocalModel:
       A model may aggregate its reports itself instead, with `aggregate`.
     - `changing` has the positions of the non-trainable weights that training changes, and
       `changing_in_evaluation` of those that change for the length of an evaluation.
+    - `statistics` names, by position, those of `changing` that training really writes to.
     - `idle` has the positions of the trainable weights that have no gradient.
     - `constrain` projects the trainable weights after each step.
     - `layers` has, for each weight, the names and class names of the layers that it belongs to.
@@ -55,6 +56,7 @@ class LocalModel:
     finalize: Computation
     changing: tuple[int, ...] = ()
     changing_in_evaluation: tuple[int, ...] = ()
+    statistics: Mapping[int, str] = attrs.field(factory=dict)
     idle: tuple[int, ...] = ()
     loss_scale: LossScale | None = None
     report: Computation | None = None

@@ -20,6 +20,7 @@ from fedcontract.learning.templates import statistics
 from fedcontract.learning.templates.guards import Defence, Guards
 from fedcontract.learning.templates.outliers import is_outlier
 from fedcontract.learning.templates.parts import ClientResult, ClientWorkOutput, ClientWorkProcess
+from fedcontract.learning.templates.private_statistics import PrivateStatistics
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import (
     federated_broadcast,
@@ -122,12 +123,18 @@ class _Outcome(NamedTuple):
 
 
 class AlgorithmWork(ClientWorkProcess):
-    """The client work of an algorithm. A client whose work is not finite counts for nothing."""
+    """The client work of an algorithm. A client whose work is not finite counts for nothing.
+
+    If it has `private_statistics`, each update is followed by those, for the same aggregator.
+    """
 
     def __init__(
         self, model: LocalModel, algorithm: LocalAlgorithm, options: Options, guards: Guards
     ) -> None:
-        work = _client_work(model, algorithm, options, guards)
+        private = None
+        if guards.is_private:
+            private = PrivateStatistics.of(model, algorithm.kept, guards.clip)
+        work = _client_work(model, algorithm, options, guards, private)
         super().__init__(
             work.initialize,
             work.next,
@@ -141,6 +148,7 @@ class AlgorithmWork(ClientWorkProcess):
             },
         )
         self._recipe, self.options, self._guards = (model, algorithm), options, guards
+        self.private_statistics = private
 
     def under(self, guards: Guards, *, release_statistics: bool) -> AlgorithmWork:
         """The same work, which gives away nothing unasked that its aggregator protects."""
@@ -152,7 +160,11 @@ class AlgorithmWork(ClientWorkProcess):
 
 
 def _client_work(
-    model: LocalModel, algorithm: LocalAlgorithm, options: Options, guards: Guards
+    model: LocalModel,
+    algorithm: LocalAlgorithm,
+    options: Options,
+    guards: Guards,
+    private: PrivateStatistics | None,
 ) -> ClientWorkProcess:
     updates_only = guards.is_private and not options.release_statistics
     is_secure = asks_for_secure_sums(options.metrics_aggregator) or guards.is_secure
@@ -177,7 +189,7 @@ def _client_work(
             report_client_metrics=options.report_client_metrics,
             report_client_updates=options.report_client_updates,
         )
-    averaged = [position for position in model.changing if position not in algorithm.kept]
+    averaged = [at for at in model.changing if at not in algorithm.kept and not guards.is_private]
     if guards.defence is Defence.COHORT and averaged and is_secure:
         raise ValueError(
             explain(
@@ -190,7 +202,7 @@ def _client_work(
 
     def on_client(weights: Any, data: Any, turn: Any, shared: Any, own: Any = ()) -> _Outcome:
         client = Client(*unpacked((weights, data, turn, shared, own)))
-        return _outcome(model, algorithm, client, averaged)
+        return _outcome(model, algorithm, client, averaged, private)
 
     def state_of(round_number: Any, seed: Any, shared: Any) -> Any:
         return collections.OrderedDict(round_number=round_number, seed=seed, shared=shared)
@@ -233,7 +245,7 @@ def _client_work(
             )
         return output._replace(
             client_states=outcome.own if own else (),
-            client_reports=_reports(model, options, outcome),
+            client_reports=_reports(model, options, outcome, private),
         )
 
     members: list[Type] = [model.weights_type, SequenceType(model.batch_type)]
@@ -247,7 +259,11 @@ def _client_work(
 
 
 def _outcome(
-    model: LocalModel, algorithm: LocalAlgorithm, client: Client, averaged: list[int]
+    model: LocalModel,
+    algorithm: LocalAlgorithm,
+    client: Client,
+    averaged: list[int],
+    private: PrivateStatistics | None,
 ) -> _Outcome:
     work = algorithm.work(client)
     before = trees.picked(client.weights.non_trainable, averaged)
@@ -255,13 +271,17 @@ def _outcome(
     changes = [_as_float(new) - _as_float(old) for new, old in zip(after, before, strict=True)]
     tally = local_training.reported(model, work.trained.tally)
     weight = tally.num_examples if algorithm.weighting is ClientWeighting.NUM_EXAMPLES else 1.0
+    update = work.update
+    if private:
+        ends = client.weights.non_trainable, work.trained.weights.non_trainable
+        update = private.appended(update, *ends)
     outgoing = (
-        ClientResult(work.update, arrays.cast(weight, np.float32)),
+        ClientResult(update, arrays.cast(weight, np.float32)),
         tally,
         changes,
         work.contribution,
     )
-    is_finite = trees.is_finite([work.update, changes, work.contribution, work.own, tally.loss])
+    is_finite = trees.is_finite([update, changes, work.contribution, work.own, tally.loss])
     result, tally, changes, contribution = trees.zero_unless(is_finite, outgoing)
     own = trees.choose(is_finite, work.own, client.own)
     return _Outcome(result, ~is_finite, tally, changes, result.update_weight, contribution, own)
@@ -294,14 +314,18 @@ def _as_float(x: Any) -> Any:
     return x if arrays.type_of(x).dtype.kind == "f" else arrays.cast(x, np.float64)
 
 
-def _reports(model: LocalModel, options: Options, outcome: Any) -> Any:
+def _reports(
+    model: LocalModel, options: Options, outcome: Any, private: PrivateStatistics | None
+) -> Any:
     reports = collections.OrderedDict()
     if options.report_client_metrics:
         reports["metrics"] = federated_map(
             lambda tally: local_training.finalized(model, tally), outcome.tally
         )
     if options.report_client_updates:
-        reports.update(update=outcome.result.update, update_weight=outcome.result.update_weight)
+        update, weight = outcome.result
+        update = federated_map(private.update_in, update) if private else update
+        reports.update(update=update, update_weight=weight)
     return federated_zip(reports) if reports else ()
 
 

@@ -25,7 +25,7 @@ from fedcontract.learning.templates.process import (
     LearningProcessOutput,
     LearningProcessOutputWithClients,
 )
-from fedcontract.templates.processes import AggregationProcess, parameters_of
+from fedcontract.templates.processes import AggregationProcess, output_of, parameters_of
 from fedcontract.tracing.computation import Computation, closed_body
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import (
@@ -74,11 +74,14 @@ def compose_learning_process(
     for part, kind in zip(parts, kinds, strict=True):
         if not isinstance(part, kind):
             raise type_error(f"Expected a {kind.__name__} but got {type(part).__name__}.")
-    aggregator = declared_process(model_update_aggregator, privacy)
-    guards = Guards.of(aggregator, privacy)
+    aggregator, guards = model_update_aggregator, Guards.of(model_update_aggregator, privacy)
+    statistics = None
     if isinstance(client_work, AlgorithmWork):
         client_work = client_work.under(guards, release_statistics=release_statistics)
         release_statistics = client_work.options.release_statistics
+        if statistics := client_work.private_statistics:
+            aggregator = _made_for(client_work, aggregator)
+    aggregator = declared_process(aggregator, privacy)
     parts = model_weights_distributor, client_work, aggregator, model_finalizer
     weights_type = closed_body(initial_model_weights_fn).type_signature.result
 
@@ -99,14 +102,14 @@ def compose_learning_process(
             _check_defended(client_work, guards)
         update = work.result if aggregator.is_weighted else [work.result.update]
         total = aggregator.next(state.aggregator, *update)
-        final = model_finalizer.next(state.finalizer, weights, total.result)
+        mean = federated_map(statistics.update_in, total.result) if statistics else total.result
+        final = model_finalizer.next(state.finalizer, weights, mean)
+        weights = _with_non_trainable(final.result, work)
+        if statistics:
+            weights = federated_map(statistics.applied, (total.result, weights))
 
         outputs = sent, work, total, final
-        renewed = federated_zip(
-            LearningAlgorithmState(
-                _with_non_trainable(final.result, work), *(x.state for x in outputs)
-            )
-        )
+        renewed = federated_zip(LearningAlgorithmState(weights, *(x.state for x in outputs)))
         if not guards.is_private:  # Skipping would tell that the round was empty.
             renewed = federated_map(trees.choose, (_skip(work, guards), state, renewed))
         names = LearningAlgorithmState._fields[1:]
@@ -148,6 +151,23 @@ def weight_accessors(
         federated_computation(get_model_weights, state_type.member),
         federated_computation(set_model_weights, state_type.member, weights_type),
     )
+
+
+def _made_for(client_work: ClientWorkProcess, aggregator: AggregationProcess) -> AggregationProcess:
+    """The aggregator again, for updates that have the model's statistics after them."""
+    if aggregator.factory is None:
+        raise ValueError(
+            explain(
+                "The model's statistics, such as BatchNorm's, must pass through the private "
+                "aggregator, which has room for the trainable weights only.",
+                "Pass an aggregator as a factory's create returns it, so that it can be made "
+                "again with room for them.",
+            )
+        )
+    (result,) = output_of(client_work, ClientWorkOutput)["result"].children()
+    types = result.children()[: 1 + aggregator.is_weighted]
+    made: AggregationProcess = aggregator.factory.create(*types)
+    return made
 
 
 def _is_given(field: Any) -> bool:

@@ -7,7 +7,7 @@ import enum
 import attrs
 
 from fedcontract.aggregators.building import intrinsics_in, is_secure
-from fedcontract.aggregators.mechanism import GaussianMechanism, has_noise
+from fedcontract.aggregators.mechanism import GaussianMechanism, has_noise, mechanism_in
 from fedcontract.templates.processes import AggregationProcess, IterativeProcess
 from fedcontract.types.algebra import StructType, Type
 
@@ -29,9 +29,13 @@ class Defence(enum.Enum):
 
 @attrs.frozen(kw_only=True)
 class Guards:
-    """Whether the updates get noise, go through secure sums, or are defended from bad clients."""
+    """Whether the updates get noise, go through secure sums, or are defended from bad clients.
+
+    `clip` is a private aggregator's fixed clipping norm, or 0.
+    """
 
     is_private: bool = False
+    clip: float = 0.0
     is_secure: bool = False
     defence: Defence = Defence.NONE
 
@@ -39,7 +43,9 @@ class Guards:
     def of(cls, aggregation: AggregationProcess, privacy: GaussianMechanism | None) -> Guards:
         """What an aggregator claims or has in its IR, so that a user's wrapper hides nothing."""
         is_private = privacy is not None or has_noise(aggregation.next)
-        guards = cls(is_private=is_private, is_secure=is_secure(aggregation))
+        known = getattr(aggregation.factory, "privacy", privacy) or mechanism_in(aggregation.next)
+        clip = known.clip if known else 0.0
+        guards = cls(is_private=is_private, clip=clip, is_secure=is_secure(aggregation))
         defence = Defence.of(aggregation)
         # Noise and masks are there to hide what the search for outliers would have to show.
         is_hidden = defence is Defence.BOUNDS and (guards.is_private or guards.is_secure)
