@@ -163,12 +163,12 @@ def test_an_aggregator_that_cannot_be_given_room_for_statistics_is_refused():
         composed(jax_model(), FIXED(1.0, 4, 1.0), rebuilt)
 
 
-def test_scaffold_is_refused_even_if_statistics_may_be_released():
-    with pytest.raises(ValueError, match="the noise does not cover"):
-        algorithms.build_scaffold(
-            jax_model(),
-            SGD,
-            num_clients=4,
-            model_aggregator=FIXED(1.0, 4, 1.0),
-            release_statistics=True,
-        )
+def test_scaffold_has_no_epsilon_since_its_control_variates_are_exact():
+    process = algorithms.build_scaffold(
+        jax_model(),
+        SGD,
+        num_clients=4,
+        model_aggregator=FIXED(1.0, 4, 1.0),
+        release_statistics=True,
+    )
+    assert process.privacy is None and "state/client_work/shared" in process.why_not_private

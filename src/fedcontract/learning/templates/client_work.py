@@ -168,7 +168,7 @@ def _client_work(
 ) -> ClientWorkProcess:
     updates_only = guards.is_private and not options.release_statistics
     is_secure = asks_for_secure_sums(options.metrics_aggregator) or guards.is_secure
-    if guards.is_private and arrays.flatten(algorithm.shared):
+    if updates_only and arrays.flatten(algorithm.shared):
         raise ValueError(
             explain(
                 "This algorithm sends the server more than the updates, "

@@ -53,7 +53,8 @@ def coverage_of(round_fn: Computation, claim: GaussianMechanism | None) -> Cover
     if not walk.mechanisms:
         return Coverage(
             gap="The contract has federated_noise, but no mechanism says how much. Use a "
-            "DifferentiallyPrivateFactory, or set `privacy` on the factory that adds the noise."
+            "DifferentiallyPrivateFactory, or set `privacy` on the factory that adds the noise "
+            "or on the process."
         )
     exact = []
     for path, mark in zip(_paths(result, ()), parts_of(outputs), strict=True):
