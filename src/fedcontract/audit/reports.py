@@ -107,7 +107,8 @@ def examine(data: bytes) -> tuple[nodes.Body, Report]:
             Op(name, reach, places[leaf])
             for leaf in leaves
             for name, reach in sorted(ops[leaf].items())
-            if reach != "pure"
+            # Old memory is shown only by running, and a site has none at the server.
+            if reach != "pure" and (reach != "memory" or leaf in at_clients)
         ),
         python_leaves=tuple(
             PythonFunction(leaf.name, str(leaf.type_signature), place)

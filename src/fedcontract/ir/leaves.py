@@ -19,7 +19,7 @@ from fedcontract.types.source import Source, type_error
 _KINDS = ("tensorflow", "jax", "python")
 
 # What an op inside a leaf can touch, besides its own inputs.
-Reach = Literal["pure", "files", "network", "process", "unknown"]
+Reach = Literal["pure", "files", "network", "process", "memory", "unknown"]
 
 
 def kind_module(kind: str, name: str) -> ModuleType:

@@ -38,6 +38,10 @@ _PURE_CALLS = [
     *("shape_assertion", "ApproxTopK", "mhlo.erf", "mhlo.topk"),
     *(f"stablehlo.dynamic_{x}" for x in ("approx_top_k", "reduce_window", "top_k")),
     "stablehlo.dynamic_rng_bit_generator",
+]
+# The program states the sizes of a library call's results, and what the routine skips stays unset.
+_MEMORY_CALLS = [
+    "AllocateBuffer",
     *("cu_lu_pivots_to_permutation", "cu_threefry2x32_ffi", "cusparse_gtsv2_ffi"),
     *(f"lapack_{dtype}{routine}_ffi" for routine in _LAPACK.split() for dtype in "sdcz"),
     *(f"cusolver_{routine}_ffi" for routine in _CUSOLVER.split()),
@@ -50,7 +54,7 @@ REACH: dict[str, Reach] = {
     **{f"stablehlo.{name}": "network" for name in _NETWORK.split()},
     **{f"stablehlo.{name}": "process" for name in _PROCESS.split()},
     **{_CALL + target: "pure" for target in _PURE_CALLS},
-    _CALL + "AllocateBuffer": "process",  # It shows old memory.
+    **{_CALL + target: "memory" for target in _MEMORY_CALLS},
 }
 
 

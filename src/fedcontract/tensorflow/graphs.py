@@ -40,7 +40,7 @@ _OPERAND_LABEL = re.compile(rb"\A([xy]) \(\S+:\d+\) = \Z")
 _NAMING_ATTRS = frozenset(
     {"metadata", "debug_name", "container", "use_node_name_sharing", "seed", "seed2"}
 )
-_MEANINGFUL_PRIVATE_ATTRS = frozenset(
+MEANINGFUL_PRIVATE_ATTRS = frozenset(
     {
         function_attrs.XLA_COMPILE,
         "_lower_using_switch_merge",
@@ -67,6 +67,19 @@ def functions_of(node: NodeDef) -> list[Any]:
     """The references to library functions among a node's attributes."""
     values = [node.attr[key] for key in sorted(node.attr)]
     return [f for x in values for f in ([x.func] if x.HasField("func") else x.list.func)]
+
+
+def make_call(graph: GraphDef, node: NodeDef, function: Any) -> None:
+    """Turn a node into a call of a concrete function, which joins the graph's library."""
+    definition, known = function.function_def, {x.signature.name for x in graph.library.function}
+    if definition.signature.name not in known:
+        graph.library.function.extend([definition, *function.graph.as_graph_def().library.function])
+    node.op = "StatefulPartitionedCall" if definition.signature.is_stateful else "PartitionedCall"
+    node.attr.clear()
+    node.ClearField("experimental_type")
+    node.attr["f"].func.name = definition.signature.name
+    node.attr["Tin"].list.type[:] = [argument.type for argument in definition.signature.input_arg]
+    node.attr["Tout"].list.type[:] = [argument.type for argument in definition.signature.output_arg]
 
 
 def python_calls(graph: GraphDef) -> list[str]:
@@ -191,5 +204,5 @@ def _clean(node: NodeDef) -> None:
 
 def _drop_private(attributes: Any) -> None:
     for key in [key for key in attributes if key.startswith("_")]:
-        if key not in _MEANINGFUL_PRIVATE_ATTRS:
+        if key not in MEANINGFUL_PRIVATE_ATTRS:
             del attributes[key]

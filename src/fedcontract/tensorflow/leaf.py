@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 
 from fedcontract.ir.intrinsics import SEED
 from fedcontract.ir.leaves import Leaf
-from fedcontract.tensorflow import graphs, onednn, reseeding, signature
+from fedcontract.tensorflow import graphs, old_memory, onednn, reseeding, signature
 from fedcontract.tensorflow.captures import refuse_python_calls
 from fedcontract.tensorflow.datasets import DatasetElements, direct_reading
 from fedcontract.tensorflow.errors import leaf_error
@@ -144,6 +144,7 @@ class TensorFlowLeaf(Leaf):
             reseeding.reseed(graph)
             graph.node.add(name=reseeding.SEED)
             specs[reseeding.SEED] = spec_of(SEED)
+        old_memory.exclude(graph)
         # All graphs share one namespace of functions, and every stored graph has an `f0`.
         graphs.rename_functions(graph, lambda name: f"{name}_{self.tag}")
         for function in graph.library.function:

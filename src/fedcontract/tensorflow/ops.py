@@ -13,8 +13,9 @@ from fedcontract.ir.leaves import Leaf, Reach
 from fedcontract.tensorflow import graphs, signature
 
 # An op is pure if it reads only its inputs and what its own run has made, and changes nothing else.
-# Left out on purpose: Empty shows old memory, ParseTensor can forge a handle, the Inplace ops
-# change their input, and DatasetFromGraph and the Xla ops hide a program in a string.
+# Left out on purpose: ParseTensor can forge a handle, the Inplace ops change their input, and
+# DatasetFromGraph and the Xla ops hide a program in a string. Some that are listed are pure only as
+# `old_memory.py` loads them, or with the attributes that `_impure_uses` lets pass.
 _PURE = """
     Case CheckNumerics CheckNumericsV2 Const EnsureShape FakeParam Identity IdentityN If NoOp Assert
     PartitionedCall Placeholder PlaceholderWithDefault PreventGradient Snapshot
@@ -34,7 +35,7 @@ _PURE = """
     UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd UnsortedSegmentSum Xdivy Xlog1py Xlogy
     Zeta
 
-    BatchMatMul BatchMatMulV2 BatchMatMulV3 Cholesky Einsum FFT FFT2D IFFT IFFT2D IRFFT IRFFT2D
+    BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum FFT FFT2D IFFT IFFT2D IRFFT IRFFT2D
     LogMatrixDeterminant Lu MatMul MatrixBandPart MatrixDeterminant MatrixDiagPartV3 MatrixDiagV3
     MatrixInverse MatrixSetDiagV3 MatrixSolve MatrixSolveLs MatrixTriangularSolve Qr RFFT RFFT2D
     SelfAdjointEigV2 Svd
@@ -49,13 +50,12 @@ _PURE = """
     Unpack UnravelIndex UpperBound Where ZerosLike
 
     AvgPool AvgPool3D AvgPool3DGrad AvgPoolGrad BiasAdd BiasAddGrad Conv Conv2D Conv2DBackpropFilter
-    Conv2DBackpropInput Conv3D Conv3DBackpropFilterV2 Conv3DBackpropInputV2 CudnnRNNBackpropV3
-    CudnnRNNV3 DepthwiseConv2dNative DepthwiseConv2dNativeBackpropFilter
-    DepthwiseConv2dNativeBackpropInput Elu EluGrad FusedBatchNormGradV3 FusedBatchNormV3 InTopKV2
-    L2Loss LRN LRNGrad LeakyRelu LeakyReluGrad LogSoftmax MaxPool MaxPool3D MaxPool3DGrad
-    MaxPoolGrad MaxPoolGradV2 MaxPoolV2 NthElement Relu Relu6 Relu6Grad ReluGrad Selu SeluGrad
-    Softmax SoftmaxCrossEntropyWithLogits Softplus SoftplusGrad Softsign SoftsignGrad
-    SparseSoftmaxCrossEntropyWithLogits TopKV2
+    Conv2DBackpropInput Conv3D Conv3DBackpropFilterV2 Conv3DBackpropInputV2 DepthwiseConv2dNative
+    DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput Elu EluGrad
+    FusedBatchNormGradV3 InTopKV2 L2Loss LRN LRNGrad LeakyRelu LeakyReluGrad LogSoftmax MaxPool
+    MaxPool3D MaxPool3DGrad MaxPoolGrad MaxPoolGradV2 MaxPoolV2 NthElement Relu Relu6 Relu6Grad
+    ReluGrad Selu SeluGrad Softmax SoftmaxCrossEntropyWithLogits Softplus SoftplusGrad Softsign
+    SoftsignGrad SparseSoftmaxCrossEntropyWithLogits TopKV2
 
     AdjustContrastv2 AdjustHue AdjustSaturation CropAndResize ExtractImagePatches HSVToRGB
     ImageProjectiveTransformV3 RGBToHSV ResizeArea ResizeBicubic ResizeBicubicGrad ResizeBilinear
@@ -72,8 +72,8 @@ _PURE = """
     StringUpper Substr UnicodeDecode UnicodeEncode
 
     Multinomial RandomGamma RandomPoissonV2 RandomShuffle RandomStandardNormal RandomUniform
-    RandomUniformInt StatelessMultinomial StatelessRandomBinomial StatelessRandomGammaV3
-    StatelessRandomGetAlg StatelessRandomGetKeyCounter StatelessRandomNormal StatelessRandomNormalV2
+    RandomUniformInt StatelessMultinomial StatelessRandomGammaV3 StatelessRandomGetAlg
+    StatelessRandomGetKeyCounter StatelessRandomNormal StatelessRandomNormalV2
     StatelessRandomPoisson StatelessRandomUniform StatelessRandomUniformFullIntV2
     StatelessRandomUniformInt StatelessRandomUniformIntV2 StatelessRandomUniformV2 StatelessShuffle
     StatelessTruncatedNormal StatelessTruncatedNormalV2 TruncatedNormal
@@ -117,20 +117,28 @@ _NETWORK = """
     Recv RegisterDataset RegisterDatasetV2 RemoteCall Send
 """
 _PROCESS = """
-    Abort EagerPyFunc Empty GetSessionHandle GetSessionTensor HashTableV2 IteratorFromStringHandleV2
+    Abort EagerPyFunc GetSessionHandle GetSessionTensor HashTableV2 IteratorFromStringHandleV2
     IteratorV2 MutableHashTableV2 PyFunc PyFuncStateless SleepDataset Timestamp VariableV2
+"""
+# These can leave part of an output unset: scratch space, or what follows a failure or a NaN.
+_MEMORY = """
+    Cholesky CudnnRNNBackpropV3 CudnnRNNV3 Empty FusedBatchNormV3 ParallelConcat
+    StatelessRandomBinomial
 """
 _LISTS: dict[Reach, str] = {
     "pure": _PURE,
     "files": _FILES,
     "network": _NETWORK,
     "process": _PROCESS,
+    "memory": _MEMORY,
 }
 REACH = {op: reach for reach, names in _LISTS.items() for op in names.split()}
 
 # No op has such a name, so a function cannot hide an op by being called the same.
 _FUNCTION_NAME = re.compile(r"f\d+")
 _HANDLES = {dtype.as_datatype_enum: dtype.name for dtype in (tf.resource, tf.variant)}
+_FILL_MODES = (b"CONSTANT", b"NEAREST", b"REFLECT", b"WRAP")
+_STORED_ATTRS = graphs.MEANINGFUL_PRIVATE_ATTRS | {"_element_shapes", "_element_types"}
 
 
 def ops_in(leaf: Leaf) -> dict[str, Reach]:
@@ -143,9 +151,11 @@ def ops_in(leaf: Leaf) -> dict[str, Reach]:
         match message.DESCRIPTOR.name:
             case "NodeDef":
                 names.add(message.op)
-                is_variable = message.op == "VarHandleOp"
-                if is_variable and message.attr["shared_name"].s != graphs.ANONYMOUS:
-                    found["VarHandleOp:shared"] = "process"
+                found |= _impure_uses(message) | _private_attributes(message)
+            case "FunctionDef":
+                found |= _private_attributes(message)
+            case "AttrValue" if message.HasField("placeholder"):
+                found["attribute:placeholder"] = "unknown"  # Its value would escape the checks.
             case "NameAttrList":
                 names.add(message.name)
             case "TensorProto" if message.dtype in _HANDLES:
@@ -153,6 +163,27 @@ def ops_in(leaf: Leaf) -> dict[str, Reach]:
     defined = (function.signature.name for function in library.function)
     names -= {name for name in defined if _FUNCTION_NAME.fullmatch(name)}
     return found | {name: REACH.get(name, "unknown") for name in names}
+
+
+def _impure_uses(node: graphs.NodeDef) -> dict[str, Reach]:
+    """An op whose attributes make it impure, under a name that says how."""
+    match node.op:
+        case "VarHandleOp" if node.attr["shared_name"].s != graphs.ANONYMOUS:
+            return {"VarHandleOp:shared": "process"}
+        case "AsString" | "StringFormat":
+            # A handle's text has an address, or the number of resources made so far.
+            if not _HANDLES.keys().isdisjoint([node.attr["T"].type, *node.attr["T"].list.type]):
+                return {f"{node.op}:handle": "process"}
+        case "ImageProjectiveTransformV3":
+            if "fill_mode" in node.attr and node.attr["fill_mode"].s not in _FILL_MODES:
+                return {f"{node.op}:fill_mode": "memory"}
+    return {}
+
+
+def _private_attributes(owner: Any) -> dict[str, Reach]:
+    """No traced graph keeps these. They can choose a kernel, or have it overwrite its input."""
+    private = {key for key in owner.attr if key.startswith("_")} - _STORED_ATTRS
+    return {f"attribute:{key}": "unknown" for key in private}
 
 
 def unread_parts(leaf: Leaf) -> list[int]:
