@@ -1,4 +1,4 @@
-"""The default list of ops is enough for the library's algorithms, aggregators and usual models."""
+"""The default policy is enough for the library's algorithms, aggregators and usual models."""
 
 import keras
 import numpy as np
@@ -67,6 +67,9 @@ def round_of(factory):
         learning.dp_aggregator(1.0, 100.0),
         learning.robust_aggregator(),
         learning.secure_aggregator(),
+        agg.MeanFactory(agg.EncodedSumFactory(quantization_bits=16)),
+        agg.clipping_factory(1.0, agg.EncodedSumFactory()),
+        agg.zeroing_factory(1.0, agg.SecureSumFactory(2.0)),
     ],
 )
 def test_the_default_policy_admits_aggregators(factory):
@@ -80,6 +83,14 @@ def test_an_aggregator_that_holds_every_update_needs_only_allow_as_is(factory):
     with pytest.raises(PolicyError, match=r"allow_as_is, at .*federated_collect"):
         admit(Policy(), round_of(factory))
     admit(Policy(allow_as_is=True), round_of(factory))
+
+
+@pytest.mark.parametrize("name", ["build_weighted_fed_avg", "build_fed_eval"])
+def test_reports_for_each_client_need_only_allow_as_is(name):
+    process = getattr(algorithms, name)(*ALGORITHMS[name], report_client_metrics=True)
+    with pytest.raises(PolicyError, match="allow_as_is"):
+        admit(Policy(), saved(process.next))
+    admit(Policy(allow_as_is=True), saved(process.next))
 
 
 def vision():

@@ -48,6 +48,55 @@ def test_values_with_no_aggregate_are_refused(federation, tmp_path):
     assert refusal_of(federation, copy, 1, tmp_path) == ("allow_as_is", "stage 1, result")
 
 
+@pytest.mark.parametrize(
+    ("policy", "rule"),
+    [
+        (None, "allow_custom_aggregates"),
+        (Policy(allow_custom_aggregates=True), "allow_variable_size"),
+    ],
+)
+def test_an_aggregate_that_concatenates_gets_no_rows(federation, tmp_path, policy, rule):
+    rows = fc.TensorType(np.float32, [None])
+    join = fc.federated_computation(lambda a, b: fc.arrays.concatenate(a, b), rows, rows)
+    everything = fc.federated_computation(
+        lambda x: fc.federated_aggregate(x, np.zeros(0, np.float32), join, join, lambda x: x),
+        clients(rows),
+    )
+    assert refusal_of(federation, everything, [1.0, 2.0], tmp_path, policy=policy)[0] == rule
+
+
+def test_a_quantised_sum_needs_no_permission_and_stays_small(federation):
+    process = fc.aggregators.EncodedSumFactory().create(fc.TensorType(np.float32, [10_000]))
+    values = np.linspace(0, 1, 10_000, dtype=np.float32)
+    federation.serve()
+    total = process.next(process.initialize(), federation.join({"a": values})).result
+    np.testing.assert_allclose(total, values, atol=1 / 255)
+    assert 10_000 < federation.server.status().bytes_up < 10_100
+
+
+@pytest.mark.parametrize("add", [fc.federated_sum, lambda x: fc.federated_secure_sum(x, 9)])
+def test_a_leaf_that_gives_more_than_its_shape_says_sends_nothing(federation, add):
+    """TensorFlow believes the shape that a branch states, so only the run shows the lie."""
+    import tensorflow as tf
+
+    def said_to_be_one(x):
+        (x := tf.abs(x)).set_shape([1])
+        return x
+
+    @fc.tf_computation((np.int64, [None]))
+    def lie(x):
+        return tf.cond(x[0] > 0, lambda: said_to_be_one(x), lambda: said_to_be_one(-x))
+
+    total = fc.federated_computation(
+        lambda x: add(fc.federated_map(lie, x)), clients((np.int64, [None]))
+    )
+    assert fc.audit.report(total).uploads[0].type == "int64[1]"
+    federation.serve()
+    with pytest.raises(fc.deploy.QuorumError) as caught:
+        total(federation.join({name: [1, 2, 3] for name in "abc"}))
+    assert set(causes(caught.value.failures).values()) <= {"PayloadError", "ValueError"}
+
+
 def test_a_false_type_is_refused(federation, tmp_path, monkeypatch):
     """The leaf claims to give one number, and its graph gives all the client's."""
     honest, leaky = (fc.tf_computation(f, (np.int32, [250])) for f in (lambda x: x[0], lambda x: x))
@@ -77,7 +126,7 @@ def test_a_python_leaf_runs_only_if_the_policy_names_it(federation):
     total = fc.federated_computation(
         lambda n: fc.federated_sum(fc.federated_map(double, n)), clients(np.int64)
     )
-    federation.serve()
+    federation.serve(quorum=0.5)
     own = {"functions": {"double": lambda n: 2 * n}}
     federation.join({"named": 1}, policy=Policy(python_leaves=["double"]), **own)
     federation.join({"default": 10}, **own)
@@ -97,7 +146,7 @@ def test_an_announced_contract_is_refused_when_the_client_joins(federation):
 def test_the_limit_on_rounds_holds_across_a_restart(federation, tmp_path):
     options = {"policy": Policy(max_rounds=2), "work_dir": tmp_path}
     for expected in (["a"], ["a"], []):
-        server = federation.serve()
+        server = federation.serve(quorum=0.5)
         federation.join({"other": 10})
         end = federation.start("a", 1, **options)
         server.wait_for(2, timeout=60)
