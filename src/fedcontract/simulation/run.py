@@ -53,7 +53,6 @@ class Run:
     evaluation: Evaluation
     rounds: int
     shuffle: bool
-    dropout_rate: float
     raise_if_all_fail: bool
     early_stopping: EarlyStopping | None
     delta: float
@@ -188,7 +187,7 @@ class Run:
         resumption = Resumption(folder, saved, state_type, settings, self.allowed_changes)
         state, kept = resumption.carry_on()
         self._settings |= kept
-        is_sampled = saved.sampler.get("clients_per_round") or self.dropout_rate
+        is_sampled = saved.sampler.get("clients_per_round") or self.sampler.dropout_rate
         if saved.privacy and is_sampled and "lots" not in saved.sampler:
             _log.warning(
                 "The first %d rounds in %s drew clients by position. For them, epsilon covers a "

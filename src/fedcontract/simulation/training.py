@@ -157,7 +157,6 @@ def train(
         ),
         rounds=rounds,
         shuffle=shuffle,
-        dropout_rate=dropout_rate,
         raise_if_all_fail=raise_if_all_fail,
         early_stopping=early_stopping,
         delta=delta,

@@ -139,7 +139,7 @@ class _Reseeder:
                 node.input[_SEED_INPUTS[node.op]] = own
             elif _transforms_dataset(node):
                 counter = nodes.add(name=f"{node.name}_counter", input=[own])
-                self._make_call(counter, _new_counter())
+                graphs.make_call(self._graph, counter, _new_counter())
                 self._give_counter(node, counter.name + suffix)
             else:
                 self._give_seed(node, own)
@@ -179,7 +179,9 @@ class _Reseeder:
         salt = nodes.add(name=f"{name}_salt", op="Const")
         salt.attr["dtype"].type = _INT64
         salt.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(seeds.from_text(name)))
-        self._make_call(nodes.add(name=f"{name}_seed", input=[seed, salt.name + suffix]), _mixer())
+        graphs.make_call(
+            self._graph, nodes.add(name=f"{name}_seed", input=[seed, salt.name + suffix]), _mixer()
+        )
         return f"{name}_seed{suffix}"
 
     def _pass_seed(self, reference: Any, passing: _Passing) -> None:
@@ -211,24 +213,7 @@ class _Reseeder:
             tf.int32 if key == "int32" else tf.as_dtype(node.attr[key].type or _INT64)
             for key in (*inputs, result)
         )
-        self._make_call(node, _sampler(node.op, tuple(dtypes), dtype))
-
-    def _make_call(self, node: NodeDef, function: Any) -> None:
-        definition = function.function_def
-        if definition.signature.name not in self._library:
-            self._graph.library.function.append(definition)
-            self._library[definition.signature.name] = definition
-        is_stateful = definition.signature.is_stateful
-        node.op = "StatefulPartitionedCall" if is_stateful else "PartitionedCall"
-        node.attr.clear()
-        node.ClearField("experimental_type")
-        node.attr["f"].func.name = definition.signature.name
-        node.attr["Tin"].list.type.extend(
-            argument.type for argument in definition.signature.input_arg
-        )
-        node.attr["Tout"].list.type.extend(
-            argument.type for argument in definition.signature.output_arg
-        )
+        graphs.make_call(self._graph, node, _sampler(node.op, tuple(dtypes), dtype))
 
 
 def _transforms_dataset(node: NodeDef) -> bool:

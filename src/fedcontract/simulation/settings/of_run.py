@@ -23,7 +23,7 @@ def run_settings(run: Run, *, has_given_state: bool) -> Settings:
         "rounds": plain(run.rounds),
         "batch_size": plain(run.source.batch_size),
         "epochs": plain(run.source.epochs),
-        "dropout_rate": plain(run.dropout_rate),
+        "dropout_rate": plain(run.sampler.dropout_rate),
         **process_settings(process, "process"),
         **state_settings(process, history.state, history.weights),
         **data,
