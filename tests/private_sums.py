@@ -26,8 +26,8 @@ def process(divisor, multiplier=1.0, *, secure=False, keep_state=False, client_s
 
     def total(values):
         values = fc.federated_map(client_step, values) if client_step else values
-        noisy = mean.next(mean.initialize(), values).result
-        return fc.federated_map(lambda x: x * divisor, noisy), fc.federated_value((), fc.SERVER)
+        _, noisy, measurements = mean.next(mean.initialize(), values)
+        return fc.federated_map(lambda x: x * divisor, noisy), measurements
 
     def plain_round(_, values):
         return templates.LearningProcessOutput(*total(values))
@@ -44,7 +44,6 @@ def process(divisor, multiplier=1.0, *, secure=False, keep_state=False, client_s
         fc.federated_computation(lambda state: state, VECTOR),
         fc.federated_computation(lambda _, weights: weights, VECTOR, VECTOR),
         initialize_client_fn=fc.federated_computation(lambda: 0) if keep_state else None,
-        privacy=factory.privacy,
     )
 
 

@@ -1,8 +1,11 @@
 """On real sites, one more or less moves a round's sum by no more than the accountant assumes."""
 
+import threading
+
 import dp_accounting
 import numpy as np
 import pytest
+from deploy.support import eventually
 from private_sums import assumed_sensitivity, population, process, sums
 
 import fedcontract as fc
@@ -30,6 +33,7 @@ def test_neighbouring_federations_have_neighbouring_sums(federation, secure):
             fewer = {client: own for client, own in sites.items() if client != leaver}
             other, neighbour = sums(private, fewer, **options)
             assert history.privacy_spent == neighbour.privacy_spent
+            assert [x.metrics for x in history] == [x.metrics for x in neighbour]
             moved = np.abs(whole - other).sum(axis=1).round(3)
             assert moved.max() <= assumed_sensitivity(history), (leaver, options)
             moves |= set(moved)
@@ -64,6 +68,22 @@ def test_a_secure_poisson_run_outlasts_cohorts_of_one(federation):
     )
     assert 1 in plain
     assert list(secure) == [0 if size == 1 else size for size in plain]
+
+
+def test_a_site_that_leaves_does_not_change_the_rate_of_the_others(federation):
+    server, stop = federation.serve(grace=0), threading.Event()
+    (first, own), *others = population(4).items()
+    federation.join({first: own}, stop=stop)
+    federation.join(dict(others))
+
+    def leave(_):
+        stop.set()
+        eventually(lambda: first not in server.clients)
+
+    options = {"sampling": "poisson", "clients_per_round": 3, "callbacks": [leave]}
+    history = fc.simulation.train(process(3), server.clients, rounds=3, progress=False, **options)
+    assert [(x["rate_from"], x["rounds"]) for x in history.privacy_spent] == [([3, 4], 3)]
+    assert [list(record.absent) for record in history] == [[], [first], [first]]
 
 
 def test_a_site_that_runs_out_of_rounds_ends_a_run_whose_cohorts_have_a_fixed_size(

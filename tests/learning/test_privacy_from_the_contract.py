@@ -281,3 +281,42 @@ def test_one_step_may_handle_exact_and_covered_values_side_by_side():
 
     process = by_hand(lambda value: both(value)[0], lambda value: {"mean": over_the_count(count())})
     assert (process.privacy, process.withheld) == (MECHANISM, ("metrics/mean",))
+
+
+def _with_noise_in_a_leaf(value, other):
+    """One opaque step, which is given a sum, its noise and another aggregate."""
+    step = fc.python_computation(VECTOR, VECTOR, np.float32, result=VECTOR)(
+        lambda total, noise, other: (total + noise) / other
+    )
+    total = fc.federated_sum(value)
+    return fc.federated_map(step, (total, fc.federated_noise(total), other))
+
+
+def _with_one_draw(value):
+    return add(fc.federated_sum(value), fc.federated_noise(fc.federated_value(0.0, fc.SERVER)))
+
+
+def _with_noise_on_a_mean(value):
+    return add(total := fc.federated_mean(value), fc.federated_noise(total))
+
+
+@pytest.mark.parametrize(
+    "step", [lambda x: _with_noise_in_a_leaf(x, count()), _with_one_draw, _with_noise_on_a_mean]
+)
+def test_noise_of_one_s_own_covers_only_as_many_sums_as_it_has_numbers(step):
+    process = by_hand(step, privacy=MECHANISM)
+    assert process.privacy is None
+    assert "No epsilon holds" in process.why_not_private
+
+
+def test_a_leaf_may_add_the_noise_and_divide_by_a_constant():
+    def step(value):
+        return _with_noise_in_a_leaf(value, fc.federated_value(4.0, fc.SERVER))
+
+    assert by_hand(step, privacy=MECHANISM).privacy == MECHANISM
+
+
+def test_a_private_total_beside_a_private_mean_leaves_the_cohort_s_size_to_the_mean():
+    total = aggregators.DifferentiallyPrivateFactory.gaussian_fixed(2.0, 1, clip=1.0)
+    process = by_hand(mean, lambda value: {"total": mean(value, total)})
+    assert process.privacy.clients_per_round == 4

@@ -178,3 +178,6 @@ def test_a_checkpoint_of_format_1_opens_whole(process, tmp_path, caplog):
     both = [*opened.privacy_spent, unbroken.privacy_spent[0] | {"rounds": 2}]
     assert carried_on[-1].metrics["epsilon"] == fc.learning.PrivacyAccountant(both).epsilon(1e-5)
     assert (carried_on.weights.trainable[0] != opened.weights.trainable[0]).all()
+    caplog.clear()
+    run(tmp_path, 6, process)
+    assert "The first 3 rounds" in caplog.text

@@ -5,7 +5,7 @@ import dp_accounting
 import numpy as np
 import private_sums
 import pytest
-from learning_support import federation, linear_model
+from learning_support import SPEC, federation, linear_keras_model, linear_model
 from private_sums import population
 
 import fedcontract as fc
@@ -93,9 +93,10 @@ def test_a_cohort_that_does_not_fit_is_refused_before_it_costs_anything(
     assert not list(tmp_path.iterdir())
 
 
-def test_a_function_that_gives_cohorts_is_asked_once_a_round(private):
+def test_a_function_that_gives_cohorts_is_asked_once_a_round(private, caplog):
     cohorts = iter([["client0"], ["client1"], ["client2"]])
     assert len(train(private, sampling=lambda _: next(cohorts), max_epsilon=100)) == 3
+    assert "takes the cohorts of your function as given" in caplog.text
 
 
 def test_a_run_stops_before_it_would_pass_its_budget(private, tmp_path):
@@ -123,6 +124,41 @@ def test_epsilon_carries_on_from_the_run_that_made_the_first_state(private, tmp_
         assert epsilon_of(third) == pytest.approx(direct_epsilon(WHOLE, 5 + rounds))
     spent = train(private, FIVE, initial_state=third.state, max_epsilon=epsilon_of(third))
     assert len(spent) == 0
+
+
+def test_epsilon_carries_on_from_weights_that_the_model_has_loaded(private):
+    first = train(private, FIVE, rounds=2)
+
+    def model_fn():
+        model = linear_keras_model()
+        first.weights.assign_weights_to(model)
+        return fc.learning.from_keras_model(model, "mse", SPEC)
+
+    noise = fc.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(1.5, 5.0, 0.5)
+    tuning = algorithms.build_unweighted_fed_avg(model_fn, build_sgdm(0.01), model_aggregator=noise)
+    for state in None, tuning.initialize():
+        history = train(tuning, FIVE, initial_state=state)
+        assert epsilon_of(history) == pytest.approx(direct_epsilon(WHOLE, 5))
+
+
+def test_a_stated_cost_counts_once_whatever_the_folder_holds(tmp_path):
+    def crash(_):
+        raise KeyboardInterrupt
+
+    def spent(rounds, multiplier=1.0, **options):
+        process = private_sums.process(5, multiplier)
+        history = train(process, population(5), rounds=rounds, checkpoint_dir=tmp_path, **options)
+        return {x["noise_multiplier"]: x["rounds"] for x in history.privacy_spent}
+
+    def ledger(multiplier, rounds):
+        return [{"noise_multiplier": multiplier, "sampling_rate": 1.0, "rounds": rounds}]
+
+    for _ in range(3):
+        with pytest.raises(KeyboardInterrupt):
+            spent(1, 20.0, central_evaluation=crash)
+    assert spent(1, privacy_spent=ledger(0.5, 1)) == {20: 3, 0.5: 1, 1: 1}
+    for rounds in 2, 3:
+        assert spent(rounds, privacy_spent=ledger(1.0, 50)) == {20: 3, 0.5: 1, 1: 50 + rounds}
 
 
 def test_a_first_state_of_unknown_past_needs_its_cost_stated(private):

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from fedcontract.compiler.plan import Block
+from fedcontract.compiler.machine import ServerMachine
+from fedcontract.compiler.plan import Block, Slot
 from fedcontract.compiler.staging import plan_of
 from fedcontract.deploy.absences import rule_of
 from fedcontract.deploy.calls import Call
@@ -25,6 +26,16 @@ from fedcontract.executors.remote import Attendance, QuorumError, ReachesClients
 from fedcontract.ir import forks
 
 
+class _WithoutClients(LocalExecutor):
+    """Its sums count as masked too, or a private round would show that it was empty."""
+
+    def run_server(
+        self, block: Block, values: Mapping[Slot, Any], invocation: Invocation
+    ) -> Sequence[Any]:
+        machine = ServerMachine(invocation.client_ids, invocation.noise_key, is_masked=True)
+        return machine.run(block, (), values)
+
+
 class DeployedExecutor(InProcessExecutor, ReachesClients):
     """A `Server` makes one, and closes it. Calls that need clients take turns."""
 
@@ -39,7 +50,7 @@ class DeployedExecutor(InProcessExecutor, ReachesClients):
     ) -> None:
         self._members, self._desk, self._contracts = members, desk, contracts
         self.terms, self._limits, self._credentials = terms, limits, credentials
-        self._at_the_server = LocalExecutor(workers=1)
+        self._at_the_server = _WithoutClients(workers=1)
         self._turn = threading.Lock()
         self._last = threading.local()
         self._pid = os.getpid()

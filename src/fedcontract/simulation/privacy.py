@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import collections
+import copy
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,7 +22,8 @@ from fedcontract.types.source import explain
 Ledger = Sequence[Mapping[str, Any]]
 
 # A state is plain arrays, which users copy and take apart, so it is recognised by its content.
-_spent_on: dict[tuple[str, bool], Ledger] = {}
+# Beside each ledger stands whether its noise had a fixed key.
+_spent_on: dict[str, tuple[Ledger, bool]] = {}
 
 
 class Spending:
@@ -30,10 +34,14 @@ class Spending:
     """
 
     def __init__(
-        self, mechanism: GaussianMechanism, delta: float, saved: Ledger, journal: Checkpoints | None
+        self,
+        mechanism: GaussianMechanism,
+        delta: float,
+        earlier: Sequence[Ledger],
+        journal: Checkpoints | None,
     ) -> None:
         noted = journal.noted_privacy() if journal else None
-        self.accountant = PrivacyAccountant(_longer(saved, noted or []))
+        self.accountant = PrivacyAccountant(functools.reduce(_including, earlier, noted or []))
         self._mechanism, self._delta, self._journal = mechanism, delta, journal
 
     def epsilon_after(self, **sampling: Any) -> float:
@@ -48,30 +56,32 @@ class Spending:
         return self.accountant.epsilon(self._delta)
 
 
-def remember(history: History, *, has_fixed_noise: bool) -> None:
+def remember(history: History, first_weights: Any, *, has_fixed_noise: bool) -> None:
     """Note what a run's last state and weights have cost, for a run that starts from them."""
-    for value in history.state, history.weights:
-        key = _fingerprint(value), has_fixed_noise
-        _spent_on[key] = _longer(
-            PrivacyAccountant(history.privacy_spent).ledger, _spent_on.get(key, [])
-        )
+    if (weights := _fingerprint(history.weights)) != _fingerprint(first_weights):
+        for key in _fingerprint(history.state), weights:
+            _spent_on[key] = copy.deepcopy(history.privacy_spent), has_fixed_noise
 
 
-def spent_on(process: LearningProcess, state: Any, *, has_fixed_noise: bool) -> Ledger:
-    """What a given first state has cost. One whose past is unknown is refused."""
-    fresh, weights = process.initialize(), process.get_model_weights(state)
-    fingerprints = [_fingerprint(state)]
-    if fingerprints == [_fingerprint(fresh)]:
+def spent_on(
+    process: LearningProcess, given: Any, first: History, *, has_fixed_noise: bool
+) -> Ledger:
+    """What a run's first state has cost. A `given` one whose past is unknown is refused.
+
+    The weights count also if none is given, since the model may have loaded them.
+    """
+    state, fresh = _fingerprint(first.state), first.state if given is None else process.initialize()
+    known = _spent_on.get(state)
+    if not known and state == _fingerprint(process.set_model_weights(fresh, first.weights)):
+        known = _spent_on.get(_fingerprint(first.weights))
+    if not known and state == _fingerprint(fresh):
         return []
-    if fingerprints == [_fingerprint(process.set_model_weights(fresh, weights))]:
-        fingerprints.append(_fingerprint(weights))
     # Rounds with a fixed key have no privacy that a run with secret noise could build on.
-    for key in ((x, is_fixed) for x in fingerprints for is_fixed in (has_fixed_noise, False)):
-        if key in _spent_on:
-            return _spent_on[key]
+    if known and (has_fixed_noise or not known[1]):
+        return known[0]
     raise ValueError(
         explain(
-            "This run is private, but the privacy that its initial_state has cost is unknown, so "
+            "This run is private, but the privacy that its first state has cost is unknown, so "
             "epsilon cannot start from zero.",
             "Pass privacy_spent=history.privacy_spent of the run that made it, or privacy_spent=[] "
             "if it has never seen these clients' data.",
@@ -79,8 +89,14 @@ def spent_on(process: LearningProcess, state: Any, *, has_fixed_noise: bool) -> 
     )
 
 
-def _longer(one: Ledger, other: Ledger) -> Ledger:
-    return max(one, other, key=lambda ledger: sum(entry["rounds"] for entry in ledger))
+def _including(ledger: Ledger, earlier: Ledger) -> Ledger:
+    """A ledger with the rounds of an earlier one, which are added unless it has them all."""
+    return ledger if _by_kind(ledger) >= _by_kind(earlier) else [*earlier, *ledger]
+
+
+def _by_kind(ledger: Ledger) -> collections.Counter[str]:
+    entries = PrivacyAccountant(ledger).ledger
+    return collections.Counter({repr(x | {"rounds": 0}): x["rounds"] for x in entries})
 
 
 def _fingerprint(value: Any) -> str:

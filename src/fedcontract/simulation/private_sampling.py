@@ -61,7 +61,7 @@ class PrivateSampler(Sampler):
         counts_twice = self.are_masked and not is_never_alone
         terms: dict[str, Any] = {"sampling_rate": None if counts_twice else rate}
         if self.size is not None:
-            terms["rate_from"] = self._size(round_number), len(self.population)
+            terms["rate_from"] = self._fraction(round_number)
         return terms
 
     def check_failures(self, failures: Mapping[str, Exception]) -> None:
@@ -87,6 +87,17 @@ class PrivateSampler(Sampler):
             positions = np.flatnonzero(lots < self._chance(round_number))
         return [self.population[at] for at in positions]
 
+    def _chance(self, round_number: int) -> float:
+        if self.scheme == "poisson" and self.size is not None:
+            size, count = self._fraction(round_number)
+            return size / count
+        return super()._chance(round_number)
+
+    def _fraction(self, round_number: int) -> tuple[int, int]:
+        """The size of a cohort and of the population. A site that is away leaves the rate alone."""
+        count = len(self.population) + self.absent
+        return self._size(round_number, count), count
+
     def _dropout_lots(self, sampled: Sequence[str], round_number: int) -> Array:
         return _lots(_tickets(sampled), "dropout", self.seed, round_number)
 
@@ -95,7 +106,6 @@ class PrivateSampler(Sampler):
         return _tickets(self.population)
 
     def _check_scheme(self, round_number: int) -> None:
-        count = len(self.population)
         if self.displaces and self.keep_state:
             raise ValueError(
                 explain(
@@ -104,7 +114,8 @@ class PrivateSampler(Sampler):
                     "In place of clients_per_round, give sampling_rate, or take every client.",
                 )
             )
-        if self.scheme == "poisson" and self.size and self._size(round_number) == count:
+        if self.scheme == "poisson" and self.size and self._chance(round_number) == 1:
+            count = len(self.population) + self.absent
             raise ValueError(
                 explain(
                     f"No epsilon holds for Poisson sampling of {count} out of {count} clients: "

@@ -18,10 +18,10 @@ from fedcontract.executors.local import LocalExecutor
 from fedcontract.executors.reference import ReferenceExecutor
 from fedcontract.learning.client_states import ClientStates
 from fedcontract.learning.templates import LearningProcess
+from fedcontract.simulation import privacy
 from fedcontract.simulation.checkpoints import Checkpoints, Snapshot
 from fedcontract.simulation.evaluation import Evaluation
 from fedcontract.simulation.history import History, Round, metrics_of
-from fedcontract.simulation.privacy import Ledger, Spending, spent_on
 from fedcontract.simulation.private_sampling import PrivateSampler
 from fedcontract.simulation.rounds import Outcome, Source, caller, run_round
 from fedcontract.simulation.sampling import Sampler, seed_of
@@ -38,6 +38,8 @@ from fedcontract.simulation.traffic import bytes_per_client
 from fedcontract.tracing.context import use_context
 from fedcontract.types.algebra import StructType
 from fedcontract.types.parts import part_types
+
+_BY_POSITION = "release.rounds_by_position"
 
 _log = logging.getLogger("fedcontract")
 
@@ -60,11 +62,12 @@ class Run:
     allowed_changes: frozenset[str]
     history: History = attrs.field(init=False)
     _checkpoints: Checkpoints | None = attrs.field(default=None, init=False)
-    _spending: Spending | None = attrs.field(default=None, init=False)
+    _spending: privacy.Spending | None = attrs.field(default=None, init=False)
+    _first_weights: Any = attrs.field(default=None, init=False)
     _settings: Settings = attrs.field(factory=dict, init=False)
 
     def start(
-        self, checkpoints: Checkpoints | None, initial_state: Any, spent: Ledger | None
+        self, checkpoints: Checkpoints | None, initial_state: Any, spent: privacy.Ledger | None
     ) -> None:
         """Begin from the last checkpoint if there is one, and otherwise from the first state."""
         process, self._checkpoints = self.process, checkpoints
@@ -73,17 +76,20 @@ class Run:
             own = process.initialize_client and ClientStates(process)
             self.history = History([], client_states=own)
             self._set_state(process.initialize() if initial_state is None else initial_state)
+            self._first_weights = self.history.weights
             if checkpoints is not None:
                 self._settings = run_settings(self, has_given_state=initial_state is not None)
                 if saved is not None:
                     self._resume(checkpoints.folder, saved)
-                    spent = saved.privacy
             if process.privacy is not None:
                 is_fixed = self.context.has_fixed_noise
-                if spent is None and initial_state is not None:
-                    spent = spent_on(process, initial_state, has_fixed_noise=is_fixed)
+                if saved is None and spent is None:
+                    spent = privacy.spent_on(
+                        process, initial_state, self.history, has_fixed_noise=is_fixed
+                    )
+                ledgers = [saved.privacy if saved else [], spent or []]
                 journal = None if is_fixed else checkpoints
-                self._spending = Spending(process.privacy, self.delta, spent or [], journal)
+                self._spending = privacy.Spending(process.privacy, self.delta, ledgers, journal)
                 self.history.privacy_spent = self._spending.accountant.ledger
         is_here = isinstance(self.context.executor, LocalExecutor | ReferenceExecutor)
         if is_here and not self.source.is_deployed:
@@ -92,7 +98,9 @@ class Run:
     def take_roll(self) -> None:
         """On a server, wait for enough clients, and draw the next cohort from those connected."""
         if self.source.roster is not None and isinstance(self.sampler.scheme, str):
-            self.sampler = attrs.evolve(self.sampler, population=self.source.roster.ready())
+            present = self.source.roster.ready()
+            absent = len(self.source.roster.absent(present))
+            self.sampler = attrs.evolve(self.sampler, population=present, absent=absent)
 
     def reason_to_stop(self) -> str | None:
         """Why the next round should not run, or None."""
@@ -145,6 +153,12 @@ class Run:
                 Snapshot(history.state, history.rounds, states, self._sampling(), ledger, settings)
             )
 
+    def finish(self) -> None:
+        """Note what a private run has spent, for one that starts from its result."""
+        if self._spending is not None:
+            is_fixed = self.context.has_fixed_noise
+            privacy.remember(self.history, self._first_weights, has_fixed_noise=is_fixed)
+
     def _context(self, step: object) -> ExecutionContext:
         return self.context.derive(seed=seed_of("context", self.sampler.seed, step))
 
@@ -188,11 +202,13 @@ class Run:
         state, kept = resumption.carry_on()
         self._settings |= kept
         is_sampled = saved.sampler.get("clients_per_round") or self.sampler.dropout_rate
-        if saved.privacy and is_sampled and "lots" not in saved.sampler:
+        is_by_position = saved.privacy and is_sampled and "lots" not in saved.sampler
+        if count := len(saved.rounds) if is_by_position else saved.settings.get(_BY_POSITION):
+            self._settings[_BY_POSITION] = count
             _log.warning(
-                "The first %d rounds in %s drew clients by position. For them, epsilon covers a "
-                "client's data, and not whether it is in the population.",
-                *(len(saved.rounds), folder),
+                "The first %s rounds in %s drew clients by position. For them, epsilon hides "
+                "whether a client sent its update or zeros, but not its presence.",
+                *(count, folder),
             )
         self.history.rounds = list(saved.rounds)
         if self.history.client_states is not None:
@@ -206,7 +222,10 @@ class Run:
 
         def call(data: dict[str, Any]) -> Any:
             # A second try has the same seed, or one client's failure would change all the others.
-            with use_context(self._context(number)):
+            context = self._context(number)
+            if self.source.server is not None:  # Or an empty round would show as a simulated one.
+                context.executor = self.source.server.executor
+            with use_context(context):
                 return caller(self.process, self.history.state, self.history.client_states)(data)
 
         outcome = run_round(

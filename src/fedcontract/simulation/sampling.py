@@ -32,7 +32,7 @@ class Sampler:
     `scheme` is `"uniform"`, `"poisson"`, a list of cohorts, or a function of the round's number
     that returns one. `size` is a number of clients, a function of the round, or None for all.
     Poisson sampling may have a `rate` in its place. If the population `is_live`, it is those who
-    are connected, and a cohort is smaller when they are too few.
+    are connected, without so many that are `absent`, and a cohort is smaller when they are too few.
     """
 
     population: Sequence[str]
@@ -42,6 +42,7 @@ class Sampler:
     dropout_rate: float
     seed: int
     is_live: bool
+    absent: int = 0
 
     def __attrs_post_init__(self) -> None:
         if isinstance(self.scheme, str) and self.scheme not in ("uniform", "poisson"):
@@ -99,14 +100,13 @@ class Sampler:
     def _chance(self, round_number: int) -> float:
         return self.rate or self._size(round_number) / len(self.population)
 
-    def _size(self, round_number: int) -> int:
+    def _size(self, round_number: int, count: int | None = None) -> int:
+        count = count or len(self.population)
         size = self.size(round_number) if callable(self.size) else self.size
-        size = len(self.population) if size is None else size
-        size = min(size, len(self.population)) if self.is_live else size
-        if not isinstance(size, int | np.integer) or not 1 <= size <= len(self.population):
-            problem = (
-                f"clients_per_round is {size!r}, but the data has {len(self.population)} clients."
-            )
+        size = count if size is None else size
+        size = min(size, count) if self.is_live else size
+        if not isinstance(size, int | np.integer) or not 1 <= size <= count:
+            problem = f"clients_per_round is {size!r}, but the data has {count} clients."
             raise ValueError(explain(problem, "Give a whole number from 1 to that."))
         return int(size)
 

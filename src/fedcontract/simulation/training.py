@@ -17,13 +17,13 @@ import numpy as np
 from fedcontract.aggregators.building import is_secure
 from fedcontract.executors.context import ExecutionContext, NoiseKey
 from fedcontract.learning.templates import LearningProcess
-from fedcontract.simulation import privacy
 from fedcontract.simulation.checkpoints import Checkpoints
 from fedcontract.simulation.datasets.client_data import ClientData
 from fedcontract.simulation.datasets.matching import matched
 from fedcontract.simulation.evaluation import Evaluation
 from fedcontract.simulation.history import History
 from fedcontract.simulation.logs import Logs
+from fedcontract.simulation.privacy import Ledger
 from fedcontract.simulation.private_sampling import PrivateSampler
 from fedcontract.simulation.rounds import Source
 from fedcontract.simulation.run import Run
@@ -64,7 +64,7 @@ def train(
     early_stopping: EarlyStopping | None = None,
     delta: float = 1e-5,
     max_epsilon: float | None = None,
-    privacy_spent: privacy.Ledger | None = None,
+    privacy_spent: Ledger | None = None,
     noise_key: NoiseKey | None = None,
     callbacks: Sequence[Callback] = (),
     log_dir: str | os.PathLike[str] | None = None,
@@ -99,6 +99,11 @@ def train(
     )
     if process.why_not_private:
         _log.warning("Epsilon is infinite. %s", process.why_not_private)
+    if process.privacy is not None and callable(sampling):
+        _log.warning(
+            "Epsilon takes the cohorts of your function as given. If one more client would change "
+            "them, it does not hide who is in the population; with sampling_rate it does."
+        )
     if process.withheld:
         _log.warning(
             "The history leaves out %s, which epsilon does not cover. To record that all the same, "
@@ -201,8 +206,7 @@ def train(
                 history.stop_reason = "a callback asked to stop"
         if len(history) > saved:
             run.save()
-    if process.privacy is not None:
-        privacy.remember(history, has_fixed_noise=context.has_fixed_noise)
+    run.finish()
     return history
 
 

@@ -3,12 +3,14 @@
 All that the server learns of the clients, even their number, comes through an aggregate. So the
 walk marks the result of each aggregate as exact, and passes the mark on to whatever is computed
 from it. Only one thing takes it off: inside a declared mechanism, a sum meets that mechanism's
-noise. That the noise is large enough for the sum is the declaration's word.
+noise, of which there must be a number for each of the sums'. That the noise is large enough is the
+declaration's word.
 """
 
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,7 +21,14 @@ from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
 from fedcontract.ir.walk import Closure, Origin, Site, Walker
 from fedcontract.tracing.computation import Computation
-from fedcontract.types.algebra import FederatedType, FunctionType, StructType, Type, contains
+from fedcontract.types.algebra import (
+    FederatedType,
+    FunctionType,
+    StructType,
+    TensorType,
+    Type,
+    contains,
+)
 from fedcontract.types.parts import Array, assemble, part_types, parts_of
 
 # These combine no two clients. Any intrinsic that the walk does not name counts as an aggregate.
@@ -28,6 +37,9 @@ _LOCAL = frozenset(
     + ["federated_client_seeds", "federated_secret_seeds"]
     + [f"sequence_{name}" for name in ("map", "reduce", "sum", "length", "stack")]
 )
+_SECURE_SUMS = ("federated_secure_sum", "federated_secure_sum_bitwidth")
+# A mean is not among them, since it divides by an exact count.
+_SUMS = ("federated_sum", "federated_aggregate", *_SECURE_SUMS)
 
 
 @attrs.frozen
@@ -78,7 +90,8 @@ def _composed(mechanisms: Sequence[GaussianMechanism]) -> GaussianMechanism:
     if len(mechanisms) == 1:
         return mechanisms[0]
     precision = sum(x.noise_multiplier**-2 for x in mechanisms)
-    return GaussianMechanism(precision**-0.5, min(x.clients_per_round for x in mechanisms))
+    # A private total beside a private mean divides by 1, which says nothing of the cohort.
+    return GaussianMechanism(precision**-0.5, max(x.clients_per_round for x in mechanisms))
 
 
 class _Kind(enum.Enum):
@@ -87,18 +100,29 @@ class _Kind(enum.Enum):
     EXACT = enum.auto()
 
 
+@attrs.frozen(eq=False)
+class _Sum:
+    """One tensor of a mechanism's aggregate."""
+
+    size: int
+    origin: Origin
+
+
 @attrs.frozen
 class _Mark:
     """Why a value is not covered. One that is covered, or is a client's own, is None instead."""
 
     kind: _Kind
     origin: Origin
+    sums: frozenset[_Sum] = frozenset()
 
 
 class _Walk(Walker):
     def __init__(self) -> None:
         self.mechanisms: list[GaussianMechanism] = []
         self._is_in_mechanism = False
+        self._noised: set[_Sum] = set()
+        self._noise_size = 0
 
     def call(self, site: Site, function: Closure, argument: Any = ()) -> Any:
         result = function.body.type_signature.result
@@ -109,9 +133,13 @@ class _Walk(Walker):
         if mechanism is None or site.is_local or self._is_in_mechanism:
             return super().call(site, function, argument)
         self.mechanisms.append(mechanism)
-        self._is_in_mechanism = True
+        self._is_in_mechanism, self._noised, self._noise_size = True, set(), 0
         outputs = super().call(site, function, argument)
         self._is_in_mechanism = False
+        # A leaf that is given a sum with its noise may be given a count or a loss too.
+        if sum(x.size for x in self._noised) > self._noise_size:
+            least = min(self._noised, key=lambda x: (x.size, str(x.origin)))
+            return _filled(result, _Mark(_Kind.EXACT, least.origin))
         return assemble(result, map(_exact, parts_of(outputs)))  # Bare noise could be subtracted.
 
     def _intrinsic(self, site: Site, name: str, result: Type, inputs: Sequence[Any]) -> Any:
@@ -123,30 +151,42 @@ class _Walk(Walker):
             # With it, one client could move what all the others send, by more than any clip.
             return assemble(result, map(_exact, parts_of(inputs[0])))
         if name == "federated_noise":
+            self._noise_size += sum(map(_size, part_types(result)))
             mark = _Mark(_Kind.NOISE, site.origin) if self._is_in_mechanism else None
             return _filled(result, mark)
         earlier = _exact(next(filter(None, _marks(tuple(inputs))), None))
         if earlier or name in _LOCAL:
             return _filled(result, earlier)
-        kind = _Kind.SUM if self._is_in_mechanism else _Kind.EXACT
-        return _filled(result, _Mark(kind, site.origin))
+        if not (self._is_in_mechanism and name in _SUMS):
+            return _filled(result, _Mark(_Kind.EXACT, site.origin))
+        sizes = map(_size, part_types(result))
+        # Secure sums of floats need a count of the clients, which only takes their offsets off.
+        sums = [_Sum(0 if name in _SECURE_SUMS and x == 1 else x, site.origin) for x in sizes]
+        return assemble(result, [_Mark(_Kind.SUM, x.origin, frozenset([x])) for x in sums])
 
     def constant(self, site: Site, array: Array) -> None:
         return None
 
     def arithmetic(self, site: Site, op: Arithmetic, *operands: Any) -> _Mark | None:
-        return _combined(operands)
+        return self._combined(operands)
 
     def leaf(self, site: Site, leaf: Leaf, parts: Sequence[Any]) -> Sequence[Any]:
-        return [_combined(parts)] * len(part_types(leaf.type_signature.result))
+        return [self._combined(parts)] * len(part_types(leaf.type_signature.result))
 
-
-def _combined(marks: Sequence[_Mark | None]) -> _Mark | None:
-    """The mark of what is computed from values with these."""
-    kinds = {mark.kind: mark for mark in marks if mark}
-    if kinds.keys() == {_Kind.SUM, _Kind.NOISE}:
+    def _combined(self, marks: Sequence[_Mark | None]) -> _Mark | None:
+        """The mark of what is computed from values with these."""
+        kinds = {mark.kind: mark for mark in marks if mark}
+        sums = frozenset(x for mark in marks if mark for x in mark.sums)
+        if _Kind.EXACT in kinds or _Kind.SUM not in kinds:
+            return kinds.get(_Kind.EXACT) or kinds.get(_Kind.NOISE)
+        if _Kind.NOISE not in kinds:
+            return attrs.evolve(kinds[_Kind.SUM], sums=sums)
+        self._noised |= sums
         return None
-    return kinds.get(_Kind.EXACT) or next(iter(kinds.values()), None)
+
+
+def _size(part: Type) -> int:
+    return math.prod(x or 1 for x in part.shape or ()) if isinstance(part, TensorType) else 1
 
 
 def _exact(part: Any) -> Any:
