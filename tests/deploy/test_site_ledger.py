@@ -1,5 +1,6 @@
 """What a site has spent outlasts its log and its process, and its files are its own."""
 
+import argparse
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ from deploy import contracts
 from deploy.support import causes, events, eventually
 
 import fedcontract as fc
+from fedcontract.cli import client
 from fedcontract.deploy import calls
 
 OLD_FOLDER = Path(__file__).with_name("saved") / "work_folder_without_ledger"
@@ -145,6 +147,30 @@ def test_the_commands_count_does_not_depend_on_where_it_is_started(federation, t
         federation.spawn(*command, "--data", data, "--policy", policy, cwd=tmp_path / place)
         server.wait_for(1, timeout=60)
         assert takes_part(server.clients) == expected
+
+
+def test_the_commands_folder_stays_when_its_limit_goes(federation, tmp_path, monkeypatch, caplog):
+    def run(policy_text):
+        policy.write_text(policy_text)
+        client.configure(parser := argparse.ArgumentParser())
+        server = federation.serve()
+        line = [server.address, "--insecure", "--id", "a", "--policy", str(policy), "--patience=0"]
+        end = federation.threads.submit(client.run, parser.parse_args(line))
+        eventually(lambda: server.clients or end.done())
+        server.close()
+        end.result(30)
+
+    (policy := tmp_path / "etc/policy.toml").parent.mkdir()
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level("INFO", "fedcontract")
+    run("max_rounds = 1")
+    run("min_cohort = 1")
+    folder = policy.with_name("fedcontract-client-a")
+    assert len(events(folder, "connected")) == 2
+    assert f"The work folder is {folder}" in caplog.text
+    (tmp_path / folder.name).mkdir()
+    with pytest.raises(ValueError, match=r"two work folders.*--work-dir"):
+        run("min_cohort = 1")
 
 
 @posix_only

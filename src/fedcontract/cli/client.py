@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import ast
+import logging
 import pathlib
 import urllib.parse
 from typing import Any
@@ -58,8 +59,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--work-dir",
         type=path,
         metavar="FOLDER",
-        help="for the log, ledger and states (fedcontract-client-ID, here or, with max_rounds, "
-        "beside the policy)",
+        help="for the log, ledger and states (fedcontract-client-ID, here or beside the policy)",
     )
     add("--share-errors", action="store_true", help="tell the server messages and tracebacks")
     add("--patience", type=float, metavar="SECONDS", help="to reach the server; default: for ever")
@@ -95,7 +95,9 @@ def run(options: argparse.Namespace) -> None:
     ):
         flags = "--x, --y, --classes, --alias, --fill and --reader-option"
         raise ValueError(f"{flags} describe a file, so give --data.")
-    limiting = options.policy if policy and policy.max_rounds else None
+    is_limited = bool(policy and policy.max_rounds)
+    folder = options.work_dir or _default_folder(client_id, options.policy, is_limited)
+    logging.getLogger("fedcontract").info("The work folder is %s", folder.absolute())
     deploy.run_client(
         options.address,
         data,
@@ -103,16 +105,22 @@ def run(options: argparse.Namespace) -> None:
         insecure=options.insecure,
         client_id=client_id,
         policy=policy,
-        work_dir=options.work_dir or _default_folder(client_id, limiting),
+        work_dir=folder,
         share_errors=options.share_errors,
         patience=options.patience,
     )
 
 
-def _default_folder(client_id: str, policy_file: pathlib.Path | None) -> pathlib.Path:
-    """A policy's count must not begin anew because the command was started somewhere else."""
+def _default_folder(client_id: str, policy: pathlib.Path | None, is_limited: bool) -> pathlib.Path:
+    """The one that exists. A new one with a count lies beside the policy, so it is found again."""
     here = pathlib.Path(f"fedcontract-client-{urllib.parse.quote(client_id, '')}")
-    return here if policy_file is None or here.exists() else policy_file.parent / here
+    beside = here if policy is None else policy.parent / here
+    if here.exists() and beside.exists() and not here.samefile(beside):
+        raise ValueError(
+            f"This client has two work folders, {here.absolute()} and {beside.absolute()}, each "
+            "with its own states and count of rounds. Choose one with --work-dir."
+        )
+    return beside if beside.exists() or (is_limited and not here.exists()) else here
 
 
 def _option(text: str) -> tuple[str, Any]:
