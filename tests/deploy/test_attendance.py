@@ -1,5 +1,6 @@
 """No result leaves a site out in silence."""
 
+import argparse
 import subprocess
 import tempfile
 import threading
@@ -12,6 +13,10 @@ from deploy.contracts import clients
 from deploy.support import causes, eventually
 
 import fedcontract as fc
+from fedcontract.cli import serve
+from fedcontract.deploy import absences
+from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.simulation.history import History, Round
 
 REFUSING = {"policy": fc.audit.Policy(hashes=["0" * 64])}
 
@@ -76,7 +81,7 @@ def test_a_call_on_all_sites_counts_those_that_are_not_there(federation, enrolle
             contracts.total(everyone)
         assert federation.server.status().rounds_started == 0
     assert list(everyone.attendance().failures) == ["b", "c", "d"]
-    assert contracts.total(everyone.sample(4)) == 1
+    assert contracts.total(everyone.sample(1)) == 1
 
 
 def test_a_call_on_all_sites_waits_for_one_that_has_just_left(federation):
@@ -164,6 +169,113 @@ def test_serve_says_who_is_missing_and_why(federation, authority, tmp_path):
         "'e' is missing from 2 of 2 rounds: never connected (2)",
     ]
     assert "Client 'd' cannot take part" in warned
+
+
+def test_a_copy_of_the_roster_is_the_whole_roster(federation, enrolled):
+    pair = fc.federated_computation(
+        lambda _, own: fc.federated_sum(own), clients(np.int64), clients(np.int64)
+    )
+    own = enrolled("abc", grace=0)
+    everyone = federation.server.clients
+    with pytest.raises(fc.deploy.QuorumError, match="No client is connected"):
+        everyone.sample(1)
+    federation.join({"a": 1}, **own["a"])
+    federation.join({"b": 10}, **own["b"])
+    for copy in (dict(everyone), {x: everyone[x] for x in everyone}, everyone.sample(3)):
+        with pytest.raises(fc.deploy.QuorumError, match=r"2 of 3.*'c'"):
+            contracts.total(copy)
+    with pytest.raises(fc.deploy.QuorumError, match="2 of 3"):
+        pair(dict.fromkeys(everyone, 0), everyone)
+    assert contracts.total(everyone.of(everyone)) == contracts.total(everyone.sample(2)) == 11
+    assert contracts.total({"a": everyone["a"]}) == 1
+    assert (train(dict(everyone)).state, train(dict(everyone)).failures) == (11, [])
+    assert "c       away" in str(federation.server.status())
+
+
+@pytest.mark.parametrize("is_within_a_round", [False, True])
+def test_a_revoked_site_stays_on_record_and_holds_nothing_up(
+    federation, enrolled, authority, is_within_a_round
+):
+    def load():
+        if is_within_a_round:
+            authority.revoke("b")
+            eventually(lambda: "b" not in everyone)
+        return 10
+
+    own = enrolled("ab", quorum=1 if is_within_a_round else None, grace=600)
+    everyone = federation.server.clients
+    federation.join({"a": 1}, **own["a"])
+    federation.join({"b": load}, **own["b"])
+    after = lambda history: len(history) == 1 and not is_within_a_round and authority.revoke("b")  # noqa: E731
+    history = federation.threads.submit(train, everyone, 3, callbacks=[after]).result(30)
+    assert [x.absent for x in history] == [{}, {"b": "revoked"}, {"b": "revoked"}]
+    assert absences.summary_of(history).endswith(f"rounds: revoked ({2 + is_within_a_round})")
+    assert contracts.total(everyone) == 1
+
+
+def test_the_sites_that_a_process_leaves_out_are_missing_too():
+    named = {
+        "non_finite_clients": ["a"],
+        "outlier_clients": ["b"],
+        "eval/non_finite_clients": ["c"],
+    }
+    history = History(
+        [Round(1, named), Round(2, {"non_finite_count": 2, "eval/non_finite_count": 0})]
+    )
+    assert list(map(absences.missing_from, history)) == [
+        "'c' (evaluation not finite), 'b' (outlier), 'a' (update not finite)",
+        "2 unnamed (update not finite)",
+    ]
+    assert absences.summary_of(history).splitlines()[2:] == [
+        "'c' is missing from 1 of 2 rounds: evaluation not finite (1)",
+        "At least one unnamed site is missing from 1 of 2 rounds: update not finite (1)",
+    ]
+
+
+def test_a_site_that_cannot_read_the_contract_may_be_older(federation, caplog):
+    everyone = federation.serve().clients
+    federation.by_hand("a").connection.call("Decline", pb.Failure(rule="format"))
+    assert "may be older" in everyone.absent()["a"] and "may be older" in caplog.text
+
+
+def test_a_site_vets_again_only_when_a_new_server_has_other_contracts(federation):
+    def restart(contract):
+        federation.server.close(dismiss=False)
+        return federation.serve(federation.server.address, contracts=[contract])
+
+    loads = []
+    federation.serve(contracts=[contracts.total])
+    small = fc.audit.Policy(max_upload_bytes=8)
+    end = federation.start("a", lambda: loads.append(1) or 1, policy=small)
+    federation.server.wait_for(1, timeout=30)
+    restart(contracts.total).wait_for(1, timeout=30)
+    assert len(loads) == 1
+    restart(fc.federated_computation(fc.federated_sum, clients(np.int32))).wait_for(1, timeout=30)
+    assert len(loads) == 2
+    everyone = restart(contracts.secure_total).clients
+    assert "max_upload_bytes" in str(end.exception(30))
+    assert everyone.absent() == {"a": "refused by the rule max_upload_bytes"}
+
+
+def test_serve_resumes_after_a_lost_quorum_and_ends_when_it_is_done(federation, tmp_path, capsys):
+    def run(*data):
+        ended = federation.threads.submit(serve.run, parser.parse_args(line))
+        for own in data:
+            federation.start(
+                "a", own, eventually(lambda: capsys.readouterr().out.split())[2], patience=0
+            )
+        ended.result(30)
+
+    serve.configure(parser := argparse.ArgumentParser())
+    line = ["deploy.contracts:ledger", "--insecure", "--address=127.0.0.1:0", "--rounds=1"]
+    line += ["--wait-for=1", "--grace=0.2", f"--checkpoint-dir={tmp_path / 'run'}"]
+    line += [f"--output={(weights := tmp_path / 'weights.npz')}"]
+    with pytest.raises(ConnectionError, match=r"(?s)--quorum.*The same command resumes"):
+        run(iter([7]).__next__)
+    run(7)
+    weights.unlink()
+    run()
+    assert np.load(weights)["arr_0"] == 7
 
 
 def test_a_site_outlasts_a_temporary_file_that_fails_at_the_server(

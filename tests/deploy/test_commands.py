@@ -52,7 +52,7 @@ def test_certs_serve_client_and_status_together(federation, tmp_path):
     a = start(f"client {address} --credentials certs/clients/a --data a.npz")
     eventually(lambda: events(tmp_path / "fedcontract-client-a", "connected"))
     status = json.loads(output(start(f"status {address} --credentials certs/server --json")))
-    assert [(x["id"], x["is_connected"]) for x in status["clients"]] == [("a", True)]
+    assert [(x["id"], x["is_connected"]) for x in status["clients"]] == [("a", True), ("b", False)]
     b = start(
         f"client {address} --credentials certs/clients/b --loader site_b:load "
         "--policy policy.toml --work-dir b"
@@ -80,7 +80,8 @@ def test_a_slip_in_a_command_gets_advice_and_no_line_of_the_launcher(federation,
     slip = start(f"{client} --x age").communicate(timeout=120)[1]
     assert slip == "fedcontract client: Give both x and y, or neither.\n"
     alone = start(f"{client} --policy policy.toml")
-    assert "With --min-clients N" in server.communicate(timeout=120)[1]
+    advice = server.communicate(timeout=120)[1]
+    assert "--quorum" in advice and "--min-clients" not in advice
     assert server.returncode == 1
     assert "Client 'a' is connected." in alone.communicate(timeout=120)[1]
 

@@ -43,10 +43,10 @@ def site(**changes):
     return fc.deploy.DataFile(TABLE, **NAMES | changes)
 
 
-def test_a_site_with_other_lists_is_shown_those_of_a_site_that_has_left(federation):
+def test_a_site_with_other_lists_is_shown_those_of_two_sites_that_have_left(federation):
     everyone, stop = federation.serve().clients, threading.Event()
     federation.callback(stop.set)
-    federation.join({"a": site()}, stop=stop)
+    federation.join({"a": site(), "c": site()}, stop=stop)
     stop.set()
     eventually(lambda: not everyone)
     for changes, message in [
@@ -72,13 +72,55 @@ def test_the_first_site_can_correct_its_lists_until_a_round_has_used_them(federa
         federation.start("a", site(x=["dose", "age"])).result(30)
 
 
+@pytest.mark.parametrize("is_revoked", [False, True])
+def test_a_wrong_first_site_ends_no_other_and_starts_no_run(
+    federation, authority, caplog, is_revoked
+):
+    own = {x: {"credentials": authority.issue_client(x)} for x in "abc"}
+    served = federation.serve(
+        credentials=authority.issue_server(["127.0.0.1"]), min_clients=1, grace=0
+    )
+    federation.callback((stop := threading.Event()).set)
+    federation.join({"a": site(x=["dose", "age"])}, stop=stop, **own["a"])
+    for client in "bc":
+        federation.start(client, site(), **own[client])
+    eventually(
+        lambda: (
+            caplog.text.count("x: age, dose; y: ill; classes: no, yes. But 'a' has x: dose, age")
+            == 2
+        )
+    )
+    run = federation.threads.submit(
+        fc.simulation.train, study(), served.clients, rounds=1, progress=False
+    )
+    time.sleep(0.3)
+    assert served.status().rounds_started == 0
+    authority.revoke("a") if is_revoked else stop.set()
+    assert run.result(30).state.tolist() == [60, 4]
+
+
+def test_a_checkpoint_decides_between_two_sites(federation, tmp_path):
+    options = {"checkpoint_dir": tmp_path, "progress": False}
+    federation.serve()
+    fc.simulation.train(study(), federation.join({"a": site()}), rounds=1, **options)
+    everyone = federation.serve(min_clients=1, grace=0).clients
+    wrong = federation.start("b", site(x=["dose", "age"]))
+    eventually(lambda: everyone)
+    with pytest.raises(ConnectionError, match=r"holds this client back.*x: dose, age"):
+        federation.start("a", site(), patience=0).result(30)
+    federation.start("a", site())
+    federation.threads.submit(fc.simulation.train, study(), everyone, rounds=1, **options)
+    assert "x is: age, dose" in str(wrong.exception(30))
+    assert federation.server.wait_for(1, timeout=30) == ["a"]
+
+
 def test_names_that_differ_in_case_alone_keep_their_order(federation):
     table = TABLE.assign(AGE=1)
     own, swapped = (
         fc.deploy.DataFile(table, **NAMES | {"x": x}) for x in (["age", "AGE"], ["AGE", "age"])
     )
     federation.serve()
-    federation.join({"a": own})
+    federation.join({"a": own, "c": own})
     with pytest.raises(ConnectionError, match="another order"):
         federation.start("b", swapped).result(30)
 
@@ -87,7 +129,7 @@ def test_a_long_list_fits_in_a_request_and_in_its_refusal(federation):
     names = [f"Größe {n}" for n in range(400)]
     table = pd.DataFrame([range(401)], columns=[*names, "ill"])
     federation.serve()
-    federation.join({"a": fc.deploy.DataFile(table, x=names, y="ill")})
+    federation.join(dict.fromkeys("ac", fc.deploy.DataFile(table, x=names, y="ill")))
     with pytest.raises(ConnectionError, match=r"another order.*Größe 0, Größe 1"):
         federation.start("b", fc.deploy.DataFile(table, x=names[::-1], y="ill")).result(30)
 

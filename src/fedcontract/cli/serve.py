@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
-import math
 import pathlib
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 
 from fedcontract import simulation
 from fedcontract.cli import shared
-from fedcontract.executors.remote import PrivateRoundError, listed
+from fedcontract.executors.remote import PrivateRoundError
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.history import History
 from fedcontract.simulation.storage import replacing
@@ -33,7 +33,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--sampling-rate", type=float, metavar="CHANCE", help="with which each client is drawn")
     add("--wait-for", type=int, metavar="N", help="clients before the first round (all enrolled)")
     add("--min-clients", type=int, metavar="N", help="clients for any round (the quorum of all)")
-    add("--quorum", type=float, default=0.5, metavar="SHARE", help="of a round's clients (0.5)")
+    add(
+        "--quorum",
+        type=float,
+        metavar="SHARE",
+        help="of a round's clients that must be left (half)",
+    )
     add("--deadline", type=float, default=3600, metavar="SECONDS", help="for an answer (3600)")
     add("--grace", type=float, default=60, metavar="SECONDS", help="for a client to return (60)")
     add("--seed", type=int, default=0)
@@ -60,10 +65,12 @@ def run(options: argparse.Namespace) -> None:
     """Serve until the last round, and write the weights."""
     from fedcontract import deploy
     from fedcontract.deploy.absences import summary_of
+    from fedcontract.deploy.credentials import enrolled
 
     if not options.output.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {options.output.parent} for the weights.")
-    fewest = _fewest(options)
+    sites = enrolled(options.credentials and deploy.Credentials.load(options.credentials))
+    fewest = _fewest(options, sites)
     process = _process(options.process)
     with deploy.Server(
         options.address,
@@ -90,34 +97,39 @@ def run(options: argparse.Namespace) -> None:
         print(f"Listening on {server.address}", flush=True)
         if done:
             print(f"{options.checkpoint_dir} holds rounds 1 to {done}.", flush=True)
-        if (
-            options.wait_for or done >= options.rounds
-        ):  # A finished run still dismisses its clients.
-            server.wait_for(options.wait_for or 1)
+        if options.wait_for and done < options.rounds:
+            server.wait_for(options.wait_for)
         try:
             history = train(
                 rounds=options.rounds, log_dir=options.log_dir, callbacks=[_print_round]
             )
         except deploy.QuorumError as error:
-            if options.min_clients is not None or isinstance(error, PrivateRoundError):
+            if isinstance(error, PrivateRoundError):
                 raise
-            way_out = "With --min-clients N, each round waits until N clients are connected."
-            raise ConnectionError(f"{error}\n  {way_out}") from error
+            lines = [str(error)]
+            if "the quorum is" in str(error):
+                lines.append("--quorum sets the share of a round's clients that must be left.")
+            if options.checkpoint_dir is not None:
+                lines.append(f"The same command resumes from {options.checkpoint_dir}.")
+            raise ConnectionError("\n  ".join(lines)) from error
         with replacing(options.output) as file:
             np.savez(file, *containers.flatten(history.weights))
-    print(summary_of(history))
-    print(f"The weights are in {options.output}")
+        print(summary_of(history))
+        print(f"The weights are in {options.output}", flush=True)
+        if done >= options.rounds:  # Sites that missed their dismissal may still be dialling.
+            with contextlib.suppress(TimeoutError):
+                server.wait_for(sites or options.wait_for or fewest or 1, timeout=options.grace)
 
 
-def _fewest(options: argparse.Namespace) -> int | None:
+def _fewest(options: argparse.Namespace, sites: list[str] | None) -> int | None:
     """The clients that each round needs, or None if the server's list of sites decides."""
-    from fedcontract.deploy.credentials import Credentials, enrolled
+    from fedcontract.deploy.terms import Terms
 
     if options.min_clients is not None:
         return int(options.min_clients)
     if options.wait_for is not None:
-        return max(1, math.ceil(round(float(options.quorum * options.wait_for), 9)))
-    if not enrolled(options.credentials and Credentials.load(options.credentials)):
+        return Terms(quorum=options.quorum, min_clients=None).of_a_round().needed(options.wait_for)
+    if not sites:
         way_out = "Say how many with --wait-for N."
         if options.credentials:
             way_out += (
@@ -157,7 +169,7 @@ def _print_round(history: History) -> None:
         for name, value in history[-1].metrics.items()
         if name.endswith(shown) and isinstance(value, int | float)
     ]
-    missing = listed(missing_from(history[-1]))
+    missing = missing_from(history[-1])
     print(
         f"Round {len(history)}: {', '.join(metrics)}{missing and f'. Missing: {missing}'}",
         flush=True,

@@ -14,6 +14,7 @@ from fedcontract.deploy.absences import rule_of
 from fedcontract.deploy.contracts import Contract
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.desk import Assignment, Desk
+from fedcontract.deploy.failures import Revoked
 from fedcontract.deploy.folding import Folding
 from fedcontract.deploy.itinerary import Parameter
 from fedcontract.deploy.lineage import Lineages
@@ -157,6 +158,8 @@ class Call:
                 "two noisy or secure sums over nearly the same clients could be subtracted."
             )
         invited = len(self._positions) + len(self._absent)
+        if self._terms.is_round:
+            invited -= sum(isinstance(x.__cause__, Revoked) for x in self._failures.values())
         if reason := self._terms.shortfall(len(self._cohort), invited):
             self._fail(reason)
         if is_between_stages:

@@ -103,6 +103,10 @@ def server_status(
         return status_in(connection.persist(ask))
 
 
+class _OtherContracts(Exception):
+    """The server announces other contracts than those that the client has vetted."""
+
+
 class _Client:
     """Works on the caller's thread and listens on another, so that it reconnects while it works."""
 
@@ -113,16 +117,19 @@ class _Client:
         self._logbook, self._share_errors = participant.logbook, share_errors
         self._tasks = queue.SimpleQueue[pb.Task]()
         self._fault: BaseException | None = None
+        self._vetted = pb.Description()
 
     def run(self, stop: threading.Event) -> None:
         threads = [threading.Thread(target=self._watch, args=[stop], daemon=True)]
         threads[0].start()
         try:
             with contextlib.suppress(Gone):
-                self._join()
-                threads.append(threading.Thread(target=self._listen, daemon=True))
-                threads[1].start()
-                self._serve()
+                # The listener also ends for new contracts, since only this thread may vet them.
+                while not self._connection.stop.is_set() and self._fault is None:
+                    self._join()
+                    threads[1:] = [threading.Thread(target=self._listen, daemon=True)]
+                    threads[1].start()
+                    self._serve(threads[1])
         finally:
             self._connection.close()
             for thread in threads:
@@ -137,9 +144,8 @@ class _Client:
 
     def _join(self) -> None:
         connection = self._connection
-        for contract in connection.persist(
-            lambda: connection.call("Describe", pb.Nothing())
-        ).contracts:
+        self._vetted = connection.persist(lambda: connection.call("Describe", pb.Nothing()))
+        for contract in self._vetted.contracts:
             try:
                 self._participant.vet(contract)
             except Gone:  # The server may have started again, with another contract.
@@ -158,6 +164,8 @@ class _Client:
         try:
             while self._connection.persist(self._hear_notices):
                 self._connection.stop.wait(_TICK_SECONDS)
+        except _OtherContracts:
+            return
         except Gone:
             pass
         except BaseException as error:
@@ -168,6 +176,8 @@ class _Client:
         """Whether to dial again. Only a stream that was never open counts against the patience."""
         was_open = False
         try:
+            if self._connection.call("Describe", pb.Nothing()) != self._vetted:
+                raise _OtherContracts
             for notice in self._connection.call("Listen", pb.Nothing()):
                 match notice.WhichOneof("kind"):
                     case "welcome":
@@ -192,9 +202,9 @@ class _Client:
             )
         return True
 
-    def _serve(self) -> None:
+    def _serve(self, listener: threading.Thread) -> None:
         done = None
-        while not self._connection.stop.is_set() and self._fault is None:
+        while listener.is_alive() and not self._connection.stop.is_set() and self._fault is None:
             try:
                 task = self._tasks.get(timeout=_TICK_SECONDS)
             except queue.Empty:

@@ -129,10 +129,13 @@ class Desk:
 
     def _give_up_on_the_missing(self, *, is_late: bool) -> None:
         with self._lock:
+            revoked = self._members.revoked()
             for client in list(self._owed):
                 away = self._members.seconds_away(client)
                 reason: Exception
-                if away > self._grace or (away and is_late):
+                if client in revoked:
+                    reason = failures.Revoked("Its certificate is revoked.")
+                elif away > self._grace or (away and is_late):
                     reason = failures.Disconnected(f"It has not been connected for {away:.1f} s.")
                 elif is_late:
                     reason = failures.DeadlinePassed(f"It gave no answer in {self._deadline:g} s.")

@@ -70,6 +70,11 @@ class DeployedExecutor(InProcessExecutor, ReachesClients):
         finally:
             del self._last.terms
 
+    @property
+    def current_terms(self) -> Terms:
+        """Those of this thread's calls."""
+        return getattr(self._last, "terms", self.terms)
+
     def check_roll(self, present: Collection[str], absent: Mapping[str, Exception]) -> None:
         """Refuse a call that lacks too many clients already, before the others do any work."""
         if reason := self.terms.shortfall(len(present), len(present) + len(absent)):
@@ -87,7 +92,7 @@ class DeployedExecutor(InProcessExecutor, ReachesClients):
             return self._at_the_server.evaluate(invocation, argument)
         with self._turn:
             contract = self._contracts.of(invocation.body)
-            terms = getattr(self._last, "terms", self.terms)
+            terms = self.current_terms
             call = Call(
                 contract,
                 invocation,

@@ -11,6 +11,7 @@ from fedcontract.ir.failures import ComputationError, remote_error, stand_in
 
 _LONGEST_NAME = 200
 _LONGEST_TEXT = 20_000
+MAY_BE_OLDER = "its release may be older than the server's"
 
 
 class DeadlinePassed(Exception):
@@ -19,6 +20,10 @@ class DeadlinePassed(Exception):
 
 class Disconnected(Exception):
     """A client that owed an answer was away for too long."""
+
+
+class Revoked(Disconnected):
+    """A client that owed an answer is no longer enrolled."""
 
 
 class TaskRefused(Exception):
@@ -48,7 +53,8 @@ def heard(failure: pb.Failure) -> ComputationError:
         for text in (failure.message, failure.traceback)
     )
     if rule:
-        return blamed(PolicyError(rule, place, "The client's own log has the details."))
+        hint = f", and {MAY_BE_OLDER}" if rule == "format" else ""
+        return blamed(PolicyError(rule, place, f"The client's own log has the details{hint}."))
     message = message or f"It raised {kind}. The message is in the client's own log."
     return remote_error(message, stand_in(kind, message), trace)
 

@@ -13,7 +13,9 @@ from collections.abc import Iterator
 import attrs
 
 from fedcontract.deploy import federation_pb2 as pb
-from fedcontract.deploy.orders import Order, Orders, clash
+from fedcontract.deploy.absences import NEVER_CONNECTED, REVOKED
+from fedcontract.deploy.credentials import Credentials, enrolled
+from fedcontract.deploy.orders import Disputed, Order, Orders, clash, shown
 from fedcontract.deploy.protocol import Limits
 
 _BURST_SECONDS = 5
@@ -21,6 +23,8 @@ _REQUESTS_FOR_A_TASK = 4
 _MOST_OPEN_REQUESTS = 8
 _INCIDENTS_KEPT = 100
 _OTHER_COLUMNS = "turned away for its columns or classes"
+_DISPUTES = "its columns or classes differ from those of"
+_REDIAL_SECONDS = 30.0  # A client that is still dialling is heard from well within this time.
 
 _log = logging.getLogger("fedcontract")
 
@@ -56,16 +60,35 @@ class Member:
 class Members:
     """Every method may be called from any thread."""
 
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+    def __init__(self, limits: Limits, credentials: Credentials | None) -> None:
+        self._limits, self._credentials = limits, credentials
         self._changed = threading.Condition()
         self._members: dict[str, Member] = {}
         self._totals = pb.Status()
         self._incidents = collections.deque[pb.Status.Incident](maxlen=_INCIDENTS_KEPT)
         self._opened_at = time.monotonic()
-        self._agreed: dict[str, Order] = {}
-        # Until another client or a round relies on the first client's lists, it may correct them.
-        self._sole_author: str | None = None
+        # A list is settled once two clients, a round or a checkpoint rely on it.
+        self._settled: dict[str, Order] = {}
+        self._enrolled: list[str] | None = None
+        self._revoked: set[str] = set()
+        self._enrolled_in_a_round: set[str] = set()
+        self.enrolled()
+
+    def enrolled(self) -> list[str] | None:
+        """Those whom the credentials list. While the list is being replaced, it is the last one."""
+        with self._changed, contextlib.suppress(ValueError):
+            if (now := enrolled(self._credentials)) != self._enrolled:
+                dropped = set(self._enrolled or ()).difference(now or ())
+                self._enrolled, self._revoked = now, (self._revoked | dropped).difference(now or ())
+                for client in dropped & self._members.keys():
+                    self._hang_up(client)
+        return self._enrolled
+
+    def revoked(self) -> set[str]:
+        """Those that were enrolled and no longer are, unless a new certificate has let them in."""
+        with self._changed:
+            connected = self.connected()
+            return self._revoked.difference(connected)
 
     @contextlib.contextmanager
     def request(self, client: str) -> Iterator[None]:
@@ -92,12 +115,10 @@ class Members:
         """A new line to a client, in place of any other: the old one may be dead unnoticed."""
         with self._changed:
             member = self._members[client]
-            agreed = {} if client == self._sole_author else self._agreed
-            if error := clash(orders, agreed):
+            if error := clash(orders, self._settled):
                 self.turn_down(client, _OTHER_COLUMNS, error)
                 raise error
-            if orders:
-                self._agreed, self._sole_author = {**orders, **agreed}, None if agreed else client
+            self._compare(client, orders)
             member.orders, member.has_connected, member.refusal = orders, True, None
             if member.line is not None:
                 member.line.put(pb.Notice(replacement={}))
@@ -108,19 +129,27 @@ class Members:
         return line
 
     def agreed(self) -> Orders:
-        """The study's x, y and classes: of each, the first that a client has listed."""
+        """The study's x, y and classes: those that are settled, or else a connected client's."""
         with self._changed:
-            return dict(self._agreed)
+            here = (x.orders for x in self._members.values() if x.line is not None)
+            return {name: order for own in here for name, order in own.items()} | self._settled
 
     def agree_on(self, orders: Orders) -> None:
         """Take the lists of a study that is resumed, and send off the clients that have others."""
         with self._changed:
-            self._agreed, self._sole_author = {**self._agreed, **orders}, None
+            self._settled |= orders
             for client, member in self._members.items():
-                if (line := member.line) is not None and (error := clash(member.orders, orders)):
-                    self.disconnect(client, line)
-                    line.put(pb.Notice())  # It dials again, and so is told why.
+                if member.line is not None and (error := clash(member.orders, orders)):
+                    self._hang_up(client)
                     self.turn_down(client, _OTHER_COLUMNS, error)
+
+    def disputes(self, client: str) -> bool:
+        """Whether a client is out only because of one other's lists, and may yet be let in."""
+        with self._changed:
+            member = self._members.get(client)
+            if member is None or not (member.refusal or "").startswith(_DISPUTES):
+                return False
+            return not self._settled or time.monotonic() - member.last_request < _REDIAL_SECONDS
 
     def turn_down(self, client: str, why: str, error: Exception) -> None:
         """Note that a client will not join, or may not, and tell the operator at once."""
@@ -152,12 +181,19 @@ class Members:
     def connected(self) -> list[str]:
         """The ids of the connected clients, sorted."""
         with self._changed:
+            self.enrolled()  # It hangs up on those that have just been revoked.
             return sorted(client for client, x in self._members.items() if x.line is not None)
 
     def whereabouts(self) -> dict[str, str]:
-        """For each client that the server has heard from, why a call would have missed it."""
+        """For each client that is enrolled or was heard from, why a call would have missed it.
+
+        One that was revoked before any round could miss it is left out.
+        """
         with self._changed:
-            return {client: member.whereabouts for client, member in self._members.items()}
+            revoked = self.revoked()
+            known = dict.fromkeys(self._enrolled or (), NEVER_CONNECTED)
+            known |= {x: own.whereabouts for x, own in self._members.items() if x not in revoked}
+            return known | dict.fromkeys(revoked & self._enrolled_in_a_round, REVOKED)
 
     def may_return(self, client: str, grace: float) -> bool:
         """Whether a client has not refused, and has been away for less than so many seconds."""
@@ -191,7 +227,8 @@ class Members:
     def count_round(self, *, started: int = 0, finished: int = 0) -> None:
         """Add to the rounds."""
         with self._changed:
-            self._sole_author = None
+            self._settled |= self.agreed()
+            self._enrolled_in_a_round.update(self._enrolled or ())
             self._totals.rounds_started += started
             self._totals.rounds_finished += finished
 
@@ -217,14 +254,41 @@ class Members:
         with self._changed:
             status = pb.Status(incidents=self._incidents)
             status.MergeFrom(self._totals)
-            for _, member in sorted(self._members.items()):
+            records = {x: pb.Status.Client(id=x) for x in self.enrolled() or ()}
+            for client, member in self._members.items():
                 member.record.is_connected = member.line is not None
-                status.clients.append(member.record)
+                records[client] = member.record
+            status.clients.extend(records[client] for client in sorted(records))
         return status
 
     @property
     def _burst(self) -> float:
         return max(_BURST_SECONDS * self._limits.requests_per_second, _REQUESTS_FOR_A_TASK)
+
+    def _hang_up(self, client: str) -> None:
+        """The client dials again, and so is told why."""
+        if (line := self._members[client].line) is not None:
+            self.disconnect(client, line)
+            line.put(pb.Notice())
+
+    def _compare(self, client: str, orders: Orders) -> None:
+        """Settle the lists that another connected client has too, or raise if one differs."""
+        own = {name: order for name, order in orders.items() if name not in self._settled}
+        others = {x: self._members[x].orders for x in self.connected() if own and x != client}
+        for other, theirs in others.items():
+            if clash(own, theirs) is None:
+                continue
+            if self._members[client].refusal != (why := f"{_DISPUTES} {other!r}"):
+                both = f"It has {shown(orders)}. But {other!r} has {shown(theirs)}."
+                way_out = "Stop the site that is wrong, and start it again with the right lists."
+                self.turn_down(client, why, Disputed(f"{both} {way_out}"))
+            raise Disputed(
+                "The server holds this client back, since its lists differ from those of the only "
+                f"site so far, which has {shown(theirs)}. If this client is wrong, start it again "
+                "with those. If it is right, tell the server's operator and leave it running."
+            )
+        for theirs in [own] if self._totals.rounds_started else others.values():
+            self._settled |= {name: theirs[name] for name in own if name in theirs}
 
     def _enrol(self, client: str) -> Member:
         if len(self._members) >= self._limits.max_clients:

@@ -33,6 +33,10 @@ class OutOfOrder(Exception):
     """A client gives a model other columns or classes than the study's, or in another order."""
 
 
+class Disputed(OutOfOrder):
+    """A client's lists differ from those of one other client, and either may be the wrong one."""
+
+
 def declared(*lists: Iterable[str]) -> str:
     """What a client tells the server of its x, y and classes, as `federation.proto` defines it."""
     digests, texts = [], []
@@ -68,9 +72,14 @@ def clash(own: Orders, agreed: Orders) -> OutOfOrder | None:
                 "List the same. If the file calls one otherwise, keep the file's name in its place "
                 "and add --alias OWN AGREED, or aliases={OWN: AGREED}."
             )
-        shown = f" The study's {name} is: {wanted.text}." if wanted.text else ""
-        return OutOfOrder(f"The client {problem} than the study.{shown} {way_out}")
+        theirs = f" The study's {name} is: {wanted.text}." if wanted.text else ""
+        return OutOfOrder(f"The client {problem} than the study.{theirs} {way_out}")
     return None
+
+
+def shown(orders: Orders) -> str:
+    """The lists, as part of a sentence."""
+    return "; ".join(f"{name}: {order.text or 'not sent'}" for name, order in orders.items())
 
 
 def _digest(names: Sequence[str]) -> str:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from fedcontract.deploy import failures
-from fedcontract.deploy.credentials import Credentials, enrolled
+from fedcontract.deploy.absences import NEVER_CONNECTED, REVOKED
 from fedcontract.deploy.desk import TICK_SECONDS
 from fedcontract.deploy.executor import DeployedExecutor
 from fedcontract.deploy.members import Members
@@ -27,53 +27,36 @@ _log = logging.getLogger("fedcontract")
 class Clients(Roster):
     """A client is expected if the credentials enrol it, or if the server has heard from it."""
 
-    def __init__(
-        self,
-        executor: DeployedExecutor,
-        members: Members,
-        credentials: Credentials | None,
-        grace: float,
-    ) -> None:
+    def __init__(self, executor: DeployedExecutor, members: Members, grace: float) -> None:
         self.executor: DeployedExecutor = executor
-        self._members, self._credentials, self._grace = members, credentials, grace
-        self._enrolled: list[str] | None = None
-        self._once_enrolled: set[str] = set()
+        self._members, self._grace = members, grace
         self._has_begun = self.is_closed = False
         self._last_told: Mapping[str, str] = {}
-        self.enrolled()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._members.connected())
 
-    def enrolled(self) -> list[str] | None:
-        """Those whom the credentials list. While the list is being replaced, it is the last one."""
-        with contextlib.suppress(ValueError):
-            self._enrolled = enrolled(self._credentials)
-            self._once_enrolled = self._once_enrolled.union(self._enrolled or ())
-        return self._enrolled
-
     def absent(self, present: Collection[str] | None = None) -> dict[str, str]:
-        expected = dict.fromkeys(self.enrolled() or (), "never connected")
-        for client, whereabouts in self._members.whereabouts().items():
-            if client in expected or client not in self._once_enrolled:  # Or else it is revoked.
-                expected[client] = whereabouts
         here = set(self if present is None else present)
-        return {client: why for client, why in sorted(expected.items()) if client not in here}
+        return {x: why for x, why in sorted(self._members.whereabouts().items()) if x not in here}
 
-    def whole(self) -> dict[str, Remote]:
-        if self.executor.terms.quorum is None:
-            self._wait(self._expected_back)
-        present = list(self)
+    def whole(self, present: Collection[str] | None = None) -> dict[str, Remote]:
+        if present is None:
+            if self.executor.terms.quorum is None:
+                self._wait(self._expected_back)
+            present = list(self)
+        elif self.executor.current_terms.is_round:  # `train` has drawn these, and records the rest.
+            return self.of(present)
         absent = {
             client: failures.blamed(failures.Disconnected(f"It is absent: {why}."))
-            for client, why in self.absent(present).items()
+            for client, why in self._missed(present).items()
         }
         self.executor.check_roll(present, absent)
-        return dict.fromkeys(present, Remote(roster=self, absent=absent))
+        return dict.fromkeys(present, Remote(roster=self, absent=absent, is_chosen=True))
 
     def ready(self) -> list[str]:
-        terms = self.executor.terms
-        if not (self._has_begun or terms.min_clients or self.enrolled() or len(self)):
+        terms, enrolled = self.executor.terms, self._members.enrolled()
+        if not (self._has_begun or terms.min_clients or enrolled or len(self)):
             raise ValueError(
                 "No client is connected, and the server has no list of those to wait for.\n"
                 "  Call server.wait_for first, or give Server(min_clients=N)."
@@ -85,7 +68,7 @@ class Clients(Roster):
             present = list(self)
             if not self._too_few(present):
                 break
-        if not self._has_begun and self._enrolled is None and terms.min_clients:
+        if not self._has_begun and enrolled is None and terms.min_clients:
             _log.warning(
                 "The run starts with %d clients. With no list of enrolled sites, the server cannot "
                 "name one that never connects.",
@@ -107,7 +90,7 @@ class Clients(Roster):
             if not isinstance(wanted, Collection):
                 return _shortfall(wanted, present, absent)
             missing = sorted(set(wanted).difference(present))
-            named = listed({x: absent.get(x, "never connected") for x in missing})
+            named = listed({x: absent.get(x, NEVER_CONNECTED) for x in missing})
             return named and f"{named}."
 
         self._wait(lacking, timeout)
@@ -127,14 +110,20 @@ class Clients(Roster):
     ) -> contextlib.AbstractContextManager[None]:
         return self.executor.in_a_round(is_private=is_private, needs_quorum=needs_quorum)
 
+    def _missed(self, present: Collection[str] | None = None) -> dict[str, str]:
+        """The absent clients that are still expected."""
+        return {client: why for client, why in self.absent(present).items() if why != REVOKED}
+
     def _too_few(self, present: Collection[str] | None = None) -> str:
         """What keeps a round from starting, however long that takes."""
         terms, present = self.executor.terms, list(self) if present is None else present
-        absent = self.absent(present)
+        absent = self._missed(present)
+        if disputing := {x: why for x, why in absent.items() if self._members.disputes(x)}:
+            return f"{listed(disputing)}. Start the site that is wrong again, with the right lists."
         if terms.min_clients is not None:
             return _shortfall(terms.min_clients, present, absent)
         if not self._has_begun:
-            missing = {x: absent[x] for x in self._enrolled or () if x in absent}
+            missing = {x: absent[x] for x in self._members.enrolled() or () if x in absent}
             if missing:
                 return f"{listed(missing)}. {_FEWER}"
         needed = terms.of_a_round().needed(len(present) + len(absent))
@@ -143,11 +132,15 @@ class Clients(Roster):
 
     def _expected_back(self, newcomers_until: float = 0.0) -> str:
         """The absent clients that are given time. One that has refused is given none."""
-        away, is_early = self._members.whereabouts(), time.monotonic() < newcomers_until
+        is_early = time.monotonic() < newcomers_until
         awaited = {
             client: why
-            for client, why in self.absent().items()
-            if (self._members.may_return(client, self._grace) if client in away else is_early)
+            for client, why in self._missed().items()
+            if (
+                is_early
+                if why == NEVER_CONNECTED
+                else self._members.may_return(client, self._grace)
+            )
         }
         return f"{listed(awaited)}, for up to {self._grace:g} s." if awaited else ""
 
@@ -170,4 +163,4 @@ def _shortfall(needed: int, present: Collection[str], absent: Mapping[str, str])
     if len(present) >= needed:
         return ""
     names = f" Absent: {listed(absent)}." if absent else ""
-    return f"{needed - len(present)} of {needed} clients.{names}"
+    return f"clients: it has {len(present)} and needs {needed}.{names}"

@@ -68,13 +68,13 @@ class Server:
             raise ValueError(f"quorum is a share of the cohort, above 0 and up to 1, not {quorum}.")
         if not (deadline > 0 and grace >= 0 and (min_clients is None or min_clients >= 1)):
             raise ValueError("deadline and min_clients must be positive, and grace not negative.")
-        known, self._members = Contracts(map(closed_body, contracts)), Members(limits)
+        known, self._members = Contracts(map(closed_body, contracts)), Members(limits, credentials)
         self._desk = Desk(self._members, deadline, grace)
         terms = Terms(quorum=quorum, min_clients=min_clients)
         self._executor = DeployedExecutor(
             self._members, self._desk, known, terms, limits, credentials
         )
-        self._clients = Clients(self._executor, self._members, credentials, grace)
+        self._clients = Clients(self._executor, self._members, grace)
         self._service = Service(Gate(credentials), self._members, self._desk, known, limits)
         self._is_closed = False
         self._listen(address, credentials, limits)

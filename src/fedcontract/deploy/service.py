@@ -17,7 +17,7 @@ from fedcontract.deploy.contracts import Contracts
 from fedcontract.deploy.desk import Desk
 from fedcontract.deploy.gate import Gate
 from fedcontract.deploy.members import Busy, Members
-from fedcontract.deploy.orders import OutOfOrder, orders_in
+from fedcontract.deploy.orders import Disputed, OutOfOrder, orders_in
 from fedcontract.deploy.payloads import Payload, PayloadError
 from fedcontract.deploy.protocol import Limits
 from fedcontract.executors.remote import UpdateRefused
@@ -94,6 +94,8 @@ class Service:
             order = dict(context.invocation_metadata()).get(protocol.ORDER_KEY, "")
             try:
                 line = self._desk.connect(client, orders_in(order))
+            except Disputed as error:
+                context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
             except OutOfOrder as error:
                 context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
             try:

@@ -15,7 +15,7 @@ _Record = TypeVar("_Record")
 
 @attrs.frozen
 class ClientStatus:
-    """A client that the server has heard from. `is_working` means that it owes a task."""
+    """A client that is enrolled or was heard from. `is_working` means that it owes a task."""
 
     id: str
     is_connected: bool
@@ -52,7 +52,7 @@ class Status:
         lines = [
             f"Rounds: {self.rounds_finished:,} finished of {self.rounds_started:,} started",
             f"Bytes: {self.bytes_down:,} down and {self.bytes_up:,} up",
-            f"Clients: {connected:,} connected of {len(self.clients):,} seen",
+            f"Clients: {connected:,} connected of {len(self.clients):,}",
         ]
         if self.clients:
             heading = ["client", "state", "answers", "failures", "bytes down", "bytes up"]

@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from fedcontract.executors.remote import Remote, Roster
+from fedcontract.executors.remote import Remote, Roster, roster_covered_by
 from fedcontract.executors.unopened import Deferred, Unopened
 from fedcontract.ir.failures import ClientError, ClientTypeError, blaming
 from fedcontract.ir.leaves import kind_module
@@ -62,7 +62,9 @@ class Cohort:
     def members(self, value: Any, expected: FederatedType, path: str) -> Sequence[Any]:
         """The clients' members of one argument, in the cohort's order."""
         if isinstance(value, Roster):  # It may change at any moment, so it is read once.
-            value = value.whole() if self.keys is None else value.of(self.ids())
+            value = value.whole() if self.keys is None else {x: value[x] for x in self.ids()}
+        if (roster := roster_covered_by(value)) is not None:
+            value = roster.whole(list(value))
         if not (isinstance(value, Mapping) or (_is_series(value) and hasattr(value, "__len__"))):
             way_out = (
                 "Pass a list with a value for each client, or a mapping from client id to value."

@@ -25,11 +25,13 @@ class Remote:
     """A client's own data or, with a `token`, the state that it has stored under that name.
 
     If the call is on a whole roster, `absent` has the clients that it should cover and cannot.
+    A handle `is_chosen` if it was picked on purpose, with no claim to cover the others.
     """
 
     token: str | None = None
     roster: Roster | None = attrs.field(default=None, eq=False, repr=False)
     absent: Mapping[str, Exception] = attrs.field(factory=dict, eq=False, repr=False)
+    is_chosen: bool = attrs.field(default=False, eq=False, repr=False)
 
     def __deepcopy__(self, memo: Any) -> Remote:
         return self  # A client keeps a state for as long as this very handle is held.
@@ -103,17 +105,27 @@ class Roster(Mapping[str, Remote]):
         """The handles of these clients."""
         if isinstance(client_ids, str):
             raise TypeError(f"Expected a list of client ids but got {client_ids!r}.")
-        return {client: self[client] for client in client_ids}
+        return dict.fromkeys(client_ids, Remote(roster=self, is_chosen=True))
 
     def sample(self, count: int, *, seed: int | None = None) -> dict[str, Remote]:
-        """The handles of so many connected clients, drawn evenly, or of all if there are fewer."""
+        """The handles of so many connected clients, drawn evenly.
+
+        If there are fewer, it has them all, and a call on them is one on the whole roster.
+        """
         connected = list(self)
+        if count > len(connected):
+            if not connected:
+                raise QuorumError([], "No client is connected. Wait for them with server.wait_for.")
+            return {client: self[client] for client in connected}
         drawn = np.random.default_rng(seed).permutation(len(connected))[: max(count, 0)]
         return self.of(connected[position] for position in sorted(drawn))
 
     @abc.abstractmethod
-    def whole(self) -> dict[str, Remote]:
-        """The handles for a call on all the clients, or a `QuorumError` if too many are absent."""
+    def whole(self, present: Collection[str] | None = None) -> dict[str, Remote]:
+        """The handles for a call on all the clients, or a `QuorumError` if too many are absent.
+
+        If the caller has read the roster already, those that it found are `present`.
+        """
 
     @abc.abstractmethod
     def absent(self, present: Collection[str] | None = None) -> Mapping[str, str]:
@@ -141,6 +153,18 @@ class Roster(Mapping[str, Remote]):
     @abc.abstractmethod
     def attendance(self) -> Attendance:
         """That of this thread's last call on the server."""
+
+
+def roster_covered_by(handles: object) -> Roster | None:
+    """The roster of which this is a copy with every connected client, as `dict(roster)` is."""
+    if not isinstance(handles, dict) or not handles:
+        return None
+    if any(not isinstance(x, Remote) or x.is_chosen for x in handles.values()):
+        return None
+    roster: Roster | None = next(iter(handles.values())).roster
+    if roster is None or any(x.roster is not roster for x in handles.values()):
+        return None
+    return roster if handles.keys() >= set(roster) else None
 
 
 def listed(reasons: Mapping[str, str]) -> str:
