@@ -96,3 +96,14 @@ def test_a_site_that_runs_out_of_rounds_ends_a_run_whose_cohorts_have_a_fixed_si
     with pytest.raises(fc.deploy.QuorumError, match="used up its max_rounds"):
         sums(process(3), server.clients, rounds=9, clients_per_round=3)
     assert len(sums(process(4), server.clients, rounds=2)[1].failures) == 2
+
+
+def test_a_run_on_a_copy_of_the_roster_records_who_is_absent(federation):
+    server, stop = federation.serve(grace=0), threading.Event()
+    (first, own), *others = population(4).items()
+    federation.join({first: own}, stop=stop)
+    chosen = federation.join(dict(others))
+    stop.set()
+    eventually(lambda: first not in server.clients)
+    for data, absent in (dict(server.clients), [first]), (chosen, []):
+        assert list(sums(process(3), data, rounds=1)[1][0].absent) == absent

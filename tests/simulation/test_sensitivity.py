@@ -21,6 +21,13 @@ def fail_or_scramble(value):
     return value * np.random.choice(np.float32([-1, 1]))
 
 
+@pytest.fixture(autouse=True)
+def in_this_process():
+    """Handing thousands of tiny steps to other processes would take most of the time."""
+    with fc.framework.use_context(fc.framework.ExecutionContext(fc.framework.ReferenceExecutor())):
+        yield
+
+
 def way_of_sampling(kind, size, ids, rng):
     cohorts = [rng.sample(ids, size) for _ in range(ROUNDS)]
     return lambda data: {

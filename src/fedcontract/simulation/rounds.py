@@ -17,6 +17,7 @@ from fedcontract.executors.remote import (
     QuorumError,
     Remote,
     Roster,
+    roster_covered_by,
 )
 from fedcontract.executors.unopened import OpensData, Unopened
 from fedcontract.ir.failures import ClientError, ClientTypeError
@@ -66,6 +67,11 @@ class Source:
     def server(self) -> Roster | None:
         """The same, but also if the data is only some of them, by name."""
         return _roster_of(self.data.values()) if isinstance(self.data, dict) else self.roster
+
+    @functools.cached_property
+    def whole(self) -> Roster | None:
+        """The same, but only if the data stands for all of them, as `dict(server.clients)` does."""
+        return roster_covered_by(self.data) if self.roster is None else self.roster
 
     @property
     def is_deployed(self) -> bool:

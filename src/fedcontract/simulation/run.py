@@ -123,7 +123,7 @@ class Run:
         cohort, dropped = self.sampler.cohort(number)
         if not isinstance(self.sampler.scheme, str):
             self.source.check_known([*cohort, *dropped])
-        roster, epsilon = self.source.roster, self._spend(number)
+        roster, epsilon = self.source.whole, self._spend(number)
         present = self.sampler.population if isinstance(self.sampler.scheme, str) else None
         absent = {} if roster is None else dict(roster.absent(present))
         with use_context(self._context(number)):
