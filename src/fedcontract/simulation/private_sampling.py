@@ -13,7 +13,6 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedcontract.audit.policy import PolicyError
 from fedcontract.executors.remote import PrivateRoundError
 from fedcontract.ir import seeds
 from fedcontract.simulation.sampling import Sampler, seed_of
@@ -67,7 +66,7 @@ class PrivateSampler(Sampler):
     def check_failures(self, failures: Mapping[str, Exception]) -> None:
         """Raise if a client may have failed because of who took its place in earlier rounds."""
         for error in failures.values() if self.displaces else ():
-            if isinstance(error.__cause__, PolicyError) and error.__cause__.rule == "max_rounds":
+            if getattr(error.__cause__, "rule", None) == "max_rounds":
                 cause = "A site has used up its max_rounds, in cohorts of a fixed size."
                 raise PrivateRoundError.of(failures, cause)
 
