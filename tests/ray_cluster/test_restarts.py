@@ -17,14 +17,16 @@ def test_a_second_executor_starts_and_a_forked_process_leaves_it_alone():
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as no_cluster_here:
         result, refusals = run(
             """
+            import gc
+            gc.disable()  # So that it is the child that would free what Ray has left behind.
             new = fc.backends.ray.RayFederatedExecutor
             new().close()
             executor = new()
             fc.framework.set_default_executor(executor)
-            *refusals, _ = in_a_child(lambda: total([1]), new, executor.close)
+            *refusals, _, _ = in_a_child(lambda: total([1]), new, executor.close, gc.collect)
             result = int(total([1, 2]))
             executor.close()
-            print(json.dumps([result, refusals + in_a_child(new)]))
+            print(json.dumps([result, refusals + in_a_child(new, gc.collect)[:1]]))
             """,
             env=os.environ | {"RAY_TMPDIR": no_cluster_here},
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import gc
 import logging
 import os
 import shutil
@@ -92,6 +93,7 @@ class Connection:
                 ray.shutdown()
                 end(processes)
                 _forget_token()
+                _collect_clients()
 
     @classmethod
     def _begin(cls) -> None:
@@ -116,6 +118,7 @@ class Connection:
                 if child not in earlier and _is_rays(child, session)
             ]
         cls._began = _current_job()
+        _collect_clients()
 
 
 def end(processes: list[psutil.Process]) -> None:
@@ -129,6 +132,11 @@ def end(processes: list[psutil.Process]) -> None:
 def _forget_token() -> None:
     """Ray reads its token once a process, but each Ray that is started here has one of its own."""
     AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _collect_clients() -> None:
+    """Ray leaves gRPC clients in reference cycles, and a forked process that frees one crashes."""
+    gc.collect()
 
 
 def _remove(folder: str, owner: int) -> None:
