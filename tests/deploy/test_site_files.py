@@ -76,6 +76,7 @@ def test_the_first_site_can_correct_its_lists_until_a_round_has_used_them(federa
 def test_a_wrong_first_site_ends_no_other_and_starts_no_run(
     federation, authority, caplog, is_revoked
 ):
+    caplog.set_level("WARNING", "fedcontract")  # At INFO, each incident is logged once more.
     own = {x: {"credentials": authority.issue_client(x)} for x in "abc"}
     served = federation.serve(
         credentials=authority.issue_server(["127.0.0.1"]), min_clients=1, grace=0
