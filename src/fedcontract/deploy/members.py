@@ -14,8 +14,9 @@ import attrs
 
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.absences import NEVER_CONNECTED, REVOKED
-from fedcontract.deploy.credentials import Credentials, enrolled
-from fedcontract.deploy.orders import Disputed, Order, Orders, clash, shown
+from fedcontract.deploy.credentials import Credentials
+from fedcontract.deploy.enrolment import Enrolment
+from fedcontract.deploy.orders import Agreement, Disputed, Orders, clash
 from fedcontract.deploy.protocol import Limits
 
 _BURST_SECONDS = 5
@@ -61,34 +62,26 @@ class Members:
     """Every method may be called from any thread."""
 
     def __init__(self, limits: Limits, credentials: Credentials | None) -> None:
-        self._limits, self._credentials = limits, credentials
+        self._limits = limits
         self._changed = threading.Condition()
         self._members: dict[str, Member] = {}
         self._totals = pb.Status()
         self._incidents = collections.deque[pb.Status.Incident](maxlen=_INCIDENTS_KEPT)
         self._opened_at = time.monotonic()
-        # A list is settled once two clients, a round or a checkpoint rely on it.
-        self._settled: dict[str, Order] = {}
-        self._enrolled: list[str] | None = None
-        self._revoked: set[str] = set()
-        self._enrolled_in_a_round: set[str] = set()
-        self.enrolled()
+        self._enrolment, self._agreement = Enrolment(credentials), Agreement()
 
     def enrolled(self) -> list[str] | None:
         """Those whom the credentials list. While the list is being replaced, it is the last one."""
-        with self._changed, contextlib.suppress(ValueError):
-            if (now := enrolled(self._credentials)) != self._enrolled:
-                dropped = set(self._enrolled or ()).difference(now or ())
-                self._enrolled, self._revoked = now, (self._revoked | dropped).difference(now or ())
-                for client in dropped & self._members.keys():
-                    self._hang_up(client)
-        return self._enrolled
+        with self._changed:
+            for client in self._enrolment.refresh() & self._members.keys():
+                self._hang_up(client)
+            return self._enrolment.clients
 
     def revoked(self) -> set[str]:
         """Those that were enrolled and no longer are, unless a new certificate has let them in."""
         with self._changed:
             connected = self.connected()
-            return self._revoked.difference(connected)
+            return self._enrolment.revoked.difference(connected)
 
     @contextlib.contextmanager
     def request(self, client: str) -> Iterator[None]:
@@ -115,9 +108,6 @@ class Members:
         """A new line to a client, in place of any other: the old one may be dead unnoticed."""
         with self._changed:
             member = self._members[client]
-            if error := clash(orders, self._settled):
-                self.turn_down(client, _OTHER_COLUMNS, error)
-                raise error
             self._compare(client, orders)
             member.orders, member.has_connected, member.refusal = orders, True, None
             if member.line is not None:
@@ -132,12 +122,12 @@ class Members:
         """The study's x, y and classes: those that are settled, or else a connected client's."""
         with self._changed:
             here = (x.orders for x in self._members.values() if x.line is not None)
-            return {name: order for own in here for name, order in own.items()} | self._settled
+            return self._agreement.among(here)
 
     def agree_on(self, orders: Orders) -> None:
         """Take the lists of a study that is resumed, and send off the clients that have others."""
         with self._changed:
-            self._settled |= orders
+            self._agreement.settled |= orders
             for client, member in self._members.items():
                 if member.line is not None and (error := clash(member.orders, orders)):
                     self._hang_up(client)
@@ -149,7 +139,10 @@ class Members:
             member = self._members.get(client)
             if member is None or not (member.refusal or "").startswith(_DISPUTES):
                 return False
-            return not self._settled or time.monotonic() - member.last_request < _REDIAL_SECONDS
+            return (
+                not self._agreement.settled
+                or time.monotonic() - member.last_request < _REDIAL_SECONDS
+            )
 
     def turn_down(self, client: str, why: str, error: Exception) -> None:
         """Note that a client will not join, or may not, and tell the operator at once."""
@@ -191,9 +184,9 @@ class Members:
         """
         with self._changed:
             revoked = self.revoked()
-            known = dict.fromkeys(self._enrolled or (), NEVER_CONNECTED)
+            known = dict.fromkeys(self._enrolment.clients or (), NEVER_CONNECTED)
             known |= {x: own.whereabouts for x, own in self._members.items() if x not in revoked}
-            return known | dict.fromkeys(revoked & self._enrolled_in_a_round, REVOKED)
+            return known | dict.fromkeys(revoked & self._enrolment.expected_in_a_round, REVOKED)
 
     def may_return(self, client: str, grace: float) -> bool:
         """Whether a client has not refused, and has been away for less than so many seconds."""
@@ -227,8 +220,8 @@ class Members:
     def count_round(self, *, started: int = 0, finished: int = 0) -> None:
         """Add to the rounds."""
         with self._changed:
-            self._settled |= self.agreed()
-            self._enrolled_in_a_round.update(self._enrolled or ())
+            self._agreement.settled |= self.agreed()
+            self._enrolment.note_round()
             self._totals.rounds_started += started
             self._totals.rounds_finished += finished
 
@@ -272,23 +265,18 @@ class Members:
             line.put(pb.Notice())
 
     def _compare(self, client: str, orders: Orders) -> None:
-        """Settle the lists that another connected client has too, or raise if one differs."""
-        own = {name: order for name, order in orders.items() if name not in self._settled}
-        others = {x: self._members[x].orders for x in self.connected() if own and x != client}
-        for other, theirs in others.items():
-            if clash(own, theirs) is None:
-                continue
-            if self._members[client].refusal != (why := f"{_DISPUTES} {other!r}"):
-                both = f"It has {shown(orders)}. But {other!r} has {shown(theirs)}."
-                way_out = "Stop the site that is wrong, and start it again with the right lists."
-                self.turn_down(client, why, Disputed(f"{both} {way_out}"))
-            raise Disputed(
-                "The server holds this client back, since its lists differ from those of the only "
-                f"site so far, which has {shown(theirs)}. If this client is wrong, start it again "
-                "with those. If it is right, tell the server's operator and leave it running."
-            )
-        for theirs in [own] if self._totals.rounds_started else others.values():
-            self._settled |= {name: theirs[name] for name in own if name in theirs}
+        """Raise unless a client's lists go with the study's, and with the connected clients'."""
+        if error := clash(orders, self._agreement.settled):
+            self.turn_down(client, _OTHER_COLUMNS, error)
+            raise error
+        if not self._agreement.unsettled(orders):
+            return
+        others = {x: self._members[x].orders for x in self.connected() if x != client}
+        if (rival := self._agreement.rival(orders, others)) is not None:
+            if self._members[client].refusal != (why := f"{_DISPUTES} {rival!r}"):
+                self.turn_down(client, why, Disputed.for_operator(orders, rival, others[rival]))
+            raise Disputed.for_client(others[rival])
+        self._agreement.settle(orders, [orders] if self._totals.rounds_started else others.values())
 
     def _enrol(self, client: str) -> Member:
         if len(self._members) >= self._limits.max_clients:

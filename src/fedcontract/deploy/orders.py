@@ -36,6 +36,49 @@ class OutOfOrder(Exception):
 class Disputed(OutOfOrder):
     """A client's lists differ from those of one other client, and either may be the wrong one."""
 
+    @classmethod
+    def for_operator(cls, own: Orders, rival: str, theirs: Orders) -> Disputed:
+        """What the server's log says."""
+        return cls(
+            f"It has {_shown(own)}. But {rival!r} has {_shown(theirs)}. "
+            "Stop the site that is wrong, and start it again with the right lists."
+        )
+
+    @classmethod
+    def for_client(cls, theirs: Orders) -> Disputed:
+        """What the client that came second is told, which does not name the first."""
+        return cls(
+            "The server holds this client back, since its lists differ from those of the only "
+            f"site so far, which has {_shown(theirs)}. If this client is wrong, start it again "
+            "with those. If it is right, tell the server's operator and leave it running."
+        )
+
+
+class Agreement:
+    """The study's lists. One is `settled` once two clients, a round or a checkpoint rely on it."""
+
+    def __init__(self) -> None:
+        self.settled: dict[str, Order] = {}
+
+    def among(self, connected: Iterable[Orders]) -> Orders:
+        """The lists that are settled, or else a connected client's."""
+        return {name: order for own in connected for name, order in own.items()} | self.settled
+
+    def unsettled(self, orders: Orders) -> Orders:
+        """Those of a client's lists that are not settled yet."""
+        return {name: order for name, order in orders.items() if name not in self.settled}
+
+    def rival(self, orders: Orders, others: Mapping[str, Orders]) -> str | None:
+        """A client that differs from these lists in one that is not settled."""
+        own = self.unsettled(orders)
+        return next((other for other, theirs in others.items() if clash(own, theirs)), None)
+
+    def settle(self, orders: Orders, witnesses: Iterable[Orders]) -> None:
+        """Settle each of a client's lists that one of the witnesses has too."""
+        own = self.unsettled(orders)
+        for theirs in witnesses:
+            self.settled |= {name: theirs[name] for name in own if name in theirs}
+
 
 def declared(*lists: Iterable[str]) -> str:
     """What a client tells the server of its x, y and classes, as `federation.proto` defines it."""
@@ -77,8 +120,7 @@ def clash(own: Orders, agreed: Orders) -> OutOfOrder | None:
     return None
 
 
-def shown(orders: Orders) -> str:
-    """The lists, as part of a sentence."""
+def _shown(orders: Orders) -> str:
     return "; ".join(f"{name}: {order.text or 'not sent'}" for name, order in orders.items())
 
 

@@ -76,7 +76,6 @@ class Server:
         )
         self._clients = Clients(self._executor, self._members, grace)
         self._service = Service(Gate(credentials), self._members, self._desk, known, limits)
-        self._is_closed = False
         self._listen(address, credentials, limits)
         _open.add(self)
         forks.renew_in_child(self, Server._disown)
@@ -111,13 +110,13 @@ class Server:
 
     def _disown(self) -> None:
         """In a forked process, whose end must not close its parent's server."""
-        self._is_closed = self._clients.is_closed = True
+        self._clients.is_closed = True
 
     def close(self, *, dismiss: bool = True) -> None:
         """Stop. Connected clients end too, or with `dismiss=False` wait for the next server."""
-        if self._is_closed:
+        if self._clients.is_closed:
             return
-        self._is_closed = self._clients.is_closed = True
+        self._clients.is_closed = True
         _open.discard(self)
         self._desk.close()
         for client in self._members.connected() if dismiss else ():

@@ -1,0 +1,31 @@
+"""Which clients a running server's credentials enrol, and which they have stopped enrolling."""
+
+from __future__ import annotations
+
+import contextlib
+
+from fedcontract.deploy.credentials import Credentials, enrolled
+
+
+class Enrolment:
+    """`clients` is None if the credentials have no list. Its owner keeps threads apart."""
+
+    def __init__(self, credentials: Credentials | None) -> None:
+        self._credentials = credentials
+        self.clients: list[str] | None = None
+        self.revoked: set[str] = set()
+        self.expected_in_a_round: set[str] = set()
+        self.refresh()
+
+    def refresh(self) -> set[str]:
+        """Read the list, and return who has gone from it. One that is unsound changes nothing."""
+        with contextlib.suppress(ValueError):
+            if (now := enrolled(self._credentials)) != self.clients:
+                dropped = set(self.clients or ()).difference(now or ())
+                self.clients, self.revoked = now, (self.revoked | dropped).difference(now or ())
+                return dropped
+        return set()
+
+    def note_round(self) -> None:
+        """Remember that a round has expected those who are enrolled now."""
+        self.expected_in_a_round.update(self.clients or ())
