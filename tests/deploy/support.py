@@ -16,6 +16,7 @@ import fedcontract as fc
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import payloads
 from fedcontract.deploy.connection import Connection
+from fedcontract.deploy.desk import Desk
 
 TESTS = Path(__file__).parents[1]
 
@@ -37,6 +38,18 @@ def events(work_dir, name):
 
 def causes(failures):
     return {client: type(error.__cause__).__name__ for client, error in failures.items()}
+
+
+def tampering(monkeypatch, client, step, change):
+    """Make the server change a client's task in one step."""
+    post = Desk._post
+
+    def tampered(desk, assignments):
+        if client in assignments and assignments[client].task.HasField(step):
+            change(getattr(assignments[client].task, step))
+        post(desk, assignments)
+
+    monkeypatch.setattr(Desk, "_post", tampered)
 
 
 class Federation(contextlib.ExitStack):

@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 from deploy.contracts import clients
-from deploy.support import events
+from deploy.support import events, tampering
 
 import fedcontract as fc
-from fedcontract.deploy.desk import Desk
 from fedcontract.deploy.secure import coordinator, graph
 from fedcontract.deploy.secure.coordinator import Coordinator
 
@@ -31,18 +30,6 @@ def cohort(federation, size, *, failing, min_cohort, **options):
     federation.join({"strict": STRICT}, policy=fc.audit.Policy(min_cohort=min_cohort), **options)
     federation.join({str(n): -1 if n < failing else 1 for n in range(size - 1)})
     return federation.server.clients
-
-
-def changing(monkeypatch, step, change):
-    """Make the server change the strict client's task in one step."""
-    post = Desk._post
-
-    def changed(desk, assignments):
-        if "strict" in assignments and assignments["strict"].task.HasField(step):
-            change(getattr(assignments["strict"].task, step))
-        post(desk, assignments)
-
-    monkeypatch.setattr(Desk, "_post", changed)
 
 
 @pytest.mark.parametrize("failing", [0, 2])
@@ -78,7 +65,7 @@ def test_a_client_that_only_refuses_at_the_last_step_is_heeded_too(federation, m
 
 
 def test_enough_neighbours_stand_in_for_it_at_the_last_step(federation, monkeypatch):
-    changing(monkeypatch, "unmask", lambda task: task.ClearField("sum"))
+    tampering(monkeypatch, "strict", "unmask", lambda task: task.ClearField("sum"))
     assert total(cohort(federation, 11, failing=0, min_cohort=10)) == STRICT + 10
 
 
@@ -86,6 +73,6 @@ def test_enough_neighbours_stand_in_for_it_at_the_last_step(federation, monkeypa
 def test_a_server_that_knows_nothing_of_it_is_refused_only_where_that_matters(
     federation, monkeypatch, least, expected
 ):
-    changing(monkeypatch, "share", lambda task: task.ClearField("knows_min_cohort"))
+    tampering(monkeypatch, "strict", "share", lambda task: task.ClearField("knows_min_cohort"))
     assert total(cohort(federation, 4, failing=0, min_cohort=least)) == expected
     assert ("Upgrade the server" in str(federation.server.status())) == (least == 4)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from deploy import contracts
 from deploy.contracts import clients, secure_total, vector_of
-from deploy.support import causes, events, eventually
+from deploy.support import causes, events, eventually, tampering
 
 import fedcontract as fc
 from fedcontract.deploy import payloads
@@ -131,18 +131,6 @@ def test_with_the_masks_turned_off_it_is_not(federation, received, monkeypatch):
     assert not looks_uniform(received["a"][2])
 
 
-def tampering(monkeypatch, step, change):
-    """Make the server change the task of client "a" in one step."""
-    post = Desk._post
-
-    def tampered(desk, assignments):
-        if "a" in assignments and assignments["a"].task.HasField(step):
-            change(getattr(assignments["a"].task, step))
-        post(desk, assignments)
-
-    monkeypatch.setattr(Desk, "_post", tampered)
-
-
 def swap_a_key(share):
     share.neighbours[0].mask_key = crypto.public_key(bytes(range(32)))
 
@@ -162,7 +150,7 @@ def swap_a_key(share):
 def test_a_client_refuses_a_step_that_would_expose_a_value(
     federation, authority, monkeypatch, step, change, reason
 ):
-    tampering(monkeypatch, step, change)
+    tampering(monkeypatch, "a", step, change)
     federation.serve(credentials=authority.issue_server(["127.0.0.1"]))
     for name in "abcd":
         federation.join({name: vector_of(0)}, credentials=authority.issue_client(name))
@@ -180,7 +168,7 @@ def test_a_neighbour_from_another_authority_is_refused(
         credentials = fc.deploy.Credentials.load(forger.issue_client(share.neighbours[0].client))
         crypto.sign(share.neighbours[0], crypto.context_of(share.sum), credentials)
 
-    tampering(monkeypatch, "share", invent)
+    tampering(monkeypatch, "a", "share", invent)
     federation.serve(credentials=authority.issue_server(["127.0.0.1"]))
     for name in "abc":
         federation.join({name: vector_of(0)}, credentials=authority.issue_client(name))
@@ -194,7 +182,9 @@ def test_a_round_is_unmasked_once_also_across_a_restart(federation, monkeypatch,
     handles = server.clients.of(["a", "b", "c"])
     federation.join({"b": vector_of(0), "c": vector_of(0)})
     sum_ids = []
-    tampering(monkeypatch, "advertise", lambda x: x.CopyFrom((sum_ids.append(x), sum_ids[0])[1]))
+    tampering(
+        monkeypatch, "a", "advertise", lambda x: x.CopyFrom((sum_ids.append(x), sum_ids[0])[1])
+    )
     secure_total(handles)
     for restarts in (1, 2):
         np.testing.assert_array_equal(secure_total(handles), 2 * vector_of(0))

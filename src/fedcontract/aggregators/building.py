@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from fedcontract.aggregators.factory import UnweightedAggregationFactory
-from fedcontract.ir import nodes
+from fedcontract.ir.intrinsics import SECURE_SUMS
+from fedcontract.ir.nodes import intrinsics_in
 from fedcontract.templates import (
     AggregationProcess,
     EstimationProcess,
@@ -19,7 +20,6 @@ from fedcontract.templates import (
     MeasuredProcessOutput,
 )
 from fedcontract.templates.processes import parameters_of
-from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import federated_value, federated_zip
 from fedcontract.types.algebra import (
@@ -70,17 +70,9 @@ def record(**fields: Any) -> Any:
     return federated_zip(collections.OrderedDict(fields))
 
 
-def intrinsics_in(computation: Computation) -> set[str]:
-    """The names of the intrinsics that a computation uses, at any depth."""
-    programs = [x for x in nodes.bodies_in(computation.body) if isinstance(x, nodes.Program)]
-    ops = (node.op for program in programs for node in program.nodes)
-    return {op.name for op in ops if isinstance(op, nodes.Intrinsic)}
-
-
 def is_secure(process: IterativeProcess) -> bool:
     """Whether it has a secure sum. If so, what is added up around it goes through one too."""
-    secure_sums = ("federated_secure_sum", "federated_secure_sum_bitwidth")
-    return not intrinsics_in(process.next).isdisjoint(secure_sums)
+    return not intrinsics_in(process.next.body).isdisjoint(SECURE_SUMS)
 
 
 def checked_values(value_type: Any, kind: str, factory: str) -> Type:

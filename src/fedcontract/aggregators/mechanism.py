@@ -15,7 +15,6 @@ from fedcontract.types.source import type_error
 # A program's name is saved with it, and no Python function can have this one by accident.
 _NUMBER = r"(\d+(?:\.\d+)?(?:e[+-]\d+)?)"
 _NAME = re.compile(rf"gaussian_mechanism\({_NUMBER}, {_NUMBER}, {_NUMBER}\)")
-_NOISE = nodes.Intrinsic("federated_noise")
 
 
 def _positive(_: Any, field: attrs.Attribute[float], value: float) -> None:
@@ -73,5 +72,4 @@ def mechanism_in(computation: Computation) -> GaussianMechanism | None:
 
 def has_noise(computation: Computation) -> bool:
     """Whether a computation uses `federated_noise`, at any depth."""
-    programs = [x for x in nodes.bodies_in(computation.body) if isinstance(x, nodes.Program)]
-    return any(node.op == _NOISE for program in programs for node in program.nodes)
+    return "federated_noise" in nodes.intrinsics_in(computation.body)

@@ -33,13 +33,13 @@ def admit_round(policy: Policy, *, rounds_run: int, cohort_size: int, place: str
     if policy.max_rounds is not None and rounds_run >= policy.max_rounds:
         reason = f"This client has run {rounds_run:,} of the {policy.max_rounds:,} rounds allowed."
         raise PolicyError("max_rounds", place, reason)
-    admit_cohort(policy, size=cohort_size, place=place)
+    admit_cohort(policy.min_cohort, size=cohort_size, place=place)
 
 
-def admit_cohort(policy: Policy, *, size: int, place: str) -> None:
+def admit_cohort(min_cohort: int, *, size: int, place: str) -> None:
     """Refuse a cohort, or what is left of it, that is too small."""
-    if size < policy.min_cohort:
-        reason = f"The cohort's size is {size:,}, and must be {policy.min_cohort:,} or more."
+    if size < min_cohort:
+        reason = f"The cohort's size is {size:,}, and must be {min_cohort:,} or more."
         raise PolicyError("min_cohort", place, reason)
 
 

@@ -12,13 +12,14 @@ from typing import Any
 import attrs
 
 from fedcontract.escaping import printable
+from fedcontract.executors.remote import Refusal
 
 ANY = "*"
 _MAX_FILE = 1_000_000
 _MAX_MESSAGE = 1000
 
 
-class PolicyError(Exception):
+class PolicyError(Refusal):
     """A refusal. `rule` is the policy's attribute, or `format` for a file that cannot be read."""
 
     def __init__(self, rule: str, place: str, reason: str) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import re
 
-from fedcontract.audit.policy import PolicyError
 from fedcontract.deploy.failures import MAY_BE_OLDER
 from fedcontract.executors.remote import listed
 from fedcontract.simulation.history import Failure, History, Round
@@ -18,11 +17,6 @@ _LEFT_OUT = {
     "outlier": "outlier",
     "non_finite": "update not finite",
 }
-
-
-def rule_of(error: Exception) -> str | None:
-    """The rule of its policy by which a client refused, if that is why it failed."""
-    return error.__cause__.rule if isinstance(error.__cause__, PolicyError) else None
 
 
 def reason_for(failure: Failure) -> str:

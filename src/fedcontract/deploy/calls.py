@@ -10,7 +10,6 @@ from fedcontract.compiler.machine import ServerMachine
 from fedcontract.compiler.plan import Block, Noise, Slot
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import payloads
-from fedcontract.deploy.absences import rule_of
 from fedcontract.deploy.contracts import Contract
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.desk import Assignment, Desk
@@ -24,7 +23,13 @@ from fedcontract.deploy.secure.graph import SMALLEST_COHORT
 from fedcontract.deploy.secure.layout import Layout
 from fedcontract.deploy.terms import Terms
 from fedcontract.executors.interface import Invocation
-from fedcontract.executors.remote import LoneClientError, PrivateRoundError, QuorumError, Remote
+from fedcontract.executors.remote import (
+    LoneClientError,
+    PrivateRoundError,
+    QuorumError,
+    Remote,
+    rule_of,
+)
 from fedcontract.types.parts import PerClient, assemble, parts_of, varying_parts
 
 

@@ -11,7 +11,6 @@ from typing import Any
 from fedcontract.compiler.machine import ServerMachine
 from fedcontract.compiler.plan import Block, Slot
 from fedcontract.compiler.staging import plan_of
-from fedcontract.deploy.absences import rule_of
 from fedcontract.deploy.calls import Call
 from fedcontract.deploy.contracts import Contracts
 from fedcontract.deploy.credentials import Credentials
@@ -22,7 +21,7 @@ from fedcontract.deploy.protocol import Limits
 from fedcontract.deploy.terms import Terms
 from fedcontract.executors.interface import InProcessExecutor, Invocation
 from fedcontract.executors.local import LocalExecutor
-from fedcontract.executors.remote import Attendance, QuorumError, ReachesClients
+from fedcontract.executors.remote import Attendance, QuorumError, ReachesClients, rule_of
 from fedcontract.ir import forks
 
 

@@ -46,6 +46,12 @@ class Attendance:
     bytes_up: int = 0
 
 
+class Refusal(Exception):
+    """A client will not do what it was asked, because of this `rule` of its policy."""
+
+    rule: str
+
+
 class UpdateRefused(ValueError):
     """A client's answer is not what it was asked for, or would spoil the aggregate."""
 
@@ -165,6 +171,11 @@ def roster_covered_by(handles: object) -> Roster | None:
     if roster is None or any(x.roster is not roster for x in handles.values()):
         return None
     return roster if handles.keys() >= set(roster) else None
+
+
+def rule_of(error: Exception) -> str | None:
+    """The rule by which a client refused, if that is why it failed."""
+    return error.__cause__.rule if isinstance(error.__cause__, Refusal) else None
 
 
 def listed(reasons: Mapping[str, str]) -> str:

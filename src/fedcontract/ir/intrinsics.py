@@ -26,6 +26,7 @@ from fedcontract.types.parts import is_static, part_types
 Rule = TypeVar("Rule", bound=Callable[..., Type])
 RULES: dict[str, Callable[..., Type]] = {}
 SEED = TensorType(np.int64)
+SECURE_SUMS = ("federated_secure_sum", "federated_secure_sum_bitwidth")
 KEY_OUT_OF_RANGE = "A key of federated_select is negative or above max_key."
 
 _KINDS = {"numeric": "iufc", "real": "iuf", "floating-point": "fc", "float": "f", "integer": "iu"}

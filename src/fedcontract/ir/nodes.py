@@ -200,3 +200,10 @@ def bodies_in(root: Body) -> list[Body]:
 
     visit(root)
     return list(found)
+
+
+def intrinsics_in(root: Body) -> set[str]:
+    """The names of the intrinsics that `root` uses, at any depth."""
+    programs = [body for body in bodies_in(root) if isinstance(body, Program)]
+    ops = (node.op for program in programs for node in program.nodes)
+    return {op.name for op in ops if isinstance(op, Intrinsic)}

@@ -133,6 +133,7 @@ def _epsilon(rounds: Mapping[_Round, int], delta: float) -> float:
     return float(_dp_accounting().rdp.compute_epsilon(_orders(), divergences, delta)[0])
 
 
+@functools.cache
 def _orders() -> Array:
     return np.asarray(_dp_accounting().rdp.RdpAccountant().orders)
 

@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedcontract.executors.remote import PrivateRoundError
+from fedcontract.executors.remote import PrivateRoundError, rule_of
 from fedcontract.ir import seeds
 from fedcontract.simulation.sampling import Sampler, seed_of
 from fedcontract.types.parts import Array
@@ -65,10 +65,9 @@ class PrivateSampler(Sampler):
 
     def check_failures(self, failures: Mapping[str, Exception]) -> None:
         """Raise if a client may have failed because of who took its place in earlier rounds."""
-        for error in failures.values() if self.displaces else ():
-            if getattr(error.__cause__, "rule", None) == "max_rounds":
-                cause = "A site has used up its max_rounds, in cohorts of a fixed size."
-                raise PrivateRoundError.of(failures, cause)
+        if self.displaces and "max_rounds" in map(rule_of, failures.values()):
+            cause = "A site has used up its max_rounds, in cohorts of a fixed size."
+            raise PrivateRoundError.of(failures, cause)
 
     def _given(self, round_number: int) -> list[str]:
         cohort = super()._given(round_number)

@@ -83,6 +83,8 @@ class Sampler:
         """The clients of a round: those that take part, and those that drop out."""
         is_drawn = isinstance(self.scheme, str)
         sampled = self._drawn(round_number) if is_drawn else self._given(round_number)
+        if not self.dropout_rate:
+            return sampled, []
         drops = self._dropout_lots(sampled, round_number) < self.dropout_rate
         return list(itertools.compress(sampled, ~drops)), list(itertools.compress(sampled, drops))
 

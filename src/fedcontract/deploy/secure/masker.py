@@ -6,7 +6,6 @@ import hashlib
 import secrets
 
 from fedcontract.audit.admission import admit_cohort
-from fedcontract.audit.policy import Policy
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.failures import TaskRefused
@@ -115,7 +114,7 @@ class Masker:
         )
 
     def _check_min_cohort(self, size: int) -> None:
-        admit_cohort(Policy(min_cohort=self._min_cohort), size=size, place="a secure sum")
+        admit_cohort(self._min_cohort, size=size, place="a secure sum")
 
     def _begin(self, step: str) -> None:
         expected, self._expected = self._expected, None

@@ -18,6 +18,7 @@ import attrs
 
 from fedcontract.aggregators.mechanism import GaussianMechanism, declared, has_noise, mechanism_of
 from fedcontract.ir.arithmetic import Arithmetic
+from fedcontract.ir.intrinsics import SECURE_SUMS
 from fedcontract.ir.leaves import Leaf
 from fedcontract.ir.walk import Closure, Origin, Site, Walker
 from fedcontract.tracing.computation import Computation
@@ -37,9 +38,8 @@ _LOCAL = frozenset(
     + ["federated_client_seeds", "federated_secret_seeds"]
     + [f"sequence_{name}" for name in ("map", "reduce", "sum", "length", "stack")]
 )
-_SECURE_SUMS = ("federated_secure_sum", "federated_secure_sum_bitwidth")
 # A mean is not among them, since it divides by an exact count.
-_SUMS = ("federated_sum", "federated_aggregate", *_SECURE_SUMS)
+_SUMS = ("federated_sum", "federated_aggregate", *SECURE_SUMS)
 
 
 @attrs.frozen
@@ -161,7 +161,7 @@ class _Walk(Walker):
             return _filled(result, _Mark(_Kind.EXACT, site.origin))
         sizes = map(_size, part_types(result))
         # Secure sums of floats need a count of the clients, which only takes their offsets off.
-        sums = [_Sum(0 if name in _SECURE_SUMS and x == 1 else x, site.origin) for x in sizes]
+        sums = [_Sum(0 if name in SECURE_SUMS and x == 1 else x, site.origin) for x in sizes]
         return assemble(result, [_Mark(_Kind.SUM, x.origin, frozenset([x])) for x in sums])
 
     def constant(self, site: Site, array: Array) -> None:

@@ -6,8 +6,9 @@ import enum
 
 import attrs
 
-from fedcontract.aggregators.building import intrinsics_in, is_secure
+from fedcontract.aggregators.building import is_secure
 from fedcontract.aggregators.mechanism import GaussianMechanism, has_noise, mechanism_in
+from fedcontract.ir.nodes import intrinsics_in
 from fedcontract.templates.processes import AggregationProcess, IterativeProcess
 from fedcontract.types.algebra import StructType, Type
 
@@ -22,7 +23,7 @@ class Defence(enum.Enum):
     @classmethod
     def of(cls, process: IterativeProcess) -> Defence:
         """What a part of a round has in its IR, or measures."""
-        if "federated_collect" in intrinsics_in(process.next):
+        if "federated_collect" in intrinsics_in(process.next.body):
             return cls.COHORT
         return cls.BOUNDS if _measures_a_bound(process.next.type_signature.result) else cls.NONE
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedcontract import arrays
-from fedcontract.aggregators.building import intrinsics_in
 from fedcontract.aggregators.byzantine import MedianFactory
 from fedcontract.aggregators.fixed_point import secure_total
+from fedcontract.ir.nodes import intrinsics_in
 from fedcontract.learning import local_training
 from fedcontract.learning.models.local import LocalModel
 from fedcontract.tracing.federated import federated_computation
@@ -110,7 +110,7 @@ def metrics(model: LocalModel, tallies: Any, total: Any, *, is_secure: bool) -> 
         return federated_map(lambda tally: local_training.finalized(model, tally), total)
     if is_secure:
         traced = federated_computation(lambda x: aggregate(x), tallies.totals.type_signature)
-        if plain := sorted(intrinsics_in(traced) & _PLAIN_AGGREGATES):
+        if plain := sorted(intrinsics_in(traced.body) & _PLAIN_AGGREGATES):
             raise ValueError(
                 explain(
                     f"The model's federated_output_computation uses {', '.join(plain)}, which "
