@@ -1,5 +1,7 @@
 """A generator with its state in a variable draws anew for each client, batch and call."""
 
+import random
+
 import keras
 import numpy as np
 import pytest
@@ -202,6 +204,14 @@ def from_numpy():
 def test_numpy_draws_that_would_be_frozen_are_refused(define):
     with pytest.raises(TypeError, match=r"draws from np\.random"):
         define()
+
+
+@pytest.mark.parametrize(
+    "draw", [random.random, lambda: keras.initializers.RandomNormal()([1])], ids=["own", "Keras'"]
+)
+def test_python_draws_that_would_be_frozen_are_refused(draw):
+    with pytest.raises(TypeError, match="draws from Python's random"):
+        fc.tf_computation(lambda x: x + draw(), np.float32)
 
 
 def test_numpy_may_draw_first_weights_and_what_the_function_seeds():

@@ -1,8 +1,9 @@
-"""Refusing numbers from `np.random` that a trace would turn into constants."""
+"""Refusing numbers from `np.random` or `random` that a trace would turn into constants."""
 
 from __future__ import annotations
 
 import contextvars
+import random
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from fedcontract.types.source import explain, function_line
 if TYPE_CHECKING:
     from fedcontract.tracing.computation import Computation
 
-_settled = contextvars.ContextVar[Any]("fedcontract_numpy_state")
+_settled = contextvars.ContextVar[Any]("fedcontract_generators_state")
 
 
 def watch() -> None:
@@ -41,14 +42,15 @@ def trace_checked(
     leaf = computation.body
     if definition.parameter is None or not isinstance(leaf, Leaf):
         return computation
-    if settled in (None, _state()):
+    if settled in (None, after := _state()):
         return computation
     # The function may have set a seed of its own, or another thread may have drawn.
     again = contextvars.copy_context().run(trace, definition).body
     if isinstance(again, Leaf) and again.payload == leaf.payload:
         return computation
+    source = next(name for name in after if after[name] != settled[name])
     problem = (
-        f"{definition.name} draws from np.random, but is traced once, "
+        f"{definition.name} draws from {source}, but is traced once, "
         "so every client and call would get the same numbers."
     )
     way_out = (
@@ -57,6 +59,9 @@ def trace_checked(
     raise TypeError(explain(problem, way_out, function_line(definition.function)))
 
 
-def _state() -> list[Any]:
+def _state() -> dict[str, Any]:
     leaves = containers.flatten(np.random.get_state(legacy=False))
-    return [x.tobytes() if isinstance(x, np.ndarray) else x for x in leaves]
+    return {
+        "np.random": [x.tobytes() if isinstance(x, np.ndarray) else x for x in leaves],
+        "Python's random (as an unseeded Keras initializer does)": random.getstate(),
+    }
