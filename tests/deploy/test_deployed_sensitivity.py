@@ -70,6 +70,14 @@ def test_a_secure_poisson_run_outlasts_cohorts_of_one(federation):
     assert list(secure) == [0 if size == 1 else size for size in plain]
 
 
+def test_a_secure_run_whose_every_round_would_be_empty_is_refused(federation):
+    server = federation.serve()
+    federation.join(population(3))
+    with pytest.raises(ValueError, match="A secure sum needs two clients"):
+        sums(process(1, secure=True), server.clients, rounds=2, clients_per_round=1)
+    assert server.status().rounds_started == 0
+
+
 def test_a_site_that_leaves_does_not_change_the_rate_of_the_others(federation):
     server, stop = federation.serve(grace=0), threading.Event()
     (first, own), *others = population(4).items()

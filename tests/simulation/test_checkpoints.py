@@ -157,7 +157,7 @@ def test_a_checkpoint_of_format_1_opens_whole(process, tmp_path, caplog):
     assert "drew clients by position" in caplog.text
     with np.load(SAVED / "round-000003.ckpt") as file:
         stored = [file[name] for name in file if name.startswith("state/") and ".pb" not in name]
-        clients = json.loads(file["manifest.json"])["clients"]
+        clients, ledger = map(json.loads(file["manifest.json"]).get, ["clients", "privacy"])
         visits = {client: file[f"clients/{at}/value"] for at, client in enumerate(clients)}
         rounds = [json.loads(line) for line in file["history.jsonl"].splitlines()]
     numbers = [x for x in fc.structure.flatten(opened.state) if not isinstance(x, bytes)]
@@ -166,7 +166,9 @@ def test_a_checkpoint_of_format_1_opens_whole(process, tmp_path, caplog):
     assert opened.state.client_work == {"label": b"points"}
     assert opened.client_states == visits
     assert [record.metrics for record in opened] == [record["metrics"] for record in rounds]
-    assert opened.privacy_spent == [{"noise_multiplier": 0.3, "sampling_rate": 0.5, "rounds": 3}]
+    # The clients' states show the cohorts, so the credit that the file took for them is withdrawn.
+    assert ledger == [{"noise_multiplier": 0.3, "sampling_rate": 0.5, "rounds": 3}]
+    assert opened.privacy_spent == [ledger[0] | {"sampling_rate": 1.0}]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["round-000003.ckpt"]
 
     carried_on, unbroken = run(tmp_path, 5, process), run(None, 5, process)

@@ -2,6 +2,7 @@ import copy
 import pickle
 
 import dp_accounting
+import keras
 import numpy as np
 import private_sums
 import pytest
@@ -139,6 +140,76 @@ def test_epsilon_carries_on_from_weights_that_the_model_has_loaded(private):
     for state in None, tuning.initialize():
         history = train(tuning, FIVE, initial_state=state)
         assert epsilon_of(history) == pytest.approx(direct_epsilon(WHOLE, 5))
+
+
+def two_layers(weights=None, *, freeze=False):
+    """A private process whose model has loaded these weights."""
+
+    def model_fn():
+        model = keras.Sequential([keras.Input([3]), keras.layers.Dense(2), keras.layers.Dense(1)])
+        if weights is not None:
+            model.set_weights(weights)
+        model.layers[0].trainable = not freeze
+        return fc.learning.from_keras_model(model, "mse", SPEC)
+
+    noise = fc.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(1.5, 5.0, 0.5)
+    return algorithms.build_unweighted_fed_avg(model_fn, build_sgdm(0.01), model_aggregator=noise)
+
+
+def test_epsilon_carries_on_from_any_layer_of_any_round_of_an_interrupted_run():
+    kept = []
+
+    def keep(history):
+        kept.append(history.weights.trainable)
+        if len(history) == 4:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(two_layers(), FIVE, rounds=9, callbacks=[keep])
+    new_head = [np.ones([2, 1], np.float32), np.zeros([1], np.float32)]
+    for process, earlier in (
+        (two_layers(kept[1], freeze=True), 2),
+        (two_layers([*kept[3][:2], *new_head]), 4),
+        (two_layers(), 0),
+    ):
+        history = train(process, FIVE, rounds=1)
+        assert epsilon_of(history) == pytest.approx(direct_epsilon(WHOLE, earlier + 1))
+
+
+def test_the_ledger_of_a_run_with_no_guarantee_gives_none(private):
+    plain = algorithms.build_unweighted_fed_avg(linear_model, build_sgdm(0.1))
+    for first in train(plain, FIVE), train(private, FIVE, noise_key=2):
+        state = private.set_model_weights(private.initialize(), first.weights)
+        second = train(private, FIVE, initial_state=state, privacy_spent=first.privacy_spent)
+        assert epsilon_of(second) == np.inf
+
+
+def test_an_older_ledger_does_not_undercut_what_a_state_has_cost(private):
+    first = train(private, FIVE, rounds=1)
+    second = train(private, FIVE, initial_state=first.state)
+    for stated in first.privacy_spent, second.privacy_spent:
+        third = train(private, FIVE, initial_state=second.state, privacy_spent=stated)
+        assert epsilon_of(third) == pytest.approx(direct_epsilon(WHOLE, 7))
+    for wrong in 0.0, epsilon_of(second), second.privacy_spent[0]:
+        with pytest.raises(TypeError, match="Expected a ledger"):
+            train(private, FIVE, initial_state=second.state, privacy_spent=wrong)
+
+
+def test_reports_that_name_the_cohort_earn_no_credit_for_sampling():
+    noise = fc.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(1.5, 5.0, 0.5)
+    process = algorithms.build_unweighted_fed_avg(
+        linear_model, build_sgdm(0.1), model_aggregator=noise, report_client_updates=True
+    )
+    assert epsilon_of(train(process, sampling_rate=0.25)) == pytest.approx(direct_epsilon(WHOLE, 3))
+
+
+def test_a_baseline_without_noise_needs_a_cohort_that_fits_too():
+    process = algorithms.build_unweighted_fed_avg(
+        linear_model, build_sgdm(0.1), model_aggregator=fc.learning.dp_aggregator(0.0, 5)
+    )
+    with pytest.raises(ValueError, match="multiplies the update by 4\\."):
+        train(process)
+    assert train(process, clients_per_round=5)[-1].metrics["clients"] == 5
 
 
 def test_a_stated_cost_counts_once_whatever_the_folder_holds(tmp_path):

@@ -15,6 +15,7 @@ from fedcontract.types.source import type_error
 # A program's name is saved with it, and no Python function can have this one by accident.
 _NUMBER = r"(\d+(?:\.\d+)?(?:e[+-]\d+)?)"
 _NAME = re.compile(rf"gaussian_mechanism\({_NUMBER}, {_NUMBER}, {_NUMBER}\)")
+_WITHOUT_NOISE = re.compile(rf"clipped_mean\({_NUMBER}\)")
 
 
 def _positive(_: Any, field: attrs.Attribute[float], value: float) -> None:
@@ -68,6 +69,19 @@ def mechanism_of(body: nodes.Body) -> GaussianMechanism | None:
 def mechanism_in(computation: Computation) -> GaussianMechanism | None:
     """The first mechanism that is declared in a computation, at any depth."""
     return next(filter(None, map(mechanism_of, nodes.bodies_in(computation.body))), None)
+
+
+def declared_without_noise(computation: Computation, clients_per_round: float) -> Computation:
+    """A private mean whose multiplier is 0, named for the number by which it still divides."""
+    return Computation(attrs.evolve(computation.body, name=f"clipped_mean({clients_per_round})"))
+
+
+def divisor_in(computation: Computation) -> float | None:
+    """The size of a cohort that the private means in a computation expect, with noise or not."""
+    bodies = nodes.bodies_in(computation.body)
+    found = [x.clients_per_round for x in map(mechanism_of, bodies) if x]
+    found += [float(x[1]) for body in bodies if (x := _WITHOUT_NOISE.fullmatch(body.name))]
+    return max((x for x in found if x != 1), default=None)  # Dividing by 1 makes a total.
 
 
 def has_noise(computation: Computation) -> bool:

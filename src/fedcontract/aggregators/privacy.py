@@ -24,7 +24,7 @@ from fedcontract.aggregators.building import (
 )
 from fedcontract.aggregators.factory import UnweightedAggregationFactory, declared_process
 from fedcontract.aggregators.fixed_point import masking_is_simulated, secure_total_within
-from fedcontract.aggregators.mechanism import GaussianMechanism
+from fedcontract.aggregators.mechanism import GaussianMechanism, declared_without_noise
 from fedcontract.aggregators.norms import clipped_by_norm, global_norm, widened
 from fedcontract.aggregators.quantiles import updated_estimate
 from fedcontract.templates import AggregationProcess, MeasuredProcessOutput
@@ -205,6 +205,9 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             return MeasuredProcessOutput(state, federated_map(divide, total), record(**measured))
 
         process = aggregation_process(initialize, private_mean, value_type)
+        if settings.mechanism is None:
+            next_fn = declared_without_noise(process.next, settings.clients_per_round)
+            return AggregationProcess(process.initialize, next_fn)
         return declared_process(process, settings.mechanism)  # Whatever `privacy` was set to.
 
 

@@ -61,6 +61,11 @@ class PrivacyAccountant:
 
     def __init__(self, ledger: Iterable[Mapping[str, Any]] = ()) -> None:
         _dp_accounting()  # A missing extra should stop a run before its first round.
+        if not isinstance(ledger, Iterable) or isinstance(ledger, str | Mapping):
+            raise type_error(
+                f"Expected a ledger but got {ledger!r:.100}.",
+                "Pass a history's `privacy_spent`, or an accountant's `ledger`.",
+            )
         self._rounds: collections.Counter[_Round] = collections.Counter()
         for entry in ledger:
             if not isinstance(entry, Mapping) or set(entry) - {"rate_from"} != set(_FIELDS):

@@ -59,7 +59,7 @@ class History(Sequence[Round]):
     client that has taken part, if clients keep any, and `client_reports` the last round's reports,
     if the process makes any. `stop_reason` is set if the run ended early. `device` is where
     the clients' leaves run, or None if the executor may run them on another machine.
-    `privacy_spent` is the ledger of a private run's accountant.
+    `privacy_spent` is the accountant's ledger, in which a round that is not private has no noise.
     """
 
     rounds: list[Round]

@@ -1,29 +1,17 @@
-"""The privacy that a run has spent, across restores and from one run to the next."""
+"""The privacy that a run has spent, also across restores."""
 
 from __future__ import annotations
 
 import collections
-import copy
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from fedcontract.aggregators.mechanism import GaussianMechanism
 from fedcontract.learning.accounting import PrivacyAccountant
-from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.checkpoints import Checkpoints
-from fedcontract.simulation.history import History
-from fedcontract.simulation.settings import digest
-from fedcontract.types import containers
-from fedcontract.types.source import explain
 
 Ledger = Sequence[Mapping[str, Any]]
-
-# A state is plain arrays, which users copy and take apart, so it is recognised by its content.
-# Beside each ledger stands whether its noise had a fixed key.
-_spent_on: dict[str, tuple[Ledger, bool]] = {}
 
 
 class Spending:
@@ -40,8 +28,7 @@ class Spending:
         earlier: Sequence[Ledger],
         journal: Checkpoints | None,
     ) -> None:
-        noted = journal.noted_privacy() if journal else None
-        self.accountant = PrivacyAccountant(functools.reduce(_including, earlier, noted or []))
+        self.accountant = PrivacyAccountant(functools.reduce(including, earlier))
         self._mechanism, self._delta, self._journal = mechanism, delta, journal
 
     def epsilon_after(self, **sampling: Any) -> float:
@@ -56,49 +43,26 @@ class Spending:
         return self.accountant.epsilon(self._delta)
 
 
-def remember(history: History, first_weights: Any, *, has_fixed_noise: bool) -> None:
-    """Note what a run's last state and weights have cost, for a run that starts from them."""
-    if (weights := _fingerprint(history.weights)) != _fingerprint(first_weights):
-        for key in _fingerprint(history.state), weights:
-            _spent_on[key] = copy.deepcopy(history.privacy_spent), has_fixed_noise
+def without_noise(rounds: int) -> list[dict[str, Any]]:
+    """The ledger of so many rounds that no noise covers, whose epsilon is infinite."""
+    return [{"noise_multiplier": 0.0, "sampling_rate": None, "rounds": rounds}] if rounds else []
 
 
-def spent_on(
-    process: LearningProcess, given: Any, first: History, *, has_fixed_noise: bool
-) -> Ledger:
-    """What a run's first state has cost. A `given` one whose past is unknown is refused.
-
-    The weights count also if none is given, since the model may have loaded them.
-    """
-    state, fresh = _fingerprint(first.state), first.state if given is None else process.initialize()
-    known = _spent_on.get(state)
-    if not known and state == _fingerprint(process.set_model_weights(fresh, first.weights)):
-        known = _spent_on.get(_fingerprint(first.weights))
-    if not known and state == _fingerprint(fresh):
-        return []
-    # Rounds with a fixed key have no privacy that a run with secret noise could build on.
-    if known and (has_fixed_noise or not known[1]):
-        return known[0]
-    raise ValueError(
-        explain(
-            "This run is private, but the privacy that its first state has cost is unknown, so "
-            "epsilon cannot start from zero.",
-            "Pass privacy_spent=history.privacy_spent of the run that made it, or privacy_spent=[] "
-            "if it has never seen these clients' data.",
-        )
-    )
+def without_credit(ledger: Ledger) -> Ledger:
+    """The same rounds, for cohorts that were no secret."""
+    return [{**x, "sampling_rate": 1.0} if x["sampling_rate"] else x for x in ledger]
 
 
-def _including(ledger: Ledger, earlier: Ledger) -> Ledger:
+def covers(ledger: Ledger, earlier: Ledger) -> bool:
+    """Whether a ledger has at least as many rounds of each kind as an earlier one."""
+    return _by_kind(ledger) >= _by_kind(earlier)
+
+
+def including(ledger: Ledger, earlier: Ledger) -> Ledger:
     """A ledger with the rounds of an earlier one, which are added unless it has them all."""
-    return ledger if _by_kind(ledger) >= _by_kind(earlier) else [*earlier, *ledger]
+    return ledger if covers(ledger, earlier) else [*earlier, *ledger]
 
 
 def _by_kind(ledger: Ledger) -> collections.Counter[str]:
     entries = PrivacyAccountant(ledger).ledger
     return collections.Counter({repr(x | {"rounds": 0}): x["rounds"] for x in entries})
-
-
-def _fingerprint(value: Any) -> str:
-    arrays = map(np.asarray, containers.flatten(value))
-    return digest(repr(x.tolist()) if x.dtype == object else x.tobytes() for x in arrays)

@@ -19,22 +19,19 @@ from fedcontract.simulation.sampling import Sampler, seed_of
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
 
-# By what factor a cohort may differ from the number by which the aggregator divides.
-_LEEWAY_BY_DEFAULT, _LEEWAY_IF_CHOSEN = 1.25, 2.0
-
 
 @attrs.frozen(eq=False, slots=False, kw_only=True)
 class PrivateSampler(Sampler):
     """Poisson sampling follows `secret`, and all else the seed.
 
-    `divisor` is the aggregator's `clients_per_round`. Clients that `keep_state` show by it in which
-    rounds they took part. If a run `is_deployed`, its sites see who does, and so does anyone on
-    their network. If sums `are_masked`, a client that is alone in a round adds nothing.
+    Clients that `keep_state` show by it in which rounds they took part, as do those that
+    `are_reported` on. If a run `is_deployed`, its sites see who does, and so does anyone on their
+    network. If sums `are_masked`, a client that is alone in a round adds nothing.
     """
 
     secret: Callable[[], object]
-    divisor: float
     keep_state: bool
+    are_reported: bool
     is_deployed: bool
     are_masked: bool
     raise_if_all_fail: bool
@@ -44,6 +41,11 @@ class PrivateSampler(Sampler):
         """Whether a client that joins the population can take another's place in a cohort."""
         return self.scheme == "uniform" and self.size is not None
 
+    @property
+    def is_secret(self) -> bool:
+        """Whether nothing shows who took part in a round."""
+        return not (self.is_deployed or self.keep_state or self.are_reported)
+
     def description(self) -> dict[str, Any]:
         return super().description() | {"lots": "by id"}
 
@@ -52,8 +54,7 @@ class PrivateSampler(Sampler):
         self._check_scheme(round_number)
         if self.displaces or not isinstance(self.scheme, str):
             return {"sampling_rate": None}
-        is_secret = not (self.is_deployed or self.keep_state)
-        rate = self._chance(round_number) if is_secret else 1.0
+        rate = self._chance(round_number) if self.is_secret else 1.0
         takes_all = self._chance(round_number) == 1 and not self.dropout_rate
         is_never_alone = takes_all and self.raise_if_all_fail and len(self.population) > 2
         # A client that joins a lone one brings that one's update with it.
@@ -69,13 +70,7 @@ class PrivateSampler(Sampler):
             cause = "A site has used up its max_rounds, in cohorts of a fixed size."
             raise PrivateRoundError.of(failures, cause)
 
-    def _given(self, round_number: int) -> list[str]:
-        cohort = super()._given(round_number)
-        self._check_size(len(cohort), round_number)
-        return cohort
-
     def _drawn(self, round_number: int) -> list[str]:
-        self._check_size(self._chance(round_number) * len(self.population), round_number)
         if self.displaces:
             size = self._size(round_number)
             lots = _lots(self._tickets, "cohort", self.seed, round_number)
@@ -119,24 +114,6 @@ class PrivateSampler(Sampler):
                     f"No epsilon holds for Poisson sampling of {count} out of {count} clients: "
                     "with one more, each of them could be left out.",
                     "Leave out clients_per_round to take every client, or give sampling_rate.",
-                )
-            )
-
-    def _check_size(self, size: float, round_number: int) -> None:
-        is_given = not isinstance(self.scheme, str)
-        is_chosen = is_given or self.size is not None or self.rate is not None
-        leeway = _LEEWAY_IF_CHOSEN if is_chosen else _LEEWAY_BY_DEFAULT
-        is_too_large = size * (1 - self.dropout_rate) > leeway * self.divisor + 1
-        # Later on, a small cohort is no slip: sites leave.
-        is_too_small = round_number == 1 and not is_given and self.divisor > leeway * size + 1
-        if is_too_large or is_too_small:
-            raise ValueError(
-                explain(
-                    f"Round {round_number} would have {size:.4g} clients, but the private "
-                    f"aggregator divides their sum by its clients_per_round of {self.divisor:g}. "
-                    f"That multiplies the update by {size / self.divisor:.3g}.",
-                    f"Build the aggregator for {size:.4g} clients, or draw about {self.divisor:g} "
-                    "with train's sampling_rate or clients_per_round.",
                 )
             )
 

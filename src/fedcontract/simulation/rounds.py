@@ -25,7 +25,8 @@ from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.datasets.client_data import ClientData
 from fedcontract.simulation.history import Failure
 from fedcontract.tracing.context import current_context
-from fedcontract.types.parts import Batches
+from fedcontract.types.algebra import StructType
+from fedcontract.types.parts import Batches, part_types
 from fedcontract.types.source import explain, type_error
 
 _log = logging.getLogger("fedcontract")
@@ -193,6 +194,13 @@ def _roster_of(members: Iterable[Any]) -> Roster | None:
     """That of the server whose handles these are, as in `server.clients.of(...)`."""
     first = next(iter(members), None)
     return first.roster if isinstance(first, Remote) else None
+
+
+def reported_parts(process: LearningProcess) -> int:
+    """How many parts at the end of a round's result are the clients' reports."""
+    result = process.next.type_signature.result
+    has_reports = isinstance(result, StructType) and "client_reports" in result.field_names
+    return len(part_types(result.children()[-1])) if has_reports else 0
 
 
 def caller(

@@ -23,7 +23,8 @@ from fedcontract.simulation.checkpoints import Checkpoints, Snapshot
 from fedcontract.simulation.evaluation import Evaluation
 from fedcontract.simulation.history import History, Round, metrics_of
 from fedcontract.simulation.private_sampling import PrivateSampler
-from fedcontract.simulation.rounds import Outcome, Source, caller, run_round
+from fedcontract.simulation.provenance import Provenance
+from fedcontract.simulation.rounds import Outcome, Source, caller, reported_parts, run_round
 from fedcontract.simulation.sampling import Sampler, seed_of
 from fedcontract.simulation.settings import Settings
 from fedcontract.simulation.settings.data import column_settings, hold_to_columns
@@ -36,8 +37,6 @@ from fedcontract.simulation.stopping import EarlyStopping
 from fedcontract.simulation.storage import CheckpointError
 from fedcontract.simulation.traffic import bytes_per_client
 from fedcontract.tracing.context import use_context
-from fedcontract.types.algebra import StructType
-from fedcontract.types.parts import part_types
 
 _BY_POSITION = "release.rounds_by_position"
 
@@ -63,7 +62,7 @@ class Run:
     history: History = attrs.field(init=False)
     _checkpoints: Checkpoints | None = attrs.field(default=None, init=False)
     _spending: privacy.Spending | None = attrs.field(default=None, init=False)
-    _first_weights: Any = attrs.field(default=None, init=False)
+    _provenance: Provenance | None = attrs.field(default=None, init=False)
     _settings: Settings = attrs.field(factory=dict, init=False)
 
     def start(
@@ -76,21 +75,19 @@ class Run:
             own = process.initialize_client and ClientStates(process)
             self.history = History([], client_states=own)
             self._set_state(process.initialize() if initial_state is None else initial_state)
-            self._first_weights = self.history.weights
+            if process.privacy is not None:
+                is_fixed = self.context.has_fixed_noise
+                self._provenance = Provenance(self.history, has_fixed_noise=is_fixed)
             if checkpoints is not None:
                 self._settings = run_settings(self, has_given_state=initial_state is not None)
                 if saved is not None:
                     self._resume(checkpoints.folder, saved)
-            if process.privacy is not None:
-                is_fixed = self.context.has_fixed_noise
-                if saved is None and spent is None:
-                    spent = privacy.spent_on(
-                        process, initial_state, self.history, has_fixed_noise=is_fixed
-                    )
-                ledgers = [saved.privacy if saved else [], spent or []]
-                journal = None if is_fixed else checkpoints
-                self._spending = privacy.Spending(process.privacy, self.delta, ledgers, journal)
-                self.history.privacy_spent = self._spending.accountant.ledger
+            if self._provenance is not None:
+                if saved is None:
+                    is_given = initial_state is not None
+                    spent = self._provenance.spent(process, spent, is_given=is_given)
+                self._start_spending(saved, [] if spent is None else spent)
+            self._note_cost(len(self.history))
         is_here = isinstance(self.context.executor, LocalExecutor | ReferenceExecutor)
         if is_here and not self.source.is_deployed:
             self.history.device = device_of(plan_of(process.next.body))
@@ -128,6 +125,7 @@ class Run:
         absent = {} if roster is None else dict(roster.absent(present))
         with use_context(self._context(number)):
             outcome = self._train(cohort, number)
+            self._note_cost(number)
             metrics = metrics_of(outcome.output, self.process.withheld)
             if self.process.why_not_private:
                 metrics["epsilon"] = math.inf
@@ -147,17 +145,30 @@ class Run:
         """Write a checkpoint, if the run keeps any."""
         if self._checkpoints is not None:
             history = self.history
-            states, ledger = history.client_states or {}, history.privacy_spent
+            states = history.client_states or {}
+            ledger = history.privacy_spent if self._spending else []
             settings = self._settings_after(len(history))
             self._checkpoints.save(
                 Snapshot(history.state, history.rounds, states, self._sampling(), ledger, settings)
             )
 
-    def finish(self) -> None:
-        """Note what a private run has spent, for one that starts from its result."""
-        if self._spending is not None:
-            is_fixed = self.context.has_fixed_noise
-            privacy.remember(self.history, self._first_weights, has_fixed_noise=is_fixed)
+    def _start_spending(self, saved: Snapshot | None, spent: privacy.Ledger) -> None:
+        assert isinstance(self.sampler, PrivateSampler) and self.process.privacy is not None
+        journal = None if self.context.has_fixed_noise else self._checkpoints
+        stored = [(journal and journal.noted_privacy()) or [], saved.privacy if saved else []]
+        if saved and _drew_by_position(saved) and not self.sampler.is_secret:
+            stored = list(map(privacy.without_credit, stored))  # Such runs took it regardless.
+        self._spending = privacy.Spending(
+            self.process.privacy, self.delta, [*stored, spent], journal
+        )
+
+    def _note_cost(self, rounds: int) -> None:
+        """Say what the present state has cost, for a run that starts from it."""
+        if self._spending is None or self._provenance is None:
+            self.history.privacy_spent = privacy.without_noise(rounds)
+        else:
+            self.history.privacy_spent = self._spending.accountant.ledger
+            self._provenance.remember(self.history)
 
     def _context(self, step: object) -> ExecutionContext:
         return self.context.derive(seed=seed_of("context", self.sampler.seed, step))
@@ -169,9 +180,7 @@ class Run:
     def _spend(self, number: int) -> float | None:
         if self._spending is None:
             return None
-        epsilon = self._spending.spend(**self._accounted_as(number))
-        self.history.privacy_spent = self._spending.accountant.ledger
-        return epsilon
+        return self._spending.spend(**self._accounted_as(number))
 
     def _set_state(self, state: Any) -> None:
         self.history.state, self.history.weights = state, self.process.get_model_weights(state)
@@ -202,7 +211,7 @@ class Run:
         state, kept = resumption.carry_on()
         self._settings |= kept
         is_sampled = saved.sampler.get("clients_per_round") or self.sampler.dropout_rate
-        is_by_position = saved.privacy and is_sampled and "lots" not in saved.sampler
+        is_by_position = is_sampled and _drew_by_position(saved)
         if count := len(saved.rounds) if is_by_position else saved.settings.get(_BY_POSITION):
             self._settings[_BY_POSITION] = count
             _log.warning(
@@ -251,9 +260,7 @@ class Run:
         return outcome
 
     def _counts(self, outcome: Outcome, sampled: int) -> dict[str, Any]:
-        plan, result = plan_of(self.process.next.body), self.process.next.type_signature.result
-        has_reports = isinstance(result, StructType) and "client_reports" in result.field_names
-        reported = len(part_types(result.children()[-1])) if has_reports else 0
+        plan, reported = plan_of(self.process.next.body), reported_parts(self.process)
         down, up = bytes_per_client(plan, plan.results[len(plan.results) - reported :])
         moved = outcome.attendance
         return {
@@ -263,6 +270,10 @@ class Run:
             "bytes_down": moved.bytes_down if moved else down * sampled,
             "bytes_up": moved.bytes_up if moved else up * len(outcome.clients),
         }
+
+
+def _drew_by_position(saved: Snapshot) -> bool:
+    return bool(saved.privacy) and "lots" not in saved.sampler
 
 
 def _warn_of_clients_left_out(number: int, metrics: Mapping[str, Any]) -> None:

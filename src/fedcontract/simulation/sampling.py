@@ -13,6 +13,9 @@ import numpy as np
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
 
+# By what factor a cohort may differ from the number by which the aggregator divides.
+_LEEWAY_BY_DEFAULT, _LEEWAY_IF_CHOSEN = 1.25, 2.0
+
 
 def generator(*keys: object) -> np.random.Generator:
     """Random numbers that depend on these keys and on nothing else."""
@@ -33,6 +36,7 @@ class Sampler:
     that returns one. `size` is a number of clients, a function of the round, or None for all.
     Poisson sampling may have a `rate` in its place. If the population `is_live`, it is those who
     are connected, without so many that are `absent`, and a cohort is smaller when they are too few.
+    `divisor` is a private aggregator's `clients_per_round`, which the cohorts must fit.
     """
 
     population: Sequence[str]
@@ -42,6 +46,7 @@ class Sampler:
     dropout_rate: float
     seed: int
     is_live: bool
+    divisor: float | None
     absent: int = 0
 
     def __attrs_post_init__(self) -> None:
@@ -83,6 +88,7 @@ class Sampler:
         """The clients of a round: those that take part, and those that drop out."""
         is_drawn = isinstance(self.scheme, str)
         sampled = self._drawn(round_number) if is_drawn else self._given(round_number)
+        self._check_size(sampled, round_number)
         if not self.dropout_rate:
             return sampled, []
         drops = self._dropout_lots(sampled, round_number) < self.dropout_rate
@@ -111,6 +117,27 @@ class Sampler:
             problem = f"clients_per_round is {size!r}, but the data has {count} clients."
             raise ValueError(explain(problem, "Give a whole number from 1 to that."))
         return int(size)
+
+    def _check_size(self, sampled: Sequence[str], round_number: int) -> None:
+        if self.divisor is None:
+            return
+        is_given = not isinstance(self.scheme, str)
+        size = len(sampled) if is_given else self._chance(round_number) * len(self.population)
+        is_chosen = is_given or self.size is not None or self.rate is not None
+        leeway = _LEEWAY_IF_CHOSEN if is_chosen else _LEEWAY_BY_DEFAULT
+        is_too_large = size * (1 - self.dropout_rate) > leeway * self.divisor + 1
+        # Later on, a small cohort is no slip: sites leave.
+        is_too_small = round_number == 1 and not is_given and self.divisor > leeway * size + 1
+        if is_too_large or is_too_small:
+            raise ValueError(
+                explain(
+                    f"Round {round_number} would have {size:.4g} clients, but the private "
+                    f"aggregator divides their sum by its clients_per_round of {self.divisor:g}. "
+                    f"That multiplies the update by {size / self.divisor:.3g}.",
+                    f"Build the aggregator for {size:.4g} clients, or draw about {self.divisor:g} "
+                    "with train's sampling_rate or clients_per_round.",
+                )
+            )
 
     def _given(self, round_number: int) -> list[str]:
         if not callable(self.scheme) and round_number > len(self.scheme):

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from fedcontract.aggregators.building import is_secure
+from fedcontract.aggregators.mechanism import divisor_in
 from fedcontract.executors.context import ExecutionContext, NoiseKey
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.checkpoints import Checkpoints
@@ -25,7 +26,7 @@ from fedcontract.simulation.history import History
 from fedcontract.simulation.logs import Logs
 from fedcontract.simulation.privacy import Ledger
 from fedcontract.simulation.private_sampling import PrivateSampler
-from fedcontract.simulation.rounds import Source
+from fedcontract.simulation.rounds import Source, reported_parts
 from fedcontract.simulation.run import Run
 from fedcontract.simulation.sampling import Sampler
 from fedcontract.simulation.settings.resuming import checked_changes
@@ -125,6 +126,11 @@ def train(
         ),
         "Clients keep only their last few states, so on a server checkpoint_every must be 1.",
     )
+    are_masked = source.is_deployed and is_secure(process)
+    _check(
+        not (are_masked and sampling == "uniform" and clients_per_round == 1),
+        "A secure sum needs two clients, so with clients_per_round=1 every round would be empty.",
+    )
     tested = client_data if evaluation_data is None else matched(evaluation_data, client_data)
     held_out = Source(tested, batch_size if isinstance(tested, ClientData) else None)
     context = context.derive(seed=seed, noise_key=noise_key)
@@ -133,10 +139,10 @@ def train(
         make_sampler = functools.partial(
             PrivateSampler,
             secret=context.secret,
-            divisor=process.privacy.clients_per_round,
             keep_state=process.initialize_client is not None,
+            are_reported=reported_parts(process) > 0 and "client_reports" not in process.withheld,
             is_deployed=source.is_deployed,
-            are_masked=source.is_deployed and is_secure(process),
+            are_masked=are_masked,
             raise_if_all_fail=raise_if_all_fail,
         )
     sampler = make_sampler(
@@ -147,6 +153,7 @@ def train(
         dropout_rate=dropout_rate,
         seed=seed,
         is_live=source.roster is not None,
+        divisor=process.privacy.clients_per_round if process.privacy else divisor_in(process.next),
     )
     run = Run(
         process=process,
@@ -206,7 +213,6 @@ def train(
                 history.stop_reason = "a callback asked to stop"
         if len(history) > saved:
             run.save()
-    run.finish()
     return history
 
 

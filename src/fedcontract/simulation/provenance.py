@@ -1,0 +1,100 @@
+"""What the state that a private run starts from has cost, if this process has seen it made.
+
+A state is plain arrays, which users copy, take apart and load into other models. So it is
+recognised by its content: as a whole, by its weights in any order, or by any one of them.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedcontract.learning.accounting import PrivacyAccountant
+from fedcontract.learning.templates import LearningProcess
+from fedcontract.simulation.history import History
+from fedcontract.simulation.privacy import Ledger, covers, including, without_noise
+from fedcontract.simulation.settings import digest
+from fedcontract.types import containers
+from fedcontract.types.source import explain
+
+_ELEMENTS_LOOKED_AT = 64
+
+
+@attrs.frozen(eq=False)
+class _Cost:
+    """All the rounds that went into a state, and whether the last had a fixed `noise_key`."""
+
+    ledger: Ledger
+    has_fixed_noise: bool
+
+
+_costs: dict[str, _Cost] = {}
+
+
+class Provenance:
+    """That of one run, which is about to start from the state of `first`."""
+
+    def __init__(self, first: History, *, has_fixed_noise: bool) -> None:
+        self._state, self._weights = first.state, first.weights
+        self._arrays, self._has_fixed_noise = _digests(first.weights), has_fixed_noise
+
+    def remember(self, history: History) -> None:
+        """Note what a run's present state has cost. Any round may be the one that a user keeps."""
+        arrays = _digests(history.weights)
+        if arrays == self._arrays:
+            return
+        pairs = zip(containers.flatten(history.weights), arrays, self._arrays, strict=True)
+        learnt = [now for weight, now, first in pairs if now != first and _is_distinctive(weight)]
+        keys = [_key_of_state(history.state), digest(sorted(arrays)), *learnt]
+        cost = _Cost(copy.deepcopy(history.privacy_spent), self._has_fixed_noise)
+        _costs.update(dict.fromkeys(keys, cost))
+
+    def spent(self, process: LearningProcess, stated: Ledger | None, *, is_given: bool) -> Ledger:
+        """What the first state has cost. One that `is_given` and is unknown needs that `stated`.
+
+        The weights count also if no state is given, since the model may have loaded them.
+        """
+        state = _key_of_state(self._state)
+        whole = _costs.get(state) or _costs.get(digest(sorted(self._arrays)))
+        costs = [whole] if whole else [*dict.fromkeys(filter(None, map(_costs.get, self._arrays)))]
+        known: Ledger = [entry for cost in costs for entry in cost.ledger]
+        # Rounds with a fixed key have no privacy that a run with secret noise could build on.
+        is_void = not self._has_fixed_noise and any(cost.has_fixed_noise for cost in costs)
+        if is_void:
+            known = without_noise(sum(entry["rounds"] for entry in known))
+        if stated is not None:
+            stated = PrivacyAccountant(stated).ledger
+            if not stated:  # The state has never seen these clients, whoever else it has.
+                return []
+            return known if covers(known, stated) else including(stated, known)
+        fresh = process.initialize() if is_given else self._state
+        if whole:
+            fresh = process.set_model_weights(fresh, self._weights)
+        if is_void or not (state in _costs or state == _key_of_state(fresh)):
+            raise ValueError(
+                explain(
+                    "This run is private, but the privacy that its first state has cost is "
+                    "unknown, so epsilon cannot start from zero.",
+                    "Pass privacy_spent=history.privacy_spent of the run that made it, or "
+                    "privacy_spent=[] if it has never seen these clients' data.",
+                )
+            )
+        return known
+
+
+def _is_distinctive(weight: Any) -> bool:
+    """Whether it shows noise. Counters and round numbers turn up in other models too."""
+    some = np.asarray(weight).flat[:_ELEMENTS_LOOKED_AT]
+    return some.dtype.kind == "f" and not np.array_equal(some, some.round(2), equal_nan=True)
+
+
+def _key_of_state(state: Any) -> str:
+    return digest(["state", *_digests(state)])
+
+
+def _digests(value: Any) -> list[str]:
+    arrays = map(np.asarray, containers.flatten(value))
+    return [digest([repr(x.tolist()) if x.dtype == object else x.tobytes()]) for x in arrays]
