@@ -7,6 +7,7 @@ import threading
 import time
 
 import numpy as np
+import private_sums
 import pytest
 from deploy import contracts
 from deploy.contracts import clients
@@ -135,6 +136,42 @@ def test_a_run_goes_on_without_a_site_that_left_but_waits_for_its_quorum(federat
         (("a", "b"), {"c": "left"}),
         (("a", "d"), {"b": "left", "c": "left"}),
     ]
+
+
+def test_a_resumed_study_expects_its_sites_without_a_list(federation, tmp_path):
+    # It is private, so its rounds name no site.
+    data, process = private_sums.population(3), private_sums.process(3)
+    *early, late = data
+
+    def resume(rounds, **options):
+        options |= {"rounds": rounds, "checkpoint_dir": tmp_path, "progress": False}
+        return fc.simulation.train(process, federation.server.clients, **options)
+
+    federation.serve(min_clients=2)
+    federation.join(data)
+    resume(1)
+
+    federation.serve(min_clients=2)
+    federation.join({site: data[site] for site in early})
+    waiting = federation.threads.submit(resume, 2)
+    eventually(lambda: late in federation.server.clients.absent())
+    federation.join({late: data[late]})
+    assert waiting.result(30)[-1].absent == {}
+
+    for rounds, options, absent in (
+        (3, {}, {late: "not back since the restart"}),
+        (4, {}, {late: "not back since the restart"}),
+        (5, {"allow_changes": ["client_data"]}, {}),
+    ):
+        federation.serve(min_clients=2, grace=0)
+        federation.join({site: data[site] for site in early})
+        assert resume(rounds, **options)[-1].absent == absent
+
+
+def test_a_list_of_handles_is_refused_by_name(federation):
+    federation.serve()
+    with pytest.raises(TypeError, match="does not say whose they are"):
+        contracts.total(list(federation.join({"a": 1}).values()))
 
 
 def test_a_site_that_refuses_its_rounds_is_not_one_of_the_minimum(federation):

@@ -176,10 +176,13 @@ def test_credentials_in_parts_need_the_list_too(federation, served, tmp_path):
     assert answer_to(federation, "b", tmp_path) == "PERMISSION_DENIED"
 
 
-def test_a_server_folder_with_an_unsigned_list_still_works(federation, served, reissue, tmp_path):
+def test_a_server_folder_with_an_unsigned_list_still_works(
+    federation, served, reissue, tmp_path, caplog
+):
     reissue(served / "cert.pem", subject=x509.Name.from_rfc4514_string("CN=fedcontract server"))
     (path := served / "revoked.txt").write_text("")
     federation.serve(credentials=served)
+    assert "has no signature" in caplog.text
     assert (answer_to(federation, "b", tmp_path), enrolled(Credentials.load(served))) == (
         "OK",
         None,
@@ -212,6 +215,9 @@ def test_a_certificate_that_expires_ends_an_open_connection(
     with pytest.raises(PermissionError, match=cause):
         end.result(30)
     eventually(lambda: not server.clients)
+    assert server.clients.absent() == {
+        "a": "its certificate has expired" if "/a/" in file else "left"
+    }
 
 
 def test_a_client_stops_dialling_when_its_certificate_expires(

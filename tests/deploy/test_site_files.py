@@ -61,6 +61,25 @@ def test_a_site_with_other_lists_is_shown_those_of_two_sites_that_have_left(fede
     assert everyone.absent()["b"] == "turned away for its columns or classes"
 
 
+def test_labels_that_are_numbers_go_only_with_classes_that_stand_for_those(federation):
+    numbered = fc.deploy.DataFile(TABLE.assign(ill=0), x=NAMES["x"], y="ill")
+    spelt_out = fc.deploy.DataFile(
+        TABLE.assign(ill=0), **NAMES | {"classes": ["0", "1"]}, aliases={"0": "no", "1": "yes"}
+    )
+    federation.serve()
+    federation.join(dict.fromkeys("ac", numbered))
+    for wrong in site(classes=["yes", "no"]), site(aliases={"no": "1", "yes": "0"}):
+        with pytest.raises(ConnectionError, match=r"lists classes.*--alias no 0"):
+            federation.start("b", wrong).result(30)
+    assert len(federation.join({"b": site(aliases={"no": "0", "yes": "1"})})) == 1
+
+    federation.serve()
+    federation.join(dict.fromkeys("ac", site()))
+    with pytest.raises(ConnectionError, match=r"lists no classes.*no, yes.*--classes 0 1"):
+        federation.start("b", numbered).result(30)
+    assert len(federation.join({"b": spelt_out})) == 1
+
+
 def test_the_first_site_can_correct_its_lists_until_a_round_has_used_them(federation):
     everyone = federation.serve().clients
     first = federation.start("a", site(x=["dose", "age"]))

@@ -139,6 +139,16 @@ def test_bytes_are_those_of_the_tensors_that_cross(process):
     )
 
 
+def test_a_failure_in_the_evaluation_is_told_from_one_in_training(process, caplog, tmp_path):
+    first = next(iter(DATA))
+    options = {"evaluation_data": DATA | {first: None}, "checkpoint_dir": tmp_path, "rounds": 1}
+    for _ in range(2):
+        (record,) = train(process, evaluation=algorithms.build_fed_eval(linear_model), **options)
+        assert first in record.clients
+        assert [(x.client_id, x.in_evaluation) for x in record.failures] == [(first, True)]
+    assert f"The evaluation of round 1 goes on without client {first!r}" in caplog.text
+
+
 def test_evaluation_is_periodic_and_ends_the_run(process):
     held_out, pooled = federation((6,)), examples(6, 0)
 

@@ -9,7 +9,7 @@ from fedcontract.deploy.failures import MAY_BE_OLDER
 from fedcontract.executors.remote import listed
 from fedcontract.simulation.history import Failure, History, Round
 
-NEVER_CONNECTED, REVOKED = "never connected", "revoked"
+NEVER_CONNECTED, NOT_BACK, REVOKED = "never connected", "not back since the restart", "revoked"
 _WORDS = {"Disconnected": "left", "DeadlinePassed": "late", "Revoked": REVOKED}
 # The metrics in which a process says whom it has left out. A secure one has a `_count` instead.
 _LEFT_OUT = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import functools
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ SIGNED_LIST = x509.NameAttribute(x509.NameOID.ORGANIZATIONAL_UNIT_NAME, "signed 
 _MINUTE = "%Y-%m-%d %H:%M UTC"
 # A server looks at its callers' certificates and its own for each request.
 _parsed = functools.lru_cache(maxsize=4096)(x509.load_pem_x509_certificates)
+
+_log = logging.getLogger("fedcontract")
 
 
 @attrs.frozen
@@ -124,7 +127,14 @@ def for_server(credentials: Credentials) -> Any:
         )
     if credentials.revoked is not None and not credentials.is_mutual:
         raise ValueError("Without an authority, a server cannot tell which clients are revoked.")
-    _register_of(credentials)
+    is_unsigned = _register_of(credentials).enrolled is None
+    if is_unsigned and credentials.is_mutual and holder.name == SERVER_NAME:
+        _log.warning(
+            "%s has no signature, so the server cannot tell whether it has lost lines, or which "
+            "sites to wait for. Run `fedcontract certs FOLDER --server HOST`, and copy server/ "
+            "here again.",
+            credentials.revoked,
+        )
     own = credentials.key, credentials.certificate
     return grpc.ssl_server_credentials([own], authority, authority is not None)
 
@@ -172,6 +182,12 @@ def check_certificate_in_date(certificate: bytes) -> None:
     remedy = f"have a new one issued with fedcontract certs --{flag}, and start again with that"
     own = _certificates(certificate, "certificate")[:1]
     _check_any_holds(own, f"The certificate of {whose}", remedy)
+
+
+def has_expired(certificate: bytes) -> bool:
+    """Whether a certificate's last day is over."""
+    end = _certificates(certificate, "certificate")[0].not_valid_after_utc
+    return bool(datetime.datetime.now(datetime.UTC) > end)
 
 
 def is_revoked(credentials: Credentials, holder: Holder) -> bool:

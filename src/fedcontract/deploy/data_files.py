@@ -86,7 +86,10 @@ class DataFile:
             self._arrays = self._source.read(_arrays_in)
         if x is not None and y is not None:
             lists = [_listed(x), _listed(y), () if classes is None else classes]
-            self._order = orders.declared(*_as_agreed(lists, aliases or {}))
+            *columns, labels = _as_agreed(lists, aliases or {})
+            # The classes 0, 1, 2 and so on code a label as no classes do.
+            is_plain = labels == list(map(str, range(len(labels))))
+            self._order = orders.declared(*columns, [] if is_plain else labels)
             if self._arrays is None:
                 self._pairs = self._examples(_listed(x), y, classes, fill)
             else:

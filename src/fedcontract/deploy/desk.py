@@ -80,10 +80,10 @@ class Desk:
             self._withdraw()
         return failed
 
-    def connect(self, client: str, orders: Orders) -> Line:
+    def connect(self, client: str, orders: Orders, certificate: bytes) -> Line:
         """A line to a client, with the task that it owes already on it."""
         with self._lock:
-            line = self._members.connect(client, orders)
+            line = self._members.connect(client, orders, certificate)
             if client in self._owed:
                 self._members.tell(client, pb.Notice(task=self._owed[client].task))
         return line

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
+from fedcontract.deploy.absences import NEVER_CONNECTED, NOT_BACK
 from fedcontract.deploy.credentials import Credentials, enrolled
 
 
@@ -15,6 +16,7 @@ class Enrolment:
         self.clients: list[str] | None = None
         self.revoked: set[str] = set()
         self.expected_in_a_round: set[str] = set()
+        self.of_earlier_servers: set[str] = set()
         self.refresh()
 
     def refresh(self) -> set[str]:
@@ -25,6 +27,12 @@ class Enrolment:
                 self.clients, self.revoked = now, (self.revoked | dropped).difference(now or ())
                 return dropped
         return set()
+
+    def awaited(self) -> dict[str, str]:
+        """Those that the server expects, each with its reason if it has not been heard from."""
+        if self.clients is None:
+            return dict.fromkeys(self.of_earlier_servers, NOT_BACK)
+        return dict.fromkeys(self.clients, NEVER_CONNECTED)
 
     def note_round(self) -> None:
         """Remember that a round has expected those who are enrolled now."""

@@ -53,7 +53,7 @@ class Gate:
     def _holder(self, context: Any) -> Holder | None:
         if self._credentials is None:
             return None
-        certificate = next(iter(context.auth_context().get("x509_pem_cert", ())), b"")
+        certificate = certificate_of(context)
         try:  # TLS looks at dates only when a connection is made.
             check_in_date(self._credentials)
             if not self._credentials.is_mutual:
@@ -73,6 +73,11 @@ class Gate:
             problem = f"The certificate of {holder.name!r} is revoked. Ask the server's operator."
             context.abort(grpc.StatusCode.PERMISSION_DENIED, problem)
         return holder
+
+
+def certificate_of(context: Any) -> bytes:
+    """The caller's certificate in PEM, which is empty without mutual TLS."""
+    return next(iter(context.auth_context().get("x509_pem_cert", ())), b"")
 
 
 def _checked_metadata(context: Any) -> dict[str, Any]:

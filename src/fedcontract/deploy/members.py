@@ -8,13 +8,13 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import attrs
 
 from fedcontract.deploy import federation_pb2 as pb
-from fedcontract.deploy.absences import NEVER_CONNECTED, REVOKED
-from fedcontract.deploy.credentials import Credentials
+from fedcontract.deploy.absences import REVOKED
+from fedcontract.deploy.credentials import Credentials, has_expired
 from fedcontract.deploy.enrolment import Enrolment
 from fedcontract.deploy.orders import Agreement, Disputed, Orders, clash
 from fedcontract.deploy.protocol import Limits
@@ -48,6 +48,7 @@ class Member:
     orders: Orders = attrs.field(factory=dict)
     has_connected: bool = False
     refusal: str | None = None
+    certificate: bytes = b""
     left_at: float = attrs.field(factory=time.monotonic)
 
     @property
@@ -55,6 +56,8 @@ class Member:
         """Why it is not connected, or was not a moment ago."""
         if self.line is not None:
             return "connected too late"
+        if self.certificate and has_expired(self.certificate):
+            return "its certificate has expired"
         return self.refusal or ("left" if self.has_connected else "has not finished joining")
 
 
@@ -76,6 +79,11 @@ class Members:
             for client in self._enrolment.refresh() & self._members.keys():
                 self._hang_up(client)
             return self._enrolment.clients
+
+    def expect(self, clients: Iterable[str]) -> None:
+        """Take the clients of a study that is resumed."""
+        with self._changed:
+            self._enrolment.of_earlier_servers.update(clients)
 
     def revoked(self) -> set[str]:
         """Those that were enrolled and no longer are, unless a new certificate has let them in."""
@@ -104,12 +112,13 @@ class Members:
             with self._changed:
                 member.open_requests -= 1
 
-    def connect(self, client: str, orders: Orders) -> Line:
+    def connect(self, client: str, orders: Orders, certificate: bytes) -> Line:
         """A new line to a client, in place of any other: the old one may be dead unnoticed."""
         with self._changed:
             member = self._members[client]
             self._compare(client, orders)
             member.orders, member.has_connected, member.refusal = orders, True, None
+            member.certificate = certificate
             if member.line is not None:
                 member.line.put(pb.Notice(replacement={}))
             member.line = line = Line()
@@ -184,7 +193,7 @@ class Members:
         """
         with self._changed:
             revoked = self.revoked()
-            known = dict.fromkeys(self._enrolment.clients or (), NEVER_CONNECTED)
+            known = self._enrolment.awaited()
             known |= {x: own.whereabouts for x, own in self._members.items() if x not in revoked}
             return known | dict.fromkeys(revoked & self._enrolment.expected_in_a_round, REVOKED)
 

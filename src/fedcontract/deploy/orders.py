@@ -93,12 +93,12 @@ def declared(*lists: Iterable[str]) -> str:
 
 
 def orders_in(metadata: str) -> Orders:
-    """The lists that a client has declared, less the empty ones."""
+    """The lists that a client has declared. Empty classes count, since they code y as it is."""
     fields = [*metadata.split(","), *[""] * 2 * len(_LISTS)]
     return {
         name: Order(digest[:64], printable(urllib.parse.unquote_plus(text[: _LONGEST_TEXT + 3])))
         for name, digest, text in zip(_LISTS, fields, fields[len(_LISTS) :], strict=False)
-        if digest and not digest.endswith(_digest([]))
+        if digest and (name == "classes" or not _is_empty(digest))
     }
 
 
@@ -109,6 +109,12 @@ def clash(own: Orders, agreed: Orders) -> OutOfOrder | None:
             continue
         if order.digest.partition(":")[0] == wanted.digest.partition(":")[0]:
             problem, way_out = f"lists {name} in another order", "List them as the study does."
+        elif _is_empty(order.digest):
+            problem = "lists no classes, and so has other ones"
+            way_out = "Say which number is which, as in --classes 0 1 --alias 0 no --alias 1 yes."
+        elif _is_empty(wanted.digest):
+            problem = "lists classes, and so has other labels"
+            way_out = "The study's are numbers. Give each class its own, as in --alias no 0."
         else:
             problem = f"has other names in {name}"
             way_out = (
@@ -121,7 +127,14 @@ def clash(own: Orders, agreed: Orders) -> OutOfOrder | None:
 
 
 def _shown(orders: Orders) -> str:
-    return "; ".join(f"{name}: {order.text or 'not sent'}" for name, order in orders.items())
+    return "; ".join(
+        f"{name}: {order.text or ('none' if _is_empty(order.digest) else 'not sent')}"
+        for name, order in orders.items()
+    )
+
+
+def _is_empty(digest: str) -> bool:
+    return digest.endswith(_digest([]))
 
 
 def _digest(names: Sequence[str]) -> str:

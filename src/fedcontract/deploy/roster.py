@@ -7,10 +7,10 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from fedcontract.deploy import failures
-from fedcontract.deploy.absences import NEVER_CONNECTED, REVOKED
+from fedcontract.deploy.absences import NEVER_CONNECTED, NOT_BACK, REVOKED
 from fedcontract.deploy.desk import TICK_SECONDS
 from fedcontract.deploy.executor import DeployedExecutor
 from fedcontract.deploy.members import Members
@@ -25,7 +25,7 @@ _log = logging.getLogger("fedcontract")
 
 
 class Clients(Roster):
-    """A client is expected if the credentials enrol it, or if the server has heard from it."""
+    """A client is expected if the credentials enrol it, or if the study has heard from it."""
 
     def __init__(self, executor: DeployedExecutor, members: Members, grace: float) -> None:
         self.executor: DeployedExecutor = executor
@@ -56,7 +56,7 @@ class Clients(Roster):
 
     def ready(self) -> list[str]:
         terms, enrolled = self.executor.terms, self._members.enrolled()
-        if not (self._has_begun or terms.min_clients or enrolled or len(self)):
+        if not (self._has_begun or terms.min_clients or self._members.whereabouts()):
             raise ValueError(
                 "No client is connected, and the server has no list of those to wait for.\n"
                 "  Call server.wait_for first, or give Server(min_clients=N)."
@@ -102,6 +102,9 @@ class Clients(Roster):
     def hold_to(self, columns: Mapping[str, Sequence[str]]) -> None:
         self._members.agree_on({name: Order(*order) for name, order in columns.items()})
 
+    def expect(self, client_ids: Iterable[str]) -> None:
+        self._members.expect(client_ids)
+
     def attendance(self) -> Attendance:
         return self.executor.attendance()
 
@@ -138,7 +141,7 @@ class Clients(Roster):
             for client, why in self._missed().items()
             if (
                 is_early
-                if why == NEVER_CONNECTED
+                if why in (NEVER_CONNECTED, NOT_BACK)
                 else self._members.may_return(client, self._grace)
             )
         }

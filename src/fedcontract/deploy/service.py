@@ -15,7 +15,7 @@ from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.absences import reason_for
 from fedcontract.deploy.contracts import Contracts
 from fedcontract.deploy.desk import Desk
-from fedcontract.deploy.gate import Gate
+from fedcontract.deploy.gate import Gate, certificate_of
 from fedcontract.deploy.members import Busy, Members
 from fedcontract.deploy.orders import Disputed, OutOfOrder, orders_in
 from fedcontract.deploy.payloads import Payload, PayloadError
@@ -93,7 +93,7 @@ class Service:
         with self._caller(context) as client:
             order = dict(context.invocation_metadata()).get(protocol.ORDER_KEY, "")
             try:
-                line = self._desk.connect(client, orders_in(order))
+                line = self._desk.connect(client, orders_in(order), certificate_of(context))
             except Disputed as error:
                 context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
             except OutOfOrder as error:

@@ -134,6 +134,11 @@ class ExecutionContext(Context):
 
     def _executor_for(self, cohort: Cohort) -> Executor:
         """Handles mean something only to the server that their clients are connected to."""
+        if cohort.roster is not None and cohort.keys is None:
+            raise type_error(
+                "A list of handles does not say whose they are.",
+                "Pass server.clients itself, or server.clients.of(ids).",
+            )
         if cohort.roster is not None:
             return cohort.roster.executor
         if cohort.has_handles and not isinstance(self.executor, ReachesClients):

@@ -153,6 +153,10 @@ class Roster(Mapping[str, Remote]):
         """Turn away every client whose lists differ from these `columns` of an earlier server."""
 
     @abc.abstractmethod
+    def expect(self, client_ids: Iterable[str]) -> None:
+        """Expect these clients of an earlier server too, unless credentials list the enrolled."""
+
+    @abc.abstractmethod
     def ready(self) -> list[str]:
         """The ids of the connected clients, once there are enough for a round."""
 

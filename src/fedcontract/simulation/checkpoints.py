@@ -269,7 +269,9 @@ def _round(fields: Any, number: int) -> Round:
         raise ValueError(f"round {number} has another number")
     failures = [Failure(**failure) for failure in _a(list, fields["failures"])]
     for failure in failures:
-        for kind, value in zip((str, int, str, str, str), attrs.astuple(failure), strict=True):
+        for kind, value in zip(
+            (str, int, str, str, str, bool), attrs.astuple(failure), strict=True
+        ):
             _a(kind, value)
     clients, dropped = _ids(fields["clients"]), _ids(fields["dropped"])
     reports = _a(dict, fields.get("evaluation_reports", {}))

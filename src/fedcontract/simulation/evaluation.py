@@ -48,6 +48,7 @@ class Evaluation:
             record.number,
             raise_if_all_fail=self.raise_if_all_fail,
             roster=roster,
+            name="The evaluation of round",
         )
         metrics = {
             "eval/" + name.removeprefix("eval/").removeprefix("current_round_metrics/"): value
@@ -58,7 +59,10 @@ class Evaluation:
         return attrs.evolve(
             record,
             metrics=record.metrics | metrics,
-            failures=(*record.failures, *tested.failures),
+            failures=(
+                *record.failures,
+                *(attrs.evolve(x, in_evaluation=True) for x in tested.failures),
+            ),
             evaluation_reports={client: plain_report(own) for client, own in reports.items()},
             absent={**absent, **record.absent},
         )

@@ -16,13 +16,17 @@ from fedcontract.types import containers
 
 @attrs.frozen
 class Failure:
-    """One client's failure in one round. `error_type` is the name of the exception's class."""
+    """One client's failure in one round. `error_type` is the name of the exception's class.
+
+    If it was `in_evaluation`, it is the round's `eval/` metrics that lack the client.
+    """
 
     client_id: str
     round: int
     error_type: str
     message: str
     traceback: str = attrs.field(repr=False)
+    in_evaluation: bool = False
 
     @classmethod
     def of(cls, client_id: str, round_number: int, error: BaseException) -> Failure:

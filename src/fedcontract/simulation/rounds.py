@@ -139,6 +139,7 @@ def run_round(
     raise_if_all_fail: bool,
     roster: Roster | None,
     is_private: bool = False,
+    name: str = "Round",
 ) -> Outcome:
     """Call a round on the cohort's data. If clients fail, call it again without them.
 
@@ -161,7 +162,7 @@ def run_round(
             with contextlib.nullcontext() if roster is None else roster.in_a_round(**terms):
                 output = call(data)
         except LoneClientError as error:
-            _log.warning("Round %d is empty. %s", round_number, error)
+            _log.warning("%s %d is empty. %s", name, round_number, error)
             return Outcome(None, [], [], Attendance())
         except QuorumError as error:
             if raise_if_all_fail or isinstance(error, PrivateRoundError):
@@ -180,11 +181,11 @@ def run_round(
     if output is None and raise_if_all_fail:
         is_misfit = all(isinstance(error, TypeError) for error in errors.values())
         everyone = (ClientTypeError if is_misfit else ClientError)(list(errors.items()))
-        everyone.add_note(f"Every client of round {round_number} failed.")
+        everyone.add_note(f"Every client of {name.lower()} {round_number} failed.")
         raise everyone
     for client, failure in errors.items():
         _log.warning(
-            "Round %d goes on without client %r, which failed: %s", round_number, client, failure
+            "%s %d goes on without client %r, which failed: %s", name, round_number, client, failure
         )
     failures = [Failure.of(client, round_number, failure) for client, failure in errors.items()]
     return Outcome(output, [x for x in data if x not in errors], failures, attendance)

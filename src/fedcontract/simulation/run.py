@@ -27,7 +27,12 @@ from fedcontract.simulation.provenance import Provenance
 from fedcontract.simulation.rounds import Outcome, Source, caller, reported_parts, run_round
 from fedcontract.simulation.sampling import Sampler, seed_of
 from fedcontract.simulation.settings import Settings
-from fedcontract.simulation.settings.data import column_settings, hold_to_columns
+from fedcontract.simulation.settings.data import (
+    column_settings,
+    expect_sites,
+    hold_to_columns,
+    site_settings,
+)
 from fedcontract.simulation.settings.of_run import cohort_settings, run_settings
 from fedcontract.simulation.settings.resuming import (
     Resumption,
@@ -147,7 +152,7 @@ class Run:
             history = self.history
             states = history.client_states or {}
             ledger = history.privacy_spent if self._spending else []
-            settings = self._settings_after(len(history))
+            settings = self._settings_after(len(history)) | site_settings(self.source)
             self._checkpoints.save(
                 Snapshot(history.state, history.rounds, states, self._sampling(), ledger, settings)
             )
@@ -205,6 +210,7 @@ class Run:
             )
         if "client_data" not in self.allowed_changes:
             hold_to_columns(self.source, saved.settings)
+            expect_sites(self.source, saved)
         settings = sampler_settings(self._sampling()) | self._settings_after(len(saved.rounds))
         (state_type,) = self.process.state_type.children()
         resumption = Resumption(folder, saved, state_type, settings, self.allowed_changes)

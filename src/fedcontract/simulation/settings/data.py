@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fedcontract.simulation.checkpoints import Snapshot
 from fedcontract.simulation.datasets.client_data import ClientData, _Preprocessed
 from fedcontract.simulation.datasets.in_memory import ArrayClientData
 from fedcontract.simulation.rounds import Source
@@ -22,7 +23,7 @@ _Data = ClientData | Mapping[str, Any]
 _MOST_CLIENTS = 32
 _MOST_VALUES = 2**24
 _VALUES_PER_ELEMENT = 2**13  # Reading an element at all takes as long as hashing so many.
-_COLUMNS = "client_data.columns."
+_COLUMNS, _SITES = "client_data.columns.", "client_data.sites"
 
 
 def data_settings(source: Source, path: str, *, is_private: bool) -> Settings:
@@ -50,6 +51,19 @@ def hold_to_columns(source: Source, saved: Mapping[str, Any]) -> None:
     columns = {x.removeprefix(_COLUMNS): saved[x] for x in saved if x.startswith(_COLUMNS)}
     if source.server is not None and columns:
         source.server.hold_to(columns)
+
+
+def site_settings(source: Source) -> Settings:
+    """The sites that a server expects. Sites come and go, so this is saved and never compared."""
+    roster = source.roster
+    return {} if roster is None else {_SITES: sorted([*(here := [*roster]), *roster.absent(here)])}
+
+
+def expect_sites(source: Source, saved: Snapshot) -> None:
+    """Have a server expect a checkpoint's sites, or else those that its rounds name."""
+    if source.roster is not None:
+        named = (client for record in saved.rounds for client in record.clients)
+        source.roster.expect(saved.settings.get(_SITES, named))
 
 
 def _settings(data: _Data, path: str) -> Settings:
