@@ -190,7 +190,7 @@ def test_an_older_ledger_does_not_undercut_what_a_state_has_cost(private):
     for stated in first.privacy_spent, second.privacy_spent:
         third = train(private, FIVE, initial_state=second.state, privacy_spent=stated)
         assert epsilon_of(third) == pytest.approx(direct_epsilon(WHOLE, 7))
-    for wrong in 0.0, epsilon_of(second), second.privacy_spent[0]:
+    for wrong in 0.0, epsilon_of(second), fc.learning.PrivacyAccountant():
         with pytest.raises(TypeError, match="Expected a ledger"):
             train(private, FIVE, initial_state=second.state, privacy_spent=wrong)
 

@@ -61,7 +61,7 @@ class PrivacyAccountant:
 
     def __init__(self, ledger: Iterable[Mapping[str, Any]] = ()) -> None:
         _dp_accounting()  # A missing extra should stop a run before its first round.
-        if not isinstance(ledger, Iterable) or isinstance(ledger, str | Mapping):
+        if not isinstance(ledger, Iterable):
             raise type_error(
                 f"Expected a ledger but got {ledger!r:.100}.",
                 "Pass a history's `privacy_spent`, or an accountant's `ledger`.",
