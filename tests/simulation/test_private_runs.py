@@ -15,6 +15,7 @@ from fedcontract.learning.optimizers import build_sgdm
 
 DATA = federation(range(3, 23))
 FIVE = dict(list(DATA.items())[:5])
+NOISE = fc.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(1.5, 5.0, 0.5)
 WHOLE, HALVED = dp_accounting.GaussianDpEvent(1.5), dp_accounting.GaussianDpEvent(0.75)
 
 
@@ -24,9 +25,8 @@ def train(process, data=DATA, **options):
 
 @pytest.fixture(scope="module")
 def private():
-    noise = fc.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(1.5, 5.0, 0.5)
     return algorithms.build_unweighted_fed_avg(
-        linear_model, build_sgdm(0.1), build_sgdm(1.0, 0.5), model_aggregator=noise
+        linear_model, build_sgdm(0.1), build_sgdm(1.0, 0.5), model_aggregator=NOISE
     )
 
 
@@ -135,8 +135,7 @@ def test_epsilon_carries_on_from_weights_that_the_model_has_loaded(private):
         first.weights.assign_weights_to(model)
         return fc.learning.from_keras_model(model, "mse", SPEC)
 
-    noise = fc.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(1.5, 5.0, 0.5)
-    tuning = algorithms.build_unweighted_fed_avg(model_fn, build_sgdm(0.01), model_aggregator=noise)
+    tuning = algorithms.build_unweighted_fed_avg(model_fn, build_sgdm(0.01), model_aggregator=NOISE)
     for state in None, tuning.initialize():
         history = train(tuning, FIVE, initial_state=state)
         assert epsilon_of(history) == pytest.approx(direct_epsilon(WHOLE, 5))
@@ -152,8 +151,7 @@ def two_layers(weights=None, *, freeze=False):
         model.layers[0].trainable = not freeze
         return fc.learning.from_keras_model(model, "mse", SPEC)
 
-    noise = fc.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(1.5, 5.0, 0.5)
-    return algorithms.build_unweighted_fed_avg(model_fn, build_sgdm(0.01), model_aggregator=noise)
+    return algorithms.build_unweighted_fed_avg(model_fn, build_sgdm(0.01), model_aggregator=NOISE)
 
 
 def test_epsilon_carries_on_from_any_layer_of_any_round_of_an_interrupted_run():
@@ -196,9 +194,8 @@ def test_an_older_ledger_does_not_undercut_what_a_state_has_cost(private):
 
 
 def test_reports_that_name_the_cohort_earn_no_credit_for_sampling():
-    noise = fc.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(1.5, 5.0, 0.5)
     process = algorithms.build_unweighted_fed_avg(
-        linear_model, build_sgdm(0.1), model_aggregator=noise, report_client_updates=True
+        linear_model, build_sgdm(0.1), model_aggregator=NOISE, report_client_updates=True
     )
     assert epsilon_of(train(process, sampling_rate=0.25)) == pytest.approx(direct_epsilon(WHOLE, 3))
 

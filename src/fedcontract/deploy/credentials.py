@@ -120,7 +120,8 @@ def for_server(credentials: Credentials) -> Any:
     holder, authority = credentials.holder, credentials.authority
     if holder is None or (authority is not None and not holder.is_server):
         raise ValueError("A server needs a server's certificate, and these credentials lack it.")
-    if credentials.is_mutual and credentials.revoked is None and holder.name == SERVER_NAME:
+    should_have_list = credentials.is_mutual and holder.name == SERVER_NAME
+    if should_have_list and credentials.revoked is None:
         raise ValueError(
             "Without the authority's list, the server would let revoked clients in. Give it the "
             f"path of server/{REVOKED_FILE} as revoked=, or give that folder as its credentials."
@@ -128,7 +129,7 @@ def for_server(credentials: Credentials) -> Any:
     if credentials.revoked is not None and not credentials.is_mutual:
         raise ValueError("Without an authority, a server cannot tell which clients are revoked.")
     is_unsigned = _register_of(credentials).enrolled is None
-    if is_unsigned and credentials.is_mutual and holder.name == SERVER_NAME:
+    if should_have_list and is_unsigned:
         _log.warning(
             "%s has no signature, so the server cannot tell whether it has lost lines, or which "
             "sites to wait for. Run `fedcontract certs FOLDER --server HOST`, and copy server/ "

@@ -35,11 +35,10 @@ _costs: dict[str, _Cost] = {}
 
 
 class Provenance:
-    """That of one run, which is about to start from the state of `first`."""
+    """That of one run, which is about to start from these weights."""
 
-    def __init__(self, first: History, *, has_fixed_noise: bool) -> None:
-        self._state, self._weights = first.state, first.weights
-        self._arrays, self._has_fixed_noise = _digests(first.weights), has_fixed_noise
+    def __init__(self, first_weights: Any, *, has_fixed_noise: bool) -> None:
+        self._arrays, self._has_fixed_noise = _digests(first_weights), has_fixed_noise
 
     def remember(self, history: History) -> None:
         """Note what a run's present state has cost. Any round may be the one that a user keeps."""
@@ -52,12 +51,14 @@ class Provenance:
         cost = _Cost(copy.deepcopy(history.privacy_spent), self._has_fixed_noise)
         _costs.update(dict.fromkeys(keys, cost))
 
-    def spent(self, process: LearningProcess, stated: Ledger | None, *, is_given: bool) -> Ledger:
+    def spent(
+        self, process: LearningProcess, first: History, stated: Ledger | None, *, is_given: bool
+    ) -> Ledger:
         """What the first state has cost. One that `is_given` and is unknown needs that `stated`.
 
         The weights count also if no state is given, since the model may have loaded them.
         """
-        state = _key_of_state(self._state)
+        state = _key_of_state(first.state)
         whole = _costs.get(state) or _costs.get(digest(sorted(self._arrays)))
         costs = [whole] if whole else [*dict.fromkeys(filter(None, map(_costs.get, self._arrays)))]
         known: Ledger = [entry for cost in costs for entry in cost.ledger]
@@ -70,9 +71,9 @@ class Provenance:
             if not stated:  # The state has never seen these clients, whoever else it has.
                 return []
             return known if covers(known, stated) else including(stated, known)
-        fresh = process.initialize() if is_given else self._state
+        fresh = process.initialize() if is_given else first.state
         if whole:
-            fresh = process.set_model_weights(fresh, self._weights)
+            fresh = process.set_model_weights(fresh, first.weights)
         if is_void or not (state in _costs or state == _key_of_state(fresh)):
             raise ValueError(
                 explain(

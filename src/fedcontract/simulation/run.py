@@ -82,7 +82,7 @@ class Run:
             self._set_state(process.initialize() if initial_state is None else initial_state)
             if process.privacy is not None:
                 is_fixed = self.context.has_fixed_noise
-                self._provenance = Provenance(self.history, has_fixed_noise=is_fixed)
+                self._provenance = Provenance(self.history.weights, has_fixed_noise=is_fixed)
             if checkpoints is not None:
                 self._settings = run_settings(self, has_given_state=initial_state is not None)
                 if saved is not None:
@@ -90,7 +90,7 @@ class Run:
             if self._provenance is not None:
                 if saved is None:
                     is_given = initial_state is not None
-                    spent = self._provenance.spent(process, spent, is_given=is_given)
+                    spent = self._provenance.spent(process, self.history, spent, is_given=is_given)
                 self._start_spending(saved, [] if spent is None else spent)
             self._note_cost(len(self.history))
         is_here = isinstance(self.context.executor, LocalExecutor | ReferenceExecutor)

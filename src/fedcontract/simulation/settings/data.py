@@ -55,8 +55,10 @@ def hold_to_columns(source: Source, saved: Mapping[str, Any]) -> None:
 
 def site_settings(source: Source) -> Settings:
     """The sites that a server expects. Sites come and go, so this is saved and never compared."""
-    roster = source.roster
-    return {} if roster is None else {_SITES: sorted([*(here := [*roster]), *roster.absent(here)])}
+    if source.roster is None:
+        return {}
+    present = list(source.roster)
+    return {_SITES: sorted([*present, *source.roster.absent(present)])}
 
 
 def expect_sites(source: Source, saved: Snapshot) -> None:
