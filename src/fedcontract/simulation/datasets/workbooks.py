@@ -45,7 +45,7 @@ def _read(
     tables, heads = {}, []
     for name in _sheet_names(book, options.get("sheet_name")):
         stored: dict[int, set[str]] = collections.defaultdict(set)
-        rows = _rows(book.get_sheet_by_name(name), options, stored)
+        rows = _rows(book.get_sheet_by_name(name, load_merged_cells=True), options, stored)
         head = table_layout.head_of(rows, options)
         heads += head
         header = table_layout.find_header(head, wanted, options)
@@ -83,7 +83,7 @@ def _rows(
 ) -> Iterator[table_layout.Row]:
     rows = sheet.to_python(skip_empty_area=False)
     # A cell that is merged with those below it holds the value of each of their rows.
-    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges:
         for row in rows[top + 1 : bottom + 1]:
             row[left : left + 1] = rows[top][left : left + 1]
     is_skipped = table_layout.skipped_by(options)
