@@ -117,6 +117,46 @@ def test_a_workbook_gives_the_clean_result(workbook):
     assert repr(columns(from_table(path, "site"))) == repr(EXPECTED)
 
 
+@pytest.fixture(params=["csv", "xlsx"])
+def read_rows(request, read, workbook):
+    def read_rows(rows):
+        if request.param == "xlsx":
+            return columns(from_table(workbook(Visits=rows), "site"))
+        return read("".join(",".join(map(str, row)) + "\n" for row in rows))
+
+    return read_rows
+
+
+@pytest.mark.parametrize("error", ["#N/A", "#DIV/0!", "#SPILL!", "#NV", "#VALEUR!", "#¡REF!"])
+def test_the_error_of_a_formula_is_a_gap_in_any_column(read_rows, error):
+    filled_down_too_far = ["", error, "", ""]
+    table = read_rows([*ROWS, ["south", error, error, error], filled_down_too_far])
+    gaps = {"site": b"south", "dose_mg": NAN, "sex": b"", "seen": b""}
+    assert repr(table) == repr({name: [*EXPECTED[name], gap] for name, gap in gaps.items()})
+
+
+def test_the_error_of_a_formula_is_no_client(read_rows):
+    with pytest.raises(ValueError, match=r"names no client in (line|row) 3"):
+        read_rows([*ROWS[:2], ["#N/A", *ROWS[2][1:]]])
+
+
+def test_text_that_is_like_an_error_is_a_value(read_cells):
+    assert read_cells("#WOW!", "#1", "see #N/A") == [b"#WOW!", b"#1", b"see #N/A"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"verbatim": "X"},
+        {"converters": {"x": str}},
+        {"converters": {1: str}},
+        {"keep_default_na": False},
+    ],
+)
+def test_an_option_keeps_the_error_of_a_formula(read_cells, options):
+    assert read_cells("#CA", "#NV", **options) == [b"#CA", b"#NV"]
+
+
 def test_two_sheets_with_the_table_need_a_choice(workbook):
     path = workbook(March=ROWS[:2], April=ROWS)
     with pytest.raises(ValueError, match=r"(?s)'March' and 'April'.*sheet_name='March'"):

@@ -13,6 +13,7 @@ import numpy as np
 from fedcontract.extras import require
 from fedcontract.simulation.datasets.spellings import find_name
 from fedcontract.simulation.datasets.table_dates import in_iso
+from fedcontract.simulation.datasets.table_errors import FORMULA_ERRORS, has_usual_gaps
 from fedcontract.simulation.datasets.table_numbers import (
     Marks,
     Unreadable,
@@ -25,9 +26,8 @@ from fedcontract.types.parts import Array
 _GAPS = ["#N/A", "#NA", "<NA>", "N/A", "NA", "NULL", "NaN", "None", "n/a", "nan", "null"]
 # Among numbers, a word's case and a formula's failure leave no doubt that the value is missing.
 _NO_NUMBER = [
-    *map(str.lower, _GAPS),
+    *map(str.lower, [*_GAPS, *FORMULA_ERRORS]),
     *("-nan", "#n/a n/a", "1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan"),
-    *("#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!"),
 ]
 _RETYPING_OPTIONS = {"dtype", "false_values", "parse_dates", "true_values"}
 
@@ -90,7 +90,7 @@ class Cells:
             column = self._numbers(name, values, np.bincount(codes), gaps, declared)
             if column is not None:
                 return pandas.Series(column.take(codes), written.index)
-        if declared and self._has_usual_gaps:
+        if declared and has_usual_gaps(self.options):
             gaps = gaps | values.isin(_GAPS).to_numpy(bool)
         return pandas.Series(values.mask(gaps, "").array.take(codes), written.index)
 
@@ -99,7 +99,7 @@ class Cells:
     ) -> Any:
         """A column's distinct values as a pandas array, or None if they are text."""
         pandas, lower = require("pandas", "tables"), values.str.lower()
-        known = ~(gaps | (lower.isin(_NO_NUMBER).to_numpy(bool) & self._has_usual_gaps))
+        known = ~(gaps | (lower.isin(_NO_NUMBER).to_numpy(bool) & has_usual_gaps(self.options)))
         true, false = (
             (lower.eq(word) | values.isin(self.options.get(f"{word}_values") or [])).to_numpy(bool)
             for word in ("true", "false")
@@ -157,10 +157,6 @@ class Cells:
             for option, chosen in self.options.items()
             if isinstance(chosen, Mapping)
         }
-
-    @property
-    def _has_usual_gaps(self) -> bool:
-        return all(self.options.get(option, True) for option in ("keep_default_na", "na_filter"))
 
     @functools.cached_property
     def _marks(self) -> Marks:

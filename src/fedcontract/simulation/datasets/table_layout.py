@@ -13,6 +13,7 @@ import numpy as np
 
 from fedcontract.extras import require
 from fedcontract.simulation.datasets.spellings import name_key
+from fedcontract.simulation.datasets.table_errors import without_errors
 from fedcontract.simulation.datasets.table_footers import ends_in_totals
 from fedcontract.simulation.datasets.table_numbers import is_number
 from fedcontract.types.parts import Array
@@ -110,6 +111,7 @@ def cells_of(
         if count > 1:
             way_out = "Rename them in the file, or pass header=0 and names=[...]."
             raise ValueError(explain(f"{count} columns are named {name!r}.", way_out))
+    columns = without_errors(columns, names, options)
     frame = pandas.DataFrame(
         dict(enumerate(map(pandas.arrays.ArrowStringArray, columns))),
         pandas.Index(numbers, name=unit),

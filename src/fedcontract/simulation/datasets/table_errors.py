@@ -1,0 +1,49 @@
+"""The errors of a spreadsheet's formulas, such as #N/A, which a CSV file holds as text."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fedcontract.extras import require
+from fedcontract.simulation.datasets.spellings import find_name
+
+# A list and not a pattern, since text such as "#WOW!" is a value.
+FORMULA_ERRORS = [
+    *("#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"),
+    *("#BLOCKED!", "#CALC!", "#CONNECT!", "#ERROR!", "#FIELD!", "#SPILL!", "#UNKNOWN!"),
+    # Excel exports them in its own language: here German, French and Spanish.
+    *("#NV", "#BEZUG!", "#WERT!", "#ZAHL!", "#ÜBERLAUF!"),
+    *("#NOM?", "#NOMBRE!", "#NUL!", "#PROPAGATION!", "#VALEUR!"),
+    *("#N/D", "#¿NOMBRE?", "#¡DIV/0!", "#¡NULO!", "#¡NUM!", "#¡REF!", "#¡VALOR!"),
+]
+
+
+def has_usual_gaps(options: Mapping[str, Any]) -> bool:
+    """Whether the options let a cell with text be a gap, although `na_values` does not list it."""
+    return all(options.get(option, True) for option in ("keep_default_na", "na_filter"))
+
+
+def without_errors(
+    columns: Sequence[Any], names: Sequence[str], options: Mapping[str, Any]
+) -> list[Any]:
+    """Arrow arrays of text with empty cells for the errors, which is how a workbook gives them."""
+    compute = require("pyarrow.compute", "tables")
+    errors = require("pyarrow", "tables").array(FORMULA_ERRORS)
+
+    def cleared(cells: Any) -> Any:
+        failed = compute.is_in(compute.utf8_trim_whitespace(cells), errors)
+        return compute.if_else(failed, "", cells) if compute.any(failed).as_py() else cells
+
+    as_written = _read_as_written(names, options)
+    return [cells if at in as_written else cleared(cells) for at, cells in enumerate(columns)]
+
+
+def _read_as_written(names: Sequence[str], options: Mapping[str, Any]) -> set[int]:
+    """The positions of the columns whose text the user keeps, or converts themselves."""
+    converters, verbatim = options.get("converters") or {}, options.get("verbatim") or ()
+    if not has_usual_gaps(options) or not isinstance(converters, Mapping):
+        return set(range(len(names)))
+    keys = [*converters, *([verbatim] if isinstance(verbatim, str) else verbatim)]
+    chosen = {key if isinstance(key, int) else find_name(key, names) for key in keys}
+    return {at for at, name in enumerate(names) if at in chosen or name in chosen}
