@@ -28,12 +28,15 @@ def without_errors(
     columns: Sequence[Any], names: Sequence[str], options: Mapping[str, Any]
 ) -> list[Any]:
     """Arrow arrays of text with empty cells for the errors, which is how a workbook gives them."""
-    compute = require("pyarrow.compute", "tables")
-    errors = require("pyarrow", "tables").array(FORMULA_ERRORS)
+    arrow, compute = require("pyarrow", "tables"), require("pyarrow.compute", "tables")
 
     def cleared(cells: Any) -> Any:
-        failed = compute.is_in(compute.utf8_trim_whitespace(cells), errors)
-        return compute.if_else(failed, "", cells) if compute.any(failed).as_py() else cells
+        # Comparing each cell would slow reading by a third, and most columns have no "#".
+        texts = (chunk.buffers()[2] for chunk in arrow.chunked_array(cells).chunks)
+        if not any(text and b"#" in text.to_pybytes() for text in texts):
+            return cells
+        failed = compute.is_in(compute.utf8_trim_whitespace(cells), arrow.array(FORMULA_ERRORS))
+        return compute.if_else(failed, "", cells)
 
     as_written = _read_as_written(names, options)
     return [cells if at in as_written else cleared(cells) for at, cells in enumerate(columns)]
