@@ -157,6 +157,10 @@ def test_an_option_keeps_the_error_of_a_formula(read_cells, options):
     assert read_cells("#CA", "#NV", **options) == [b"#CA", b"#NV"]
 
 
+def test_a_column_with_no_name_can_be_verbatim_too(read):
+    assert read("site,x,\na,1,#NV\n", verbatim="Unnamed: 2")["Unnamed: 2"] == [b"#NV"]
+
+
 def test_two_sheets_with_the_table_need_a_choice(workbook):
     path = workbook(March=ROWS[:2], April=ROWS)
     with pytest.raises(ValueError, match=r"(?s)'March' and 'April'.*sheet_name='March'"):

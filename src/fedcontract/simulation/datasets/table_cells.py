@@ -11,9 +11,8 @@ import attrs
 import numpy as np
 
 from fedcontract.extras import require
-from fedcontract.simulation.datasets.spellings import find_name
 from fedcontract.simulation.datasets.table_dates import in_iso
-from fedcontract.simulation.datasets.table_errors import FORMULA_ERRORS, has_usual_gaps
+from fedcontract.simulation.datasets.table_errors import FORMULA_ERRORS
 from fedcontract.simulation.datasets.table_numbers import (
     Marks,
     Unreadable,
@@ -21,6 +20,7 @@ from fedcontract.simulation.datasets.table_numbers import (
     plain_numbers,
     to_numbers,
 )
+from fedcontract.simulation.datasets.table_options import chosen_columns, has_usual_gaps
 from fedcontract.types.parts import Array
 
 _GAPS = ["#N/A", "#NA", "<NA>", "N/A", "NA", "NULL", "NaN", "None", "n/a", "nan", "null"]
@@ -171,12 +171,7 @@ class Cells:
         return Marks(decimal, thousands, self.separator != ";", in_file)
 
     def _named(self, chosen: Any) -> Collection[str | None]:
-        """The columns that an option chooses, by name, by position or with a function."""
-        names = list(self.frame.columns)
-        if callable(chosen):
-            return set(filter(chosen, names))
-        at = dict(enumerate(names))
-        return {at.get(key) or find_name(key, names) for key in chosen}
+        return chosen_columns(chosen, list(self.frame.columns))
 
 
 def tidied(texts: Any) -> Any:

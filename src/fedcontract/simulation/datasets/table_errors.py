@@ -6,7 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedcontract.extras import require
-from fedcontract.simulation.datasets.spellings import find_name
+from fedcontract.simulation.datasets.table_options import (
+    chosen_columns,
+    has_usual_gaps,
+    verbatim_columns,
+)
 
 # A list and not a pattern, since text such as "#WOW!" is a value.
 FORMULA_ERRORS = [
@@ -17,11 +21,6 @@ FORMULA_ERRORS = [
     *("#NOM?", "#NOMBRE!", "#NUL!", "#PROPAGATION!", "#VALEUR!"),
     *("#N/D", "#¿NOMBRE?", "#¡DIV/0!", "#¡NULO!", "#¡NUM!", "#¡REF!", "#¡VALOR!"),
 ]
-
-
-def has_usual_gaps(options: Mapping[str, Any]) -> bool:
-    """Whether the options let a cell with text be a gap, although `na_values` does not list it."""
-    return all(options.get(option, True) for option in ("keep_default_na", "na_filter"))
 
 
 def without_errors(
@@ -38,15 +37,8 @@ def without_errors(
         failed = compute.is_in(compute.utf8_trim_whitespace(cells), arrow.array(FORMULA_ERRORS))
         return compute.if_else(failed, "", cells)
 
-    as_written = _read_as_written(names, options)
-    return [cells if at in as_written else cleared(cells) for at, cells in enumerate(columns)]
-
-
-def _read_as_written(names: Sequence[str], options: Mapping[str, Any]) -> set[int]:
-    """The positions of the columns whose text the user keeps, or converts themselves."""
-    converters, verbatim = options.get("converters") or {}, options.get("verbatim") or ()
+    converters = options.get("converters") or {}
     if not has_usual_gaps(options) or not isinstance(converters, Mapping):
-        return set(range(len(names)))
-    keys = [*converters, *([verbatim] if isinstance(verbatim, str) else verbatim)]
-    chosen = {key if isinstance(key, int) else find_name(key, names) for key in keys}
-    return {at for at, name in enumerate(names) if at in chosen or name in chosen}
+        return list(columns)
+    as_written = {*chosen_columns(converters, names), *verbatim_columns(options, names)}
+    return [x if name in as_written else cleared(x) for name, x in zip(names, columns, strict=True)]

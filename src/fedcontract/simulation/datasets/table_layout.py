@@ -111,7 +111,8 @@ def cells_of(
         if count > 1:
             way_out = "Rename them in the file, or pass header=0 and names=[...]."
             raise ValueError(explain(f"{count} columns are named {name!r}.", way_out))
-    columns = without_errors(columns, names, options)
+    labels = [name or f"Unnamed: {at}" for at, name in enumerate(names)]
+    columns = without_errors(columns, labels, options)
     frame = pandas.DataFrame(
         dict(enumerate(map(pandas.arrays.ArrowStringArray, columns))),
         pandas.Index(numbers, name=unit),
@@ -130,7 +131,6 @@ def cells_of(
         # The option settles what is in doubt, but sure totals may be left above a skipped note.
         with contextlib.suppress(*[ValueError] if "skipfooter" in options else []):
             kept[np.flatnonzero(kept)[-1]] = not ends_in_totals(frame, filled, is_key)
-    labels = [name or f"Unnamed: {at}" for at, name in enumerate(names)]
     # A slice copies nothing, and usually only the last rows go.
     frame = frame.iloc[: kept.sum()] if kept[: kept.sum()].all() else frame[kept]
     return frame.set_axis(labels, axis="columns")

@@ -17,6 +17,7 @@ from fedcontract.simulation.datasets.spellings import column_named
 from fedcontract.simulation.datasets.table_cells import Cells, tidied
 from fedcontract.simulation.datasets.table_columns import Column, to_column, to_owners
 from fedcontract.simulation.datasets.table_numbers import Unreadable
+from fedcontract.simulation.datasets.table_options import verbatim_columns
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain, type_error
 
@@ -122,9 +123,7 @@ class TableSource:
 
     @functools.cached_property
     def _verbatim(self) -> set[str]:
-        names = self._options.get("verbatim") or ()
-        names = [names] if isinstance(names, str) else names
-        return {column_named(name, self.all_names) for name in names}
+        return verbatim_columns(self._options, self.all_names)
 
     def _refusal(self, name: str, value: str, cause: str, way_out: str) -> ValueError:
         texts = tidied(self._frame[name].astype("string[pyarrow]").fillna(""))
