@@ -9,7 +9,7 @@ from engine.helpers import F32, I32, clients, edited, saved
 import fedcontract as fc
 from fedcontract.audit import Policy, PolicyError, admit
 from fedcontract.tensorflow.leaf import TensorFlowLeaf
-from fedcontract.tensorflow.ops import REACH
+from fedcontract.tensorflow.stored.ops import REACH
 
 
 def size_of_file(_=None):

@@ -3,7 +3,7 @@
 import keras
 
 import fedcontract as fc
-from fedcontract.learning.models import keras_defaults
+from fedcontract.learning.models.keras import defaults as keras_defaults
 
 
 def test_the_loss_of_an_uncompiled_model_is_announced_once(caplog):

@@ -10,7 +10,7 @@ from deploy.support import causes, events
 
 import fedcontract as fc
 from fedcontract.deploy import contracts as handed_out
-from fedcontract.deploy.desk import Desk
+from fedcontract.deploy.tasks import Desk
 from fedcontract.ir import computation_pb2
 
 Policy, PolicyError = fc.audit.Policy, fc.audit.PolicyError

@@ -12,8 +12,8 @@ from deploy.support import causes, events, eventually, tampering
 
 import fedcontract as fc
 from fedcontract.deploy import payloads
-from fedcontract.deploy.desk import Desk
 from fedcontract.deploy.secure import crypto, graph, sharing
+from fedcontract.deploy.tasks import Desk
 
 
 def test_processes_give_the_exact_sum_whoever_dies_at_whichever_step(

@@ -13,7 +13,7 @@ from deploy.support import Relay, eventually
 
 import fedcontract as fc
 from fedcontract.deploy import connection
-from fedcontract.deploy.gate import Gate
+from fedcontract.deploy.authentication import Gate
 from fedcontract.deploy.payloads import Payload
 
 LARGE = fc.TensorType(np.int64, [2**13])

@@ -8,7 +8,8 @@ from keras import layers
 from learning_support import BIAS, KERNEL, SPEC, assert_close, assert_identical, linear_keras_model
 
 import fedcontract as fc
-from fedcontract.learning.models import ModelWeights, from_keras_model, keras_defaults
+from fedcontract.learning.models import ModelWeights, from_keras_model
+from fedcontract.learning.models.keras import defaults as keras_defaults
 
 SPARSE = "sparse_categorical_crossentropy"
 X = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)

@@ -10,7 +10,9 @@ from tensorflow.python.eager import context
 
 import fedcontract as fc
 from fedcontract.ir import forks
-from fedcontract.tensorflow import captures, devices, graphs, onednn
+from fedcontract.tensorflow import devices
+from fedcontract.tensorflow.fused import onednn
+from fedcontract.tensorflow.stored import captures, graphs
 
 DATA, FUNCTIONS = "tensorflow.python.data.ops", "tensorflow.python.eager.polymorphic_function"
 
@@ -18,10 +20,14 @@ DATA, FUNCTIONS = "tensorflow.python.data.ops", "tensorflow.python.eager.polymor
 @pytest.mark.parametrize(
     ("user", "library", "name"),
     [
-        ("tensorflow.pipelines", f"{DATA}.batch_op", "_BatchDataset"),
-        ("tensorflow.pipelines", f"{DATA}.repeat_op", "_RepeatDataset"),
-        ("tensorflow.graphs", f"{FUNCTIONS}.attributes", "XLA_COMPILE"),
-        ("tensorflow.generators", "keras.src.random.seed_generator", "global_seed_generator"),
+        ("tensorflow.data.pipelines", f"{DATA}.batch_op", "_BatchDataset"),
+        ("tensorflow.data.pipelines", f"{DATA}.repeat_op", "_RepeatDataset"),
+        ("tensorflow.stored.graphs", f"{FUNCTIONS}.attributes", "XLA_COMPILE"),
+        (
+            "tensorflow.stored.generators",
+            "keras.src.random.seed_generator",
+            "global_seed_generator",
+        ),
         ("executors.ray.connection", "ray._raylet", "AuthenticationTokenLoader"),
     ],
 )

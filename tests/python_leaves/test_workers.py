@@ -113,7 +113,7 @@ def test_a_worker_that_cannot_start_gives_the_reason_in_time(
 ):
     (tmp_path / "sitecustomize.py").write_text(start)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr("fedcontract.executors.processes.START_SECONDS", deadline)
+    monkeypatch.setattr("fedcontract.executors.workers.processes.START_SECONDS", deadline)
     before, started = descendants(), time.monotonic()
     with pytest.raises(ComputationError, match=message):
         run_on(LocalExecutor(workers=2), at_clients(lambda x: x), range(20))

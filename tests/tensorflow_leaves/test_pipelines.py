@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import fedcontract as fc
-from fedcontract.tensorflow import holding
+from fedcontract.tensorflow.data import dataset_cache as holding
 
 VECTOR = fc.TensorType(np.int64, [None])
 

@@ -15,7 +15,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from fedcontract.deploy import protocol, register
+from fedcontract.deploy import protocol
+from fedcontract.deploy import revocations as register
 from fedcontract.deploy.credentials import (
     AUTHORITY_FILE,
     CERTIFICATE_FILE,

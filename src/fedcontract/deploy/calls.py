@@ -12,15 +12,15 @@ from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import payloads
 from fedcontract.deploy.contracts import Contract
 from fedcontract.deploy.credentials import Credentials
-from fedcontract.deploy.desk import Assignment, Desk
+from fedcontract.deploy.exchanges import Parameter
 from fedcontract.deploy.failures import Revoked
 from fedcontract.deploy.folding import Folding
-from fedcontract.deploy.itinerary import Parameter
 from fedcontract.deploy.lineage import Lineages
 from fedcontract.deploy.payloads import Payload
 from fedcontract.deploy.secure.coordinator import Coordinator, TooFew
 from fedcontract.deploy.secure.graph import SMALLEST_COHORT
 from fedcontract.deploy.secure.layout import Layout
+from fedcontract.deploy.tasks import Assignment, Desk
 from fedcontract.deploy.terms import Terms
 from fedcontract.executors.interface import Invocation
 from fedcontract.executors.remote import (

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import attrs
 
-from fedcontract.deploy.itinerary import Itinerary, itinerary_of
+from fedcontract.deploy.exchanges import Itinerary, itinerary_of
 from fedcontract.ir import files, nodes
 
 _RECENT = 16

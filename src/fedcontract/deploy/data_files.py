@@ -13,13 +13,13 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedcontract.deploy import orders
+from fedcontract.data.batching import batches
+from fedcontract.data.spellings import column_named, find_name
+from fedcontract.data.tables.clients import Table
+from fedcontract.data.tables.columns import conformed
+from fedcontract.data.tables.sources import TableSource
+from fedcontract.deploy import column_orders as orders
 from fedcontract.deploy.file_versions import FileVersion
-from fedcontract.simulation.batching import batches
-from fedcontract.simulation.datasets.spellings import column_named, find_name
-from fedcontract.simulation.datasets.table_columns import conformed
-from fedcontract.simulation.datasets.table_sources import TableSource
-from fedcontract.simulation.datasets.tables import Table
 from fedcontract.types import containers
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
 from fedcontract.types.dtypes import STRING

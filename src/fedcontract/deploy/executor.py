@@ -14,10 +14,10 @@ from fedcontract.compiler.staging import plan_of
 from fedcontract.deploy.calls import Call
 from fedcontract.deploy.contracts import Contracts
 from fedcontract.deploy.credentials import Credentials
-from fedcontract.deploy.desk import Desk
 from fedcontract.deploy.lineage import Lineages
 from fedcontract.deploy.members import Members
 from fedcontract.deploy.protocol import Limits
+from fedcontract.deploy.tasks import Desk
 from fedcontract.deploy.terms import Terms
 from fedcontract.executors.interface import InProcessExecutor, Invocation
 from fedcontract.executors.local import LocalExecutor

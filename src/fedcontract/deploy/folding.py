@@ -11,7 +11,7 @@ import numpy as np
 from fedcontract.compiler.machine import EagerMachine
 from fedcontract.compiler.plan import Slot, joined
 from fedcontract.deploy import payloads
-from fedcontract.deploy.itinerary import Exchange, Itinerary
+from fedcontract.deploy.exchanges import Exchange, Itinerary
 from fedcontract.deploy.secure.layout import Layout
 from fedcontract.ir import seeds
 

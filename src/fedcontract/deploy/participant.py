@@ -16,8 +16,8 @@ from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import payloads
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.data_files import for_a_round
+from fedcontract.deploy.exchanges import Exchange, Itinerary, Parameter, itinerary_of
 from fedcontract.deploy.failures import TaskRefused
-from fedcontract.deploy.itinerary import Exchange, Itinerary, Parameter, itinerary_of
 from fedcontract.deploy.ledger import Ledger, Spent
 from fedcontract.deploy.logbook import Logbook
 from fedcontract.deploy.payloads import Payload

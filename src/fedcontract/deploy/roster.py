@@ -11,10 +11,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 
 from fedcontract.deploy import failures
 from fedcontract.deploy.absences import NEVER_CONNECTED, NOT_BACK, REVOKED
-from fedcontract.deploy.desk import TICK_SECONDS
+from fedcontract.deploy.column_orders import Order, Orders
 from fedcontract.deploy.executor import DeployedExecutor
 from fedcontract.deploy.members import Members
-from fedcontract.deploy.orders import Order, Orders
+from fedcontract.deploy.tasks import TICK_SECONDS
 from fedcontract.executors.remote import Attendance, Remote, Roster, listed
 
 _REMINDER_SECONDS = 60.0

@@ -13,16 +13,16 @@ import grpc
 
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import protocol
+from fedcontract.deploy.authentication import Gate
 from fedcontract.deploy.contracts import Contracts
 from fedcontract.deploy.credentials import Credentials, chosen, for_server
-from fedcontract.deploy.desk import Desk
 from fedcontract.deploy.executor import DeployedExecutor
-from fedcontract.deploy.gate import Gate
 from fedcontract.deploy.members import Members
 from fedcontract.deploy.protocol import Limits
 from fedcontract.deploy.roster import Clients
 from fedcontract.deploy.service import Service
 from fedcontract.deploy.status import Status, status_in
+from fedcontract.deploy.tasks import Desk
 from fedcontract.deploy.terms import Terms
 from fedcontract.executors.interface import Executor
 from fedcontract.executors.remote import Roster

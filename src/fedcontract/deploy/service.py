@@ -13,13 +13,13 @@ import grpc
 from fedcontract.deploy import failures, payloads, protocol
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.absences import reason_for
+from fedcontract.deploy.authentication import Gate, certificate_of
+from fedcontract.deploy.column_orders import Disputed, OutOfOrder, orders_in
 from fedcontract.deploy.contracts import Contracts
-from fedcontract.deploy.desk import Desk
-from fedcontract.deploy.gate import Gate, certificate_of
 from fedcontract.deploy.members import Busy, Members
-from fedcontract.deploy.orders import Disputed, OutOfOrder, orders_in
 from fedcontract.deploy.payloads import Payload, PayloadError
 from fedcontract.deploy.protocol import Limits
+from fedcontract.deploy.tasks import Desk
 from fedcontract.executors.remote import UpdateRefused
 from fedcontract.simulation.history import Failure
 

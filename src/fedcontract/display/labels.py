@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fedcontract.simulation.datasets.client_data import ClientData
-from fedcontract.simulation.datasets.in_memory import ArrayClientData
+from fedcontract.data.client_data import ClientData
+from fedcontract.data.in_memory import ArrayClientData
 from fedcontract.types import containers
 from fedcontract.types.algebra import StructType, TensorType, Type, to_type
 from fedcontract.types.source import explain

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedcontract.data.client_data import ClientData
+from fedcontract.data.tables.codes import Examples
 from fedcontract.display.labels import label_counts, label_position
 from fedcontract.display.text import counted, fitted
 from fedcontract.extras import require
-from fedcontract.simulation.datasets.client_data import ClientData
-from fedcontract.simulation.datasets.table_codes import Examples
 from fedcontract.simulation.history import History
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain, type_error

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from fedcontract.data.client_data import ClientData
+from fedcontract.data.in_memory import ArrayClientData
 from fedcontract.display.diagram import to_svg
 from fedcontract.display.text import counted, escaped, in_units
 from fedcontract.display.tree import tree
-from fedcontract.simulation.datasets.client_data import ClientData
-from fedcontract.simulation.datasets.in_memory import ArrayClientData
 from fedcontract.simulation.history import History
 from fedcontract.templates.processes import IterativeProcess
 from fedcontract.tracing.computation import Computation

@@ -9,8 +9,8 @@ from typing import Any
 
 import attrs
 
+from fedcontract.executors.lazy_data import Deferred, Unopened
 from fedcontract.executors.remote import Remote, Roster, roster_covered_by
-from fedcontract.executors.unopened import Deferred, Unopened
 from fedcontract.ir.failures import ClientError, ClientTypeError, blaming
 from fedcontract.ir.leaves import kind_module
 from fedcontract.ir.walk import Origin
@@ -195,7 +195,7 @@ def _elements(value: Any, expected: SequenceType, path: str) -> Elements:
                 columns[position] = to_batch(columns[position], tensor, _where(path))
         return Rows(columns, value.rows.order, value.rows.bounds, value.rows.batch_size)
     if hasattr(value, "element_spec"):
-        adopted: Elements = kind_module("tensorflow", "datasets").adopt(
+        adopted: Elements = kind_module("tensorflow", "data.datasets").adopt(
             value, expected, _where(path)
         )
         return adopted

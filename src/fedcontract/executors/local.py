@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from fedcontract.compiler.profiling import note
-from fedcontract.executors import cohorts, shipping, worker
+from fedcontract.executors import cohorts
 from fedcontract.executors.compiling import CompilingExecutor
-from fedcontract.executors.pool import WorkerPool
 from fedcontract.executors.stages import StageResult, StageWork
+from fedcontract.executors.workers import shipping, worker
+from fedcontract.executors.workers.pool import WorkerPool
 from fedcontract.ir import forks
 
 

@@ -11,7 +11,7 @@ import attrs
 from fedcontract.compiler.machine import EagerMachine
 from fedcontract.compiler.plan import ClientStage
 from fedcontract.compiler.profiling import note, section
-from fedcontract.executors.portable import Portable
+from fedcontract.executors.workers.portable import Portable
 from fedcontract.ir.failures import ComputationError
 from fedcontract.ir.leaves import kind_module
 from fedcontract.types.parts import PerClient

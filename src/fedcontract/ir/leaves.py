@@ -29,7 +29,12 @@ def kind_module(kind: str, name: str) -> ModuleType:
     forks.check_runtime(kind)
     if kind == "jax":
         require("jax", "jax")
-    return importlib.import_module(f"fedcontract.{kind}.{name}")
+    moved = {
+        "tensorflow.fusion": "fused.stage",
+        "tensorflow.ops": "stored.ops",
+        "jax.fusion": "vectorize.stage",
+    }
+    return importlib.import_module(f"fedcontract.{kind}.{moved.get(f'{kind}.{name}', name)}")
 
 
 def check_local(checked: Type, name: str) -> None:

@@ -2,8 +2,8 @@
 
 from fedcontract.compat.missing import explain_missing
 from fedcontract.compat.simulation import build_uniform_sampling_fn, run_training_process
+from fedcontract.data.batching import batches
 from fedcontract.simulation import datasets
-from fedcontract.simulation.batching import batches
 from fedcontract.simulation.datasets import ClientData, FilePerUserClientData
 from fedcontract.simulation.history import Failure, History, Round
 from fedcontract.simulation.stopping import EarlyStopping

@@ -10,6 +10,8 @@ from typing import Any
 
 import attrs
 
+from fedcontract.data.client_data import ClientData
+from fedcontract.executors.lazy_data import OpensData, Unopened
 from fedcontract.executors.remote import (
     Attendance,
     LoneClientError,
@@ -19,10 +21,8 @@ from fedcontract.executors.remote import (
     Roster,
     roster_covered_by,
 )
-from fedcontract.executors.unopened import OpensData, Unopened
 from fedcontract.ir.failures import ClientError, ClientTypeError
 from fedcontract.learning.templates import LearningProcess
-from fedcontract.simulation.datasets.client_data import ClientData
 from fedcontract.simulation.history import Failure
 from fedcontract.tracing.context import current_context
 from fedcontract.types.algebra import StructType

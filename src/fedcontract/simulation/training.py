@@ -16,11 +16,11 @@ import numpy as np
 
 from fedcontract.aggregators.building import is_secure
 from fedcontract.aggregators.mechanism import divisor_in
+from fedcontract.data.client_data import ClientData
+from fedcontract.data.tables.matching import matched
 from fedcontract.executors.context import ExecutionContext, NoiseKey
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.checkpoints import Checkpoints
-from fedcontract.simulation.datasets.client_data import ClientData
-from fedcontract.simulation.datasets.matching import matched
 from fedcontract.simulation.evaluation import Evaluation
 from fedcontract.simulation.history import History
 from fedcontract.simulation.logs import Logs

@@ -10,12 +10,12 @@ import tensorflow as tf
 
 from fedcontract.ir.failures import LeafError
 from fedcontract.tensorflow import tracer
-from fedcontract.tensorflow.captures import variable_value
 from fedcontract.tensorflow.errors import leaf_error
-from fedcontract.tensorflow.layouts import layout_of
+from fedcontract.tensorflow.fused.layouts import layout_of
+from fedcontract.tensorflow.fused.streams import Stream
 from fedcontract.tensorflow.leaf import TensorFlowLeaf, from_graph
 from fedcontract.tensorflow.specs import to_tensor
-from fedcontract.tensorflow.streams import Stream
+from fedcontract.tensorflow.stored.captures import variable_value
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.context import use_context
 from fedcontract.types.algebra import SequenceType, Type

@@ -15,13 +15,14 @@ from google.protobuf.message import DecodeError
 
 from fedcontract.ir.intrinsics import SEED
 from fedcontract.ir.leaves import Leaf
-from fedcontract.tensorflow import graphs, old_memory, onednn, reseeding, signature
-from fedcontract.tensorflow.captures import refuse_python_calls
-from fedcontract.tensorflow.datasets import DatasetElements, direct_reading
+from fedcontract.tensorflow.data.datasets import DatasetElements, direct_reading
 from fedcontract.tensorflow.errors import leaf_error
-from fedcontract.tensorflow.layouts import Layout, layout_of
+from fedcontract.tensorflow.fused import onednn
+from fedcontract.tensorflow.fused.layouts import Layout, layout_of
+from fedcontract.tensorflow.fused.streams import Stream
 from fedcontract.tensorflow.specs import concrete, spec_of, to_numpy, to_tensor
-from fedcontract.tensorflow.streams import Stream
+from fedcontract.tensorflow.stored import graphs, old_memory, reseeding, signature
+from fedcontract.tensorflow.stored.captures import refuse_python_calls
 from fedcontract.tracing.signatures import Definition
 from fedcontract.types.algebra import SequenceType, Type
 from fedcontract.types.source import Source

@@ -9,10 +9,11 @@ import attrs
 import tensorflow as tf
 
 from fedcontract.ir.leaves import check_local
-from fedcontract.tensorflow import captures, datasets, generators, graphs, signature
+from fedcontract.tensorflow.data import datasets
 from fedcontract.tensorflow.leaf import BUILDING, TensorFlowLeaf
-from fedcontract.tensorflow.lines import Lines
 from fedcontract.tensorflow.specs import spec_of, to_tensor
+from fedcontract.tensorflow.stored import captures, generators, graphs, signature
+from fedcontract.tensorflow.stored.lines import Lines
 from fedcontract.tracing import draws
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.context import Context, use_context

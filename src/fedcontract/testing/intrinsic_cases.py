@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fedcontract import arrays
+from fedcontract.data.batching import batches
 from fedcontract.executors.context import ExecutionContext
 from fedcontract.executors.reference import ReferenceExecutor
-from fedcontract.simulation.batching import batches
 from fedcontract.testing.harness import Harness
 from fedcontract.testing.values import assert_values_close, assert_values_equal
 from fedcontract.tracing import intrinsics as ops

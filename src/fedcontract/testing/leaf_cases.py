@@ -11,12 +11,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fedcontract import learning
+from fedcontract.data.batching import batches
 from fedcontract.executors.context import ExecutionContext
 from fedcontract.executors.interface import Executor
 from fedcontract.executors.reference import ReferenceExecutor
 from fedcontract.ir.failures import ClientError
 from fedcontract.python.decorator import python_computation
-from fedcontract.simulation.batching import batches
 from fedcontract.tensorflow import computation as tf_computation
 from fedcontract.testing.harness import Harness
 from fedcontract.testing.intrinsic_cases import NUMBERS, VECTOR, VECTORS, clients

@@ -12,11 +12,11 @@ from google.protobuf.message import DecodeError
 from fedcontract.audit.policy import PolicyError
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.credentials import Credentials
-from fedcontract.deploy.desk import Assignment, Desk
 from fedcontract.deploy.failures import blamed
 from fedcontract.deploy.payloads import Payload, PayloadError
 from fedcontract.deploy.secure import crypto, graph, sharing
 from fedcontract.deploy.secure.sharing import SECRET_BYTES, SHARE_BYTES
+from fedcontract.deploy.tasks import Assignment, Desk
 from fedcontract.executors.remote import rule_of
 from fedcontract.types.parts import Array
 

@@ -15,11 +15,11 @@ import attrs
 import ray
 
 from fedcontract.compiler.machine import ServerMachine
+from fedcontract.executors.lazy_data import Deferred
 from fedcontract.executors.ray import store
 from fedcontract.executors.ray.code import Code
 from fedcontract.executors.ray.connection import Identity
 from fedcontract.executors.stages import StageWork, merged_totals
-from fedcontract.executors.unopened import Deferred
 from fedcontract.types.parts import PerClient
 
 _FETCHED_AT_ONCE = 8

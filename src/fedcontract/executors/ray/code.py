@@ -12,9 +12,9 @@ import attrs
 import ray
 
 from fedcontract.compiler.plan import Block, ClientStage
-from fedcontract.executors import shipping
 from fedcontract.executors.ray import store
 from fedcontract.executors.stages import StageResult, StageWork
+from fedcontract.executors.workers import shipping
 from fedcontract.ir.leaves import kind_module
 
 

@@ -11,10 +11,10 @@ from typing import Any
 from fedcontract.compiler.plan import Block, Slot
 from fedcontract.executors.compiling import CompilingExecutor
 from fedcontract.executors.interface import Invocation
+from fedcontract.executors.lazy_data import OpensData
 from fedcontract.executors.ray.budgets import Budgets
-from fedcontract.executors.ray.losses import ATTEMPTS, LostError
+from fedcontract.executors.ray.errors import ATTEMPTS, LostError
 from fedcontract.executors.stages import StageResult, StageWork
-from fedcontract.executors.unopened import OpensData
 from fedcontract.extras import require
 from fedcontract.ir import forks
 from fedcontract.ir.nodes import Constant

@@ -19,12 +19,12 @@ import ray
 from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from fedcontract.executors.processes import repeatable_settings
 from fedcontract.executors.ray.actor import Actor, Surroundings
 from fedcontract.executors.ray.budgets import Budgets, Layout, Resources
 from fedcontract.executors.ray.connection import Connection, Identity, end
-from fedcontract.executors.ray.losses import ATTEMPTS, LostError
-from fedcontract.executors.reloads import Reloads
+from fedcontract.executors.ray.errors import ATTEMPTS, LostError
+from fedcontract.executors.workers.processes import repeatable_settings
+from fedcontract.executors.workers.reloads import Reloads
 from fedcontract.ir.failures import ComputationError
 from fedcontract.types.source import explain
 

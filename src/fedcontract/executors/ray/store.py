@@ -15,8 +15,8 @@ import cloudpickle
 import numpy as np
 import ray
 
-from fedcontract.executors.pickling import Pickler
-from fedcontract.executors.ray.losses import LostError
+from fedcontract.executors.ray.errors import LostError
+from fedcontract.executors.workers.pickling import Pickler
 from fedcontract.types.parts import PerClient
 
 

@@ -1,9 +1,13 @@
 """Models: from Keras or JAX, or written by hand."""
 
 from fedcontract.compat.missing import explain_missing
-from fedcontract.learning.models.interfaces import BatchOutput, FunctionalModel, VariableModel
-from fedcontract.learning.models.jax_model import JaxModel
+from fedcontract.learning.models.jax.model import JaxModel
 from fedcontract.learning.models.loading import from_keras_model, functional_model_from_keras
+from fedcontract.learning.models.tensorflow.interfaces import (
+    BatchOutput,
+    FunctionalModel,
+    VariableModel,
+)
 from fedcontract.learning.models.weights import ModelWeights
 
 __all__ = [

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from fedcontract.ir import forks
-from fedcontract.learning.models.interfaces import FunctionalModel, VariableModel
-from fedcontract.learning.models.jax_model import JaxModel
+from fedcontract.learning.models.jax.model import JaxModel
 from fedcontract.learning.models.local import LocalModel
+from fedcontract.learning.models.tensorflow.interfaces import FunctionalModel, VariableModel
 from fedcontract.types.source import explain, type_error
 
 
@@ -24,7 +24,7 @@ def from_keras_model(
     compiled model. `input_spec` describes a batch: `(x, y)`, `(x, y, sample_weight)` or a mapping
     with those keys. By default it follows from the model's inputs and the loss.
     """
-    from fedcontract.learning.models.keras_model import KerasModel
+    from fedcontract.learning.models.keras.model import KerasModel
 
     return KerasModel(keras_model, loss, input_spec, loss_weights, metrics)
 
@@ -38,7 +38,7 @@ def functional_model_from_keras(
     function that makes a metric, or a list or mapping of them. A model with BatchNorm statistics,
     a stateful RNN, regularisers or constraints is refused: it needs `from_keras_model`.
     """
-    from fedcontract.learning.models.keras_functional import as_functions
+    from fedcontract.learning.models.keras.functional import as_functions
 
     return as_functions(keras_model, loss_fn, input_spec, metrics_constructor)
 
@@ -54,13 +54,14 @@ def local_model(model_fn: Any) -> LocalModel:
         forks.check_runtime("jax")
     model = model_fn() if is_function else model_fn
     if isinstance(model, JaxModel):
-        from fedcontract.learning.models.jax_passes import from_jax
+        from fedcontract.learning.models.jax.passes import from_jax
 
         return from_jax(model)
     import keras
 
-    from fedcontract.learning.models import handwritten_passes, keras_passes
-    from fedcontract.learning.models.keras_model import KerasModel
+    from fedcontract.learning.models.keras import passes as keras_passes
+    from fedcontract.learning.models.keras.model import KerasModel
+    from fedcontract.learning.models.tensorflow import handwritten as handwritten_passes
 
     if isinstance(model, FunctionalModel):
         return handwritten_passes.from_functions(model)

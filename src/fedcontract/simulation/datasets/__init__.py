@@ -1,18 +1,18 @@
 """Federated data: public data sets, and your own."""
 
 from fedcontract.compat.missing import explain_missing
-from fedcontract.simulation.datasets import cifar100, emnist, shakespeare
-from fedcontract.simulation.datasets.client_data import ClientData
-from fedcontract.simulation.datasets.files import FilePerUserClientData
-from fedcontract.simulation.datasets.idx import load_idx, read_idx
-from fedcontract.simulation.datasets.in_memory import TestClientData
-from fedcontract.simulation.datasets.partitioning import partition
-from fedcontract.simulation.datasets.sql import (
+from fedcontract.data.client_data import ClientData
+from fedcontract.data.files import FilePerUserClientData
+from fedcontract.data.idx import load_idx, read_idx
+from fedcontract.data.in_memory import TestClientData
+from fedcontract.data.partitions.partitioning import partition
+from fedcontract.data.sql import (
     SqlClientData,
     load_and_parse_sql_client_data,
     save_to_sql_client_data,
 )
-from fedcontract.simulation.datasets.tables import from_table
+from fedcontract.data.tables.clients import from_table
+from fedcontract.simulation.datasets import cifar100, emnist, shakespeare
 
 __all__ = [
     "ClientData",

@@ -12,8 +12,8 @@ import urllib.request
 from pathlib import Path
 from typing import IO, cast
 
-from fedcontract.simulation.datasets.files import PathLike
-from fedcontract.simulation.datasets.sql import reading
+from fedcontract.data.files import PathLike
+from fedcontract.data.sql import reading
 
 ORIGIN = "https://storage.googleapis.com/tff-datasets-public"
 _SILENCE_SECONDS = 30

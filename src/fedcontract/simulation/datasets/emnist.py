@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from fedcontract.simulation.datasets.client_data import ClientData
+from fedcontract.data.client_data import ClientData
+from fedcontract.data.files import PathLike
+from fedcontract.data.sql import load_and_parse_sql_client_data
 from fedcontract.simulation.datasets.downloads import cached_database
-from fedcontract.simulation.datasets.files import PathLike
-from fedcontract.simulation.datasets.sql import load_and_parse_sql_client_data
 
 __all__ = ["load_data"]
 

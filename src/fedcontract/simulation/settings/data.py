@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from fedcontract.data.client_data import ClientData, _Preprocessed
+from fedcontract.data.in_memory import ArrayClientData
 from fedcontract.simulation.checkpoints import Snapshot
-from fedcontract.simulation.datasets.client_data import ClientData, _Preprocessed
-from fedcontract.simulation.datasets.in_memory import ArrayClientData
 from fedcontract.simulation.rounds import Source
 from fedcontract.simulation.settings import Settings, digest
 from fedcontract.simulation.settings.functions import function_settings
@@ -86,7 +86,7 @@ def _content(value: Any) -> str:
     if isinstance(value, Batches):
         value = value.rows.columns, value.rows.order, value.rows.bounds
     elif hasattr(value, "as_numpy_iterator"):
-        from fedcontract.tensorflow.pipelines import sliced_tensors
+        from fedcontract.tensorflow.data.pipelines import sliced_tensors
 
         value = sliced_tensors(value)
     try:
@@ -117,7 +117,7 @@ def _elements(data: _Data, client: str) -> Iterable[Any]:
     """A client's elements, in a form that can be read with no effect on the run."""
     own = data.sequence_for_client(client) if isinstance(data, ClientData) else data[client]
     if hasattr(own, "as_numpy_iterator"):
-        from fedcontract.tensorflow.unshuffled import unshuffled
+        from fedcontract.tensorflow.data.unshuffled import unshuffled
 
         own = unshuffled(own)
     elif not isinstance(own, Batches | list | tuple | np.ndarray):

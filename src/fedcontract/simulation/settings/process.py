@@ -105,7 +105,7 @@ def _code(body: nodes.Body, positions: Mapping[nodes.Body, int]) -> Iterator[Any
     yield str(body.type_signature)
     if isinstance(body, Leaf):
         if body.kind == "tensorflow":
-            from fedcontract.tensorflow.first_values import without_first_values
+            from fedcontract.tensorflow.stored.first_values import without_first_values
 
             yield without_first_values(body.payload)
         else:

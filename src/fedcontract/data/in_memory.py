@@ -1,0 +1,160 @@
+"""Clients whose examples are rows of arrays."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedcontract.data.batching import batches, row_count
+from fedcontract.data.client_data import BuiltInClientData, ClientData
+from fedcontract.types import containers
+from fedcontract.types.algebra import TensorType
+from fedcontract.types.parts import Array
+from fedcontract.types.source import explain, type_error
+from fedcontract.types.values import to_array
+
+_BLOCK = 2048
+
+
+class ArrayClientData(BuiltInClientData):
+    """Client `i` has the rows `order[offsets[i]:offsets[i + 1]]` of the arrays in `columns`.
+
+    `columns` is an array, or containers of arrays, with strings as object arrays of bytes. With no
+    `order`, the rows are `offsets[i]:offsets[i + 1]`.
+    """
+
+    def __init__(
+        self, client_ids: Sequence[str], columns: Any, offsets: Array, order: Array | None = None
+    ) -> None:
+        super().__init__(client_ids)
+        self._columns, self._offsets, self._order = columns, np.asarray(offsets, np.int64), order
+
+    def arrays_for_client(self, client_id: str) -> Any:
+        """A client's rows of each array."""
+        position = self._positions[self._known(client_id)]
+        return self._between(self._offsets[position], self._offsets[position + 1])
+
+    def batches_for_client(
+        self, client_id: str, batch_size: int, *, epochs: int = 1, shuffle_seed: int | None = None
+    ) -> Any:
+        return batches(
+            self.arrays_for_client(client_id), batch_size, epochs=epochs, shuffle_seed=shuffle_seed
+        )
+
+    def blocks(self) -> Iterator[Any]:
+        """The clients' sizes, and then all their rows, a few thousand at a time."""
+        yield np.diff(self._offsets)
+        first, last = self._offsets[[0, -1]]
+        for start in range(first, last, _BLOCK):
+            yield self._between(start, min(start + _BLOCK, last))
+
+    def _between(self, start: int, stop: int) -> Any:
+        rows = slice(start, stop) if self._order is None else self._order[start:stop]
+        return containers.map_structure(lambda column: column[rows], self._columns)
+
+    def _open(self, client_id: str) -> Any:
+        import tensorflow as tf
+
+        return tf.data.Dataset.from_tensor_slices(_tensors(self.arrays_for_client(client_id)))
+
+    def _open_in_graph(self, client_id: Any) -> Any:
+        import tensorflow as tf
+
+        columns, offsets = self._all_tensors
+        position = self._lookup.position(client_id)
+        start, stop = offsets[position], offsets[position + 1]
+        rows = tf.nest.map_structure(lambda column: column[start:stop], columns)
+        return tf.data.Dataset.from_tensor_slices(rows)
+
+    @functools.cached_property
+    def _all_tensors(self) -> tuple[Any, Any]:
+        """These clients' rows and no others, since a computation that uses them holds a copy."""
+        import tensorflow as tf
+
+        with tf.init_scope():
+            return _tensors(self._between(0, self._offsets[-1])), tf.constant(self._offsets)
+
+    def _only(self, client_ids: list[str]) -> ClientData:
+        positions = np.array([self._positions[client] for client in client_ids])
+        starts, sizes = self._offsets[positions], np.diff(self._offsets)[positions]
+        offsets = np.r_[0, np.cumsum(sizes)]
+        rows = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], sizes)
+        order = rows if self._order is None else self._order[rows]
+        return ArrayClientData(client_ids, self._columns, offsets, order)
+
+    def _is_empty(self, client_id: str) -> bool:
+        position = self._positions[client_id]
+        return bool(self._offsets[position] == self._offsets[position + 1])
+
+
+class TestClientData(ArrayClientData):
+    """Clients from a dict that maps each id to what `Dataset.from_tensor_slices` takes.
+
+    >>> data = TestClientData({"ann": {"x": [1.0, 2.0]}, "bo": {"x": [3.0]}})
+    >>> [float(row["x"]) for row in data.create_tf_dataset_for_client("ann")]
+    [1.0, 2.0]
+    """
+
+    __test__ = False  # Keeps pytest from collecting the class where a test file imports it.
+
+    def __init__(self, tensor_slices_dict: Mapping[str, Any]) -> None:
+        if not tensor_slices_dict:
+            raise ValueError(explain("There are no clients.", "Give at least one."))
+        ids = sorted(tensor_slices_dict)
+        clients = [_arrays(tensor_slices_dict[client]) for client in ids]
+        sizes = [
+            row_count(arrays, f"The arrays of the client {client!r}")
+            for arrays, client in zip(clients, ids, strict=True)
+        ]
+        for client, arrays in zip(ids, clients, strict=True):
+            if _outline(arrays) != _outline(clients[0]):
+                raise type_error(
+                    f"The client {client!r} has the fields {_outline(arrays)}, "
+                    f"but {ids[0]!r} has {_outline(clients[0])}."
+                )
+        columns = containers.map_structure(functools.partial(_joined, ids), *clients)
+        super().__init__(ids, columns, np.r_[0, np.cumsum(sizes)])
+
+
+def _tensors(arrays: Any) -> Any:
+    """Arrays as tensors. A list of arrays becomes a tuple, since `tf.data` would stack it."""
+    import tensorflow as tf
+
+    fields = containers.fields_of(arrays)
+    if fields is None:
+        return tf.constant(arrays, tf.string if arrays.dtype == object else None)
+    container = tuple if isinstance(arrays, list) else containers.container_of(arrays)
+    names = [name for name, _ in fields]
+    return containers.build(container, names, [_tensors(member) for _, member in fields])
+
+
+def _arrays(slices: Any) -> Any:
+    """Arrays as `tf.data` would read them: a list is one array, of int32 or float32 if it fits."""
+    fields = None if isinstance(slices, list) else containers.fields_of(slices)
+    if fields is not None:
+        names, members = [name for name, _ in fields], [_arrays(member) for _, member in fields]
+        return containers.build(containers.container_of(slices), names, members)
+    if not hasattr(slices, "dtype"):
+        import tensorflow as tf
+
+        slices = tf.convert_to_tensor(slices)
+    array = np.asarray(slices)
+    return to_array(array, TensorType(np.str_, None)) if array.dtype.kind in "OSUT" else array
+
+
+def _outline(arrays: Any) -> Any:
+    fields = containers.fields_of(arrays) or []
+    return {name or index: _outline(member) for index, (name, member) in enumerate(fields)} or ...
+
+
+def _joined(client_ids: Sequence[str], *arrays: Array) -> Array:
+    """One array from all clients. An empty list has no dtype to speak of, and so fits any."""
+    filled = {client: x for client, x in zip(client_ids, arrays, strict=True) if len(x)}
+    holders = {TensorType(x.dtype, x.shape[1:]): client for client, x in filled.items()}
+    if len(holders) > 1:
+        found = " and ".join(f"{client!r} has {row}" for row, client in list(holders.items())[:2])
+        raise type_error(f"The clients' rows differ: {found}.", "Give all one dtype and shape.")
+    return np.concatenate(list(filled.values()) or arrays[:1])

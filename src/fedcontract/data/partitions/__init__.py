@@ -1,0 +1,1 @@
+"""Splitting one data set among simulated clients."""

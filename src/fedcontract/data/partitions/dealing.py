@@ -1,0 +1,130 @@
+"""Dealing rows to clients by a scheme, and again so that they follow another set."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedcontract.data.client_data import ClientData
+from fedcontract.data.partitions.class_labels import Labels
+from fedcontract.data.partitions.schemes import BY_CHANCE, BY_CLASS, SCHEMES, check, dealt
+from fedcontract.types.parts import Array
+from fedcontract.types.source import explain
+
+# Makes the clients from their ids, offsets and order, which are those of `ArrayClientData`.
+Maker = Callable[[Sequence[str], Array, Array], ClientData]
+
+
+def defaults_of(scheme: str) -> dict[str, Any]:
+    """A scheme's options."""
+    return dict(inspect.getfullargspec(SCHEMES[scheme]).kwonlydefaults or {})
+
+
+@attrs.frozen
+class Recipe:
+    """What decides each client's share of each class."""
+
+    scheme: str
+    num_clients: int
+    seed: Any = attrs.field(eq=repr)
+    options: Mapping[str, Any]
+
+    def owners(self, count: int, labels: Labels | None) -> Array:
+        """The client of each example. A class that has no place is spread over all."""
+        clients, random = self.num_clients, np.random.default_rng(self.seed)
+        if labels is None:
+            return BY_CHANCE[self.scheme](count, clients, random, **self.options)
+        owners, groups = np.empty(count, np.int64), labels.rows_by_class()
+        shares = BY_CLASS[self.scheme](labels.classes, clients, random, **self.options)
+        for name, own in zip(labels.classes, shares, strict=True):
+            if (rows := groups.pop(name, None)) is not None:
+                owners[random.permutation(rows)] = dealt(len(rows), own)
+        for rows in groups.values():
+            owners[random.permutation(rows)] = dealt(len(rows), np.ones(clients))
+        return owners
+
+    def with_gaps_it_can_deal(self, labels: Labels) -> Labels:
+        """A gap among codes is taken for a class with no examples, unless no client can hold it."""
+        absent = sorted(set(labels.classes) - set(labels.found), key=str)
+        if not absent or self.scheme == "dirichlet":
+            return labels
+        seats = self.num_clients * self.options.get("labels_per_client", len(labels.classes))
+        if seats < len(labels.classes):
+            return attrs.evolve(labels, classes=labels.found)
+        logging.getLogger("fedcontract").warning(
+            "No example has the labels %s, and the clients that would hold them get fewer. "
+            "If there are no such classes, pass classes=%s.",
+            *(absent, labels.found),
+        )
+        return labels
+
+    def check_enough(self, count: int, labels: Labels | None) -> None:
+        """Refuse a set too small to give the clients what the scheme promises them."""
+        clients = self.num_clients
+        check(count >= clients, f"{count} examples are too few for {clients} clients.")
+        if self.scheme == "shards":
+            wanted = self.options["shards_per_client"]
+            check(
+                1 <= operator.index(wanted) <= count // clients,
+                f"shards_per_client is {wanted}, but {count} examples among {clients} "
+                f"clients allow from 1 to {count // clients}.",
+            )
+        elif self.scheme == "labels" and labels is not None:
+            random, groups = np.random.default_rng(self.seed), labels.rows_by_class()
+            shares = BY_CLASS[self.scheme](labels.classes, clients, random, **self.options)
+            for name, own in zip(labels.classes, shares, strict=True):
+                size, holders = len(groups.get(name, ())), own.sum()
+                check(
+                    not 0 < size < holders,
+                    f"The label {name} has {size} examples, too few for the {holders} clients "
+                    "that would hold it. Lower num_clients or labels_per_client.",
+                )
+
+
+@attrs.frozen(eq=False)
+class Deal:
+    """How a set was partitioned. Its clients keep this as `_deal`.
+
+    `folder_classes` are the names for which the labels stand, if they cannot be coded anew.
+    """
+
+    recipe: Recipe
+    count: int
+    labels: Labels | None
+    make: Maker
+    folder_classes: tuple[str, ...] = ()
+
+    def clients(self) -> ClientData:
+        """The clients, named "0", "1" and so on."""
+        owners, count = self.recipe.owners(self.count, self.labels), self.recipe.num_clients
+        offsets = np.r_[0, np.cumsum(np.bincount(owners, minlength=count))]
+        ids = [str(client) for client in range(count)]
+        data = self.make(ids, offsets, np.argsort(owners, kind="stable"))
+        data._deal = self  # type: ignore[attr-defined]
+        return data
+
+
+def dealt_like(data: Any, reference: Any) -> Any:
+    """`data` with the shares of `reference`, if one recipe met other classes in the two."""
+    own, other = (getattr(x, "_deal", None) for x in (data, reference))
+    if not isinstance(own, Deal) or not isinstance(other, Deal):
+        return data
+    for mine, theirs in zip(own.folder_classes, other.folder_classes, strict=False):
+        if mine != theirs:
+            problem = f"One label is the class {mine!r} in one set and {theirs!r} in the other."
+            way_out = (
+                "Give both folders the same subfolders, even if some are empty. "
+                "Or partition the folders themselves, and apply the rest with preprocess."
+            )
+            raise ValueError(explain(problem, way_out))
+    if own.recipe != other.recipe or own.labels is None or other.labels is None:
+        return data
+    if (labels := own.labels.among(other.labels)) is own.labels:
+        return data
+    return attrs.evolve(own, labels=labels).clients()

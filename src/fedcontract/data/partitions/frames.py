@@ -1,0 +1,115 @@
+"""The columns of a DataFrame that is partitioned, each with its name and its kind."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedcontract.data.batching import batches
+from fedcontract.data.in_memory import ArrayClientData
+from fedcontract.data.partitions.dealing import Deal, dealt_like
+from fedcontract.data.tables.clients import Table
+from fedcontract.data.tables.codes import Examples
+from fedcontract.data.tables.columns import Column, to_column
+from fedcontract.types import containers
+from fedcontract.types.algebra import StructType, TensorType, Type
+from fedcontract.types.parts import Array, Batches, in_containers
+from fedcontract.types.source import explain
+
+
+def is_pandas(value: Any, name: str) -> bool:
+    """Whether a value is of pandas's class with this name. Whoever has one has imported pandas."""
+    return isinstance(value, getattr(sys.modules.get("pandas"), name, ()))
+
+
+def values_of(series: Any, name: Any) -> Array:
+    """A Series as an array, by position: its index is not read."""
+    if series.dtype == object and all(isinstance(cell, np.ndarray | list) for cell in series):
+        return np.stack(series.tolist())
+    column = to_column(str(name), series, verbatim=True, dates=False, dayfirst=None)
+    return column.values.astype(bool) if column.is_flag and not series.hasnans else column.values
+
+
+def arrays_of(frame: Any) -> dict[str, Array]:
+    """A DataFrame's columns."""
+    arrays = {str(name): values_of(series, name) for name, series in frame.items()}
+    if len(arrays) < frame.shape[1]:
+        names = list(map(str, frame.columns))
+        raise ValueError(explain(f"Two columns are named {max(names, key=names.count)!r}."))
+    return arrays
+
+
+class DealtTable(Table):
+    """A table that `partition` has dealt. Its examples can still follow those of another."""
+
+    _deal: Deal
+
+    @classmethod
+    def of(
+        cls, arrays: dict[str, Array], ids: Sequence[str], offsets: Array, order: Array
+    ) -> Table:
+        """The clients that have these rows of the columns."""
+        return cls(ids, {name: Column(values) for name, values in arrays.items()}, offsets, order)
+
+    @functools.wraps(Table.examples)
+    def examples(self, *names: Any, **options: Any) -> Examples:
+        whole = super().examples(*names, **options)
+        make = functools.partial(_DealtExamples.of, whole)
+        examples = make(self.client_ids, self._offsets, self._order)
+        examples._deal = attrs.evolve(self._deal, make=make)
+        return examples
+
+
+class _DealtExamples(Examples):
+    _deal: Deal
+
+    @classmethod
+    def of(cls, whole: Examples, ids: Sequence[str], offsets: Array, order: Any) -> _DealtExamples:
+        """The clients that have these rows of the examples."""
+        return cls(ids, whole._columns, offsets, order, whole._coding)
+
+    def coded_like(self, other: Examples) -> Examples:
+        return Examples.coded_like(dealt_like(self, other), other)
+
+
+class FrameClientData(ArrayClientData):
+    """Clients whose examples hold a DataFrame's row, as in `(frame, labels)`."""
+
+    def batches_for_client(self, client_id: str, batch_size: int, **options: Any) -> FrameBatches:
+        own = super().batches_for_client(client_id, batch_size, **options)
+        return FrameBatches(own.element_type, own.rows)
+
+
+@attrs.frozen(eq=False, repr=False)
+class FrameBatches(Batches):
+    """Batches in which a DataFrame's columns serve as a matrix too, as they do in Keras's `fit`."""
+
+    def shaped_for(self, element: Type) -> Batches:
+        """These batches, with the columns side by side wherever `element` has one tensor."""
+        arrays = _stacked(in_containers(self.element_type, self.rows.columns), element)
+        rows = attrs.evolve(self.rows, columns=containers.flatten(arrays))
+        return Batches(batches(arrays, 1).element_type, rows)
+
+
+def _stacked(arrays: Any, wanted: Type) -> Any:
+    if (fields := containers.fields_of(arrays)) is None:
+        return arrays
+    names, members = [name for name, _ in fields], [member for _, member in fields]
+    if isinstance(wanted, TensorType):
+        is_matrix = all(
+            isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype.kind in "biuf" for x in members
+        )
+        if not is_matrix:
+            return arrays
+        dtypes = [x.dtype for x in members] + [wanted.dtype] * (wanted.dtype.kind == "f")
+        return np.stack(members, 1, dtype=np.result_type(*dtypes))
+    if not isinstance(wanted, StructType) or len(wanted) != len(fields):
+        return arrays
+    by_name = dict(wanted.items())
+    types = [by_name.get(x, own) if x else own for x, own in zip(names, wanted, strict=True)]
+    return containers.build(containers.container_of(arrays), names, map(_stacked, members, types))

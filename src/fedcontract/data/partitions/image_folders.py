@@ -1,0 +1,138 @@
+"""Clients that hold the paths of images, and load them only when they are read."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import tensorflow as tf
+
+from fedcontract.data.client_data import BuiltInClientData, ClientData
+from fedcontract.data.in_memory import ArrayClientData
+from fedcontract.data.partitions.dealing import dealt_like
+from fedcontract.data.partitions.tf_datasets import stages, to_arrays
+from fedcontract.types.parts import Array
+from fedcontract.types.source import explain, type_error
+
+
+def open_folder(folder: str | os.PathLike[str], options: Mapping[str, Any]) -> Any:
+    """Keras's dataset of a folder that has a subfolder for each class."""
+    import keras
+
+    return keras.utils.image_dataset_from_directory(
+        os.fspath(folder), **{"shuffle": False, "verbose": False, **options}
+    )
+
+
+def files_and_loader(dataset: Any) -> tuple[Any, Callable[..., Any]]:
+    """The paths (and labels) that Keras's dataset of images starts from, and how it loads one.
+
+    Keras keeps neither the labels nor the options for resizing, except in the pipeline itself.
+    """
+    loading = [stage for stage in stages(dataset) if hasattr(stage, "_map_func")]
+    if len(loading) != 1:
+        problem = "This dataset has file_paths, but not the pipeline that Keras makes for images."
+        raise ValueError(explain(problem, "Pass the folder's path."))
+    files = to_arrays(loading[0]._inputs()[0], batched=False)
+    # In the order of their paths, files are dealt alike wherever the folder is.
+    order = np.argsort(tf.nest.flatten(files)[0])
+    files = tf.nest.map_structure(lambda array: array[order], files)
+    load = loading[0]._map_func.function
+    if not isinstance(files, tuple):
+        return files, load
+    # Keras's function takes only labels of this folder's shape, which another coding may change.
+    any_label = files[1][0]
+    return files, tf.autograph.experimental.do_not_convert(
+        lambda path, label: (load(path, tf.constant(any_label))[0], label)
+    )
+
+
+def class_names_of(dataset: Any, files: Any) -> tuple[str, ...] | None:
+    """The subfolder for which each label stands, or None if the labels came from elsewhere."""
+    names = dataset.class_names
+    if not names or not isinstance(files, tuple):
+        return None
+    name_of = dict(enumerate(names))
+    pairs = zip(files[0], codes_of(files[1], names), strict=True)
+    is_by_folder = all(name_of.get(code) in Path(os.fsdecode(path)).parts for path, code in pairs)
+    return tuple(names) if is_by_folder else None
+
+
+def codes_of(labels: Array, names: Sequence[str]) -> Array:
+    """The position of each example's class, in any of Keras's modes for labels."""
+    is_one_hot = labels.shape[1:] == (len(names),)
+    codes: Array = labels.argmax(1) if is_one_hot else labels.reshape(len(labels), -1)[:, 0]
+    return codes
+
+
+class ImageClientData(BuiltInClientData):
+    """The clients of `files`, with `load` applied to each element.
+
+    `class_names` has the subfolder for which each label stands, or is None.
+    """
+
+    def __init__(
+        self, files: ArrayClientData, load: Callable[..., Any], class_names: tuple[str, ...] | None
+    ) -> None:
+        super().__init__(files.client_ids)
+        self._files, self._load, self.class_names = files, load, class_names
+        # `matched` asks this, since the class cannot be imported without TensorFlow.
+        self._is_coded_by_folder = class_names is not None
+
+    def coded_like(self, other: ImageClientData) -> ImageClientData:
+        """These images with the labels that another folder gives their classes, matched by name.
+
+        They are also dealt as `other` is, if its scheme and seed are theirs. A class that it
+        lacks raises a `ValueError`.
+        """
+        own, names = self.class_names, getattr(other, "class_names", None)
+        if own is None or names is None:
+            problem = f"Expected two sets with class_names but got {self!r} and {other!r:.100}."
+            raise type_error(problem, "Partition folders that have a subfolder for each class.")
+        if own == names:
+            return self
+        files = dealt_like(self, other)._files
+        paths, labels = files._columns
+        before = codes_of(labels, own).astype(np.int64)
+        codes = np.array([names.index(name) if name in names else -1 for name in own])[before]
+        for row in np.intersect1d(files._order, np.flatnonzero(codes < 0)):
+            problem = f"The class {own[before[row]]!r} is not among {names!r:.300}."
+            raise ValueError(explain(problem, "Remove that subfolder, or correct its name."))
+        if labels.shape[1:] == (len(own),):
+            codes = codes[:, None] == np.arange(len(names))
+        else:
+            codes = codes.reshape(labels.shape)
+        pairs = paths, codes.astype(labels.dtype)
+        recoded = ArrayClientData(self.client_ids, pairs, files._offsets, files._order)
+        return ImageClientData(recoded, self._load, names)
+
+    def batches_for_client(
+        self, client_id: str, batch_size: int, *, epochs: int = 1, shuffle_seed: int | None = None
+    ) -> Any:
+        # Paths are shuffled, not images, so that memory holds a batch and not the client's all.
+        paths = ClientData.batches_for_client(
+            self._files, client_id, batch_size, epochs=epochs, shuffle_seed=shuffle_seed
+        )
+        return paths.flat_map(
+            tf.autograph.experimental.do_not_convert(
+                lambda *batch: (
+                    tf.data.Dataset.from_tensor_slices(batch).map(self._load).batch(batch_size)
+                )
+            )
+        )
+
+    def _only(self, client_ids: list[str]) -> ImageClientData:
+        files = cast(ArrayClientData, self._files._only(client_ids))
+        return ImageClientData(files, self._load, self.class_names)
+
+    def _is_empty(self, client_id: str) -> bool:
+        return self._files._is_empty(client_id)
+
+    def _open(self, client_id: str) -> Any:
+        return self._files._open(client_id).map(self._load)
+
+    def _open_in_graph(self, client_id: Any) -> Any:
+        return self._files._open_in_graph(client_id).map(self._load)

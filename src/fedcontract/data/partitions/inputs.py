@@ -1,0 +1,107 @@
+"""What `partition` is given, as arrays with a row for each example."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedcontract.data.batching import to_columns
+from fedcontract.data.client_data import ClientData
+from fedcontract.data.in_memory import ArrayClientData
+from fedcontract.data.partitions import frames, torch_datasets
+from fedcontract.data.partitions.dealing import Maker
+from fedcontract.data.partitions.sparse_rows import SparseClientData, is_sparse
+from fedcontract.types import containers
+from fedcontract.types.parts import Array
+from fedcontract.types.source import type_error
+
+
+@attrs.frozen(eq=False)
+class Input:
+    """Data as containers of arrays. `names` has each example's class, if labels are their codes."""
+
+    arrays: Any
+    make: Maker
+    folder_classes: tuple[str, ...] = ()
+    names: Array | None = None
+    classes: Sequence[str] | None = None
+
+
+def has_no_order(data: Any) -> bool:
+    """Whether examples have no position by which an array of labels could be matched to them."""
+    is_stream = hasattr(data, "element_spec") or torch_datasets.is_torch(data, "IterableDataset")
+    return is_stream or isinstance(data, str | os.PathLike)
+
+
+def read(data: Any, batched: bool | None, folder_options: Mapping[str, Any]) -> Input:
+    """Any data that can be partitioned."""
+    if torch_datasets.is_torch(data, "DataLoader"):
+        raise type_error("Expected a Dataset but got a DataLoader.", "Pass its dataset.")
+    if torch_datasets.is_torch(data, "Dataset"):
+        return _held(torch_datasets.to_arrays(data, batched), torch_datasets.folder_classes(data))
+    if frames.is_pandas(data, "DataFrame"):
+        arrays = frames.arrays_of(data)
+        return Input(arrays, functools.partial(frames.DealtTable.of, arrays))
+    if not has_no_order(data):
+        kind = frames.FrameClientData if _has_frame(data) else ArrayClientData
+        return _held(to_arrays(data), kind=kind)
+
+    from fedcontract.data.partitions import image_folders, tf_datasets
+
+    if isinstance(data, str | os.PathLike):
+        data = image_folders.open_folder(data, folder_options)
+    if not hasattr(data, "file_paths"):
+        return _held(tf_datasets.to_arrays(data, batched), tf_datasets.folder_classes(data))
+    files, load = image_folders.files_and_loader(data)
+    classes = image_folders.class_names_of(data, files)
+
+    def make(ids: Sequence[str], offsets: Array, order: Array) -> ClientData:
+        paths = ArrayClientData(ids, files, offsets, order)
+        return image_folders.ImageClientData(paths, load, classes)
+
+    if classes is None:
+        return Input(files, make)
+    names = np.array(classes)[image_folders.codes_of(files[1], classes).astype(np.int64)]
+    return Input(files, make, names=names, classes=classes)
+
+
+def _held(arrays: Any, folder_classes: tuple[str, ...] = (), kind: Any = ArrayClientData) -> Input:
+    if any(map(is_sparse, containers.flatten(arrays))):
+        kind = SparseClientData
+    return Input(arrays, functools.partial(_clients, kind, arrays), folder_classes)
+
+
+def _clients(kind: Any, arrays: Any, ids: Sequence[str], offsets: Array, order: Array) -> Any:
+    return kind(ids, arrays, offsets, order)
+
+
+def _has_frame(data: Any) -> bool:
+    members = (member for _, member in _fields(data) or ())
+    return frames.is_pandas(data, "DataFrame") or any(map(_has_frame, members))
+
+
+def _fields(data: Any) -> list[containers.Field] | None:
+    """A container's members. A list of numbers is one array, and so is SciPy's dict of keys."""
+    is_numbers = isinstance(data, list) and all(getattr(x, "shape", ()) == () for x in data)
+    return None if is_numbers or is_sparse(data) else containers.fields_of(data)
+
+
+def to_arrays(data: Any) -> Any:
+    """As `to_columns`, but a DataFrame becomes a dict, and a sparse matrix stays sparse."""
+    if frames.is_pandas(data, "DataFrame"):
+        return frames.arrays_of(data)
+    if frames.is_pandas(data, "Series"):
+        return frames.values_of(data, data.name)
+    if is_sparse(data):
+        if data.ndim > 2:
+            raise type_error(f"A sparse array has the shape {data.shape}.", "Reshape it to rows.")
+        return data.tocsr() if data.ndim == 2 else data.toarray()
+    if (fields := _fields(data)) is None:
+        return to_columns(torch_datasets.from_tensor(data))
+    names, members = [name for name, _ in fields], [to_arrays(member) for _, member in fields]
+    return containers.build(containers.container_of(data), names, members)

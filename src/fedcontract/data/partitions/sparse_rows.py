@@ -1,0 +1,116 @@
+"""Clients that hold rows of sparse matrices, and make them dense only when they are read."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from fedcontract.data.batching import batches, row_count
+from fedcontract.data.client_data import BuiltInClientData, ClientData
+from fedcontract.data.in_memory import ArrayClientData
+from fedcontract.types import containers
+from fedcontract.types.parts import Array
+
+# Up to this size when dense, a round may hold all its clients' rows, which is much faster.
+_MOST_DENSE_BYTES = 2**27
+
+
+def is_sparse(value: Any) -> bool:
+    """Whether a value is one of SciPy's sparse matrices or arrays."""
+    return "scipy.sparse" in sys.modules and bool(sys.modules["scipy.sparse"].issparse(value))
+
+
+def densified(value: Any) -> Any:
+    """A sparse matrix as an array, and anything else as it is."""
+    return value.toarray() if is_sparse(value) else value
+
+
+class SparseClientData(BuiltInClientData):
+    """As `ArrayClientData`, with some columns in the CSR format. Its elements are dense."""
+
+    def __init__(
+        self, client_ids: Sequence[str], columns: Any, offsets: Array, order: Array | None
+    ) -> None:
+        super().__init__(client_ids)
+        self._rows = ArrayClientData(client_ids, columns, offsets, order)
+        matrices = filter(is_sparse, containers.flatten(columns))
+        self._dense_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in matrices)
+
+    def arrays_for_client(self, client_id: str) -> Any:
+        """A client's rows of each array, dense."""
+        return containers.map_structure(densified, self._rows.arrays_for_client(client_id))
+
+    def batches_for_client(
+        self, client_id: str, batch_size: int, *, epochs: int = 1, shuffle_seed: int | None = None
+    ) -> Any:
+        cut = functools.partial(
+            batches, batch_size=batch_size, epochs=epochs, shuffle_seed=shuffle_seed
+        )
+        if self._dense_bytes <= _MOST_DENSE_BYTES:
+            return cut(self.arrays_for_client(client_id))
+        own = self._rows.arrays_for_client(client_id)
+        # The order is the one that `batches` gives, so a matrix trains as its dense form does.
+        count = row_count(own)
+        orders = cut(np.arange(count)).rows.order
+        passes = [
+            _slices(containers.map_structure(lambda x, rows=rows: x[rows], own)).batch(batch_size)
+            for rows in (
+                [slice(None)] * epochs if orders is None else orders.reshape(epochs, count)
+            )
+        ]
+        passes = passes or [_slices(own).batch(batch_size).take(0)]
+        return _dense(functools.reduce(lambda first, second: first.concatenate(second), passes))
+
+    def _open(self, client_id: str) -> Any:
+        return _dense(_slices(self._rows.arrays_for_client(client_id)))
+
+    def _open_in_graph(self, client_id: Any) -> Any:
+        import tensorflow as tf
+
+        offsets, position = self._rows._offsets, self._lookup.position(client_id)
+        start, size = tf.gather(offsets, position), tf.gather(np.diff(offsets), position)
+        return _dense(_slices(self._rows._between(0, offsets[-1])).skip(start).take(size))
+
+    def _only(self, client_ids: list[str]) -> ClientData:
+        part = cast(ArrayClientData, self._rows._only(client_ids))
+        return SparseClientData(client_ids, part._columns, part._offsets, part._order)
+
+    def _is_empty(self, client_id: str) -> bool:
+        return self._rows._is_empty(client_id)
+
+
+def _slices(arrays: Any) -> Any:
+    import tensorflow as tf
+
+    def tensor(array: Any) -> Any:
+        if not is_sparse(array):
+            return tf.constant(array, tf.string if array.dtype == object else None)
+        entries = array.tocoo(copy=True)
+        entries.sum_duplicates()  # It also sorts them, as TensorFlow needs.
+        indices = np.stack([entries.row, entries.col], 1).astype(np.int64)
+        return tf.SparseTensor(indices, entries.data, entries.shape)
+
+    tensors = containers.map_structure(tensor, arrays)
+    return tf.data.Dataset.from_tensor_slices(tuple(tensors) if type(tensors) is list else tensors)
+
+
+def _dense(dataset: Any) -> Any:
+    import tensorflow as tf
+
+    def dense(part: Any, spec: Any) -> Any:
+        if not isinstance(part, tf.SparseTensor):
+            return part
+        return tf.ensure_shape(tf.sparse.to_dense(part, validate_indices=False), spec.shape)
+
+    specs = dataset.element_spec
+
+    def element(*parts: Any) -> Any:
+        whole = tf.nest.pack_sequence_as(specs, tf.nest.flatten(parts))
+        return tf.nest.map_structure(dense, whole, specs)
+
+    return dataset.map(tf.autograph.experimental.do_not_convert(element))

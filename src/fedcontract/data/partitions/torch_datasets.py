@@ -1,0 +1,52 @@
+"""Reading a PyTorch `Dataset` into arrays. Whoever has one has imported PyTorch."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from fedcontract.data.batching import to_columns
+from fedcontract.data.partitions.joining import in_order_of_content, joined
+from fedcontract.types import containers
+from fedcontract.types.source import explain, type_error
+
+
+def is_torch(value: Any, name: str) -> bool:
+    """Whether a value is of the class with this name in `torch.utils.data`."""
+    return isinstance(value, getattr(sys.modules.get("torch.utils.data"), name, ()))
+
+
+def from_tensor(value: Any) -> Any:
+    """A PyTorch tensor as an array, and anything else as it is."""
+    is_tensor = isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return value.to_dense().numpy(force=True) if is_tensor else value
+
+
+def to_arrays(dataset: Any, batched: bool | None) -> Any:
+    """Every example, from one pass: by its index, or else in an order that a shuffle leaves."""
+    is_stream = is_torch(dataset, "IterableDataset")
+    if not is_stream and not hasattr(dataset, "__len__"):
+        raise type_error(f"{type(dataset).__name__} has no length.", "Give it __len__.")
+    items = dataset if is_stream else (dataset[index] for index in range(len(dataset)))
+
+    def rows(array: Any) -> Any:  # A copy, since a dataset may write each item into one buffer.
+        return np.array(array if batched else array[None])
+
+    parts = [
+        containers.map_structure(rows, to_columns(containers.map_structure(from_tensor, item)))
+        for item in items
+    ]
+    if not parts:
+        raise ValueError(explain("The dataset is empty."))
+    arrays = containers.map_structure(joined, *parts)
+    return in_order_of_content(arrays) if is_stream else arrays
+
+
+def folder_classes(dataset: Any) -> tuple[str, ...]:
+    """The names for which the labels stand, if the dataset tells as torchvision's folders do."""
+    while is_torch(dataset, "Subset"):
+        dataset = dataset.dataset
+    is_as_found = hasattr(dataset, "class_to_idx") and not getattr(dataset, "target_transform", 0)
+    return tuple(sorted(dataset.class_to_idx, key=dataset.class_to_idx.get)) if is_as_found else ()

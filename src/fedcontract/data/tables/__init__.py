@@ -1,0 +1,1 @@
+"""Reading a table, as people save it, into columns and clients."""

@@ -1,0 +1,178 @@
+"""Handing tasks to clients, and taking in each answer once."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import secrets
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import IO
+
+import attrs
+
+from fedcontract.deploy import failures
+from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.deploy.column_orders import Orders
+from fedcontract.deploy.members import Line, Members
+from fedcontract.deploy.payloads import Payload, PayloadError
+from fedcontract.executors.remote import UpdateRefused
+from fedcontract.ir.failures import ComputationError
+
+# Waits are cut into these, so that absences are noticed and Ctrl-C works on every system.
+TICK_SECONDS = 0.1
+
+Answer = IO[bytes] | Exception
+Taker = Callable[[str, IO[bytes]], None]
+
+
+@attrs.frozen(eq=False)
+class Assignment:
+    """A task, its payload, and the most bytes that its answer may have."""
+
+    task: pb.Task
+    payload: Payload
+    answer_limit: int
+
+
+@attrs.frozen(eq=False)
+class _Delivery:
+    client: str
+    answer: Answer
+    receipt: Future[pb.Receipt] = attrs.field(factory=Future)
+
+
+class Desk:
+    """One thread at a time calls `gather`. Those that serve requests call the rest."""
+
+    def __init__(self, members: Members, deadline: float, grace: float) -> None:
+        self._members, self._deadline, self._grace = members, deadline, grace
+        self._lock = threading.Lock()
+        self._owed: dict[str, Assignment] = {}
+        self._answered: dict[str, str] = {}
+        self._inbox = queue.SimpleQueue[_Delivery]()
+        self._is_closed = False
+
+    def gather(self, assignments: Mapping[str, Assignment], take: Taker) -> dict[str, Exception]:
+        """Give out tasks, and call `take` here on each answer as it comes. Returns who failed.
+
+        `take` refuses an answer by raising, and must then have changed nothing.
+        """
+        waiting, failed = set(assignments), dict[str, Exception]()
+        ends_at = time.monotonic() + self._deadline
+        next_check = 0.0
+        try:
+            self._post(assignments)
+            while waiting:
+                if self._is_closed:
+                    raise RuntimeError("The server is closed.")
+                if (now := time.monotonic()) >= next_check:
+                    next_check = now + TICK_SECONDS
+                    self._give_up_on_the_missing(is_late=now >= ends_at)
+                with contextlib.suppress(queue.Empty):
+                    delivery = self._inbox.get(timeout=TICK_SECONDS)
+                    waiting.remove(delivery.client)
+                    if error := self._settle(delivery, take):
+                        failed[delivery.client] = error
+        finally:
+            self._withdraw()
+        return failed
+
+    def connect(self, client: str, orders: Orders, certificate: bytes) -> Line:
+        """A line to a client, with the task that it owes already on it."""
+        with self._lock:
+            line = self._members.connect(client, orders, certificate)
+            if client in self._owed:
+                self._members.tell(client, pb.Notice(task=self._owed[client].task))
+        return line
+
+    def owed(self, client: str, task_id: str) -> Assignment | None:
+        """The task with this id, if the client owes it."""
+        assignment = self._owed.get(client)
+        return assignment if assignment and assignment.task.id == task_id else None
+
+    def is_working(self, client: str) -> bool:
+        """Whether a client owes a task."""
+        return client in self._owed
+
+    def deliver(self, client: str, task_id: str, answer: Answer) -> pb.Receipt:
+        """Hand in an answer, and wait for the verdict on it."""
+        with self._lock:
+            if self.owed(client, task_id) is None:
+                return self.turn_away(client, task_id)
+            del self._owed[client]
+            self._answered[client] = task_id
+            self._inbox.put(delivery := _Delivery(client, answer))
+        return delivery.receipt.result()
+
+    def turn_away(self, client: str, task_id: str) -> pb.Receipt:
+        """The receipt for an answer that is not owed."""
+        if self._answered.get(client) == task_id:
+            return pb.Receipt(verdict="VERDICT_REPEATED", reason="The task has had its answer.")
+        reason = "The update is for another round, or came after its deadline."
+        self._members.blame(client, UpdateRefused(reason))
+        return pb.Receipt(verdict="VERDICT_STALE", reason=reason)
+
+    def close(self) -> None:
+        """Make any `gather` raise."""
+        self._is_closed = True
+
+    def _post(self, assignments: Mapping[str, Assignment]) -> None:
+        with self._lock:
+            for client, assignment in assignments.items():
+                assignment.task.id = secrets.token_hex(16)
+                assignment.task.payload_bytes = assignment.payload.size
+                self._owed[client] = assignment
+                self._members.tell(client, pb.Notice(task=assignment.task))
+
+    def _give_up_on_the_missing(self, *, is_late: bool) -> None:
+        with self._lock:
+            revoked = self._members.revoked()
+            for client in list(self._owed):
+                away = self._members.seconds_away(client)
+                reason: Exception
+                if client in revoked:
+                    reason = failures.Revoked("Its certificate is revoked.")
+                elif away > self._grace or (away and is_late):
+                    reason = failures.Disconnected(f"It has not been connected for {away:.1f} s.")
+                elif is_late:
+                    reason = failures.DeadlinePassed(f"It gave no answer in {self._deadline:g} s.")
+                else:
+                    continue
+                del self._owed[client]
+                self._inbox.put(_Delivery(client, reason))
+
+    def _settle(self, delivery: _Delivery, take: Taker) -> Exception | None:
+        client, answer = delivery.client, delivery.answer
+        receipt = pb.Receipt(verdict="VERDICT_STALE", reason="The round was broken off.")
+        error = answer if isinstance(answer, Exception) else None
+        try:
+            if not isinstance(answer, Exception):
+                try:
+                    take(client, answer)
+                except (PayloadError, ComputationError) as refusal:
+                    error = UpdateRefused(str(refusal))
+                    # For the caller, what the aggregate raised. Its frames would hold the answer.
+                    error.__context__ = refusal.__cause__ and refusal.__cause__.with_traceback(None)
+            is_refused = isinstance(error, UpdateRefused)
+            receipt = pb.Receipt(
+                verdict="VERDICT_REFUSED" if is_refused else "VERDICT_TAKEN",
+                reason=str(error) if is_refused else "",
+            )
+        finally:
+            delivery.receipt.set_result(receipt)
+        if error is None:
+            self._members.count(client, answers=1)
+            return None
+        error = failures.blamed(error)
+        self._members.blame(client, error)
+        return error
+
+    def _withdraw(self) -> None:
+        with self._lock:
+            self._owed.clear()
+            while not self._inbox.empty():
+                receipt = pb.Receipt(verdict="VERDICT_STALE", reason="The round was broken off.")
+                self._inbox.get().receipt.set_result(receipt)

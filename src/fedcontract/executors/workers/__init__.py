@@ -1,0 +1,1 @@
+"""Worker processes, which run the stages that have Python leaves."""

@@ -1,0 +1,89 @@
+"""Warm worker processes for the stages that have Python leaves."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+
+import attrs
+
+from fedcontract.executors.stages import StageResult, StageWork
+from fedcontract.executors.workers import shipping, worker
+from fedcontract.executors.workers.processes import WorkerError, WorkerProcess
+from fedcontract.executors.workers.reloads import Reloads
+from fedcontract.executors.workers.shipping import Shipment
+from fedcontract.ir import forks
+from fedcontract.ir.failures import ComputationError
+
+
+class WorkerPool:
+    """Has a process for each thread that has needed one at the same time as the others."""
+
+    def __init__(self) -> None:
+        self._idle: list[WorkerProcess] = []
+        self._unpacked = weakref.WeakKeyDictionary[WorkerProcess, weakref.ref[Shipment]]()
+        self._lock, self._reloads = forks.Lock(), Reloads()
+        # Few users close the default executor, so this also runs when it is dropped, and at exit.
+        self.close = weakref.finalize(self, _stop, self._idle)
+        forks.renew_in_child(self, lambda pool: pool._idle.clear())
+
+    def drop_outdated(self) -> None:
+        """End the idle workers if a module has been loaded again."""
+        with self._lock:
+            if self._reloads.have_happened():
+                _stop(self._idle)
+
+    def run(
+        self, shipment: Shipment, chunk: StageWork, cancelled: Callable[[], bool]
+    ) -> StageResult:
+        """Run a chunk of the shipment's stage in a worker, and wait for its result."""
+        try:
+            process = self._take() or WorkerProcess(cancelled)
+        except WorkerError as error:
+            raise ComputationError(
+                f"A worker process {error}\n  A ReferenceExecutor needs no worker."
+            ) from None
+        try:
+            self._prepare(process, shipment, cancelled)
+            result: StageResult = process.call(
+                cancelled, shipping.run, chunk.client_ids, chunk.inputs
+            )
+        except BaseException as error:
+            process.kill()
+            if isinstance(error, WorkerError):
+                raise ComputationError(f"The worker process {_task(chunk)} {error}") from None
+            raise
+        with self._lock:
+            self._idle.append(process)
+        return result
+
+    def _take(self) -> WorkerProcess | None:
+        with self._lock:
+            while self._idle:
+                if (process := self._idle.pop()).is_alive:
+                    return process
+                process.kill()
+        return None
+
+    def _prepare(
+        self, process: WorkerProcess, shipment: Shipment, cancelled: Callable[[], bool]
+    ) -> None:
+        """Send the broadcasts once a call, and the stage only if it has changed."""
+        if self._unpacked.get(process) != weakref.ref(shipment):
+            is_held = process.call(cancelled, shipping.holds, shipment.digest)
+            sent = attrs.evolve(shipment, stage=()) if is_held else shipment
+            process.call(cancelled, shipping.unpack, sent)
+            self._unpacked[process] = weakref.ref(shipment)
+
+
+def _task(chunk: StageWork) -> str:
+    names = dict.fromkeys(leaf.name for leaf in shipping.python_leaves(chunk.stage))
+    clients = "client" if len(chunk.client_ids) == 1 else "clients"
+    return f"that ran {', '.join(names)} for {clients} {', '.join(map(repr, chunk.client_ids))}"
+
+
+def _stop(processes: list[WorkerProcess]) -> None:
+    for process in processes:
+        process.dismiss()
+    while processes:
+        processes.pop().kill(after=worker.EXIT_SECONDS)

@@ -1,0 +1,163 @@
+"""A `JaxModel` as a `LocalModel`."""
+
+from __future__ import annotations
+
+import collections
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedcontract import arrays
+from fedcontract.jax import computation
+from fedcontract.learning.models.jax.model import JaxModel
+from fedcontract.learning.models.local import BatchResult, LocalModel
+from fedcontract.learning.models.weights import ModelWeights
+from fedcontract.tracing.computation import Computation
+from fedcontract.tracing.federated import federated_computation
+from fedcontract.tracing.value import unpacked
+from fedcontract.types.algebra import Type, to_type
+from fedcontract.types.parts import part_types, tensor_types
+from fedcontract.types.source import explain, type_error
+from fedcontract.types.values import infer_type
+
+_RETURNS = "Return loss, (loss, metrics) or (loss, metrics, state), with metrics in a dict."
+_COUNTED = ("loss", "num_examples", "num_batches")
+
+
+def from_jax(model: JaxModel) -> LocalModel:
+    """The computations of a `JaxModel`."""
+    weights, batch_type = model.to_weights(model.params), to_type(model.input_spec)
+    _check(model, weights, batch_type)
+    train, written = _leaf(model, weights, batch_type, training=True)
+    evaluate, _ = _leaf(model, weights, batch_type, training=False)
+    paths = [path for path, _ in jax.tree.leaves_with_path(model.state)]
+    names, others = (_fields(leaf)[2].field_names for leaf in (train, evaluate))
+    if names != others:
+        problem = f"loss_fn gives the metrics {list(names)} in training, but else {list(others)}."
+        raise ValueError(explain(problem, "Return the same metrics in both."))
+    totals = collections.OrderedDict((name, np.float32(0)) for name in names), np.int64(0)
+    types = infer_type(weights), infer_type(totals), batch_type, np.int64
+
+    def finalize(totals: Any) -> Any:
+        sums, count = unpacked(totals)
+        return arrays.map_structure(lambda total: total / arrays.maximum(count, 1), sums)
+
+    return LocalModel(
+        initial_weights=weights,
+        batch_type=batch_type,
+        zero_totals=totals,
+        train=_counting(train, types),
+        evaluate=_counting(evaluate, types),
+        finalize=federated_computation(finalize, types[1]),
+        changing=tuple(range(len(part_types(_fields(train)[4])))),
+        statistics={at: jax.tree_util.keystr(paths[at]) for at in written},
+        layers=ModelWeights(_path_names(model.params), _path_names(model.state)),
+    )
+
+
+def _check(model: JaxModel, weights: ModelWeights, batch_type: Type) -> None:
+    if not weights.trainable:
+        raise ValueError(explain("The model's params have no array in them."))
+    for path, weight in zip(_path_names(model.params), weights.trainable, strict=True):
+        if weight.dtype.kind != "f":
+            raise type_error(
+                f"The weight under {sorted(path)} is {weight.dtype}, which cannot be trained.",
+                "Make it float16, float32 or float64, or put it in the model's state.",
+            )
+    tensors = tensor_types(batch_type)
+    if not (tensors and tensors[0].shape):
+        raise type_error(
+            f"The first tensor of a batch needs a row for each example, but it is {batch_type}.",
+            "Give input_spec a leading None, as in TensorType(np.float32, [None, 784]).",
+        )
+
+
+def _leaf(
+    model: JaxModel, first: ModelWeights, batch_type: Type, *, training: bool
+) -> tuple[Computation, list[int]]:
+    """A pass over a batch, and the positions in the state that it writes to.
+
+    Nothing of its own has 64 bits, which would change JAX's defaults.
+    """
+    wanted = inspect.signature(model.loss_fn).parameters
+    written: list[int] = []
+
+    def objective(trainable: Any, fixed: Any, batch: Any, key: Any) -> tuple[Any, Any]:
+        weights = ModelWeights(trainable, fixed)
+        offered = {"key": key, "training": training, "state": model.state_of(weights)}
+        keywords = {name: value for name, value in offered.items() if name in wanted}
+        loss, metrics, state = _returned(model.loss_fn(model.params_of(weights), batch, **keywords))
+        means = [(name, jnp.mean(x, dtype=np.float32)) for name, x in metrics.items()]
+        renewed = _new_state(model, state, fixed) if training else []
+        written[:] = [at for at, new in enumerate(renewed) if new is not fixed[at]]
+        return jnp.mean(loss), (collections.OrderedDict(means), renewed)
+
+    def run(weights: Any, batch: Any, seed: Any) -> Any:
+        key = jax.random.wrap_key_data(jnp.stack(seed), impl="threefry2x32")
+        arguments = *weights, batch, key
+        if training:
+            (loss, rest), gradients = jax.value_and_grad(objective, has_aux=True)(*arguments)
+        else:
+            (loss, rest), gradients = objective(*arguments), []
+        count = arrays.flatten(batch)[0].shape[0]
+        return loss.astype(np.float32), count, rest[0], gradients, rest[1]
+
+    run.__name__ = "train" if training else "evaluate"
+    leaf: Computation = computation(run, infer_type(first), batch_type, (np.uint32, np.uint32))
+    return leaf, written
+
+
+def _fields(leaf: Computation) -> Any:
+    """The types of a pass's loss, count, metrics, gradients and state."""
+    return leaf.type_signature.result.children()
+
+
+def _returned(result: Any) -> tuple[Any, Mapping[str, Any], Any]:
+    members: tuple[Any, ...] = result if isinstance(result, tuple) else (result,)
+    defaults: tuple[Any, ...] = None, {}, None
+    loss, metrics, state = (members + defaults[len(members) :])[:3]
+    if len(members) > 3 or not isinstance(loss, jax.Array) or not isinstance(metrics, Mapping):
+        kinds = ", ".join(type(member).__name__ for member in members)
+        raise type_error(f"loss_fn returns {kinds}.", _RETURNS)
+    for name in _COUNTED:
+        if name in metrics:
+            raise ValueError(explain(f"The metric {name!r} is counted for you.", "Leave it out."))
+    return loss, metrics, state
+
+
+def _new_state(model: JaxModel, state: Any, old: list[Any]) -> list[Any]:
+    if state is None:
+        return []
+    found, expected = jax.tree.structure(state), jax.tree.structure(model.state)
+    shapes = [list(map(jnp.shape, each)) for each in (jax.tree.leaves(state), old)]
+    if (found, shapes[0]) != (expected, shapes[1]):
+        raise type_error(
+            f"loss_fn returns the state {found} with shapes {shapes[0]}, "
+            f"but the model's is {expected} with shapes {shapes[1]}."
+        )
+    return [jnp.asarray(new, x.dtype) for new, x in zip(jax.tree.leaves(state), old, strict=True)]
+
+
+def _counting(leaf: Computation, types: tuple[Any, ...]) -> Computation:
+    """A pass as algorithms call it: with an int64 seed, and running totals."""
+
+    def on_batch(weights: Any, totals: Any, batch: Any, seed: Any) -> BatchResult:
+        halves = tuple(arrays.cast(x, np.uint32) for x in (seed, arrays.mix_seed(seed, 0)))
+        loss, count, means, gradients, state = unpacked(leaf(weights, batch, halves))
+        sums, seen = unpacked(totals)
+        count = arrays.cast(count, np.int64)
+        sums = arrays.map_structure(lambda total, mean: total + mean * count, sums, means)
+        return BatchResult(loss, count, (sums, seen + count), gradients, state)
+
+    counting: Computation = federated_computation(on_batch, *types)
+    return counting
+
+
+def _path_names(tree: Any) -> list[set[str]]:
+    """For each array of a tree, the keys that lead to it."""
+    paths = [path for path, _ in jax.tree.leaves_with_path(tree)]
+    return [{jax.tree_util.keystr((key,), simple=True) for key in path} for path in paths]

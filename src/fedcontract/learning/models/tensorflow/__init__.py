@@ -1,0 +1,1 @@
+"""Models that are written by hand in TensorFlow, and what they share with Keras models."""

@@ -1,0 +1,1 @@
+"""`tf.data` datasets as the sequences of a computation."""

@@ -1,0 +1,147 @@
+"""What the steps of a `tf.data` pipeline say about its elements, before any is read.
+
+TensorFlow has no public view of a pipeline short of serializing it with all its data, so this reads
+its Python objects. A step of a class that is not known makes the whole pipeline unknown.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.data.ops.batch_op import _BatchDataset, _ParallelBatchDataset
+from tensorflow.python.data.ops.cache_op import CacheDataset
+from tensorflow.python.data.ops.concatenate_op import _ConcatenateDataset
+from tensorflow.python.data.ops.dataset_ops import _OptionsDataset
+from tensorflow.python.data.ops.filter_op import _FilterDataset
+from tensorflow.python.data.ops.from_tensor_slices_op import _TensorSliceDataset
+from tensorflow.python.data.ops.from_tensors_op import _TensorDataset
+from tensorflow.python.data.ops.map_op import _MapDataset, _ParallelMapDataset
+from tensorflow.python.data.ops.padded_batch_op import _PaddedBatchDataset
+from tensorflow.python.data.ops.prefetch_op import _PrefetchDataset
+from tensorflow.python.data.ops.range_op import _RangeDataset
+from tensorflow.python.data.ops.repeat_op import _RepeatDataset
+from tensorflow.python.data.ops.shard_op import _ShardDataset
+from tensorflow.python.data.ops.skip_op import _SkipDataset
+from tensorflow.python.data.ops.take_op import _TakeDataset
+from tensorflow.python.data.ops.unbatch_op import _UnbatchDataset
+from tensorflow.python.data.ops.zip_op import _ZipDataset
+
+from fedcontract.tensorflow.stored import graphs
+from fedcontract.tensorflow.stored.ops import REACH
+from fedcontract.types.parts import Array, Rows
+
+# More row numbers than this, for one client, are no longer small beside the rows themselves.
+_MOST_ROWS = 2**20
+_ENDLESS = 2**62
+
+_BATCH = (_BatchDataset, _ParallelBatchDataset)
+_PICKING = (_TakeDataset, _SkipDataset, _RepeatDataset)
+_REPEATABLE = (
+    *_BATCH,
+    *_PICKING,
+    *(_RangeDataset, _TensorDataset, _TensorSliceDataset),
+    *(_ConcatenateDataset, _ShardDataset, _ZipDataset),
+    *(_FilterDataset, _MapDataset, _ParallelMapDataset, _PaddedBatchDataset, _UnbatchDataset),
+)
+
+
+def as_rows(dataset: tf.data.Dataset) -> Rows | None:
+    """The components as views of the dataset's own tensors, if it only batches slices of them."""
+    batching = _source(dataset)
+    if type(batching) not in _BATCH:
+        return None
+    slicing, size = _source(batching._input_dataset), int(batching._batch_size)
+    if type(slicing) is not _TensorSliceDataset or not all(map(_is_viewable, slicing._tensors)):
+        return None
+    examples = _selected(batching._input_dataset, len(slicing._tensors[0]))
+    whole, rest = divmod(examples.count, size)
+    batches = _selected(dataset, whole + bool(rest and not batching._drop_remainder))
+    if batches.count * min(size, examples.count) > _MOST_ROWS:
+        return None
+    starts = batches.locate(np.arange(batches.count, dtype=np.int64)) * size
+    sizes = np.minimum(examples.count - starts, size)
+    stops = sizes.cumsum()
+    rows = examples.locate(np.arange(sizes.sum()) + np.repeat(starts - stops + sizes, sizes))
+    first, last = (rows.min(), rows.max() + 1) if rows.size else (0, 0)
+    columns = [np.asarray(memoryview(tensor))[first:last] for tensor in slicing._tensors]
+    order = None if (np.diff(rows) == 1).all() else rows - first
+    return Rows(columns, order, np.stack([stops - sizes, stops], 1), size)
+
+
+def is_repeatable(dataset: tf.data.Dataset) -> bool:
+    """Whether every pass gives the same elements, comes to an end, and does nothing else."""
+    steps = _steps(dataset)
+    for step in steps:
+        if not (_is_transparent(step) or type(step) in _REPEATABLE):
+            return False
+        if not all(_is_pure(wrapper.function.graph) for wrapper in step._functions()):
+            return False
+    is_endless = any(type(step) is _RepeatDataset and step._count < 0 for step in steps)
+    return not is_endless or int(dataset.cardinality()) >= 0
+
+
+def sliced_tensors(dataset: tf.data.Dataset) -> list[tf.Tensor]:
+    """The tensors in memory from which a pipeline takes its elements."""
+    sources = [x for x in _steps(dataset) if type(x) in (_TensorSliceDataset, _TensorDataset)]
+    return [tensor for source in sources for tensor in source._tensors]
+
+
+def _steps(dataset: tf.data.Dataset) -> list[Any]:
+    """A dataset, and all those that it reads from."""
+    steps = [dataset]
+    for step in steps:
+        steps += step._inputs()
+    return steps
+
+
+@attrs.frozen
+class _Selection:
+    """`count` of a source's elements. `locate` turns positions among them into the source's."""
+
+    count: int
+    locate: Callable[[Array], Array]
+
+
+def _source(step: Any) -> Any:
+    """The last step that does more than pick among the elements of the one before it."""
+    picks = type(step) in _PICKING
+    return _source(step._input_dataset) if picks or _is_transparent(step) else step
+
+
+def _selected(step: Any, available: int) -> _Selection:
+    """What a step picks, if its `_source` has so many elements."""
+    if step is _source(step):
+        return _Selection(available, lambda at: at)
+    inner = _selected(step._input_dataset, available)
+    if _is_transparent(step):
+        return inner
+    number = int(step._count) if int(step._count) >= 0 else _ENDLESS
+    if type(step) is _TakeDataset:
+        return _Selection(min(inner.count, number), inner.locate)
+    if type(step) is _SkipDataset:
+        return _Selection(max(inner.count - number, 0), lambda at: inner.locate(at + number))
+    return _Selection(
+        min(inner.count * number, _ENDLESS), lambda at: inner.locate(at % max(inner.count, 1))
+    )
+
+
+def _is_transparent(step: Any) -> bool:
+    if type(step) is CacheDataset:
+        return not step._filename.numpy()
+    return type(step) in (_PrefetchDataset, _OptionsDataset)
+
+
+def _is_viewable(tensor: tf.Tensor) -> bool:
+    is_native = tensor.dtype.is_numpy_compatible and np.dtype(tensor.dtype.as_numpy_dtype).kind
+    return is_native in ("b", "i", "u", "f") and "CPU" in tensor.backing_device
+
+
+def _is_pure(graph: tf.Graph) -> bool:
+    """Random numbers, variables and tables are stateful. Reading a file, oddly, is not."""
+    if any(operation.op_def.is_stateful for operation in graph.get_operations()):
+        return False
+    return all(REACH.get(node.op) == "pure" for node in graphs.all_nodes(graph.as_graph_def()))

@@ -1,0 +1,1 @@
+"""Running a client stage as one TensorFlow graph."""

@@ -1,0 +1,111 @@
+"""oneDNN's kernels for the backward pass of a convolutional network.
+
+TensorFlow ships them, but uses them by itself only on some processors. The forward convolutions
+are left alone: TensorFlow's own are as fast, once it has joined each with its bias and activation.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework import kernels
+
+from fedcontract.tensorflow.stored.graphs import GraphDef, NodeDef
+from fedcontract.types.source import explain
+
+_CONVOLUTIONS = ("Conv2DBackpropFilter", "Conv2DBackpropInput")
+_KERNELS = {
+    **{op: f"_MklNative{op}" for op in (*_CONVOLUTIONS, "MaxPool", "MaxPoolGrad")},
+    "MatMul": "_MklMatMul",
+}
+
+
+def rewrite(graph: GraphDef) -> bool:
+    """Put them in a graph wherever they apply, and say whether they did anywhere."""
+    plain = {node.name: node for node in graph.node if _is_plain(node)}
+    if not plain or not _are_available():
+        return False
+    chosen = [node for node in plain.values() if node.op in _CONVOLUTIONS]
+    for gradient in (node for node in plain.values() if node.op == "MaxPoolGrad"):
+        pool = plain.get(gradient.input[1])
+        if pool is not None and _is_gradient_of(gradient, pool):
+            # The pool notes where each maximum was, which saves the gradient a second search.
+            gradient.input.insert(3, f"{pool.name}:1")
+            pool.attr["workspace_enabled"].b = gradient.attr["workspace_enabled"].b = True
+            _refuse_empty(graph, gradient)
+            chosen += pool, gradient
+    if chosen:
+        chosen += filter(_is_transposed_product, graph.node)
+    for node in chosen:
+        node.op = _KERNELS.get(node.op, node.op)  # A pool with two gradients is chosen twice.
+        node.attr["_kernel"].s = b"MklNameChangeOp"
+    return bool(chosen)
+
+
+def _refuse_empty(graph: GraphDef, gradient: NodeDef) -> None:
+    """An empty batch makes that kernel abort the process. An error only has it run unfused."""
+
+    def add(op: str, *inputs: str, **dtypes: tf.DType) -> Any:
+        node = graph.node.add(name=f"{gradient.name}_{op}", op=op, input=inputs)
+        for key, dtype in dtypes.items():
+            node.attr[key].type = dtype.as_datatype_enum
+        return node
+
+    size = add("Size", gradient.input[2], T=tf.float32, out_type=tf.int64)
+    has_any = add("Cast", size.name, SrcT=tf.int64, DstT=tf.bool)
+    check = add("Assert", has_any.name, size.name)
+    check.attr["T"].list.type.append(tf.int64.as_datatype_enum)
+    gradient.input.append(f"^{check.name}")
+
+
+def _is_plain(node: NodeDef) -> bool:
+    if node.op not in (*_CONVOLUTIONS, "MaxPool", "MaxPoolGrad"):
+        return False
+    values = dict(node.attr)
+    steps = [values[key].list.i for key in ("strides", "ksize") if key in values]
+    return (
+        ("T" not in values or values["T"].type == tf.float32.as_datatype_enum)
+        and ("data_format" not in values or values["data_format"].s == b"NHWC")
+        and ("dilations" not in values or set(values["dilations"].list.i) == {1})
+        and values["padding"].s in (b"SAME", b"VALID")
+        and all(len(sizes) == 4 and sizes[0] == sizes[3] == 1 for sizes in steps)
+    )
+
+
+def _is_transposed_product(node: NodeDef) -> bool:
+    """Whether a node is a product with a transposed side, as a dense layer's gradients are."""
+    values = dict(node.attr)
+    return (
+        node.op == "MatMul"
+        and values["T"].type == tf.float32.as_datatype_enum
+        and any(values[key].b for key in ("transpose_a", "transpose_b") if key in values)
+    )
+
+
+def _is_gradient_of(gradient: NodeDef, pool: NodeDef) -> bool:
+    is_same = all(gradient.attr[key] == pool.attr[key] for key in ("ksize", "strides", "padding"))
+    return pool.op == "MaxPool" and pool.input[0] == gradient.input[0] and is_same
+
+
+@functools.cache
+def _are_available() -> bool:
+    """`TF_ENABLE_ONEDNN_OPTS=0` is TensorFlow's own way to refuse them."""
+    return (
+        platform.machine().lower() in ("x86_64", "amd64")
+        and os.environ.get("TF_ENABLE_ONEDNN_OPTS", "").lower() not in ("0", "false")
+        and not tf.config.get_visible_devices("GPU")
+        and _are_registered()
+    )
+
+
+def _are_registered() -> bool:
+    """A build has all of them or none, unless a name has changed."""
+    missing = [x for x in _KERNELS.values() if not kernels.get_registered_kernels_for_op(x).kernel]
+    if 0 < len(missing) < len(_KERNELS):
+        problem = f"TensorFlow {tf.__version__} has oneDNN, but no kernel {missing[0]}."
+        raise RuntimeError(explain(problem, "Upgrade fedcontract, or set TF_ENABLE_ONEDNN_OPTS=0."))
+    return not missing

@@ -1,0 +1,182 @@
+"""Copying what a traced function closes over into its graph, so that the graph stands alone."""
+
+from __future__ import annotations
+
+import itertools
+import uuid
+from collections.abc import Callable, Collection
+from typing import Any
+
+import tensorflow as tf
+
+from fedcontract.tensorflow.stored import generators, graphs
+from fedcontract.types.source import type_error
+
+# Builds the copy of a captured value in the default graph.
+Copier = Callable[[], tf.Tensor]
+
+_KEY_DTYPES = (tf.string, tf.int64, tf.int32)
+_VALUE_DTYPES = (*_KEY_DTYPES, tf.float32, tf.float64, tf.bool)
+_OWN_STATE = {
+    "ShuffleDatasetV3": "DummySeedGenerator",
+    "RandomDatasetV2": "DummySeedGenerator",
+    "CacheDatasetV2": "DummyMemoryCache",
+}
+_NOT_INITIALIZED = (tf.errors.FailedPreconditionError, tf.errors.AbortedError)
+
+
+def graph_with_captures(graph: Any, renewed: Collection[int], name: str) -> graphs.GraphDef:
+    """A function's graph, with each captured tensor, variable, table or dataset as it is now.
+
+    The generators whose handles have an id in `renewed` get a new state on each call.
+    """
+    copies = {}
+    for outside, placeholder in list(graph.captures):
+        with tf.init_scope():
+            make = _renewer(outside) if id(outside) in renewed else _copier(outside, name)
+        with graph.as_default():
+            copies[placeholder.op.name] = make()
+    definition = graph.as_graph_def()
+    for node in definition.node:
+        if node.name in copies:
+            copy = copies[node.name]
+            node.op, node.input[:] = "Identity", [copy.name]
+            node.attr.clear()
+            node.attr["T"].type = copy.dtype.as_datatype_enum
+    return definition
+
+
+def generators_in(graph: Any) -> set[int]:
+    """The ids of those handles among a graph's captures that are the state of a generator."""
+    with tf.init_scope():
+        return {
+            id(outside)
+            for outside, placeholder in graph.captures
+            if outside.dtype == tf.resource
+            and not tf.is_symbolic_tensor(outside)
+            and (value := variable_value(outside)) is not None
+            and generators.is_captured_state(value, outside, placeholder)
+        }
+
+
+def _renewer(handle: tf.Tensor) -> Copier:
+    state = variable_value(handle)
+    return lambda: graphs.fresh_variable(generators.drawn_state(state))
+
+
+def _copier(outside: tf.Tensor, name: str) -> Copier:
+    """Read a captured value now."""
+    if tf.is_symbolic_tensor(outside):
+        raise type_error(
+            f"{name} closes over a tensor of the function that it is defined in.",
+            "Pass that tensor as an argument.",
+        )
+    if outside.dtype == tf.variant:
+        return _dataset_copier(outside, name)
+    if outside.dtype != tf.resource:
+        value = outside.numpy()
+        return lambda: tf.constant(value, outside.dtype)
+    if (held := variable_value(outside)) is not None:
+        return _variable_copier(held.numpy(), held.dtype)
+    if dtypes := _table_dtypes(outside):
+        try:
+            keys, values = tf.raw_ops.LookupTableExportV2(
+                table_handle=outside, Tkeys=dtypes[0], Tvalues=dtypes[1]
+            )
+        except _NOT_INITIALIZED:
+            # A static table made inside the function gets its handle outside, and is filled inside.
+            return lambda: tf.raw_ops.AnonymousHashTable(key_dtype=dtypes[0], value_dtype=dtypes[1])
+        # A dense table exports its buckets, and does not tell which of them are empty.
+        if keys.shape.rank == 1:
+            return _table_copier(keys, values)
+    raise type_error(
+        f"{name} closes over a TensorFlow resource that cannot be saved, "
+        "such as an iterator or a DenseHashTable.",
+        "Create the resource inside the function.",
+    )
+
+
+def refuse_python_calls(graph: graphs.GraphDef, name: str) -> None:
+    """Raise a `TypeError` if a graph calls back into Python."""
+    if calls := graphs.python_calls(graph):
+        raise type_error(
+            f"{name} uses {' and '.join(calls)}, which cannot be saved.",
+            "Write that step with TensorFlow ops.",
+        )
+
+
+def _dataset_copier(variant: tf.Tensor, name: str) -> Copier:
+    stored = tf.raw_ops.DatasetToGraphV2(input_dataset=variant, external_state_policy=1)
+    graph = graphs.GraphDef.FromString(stored.numpy())
+    refuse_python_calls(graph, name)
+    nodes = {node.name: node for node in graph.node}
+    for node in graph.node:
+        # A shuffle or a cache points at the original's state. A dummy makes it keep its own.
+        if node.op in _OWN_STATE:
+            handle = nodes[node.input[-1]]
+            handle.CopyFrom(graphs.NodeDef(name=handle.name, op=_OWN_STATE[node.op]))
+    (returned,) = (node.input[0] for node in graph.node if node.op == "_Retval")
+    graph, _ = graphs.canonical(graph, {returned: "dataset"})
+    suffix = uuid.uuid4().hex
+    graphs.rename_functions(graph, lambda function: f"{function}_{suffix}")
+    return lambda: tf.graph_util.import_graph_def(graph, return_elements=["dataset:0"])[0]
+
+
+def variable_value(handle: tf.Tensor) -> tf.Tensor | None:
+    """What a variable holds, or None for another resource.
+
+    The handle is read, since the Python object may be gone: a Keras optimizer that is made inside a
+    function keeps its slots outside the graph, and they are collected when the function returns.
+    """
+    if handle._handle_data is None or not (described := handle._handle_data.shape_and_type):
+        return None
+    try:
+        return tf.raw_ops.ReadVariableOp(resource=handle, dtype=described[0].dtype)
+    except tf.errors.OpError:
+        return None
+
+
+def _variable_copier(value: Any, dtype: tf.DType) -> Copier:
+    return lambda: graphs.fresh_variable(tf.constant(value, dtype))
+
+
+def _table_dtypes(handle: tf.Tensor) -> tuple[tf.DType, tf.DType] | None:
+    """What a table holds, found by empty lookups: an export with wrong dtypes ends the process."""
+    for key, value in itertools.product(_KEY_DTYPES, _VALUE_DTYPES):
+        try:
+            tf.raw_ops.LookupTableFindV2(
+                table_handle=handle, keys=tf.zeros([0], key), default_value=tf.zeros([], value)
+            )
+        except _NOT_INITIALIZED:
+            pass
+        except tf.errors.OpError as error:
+            # Shapes are checked after dtypes, and differ if the table holds vectors.
+            if "Expected shape" not in error.message:
+                continue
+        return key, value
+    return None
+
+
+def _table_copier(keys: tf.Tensor, values: tf.Tensor) -> Copier:
+    order = keys.numpy().argsort()
+    entries = keys.numpy()[order], values.numpy()[order]
+
+    def make() -> tf.Tensor:
+        dtypes = {"key_dtype": keys.dtype, "value_dtype": values.dtype}
+        if values.dtype == tf.string and keys.dtype != tf.int64:
+            handle = tf.raw_ops.AnonymousHashTable(**dtypes)  # No mutable table has these dtypes.
+        elif values.shape.rank == 1:
+            handle = tf.raw_ops.AnonymousMutableHashTable(**dtypes)
+        else:
+            handle = tf.raw_ops.AnonymousMutableHashTableOfTensors(
+                **dtypes, value_shape=values.shape[1:]
+            )
+        filled = tf.raw_ops.LookupTableImportV2(
+            table_handle=handle,
+            keys=tf.constant(entries[0], keys.dtype),
+            values=tf.constant(entries[1], values.dtype),
+        )
+        with tf.control_dependencies([filled]):
+            return tf.identity(handle)
+
+    return make

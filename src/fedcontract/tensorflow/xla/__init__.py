@@ -1,0 +1,1 @@
+"""Compiling a client stage with XLA."""

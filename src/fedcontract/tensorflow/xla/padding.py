@@ -1,0 +1,146 @@
+"""Layouts of a fixed size, as XLA needs them. Sizes grow in large steps, so few are compiled."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+
+from fedcontract.tensorflow.fused.layouts import Layout, batch_bounds
+from fedcontract.tensorflow.fused.streams import Indexed, Stream, Tensors
+from fedcontract.tensorflow.specs import aligned, shared_tensor, spec_of
+from fedcontract.tensorflow.xla.guards import NotCompilableError, is_compilable
+from fedcontract.types.algebra import TensorType, Type
+from fedcontract.types.parts import Array, Rows, is_static, tensor_types
+
+# Room that is not used costs nothing, since its memory is never touched.
+_LEAST_BYTES = 2**24
+_LEAST_PICKS = 2**18
+
+
+def padded_layout(part: Type, values: Sequence[Any], lanes: int) -> Layout:
+    """The layout of these clients' values, with room for `lanes` clients."""
+    if isinstance(part, TensorType):
+        return Lanes(fixed(part), lanes)
+    if not all(isinstance(value, Rows) and value.batch_size for value in values):
+        raise NotCompilableError("its data is not rows of arrays, in batches")
+    if len({tuple(column.shape[1:] for column in value.columns) for value in values}) > 1:
+        raise NotCompilableError("its clients' examples differ in shape")
+    declared, first = tensor_types(part.children()[0]), values[0].columns
+    rows = tuple(
+        fixed(TensorType(tensor.dtype, column.shape[1:]))
+        for tensor, column in zip(declared, first, strict=True)
+    )
+    row_bytes = sum(column.itemsize * math.prod(column.shape[1:]) for column in first)
+    width = max(value.batch_size for value in values)
+    return PaddedRows(
+        rows,
+        width,
+        is_ragged=not any(tensor.shape and tensor.shape[0] for tensor in declared),
+        most_rows=room(sum(len(x.columns[0]) for x in values), _LEAST_BYTES // max(row_bytes, 1)),
+        most_batches=room(sum(len(x.bounds) for x in values), _LEAST_PICKS // width),
+        lanes=lanes,
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def fixed(part: Type) -> TensorType:
+    """The type, if it is that of a tensor that XLA can hold."""
+    if not (
+        isinstance(part, TensorType) and is_static(part) and is_compilable(spec_of(part).dtype)
+    ):
+        raise NotCompilableError(f"it has a value of type {part}")
+    return part
+
+
+def shape_of(tensor: TensorType) -> list[int]:
+    """The shape of a `fixed` type."""
+    return [size or 0 for size in tensor.shape or ()]
+
+
+def room(needed: int, least: int) -> int:
+    """The first of `least`, four times that, and so on, that is enough."""
+    least = max(least, 1)
+    return least if needed <= least else room(needed, 4 * least)
+
+
+@attrs.frozen
+class Lanes(Layout):
+    """Tensors of one shape, each in a row."""
+
+    tensor: TensorType
+    lanes: int
+
+    def specs(self) -> list[Any]:
+        return [_stacked(self.lanes, self.tensor)]
+
+    def pack(self, values: Sequence[Array]) -> list[Any]:
+        return [_filled(self.lanes, [value[None] for value in values])]
+
+    def unpack(self, packed: Tensors, index: tf.Tensor) -> tf.Tensor:
+        return tf.gather(packed[0], index)
+
+
+@attrs.frozen
+class PaddedRows(Layout):
+    """Sequences of `Rows`: the columns, `width` row numbers for each batch, and its true size.
+
+    XLA is told that size, and keeps the other rows out of every sum and product by itself.
+    """
+
+    rows: tuple[TensorType, ...]
+    width: int
+    is_ragged: bool
+    most_rows: int
+    most_batches: int
+    lanes: int
+
+    def specs(self) -> list[Any]:
+        numbers = [self.most_batches, self.width], [self.most_batches], [self.lanes + 1]
+        columns = [_stacked(self.most_rows, row) for row in self.rows]
+        return [*columns, *(tf.TensorSpec(shape, tf.int64) for shape in numbers)]
+
+    def pack(self, values: Sequence[Rows]) -> list[Any]:
+        order, starts, stops, first_batches = batch_bounds(values)
+        picks = np.minimum(starts[:, None] + np.arange(self.width), stops[:, None] - 1)
+        columns = zip(*(x.columns for x in values), strict=True)
+        return [
+            *(_filled(self.most_rows, pieces) for pieces in columns),
+            _filled(self.most_batches, [picks if order is None else order[picks]]),
+            _filled(self.most_batches, [stops - starts]),
+            _filled(self.lanes + 1, [first_batches]),
+        ]
+
+    def unpack(self, packed: Tensors, index: tf.Tensor) -> Stream:
+        *columns, picks, sizes, first_batches = packed
+        first = tf.gather(first_batches, index)
+
+        def batch_at(position: tf.Tensor) -> Tensors:
+            rows, size = tf.gather(picks, first + position), tf.gather(sizes, first + position)
+            batch = [tf.gather(column, rows) for column in columns]
+            return [_cut(x, tf.cast(size, tf.int32)) for x in batch] if self.is_ragged else batch
+
+        return Indexed(tf.gather(first_batches, index + 1) - first, batch_at)
+
+
+def _stacked(count: int, row: TensorType) -> tf.TensorSpec:
+    return spec_of(TensorType(row.dtype, [count, *shape_of(row)]))
+
+
+def _filled(count: int, pieces: Sequence[Array]) -> tf.Tensor:
+    """A tensor of `count` rows that starts with these pieces. The rest of it is never read."""
+    array = aligned([count, *pieces[0].shape[1:]], pieces[0].dtype)
+    np.concatenate(pieces, out=array[: sum(map(len, pieces))])
+    return shared_tensor(array)
+
+
+def _cut(batch: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    # TensorFlow would go on believing the padded size, and fold it into constants.
+    cut = xla.set_dynamic_dimension_size(batch, 0, size)
+    return tf.compat.v1.placeholder_with_default(cut, [None, *batch.shape[1:]])
