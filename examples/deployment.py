@@ -1,7 +1,7 @@
 """Three clinics train one model over mutual TLS, each in a process of its own with its own table.
 
 This process is the server. It then simulates the same run, which a real one could not do.
-`docs/deployment.md` takes `build` to three machines.
+`docs/guides/deployment.md` takes `build` to three machines.
 
 Ends with: The weights equal the simulation's.
 """

@@ -19,7 +19,6 @@ from fedcontract import (
     types,
     version,
 )
-from fedcontract.compat.intrinsics import federated_apply, federated_reduce
 from fedcontract.compat.missing import explain_missing
 from fedcontract.python.decorator import python_computation
 from fedcontract.tensorflow import computation as tf_computation
@@ -50,6 +49,7 @@ from fedcontract.tracing.intrinsics import (
     sequence_stack,
     sequence_sum,
 )
+from fedcontract.tracing.older_intrinsics import federated_apply, federated_reduce
 from fedcontract.tracing.value import Value
 from fedcontract.types import (
     FederatedType,

@@ -16,7 +16,7 @@ import fedcontract as fc
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import payloads
 from fedcontract.deploy.connection import Connection
-from fedcontract.deploy.tasks import Desk
+from fedcontract.deploy.tasks import TaskQueue
 
 TESTS = Path(__file__).parents[1]
 
@@ -42,14 +42,14 @@ def causes(failures):
 
 def tampering(monkeypatch, client, step, change):
     """Make the server change a client's task in one step."""
-    post = Desk._post
+    post = TaskQueue._post
 
-    def tampered(desk, assignments):
+    def tampered(queue, assignments):
         if client in assignments and assignments[client].task.HasField(step):
             change(getattr(assignments[client].task, step))
-        post(desk, assignments)
+        post(queue, assignments)
 
-    monkeypatch.setattr(Desk, "_post", tampered)
+    monkeypatch.setattr(TaskQueue, "_post", tampered)
 
 
 class Federation(contextlib.ExitStack):

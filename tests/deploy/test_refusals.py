@@ -10,7 +10,7 @@ from deploy.support import causes, events
 
 import fedcontract as fc
 from fedcontract.deploy import contracts as handed_out
-from fedcontract.deploy.tasks import Desk
+from fedcontract.deploy.tasks import TaskQueue
 from fedcontract.ir import computation_pb2
 
 Policy, PolicyError = fc.audit.Policy, fc.audit.PolicyError
@@ -169,15 +169,15 @@ def skip_an_exchange(work):
 
 @pytest.mark.parametrize("tamper", [swap_the_bindings, ask_for_another_slot, skip_an_exchange])
 def test_a_task_that_does_not_fit_the_contract_is_refused(federation, monkeypatch, tamper):
-    post = Desk._post
+    post = TaskQueue._post
 
-    def tampered(desk, assignments):
+    def tampered(queue, assignments):
         tamper(assignments["a"].task.work)
         if tamper is swap_the_bindings:
             assignments["a"].payload.buffers.clear()
-        post(desk, assignments)
+        post(queue, assignments)
 
-    monkeypatch.setattr(Desk, "_post", tampered)
+    monkeypatch.setattr(TaskQueue, "_post", tampered)
     federation.serve()
     with pytest.raises(fc.deploy.QuorumError) as caught:
         contracts.ledger().next(0, federation.join({"a": 1}), {"a": 0})

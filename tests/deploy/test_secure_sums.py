@@ -13,7 +13,7 @@ from deploy.support import causes, events, eventually, tampering
 import fedcontract as fc
 from fedcontract.deploy import payloads
 from fedcontract.deploy.secure import crypto, graph, sharing
-from fedcontract.deploy.tasks import Desk
+from fedcontract.deploy.tasks import TaskQueue
 
 
 def test_processes_give_the_exact_sum_whoever_dies_at_whichever_step(
@@ -95,14 +95,14 @@ def test_after_too_many_drop_outs_nothing_is_unmasked_and_a_new_sum_starts(feder
 @pytest.fixture
 def received(monkeypatch):
     """Every answer that the server is handed, by client."""
-    answers, deliver = {}, Desk.deliver
+    answers, deliver = {}, TaskQueue.deliver
 
-    def record(desk, client, task_id, answer):
+    def record(queue, client, task_id, answer):
         answer.seek(0)
         answers.setdefault(client, []).append(answer.read())
-        return deliver(desk, client, task_id, answer)
+        return deliver(queue, client, task_id, answer)
 
-    monkeypatch.setattr(Desk, "deliver", record)
+    monkeypatch.setattr(TaskQueue, "deliver", record)
     return answers
 
 

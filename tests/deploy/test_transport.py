@@ -13,7 +13,7 @@ from deploy.support import Relay, eventually
 
 import fedcontract as fc
 from fedcontract.deploy import connection
-from fedcontract.deploy.authentication import Gate
+from fedcontract.deploy.authentication import Authenticator
 from fedcontract.deploy.payloads import Payload
 
 LARGE = fc.TensorType(np.int64, [2**13])
@@ -94,7 +94,7 @@ def test_a_client_with_tls_does_not_dial_a_plain_server_for_ever(federation, aut
 
 @pytest.mark.parametrize("code", PASSING.split())
 def test_a_client_outlasts_a_code_that_may_pass(federation, monkeypatch, code):
-    faults = failing(monkeypatch, Gate, "client", [aborting(code)])
+    faults = failing(monkeypatch, Authenticator, "client", [aborting(code)])
     federation.serve()
     handles = federation.join({"a": 3})
     faults.append(aborting(code))
@@ -103,14 +103,14 @@ def test_a_client_outlasts_a_code_that_may_pass(federation, monkeypatch, code):
 
 @pytest.mark.parametrize("code", FINAL)
 def test_a_client_ends_with_the_reason_for_a_final_code(federation, monkeypatch, code):
-    failing(monkeypatch, Gate, "client", [aborting(code)])
+    failing(monkeypatch, Authenticator, "client", [aborting(code)])
     federation.serve()
     with pytest.raises(OSError, match="refuses: Not now"):
         federation.start("a", 1).result(30)
 
 
 def test_a_fault_at_the_server_that_lasts_is_reported(federation, monkeypatch, caplog):
-    monkeypatch.setattr(Gate, "client", aborting("UNKNOWN"))
+    monkeypatch.setattr(Authenticator, "client", aborting("UNKNOWN"))
     federation.serve()
     end = federation.start("a", 1, patience=0.2)
     with pytest.raises(ConnectionError, match=r"Cannot reach .*Not now"):

@@ -12,7 +12,7 @@ import fedcontract as fc
 from fedcontract.compat import missing
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 
 # A Python block, and the text block that shows its output if one comes directly after it.
@@ -84,7 +84,7 @@ def exported(module, path="fedcontract"):
 
 def documented():
     """The names in the first column of the API page, each under its module's heading."""
-    for section in read(ROOT / "docs/api.md").split("\n## ")[1:]:
+    for section in read(ROOT / "docs/reference/api.md").split("\n## ")[1:]:
         module = section.split("`")[1]
         for cell in re.findall(r"^\| (`.*?`) \|", section, re.MULTILINE):
             yield from (f"{module}.{name}" for name in re.findall(r"`(\w+)[^`]*`", cell))
@@ -99,7 +99,7 @@ def test_api_page_lists_only_public_names():
 
 
 def test_a_name_of_tff_that_is_not_offered_gives_the_advice_on_its_page():
-    table = read(ROOT / "docs/tff.md").partition("## Names that are not offered")[2]
+    table = read(ROOT / "docs/reference/tff.md").partition("## Names that are not offered")[2]
     rows = re.findall(r"^\| (`.*?`) \| (.*) \|$", table, re.MULTILINE)
     listed = {name: advice for names, advice in rows for name in re.findall(r"`(\S+)`", names)}
     assert listed.keys() == missing._INSTEAD.keys()

@@ -70,7 +70,7 @@ _optional = attrs.validators.optional
 
 @attrs.frozen(kw_only=True)
 class Policy:
-    """What a client agrees to run. None means no restriction. `docs/audit.md` has each rule.
+    """What a client agrees to run. None means no restriction. `docs/guides/audit.md` has each rule.
 
     The defaults accept the library's algorithms. They refuse values that leave as they are, custom
     aggregates, uploads whose size can vary, ops that are not known to be pure, and Python leaves.

@@ -15,8 +15,8 @@ from fedcontract import simulation
 from fedcontract.cli import shared
 from fedcontract.executors.remote import PrivateRoundError
 from fedcontract.learning.templates import LearningProcess
+from fedcontract.safe_files import replacing
 from fedcontract.simulation.history import History
-from fedcontract.simulation.storage import replacing
 from fedcontract.types import containers
 
 SUMMARY = "train a learning process on the clients that connect"

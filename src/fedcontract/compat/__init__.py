@@ -1,1 +1,1 @@
-"""Older spellings that tutorials still teach, as adapters to today's names."""
+"""What every package needs to stand in for TensorFlow Federated's namesake."""

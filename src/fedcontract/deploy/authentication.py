@@ -22,7 +22,7 @@ from fedcontract.deploy.credentials import (
 _log = logging.getLogger("fedcontract")
 
 
-class Gate:
+class Authenticator:
     """Without credentials that name an authority, an id is taken on trust."""
 
     def __init__(self, credentials: Credentials | None) -> None:

@@ -29,7 +29,7 @@ from fedcontract.deploy.credentials import (
     holder_of,
     private_key,
 )
-from fedcontract.simulation.storage import replacing
+from fedcontract.safe_files import replacing
 
 _AUTHORITY_DAYS = 3650
 _CLOCK_SKEW = datetime.timedelta(days=1)

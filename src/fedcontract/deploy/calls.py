@@ -20,7 +20,7 @@ from fedcontract.deploy.payloads import Payload
 from fedcontract.deploy.secure.coordinator import Coordinator, TooFew
 from fedcontract.deploy.secure.graph import SMALLEST_COHORT
 from fedcontract.deploy.secure.layout import Layout
-from fedcontract.deploy.tasks import Assignment, Desk
+from fedcontract.deploy.tasks import Assignment, TaskQueue
 from fedcontract.deploy.terms import Terms
 from fedcontract.executors.interface import Invocation
 from fedcontract.executors.remote import (
@@ -50,14 +50,14 @@ class Call:
         invocation: Invocation,
         argument: Any,
         *,
-        desk: Desk,
+        queue: TaskQueue,
         credentials: Credentials | None,
         terms: Terms,
         lineages: Lineages,
         max_payload_bytes: int,
     ) -> None:
         self._contract, self._itinerary, self._invocation = contract, contract.itinerary, invocation
-        self._desk, self._credentials, self._limit = desk, credentials, max_payload_bytes
+        self._queue, self._credentials, self._limit = queue, credentials, max_payload_bytes
         self._given = dict(zip(self._itinerary.plan.parameters, parts_of(argument), strict=True))
         self._positions = {client: at for at, client in enumerate(invocation.client_ids)}
         self._terms, self._lineages = terms, lineages
@@ -112,7 +112,7 @@ class Call:
     def _exchange(self, call: str, index: int, values: dict[Slot, Any]) -> dict[Slot, Any]:
         exchange = self._itinerary.exchanges[index]
         sum_id = pb.SumId(contract=self._contract.sha256, call=call, exchange=index)
-        sums = Coordinator(sum_id, self._desk, self._credentials)
+        sums = Coordinator(sum_id, self._queue, self._credentials)
         if exchange.masked:
             self._leave_out(sums.collect_keys(self._cohort), index)
             self._leave_out(sums.collect_letters(), index)
@@ -140,7 +140,7 @@ class Call:
             for parameter in self._itinerary.parameters if index == 0 else ():
                 payload += self._bind(client, parameter, work.bindings.add())
             assignments[client] = Assignment(pb.Task(work=work), payload, limit)
-        self._leave_out(self._desk.gather(assignments, folding.take), index)
+        self._leave_out(self._queue.gather(assignments, folding.take), index)
 
         cohort = self._cohort
         if exchange.masked:

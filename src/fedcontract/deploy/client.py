@@ -57,7 +57,7 @@ def run_client(
     """Take part in a federation until its server dismisses the client, or `stop` is set.
 
     `data` is this client's member of the contract's data parameter, a function that returns it for
-    each round, a `DataFile`, or a file's path. `docs/deployment.md` has each argument.
+    each round, a `DataFile`, or a file's path. `docs/guides/deployment.md` has each argument.
     """
     credentials, limits = chosen(credentials, insecure), limits or Limits()
     client_id = own_id(client_id, credentials)

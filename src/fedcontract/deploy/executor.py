@@ -17,7 +17,7 @@ from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.lineage import Lineages
 from fedcontract.deploy.members import Members
 from fedcontract.deploy.protocol import Limits
-from fedcontract.deploy.tasks import Desk
+from fedcontract.deploy.tasks import TaskQueue
 from fedcontract.deploy.terms import Terms
 from fedcontract.executors.interface import InProcessExecutor, Invocation
 from fedcontract.executors.local import LocalExecutor
@@ -41,13 +41,13 @@ class DeployedExecutor(InProcessExecutor, ReachesClients):
     def __init__(
         self,
         members: Members,
-        desk: Desk,
+        queue: TaskQueue,
         contracts: Contracts,
         terms: Terms,
         limits: Limits,
         credentials: Credentials | None,
     ) -> None:
-        self._members, self._desk, self._contracts = members, desk, contracts
+        self._members, self._queue, self._contracts = members, queue, contracts
         self.terms, self._limits, self._credentials = terms, limits, credentials
         self._at_the_server = _WithoutClients(workers=1)
         self._turn = threading.Lock()
@@ -96,7 +96,7 @@ class DeployedExecutor(InProcessExecutor, ReachesClients):
                 contract,
                 invocation,
                 argument,
-                desk=self._desk,
+                queue=self._queue,
                 credentials=self._credentials,
                 terms=terms,
                 lineages=self._lineages,

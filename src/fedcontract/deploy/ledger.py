@@ -12,7 +12,7 @@ from pathlib import Path
 import attrs
 import filelock
 
-from fedcontract.simulation.storage import replacing
+from fedcontract.safe_files import replacing
 
 FORMAT_VERSION = 1
 _UNMASKED = re.compile(rb'{"event": "unmasked", .*"sum": "(\w+)"')

@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from fedcontract.simulation.storage import open_private, restrict
+from fedcontract.safe_files import open_private, restrict
 
 _log = logging.getLogger("fedcontract")
 

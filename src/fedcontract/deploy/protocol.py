@@ -24,7 +24,7 @@ _positive: Any = attrs.validators.gt(0)
 
 @attrs.frozen(kw_only=True)
 class Limits:
-    """What one end of a connection takes. `docs/deployment.md` explains each."""
+    """What one end of a connection takes. `docs/guides/deployment.md` explains each."""
 
     max_payload_bytes: int = attrs.field(default=8 * 2**30, validator=_positive)
     max_clients: int = attrs.field(default=2000, validator=_positive)

@@ -13,7 +13,7 @@ import grpc
 
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import protocol
-from fedcontract.deploy.authentication import Gate
+from fedcontract.deploy.authentication import Authenticator
 from fedcontract.deploy.contracts import Contracts
 from fedcontract.deploy.credentials import Credentials, chosen, for_server
 from fedcontract.deploy.executor import DeployedExecutor
@@ -22,7 +22,7 @@ from fedcontract.deploy.protocol import Limits
 from fedcontract.deploy.roster import Clients
 from fedcontract.deploy.service import Service
 from fedcontract.deploy.status import Status, status_in
-from fedcontract.deploy.tasks import Desk
+from fedcontract.deploy.tasks import TaskQueue
 from fedcontract.deploy.terms import Terms
 from fedcontract.executors.interface import Executor
 from fedcontract.executors.remote import Roster
@@ -44,7 +44,7 @@ _open: set[Server] = set()
 
 
 class Server:
-    """Listens for clients from the moment that it is made. `docs/deployment.md` has each argument.
+    """Listens for clients as soon as it is made. `docs/guides/deployment.md` has each argument.
 
     Pass `server.clients` in the place of the clients' data, to a computation or to
     `simulation.train`, and the call runs on them. Use the server in a `with` block, or `close` it.
@@ -69,13 +69,15 @@ class Server:
         if not (deadline > 0 and grace >= 0 and (min_clients is None or min_clients >= 1)):
             raise ValueError("deadline and min_clients must be positive, and grace not negative.")
         known, self._members = Contracts(map(closed_body, contracts)), Members(limits, credentials)
-        self._desk = Desk(self._members, deadline, grace)
+        self._queue = TaskQueue(self._members, deadline, grace)
         terms = Terms(quorum=quorum, min_clients=min_clients)
         self._executor = DeployedExecutor(
-            self._members, self._desk, known, terms, limits, credentials
+            self._members, self._queue, known, terms, limits, credentials
         )
         self._clients = Clients(self._executor, self._members, grace)
-        self._service = Service(Gate(credentials), self._members, self._desk, known, limits)
+        self._service = Service(
+            Authenticator(credentials), self._members, self._queue, known, limits
+        )
         self._listen(address, credentials, limits)
         _open.add(self)
         forks.renew_in_child(self, Server._disown)
@@ -118,7 +120,7 @@ class Server:
             return
         self._clients.is_closed = True
         _open.discard(self)
-        self._desk.close()
+        self._queue.close()
         for client in self._members.connected() if dismiss else ():
             self._members.tell(client, pb.Notice(dismissal={}))
         self._server.stop(_FAREWELL_SECONDS if dismiss else None).wait()

@@ -13,13 +13,13 @@ import grpc
 from fedcontract.deploy import failures, payloads, protocol
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.absences import reason_for
-from fedcontract.deploy.authentication import Gate, certificate_of
+from fedcontract.deploy.authentication import Authenticator, certificate_of
 from fedcontract.deploy.column_orders import Disputed, OutOfOrder, orders_in
 from fedcontract.deploy.contracts import Contracts
 from fedcontract.deploy.members import Busy, Members
 from fedcontract.deploy.payloads import Payload, PayloadError
 from fedcontract.deploy.protocol import Limits
-from fedcontract.deploy.tasks import Desk
+from fedcontract.deploy.tasks import TaskQueue
 from fedcontract.executors.remote import UpdateRefused
 from fedcontract.simulation.history import Failure
 
@@ -34,9 +34,14 @@ class Service:
     """Checks who calls and how often, and passes the rest on."""
 
     def __init__(
-        self, gate: Gate, members: Members, desk: Desk, contracts: Contracts, limits: Limits
+        self,
+        authenticator: Authenticator,
+        members: Members,
+        queue: TaskQueue,
+        contracts: Contracts,
+        limits: Limits,
     ) -> None:
-        self._gate, self._members, self._desk = gate, members, desk
+        self._authenticator, self._members, self._queue = authenticator, members, queue
         self._contracts, self._limits = contracts, limits
 
     def handler(self) -> Any:
@@ -55,13 +60,13 @@ class Service:
         """Clients, rounds, bytes and failures."""
         status = self._members.status()
         for client in status.clients:
-            client.is_working = self._desk.is_working(client.id)
+            client.is_working = self._queue.is_working(client.id)
         return status
 
     @contextlib.contextmanager
     def _caller(self, context: Any) -> Iterator[str]:
         try:
-            client = self._gate.client(context)
+            client = self._authenticator.client(context)
             with self._members.request(client):
                 yield client
         except Busy as error:
@@ -93,7 +98,7 @@ class Service:
         with self._caller(context) as client:
             order = dict(context.invocation_metadata()).get(protocol.ORDER_KEY, "")
             try:
-                line = self._desk.connect(client, orders_in(order), certificate_of(context))
+                line = self._queue.connect(client, orders_in(order), certificate_of(context))
             except Disputed as error:
                 context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
             except OutOfOrder as error:
@@ -104,7 +109,7 @@ class Service:
                     try:
                         notice = line.get(timeout=_REVOCATION_CHECK_SECONDS)
                     except queue.Empty:
-                        self._gate.client(context)
+                        self._authenticator.client(context)
                         continue
                     yield notice
                     if notice.WhichOneof("kind") not in ("welcome", "task"):
@@ -121,7 +126,7 @@ class Service:
     def _wanted(self, client: str, wanted: pb.Wanted, context: Any) -> Payload:
         if file := self._contracts.file(wanted.contract):
             return Payload([file])
-        if assignment := self._desk.owed(client, wanted.task):
+        if assignment := self._queue.owed(client, wanted.task):
             return assignment.payload
         context.abort(grpc.StatusCode.NOT_FOUND, "There is no such contract or open task.")
         raise AssertionError
@@ -129,24 +134,24 @@ class Service:
     def _submit(self, pieces: Iterator[pb.Piece], context: Any) -> pb.Receipt:
         with self._caller(context) as client:
             head = next(pieces, pb.Piece()).head
-            assignment = self._desk.owed(client, head.task)
+            assignment = self._queue.owed(client, head.task)
             if assignment is None:
-                return self._desk.turn_away(client, head.task)
+                return self._queue.turn_away(client, head.task)
             if head.HasField("failure"):
-                return self._desk.deliver(client, head.task, failures.heard(head.failure))
+                return self._queue.deliver(client, head.task, failures.heard(head.failure))
             try:
                 payloads.check_size(head.payload_bytes, assignment.answer_limit)
                 data = (piece.data for piece in pieces)
                 answer = payloads.spool(data, head.payload_bytes, _IN_MEMORY_BYTES)
             except PayloadError as error:
-                return self._desk.deliver(client, head.task, UpdateRefused(str(error)))
+                return self._queue.deliver(client, head.task, UpdateRefused(str(error)))
             with answer:
                 self._members.count(client, up=answer.tell())
                 if answer.tell() < head.payload_bytes:
                     # gRPC may report a cut connection as an end, so the client may try again.
                     context.abort(grpc.StatusCode.UNAVAILABLE, "The answer was cut off.")
-                return self._desk.deliver(client, head.task, answer)
+                return self._queue.deliver(client, head.task, answer)
 
     def _inspect(self, _: pb.Nothing, context: Any) -> pb.Status:
-        self._gate.check_operator(context)
+        self._authenticator.check_operator(context)
         return self.status()

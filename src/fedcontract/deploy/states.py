@@ -11,7 +11,7 @@ from typing import Any
 
 from fedcontract.deploy import payloads
 from fedcontract.deploy.payloads import PayloadError
-from fedcontract.simulation.storage import replacing
+from fedcontract.safe_files import replacing
 from fedcontract.types.algebra import Type
 
 FORMAT_VERSION = 1

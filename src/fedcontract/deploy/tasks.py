@@ -44,7 +44,7 @@ class _Delivery:
     receipt: Future[pb.Receipt] = attrs.field(factory=Future)
 
 
-class Desk:
+class TaskQueue:
     """One thread at a time calls `gather`. Those that serve requests call the rest."""
 
     def __init__(self, members: Members, deadline: float, grace: float) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fedcontract.deploy.ledger import Ledger
-from fedcontract.simulation.storage import replacing, restrict
+from fedcontract.safe_files import replacing, restrict
 
 # A second line of id.txt, by which a ledger that is gone differs from one that never was.
 _HAS_LEDGER = "\nThis folder has a ledger.\n"

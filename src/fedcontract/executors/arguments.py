@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from fedcontract.executors.lazy_data import Deferred, Unopened
+from fedcontract.executors.lazy_data import Deferred, LazyData
 from fedcontract.executors.remote import Remote, Roster, roster_covered_by
 from fedcontract.ir.failures import ClientError, ClientTypeError, blaming
 from fedcontract.ir.leaves import kind_module
@@ -98,7 +98,7 @@ def from_python(
     value: Any, expected: Type, cohort: Cohort, path: str = "", convert: Any = to_array
 ) -> Any:
     """A Python argument as nested tuples of parts, or a `TypeError` that names what differs."""
-    if isinstance(value, Unopened):
+    if isinstance(value, LazyData):
         if isinstance(expected, SequenceType):
             return Deferred(value, functools.partial(_elements, expected=expected, path=path))
         value = value.read()

@@ -13,11 +13,11 @@ from fedcontract.types.source import user_line
 
 
 class OpensData:
-    """Marks an executor that wants a simulation's data as `Unopened`."""
+    """Marks an executor that wants a simulation's data as `LazyData`."""
 
 
 @attrs.frozen(eq=False)
-class Unopened:
+class LazyData:
     """An argument that stands for `source.read(client, shuffle_seed)`."""
 
     source: Any
@@ -31,9 +31,9 @@ class Unopened:
 
 @attrs.frozen(eq=False)
 class Deferred(Elements):
-    """An `Unopened` sequence. `convert` checks what was read against the declared type."""
+    """An `LazyData` sequence. `convert` checks what was read against the declared type."""
 
-    data: Unopened
+    data: LazyData
     convert: Callable[[Any], Elements]
 
     def __iter__(self) -> Iterator[Sequence[Array]]:
@@ -52,7 +52,7 @@ class Deferred(Elements):
 
     def reading(self, source: Any) -> Deferred:
         """The same sequence, from another copy of its source."""
-        return Deferred(Unopened(source, self.data.client, self.data.shuffle_seed), self.convert)
+        return Deferred(LazyData(source, self.data.client, self.data.shuffle_seed), self.convert)
 
 
 @attrs.frozen(eq=False)

@@ -1,4 +1,4 @@
-"""Flower's classic API: `import fedcontract.flower as fl`. See `docs/flower.md`."""
+"""Flower's classic API: `import fedcontract.flower as fl`. See `docs/guides/flower.md`."""
 
 from fedcontract.flower import client, common, server, simulation
 from fedcontract.flower.missing import explain_missing

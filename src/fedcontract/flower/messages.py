@@ -1,4 +1,4 @@
-"""Flower's records as values of one type. `docs/flower.md` has the format."""
+"""Flower's records as values of one type. `docs/guides/flower.md` has the format."""
 
 from __future__ import annotations
 

@@ -1,14 +1,14 @@
 """Federated learning: models, optimizers and algorithms, written with the public intrinsics."""
 
-from fedcontract.compat.learning import (
-    build_federated_averaging_process,
-    build_federated_evaluation,
-)
 from fedcontract.compat.missing import explain_missing
 from fedcontract.learning import algorithms, metrics, models, optimizers, templates
 from fedcontract.learning.accounting import PrivacyAccountant, noise_multiplier_for
 from fedcontract.learning.client_states import ClientStates
 from fedcontract.learning.models import BatchOutput, ModelWeights, from_keras_model
+from fedcontract.learning.older_builders import (
+    build_federated_averaging_process,
+    build_federated_evaluation,
+)
 from fedcontract.learning.ready_made import (
     compression_aggregator,
     dp_aggregator,

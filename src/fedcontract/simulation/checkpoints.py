@@ -1,4 +1,4 @@
-"""Checkpoints of a run. `docs/simulation.md` has the format."""
+"""Checkpoints of a run. `docs/guides/simulation.md` has the format."""
 
 from __future__ import annotations
 
@@ -22,8 +22,9 @@ from google.protobuf.message import DecodeError
 from fedcontract.executors.remote import Remote
 from fedcontract.ir import codec, computation_pb2
 from fedcontract.learning.accounting import PrivacyAccountant
+from fedcontract.safe_files import replacing
 from fedcontract.simulation.history import Failure, Round
-from fedcontract.simulation.storage import CheckpointError, locked, replacing
+from fedcontract.simulation.storage import CheckpointError, locked
 from fedcontract.types.algebra import StructType, TensorType, Type
 from fedcontract.types.mismatch import fields_by_path
 from fedcontract.types.parts import Array, in_containers

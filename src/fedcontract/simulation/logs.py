@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from fedcontract.safe_files import replacing, writing
 from fedcontract.simulation.history import Round
-from fedcontract.simulation.storage import replacing, writing
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 

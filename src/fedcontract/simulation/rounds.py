@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from fedcontract.data.client_data import ClientData
-from fedcontract.executors.lazy_data import OpensData, Unopened
+from fedcontract.executors.lazy_data import LazyData, OpensData
 from fedcontract.executors.remote import (
     Attendance,
     LoneClientError,
@@ -103,7 +103,7 @@ class Source:
     def open(self, client: str, shuffle_seed: int | None = None) -> Any:
         """One client's argument of a round. An executor that can is left to read it."""
         if isinstance(getattr(current_context(), "executor", None), OpensData) and self._can_travel:
-            return Unopened(self, client, shuffle_seed)
+            return LazyData(self, client, shuffle_seed)
         return self.read(client, shuffle_seed)
 
     def read(self, client: str, shuffle_seed: int | None) -> Any:

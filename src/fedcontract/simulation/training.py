@@ -75,7 +75,7 @@ def train(
 
     With a `checkpoint_dir`, the same call carries on where an earlier one ended or was killed.
     A call with other settings is refused, unless `allow_changes` names the arguments that differ.
-    `docs/simulation.md` describes each argument.
+    `docs/guides/simulation.md` describes each argument.
     """
     context = current_context()
     if not isinstance(process, LearningProcess) or not isinstance(context, ExecutionContext):

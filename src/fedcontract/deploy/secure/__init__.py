@@ -1,4 +1,4 @@
-"""Secure sums by double masking. `docs/security.md` has the protocol and what it protects.
+"""Secure sums by double masking. `docs/reference/security.md` has the protocol and its limits.
 
 Bonawitz et al., CCS 2017, on the sparse graph of Bell et al., CCS 2020.
 """

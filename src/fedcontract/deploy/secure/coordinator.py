@@ -16,7 +16,7 @@ from fedcontract.deploy.failures import blamed
 from fedcontract.deploy.payloads import Payload, PayloadError
 from fedcontract.deploy.secure import crypto, graph, sharing
 from fedcontract.deploy.secure.sharing import SECRET_BYTES, SHARE_BYTES
-from fedcontract.deploy.tasks import Assignment, Desk
+from fedcontract.deploy.tasks import Assignment, TaskQueue
 from fedcontract.executors.remote import rule_of
 from fedcontract.types.parts import Array
 
@@ -43,8 +43,8 @@ class TooFew(Exception):
 class Coordinator:
     """The first two steps return the clients that failed in them."""
 
-    def __init__(self, sum_id: pb.SumId, desk: Desk, credentials: Credentials | None) -> None:
-        self._sum_id, self._desk, self._credentials = sum_id, desk, credentials
+    def __init__(self, sum_id: pb.SumId, queue: TaskQueue, credentials: Credentials | None) -> None:
+        self._sum_id, self._queue, self._credentials = sum_id, queue, credentials
         self._context = crypto.context_of(sum_id)
         self._keys: dict[str, pb.Keys] = {}
         self._neighbours: dict[str, list[str]] = {}
@@ -190,4 +190,4 @@ class Coordinator:
                 raise PayloadError(str(error)) from error
 
         assignments = {client: Assignment(task, Payload(), limit) for client, task in tasks.items()}
-        return self._desk.gather(assignments, parse)
+        return self._queue.gather(assignments, parse)

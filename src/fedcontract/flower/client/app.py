@@ -41,7 +41,7 @@ def start_client(
 
     `client_certificates` are a certificate and its key, for mutual TLS. The client's id is the name
     in that certificate, or `client_id`, or else random. It dials a server that is away for
-    `max_wait_time` seconds, by default for ever. `docs/flower.md` has the other arguments.
+    `max_wait_time` seconds, by default for ever. `docs/guides/flower.md` has the other arguments.
     """
     from fedcontract import audit, deploy
 

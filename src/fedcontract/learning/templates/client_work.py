@@ -92,7 +92,7 @@ class LocalAlgorithm:
 
 @attrs.frozen(kw_only=True)
 class Options:
-    """The keywords that every training algorithm takes. `docs/algorithms.md` describes them."""
+    """The keywords that every training algorithm takes. See `docs/guides/algorithms.md`."""
 
     seed: int = 0
     report_client_metrics: bool = False

@@ -1,0 +1,60 @@
+"""Writing files that survive a kill or a full disk, and that only their owner can read."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
+    """A file to write, which takes the place of `path` only once it is whole and on the disk.
+
+    If it is `private`, only its owner can read it.
+    """
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        with writing(path):
+            with open(partial, "wb", opener=open_private if private else None) as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+            _sync_folder(path.parent)
+    finally:
+        with contextlib.suppress(OSError):  # It must not hide why the write failed.
+            partial.unlink()
+
+
+def open_private(path: str, flags: int) -> int:
+    """An opener for `open`, whose new files only their owner can read."""
+    return os.open(path, flags, 0o600)
+
+
+def restrict(path: Path) -> None:
+    """Take from all but its owner the right to a file, if it is there and is no device."""
+    with contextlib.suppress(FileNotFoundError):
+        if path.is_file() and (mode := path.stat().st_mode) & 0o077:
+            path.chmod(mode & 0o700)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Have a file's new name outlast a power cut."""
+    with contextlib.suppress(OSError):  # Windows and some network drives cannot.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file in the block's errors. The system's error for a full disk names none."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
