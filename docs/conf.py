@@ -1,20 +1,22 @@
-"""The manual as a site. The README is its front page, and its table of pages gives their order."""
+"""The manual as a site. The README is its front page, and index.md orders the other pages."""
 
+import posixpath
 import re
 import types
+from pathlib import Path
 
 import fedcontract
 
 project, release = "fedcontract", fedcontract.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc"]
 html_theme = "furo"
-root_doc = "README"
+root_doc, docstrings = "README", "docs/reference/docstrings"
 include_patterns = [
     "README.md",
     "CHANGELOG.md",
     "CONTRIBUTING.md",
-    "docs/*.md",
-    "docs/*.rst",
+    "docs/**.md",
+    "docs/**.rst",
     "src/**/CREDIT.md",
 ]
 html_additional_pages = {"index": "index.html"}
@@ -40,11 +42,23 @@ def reference(module, path, seen):
             yield from reference(member, f"{path}.{name}", seen)
 
 
+def sidebar():
+    """A hidden table of contents for each section of the index."""
+    yield "```{toctree}\n:hidden:\ndocs/index\n```"
+    index = Path(__file__).with_name("index.md").read_text(encoding="utf-8")
+    for section in index.split("\n## ")[1:]:
+        title = section.partition("\n")[0]
+        links = re.findall(r"\]\((.*?)\.md\)", section)
+        pages = [posixpath.normpath(f"docs/{link}") for link in links]
+        if title == "Reference":
+            pages.insert(pages.index("docs/reference/api") + 1, docstrings)
+        yield "\n".join(["```{toctree}\n:hidden:", f":caption: {title}", *pages, "```"])
+
+
 def complete(app, name, source):
     if name == root_doc:
-        pages = re.findall(r"^\| \[.*?\]\((.*?)\.md\)", source[0], re.MULTILINE)
-        source[0] += "\n".join(["\n```{toctree}\n:hidden:", *pages, "docs/reference", "```\n"])
-    elif name == "docs/reference":
+        source[0] += "\n\n".join(["", *sidebar()])
+    elif name == docstrings:
         source[0] += "\n".join(["", *reference(fedcontract, project, set())])
 
 

@@ -24,7 +24,9 @@ def read(path):
 
 
 def by_name(paths):
-    return [pytest.param(path, id=path.name) for path in paths]
+    """Test parameters, each with its folder in its id, because two pages may have one name."""
+    ids = {path: path.relative_to(ROOT).as_posix().removeprefix("docs/") for path in paths}
+    return [pytest.param(path, id=name) for path, name in ids.items()]
 
 
 @pytest.fixture
@@ -61,16 +63,38 @@ def test_example_runs_and_prints_what_its_docstring_promises(example, capsys, mo
         assert printed[-1] == promised[1]
 
 
-@pytest.mark.parametrize("page", by_name([*PAGES, ROOT / "CONTRIBUTING.md"]))
-def test_links_lead_to_files(page):
-    prose = re.sub(r"```.*?```|`[^`]*`", "", read(page), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def without_blocks(page):
+    return re.sub(r"^```.*?^```", "", read(page), flags=re.MULTILINE | re.DOTALL)
 
 
-def test_readme_links_to_every_page():
-    linked = set(re.findall(r"\]\(docs/([^)#]+\.md)", read(ROOT / "README.md")))
-    assert linked == {page.name for page in ROOT.glob("docs/*.md")}
+def links(page):
+    """The file and the anchor of each link that stays within the project."""
+    prose = re.sub(r"`[^`]*`", "", without_blocks(page))
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+def anchors(page):
+    """The anchors that GitHub and the site make from a page's headings."""
+    headings = re.findall(r"^#{1,3} (.*)$", without_blocks(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", by_name([*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]))
+def test_links_lead_to_files_and_headings(page):
+    broken = [
+        (str(file), anchor)
+        for file, anchor in links(page)
+        if not file.exists() or (anchor and anchor not in anchors(file))
+    ]
+    assert broken == []
+
+
+def test_readme_leads_to_the_index_and_the_index_to_every_page():
+    index = (ROOT / "docs/index.md").resolve()
+    assert index in dict(links(ROOT / "README.md"))
+    pages = {page.resolve() for page in ROOT.glob("docs/**/*.md")}
+    assert pages - {index} - dict(links(index)).keys() == set()
 
 
 def exported(module, path="fedcontract"):
