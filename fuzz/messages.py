@@ -41,7 +41,7 @@ WORK = pb.Work(
     contract=SUM.contract,
     call=SUM.call,
     bindings=[{"data": {}}],
-    exchange=CONTRACT.itinerary.messages[0],
+    exchange=CONTRACT.messages[0],
     cohort_size=3,
     letters={"sealed": dict.fromkeys("bc", bytes(82))},
 )
@@ -51,7 +51,7 @@ TASKS = [
     pb.Task(work=WORK),
     pb.Task(unmask={"sum": SUM, "survivors": ["a", "b"], "dropped": ["c"], "survivor_count": 2}),
 ]
-DOWN = [slot.type for slot in CONTRACT.itinerary.exchanges[0].down]
+DOWN = [slot.type for slot in CONTRACT.plan.exchanges[0].down]
 PAYLOAD, FAILURE = len(TASKS), len(TASKS) + 1
 
 

@@ -7,8 +7,16 @@ from typing import Literal
 
 import attrs
 
-from fedcontract.audit.kept import KeptSlots
-from fedcontract.compiler.plan import Aggregate, Block, Kind, Plan, Slot, Which, distinct
+from fedcontract.compiler.plan import (
+    Aggregate,
+    Block,
+    ClientState,
+    Kind,
+    Plan,
+    Slot,
+    Which,
+    distinct,
+)
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.types.algebra import FederatedType, FunctionType, StructType, TensorType, Type
 from fedcontract.types.mismatch import fields_by_path
@@ -37,7 +45,7 @@ class Stage:
     up: tuple[Crossing, ...]
 
 
-def stages_of(plan: Plan, signature: FunctionType, kept: KeptSlots) -> tuple[Stage, ...]:
+def stages_of(plan: Plan, signature: FunctionType, kept: ClientState) -> tuple[Stage, ...]:
     """The plan's stages. A value that leaves with no aggregate belongs to the one that makes it."""
     parameters = _part_names(signature.parameter or StructType([]), "argument")
     places = dict(zip(plan.parameters, parameters, strict=True)) | {plan.seed: "seed"}

@@ -12,7 +12,6 @@ import attrs
 from fedcontract.audit import views
 from fedcontract.audit.columns import columns_read
 from fedcontract.audit.crossings import Crossing, Stage, stages_of
-from fedcontract.audit.kept import kept_slots
 from fedcontract.audit.leaves import ops_of
 from fedcontract.audit.unrolling import check_unrolled_size
 from fedcontract.compiler.plan import Block, Plan
@@ -94,7 +93,7 @@ def examine(data: bytes) -> tuple[nodes.Body, Report]:
         ops = {leaf: ops_of(leaf) for leaf in leaves}
         check_unrolled_size(body)
         plan = plan_of(body)
-    kept, signature = kept_slots(body, plan), body.type_signature
+    kept, signature = plan.state, body.type_signature
     at_clients = _leaves_at_clients(plan)
     places = {leaf: f"{leaf.name}, which no client runs" for leaf in leaves} | at_clients
     return body, Report(

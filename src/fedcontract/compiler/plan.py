@@ -16,7 +16,7 @@ from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
 from fedcontract.ir.nodes import Constant
 from fedcontract.ir.walk import Origin
-from fedcontract.types.algebra import Type
+from fedcontract.types.algebra import FunctionType, Type
 
 
 @attrs.frozen(unsafe_hash=False, eq=False)
@@ -169,7 +169,7 @@ class Aggregate:
 
 @attrs.frozen(eq=False)
 class ClientStage:
-    """One exchange with the clients.
+    """The work that the clients do between two blocks of the server's steps.
 
     Each client gets the `broadcasts` and holds its own `inputs`. `step(*partial)` does one client's
     work, and returns the new partial aggregates followed by the client's `outputs`. `zero` and
@@ -191,9 +191,51 @@ class ClientStage:
         return tuple(slot for aggregate in self.aggregates for slot in aggregate.outputs)
 
 
+NOTHING = Block((), (), ())
+IDLE = ClientStage((), (), (), (), (), NOTHING, NOTHING, NOTHING)
+
+
+@attrs.frozen(eq=False)
+class Exchange:
+    """A client stage, and the values that cross the network for it.
+
+    The server sends `down`. Each client runs `stage.local` and answers with `up`. The server folds
+    what comes up into the `aggregates`, and keeps each client's values of the slots in `as_is`.
+    The inputs of the secure sums in `masked` are not in `up`: they leave only under a mask.
+    """
+
+    index: int
+    stage: ClientStage
+    down: tuple[Slot, ...]
+    up: tuple[Slot, ...]
+    aggregates: tuple[Aggregate, ...]
+    masked: tuple[Aggregate, ...]
+    as_is: tuple[Slot, ...]
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the exchange only moves values, so that there is nothing to compute."""
+        return self.stage is IDLE
+
+
+@attrs.frozen
+class ClientState:
+    """The slots of the state that a client starts a call with, and of the state that it then keeps.
+
+    The positions are those in `plan.parameters` and `plan.results`. Only they tell what stays: the
+    same slot may be returned again in another field, and there it leaves. A slot in `results` is
+    the server's if every client gets the same state.
+    """
+
+    parameters: tuple[Slot, ...]
+    results: tuple[Slot, ...]
+    parameter_positions: range
+    result_positions: range
+
+
 @attrs.frozen(eq=False, slots=False)
 class Plan:
-    """A whole computation: blocks at the server and client stages, in the order in which they run.
+    """A whole computation. Its `schedule` has the server's blocks and the exchanges, in order.
 
     Before it starts, an executor fills `parameters` with the parts of the argument, `seed` with the
     call's seed, and `client_seeds`, if there is such a slot, with the seed of each client's id.
@@ -203,21 +245,39 @@ class Plan:
     """
 
     name: str
+    signature: FunctionType
     parameters: tuple[Slot, ...]
     seed: Slot
     client_seeds: Slot | None
     secrets: frozenset[Slot]
-    phases: tuple[Block | ClientStage, ...]
+    schedule: tuple[Block | Exchange, ...]
     results: tuple[Slot, ...]
+    state: ClientState
 
-    @property
+    @functools.cached_property
+    def exchanges(self) -> tuple[Exchange, ...]:
+        """The exchanges of the schedule, without the server's blocks."""
+        return tuple(phase for phase in self.schedule if isinstance(phase, Exchange))
+
+    @functools.cached_property
+    def phases(self) -> tuple[Block | ClientStage, ...]:
+        """What is computed, in order: the server's blocks, and the stages that are not idle."""
+        phases = (x.stage if isinstance(x, Exchange) else x for x in self.schedule)
+        return tuple(phase for phase in phases if phase is not IDLE)
+
+    @functools.cached_property
     def stages(self) -> tuple[ClientStage, ...]:
-        """The client stages alone."""
+        """The client stages among the phases."""
         return tuple(phase for phase in self.phases if isinstance(phase, ClientStage))
 
     @functools.cached_property
+    def server_steps(self) -> tuple[Step, ...]:
+        """The steps of the server's blocks."""
+        return tuple(step for x in self.schedule if isinstance(x, Block) for step in x.steps)
+
+    @functools.cached_property
     def features(self) -> frozenset[str]:
-        """What it asks of an executor: the kinds of its aggregates and leaves, and "collect"."""
+        """What an executor must support: the kinds of aggregates and leaves, and "collect"."""
         blocks = [phase for phase in self.phases if isinstance(phase, Block)]
         blocks += [block for stage in self.stages for block in (stage.step, stage.merge)]
         ops = [step.op for block in blocks for step in block.all_steps()]

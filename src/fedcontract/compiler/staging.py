@@ -7,6 +7,7 @@ import logging
 import weakref
 from collections.abc import Sequence
 
+from fedcontract.compiler import exchanges
 from fedcontract.compiler.lowering import Lowering
 from fedcontract.compiler.plan import (
     Aggregate,
@@ -57,9 +58,18 @@ def _compile(body: nodes.Body) -> Plan:
     items = live(lowering.items, results)
     _log.debug("drop dead code: %s has %d steps", body.name, len(items))
     needs_ids = any(lowering.client_seeds in item.reads for item in items)
-    client_seeds = lowering.client_seeds if needs_ids else None
-    secrets, phases = frozenset(lowering.secrets), _phases(items, results)
-    plan = Plan(body.name, parameters, lowering.seed, client_seeds, secrets, phases, results)
+    state = exchanges.client_state(signature, parameters, results)
+    plan = Plan(
+        name=body.name,
+        signature=signature,
+        parameters=parameters,
+        seed=lowering.seed,
+        client_seeds=lowering.client_seeds if needs_ids else None,
+        secrets=frozenset(lowering.secrets),
+        schedule=exchanges.schedule(_phases(items, results), results, state, lowering.client_seeds),
+        results=results,
+        state=state,
+    )
     _log.debug("cut into stages: %s has %d client stages\n%s", body.name, len(plan.stages), plan)
     return plan
 

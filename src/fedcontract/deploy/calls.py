@@ -56,12 +56,12 @@ class Call:
         lineages: Lineages,
         max_payload_bytes: int,
     ) -> None:
-        self._contract, self._itinerary, self._invocation = contract, contract.itinerary, invocation
+        self._contract, self._plan, self._invocation = contract, contract.plan, invocation
         self._queue, self._credentials, self._limit = queue, credentials, max_payload_bytes
-        self._given = dict(zip(self._itinerary.plan.parameters, parts_of(argument), strict=True))
+        self._given = dict(zip(self._plan.parameters, parts_of(argument), strict=True))
         self._positions = {client: at for at, client in enumerate(invocation.client_ids)}
         self._terms, self._lineages = terms, lineages
-        self._is_secure = any(exchange.masked for exchange in self._itinerary.exchanges)
+        self._is_secure = any(exchange.masked for exchange in self._plan.exchanges)
         own = (x.fetch()[0] for x in self._given.values() if isinstance(x, PerClient))
         self._absent = next((x.absent for x in own if isinstance(x, Remote) and x.absent), {})
         self._failures: dict[str, Exception] = {}
@@ -91,13 +91,13 @@ class Call:
 
     def _attempt(self, call: str) -> list[Any]:
         values = {slot: value for slot, value in self._given.items() if not slot.at_clients}
-        values[self._itinerary.plan.seed] = self._invocation.seed
-        for phase in self._itinerary.phases:
+        values[self._plan.seed] = self._invocation.seed
+        for phase in self._plan.schedule:
             if isinstance(phase, Block):
                 machine = ServerMachine(self._cohort, self._invocation.noise_key, is_masked=True)
                 values.update(zip(phase.results, machine.run(phase, (), values), strict=True))
                 continue
-            index, size = self._itinerary.exchanges.index(phase), len(self._cohort)
+            index, size = phase.index, len(self._cohort)
             try:
                 values |= self._exchange(call, index, values)
             except TooFew as error:
@@ -110,7 +110,7 @@ class Call:
         return self._results(call, values)
 
     def _exchange(self, call: str, index: int, values: dict[Slot, Any]) -> dict[Slot, Any]:
-        exchange = self._itinerary.exchanges[index]
+        exchange = self._plan.exchanges[index]
         sum_id = pb.SumId(contract=self._contract.sha256, call=call, exchange=index)
         sums = Coordinator(sum_id, self._queue, self._credentials)
         if exchange.masked:
@@ -118,7 +118,7 @@ class Call:
             self._leave_out(sums.collect_letters(), index)
             sums.check_enough(len(self._cohort))
         layout = Layout(exchange.masked, values, sums.cohort_size)
-        folding = Folding(self._itinerary, exchange, values, layout)
+        folding = Folding(self._contract, exchange, values, layout)
 
         shared = self._encode(exchange.down, [values[slot] for slot in exchange.down])
         limit = (
@@ -129,15 +129,15 @@ class Call:
             work = pb.Work(
                 contract=self._contract.sha256,
                 call=call,
-                exchange=self._itinerary.messages[index],
+                exchange=self._contract.messages[index],
                 cohort_size=len(cohort),
                 letters=sums.letters_to(client) if exchange.masked else None,
             )
-            if index == 0 and self._itinerary.state:
-                state = self._given_to(client, self._itinerary.state_parameters)
+            if index == 0 and self._plan.state.results:
+                state = self._given_to(client, self._plan.state.parameters)
                 work.obsolete.extend(self._lineages.begin(client, call, state))
             payload = shared
-            for parameter in self._itinerary.parameters if index == 0 else ():
+            for parameter in self._contract.parameters if index == 0 else ():
                 payload += self._bind(client, parameter, work.bindings.add())
             assignments[client] = Assignment(pb.Task(work=work), payload, limit)
         self._leave_out(self._queue.gather(assignments, folding.take), index)
@@ -156,7 +156,7 @@ class Call:
             if rule == "min_cohort" or (rule == "max_rounds" and self._is_secure):
                 self._break_off(f"A client refuses by {rule}, which other clients can bring about.")
         is_between_stages = bool(failures) and exchange > 0
-        is_noisy = any(isinstance(step.op, Noise) for step in self._itinerary.server_steps)
+        is_noisy = any(isinstance(step.op, Noise) for step in self._plan.server_steps)
         if is_between_stages and (is_noisy or self._has_unmasked):
             self._break_off(
                 "A client dropped out between two stages. The call does not start again, since "
@@ -206,12 +206,12 @@ class Call:
     def _results(self, call: str, values: dict[Slot, Any]) -> list[Any]:
         cohort, results = self._cohort, []
         varying = varying_parts(self._invocation.body.type_signature.result)
-        for position, slot in enumerate(self._itinerary.plan.results):
+        for position, slot in enumerate(self._plan.results):
             if not varying[position]:
                 results.append(values[slot])
                 continue
-            is_state = position in self._itinerary.state_positions
-            if is_state and self._itinerary.state == self._itinerary.state_parameters:
+            is_state = position in self._plan.state.result_positions
+            if is_state and self._plan.state.results == self._plan.state.parameters:
                 parts = [self._given_to(x, [slot])[0] for x in cohort]  # The call changes none.
             elif is_state:
                 parts = [self._lineages.handle(x, call) for x in cohort]

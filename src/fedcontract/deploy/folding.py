@@ -9,9 +9,9 @@ from typing import IO, Any
 import numpy as np
 
 from fedcontract.compiler.machine import EagerMachine
-from fedcontract.compiler.plan import Slot, joined
+from fedcontract.compiler.plan import Exchange, Slot, joined
 from fedcontract.deploy import payloads
-from fedcontract.deploy.exchanges import Exchange, Itinerary
+from fedcontract.deploy.contracts import Contract
 from fedcontract.deploy.secure.layout import Layout
 from fedcontract.ir import seeds
 
@@ -20,13 +20,13 @@ class Folding:
     """The totals so far, and each client's values that the server holds on to."""
 
     def __init__(
-        self, itinerary: Itinerary, exchange: Exchange, shared: Mapping[Slot, Any], layout: Layout
+        self, contract: Contract, exchange: Exchange, shared: Mapping[Slot, Any], layout: Layout
     ) -> None:
         self._exchange, self._shared, self._layout = exchange, dict(shared), layout
         self._types = [*(slot.type for slot in exchange.up), *layout.types]
         self.masked_total = np.zeros(layout.size, np.uint64)
-        self._weights: Collection[Slot] = itinerary.weights.intersection(exchange.up)
-        self._client_seeds = itinerary.plan.client_seeds
+        self._weights: Collection[Slot] = contract.weights.intersection(exchange.up)
+        self._client_seeds = contract.plan.client_seeds
         steps = [aggregate.accumulate for aggregate in exchange.aggregates]
         self._accumulate = joined(steps, (slot for step in steps for slot in step.parameters))
         zero = joined([aggregate.zero for aggregate in exchange.aggregates], ())

@@ -11,12 +11,14 @@ import attrs
 
 from fedcontract.audit import admission
 from fedcontract.audit.policy import Policy
-from fedcontract.compiler.plan import Plan, Slot
+from fedcontract.compiler.plan import ClientStage, Exchange, Plan, Slot
+from fedcontract.compiler.staging import plan_of
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import payloads
+from fedcontract.deploy.contracts import Contract
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.data_files import for_a_round
-from fedcontract.deploy.exchanges import Exchange, Itinerary, Parameter, itinerary_of
+from fedcontract.deploy.exchanges import Parameter
 from fedcontract.deploy.failures import TaskRefused
 from fedcontract.deploy.ledger import Ledger, Spent
 from fedcontract.deploy.logbook import Logbook
@@ -40,7 +42,7 @@ class _Round:
     """A call that is under way: the exchange that comes next, and the client's slots so far."""
 
     call: str
-    itinerary: Itinerary
+    contract: Contract
     values: dict[Slot, Any] = attrs.field(factory=dict)
     next_exchange: int = 0
     bytes_sent: int = 0
@@ -59,7 +61,7 @@ class Participant:
     logbook: Logbook
     max_payload_bytes: int
     download: Callable[[str], bytes]
-    _admitted: dict[str, Itinerary] = attrs.field(factory=dict, init=False)
+    _admitted: dict[str, Contract] = attrs.field(factory=dict, init=False)
     _round: _Round | None = attrs.field(default=None, init=False)
     _masker: Masker | None = attrs.field(default=None, init=False)
 
@@ -70,37 +72,36 @@ class Participant:
         if len(own) == 1 and self.data is not None:
             self._from_data(own)
 
-    def admitted(self, sha256: str) -> Itinerary:
-        """How a contract runs, if the policy allows it."""
-        itinerary = self._admitted.pop(sha256, None)
-        if itinerary is None:
+    def admitted(self, sha256: str) -> Contract:
+        """The contract with this hash, if the policy allows it."""
+        contract = self._admitted.pop(sha256, None)
+        if contract is None:
             file = self.download(sha256)
             if hashlib.sha256(file).hexdigest() != sha256:
                 raise TaskRefused("The contract's file does not have the hash that was asked for.")
-            itinerary = itinerary_of(admission.admit(self.policy, file).body)
-            self.logbook.write("admitted", contract=sha256, name=itinerary.plan.name)
-        self._admitted = dict([*self._admitted.items(), (sha256, itinerary)][-_CONTRACTS_KEPT:])
-        return itinerary
+            contract = Contract(file, sha256, plan_of(admission.admit(self.policy, file).body))
+            self.logbook.write("admitted", contract=sha256, name=contract.plan.name)
+        self._admitted = dict([*self._admitted.items(), (sha256, contract)][-_CONTRACTS_KEPT:])
+        return contract
 
     def work(self, work: pb.Work, payload: IO[bytes]) -> Payload:
         """Run one exchange, and return all that leaves the client in it."""
         current, self._round = self._enter(work), None  # After an error, the call cannot go on.
-        itinerary, values, index = current.itinerary, current.values, work.exchange.index
-        exchange = itinerary.exchanges[index]
-        bound = list(zip(itinerary.parameters, work.bindings, strict=False)) if index == 0 else []
+        contract, values, index = current.contract, current.values, work.exchange.index
+        exchange = contract.plan.exchanges[index]
+        bound = list(zip(contract.parameters, work.bindings, strict=False)) if index == 0 else []
         sent = [slot for x, binding in bound if binding.HasField("sent") for slot in x.slots]
         received = [*exchange.down, *sent]
         values.update(zip(received, payloads.decode(payload, _types(received)), strict=True))
-        values |= self._own_values(itinerary, bound)
-        values |= self._run(itinerary.plan, exchange, values)
+        values |= self._own_values(contract, bound)
+        values |= self._run(contract.plan, contract.site_stages[index], values)
         answer = self._outgoing(current, exchange.up, f"stage {index + 1}")
         if exchange.masked:
             answer += self._masked(work, exchange, current)
-        if index + 1 < len(itinerary.exchanges):
+        if index + 1 < len(contract.plan.exchanges):
             current.next_exchange, self._round = index + 1, current
-        elif itinerary.state:
-            state = [values[slot] for slot in itinerary.state]
-            self.states.store(work.call, state, _types(itinerary.state))
+        elif kept := contract.plan.state.results:
+            self.states.store(work.call, [values[slot] for slot in kept], _types(kept))
         return answer
 
     def take_step(self, task: pb.Task) -> Payload:
@@ -150,38 +151,38 @@ class Participant:
         return payloads.encode(layout.packed(vector), layout.types, self.max_payload_bytes)
 
     def _enter(self, work: pb.Work) -> _Round:
-        itinerary, index = self.admitted(work.contract), work.exchange.index
-        if index >= len(itinerary.messages) or work.exchange != itinerary.messages[index]:
+        contract, index = self.admitted(work.contract), work.exchange.index
+        if index >= len(contract.messages) or work.exchange != contract.messages[index]:
             raise TaskRefused(
                 "The task is not what this client compiles from the contract. "
                 "Use the same release of fedcontract at both ends."
             )
         if index > 0:
             current = self._round
-            expected = current and (current.call, current.itinerary, current.next_exchange)
-            if current is None or expected != (work.call, itinerary, index):
+            expected = current and (current.call, current.contract, current.next_exchange)
+            if current is None or expected != (work.call, contract, index):
                 raise TaskRefused("This client has not run the exchange before this one.")
             return current
         sources = [binding.WhichOneof("source") for binding in work.bindings]
-        if len(sources) != len(itinerary.parameters) or None in sources:
+        if len(sources) != len(contract.parameters) or None in sources:
             raise TaskRefused("The task does not bind each of the contract's parameters.")
         with self.ledger.spending() as spent:
             admission.admit_round(
                 self.policy,
                 rounds_run=spent.rounds,
                 cohort_size=work.cohort_size,
-                place=itinerary.plan.name,
+                place=contract.plan.name,
             )
             spent.rounds += 1
         self.logbook.write("round", contract=work.contract, call=work.call, sources=sources)
         self.states.delete(work.obsolete)
-        current = _Round(work.call, itinerary)
-        if itinerary.plan.client_seeds is not None:
-            current.values[itinerary.plan.client_seeds] = seeds.from_text(self.client_id)
+        current = _Round(work.call, contract)
+        if contract.plan.client_seeds is not None:
+            current.values[contract.plan.client_seeds] = seeds.from_text(self.client_id)
         return current
 
     def _own_values(
-        self, itinerary: Itinerary, bound: Sequence[tuple[Parameter, pb.Binding]]
+        self, contract: Contract, bound: Sequence[tuple[Parameter, pb.Binding]]
     ) -> dict[Slot, Any]:
         """The audit tells data from state by the parameter, so neither may pass for the other."""
         from_data = [parameter for parameter, binding in bound if binding.HasField("data")]
@@ -192,7 +193,7 @@ class Participant:
             if binding.HasField("state"):
                 if parameter.in_state is None:
                     raise TaskRefused("The task binds the client's state to a parameter for data.")
-                state = self.states.load(binding.state, _types(itinerary.state_parameters))
+                state = self.states.load(binding.state, _types(contract.plan.state.parameters))
                 values.update(
                     zip(parameter.slots, (state[at] for at in parameter.in_state), strict=True)
                 )
@@ -209,12 +210,11 @@ class Participant:
         parts = parts_of(from_python(value, expected, Cohort(), "data"))
         return dict(zip((slot for x in parameters for slot in x.slots), parts, strict=True))
 
-    def _run(self, plan: Plan, exchange: Exchange, values: dict[Slot, Any]) -> dict[Slot, Any]:
+    def _run(self, plan: Plan, stage: ClientStage, values: dict[Slot, Any]) -> dict[Slot, Any]:
         """Nothing that the server chooses has a part in the seeds of what runs here.
 
         Each leaf has a secret of its own, so that one that gives its seed away betrays no other.
         """
-        stage = exchange.work
         drawn = {plan.seed, *plan.secrets.intersection(stage.inputs).difference(values)}
         values = values | {slot: _secret_seed() for slot in drawn}
         broadcasts = [values[slot] for slot in stage.broadcasts]

@@ -24,7 +24,7 @@ from fedcontract.simulation.evaluation import Evaluation
 from fedcontract.simulation.history import History, Round, metrics_of
 from fedcontract.simulation.private_sampling import PrivateSampler
 from fedcontract.simulation.provenance import Provenance
-from fedcontract.simulation.rounds import Outcome, Source, caller, reported_parts, run_round
+from fedcontract.simulation.rounds import Outcome, Source, caller, run_round
 from fedcontract.simulation.sampling import Sampler, seed_of
 from fedcontract.simulation.settings import Settings
 from fedcontract.simulation.settings.data import (
@@ -266,8 +266,7 @@ class Run:
         return outcome
 
     def _counts(self, outcome: Outcome, sampled: int) -> dict[str, Any]:
-        plan, reported = plan_of(self.process.next.body), reported_parts(self.process)
-        down, up = bytes_per_client(plan, plan.results[len(plan.results) - reported :])
+        down, up = bytes_per_client(plan_of(self.process.next.body))
         moved = outcome.attendance
         return {
             "clients": len(outcome.clients),

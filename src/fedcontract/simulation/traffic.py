@@ -5,19 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from fedcontract.compiler.plan import Block, Plan, Slot
+from fedcontract.compiler.plan import Plan, Slot
 from fedcontract.types.parts import bytes_of
 
 
-def bytes_per_client(plan: Plan, reported: Iterable[Slot] = ()) -> tuple[float, float]:
-    """The bytes of tensor data down and up. Either is NaN if the types do not fix it.
-
-    A client's own data and state stay with it. `reported` are results that the server reads.
-    """
-    down = [slot for stage in plan.stages for slot in stage.broadcasts]
-    up = [slot for stage in plan.stages for x in stage.aggregates for slot in x.inputs]
-    read = [slot for phase in plan.phases if isinstance(phase, Block) for slot in phase.free]
-    return _size(down), _size([*up, *{slot for slot in (*read, *reported) if slot.at_clients}])
+def bytes_per_client(plan: Plan) -> tuple[float, float]:
+    """The bytes of tensor data down and up. Either is NaN if the types do not fix it."""
+    down = [slot for exchange in plan.exchanges for slot in exchange.down]
+    up = [slot for exchange in plan.exchanges for slot in exchange.up]
+    masked = [x.inputs[0] for exchange in plan.exchanges for x in exchange.masked]
+    return _size(down), _size([*up, *masked])
 
 
 def _size(slots: Iterable[Slot]) -> float:
