@@ -5,12 +5,12 @@ from __future__ import annotations
 import csv
 import io
 import json
-import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from fedcontract.safe_files import replacing, writing
+from fedcontract.simulation import tensorboard
 from fedcontract.simulation.history import Round
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -23,30 +23,24 @@ class Logs:
     """
 
     def __init__(self, folder: Path, rounds: Sequence[Round]) -> None:
-        import tensorflow as tf
-
         folder.mkdir(parents=True, exist_ok=True)
         self._table, self._columns = folder / "metrics.csv", ["round"]
-        self._events = tf.io.TFRecordWriter(str(folder / "events.out.tfevents.fedcontract"))
-        self._event = tf.compat.v1.Event
-        self._events.write(
-            self._event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
-        )
+        self._events = folder / "events.out.tfevents.fedcontract"
         self._rewrite_table(rounds)
-        self._add_events(rounds)
+        # In place, since a TensorBoard that has the file open would not notice a new one.
+        with writing(self._events):
+            self._events.write_bytes(tensorboard.header() + _events(rounds))
 
     def add(self, rounds: Sequence[Round]) -> None:
         """Write the last of these rounds."""
         if set(rounds[-1].metrics) <= set(self._columns):
-            with writing(self._table), self._table.open("ab") as file:
-                file.write(self._lines(rounds[-1:]))
+            _append(self._table, self._lines(rounds[-1:]))
         else:
             self._rewrite_table(rounds)
-        self._add_events(rounds[-1:])
+        _append(self._events, _events(rounds[-1:]))
 
     def close(self) -> None:
-        """Release the event file."""
-        self._events.close()
+        """Nothing stays open between rounds."""
 
     def _rewrite_table(self, rounds: Sequence[Round]) -> None:
         self._columns = ["round", *dict.fromkeys(name for x in rounds for name in x.metrics)]
@@ -56,14 +50,14 @@ class Logs:
     def _lines(self, rounds: Sequence[Round]) -> bytes:
         return _csv([x.number, *map(x.metrics.get, self._columns[1:])] for x in rounds)
 
-    def _add_events(self, rounds: Sequence[Round]) -> None:
-        for record in rounds:
-            event = self._event(wall_time=time.time(), step=record.number)
-            for name, value in record.metrics.items():
-                if isinstance(value, int | float):
-                    event.summary.value.add(tag=name, simple_value=value)
-            self._events.write(event.SerializeToString())
-        self._events.flush()
+
+def _append(path: Path, data: bytes) -> None:
+    with writing(path), path.open("ab") as file:
+        file.write(data)
+
+
+def _events(rounds: Sequence[Round]) -> bytes:
+    return b"".join(tensorboard.scalars(x.number, x.metrics) for x in rounds)
 
 
 def _csv(rows: Iterable[Iterable[Any]]) -> bytes:
