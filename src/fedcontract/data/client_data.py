@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedcontract.data.batching import check_batching
-from fedcontract.notebook import html_of
 from fedcontract.tensorflow import computation
 from fedcontract.types.source import explain, type_error
 
@@ -134,9 +133,6 @@ class ClientData(abc.ABC):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__.lstrip('_')} of {len(self.client_ids):,} clients>"
-
-    def _repr_html_(self) -> str:
-        return html_of(self)
 
     def _open(self, client_id: str) -> Any:
         """The dataset of a client that is known to exist."""

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedcontract.simulation.settings import is_same
-from fedcontract.simulation.settings.functions import function_settings
+from fedcontract.fingerprints.functions import function_settings
+from fedcontract.fingerprints.settings import is_same
 from fedcontract.tensorflow.leaf import BUILDING
 from fedcontract.tensorflow.stored import reseeding
 from fedcontract.types.source import type_error

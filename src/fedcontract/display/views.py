@@ -26,8 +26,17 @@ _MAX_METRICS = 16
 _MAX_FAILURES = 10
 
 
-def view(value: object) -> str:
-    """An object as HTML. The classes keep MathJax from reading users' `$...$` as a formula."""
+def attach() -> None:
+    """Give each class that has a view the method `_repr_html_`, which notebooks look for.
+
+    The classes lie in lower layers, so they cannot import their views.
+    """
+    for kind in _contents.registry.keys() - {object}:
+        kind._repr_html_ = _view
+
+
+def _view(value: object) -> str:
+    """An object as HTML. The CSS classes keep MathJax from reading users' `$...$` as a formula."""
     return f'<div class="tex2jax_ignore mathjax_ignore">{_contents(value)}</div>'
 
 

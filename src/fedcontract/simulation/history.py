@@ -10,7 +10,6 @@ import attrs
 import numpy as np
 
 from fedcontract.extras import require
-from fedcontract.notebook import html_of
 from fedcontract.types import containers
 
 
@@ -88,9 +87,6 @@ class History(Sequence[Round]):
     def __repr__(self) -> str:
         last = f", the last with {self.rounds[-1].metrics}" if self.rounds else ""
         return f"<History of {len(self)} rounds{last}>"
-
-    def _repr_html_(self) -> str:
-        return html_of(self)
 
     @property
     def failures(self) -> list[Failure]:

@@ -12,11 +12,11 @@ from typing import Any
 import attrs
 import numpy as np
 
+from fedcontract.fingerprints.settings import digest
 from fedcontract.learning.accounting import PrivacyAccountant
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.history import History
 from fedcontract.simulation.privacy import Ledger, covers, including, without_noise
-from fedcontract.simulation.settings import digest
 from fedcontract.types import containers
 from fedcontract.types.source import explain
 

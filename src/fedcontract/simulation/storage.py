@@ -5,14 +5,21 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 _READ_ONLY = (errno.EACCES, errno.EROFS)
 
 
 class CheckpointError(Exception):
-    """A folder cannot be used for this run. The message says why."""
+    """A folder cannot be used for this run. The message says why.
+
+    `changes` has the names with which `allow_changes` would let the run go on, if any would.
+    """
+
+    def __init__(self, message: str, changes: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.changes = tuple(changes)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from fedcontract.ir.intrinsics import member_at
-from fedcontract.notebook import html_of
 from fedcontract.tracing.computation import Computation, closed_body
 from fedcontract.types.algebra import CLIENTS, SERVER, FederatedType, Placement, StructType, Type
 from fedcontract.types.mismatch import expect, mismatch
@@ -75,9 +74,6 @@ class IterativeProcess:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} with next: {self.next.type_signature}>"
-
-    def _repr_html_(self) -> str:
-        return html_of(self)
 
 
 class MeasuredProcess(IterativeProcess):

@@ -11,7 +11,6 @@ from typing import Any
 import attrs
 
 from fedcontract.ir import computation_pb2, files, nodes
-from fedcontract.notebook import html_of
 from fedcontract.tracing import draws, signatures
 from fedcontract.tracing.context import current_context
 from fedcontract.tracing.signatures import Definition
@@ -49,9 +48,6 @@ class Computation:
 
     def __repr__(self) -> str:
         return f"<Computation {self.body.name}: {self.type_signature}>"
-
-    def _repr_html_(self) -> str:
-        return html_of(self)
 
     def __deepcopy__(self, memo: object) -> Computation:
         return self  # It never changes, and a trip through a file would lose its source lines.

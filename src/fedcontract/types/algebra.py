@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 import attrs
 import numpy as np
 
-from fedcontract.notebook import html_of
 from fedcontract.types import dtypes, limits, shorthand
 from fedcontract.types.source import type_error
 
@@ -85,9 +84,6 @@ class Type:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self)!r})"
-
-    def _repr_html_(self) -> str:
-        return html_of(self)
 
 
 def contains(whole: Type, *kinds: type[Type]) -> bool:

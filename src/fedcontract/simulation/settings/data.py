@@ -10,10 +10,10 @@ import numpy as np
 
 from fedcontract.data.client_data import ClientData, _Preprocessed
 from fedcontract.data.in_memory import ArrayClientData
+from fedcontract.fingerprints.functions import function_settings
+from fedcontract.fingerprints.settings import Settings, digest
 from fedcontract.simulation.checkpoints import Snapshot
 from fedcontract.simulation.rounds import Source
-from fedcontract.simulation.settings import Settings, digest
-from fedcontract.simulation.settings.functions import function_settings
 from fedcontract.types import containers
 from fedcontract.types.parts import Array, Batches
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from fedcontract.simulation.settings import Settings, digest
+from fedcontract.fingerprints.functions import function_settings, plain
+from fedcontract.fingerprints.settings import Settings, digest
 from fedcontract.simulation.settings.data import data_settings
-from fedcontract.simulation.settings.functions import function_settings, plain
 from fedcontract.simulation.settings.process import process_settings, release_settings
 from fedcontract.simulation.settings.resuming import first_weights_settings, state_settings
 

@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 
 from fedcontract import version
+from fedcontract.fingerprints.functions import function_settings, is_plain, plain
+from fedcontract.fingerprints.settings import Settings, digest
 from fedcontract.ir import codec, nodes
 from fedcontract.ir.leaves import Leaf
 from fedcontract.learning.optimizers.rule import Rule
 from fedcontract.learning.optimizers.schedules import Scheduled, rate_at
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.python.leaf import PythonLeaf
-from fedcontract.simulation.settings import Settings, digest
-from fedcontract.simulation.settings.functions import function_settings, is_plain, plain
 from fedcontract.templates import EstimationProcess
 from fedcontract.types import containers
 

@@ -11,9 +11,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedcontract.learning.templates import LearningProcess
-from fedcontract.simulation.checkpoints import Snapshot, arrays_by_path
-from fedcontract.simulation.settings import (
+from fedcontract.fingerprints.functions import is_plain, plain
+from fedcontract.fingerprints.settings import (
     Difference,
     Settings,
     differences,
@@ -21,7 +20,8 @@ from fedcontract.simulation.settings import (
     is_same,
     listed,
 )
-from fedcontract.simulation.settings.functions import is_plain, plain
+from fedcontract.learning.templates import LearningProcess
+from fedcontract.simulation.checkpoints import Snapshot, arrays_by_path
 from fedcontract.simulation.storage import CheckpointError
 from fedcontract.types import containers
 from fedcontract.types.algebra import Type
@@ -126,10 +126,7 @@ class Resumption:
         named = {x.argument for x in refused if not x.path.endswith(".code")}
         refused = [x for x in refused if not (x.path.endswith(".code") and x.argument in named)]
         if refused:
-            raise CheckpointError(
-                f"{self.folder} holds another run.{listed(refused)}\n"
-                f"Use the same settings, or another folder.{self._way_on(refused)}"
-            )
+            raise self._refusal(refused)
         if not self.saved.settings:
             self._warn("comes from a release that recorded few settings, so few were compared.")
         if doubtful:
@@ -141,11 +138,16 @@ class Resumption:
     def _warn(self, text: str) -> None:
         _log.warning("The run in %s %s", self.folder, text)
 
-    def _way_on(self, refused: list[Difference]) -> str:
-        names = self.allowed | {difference.argument for difference in refused}
-        if not names.issubset(CHANGEABLE):
-            return ""
-        return f" To carry on with these settings on purpose, pass allow_changes={sorted(names)}."
+    def _refusal(self, refused: list[Difference]) -> CheckpointError:
+        message = (
+            f"{self.folder} holds another run.{listed(refused)}\n"
+            "Use the same settings, or another folder."
+        )
+        names = sorted(self.allowed | {difference.argument for difference in refused})
+        if not set(names).issubset(CHANGEABLE):
+            return CheckpointError(message)
+        way_out = f"To carry on with these settings on purpose, pass allow_changes={names}."
+        return CheckpointError(f"{message} {way_out}", names)
 
     def _is_declared(self, path: str) -> bool:
         """Whether a number of the state is an argument of the builder, which no round changes."""

@@ -1,0 +1,47 @@
+"""Making the codes of one table follow the names of another."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fedcontract.data.client_data import _Preprocessed, _Subset
+from fedcontract.data.partitions.dealing import dealt_like
+from fedcontract.data.tables.clients import Table
+from fedcontract.data.tables.codes import CodedBatches, Examples
+
+
+def matched(data: Any, reference: Any) -> Any:
+    """`data` coded like `reference` if both come from tables or folders, and dealt like it.
+
+    Each is `ClientData` or a mapping from a client's id to its batches.
+    """
+    origin = _origin(reference)
+    if isinstance(data, _Preprocessed | _Subset):
+        source = matched(data._source, origin)
+        if source is data._source:
+            return data
+        if isinstance(data, _Subset):
+            return source._only(list(data.client_ids))
+        return source.preprocess(data._function)
+    data = dealt_like(data, origin)
+    if all(getattr(x, "_is_coded_by_folder", False) for x in (data, origin)):
+        return data.coded_like(origin)
+    if isinstance(data, Table) and isinstance(origin, Table):
+        return data._like(origin)
+    if not isinstance(origin, Examples | CodedBatches):
+        return data
+    if isinstance(data, Examples | CodedBatches):
+        return data._coded(origin._coding)
+    if isinstance(_origin(data), CodedBatches):
+        return {client: matched(own, origin) for client, own in data.items()}
+    return data
+
+
+def _origin(data: Any) -> Any:
+    """What lies behind subsets and preprocessing, or a dict's first batches from a table."""
+    while isinstance(data, _Preprocessed | _Subset):
+        data = data._source
+    # Another mapping may load a client's data, or be a server's clients.
+    if isinstance(data, dict):
+        return next((own for own in data.values() if isinstance(own, CodedBatches)), data)
+    return data

@@ -1,0 +1,1 @@
+"""Digests and plain values that tell whether a function or a setting has changed."""
