@@ -43,7 +43,7 @@ class LocalExecutor(CompilingExecutor):
     def run_stage(self, work: StageWork) -> StageResult:
         if (result := cohorts.run_vectorized(work, self._vectorize)) is not None:
             return result
-        if not shipping.python_leaves(work.stage):
+        if "python" not in work.stage.step.leaf_kinds:
             return work.merge(self._results(work, lambda chunk: chunk.run(fuse=self._fuse)))
         if worker.is_worker():  # A module that runs a stage on import would start workers for ever.
             return work.merge(chunk.run() for chunk in work.chunks())

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -11,7 +12,7 @@ import attrs
 from fedcontract.compiler.machine import EagerMachine
 from fedcontract.compiler.plan import ClientStage
 from fedcontract.compiler.profiling import note, section
-from fedcontract.executors.workers.portable import Portable
+from fedcontract.executors import code_cache
 from fedcontract.ir.failures import ComputationError
 from fedcontract.ir.leaves import kind_module
 from fedcontract.types.parts import PerClient
@@ -47,15 +48,18 @@ class StageWork:
     inputs: Sequence[PerClient]
     # For a chunk, the size to which the cohort was cut. The last chunk may be smaller.
     _cut: int = 0
+    # The chunks of one call share this, so that their stage is packed once for all of them.
+    _pack: Callable[[ClientStage], code_cache.PackedCode] = code_cache.pack_or_reuse
 
     def chunks(self, size: int | None = None) -> Iterator[StageWork]:
         """The work in pieces. Without a `size`, the cut depends on the size of the cohort alone."""
         count, columns = len(self.client_ids), [column.fetch() for column in self.inputs]
-        size = size or chunk_size(count)
+        size, pack = size or chunk_size(count), functools.cache(self._pack)
         for start in range(0, count, size):
             clients = slice(start, start + size)
             inputs = [PerClient(column[clients]) for column in columns]
-            yield StageWork(self.stage, self.client_ids[clients], self.broadcasts, inputs, size)
+            ids = self.client_ids[clients]
+            yield StageWork(self.stage, ids, self.broadcasts, inputs, size, pack)
 
     def run(self, *, fuse: bool = True) -> StageResult:
         """Run these clients here, in one graph call if the stage allows it."""
@@ -66,7 +70,7 @@ class StageWork:
             note(f"not fused: it has {' and '.join(sorted(kinds)) or 'no'} leaves")
         elif (result := run_fused(self)) is not None:
             return result
-        with section("run clients one by one"):
+        with section("run clients one by one"), code_cache.isolated(self.stage):
             return self._run_one_by_one()
 
     def merge(self, results: Iterable[StageResult]) -> StageResult:
@@ -90,7 +94,7 @@ class StageWork:
 
     def __reduce__(self) -> tuple[Any, ...]:
         fields = self.client_ids, self.broadcasts, self.inputs, self._cut
-        return _arrived, (Portable.of(self.stage), *fields)
+        return _arrived, (self._pack(self.stage), *fields)
 
     def _run_one_by_one(self) -> StageResult:
         machine, stage = EagerMachine(), self.stage
@@ -149,5 +153,5 @@ def chunk_size(count: int) -> int:
     return min(_LARGEST_CHUNK, max(1, math.isqrt(count)), max(1, count // 8))
 
 
-def _arrived(stage: Portable, *fields: Any) -> StageWork:
-    return StageWork(stage.load(), *fields)
+def _arrived(packed: code_cache.PackedCode, *fields: Any) -> StageWork:
+    return StageWork(code_cache.add(packed).load(), *fields)

@@ -15,10 +15,11 @@ import attrs
 import ray
 
 from fedcontract.compiler.machine import ServerMachine
+from fedcontract.executors import code_cache
 from fedcontract.executors.lazy_data import Deferred
 from fedcontract.executors.ray import store
-from fedcontract.executors.ray.code import Code
-from fedcontract.executors.ray.connection import Identity
+from fedcontract.executors.ray.code import StoredCode
+from fedcontract.executors.ray.connection import Identity, set_variables
 from fedcontract.executors.stages import StageWork, merged_totals
 from fedcontract.types.parts import PerClient
 
@@ -38,7 +39,7 @@ class Surroundings:
 class Job:
     """What all pieces of a stage share: its code, and the reference to its broadcasts."""
 
-    code: Code
+    code: StoredCode
     broadcasts: Any
 
 
@@ -59,11 +60,7 @@ class Actor:
         if Path(surroundings.folder).is_dir():
             os.chdir(surroundings.folder)
         sys.path += [path for path in surroundings.import_paths if path not in sys.path]
-        for name, value in surroundings.variables.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        set_variables(surroundings.variables)
         if sys.platform == "linux":
             with contextlib.suppress(OSError):  # A sandbox may refuse what is only a hint.
                 # A thread that wakes then waits for a core, and does not take another worker's.
@@ -83,9 +80,8 @@ class Actor:
     ) -> Receipt:
         """Run the chunks from the client at `start`, and merge each whole subtree among them."""
         (broadcasts,) = store.get([job.broadcasts])
-        stage, run = job.code.load(broadcasts)
-        work = StageWork(stage, client_ids, broadcasts, inputs)
-        results = (run(_opened(chunk)) for chunk in work.chunks(chunk_size))
+        work = StageWork(job.code.load(), client_ids, broadcasts, inputs)
+        results = (_runnable(chunk, job.code).run() for chunk in work.chunks(chunk_size))
         sizes = list(_subtree_sizes(start // chunk_size, math.ceil(len(client_ids) / chunk_size)))
         merged = [work.merge(itertools.islice(results, size)) for size in sizes]
         columns = zip(*(result.outputs for result in merged), strict=True)
@@ -105,18 +101,20 @@ class Actor:
             for piece in store.get(pieces[start : start + _FETCHED_AT_ONCE])
             for subtree in piece
         )
-        return merged_totals(job.code.load()[0], broadcasts, subtrees)
+        with code_cache.isolated(stage := job.code.load()):
+            return merged_totals(stage, broadcasts, subtrees)
 
     def run_block(
-        self, code: Code, values: Sequence[Any], client_ids: Sequence[str], key: bytes
+        self, code: StoredCode, values: Sequence[Any], client_ids: Sequence[str], key: bytes
     ) -> Sequence[Any]:
         """The results of the server's steps."""
-        block = code.load()[0].step
+        block = code.load()
         for value in values:
             if isinstance(value, PerClient):
                 value.fetch()  # Within a step, a loss would pass for the step's own error.
         outer = dict(zip(block.free, values, strict=True))
-        return ServerMachine(client_ids, key).run(block, (), outer)
+        with code_cache.isolated(block):
+            return ServerMachine(client_ids, key).run(block, (), outer)
 
 
 def _subtree_sizes(first: int, count: int) -> Iterator[int]:
@@ -127,9 +125,10 @@ def _subtree_sizes(first: int, count: int) -> Iterator[int]:
         first, count = first + size, count - size
 
 
-def _opened(chunk: StageWork) -> StageWork:
+def _runnable(chunk: StageWork, code: StoredCode) -> StageWork:
+    """The chunk with its data opened, and with its own copy of any Python functions."""
     inputs = [PerClient(list(map(_opened_part, column.fetch()))) for column in chunk.inputs]
-    return attrs.evolve(chunk, inputs=inputs)
+    return attrs.evolve(chunk, stage=code.load(), inputs=inputs)
 
 
 def _opened_part(part: Any) -> Any:

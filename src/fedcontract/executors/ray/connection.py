@@ -16,7 +16,6 @@ import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import ClassVar
-from unittest import mock
 
 import attrs
 import psutil
@@ -103,7 +102,7 @@ class Connection:
             ray.init(address=address, logging_level=logging.WARNING)
         else:
             earlier = set(psutil.Process().children())
-            with _kept_at_home() as cls._variables:
+            with _loopback_settings() as cls._variables:
                 ray.init(
                     address="local",
                     _node_ip_address="127.0.0.1",
@@ -127,6 +126,15 @@ def end(processes: list[psutil.Process]) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
     psutil.wait_procs(processes, timeout=_EXIT_SECONDS)
+
+
+def set_variables(variables: Mapping[str, str | None]) -> None:
+    """Set environment variables, and delete those whose value is None."""
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def _forget_token() -> None:
@@ -168,21 +176,25 @@ def _with_descendants(processes: list[psutil.Process]) -> list[psutil.Process]:
 
 
 @contextlib.contextmanager
-def _kept_at_home() -> Iterator[dict[str, str | None]]:
+def _loopback_settings() -> Iterator[dict[str, str | None]]:
     """Settings under which a new Ray listens on loopback, and calls no one."""
     # Ray probes the clouds' metadata addresses unless the home folder has this file.
     home = tempfile.mkdtemp(prefix="fedcontract-ray-")
     atexit.register(_remove, home, os.getpid())
     Path(home, "ray_bootstrap_config.yaml").write_text("{}", encoding="utf-8")
     homes = {"HOME": home, "USERPROFILE": home}
-    displaced = {name: os.environ.get(name) for name in homes}
     settings = {
         **homes,
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
-    # This process read the last of these when it imported Ray.
-    on_loopback = mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False)
-    with mock.patch.dict(os.environ, settings), on_loopback:
-        yield displaced
+    earlier, allows_cluster = dict(os.environ), ray_constants.ENABLE_RAY_CLUSTER
+    try:
+        os.environ.update(settings)
+        ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read the last of these on its import.
+        yield {name: earlier.get(name) for name in homes}
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = allows_cluster
+        # Ray sets variables too as it starts, which a later Ray must not inherit.
+        set_variables(dict.fromkeys(os.environ) | earlier)

@@ -17,7 +17,7 @@ from fedcontract.executors.interface import Invocation
 from fedcontract.executors.lazy_data import Deferred
 from fedcontract.executors.ray import store
 from fedcontract.executors.ray.actor import Job, Receipt
-from fedcontract.executors.ray.code import CodeShelf
+from fedcontract.executors.ray.code import CodeStore
 from fedcontract.executors.ray.errors import ATTEMPTS, LostError
 from fedcontract.executors.ray.pool import POLL_SECONDS, Member, Pool
 from fedcontract.executors.ray.store import StoredColumn
@@ -37,7 +37,7 @@ class Dispatcher:
     """Sends work to a pool. Code and sources of data are stored once, for as long as they live."""
 
     def __init__(self, pool: Pool) -> None:
-        self.pool, self.code = pool, CodeShelf()
+        self.pool, self.code = pool, CodeStore()
         self._sources: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._seconds_a_client = weakref.WeakKeyDictionary[ClientStage, float]()
 

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import functools
-import io
 import itertools
-import pickle
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import attrs
 import cloudpickle
-import numpy as np
 import ray
 
+from fedcontract.executors.pickling import Packer, unpack
 from fedcontract.executors.ray.errors import LostError
-from fedcontract.executors.workers.pickling import Pickler
 from fedcontract.types.parts import PerClient
 
 
@@ -28,28 +25,26 @@ def get(references: Sequence[Any]) -> list[Any]:
         raise LostError(str(error)) from None
 
 
-def put_for_reuse(original: Any) -> Any:
-    """Store an object that serves many rounds. Its arrays are shared within a node, not copied."""
-    file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-    _Pickler(file, 5, buffers.append).dump(original)
+def put(packed: Any) -> Any:
+    """Store something that a `Packer` has made, and return its reference."""
     # The arguments of calls go through Ray's own cloudpickle, and may name the same classes.
     for name in cloudpickle.cloudpickle.list_registry_pickle_by_value() & sys.modules.keys():
         ray.cloudpickle.register_pickle_by_value(sys.modules[name])
-    return ray.put((file.getvalue(), [np.asarray(buffer.raw()) for buffer in buffers]))
+    return ray.put(packed)
 
 
-def _unpickled(reference: Any) -> Any:
-    ((data, buffers),) = get([reference])
-    return pickle.loads(data, buffers=buffers)
+def put_for_reuse(source: Any) -> Any:
+    """Store a source of clients' data. Its arrays are shared within a node, not copied."""
+    return put(_SourcePacker(large_bytes=0).pack(source))
 
 
-# A worker that meets the same stage again has its graph already.
-load_stage = functools.lru_cache(maxsize=64)(_unpickled)
-# A source that is remembered stays in the store, so few are.
-load_source = functools.lru_cache(maxsize=4)(_unpickled)
+@functools.lru_cache(maxsize=4)  # A cached source stays in the object store, so few are cached.
+def load_source(reference: Any) -> Any:
+    """In an actor: the source that `put_for_reuse` has stored."""
+    return unpack(*get([reference]))
 
 
-class _Pickler(Pickler):
+class _SourcePacker(Packer):
     """Leaves behind what the library's objects have cached, such as traced functions."""
 
     def reducer_override(self, value: Any) -> Any:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 
-import attrs
-
+from fedcontract.executors import code_cache
 from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.executors.workers import shipping, worker
 from fedcontract.executors.workers.processes import WorkerError, WorkerProcess
@@ -17,11 +16,11 @@ from fedcontract.ir.failures import ComputationError
 
 
 class WorkerPool:
-    """Has a process for each thread that has needed one at the same time as the others."""
+    """Lends a worker process to each thread that runs a chunk, starting one if none is idle."""
 
     def __init__(self) -> None:
         self._idle: list[WorkerProcess] = []
-        self._unpacked = weakref.WeakKeyDictionary[WorkerProcess, weakref.ref[Shipment]]()
+        self._last_sent = weakref.WeakKeyDictionary[WorkerProcess, weakref.ref[Shipment]]()
         self._lock, self._reloads = forks.Lock(), Reloads()
         # Few users close the default executor, so this also runs when it is dropped, and at exit.
         self.close = weakref.finalize(self, _stop, self._idle)
@@ -69,15 +68,15 @@ class WorkerPool:
         self, process: WorkerProcess, shipment: Shipment, cancelled: Callable[[], bool]
     ) -> None:
         """Send the broadcasts once a call, and the stage only if it has changed."""
-        if self._unpacked.get(process) != weakref.ref(shipment):
-            is_held = process.call(cancelled, shipping.holds, shipment.digest)
-            sent = attrs.evolve(shipment, stage=()) if is_held else shipment
-            process.call(cancelled, shipping.unpack, sent)
-            self._unpacked[process] = weakref.ref(shipment)
+        if self._last_sent.get(process) != weakref.ref(shipment):
+            has_code = process.call(cancelled, shipping.has_code, shipment.code.digest)
+            sent = shipment.without_code() if has_code else shipment
+            process.call(cancelled, shipping.receive, sent)
+            self._last_sent[process] = weakref.ref(shipment)
 
 
 def _task(chunk: StageWork) -> str:
-    names = dict.fromkeys(leaf.name for leaf in shipping.python_leaves(chunk.stage))
+    names = dict.fromkeys(leaf.name for leaf in code_cache.python_leaves(chunk.stage.step))
     clients = "client" if len(chunk.client_ids) == 1 else "clients"
     return f"that ran {', '.join(names)} for {clients} {', '.join(map(repr, chunk.client_ids))}"
 

@@ -20,8 +20,9 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import IO, Any
 
+from fedcontract.executors.pickling import Packer, unpack
 from fedcontract.executors.workers import messages, worker
-from fedcontract.executors.workers.messages import Kind, Packer
+from fedcontract.executors.workers.messages import Kind
 from fedcontract.ir import forks
 
 START_SECONDS = 60.0
@@ -91,7 +92,7 @@ class WorkerProcess:
         while True:
             kind, frames = self._receive(cancelled, "died")
             if kind == Kind.RETURN:
-                return messages.unpack(frames)
+                return unpack(frames)
             text = frames[0].decode(errors="replace")
             if kind == Kind.RAISE:
                 raise WorkerError(f"failed:\n{text.rstrip()}")

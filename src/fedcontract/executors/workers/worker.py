@@ -13,8 +13,9 @@ import time
 import traceback
 from typing import IO, Any, NoReturn
 
+from fedcontract.executors.pickling import Frames, Packer, unpack
 from fedcontract.executors.workers import messages
-from fedcontract.executors.workers.messages import Frames, Kind, Packer
+from fedcontract.executors.workers.messages import Kind
 
 EXIT_SECONDS = 3.0
 
@@ -46,7 +47,7 @@ def serve() -> None:
 
 def _answer(call: Frames) -> tuple[Kind, Frames]:
     try:
-        function, arguments = messages.unpack(call)
+        function, arguments = unpack(call)
         return Kind.RETURN, Packer().pack(function(*arguments))
     except Exception:
         return Kind.RAISE, [traceback.format_exc().encode(errors="backslashreplace")]

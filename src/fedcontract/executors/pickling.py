@@ -1,23 +1,48 @@
-"""Pickling the user's functions for a simulation's own worker processes."""
+"""Pickling the user's functions and data for a simulation's own worker processes.
+
+These pickles never come from a file or from a federation.
+"""
 
 from __future__ import annotations
 
 import functools
+import pickle
 import sys
+from collections.abc import Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from fedcontract.tracing.computation import Computation
 
+# A pickle, followed by the buffers of the large arrays that travel beside it.
+Frames = Sequence[Any]
 
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Like cloudpickle's, but code keeps its file, and goes along if it cannot be imported."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles one value, with any code that a worker could not import.
+
+    Arrays of `large_bytes` or more are not copied into the pickle, and arrive read-only.
+    """
+
+    def __init__(self, large_bytes: int = 2**20) -> None:
+        self._file = _Pieces()
+        arrays = self._arrays = list[Any]()
+
+        def is_small(buffer: pickle.PickleBuffer) -> bool:
+            if (view := buffer.raw()).nbytes >= large_bytes:
+                arrays.append(np.asarray(view))  # Unlike a view, an array can be pickled again.
+            return view.nbytes < large_bytes
+
+        super().__init__(self._file, 5, is_small)
         self.is_importable = functools.cache(_is_importable)
+
+    def pack(self, value: Any) -> Frames:
+        """The frames that `unpack` turns into a copy of the value."""
+        self.dump(value)
+        return [b"".join(self._file), *self._arrays]
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # Without its file, a traceback has no lines.
@@ -30,6 +55,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if value.__module__ != "__main__" and getattr(module, "__file__", None):
                 cloudpickle.register_pickle_by_value(module)
         return super().reducer_override(value)
+
+
+def unpack(frames: Frames) -> Any:
+    """The value that was packed into these frames."""
+    return pickle.loads(frames[0], buffers=[memoryview(x).toreadonly() for x in frames[1:]])
+
+
+class _Pieces(list[bytes]):
+    write = list.append
 
 
 def _in_file(file: str, make: type[CodeType], fields: tuple[Any, ...]) -> CodeType:

@@ -1,0 +1,239 @@
+"""How a part of a plan reaches worker processes, and the cache in which a worker keeps it.
+
+The local executor's workers, Ray's actors and the pool of a user's own executor all use this. The
+sender calls `pack`. A worker that has the digest already needs nothing else, and calls `load`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import hashlib
+import inspect
+import linecache
+import random
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from fedcontract.compiler.plan import Block, ClientStage
+from fedcontract.executors.context import ExecutionContext
+from fedcontract.executors.pickling import Frames, Packer, unpack
+from fedcontract.executors.reference import ReferenceExecutor
+from fedcontract.ir import forks
+from fedcontract.ir.leaves import Leaf
+from fedcontract.python import generators
+from fedcontract.python.leaf import PythonLeaf
+from fedcontract.tracing.computation import Computation
+from fedcontract.tracing.context import Context, use_context
+from fedcontract.types.source import explain
+
+Code = ClientStage | Block
+
+# Fewer entries with Python leaves are kept, because their functions may have captured data.
+_MOST_WITH_PYTHON, _MOST_WITHOUT = 8, 64
+_CACHED_FUNCTION = type(functools.cache(print))
+
+
+@attrs.frozen(eq=False)
+class PackedCode:
+    """A pickled stage or block. `cells` has the source of functions from a notebook's cells."""
+
+    digest: bytes
+    has_python: bool
+    frames: Frames = attrs.field(repr=False)
+    cells: dict[str, Any] = attrs.field(repr=False)
+
+
+@attrs.define(eq=False)
+class CachedCode:
+    """A stage or block in a worker, with the objects in it that are made only once."""
+
+    packed: PackedCode
+    _kept: dict[int, Any] = attrs.field(factory=dict)
+    _shared: Code | None = None
+
+    def load(self) -> Any:
+        """The stage or block. If it has Python leaves, each call gives a new copy.
+
+        With new copies of the functions' variables, no chunk can tell which chunks ran before it.
+        Other code is the same object in every round, so it is compiled only in the first.
+        """
+        packed, is_first = self.packed, not self._kept
+        if self._shared is not None:
+            return self._shared
+        code, copies = self._unpack(packed)
+        if not packed.has_python:
+            self._shared, self.packed = code, attrs.evolve(packed, frames=())
+            return code
+        if is_first and self._kept and copies:
+            # Cached functions keep those generators unseeded, to load the same in every worker.
+            code, copies = self._unpack(packed)
+        for leaf in python_leaves(code):
+            if leaf.implementation is not None:
+                copies += generators.named_by(leaf.implementation.definition.function)
+        _generators[code] = copies
+        return code
+
+    def _unpack(self, packed: PackedCode) -> Any:
+        token = _being_loaded.set(self._kept)
+        try:
+            return unpack(packed.frames)
+        finally:
+            _being_loaded.reset(token)
+
+
+_packed = weakref.WeakKeyDictionary[Code, PackedCode]()
+# In a worker: the cache, with the most recently used entry last.
+_cache: dict[bytes, CachedCode] = {}
+_lock = forks.Lock()
+_generators = weakref.WeakKeyDictionary[Code, list[Any]]()
+_being_loaded = contextvars.ContextVar[dict[int, Any]]("fedcontract_kept_objects")
+
+
+def pack(code: Code) -> PackedCode:
+    """Pickle a stage or block, with the values that its functions' variables have now."""
+    leaves, packer, digest = python_leaves(code), _CodePacker(), hashlib.sha256()
+    try:
+        frames = packer.pack((code, packer.generators))  # The list fills while the code is pickled.
+    except Exception as error:
+        if not leaves:
+            raise
+        raise _explained(error, leaves) from error
+    for frame in frames:
+        digest.update(frame)
+    # A notebook's cells are in no file, so errors could not quote their lines.
+    files = {leaf.source.file for leaf in leaves if leaf.source} & linecache.cache.keys()
+    cells = {file: x for file in files if (x := linecache.cache[file])[1:2] == (None,)}
+    return PackedCode(digest.digest(), bool(leaves), frames, cells)
+
+
+def pack_or_reuse(code: Code) -> PackedCode:
+    """Like `pack`, but code without Python leaves never changes, and so is packed only once."""
+    packed = _packed.get(code) or pack(code)
+    return packed if packed.has_python else _packed.setdefault(code, packed)
+
+
+def find(digest: bytes) -> CachedCode | None:
+    """In a worker: the cached code that has this digest, if there is any."""
+    with _lock:
+        if digest in _cache:
+            _cache[digest] = _cache.pop(digest)
+        return _cache.get(digest)
+
+
+def add(packed: PackedCode) -> CachedCode:
+    """In a worker: the cached form of some code. A new entry pushes out the least recent one."""
+    if cached := find(packed.digest):
+        return cached
+    linecache.cache.update(packed.cells)
+    with _lock:
+        cached = _cache.setdefault(packed.digest, CachedCode(packed))
+        alike = [key for key, x in _cache.items() if x.packed.has_python == packed.has_python]
+        if len(alike) > (_MOST_WITH_PYTHON if packed.has_python else _MOST_WITHOUT):
+            del _cache[alike[0]]
+    return cached
+
+
+@contextlib.contextmanager
+def isolated(code: Code) -> Iterator[None]:
+    """Run a worker's copy of Python code so that its random numbers depend on seeds alone.
+
+    Other workers have copies of the same generators, so each call reseeds them. For code that did
+    not come from `CachedCode.load`, this does nothing.
+    """
+    if code not in _generators:
+        yield
+        return
+    generators.own(_generators[code])
+    try:
+        with use_context(_NestedCalls()):
+            yield
+    finally:
+        generators.own([])
+
+
+def blocks_of(code: Code) -> Sequence[Block]:
+    """The blocks that a worker may run."""
+    return [code] if isinstance(code, Block) else [code.step, code.zero, code.merge]
+
+
+def python_leaves(code: Code) -> list[PythonLeaf]:
+    """The Python leaves in a stage or block."""
+    steps = (step for block in blocks_of(code) for step in block.all_steps())
+    return [step.op for step in steps if isinstance(step.op, PythonLeaf)]
+
+
+class _NestedCalls(Context):
+    """Runs the computations that a Python leaf calls, seeded from the leaf's own generator."""
+
+    def invoke(self, computation: Computation, argument: Any) -> Any:
+        context = ExecutionContext(ReferenceExecutor(), seed=random.getrandbits(64))
+        return context.invoke(computation, argument)
+
+
+class _CodePacker(Packer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.generators: list[Any] = []
+        self._count = 0
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Leaf) and not isinstance(value, PythonLeaf):
+            make, arguments, *state = value.__reduce_ex__(5)
+            return *self._once(make, arguments), *state
+        if isinstance(value, _CACHED_FUNCTION):
+            if "<" in value.__qualname__ or not self.is_importable(value.__module__):
+                return self._once(_cached, (value.__wrapped__, value.cache_parameters()))
+        if generators.is_generator(value):
+            self.generators.append(value)
+        return super().reducer_override(value)
+
+    def _once(self, *recipe: Any) -> tuple[Any, ...]:
+        """Graphs and caches are costly to make again, so a worker keeps its first copy."""
+        self._count += 1
+        return _first_copy, (self._count, *recipe)
+
+
+def _first_copy(number: int, make: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    return _being_loaded.get().setdefault(number, make(*arguments))
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _pickles(value: Any) -> bool:
+    try:
+        _CodePacker().pack(value)
+    except Exception:
+        return False
+    return True
+
+
+def _explained(error: Exception, leaves: Sequence[PythonLeaf]) -> TypeError:
+    leaf = next((leaf for leaf in leaves if not _pickles(leaf)), leaves[0])
+    names = _unpicklable_path(leaf.resolve().definition.function, seen=[])
+    uses = f"it uses {', which uses '.join(map(repr, names))}" if names else "it does not pickle"
+    return TypeError(
+        explain(
+            f"{leaf.name} cannot be sent to a worker process, because {uses}: {error}.",
+            "Make that object inside the function, or run on a ReferenceExecutor.",
+            leaf.source,
+        )
+    )
+
+
+def _unpicklable_path(function: Any, seen: list[Any]) -> list[str]:
+    """The chain of variables that leads from a function to something that does not pickle."""
+    if not inspect.isfunction(function) or function in seen:
+        return []
+    seen.append(function)
+    used = inspect.getclosurevars(function)
+    for name, value in {**used.globals, **used.nonlocals}.items():
+        if not any(value is each for each in seen) and not _pickles(value):
+            return [name, *_unpicklable_path(value, seen)]
+    return []
