@@ -14,8 +14,7 @@ from deploy.contracts import clients
 from deploy.support import causes, eventually
 
 import fedcontract as fc
-from fedcontract.cli import serve
-from fedcontract.deploy import absences
+from fedcontract.cli import absences, serve
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.simulation.history import History, Round
 

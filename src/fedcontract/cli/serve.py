@@ -64,7 +64,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     """Serve until the last round, and write the weights."""
     from fedcontract import deploy
-    from fedcontract.deploy.absences import summary_of
+    from fedcontract.cli.absences import summary_of
     from fedcontract.deploy.credentials import enrolled
 
     if not options.output.parent.is_dir():
@@ -148,7 +148,7 @@ def _rounds_done(train: Callable[..., History]) -> int:
     try:
         return len(train(rounds=0))
     except simulation.CheckpointError as error:
-        hint = " Here that is the flag --allow-changes." * ("allow_changes" in str(error))
+        hint = " Here that is the flag --allow-changes." * bool(error.changes)
         raise simulation.CheckpointError(f"{error}{hint}") from error
 
 
@@ -161,7 +161,7 @@ def _process(name: str) -> LearningProcess:
 
 
 def _print_round(history: History) -> None:
-    from fedcontract.deploy.absences import missing_from
+    from fedcontract.cli.absences import missing_from
 
     shown = ("loss", "accuracy", "epsilon", "clients", "failed")
     metrics = [

@@ -1,64 +1,15 @@
-"""Why a client is missing from a round, in a few words."""
+"""The few words in which a server says why a client is missing from a round."""
 
 from __future__ import annotations
 
-import collections
-import re
-
 from fedcontract.deploy.failures import MAY_BE_OLDER
-from fedcontract.executors.remote import listed
-from fedcontract.simulation.history import Failure, History, Round
 
 NEVER_CONNECTED, NOT_BACK, REVOKED = "never connected", "not back since the restart", "revoked"
 _WORDS = {"Disconnected": "left", "DeadlinePassed": "late", "Revoked": REVOKED}
-# The metrics in which a process says whom it has left out. A secure one has a `_count` instead.
-_LEFT_OUT = {
-    "eval/non_finite": "evaluation not finite",
-    "outlier": "outlier",
-    "non_finite": "update not finite",
-}
 
 
-def reason_for(failure: Failure) -> str:
-    """Of a failure as a history keeps it, so that it also serves for rounds before a restart."""
-    if rule := re.match(r"Refused by the rule (\w+)", failure.message):
-        return f"refused by the rule {rule[1]}" + f"; {MAY_BE_OLDER}" * (rule[1] == "format")
-    return _WORDS.get(failure.error_type, f"failed with {failure.error_type}")
-
-
-def missing_from(record: Round) -> str:
-    """The sites that a round lacks, as part of a sentence."""
-    counted = [f"{count} unnamed ({why})" for why, count in _unnamed(record).items()]
-    return ", ".join(filter(None, [listed(_named(record)), *counted]))
-
-
-def summary_of(history: History) -> str:
-    """A line for each site that any round lacks, with how many rounds for which reason."""
-    missed: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    for record in history:
-        for client, why in _named(record).items():
-            missed[repr(client)][why] += 1
-        if unnamed := _unnamed(record):
-            missed["At least one unnamed site"][" or ".join(unnamed)] += 1
-    lines = [
-        f"{who} is missing from {counts.total()} of {len(history)} rounds: "
-        + ", ".join(f"{why} ({count})" for why, count in counts.items())
-        for who, counts in sorted(missed.items())
-    ]
-    return "\n".join(lines) or "No round records a missing site."
-
-
-def _named(record: Round) -> dict[str, str]:
-    """Each site that could not be drawn, or was drawn and did not count."""
-    left_out = {
-        client: why
-        for name, why in _LEFT_OUT.items()
-        for client in record.metrics.get(f"{name}_clients", ())
-    }
-    return left_out | {x.client_id: reason_for(x) for x in record.failures} | record.absent
-
-
-def _unnamed(record: Round) -> dict[str, int]:
-    """How many sites a secure round has left out, for each reason."""
-    counts = {why: record.metrics.get(f"{name}_count") for name, why in _LEFT_OUT.items()}
-    return {why: count for why, count in counts.items() if count}
+def reason_for(error_type: str, rule: str | None) -> str:
+    """Why a client failed, from the name of the error's class and any rule by which it refused."""
+    if rule:
+        return f"refused by the rule {rule}" + f"; {MAY_BE_OLDER}" * (rule == "format")
+    return _WORDS.get(error_type, f"failed with {error_type}")

@@ -15,8 +15,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from fedcontract.deploy import protocol
-from fedcontract.deploy import revocations as register
+from fedcontract.deploy import protocol, revocations
 from fedcontract.deploy.credentials import (
     AUTHORITY_FILE,
     CERTIFICATE_FILE,
@@ -29,7 +28,7 @@ from fedcontract.deploy.credentials import (
     holder_of,
     private_key,
 )
-from fedcontract.safe_files import replacing
+from fedcontract.safe_files import open_private, replacing
 
 _AUTHORITY_DAYS = 3650
 _CLOCK_SKEW = datetime.timedelta(days=1)
@@ -50,8 +49,8 @@ class Authority:
         missing = [name for name in _OWN_FILES if not (self._own / name).exists()]
         self.is_new = len(missing) == len(_OWN_FILES)
         if self.is_new:
-            self._check_may_found(create)
-            self._found()
+            self._check_may_create(create)
+            self._create()
         elif missing:
             raise ValueError(f"{self._own} lacks {', '.join(missing)}. Restore it from a backup.")
         self._pem = (self._own / AUTHORITY_FILE).read_bytes()
@@ -100,7 +99,7 @@ class Authority:
             file.writelines(["\n", *(f"{serial:x}  # {client_id}\n" for serial in serials)])
         return self._publish()
 
-    def _check_may_found(self, create: bool) -> None:
+    def _check_may_create(self, create: bool) -> None:
         for sign in (AUTHORITY_FILE, f"server/{AUTHORITY_FILE}", f"clients/*/{AUTHORITY_FILE}"):
             if any(self._folder.glob(sign)):
                 raise ValueError(
@@ -113,7 +112,7 @@ class Authority:
                 "A new federation starts with: fedcontract certs FOLDER --server HOST"
             )
 
-    def _found(self) -> None:
+    def _create(self) -> None:
         key = ec.generate_private_key(ec.SECP256R1())
         name = _name(f"fedcontract authority {os.urandom(4).hex()}")
         signs = dict.fromkeys(("key_cert_sign", "crl_sign"), True)
@@ -160,11 +159,11 @@ class Authority:
         published = self._folder / "server" / REVOKED_FILE
         published.parent.mkdir(exist_ok=True)
         with filelock.FileLock(self._own / "lock"), replacing(published) as file:
-            revoked = register.read(self._own / REVOKED_FILE, self._pem).revoked
+            revoked = revocations.read(self._own / REVOKED_FILE, self._pem).revoked
             names = {holder.serial: holder.name for holder in self._clients()}
             enrolled = {name for serial, name in names.items() if serial not in revoked}
             file.write(
-                register.signed([(x, names.get(x, "")) for x in revoked], enrolled, self._key)
+                revocations.signed([(x, names.get(x, "")) for x in revoked], enrolled, self._key)
             )
         return published
 
@@ -206,7 +205,5 @@ def _write_key(folder: Path, key: Any) -> None:
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
     (folder / KEY_FILE).unlink(missing_ok=True)
-    with open(
-        folder / KEY_FILE, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)
-    ) as file:
+    with open(folder / KEY_FILE, "xb", opener=open_private) as file:
         file.write(pem)

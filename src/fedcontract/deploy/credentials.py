@@ -15,7 +15,7 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import serialization
 
-from fedcontract.deploy import revocations as register
+from fedcontract.deploy import revocations
 
 AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE = "ca.pem", "cert.pem", "key.pem"
 REVOKED_FILE = "revoked.txt"
@@ -128,7 +128,7 @@ def for_server(credentials: Credentials) -> Any:
         )
     if credentials.revoked is not None and not credentials.is_mutual:
         raise ValueError("Without an authority, a server cannot tell which clients are revoked.")
-    is_unsigned = _register_of(credentials).enrolled is None
+    is_unsigned = _lists_of(credentials).enrolled is None
     if should_have_list and is_unsigned:
         _log.warning(
             "%s has no signature, so the server cannot tell whether it has lost lines, or which "
@@ -193,7 +193,7 @@ def has_expired(certificate: bytes) -> bool:
 
 def is_revoked(credentials: Credentials, holder: Holder) -> bool:
     """Whether the file `revoked` lists a certificate. If it is not sound, a `ValueError`."""
-    _register_of(credentials)
+    _lists_of(credentials)
     return holder.serial in credentials._known_revoked
 
 
@@ -202,7 +202,7 @@ def enrolled(credentials: Credentials | None) -> list[str] | None:
 
     It is None if there is no signed list, and a `ValueError` while the file is not sound.
     """
-    clients = None if credentials is None else _register_of(credentials).enrolled
+    clients = None if credentials is None else _lists_of(credentials).enrolled
     return None if clients is None else list(clients)
 
 
@@ -244,12 +244,12 @@ def _check_issued(certificate: Any, authority: bytes) -> None:
     raise ValueError("The certificate was issued by another authority than the one trusted here.")
 
 
-def _register_of(credentials: Credentials) -> register.Register:
+def _lists_of(credentials: Credentials) -> revocations.ClientLists:
     path, authority, own = credentials.revoked, credentials.authority, credentials.certificate
     if path is None or authority is None or own is None:
-        return register.Register(frozenset(), None)
+        return revocations.ClientLists(frozenset(), None)
     try:
-        found = register.read(path, authority)
+        found = revocations.read(path, authority)
         if found.enrolled is None and SIGNED_LIST in _certificates(own, "certificate")[0].subject:
             raise ValueError(f"{path} is empty, or lacks the authority's signature.")
     except ValueError as error:

@@ -18,7 +18,7 @@ from fedcontract.data.spellings import column_named, find_name
 from fedcontract.data.tables.clients import Table
 from fedcontract.data.tables.columns import conformed
 from fedcontract.data.tables.sources import TableSource
-from fedcontract.deploy import column_orders as orders
+from fedcontract.deploy import column_orders
 from fedcontract.deploy.file_versions import FileVersion
 from fedcontract.types import containers
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
@@ -89,7 +89,7 @@ class DataFile:
             *columns, labels = _as_agreed(lists, aliases or {})
             # The classes 0, 1, 2 and so on code a label as no classes do.
             is_plain = labels == list(map(str, range(len(labels))))
-            self._order = orders.declared(*columns, [] if is_plain else labels)
+            self._order = column_orders.declared(*columns, [] if is_plain else labels)
             if self._arrays is None:
                 self._pairs = self._examples(_listed(x), y, classes, fill)
             else:

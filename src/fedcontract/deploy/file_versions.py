@@ -23,7 +23,7 @@ class FileVersion:
 
     def __init__(self, path: Path, *, is_read_later: bool) -> None:
         self._path, self._has_warned = path, False
-        self._stamp, stat = _stamp(path), path.stat()
+        self._stamp, stat = stamp_of(path), path.stat()
         time.sleep(min(max(stat.st_mtime + _QUIET_SECONDS - time.time(), 0), _QUIET_SECONDS))
         with path.open("rb") as file:
             self._content = file.read() if is_read_later else None
@@ -67,7 +67,7 @@ class FileVersion:
             )
 
     def _has_changed(self) -> bool:
-        return _stamp(self._path) != self._stamp
+        return stamp_of(self._path) != self._stamp
 
     def _unfinished(self) -> ValueError:
         return ValueError(
@@ -76,7 +76,8 @@ class FileVersion:
         )
 
 
-def _stamp(path: Path) -> tuple[int, ...] | None:
+def stamp_of(path: Path) -> tuple[int, ...] | None:
+    """A value that changes whenever the file does, or None if the file cannot be found."""
     try:
         stat = path.stat()
     except OSError:

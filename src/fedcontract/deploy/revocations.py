@@ -24,13 +24,15 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from fedcontract.deploy.file_versions import stamp_of
+
 _HEADING = "# Signed by the federation's authority. Change it only with: fedcontract certs\n"
 _ENROLLED, _SIGNATURE = "# enrolled: ", "# signature: "
 _SCHEME = ec.ECDSA(hashes.SHA256())
 
 
 @attrs.frozen
-class Register:
+class ClientLists:
     """`enrolled` is None in a list that is not signed."""
 
     revoked: frozenset[int]
@@ -45,17 +47,16 @@ def signed(revoked: Iterable[tuple[int, str]], enrolled: Iterable[str], key: Any
     return body + f"{_SIGNATURE}{key.sign(body, _SCHEME).hex()}\n".encode()
 
 
-def read(path: Path, authority: bytes) -> Register:
+def read(path: Path, authority: bytes) -> ClientLists:
     """What the file says now. Any doubt is a `ValueError`, so that a slip lets nobody in."""
     try:
-        stat = path.stat()
-        return _read(path, authority, (stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size))
+        return _read(path, authority, stamp_of(path) or object())  # No stamp, no cached result.
     except OSError as error:
         raise ValueError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 @functools.lru_cache(maxsize=8)
-def _read(path: Path, authority: bytes, version: object) -> Register:
+def _read(path: Path, authority: bytes, stamp: object) -> ClientLists:
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     revoked = set()
     for number, line in enumerate(text.split("\n"), 1):
@@ -64,12 +65,12 @@ def _read(path: Path, authority: bytes, version: object) -> Register:
                 raise ValueError(f"Line {number} of {path} is not a serial number in hex.")
             revoked.add(int(serial, 16))
     if not (text and _HEADING.startswith(text[: len(_HEADING)])):
-        return Register(frozenset(revoked), None)
+        return ClientLists(frozenset(revoked), None)
     body, _, rest = text.partition(f"\n{_SIGNATURE}")
     if not _is_signed(f"{body}\n", rest.partition("\n")[0], authority):
         raise ValueError(f"{path} is cut short, edited, or from another authority.")
     lines = (line for line in body.split("\n") if line.startswith(_ENROLLED))
-    return Register(frozenset(revoked), tuple(line.removeprefix(_ENROLLED) for line in lines))
+    return ClientLists(frozenset(revoked), tuple(line.removeprefix(_ENROLLED) for line in lines))
 
 
 def _is_signed(body: str, signature: str, authority: bytes) -> bool:

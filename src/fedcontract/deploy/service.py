@@ -20,8 +20,7 @@ from fedcontract.deploy.members import Busy, Members
 from fedcontract.deploy.payloads import Payload, PayloadError
 from fedcontract.deploy.protocol import Limits
 from fedcontract.deploy.tasks import TaskQueue
-from fedcontract.executors.remote import UpdateRefused
-from fedcontract.simulation.history import Failure
+from fedcontract.executors.remote import UpdateRefused, rule_of
 
 # A larger answer waits for its turn on the disk, so memory does not grow with the cohort.
 _IN_MEMORY_BYTES = 2**18
@@ -37,11 +36,11 @@ class Service:
         self,
         authenticator: Authenticator,
         members: Members,
-        queue: TaskQueue,
+        tasks: TaskQueue,
         contracts: Contracts,
         limits: Limits,
     ) -> None:
-        self._authenticator, self._members, self._queue = authenticator, members, queue
+        self._authenticator, self._members, self._tasks = authenticator, members, tasks
         self._contracts, self._limits = contracts, limits
 
     def handler(self) -> Any:
@@ -60,7 +59,7 @@ class Service:
         """Clients, rounds, bytes and failures."""
         status = self._members.status()
         for client in status.clients:
-            client.is_working = self._queue.is_working(client.id)
+            client.is_working = self._tasks.is_working(client.id)
         return status
 
     @contextlib.contextmanager
@@ -91,14 +90,15 @@ class Service:
     def _decline(self, failure: pb.Failure, context: Any) -> pb.Nothing:
         with self._caller(context) as client:
             error = failures.heard(failure)
-            self._members.turn_down(client, reason_for(Failure.of(client, 0, error)), error)
+            why = reason_for(type(error.__cause__).__name__, rule_of(error))
+            self._members.turn_down(client, why, error)
             return pb.Nothing()
 
     def _listen(self, _: pb.Nothing, context: Any) -> Iterator[pb.Notice]:
         with self._caller(context) as client:
             order = dict(context.invocation_metadata()).get(protocol.ORDER_KEY, "")
             try:
-                line = self._queue.connect(client, orders_in(order), certificate_of(context))
+                line = self._tasks.connect(client, orders_in(order), certificate_of(context))
             except Disputed as error:
                 context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
             except OutOfOrder as error:
@@ -126,7 +126,7 @@ class Service:
     def _wanted(self, client: str, wanted: pb.Wanted, context: Any) -> Payload:
         if file := self._contracts.file(wanted.contract):
             return Payload([file])
-        if assignment := self._queue.owed(client, wanted.task):
+        if assignment := self._tasks.owed(client, wanted.task):
             return assignment.payload
         context.abort(grpc.StatusCode.NOT_FOUND, "There is no such contract or open task.")
         raise AssertionError
@@ -134,23 +134,23 @@ class Service:
     def _submit(self, pieces: Iterator[pb.Piece], context: Any) -> pb.Receipt:
         with self._caller(context) as client:
             head = next(pieces, pb.Piece()).head
-            assignment = self._queue.owed(client, head.task)
+            assignment = self._tasks.owed(client, head.task)
             if assignment is None:
-                return self._queue.turn_away(client, head.task)
+                return self._tasks.turn_away(client, head.task)
             if head.HasField("failure"):
-                return self._queue.deliver(client, head.task, failures.heard(head.failure))
+                return self._tasks.deliver(client, head.task, failures.heard(head.failure))
             try:
                 payloads.check_size(head.payload_bytes, assignment.answer_limit)
                 data = (piece.data for piece in pieces)
                 answer = payloads.spool(data, head.payload_bytes, _IN_MEMORY_BYTES)
             except PayloadError as error:
-                return self._queue.deliver(client, head.task, UpdateRefused(str(error)))
+                return self._tasks.deliver(client, head.task, UpdateRefused(str(error)))
             with answer:
                 self._members.count(client, up=answer.tell())
                 if answer.tell() < head.payload_bytes:
                     # gRPC may report a cut connection as an end, so the client may try again.
                     context.abort(grpc.StatusCode.UNAVAILABLE, "The answer was cut off.")
-                return self._queue.deliver(client, head.task, answer)
+                return self._tasks.deliver(client, head.task, answer)
 
     def _inspect(self, _: pb.Nothing, context: Any) -> pb.Status:
         self._authenticator.check_operator(context)

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from fedcontract.fingerprints.settings import is_same, listed
 from fedcontract.flower import messages
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.common.typing import FitIns, Parameters
@@ -22,7 +23,6 @@ from fedcontract.flower.server.settings import RunSettings
 from fedcontract.flower.server.strategy import Strategy
 from fedcontract.simulation.checkpoints import Checkpoints, Snapshot
 from fedcontract.simulation.history import Round
-from fedcontract.simulation.settings import is_same, listed
 from fedcontract.simulation.storage import CheckpointError
 from fedcontract.types.algebra import StructType, TensorType
 

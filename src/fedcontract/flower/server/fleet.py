@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 
 from fedcontract.executors.remote import UpdateRefused
+from fedcontract.fingerprints.settings import Settings
 from fedcontract.flower import messages
 from fedcontract.flower.common.parameter import ndarrays_to_parameters
 from fedcontract.flower.common.typing import DisconnectRes, FitRes, ReconnectIns
@@ -18,7 +19,6 @@ from fedcontract.flower.layouts import Layout
 from fedcontract.flower.messages import METHODS, Message
 from fedcontract.flower.server.client_proxy import ClientProxy
 from fedcontract.flower.updates import RunningMean
-from fedcontract.simulation.settings import Settings
 
 
 @attrs.frozen(eq=False)

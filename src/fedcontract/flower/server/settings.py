@@ -12,11 +12,11 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from fedcontract.fingerprints.functions import function_settings, plain
+from fedcontract.fingerprints.settings import Difference, Settings, differences, digest, is_same
 from fedcontract.flower.common.parameter import ndarray_to_bytes
 from fedcontract.flower.common.typing import Config
 from fedcontract.flower.server.strategy import FedAvg, Strategy
-from fedcontract.simulation.settings import Difference, Settings, differences, digest, is_same
-from fedcontract.simulation.settings.functions import function_settings, plain
 
 _WITHOUT_EFFECT = {"inplace", "min_available_clients", "initial_parameters"}
 _LONGEST_TEXT = 24  # Longer text may be a key to a service, and is kept only as a digest.

@@ -15,6 +15,8 @@ import attrs
 
 from fedcontract.executors.context import ExecutionContext
 from fedcontract.executors.interface import Executor
+from fedcontract.fingerprints.functions import function_settings
+from fedcontract.fingerprints.settings import Settings
 from fedcontract.flower import contracts, messages
 from fedcontract.flower.client.client_app import ClientFn, answer, takes_cid
 from fedcontract.flower.common.context import Context
@@ -27,8 +29,6 @@ from fedcontract.flower.server.settings import flattened
 from fedcontract.flower.values import Attachments
 from fedcontract.python.decorator import python_computation
 from fedcontract.simulation.history import Failure
-from fedcontract.simulation.settings import Settings
-from fedcontract.simulation.settings.functions import function_settings
 from fedcontract.tracing.context import use_context
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import federated_map
