@@ -1,5 +1,5 @@
 // Fits a line to its own points, as a client of server.py: node client.js ADDRESS ID POINTS.json
-// docs/guides/flower.md has the three parts of a message: tensors, fields and attachments.
+// docs/reference/flower-details.md has the three parts of a message: tensors, fields and attachments.
 
 import { readFileSync } from "node:fs";
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from fedcontract.flower import messages, updates
 from fedcontract.flower.common.typing import Code, FitRes
-from fedcontract.flower.layouts import Layout, Misfit
+from fedcontract.flower.layouts import Layout, LayoutMismatch
 from fedcontract.flower.messages import MESSAGE, Message
 from fedcontract.flower.updates import RunningMean
 from fedcontract.python.decorator import python_computation
@@ -23,7 +23,7 @@ _FOR_EACH_CLIENT = FederatedType(MESSAGE, CLIENTS)
 
 
 class SetAside(Exception):
-    """A reply that the mean does not take. It is kept whole, for the strategy to judge."""
+    """A reply that does not fit the mean. It is kept whole, so that the strategy can judge it."""
 
     def __init__(self, reply: Message) -> None:
         super().__init__("It is unlike the server's model, and is compared with the others first.")
@@ -37,7 +37,7 @@ def leaf_name(method: str) -> str:
 
 @functools.cache
 def calling(method: str) -> Computation:
-    """`instructions -> replies`, on edge clients."""
+    """The contract `instructions -> replies`, which calls a method on edge clients."""
 
     def call(instructions: Any) -> Any:
         return federated_map(_edge_leaf(method), instructions)
@@ -49,7 +49,7 @@ def calling(method: str) -> Computation:
 
 @functools.cache
 def averaging() -> Computation:
-    """`(zero, instructions) -> (mean, replies with no models)`, on edge clients."""
+    """The contract `(zero, instructions) -> (mean, replies without models)`, for edge clients."""
 
     def flower_fit_and_average(zero: Any, instructions: Any) -> Any:
         return averaged(zero, federated_map(_edge_leaf("fit"), instructions))
@@ -59,7 +59,7 @@ def averaging() -> Computation:
 
 
 def averaged(zero: Any, replies: Any) -> Any:
-    """Within a contract: the `RunningMean` of the replies' models, and their other two fields."""
+    """Inside a contract: the `RunningMean` of the replies' models, and the replies without them."""
     add, merge = (
         python_computation(function, MESSAGE, MESSAGE, result=MESSAGE, name=name)
         for function, name in zip((_add_update, _merge_means), AT_SERVER, strict=True)
@@ -69,7 +69,7 @@ def averaged(zero: Any, replies: Any) -> Any:
 
 
 def check_update(reply: Message, layout: Layout) -> None:
-    """Raise where the mean would not take a reply."""
+    """Raise the error that adding this reply to the mean would raise."""
     result = messages.decode(reply, FitRes)
     if result.status.code is Code.OK and result.num_examples:
         updates.check_count(result.num_examples)
@@ -81,7 +81,7 @@ def check_update(reply: Message, layout: Layout) -> None:
 def _setting_aside(reply: Message) -> Iterator[None]:
     try:
         yield
-    except Misfit:
+    except LayoutMismatch:
         raise SetAside(reply) from None
 
 

@@ -1,4 +1,4 @@
-"""Flower's arguments for a connection, as those of `fedcontract.deploy`."""
+"""Converting Flower's connection arguments to those of `fedcontract.deploy`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def pem_bytes(pem: Pem) -> bytes:
 
 
 def limits_for(grpc_max_message_length: int) -> Limits:
-    """A model travels in chunks, so a limit on messages can only make those smaller."""
+    """The limits for Flower's message size, which caps only the chunks in which a model travels."""
     from fedcontract.deploy import Limits
 
     return Limits(chunk_bytes=min(grpc_max_message_length, Limits().chunk_bytes))

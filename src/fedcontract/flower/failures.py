@@ -11,7 +11,7 @@ from fedcontract.simulation.history import Failure
 
 
 class ClientFailure(Exception):
-    """What a strategy finds among its `failures`. `record` has the client, round and cause."""
+    """A failed client in a strategy's `failures`. `record` has the client, round and cause."""
 
     def __init__(self, record: Failure) -> None:
         super().__init__(

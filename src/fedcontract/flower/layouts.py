@@ -18,8 +18,8 @@ Shapes = tuple[tuple[int, ...], ...]
 _Vote = TypeVar("_Vote")
 
 
-class Misfit(UpdateRefused):
-    """A model has not the layout, which is the layout's fault if the other clients agree."""
+class LayoutMismatch(UpdateRefused):
+    """A model does not have the layout. If most clients agree, it is the layout that is wrong."""
 
 
 @attrs.frozen
@@ -41,20 +41,22 @@ class Layout:
     def check(self, arrays: Sequence[NDArray]) -> None:
         """Refuse arrays that have other shapes, or are not finite where the model is."""
         if len(arrays) != len(self.shapes):
-            raise Misfit(f"It has {len(arrays)} arrays, but the model has {len(self.shapes)}.")
+            raise LayoutMismatch(
+                f"It has {len(arrays)} arrays, but the model has {len(self.shapes)}."
+            )
         for at, (array, shape) in enumerate(zip(arrays, self.shapes, strict=True)):
             if array.shape != shape:
-                raise Misfit(
+                raise LayoutMismatch(
                     f"Array {at} has the shape {array.shape}, but the model's has {shape}."
                 )
             if array.dtype.kind not in "biufc":
                 raise UpdateRefused(f"Array {at} has the dtype {array.dtype}, which is no number.")
             if not np.isfinite(array).all() and not self._allows(at, array):
-                refusal = Misfit if _may_be_a_mask(array) else UpdateRefused
+                refusal = LayoutMismatch if _may_be_a_mask(array) else UpdateRefused
                 raise refusal(f"Array {at} holds a NaN or an infinity.")
 
     def to_values(self) -> list[Any]:
-        """The form in which a message holds it."""
+        """The layout as plain values, which a message can hold."""
         return [self.shapes, list(self.marks.items())]
 
     @classmethod
@@ -70,7 +72,7 @@ class Layout:
 
 
 def arrays_of(parameters: Parameters | None) -> NDArrays | None:
-    """Views of a model's arrays, or None if it has none or is in a format of the user's own."""
+    """Views of a model's arrays, or None if it has none or is in a custom format."""
     try:
         return [view_of(tensor) for tensor in getattr(parameters, "tensors", ())] or None
     except ValueError:
@@ -78,7 +80,7 @@ def arrays_of(parameters: Parameters | None) -> NDArrays | None:
 
 
 def shapes_of(parameters: Parameters | None) -> Shapes | None:
-    """The shapes of what `arrays_of` gives."""
+    """The shapes of a model's arrays, or None if `arrays_of` cannot read them."""
     return None if (arrays := arrays_of(parameters)) is None else _shapes(arrays)
 
 
@@ -90,10 +92,11 @@ def is_blank(arrays: Sequence[NDArray]) -> bool:
 def agreed_layout(
     models: Sequence[NDArrays], known: NDArrays | None, *, may_be_one: bool = False
 ) -> Layout | None:
-    """The layout that the clients' models must have, or None if nothing tells.
+    """The layout that the clients' models must have, or None if it cannot be decided.
 
-    It is that of `known`, the server's model, unless a majority shows that to be a placeholder.
-    One client alone is a majority only with `may_be_one`, or if the server has no model.
+    It is the layout of `known`, the server's model, unless a majority of the clients shows that
+    model to be a placeholder. One client alone is a majority only with `may_be_one`, or if the
+    server has no model.
     """
     least = 1 if may_be_one or known is None else 2
     own = Layout(()) if known is None else Layout.of(known)
@@ -126,7 +129,7 @@ def _majority(votes: Sequence[_Vote], least: int) -> _Vote | None:
 
 
 def _mask(array: NDArray, known: NDArray | None) -> bytes | None:
-    """The marks of an array whose infinities need be no sign of divergence."""
+    """An array's marks if its infinities look like a mask and not like divergence, or None."""
     if not (_has_marks(array) and _may_be_a_mask(array)):
         return None
     # Where the server's own array has a say, only its zeros may stand for some -inf.
@@ -147,7 +150,7 @@ def _has_marks(array: NDArray) -> bool:
 
 
 def _marks(array: NDArray) -> bytes:
-    """An array's `_kinds`, small enough to go with each sum."""
+    """An array's `_kinds`, compressed so that they can travel with each partial sum."""
     return zlib.compress(_kinds(array).tobytes(), 1)
 
 

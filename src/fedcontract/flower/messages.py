@@ -1,4 +1,4 @@
-"""Flower's records as values of one type. `docs/guides/flower.md` has the format."""
+"""Flower's records as values of one type. `docs/reference/flower-details.md` has the format."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _Record = TypeVar("_Record")
 
 
 class Message(NamedTuple):
-    """A record: its model's tensors, its other fields as JSON, and what that JSON refers to."""
+    """A record in three parts: the model's tensors, the other fields as JSON, and attachments."""
 
     tensors: Sequence[bytes]
     fields: bytes
@@ -44,7 +44,7 @@ _STATE_KINDS = {kind.__name__: kind for kind in (ArrayRecord, ConfigRecord, Metr
 
 
 def encode(record: Any, kind: type) -> Message:
-    """The message of a record, or a `TypeError` that names the field which cannot travel."""
+    """Encode a record as a message. A `TypeError` names any field that cannot be sent."""
     if not isinstance(record, kind):
         raise TypeError(f"Expected a {kind.__name__} but got {type(record).__name__}.")
     tensors: Sequence[bytes] = ()
@@ -94,7 +94,7 @@ def decode(message: Message, kind: type[_Record]) -> _Record:
 
 
 def encode_state(state: Mapping[str, Any], where: str) -> Message:
-    """The message of a dict whose entries are records, dicts or values."""
+    """Encode a dict of records, dicts or values as a message."""
     fields, attached = dict[str, Any](), Attachments()
     for name, entry in state.items():
         if isinstance(entry, Mapping) and isinstance(name, str):
@@ -120,12 +120,12 @@ def decode_state(message: Message) -> RecordDict:
 def pack(
     fields: Mapping[str, Any], attached: Attachments | None = None, tensors: Sequence[bytes] = ()
 ) -> Message:
-    """The message with this JSON."""
+    """A message that holds these fields as JSON."""
     return Message(tensors, json.dumps(fields).encode(), attached.items if attached else ())
 
 
 def unpack(message: Message) -> tuple[dict[str, Any], Attachments]:
-    """A message's JSON, and what reads the values in it."""
+    """A message's JSON fields, and the `Attachments` that read the values in them."""
     try:
         fields = json.loads(message.fields)
     except (ValueError, RecursionError) as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import NoReturn
 
 MESSAGE_API = (
@@ -15,6 +16,7 @@ _OF_THE_MESSAGE_API = (
     "DEFAULT_TTL Driver Error Grid LegacyContext Message MessageType MessageTypeLegacy Metadata "
     "app clientapp mod serverapp workflow"
 )
+_MESSAGE_API_MODULES = "app clientapp client.mod server.workflow serverapp serverapp.strategy"
 _STRATEGIES = (
     "Bulyan FaultTolerantFedAvg FedAvgAndroid FedXgbBagging FedXgbCyclic FedXgbNnAvg QFedAvg"
 )
@@ -26,13 +28,13 @@ _PRIVACY = "is not offered. fedcontract.learning has private training, with its 
 
 
 def explain_missing(module: str, *, is_message_api: bool = False) -> Callable[[str], NoReturn]:
-    """A module's `__getattr__`, which says why it lacks a name."""
+    """Make a module's `__getattr__`, which explains why one of Flower's names is missing."""
 
     def missing(name: str) -> NoReturn:
         reason = _REASONS.get(name, MESSAGE_API if is_message_api else None)
         if name.startswith(("DPFedAvg", "DifferentialPrivacy")):
             reason = _PRIVACY
-        if reason is None:
+        if reason is None or name.startswith("__"):
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
         # `from module import name` would put a message of its own in an AttributeError's place.
         caller = sys._getframe(1)
@@ -40,3 +42,10 @@ def explain_missing(module: str, *, is_message_api: bool = False) -> Callable[[s
         raise (ImportError if is_import else AttributeError)(f"{module}.{name} {reason}.")
 
     return missing
+
+
+def add_message_api_modules(package: str) -> None:
+    """Register empty modules under Flower's names, so that importing from one says why it fails."""
+    for name in (f"{package}.{module}" for module in _MESSAGE_API_MODULES.split()):
+        sys.modules[name] = module = ModuleType(name)
+        vars(module)["__getattr__"] = explain_missing(name, is_message_api=True)

@@ -42,7 +42,7 @@ def widened(array: NDArray) -> NDArray:
 
 
 def narrowed(array: Any, dtype: np.dtype[Any]) -> NDArray:
-    """An aggregate in its terms' dtype. Integers and bools take the nearest, and a tie the even."""
+    """Cast an aggregate back to a dtype. Integers and bools are rounded, with ties to even."""
     if dtype.kind in "iu":
         # In double precision, the largest 64-bit integer rounds up and out of its range.
         array = np.minimum(array, np.floor(np.nextafter(float(np.iinfo(dtype).max) + 1, 0)))
@@ -60,7 +60,7 @@ class RunningMean:
     dtypes: list[np.dtype[Any]] = attrs.field(factory=list)
 
     def add(self, arrays: Sequence[NDArray], weight: float) -> None:
-        """Take in a model, or refuse it and change nothing. One of weight 0 is not looked at."""
+        """Add a model, or refuse it and change nothing. A model of weight 0 is ignored."""
         check_count(weight)
         if weight:
             self.layout.check(arrays)
@@ -71,7 +71,7 @@ class RunningMean:
             self._include(terms, [array.dtype for array in arrays], float(weight))
 
     def merge(self, other: RunningMean) -> None:
-        """Take in all that another has."""
+        """Add all the models of another running mean."""
         if other.weight:
             self._include([total.copy() for total in other.sums], other.dtypes, other.weight)
 
@@ -83,7 +83,7 @@ class RunningMean:
         return [narrowed(total / self.weight, dtype) for total, dtype in pairs]
 
     def to_message(self) -> Message:
-        """The form in which a contract's aggregate holds it."""
+        """The mean as a message, which a contract's aggregate can hold."""
         attached = Attachments()
         fields = {"layout": attached.write(self.layout.to_values(), "layout")}
         fields |= {"weight": self.weight, "dtypes": [dtype.str for dtype in self.dtypes]}
@@ -98,7 +98,7 @@ class RunningMean:
         return cls(layout, fields["weight"], list(sums), list(dtypes))
 
     def _include(self, terms: NDArrays, dtypes: Sequence[np.dtype[Any]], weight: float) -> None:
-        """The terms are written to, and become the new sums."""
+        """Add weighted terms to the sums. The terms are overwritten, and become the new sums."""
         if self.weight:
             dtypes = list(map(np.promote_types, dtypes, self.dtypes))
             with np.errstate(over="ignore", invalid="ignore"):

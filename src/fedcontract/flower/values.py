@@ -14,14 +14,14 @@ _ALLOWED = "a bool, int, float, str, bytes or array, or a list of them"
 
 
 class Attachments:
-    """The byte strings that some JSON refers to by position. Writing a value may add to them."""
+    """Byte strings that a message's JSON refers to by position. Writing a value may add some."""
 
     def __init__(self, items: Sequence[bytes] = ()) -> None:
         self.items = list(items)
         self._unread = set(range(len(self.items)))
 
     def write_table(self, table: Any, where: str) -> dict[str, Any]:
-        """A dict of values as JSON, or a `TypeError` with the key and type of one that is none."""
+        """A dict of values as JSON. A `TypeError` names any entry that cannot be written."""
         if not isinstance(table, Mapping):
             raise TypeError(f"Expected a dict as {where} but got {type(table).__name__}.")
         for key in table:
@@ -46,13 +46,13 @@ class Attachments:
         raise TypeError(f"Expected {_ALLOWED} at {where} but got {type(value).__name__}.")
 
     def read_table(self, table: Any) -> dict[str, Any]:
-        """The dict that was written."""
+        """Read a dict that `write_table` wrote."""
         if not isinstance(table, dict):
             raise ValueError(f"Expected a JSON object but got {table!r:.50}.")
         return {key: self.read(value) for key, value in table.items()}
 
     def read(self, written: Any) -> Any:
-        """The value that was written, or a `ValueError`."""
+        """Read a value that `write` wrote. Anything else is a `ValueError`."""
         match written:
             case bool() | int() | float() | str():
                 return written

@@ -18,28 +18,31 @@ from fedcontract.flower.common.typing import (
 
 
 class Client:
-    """Every method is optional. One that is left out answers with its NOT_IMPLEMENTED code."""
+    """A client that takes and returns Flower's records.
+
+    Every method is optional. One that is left out answers with its NOT_IMPLEMENTED code.
+    """
 
     def get_properties(self, ins: GetPropertiesIns) -> GetPropertiesRes:
-        """What the client says about itself."""
-        return GetPropertiesRes(_lacking("get_properties"), {})
+        """Return the properties that the client reports about itself."""
+        return GetPropertiesRes(_not_implemented("get_properties"), {})
 
     def get_parameters(self, ins: GetParametersIns) -> GetParametersRes:
-        """The client's model."""
-        return GetParametersRes(_lacking("get_parameters"), Parameters([], ""))
+        """Return the client's model."""
+        return GetParametersRes(_not_implemented("get_parameters"), Parameters([], ""))
 
     def fit(self, ins: FitIns) -> FitRes:
         """Train a model on the client's data."""
-        return FitRes(_lacking("fit"), Parameters([], ""), 0, {})
+        return FitRes(_not_implemented("fit"), Parameters([], ""), 0, {})
 
     def evaluate(self, ins: EvaluateIns) -> EvaluateRes:
         """Evaluate a model on the client's data."""
-        return EvaluateRes(_lacking("evaluate"), 0.0, 0, {})
+        return EvaluateRes(_not_implemented("evaluate"), 0.0, 0, {})
 
     def to_client(self) -> Client:
         """The client itself."""
         return self
 
 
-def _lacking(method: str) -> Status:
+def _not_implemented(method: str) -> Status:
     return Status(Code[f"{method.upper()}_NOT_IMPLEMENTED"], f"The client has no {method} method.")

@@ -18,7 +18,7 @@ ClientFn = Callable[[Any], Client | NumPyClient]
 
 
 class ClientApp:
-    """Holds the `client_fn` of `run_simulation`."""
+    """The client's half of `run_simulation`. `client_fn` makes a client for each call."""
 
     def __init__(self, client_fn: ClientFn | None = None, mods: Sequence[Any] | None = None):
         if mods:
@@ -26,14 +26,14 @@ class ClientApp:
         self.client_fn = client_fn
 
     def train(self, *_: Any, **__: Any) -> NoReturn:
-        """Not offered."""
+        """Raise an error, because Flower's message API is not offered."""
         raise NotImplementedError(f"Handling messages in a ClientApp {MESSAGE_API}.")
 
     evaluate = query = lifespan = train
 
 
 def takes_cid(client_fn: ClientFn) -> bool:
-    """Whether a function has the older form, which is given an id as text and no `Context`."""
+    """Whether a `client_fn` has Flower's older form, which takes an id and not a `Context`."""
     if not callable(client_fn):
         raise TypeError(f"Expected a function as client_fn but got {type(client_fn).__name__}.")
     with contextlib.suppress(ValueError):  # A compiled function may have no signature.
@@ -45,7 +45,7 @@ def takes_cid(client_fn: ClientFn) -> bool:
 
 
 def answer(client: Any, method: str, instructions: Message) -> Message:
-    """What a client's method makes of the instructions."""
+    """Call a client's method on the instructions in a message, and encode its result."""
     if not isinstance(client, Client | NumPyClient):
         raise TypeError(f"Expected a Client or a NumPyClient but got {type(client).__name__}.")
     takes, gives = METHODS[method]

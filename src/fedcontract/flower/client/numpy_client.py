@@ -29,14 +29,17 @@ from fedcontract.flower.common.typing import (
 
 
 class NumPyClient:
-    """Every method is optional. One that is left out answers with its NOT_IMPLEMENTED code."""
+    """A client that takes and returns lists of NumPy arrays.
+
+    Every method is optional. One that is left out answers with its NOT_IMPLEMENTED code.
+    """
 
     def get_properties(self, config: Config) -> Properties:
-        """What the client says about itself."""
+        """Return the properties that the client reports about itself."""
         return {}
 
     def get_parameters(self, config: Config) -> NDArrays:
-        """The arrays of the client's model."""
+        """Return the arrays of the client's model."""
         return []
 
     def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, Metrics]:
@@ -48,7 +51,7 @@ class NumPyClient:
         return 0.0, 0, {}
 
     def to_client(self) -> Client:
-        """The same client, working on records."""
+        """Wrap this client in a `Client`, which works on records."""
         return _Adapter(self)
 
 
@@ -70,14 +73,14 @@ class _Adapter(Client):
         if self._lacks("fit"):
             return super().fit(ins)
         result = self.numpy_client.fit(parameters_to_ndarrays(ins.parameters), ins.config)
-        arrays, count, metrics = _three(result, "fit", "arrays")
+        arrays, count, metrics = _three_values(result, "fit", "arrays")
         return FitRes(_ok(), _model(arrays), count, metrics)
 
     def evaluate(self, ins: EvaluateIns) -> EvaluateRes:
         if self._lacks("evaluate"):
             return super().evaluate(ins)
         result = self.numpy_client.evaluate(parameters_to_ndarrays(ins.parameters), ins.config)
-        return EvaluateRes(_ok(), *_three(result, "evaluate", "loss"))
+        return EvaluateRes(_ok(), *_three_values(result, "evaluate", "loss"))
 
     def _lacks(self, method: str) -> bool:
         function = getattr(getattr(self.numpy_client, method), "__func__", None)
@@ -88,7 +91,7 @@ def _ok() -> Status:
     return Status(Code.OK, "Success")
 
 
-def _three(result: Any, method: str, first: str) -> tuple[Any, Any, Any]:
+def _three_values(result: Any, method: str, first: str) -> tuple[Any, Any, Any]:
     match result:
         case (value, count, metrics):
             return value, count, metrics

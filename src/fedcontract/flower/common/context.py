@@ -42,7 +42,7 @@ class ArrayRecord(dict[str, Any]):
 
 
 class RecordDict(dict[str, Any]):
-    """Records by name. A plain dict, a scalar, an array or a list may stand in a record's place."""
+    """Records by name. An entry may also be a plain dict, a scalar, an array or a list."""
 
     @property
     def config_records(self) -> MutableMapping[str, Any]:

@@ -24,7 +24,7 @@ _LONGEST_HEADER = 10_000
 
 
 def ndarrays_to_parameters(ndarrays: Iterable[Any]) -> Parameters:
-    """A model's arrays, in the form in which they travel.
+    """Convert a model's arrays to `Parameters`, the form in which they are sent.
 
     >>> parameters_to_ndarrays(ndarrays_to_parameters([np.arange(3), np.float32(0.5)]))
     [array([0, 1, 2]), array(0.5, dtype=float32)]
@@ -54,7 +54,7 @@ def bytes_to_ndarray(tensor: bytes) -> NDArray:
 
 
 def view_of(tensor: bytes) -> NDArray:
-    """The array in a `.npy` file, read-only and with no copy. Any other bytes are a ValueError."""
+    """A read-only view of the array in a `.npy` file. Any other bytes are a `ValueError`."""
     magic = bytes(tensor[:_MAGIC_BYTES])
     if magic not in _VERSIONS:
         raise ValueError("The bytes are not a .npy file of version 1 or 2.")

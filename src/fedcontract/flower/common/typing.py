@@ -20,7 +20,7 @@ MetricsAggregationFn = Callable[[list[tuple[int, Metrics]]], Metrics]
 
 
 class Code(enum.Enum):
-    """Whether a client has the method that was called."""
+    """The outcome of a call: OK, or that the client lacks the method."""
 
     OK = 0
     GET_PROPERTIES_NOT_IMPLEMENTED = 1
@@ -47,14 +47,14 @@ class Parameters:
 
 @dataclass
 class GetPropertiesIns:
-    """Asks a client about itself."""
+    """Asks a client for its properties."""
 
     config: Config
 
 
 @dataclass
 class GetPropertiesRes:
-    """What a client says about itself."""
+    """The properties that a client reports about itself."""
 
     status: Status
     properties: Properties

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from fedcontract.deploy import Credentials
 
 # Whether a round has enough results is for the strategy to say, so the quorum is one client.
-_ANY_ONE = 1e-6
+_QUORUM_OF_ONE_CLIENT = 1e-6
 _GRACE_SECONDS = 10.0
 
 
@@ -51,7 +51,7 @@ def start_server(
         server_address,
         credentials=credentials,
         insecure=credentials is None,
-        quorum=_ANY_ONE,
+        quorum=_QUORUM_OF_ONE_CLIENT,
         deadline=config.round_timeout or math.inf,
         grace=_GRACE_SECONDS,
         limits=limits_for(grpc_max_message_length),

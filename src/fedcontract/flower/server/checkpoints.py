@@ -7,7 +7,7 @@ import itertools
 import random
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -43,24 +43,17 @@ _METRICS = ("metrics_distributed_fit", "metrics_distributed", "metrics_centraliz
 class RunCheckpoints:
     """Saves the model, the history, and the states of the strategy, sampler and virtual clients.
 
-    As a context manager, it keeps every other run out of the folder.
+    The caller enters `files`, which keeps every other run out of the folder.
     """
 
     def __init__(
         self, folder: Path, strategy: Strategy, fleet: Fleet | None, num_rounds: int
     ) -> None:
         self._folder, self._strategy, self._fleet = folder, strategy, fleet
-        self._files = Checkpoints(folder, _SERVER, _JOINED)
+        self.files = Checkpoints(folder, _SERVER, _JOINED)
         self._initial = getattr(strategy, "initial_parameters", None)
         self._first_shapes = shapes_of(self._initial)
         self.settings = RunSettings(strategy, int(num_rounds), fleet.settings() if fleet else {})
-
-    def __enter__(self) -> Self:
-        self._files.__enter__()
-        return self
-
-    def __exit__(self, *details: object) -> None:
-        self._files.__exit__(*details)
 
     def save(self, server_round: int, parameters: Parameters, history: History) -> None:
         """Write the checkpoint of a round that is over."""
@@ -77,11 +70,11 @@ class RunCheckpoints:
         counters, states = self._fleet.snapshot() if self._fleet else ({}, {})
         sampler = {"strategy": self._name, "random": random.getstate(), "fleet": counters}
         settings = self.settings.saved() | {"first_shapes": self._first_shapes}
-        self._files.save(Snapshot(_joined(server), rounds, _joined(states), sampler, [], settings))
+        self.files.save(Snapshot(_joined(server), rounds, _joined(states), sampler, [], settings))
 
     def resume(self, allowed: Collection[str]) -> tuple[int, Parameters, History] | None:
         """Put back what was saved. Returns the last round, its model and the history up to it."""
-        if (snapshot := self._files.load()) is None:
+        if (snapshot := self.files.load()) is None:
             return None
         try:
             return self._restore(snapshot, allowed)
@@ -112,7 +105,7 @@ class RunCheckpoints:
     def _check(self, snapshot: Snapshot, model: Parameters, allowed: Collection[str]) -> None:
         """Refuse the checkpoint of another run."""
         if (name := snapshot.sampler["strategy"]) != self._name:
-            raise self._foreign(f"the strategy {name}, and this is {self._name}")
+            raise self._other_run_error(f"the strategy {name}, and this is {self._name}")
         if not (saved := snapshot.settings):
             logger.warning(
                 "%s comes from a release that recorded few settings. This run carries on from it "
@@ -123,7 +116,7 @@ class RunCheckpoints:
         else:
             is_its_start = is_same(saved["first_shapes"], self._first_shapes)
         if not is_its_start and self._first_shapes not in (None, shapes_of(model)):
-            raise self._foreign("a model with other shapes than initial_parameters")
+            raise self._other_run_error("a model with other shapes than initial_parameters")
         self._first_shapes = saved.get("first_shapes", self._first_shapes)
         if refused := [x for x in self.settings.resume(saved) if x.argument not in allowed]:
             names = sorted({*allowed, *(difference.argument for difference in refused)})
@@ -137,7 +130,7 @@ class RunCheckpoints:
     def _name(self) -> str:
         return type(self._strategy).__name__
 
-    def _foreign(self, what: str) -> CheckpointError:
+    def _other_run_error(self, what: str) -> CheckpointError:
         return CheckpointError(f"{self._folder} holds a run of {what}. Use another folder.")
 
 

@@ -45,7 +45,7 @@ class ClientManager(abc.ABC):
         min_num_clients: int | None = None,
         criterion: Criterion | None = None,
     ) -> list[ClientProxy]:
-        """So many clients that meet the criterion, once `min_num_clients` are available."""
+        """Wait for `min_num_clients`, and then sample `num_clients` that meet the criterion."""
 
 
 class SimpleClientManager(ClientManager):

@@ -20,7 +20,7 @@ from fedcontract.flower.common.typing import (
 
 
 class ClientProxy(abc.ABC):
-    """Stands for the client with the id `cid`. `group_id` is the number of the round."""
+    """The server's handle to the client with the id `cid`. `group_id` is the round's number."""
 
     def __init__(self, cid: str) -> None:
         self.cid = cid
@@ -30,13 +30,13 @@ class ClientProxy(abc.ABC):
     def get_properties(
         self, ins: GetPropertiesIns, timeout: float | None, group_id: int | None
     ) -> GetPropertiesRes:
-        """What the client says about itself."""
+        """Ask the client for its properties."""
 
     @abc.abstractmethod
     def get_parameters(
         self, ins: GetParametersIns, timeout: float | None, group_id: int | None
     ) -> GetParametersRes:
-        """The client's model."""
+        """Ask the client for its model."""
 
     @abc.abstractmethod
     def fit(self, ins: FitIns, timeout: float | None, group_id: int | None) -> FitRes:

@@ -18,7 +18,7 @@ Instructions = Sequence[tuple[ClientProxy, Any]]
 
 
 class Answers(NamedTuple):
-    """Both lists are in the order of the clients' ids. With a `mean`, results have no models."""
+    """A call's results and failures, ordered by client id. With a `mean`, results lack models."""
 
     results: list[Any]
     failures: list[Any]
@@ -68,5 +68,5 @@ def call_clients(
 
 
 def _rank(cid: str) -> tuple[int, int, str]:
-    """Numbers come first, by value, and then names."""
+    """The sort key of a client's id: numbers come first, by value, and then names."""
     return (0, len(cid), cid) if cid.isdecimal() else (1, 0, cid)

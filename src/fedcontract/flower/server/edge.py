@@ -1,4 +1,4 @@
-"""Edge clients: those that are connected to a server of `fedcontract.deploy`."""
+"""Edge clients, which run on their own machines and connect to a `fedcontract.deploy` server."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Clients that one call of a contract reaches together, and the proxies that stand for them."""
+"""A fleet is a set of clients that one call of a contract reaches. Each client has a proxy."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from fedcontract.flower.updates import RunningMean
 
 @attrs.frozen(eq=False)
 class Call:
-    """One method on some clients. The models that have the `layout` are averaged, not kept."""
+    """A call of one method on some clients. Models that fit `layout` are averaged, not kept."""
 
     method: str
     instructions: Mapping[str, Message]
@@ -33,7 +33,7 @@ class Call:
 
     @property
     def zero(self) -> Message:
-        """The mean of no models."""
+        """An empty `RunningMean`, as a message."""
         return RunningMean(self.layout or Layout(())).to_message()
 
 
@@ -45,7 +45,7 @@ class Fleet(abc.ABC):
 
     @abc.abstractmethod
     def run(self, call: Call) -> tuple[Replies, Message | None]:
-        """Each client's reply or failure, and the `RunningMean`, if the call has one."""
+        """Run a call. Returns each client's reply or failure, and the mean if there is a layout."""
 
     def ask(
         self,
@@ -55,9 +55,10 @@ class Fleet(abc.ABC):
         timeout: float | None,
         layout: Layout | None = None,
     ) -> tuple[dict[str, Any], RunningMean | None]:
-        """The same as `run`, with records in the place of messages.
+        """Like `run`, but this takes and returns Flower's records and not messages.
 
-        If a model is set aside, there is no mean: it stands in for each model that went into it.
+        If any model is set aside, no mean is returned. Each result that went into the mean then has
+        the mean as its model.
         """
         takes, gives = METHODS[method]
         sent = {client: messages.encode(ins, takes) for client, ins in instructions.items()}
@@ -88,11 +89,25 @@ class Fleet(abc.ABC):
         return {}, {}
 
     def restore(self, counters: Mapping[str, int], states: Mapping[str, Message]) -> None:  # noqa: B027
-        """Carry on from a `snapshot`."""
+        """Restore the counters and states that `snapshot` gave."""
+
+
+def _proxy_method(method: str) -> Any:
+    """The method of `FleetProxy` that calls the client's method of this name."""
+
+    def call(
+        self: FleetProxy, ins: Any, timeout: float | None = None, group_id: int | None = None
+    ) -> Any:
+        result = self.fleet.ask(method, {self.cid: ins}, group_id or 0, timeout)[0][self.cid]
+        if isinstance(result, ClientFailure):
+            raise result
+        return result
+
+    return call
 
 
 class FleetProxy(ClientProxy):
-    """A member of a fleet. A call on it alone raises `ClientFailure` if the client fails."""
+    """One client of a fleet. Calling it directly raises `ClientFailure` if the client fails."""
 
     def __init__(self, cid: str, fleet: Fleet) -> None:
         super().__init__(cid)
@@ -101,30 +116,13 @@ class FleetProxy(ClientProxy):
     def __repr__(self) -> str:
         return f"<client {self.cid!r}>"
 
-    def get_properties(
-        self, ins: Any, timeout: float | None = None, group_id: int | None = None
-    ) -> Any:
-        return self._ask("get_properties", ins, timeout, group_id)
-
-    def get_parameters(
-        self, ins: Any, timeout: float | None = None, group_id: int | None = None
-    ) -> Any:
-        return self._ask("get_parameters", ins, timeout, group_id)
-
-    def fit(self, ins: Any, timeout: float | None = None, group_id: int | None = None) -> Any:
-        return self._ask("fit", ins, timeout, group_id)
-
-    def evaluate(self, ins: Any, timeout: float | None = None, group_id: int | None = None) -> Any:
-        return self._ask("evaluate", ins, timeout, group_id)
+    get_properties = _proxy_method("get_properties")
+    get_parameters = _proxy_method("get_parameters")
+    fit = _proxy_method("fit")
+    evaluate = _proxy_method("evaluate")
 
     def reconnect(
         self, ins: ReconnectIns, timeout: float | None = None, group_id: int | None = None
     ) -> DisconnectRes:
         """Does nothing: a fleet's clients are dismissed together, when the run is over."""
         return DisconnectRes("")
-
-    def _ask(self, method: str, ins: Any, timeout: float | None, group_id: int | None) -> Any:
-        result = self.fleet.ask(method, {self.cid: ins}, group_id or 0, timeout)[0][self.cid]
-        if isinstance(result, ClientFailure):
-            raise result
-        return result

@@ -21,29 +21,32 @@ _NOTHING_USABLE = "no client has a result that can be used"
 
 @attrs.define
 class Progress:
-    """Until a round counts, `setback` has the last one that was lost, why, and who failed in it."""
+    """Tracks whether any round has trained the model.
 
-    setback: tuple[int, str, list[ClientFailure]] | None = None
+    Until one has, `lost_round` holds the last round that did not, the reason, and who failed in it.
+    """
+
+    lost_round: tuple[int, str, list[ClientFailure]] | None = None
     _has_counted: bool = False
 
     def advance(self) -> None:
-        """Note that the run has something to show."""
-        self._has_counted, self.setback = True, None
+        """Note that a round has counted."""
+        self._has_counted, self.lost_round = True, None
 
     def resume(self, done: int, failures: list[Failure], *, is_first: bool) -> None:
-        """Note a checkpoint's rounds. They were lost if each had refusals and none had effect."""
+        """Note a checkpoint's rounds, which are lost if all had refusals and none had an effect."""
         refusals = [x for x in map(ClientFailure, failures) if x.is_refusal]
         if is_first and len({x.record.round for x in refusals}) == done:
-            self.setback = done, _NOTHING_USABLE, [x for x in refusals if x.record.round == done]
+            self.lost_round = done, _NOTHING_USABLE, [x for x in refusals if x.record.round == done]
         else:
             self.advance()
 
     def note_fit(self, server_round: int, strategy: Strategy, fitted: Fitted | None) -> None:
-        """Note what `fit_round` gave. A strategy of the user's own may mean to keep the model."""
+        """Note the result of `fit_round`. A custom strategy may keep the model on purpose."""
         parameters, _, (results, failures) = fitted or (None, {}, ([], []))
         named = [x for x in failures if isinstance(x, ClientFailure)]
         failed = {str(x.record.client_id) for x in named}
-        number, reason = getattr(strategy, "_setback", (0, ""))
+        number, reason = getattr(strategy, "_lost_round", (0, ""))
         is_used = parameters is not None
         usable = [x for x, result in results if result.num_examples or is_used]
         if failures and all(str(proxy.cid) in failed for proxy in usable):
@@ -54,18 +57,18 @@ class Progress:
                 self.advance()
             return
         if not self._has_counted:
-            self.setback = server_round, reason, named
+            self.lost_round = server_round, reason, named
 
     def note_evaluation(self) -> None:
-        """Note that clients gave a loss. If they cannot train, that is all that the run is for."""
-        if self.setback and self.setback[1] == _NO_FIT:
+        """Note that clients gave a loss, which is enough if none of them has a `fit` method."""
+        if self.lost_round and self.lost_round[1] == _NO_FIT:
             self.advance()
 
     def check(self) -> None:
         """Raise if rounds were lost, and none counted."""
-        if self.setback is None:
+        if self.lost_round is None:
             return
-        number, reason, failures = self.setback
+        number, reason, failures = self.lost_round
         problem = f"No round has changed the model. In round {number}, {reason}."
         if not failures:
             raise ComputationError(problem)

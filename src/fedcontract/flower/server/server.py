@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedcontract.flower.common.logger import logger
+from fedcontract.flower.common.parameter import TENSOR_TYPE
 from fedcontract.flower.common.typing import (
     Code,
     GetParametersIns,
@@ -44,12 +45,12 @@ class Server:
 
     def __init__(self, *, client_manager: ClientManager, strategy: Strategy | None = None) -> None:
         self._client_manager = client_manager
-        self.parameters = Parameters([], "numpy.ndarray")
+        self.parameters = Parameters([], TENSOR_TYPE)
         self.strategy: Strategy = FedAvg() if strategy is None else strategy
         self.max_workers: int | None = None
 
     def set_max_workers(self, max_workers: int | None) -> None:
-        """Set how many threads call proxies of the user's own."""
+        """Set the number of threads that call custom `ClientProxy` objects."""
         self.max_workers = max_workers
 
     def set_strategy(self, strategy: Strategy) -> None:
@@ -63,7 +64,7 @@ class Server:
     def fit(self, num_rounds: int, timeout: float | None) -> tuple[History, float]:
         """Run the rounds. Returns their history, and the seconds that they took."""
         self._progress = Progress()
-        with self._holding_folder(num_rounds):
+        with self._checkpointing(num_rounds):
             done, history = self._begin(timeout)
             started = time.perf_counter()
             for number in range(done + 1, num_rounds + 1):
@@ -85,13 +86,13 @@ class Server:
             return None
         self._note_config("fit", server_round, instructions)
         results, failures, mean = call_clients(
-            "fit", instructions, server_round, timeout, self.max_workers, self._layout_to_fold()
+            "fit", instructions, server_round, timeout, self.max_workers, self._layout_to_average()
         )
         self._check_some_answered(results, failures)
         if mean is None:
             parameters, metrics = strategy.aggregate_fit(server_round, results, failures)
         else:
-            parameters, metrics = strategy._conclude(
+            parameters, metrics = strategy._finish_round(
                 server_round, mean.result(), mean.layout, results, failures
             )
         fitted = parameters, metrics, (results, failures)
@@ -120,11 +121,11 @@ class Server:
             proxy.reconnect(ReconnectIns(None), timeout=timeout, group_id=None)
 
     @contextlib.contextmanager
-    def _holding_folder(self, num_rounds: int) -> Iterator[None]:
+    def _checkpointing(self, num_rounds: int) -> Iterator[None]:
         if (folder := self._config.checkpoint_dir) is not None:
             self._checkpoints = RunCheckpoints(Path(folder), self.strategy, self._fleet, num_rounds)
         try:
-            with self._checkpoints or contextlib.nullcontext():
+            with self._checkpoints.files if self._checkpoints else contextlib.nullcontext():
                 yield
         finally:
             self._checkpoints = None
@@ -176,15 +177,15 @@ class Server:
             history.add_loss_centralized(number, evaluated[0])
             history.add_metrics_centralized(number, evaluated[1])
 
-    def _layout_to_fold(self) -> Layout | None:
-        """The model's layout, if nobody will look at a single client's model."""
-        folds = (
-            type(self) is Server and isinstance(self.strategy, FedAvg) and self.strategy._folds()
-        )
-        return Layout.of(arrays) if folds and (arrays := arrays_of(self.parameters)) else None
+    def _layout_to_average(self) -> Layout | None:
+        """The model's layout if only the mean of the clients' models is needed, or else None."""
+        if type(self) is Server and isinstance(self.strategy, FedAvg):
+            if self.strategy._needs_only_the_mean() and (arrays := arrays_of(self.parameters)):
+                return Layout.of(arrays)
+        return None
 
     def _is_stuck(self) -> bool:
-        return self._config.stop_if_all_fail and self._progress.setback is not None
+        return self._config.stop_if_all_fail and self._progress.lost_round is not None
 
     def _check_trained(self) -> None:
         if self._is_stuck():
@@ -199,14 +200,14 @@ class Server:
 def fit_clients(
     client_instructions: Instructions, max_workers: int | None, timeout: float | None, group_id: int
 ) -> ResultsAndFailures:
-    """Have clients train, for a `Server` of one's own."""
+    """Call `fit` on clients and return results and failures, for a subclass of `Server`."""
     return call_clients("fit", client_instructions, group_id, timeout, max_workers)[:2]
 
 
 def evaluate_clients(
     client_instructions: Instructions, max_workers: int | None, timeout: float | None, group_id: int
 ) -> ResultsAndFailures:
-    """Have clients evaluate, for a `Server` of one's own."""
+    """Call `evaluate` on clients and return results and failures, for a subclass of `Server`."""
     return call_clients("evaluate", client_instructions, group_id, timeout, max_workers)[:2]
 
 

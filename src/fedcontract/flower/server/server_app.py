@@ -25,7 +25,7 @@ class ServerAppComponents:
 
 
 class ServerApp:
-    """Holds a `server_fn`, or the parts that one would return."""
+    """The server's half of `run_simulation`: a `server_fn`, or the parts that one would return."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class ServerApp:
         self.server_fn = server_fn or (lambda context: given)
 
     def main(self, *_: Any, **__: Any) -> NoReturn:
-        """Not offered."""
+        """Raise an error, because Flower's message API is not offered."""
         raise NotImplementedError(f"A main function in a ServerApp {MESSAGE_API}.")
 
     lifespan = main

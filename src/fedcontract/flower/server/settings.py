@@ -38,11 +38,11 @@ class RunSettings:
         self._sent[f"{_function_name(method)}({server_round})"] = dict(flattened(config, ""))
 
     def saved(self) -> Settings:
-        """What a checkpoint keeps. A strategy may have adapted its own settings since the start."""
+        """The settings for a checkpoint, with any that the strategy has changed since the start."""
         return {**self._first, "sent": self._sent, "adapted": _strategy_settings(self._strategy)}
 
     def resume(self, saved: Mapping[str, Any]) -> list[Difference]:
-        """Carry on from what `saved` gave. Returns how this run differs."""
+        """Load the settings that `saved` gave, and return how this run differs from them."""
         rounds = saved.get("num_rounds"), self._first["num_rounds"]
         adapted, sent = saved.get("adapted", {}), saved.get("sent", {})
         changed = differences(saved, self._first)
@@ -62,7 +62,10 @@ class RunSettings:
         return found
 
     def _replayed(self, method: str, sent: Settings) -> Iterator[Difference]:
-        """How the configs of the rounds done would differ. What two calls do not share is left."""
+        """Call the config function for each past round, and yield what differs from `sent`.
+
+        An entry that differs between two such calls, like a time, is not compared.
+        """
         name, configure = _function_name(method), f"configure_{method}"
         function = getattr(self._strategy, name, None)
         is_whole = getattr(type(self._strategy), configure) is getattr(FedAvg, configure)
@@ -94,7 +97,7 @@ def flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 
 def _strategy_settings(strategy: Strategy) -> Settings:
-    """The arguments of its constructors, as it holds them now if it keeps them by name."""
+    """The arguments of a strategy's constructors, with the current values of its attributes."""
     kinds = (kind for kind in type(strategy).__mro__ if "__init__" in vars(kind))
     names = [name for x in kinds for name in inspect.signature(vars(x)["__init__"]).parameters]
     values = strategy._arguments() | {x: vars(strategy)[x] for x in names if x in vars(strategy)}
@@ -123,5 +126,5 @@ def _pickled(function: Any) -> bytes:
 
 
 def _copy(function: Any) -> Any:
-    """A function whose calls leave what the original has captured as it is, where that can be."""
+    """A copy of a function, so that calls leave its captured state alone, if it can be pickled."""
     return pickle.loads(pickled) if (pickled := _pickled(function)) else function

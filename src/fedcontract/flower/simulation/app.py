@@ -68,9 +68,10 @@ def run_simulation(
     *,
     run_config: Config | None = None,
 ) -> History:
-    """`start_simulation` for a pair of apps. `run_config` is put in each `Context`.
+    """Run a `ServerApp` and a `ClientApp` on virtual clients, as `start_simulation` does.
 
-    Of `backend_config`, `"client_resources"` and `"init_args"` are read.
+    `run_config` is put in each `Context`. Of `backend_config`, only `"client_resources"` and
+    `"init_args"` are read.
     """
     if enable_tf_gpu_growth:
         raise ValueError("enable_tf_gpu_growth is not offered. Set TF_FORCE_GPU_ALLOW_GROWTH=true.")

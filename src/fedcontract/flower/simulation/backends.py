@@ -1,4 +1,4 @@
-"""The executor that Flower's resources ask for."""
+"""Choosing an executor from Flower's backend and resource arguments."""
 
 from __future__ import annotations
 
@@ -25,15 +25,12 @@ def executor_for(
     ray_init_args: Mapping[str, Any] | None,
     keep_initialised: bool = False,
 ) -> Iterator[Executor]:
-    """Local processes, unless Ray is named, or is needed for a GPU or another machine."""
+    """Open a local executor, or Ray's if it is named or needed for a GPU or another machine."""
     given = {"num_cpus": 1, **(client_resources or {})}
     budgets = Budgets.of({_RESOURCE_NAMES.get(name, name): n for name, n in given.items()}, None)
     init_args = dict(ray_init_args or {})
     if backend_name is None:
-        needs_ray = budgets.client.keys() != {"CPU"} or init_args.get("address") not in (
-            None,
-            "local",
-        )
+        needs_ray = budgets.client.keys() != {"CPU"} or _has_address(init_args)
         backend_name = "ray" if needs_ray else "local"
     if backend_name not in ("local", "ray"):
         raise ValueError(f'backend_name must be "local" or "ray", but is {backend_name!r}.')
@@ -44,6 +41,10 @@ def executor_for(
             executor = _on_ray(budgets, init_args, keep_initialised, stack)
         stack.callback(executor.close)
         yield executor
+
+
+def _has_address(init_args: Mapping[str, Any]) -> bool:
+    return init_args.get("address") not in (None, "local")
 
 
 def _on_this_machine(
@@ -68,7 +69,7 @@ def _on_ray(
             f"{error}\n  Without backend_name, an address in ray_init_args, or any resource but "
             "num_cpus, clients run in this machine's processes and need no Ray."
         ) from error.__cause__
-    if not ray.is_initialized() and init_args.get("address") not in (None, "local"):
+    if not ray.is_initialized() and _has_address(init_args):
         ray.init(**init_args)
         if not keep:
             stack.callback(ray.shutdown)

@@ -41,7 +41,7 @@ _OUTCOME = StructType([MESSAGE, MESSAGE, MESSAGE, MESSAGE])
 
 
 class VirtualProxy(FleetProxy):
-    """A virtual client's number is its id, its partition and its node."""
+    """A virtual client, whose number serves as its id, its partition id and its node id."""
 
     def __init__(self, number: int, fleet: Fleet) -> None:
         super().__init__(str(number), fleet)
@@ -144,7 +144,7 @@ def _leaf(client_fn: ClientFn, node_config: Callable[[int], Config], run_config:
             reply = answer(client, task["method"], instructions)
             _check_time(task["timeout"], time.monotonic() - started)
             layout = task["layout"] and Layout.from_values(attached.read(task["layout"]))
-            reply, aside = _sorted(reply, layout)
+            reply, aside = _reply_or_set_aside(reply, layout)
             return reply, messages.encode_state(context.state, "context.state"), NOTHING, aside
         except (Exception, SystemExit) as error:
             record = ClientFailure.of(task["client"], task["round"], error).record
@@ -158,8 +158,8 @@ def _check_time(timeout: float | None, seconds: float) -> None:
         raise TimeoutError(f"It took {seconds:.1f} s, and the timeout is {timeout:g} s.")
 
 
-def _sorted(reply: Message, layout: Layout | None) -> tuple[Message, Message]:
-    """What goes on as the reply, and what is set aside."""
+def _reply_or_set_aside(reply: Message, layout: Layout | None) -> tuple[Message, Message]:
+    """The pair (reply, nothing), or (nothing, reply) if the model does not fit the layout."""
     try:
         if layout is not None:
             contracts.check_update(reply, layout)

@@ -1,4 +1,4 @@
-"""Weighted means, for strategies of one's own."""
+"""Weighted means, for use in custom strategies."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _NO_EXAMPLES = "There is no mean, because no result has any examples."
 
 
 def aggregate(results: Sequence[tuple[NDArrays, int]]) -> NDArrays:
-    """The mean of models, weighted by their examples. A bad one is a `ValueError`.
+    """The mean of models, weighted by their examples. An invalid model is a `ValueError`.
 
     >>> aggregate([([np.array([100])], 1), ([np.array([200])], 3)])
     [array([175])]

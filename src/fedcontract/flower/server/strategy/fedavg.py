@@ -20,11 +20,11 @@ from fedcontract.flower.common.typing import (
     NDArrays,
     Parameters,
 )
+from fedcontract.flower.failures import ClientFailure
 from fedcontract.flower.layouts import Layout, agreed_layout, arrays_of, is_blank, shapes_of
 from fedcontract.flower.server.client_manager import ClientManager
 from fedcontract.flower.server.client_proxy import ClientProxy
 from fedcontract.flower.server.strategy.aggregate import weighted_loss_avg
-from fedcontract.flower.server.strategy.screening import screen
 from fedcontract.flower.server.strategy.strategy import (
     EvaluateFailures,
     EvaluateResults,
@@ -49,7 +49,7 @@ class FedAvg(Strategy):
     # How many clients were sampled for training, and of how many.
     _sampled = (0, 0)
     # The last round that kept the old model because something went wrong, and what did.
-    _setback = (0, "")
+    _lost_round = (0, "")
 
     def __init__(
         self,
@@ -112,7 +112,10 @@ class FedAvg(Strategy):
         available = client_manager.num_available()
         self._model, self._sampled = parameters, (len(clients), available)
         if not clients and (wanted := self.num_fit_clients(available)[0]):
-            self._setback = server_round, f"{wanted} clients could not be sampled from {available}"
+            self._lost_round = (
+                server_round,
+                f"{wanted} clients could not be sampled from {available}",
+            )
         return [(client, FitIns(parameters, dict(config))) for client in clients]
 
     def configure_evaluate(
@@ -135,7 +138,7 @@ class FedAvg(Strategy):
             accepted, combined = screen(server_round, results, failures, _refuse_for_a_tie), None
         else:
             accepted, combined = self._combine(server_round, results, failures, layout)
-        return self._conclude(server_round, combined, layout or Layout(()), accepted, failures)
+        return self._finish_round(server_round, combined, layout or Layout(()), accepted, failures)
 
     def aggregate_evaluate(
         self, server_round: int, results: EvaluateResults, failures: EvaluateFailures
@@ -144,20 +147,20 @@ class FedAvg(Strategy):
         if reason := self._why_no_aggregate(accepted, failures):
             logger.warning("Round %d has no loss over the clients: %s.", server_round, reason)
             return None, {}
-        # What is left of those with no finite loss are empty clients, which divided 0 by 0.
+        # An accepted loss that is not finite is an empty client's, which divided 0 by 0.
         counted = [result for _, result in accepted if math.isfinite(result.loss)]
         loss = weighted_loss_avg([(result.num_examples, result.loss) for result in counted])
         return loss, _metrics(self.evaluate_metrics_aggregation_fn, counted)
 
-    def _folds(self) -> bool:
-        """Whether `aggregate_fit` needs only the mean, so that `_conclude` can stand in for it."""
+    def _needs_only_the_mean(self) -> bool:
+        """Whether the server may average models as they arrive, and call `_finish_round`."""
         is_own = getattr(self.aggregate_fit, "__func__", None) is FedAvg.aggregate_fit
         return is_own and self.inplace and type(self)._combine is FedAvg._combine
 
     def _combine(
         self, server_round: int, results: FitResults, failures: FitFailures, layout: Layout
     ) -> tuple[FitResults, NDArrays | None]:
-        """The results that are not refused, and the one model that they make."""
+        """The results that are accepted, and the model that is aggregated from them."""
         mean = RunningMean(layout)
 
         def take(result: FitRes) -> None:
@@ -167,7 +170,7 @@ class FedAvg(Strategy):
 
         return screen(server_round, results, failures, take), mean.result()
 
-    def _conclude(
+    def _finish_round(
         self,
         server_round: int,
         combined: NDArrays | None,
@@ -175,7 +178,7 @@ class FedAvg(Strategy):
         accepted: FitResults,
         failures: Any,
     ) -> tuple[Parameters | None, Metrics]:
-        """What `aggregate_fit` returns. Of the results, only counts and metrics are read."""
+        """The result of `aggregate_fit`. It reads only the counts and metrics in `accepted`."""
         reason = self._why_no_aggregate(accepted, failures)
         if not reason:
             if combined is None:
@@ -191,11 +194,11 @@ class FedAvg(Strategy):
         logger.warning("Round %d keeps the old model: %s.", server_round, reason)
         # Clients with no examples may be one round's bad luck, but not a whole run's.
         if failures or combined is not None or server_round > 1:
-            self._setback = server_round, reason
+            self._lost_round = server_round, reason
         return None, {}
 
     def _step(self, server_round: int, combined: NDArrays) -> NDArrays | None:
-        """The new model. If it would not be finite this is None, and nothing has changed."""
+        """The new model from the aggregate. If it would not be finite, return None instead."""
         return combined
 
     def _why_no_aggregate(self, accepted: FitResults | EvaluateResults, failures: Any) -> str:
@@ -206,8 +209,25 @@ class FedAvg(Strategy):
         return "" if any(x.num_examples for _, x in accepted) else "no client has any examples"
 
 
+def screen(
+    server_round: int, results: list[Any], failures: list[Any], take: Callable[[Any], object]
+) -> list[Any]:
+    """The results that `take` accepts. A refused result is logged, and added to `failures`."""
+    accepted = []
+    for position, (proxy, result) in enumerate(results):
+        try:
+            take(result)
+        except UpdateRefused as error:
+            client = getattr(proxy, "cid", f"at position {position}")
+            failures.append(ClientFailure.of(client, server_round, error))
+            logger.warning("%s", failures[-1])
+        else:
+            accepted.append((proxy, result))
+    return accepted
+
+
 def _fits(combined: NDArrays, layout: Layout) -> bool:
-    """Whether an aggregate is as sound as its terms, whose sum may have overflowed."""
+    """Whether an aggregate still fits the layout, since a sum of finite terms may overflow."""
     try:
         layout.check(combined)
     except UpdateRefused:

@@ -1,4 +1,4 @@
-"""Strategies that take the way to the clients' mean as the step of an optimizer.
+"""Strategies whose server optimizer steps from the model towards the clients' mean.
 
 The formulas are Flower's, which are not quite those of `learning.optimizers`. In them, `d` is the
 mean minus the model, and `m` and `v` start at zero. Integer arrays are counters and not weights, so
@@ -19,7 +19,7 @@ from fedcontract.flower.server.strategy.fedavg import FedAvg
 from fedcontract.flower.updates import narrowed, widened
 
 
-class _Optimizing(FedAvg):
+class _WithServerOptimizer(FedAvg):
     """Keeps its own copy of the model, and a list of arrays under each name in `_MOMENTS`."""
 
     _MOMENTS: Sequence[str] = ()
@@ -56,7 +56,7 @@ class _Optimizing(FedAvg):
 
 
 def _steps(weights: NDArray, target: NDArray) -> bool:
-    """Whether an array steps to its target. A placeholder does if it broadcasts, as in Flower."""
+    """Whether the optimizer applies to an array. As in Flower, one that broadcasts will do."""
     sizes = zip(reversed(weights.shape), reversed(target.shape), strict=False)
     fits = weights.ndim <= target.ndim and all(own in (1, wanted) for own, wanted in sizes)
     return fits and weights.dtype.kind in "biufc" and target.dtype.kind in "fc"
@@ -69,7 +69,7 @@ def _moment(arrays: NDArrays | None, position: int, mean: NDArrays) -> NDArray:
     return np.zeros(mean[position].shape)
 
 
-class FedAvgM(_Optimizing):
+class FedAvgM(_WithServerOptimizer):
     """Server momentum (Hsu et al., 2019): `m = server_momentum * m + d`, and a step along `m`."""
 
     _MOMENTS = ("momentum_vector",)
@@ -95,7 +95,7 @@ class FedAvgM(_Optimizing):
         return self._move(combined, rule)
 
 
-class FedOpt(_Optimizing):
+class FedOpt(_WithServerOptimizer):
     """The base of the adaptive strategies (Reddi et al., 2021). By itself, it is FedAvg.
 
     `eta` is the server's learning rate. As in Flower, `eta_l` is neither used nor sent.
@@ -132,14 +132,14 @@ class FedOpt(_Optimizing):
 
 
 class FedAdagrad(FedOpt):
-    """`v` is the sum of the squares of `d`."""
+    """Adagrad on the server: `v` is the sum of the squared updates."""
 
     def _step(self, server_round: int, combined: NDArrays) -> NDArrays | None:
         return self._adapt(combined, self.eta, np.add)
 
 
 class FedAdam(FedOpt):
-    """`v` is a moving mean of the squares of `d`. Bias is corrected as for one round later."""
+    """Adam on the server. As in Flower, round t corrects the bias with the exponent t + 1."""
 
     def __init__(self, *, beta_1: float = 0.9, beta_2: float = 0.99, **options: Any) -> None:
         super().__init__(beta_1=beta_1, beta_2=beta_2, **options)
@@ -151,7 +151,7 @@ class FedAdam(FedOpt):
 
 
 class FedYogi(FedOpt):
-    """`v` moves towards the square of `d` by additions."""
+    """Yogi on the server: `v` moves towards the squared update by additive steps."""
 
     def __init__(
         self,

@@ -11,8 +11,7 @@ from fedcontract.aggregators import byzantine
 from fedcontract.executors.remote import UpdateRefused
 from fedcontract.flower.common.typing import FitRes, NDArray, NDArrays
 from fedcontract.flower.layouts import Layout
-from fedcontract.flower.server.strategy.fedavg import FedAvg
-from fedcontract.flower.server.strategy.screening import screen
+from fedcontract.flower.server.strategy.fedavg import FedAvg, screen
 from fedcontract.flower.server.strategy.strategy import FitFailures, FitResults
 from fedcontract.flower.updates import RunningMean, check_count, narrowed, readable
 
@@ -21,8 +20,10 @@ _FAR = 1e100
 
 class _Robust(FedAvg):
     @abc.abstractmethod
-    def _of_all(self, models: list[NDArrays], counts: list[int], layout: Layout) -> NDArrays | None:
-        """One model from those of the clients, which are sound and have these many examples."""
+    def _aggregate_models(
+        self, models: list[NDArrays], counts: list[int], layout: Layout
+    ) -> NDArrays | None:
+        """Aggregate the clients' checked models. `counts` has their numbers of examples."""
 
     def _combine(
         self, server_round: int, results: FitResults, failures: FitFailures, layout: Layout
@@ -38,13 +39,15 @@ class _Robust(FedAvg):
 
         accepted = screen(server_round, results, failures, take)
         counts = [result.num_examples for _, result in accepted]
-        return accepted, self._of_all(models, counts, layout) if models else None
+        return accepted, self._aggregate_models(models, counts, layout) if models else None
 
 
 class FedMedian(_Robust):
     """The median of each coordinate, whatever the clients' counts (Yin et al., 2018)."""
 
-    def _of_all(self, models: list[NDArrays], counts: list[int], layout: Layout) -> NDArrays:
+    def _aggregate_models(
+        self, models: list[NDArrays], counts: list[int], layout: Layout
+    ) -> NDArrays:
         return _middle_means(models, (len(models) - 1) // 2)
 
 
@@ -57,7 +60,9 @@ class FedTrimmedAvg(_Robust):
         super().__init__(**options)
         self.beta = beta
 
-    def _of_all(self, models: list[NDArrays], counts: list[int], layout: Layout) -> NDArrays:
+    def _aggregate_models(
+        self, models: list[NDArrays], counts: list[int], layout: Layout
+    ) -> NDArrays:
         return _middle_means(models, int(self.beta * len(models)))
 
 
@@ -76,10 +81,12 @@ class Krum(_Robust):
         self.num_malicious_clients = num_malicious_clients
         self.num_clients_to_keep = num_clients_to_keep
 
-    def _of_all(self, models: list[NDArrays], counts: list[int], layout: Layout) -> NDArrays | None:
+    def _aggregate_models(
+        self, models: list[NDArrays], counts: list[int], layout: Layout
+    ) -> NDArrays | None:
         if not models[0]:
             return []
-        matrices = (_measurable(_matrix(arrays)) for arrays in zip(*models, strict=True))
+        matrices = (_finite_rows(_matrix(arrays)) for arrays in zip(*models, strict=True))
         ranks = byzantine.krum_ranks(matrices, np.int32(len(models)), self.num_malicious_clients)
         if not self.num_clients_to_keep:
             return models[int(np.argmin(ranks))]
@@ -89,8 +96,8 @@ class Krum(_Robust):
         return mean.result()
 
 
-def _measurable(matrix: NDArray) -> NDArray:
-    """Finite rows. A mask adds no distance, and a row that masks unlike most is far from them."""
+def _finite_rows(matrix: NDArray) -> NDArray:
+    """Make rows finite, so that a shared mask adds no distance and an unusual mask adds a lot."""
     if (is_finite := np.isfinite(matrix)).all():
         return matrix
     is_usual = is_finite == (2 * is_finite.sum(0) >= len(matrix))
@@ -108,5 +115,5 @@ def _middle_means(models: list[NDArrays], trimmed: int) -> NDArrays:
 
 
 def _matrix(arrays: tuple[NDArray, ...]) -> NDArray:
-    """The same array of each client, as rows."""
+    """Stack one array from each client, flattened, as the rows of a matrix."""
     return np.stack([array.reshape(-1) for array in arrays], dtype=np.float64)

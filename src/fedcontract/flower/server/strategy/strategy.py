@@ -70,11 +70,11 @@ class Strategy(abc.ABC):
         """The loss and metrics on the server's own data, or None."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint holds beside the model: scalars, arrays, and lists or dicts of them."""
+        """The state to checkpoint beside the model: scalars, arrays, and lists or dicts of them."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Carry on from what `state_dict` gave. By default, each entry becomes an attribute."""
+        """Restore what `state_dict` gave. By default, each entry becomes an attribute."""
         for name in self.state_dict().keys() & state.keys():
             setattr(self, name, state[name])
 
