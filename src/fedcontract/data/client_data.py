@@ -17,6 +17,7 @@ import numpy as np
 
 from fedcontract.data.batching import check_batching
 from fedcontract.tensorflow import computation
+from fedcontract.types.algebra import Type, to_type
 from fedcontract.types.source import explain, type_error
 
 if TYPE_CHECKING:
@@ -133,6 +134,10 @@ class ClientData(abc.ABC):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__.lstrip('_')} of {len(self.client_ids):,} clients>"
+
+    def _element_type(self) -> Type:
+        """The type of one element. Clients held in arrays know it without TensorFlow."""
+        return to_type(self.element_type_structure)
 
     def _open(self, client_id: str) -> Any:
         """The dataset of a client that is known to exist."""

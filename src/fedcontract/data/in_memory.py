@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from fedcontract.data.batching import batches, row_count
 from fedcontract.data.client_data import BuiltInClientData, ClientData
 from fedcontract.types import containers
-from fedcontract.types.algebra import TensorType
+from fedcontract.types.algebra import TensorType, Type, to_type
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import to_array
@@ -44,12 +45,23 @@ class ArrayClientData(BuiltInClientData):
             self.arrays_for_client(client_id), batch_size, epochs=epochs, shuffle_seed=shuffle_seed
         )
 
+    def sequence_for_client(self, client_id: str) -> Any:
+        if sys.modules.get("tensorflow"):  # Its leaves read a dataset faster than a list.
+            return super().sequence_for_client(client_id)
+        return rows_of(self.arrays_for_client(client_id))
+
     def blocks(self) -> Iterator[Any]:
         """The clients' sizes, and then all their rows, a few thousand at a time."""
         yield np.diff(self._offsets)
         first, last = self._offsets[[0, -1]]
         for start in range(first, last, _BLOCK):
             yield self._between(start, min(start + _BLOCK, last))
+
+    def _element_type(self) -> Type:
+        def row(column: Array) -> TensorType:
+            return TensorType(np.str_ if column.dtype == object else column.dtype, column.shape[1:])
+
+        return to_type(containers.map_structure(row, self._columns))
 
     def _between(self, start: int, stop: int) -> Any:
         rows = slice(start, stop) if self._order is None else self._order[start:stop]
@@ -119,6 +131,12 @@ class TestClientData(ArrayClientData):
         super().__init__(ids, columns, np.r_[0, np.cumsum(sizes)])
 
 
+def rows_of(arrays: Any) -> list[Any]:
+    """Each example of arrays that have a row for each, in the arrays' containers."""
+    rows = zip(*containers.flatten(arrays), strict=True)
+    return [containers.pack_sequence_as(arrays, row) for row in rows]
+
+
 def _tensors(arrays: Any) -> Any:
     """Arrays as tensors. A list of arrays becomes a tuple, since `tf.data` would stack it."""
     import tensorflow as tf
@@ -137,12 +155,16 @@ def _arrays(slices: Any) -> Any:
     if fields is not None:
         names, members = [name for name, _ in fields], [_arrays(member) for _, member in fields]
         return containers.build(containers.container_of(slices), names, members)
-    if not hasattr(slices, "dtype"):
-        import tensorflow as tf
-
-        slices = tf.convert_to_tensor(slices)
     array = np.asarray(slices)
-    return to_array(array, TensorType(np.str_, None)) if array.dtype.kind in "OSUT" else array
+    if array.dtype.kind in "OSUT":
+        return to_array(slices, TensorType(np.str_, None))
+    if hasattr(slices, "dtype") or array.dtype.kind not in "iuf":
+        return array
+    if array.dtype.kind != "f":
+        return array.astype(np.int32 if np.array_equal(array, array.astype(np.int32)) else np.int64)
+    first = next(iter(containers.flatten(slices)), None)  # If it is an array, its dtype holds.
+    is_float_array = hasattr(first, "dtype") and np.asarray(first).dtype.kind == "f"
+    return to_array(array, TensorType(np.asarray(first).dtype if is_float_array else float, None))
 
 
 def _outline(arrays: Any) -> Any:

@@ -10,14 +10,15 @@ import numpy as np
 
 from fedcontract.data.client_data import ClientData
 from fedcontract.data.in_memory import ArrayClientData
+from fedcontract.data.partitions.sparse_rows import SparseClientData, densified
 from fedcontract.types import containers
-from fedcontract.types.algebra import StructType, TensorType, Type, to_type
+from fedcontract.types.algebra import StructType, TensorType, Type
 from fedcontract.types.source import explain
 
 
 def label_position(client_data: ClientData, label: str | int | None) -> int:
     """Which field of an element is the label: by default `y`, `label`, or the second of a pair."""
-    element = to_type(client_data.element_type_structure)
+    element = client_data._element_type()
     names = element.field_names if isinstance(element, StructType) else ()
     if label is None:
         usual = [name for name in ("y", "label") if name in names]
@@ -35,13 +36,14 @@ def label_position(client_data: ClientData, label: str | int | None) -> int:
 
 def label_counts(client_data: ClientData, client_id: str, position: int) -> dict[Any, int]:
     """How many of a client's examples have each label. A missing label counts under None."""
-    if isinstance(client_data, ArrayClientData):
-        pieces = [client_data.arrays_for_client(client_id)]
+    if isinstance(client_data, ArrayClientData | SparseClientData):
+        rows = client_data._rows if isinstance(client_data, SparseClientData) else client_data
+        pieces = [rows.arrays_for_client(client_id)]
     else:
         pieces = client_data.create_tf_dataset_for_client(client_id).as_numpy_iterator()
     counts = collections.Counter[Any]()
     for piece in pieces:
-        labels = np.ravel(containers.to_elements(piece)[position][1]).tolist()
+        labels = np.ravel(densified(containers.to_elements(piece)[position][1])).tolist()
         counts.update(None if isinstance(x, float) and math.isnan(x) else x for x in labels)
     return counts
 

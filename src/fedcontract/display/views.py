@@ -17,7 +17,7 @@ from fedcontract.display.tree import tree
 from fedcontract.simulation.history import History
 from fedcontract.templates.processes import IterativeProcess
 from fedcontract.tracing.computation import Computation
-from fedcontract.types.algebra import FederatedType, FunctionType, Type, contains, to_type
+from fedcontract.types.algebra import FederatedType, FunctionType, Type, contains
 
 T = TypeVar("T")
 
@@ -79,7 +79,7 @@ def _process(value: IterativeProcess) -> str:
 def _client_data(value: ClientData) -> str:
     ids = value.client_ids
     shown = ", ".join("…" if x is None else f"<code>{escaped(x, 40)}</code>" for x in _ends(ids))
-    element = tree(to_type(value.element_type_structure))
+    element = tree(value._element_type())
     remark = f"of {counted(len(ids), 'client')}"
     if isinstance(value, ArrayClientData):  # Any other kind would have to be read to be counted.
         sizes = np.diff(value._offsets)

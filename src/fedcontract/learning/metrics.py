@@ -9,10 +9,10 @@ from typing import Any
 from fedcontract.aggregators.building import record
 from fedcontract.aggregators.fixed_point import secure_total
 from fedcontract.compat.missing import explain_missing
-from fedcontract.tensorflow import computation as tf_computation
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import federated_map, federated_sum, federated_zip
+from fedcontract.tracing.undecorated import kinds_used_by, local_computation
 from fedcontract.tracing.value import unpacked
 from fedcontract.types import containers
 from fedcontract.types.algebra import CLIENTS, FederatedType
@@ -87,7 +87,8 @@ def _finalized(metric_finalizers: _Finalizers, total: Any) -> Any:
             metrics[name] = finalizer(metrics[name])
         return metrics
 
-    return federated_map(tf_computation(finalize), total)
+    functions = [metric_finalizers] if callable(metric_finalizers) else metric_finalizers.values()
+    return federated_map(local_computation(finalize, kinds_used_by(*functions)), total)
 
 
 def _computation(aggregate_metrics: Callable[[Any], Any], member: Any) -> Computation:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedcontract.ir import files
 from fedcontract.ir.leaves import Leaf
 from fedcontract.tracing.signatures import Definition
 from fedcontract.types import containers
@@ -21,32 +22,34 @@ _settled = contextvars.ContextVar[Any]("fedcontract_generators_state")
 
 
 def watch() -> None:
-    """In a trace: the model is built, so the function must draw nothing from here on."""
+    """Say during a trace that the model is built, so that any later draw is refused."""
     _settled.set(_state())
 
 
 def excuse() -> None:
-    """In a trace: the function builds a model, so what it draws may be first weights."""
+    """Say during a trace that a model is being built, whose first weights may be drawn."""
     _settled.set(None)
 
 
 def trace_checked(
-    trace: Callable[[Definition], Computation], definition: Definition
+    trace: Callable[[Definition], Computation], definition: Definition, *, is_local: bool = False
 ) -> Computation:
-    """Trace a function. One with no parameter may draw, since it is how a state begins."""
+    """Trace a function, and refuse it if it draws numbers and is a leaf or `is_local`.
+
+    A function with no parameter may draw, since that is how a state begins.
+    """
     outer = _settled.set(_state())
     try:
         computation, settled = trace(definition), _settled.get()
     finally:
         _settled.reset(outer)
-    leaf = computation.body
-    if definition.parameter is None or not isinstance(leaf, Leaf):
+    if definition.parameter is None or not (is_local or isinstance(computation.body, Leaf)):
         return computation
     if settled in (None, after := _state()):
         return computation
     # The function may have set a seed of its own, or another thread may have drawn.
     again = contextvars.copy_context().run(trace, definition).body
-    if isinstance(again, Leaf) and again.payload == leaf.payload:
+    if files.write(again) == files.write(computation.body):
         return computation
     source = next(name for name in after if after[name] != settled[name])
     problem = (

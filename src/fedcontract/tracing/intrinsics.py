@@ -9,14 +9,10 @@ import numpy as np
 
 from fedcontract.ir import intrinsics as rules
 from fedcontract.ir import nodes
-from fedcontract.ir.leaves import kind_module
 from fedcontract.tracing import signatures
 from fedcontract.tracing.computation import Computation, Polymorphic
-from fedcontract.tracing.federated import trace_federated
+from fedcontract.tracing.undecorated import trace_undecorated
 from fedcontract.tracing.value import (
-    NeedsTensorsError,
-    NoTraceError,
-    Trace,
     Value,
     active_trace,
     emit,
@@ -284,29 +280,8 @@ def _function(function: Any, argument: Type | None) -> Value:
     if not callable(function):
         raise _not_a_function(function)
     return to_value(
-        _trace_bare(signatures.define(function, [] if argument is None else [argument]))
+        trace_undecorated(signatures.define(function, [] if argument is None else [argument]))
     )
-
-
-def _trace_bare(definition: signatures.Definition) -> Computation:
-    """An undecorated function as IR, or as a TensorFlow leaf if it works on real tensors."""
-    trace = Trace(definition.name)
-    try:
-        program = trace_federated(definition, trace)
-    except NeedsTensorsError:
-        with contextlib.suppress(NoTraceError):  # It uses intrinsics too, so it cannot be a leaf.
-            return _trace_leaf(definition)
-        raise
-    if trace.froze_a_tensor:
-        # The tensor may be random, and only a leaf would draw it again for each client.
-        with contextlib.suppress(TypeError):
-            return _trace_leaf(definition)
-    return program
-
-
-def _trace_leaf(definition: signatures.Definition) -> Computation:
-    leaf: Computation = kind_module("tensorflow", "tracer").trace_tensorflow(definition)
-    return leaf
 
 
 def _fold(zero: Any, step: Any, item: Type) -> tuple[Value, Value]:

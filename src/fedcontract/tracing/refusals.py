@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import re
 import traceback
 from types import FrameType
 
 from fedcontract.tracing.value import NotATensorError, Value, not_a_tensor
-from fedcontract.types.source import Source, is_library
+from fedcontract.types.source import Source, explain, is_library
 
 _NUMERICAL = frozenset({"tensorflow", "keras", "numpy"})
+_JAX_WORDS = re.compile("JAX|abstract array|requires ndarray")
 
 
 def refusal_behind(error: Exception) -> NotATensorError | None:
     """The error to raise in this one's place, if the user handed a `Value` to an op.
 
     Each op fails in its own way, and many catch and reword what a `Value` raises. So the message
-    is ignored, and the arguments of the user's last call into such a library are searched.
+    is ignored, and the arguments of the user's last call into such a library are searched. JAX
+    hides its frames, but names the class in its message.
     """
     source, calls = None, list[FrameType]()
     for frame, line in traceback.walk_tb(error.__traceback__):
@@ -24,6 +27,9 @@ def refusal_behind(error: Exception) -> NotATensorError | None:
             source, calls = Source(frame.f_code.co_filename, line), []
         elif module.partition(".")[0] in _NUMERICAL:
             calls.append(frame)
+    if isinstance(error, TypeError) and f"{Value}" in str(error) and _JAX_WORDS.search(str(error)):
+        way_out = "Wrap the op in jax.computation, and pass the value as an argument."
+        return NotATensorError(explain("JAX cannot take a traced value.", way_out, source))
     value = _first_value(dict(calls[0].f_locals)) if calls else None
     return None if value is None else not_a_tensor(value, source)
 

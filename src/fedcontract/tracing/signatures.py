@@ -16,6 +16,10 @@ from fedcontract.types.source import type_error
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
+def _members(struct: Any) -> list[Any]:
+    return [member for _, member in containers.to_elements(struct)]
+
+
 @attrs.frozen
 class Definition:
     """A Python function with the type of its parameter, ready to be traced.
@@ -37,14 +41,14 @@ class Definition:
         """The name under which the whole argument can be passed."""
         return None if self.spread else next(iter(_positional_names(self.function)), None)
 
-    def call(self, argument: Any, members: Callable[[Any], Sequence[Any]]) -> Any:
+    def call(self, argument: Any, members: Callable[[Any], Sequence[Any]] = _members) -> Any:
         """Call the function on a traced argument, which `members` can take apart."""
         result = self.run(argument, members)
         limits.check_value(result)
         return result
 
-    def run(self, argument: Any, members: Callable[[Any], Sequence[Any]]) -> Any:
-        """`call` for a result whose type is declared, so that a long list may be one tensor."""
+    def run(self, argument: Any, members: Callable[[Any], Sequence[Any]] = _members) -> Any:
+        """Like `call`, with no limit on the result's size: a long list may be declared a tensor."""
         if self.parameter is None:
             return self.function()
         if not self.spread:

@@ -12,8 +12,9 @@ import numpy as np
 
 from fedcontract.data.batching import batches, row_count
 from fedcontract.data.client_data import BuiltInClientData, ClientData
-from fedcontract.data.in_memory import ArrayClientData
+from fedcontract.data.in_memory import ArrayClientData, rows_of
 from fedcontract.types import containers
+from fedcontract.types.algebra import Type
 from fedcontract.types.parts import Array
 
 # Up to this size when dense, a round may hold all its clients' rows, which is much faster.
@@ -65,6 +66,14 @@ class SparseClientData(BuiltInClientData):
         ]
         passes = passes or [_slices(own).batch(batch_size).take(0)]
         return _dense(functools.reduce(lambda first, second: first.concatenate(second), passes))
+
+    def sequence_for_client(self, client_id: str) -> Any:
+        if sys.modules.get("tensorflow") or self._dense_bytes > _MOST_DENSE_BYTES:
+            return super().sequence_for_client(client_id)
+        return rows_of(self.arrays_for_client(client_id))
+
+    def _element_type(self) -> Type:
+        return self._rows._element_type()
 
     def _open(self, client_id: str) -> Any:
         return _dense(_slices(self._rows.arrays_for_client(client_id)))

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from fedcontract import arrays
-from fedcontract.ir.leaves import kind_module
 from fedcontract.learning.optimizers import builders, from_keras
 from fedcontract.learning.optimizers.interface import Optimizer
 from fedcontract.learning.optimizers.loss_scale import LossScale
 from fedcontract.learning.optimizers.rule import Rule, as_mapping
 from fedcontract.learning.optimizers.schedules import Scheduled, rate_at
-from fedcontract.tensorflow import computation as tf_computation
+from fedcontract.tracing.undecorated import kinds_used_by, local_computation
 from fedcontract.tracing.value import unpacked
+from fedcontract.types import containers
 
 __all__ = ["Optimizer", "first_state", "learning_rate", "step", "to_optimizer"]
 
@@ -35,14 +35,18 @@ def to_optimizer(given: Any) -> Optimizer:
 def first_state(optimizer: Optimizer, weights: Any) -> Any:
     """An optimizer's first state, for unplaced weights or their types."""
     types = arrays.map_structure(arrays.type_of, weights)
-    if _needs_no_leaf(optimizer):
+    if _is_built_in(optimizer):
         return optimizer.initialize(types)
-    specs = arrays.map_structure(kind_module("tensorflow", "specs").spec_of, types)
+    specs, kinds = types, kinds_used_by(*_methods(optimizer))
+    if "tensorflow" in kinds:
+        from fedcontract.tensorflow.specs import spec_of
+
+        specs = arrays.map_structure(spec_of, types)
 
     def initialize() -> Any:
         return optimizer.initialize(specs)
 
-    return tf_computation(initialize)()
+    return local_computation(initialize, kinds)()
 
 
 def step(
@@ -51,9 +55,10 @@ def step(
     """The state and the weights after one step."""
     if isinstance(optimizer, Scheduled) and optimizer.over_rounds:
         state = as_mapping(state) | {"round_num": arrays.cast(round_number, np.int32)}
-    if _needs_no_leaf(optimizer):
+    if _is_built_in(optimizer):
         return optimizer.next(state, weights, gradients)
-    new_state, new_weights = tf_computation(optimizer.next)(state, weights, gradients)
+    traced = local_computation(optimizer.next, kinds_used_by(*_methods(optimizer)))
+    new_state, new_weights = traced(state, weights, gradients)
     return new_state, unpacked(new_weights)
 
 
@@ -87,5 +92,12 @@ def _is_plain_sgd(optimizer: Optimizer) -> bool:
     )
 
 
-def _needs_no_leaf(optimizer: Optimizer) -> bool:
+def _methods(optimizer: Optimizer) -> list[Any]:
+    """The two functions of an optimizer, and of each one that it wraps."""
+    fields = containers.fields_of(optimizer) or getattr(optimizer, "__dict__", {}).items()
+    wrapped = [x for _, x in fields if isinstance(x, Optimizer) and x is not optimizer]
+    return [optimizer.initialize, optimizer.next, *(x for y in wrapped for x in _methods(y))]
+
+
+def _is_built_in(optimizer: Optimizer) -> bool:
     return isinstance(optimizer.optimizer if isinstance(optimizer, Scheduled) else optimizer, Rule)

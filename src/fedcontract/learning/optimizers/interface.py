@@ -9,7 +9,10 @@ from typing import Any
 
 
 class Optimizer(abc.ABC):
-    """An optimizer as two pure functions. A subclass may use TensorFlow in both."""
+    """An optimizer as two pure functions.
+
+    A subclass writes them with operators and `fedcontract.arrays`, with JAX or with TensorFlow.
+    """
 
     def __class_getitem__(cls, parameters: Any) -> types.GenericAlias:
         # Programs written for TFF derive from `Optimizer[State, Weights, Hparams]`.

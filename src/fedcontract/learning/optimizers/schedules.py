@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +15,9 @@ from fedcontract import arrays
 from fedcontract.learning.optimizers import branching
 from fedcontract.learning.optimizers.interface import Optimizer
 from fedcontract.learning.optimizers.rule import as_mapping
-from fedcontract.tensorflow import computation as tf_computation
+from fedcontract.tracing.computation import decorate
 from fedcontract.tracing.federated import federated_computation
+from fedcontract.tracing.undecorated import kinds_used_by, trace_leaf
 from fedcontract.tracing.value import Value, is_tensor
 from fedcontract.types.algebra import TensorType
 from fedcontract.types.mismatch import expect
@@ -88,12 +90,15 @@ def _state(count: Any, inner: Any) -> collections.OrderedDict[str, Any]:
 
 
 def rate_at(schedule: Schedule, count: Any) -> Any:
-    """A schedule's float32 rate. A traced count needs TensorFlow only if the schedule does."""
+    """A schedule's float32 rate. A traced count needs a framework only if the schedule does."""
     if isinstance(count, Value):
         declared = count.type_signature
         with contextlib.suppress(TypeError):
             return federated_computation(lambda x: _traced(schedule, schedule, x), declared)(count)
-        return tf_computation(lambda x: rate_at(schedule, x), declared)(count)
+        trace = functools.partial(trace_leaf, kinds=kinds_used_by(schedule))
+        return decorate(trace, (lambda x: rate_at(schedule, x), declared))(count)
+    if hasattr(count, "to_concrete_value"):  # A JAX tracer.
+        return _traced(schedule, schedule, count)
     if is_tensor(count) and not hasattr(count, "numpy"):
         import tensorflow as tf
 
@@ -117,7 +122,7 @@ def _traced(schedule: Schedule, on_tensors: Schedule, count: Any) -> Any:
     except Exception as error:
         raise TypeError(
             "The learning rate's schedule cannot be traced. It must turn one number, a tensor, "
-            "into another with operators, `if`, fedcontract.arrays or TensorFlow ops, "
+            "into another with operators, `if`, fedcontract.arrays, JAX or TensorFlow ops, "
             f"and not with `math` or NumPy. It raised {type(error).__name__}: {error}"
         ) from error
 

@@ -1,0 +1,60 @@
+"""Which framework traces a function with no decorator, where both have been imported."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import fedcontract as fc
+from fedcontract.learning.optimizers import base
+
+PAIRS = fc.FederatedType({"rate": [np.int32, np.int32]}, fc.CLIENTS)
+
+
+def script(text):
+    """The globals of a module of its own, since what a module imports has a say."""
+    exec(text, names := {})
+    return names
+
+
+def kinds_in(computation):
+    return {getattr(body, "kind", None) for body in fc.ir.nodes.bodies_in(computation.body)} - {
+        None
+    }
+
+
+@pytest.mark.parametrize(
+    ("imports", "ratio", "kinds", "dtype"),
+    [
+        ("", "x[0] / x[1]", set(), np.float32),
+        ("import jax", "x[0] / x[1]", set(), np.float32),
+        ("import tensorflow", "x[0] / x[1]", {"tensorflow"}, np.float64),
+        ("import tensorflow, jax", "jax.numpy.divide(*x)", {"jax"}, np.float32),
+        ("import tensorflow, jax", "tensorflow.divide(*x)", {"tensorflow"}, np.float64),
+        ("import jax", "helper(*x)", {"tensorflow"}, np.float64),
+    ],
+)
+def test_a_finalizer_is_traced_by_its_own_framework(imports, ratio, kinds, dtype):
+    names = script(f"{imports}\nratio = lambda x: {ratio}")
+    names["helper"] = lambda a, b: tf.divide(a, b)
+    aggregate = fc.learning.metrics.sum_then_finalize({"rate": names["ratio"]}, PAIRS.member)
+    rate = aggregate([{"rate": [1, 3]}, {"rate": [1, 5]}])["rate"]
+    assert (rate, rate.dtype, kinds_in(aggregate)) == (0.25, dtype, kinds)
+
+
+def test_an_optimizer_in_plain_python_may_not_freeze_a_draw():
+    names = script("""
+import numpy as np, fedcontract as fc
+class Noisy(fc.learning.optimizers.Optimizer):
+    def initialize(self, specs):
+        return ()
+    def next(self, state, weights, gradients):
+        return state, weights - gradients + np.random.normal()
+""")
+    with pytest.raises(TypeError, match=r"next draws from np\.random"):
+        fc.federated_computation(lambda w: base.step(names["Noisy"](), (), w, w, 0), np.float32)
+
+
+def test_jax_on_a_traced_value_is_refused_with_the_way_out():
+    root = script("import jax\nroot = lambda x: jax.numpy.sqrt(x)")["root"]
+    with pytest.raises(TypeError, match=r"(?s)JAX cannot take a traced value.*jax\.computation"):
+        fc.federated_computation(root, np.float32)
