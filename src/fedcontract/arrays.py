@@ -13,13 +13,14 @@ tensor meets a float one as a float.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from fedcontract.fusion.backend import backend_of, backends
 from fedcontract.ir.arithmetic import Arithmetic
-from fedcontract.ir.leaves import kind_module
 from fedcontract.tracing import value as tracing
 from fedcontract.tracing.operands import apply_aligned
 from fedcontract.types import containers
@@ -199,23 +200,16 @@ def _apply(name: str, *operands: Any, integers: tuple[int, ...] = (), text: str 
     apply: Callable[..., Any] = _with_numpy
     if any(isinstance(operand, tracing.Value) for operand in operands):
         apply = tracing.apply
-    elif any(map(tracing.is_tensor, operands)):
-        apply = _with_tensorflow
-    elif any(hasattr(operand, "to_concrete_value") for operand in operands):  # A JAX tracer.
-        apply = _with_jax
+    elif kinds := [x.kind for x in backends() if any(map(x.is_tensor, operands))]:
+        apply = functools.partial(_with_framework, kinds[0])
     return apply_aligned(apply, Arithmetic(name, integers, text), *operands)
 
 
-def _with_tensorflow(op: Arithmetic, *operands: Any) -> Any:
+def _with_framework(kind: str, op: Arithmetic, *operands: Any) -> Any:
     types = [type_of(operand) for operand in operands]
     if not any(tensor.shape is None for tensor in types):  # TensorFlow often loses track of ranks.
         op.infer(*types)
-    return kind_module("tensorflow", "arithmetic").apply(op, *operands)
-
-
-def _with_jax(op: Arithmetic, *operands: Any) -> Any:
-    op.infer(*map(type_of, operands))
-    return kind_module("jax", "arithmetic").apply(op, *operands)
+    return backend_of(kind).arithmetic(op, *operands)
 
 
 def _with_numpy(op: Arithmetic, *operands: Any) -> Any:

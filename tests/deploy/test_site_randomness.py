@@ -8,7 +8,7 @@ from deploy.contracts import clients, server
 
 import fedcontract as fc
 from fedcontract.deploy import calls
-from fedcontract.ir.leaves import stored_leaf
+from fedcontract.ir.leaves import kind_named
 
 SIZE = 12
 
@@ -186,7 +186,7 @@ def test_a_graph_that_reads_or_replaces_its_seed_is_refused(forge):
     honest = fc.tf_computation(lambda: (inner(), tf.constant(0, tf.int64))).body
     graph = tf.compat.v1.GraphDef.FromString(honest.payload)
     forge(graph)
-    forged = stored_leaf("tensorflow", "f", honest.type_signature, graph.SerializeToString())
+    forged = kind_named("tensorflow").load("f", honest.type_signature, graph.SerializeToString())
     file = fc.framework.serialize_computation(fc.Computation(forged)).SerializeToString()
     with pytest.raises(fc.audit.PolicyError, match="A stored graph"):
         fc.audit.admit(fc.audit.Policy(), file)

@@ -11,8 +11,7 @@ from tensorflow.python.eager import context
 import fedcontract as fc
 from fedcontract.ir import forks
 from fedcontract.tensorflow import devices
-from fedcontract.tensorflow.fused import onednn
-from fedcontract.tensorflow.stored import captures, graphs
+from fedcontract.tensorflow.stored import captures, graphs, onednn
 
 DATA, FUNCTIONS = "tensorflow.python.data.ops", "tensorflow.python.eager.polymorphic_function"
 

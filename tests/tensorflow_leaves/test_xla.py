@@ -126,7 +126,8 @@ def test_a_client_that_fails_is_still_named(function):
         summed(function)(cohort(changed={40: bad}))
     executor.close()
     assert list(caught.value.failures) == ["40"]
-    assert "ran again without XLA (1x)" in str(profile)
+    assert "its chunk ran again without it (1x)" in str(profile)
+    assert "without XLA" not in str(profile)
 
 
 def test_a_shape_that_fits_only_a_full_batch_still_fails():

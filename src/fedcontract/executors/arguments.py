@@ -11,8 +11,8 @@ import attrs
 
 from fedcontract.executors.lazy_data import Deferred, LazyData
 from fedcontract.executors.remote import Remote, Roster, roster_covered_by
+from fedcontract.fusion.backend import backends
 from fedcontract.ir.failures import ClientError, ClientTypeError, blaming
-from fedcontract.ir.leaves import kind_module
 from fedcontract.ir.walk import Origin
 from fedcontract.types import containers
 from fedcontract.types.algebra import FederatedType, SequenceType, StructType, TensorType, Type
@@ -194,11 +194,9 @@ def _elements(value: Any, expected: SequenceType, path: str) -> Elements:
             if columns[position].dtype != tensor.dtype:
                 columns[position] = to_batch(columns[position], tensor, _where(path))
         return Rows(columns, value.rows.order, value.rows.bounds, value.rows.batch_size)
-    if hasattr(value, "element_spec"):
-        adopted: Elements = kind_module("tensorflow", "data.datasets").adopt(
-            value, expected, _where(path)
-        )
-        return adopted
+    for backend in backends():
+        if (adopted := backend.adopt(value, expected, _where(path))) is not None:
+            return adopted
     if not _is_series(value):
         way_out = "Pass a list of elements, a tf.data.Dataset or simulation.batches(...)."
         raise mismatch(expected, describe(value), _where(path), way_out)

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from fedcontract.compiler.plan import Plan
-from fedcontract.executors.stages import StageResult, StageWork, run_fused
-from fedcontract.ir.leaves import kind_module
+from fedcontract.executors.stages import StageResult, StageWork
+from fedcontract.fusion.backend import backend_of
 
 
 def run_vectorized(work: StageWork, vectorize: bool | None) -> StageResult | None:
-    """A stage of JAX leaves with `vmap`, by default on an accelerator alone. None if it is not."""
-    if work.stage.step.leaf_kinds != {"jax"}:
+    """Run all clients at once if their backend can: by default, only on an accelerator."""
+    if vectorize is False or len(kinds := work.stage.step.leaf_kinds) != 1:
         return None
-    if not (kind_module("jax", "devices").is_accelerator() if vectorize is None else vectorize):
+    backend = backend_of(*kinds)
+    if (vectorizer := backend.vectorizer()) is None:
         return None
-    return run_fused(work, vectorize=True)
+    is_wanted = vectorize or backend.device_name() not in ("CPU", None)
+    return work.run_fused([vectorizer]) if is_wanted else None
 
 
 def device_of(plan: Plan) -> str:
-    """Where this process runs the clients' leaves. A Python leaf chooses for itself."""
-    kinds = sorted({kind for stage in plan.stages for kind in stage.step.leaf_kinds} - {"python"})
-    names = [kind_module(kind, "devices").device_name() for kind in kinds]
-    return " and ".join(dict.fromkeys(names)) or "CPU"
+    """Where this process runs the clients' leaves, as far as their backends say."""
+    kinds = sorted({kind for stage in plan.stages for kind in stage.step.leaf_kinds})
+    names = [backend_of(kind).device_name() for kind in kinds]
+    return " and ".join(dict.fromkeys(filter(None, names))) or "CPU"

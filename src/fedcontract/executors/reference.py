@@ -12,11 +12,12 @@ import numpy as np
 
 from fedcontract.executors.interface import InProcessExecutor, Invocation
 from fedcontract.executors.nans import NanError, holds_nan, refuse_nan
+from fedcontract.fusion.backend import backend_of
 from fedcontract.ir import noise, secure, seeds, sums
 from fedcontract.ir.arithmetic import Arithmetic, by_name, extremes
 from fedcontract.ir.failures import ClientError, ComputationError, blaming
 from fedcontract.ir.intrinsics import KEY_OUT_OF_RANGE, mean_dtype
-from fedcontract.ir.leaves import Leaf, kind_module
+from fedcontract.ir.leaves import Leaf
 from fedcontract.ir.walk import Closure, Site, Walker
 from fedcontract.types.algebra import CLIENTS, FederatedType, Type
 from fedcontract.types.parts import (
@@ -76,8 +77,8 @@ class _Interpreter(Walker):
 
     def leaf(self, site: Site, leaf: Leaf, parts: Sequence[Any]) -> Sequence[Any]:
         run = leaf.run
-        if self._eager and leaf.kind != "python":
-            run = functools.partial(kind_module(leaf.kind, "eager").run_eagerly, leaf)
+        if self._eager:
+            run = functools.partial(backend_of(leaf.kind).run_eagerly, leaf)
         with blaming(site.origin):
             return run(parts, seeds.mix(site.seed, site.salt) if leaf.is_random else None)
 

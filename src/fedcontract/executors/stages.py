@@ -13,8 +13,9 @@ from fedcontract.compiler.machine import EagerMachine
 from fedcontract.compiler.plan import ClientStage
 from fedcontract.compiler.profiling import note, section
 from fedcontract.executors import code_cache
-from fedcontract.ir.failures import ComputationError
-from fedcontract.ir.leaves import kind_module
+from fedcontract.fusion import driver
+from fedcontract.fusion.backend import backend_of
+from fedcontract.fusion.loop import Chunk
 from fedcontract.types.parts import PerClient
 
 _LARGEST_CHUNK = 32
@@ -62,16 +63,23 @@ class StageWork:
             yield StageWork(self.stage, ids, self.broadcasts, inputs, size, pack)
 
     def run(self, *, fuse: bool = True) -> StageResult:
-        """Run these clients here, in one graph call if the stage allows it."""
+        """Run these clients here, as one compiled program if the stage allows it."""
         kinds = self.stage.step.leaf_kinds
         if not fuse:
             note("not fused: fuse=False")
         elif len(kinds) != 1:
             note(f"not fused: it has {' and '.join(sorted(kinds)) or 'no'} leaves")
-        elif (result := run_fused(self)) is not None:
+        elif not (fusers := backend_of(*kinds).fusers(self.stage)):
+            note(f"not fused: it has {min(kinds)} leaves")
+        elif (result := self.run_fused(fusers)) is not None:
             return result
-        with section("run clients one by one"), code_cache.isolated(self.stage):
-            return self._run_one_by_one()
+        with code_cache.isolated(self.stage):
+            return self._result_of(driver.run_one_by_one(self._as_chunk()))
+
+    def run_fused(self, fusers: Sequence[driver.Fuser]) -> StageResult | None:
+        """Run these clients as one program, if one of the fusers can make it."""
+        result = driver.run_fused(self._as_chunk(), fusers)
+        return None if result is None else self._result_of(result)
 
     def merge(self, results: Iterable[StageResult]) -> StageResult:
         """Join the results of `chunks()`, which must come in order, as they arrive.
@@ -96,35 +104,15 @@ class StageWork:
         fields = self.client_ids, self.broadcasts, self.inputs, self._cut
         return _arrived, (self._pack(self.stage), *fields)
 
-    def _run_one_by_one(self) -> StageResult:
-        machine, stage = EagerMachine(), self.stage
-        values = dict(zip(stage.broadcasts, self.broadcasts, strict=True))
-        totals, rows = machine.run(stage.zero, (), values), []
-        columns = [column.fetch() for column in self.inputs]
-        failures: list[tuple[str, Exception]] = []
-        for position, client in enumerate(self.client_ids):
-            values.update(zip(stage.inputs, (column[position] for column in columns), strict=True))
-            try:
-                results = machine.run(stage.step, totals, values)
-            except ComputationError as error:
-                failures.append((client, error))
-                results = [*totals, *[None] * len(stage.outputs)]
-            totals, own = results[: len(totals)], results[len(totals) :]
-            rows.append(own)
-        outputs = [PerClient([row[index] for row in rows]) for index in range(len(stage.outputs))]
-        return StageResult(totals, outputs, failures)
+    def _as_chunk(self) -> Chunk:
+        stage, count = self.stage, len(self.client_ids)
+        shared = dict(zip(stage.broadcasts, self.broadcasts, strict=True))
+        inputs = {slot: x.fetch() for slot, x in zip(stage.inputs, self.inputs, strict=True)}
+        return Chunk(stage, count, shared, inputs, self._cut or count)
 
-
-def run_fused(work: StageWork, **options: Any) -> StageResult | None:
-    """The result of a stage with one kind of leaf, if that kind's compiler can give it."""
-    if not (count := len(work.client_ids)):
-        return None
-    (kind,) = work.stage.step.leaf_kinds
-    columns = [column.fetch() for column in work.inputs]
-    fused = kind_module(kind, "fusion").run_fused(
-        work.stage, count, work.broadcasts, columns, work._cut or count, **options
-    )
-    return fused and StageResult(fused[0], [PerClient(column) for column in fused[1]])
+    def _result_of(self, result: driver.ChunkResult) -> StageResult:
+        failures = [(self.client_ids[at], error) for at, error in result.failures.items()]
+        return StageResult(result.totals, [PerClient(x) for x in result.outputs], failures)
 
 
 def merged_totals(

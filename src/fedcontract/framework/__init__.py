@@ -1,6 +1,7 @@
 """For those who inspect, save or run computations themselves."""
 
 from fedcontract.compat.missing import explain_missing
+from fedcontract.compiler.machine import Machine
 from fedcontract.compiler.plan import ClientStage, Plan
 from fedcontract.compiler.profiling import Profile
 from fedcontract.executors.compiling import CompilingExecutor
@@ -10,24 +11,37 @@ from fedcontract.executors.local import LocalExecutor
 from fedcontract.executors.reference import ReferenceExecutor
 from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.framework.stages import CompiledComputation, ParsingResult, compile, parse
+from fedcontract.fusion.backend import Backend, register_backend
+from fedcontract.fusion.driver import Fuser, NotFusableError
+from fedcontract.fusion.loop import Chunk, ClientLoop
 from fedcontract.ir.failures import ClientError, ComputationError
 from fedcontract.ir.files import FormatError
+from fedcontract.ir.leaves import Leaf
 from fedcontract.tracing.computation import deserialize_computation, serialize_computation
 from fedcontract.tracing.context import set_default_context, use_context
+from fedcontract.tracing.signatures import Definition
 from fedcontract.types.parts import PerClient
 
 __all__ = [
+    "Backend",
+    "Chunk",
     "ClientError",
+    "ClientLoop",
     "ClientStage",
     "CompiledComputation",
     "CompilingExecutor",
     "ComputationError",
+    "Definition",
     "ExecutionContext",
     "Executor",
     "ExecutorValue",
     "FormatError",
+    "Fuser",
     "Invocation",
+    "Leaf",
     "LocalExecutor",
+    "Machine",
+    "NotFusableError",
     "ParsingResult",
     "PerClient",
     "Plan",
@@ -39,6 +53,7 @@ __all__ = [
     "compile",
     "deserialize_computation",
     "parse",
+    "register_backend",
     "serialize_computation",
     "set_default_context",
     "set_default_executor",

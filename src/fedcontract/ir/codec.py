@@ -11,7 +11,7 @@ import numpy as np
 from fedcontract.ir import computation_pb2 as pb
 from fedcontract.ir import nodes
 from fedcontract.ir.arithmetic import Arithmetic
-from fedcontract.ir.leaves import Leaf, stored_leaf
+from fedcontract.ir.leaves import Leaf, kind_named
 from fedcontract.types import algebra, dtypes
 from fedcontract.types.mismatch import mismatch
 from fedcontract.types.parts import Array
@@ -185,7 +185,7 @@ def _decode_function(
     if not isinstance(declared, algebra.FunctionType):
         raise mismatch("of a function", declared, f"for {entry.name}")
     if entry.HasField("leaf"):
-        return stored_leaf(entry.leaf.kind, entry.name, declared, entry.leaf.payload)
+        return kind_named(entry.leaf.kind).load(entry.name, declared, entry.leaf.payload)
     builder = nodes.Builder(entry.name)
     for node in entry.program.nodes:
         builder.add(_decode_op(node, types, bodies), node.inputs)

@@ -3,38 +3,19 @@
 from __future__ import annotations
 
 import abc
-import importlib
-from collections.abc import Sequence
-from types import ModuleType
-from typing import Any, ClassVar, Literal
+import pickle
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, ClassVar, Literal, Protocol
 
 import attrs
+import cloudpickle
 
-from fedcontract.extras import require
 from fedcontract.ir import forks
 from fedcontract.types.algebra import FederatedType, FunctionType, Type, contains
-from fedcontract.types.source import Source, type_error
-
-# Found by name, so that a framework is imported only when a computation needs it.
-_KINDS = ("tensorflow", "jax", "python")
+from fedcontract.types.source import Source, explain, type_error
 
 # What an op inside a leaf can touch, besides its own inputs.
 Reach = Literal["pure", "files", "network", "process", "memory", "unknown"]
-
-
-def kind_module(kind: str, name: str) -> ModuleType:
-    """A module of the package that implements a kind of leaf."""
-    if kind not in _KINDS:
-        raise ValueError(f"Unknown kind of local computation {kind!r}.")
-    forks.check_runtime(kind)
-    if kind == "jax":
-        require("jax", "jax")
-    moved = {
-        "tensorflow.fusion": "fused.stage",
-        "tensorflow.ops": "stored.ops",
-        "jax.fusion": "vectorize.stage",
-    }
-    return importlib.import_module(f"fedcontract.{kind}.{moved.get(f'{kind}.{name}', name)}")
 
 
 def check_local(checked: Type, name: str) -> None:
@@ -49,7 +30,11 @@ def check_local(checked: Type, name: str) -> None:
 
 @attrs.frozen(eq=False, slots=False)
 class Leaf(abc.ABC):
-    """A local computation, stored in the form that its framework gives it."""
+    """A local computation. A file holds its `kind`, `name`, `type_signature` and `payload`.
+
+    A subclass supplies `verify` and `run`. Values come as *parts*: the tensors and sequences of a
+    struct in order, each tensor a NumPy array, and each sequence an iterable of lists of parts.
+    """
 
     kind: ClassVar[str]
     name: str
@@ -61,21 +46,96 @@ class Leaf(abc.ABC):
         for side in self.type_signature.children():
             check_local(side, self.name)
 
-    @property
-    @abc.abstractmethod
-    def is_random(self) -> bool:
-        """Whether the result depends on the seed that `run` is given."""
-
     @abc.abstractmethod
     def verify(self) -> None:
         """Raise a `ValueError` or `TypeError` unless the payload has the declared type."""
 
     @abc.abstractmethod
     def run(self, parts: Sequence[Any], seed: Any) -> list[Any]:
-        """The parts of the result, given those of the argument and an int64 seed."""
+        """The parts of the result, given those of the argument, and an int64 seed if it is random.
+
+        Several threads may call it at once, and it must not write to the parts.
+        """
+
+    @property
+    def is_random(self) -> bool:
+        """Whether `run` needs a seed."""
+        return False
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether the leaf must run even if nothing reads its result."""
+        return False
+
+    def ops(self) -> Mapping[str, Reach]:
+        """Every op in the payload, with what it can reach. This is asked before `verify`.
+
+        By default the whole leaf counts as one unknown op, which a policy must allow by name.
+        """
+        return {f"{self.kind}:unlisted": "unknown"}
+
+    def unread_parts(self) -> Collection[int]:
+        """The positions of the parts of the argument that the leaf is known not to read."""
+        return ()
+
+    def stable_payload(self) -> bytes:
+        """The payload without what differs each time that the same code is traced."""
+        return self.payload
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker process has not run the user's script, so it may not know the kind yet.
+        kind = kind_named(self.kind)
+        try:
+            cloudpickle.dumps(kind)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise type_error(
+                f"The backend of the kind {self.kind!r} cannot go to a worker process: {error}.",
+                "Define it in a module that workers can import, and keep no such object on it.",
+            ) from error
+        return _arrived, (kind, self.name, self.type_signature, self.payload, self.source)
 
 
-def stored_leaf(kind: str, name: str, type_signature: FunctionType, payload: bytes) -> Leaf:
-    """A leaf from its stored form. Until `verify`, its type is a claim and no runtime has it."""
-    leaf: Leaf = kind_module(kind, "leaf").LEAF(name, type_signature, payload)
-    return leaf
+class Kind(Protocol):
+    """The part of a `Backend` that the reader of files and the tracer use."""
+
+    kind: ClassVar[str]
+
+    @property
+    def trace(self) -> Callable[..., Leaf]:
+        """Makes a leaf from the definition of a Python function."""
+
+    def load(self, name: str, type_signature: FunctionType, payload: bytes) -> Leaf:
+        """Makes a leaf from its stored form."""
+
+
+# Filled by `register_backend`. A name in a file is only looked up here, and never imported.
+KINDS: dict[str, Kind] = {}
+
+
+def kind_named(kind: str) -> Kind:
+    """The backend that is registered for a kind of leaf."""
+    if kind not in KINDS:
+        problem = f"Unknown kind of local computation {kind!r:.100}."
+        way_out = (
+            f"This process has backends for {', '.join(sorted(KINDS))}. Import the package that "
+            "adds the kind, or pass its backend to framework.register_backend."
+        )
+        raise ValueError(explain(problem, way_out))
+    forks.check_runtime(kind)
+    return KINDS[kind]
+
+
+def _arrived(kind: Kind, name: str, type_: FunctionType, data: bytes, source: Source) -> Leaf:
+    KINDS[kind.kind] = kind
+    return attrs.evolve(kind.load(name, type_, data), source=source)
+
+
+def kind_module(kind: str, name: str) -> Any:
+    """A module of the package that implements a kind of leaf."""
+    import importlib
+    import types
+
+    if name == "tracer":
+        trace = kind_named(kind).computation_of  # type: ignore[attr-defined]
+        return types.SimpleNamespace(trace_tensorflow=trace, trace_jax=trace)
+    return importlib.import_module(f"fedcontract.{kind}.{name}")

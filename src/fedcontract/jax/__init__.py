@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from fedcontract.ir.leaves import kind_module
-from fedcontract.tracing.computation import decorate
+from fedcontract.fusion.backend import register_backend
+from fedcontract.jax.backend import JaxBackend
 
 __all__ = ["computation"]
+
+register_backend(_BACKEND := JaxBackend())
 
 
 def computation(*args: Any) -> Any:
@@ -22,4 +24,4 @@ def computation(*args: Any) -> Any:
     >>> print(spread.type_signature, spread([1.0, 2.5]))
     (float64[?] -> float64) 1.5
     """
-    return decorate(kind_module("jax", "tracer").trace_jax, args)
+    return _BACKEND.computation(*args)

@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedcontract.ir.leaves import Leaf
 from fedcontract.jax.leaf import JaxLeaf
 from fedcontract.jax.tracer import precision_for
 from fedcontract.types.algebra import StructType
 
 
-def run_eagerly(leaf: JaxLeaf, parts: Sequence[Any], seed: Any) -> list[Any]:
+def run_eagerly(leaf: Leaf, parts: Sequence[Any], seed: Any) -> list[Any]:
     """The parts of the result. A leaf that was loaded has only its stored program to run."""
-    if leaf.function is None:
+    if not isinstance(leaf, JaxLeaf) or leaf.function is None:
         return leaf.run(parts, seed)
     signature = leaf.type_signature
     sides = StructType([signature.parameter or StructType([]), signature.result])

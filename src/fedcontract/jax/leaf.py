@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -13,7 +13,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from fedcontract.ir.failures import LeafError
-from fedcontract.ir.leaves import Leaf
+from fedcontract.ir.leaves import Leaf, Reach
 from fedcontract.jax import ops, programs
 from fedcontract.types.algebra import StructType, TensorType
 from fedcontract.types.parts import part_types
@@ -32,10 +32,6 @@ class JaxLeaf(Leaf):
     function: Any = attrs.field(default=None, repr=False)
     jaxpr: Any = attrs.field(default=None, repr=False)
 
-    @property
-    def is_random(self) -> bool:
-        return False
-
     @functools.cached_property
     def exported(self) -> jax.export.Exported:
         """The function in the payload."""
@@ -43,7 +39,7 @@ class JaxLeaf(Leaf):
 
     def verify(self) -> None:
         exported, signature = self.exported, self.type_signature
-        if calls := sorted(filter(ops.calls_back, ops.ops_in(self))):
+        if calls := sorted(filter(ops.calls_back, self.ops())):
             raise ValueError(f"{self.name} calls back into its author's process, by {calls[0]}.")
         declared = part_types(signature.parameter or StructType([])), part_types(signature.result)
         found = [list(map(infer_type, avals)) for avals in (exported.in_avals, exported.out_avals)]
@@ -52,6 +48,12 @@ class JaxLeaf(Leaf):
             raise TypeError(f"{self.name} is declared as {signature}, but its program is {actual}.")
         if not _is_plain(exported) or not _matches_its_module(exported):
             raise ValueError(f"The program of {self.name} does not match its own description.")
+
+    def ops(self) -> Mapping[str, Reach]:
+        return ops.ops_in(self)
+
+    def unread_parts(self) -> list[int]:
+        return ops.unread_parts(self)
 
     def run(self, parts: Sequence[Any], seed: Any) -> list[Any]:
         try:
@@ -82,9 +84,6 @@ class JaxLeaf(Leaf):
                         f"{self.name} needs two unknown sizes to be equal, "
                         f"but they are {known} and {size}."
                     )
-
-
-LEAF = JaxLeaf
 
 
 def _is_plain(exported: jax.export.Exported) -> bool:

@@ -38,7 +38,7 @@ class _WideConstantError(Exception):
     """A function returns a 64-bit constant, which JAX would cut to 32 bits."""
 
 
-def trace_jax(definition: Definition) -> Computation:
+def trace_jax(definition: Definition) -> JaxLeaf:
     """Run a function on abstract arrays, and keep its StableHLO as a leaf."""
     try:
         return _to_leaf(definition)
@@ -48,7 +48,7 @@ def trace_jax(definition: Definition) -> Computation:
         return _to_leaf(definition)
 
 
-def _to_leaf(definition: Definition) -> Computation:
+def _to_leaf(definition: Definition) -> JaxLeaf:
     parameter, result_types = definition.parameter or StructType([]), list[Type]()
     _check_parameter(parameter, definition.name)
 
@@ -67,8 +67,7 @@ def _to_leaf(definition: Definition) -> Computation:
         payload = programs.write(exported)
     signature = FunctionType(definition.parameter, result_types[-1])
     source = function_line(definition.function)
-    body = JaxLeaf(definition.name, signature, payload, source, function, traced.jaxpr)
-    return Computation(body, keyword=definition.keyword)
+    return JaxLeaf(definition.name, signature, payload, source, function, traced.jaxpr)
 
 
 def precision_for(parameter: Type) -> Any:

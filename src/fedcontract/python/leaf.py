@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
 
+from fedcontract.fusion.backend import Backend, register_backend
 from fedcontract.ir.failures import LeafError
-from fedcontract.ir.leaves import Leaf
+from fedcontract.ir.leaves import Leaf, Reach
 from fedcontract.python import generators, registry, values
 from fedcontract.python.registry import Implementation
+from fedcontract.types.algebra import FunctionType
 from fedcontract.types.source import Source, user_line
 
 
@@ -21,15 +23,22 @@ class PythonLeaf(Leaf):
     """A leaf with an empty payload. One that was loaded has no `implementation` of its own."""
 
     kind: ClassVar[str] = "python"
-    # Nothing shows what a function does, so it may print, and it may draw random numbers.
-    has_effects: ClassVar[bool] = True
     implementation: Implementation | None = attrs.field(default=None, repr=False)
     # Why the name meant nothing in the process that sent the leaf here.
     refusal: str = attrs.field(default="", repr=False)
 
+    # Nothing shows what a function does, so it may draw random numbers, and it may print.
     @property
     def is_random(self) -> bool:
         return True
+
+    @property
+    def has_effects(self) -> bool:
+        return True
+
+    def ops(self) -> Mapping[str, Reach]:
+        """No ops: the code is the site's own, and its policy allows the function by name."""
+        return {}
 
     def verify(self) -> None:
         if self.payload or not self.name:
@@ -64,7 +73,16 @@ class PythonLeaf(Leaf):
             return PythonLeaf, (*fields, None, str(error))
 
 
-LEAF = PythonLeaf
+class PythonBackend(Backend):
+    """Python functions are declared and not traced, and have no graph to fuse."""
+
+    kind = PythonLeaf.kind
+
+    def load(self, name: str, type_signature: FunctionType, payload: bytes) -> Leaf:
+        return PythonLeaf(name, type_signature, payload)
+
+
+register_backend(PythonBackend())
 
 
 def _line_of(error: Exception, start: Source | None) -> str:

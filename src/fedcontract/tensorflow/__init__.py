@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from fedcontract.ir.leaves import kind_module
-from fedcontract.tracing.computation import decorate
+from fedcontract.fusion.backend import register_backend
+from fedcontract.tensorflow.backend import TensorFlowBackend
 from fedcontract.types import to_type
 
 __all__ = ["computation", "to_type"]
+
+register_backend(_BACKEND := TensorFlowBackend())
 
 
 def computation(*args: Any) -> Any:
@@ -24,4 +26,4 @@ def computation(*args: Any) -> Any:
     >>> print(total.type_signature, total([1.0, 2.5]))
     (float32* -> float32) 3.5
     """
-    return decorate(kind_module("tensorflow", "tracer").trace_tensorflow, args)
+    return _BACKEND.computation(*args)

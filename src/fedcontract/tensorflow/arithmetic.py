@@ -21,7 +21,7 @@ def apply(op: Arithmetic, *operands: Any) -> tf.Tensor:
     ]
     if op.name in _WITH_OPTIONS:
         return _WITH_OPTIONS[op.name](op, *tensors)
-    return _PLAIN[op.name](*tensors)
+    return (_OTHER_NAMES.get(op.name) or getattr(tf.math, op.name))(*tensors)
 
 
 def add_up(op: Arithmetic, tensor: tf.Tensor, run: Callable[..., tf.Tensor] = apply) -> tf.Tensor:
@@ -60,31 +60,13 @@ def _reducer(reduce: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
     return lambda op, tensor: reduce(tensor, op.integers or None)
 
 
-_PLAIN: dict[str, Callable[..., tf.Tensor]] = {
-    "add": tf.add,
-    "subtract": tf.subtract,
-    "multiply": tf.multiply,
+# An operation that is in neither table is the function of its name in `tf.math`.
+_OTHER_NAMES: dict[str, Callable[..., tf.Tensor]] = {
     "divide": tf.realdiv,
     "floor_divide": lambda x, y: tf.raw_ops.FloorDiv(x=x, y=y),
     "remainder": tf.math.floormod,
     "power": tf.pow,
-    "minimum": tf.minimum,
-    "maximum": tf.maximum,
-    "negative": tf.negative,
-    "abs": tf.abs,
-    "sign": tf.sign,
-    "sqrt": tf.sqrt,
-    "exp": tf.exp,
-    "log": tf.math.log,
-    "floor": tf.floor,
-    "round": tf.round,
     "isfinite": tf.math.is_finite,
-    "less": tf.less,
-    "less_equal": tf.less_equal,
-    "equal": tf.equal,
-    "logical_and": tf.logical_and,
-    "logical_or": tf.logical_or,
-    "logical_not": tf.logical_not,
     "where": tf.where,
     "argmin": lambda tensor: tf.argmin(tensor, -1, tf.int32),
     "sort": lambda tensor: tf.sort(tensor, axis=0),

@@ -9,10 +9,11 @@ from typing import Any
 import tensorflow as tf
 
 from fedcontract.ir.failures import LeafError
+from fedcontract.ir.leaves import Leaf
 from fedcontract.tensorflow import tracer
+from fedcontract.tensorflow.data.layouts import layout_of
+from fedcontract.tensorflow.data.streams import Stream
 from fedcontract.tensorflow.errors import leaf_error
-from fedcontract.tensorflow.fused.layouts import layout_of
-from fedcontract.tensorflow.fused.streams import Stream
 from fedcontract.tensorflow.leaf import TensorFlowLeaf, from_graph
 from fedcontract.tensorflow.specs import to_tensor
 from fedcontract.tensorflow.stored.captures import variable_value
@@ -23,9 +24,9 @@ from fedcontract.types.parts import part_types
 from fedcontract.types.source import Source, is_library_file
 
 
-def run_eagerly(leaf: TensorFlowLeaf, parts: Sequence[Any], seed: Any) -> list[Any]:
+def run_eagerly(leaf: Leaf, parts: Sequence[Any], seed: Any) -> list[Any]:
     """Like `leaf.run`. A leaf from a file has no Python function, so its graph runs."""
-    if leaf.definition is None:
+    if not isinstance(leaf, TensorFlowLeaf) or leaf.definition is None:
         return leaf.run(parts, seed)
     parameter, result = leaf.type_signature.parameter, leaf.type_signature.result
     declared = [] if parameter is None else part_types(parameter)

@@ -14,14 +14,21 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from fedcontract.ir.intrinsics import SEED
-from fedcontract.ir.leaves import Leaf
+from fedcontract.ir.leaves import Leaf, Reach
 from fedcontract.tensorflow.data.datasets import DatasetElements, direct_reading
+from fedcontract.tensorflow.data.layouts import Layout, layout_of
+from fedcontract.tensorflow.data.streams import Stream
 from fedcontract.tensorflow.errors import leaf_error
-from fedcontract.tensorflow.fused import onednn
-from fedcontract.tensorflow.fused.layouts import Layout, layout_of
-from fedcontract.tensorflow.fused.streams import Stream
 from fedcontract.tensorflow.specs import concrete, spec_of, to_numpy, to_tensor
-from fedcontract.tensorflow.stored import graphs, old_memory, reseeding, signature
+from fedcontract.tensorflow.stored import (
+    first_values,
+    graphs,
+    old_memory,
+    onednn,
+    ops,
+    reseeding,
+    signature,
+)
 from fedcontract.tensorflow.stored.captures import refuse_python_calls
 from fedcontract.tracing.signatures import Definition
 from fedcontract.types.algebra import SequenceType, Type
@@ -78,6 +85,15 @@ class TensorFlowLeaf(Leaf):
             self.function()
         except (DecodeError, KeyError, RecursionError, tf.errors.OpError) as error:
             raise ValueError(f"The graph of {self.name} cannot be loaded: {error}") from error
+
+    def ops(self) -> Mapping[str, Reach]:
+        return ops.ops_in(self)
+
+    def unread_parts(self) -> list[int]:
+        return ops.unread_parts(self)
+
+    def stable_payload(self) -> bytes:
+        return first_values.without_first_values(self.payload)
 
     def function(self) -> Any:
         """The graph as a function of the argument's parts, and then a seed if it is random."""
@@ -190,9 +206,6 @@ class TensorFlowLeaf(Leaf):
                 specs = [layout.specs() if layout else spec_of(part) for layout, part in pairs]
                 self._runners[layouts] = concrete(call, [*specs, *[spec_of(SEED)] * self.is_random])
             return self._runners[layouts]
-
-
-LEAF = TensorFlowLeaf
 
 
 def from_graph(tensor: tf.Tensor, declared: Type) -> Any:

@@ -11,9 +11,9 @@ import tensorflow as tf
 from fedcontract.ir.leaves import check_local
 from fedcontract.tensorflow.data import datasets
 from fedcontract.tensorflow.leaf import BUILDING, TensorFlowLeaf
+from fedcontract.tensorflow.lines import Lines
 from fedcontract.tensorflow.specs import spec_of, to_tensor
 from fedcontract.tensorflow.stored import captures, generators, graphs, signature
-from fedcontract.tensorflow.stored.lines import Lines
 from fedcontract.tracing import draws
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.context import Context, use_context
@@ -26,7 +26,7 @@ from fedcontract.types.source import function_line, type_error
 from fedcontract.types.values import infer_type, struct_members, to_array
 
 
-def trace_tensorflow(definition: Definition) -> Computation:
+def trace_tensorflow(definition: Definition) -> TensorFlowLeaf:
     """Run a function on symbolic tensors, and keep its graph as a leaf."""
     if definition.parameter is not None:
         check_local(definition.parameter, definition.name)
@@ -40,7 +40,7 @@ def trace_tensorflow(definition: Definition) -> Computation:
     stored, places = graphs.canonical(whole, roots)
     captures.refuse_python_calls(stored, definition.name)
     signature.describe_datasets(stored, type_signature)
-    leaf = TensorFlowLeaf(
+    return TensorFlowLeaf(
         definition.name,
         type_signature,
         stored.SerializeToString(deterministic=True),
@@ -50,7 +50,6 @@ def trace_tensorflow(definition: Definition) -> Computation:
         definition,
         [x for x in graph.external_captures if x.dtype == tf.resource and id(x) not in renewed],
     )
-    return Computation(leaf, keyword=definition.keyword)
 
 
 def _holds_resources(graph: Any) -> bool:

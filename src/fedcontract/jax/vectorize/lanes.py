@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from fedcontract.compiler.plan import Aggregate, Block, ClientStage, Slot, distinct
+from fedcontract.fusion.loop import Chunk, ClientLoop, Results
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.jax import arithmetic
 from fedcontract.jax.vectorize.layouts import Layout
@@ -18,78 +19,100 @@ from fedcontract.jax.vectorize.machine import JaxMachine, tensors
 Values = Mapping[Slot, Any]
 
 
+def run_lanes(
+    stage: ClientStage,
+    layouts: Mapping[Slot, Layout],
+    width: int,
+    words: Any,
+    broadcasts: Sequence[Any],
+    packed: Sequence[Any],
+    count: Any,
+) -> Results:
+    """The totals of the first `count` lanes, each lane's outputs, and last whether it failed.
+
+    `layouts` has each slot that has a value in every lane. The other slots are the `broadcasts`.
+    """
+    plain = [slot for slot in stage.broadcasts if slot not in layouts]
+    pairs = zip(layouts.items(), packed, strict=True)
+    inputs = {slot: _Packed(layout, lanes, words) for (slot, layout), lanes in pairs}
+    chunk = Chunk(stage, count, dict(zip(plain, broadcasts, strict=True)), inputs)
+    return _LaneLoop(chunk, len(jax.tree.leaves(packed)[0]), width).run()
+
+
 @attrs.frozen(eq=False)
-class Lanes:
-    """`layouts` has each slot that has a value in every lane. Other broadcasts are `shared`."""
+class _Packed:
+    """All lanes' values of one slot."""
 
-    stage: ClientStage
-    layouts: Mapping[Slot, Layout]
-    width: int
+    layout: Layout
+    lanes: Any
+    words: Any
 
-    @property
-    def shared(self) -> list[Slot]:
-        """The broadcasts that are passed as they are."""
-        return [slot for slot in self.stage.broadcasts if slot not in self.layouts]
+    def __getitem__(self, index: Any) -> Any:
+        return self.layout.unpack(_lane(self.lanes, index), self.words)
 
-    def run(self, words: Any, broadcasts: Sequence[Any], packed: Sequence[Any], count: Any) -> Any:
-        """Whether any of the first `count` lanes failed, their totals, and each lane's outputs."""
-        shared, width = dict(zip(self.shared, broadcasts, strict=True)), self.width
-        lanes = len(jax.tree.leaves(packed)[0])
-        machine = JaxMachine()
-        zeros = tensors(machine.run(self.stage.zero, (), shared))
 
-        def run_group(number: Any, totals: Sequence[Any]) -> Any:
-            own = jax.tree.map(
-                lambda x: jax.lax.dynamic_slice_in_dim(x, number * width, width), packed
-            )
-            if width == 1:
-                return self._alone(words, shared, own, totals)
-            return self._together(words, shared, own, totals, count - number * width)
+class _LaneLoop(ClientLoop):
+    """Takes in `width` lanes in each turn. Each output of a turn has a row for each of them."""
 
-        if lanes == width:
-            failed, totals, outputs = run_group(0, zeros)
-            return machine.failed | failed, totals, outputs
+    machine: JaxMachine
+
+    def __init__(self, chunk: Chunk, lanes: int, width: int) -> None:
+        super().__init__(chunk, JaxMachine())
+        self._lanes, self._width = lanes, width
+
+    def scan(self, totals: Sequence[Any]) -> Results:
+        width, zero_failed, zeros = self._width, self.machine.failed, tensors(totals)
+        turn = self._alone if width == 1 else self._together
 
         def advance(number: Any, state: Any) -> Any:
-            failed, totals, outputs = run_group(number, state[1])
-            pairs = zip(state[2], outputs, strict=True)
-            kept = [jax.lax.dynamic_update_slice_in_dim(*x, number * width, 0) for x in pairs]
-            return state[0] | failed, totals, kept
+            totals, outputs = turn(number * width, state[0])
+            pairs = zip(state[1], outputs, strict=True)
+            return totals, [
+                jax.lax.dynamic_update_slice_in_dim(*x, number * width, 0) for x in pairs
+            ]
 
-        outputs = jax.eval_shape(run_group, 0, zeros)[2] if self.stage.outputs else []
-        blank = [jnp.zeros((lanes, *output.shape[1:]), output.dtype) for output in outputs]
-        return jax.lax.fori_loop(0, -(-count // width), advance, (machine.failed, zeros, blank))
+        if self._lanes == width:
+            totals, columns = turn(0, zeros)
+        else:
+            outputs = jax.eval_shape(turn, 0, zeros)[1][:-1] if self.chunk.stage.outputs else []
+            blank = [jnp.zeros((self._lanes, *x.shape[1:]), x.dtype) for x in outputs]
+            start = zeros, [*blank, jnp.zeros(self._lanes, bool)]
+            totals, columns = jax.lax.fori_loop(0, -(-self.chunk.count // width), advance, start)
+        return totals, [*columns[:-1], columns[-1] | zero_failed]
 
-    def _values(self, words: Any, shared: Values, lane: Sequence[Any]) -> Values:
-        pairs = zip(self.layouts.items(), lane, strict=True)
-        return {**shared, **{slot: layout.unpack(own, words) for (slot, layout), own in pairs}}
+    def _alone(self, index: Any, totals: Sequence[Any]) -> Results:
+        self.machine = JaxMachine()
+        totals, outputs = map(tensors, self.step(index, totals))
+        return totals, [jnp.asarray(x)[None] for x in (*outputs, self.machine.failed)]
 
-    def _alone(self, words: Any, shared: Values, own: Any, totals: Sequence[Any]) -> Any:
-        machine, values = JaxMachine(), self._values(words, shared, _lane(own, 0))
-        results = tensors(machine.run(self.stage.step, totals, values))
-        return machine.failed, results[: len(totals)], [x[None] for x in results[len(totals) :]]
-
-    def _together(
-        self, words: Any, shared: Values, own: Any, totals: Sequence[Any], count: Any
-    ) -> Any:
-        stage, is_active = self.stage, jnp.arange(self.width) < count
+    def _together(self, first: Any, totals: Sequence[Any]) -> Results:
+        """Map the clients' own steps over the lanes, then take the lanes into each aggregate."""
+        stage, shared = self.chunk.stage, self.chunk.shared
+        is_active = jnp.arange(self._width) < self.chunk.count - first
         read = [slot for each in stage.aggregates for slot in each.accumulate.free]
         needed = distinct(slot for slot in (*read, *stage.outputs) if slot not in shared)
 
-        def run_client(lane: Any, is_active: Any) -> Any:
-            machine, block = JaxMachine(is_active), Block((), stage.local, needed)
-            results = machine.run(block, (), self._values(words, shared, lane))
+        def in_this_turn(lanes: Any) -> Any:
+            return jax.lax.dynamic_slice_in_dim(lanes, first, self._width)
+
+        def run_client(lane: Sequence[Any], is_active: Any) -> Any:
+            pairs = zip(self.chunk.inputs.items(), lane, strict=True)
+            own = {slot: x.layout.unpack(packed, x.words) for (slot, x), packed in pairs}
+            machine = JaxMachine(is_active)
+            results = machine.run(Block((), stage.local, needed), (), {**shared, **own})
             return machine.failed & is_active, results
 
-        failures, results = jax.vmap(run_client)(own, is_active)
-        values, failed = dict(zip(needed, results, strict=True)), failures.any()
+        lanes = jax.tree.map(in_this_turn, [x.lanes for x in self.chunk.inputs.values()])
+        failed, results = jax.vmap(run_client)(lanes, is_active)
+        values = dict(zip(needed, results, strict=True))
         remaining, renewed = iter(totals), list[Any]()
         for aggregate in stage.aggregates:
             so_far = [next(remaining) for _ in aggregate.zero.results]
             add = _reduce if _is_elementwise(aggregate, values) else _accumulate
             fails, so_far = add(aggregate, so_far, shared, values, is_active)
-            failed, renewed = failed | fails, [*renewed, *so_far]
-        return failed, renewed, tensors([values[slot] for slot in stage.outputs])
+            # An aggregate that a failed lane has spoiled says nothing about the other lanes.
+            failed, renewed = failed | (fails & ~failed.any()), [*renewed, *so_far]
+        return renewed, [*tensors([values[slot] for slot in stage.outputs]), failed]
 
 
 def _lane(packed: Any, index: Any) -> Any:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedcontract.jax.vectorize.masks import NotFusableError
+from fedcontract.fusion.driver import NotFusableError
 from fedcontract.jax.vectorize.padding import Padded
 from fedcontract.jax.vectorize.tables import WORD
 from fedcontract.types.algebra import SequenceType, TensorType, Type

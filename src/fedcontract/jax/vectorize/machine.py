@@ -11,13 +11,13 @@ import numpy as np
 
 from fedcontract.compiler.machine import Body, Machine
 from fedcontract.compiler.plan import Slot
+from fedcontract.fusion.driver import NotFusableError
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
 from fedcontract.jax import arithmetic
 from fedcontract.jax.leaf import JaxLeaf
 from fedcontract.jax.vectorize import padding
 from fedcontract.jax.vectorize.layouts import Stream
-from fedcontract.jax.vectorize.masks import NotFusableError
 from fedcontract.jax.vectorize.padding import Padded
 from fedcontract.types.parts import Array
 

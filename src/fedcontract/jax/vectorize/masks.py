@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedcontract.fusion.driver import NotFusableError
 from fedcontract.ir.arithmetic import extremes
 
 _KEEP_ROWS_APART = """
@@ -29,10 +30,6 @@ _KEEP_ROWS_APART = """
     broadcast_in_dim iota random_fold_in random_seed random_unwrap random_wrap squeeze stack
     transpose unstack
 """
-
-
-class NotFusableError(Exception):
-    """What keeps a stage from running as one program."""
 
 
 @attrs.frozen(eq=False)

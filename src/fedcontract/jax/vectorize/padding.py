@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from fedcontract.fusion.driver import NotFusableError
 from fedcontract.jax.vectorize import masks
-from fedcontract.jax.vectorize.masks import NotFusableError
 
 _CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"})
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
-import threading
-import weakref
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -16,13 +15,13 @@ from jax.extend import core
 
 from fedcontract.compiler.machine import EagerMachine
 from fedcontract.compiler.plan import ClientStage, Slot
-from fedcontract.compiler.profiling import note
-from fedcontract.ir.failures import ComputationError, LeafError
+from fedcontract.fusion.driver import ChunkError, Fuser, NotFusableError, Program
+from fedcontract.fusion.loop import Chunk, Results
+from fedcontract.ir.failures import ComputationError
 from fedcontract.jax import devices
 from fedcontract.jax.vectorize import tables
-from fedcontract.jax.vectorize.lanes import Lanes
+from fedcontract.jax.vectorize.lanes import run_lanes
 from fedcontract.jax.vectorize.layouts import Layout, Sequences, laid_out
-from fedcontract.jax.vectorize.masks import NotFusableError
 from fedcontract.types.algebra import SequenceType
 from fedcontract.types.parts import Array
 
@@ -32,83 +31,86 @@ _FEWEST_LANES = 32
 _ENOUGH_BYTES = 2**30
 
 _log = logging.getLogger("fedcontract")
-_compiling = threading.Lock()
-_programs: weakref.WeakKeyDictionary[ClientStage, dict[Hashable, _Program | str]]
-_programs = weakref.WeakKeyDictionary()
-
-Results = tuple[list[Array], list[list[Array]]]
 
 
-@attrs.frozen(eq=False)
-class _Program:
-    """`Lanes.run`, compiled for this many lanes."""
+@attrs.frozen
+class _Signature:
+    """All that a program depends on: each lane's slots, the other broadcasts, and the table."""
 
-    call: Any
-    lanes: int
+    layouts: tuple[tuple[Slot, Layout], ...]
+    plain: tuple[tuple[tuple[int, ...], np.dtype[Any]], ...]
+    table_size: int
+    vectorize: bool
 
 
-def run_fused(
-    stage: ClientStage,
-    count: int,
-    broadcasts: Sequence[Any],
-    inputs: Sequence[Sequence[Any]],
-    _usual_count: int,
-    *,
-    vectorize: bool = False,
-) -> Results | None:
-    """The partial aggregates of `count` clients, and each one's outputs.
+@attrs.frozen
+class JaxFuser(Fuser):
+    """Compiles a stage for a number of lanes. With `vectorize`, many of them run at once."""
 
-    Returns None if the stage cannot be fused or a client fails. Running the clients one by one then
-    gives the result, or tells who failed and where.
-    """
-    shared = dict(zip(stage.broadcasts, broadcasts, strict=True))
-    columns = dict(zip(stage.inputs, inputs, strict=True))
-    columns |= {x: [shared[x]] * count for x in shared if isinstance(x.type, SequenceType)}
+    refusal = "not fused: it has"
+    vectorize: bool
+
+    def lay_out(self, chunk: Chunk) -> tuple[_Signature, Chunk]:
+        # A sequence that is broadcast is read from the table, like the clients' own.
+        sequences = [slot for slot in chunk.shared if isinstance(slot.type, SequenceType)]
+        columns = {**chunk.inputs, **{x: [chunk.shared[x]] * chunk.count for x in sequences}}
+        laid = {slot: laid_out(slot.type, column) for slot, column in columns.items()}
+        plain = [value for slot, value in chunk.shared.items() if slot not in laid]
+        if not laid or any(value.dtype == object for value in plain):
+            raise NotFusableError("a string, or a stage that is the same for all clients")
+        signature = _Signature(
+            tuple((slot, layout) for slot, (layout, _) in laid.items()),
+            tuple((value.shape, value.dtype) for value in plain),
+            _table(self.vectorize).size,
+            self.vectorize,
+        )
+        return signature, attrs.evolve(chunk, inputs={slot: x for slot, (_, x) in laid.items()})
+
+    def compile(self, stage: ClientStage, layout: _Signature) -> Program:
+        try:
+            with jax.enable_x64(True):
+                return functools.partial(_run, layout, *_compile(stage, layout))
+        except (ComputationError, TypeError, ValueError, jax.errors.JaxRuntimeError) as error:
+            raise NotFusableError(f"a step that JAX cannot build: {error}") from error
+
+
+def _table(vectorize: bool) -> tables.Table:
+    return tables.table_for(resident=vectorize or devices.is_accelerator())
+
+
+def _run(signature: _Signature, compiled: Any, lanes: int, chunk: Chunk) -> Results:
     try:
         with jax.enable_x64(True):
-            return _run(stage, count, shared, columns, vectorize)
-    except (NotFusableError, LeafError, ComputationError, jax.errors.JaxRuntimeError) as error:
-        _log.debug("fuse: these clients run apart, because of %s", error)
-        note(f"not fused: it has {error}")
-        return None
+            return _run_groups(signature, compiled, lanes, chunk)
+    except jax.errors.JaxRuntimeError as error:
+        raise NotFusableError(f"a program that failed: {error}") from error
 
 
-def _run(
-    stage: ClientStage,
-    count: int,
-    shared: Mapping[Slot, Any],
-    columns: Mapping[Slot, Sequence[Any]],
-    vectorize: bool,
-) -> Results | None:
-    laid = {slot: laid_out(slot.type, column) for slot, column in columns.items()}
-    layouts = {slot: layout for slot, (layout, _) in laid.items()}
-    plain = [value for slot, value in shared.items() if slot not in layouts]
-    if not layouts or any(value.dtype == object for value in plain):
-        raise NotFusableError("a string, or a stage that is the same for all clients")
-    table = tables.table_for(resident=vectorize or devices.is_accelerator())
-    program = _program(stage, layouts, plain, table.size, vectorize)
-    if isinstance(program, str):
-        note(f"not fused: {program}")
-        return None
-    clients = _Clients(list(laid.values()), count)
-    if count > program.lanes:
+def _run_groups(signature: _Signature, compiled: Any, lanes: int, chunk: Chunk) -> Results:
+    """Call the program for as many clients at a time as it has lanes, and merge the totals."""
+    stage, table = chunk.stage, _table(signature.vectorize)
+    clients = _Clients([(x, chunk.inputs[slot]) for slot, x in signature.layouts], chunk.count)
+    plain = [value for slot, value in chunk.shared.items() if slot not in chunk.inputs]
+    if chunk.count > lanes:
         plain = jax.device_put(plain)
-    machine, totals = EagerMachine(), None
-    outputs: list[list[Any]] = [[None] * count for _ in stage.outputs]
-    order = clients.order(may_sort=vectorize and all(x.kind != "custom" for x in stage.aggregates))
-    for group in clients.groups(order, program.lanes, table.capacity):
+    machine, totals, suspects = EagerMachine(), None, list[int]()
+    outputs: list[list[Any]] = [[None] * chunk.count for _ in stage.outputs]
+    may_sort = signature.vectorize and all(x.kind != "custom" for x in stage.aggregates)
+    for group in clients.groups(clients.order(may_sort=may_sort), lanes, table.capacity):
 
         def call(words: Any, starts: Array, group: Sequence[int] = group) -> Any:
-            packed = clients.pack(group, program.lanes, starts)
-            return program.call(words, plain, packed, np.int32(len(group)))
+            return compiled(words, plain, clients.pack(group, lanes, starts), np.int32(len(group)))
 
-        failed, more, own = jax.device_get(table.read(clients.arrays(group), call))
-        if failed:
-            raise NotFusableError("a client that fails")
-        totals = more if totals is None else machine.run(stage.merge, [*totals, *more], shared)
+        more, (*own, failed) = jax.device_get(table.read(clients.arrays(group), call))
+        suspects += [group[lane] for lane in np.flatnonzero(failed[: len(group)])]
+        if suspects:
+            continue
+        totals = more if totals is None else machine.run(stage.merge, totals + more, chunk.shared)
         for column, rows in zip(outputs, own, strict=True):
             for lane, position in enumerate(group):
                 column[position] = rows[lane, ...]
+    if suspects:
+        raise ChunkError("a client that fails", suspects)
     return totals or [], outputs
 
 
@@ -162,46 +164,26 @@ class _Clients:
         return packed
 
 
-def _program(
-    stage: ClientStage,
-    layouts: Mapping[Slot, Layout],
-    plain: Sequence[Array],
-    table_size: int,
-    vectorize: bool,
-) -> _Program | str:
-    """The stage's program, or the reason why it has none."""
-    key = tuple(layouts.values()), tuple(value.shape for value in plain), table_size, vectorize
-    with _compiling:
-        known = _programs.setdefault(stage, {})
-        if key not in known:
-            # The program must not keep its stage alive, or neither would ever leave the cache.
-            lanes = Lanes(weakref.proxy(stage), layouts, 1)
-            try:
-                known[key] = _compile(lanes, plain, table_size, vectorize)
-            except (NotFusableError, ComputationError, TypeError, ValueError) as error:
-                _log.debug("fuse: JAX cannot build the stage: %s", error)
-                known[key] = f"JAX cannot build it: {error}"
-        return known[key]
+def _compile(stage: ClientStage, signature: _Signature) -> tuple[Any, int]:
+    """The program and its number of lanes, which follows from the stage and the device alone."""
+    layouts = dict(signature.layouts)
+    blank = _Clients([(layout, []) for layout in layouts.values()], 0)
+    words = jax.ShapeDtypeStruct((signature.table_size,), tables.WORD)
+    plain = [jax.ShapeDtypeStruct(*tensor) for tensor in signature.plain]
 
+    def trace(lanes: int, width: int) -> Any:
+        run = jax.jit(functools.partial(run_lanes, stage, layouts, width))
+        return run.trace(words, plain, blank.pack([], lanes, np.zeros(0, np.int64)), np.int32(0))
 
-def _compile(alone: Lanes, plain: Sequence[Array], table_size: int, vectorize: bool) -> _Program:
-    """The width follows from the program and the device, so no cohort can change it."""
-    blank = _Clients([(layout, []) for layout in alone.layouts.values()], 0)
-
-    def trace(lanes: Lanes, count: int) -> Any:
-        words = jax.ShapeDtypeStruct((table_size,), tables.WORD)
-        packed = blank.pack([], count, np.zeros(0, np.int64))
-        return jax.jit(lanes.run).trace(words, list(plain), packed, np.int32(0))
-
-    one = trace(alone, 1).jaxpr
+    one = trace(1, 1).jaxpr
     budget = min(_ENOUGH_BYTES, devices.memory() // 4)
-    width = _fitting(budget, _bytes_made(one.jaxpr), _MOST_LANES) if vectorize else 1
-    outputs = one.out_avals[len(one.out_avals) - len(alone.stage.outputs) :]
+    width = _fitting(budget, _bytes_made(one.jaxpr), _MOST_LANES) if signature.vectorize else 1
+    outputs = one.out_avals[len(stage.step.parameters) : -1]
     each = sum(map(_bytes, [*one.in_avals[1 + len(plain) :], *outputs]))
     lanes = max(width, _fitting(budget // _FEWEST_LANES, each, _FEWEST_LANES))
-    compiled = trace(attrs.evolve(alone, width=width), lanes).lower().compile()
+    compiled = trace(lanes, width).lower().compile()
     _log.debug("fuse: compiled a stage for %d lanes, %d at once", lanes, width)
-    return _Program(compiled, lanes)
+    return compiled, lanes
 
 
 def _fitting(budget: int, each: int, most: int) -> int:

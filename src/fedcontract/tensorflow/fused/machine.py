@@ -13,7 +13,7 @@ from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
 from fedcontract.tensorflow import arithmetic
 from fedcontract.tensorflow.data.datasets import direct_reading
-from fedcontract.tensorflow.fused.streams import Indexed, Iterated, Stream
+from fedcontract.tensorflow.data.streams import Indexed, Iterated, Stream
 from fedcontract.tensorflow.leaf import TensorFlowLeaf
 from fedcontract.tensorflow.specs import shaped, spec_of, to_tensor
 from fedcontract.types.algebra import SequenceType

@@ -12,6 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from fedcontract.fusion.driver import NotFusableError
 from fedcontract.tensorflow.leaf import TensorFlowLeaf
 from fedcontract.tensorflow.stored import graphs
 
@@ -37,10 +38,6 @@ _SAME = """
 _DTYPES = (tf.float32, tf.float64, tf.bool)
 
 
-class NotCompilableError(ValueError):
-    """What keeps a stage from XLA."""
-
-
 def is_compilable(dtype: tf.DType) -> bool:
     """XLA has no strings, and keeps more bits of a half float than TensorFlow does."""
     return dtype in _DTYPES or dtype.is_integer
@@ -51,10 +48,10 @@ def conditions(operations: Iterable[tf.Operation]) -> list[tf.Tensor]:
     found: list[tf.Tensor] = []
     for operation in operations:
         if operation.type not in (*_SAME.split(), *_CONDITIONS):
-            raise NotCompilableError(f"it has the op {operation.type}")
+            raise NotFusableError(f"it has the op {operation.type}")
         for tensor in operation.inputs:
             if not is_compilable(tensor.dtype):
-                raise NotCompilableError(f"it computes with {tensor.dtype.name}")
+                raise NotFusableError(f"it computes with {tensor.dtype.name}")
         if operation.type in _CONDITIONS:
             found += map(tf.reduce_all, _CONDITIONS[operation.type](operation, *operation.inputs))
     return found
@@ -64,7 +61,7 @@ def guarded(leaf: TensorFlowLeaf) -> Any:
     """The leaf as a function with one more result: whether its assertions and conditions hold."""
     graph, asserted = graphs.GraphDef.FromString(leaf.payload), []
     if leaf.is_random:
-        raise NotCompilableError("it draws random numbers")
+        raise NotFusableError("it draws random numbers")
     for node in graph.node:
         if node.op == "Assert":
             asserted.append(f"leaf/{node.input[0]}" + ":0" * (":" not in node.input[0]))
@@ -104,7 +101,7 @@ def _divides(_: tf.Operation, __: tf.Tensor, divisor: tf.Tensor) -> list[tf.Tens
 
 def _power(_: tf.Operation, __: tf.Tensor, exponent: tf.Tensor) -> list[tf.Tensor]:
     if exponent.dtype.is_integer:
-        raise NotCompilableError("it has a power of integers")
+        raise NotFusableError("it has a power of integers")
     return []
 
 
@@ -115,7 +112,7 @@ def _shift(_: tf.Operation, bits: tf.Tensor, amount: tf.Tensor) -> list[tf.Tenso
 def _fixed_slice(operation: tf.Operation, *inputs: tf.Tensor) -> list[tf.Tensor]:
     """A slice of the batch's own axis could reach into its padding."""
     if not inputs[0].shape.is_fully_defined() or any(x.op.type != "Const" for x in inputs[1:]):
-        raise NotCompilableError("it slices a batch, or at a computed position")
+        raise NotFusableError("it slices a batch, or at a computed position")
     return []
 
 

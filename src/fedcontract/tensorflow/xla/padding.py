@@ -12,10 +12,11 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
-from fedcontract.tensorflow.fused.layouts import Layout, batch_bounds
-from fedcontract.tensorflow.fused.streams import Indexed, Stream, Tensors
+from fedcontract.fusion.driver import NotFusableError
+from fedcontract.tensorflow.data.layouts import Layout, batch_bounds
+from fedcontract.tensorflow.data.streams import Indexed, Stream, Tensors
 from fedcontract.tensorflow.specs import aligned, shared_tensor, spec_of
-from fedcontract.tensorflow.xla.guards import NotCompilableError, is_compilable
+from fedcontract.tensorflow.xla.guards import is_compilable
 from fedcontract.types.algebra import TensorType, Type
 from fedcontract.types.parts import Array, Rows, is_static, tensor_types
 
@@ -29,9 +30,9 @@ def padded_layout(part: Type, values: Sequence[Any], lanes: int) -> Layout:
     if isinstance(part, TensorType):
         return Lanes(fixed(part), lanes)
     if not all(isinstance(value, Rows) and value.batch_size for value in values):
-        raise NotCompilableError("its data is not rows of arrays, in batches")
+        raise NotFusableError("its data is not rows of arrays, in batches")
     if len({tuple(column.shape[1:] for column in value.columns) for value in values}) > 1:
-        raise NotCompilableError("its clients' examples differ in shape")
+        raise NotFusableError("its clients' examples differ in shape")
     declared, first = tensor_types(part.children()[0]), values[0].columns
     rows = tuple(
         fixed(TensorType(tensor.dtype, column.shape[1:]))
@@ -55,7 +56,7 @@ def fixed(part: Type) -> TensorType:
     if not (
         isinstance(part, TensorType) and is_static(part) and is_compilable(spec_of(part).dtype)
     ):
-        raise NotCompilableError(f"it has a value of type {part}")
+        raise NotFusableError(f"it has a value of type {part}")
     return part
 
 

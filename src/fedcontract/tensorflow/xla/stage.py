@@ -6,34 +6,32 @@ so a run can be repeated.
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from fedcontract.compiler.machine import Body
 from fedcontract.compiler.plan import ClientStage, Slot
-from fedcontract.compiler.profiling import note, section
+from fedcontract.compiler.profiling import section
+from fedcontract.fusion.driver import ChunkError, Fuser, NotFusableError, Program
+from fedcontract.fusion.loop import Chunk, Results
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.failures import ComputationError
 from fedcontract.ir.leaves import Leaf
 from fedcontract.tensorflow import arithmetic
-from fedcontract.tensorflow.fused.layouts import Layout
+from fedcontract.tensorflow.data.streams import Stream
+from fedcontract.tensorflow.fused.loop import GraphLoop, Layouts, in_memory, trace_chunk
 from fedcontract.tensorflow.fused.machine import GraphMachine, shaped_as
-from fedcontract.tensorflow.fused.streams import Stream, loop
 from fedcontract.tensorflow.leaf import BUILDING, TensorFlowLeaf
-from fedcontract.tensorflow.specs import call, concrete, spec_of, to_numpy, to_tensor
+from fedcontract.tensorflow.specs import spec_of, to_numpy
 from fedcontract.tensorflow.xla import guards, trial
-from fedcontract.tensorflow.xla.guards import NotCompilableError
 from fedcontract.tensorflow.xla.padding import PaddedRows, fixed, padded_layout, room, shape_of
-from fedcontract.tensorflow.xla.trial import Results
-from fedcontract.types.algebra import SequenceType
 from fedcontract.types.parts import Rows
 
 # Compiling takes a second or two, which chunks of so many clients, or batches, soon win back.
@@ -42,134 +40,87 @@ _ENOUGH_CLIENTS, _ENOUGH_BATCHES = 8, 256
 _FREE_ROWS, _FREE_PRODUCTS = 8, 2**20
 _LEAST_LANES = 32
 
-Layouts = tuple[Layout | None, ...]
-
 _log = logging.getLogger("fedcontract")
-_programs: weakref.WeakKeyDictionary[ClientStage, dict[Layouts, _Program | str]]
-_programs = weakref.WeakKeyDictionary()
 
 
-def run_compiled(
-    stage: ClientStage, count: int, columns: Sequence[Sequence[Any]], usual_count: int
-) -> Results | None:
-    """The results of a chunk, given its broadcasts and inputs. None if XLA should not have it."""
-    if not any(isinstance(slot.type, SequenceType) for slot in stage.inputs):
-        return None
-    try:
-        with section("pack data"):
-            layouts = _layouts(stage, columns, usual_count)
-        results = _program(stage, layouts).run(count, columns)
-    except NotCompilableError as error:
-        note(f"not compiled by XLA: {error}")
-        return None
-    if results is None:
-        note("a chunk met a NaN or a failed check, and ran again without XLA")
-    return results
+class XlaFuser(Fuser):
+    """Compiles a stage for padded layouts of a fixed size, and tries the program out first."""
+
+    refusal = "not compiled by XLA:"
+    false_alarm = "a chunk met a NaN or a failed check, and ran again without XLA"
+
+    def lay_out(self, chunk: Chunk) -> tuple[Layouts, Chunk]:
+        chunk = in_memory(chunk)
+        sequences = [x for column in chunk.inputs.values() for x in column if isinstance(x, Rows)]
+        batches = sum(len(rows.bounds) for rows in sequences)
+        if chunk.usual_count < _ENOUGH_CLIENTS and batches < _ENOUGH_BATCHES:
+            raise NotFusableError("too few clients to pay for compiling")
+        if tf.config.get_visible_devices("GPU"):
+            raise NotFusableError("it runs on a GPU")
+        lanes = room(chunk.usual_count, _LEAST_LANES)
+        layouts = [padded_layout(slot.type, column, lanes) for slot, column in chunk.inputs.items()]
+
+        widest = max((x for x in layouts if isinstance(x, PaddedRows)), key=lambda x: x.width)
+        examples = np.diff(np.concatenate([rows.bounds for rows in sequences])).sum()
+        tensors = [*(fixed(slot.type) for slot in chunk.shared), *widest.rows]
+        products = sum(math.prod(shape_of(tensor)) for tensor in tensors)
+        if (widest.width - examples / max(batches, 1) - _FREE_ROWS) * products > _FREE_PRODUCTS:
+            raise NotFusableError("padding its batches would cost more than XLA saves")
+        return (*[None] * len(chunk.shared), *layouts), chunk
+
+    def compile(self, stage: ClientStage, layout: Layouts) -> Program:
+        lanes = next(x.lanes for x in layout if isinstance(x, PaddedRows))
+        try:
+            with BUILDING, section("compile and try"):
+                graph = trace_chunk(stage, layout, lambda x: _FlaggedLoop(x, lanes).run(), xla=True)
+                program = functools.partial(_run, graph)
+                if not trial.passes(stage, layout, program):
+                    raise NotFusableError("a trial on made-up clients gave other results")
+        except (ComputationError, tf.errors.OpError, TypeError, ValueError) as error:
+            if isinstance(error.__cause__, NotFusableError):
+                raise
+            problem = str(error).strip().splitlines()[0]
+            raise NotFusableError(f"a trial on made-up clients failed: {problem:.200}") from error
+        _log.debug("fuse: built an XLA program for %s", [type(x).__name__ for x in layout if x])
+        return program
 
 
-def _layouts(stage: ClientStage, columns: Sequence[Sequence[Any]], usual_count: int) -> Layouts:
-    inputs = columns[len(stage.broadcasts) :]
-    sequences = [value for column in inputs for value in column if isinstance(value, Rows)]
-    batches = sum(len(rows.bounds) for rows in sequences)
-    if usual_count < _ENOUGH_CLIENTS and batches < _ENOUGH_BATCHES:
-        raise NotCompilableError("too few clients to pay for compiling")
-    if tf.config.get_visible_devices("GPU"):
-        raise NotCompilableError("it runs on a GPU")
-    lanes = room(usual_count, _LEAST_LANES)
-    pairs = zip(stage.inputs, inputs, strict=True)
-    layouts = [padded_layout(slot.type, column, lanes) for slot, column in pairs]
-
-    widest = max((x for x in layouts if isinstance(x, PaddedRows)), key=lambda x: x.width)
-    examples = np.diff(np.concatenate([rows.bounds for rows in sequences])).sum()
-    tensors = [*(fixed(slot.type) for slot in stage.broadcasts), *widest.rows]
-    products = sum(math.prod(shape_of(tensor)) for tensor in tensors)
-    if (widest.width - examples / max(batches, 1) - _FREE_ROWS) * products > _FREE_PRODUCTS:
-        raise NotCompilableError("padding its batches would cost more than XLA saves")
-    return (*[None] * len(stage.broadcasts), *layouts)
+def _run(graph: Callable[[Chunk], Any], chunk: Chunk) -> Results:
+    totals, columns = graph(chunk)
+    *outputs, is_sound = (to_numpy(column)[: chunk.count] for column in columns)
+    if not is_sound.all():
+        raise ChunkError("a NaN or a failed check", np.flatnonzero(~is_sound).tolist())
+    rows = [[output[at, ...] for at in range(chunk.count)] for output in outputs]
+    return list(map(to_numpy, totals)), rows
 
 
-@attrs.frozen(eq=False)
-class _Program:
-    layouts: Layouts
-    graph: Any
+class _FlaggedLoop(GraphLoop):
+    """Keeps a row of each output for each lane, and last whether the lane's conditions held."""
 
-    def run(self, count: int, columns: Sequence[Sequence[Any]]) -> Results | None:
-        with section("pack data"):
-            pairs = zip(self.layouts, columns, strict=True)
-            packed = [x.pack(column) if x else to_tensor(column[0]) for x, column in pairs]
-        with section("run XLA program"):
-            is_sound, totals, outputs = call(self.graph, [tf.constant(count, tf.int64), *packed])
-        if not is_sound:
-            return None
-        lanes = map(to_numpy, outputs)
-        return list(map(to_numpy, totals)), [[x[at, ...] for at in range(count)] for x in lanes]
+    machine: _GuardedMachine
 
+    def __init__(self, chunk: Chunk, lanes: int) -> None:
+        super().__init__(chunk, _GuardedMachine())
+        self._lanes = lanes
 
-def _program(stage: ClientStage, layouts: Layouts) -> _Program:
-    if (program := _programs.get(stage, {}).get(layouts)) is None:
-        with BUILDING:
-            known = _programs.setdefault(stage, {})
-            if layouts not in known:
-                with section("compile and try"):
-                    known[layouts] = _compile(stage, layouts)
-            program = known[layouts]
-    if isinstance(program, str):
-        raise NotCompilableError(program)
-    return program
+    def scan(self, totals: Sequence[Any]) -> Results:
+        for slot in self.chunk.stage.step.parameters:
+            fixed(slot.type)
+        zero_is_sound = self.machine.verdict()
+        totals, (*outputs, is_sound) = super().scan(totals)
+        return totals, [*outputs, is_sound & zero_is_sound]
 
+    def blank_columns(self) -> list[Any]:
+        specs = [spec_of(fixed(slot.type)) for slot in self.chunk.stage.outputs]
+        specs.append(tf.TensorSpec([], tf.bool))
+        return [tf.zeros([self._lanes, *spec.shape], spec.dtype) for spec in specs]
 
-def _compile(stage: ClientStage, layouts: Layouts) -> _Program | str:
-    """The stage's program, or the reason why it has none."""
-    by_slot = dict(zip((*stage.broadcasts, *stage.inputs), layouts, strict=True))
-    # The program must not keep its stage alive, or neither would ever leave the cache.
-    alive = weakref.proxy(stage)
-    try:
-        specs = [x.specs() if x else spec_of(fixed(slot.type)) for slot, x in by_slot.items()]
-        graph = concrete(
-            lambda count, *packed: _run_clients(alive, by_slot, count, packed),
-            [tf.TensorSpec([], tf.int64), *specs],
-            jit_compile=True,
-        )
-        program = _Program(layouts, graph)
-        if not trial.passes(stage, by_slot, program.run):
-            return "a trial on made-up clients gave other results"
-    except (ComputationError, tf.errors.OpError, TypeError, ValueError) as error:
-        if isinstance(cause := error.__cause__ or error, NotCompilableError):
-            return str(cause)
-        return f"a trial on made-up clients failed: {str(error).strip().splitlines()[0]:.200}"
-    _log.debug("fuse: built an XLA program for %s", [type(x).__name__ for x in layouts if x])
-    return program
-
-
-def _run_clients(
-    stage: ClientStage, layouts: dict[Slot, Layout | None], count: tf.Tensor, packed: Sequence[Any]
-) -> Any:
-    """Whether all conditions held, the totals, and each output with a row for each lane."""
-    machine, tensors = _GuardedMachine(), dict(zip(layouts, packed, strict=True))
-    shared = {slot: tensors[slot] for slot in stage.broadcasts}
-    accumulators, cut = stage.step.parameters, len(stage.step.parameters)
-    lanes = next(x.lanes for x in layouts.values() if isinstance(x, PaddedRows))
-
-    def run_client(index: tf.Tensor, is_sound: tf.Tensor, *state: tf.Tensor) -> list[tf.Tensor]:
-        own = {slot: x.unpack(tensors[slot], index) for slot, x in layouts.items() if x}
-        results = machine.run(stage.step, state[:cut], shared | own)
-        outputs = zip(state[cut:], shaped_as(results[cut:], stage.outputs), strict=True)
-        written = [_with_row(rows, index, row) for rows, row in outputs]
-        totals = shaped_as(results[:cut], accumulators)
-        return [index + 1, machine.verdict(is_sound), *totals, *written]
-
-    specs = [spec_of(fixed(slot.type)) for slot in (*accumulators, *stage.outputs)]
-    zeros = shaped_as(machine.run(stage.zero, (), shared), accumulators)
-    blanks = [tf.zeros([lanes, *spec.shape], spec.dtype) for spec in specs[cut:]]
-    start = [tf.constant(0, tf.int64), machine.verdict(), *zeros, *blanks]
-    _, is_sound, *state = loop(
-        lambda index, *_: index < count, run_client, start, [x.shape for x in start]
-    )
-    return is_sound, state[:cut], state[cut:]
-
-
-def _with_row(rows: tf.Tensor, index: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
-    return xla.dynamic_update_slice(rows, row[None], tf.stack([index, *[0] * row.shape.rank]))
+    def write(self, columns: Sequence[Any], index: tf.Tensor, outputs: Sequence[Any]) -> list[Any]:
+        rows = [*shaped_as(outputs, self.chunk.stage.outputs), self.machine.verdict()]
+        return [
+            xla.dynamic_update_slice(column, row[None], tf.stack([index, *[0] * row.shape.rank]))
+            for column, row in zip(columns, rows, strict=True)
+        ]
 
 
 class _GuardedMachine(GraphMachine):
@@ -201,7 +152,7 @@ class _GuardedMachine(GraphMachine):
         if leaf not in self._functions:
             self._functions[leaf] = guards.guarded(leaf)
         if any(isinstance(part, Stream) for part in parts):
-            raise NotCompilableError(f"{leaf.name} takes a whole dataset")
+            raise NotFusableError(f"{leaf.name} takes a whole dataset")
         *results, is_sound = self._functions[leaf](*parts)
         self._conditions.append(is_sound)
         return list(results)
@@ -219,4 +170,4 @@ class _GuardedMachine(GraphMachine):
         return results
 
     def unstack(self, tensor: tf.Tensor) -> Stream:
-        raise NotCompilableError("it loops over the rows of a tensor")
+        raise NotFusableError("it loops over the rows of a tensor")

@@ -7,7 +7,7 @@ The clients depend on types alone, so the verdict is the same in every run and e
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,9 @@ import tensorflow as tf
 
 from fedcontract.compiler.machine import EagerMachine
 from fedcontract.compiler.plan import ClientStage, Slot
-from fedcontract.tensorflow.fused.layouts import Layout
+from fedcontract.fusion.driver import ChunkError, Program
+from fedcontract.fusion.loop import Chunk, ClientLoop
+from fedcontract.tensorflow.data.layouts import Layout
 from fedcontract.tensorflow.specs import spec_of
 from fedcontract.tensorflow.xla.padding import PaddedRows, shape_of
 from fedcontract.types.parts import Array, Rows
@@ -23,28 +25,22 @@ from fedcontract.types.parts import Array, Rows
 _CLIENTS = 3
 _TOLERANCE = 1e-3
 
-Results = tuple[list[Array], list[list[Array]]]
-Run = Callable[[int, Sequence[Sequence[Any]]], Results | None]
 
-
-def passes(stage: ClientStage, layouts: Mapping[Slot, Layout | None], run: Run) -> bool:
-    """Whether `run(count, columns)` agrees. It raises what the steps raise."""
-    random, machine = np.random.default_rng(0), EagerMachine()
-    columns = {
-        slot: [_value(random, slot, layout, at) for at in range(_CLIENTS if layout else 1)]
-        for slot, layout in layouts.items()
+def passes(stage: ClientStage, layouts: Sequence[Layout | None], program: Program) -> bool:
+    """Whether the program agrees with the steps. It raises what the steps raise."""
+    random = np.random.default_rng(0)
+    shared = {slot: _value(random, slot, None, 0) for slot in stage.broadcasts}
+    inputs = {
+        slot: [_value(random, slot, layout, client) for client in range(_CLIENTS)]
+        for slot, layout in zip(stage.inputs, layouts[len(shared) :], strict=True)
     }
-    shared = {slot: columns[slot][0] for slot in stage.broadcasts}
-    totals, rows = machine.run(stage.zero, (), shared), []
-    for client in range(_CLIENTS):
-        own = {slot: columns[slot][client] for slot in stage.inputs}
-        results = machine.run(stage.step, totals, shared | own)
-        totals, outputs = results[: len(totals)], results[len(totals) :]
-        rows.append(outputs)
-    if (found := run(_CLIENTS, list(columns.values()))) is None:
+    chunk = Chunk(stage, _CLIENTS, shared, inputs)
+    expected = ClientLoop(chunk, EagerMachine()).run()
+    try:
+        found = program(chunk)
+    except ChunkError:
         return False
-    expected = [*totals, *zip(*rows, strict=True)]
-    return all(map(_is_close, [*found[0], *found[1]], expected))
+    return all(map(_is_close, [*found[0], *found[1]], [*expected[0], *expected[1]]))
 
 
 def _value(random: np.random.Generator, slot: Slot, layout: Layout | None, client: int) -> Any:

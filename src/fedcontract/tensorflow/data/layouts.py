@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedcontract.tensorflow.data.datasets import DatasetElements, Reading
-from fedcontract.tensorflow.fused.streams import Indexed, Iterated, Stream, Tensors
+from fedcontract.tensorflow.data.streams import Indexed, Iterated, Stream, Tensors
 from fedcontract.tensorflow.specs import aligned, shaped, shared_tensor, spec_of, to_tensor
 from fedcontract.types.algebra import TensorType, Type
 from fedcontract.types.dtypes import STRING
@@ -113,7 +113,7 @@ class Batched(Layout):
 
     def pack(self, values: Sequence[Rows]) -> list[Any]:
         columns = map(_end_to_end, zip(*(x.columns for x in values), strict=True))
-        order, *bounds = batch_bounds(values)
+        order, *bounds = batch_bounds(values, with_order=self.is_shuffled)
         return [
             *columns,
             *map(to_tensor, [np.zeros(0, np.int64) if order is None else order, *bounds]),
@@ -173,10 +173,12 @@ class Variants(Layout):
         return Iterated.of(tf.gather(packed[0], index), self.reading)
 
 
-def batch_bounds(values: Sequence[Rows]) -> tuple[Array | None, Array, Array, Array]:
+def batch_bounds(
+    values: Sequence[Rows], *, with_order: bool = False
+) -> tuple[Array | None, Array, Array, Array]:
     """With the columns end to end: the order, the starts, the stops, and each one's first batch."""
     firsts, order = _offsets(len(x.columns[0]) for x in values), None
-    if any(x.order is not None for x in values):
+    if with_order or any(x.order is not None for x in values):
         orders = [np.arange(len(x.columns[0])) if x.order is None else x.order for x in values]
         order, firsts = _shifted(orders, firsts), _offsets(map(len, orders))
     starts, stops = _shifted([x.bounds for x in values], firsts).T

@@ -1,0 +1,1 @@
+"""What a framework supplies as a `Backend`, and how a chunk of clients runs through it."""

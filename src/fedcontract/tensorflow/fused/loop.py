@@ -1,0 +1,94 @@
+"""The loop over a chunk's clients as a TensorFlow function, for a plain graph and for XLA."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import tensorflow as tf
+
+from fedcontract.compiler.plan import ClientStage, Slot
+from fedcontract.compiler.profiling import section
+from fedcontract.fusion.loop import Chunk, ClientLoop, Results
+from fedcontract.tensorflow.data.dataset_cache import held
+from fedcontract.tensorflow.data.layouts import Layout
+from fedcontract.tensorflow.data.streams import Stream, loop
+from fedcontract.tensorflow.fused.machine import shaped_as, shapes_of
+from fedcontract.tensorflow.specs import call, concrete, spec_of, to_tensor
+
+# For each broadcast and then each input. A tensor that all clients share is passed as it is.
+Layouts = tuple[Layout | None, ...]
+
+
+class GraphLoop(ClientLoop, abc.ABC):
+    """A `while_loop` over the clients. A subclass says how their outputs are kept."""
+
+    @abc.abstractmethod
+    def blank_columns(self) -> list[Any]:
+        """The tensors, or tensor arrays, that will hold the outputs."""
+
+    @abc.abstractmethod
+    def write(self, columns: Sequence[Any], index: tf.Tensor, outputs: Sequence[Any]) -> list[Any]:
+        """The columns with one more client's outputs in them."""
+
+    def scan(self, totals: Sequence[Any]) -> Results:
+        slots, cut, blanks = self.chunk.stage.step.parameters, len(totals), self.blank_columns()
+
+        def advance(index: tf.Tensor, *state: Any) -> list[Any]:
+            renewed, outputs = self.step(index, state[:cut])
+            return [index + 1, *shaped_as(renewed, slots), *self.write(state[cut:], index, outputs)]
+
+        start = [tf.constant(0, tf.int64), *shaped_as(totals, slots), *blanks]
+        shapes = [[], *shapes_of(slots), *(x.shape if tf.is_tensor(x) else None for x in blanks)]
+        _, *state = loop(lambda index, *_: index < self.chunk.count, advance, start, shapes)
+        return state[:cut], state[cut:]
+
+
+def in_memory(chunk: Chunk) -> Chunk:
+    """The chunk with its datasets held in arrays, where they can be."""
+    shared = {slot: held([value])[0] for slot, value in chunk.shared.items()}
+    inputs = {slot: held(column) for slot, column in chunk.inputs.items()}
+    return attrs.evolve(chunk, shared=shared, inputs=inputs)
+
+
+def columns_of(chunk: Chunk) -> list[Sequence[Any]]:
+    """The values of each slot, in the order of `Layouts`. A broadcast has one."""
+    return [*([value] for value in chunk.shared.values()), *chunk.inputs.values()]
+
+
+def trace_chunk(
+    stage: ClientStage, layouts: Layouts, run: Callable[[Chunk], Any], *, xla: bool = False
+) -> Callable[[Chunk], Any]:
+    """Trace `run` on a chunk of tensors, and return a function that packs a chunk and calls it."""
+    by_slot: Mapping[Slot, Layout | None]
+    by_slot = dict(zip((*stage.broadcasts, *stage.inputs), layouts, strict=True))
+
+    def traced(count: tf.Tensor, *tensors: Any) -> Any:
+        packed = dict(zip(by_slot, map(_Packed, layouts, tensors), strict=True))
+        first = tf.constant(0, tf.int64)
+        shared = {slot: packed[slot][first] for slot in stage.broadcasts}
+        return run(Chunk(stage, count, shared, {slot: packed[slot] for slot in stage.inputs}))
+
+    def run_packed(chunk: Chunk) -> Any:
+        with section("pack data"):
+            pairs = zip(layouts, columns_of(chunk), strict=True)
+            packed = [x.pack(column) if x else to_tensor(column[0]) for x, column in pairs]
+        with section("run XLA program" if xla else "run graph"):
+            return call(graph, [tf.constant(chunk.count, tf.int64), *packed])
+
+    specs = [x.specs() if x else spec_of(slot.type) for slot, x in by_slot.items()]
+    graph = concrete(traced, [tf.TensorSpec([], tf.int64), *specs], jit_compile=xla or None)
+    return run_packed
+
+
+@attrs.frozen(eq=False)
+class _Packed:
+    """All clients' values of one slot, in a graph."""
+
+    layout: Layout | None
+    tensors: Any
+
+    def __getitem__(self, index: tf.Tensor) -> tf.Tensor | Stream:
+        return self.layout.unpack(self.tensors, index) if self.layout else self.tensors
