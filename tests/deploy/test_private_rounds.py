@@ -9,7 +9,8 @@ from deploy.contracts import clients
 from deploy.support import events
 
 import fedcontract as fc
-from fedcontract.simulation.rounds import run_round
+from fedcontract.simulation.rounds import Source, run_round
+from fedcontract.tracing.context import current_context
 
 BAD = 0.5  # It is no integer, so its client fails at its work.
 
@@ -33,8 +34,8 @@ def two_noisy_stages(values):
 
 
 def outcome(call, data, *, is_private=True, raises=False):
-    options = {"raise_if_all_fail": raises, "roster": None, "is_private": is_private}
-    return run_round(call, data.__getitem__, list(data), 1, **options)
+    options = {"context": current_context(), "raise_if_all_fail": raises, "is_private": is_private}
+    return run_round(call, dict, Source(data, None), dict.fromkeys(data), 1, **options)
 
 
 @pytest.mark.parametrize("call", [contracts.total, secure_total])

@@ -123,12 +123,12 @@ def run(options: argparse.Namespace) -> None:
 
 def _fewest(options: argparse.Namespace, sites: list[str] | None) -> int | None:
     """The clients that each round needs, or None if the server's list of sites decides."""
-    from fedcontract.deploy.terms import Terms
+    from fedcontract.executors.terms import Terms
 
     if options.min_clients is not None:
         return int(options.min_clients)
     if options.wait_for is not None:
-        return Terms(quorum=options.quorum, min_clients=None).of_a_round().needed(options.wait_for)
+        return Terms(quorum=options.quorum).of_a_round().needed(options.wait_for)
     if not sites:
         way_out = "Say how many with --wait-for N."
         if options.credentials:

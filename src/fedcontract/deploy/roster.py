@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 import math
@@ -25,7 +24,7 @@ _log = logging.getLogger("fedcontract")
 
 
 class Clients(Roster):
-    """A client is expected if the credentials enrol it, or if the study has heard from it."""
+    """A server's roster. It expects each client that is enrolled or that it has heard from."""
 
     def __init__(self, executor: DeployedExecutor, members: Members, grace: float) -> None:
         self.executor: DeployedExecutor = executor
@@ -45,8 +44,6 @@ class Clients(Roster):
             if self.executor.terms.quorum is None:
                 self._wait(self._expected_back)
             present = list(self)
-        elif self.executor.current_terms.is_round:  # `train` has drawn these, and records the rest.
-            return self.of(present)
         absent = {
             client: failures.blamed(failures.Disconnected(f"It is absent: {why}."))
             for client, why in self._missed(present).items()
@@ -81,7 +78,7 @@ class Clients(Roster):
         return present
 
     def wait_for(self, wanted: int | Collection[str], timeout: float | None) -> list[str]:
-        """The connected clients' ids, once there are so many or these are among them."""
+        """Wait for a number of clients, or for some by id. It returns the connected ids."""
         present: list[str] = []
 
         def lacking() -> str:
@@ -108,17 +105,12 @@ class Clients(Roster):
     def attendance(self) -> Attendance:
         return self.executor.attendance()
 
-    def in_a_round(
-        self, *, is_private: bool, needs_quorum: bool
-    ) -> contextlib.AbstractContextManager[None]:
-        return self.executor.in_a_round(is_private=is_private, needs_quorum=needs_quorum)
-
     def _missed(self, present: Collection[str] | None = None) -> dict[str, str]:
         """The absent clients that are still expected."""
         return {client: why for client, why in self.absent(present).items() if why != REVOKED}
 
     def _too_few(self, present: Collection[str] | None = None) -> str:
-        """What keeps a round from starting, however long that takes."""
+        """Why a round cannot start yet, or an empty string. The wait for that has no time limit."""
         terms, present = self.executor.terms, list(self) if present is None else present
         absent = self._missed(present)
         if disputing := {x: why for x, why in absent.items() if self._members.disputes(x)}:
@@ -134,7 +126,7 @@ class Clients(Roster):
         return shortfall and f"{shortfall} {_FEWER}"
 
     def _expected_back(self, newcomers_until: float = 0.0) -> str:
-        """The absent clients that are given time. One that has refused is given none."""
+        """Names the absent clients that still have time to return. One that refused has none."""
         is_early = time.monotonic() < newcomers_until
         awaited = {
             client: why
@@ -148,7 +140,7 @@ class Clients(Roster):
         return f"{listed(awaited)}, for up to {self._grace:g} s." if awaited else ""
 
     def _wait(self, lacking: Callable[[], str], timeout: float | None = None) -> None:
-        """Until nothing is lacking, say what is: whenever that changes, and now and then."""
+        """Wait until `lacking` gives an empty string. Its text is logged now and then."""
         ends_at = time.monotonic() + (math.inf if timeout is None else timeout)
         told, told_at = "", time.monotonic()
         while missing := lacking():

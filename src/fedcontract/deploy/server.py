@@ -23,9 +23,9 @@ from fedcontract.deploy.roster import Clients
 from fedcontract.deploy.service import Service
 from fedcontract.deploy.status import Status, status_in
 from fedcontract.deploy.tasks import TaskQueue
-from fedcontract.deploy.terms import Terms
 from fedcontract.executors.interface import Executor
 from fedcontract.executors.remote import Roster
+from fedcontract.executors.terms import Terms
 from fedcontract.ir import forks
 from fedcontract.tracing.computation import Computation, closed_body
 
@@ -44,10 +44,11 @@ _open: set[Server] = set()
 
 
 class Server:
-    """Listens for clients as soon as it is made. `docs/guides/deployment.md` has each argument.
+    """The server of a federation, which listens for clients as soon as it is made.
 
     Pass `server.clients` in the place of the clients' data, to a computation or to
     `simulation.train`, and the call runs on them. Use the server in a `with` block, or `close` it.
+    `docs/reference/server-and-client.md` describes each argument.
     """
 
     def __init__(
@@ -69,14 +70,14 @@ class Server:
         if not (deadline > 0 and grace >= 0 and (min_clients is None or min_clients >= 1)):
             raise ValueError("deadline and min_clients must be positive, and grace not negative.")
         known, self._members = Contracts(map(closed_body, contracts)), Members(limits, credentials)
-        self._queue = TaskQueue(self._members, deadline, grace)
+        self._tasks = TaskQueue(self._members, deadline, grace)
         terms = Terms(quorum=quorum, min_clients=min_clients)
         self._executor = DeployedExecutor(
-            self._members, self._queue, known, terms, limits, credentials
+            self._members, self._tasks, known, terms, limits, credentials
         )
         self._clients = Clients(self._executor, self._members, grace)
         self._service = Service(
-            Authenticator(credentials), self._members, self._queue, known, limits
+            Authenticator(credentials), self._members, self._tasks, known, limits
         )
         self._listen(address, credentials, limits)
         _open.add(self)
@@ -84,7 +85,7 @@ class Server:
 
     @property
     def address(self) -> str:
-        """The host and port that it is bound to. Port 0 has become a free one."""
+        """The host and port that the server listens on. For port 0, it has the port chosen."""
         return self._address
 
     @property
@@ -97,21 +98,21 @@ class Server:
 
     @property
     def executor(self) -> Executor:
-        """Runs computations on the clients that their arguments name."""
+        """The executor that runs a computation on the clients that its arguments name."""
         return self._executor
 
     def wait_for(self, clients: int | Collection[str], timeout: float | None = None) -> list[str]:
-        """The connected clients' ids, once there are so many or these are among them."""
+        """Wait for a number of clients, or for some by id. It returns the connected ids."""
         if isinstance(clients, str):
             raise TypeError(f"Expected a number or a list of client ids but got {clients!r}.")
         return self._clients.wait_for(clients, timeout)
 
     def status(self) -> Status:
-        """Clients, rounds, bytes and failures so far."""
+        """The server's clients, and its counts of rounds, bytes and failures so far."""
         return status_in(self._service.status())
 
     def _disown(self) -> None:
-        """In a forked process, whose end must not close its parent's server."""
+        """Mark a forked process's copy as closed, so that its end leaves the server running."""
         self._clients.is_closed = True
 
     def close(self, *, dismiss: bool = True) -> None:
@@ -120,7 +121,7 @@ class Server:
             return
         self._clients.is_closed = True
         _open.discard(self)
-        self._queue.close()
+        self._tasks.close()
         for client in self._members.connected() if dismiss else ():
             self._members.tell(client, pb.Notice(dismissal={}))
         self._server.stop(_FAREWELL_SECONDS if dismiss else None).wait()

@@ -9,6 +9,7 @@ import logging
 import numbers
 import operator
 import secrets
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fedcontract.compiler.profiling import section
@@ -16,6 +17,7 @@ from fedcontract.compiler.staging import plan_of
 from fedcontract.executors.arguments import Cohort, from_python, to_python
 from fedcontract.executors.interface import Executor, Invocation
 from fedcontract.executors.remote import ReachesClients
+from fedcontract.executors.turnout import KeepsTurnout, RoundInvocation, Turnout
 from fedcontract.ir import forks, nodes, noise, seeds
 from fedcontract.ir.leaves import Leaf
 from fedcontract.tracing.computation import Computation, closed_body
@@ -110,9 +112,28 @@ class ExecutionContext(Context):
         if signature.parameter is not None and contains(signature.parameter, FunctionType):
             return _call_with_functions(computation, signature.parameter, argument)
         with section(body.name):
-            return self._call(body, signature, argument)
+            return self._call(body, argument)
 
-    def _call(self, body: nodes.Body, signature: FunctionType, argument: Any) -> Any:
+    def invoke_round(
+        self,
+        computation: Computation,
+        argument_for: Callable[[Sequence[str]], Any],
+        turnout: Turnout,
+    ) -> Any:
+        """Apply a computation to the argument for a turnout's clients, without those that fail."""
+        # Every attempt has the same seed, or one client's failure would change all the others.
+        body, call = closed_body(computation), next(self._calls)
+        with section(body.name):
+            return turnout.run(lambda: self._call(body, argument_for(turnout.left), call, turnout))
+
+    def _call(
+        self,
+        body: nodes.Body,
+        argument: Any,
+        call: int | None = None,
+        turnout: Turnout | None = None,
+    ) -> Any:
+        signature = body.type_signature
         for inner in nodes.bodies_in(body) if forks.has_inherited() else ():
             if isinstance(inner, Leaf):
                 forks.check_runtime(inner.kind)
@@ -126,14 +147,19 @@ class ExecutionContext(Context):
             embedded = executor.create_value(value, signature.parameter)
         if cohort.count is None:
             cohort.count = self.default_num_clients
-        call = next(self._calls)
-        invocation = Invocation(body, cohort.ids(), self._seed(call), self._noise_key(call))
+        call = next(self._calls) if call is None else call
+        fields = body, cohort.ids(), self._seed(call), self._noise_key(call)
+        # Any other executor may copy its invocation, and would then record failures in the copy.
+        if turnout is not None and isinstance(executor, KeepsTurnout):
+            invocation: Invocation = RoundInvocation(*fields, turnout)
+        else:
+            invocation = Invocation(*fields)
         result = executor.create_call(executor.create_value(invocation, signature), embedded)
         with section("copy results"):
             return to_python(result.compute(), signature.result, cohort)
 
     def _executor_for(self, cohort: Cohort) -> Executor:
-        """Handles mean something only to the server that their clients are connected to."""
+        """The executor for a call. A call with handles runs on the server that they belong to."""
         if cohort.roster is not None and cohort.keys is None:
             raise type_error(
                 "A list of handles does not say whose they are.",

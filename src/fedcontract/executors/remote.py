@@ -1,23 +1,30 @@
-"""Stand-ins for what stays on clients' own machines, and what a call on them can end in."""
+"""Handles to the data and states on clients' own machines, and the errors of calls on them."""
 
 from __future__ import annotations
 
 import abc
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import attrs
 import numpy as np
 
 from fedcontract.executors.interface import Executor
+from fedcontract.executors.terms import SIMULATED, Terms
 from fedcontract.ir.failures import ClientError
 
 _MOST_LISTED = 10
 
 
 class ReachesClients:
-    """Marks an executor that takes a `Remote`."""
+    """An executor that takes a `Remote` as an argument. It goes on without clients on `terms`."""
+
+    terms: Terms
+
+
+def terms_of(executor: Executor) -> Terms:
+    """The terms on which a call on this executor goes on without failed clients."""
+    return executor.terms if isinstance(executor, ReachesClients) else SIMULATED
 
 
 @attrs.frozen
@@ -76,15 +83,6 @@ class LoneClientError(QuorumError):
 class PrivateRoundError(QuorumError):
     """A private round can neither give a result nor be left empty."""
 
-    @classmethod
-    def of(cls, failures: Mapping[str, Exception], cause: str) -> PrivateRoundError:
-        """The error, with the reason why the run cannot go on."""
-        why = (
-            "The private run cannot go on: one client could then decide whether others count, "
-            "and so move the result by more than its epsilon allows for."
-        )
-        return cls(list(failures.items()), f"{cause} {why}")
-
 
 class Roster(Mapping[str, Remote]):
     """The clients that are connected to a server now, each with a handle to its data.
@@ -114,9 +112,9 @@ class Roster(Mapping[str, Remote]):
         return dict.fromkeys(client_ids, Remote(roster=self, is_chosen=True))
 
     def sample(self, count: int, *, seed: int | None = None) -> dict[str, Remote]:
-        """The handles of so many connected clients, drawn evenly.
+        """The handles of `count` connected clients, drawn uniformly at random.
 
-        If there are fewer, it has them all, and a call on them is one on the whole roster.
+        If fewer are connected, the result has them all, and stands for the whole roster.
         """
         connected = list(self)
         if count > len(connected):
@@ -130,23 +128,19 @@ class Roster(Mapping[str, Remote]):
     def whole(self, present: Collection[str] | None = None) -> dict[str, Remote]:
         """The handles for a call on all the clients, or a `QuorumError` if too many are absent.
 
-        If the caller has read the roster already, those that it found are `present`.
+        A caller that has read the roster already passes the ids that it found as `present`.
         """
 
     @abc.abstractmethod
     def absent(self, present: Collection[str] | None = None) -> Mapping[str, str]:
-        """Why each client that is enrolled, or was seen once, is not among those `present`.
+        """For each client that is enrolled or was seen once, but is not `present`, the reason.
 
-        By default those are the clients that are connected now.
+        By default, the clients that are connected at this moment are present.
         """
 
     @abc.abstractmethod
-    def in_a_round(self, *, is_private: bool, needs_quorum: bool) -> AbstractContextManager[None]:
-        """Within the block, this thread's calls are rounds, which go on without failed clients."""
-
-    @abc.abstractmethod
     def columns(self) -> Mapping[str, Sequence[str]]:
-        """The lists x, y and classes that the clients are held to, each as a digest and a text."""
+        """The lists x, y and classes that all clients must share, each as a digest and a text."""
 
     @abc.abstractmethod
     def hold_to(self, columns: Mapping[str, Sequence[str]]) -> None:
@@ -154,19 +148,19 @@ class Roster(Mapping[str, Remote]):
 
     @abc.abstractmethod
     def expect(self, client_ids: Iterable[str]) -> None:
-        """Expect these clients of an earlier server too, unless credentials list the enrolled."""
+        """Also expect these clients of an earlier server, unless credentials list the sites."""
 
     @abc.abstractmethod
     def ready(self) -> list[str]:
-        """The ids of the connected clients, once there are enough for a round."""
+        """Wait until enough clients are connected for a round, and return their ids."""
 
     @abc.abstractmethod
     def attendance(self) -> Attendance:
-        """That of this thread's last call on the server."""
+        """Who was left out of this thread's last call on the server, and the bytes it moved."""
 
 
 def roster_covered_by(handles: object) -> Roster | None:
-    """The roster of which this is a copy with every connected client, as `dict(roster)` is."""
+    """The roster, if the handles are a copy of a whole one, such as `dict(server.clients)`."""
     if not isinstance(handles, dict) or not handles:
         return None
     if any(not isinstance(x, Remote) or x.is_chosen for x in handles.values()):

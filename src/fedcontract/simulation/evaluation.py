@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
 
+from fedcontract.executors.context import ExecutionContext
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.history import (
     History,
@@ -15,7 +17,7 @@ from fedcontract.simulation.history import (
     metrics_of,
     plain_report,
 )
-from fedcontract.simulation.rounds import Source, caller, run_round
+from fedcontract.simulation.rounds import Source, round_argument, run_round
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -28,26 +30,28 @@ class Evaluation:
     centrally: Callable[[Any], Mapping[str, Any]] | None
     raise_if_all_fail: bool
 
-    def added_to(self, record: Round, history: History) -> Round:
-        """The round that has just brought a history to its weights, with what they measure."""
+    def added_to(self, record: Round, history: History, context: ExecutionContext) -> Round:
+        """The record of the round that has just ended, with the metrics of the new weights."""
         if self.process is not None:
-            record = self._on_clients(self.process, record, history)
+            record = self._on_clients(self.process, record, history, context)
         if self.centrally is not None:
             record.metrics.update(flat_metrics(self.centrally(history.weights), "central/"))
         return record
 
-    def _on_clients(self, process: LearningProcess, record: Round, history: History) -> Round:
-        roster = self.source.roster
-        cohort = self.source.client_ids if roster is None else roster.ready()
-        absent = {} if roster is None else roster.absent(cohort)
+    def _on_clients(
+        self, process: LearningProcess, record: Round, history: History, context: ExecutionContext
+    ) -> Round:
+        cohort = self.source.ready()
+        absent = self.source.absent(cohort)
         state = process.set_model_weights(process.initialize(), history.weights)
         tested = run_round(
-            caller(process, state, history.client_states),
-            self.source.open,
-            cohort,
+            process.next,
+            functools.partial(round_argument, process, state, history.client_states),
+            self.source,
+            dict.fromkeys(cohort),
             record.number,
+            context=context,
             raise_if_all_fail=self.raise_if_all_fail,
-            roster=roster,
             name="The evaluation of round",
         )
         metrics = {

@@ -7,13 +7,12 @@ depends on its id and not on its place in the population.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
-from fedcontract.executors.remote import PrivateRoundError, rule_of
 from fedcontract.ir import seeds
 from fedcontract.simulation.sampling import Sampler, seed_of
 from fedcontract.types.parts import Array
@@ -22,11 +21,11 @@ from fedcontract.types.source import explain
 
 @attrs.frozen(eq=False, slots=False, kw_only=True)
 class PrivateSampler(Sampler):
-    """Poisson sampling follows `secret`, and all else the seed.
+    """The sampler of a private run. Poisson cohorts follow `secret`, and all else the seed.
 
-    Clients that `keep_state` show by it in which rounds they took part, as do those that
-    `are_reported` on. If a run `is_deployed`, its sites see who does, and so does anyone on their
-    network. If sums `are_masked`, a client that is alone in a round adds nothing.
+    A cohort is no secret if clients `keep_state` or `are_reported` on, since states and reports
+    show who took part. Nor is it if the run `is_deployed`, since the sites and anyone on their
+    network see that. If sums `are_masked`, a client that is alone in a round adds nothing.
     """
 
     secret: Callable[[], object]
@@ -50,7 +49,7 @@ class PrivateSampler(Sampler):
         return super().description() | {"lots": "by id"}
 
     def accounted_as(self, round_number: int) -> dict[str, Any]:
-        """The accountant's keywords for a round. Raises if it should not run."""
+        """The accountant's keywords for a round. It raises if no epsilon holds for the round."""
         self._check_scheme(round_number)
         if self.displaces or not isinstance(self.scheme, str):
             return {"sampling_rate": None}
@@ -63,12 +62,6 @@ class PrivateSampler(Sampler):
         if self.size is not None:
             terms["rate_from"] = self._fraction(round_number)
         return terms
-
-    def check_failures(self, failures: Mapping[str, Exception]) -> None:
-        """Raise if a client may have failed because of who took its place in earlier rounds."""
-        if self.displaces and "max_rounds" in map(rule_of, failures.values()):
-            cause = "A site has used up its max_rounds, in cohorts of a fixed size."
-            raise PrivateRoundError.of(failures, cause)
 
     def _drawn(self, round_number: int) -> list[str]:
         if self.displaces:

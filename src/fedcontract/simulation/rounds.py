@@ -1,16 +1,17 @@
-"""Running one round of a simulation, and going on without the clients that fail in it."""
+"""The data of a run, and one call of a process on a cohort of its clients."""
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import functools
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from fedcontract.data.client_data import ClientData
+from fedcontract.executors.context import ExecutionContext
 from fedcontract.executors.lazy_data import LazyData, OpensData
 from fedcontract.executors.remote import (
     Attendance,
@@ -20,10 +21,13 @@ from fedcontract.executors.remote import (
     Remote,
     Roster,
     roster_covered_by,
+    terms_of,
 )
+from fedcontract.executors.turnout import Turnout
 from fedcontract.ir.failures import ClientError, ClientTypeError
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.history import Failure
+from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.context import current_context
 from fedcontract.types.algebra import StructType
 from fedcontract.types.parts import Batches, part_types
@@ -54,39 +58,51 @@ class Source:
                 "For a list, pass {str(index): own for index, own in enumerate(data)}.",
             )
         if self.batch_size is not None:
-            holder = (
-                "A mapping holds each client's" if self.roster is None else "Clients cut their own"
-            )
+            holder = "Clients cut their own" if self.is_live else "A mapping holds each client's"
             raise ValueError(explain(f"{holder} batches, so leave out batch_size."))
 
     @property
-    def roster(self) -> Roster | None:
-        """The connected clients, if the data is a server's."""
-        return self.data if isinstance(self.data, Roster) else None
+    def server(self) -> Roster | None:
+        """The roster of the server whose clients hold the data, or None in a simulation."""
+        if isinstance(self.data, Roster):
+            return self.data
+        first = next(iter(self.data.values()), None) if isinstance(self.data, dict) else None
+        return first.roster if isinstance(first, Remote) else None
 
     @property
-    def server(self) -> Roster | None:
-        """The same, but also if the data is only some of them, by name."""
-        return _roster_of(self.data.values()) if isinstance(self.data, dict) else self.roster
+    def is_live(self) -> bool:
+        """Whether the data is `server.clients` itself, whose population changes during a run."""
+        return isinstance(self.data, Roster)
+
+    def ready(self) -> Sequence[str]:
+        """The population for the next round. A server first waits for enough clients."""
+        return self.data.ready() if isinstance(self.data, Roster) else self.client_ids
+
+    def absent(self, present: Sequence[str] | None = None) -> dict[str, str]:
+        """Why each expected site is not `present`, if the data stands for all of a server's."""
+        return (
+            dict(self.server.absent(present)) if self.server is not None and self._has_all else {}
+        )
 
     @functools.cached_property
-    def whole(self) -> Roster | None:
-        """The same, but only if the data stands for all of them, as `dict(server.clients)` does."""
-        return roster_covered_by(self.data) if self.roster is None else self.roster
+    def _has_all(self) -> bool:
+        return self.is_live or roster_covered_by(self.data) is not None
 
-    @property
-    def is_deployed(self) -> bool:
-        """Whether the data is on clients' own machines."""
-        return self.server is not None
+    def runs_in(self, context: ExecutionContext) -> ExecutionContext:
+        """The context for a round on this data. On a server, even an empty round runs there."""
+        if self.server is not None:
+            context = copy.copy(context)
+            context.executor = self.server.executor
+        return context
 
     @property
     def client_ids(self) -> Sequence[str]:
-        """The population."""
+        """The ids of all the clients that the data has."""
         return self.data.client_ids if isinstance(self.data, ClientData) else list(self.data)
 
     def check_known(self, cohort: Sequence[str]) -> None:
         """Refuse an id that the data lacks, which is a slip and no client's failure."""
-        for client in cohort if self.roster is None else ():
+        for client in () if self.is_live else cohort:
             if client not in self._known:
                 raise ValueError(explain(f"The data has no client {client!r}."))
 
@@ -101,10 +117,12 @@ class Source:
         return isinstance(self.data, ClientData)
 
     def open(self, client: str, shuffle_seed: int | None = None) -> Any:
-        """One client's argument of a round. An executor that can is left to read it."""
+        """One client's argument of a round, left unread if the executor can read it itself."""
         if isinstance(getattr(current_context(), "executor", None), OpensData) and self._can_travel:
             return LazyData(self, client, shuffle_seed)
-        return self.read(client, shuffle_seed)
+        own = self.read(client, shuffle_seed)
+        # The run has chosen this cohort, and records by itself who else is absent.
+        return attrs.evolve(own, is_chosen=True) if isinstance(own, Remote) else own
 
     def read(self, client: str, shuffle_seed: int | None) -> Any:
         """One client's sequence."""
@@ -131,70 +149,65 @@ class Outcome:
 
 
 def run_round(
-    call: Callable[[dict[str, Any]], Any],
-    open_data: Callable[[str], Any],
-    cohort: Sequence[str],
+    computation: Computation,
+    argument_of: Callable[[dict[str, Any]], Any],
+    source: Source,
+    cohort: Mapping[str, int | None],
     round_number: int,
     *,
+    context: ExecutionContext,
     raise_if_all_fail: bool,
-    roster: Roster | None,
     is_private: bool = False,
+    has_fixed_size: bool = False,
     name: str = "Round",
 ) -> Outcome:
-    """Call a round on the cohort's data. If clients fail, call it again without them.
+    """Call a computation on the data of a cohort, which maps each client to its shuffle seed.
 
-    The server of a `roster` goes on without them by itself. If the round `is_private`, no client
-    decides whether another counts: there is no quorum to tip, unless missing it raises, and a
-    failure that may be due to other clients raises too. The exception is a secure sum with one
-    client left, which has no output.
+    The round goes on without the clients that fail, as far as its `Turnout` allows.
     """
-    data, errors = {}, dict[str, Exception]()
-    for client in cohort:
+    context = source.runs_in(context)
+    terms = terms_of(context.executor).of_a_round(
+        is_private=is_private, has_fixed_size=has_fixed_size, may_be_empty=not raise_if_all_fail
+    )
+    turnout, data, unopened = Turnout(list(cohort), terms), {}, dict[str, Exception]()
+    for client, shuffle_seed in cohort.items():
         try:
-            data[client] = open_data(client)
+            data[client] = source.open(client, shuffle_seed)
         except Exception as error:  # The user's loader may raise anything.
-            errors[client] = error
-    roster = _roster_of(data.values()) if roster is None else roster
-    terms = {"is_private": is_private, "needs_quorum": raise_if_all_fail or not is_private}
-    output = None
-    while output is None and (data or not errors):
-        try:
-            with contextlib.nullcontext() if roster is None else roster.in_a_round(**terms):
-                output = call(data)
-        except LoneClientError as error:
-            _log.warning("%s %d is empty. %s", name, round_number, error)
-            return Outcome(None, [], [], Attendance())
-        except QuorumError as error:
-            if raise_if_all_fail or isinstance(error, PrivateRoundError):
-                raise
-            errors, data = dict(error.failures), {}
-        except ClientError as error:
-            if data.keys().isdisjoint(error.failures):
-                raise
-            if is_private and error.follows_an_aggregate:
-                cause = "A client failed after it was sent an aggregate of the others' values."
-                raise PrivateRoundError.of(error.failures, cause) from error.__cause__
-            errors |= error.failures
-            data = {client: own for client, own in data.items() if client not in errors}
-    attendance = roster.attendance() if roster is not None and cohort else None
-    errors |= attendance.failures if attendance else {}
-    if output is None and raise_if_all_fail:
-        is_misfit = all(isinstance(error, TypeError) for error in errors.values())
-        everyone = (ClientTypeError if is_misfit else ClientError)(list(errors.items()))
-        everyone.add_note(f"Every client of {name.lower()} {round_number} failed.")
-        raise everyone
+            unopened[client] = error
+    try:
+        if unopened:
+            turnout.leave_out(unopened)
+        output = context.invoke_round(
+            computation, lambda left: argument_of({x: data[x] for x in left}), turnout
+        )
+        clients, errors = list(turnout.left), turnout.failures
+    except LoneClientError as error:
+        _log.warning("%s %d is empty. %s", name, round_number, error)
+        return Outcome(None, [], [], Attendance())
+    except QuorumError as error:
+        output, clients, errors = None, [], turnout.failures | error.failures
+        if isinstance(error, PrivateRoundError):
+            raise
+        if raise_if_all_fail and terms.is_simulated and not turnout.left:
+            everyone = _error_of_all(errors, f"{name.lower()} {round_number}")
+            raise everyone from everyone.__cause__
+        if raise_if_all_fail:
+            raise
     for client, failure in errors.items():
         _log.warning(
             "%s %d goes on without client %r, which failed: %s", name, round_number, client, failure
         )
     failures = [Failure.of(client, round_number, failure) for client, failure in errors.items()]
-    return Outcome(output, [x for x in data if x not in errors], failures, attendance)
+    attendance = source.server.attendance() if source.server is not None and cohort else None
+    return Outcome(output, clients, failures, attendance)
 
 
-def _roster_of(members: Iterable[Any]) -> Roster | None:
-    """That of the server whose handles these are, as in `server.clients.of(...)`."""
-    first = next(iter(members), None)
-    return first.roster if isinstance(first, Remote) else None
+def _error_of_all(errors: Mapping[str, Exception], round_name: str) -> ClientError:
+    is_misfit = all(isinstance(error, TypeError) for error in errors.values())
+    everyone = (ClientTypeError if is_misfit else ClientError)(list(errors.items()))
+    everyone.add_note(f"Every client of {round_name} failed.")
+    return everyone
 
 
 def reported_parts(process: LearningProcess) -> int:
@@ -204,10 +217,10 @@ def reported_parts(process: LearningProcess) -> int:
     return len(part_types(result.children()[-1])) if has_reports else 0
 
 
-def caller(
-    process: LearningProcess, state: Any, client_states: Any
-) -> Callable[[dict[str, Any]], Any]:
-    """A process's round as a function of the clients' data alone."""
+def round_argument(
+    process: LearningProcess, state: Any, client_states: Any, data: dict[str, Any]
+) -> tuple[Any, ...]:
+    """The argument of a process's `next`, for the clients that have this data."""
     if process.initialize_client is None:
-        return lambda data: process.next(state, data)
-    return lambda data: process.next(state, data, client_states.of(data))
+        return state, data
+    return state, data, client_states.of(data)

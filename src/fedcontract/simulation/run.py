@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -16,6 +17,8 @@ from fedcontract.executors.cohorts import device_of
 from fedcontract.executors.context import ExecutionContext
 from fedcontract.executors.local import LocalExecutor
 from fedcontract.executors.reference import ReferenceExecutor
+from fedcontract.fingerprints.functions import function_settings, plain
+from fedcontract.fingerprints.settings import Settings, digest
 from fedcontract.learning.client_states import ClientStates
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation import privacy
@@ -24,19 +27,21 @@ from fedcontract.simulation.evaluation import Evaluation
 from fedcontract.simulation.history import History, Round, metrics_of
 from fedcontract.simulation.private_sampling import PrivateSampler
 from fedcontract.simulation.provenance import Provenance
-from fedcontract.simulation.rounds import Outcome, Source, caller, run_round
+from fedcontract.simulation.rounds import Outcome, Source, round_argument, run_round
 from fedcontract.simulation.sampling import Sampler, seed_of
-from fedcontract.simulation.settings import Settings
 from fedcontract.simulation.settings.data import (
     column_settings,
+    data_settings,
     expect_sites,
     hold_to_columns,
     site_settings,
 )
-from fedcontract.simulation.settings.of_run import cohort_settings, run_settings
+from fedcontract.simulation.settings.process import process_settings, release_settings
 from fedcontract.simulation.settings.resuming import (
     Resumption,
+    first_weights_settings,
     sampler_settings,
+    state_settings,
 )
 from fedcontract.simulation.stopping import EarlyStopping
 from fedcontract.simulation.storage import CheckpointError
@@ -46,6 +51,13 @@ from fedcontract.tracing.context import use_context
 _BY_POSITION = "release.rounds_by_position"
 
 _log = logging.getLogger("fedcontract")
+
+
+class _Accounts(NamedTuple):
+    """The privacy that a private run has spent, and the record of what each state has cost."""
+
+    spending: privacy.Spending
+    provenance: Provenance
 
 
 @attrs.define(kw_only=True, eq=False)
@@ -66,8 +78,8 @@ class Run:
     allowed_changes: frozenset[str]
     history: History = attrs.field(init=False)
     _checkpoints: Checkpoints | None = attrs.field(default=None, init=False)
-    _spending: privacy.Spending | None = attrs.field(default=None, init=False)
-    _provenance: Provenance | None = attrs.field(default=None, init=False)
+    _accounts: _Accounts | None = attrs.field(default=None, init=False)
+    _absent: dict[str, str] = attrs.field(factory=dict, init=False)
     _settings: Settings = attrs.field(factory=dict, init=False)
 
     def start(
@@ -80,34 +92,36 @@ class Run:
             own = process.initialize_client and ClientStates(process)
             self.history = History([], client_states=own)
             self._set_state(process.initialize() if initial_state is None else initial_state)
+            provenance, is_given = None, initial_state is not None
             if process.privacy is not None:
                 is_fixed = self.context.has_fixed_noise
-                self._provenance = Provenance(self.history.weights, has_fixed_noise=is_fixed)
+                provenance = Provenance(self.history.weights, has_fixed_noise=is_fixed)
             if checkpoints is not None:
-                self._settings = run_settings(self, has_given_state=initial_state is not None)
+                self._settings = self._first_settings(has_given_state=is_given)
                 if saved is not None:
                     self._resume(checkpoints.folder, saved)
-            if self._provenance is not None:
+            if provenance is not None:
                 if saved is None:
-                    is_given = initial_state is not None
-                    spent = self._provenance.spent(process, self.history, spent, is_given=is_given)
-                self._start_spending(saved, [] if spent is None else spent)
+                    spent = provenance.spent(process, self.history, spent, is_given=is_given)
+                spending = self._spending_after(saved, [] if spent is None else spent)
+                self._accounts = _Accounts(spending, provenance)
             self._note_cost(len(self.history))
         is_here = isinstance(self.context.executor, LocalExecutor | ReferenceExecutor)
-        if is_here and not self.source.is_deployed:
+        if is_here and self.source.server is None:
             self.history.device = device_of(plan_of(process.next.body))
 
     def take_roll(self) -> None:
-        """On a server, wait for enough clients, and draw the next cohort from those connected."""
-        if self.source.roster is not None and isinstance(self.sampler.scheme, str):
-            present = self.source.roster.ready()
-            absent = len(self.source.roster.absent(present))
-            self.sampler = attrs.evolve(self.sampler, population=present, absent=absent)
+        """Find out which sites are absent. A server first waits for enough clients to draw from."""
+        present = self.source.ready() if isinstance(self.sampler.scheme, str) else None
+        self._absent = self.source.absent(present)
+        if self.source.is_live and present is not None:
+            self.sampler = attrs.evolve(self.sampler, population=present, absent=len(self._absent))
 
     def reason_to_stop(self) -> str | None:
         """Why the next round should not run, or None."""
-        if self._spending is not None and self.max_epsilon is not None:
-            epsilon = self._spending.epsilon_after(**self._accounted_as(len(self.history) + 1))
+        if self._accounts is not None and self.max_epsilon is not None:
+            sampling = self._accounted_as(len(self.history) + 1)
+            epsilon = self._accounts.spending.epsilon_after(**sampling)
             if epsilon > self.max_epsilon:
                 return (
                     f"another round would bring epsilon to {epsilon:.4g}, above {self.max_epsilon}"
@@ -125,10 +139,8 @@ class Run:
         cohort, dropped = self.sampler.cohort(number)
         if not isinstance(self.sampler.scheme, str):
             self.source.check_known([*cohort, *dropped])
-        roster, epsilon = self.source.whole, self._spend(number)
-        present = self.sampler.population if isinstance(self.sampler.scheme, str) else None
-        absent = {} if roster is None else dict(roster.absent(present))
-        with use_context(self._context(number)):
+        epsilon, context = self._spend(number), self._context(number)
+        with use_context(context):
             outcome = self._train(cohort, number)
             self._note_cost(number)
             metrics = metrics_of(outcome.output, self.process.withheld)
@@ -140,9 +152,11 @@ class Run:
             else:  # Who took part, and even how many or for how long, is what the noise hides.
                 metrics["epsilon"] = epsilon
                 outcome, dropped = attrs.evolve(outcome, clients=[]), []
-            record = Round(number, metrics, outcome.clients, dropped, outcome.failures, {}, absent)
+            record = Round(
+                number, metrics, outcome.clients, dropped, outcome.failures, {}, self._absent
+            )
             if number == self.rounds or number % self.evaluation.every == 0:
-                record = self.evaluation.added_to(record, self.history)
+                record = self.evaluation.added_to(record, self.history, context)
         _warn_of_clients_left_out(number, record.metrics)
         self.history.rounds.append(record)
 
@@ -151,29 +165,27 @@ class Run:
         if self._checkpoints is not None:
             history = self.history
             states = history.client_states or {}
-            ledger = history.privacy_spent if self._spending else []
+            ledger = history.privacy_spent if self._accounts else []
             settings = self._settings_after(len(history)) | site_settings(self.source)
             self._checkpoints.save(
                 Snapshot(history.state, history.rounds, states, self._sampling(), ledger, settings)
             )
 
-    def _start_spending(self, saved: Snapshot | None, spent: privacy.Ledger) -> None:
+    def _spending_after(self, saved: Snapshot | None, spent: privacy.Ledger) -> privacy.Spending:
         assert isinstance(self.sampler, PrivateSampler) and self.process.privacy is not None
         journal = None if self.context.has_fixed_noise else self._checkpoints
         stored = [(journal and journal.noted_privacy()) or [], saved.privacy if saved else []]
         if saved and _drew_by_position(saved) and not self.sampler.is_secret:
             stored = list(map(privacy.without_credit, stored))  # Such runs took it regardless.
-        self._spending = privacy.Spending(
-            self.process.privacy, self.delta, [*stored, spent], journal
-        )
+        return privacy.Spending(self.process.privacy, self.delta, [*stored, spent], journal)
 
     def _note_cost(self, rounds: int) -> None:
-        """Say what the present state has cost, for a run that starts from it."""
-        if self._spending is None or self._provenance is None:
+        """Record the privacy that the present state has cost, for a run that starts from it."""
+        if self._accounts is None:
             self.history.privacy_spent = privacy.without_noise(rounds)
         else:
-            self.history.privacy_spent = self._spending.accountant.ledger
-            self._provenance.remember(self.history)
+            self.history.privacy_spent = self._accounts.spending.accountant.ledger
+            self._accounts.provenance.remember(self.history)
 
     def _context(self, step: object) -> ExecutionContext:
         return self.context.derive(seed=seed_of("context", self.sampler.seed, step))
@@ -183,9 +195,9 @@ class Run:
         return self.sampler.accounted_as(number)
 
     def _spend(self, number: int) -> float | None:
-        if self._spending is None:
+        if self._accounts is None:
             return None
-        return self._spending.spend(**self._accounted_as(number))
+        return self._accounts.spending.spend(**self._accounted_as(number))
 
     def _set_state(self, state: Any) -> None:
         self.history.state, self.history.weights = state, self.process.get_model_weights(state)
@@ -197,8 +209,52 @@ class Run:
             description["noise_key"] = "fixed" if self.context.has_fixed_noise else "secret"
         return description
 
+    def _first_settings(self, *, has_given_state: bool) -> Settings:
+        """All that decides the run's numbers. The history must still hold the first state."""
+        process, history, source = self.process, self.history, self.source
+        data = data_settings(source, "client_data", is_private=process.privacy is not None)
+        settings = {
+            **release_settings(),
+            "rounds": plain(self.rounds),
+            "batch_size": plain(source.batch_size),
+            "epochs": plain(source.epochs),
+            "dropout_rate": plain(self.sampler.dropout_rate),
+            **process_settings(process, "process"),
+            **state_settings(process, history.state, history.weights),
+            **data,
+            **self._evaluation_settings(data),
+        }
+        if has_given_state:
+            settings |= first_weights_settings(history.weights)
+        if source.batch_size is not None:
+            settings["shuffle"] = bool(self.shuffle)
+        if process.privacy is not None:
+            settings["delta"] = plain(self.delta)
+        if self.context.has_fixed_noise:
+            settings["noise_key.value"] = digest([self.context.derive(seed=0).secret()])
+        choices = {"sampling": self.sampler.scheme, "clients_per_round": self.sampler.size}
+        for name, given in choices.items():
+            if callable(given):
+                settings |= function_settings(given, name)
+        return settings
+
+    def _evaluation_settings(self, training_data: Settings) -> Settings:
+        evaluation, settings = self.evaluation, Settings()
+        if evaluation.process is not None:
+            settings |= process_settings(evaluation.process, "evaluation")
+            if (source := evaluation.source).data is self.source.data:
+                for name, value in training_data.items():
+                    settings[name.replace("client", "evaluation", 1)] = value
+            else:
+                is_private = self.process.privacy is not None
+                settings |= data_settings(source, "evaluation_data", is_private=is_private)
+        if evaluation.centrally is not None:  # What it reads is often a clock or a best score.
+            path = "central_evaluation.code"
+            settings[path] = function_settings(evaluation.centrally, "central_evaluation")[path]
+        return settings
+
     def _settings_after(self, rounds: int) -> Settings:
-        cohorts = cohort_settings(self.sampler.scheme, rounds)
+        cohorts = _cohort_settings(self.sampler.scheme, rounds)
         return self._settings | cohorts | column_settings(self.source)
 
     def _resume(self, folder: Path, saved: Snapshot) -> None:
@@ -231,31 +287,27 @@ class Run:
         self._set_state(state)
 
     def _train(self, cohort: Sequence[str], number: int) -> Outcome:
-        def open_data(client: str) -> Any:
-            seed = seed_of("shuffle", self.sampler.seed, number, client) if self.shuffle else None
-            return self.source.open(client, seed)
-
-        def call(data: dict[str, Any]) -> Any:
-            # A second try has the same seed, or one client's failure would change all the others.
-            context = self._context(number)
-            if self.source.server is not None:  # Or an empty round would show as a simulated one.
-                context.executor = self.source.server.executor
-            with use_context(context):
-                return caller(self.process, self.history.state, self.history.client_states)(data)
-
-        outcome = run_round(
-            call,
-            open_data,
-            cohort,
-            number,
-            raise_if_all_fail=self.raise_if_all_fail,
-            roster=self.source.roster,
-            is_private=self._spending is not None,
+        process, history, sampler = self.process, self.history, self.sampler
+        argument_of = functools.partial(
+            round_argument, process, history.state, history.client_states
         )
-        if isinstance(self.sampler, PrivateSampler) and outcome.attendance is not None:
-            self.sampler.check_failures(outcome.attendance.failures)
-        if outcome.output is None and self._spending is not None:
-            outcome = attrs.evolve(outcome, output=call({}))  # An empty round still adds noise.
+        outcome = run_round(
+            process.next,
+            argument_of,
+            self.source,
+            {
+                x: seed_of("shuffle", sampler.seed, number, x) if self.shuffle else None
+                for x in cohort
+            },
+            number,
+            context=self._context(number),
+            raise_if_all_fail=self.raise_if_all_fail,
+            is_private=isinstance(sampler, PrivateSampler),
+            has_fixed_size=isinstance(sampler, PrivateSampler) and sampler.displaces,
+        )
+        if outcome.output is None and self._accounts is not None:  # It still has to add its noise.
+            context = self.source.runs_in(self._context(number))
+            outcome = attrs.evolve(outcome, output=context.invoke(process.next, argument_of({})))
         if outcome.output is not None:
             self._set_state(outcome.output.state)
             if self.history.client_states is not None:
@@ -275,6 +327,13 @@ class Run:
             "bytes_down": moved.bytes_down if moved else down * sampled,
             "bytes_up": moved.bytes_up if moved else up * len(outcome.clients),
         }
+
+
+def _cohort_settings(sampling: Any, rounds: int) -> Settings:
+    """A digest of the given cohorts that have run. The rest of the list is free to change."""
+    if isinstance(sampling, str) or callable(sampling) or len(sampling) < rounds:
+        return {}
+    return {"sampling.cohorts": digest(repr(list(map(str, x))) for x in sampling[:rounds])}
 
 
 def _drew_by_position(saved: Snapshot) -> bool:

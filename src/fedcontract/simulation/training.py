@@ -1,4 +1,4 @@
-"""The run loop."""
+"""`train`: its checks of the arguments, and its loop over the rounds."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ import numpy as np
 from fedcontract.aggregators.building import is_secure
 from fedcontract.aggregators.mechanism import divisor_in
 from fedcontract.data.client_data import ClientData
-from fedcontract.data.tables.matching import matched
+from fedcontract.data.matching import matched
 from fedcontract.executors.context import ExecutionContext, NoiseKey
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.checkpoints import Checkpoints
@@ -68,6 +68,7 @@ def train(
     privacy_spent: Ledger | None = None,
     noise_key: NoiseKey | None = None,
     callbacks: Sequence[Callback] = (),
+    on_start: Callable[[History], object] | None = None,
     log_dir: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> History:
@@ -117,16 +118,12 @@ def train(
     if isinstance(clients_per_round, np.integer):
         clients_per_round = int(clients_per_round)
     source = Source(client_data, batch_size, epochs)
+    is_deployed = source.server is not None
     _check(
-        not (
-            source.is_deployed
-            and process.initialize_client
-            and checkpoint_dir
-            and checkpoint_every > 1
-        ),
+        not (is_deployed and process.initialize_client and checkpoint_dir and checkpoint_every > 1),
         "Clients keep only their last few states, so on a server checkpoint_every must be 1.",
     )
-    are_masked = source.is_deployed and is_secure(process)
+    are_masked = is_deployed and is_secure(process)
     _check(
         not (are_masked and sampling == "uniform" and clients_per_round == 1),
         "A secure sum needs two clients, so with clients_per_round=1 every round would be empty.",
@@ -141,7 +138,7 @@ def train(
             secret=context.secret,
             keep_state=process.initialize_client is not None,
             are_reported=reported_parts(process) > 0 and "client_reports" not in process.withheld,
-            is_deployed=source.is_deployed,
+            is_deployed=is_deployed,
             are_masked=are_masked,
             raise_if_all_fail=raise_if_all_fail,
         )
@@ -152,7 +149,7 @@ def train(
         rate=None if sampling_rate is None else float(sampling_rate),
         dropout_rate=dropout_rate,
         seed=seed,
-        is_live=source.roster is not None,
+        is_live=source.is_live,
         divisor=process.privacy.clients_per_round if process.privacy else divisor_in(process.next),
     )
     run = Run(
@@ -183,16 +180,14 @@ def train(
             stack.enter_context(locked(Path(log_dir, "logs.lock")))
         run.start(checkpoints, initial_state, privacy_spent)
         history = run.history
+        if on_start is not None:
+            on_start(history)
         if len(history) > rounds > 0:
             _log.warning(
                 "%s holds %d rounds already, so the result is that of round %d and not %d.",
                 *(checkpoint_dir, len(history), len(history), rounds),
             )
-        logs = (
-            None
-            if log_dir is None
-            else stack.enter_context(contextlib.closing(Logs(Path(log_dir), history)))
-        )
+        logs = None if log_dir is None else Logs(Path(log_dir), history)
         bar = stack.enter_context(_progress_bar(history, rounds, shown=progress))
         saved = len(history)
         while len(history) < rounds and history.stop_reason is None:

@@ -43,8 +43,8 @@ class TooFew(Exception):
 class Coordinator:
     """The first two steps return the clients that failed in them."""
 
-    def __init__(self, sum_id: pb.SumId, queue: TaskQueue, credentials: Credentials | None) -> None:
-        self._sum_id, self._queue, self._credentials = sum_id, queue, credentials
+    def __init__(self, sum_id: pb.SumId, tasks: TaskQueue, credentials: Credentials | None) -> None:
+        self._sum_id, self._tasks, self._credentials = sum_id, tasks, credentials
         self._context = crypto.context_of(sum_id)
         self._keys: dict[str, pb.Keys] = {}
         self._neighbours: dict[str, list[str]] = {}
@@ -190,4 +190,4 @@ class Coordinator:
                 raise PayloadError(str(error)) from error
 
         assignments = {client: Assignment(task, Payload(), limit) for client, task in tasks.items()}
-        return self._queue.gather(assignments, parse)
+        return self._tasks.gather(assignments, parse)

@@ -31,7 +31,7 @@ def data_settings(source: Source, path: str, *, is_private: bool) -> Settings:
 
     A private run gets a single digest, since a client's own could be used to guess its data.
     """
-    if source.roster is not None:
+    if source.is_live:
         return {}
     settings = _settings(source.data, path)
     if not is_private:
@@ -55,17 +55,17 @@ def hold_to_columns(source: Source, saved: Mapping[str, Any]) -> None:
 
 def site_settings(source: Source) -> Settings:
     """The sites that a server expects. Sites come and go, so this is saved and never compared."""
-    if source.roster is None:
+    if not source.is_live:
         return {}
-    present = list(source.roster)
-    return {_SITES: sorted([*present, *source.roster.absent(present)])}
+    present = source.client_ids
+    return {_SITES: sorted([*present, *source.absent(present)])}
 
 
 def expect_sites(source: Source, saved: Snapshot) -> None:
     """Have a server expect a checkpoint's sites, or else those that its rounds name."""
-    if source.roster is not None:
+    if source.server is not None and source.is_live:
         named = (client for record in saved.rounds for client in record.clients)
-        source.roster.expect(saved.settings.get(_SITES, named))
+        source.server.expect(saved.settings.get(_SITES, named))
 
 
 def _settings(data: _Data, path: str) -> Settings:

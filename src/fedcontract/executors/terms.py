@@ -1,0 +1,65 @@
+"""How many clients a call may go on without."""
+
+from __future__ import annotations
+
+import math
+
+import attrs
+
+_QUORUM_OF_A_ROUND = 0.5
+
+
+@attrs.frozen(kw_only=True)
+class Terms:
+    """The conditions on which a call goes on after some of its clients have failed.
+
+    `quorum` is the share of the cohort that must be left. With None, the call needs every client.
+    `min_clients` is how many connected clients a round needs, not counting those that refuse it.
+    A private round `has_fixed_size` if one more client in the population can take another's place.
+    """
+
+    quorum: float | None
+    min_clients: int | None = None
+    is_simulated: bool = False
+    is_round: bool = False
+    is_private: bool = False
+    has_fixed_size: bool = False
+
+    def of_a_round(
+        self, *, is_private: bool = False, has_fixed_size: bool = False, may_be_empty: bool = False
+    ) -> Terms:
+        """The terms of a round of `train`, which records who is missing and so may go on.
+
+        A private round that `may_be_empty` has no quorum. With one, a single client could decide
+        whether all the others count.
+        """
+        terms = attrs.evolve(
+            self, is_round=True, is_private=is_private, has_fixed_size=has_fixed_size
+        )
+        if is_private and may_be_empty:
+            return attrs.evolve(terms, quorum=0, min_clients=None)
+        return attrs.evolve(terms, quorum=_QUORUM_OF_A_ROUND) if self.quorum is None else terms
+
+    def needed(self, invited: int) -> int:
+        """How many of the invited clients must be left."""
+        return max(1, math.ceil(round((1 if self.quorum is None else self.quorum) * invited, 9)))
+
+    def shortfall(self, left: int, invited: int) -> str | None:
+        """Why a call with `left` clients has no result, or None if they are enough."""
+        if left >= (needed := self.needed(invited)):
+            return None
+        if not invited:
+            return "No client is connected. Wait for them with server.wait_for."
+        if self.quorum is not None:
+            return (
+                f"Only {left} of {invited} clients are left, and the quorum is {needed}. "
+                "quorum (--quorum) sets the share that must be left."
+            )
+        return (
+            f"The result would cover only {left} of {invited} clients. To go on without the "
+            "others, name the clients with server.clients.of, or give the Server a quorum."
+        )
+
+
+# A simulated round goes on while any client is left.
+SIMULATED = Terms(quorum=0, is_simulated=True)
