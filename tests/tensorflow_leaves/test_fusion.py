@@ -181,7 +181,10 @@ def test_a_new_cohort_needs_no_new_graph(sequences, fused, fusion_log):
 def test_graphs_are_freed_with_their_computation(at_clients):
     def graphs_after_running(step):
         leaf = fc.tf_computation(lambda x: tf.cond(x > 0, lambda: x + step, lambda: x), np.int32)
-        assert at_clients(leaf)([1]) == [1 + step]
+        executor = fc.framework.LocalExecutor()
+        with fc.framework.use_context(fc.framework.ExecutionContext(executor)):
+            assert at_clients(leaf)([1]) == [1 + step]
+        executor.close()  # A thread holds its last chunk for a moment after giving the result.
         del leaf
         while gc.collect():
             pass

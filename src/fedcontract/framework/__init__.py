@@ -20,7 +20,7 @@ from fedcontract.ir.leaves import Leaf
 from fedcontract.tracing.computation import deserialize_computation, serialize_computation
 from fedcontract.tracing.context import set_default_context, use_context
 from fedcontract.tracing.signatures import Definition
-from fedcontract.types.parts import PerClient
+from fedcontract.types.parts import PerClient, in_containers, part_types
 
 __all__ = [
     "Backend",
@@ -52,7 +52,9 @@ __all__ = [
     "UnsupportedError",
     "compile",
     "deserialize_computation",
+    "in_containers",
     "parse",
+    "part_types",
     "register_backend",
     "serialize_computation",
     "set_default_context",

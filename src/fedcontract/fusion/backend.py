@@ -36,11 +36,8 @@ class Backend(abc.ABC):
 
     def computation(self, *args: Any) -> Any:
         """The decorator of this kind, which takes what `tf_computation` takes."""
-        return decorate(self.computation_of, args)
-
-    def computation_of(self, definition: Definition) -> Computation:
-        """The traced leaf as a computation."""
-        return Computation(kind_named(self.kind).trace(definition), keyword=definition.keyword)
+        kind_named(self.kind)  # Leaves of a kind that is not registered could be saved but not run.
+        return decorate(lambda x: Computation(self.trace(x), keyword=x.keyword), args)
 
     def run_eagerly(self, leaf: Leaf, parts: Sequence[Any], seed: Any) -> list[Any]:
         """Run the Python function behind a leaf in place of its payload, for a debugger."""

@@ -128,14 +128,3 @@ def kind_named(kind: str) -> Kind:
 def _arrived(kind: Kind, name: str, type_: FunctionType, data: bytes, source: Source) -> Leaf:
     KINDS[kind.kind] = kind
     return attrs.evolve(kind.load(name, type_, data), source=source)
-
-
-def kind_module(kind: str, name: str) -> Any:
-    """A module of the package that implements a kind of leaf."""
-    import importlib
-    import types
-
-    if name == "tracer":
-        trace = kind_named(kind).computation_of  # type: ignore[attr-defined]
-        return types.SimpleNamespace(trace_tensorflow=trace, trace_jax=trace)
-    return importlib.import_module(f"fedcontract.{kind}.{name}")

@@ -81,7 +81,7 @@ def _call_on_arrays(definition: Definition, parts: Sequence[Any]) -> Any:
     """What a function returns, with a JAX array for each tensor, given one for each part."""
     parameter = definition.parameter
     argument = None if parameter is None else in_containers(parameter, parts)
-    result = definition.call(argument, lambda whole: [x for _, x in containers.to_elements(whole)])
+    result = definition.call(argument)
     return containers.map_structure(lambda leaf: _returned(leaf, definition.name), result)
 
 

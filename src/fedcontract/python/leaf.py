@@ -56,7 +56,7 @@ class PythonLeaf(Leaf):
         argument = None if parameter is None else values.to_argument(parameter, parts)
         with generators.seeded(seed) if found.is_seeded else contextlib.nullcontext():
             try:
-                result = found.definition.run(argument, values.members_of)
+                result = found.definition.run(argument)
                 return values.from_result(result, found.result)
             except Exception as error:
                 # A mismatch names the line that is running, but the mistake is in the function.

@@ -12,7 +12,6 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedcontract.types import containers
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
 from fedcontract.types.mismatch import field_path, mismatch
 from fedcontract.types.parts import Elements, Listed, Rows, in_containers, part_types
@@ -46,11 +45,6 @@ def to_argument(declared: Type, parts: Iterable[Any]) -> Any:
         for each, part in zip(part_types(declared), parts, strict=True)
     ]
     return in_containers(declared, values)
-
-
-def members_of(struct: Any) -> list[Any]:
-    """The members of an argument that is spread over a function's parameters."""
-    return [member for _, member in containers.to_elements(struct)]
 
 
 def from_result(value: Any, declared: Type, path: str = "result") -> list[Any]:

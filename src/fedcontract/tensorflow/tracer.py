@@ -103,9 +103,7 @@ def call_on_tensors(definition: Definition, tensors: Sequence[tf.Tensor]) -> Any
     parameter = definition.parameter
     argument = None if parameter is None else to_user(parameter, iter(tensors))
     with tf.variable_creator_scope(generators.create_variable):
-        result = definition.call(
-            argument, lambda whole: [x for _, x in containers.to_elements(whole)]
-        )
+        result = definition.call(argument)
     return containers.map_structure(lambda leaf: _returned(leaf, definition.name), result)
 
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from types import CodeType
 from typing import Any
 
-from fedcontract.ir.leaves import kind_module
+from fedcontract.ir.leaves import kind_named
 from fedcontract.tracing import draws
 from fedcontract.tracing.computation import Computation, Polymorphic
 from fedcontract.tracing.federated import trace_federated
@@ -64,8 +64,7 @@ def trace_leaf(definition: Definition, kinds: Sequence[str] | None = None) -> Co
     errors = []
     for kind in dict.fromkeys([*own, *loaded[:1], "tensorflow"]):
         try:
-            leaf: Computation = getattr(kind_module(kind, "tracer"), f"trace_{kind}")(definition)
-            return leaf
+            return Computation(kind_named(kind).trace(definition), keyword=definition.keyword)
         except Exception as error:  # Each framework refuses another's code in its own way.
             errors.append(error)
     raise errors[0]

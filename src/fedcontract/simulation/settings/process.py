@@ -104,12 +104,7 @@ def _described_object(value: Any, path: str) -> Iterator[tuple[str, Any]]:
 def _code(body: nodes.Body, positions: Mapping[nodes.Body, int]) -> Iterator[Any]:
     yield str(body.type_signature)
     if isinstance(body, Leaf):
-        if body.kind == "tensorflow":
-            from fedcontract.tensorflow.stored.first_values import without_first_values
-
-            yield without_first_values(body.payload)
-        else:
-            yield body.payload
+        yield body.stable_payload()
         return
     for node in body.nodes:
         match node.op:

@@ -1,0 +1,236 @@
+"""A kind of leaf from outside the package, written with public names alone."""
+
+import contextlib
+import threading
+
+import numpy as np
+import pytest
+from deploy.support import Federation
+
+import fedcontract as fc
+
+F32 = fc.TensorType(np.float32)
+
+
+class LinearLeaf(fc.framework.Leaf):
+    """Weighted sums of float32 scalars. The payload has a row of weights for each result."""
+
+    kind = "linear"
+
+    def matrix(self):
+        signature = self.type_signature
+        shape = [len(fc.framework.part_types(x)) for x in (signature.result, signature.parameter)]
+        return np.frombuffer(self.payload, "<f4").reshape(shape)
+
+    def verify(self):
+        if set(fc.framework.part_types(fc.StructType(self.type_signature.children()))) != {F32}:
+            raise TypeError(f"{self.name} must map float32 scalars.")
+        self.matrix()
+
+    def ops(self):
+        return {"linear:product": "pure"}
+
+    def unread_parts(self):
+        return np.flatnonzero(~self.matrix().any(0)).tolist()
+
+    def run(self, parts, seed):
+        if np.isinf(parts).any():
+            raise ValueError("An infinite term.")
+        return [np.asarray(x) for x in self.matrix() @ np.stack(parts)]
+
+
+class Linear(fc.framework.Backend):
+    kind, leaf = "linear", LinearLeaf
+
+    def trace(self, definition):
+        units = np.eye(len(fc.framework.part_types(definition.parameter)), dtype="<f4")
+        rows = definition.call(fc.framework.in_containers(definition.parameter, units))
+        result = fc.arrays.map_structure(lambda _: F32, rows)
+        payload = np.stack(fc.arrays.flatten(rows)).tobytes()
+        return self.load(definition.name, fc.FunctionType(definition.parameter, result), payload)
+
+    def load(self, name, type_signature, payload):
+        return self.leaf(name, type_signature, payload)
+
+
+def registered(kind, leaf_parts=(), **backend_parts):
+    """A variant of `Linear`. As in a notebook, no other process can import its classes."""
+    leaf = type("Leaf", (LinearLeaf,), {"kind": kind, **dict(leaf_parts)})
+    backend = type("Backend", (Linear,), {"kind": kind, "leaf": leaf, **backend_parts})()
+    fc.framework.register_backend(backend)
+    return backend
+
+
+fc.framework.register_backend(LINEAR := Linear())
+
+ROW = {"assets": np.float32, "debts": np.float32, "age": np.float32}
+DATA = {
+    "north": {"assets": 5.0, "debts": 1.0, "age": 30.0},
+    "south": {"assets": 9.0, "debts": 2.0, "age": 40.0},
+}
+
+
+def contract(backend, after=lambda x: x):
+    @backend.computation(ROW)
+    def worth(row):
+        return {"net": row["assets"] - 2 * row["debts"]}
+
+    @fc.federated_computation(fc.FederatedType(ROW, fc.CLIENTS))
+    def total(rows):
+        return fc.federated_sum(fc.federated_map(after, fc.federated_map(worth, rows)["net"]))
+
+    return total
+
+
+def file_of(computation):
+    return fc.framework.serialize_computation(computation).SerializeToString()
+
+
+@pytest.mark.usefixtures("executor")
+def test_it_runs_as_traced_and_from_its_file():
+    total = contract(LINEAR)
+    assert total(DATA) == fc.framework.deserialize_computation(file_of(total))(DATA) == 8
+
+
+def test_a_file_whose_payload_does_not_fit_its_type_is_refused():
+    forged = fc.Computation(LINEAR.load("f", fc.FunctionType(F32, F32), bytes(8)))
+    with pytest.raises(fc.framework.FormatError, match="reshape"):
+        fc.framework.deserialize_computation(file_of(forged))
+
+
+def test_the_audit_reads_its_ops_and_columns():
+    file = file_of(contract(LINEAR))
+    assert fc.audit.report(file).columns == ("assets", "debts")
+    assert fc.audit.admit(fc.audit.Policy(), file)(DATA) == 8
+    with pytest.raises(fc.audit.PolicyError, match="columns, at column debts"):
+        fc.audit.admit(fc.audit.Policy(columns=["assets"]), file)
+
+
+def test_the_default_policy_refuses_a_kind_that_lists_no_ops():
+    file = file_of(contract(registered("opaque", {"ops": fc.framework.Leaf.ops})))
+    with pytest.raises(fc.audit.PolicyError, match="opaque:unlisted is not known to be pure"):
+        fc.audit.admit(fc.audit.Policy(), file)
+    assert fc.audit.admit(fc.audit.Policy(extra_ops=["opaque:unlisted"]), file)(DATA) == 8
+
+
+def test_it_is_deployed():
+    with Federation() as federation:
+        federation.serve(quorum=None)
+        assert contract(LINEAR)(federation.join(DATA)) == 8
+
+
+def test_a_kind_in_a_file_is_never_imported():
+    leaf = type("Leaf", (LinearLeaf,), {"kind": "json"})("f", fc.FunctionType(F32, F32), bytes(4))
+    file = file_of(fc.Computation(leaf))
+    with pytest.raises(fc.framework.FormatError, match=r"(?s)kind .* 'json'.*register_backend"):
+        fc.framework.deserialize_computation(file)
+    with pytest.raises(fc.audit.PolicyError, match="rule format"):
+        fc.audit.admit(fc.audit.Policy.open(), file)
+
+
+def test_a_kind_belongs_to_one_class_which_may_be_defined_again():
+    for kind in ("linear", "tensorflow", "jax", "python"):
+        with pytest.raises(ValueError, match=f"'{kind}' is taken by"):
+            registered(kind)
+    earlier = contract(registered("again"))
+    registered("again", {"run": lambda self, parts, seed: [np.asarray(1, np.float32)]})
+    assert (earlier(DATA), fc.framework.deserialize_computation(file_of(earlier))(DATA)) == (8, 2)
+
+
+def test_mistakes_in_registering_are_named():
+    with pytest.raises(TypeError, match="an instance of a Backend"):
+        fc.framework.register_backend(Linear)
+    with pytest.raises(TypeError, match="one word as the kind"):
+        registered("two words")
+    with pytest.raises(ValueError, match="register_backend"):
+        contract(type("Forgotten", (Linear,), {"kind": "forgotten"})())
+
+
+def test_it_goes_to_worker_processes_or_is_refused_with_the_cause():
+    doubled = fc.python_computation(lambda x: 2 * x, F32, result=F32, name="doubled_in_a_worker")
+    with (
+        contextlib.closing(fc.framework.LocalExecutor(workers=1)) as executor,
+        fc.framework.use_context(fc.framework.ExecutionContext(executor)),
+    ):
+        assert contract(registered("travelling"), doubled)(DATA) == 16
+        with pytest.raises(TypeError, match=r"kind 'locked' cannot go to a worker.*lock"):
+            contract(registered("locked", lock=threading.Lock()), doubled)(DATA)
+
+
+def test_it_adopts_its_own_sequences():
+    class Countdown:
+        start = 3
+
+    def adopt(self, value, expected, where):
+        if isinstance(value, Countdown):
+            return [[np.asarray(x, np.int32)] for x in range(value.start, 0, -1)]
+        return None
+
+    registered("counting", adopt=adopt)
+    total = fc.federated_computation(lambda x: fc.sequence_sum(x), fc.SequenceType(np.int32))
+    assert (total(Countdown()), total([4, 5])) == (6, 9)
+
+
+class TensorsOnly(fc.framework.Machine):
+    def constant(self, array):
+        return array
+
+    def arithmetic(self, op, *operands):
+        return op.evaluate(*operands)
+
+    def leaf(self, leaf, parts, seed):
+        return leaf.run(parts, seed)
+
+    def fold(self, *_):
+        raise fc.framework.NotFusableError("it has a sequence")
+
+    transform = unstack = fold
+
+
+class Looping(fc.framework.Fuser):
+    def __init__(self):
+        self.compiled = 0
+
+    def compile(self, stage, layout):
+        self.compiled += 1
+        return lambda chunk: fc.framework.ClientLoop(chunk, TensorsOnly()).run()
+
+
+class Declining(fc.framework.Fuser):
+    def compile(self, stage, layout):
+        raise fc.framework.NotFusableError("it is too small")
+
+
+class OneChunk(fc.framework.CompilingExecutor):
+    """Keeps what a stage gave for the whole cohort."""
+
+    def run_stage(self, work):
+        self.result = work.run()
+        return self.result
+
+
+@pytest.mark.parametrize("failing", [[], [0], [7], [2, 3, 6], list(range(8))])
+def test_a_fuser_compiles_once_and_only_failed_clients_run_step_by_step(failing):
+    looping, executor = Looping(), OneChunk()
+    doubled = registered("fusing", fusers=lambda *_: [Declining(), looping]).computation(
+        lambda x: 2 * x, F32
+    )
+
+    @fc.federated_computation(fc.FederatedType(F32, fc.CLIENTS))
+    def both(values):
+        each = fc.federated_map(doubled, values)
+        return fc.federated_sum(each), each
+
+    with fc.framework.use_context(fc.framework.ExecutionContext(executor)):
+        both([1.0])
+        with fc.framework.Profile() as profile, contextlib.suppress(fc.framework.ClientError):
+            both([np.inf if at in failing else float(at) for at in range(8)])
+
+    result, stage = executor.result, ("both", "client stage 1")
+    expected = [None if at in failing else 2 * at for at in range(8)]
+    assert [client for client, _ in result.failures] == list(map(str, failing))
+    assert all("An infinite term" in str(error) for _, error in result.failures)
+    assert result.outputs[0].fetch() == expected
+    assert result.totals == [sum(filter(None, expected))]
+    assert profile.counts[*stage, "run clients one by one"] == len(failing)
+    assert looping.compiled == 1 and "not fused: it is too small" in profile.notes[stage]
