@@ -241,7 +241,7 @@ def test_requests_and_clients_past_their_limits_are_refused(federation):
     for _ in range(3):
         chatty.call("Describe", pb.Nothing())
     with pytest.raises(ConnectionError, match=r"0\.01 requests a second"):
-        chatty.persist(lambda: chatty.call("Describe", pb.Nothing()))
+        chatty.retrying(lambda: chatty.call("Describe", pb.Nothing()))
     federation.join({"second": 1})
     with pytest.raises(ConnectionError, match="at most 2 clients"):
         federation.start("third", 1, patience=0).result(30)

@@ -29,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    """Revoke first, so that one command can replace a client's certificate."""
+    """Revoke and then issue, so that one command can replace a client's certificate."""
     from fedcontract import deploy
     from fedcontract.deploy.credentials import REVOKED_FILE
 

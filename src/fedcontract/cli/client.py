@@ -112,7 +112,10 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _default_folder(client_id: str, policy: pathlib.Path | None, is_limited: bool) -> pathlib.Path:
-    """The one that exists. A new one with a count lies beside the policy, so it is found again."""
+    """The work folder that exists, or a new one here.
+
+    Under `max_rounds`, a new one goes beside the policy, so that its count is found from anywhere.
+    """
     here = pathlib.Path(f"fedcontract-client-{urllib.parse.quote(client_id, '')}")
     beside = here if policy is None else policy.parent / here
     if here.exists() and beside.exists() and not here.samefile(beside):

@@ -30,7 +30,7 @@ _INTERRUPTED = 130
 
 
 def add_trust(parser: argparse.ArgumentParser, whose: str) -> None:
-    """Declare the two flags of which a command needs one."""
+    """Declare `--credentials` and `--insecure`, of which a command needs exactly one."""
     trust = parser.add_mutually_exclusive_group(required=True)
     trust.add_argument(
         "--credentials",
@@ -42,7 +42,7 @@ def add_trust(parser: argparse.ArgumentParser, whose: str) -> None:
 
 
 def set_command(parser: argparse.ArgumentParser, run: Callable[[argparse.Namespace], None]) -> None:
-    """Have a subcommand run this. An error that explains itself ends it with status 1."""
+    """Make `run` the subcommand's action. An expected error is printed, and gives status 1."""
 
     def guarded(options: argparse.Namespace) -> int:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

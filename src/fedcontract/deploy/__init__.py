@@ -1,4 +1,4 @@
-"""The same contracts across real machines: a server, and clients that can read and refuse them."""
+"""Running contracts across real machines: a server, and clients that can audit and refuse them."""
 
 from fedcontract.extras import require as _require
 

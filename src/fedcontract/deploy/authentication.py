@@ -1,4 +1,4 @@
-"""Who a caller is: the id that it declares, held to its certificate."""
+"""Identifying a caller: the id that it declares is checked against its certificate."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ _log = logging.getLogger("fedcontract")
 
 
 class Authenticator:
-    """Without credentials that name an authority, an id is taken on trust."""
+    """Checks each caller. If the credentials name no authority, ids are taken on trust."""
 
     def __init__(self, credentials: Credentials | None) -> None:
         self._credentials = credentials
 
     def client(self, context: Any) -> str:
-        """The id of the client that calls. Anyone else's call is aborted."""
+        """The id of the calling client. The call is aborted if the caller is not that client."""
         metadata = _checked_metadata(context)
         try:
             client = protocol.checked_id(metadata.get(protocol.CLIENT_KEY, b"").decode())
@@ -93,6 +93,6 @@ def _checked_metadata(context: Any) -> dict[str, Any]:
 
 
 def _is_loopback(peer: str) -> bool:
-    """Of an address such as `ipv4:127.0.0.1:50312` or `ipv6:%5B::1%5D:50312`."""
+    """Whether a peer such as `ipv4:127.0.0.1:50312` or `ipv6:%5B::1%5D:50312` is this machine."""
     host = urllib.parse.unquote(peer).partition(":")[2].rpartition(":")[0]
     return ipaddress.ip_address(host.strip("[]")).is_loopback

@@ -36,11 +36,11 @@ _OWN_FILES = AUTHORITY_FILE, KEY_FILE, REVOKED_FILE, "issued"
 
 
 class Authority:
-    """Opens the authority in a folder. If there is none, it makes one unless `create` is False.
+    """A federation's certificate authority, kept in a folder.
 
-    `authority/` holds its key and a copy of all that it has issued, and should stay offline.
-    `server/` and each folder in `clients/` go to the machine that they are for.
-    `is_new` tells whether the authority has just been made.
+    If the folder has none, a new one is made unless `create` is False, and `is_new` is then True.
+    `authority/` holds its key and a copy of every certificate issued, and should stay offline. Copy
+    `server/` and each folder in `clients/` to the machine that it is for.
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, create: bool = True) -> None:
@@ -65,7 +65,7 @@ class Authority:
         self._holders: dict[str, Holder] = {}
 
     def issue_server(self, hosts: Sequence[str], *, days: int = 365) -> Path:
-        """The folder of new credentials for a server that clients dial by these names."""
+        """Issue credentials to the server that has these host names, and return their folder."""
         if isinstance(hosts, str) or not hosts:
             raise ValueError(f"Expected a list of host names or IP addresses but got {hosts!r}.")
         usage = x509.oid.ExtendedKeyUsageOID
@@ -79,7 +79,7 @@ class Authority:
         )
 
     def issue_client(self, client_id: str, *, days: int = 365) -> Path:
-        """The folder of new credentials for a client. Its earlier ones hold until revoked."""
+        """Issue credentials to a client, and return their folder. Earlier ones stay valid."""
         name = urllib.parse.quote(protocol.checked_id(client_id), safe="")
         folder = self._folder / "clients" / (name if name.strip(".") else "%2E" * len(name))
         if (folder / CERTIFICATE_FILE).exists():
@@ -90,7 +90,7 @@ class Authority:
         return self._issue(_name(client_id), [usage], days, folder)
 
     def revoke(self, client_id: str) -> Path:
-        """Revoke all that a client has been issued so far. Returns the file for the server."""
+        """Revoke all of a client's certificates, and return the file to copy to the server."""
         serials = [x.serial for x in self._clients() if x.name == client_id]
         if not serials:
             raise ValueError(f"This authority has issued no certificate to {client_id!r}.")
@@ -148,7 +148,7 @@ class Authority:
         return folder
 
     def _clients(self) -> list[Holder]:
-        """Each certificate that a client has been issued, by this process or by another."""
+        """The holder of every certificate issued to a client, by this process or by another."""
         issued = self._own / "issued"
         for name in os.listdir(issued):  # noqa: PTH208
             if name not in self._holders and name.endswith(".pem"):
@@ -200,7 +200,7 @@ def _pem(certificate: Any) -> bytes:
 
 
 def _write_key(folder: Path, key: Any) -> None:
-    """The file is its owner's alone from the moment that it exists."""
+    """Write a private key to a file that only its owner can read, even while it is written."""
     pem = key.private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )

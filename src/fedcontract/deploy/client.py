@@ -19,7 +19,7 @@ import grpc
 from fedcontract.audit.policy import Policy
 from fedcontract.deploy import failures, protocol, work_folder
 from fedcontract.deploy import federation_pb2 as pb
-from fedcontract.deploy.connection import Connection, Gone
+from fedcontract.deploy.connection import Connection, Withdrawn
 from fedcontract.deploy.credentials import Credentials, chosen
 from fedcontract.deploy.data_files import DataFile
 from fedcontract.deploy.ledger import Ledger, LedgerError
@@ -57,7 +57,8 @@ def run_client(
     """Take part in a federation until its server dismisses the client, or `stop` is set.
 
     `data` is this client's member of the contract's data parameter, a function that returns it for
-    each round, a `DataFile`, or a file's path. `docs/guides/deployment.md` has each argument.
+    each round, a `DataFile`, or a file's path. `docs/reference/server-and-client.md` has each
+    argument.
     """
     credentials, limits = chosen(credentials, insecure), limits or Limits()
     client_id = own_id(client_id, credentials)
@@ -96,11 +97,11 @@ def run_client(
 def server_status(
     address: str, *, credentials: Credentials | Folder | None = None, insecure: bool = False
 ) -> Status:
-    """The status of a server in another process. It takes that server's own credentials."""
+    """Ask a server in another process for its status, with that server's own credentials."""
     connection = Connection(address, chosen(credentials, insecure), None, Limits(), patience=0)
     with contextlib.closing(connection):
         ask = lambda: connection.call("Inspect", pb.Nothing(), _STATUS_SECONDS)  # noqa: E731
-        return status_in(connection.persist(ask))
+        return status_in(connection.retrying(ask))
 
 
 class _OtherContracts(Exception):
@@ -108,7 +109,7 @@ class _OtherContracts(Exception):
 
 
 class _Client:
-    """Works on the caller's thread and listens on another, so that it reconnects while it works."""
+    """Runs tasks on the caller's thread. Another thread listens, and reconnects meanwhile."""
 
     def __init__(
         self, connection: Connection, participant: Participant, share_errors: bool
@@ -123,7 +124,7 @@ class _Client:
         threads = [threading.Thread(target=self._watch, args=[stop], daemon=True)]
         threads[0].start()
         try:
-            with contextlib.suppress(Gone):
+            with contextlib.suppress(Withdrawn):
                 # The listener also ends for new contracts, since only this thread may vet them.
                 while not self._connection.stop.is_set() and self._fault is None:
                     self._join()
@@ -144,11 +145,11 @@ class _Client:
 
     def _join(self) -> None:
         connection = self._connection
-        self._vetted = connection.persist(lambda: connection.call("Describe", pb.Nothing()))
+        self._vetted = connection.retrying(lambda: connection.call("Describe", pb.Nothing()))
         for contract in self._vetted.contracts:
             try:
                 self._participant.vet(contract)
-            except Gone:  # The server may have started again, with another contract.
+            except Withdrawn:  # The server may have started again, with another contract.
                 if connection.stop.is_set():
                     raise
             except ConnectionError:
@@ -162,18 +163,21 @@ class _Client:
 
     def _listen(self) -> None:
         try:
-            while self._connection.persist(self._hear_notices):
+            while self._connection.retrying(self._read_notices):
                 self._connection.stop.wait(_TICK_SECONDS)
         except _OtherContracts:
             return
-        except Gone:
+        except Withdrawn:
             pass
         except BaseException as error:
             self._fault = error
         self._connection.stop.set()
 
-    def _hear_notices(self) -> bool:
-        """Whether to dial again. Only a stream that was never open counts against the patience."""
+    def _read_notices(self) -> bool:
+        """Read the server's notices until the stream ends, and return whether to dial again.
+
+        Only a stream that never opened raises, and so counts against the patience.
+        """
         was_open = False
         try:
             if self._connection.call("Describe", pb.Nothing()) != self._vetted:
@@ -195,7 +199,7 @@ class _Client:
         except grpc.RpcError as error:
             if not was_open or self._connection.stop.is_set():
                 raise
-            client_id, reason = self._participant.client_id, self._connection.passing(error)
+            client_id, reason = self._participant.client_id, self._connection.reason_to_retry(error)
             self._logbook.write("disconnected", reason=reason)
             _log.warning(
                 "Client %r has lost its connection, and dials again: %s", client_id, reason
@@ -211,14 +215,14 @@ class _Client:
                 continue
             if self._tasks.empty() and task.id != done:
                 done = task.id
-                with contextlib.suppress(Gone):
+                with contextlib.suppress(Withdrawn):
                     self._do(task)
 
     def _do(self, task: pb.Task) -> None:
         head, answer = pb.Head(task=task.id), Payload()
         try:
             answer = self._answer(task)
-        except Gone:
+        except Withdrawn:
             raise
         except Exception as error:  # The user's loader and functions may raise anything.
             head.failure.CopyFrom(self._failure(error, task=task.id))

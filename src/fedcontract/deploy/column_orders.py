@@ -1,4 +1,4 @@
-"""Holding all of a study's sites to the same columns and classes, in the same order.
+"""Checking that all sites of a study use the same columns and classes, in the same order.
 
 A model's input has no names, so its type cannot show that two sites fill it differently.
 """
@@ -38,7 +38,7 @@ class Disputed(OutOfOrder):
 
     @classmethod
     def for_operator(cls, own: Orders, rival: str, theirs: Orders) -> Disputed:
-        """What the server's log says."""
+        """The error for the server's log, which names both clients' lists."""
         return cls(
             f"It has {_shown(own)}. But {rival!r} has {_shown(theirs)}. "
             "Stop the site that is wrong, and start it again with the right lists."
@@ -46,7 +46,7 @@ class Disputed(OutOfOrder):
 
     @classmethod
     def for_client(cls, theirs: Orders) -> Disputed:
-        """What the client that came second is told, which does not name the first."""
+        """The error for the client that came second. It does not name the first client."""
         return cls(
             "The server holds this client back, since its lists differ from those of the only "
             f"site so far, which has {_shown(theirs)}. If this client is wrong, start it again "
@@ -55,33 +55,33 @@ class Disputed(OutOfOrder):
 
 
 class Agreement:
-    """The study's lists. One is `settled` once two clients, a round or a checkpoint rely on it."""
+    """The study's lists. A list is settled once two clients, a round or a checkpoint use it."""
 
     def __init__(self) -> None:
         self.settled: dict[str, Order] = {}
 
     def among(self, connected: Iterable[Orders]) -> Orders:
-        """The lists that are settled, or else a connected client's."""
+        """The settled lists, with those of the connected clients where none is settled yet."""
         return {name: order for own in connected for name, order in own.items()} | self.settled
 
     def unsettled(self, orders: Orders) -> Orders:
-        """Those of a client's lists that are not settled yet."""
+        """The lists of a client that are not settled yet."""
         return {name: order for name, order in orders.items() if name not in self.settled}
 
     def rival(self, orders: Orders, others: Mapping[str, Orders]) -> str | None:
-        """A client that differs from these lists in one that is not settled."""
+        """Another client that disagrees with these lists on one that is not settled, if any."""
         own = self.unsettled(orders)
         return next((other for other, theirs in others.items() if clash(own, theirs)), None)
 
     def settle(self, orders: Orders, witnesses: Iterable[Orders]) -> None:
-        """Settle each of a client's lists that one of the witnesses has too."""
+        """Settle each of a client's lists that one of the `witnesses` has declared too."""
         own = self.unsettled(orders)
         for theirs in witnesses:
             self.settled |= {name: theirs[name] for name in own if name in theirs}
 
 
 def declared(*lists: Iterable[str]) -> str:
-    """What a client tells the server of its x, y and classes, as `federation.proto` defines it."""
+    """Encode a client's x, y and classes as the metadata that `federation.proto` defines."""
     digests, texts = [], []
     for names in map(list, lists):
         keys = list(map(name_key, names))
@@ -93,7 +93,7 @@ def declared(*lists: Iterable[str]) -> str:
 
 
 def orders_in(metadata: str) -> Orders:
-    """The lists that a client has declared. Empty classes count, since they code y as it is."""
+    """Decode a client's lists. Empty classes count too: they mean that y is not recoded."""
     fields = [*metadata.split(","), *[""] * 2 * len(_LISTS)]
     return {
         name: Order(digest[:64], printable(urllib.parse.unquote_plus(text[: _LONGEST_TEXT + 3])))
@@ -103,7 +103,7 @@ def orders_in(metadata: str) -> Orders:
 
 
 def clash(own: Orders, agreed: Orders) -> OutOfOrder | None:
-    """What a client must change, if anything."""
+    """The error that says what a client must change to match the agreed lists, or None."""
     for name, order in own.items():
         if (wanted := agreed.get(name, order)).digest == order.digest:
             continue

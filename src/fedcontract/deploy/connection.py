@@ -1,4 +1,4 @@
-"""A channel to a server, and calls on it that outlast its breaks."""
+"""A client's channel to a server, with calls that are retried when the connection breaks."""
 
 from __future__ import annotations
 
@@ -55,12 +55,12 @@ _log = logging.getLogger("fedcontract")
 _Result = TypeVar("_Result")
 
 
-class Gone(Exception):
-    """What was asked for is over: the task has been withdrawn, or the client is stopping."""
+class Withdrawn(Exception):
+    """A call is pointless: the task has been withdrawn, or the client is stopping."""
 
 
 class Connection:
-    """`patience` is for how many seconds a call is tried again. `stop` ends any wait."""
+    """A channel to a server. A call is retried for `patience` seconds, or until `stop` is set."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class Connection:
     ) -> None:
         self._address = "{}:{}".format(*protocol.host_and_port(address))
         self._limits, self._patience = limits, math.inf if patience is None else patience
-        self._credentials, self._has_got_through = credentials, False
+        self._credentials, self._has_reached_server = credentials, False
         self.stop = threading.Event()
         self._metadata: list[tuple[str, str | bytes]] = [
             (protocol.VERSION_KEY, str(protocol.VERSION))
@@ -93,11 +93,11 @@ class Connection:
         }
 
     def call(self, method: str, request: Any, timeout: float | None = None) -> Any:
-        """One try at a method of the service."""
+        """Call a method of the service once, without retrying."""
         return self._methods[method](request, metadata=self._metadata, timeout=timeout)
 
-    def persist(self, attempt: Callable[[], _Result]) -> _Result:
-        """The result of the first attempt that gets through, with ever longer pauses between."""
+    def retrying(self, attempt: Callable[[], _Result]) -> _Result:
+        """Call `attempt` until it reaches the server, with ever longer pauses between tries."""
         pause, gives_up_at = _FIRST_PAUSE_SECONDS, time.monotonic() + self._patience
         while not self.stop.is_set():
             try:
@@ -107,9 +107,9 @@ class Connection:
                     break
                 if isinstance(error, ValueError):
                     raise
-                details = self.passing(error)
+                details = self.reason_to_retry(error)
             else:
-                self._has_got_through = True
+                self._has_reached_server = True
                 return result
             problem = f"Cannot reach {self._address}: {details}"
             if details.startswith("failed to connect"):
@@ -123,13 +123,13 @@ class Connection:
             _log.log(level, "%s\n  The client will try again.", problem)
             self.stop.wait(pause * random.SystemRandom().uniform(0.5, 1))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-        raise Gone
+        raise Withdrawn
 
-    def passing(self, error: Any) -> str:
-        """What went wrong, if it may pass. Otherwise this raises."""
+    def reason_to_retry(self, error: Any) -> str:
+        """The text of an error that may be temporary. A permanent error is raised instead."""
         code, details = error.code().name, printable(error.details() or "")
         if code == "NOT_FOUND":
-            raise Gone from None
+            raise Withdrawn from None
         if code in _FINAL_CODES:
             kind = PermissionError if code == "PERMISSION_DENIED" else ConnectionError
             raise kind(f"The server at {self._address} refuses: {details}") from None
@@ -138,7 +138,7 @@ class Connection:
         return details
 
     def fetch(self, wanted: pb.Wanted) -> IO[bytes]:
-        """A contract or a payload, as a file."""
+        """Download a contract or a payload, as a file."""
 
         def attempt() -> IO[bytes]:
             stream = self.call("Fetch", wanted)
@@ -151,7 +151,7 @@ class Connection:
         return self._transfer(attempt)
 
     def submit(self, head: pb.Head, payload: Payload) -> pb.Receipt:
-        """Hand in an answer."""
+        """Upload the answer to a task."""
 
         def attempt() -> pb.Receipt:
             faults: list[Exception] = []
@@ -177,21 +177,21 @@ class Connection:
         return self._transfer(attempt)
 
     def close(self) -> None:
-        """End every call and wait."""
+        """End every call, and every pause between tries."""
         self.stop.set()
         self._channel.close()
 
     def _transfer(self, attempt: Callable[[], _Result]) -> _Result:
-        """As `persist`, with a few more tries if this machine is short of disk or memory."""
+        """Like `retrying`, with a few more tries if this machine is short of disk or memory."""
         for tried in range(1, _LOCAL_TRIES):
             try:
-                return self.persist(attempt)
+                return self.retrying(attempt)
             except (OSError, MemoryError) as error:
-                if isinstance(error, OSError) and error.errno is None:  # It is `persist`'s own.
+                if isinstance(error, OSError) and error.errno is None:  # `retrying` gave up.
                     raise
                 _log.warning("A transfer failed here, and will be tried again: %r", error)
                 self.stop.wait(_FIRST_PAUSE_SECONDS * 4**tried)
-        return self.persist(attempt)
+        return self.retrying(attempt)
 
     def _check_tls(self, credentials: Credentials, details: str) -> None:
         try:
@@ -202,16 +202,21 @@ class Connection:
             if self._recurs(sign, details):
                 raise ConnectionError(f"Cannot trust the server at {self._address}: {fault}.")
         # A proxy whose server is down hangs up too, but under mutual TLS it cannot shake hands.
-        if credentials.is_mutual and not self._has_got_through and self._recurs(_HUNG_UP, details):
+        if (
+            credentials.is_mutual
+            and not self._has_reached_server
+            and self._recurs(_HUNG_UP, details)
+        ):
             raise PermissionError(
                 f"The server at {self._address} does not accept this certificate. Check both ends' "
                 "clocks, and that their credentials are from the same folder of fedcontract certs."
             )
 
     def _recurs(self, sign: str, details: str) -> bool:
-        """Whether an error bears a sign, and new connections do too. One damaged byte can cause it.
+        """Whether an error matches a pattern, and new connections fail in the same way.
 
-        The open channel will not do, since it repeats its last error until it next dials.
+        One damaged byte can cause such an error once. The open channel cannot confirm it, since it
+        repeats its last error until it next dials.
         """
         for _ in range(_CONFIRMATIONS):
             if not re.search(sign, details) or self.stop.wait(_FIRST_PAUSE_SECONDS):

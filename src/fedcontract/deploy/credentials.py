@@ -1,4 +1,4 @@
-"""What one party shows and trusts in TLS."""
+"""The certificates and key with which a server or a client takes part in TLS."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _log = logging.getLogger("fedcontract")
 
 @attrs.frozen
 class Holder:
-    """Whom a certificate names. A server's may not be used by a client, or the other way round."""
+    """The party that a certificate names. A server and a client cannot use each other's."""
 
     name: str
     serial: int
@@ -41,7 +41,7 @@ class Holder:
 
 @attrs.frozen(kw_only=True)
 class Credentials:
-    """The federation's certificate authority, and one's own certificate and key, all in PEM.
+    """The federation's certificate authority, and this party's certificate and key, all in PEM.
 
     Mutual TLS needs all three at both ends. For one-way TLS, which takes clients' ids on trust, a
     server has no `authority` and a client has nothing else. A server reads the file `revoked` again
@@ -52,7 +52,7 @@ class Credentials:
     certificate: bytes | None = attrs.field(default=None, repr=False)
     key: bytes | None = attrs.field(default=None, repr=False)
     revoked: Path | None = attrs.field(default=None, converter=attrs.converters.optional(Path))
-    # A revocation is for good, so an older copy of the file does not undo one that has been read.
+    # A revocation is permanent, so an older copy of the file does not undo one that has been read.
     _known_revoked: set[int] = attrs.field(factory=set, init=False, repr=False, eq=False)
 
     def __attrs_post_init__(self) -> None:
@@ -66,7 +66,7 @@ class Credentials:
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Credentials:
-        """The credentials in a folder that `fedcontract certs` has made."""
+        """Read the credentials in a folder that `fedcontract certs` has made."""
         folder = Path(folder)
         try:
             certificate, revoked = (folder / CERTIFICATE_FILE).read_bytes(), folder / REVOKED_FILE
@@ -84,16 +84,16 @@ class Credentials:
 
     @property
     def holder(self) -> Holder | None:
-        """Whom one's own certificate names."""
+        """The party that the certificate names, or None if there is no certificate."""
         return None if self.certificate is None else holder_of(self.certificate)
 
     @property
     def is_mutual(self) -> bool:
-        """Whether clients have certificates too."""
+        """Whether these credentials are for mutual TLS, in which clients have certificates too."""
         return self.authority is not None and self.certificate is not None
 
     def _check_own(self, certificate: bytes) -> None:
-        """TLS itself would report each of these faults as a closed socket."""
+        """Check the key and the issuer, since TLS would report a fault only as a closed socket."""
         own = _certificates(certificate, "certificate")[0]
         if private_key(self).public_key() != own.public_key():
             raise ValueError("The key does not belong to the certificate. Copy both anew.")
@@ -104,7 +104,7 @@ class Credentials:
 def chosen(
     credentials: Credentials | str | os.PathLike[str] | None, insecure: bool
 ) -> Credentials | None:
-    """The credentials that a pair of arguments asks for, or None for plain text."""
+    """The credentials that the arguments `credentials` and `insecure` mean. None is plain text."""
     if (credentials is None) != insecure:
         raise ValueError(
             "Give either credentials, which fedcontract certs makes, "
@@ -148,7 +148,7 @@ def for_channel(credentials: Credentials) -> Any:
 
 
 def private_key(credentials: Credentials) -> Any:
-    """One's own key, to sign with."""
+    """This party's private key, for signing."""
     try:
         return serialization.load_pem_private_key(credentials.key or b"", None)
     except (TypeError, ValueError) as error:
@@ -156,7 +156,7 @@ def private_key(credentials: Credentials) -> Any:
 
 
 def vouched_key(credentials: Credentials, client_id: str, certificate: bytes) -> Any:
-    """The key in a client's certificate, if the authority vouches for it."""
+    """The public key in a client's certificate. Raises unless the certificate is valid."""
     own = _certificates(certificate, "certificate")[0]
     check_certificate_in_date(certificate)
     _check_issued(own, credentials.authority or b"")
@@ -167,40 +167,40 @@ def vouched_key(credentials: Credentials, client_id: str, certificate: bytes) ->
 
 
 def check_in_date(credentials: Credentials) -> None:
-    """Raise a `ValueError` unless the authority and one's own certificate hold now."""
+    """Raise a `ValueError` unless the authority's and this party's certificates are in date."""
     if credentials.authority is not None:
         remedy = "make a new authority, and new certificates for all, with fedcontract certs"
         issuers = _certificates(credentials.authority, "authority")
-        _check_any_holds(issuers, "The authority's certificate", remedy)
+        _check_any_in_date(issuers, "The authority's certificate", remedy)
     if credentials.certificate is not None:
         check_certificate_in_date(credentials.certificate)
 
 
 def check_certificate_in_date(certificate: bytes) -> None:
-    """Raise a `ValueError` unless a server's or a client's certificate holds now."""
+    """Raise a `ValueError` unless a server's or a client's certificate is in date."""
     holder = holder_of(certificate)
     whose, flag = ("the server", "server") if holder.is_server else (repr(holder.name), "client")
     remedy = f"have a new one issued with fedcontract certs --{flag}, and start again with that"
     own = _certificates(certificate, "certificate")[:1]
-    _check_any_holds(own, f"The certificate of {whose}", remedy)
+    _check_any_in_date(own, f"The certificate of {whose}", remedy)
 
 
 def has_expired(certificate: bytes) -> bool:
-    """Whether a certificate's last day is over."""
+    """Whether a certificate has expired."""
     end = _certificates(certificate, "certificate")[0].not_valid_after_utc
     return bool(datetime.datetime.now(datetime.UTC) > end)
 
 
 def is_revoked(credentials: Credentials, holder: Holder) -> bool:
-    """Whether the file `revoked` lists a certificate. If it is not sound, a `ValueError`."""
+    """Whether the file `revoked` lists a certificate. An invalid file is a `ValueError`."""
     _lists_of(credentials)
     return holder.serial in credentials._known_revoked
 
 
 def enrolled(credentials: Credentials | None) -> list[str] | None:
-    """The sorted ids that have a certificate which is not revoked, by the file `revoked` now.
+    """The sorted ids of the clients that the file `revoked` lists as enrolled.
 
-    It is None if there is no signed list, and a `ValueError` while the file is not sound.
+    This is None if there is no signed list. An invalid file is a `ValueError`.
     """
     clients = None if credentials is None else _lists_of(credentials).enrolled
     return None if clients is None else list(clients)
@@ -208,7 +208,7 @@ def enrolled(credentials: Credentials | None) -> list[str] | None:
 
 @functools.lru_cache(maxsize=4096)
 def holder_of(certificate: bytes) -> Holder:
-    """Whom a certificate in PEM names."""
+    """The party that a certificate in PEM names."""
     own = _certificates(certificate, "certificate")[0]
     names = own.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
     usages = [x.value for x in own.extensions if isinstance(x.value, x509.ExtendedKeyUsage)]
@@ -223,7 +223,7 @@ def _certificates(pem: bytes, name: str) -> Any:
         raise ValueError(f"The {name} is not the bytes of a certificate in PEM.") from error
 
 
-def _check_any_holds(certificates: Any, subject: str, remedy: str) -> None:
+def _check_any_in_date(certificates: Any, subject: str, remedy: str) -> None:
     now = datetime.datetime.now(datetime.UTC)
     periods = [(x.not_valid_before_utc, x.not_valid_after_utc) for x in certificates]
     if not any(start <= now <= end for start, end in periods):

@@ -28,7 +28,7 @@ from fedcontract.types.source import explain
 
 
 class DataFile:
-    """The rows of a table, read as `from_table` reads it, or the arrays of an `.npz` file.
+    """A client's data in a file: a table, read as `from_table` reads it, or an `.npz` file.
 
     With `x` and `y`, each row is a pair as in `Table.examples`. So that all sites code text alike,
     `x` names each one-hot entry, as in `"pain=dull"`, and `classes` lists the values of `y`: they
@@ -194,7 +194,7 @@ class DataFile:
 
 
 def for_a_round(data: Any, expected: Type) -> Any:
-    """What a file, a loader or a plain value gives a contract that takes this type."""
+    """One round's data of this type, from a `DataFile`, a loader function or a plain value."""
     if isinstance(data, DataFile):
         return data._bound_to(expected)
     return data() if callable(data) else data
@@ -205,7 +205,7 @@ def _listed(names: str | Sequence[str]) -> list[str]:
 
 
 def _as_agreed(lists: Sequence[Sequence[str]], aliases: Mapping[str, str]) -> list[list[str]]:
-    """The study's names. The alias of a column holds for each of its one-hot entries too."""
+    """Replace names by their aliases. A column's alias applies to its one-hot entries too."""
     unused = set(aliases)
 
     def agreed(name: str) -> str:
@@ -246,7 +246,7 @@ def _pair(x: Array, y: Array, element: Type) -> Any:
 
 
 def _label(y: Array, features: Type, declared: Type) -> Array:
-    """One column is a vector of one where the label, like the features, is declared a vector."""
+    """Give a single label column an axis if the label, like the features, is declared a vector."""
     match features, declared:
         case TensorType(shape=(*rows, _)), TensorType(shape=(*same, 1)) if len(rows) == len(same):
             y = y[:, None] if y.ndim == 1 else y

@@ -9,7 +9,7 @@ from fedcontract.deploy.credentials import Credentials, enrolled
 
 
 class Enrolment:
-    """`clients` is None if the credentials have no list. Its owner keeps threads apart."""
+    """The enrolled `clients`, which is None if the credentials have no list. Not thread-safe."""
 
     def __init__(self, credentials: Credentials | None) -> None:
         self._credentials = credentials
@@ -20,7 +20,7 @@ class Enrolment:
         self.refresh()
 
     def refresh(self) -> set[str]:
-        """Read the list, and return who has gone from it. One that is unsound changes nothing."""
+        """Read the list again, and return who was dropped from it. An invalid list is ignored."""
         with contextlib.suppress(ValueError):
             if (now := enrolled(self._credentials)) != self.clients:
                 dropped = set(self.clients or ()).difference(now or ())
@@ -29,11 +29,11 @@ class Enrolment:
         return set()
 
     def awaited(self) -> dict[str, str]:
-        """Those that the server expects, each with its reason if it has not been heard from."""
+        """The expected clients, each with the reason to give if it never connects."""
         if self.clients is None:
             return dict.fromkeys(self.of_earlier_servers, NOT_BACK)
         return dict.fromkeys(self.clients, NEVER_CONNECTED)
 
     def note_round(self) -> None:
-        """Remember that a round has expected those who are enrolled now."""
+        """Remember that a round has expected the clients that are enrolled now."""
         self.expected_in_a_round.update(self.clients or ())

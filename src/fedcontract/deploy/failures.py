@@ -31,7 +31,7 @@ class TaskRefused(Exception):
 
 
 def told(error: Exception, *, in_full: bool) -> pb.Failure:
-    """What the server learns of an error. Its text may hold the client's data."""
+    """An error as the server is told it. Text may hold data, so it is left out unless `in_full`."""
     cause = (error.__cause__ if isinstance(error, ComputationError) else None) or error
     failure = pb.Failure(type=type(cause).__name__)
     if isinstance(error, PolicyError):
@@ -44,7 +44,7 @@ def told(error: Exception, *, in_full: bool) -> pb.Failure:
 
 
 def heard(failure: pb.Failure) -> ComputationError:
-    """A client's failure at the server, with no character that could forge a line of a log."""
+    """The error for a failure that a client reports, escaped so that it cannot forge a log line."""
     kind, rule, place = (
         printable(text[:_LONGEST_NAME]) for text in (failure.type, failure.rule, failure.place)
     )
@@ -60,7 +60,7 @@ def heard(failure: pb.Failure) -> ComputationError:
 
 
 def blamed(cause: Exception) -> ComputationError:
-    """An error in the form that every executor gives a client's."""
+    """Wrap an exception as the `ComputationError` that every executor gives for a failed client."""
     return cause if isinstance(cause, ComputationError) else remote_error(str(cause), cause)
 
 

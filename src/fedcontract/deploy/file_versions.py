@@ -1,4 +1,4 @@
-"""One version of a site's file, whatever is done to the file while the site runs."""
+"""Keeping to one version of a site's file, even if the file changes while the client runs."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _Result = TypeVar("_Result")
 
 
 class FileVersion:
-    """A file as it is now. If it `is_read_later`, its bytes are kept in memory."""
+    """A file's version at construction. If it `is_read_later`, its bytes are kept in memory."""
 
     def __init__(self, path: Path, *, is_read_later: bool) -> None:
         self._path, self._has_warned = path, False
@@ -33,7 +33,7 @@ class FileVersion:
             raise self._unfinished()
 
     def read(self, reader: Callable[[Path], _Result]) -> _Result:
-        """What a reader makes of this version."""
+        """Call `reader` on a path that holds this version, and return its result."""
         if not self._has_changed():
             try:
                 result = reader(self._path)

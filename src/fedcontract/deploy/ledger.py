@@ -1,4 +1,4 @@
-"""What a client has spent of its allowances. It is on the disk before anything leaves."""
+"""A client's count of rounds and unmasked sums, which is on the disk before any data leaves."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Spent:
 
 
 class Ledger:
-    """A file that any number of processes may share or, without a path, a record in memory."""
+    """The record, in a file that processes may share, or in memory if there is no path."""
 
     def __init__(self, path: Path | None) -> None:
         self._path, self._in_memory = path, Spent()
@@ -40,7 +40,7 @@ class Ledger:
         )
 
     def create(self, log: Path) -> None:
-        """Begin the file, unless there is one. Before ledgers, a folder's log held the record."""
+        """Create the file if there is none, counting any rounds that the folder's log records."""
         if self._path is None or self._path.exists():
             return
         spent = Spent()
@@ -58,7 +58,7 @@ class Ledger:
 
     @contextlib.contextmanager
     def spending(self) -> Iterator[Spent]:
-        """The record, to check and change while no other process can."""
+        """Lock the record against other processes, yield it to be changed, and then save it."""
         with self.lock:
             yield (spent := self.read())
             if self._path is not None:

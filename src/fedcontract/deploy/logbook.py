@@ -1,4 +1,4 @@
-"""A client's record of what it has run and sent, as lines of JSON. Nothing depends on it."""
+"""A client's log of what it has run and sent, as lines of JSON. It may be deleted at any time."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _log = logging.getLogger("fedcontract")
 
 
 class Logbook:
-    """Appends to a file, if there is one, which may be moved away at any time."""
+    """Appends events to a file, if there is one. The file may be rotated at any time."""
 
     def __init__(self, path: Path | None, client_id: str) -> None:
         self._path, self._client_id = path, client_id

@@ -33,7 +33,7 @@ Line = queue.SimpleQueue[pb.Notice]
 
 
 class Busy(Exception):
-    """A request is past a limit, and may succeed later."""
+    """A request is over a limit, and may succeed later."""
 
 
 @attrs.define(eq=False)
@@ -53,7 +53,7 @@ class Member:
 
     @property
     def whereabouts(self) -> str:
-        """Why it is not connected, or was not a moment ago."""
+        """Why the client is not connected, or was not a moment ago."""
         if self.line is not None:
             return "connected too late"
         if self.certificate and has_expired(self.certificate):
@@ -62,7 +62,7 @@ class Member:
 
 
 class Members:
-    """Every method may be called from any thread."""
+    """The clients that a server knows, with their connections and counts. It is thread-safe."""
 
     def __init__(self, limits: Limits, credentials: Credentials | None) -> None:
         self._limits = limits
@@ -74,26 +74,26 @@ class Members:
         self._enrolment, self._agreement = Enrolment(credentials), Agreement()
 
     def enrolled(self) -> list[str] | None:
-        """Those whom the credentials list. While the list is being replaced, it is the last one."""
+        """The enrolled clients. While the file is being replaced, this is the last valid list."""
         with self._changed:
             for client in self._enrolment.refresh() & self._members.keys():
-                self._hang_up(client)
+                self._close_stream(client)
             return self._enrolment.clients
 
     def expect(self, clients: Iterable[str]) -> None:
-        """Take the clients of a study that is resumed."""
+        """Expect the clients of a study that is being resumed."""
         with self._changed:
             self._enrolment.of_earlier_servers.update(clients)
 
     def revoked(self) -> set[str]:
-        """Those that were enrolled and no longer are, unless a new certificate has let them in."""
+        """The clients whose enrolment has ended, unless a new certificate has let them connect."""
         with self._changed:
             connected = self.connected()
             return self._enrolment.revoked.difference(connected)
 
     @contextlib.contextmanager
     def request(self, client: str) -> Iterator[None]:
-        """Hold a client to its limits for the time of one request."""
+        """Count a request against a client's limits while the block runs, or raise `Busy`."""
         rate = self._limits.requests_per_second
         with self._changed:
             member, now = self._members.get(client) or self._enrol(client), time.monotonic()
@@ -113,10 +113,10 @@ class Members:
                 member.open_requests -= 1
 
     def connect(self, client: str, orders: Orders, certificate: bytes) -> Line:
-        """A new line to a client, in place of any other: the old one may be dead unnoticed."""
+        """Open a queue of notices to a client. It replaces any other, which may be dead."""
         with self._changed:
             member = self._members[client]
-            self._compare(client, orders)
+            self._check_columns(client, orders)
             member.orders, member.has_connected, member.refusal = orders, True, None
             member.certificate = certificate
             if member.line is not None:
@@ -128,22 +128,22 @@ class Members:
         return line
 
     def agreed(self) -> Orders:
-        """The study's x, y and classes: those that are settled, or else a connected client's."""
+        """The study's x, y and classes: the settled lists, or else a connected client's."""
         with self._changed:
             here = (x.orders for x in self._members.values() if x.line is not None)
             return self._agreement.among(here)
 
     def agree_on(self, orders: Orders) -> None:
-        """Take the lists of a study that is resumed, and send off the clients that have others."""
+        """Adopt the lists of a resumed study, and disconnect the clients that have other lists."""
         with self._changed:
             self._agreement.settled |= orders
             for client, member in self._members.items():
                 if member.line is not None and (error := clash(member.orders, orders)):
-                    self._hang_up(client)
-                    self.turn_down(client, _OTHER_COLUMNS, error)
+                    self._close_stream(client)
+                    self.note_refusal(client, _OTHER_COLUMNS, error)
 
     def disputes(self, client: str) -> bool:
-        """Whether a client is out only because of one other's lists, and may yet be let in."""
+        """Whether a client is kept out only because one other client has different lists."""
         with self._changed:
             member = self._members.get(client)
             if member is None or not (member.refusal or "").startswith(_DISPUTES):
@@ -153,7 +153,7 @@ class Members:
                 or time.monotonic() - member.last_request < _REDIAL_SECONDS
             )
 
-    def turn_down(self, client: str, why: str, error: Exception) -> None:
+    def note_refusal(self, client: str, why: str, error: Exception) -> None:
         """Note that a client will not join, or may not, and tell the operator at once."""
         self.blame(client, error)
         with self._changed:
@@ -163,7 +163,7 @@ class Members:
         _log.warning("Client %r cannot take part. %s", client, error)
 
     def disconnect(self, client: str, line: Line) -> None:
-        """Note that a line is closed."""
+        """Note that a client's stream of notices has closed."""
         with self._changed:
             member = self._members[client]
             if member.line is line:
@@ -183,13 +183,13 @@ class Members:
     def connected(self) -> list[str]:
         """The ids of the connected clients, sorted."""
         with self._changed:
-            self.enrolled()  # It hangs up on those that have just been revoked.
+            self.enrolled()  # This disconnects the clients that have just been revoked.
             return sorted(client for client, x in self._members.items() if x.line is not None)
 
     def whereabouts(self) -> dict[str, str]:
-        """For each client that is enrolled or was heard from, why a call would have missed it.
+        """For each client that is enrolled or was heard from, the reason to give if it is absent.
 
-        One that was revoked before any round could miss it is left out.
+        A client that was revoked before any round expected it is left out.
         """
         with self._changed:
             revoked = self.revoked()
@@ -227,7 +227,7 @@ class Members:
                 member.record.answers += answers
 
     def count_round(self, *, started: int = 0, finished: int = 0) -> None:
-        """Add to the rounds."""
+        """Add to the counts of rounds, which also settles the study's lists."""
         with self._changed:
             self._agreement.settled |= self.agreed()
             self._enrolment.note_round()
@@ -235,7 +235,7 @@ class Members:
             self._totals.rounds_finished += finished
 
     def blame(self, client: str, error: Exception) -> None:
-        """Record an incident."""
+        """Record a client's failure as an incident."""
         kind = type(error.__cause__ or error).__name__
         with self._changed:
             number = self._totals.rounds_started
@@ -247,12 +247,12 @@ class Members:
         _log.info("Client %r: %s", client, error)
 
     def traffic(self) -> tuple[int, int]:
-        """All the bytes down and up so far."""
+        """The total bytes sent down and up so far."""
         with self._changed:
             return self._totals.bytes_down, self._totals.bytes_up
 
     def status(self) -> pb.Status:
-        """A copy of the record."""
+        """A copy of the counts, the clients' records and the latest incidents."""
         with self._changed:
             status = pb.Status(incidents=self._incidents)
             status.MergeFrom(self._totals)
@@ -267,23 +267,23 @@ class Members:
     def _burst(self) -> float:
         return max(_BURST_SECONDS * self._limits.requests_per_second, _REQUESTS_FOR_A_TASK)
 
-    def _hang_up(self, client: str) -> None:
-        """The client dials again, and so is told why."""
+    def _close_stream(self, client: str) -> None:
+        """Close a client's stream. The client dials again, and is then told why."""
         if (line := self._members[client].line) is not None:
             self.disconnect(client, line)
             line.put(pb.Notice())
 
-    def _compare(self, client: str, orders: Orders) -> None:
-        """Raise unless a client's lists go with the study's, and with the connected clients'."""
+    def _check_columns(self, client: str, orders: Orders) -> None:
+        """Raise unless a client's lists match the study's and the connected clients'."""
         if error := clash(orders, self._agreement.settled):
-            self.turn_down(client, _OTHER_COLUMNS, error)
+            self.note_refusal(client, _OTHER_COLUMNS, error)
             raise error
         if not self._agreement.unsettled(orders):
             return
         others = {x: self._members[x].orders for x in self.connected() if x != client}
         if (rival := self._agreement.rival(orders, others)) is not None:
             if self._members[client].refusal != (why := f"{_DISPUTES} {rival!r}"):
-                self.turn_down(client, why, Disputed.for_operator(orders, rival, others[rival]))
+                self.note_refusal(client, why, Disputed.for_operator(orders, rival, others[rival]))
             raise Disputed.for_client(others[rival])
         self._agreement.settle(orders, [orders] if self._totals.rounds_started else others.values())
 

@@ -1,4 +1,4 @@
-"""What both ends take from `federation.proto` beyond its messages, and the limits that they set."""
+"""The protocol's constants and limits, which the server and its clients share."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _positive: Any = attrs.validators.gt(0)
 
 @attrs.frozen(kw_only=True)
 class Limits:
-    """What one end of a connection takes. `docs/guides/deployment.md` explains each."""
+    """Limits on sizes, clients and requests. See `docs/reference/server-and-client.md`."""
 
     max_payload_bytes: int = attrs.field(default=8 * 2**30, validator=_positive)
     max_clients: int = attrs.field(default=2000, validator=_positive)
@@ -36,7 +36,7 @@ class Limits:
 
 
 def transport_options(limits: Limits) -> list[tuple[str, int]]:
-    """gRPC's own threads answer pings, so an end that is busy is not taken for dead."""
+    """Keepalive options. gRPC's own threads answer pings, so a busy end is not taken for dead."""
     period = round(1000 * limits.keepalive_seconds)
     patience = max(period, 5000)
     return [
@@ -49,7 +49,7 @@ def transport_options(limits: Limits) -> list[tuple[str, int]]:
 
 
 def checked_id(client_id: str) -> str:
-    """The id, if a client may have it."""
+    """Return a client's id, or raise a `ValueError` if it is not valid."""
     if not (
         isinstance(client_id, str)
         and client_id.isprintable()
@@ -73,7 +73,7 @@ def message_class(descriptor: Any) -> Any:
 
 
 def host_and_port(address: str) -> tuple[str, int]:
-    """The two halves of `host:port` or `[ipv6]:port`. Without a port, it is the default."""
+    """Split `host:port` or `[ipv6]:port`. An address without a port gets the default one."""
     match = re.fullmatch(r"(\[[\w:.%]+\]|[\w.-]+)(?::(\d{1,5}))?", address)
     if match is None or int(match[2] or 0) >= 2**16:
         raise ValueError(f"An address is host:port, such as 127.0.0.1:7878, not {address!r:.100}.")

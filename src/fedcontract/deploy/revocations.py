@@ -33,7 +33,7 @@ _SCHEME = ec.ECDSA(hashes.SHA256())
 
 @attrs.frozen
 class ClientLists:
-    """`enrolled` is None in a list that is not signed."""
+    """The revoked serial numbers and the enrolled ids. An unsigned file has no `enrolled`."""
 
     revoked: frozenset[int]
     enrolled: tuple[str, ...] | None
@@ -48,7 +48,7 @@ def signed(revoked: Iterable[tuple[int, str]], enrolled: Iterable[str], key: Any
 
 
 def read(path: Path, authority: bytes) -> ClientLists:
-    """What the file says now. Any doubt is a `ValueError`, so that a slip lets nobody in."""
+    """Read the file. Any fault in it is a `ValueError`, so that a mistake lets nobody in."""
     try:
         return _read(path, authority, stamp_of(path) or object())  # No stamp, no cached result.
     except OSError as error:

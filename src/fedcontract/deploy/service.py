@@ -30,7 +30,7 @@ _log = logging.getLogger("fedcontract")
 
 
 class Service:
-    """Checks who calls and how often, and passes the rest on."""
+    """Authenticates and rate-limits each request, and passes it on to the server's other parts."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Service:
         return grpc.method_handlers_generic_handler(protocol.SERVICE.full_name, handlers)
 
     def status(self) -> pb.Status:
-        """Clients, rounds, bytes and failures."""
+        """The server's clients, rounds, bytes and failures."""
         status = self._members.status()
         for client in status.clients:
             client.is_working = self._tasks.is_working(client.id)
@@ -91,7 +91,7 @@ class Service:
         with self._caller(context) as client:
             error = failures.heard(failure)
             why = reason_for(type(error.__cause__).__name__, rule_of(error))
-            self._members.turn_down(client, why, error)
+            self._members.note_refusal(client, why, error)
             return pb.Nothing()
 
     def _listen(self, _: pb.Nothing, context: Any) -> Iterator[pb.Notice]:

@@ -23,7 +23,7 @@ class StateError(Exception):
 
 
 class States:
-    """In a folder or, without one, in memory.
+    """A client's states, kept in a folder or, without one, in memory.
 
     A client cannot know which states a server may go back to, so it deletes only those that a
     server names. Tokens are random, so one server cannot name another's.
@@ -46,7 +46,7 @@ class States:
             file.write(content)
 
     def delete(self, tokens: Iterable[str]) -> None:
-        """Delete those of these states that the client has."""
+        """Delete the states with these tokens, ignoring any that the client does not have."""
         for token in tokens:
             self._in_memory.pop(token, None)
             if self._folder is not None:

@@ -67,7 +67,7 @@ class Status:
 
 
 def status_in(message: pb.Status) -> Status:
-    """The record in a message."""
+    """Convert a status message to a `Status`."""
     return attrs.evolve(
         _record(Status, message),
         clients=tuple(_record(ClientStatus, client) for client in message.clients),

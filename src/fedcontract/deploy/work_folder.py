@@ -1,4 +1,4 @@
-"""A client's work folder: whose it is, and that nobody else on the machine can read it."""
+"""A client's work folder, which belongs to one client and is hidden from other users."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from fedcontract.deploy.ledger import Ledger
 from fedcontract.safe_files import replacing, restrict
 
-# A second line of id.txt, by which a ledger that is gone differs from one that never was.
+# A second line of id.txt, which tells a deleted ledger from one that was never made.
 _HAS_LEDGER = "\nThis folder has a ledger.\n"
 
 

@@ -27,8 +27,8 @@ _FETCHED_AT_ONCE = 8
 
 
 @attrs.frozen
-class Surroundings:
-    """What gives the driver's relative paths and imports their meaning, and an actor's settings."""
+class Environment:
+    """The driver's working folder and import path, and an actor's environment variables."""
 
     folder: str
     import_paths: tuple[str, ...]
@@ -45,7 +45,7 @@ class Job:
 
 @attrs.frozen(eq=False)
 class Receipt:
-    """What the driver learns of a piece: where its subtrees and outputs are, and who failed."""
+    """The result of a piece: references to its subtrees and outputs, and its failed clients."""
 
     subtrees: Any
     outputs: Sequence[Any]
@@ -53,14 +53,14 @@ class Receipt:
 
 
 class Actor:
-    """A warm process. It keeps graphs and sources, and nothing that cannot be made again."""
+    """A long-lived worker process. It caches code and data sources, which can be sent again."""
 
-    def settle(self, surroundings: Surroundings) -> Identity:
-        """Take on the driver's surroundings, as far as this node has them, and say who did."""
-        if Path(surroundings.folder).is_dir():
-            os.chdir(surroundings.folder)
-        sys.path += [path for path in surroundings.import_paths if path not in sys.path]
-        set_variables(surroundings.variables)
+    def configure(self, environment: Environment) -> Identity:
+        """Adopt as much of the driver's environment as this node has, and identify the process."""
+        if Path(environment.folder).is_dir():
+            os.chdir(environment.folder)
+        sys.path += [path for path in environment.import_paths if path not in sys.path]
+        set_variables(environment.variables)
         if sys.platform == "linux":
             with contextlib.suppress(OSError):  # A sandbox may refuse what is only a hint.
                 # A thread that wakes then waits for a core, and does not take another worker's.
@@ -107,7 +107,7 @@ class Actor:
     def run_block(
         self, code: StoredCode, values: Sequence[Any], client_ids: Sequence[str], key: bytes
     ) -> Sequence[Any]:
-        """The results of the server's steps."""
+        """Run a block of the server's steps, and return its results."""
         block = code.load()
         for value in values:
             if isinstance(value, PerClient):

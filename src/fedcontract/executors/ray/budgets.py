@@ -34,7 +34,7 @@ class Budgets:
 
     @classmethod
     def of(cls, client: Resources | None, server: Resources | None) -> Budgets:
-        """Checked budgets. By default a client has one CPU, and nothing is set aside."""
+        """Check the arguments. By default a client has one CPU, and the server reserves nothing."""
         client = _checked({"CPU": 1} if client is None else client, "client_resources")
         if not client:
             problem = "client_resources asks for nothing, so any number of clients would fit."
@@ -42,7 +42,7 @@ class Budgets:
         return cls(client, _checked({} if server is None else server, "server_resources"))
 
     def lay_out(self, nodes: Mapping[str, Resources], preferred: Collection[str] = ()) -> Layout:
-        """The most workers that fit, with the server on a preferred node if that leaves any."""
+        """Place the server, on a preferred node if possible, and as many workers as then fit."""
         for name, budget in (("client", self.client), ("server", self.server)):
             if not any(_fitting(budget, total) for total in nodes.values()):
                 raise _impossible(f"No node can meet {name}_resources={budget}.", nodes)
@@ -79,7 +79,7 @@ def _checked(resources: Resources, argument: str) -> Resources:
 
 
 def _fitting(budget: Resources, total: Resources, taken: Resources | None = None) -> float:
-    """How many times a budget fits on a node, beside what is taken."""
+    """How many times a budget fits on a node, after the `taken` resources are subtracted."""
     counts = []
     for name, amount in budget.items():
         wanted = round(amount * _UNITS)

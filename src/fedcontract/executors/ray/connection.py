@@ -30,7 +30,7 @@ _EXIT_SECONDS = 10
 
 @attrs.frozen
 class Identity:
-    """What tells a process from those of other machines, and from a later one with its id."""
+    """Identifies a process across machines, and tells it from a later one with the same id."""
 
     host: str
     pid: int
@@ -50,7 +50,7 @@ class Identity:
 
 
 class Connection:
-    """One executor's use of Ray. The last to close ends what an executor began, and no more."""
+    """One executor's use of Ray. The last to close shuts Ray down if an executor started it."""
 
     _lock: ClassVar[threading.Lock] = threading.Lock()
     _open: ClassVar[weakref.WeakSet[Connection]] = weakref.WeakSet()
@@ -74,12 +74,12 @@ class Connection:
 
     @property
     def is_live(self) -> bool:
-        """Whether Ray is still the one that was met. Using a dead one would start another."""
+        """Whether the same Ray still runs. A call to one that has ended would start another."""
         return self._job == _current_job()
 
     @property
     def displaced_variables(self) -> Mapping[str, str | None]:
-        """The user's values of what was changed to start Ray, for its workers to put back."""
+        """The user's values of the variables changed to start Ray, for its workers to restore."""
         return self._variables if self._job == self._began else {}
 
     def close(self) -> None:
@@ -121,7 +121,7 @@ class Connection:
 
 
 def end(processes: list[psutil.Process]) -> None:
-    """Kill what is left of some processes, and wait until it is gone."""
+    """Kill the processes that still run, and wait until they are gone."""
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
@@ -138,12 +138,12 @@ def set_variables(variables: Mapping[str, str | None]) -> None:
 
 
 def _forget_token() -> None:
-    """Ray reads its token once a process, but each Ray that is started here has one of its own."""
+    """Clear Ray's cached token, since each Ray that is started here has a new one."""
     AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _collect_clients() -> None:
-    """Ray leaves gRPC clients in reference cycles, and a forked process that frees one crashes."""
+    """Free the gRPC clients that Ray leaves in cycles. Freeing one in a forked process crashes."""
     gc.collect()
 
 
@@ -160,7 +160,7 @@ def _current_job() -> tuple[str, str] | None:
 
 
 def _is_rays(process: psutil.Process, port: str) -> bool:
-    """Another thread may have started a process too. Ray's are all told their cluster's port."""
+    """Whether a child process is Ray's, which shows in the cluster's port in its command line."""
     try:
         return any(word.endswith((f":{port}", f"port={port}")) for word in process.cmdline())
     except psutil.Error:
@@ -177,7 +177,7 @@ def _with_descendants(processes: list[psutil.Process]) -> list[psutil.Process]:
 
 @contextlib.contextmanager
 def _loopback_settings() -> Iterator[dict[str, str | None]]:
-    """Settings under which a new Ray listens on loopback, and calls no one."""
+    """Within the block, a new Ray listens only on loopback and makes no outside calls."""
     # Ray probes the clouds' metadata addresses unless the home folder has this file.
     home = tempfile.mkdtemp(prefix="fedcontract-ray-")
     atexit.register(_remove, home, os.getpid())

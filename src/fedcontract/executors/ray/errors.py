@@ -1,4 +1,4 @@
-"""What it means to lose part of a cluster, and how often that is put up with."""
+"""The error for a lost actor or stored value, and how many times the work is tried."""
 
 from __future__ import annotations
 

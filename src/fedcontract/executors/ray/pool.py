@@ -19,7 +19,7 @@ import ray
 from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from fedcontract.executors.ray.actor import Actor, Surroundings
+from fedcontract.executors.ray.actor import Actor, Environment
 from fedcontract.executors.ray.budgets import Budgets, Layout, Resources
 from fedcontract.executors.ray.connection import Connection, Identity, end
 from fedcontract.executors.ray.errors import ATTEMPTS, LostError
@@ -39,7 +39,7 @@ _RemoteActor: Any = ray.remote(Actor)
 
 @attrs.define(eq=False)
 class Member:
-    """An actor. `starting` is its first call, until that has been answered."""
+    """An actor of the pool. `starting` is its first call, until that has been answered."""
 
     handle: Any
     node: str
@@ -60,7 +60,7 @@ class Pool:
         self._server: Member | None = None
         self._workers: list[Member] = []
         self._failed_starts: dict[str, list[str]] = collections.defaultdict(list)
-        self._surroundings = self._current_surroundings()
+        self._environment = self._current_environment()
         self._reloads = Reloads()
         self._next_resize = -math.inf
         self.is_closing = False
@@ -80,7 +80,7 @@ class Pool:
 
     def ask_server(self, method: str, *arguments: Any) -> Any:
         """The result of a method of the server's actor, which is started if there is none."""
-        self._follow_driver()
+        self._update_environment()
         server = self._started_server()
         call = getattr(server.handle, method).remote(*arguments)
         with self.dropping_on_interrupt([server]):
@@ -101,8 +101,8 @@ class Pool:
         raise problem
 
     def resize_if_due(self) -> bool:
-        """Follow the cluster if an actor was lost or some time has passed, and say whether so."""
-        self._follow_driver()
+        """Resize the pool if an actor was lost or some time has passed, and say whether it did."""
+        self._update_environment()
         if is_due := time.monotonic() >= self._next_resize:
             self._resize()
         return is_due
@@ -120,7 +120,7 @@ class Pool:
         """The workers that have started, oldest first. If there is none, this waits for one."""
         deadline, patience = time.monotonic() + self._start_timeout, 0.0
         while True:
-            self._welcome(self._workers, patience)
+            self._note_started(self._workers, patience)
             if ready := [worker for worker in self._workers if worker.starting is None]:
                 return ready
             self._check_deadline(deadline, f"a client's {self._budgets.client}")
@@ -133,7 +133,7 @@ class Pool:
             self._drop(member)
 
     def drop_the_dead(self) -> None:
-        """Find the workers that died while they had nothing to do."""
+        """Drop the workers that died while they were idle."""
         started = [worker for worker in self._workers if worker.starting is None]
         for worker, call in [(worker, worker.handle.ping.remote()) for worker in started]:
             with contextlib.suppress(LostError):
@@ -213,7 +213,7 @@ class Pool:
                 layout = self._layout()
                 self._fit(layout, grow=False)
                 self._server = self._start(self._budgets.server, layout.server)
-            self._welcome([self._server], POLL_SECONDS)
+            self._note_started([self._server], POLL_SECONDS)
         return self._server
 
     def _start(self, budget: Resources, node: str) -> Member:
@@ -229,11 +229,11 @@ class Pool:
         # TensorFlow takes all of every GPU that it sees, unless it is told otherwise.
         gpus = {"TF_FORCE_GPU_ALLOW_GROWTH": "true"} if "GPU" in budget else _NO_GPU
         variables = {**self._connection.displaced_variables, **gpus}
-        first = handle.settle.remote(attrs.evolve(self._surroundings, variables=variables))
+        first = handle.configure.remote(attrs.evolve(self._environment, variables=variables))
         return Member(handle, node, first)
 
-    def _welcome(self, members: list[Member], patience: float) -> None:
-        """Note which of these actors have started, and which could not."""
+    def _note_started(self, members: list[Member], patience: float) -> None:
+        """Note which of these actors have started, and which have failed to."""
         calls = {member.starting: member for member in members if member.starting is not None}
         if not calls:
             return
@@ -266,15 +266,15 @@ class Pool:
         else:
             self._workers.remove(member)
 
-    def _follow_driver(self) -> None:
-        if (now := self._current_surroundings()) != self._surroundings:
-            self._surroundings = now
+    def _update_environment(self) -> None:
+        if (now := self._current_environment()) != self._environment:
+            self._environment = now
             for member in self._members():
-                member.handle.settle.remote(now)
+                member.handle.configure.remote(now)
 
     @staticmethod
-    def _current_surroundings() -> Surroundings:
-        return Surroundings(str(Path.cwd()), tuple(sys.path), {})
+    def _current_environment() -> Environment:
+        return Environment(str(Path.cwd()), tuple(sys.path), {})
 
 
 def _settings(budget: Resources) -> dict[str, str]:

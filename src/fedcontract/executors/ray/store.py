@@ -71,7 +71,10 @@ def _cached_properties(owner: type) -> frozenset[str]:
 
 @attrs.frozen(eq=False, slots=False)
 class StoredColumn(PerClient):
-    """Parts that stay where workers made them, `size` to a piece: those from `start` to `stop`."""
+    """A column that stays in the object store, in pieces of `size` clients.
+
+    It holds the clients from `start` to `stop`, counted from the start of the first piece.
+    """
 
     pieces: Sequence[Any]
     size: int
@@ -82,7 +85,7 @@ class StoredColumn(PerClient):
         return self._fetched
 
     def between(self, start: int, stop: int) -> StoredColumn:
-        """Some clients' parts, which can be fetched without the other pieces."""
+        """The column for a range of clients, which fetches only the pieces that it needs."""
         start, stop = self.start + start, min(self.start + stop, self.stop)
         first, last = start // self.size, (stop - 1) // self.size
         skipped = first * self.size

@@ -41,11 +41,11 @@ _POLL_SECONDS = 0.1
 
 
 class WorkerError(Exception):
-    """What went wrong with a worker, as the end of a sentence that starts with the worker."""
+    """A worker has failed. The message completes a sentence that starts "The worker process"."""
 
 
 class WorkerProcess:
-    """Runs one call at a time. A wait ends with `CancelledError` once `cancelled` is set."""
+    """Runs one call at a time. A wait raises `CancelledError` once `cancelled()` is true."""
 
     def __init__(self, cancelled: Callable[[], bool]) -> None:
         command, pipe = [sys.executable, "-c", _PROGRAM, *map(str, sys.path)], subprocess.PIPE
@@ -59,9 +59,9 @@ class WorkerProcess:
             )
         except OSError as error:
             raise WorkerError(f"could not start: {error}") from error
-        forks.renew_in_child(self, WorkerProcess._let_go)
+        forks.renew_in_child(self, WorkerProcess._close_inherited_pipes)
         self._replies = queue.SimpleQueue[tuple[Kind, list[bytes]]]()
-        self._last_words = collections.deque[str](maxlen=20)
+        self._last_output = collections.deque[str](maxlen=20)
         self._readers = [
             threading.Thread(target=read, args=(stream,), name="fedcontract-pipe", daemon=True)
             for read, stream in (
@@ -83,10 +83,10 @@ class WorkerProcess:
         return self._process.poll() is None
 
     def call(self, cancelled: Callable[[], bool], function: Callable[..., Any], *args: Any) -> Any:
-        """The result of a function in the worker. What it prints is printed here."""
+        """Call a function in the worker, and return its result. What it prints is printed here."""
         assert self._process.stdin is not None
         request = Packer().pack((function, args))
-        self._last_words.clear()
+        self._last_output.clear()
         with contextlib.suppress(OSError):  # It has died, and the wait finds out why.
             messages.send(self._process.stdin, Kind.CALL, request)
         while True:
@@ -112,8 +112,8 @@ class WorkerProcess:
         self._process.wait()
         self.dismiss()
 
-    def _let_go(self) -> None:
-        """In a forked process. The worker would not see its pipe end while a copy stayed open."""
+    def _close_inherited_pipes(self) -> None:
+        """In a forked process: close the pipes, or the worker would never see them end."""
         pipes: Any = self._process.stdin, self._process.stdout, self._process.stderr
         for pipe in pipes:
             pipe.raw.close()  # A thread of the parent's may have held the buffer's lock.
@@ -126,16 +126,18 @@ class WorkerProcess:
             with contextlib.suppress(queue.Empty):
                 return self._replies.get(timeout=_POLL_SECONDS)
             if not self.is_alive:
-                raise WorkerError(f"{failure}: {_ending(self._process.returncode)}.{self._said()}")
+                raise WorkerError(
+                    f"{failure}: {_exit_reason(self._process.returncode)}.{self._output_tail()}"
+                )
             if time.monotonic() > deadline:
                 self.kill()
-                raise WorkerError(f"{failure} within {START_SECONDS:g} s.{self._said()}")
+                raise WorkerError(f"{failure} within {START_SECONDS:g} s.{self._output_tail()}")
         raise CancelledError
 
-    def _said(self) -> str:
+    def _output_tail(self) -> str:
         for reader in self._readers:
             reader.join(1.0)  # A child of the worker may keep the pipe open.
-        return "".join(f"\n    {line}" for line in list(self._last_words))
+        return "".join(f"\n    {line}" for line in list(self._last_output))
 
     def _read_replies(self, pipe: IO[bytes]) -> None:
         with pipe:
@@ -150,7 +152,7 @@ class WorkerProcess:
             for line in pipe:
                 text = line.decode(errors="replace").rstrip()
                 if text:
-                    self._last_words.append(text[:200])
+                    self._last_output.append(text[:200])
                 with contextlib.suppress(OSError, ValueError):  # A full pipe would stop the worker.
                     print(f"{text}\n", end="", file=sys.stderr)
 
@@ -162,7 +164,7 @@ def repeatable_settings(threads: int = 1) -> dict[str, str]:
     return {name: os.environ.get(name, value) for name, value in defaults.items()}
 
 
-def _ending(code: int) -> str:
+def _exit_reason(code: int) -> str:
     if code >= 0:
         return f"it exited with code {code}"
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")

@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Reloads:
-    """`importlib.reload`, which a notebook's `%autoreload` calls too, gives a module a new spec."""
+    """Detects `importlib.reload`, which `%autoreload` calls too, by a module's new spec."""
 
     def __init__(self) -> None:
         self._specs: dict[str, Any] = {}
