@@ -183,8 +183,7 @@ class _CodePacker(Packer):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Leaf) and not isinstance(value, PythonLeaf):
-            make, arguments, *state = value.__reduce_ex__(5)
-            return *self._once(make, arguments), *state
+            return self._once(*value.__reduce__())
         if isinstance(value, _CACHED_FUNCTION):
             if "<" in value.__qualname__ or not self.is_importable(value.__module__):
                 return self._once(_cached, (value.__wrapped__, value.cache_parameters()))
