@@ -4,11 +4,12 @@ from deploy.support import Federation
 
 import fedcontract as fc
 from fedcontract.executors.interface import InProcessExecutor
+from fedcontract.executors.turnout import KeepsTurnout
 
 OPEN = fc.audit.Policy.open(python_leaves=["fedcontract.testing.sorted"])
 
 
-class OnDemand(InProcessExecutor):
+class OnDemand(InProcessExecutor, KeepsTurnout):
     """A server's executor, with a client started for each id that a case names."""
 
     def __init__(self):

@@ -52,6 +52,14 @@ class HidesFailures(Plain):
         return attrs.evolve(super().run_stage(work), failures=[])
 
 
+class DropsTotalsAfterAFailure(Plain):
+    def run_stage(self, work):
+        results = [chunk.run() for chunk in work.chunks()]
+        whole = work.merge(results)
+        first_failed = next((result for result in results if result.failures), whole)
+        return attrs.evolve(whole, totals=first_failed.totals)
+
+
 class LosesTracebacks(Plain):
     def run_stage(self, work):
         result = super().run_stage(work)
@@ -124,6 +132,7 @@ FAULTS = [
     (StopsAtAHundredClients, "any_cohort_size", "At ['101 clients'][0]"),
     (KeepsTheFirstBroadcast, "broadcast_zip_and_map", "At [0].x[0]: expected"),
     (HidesFailures, "each_failing_client_is_named", "ClientError not raised"),
+    (DropsTotalsAfterAFailure, "goes_on_without", "At [0]: expected"),
     (LosesTracebacks, "type_and_traceback", "'in _sorted' not found"),
     (WidensFloats, "test_min", "Expected type float32[3] but got float64[3]"),
     (KeepsIntegersIn32Bits, "total_that_overflows", "ComputationError not raised"),

@@ -17,7 +17,7 @@ from fedcontract.ir import seeds
 
 
 class Folding:
-    """The totals so far, and each client's values that the server holds on to."""
+    """The totals of an exchange so far, and the values that the server keeps for each client."""
 
     def __init__(
         self, contract: Contract, exchange: Exchange, shared: Mapping[Slot, Any], layout: Layout
@@ -40,7 +40,7 @@ class Folding:
 
     @property
     def totals(self) -> dict[Slot, Any]:
-        """The value of the plain aggregates' outputs."""
+        """The value of each output of the aggregates that are not masked."""
         outputs = (slot for aggregate in self._exchange.aggregates for slot in aggregate.outputs)
         return dict(zip(outputs, self._totals, strict=True))
 

@@ -1,4 +1,4 @@
-"""Which of a client's states no study needs any more. Only the server that made them can tell."""
+"""Finding the stored states that a client may delete. Only the server that made them can tell."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from typing import Any
 
 from fedcontract.executors.remote import Remote
 
-# So many states of a study stay, the newest among them, so that it can go back a few rounds.
+# A client keeps this many of a study's newest states, so that it can go back a few rounds.
 _KEPT = 8
-# A client that stays away is told of only so many.
+# The most obsolete tokens that are remembered for a client that stays away.
 _MOST_OBSOLETE = 1000
 
-# The tokens of some states, from the oldest on, each with its handle unless nobody holds that.
+# The tokens of one line of states, oldest first, each with a weak reference to its handle.
 _Line = list[tuple[str, weakref.ref[Remote]]]
 
 
@@ -35,7 +35,7 @@ class Lineages:
         )
 
     def begin(self, client: str, token: str, given: Iterable[Any]) -> list[str]:
-        """Note a call that is given these parts of a state. Returns what the client may delete."""
+        """Record that a call starts from the `given` state. It returns the obsolete tokens."""
         line = next((self._lines[id(x)] for x in given if id(x) in self._lines), [])
         unheld = {old for old, handle in line[: 1 - _KEPT] if handle() is None}
         self._begun[client] = [entry for entry in line if entry[0] not in unheld]

@@ -31,7 +31,7 @@ class LazyData:
 
 @attrs.frozen(eq=False)
 class Deferred(Elements):
-    """An `LazyData` sequence. `convert` checks what was read against the declared type."""
+    """A sequence that has not been read yet. `convert` checks it against the declared type."""
 
     data: LazyData
     convert: Callable[[Any], Elements]

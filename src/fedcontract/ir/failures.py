@@ -42,7 +42,7 @@ def remote_error(message: str, cause: Exception, trace: str = "") -> Computation
 
 
 def stand_in(name: str, text: str) -> Exception:
-    """An exception that reads like one whose class is not at hand."""
+    """An exception with this class name and text, in place of one whose class is not available."""
     error: Exception = type(name, (Exception,), {})(text)
     return error
 
@@ -59,7 +59,8 @@ def _arrived(message: str, pickled: bytes, name: str, text: str, trace: str) -> 
 class ClientError(ComputationError):
     """One or more clients failed. `failures` has the error of each, by client id.
 
-    If it `follows_an_aggregate`, they had been sent one, so other clients' data may be the cause.
+    `follows_an_aggregate` is true if they failed after they were sent an aggregate. Other clients'
+    data may then be the cause.
     """
 
     follows_an_aggregate = False
@@ -83,7 +84,7 @@ class ClientTypeError(ClientError, TypeError):
 
     def __init__(self, failures: Sequence[tuple[str, Exception]]) -> None:
         super().__init__(failures)
-        # The message has the client's id in its path, and is no news the second time.
+        # The first error's message already names its client, so it is used as it is.
         self.args, self.__cause__ = failures[0][1].args, None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -91,7 +92,7 @@ class ClientTypeError(ClientError, TypeError):
 
 
 class LeafError(Exception):
-    """How a leaf reports its framework's error: briefly, with the line inside the leaf."""
+    """A framework's error as a leaf reports it: briefly, with the line inside the leaf."""
 
 
 @contextlib.contextmanager

@@ -137,9 +137,9 @@ class Source:
 
 @attrs.frozen(eq=False)
 class Outcome:
-    """A round's output, or None if too many clients failed; who took part; and who failed.
+    """What came of a round: its output, the clients that took part, and the ones that failed.
 
-    A deployed round has an `attendance`.
+    The `output` is None if too many failed. Only a deployed round has an `attendance`.
     """
 
     output: Any

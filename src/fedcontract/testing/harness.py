@@ -1,4 +1,4 @@
-"""What the cases of the executor suite stand on: one executor, and checked calls on it."""
+"""The base class of the executor suite's cases: one executor, and checked calls on it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Harness(unittest.TestCase):
         cls.addClassCleanup(cls.executor.close)
 
     def _call(self, computation: Computation, *args: Any, **options: Any) -> Any:
-        """The result in a new context with these options, once it is seen to have its type."""
+        """Call a computation in a new context with these options, and check the result's type."""
         return self._call_in(ExecutionContext(self.executor, **options), computation, *args)
 
     def _call_in(self, context: ExecutionContext, computation: Computation, *args: Any) -> Any:

@@ -9,6 +9,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fedcontract import arrays
+from fedcontract.executors.context import ExecutionContext
+from fedcontract.executors.remote import QuorumError
+from fedcontract.executors.terms import SIMULATED
+from fedcontract.executors.turnout import Turnout
 from fedcontract.ir.failures import ClientError, ComputationError
 from fedcontract.testing.interface_cases import InterfaceCases
 from fedcontract.testing.intrinsic_cases import (
@@ -94,6 +98,25 @@ class ExecutorSuite(IntrinsicCases, SumCases, LeafCases, InterfaceCases):
             self._call(total, cohort)
         self.assertEqual(list(caught.exception.failures), ["site 2", "site 3", "site 17"])
         assert_values_equal(self._call(total, NUMBERS), sum(NUMBERS))
+
+    def test_a_round_goes_on_without_the_clients_that_fail(self) -> None:
+        def program(numbers: Any) -> Any:
+            checked = ops.federated_map(lambda n: arrays.require(n > 0, n, "not positive"), numbers)
+            return ops.federated_sum(checked), checked
+
+        computation = federated(program, clients(np.int32))
+        cohort = {f"site {n}": -1 if n in (2, 3, 17) else n + 1 for n in range(19)}
+        expected = self._call(computation, {x: n for x, n in cohort.items() if n > 0})
+        turnout = Turnout(list(cohort), SIMULATED.of_a_round())
+        try:
+            result = ExecutionContext(self.executor).invoke_round(
+                computation, lambda left: {x: cohort[x] for x in left}, turnout
+            )
+        except QuorumError:
+            if turnout.failures:
+                raise
+            self.skipTest("The executor has a quorum of its own.")
+        assert_values_equal(result, expected)
 
     def test_secure_sum_refuses_a_value_past_its_bound(self) -> None:
         total = federated(lambda n: ops.federated_secure_sum(n, 10), clients(np.int32))

@@ -1,4 +1,4 @@
-"""One call of a computation, held still so that it can be repeated with one thing changed."""
+"""One call of a computation, with its seed fixed so that it can be repeated in other ways."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def _rearranged(value: Any, whole: Type, before: Sequence[str], after: Sequence[
 
 
 def _empty(part: Type, like: Any) -> Any:
-    """No elements, no rows if their number may vary, and zeros for the rest."""
+    """An empty client's part: an empty sequence, a tensor with no rows, or else zeros."""
     if isinstance(part, SequenceType):
         return Listed([])
     assert isinstance(part, TensorType)

@@ -28,7 +28,7 @@ Failures = dict[str, Exception]
 
 
 class TooFew(Exception):
-    """The sum cannot be unmasked. `failures` are those of the step that was the last.
+    """The sum cannot be unmasked. `failures` has the clients that failed in the last step.
 
     Unless `shares_were_asked`, the server has learnt nothing, so the others may start a new sum.
     """
@@ -41,7 +41,7 @@ class TooFew(Exception):
 
 
 class Coordinator:
-    """The first two steps return the clients that failed in them."""
+    """Leads one secure sum. Each `collect_*` method returns the clients that failed in its step."""
 
     def __init__(self, sum_id: pb.SumId, tasks: TaskQueue, credentials: Credentials | None) -> None:
         self._sum_id, self._tasks, self._credentials = sum_id, tasks, credentials
@@ -100,7 +100,7 @@ class Coordinator:
         return pb.Letters(sealed={peer: self._letters[peer].sealed[client] for peer in senders})
 
     def check_enough(self, left: int) -> None:
-        """Raise `TooFew` unless the sum of so many clients may be unmasked."""
+        """Raise `TooFew` unless a sum of `left` clients may be unmasked."""
         if left < (fewest := graph.fewest_survivors(self.cohort_size)):
             raise TooFew(f"This secure sum needs {fewest} clients, and has {left}.")
 
@@ -139,7 +139,7 @@ class Coordinator:
             raise TooFew(f"{left:,} clients are left, which is too few for some of them.", failures)
 
     def _collect_shares(self, counted: set[str]) -> tuple[dict[str, dict[str, bytes]], Failures]:
-        """By owner, the share that each holder has given."""
+        """Ask the survivors for shares. It returns them by owner and holder, and who failed."""
         shares: dict[str, dict[str, bytes]] = {owner: {} for owner in self._letters}
 
         def held_by(client: str) -> list[str]:

@@ -24,7 +24,7 @@ _NONCE = bytes(12)  # Each key seals one letter.
 
 
 def context_of(sum_id: pb.SumId) -> bytes:
-    """What ties keys and signatures to one exchange of one call of one contract."""
+    """The bytes that tie keys and signatures to one exchange of one call of one contract."""
     fields = "fedcontract secure sum 1", sum_id.contract, sum_id.call, str(sum_id.exchange)
     return hashlib.sha256(_joined(*(field.encode() for field in fields))).digest()
 
@@ -58,7 +58,7 @@ def seal(text: bytes, shared: bytes, context: bytes, sender: str, receiver: str)
 
 
 def unseal(letter: bytes, shared: bytes, context: bytes, sender: str, receiver: str) -> bytes:
-    """The text of a letter, or none if it is not as its sender wrote it."""
+    """The text of a letter, which is empty if the letter has been changed or forged."""
     key = _derived(shared, context, "letter", sender, receiver)
     try:
         return AESGCM(key).decrypt(_NONCE, letter, None)

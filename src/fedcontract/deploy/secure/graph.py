@@ -72,7 +72,7 @@ def neighbours_in(cohort: Sequence[str]) -> dict[str, list[str]]:
 
 
 def _ways(population: int, marked: int, drawn: int) -> list[int]:
-    """For each number of marked clients, how many draws have it."""
+    """For each count of marked clients, the number of possible draws that have that many."""
     return [
         math.comb(marked, count) * math.comb(population - marked, drawn - count)
         for count in range(drawn + 1)

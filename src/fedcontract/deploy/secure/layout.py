@@ -16,7 +16,7 @@ from fedcontract.types.parts import Array, tensor_types
 
 
 class Layout:
-    """A sum's modulus is 256 to the power of the fewest bytes that hold its greatest total."""
+    """Where each sum lies in the vector. It has the fewest bytes that hold its greatest total."""
 
     def __init__(self, sums: Sequence[Aggregate], values: Mapping[Slot, Any], cohort: int) -> None:
         self._sums = sums
@@ -33,26 +33,26 @@ class Layout:
         return [TensorType(np.uint8, (math.prod(shape), width)) for shape, width in pairs]
 
     def vector(self, values: Mapping[Slot, Any]) -> Array:
-        """A client's inputs."""
+        """One client's terms of all the sums, laid end to end."""
         pairs = zip(self._sums, self._shapes, strict=True)
         # A leaf may give another shape than it declares, and its numbers must not shift the rest.
         terms = [np.reshape(values[x.inputs[0]], math.prod(shape)) for x, shape in pairs]
         return np.concatenate(terms).astype(np.uint64)
 
     def packed(self, vector: Array) -> list[Array]:
-        """The low bytes of each number."""
+        """A vector as it travels: for each sum, the low bytes of its numbers."""
         rows = vector.astype("<u8", copy=False).view(np.uint8).reshape(-1, 8)
         return [rows[at, :width] for at, width in zip(self._places, self._widths, strict=True)]
 
     def unpacked(self, packed: Sequence[Array]) -> Array:
-        """The vector with these low bytes."""
+        """The vector that has travelled as these low bytes."""
         rows = np.zeros((self.size, 8), np.uint8)
         for at, width, low in zip(self._places, self._widths, packed, strict=True):
             rows[at, :width] = low
         return rows.reshape(-1).view("<u8")
 
     def totals(self, vector: Array) -> dict[Slot, Array]:
-        """Each sum's output. One that is past int64 is negative, as in a simulation."""
+        """The total of each sum. A total beyond int64 turns negative, as in a simulation."""
         reduced = self.unpacked(self.packed(vector)).astype(np.int64)
         triples = zip(self._sums, self._places, self._shapes, strict=True)
         return {x.outputs[0]: reduced[at].reshape(shape) for x, at, shape in triples}

@@ -15,9 +15,10 @@ from fedcontract.types.parts import Array
 
 
 class Masker:
-    """Its secrets come from the operating system and are never stored. A refusal ends the sum.
+    """One client's part in one secure sum, which ends if the client refuses any step.
 
-    Its own mask comes off only in a sum of `min_cohort` clients or more.
+    The secrets come from the operating system, and are never stored. The client's own mask comes
+    off only in a sum of `min_cohort` clients or more.
     """
 
     def __init__(
@@ -37,7 +38,7 @@ class Masker:
         self.cohort_size = 0
 
     def keys(self) -> pb.Keys:
-        """The public keys."""
+        """This client's public keys for the sum."""
         keys = pb.Keys(
             client=self._id,
             letter_key=crypto.public_key(self._letter_key),

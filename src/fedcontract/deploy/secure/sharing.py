@@ -14,7 +14,7 @@ _PRIME = 2**256 + 297
 
 
 def split(secret: bytes, count: int, threshold: int) -> list[bytes]:
-    """Shares, of which any `threshold` give the secret and fewer tell nothing about it."""
+    """Split a secret into shares. Any `threshold` of them give it, and fewer tell nothing."""
     coefficients = [secrets.randbelow(_PRIME) for _ in range(threshold - 1)]
     coefficients.append(int.from_bytes(secret, "little"))
     shares = []
@@ -27,7 +27,7 @@ def split(secret: bytes, count: int, threshold: int) -> list[bytes]:
 
 
 def combine(shares: Mapping[int, bytes]) -> bytes:
-    """The secret, from enough shares by their positions. Too few give other bytes."""
+    """Recover a secret from shares, keyed by position. With too few, the result is wrong."""
     secret = 0
     for position, share in shares.items():
         above = below = 1

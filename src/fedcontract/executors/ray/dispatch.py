@@ -56,7 +56,7 @@ class Dispatcher:
         return result
 
     def sendable(self, part: Any) -> Any:
-        """A client's input as a worker gets it. LazyData data is sent as where to find it."""
+        """A client's input as a worker gets it. For lazy data, that is where to find it."""
         if not isinstance(part, Deferred):
             return part
         source = part.data.source
