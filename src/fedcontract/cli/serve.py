@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import functools
 import pathlib
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from fedcontract import simulation
 from fedcontract.cli import shared
-from fedcontract.executors.remote import PrivateRoundError
+from fedcontract.executors.remote import PrivateRoundError, QuorumError
+from fedcontract.executors.terms import Terms
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.safe_files import replacing
 from fedcontract.simulation.history import History
@@ -82,36 +81,7 @@ def run(options: argparse.Namespace) -> None:
         deadline=options.deadline,
         grace=options.grace,
     ) as server:
-        train = functools.partial(
-            simulation.train,
-            process,
-            server.clients,
-            clients_per_round=options.clients_per_round,
-            sampling_rate=options.sampling_rate,
-            seed=options.seed,
-            checkpoint_dir=options.checkpoint_dir,
-            allow_changes=options.allow_changes,
-            progress=False,
-        )
-        done = 0 if options.checkpoint_dir is None else _rounds_done(train)
-        print(f"Listening on {server.address}", flush=True)
-        if done:
-            print(f"{options.checkpoint_dir} holds rounds 1 to {done}.", flush=True)
-        if options.wait_for and done < options.rounds:
-            server.wait_for(options.wait_for)
-        try:
-            history = train(
-                rounds=options.rounds, log_dir=options.log_dir, callbacks=[_print_round]
-            )
-        except deploy.QuorumError as error:
-            if isinstance(error, PrivateRoundError):
-                raise
-            lines = [str(error)]
-            if "the quorum is" in str(error):
-                lines.append("--quorum sets the share of a round's clients that must be left.")
-            if options.checkpoint_dir is not None:
-                lines.append(f"The same command resumes from {options.checkpoint_dir}.")
-            raise ConnectionError("\n  ".join(lines)) from error
+        history, done = _train(process, server, options)
         with replacing(options.output) as file:
             np.savez(file, *containers.flatten(history.weights))
         print(summary_of(history))
@@ -121,10 +91,49 @@ def run(options: argparse.Namespace) -> None:
                 server.wait_for(sites or options.wait_for or fewest or 1, timeout=options.grace)
 
 
+def _train(
+    process: LearningProcess, server: Any, options: argparse.Namespace
+) -> tuple[History, int]:
+    """Run the rounds. Returns their history, and how many of them came from the checkpoint."""
+    done = 0
+
+    # This runs after the checkpoint is checked, so no site waits for a run that is refused.
+    def on_start(history: History) -> None:
+        nonlocal done
+        print(f"Listening on {server.address}", flush=True)
+        if done := len(history):
+            print(f"{options.checkpoint_dir} holds rounds 1 to {done}.", flush=True)
+        if options.wait_for and done < options.rounds:
+            server.wait_for(options.wait_for)
+
+    try:
+        history = simulation.train(
+            process,
+            server.clients,
+            rounds=options.rounds,
+            clients_per_round=options.clients_per_round,
+            sampling_rate=options.sampling_rate,
+            seed=options.seed,
+            checkpoint_dir=options.checkpoint_dir,
+            allow_changes=options.allow_changes,
+            log_dir=options.log_dir,
+            on_start=on_start,
+            callbacks=[_print_round],
+            progress=False,
+        )
+    except simulation.CheckpointError as error:
+        hint = " Here that is the flag --allow-changes." * bool(error.changes)
+        raise simulation.CheckpointError(f"{error}{hint}") from error
+    except QuorumError as error:
+        if isinstance(error, PrivateRoundError) or options.checkpoint_dir is None:
+            raise
+        hint = f"The same command resumes from {options.checkpoint_dir}."
+        raise ConnectionError(f"{error}\n  {hint}") from error
+    return history, done
+
+
 def _fewest(options: argparse.Namespace, sites: list[str] | None) -> int | None:
     """The clients that each round needs, or None if the server's list of sites decides."""
-    from fedcontract.executors.terms import Terms
-
     if options.min_clients is not None:
         return int(options.min_clients)
     if options.wait_for is not None:
@@ -141,15 +150,6 @@ def _fewest(options: argparse.Namespace, sites: list[str] | None) -> int | None:
             f"\n  {way_out}"
         )
     return None
-
-
-def _rounds_done(train: Callable[..., History]) -> int:
-    """Opens the checkpoint, so that another study's is refused before any site is kept waiting."""
-    try:
-        return len(train(rounds=0))
-    except simulation.CheckpointError as error:
-        hint = " Here that is the flag --allow-changes." * bool(error.changes)
-        raise simulation.CheckpointError(f"{error}{hint}") from error
 
 
 def _process(name: str) -> LearningProcess:

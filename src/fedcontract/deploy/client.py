@@ -257,7 +257,7 @@ class _Client:
             return self._participant.work(task.work, payload)
 
     def _failure(self, error: Exception, **about: str) -> pb.Failure:
-        failure = failures.told(error, in_full=self._share_errors)
+        failure = failures.to_message(error, in_full=self._share_errors)
         self._logbook.write(
             "refused" if failure.rule else "failed",
             **about,

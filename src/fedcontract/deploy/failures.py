@@ -30,7 +30,7 @@ class TaskRefused(Exception):
     """A task does not fit the contract, or what the client has done so far."""
 
 
-def told(error: Exception, *, in_full: bool) -> pb.Failure:
+def to_message(error: Exception, *, in_full: bool) -> pb.Failure:
     """An error as the server is told it. Text may hold data, so it is left out unless `in_full`."""
     cause = (error.__cause__ if isinstance(error, ComputationError) else None) or error
     failure = pb.Failure(type=type(cause).__name__)
@@ -43,7 +43,7 @@ def told(error: Exception, *, in_full: bool) -> pb.Failure:
     return failure
 
 
-def heard(failure: pb.Failure) -> ComputationError:
+def from_message(failure: pb.Failure) -> ComputationError:
     """The error for a failure that a client reports, escaped so that it cannot forge a log line."""
     kind, rule, place = (
         printable(text[:_LONGEST_NAME]) for text in (failure.type, failure.rule, failure.place)

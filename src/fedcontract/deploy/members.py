@@ -29,7 +29,7 @@ _REDIAL_SECONDS = 30.0  # A client that is still dialling is heard from well wit
 
 _log = logging.getLogger("fedcontract")
 
-Line = queue.SimpleQueue[pb.Notice]
+NoticeQueue = queue.SimpleQueue[pb.Notice]
 
 
 class Busy(Exception):
@@ -38,13 +38,13 @@ class Busy(Exception):
 
 @attrs.define(eq=False)
 class Member:
-    """A client that the server has heard from. It is connected while it has a `line`."""
+    """A client that the server has heard from. It is connected while it has `notices`."""
 
     record: pb.Status.Client
     allowance: float
     last_request: float = attrs.field(factory=time.monotonic)
     open_requests: int = 0
-    line: Line | None = None
+    notices: NoticeQueue | None = None
     orders: Orders = attrs.field(factory=dict)
     has_connected: bool = False
     refusal: str | None = None
@@ -52,9 +52,9 @@ class Member:
     left_at: float = attrs.field(factory=time.monotonic)
 
     @property
-    def whereabouts(self) -> str:
+    def absence_reason(self) -> str:
         """Why the client is not connected, or was not a moment ago."""
-        if self.line is not None:
+        if self.notices is not None:
             return "connected too late"
         if self.certificate and has_expired(self.certificate):
             return "its certificate has expired"
@@ -112,25 +112,25 @@ class Members:
             with self._changed:
                 member.open_requests -= 1
 
-    def connect(self, client: str, orders: Orders, certificate: bytes) -> Line:
+    def connect(self, client: str, orders: Orders, certificate: bytes) -> NoticeQueue:
         """Open a queue of notices to a client. It replaces any other, which may be dead."""
         with self._changed:
             member = self._members[client]
             self._check_columns(client, orders)
             member.orders, member.has_connected, member.refusal = orders, True, None
             member.certificate = certificate
-            if member.line is not None:
-                member.line.put(pb.Notice(replacement={}))
-            member.line = line = Line()
-            line.put(pb.Notice(welcome={}))
+            if member.notices is not None:
+                member.notices.put(pb.Notice(replacement={}))
+            member.notices = notices = NoticeQueue()
+            notices.put(pb.Notice(welcome={}))
             self._changed.notify_all()
         _log.info("Client %r is connected.", client)
-        return line
+        return notices
 
     def agreed(self) -> Orders:
         """The study's x, y and classes: the settled lists, or else a connected client's."""
         with self._changed:
-            here = (x.orders for x in self._members.values() if x.line is not None)
+            here = (x.orders for x in self._members.values() if x.notices is not None)
             return self._agreement.among(here)
 
     def agree_on(self, orders: Orders) -> None:
@@ -138,7 +138,7 @@ class Members:
         with self._changed:
             self._agreement.settled |= orders
             for client, member in self._members.items():
-                if member.line is not None and (error := clash(member.orders, orders)):
+                if member.notices is not None and (error := clash(member.orders, orders)):
                     self._close_stream(client)
                     self.note_refusal(client, _OTHER_COLUMNS, error)
 
@@ -155,19 +155,19 @@ class Members:
 
     def note_refusal(self, client: str, why: str, error: Exception) -> None:
         """Note that a client will not join, or may not, and tell the operator at once."""
-        self.blame(client, error)
+        self.record_incident(client, error)
         with self._changed:
-            if (member := self._members[client]).line is None:
+            if (member := self._members[client]).notices is None:
                 member.refusal = why
                 self._changed.notify_all()
         _log.warning("Client %r cannot take part. %s", client, error)
 
-    def disconnect(self, client: str, line: Line) -> None:
+    def disconnect(self, client: str, notices: NoticeQueue) -> None:
         """Note that a client's stream of notices has closed."""
         with self._changed:
             member = self._members[client]
-            if member.line is line:
-                member.line, member.left_at = None, time.monotonic()
+            if member.notices is notices:
+                member.notices, member.left_at = None, time.monotonic()
                 self._changed.notify_all()
                 _log.info("Client %r has left.", client)
 
@@ -175,18 +175,18 @@ class Members:
         """Send a notice, if the client is connected."""
         with self._changed:
             member = self._members.get(client)
-            if member is not None and member.line is not None:
+            if member is not None and member.notices is not None:
                 allowance = member.allowance + _REQUESTS_FOR_A_TASK
                 member.allowance = min(allowance, self._burst + _REQUESTS_FOR_A_TASK)
-                member.line.put(notice)
+                member.notices.put(notice)
 
     def connected(self) -> list[str]:
         """The ids of the connected clients, sorted."""
         with self._changed:
             self.enrolled()  # This disconnects the clients that have just been revoked.
-            return sorted(client for client, x in self._members.items() if x.line is not None)
+            return sorted(client for client, x in self._members.items() if x.notices is not None)
 
-    def whereabouts(self) -> dict[str, str]:
+    def absence_reasons(self) -> dict[str, str]:
         """For each client that is enrolled or was heard from, the reason to give if it is absent.
 
         A client that was revoked before any round expected it is left out.
@@ -194,7 +194,7 @@ class Members:
         with self._changed:
             revoked = self.revoked()
             known = self._enrolment.awaited()
-            known |= {x: own.whereabouts for x, own in self._members.items() if x not in revoked}
+            known |= {x: own.absence_reason for x, own in self._members.items() if x not in revoked}
             return known | dict.fromkeys(revoked & self._enrolment.expected_in_a_round, REVOKED)
 
     def may_return(self, client: str, grace: float) -> bool:
@@ -212,7 +212,7 @@ class Members:
         """For how long a client has not been connected."""
         with self._changed:
             member = self._members.get(client)
-            if member is not None and member.line is not None:
+            if member is not None and member.notices is not None:
                 return 0.0
             return time.monotonic() - (self._opened_at if member is None else member.left_at)
 
@@ -234,7 +234,7 @@ class Members:
             self._totals.rounds_started += started
             self._totals.rounds_finished += finished
 
-    def blame(self, client: str, error: Exception) -> None:
+    def record_incident(self, client: str, error: Exception) -> None:
         """Record a client's failure as an incident."""
         kind = type(error.__cause__ or error).__name__
         with self._changed:
@@ -258,7 +258,7 @@ class Members:
             status.MergeFrom(self._totals)
             records = {x: pb.Status.Client(id=x) for x in self.enrolled() or ()}
             for client, member in self._members.items():
-                member.record.is_connected = member.line is not None
+                member.record.is_connected = member.notices is not None
                 records[client] = member.record
             status.clients.extend(records[client] for client in sorted(records))
         return status
@@ -269,9 +269,9 @@ class Members:
 
     def _close_stream(self, client: str) -> None:
         """Close a client's stream. The client dials again, and is then told why."""
-        if (line := self._members[client].line) is not None:
-            self.disconnect(client, line)
-            line.put(pb.Notice())
+        if (notices := self._members[client].notices) is not None:
+            self.disconnect(client, notices)
+            notices.put(pb.Notice())
 
     def _check_columns(self, client: str, orders: Orders) -> None:
         """Raise unless a client's lists match the study's and the connected clients'."""

@@ -37,7 +37,9 @@ class Clients(Roster):
 
     def absent(self, present: Collection[str] | None = None) -> dict[str, str]:
         here = set(self if present is None else present)
-        return {x: why for x, why in sorted(self._members.whereabouts().items()) if x not in here}
+        return {
+            x: why for x, why in sorted(self._members.absence_reasons().items()) if x not in here
+        }
 
     def whole(self, present: Collection[str] | None = None) -> dict[str, Remote]:
         if present is None:
@@ -53,7 +55,7 @@ class Clients(Roster):
 
     def ready(self) -> list[str]:
         terms, enrolled = self.executor.terms, self._members.enrolled()
-        if not (self._has_begun or terms.min_clients or self._members.whereabouts()):
+        if not (self._has_begun or terms.min_clients or self._members.absence_reasons()):
             raise ValueError(
                 "No client is connected, and the server has no list of those to wait for.\n"
                 "  Call server.wait_for first, or give Server(min_clients=N)."

@@ -89,7 +89,7 @@ class Service:
 
     def _decline(self, failure: pb.Failure, context: Any) -> pb.Nothing:
         with self._caller(context) as client:
-            error = failures.heard(failure)
+            error = failures.from_message(failure)
             why = reason_for(type(error.__cause__).__name__, rule_of(error))
             self._members.note_refusal(client, why, error)
             return pb.Nothing()
@@ -98,16 +98,16 @@ class Service:
         with self._caller(context) as client:
             order = dict(context.invocation_metadata()).get(protocol.ORDER_KEY, "")
             try:
-                line = self._tasks.connect(client, orders_in(order), certificate_of(context))
+                notices = self._tasks.connect(client, orders_in(order), certificate_of(context))
             except Disputed as error:
                 context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
             except OutOfOrder as error:
                 context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
             try:
-                context.add_callback(lambda: line.put(pb.Notice()))
+                context.add_callback(lambda: notices.put(pb.Notice()))
                 while context.is_active():
                     try:
-                        notice = line.get(timeout=_REVOCATION_CHECK_SECONDS)
+                        notice = notices.get(timeout=_REVOCATION_CHECK_SECONDS)
                     except queue.Empty:
                         self._authenticator.client(context)
                         continue
@@ -115,7 +115,7 @@ class Service:
                     if notice.WhichOneof("kind") not in ("welcome", "task"):
                         return
             finally:
-                self._members.disconnect(client, line)
+                self._members.disconnect(client, notices)
 
     def _fetch(self, wanted: pb.Wanted, context: Any) -> Iterator[pb.Chunk]:
         with self._caller(context) as client:
@@ -136,9 +136,9 @@ class Service:
             head = next(pieces, pb.Piece()).head
             assignment = self._tasks.owed(client, head.task)
             if assignment is None:
-                return self._tasks.turn_away(client, head.task)
+                return self._tasks.reject(client, head.task)
             if head.HasField("failure"):
-                return self._tasks.deliver(client, head.task, failures.heard(head.failure))
+                return self._tasks.deliver(client, head.task, failures.from_message(head.failure))
             try:
                 payloads.check_size(head.payload_bytes, assignment.answer_limit)
                 data = (piece.data for piece in pieces)

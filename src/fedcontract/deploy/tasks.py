@@ -16,7 +16,7 @@ import attrs
 from fedcontract.deploy import failures
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.column_orders import Orders
-from fedcontract.deploy.members import Line, Members
+from fedcontract.deploy.members import Members, NoticeQueue
 from fedcontract.deploy.payloads import Payload, PayloadError
 from fedcontract.executors.remote import UpdateRefused
 from fedcontract.ir.failures import ComputationError
@@ -45,7 +45,7 @@ class _Delivery:
 
 
 class TaskQueue:
-    """One thread at a time calls `gather`. Those that serve requests call the rest."""
+    """The tasks that clients owe. One thread calls `gather`, and request threads call the rest."""
 
     def __init__(self, members: Members, deadline: float, grace: float) -> None:
         self._members, self._deadline, self._grace = members, deadline, grace
@@ -74,19 +74,19 @@ class TaskQueue:
                 with contextlib.suppress(queue.Empty):
                     delivery = self._inbox.get(timeout=TICK_SECONDS)
                     waiting.remove(delivery.client)
-                    if error := self._settle(delivery, take):
+                    if error := self._judge(delivery, take):
                         failed[delivery.client] = error
         finally:
             self._withdraw()
         return failed
 
-    def connect(self, client: str, orders: Orders, certificate: bytes) -> Line:
-        """A line to a client, with the task that it owes already on it."""
+    def connect(self, client: str, orders: Orders, certificate: bytes) -> NoticeQueue:
+        """Open a queue of notices to a client, starting with any task that it owes."""
         with self._lock:
-            line = self._members.connect(client, orders, certificate)
+            notices = self._members.connect(client, orders, certificate)
             if client in self._owed:
                 self._members.tell(client, pb.Notice(task=self._owed[client].task))
-        return line
+        return notices
 
     def owed(self, client: str, task_id: str) -> Assignment | None:
         """The task with this id, if the client owes it."""
@@ -98,21 +98,21 @@ class TaskQueue:
         return client in self._owed
 
     def deliver(self, client: str, task_id: str, answer: Answer) -> pb.Receipt:
-        """Hand in an answer, and wait for the verdict on it."""
+        """Hand in a client's answer, and wait until `gather` has accepted or refused it."""
         with self._lock:
             if self.owed(client, task_id) is None:
-                return self.turn_away(client, task_id)
+                return self.reject(client, task_id)
             del self._owed[client]
             self._answered[client] = task_id
             self._inbox.put(delivery := _Delivery(client, answer))
         return delivery.receipt.result()
 
-    def turn_away(self, client: str, task_id: str) -> pb.Receipt:
-        """The receipt for an answer that is not owed."""
+    def reject(self, client: str, task_id: str) -> pb.Receipt:
+        """The receipt for an answer to a task that the client does not owe."""
         if self._answered.get(client) == task_id:
             return pb.Receipt(verdict="VERDICT_REPEATED", reason="The task has had its answer.")
         reason = "The update is for another round, or came after its deadline."
-        self._members.blame(client, UpdateRefused(reason))
+        self._members.record_incident(client, UpdateRefused(reason))
         return pb.Receipt(verdict="VERDICT_STALE", reason=reason)
 
     def close(self) -> None:
@@ -144,7 +144,7 @@ class TaskQueue:
                 del self._owed[client]
                 self._inbox.put(_Delivery(client, reason))
 
-    def _settle(self, delivery: _Delivery, take: Taker) -> Exception | None:
+    def _judge(self, delivery: _Delivery, take: Taker) -> Exception | None:
         client, answer = delivery.client, delivery.answer
         receipt = pb.Receipt(verdict="VERDICT_STALE", reason="The round was broken off.")
         error = answer if isinstance(answer, Exception) else None
@@ -167,7 +167,7 @@ class TaskQueue:
             self._members.count(client, answers=1)
             return None
         error = failures.blamed(error)
-        self._members.blame(client, error)
+        self._members.record_incident(client, error)
         return error
 
     def _withdraw(self) -> None:

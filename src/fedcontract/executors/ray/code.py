@@ -10,6 +10,7 @@ import attrs
 from fedcontract.executors import code_cache
 from fedcontract.executors.code_cache import Code
 from fedcontract.executors.ray import store
+from fedcontract.fusion.backend import backend_of
 
 
 @attrs.frozen(eq=False)
@@ -19,16 +20,15 @@ class StoredCode:
     reference: Any
     digest: bytes
     has_python: bool
-    uses_tensorflow: bool
 
     def load(self) -> Any:
         """In an actor: the stage or block, as `CachedCode.load` gives it."""
-        if self.uses_tensorflow:
-            from fedcontract.tensorflow.devices import share_cores
-
-            share_cores()
         cached = code_cache.find(self.digest) or code_cache.add(*store.get([self.reference]))
-        return cached.load()
+        code = cached.load()
+        for block in code_cache.blocks_of(code):
+            for kind in block.leaf_kinds:
+                backend_of(kind).share_cores()
+        return code
 
 
 class CodeStore:
@@ -43,8 +43,5 @@ class CodeStore:
             return known
         packed = code_cache.pack(code)
         if known is None or known.digest != packed.digest:
-            uses_tensorflow = any("tensorflow" in x.leaf_kinds for x in code_cache.blocks_of(code))
-            self._stored[code] = StoredCode(
-                store.put(packed), packed.digest, packed.has_python, uses_tensorflow
-            )
+            self._stored[code] = StoredCode(store.put(packed), packed.digest, packed.has_python)
         return self._stored[code]
