@@ -7,7 +7,7 @@ from typing import Any
 
 
 def require(module: str, extra: str) -> Any:
-    """A module, or an `ImportError` that names the extra which brings it."""
+    """Import a module, or raise an `ImportError` that names the extra which installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -35,14 +35,14 @@ def open_private(path: str, flags: int) -> int:
 
 
 def restrict(path: Path) -> None:
-    """Take from all but its owner the right to a file, if it is there and is no device."""
+    """Make a file readable by its owner alone. A missing file or a device is left as it is."""
     with contextlib.suppress(FileNotFoundError):
         if path.is_file() and (mode := path.stat().st_mode) & 0o077:
             path.chmod(mode & 0o700)
 
 
 def _sync_folder(folder: Path) -> None:
-    """Have a file's new name outlast a power cut."""
+    """Flush a folder to disk, so that a file's new name survives a power cut."""
     with contextlib.suppress(OSError):  # Windows and some network drives cannot.
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -53,7 +53,7 @@ def _sync_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Name the file in the block's errors. The system's error for a full disk names none."""
+    """Add the path to any `OSError` in the block, since the error for a full disk names no file."""
     try:
         yield
     except OSError as error:

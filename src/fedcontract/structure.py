@@ -13,7 +13,7 @@ __all__ = ["Struct", "flatten", "map_structure", "pack_sequence_as", "to_element
 
 
 def to_elements(struct: object) -> list[containers.Field]:
-    """The `(name, member)` pairs of a container or a struct type. No name is given as None."""
+    """The `(name, member)` pairs of a container or a struct type. An unnamed one's name is None."""
     if isinstance(struct, StructType):
         return list(struct.items())
     return containers.to_elements(struct)

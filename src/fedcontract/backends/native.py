@@ -21,7 +21,7 @@ def create_local_execution_context(
     *,
     seed: int | None = None,
 ) -> ExecutionContext:
-    """A context on the local executor, with that many workers or else one a core."""
+    """A context on the local executor. The second argument limits its workers: one a core if -1."""
     workers = max_concurrent_computation_calls if max_concurrent_computation_calls > 0 else None
     return ExecutionContext(
         LocalExecutor(workers=workers), default_num_clients=default_num_clients, seed=seed

@@ -1,4 +1,4 @@
-"""Sequences of batches that stay in their arrays."""
+"""Cutting arrays into batches without copying them."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def batches(
 
 
 def check_batching(batch_size: int, epochs: int) -> None:
-    """Refuse sizes with which no batches can be cut."""
+    """Refuse a batch size below 1, or a negative number of epochs."""
     if operator.index(batch_size) < 1 or operator.index(epochs) < 0:
         problem = f"batch_size is {batch_size} and epochs is {epochs}."
         raise ValueError(explain(problem, "A batch needs a row, and epochs cannot be negative."))
@@ -63,8 +63,7 @@ def to_columns(arrays: Any) -> Any:
     fields = containers.fields_of(arrays)
     if fields is None or (isinstance(arrays, list) and not _holds_arrays(arrays)):
         return _column(arrays)
-    names, members = [name for name, _ in fields], [to_columns(member) for _, member in fields]
-    return containers.build(containers.container_of(arrays), names, members)
+    return containers.with_members(arrays, [to_columns(member) for _, member in fields])
 
 
 def _holds_arrays(items: list[Any]) -> bool:

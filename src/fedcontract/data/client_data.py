@@ -36,7 +36,7 @@ class ClientData(abc.ABC):
     @property
     @abc.abstractmethod
     def client_ids(self) -> Sequence[str]:
-        """The clients' ids. Reading this costs nothing, however many there are."""
+        """The clients' ids. Reading them is cheap, however many clients there are."""
 
     @property
     @abc.abstractmethod
@@ -52,14 +52,14 @@ class ClientData(abc.ABC):
     def from_clients_and_tf_fn(
         cls, client_ids: Iterable[str], serializable_dataset_fn: Callable[[Any], Any]
     ) -> ClientData:
-        """Clients whose datasets a function makes from their ids."""
+        """Clients with these ids, whose datasets come from calling a function on the id."""
         return _FromFunction(client_ids, serializable_dataset_fn)
 
     @classmethod
     def train_test_client_split(
         cls, client_data: ClientData, num_test_clients: int, seed: Seed = None
     ) -> tuple[ClientData, ClientData]:
-        """Clients to train on, and `num_test_clients` others, none of them empty, to test on."""
+        """Split into clients for training and `num_test_clients` non-empty ones for testing."""
         ids = client_data.client_ids
         if not 0 < operator.index(num_test_clients) < len(ids):
             problem = f"num_test_clients is {num_test_clients}, and there are {len(ids)} clients."
@@ -103,7 +103,8 @@ class ClientData(abc.ABC):
     def preprocess(self, preprocess_fn: Callable[[Any], Any]) -> ClientData:
         """The same clients, with a function from dataset to dataset applied to each.
 
-        The function is traced once, so Python values that it reads are those of its first use.
+        The function is traced once for all clients, and again only if a number or a short text that
+        it reads has changed. Any other Python value stays as it was at the first use.
         """
         if not callable(preprocess_fn):
             raise type_error(f"Expected a function but got {type(preprocess_fn).__name__}.")
@@ -129,7 +130,7 @@ class ClientData(abc.ABC):
         return in_batches(dataset, batch_size, epochs, shuffle_seed)
 
     def sequence_for_client(self, client_id: str) -> Any:
-        """A client's elements as they are, in the form that a computation takes fastest."""
+        """A client's elements without batching, in the form that a computation reads fastest."""
         return self.create_tf_dataset_for_client(client_id)
 
     def __repr__(self) -> str:
@@ -151,7 +152,7 @@ class ClientData(abc.ABC):
         return _Subset(client_ids, self)
 
     def _prefers_plain_ids(self) -> bool:
-        """Whether a user's function gets the id or path. Traced, an f-string goes wrong unseen."""
+        """Whether ids must stay Python strings: an f-string on a traced id is silently wrong."""
         return False
 
     def _is_empty(self, client_id: str) -> bool:
@@ -168,7 +169,7 @@ class ClientData(abc.ABC):
         return Lookup(self.client_ids)
 
     def _known(self, client_id: Any) -> str:
-        """An id as `client_ids` has it. Tensors and the results of computations hold bytes."""
+        """Check an id, which may be a tensor or bytes, and return it as a `str`."""
         plain = client_id.numpy() if hasattr(client_id, "numpy") else client_id
         plain = plain.item() if isinstance(plain, np.ndarray) else plain
         known: str = plain.decode() if isinstance(plain, bytes) else plain
@@ -180,7 +181,7 @@ class ClientData(abc.ABC):
 
 
 class BuiltInClientData(ClientData):
-    """What the library's own kinds share. Each gives `_open` and `_open_in_graph`."""
+    """The base of the library's own `ClientData`. A subclass gives `_open` and `_open_in_graph`."""
 
     def __init__(self, client_ids: Iterable[str]) -> None:
         self._client_ids = list(client_ids)

@@ -1,4 +1,4 @@
-"""Clients with a file each."""
+"""Clients that have one file each."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedcontract.data.batching import batches, row_count
-from fedcontract.data.client_data import BuiltInClientData, ClientData
+from fedcontract.data.client_data import BuiltInClientData
 from fedcontract.types import containers
 from fedcontract.types.algebra import TensorType, Type, to_type
 from fedcontract.types.parts import Array
@@ -34,7 +34,7 @@ class ArrayClientData(BuiltInClientData):
         self._columns, self._offsets, self._order = columns, np.asarray(offsets, np.int64), order
 
     def arrays_for_client(self, client_id: str) -> Any:
-        """A client's rows of each array."""
+        """A client's examples as NumPy arrays, in the containers of `columns`."""
         position = self._positions[self._known(client_id)]
         return self._between(self._offsets[position], self._offsets[position + 1])
 
@@ -83,13 +83,13 @@ class ArrayClientData(BuiltInClientData):
 
     @functools.cached_property
     def _all_tensors(self) -> tuple[Any, Any]:
-        """These clients' rows and no others, since a computation that uses them holds a copy."""
+        """The rows of these clients alone, as tensors, since a computation stores a copy."""
         import tensorflow as tf
 
         with tf.init_scope():
             return _tensors(self._between(0, self._offsets[-1])), tf.constant(self._offsets)
 
-    def _only(self, client_ids: list[str]) -> ClientData:
+    def _only(self, client_ids: list[str]) -> ArrayClientData:
         positions = np.array([self._positions[client] for client in client_ids])
         starts, sizes = self._offsets[positions], np.diff(self._offsets)[positions]
         offsets = np.r_[0, np.cumsum(sizes)]
@@ -103,7 +103,7 @@ class ArrayClientData(BuiltInClientData):
 
 
 class TestClientData(ArrayClientData):
-    """Clients from a dict that maps each id to what `Dataset.from_tensor_slices` takes.
+    """Clients from a dict that maps each id to its examples, as `from_tensor_slices` takes them.
 
     >>> data = TestClientData({"ann": {"x": [1.0, 2.0]}, "bo": {"x": [3.0]}})
     >>> [float(row["x"]) for row in data.create_tf_dataset_for_client("ann")]
@@ -144,17 +144,15 @@ def _tensors(arrays: Any) -> Any:
     fields = containers.fields_of(arrays)
     if fields is None:
         return tf.constant(arrays, tf.string if arrays.dtype == object else None)
-    container = tuple if isinstance(arrays, list) else containers.container_of(arrays)
-    names = [name for name, _ in fields]
-    return containers.build(container, names, [_tensors(member) for _, member in fields])
+    members = tuple(_tensors(member) for _, member in fields)
+    return members if isinstance(arrays, list) else containers.with_members(arrays, members)
 
 
 def _arrays(slices: Any) -> Any:
     """Arrays as `tf.data` would read them: a list is one array, of int32 or float32 if it fits."""
     fields = None if isinstance(slices, list) else containers.fields_of(slices)
     if fields is not None:
-        names, members = [name for name, _ in fields], [_arrays(member) for _, member in fields]
-        return containers.build(containers.container_of(slices), names, members)
+        return containers.with_members(slices, [_arrays(member) for _, member in fields])
     array = np.asarray(slices)
     if array.dtype.kind in "OSUT":
         return to_array(slices, TensorType(np.str_, None))
@@ -173,7 +171,7 @@ def _outline(arrays: Any) -> Any:
 
 
 def _joined(client_ids: Sequence[str], *arrays: Array) -> Array:
-    """One array from all clients. An empty list has no dtype to speak of, and so fits any."""
+    """Join the clients' arrays. An empty list has no dtype of its own, so it fits any."""
     filled = {client: x for client, x in zip(client_ids, arrays, strict=True) if len(x)}
     holders = {TensorType(x.dtype, x.shape[1:]): client for client, x in filled.items()}
     if len(holders) > 1:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 
 class Lookup:
-    """A binary search among the ids' hashes. A table would be filled anew on every call."""
+    """Finds an id by binary search among hashes. A hash table would be refilled on every call."""
 
     def __init__(self, client_ids: Sequence[str]) -> None:
         with tf.init_scope():
@@ -30,7 +30,7 @@ class Lookup:
             return tf.gather(candidates, matches[0])
 
     def checked(self, client_id: tf.Tensor) -> tf.Tensor:
-        """The same id, once it is known to be a client's."""
+        """The id itself, in a graph that fails if no client has it."""
         return tf.gather(self._ids, self.position(client_id))
 
 

@@ -1,4 +1,4 @@
-"""Making the codes of one table follow the names of another."""
+"""Giving evaluation data the same codes and partition as the training data."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from fedcontract.data.tables.codes import CodedBatches, Examples
 
 
 def matched(data: Any, reference: Any) -> Any:
-    """`data` coded like `reference` if both come from tables or folders, and dealt like it.
+    """`data` with the codes that `reference` has for classes and categories, and its partition.
 
-    Each is `ClientData` or a mapping from a client's id to its batches.
+    Each is `ClientData` or a mapping from a client's id to its batches. Codes change only if both
+    come from tables or from folders, and the partition only if both were made by the same scheme.
     """
     origin = _origin(reference)
     if isinstance(data, _Preprocessed | _Subset):
@@ -38,7 +39,7 @@ def matched(data: Any, reference: Any) -> Any:
 
 
 def _origin(data: Any) -> Any:
-    """What lies behind subsets and preprocessing, or a dict's first batches from a table."""
+    """The data behind subsets and preprocessing, or a dict's first batches made from a table."""
     while isinstance(data, _Preprocessed | _Subset):
         data = data._source
     # Another mapping may load a client's data, or be a server's clients.

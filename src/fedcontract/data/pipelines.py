@@ -46,7 +46,7 @@ class TracedOnce:
                 vars(self).pop(name, None)
 
     def _follows_global_seed(self) -> bool:
-        """A trace would hold that seed, and give the same shuffle to every client and round."""
+        """Whether it is random under a global seed, which a trace would freeze for all clients."""
         return self._is_random and tf.compat.v1.get_seed(None) != (None, None)
 
     @functools.cached_property
@@ -79,7 +79,7 @@ def _global_generators() -> Any:
 
 
 def checked_dataset(result: Any, function: Callable[..., Any]) -> tf.data.Dataset:
-    """What a function of the user's returned, if it is a dataset."""
+    """Return the result of a user's function, or raise a `TypeError` if it is no dataset."""
     if not isinstance(result, tf.data.Dataset):
         name = getattr(function, "__name__", "The function")
         raise type_error(f"{name} returns a {type(result).__name__}.", "Return a tf.data.Dataset.")
@@ -89,7 +89,7 @@ def checked_dataset(result: Any, function: Callable[..., Any]) -> tf.data.Datase
 def in_batches(
     dataset: tf.data.Dataset, batch_size: int, epochs: int, shuffle_seed: int | None
 ) -> tf.data.Dataset:
-    """Batches that end with each epoch, and come in the same order however often they are read."""
+    """A dataset in batches that never span two epochs, in the same order on every reading."""
     if shuffle_seed is None or epochs == 0:
         return dataset.batch(batch_size).repeat(epochs)
     whole = tf.data.UNKNOWN_CARDINALITY

@@ -1,4 +1,4 @@
-"""When two spellings are one value, or one column's name."""
+"""Deciding whether two spellings mean the same value, or the same column."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ _TYPED_MARKS = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 
 
 def value_key(text: str) -> str:
-    """What is left of a value without its case, stray spaces, typography and full stop."""
+    """A value without its case, stray spaces, typographic marks and final full stop."""
     plain = unicodedata.normalize("NFKC", text).translate(_TYPED_MARKS).casefold()
     return " ".join(plain.split()).removesuffix(".") or plain.strip()
 
 
 def name_key(name: object) -> str:
-    """The same for a column's name, in which "Blood Pressure" is also blood_pressure."""
+    """Like `value_key` for a column's name, so that "Blood Pressure" matches blood_pressure."""
     return re.sub(r"(?<=\w)[ _-]+(?=[\w(])", "", value_key(str(name)))
 
 
 def find_name(name: object, names: Iterable[str]) -> str | None:
-    """The column that a name means: its own, or else the one that is only spelled otherwise."""
+    """The column with exactly this name, or else the one that differs only in spelling, or None."""
     names = list(names)
     if str(name) in names:
         return str(name)

@@ -100,7 +100,7 @@ class SqlClientData(BuiltInClientData):
         return self._rows(*(column[position] for column in self._location_tensors))
 
     def _rows(self, runs: Any, hexadecimal_id: Any, count: Any) -> Any:
-        """The id and the count make it an error, and no misread, if the file has been replaced."""
+        """One client's rows. Checking the id and the count catches a file that was replaced."""
         import tensorflow as tf
 
         query = tf.strings.join([_SELECT[0], runs, _SELECT[1], hexadecimal_id, _SELECT[2]])
@@ -109,7 +109,7 @@ class SqlClientData(BuiltInClientData):
 
 
 def _hexadecimal(client_id: str) -> str:
-    """An id in a form that cannot be SQL. TensorFlow's reader takes no bound parameters."""
+    """An id in hexadecimal, which cannot inject SQL. TensorFlow's reader binds no parameters."""
     return client_id.encode().hex().upper()
 
 

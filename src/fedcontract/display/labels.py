@@ -49,5 +49,5 @@ def label_counts(client_data: ClientData, client_id: str, position: int) -> dict
 
 
 def _is_one_for_each_example(field: Type) -> bool:
-    """True of a scalar, and of a batch of them, with or without a last axis of size 1."""
+    """Whether a field is a scalar or a batch of scalars, with or without a last axis of size 1."""
     return isinstance(field, TensorType) and field.shape in ((), (1,), (None,), (None, 1))

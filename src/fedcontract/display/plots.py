@@ -34,7 +34,7 @@ _AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 def plot_learning_curves(
     history: History | Mapping[str, History], metrics: str | Sequence[str] | None = None
 ) -> Figure:
-    """Metrics by round, for one run or for several by name.
+    """Plot metrics by round, for one history or for a mapping from names to histories.
 
     Metrics whose names end alike, such as `train/loss` and `eval/loss`, share a panel. The default
     is the model's metrics, and epsilon.
@@ -92,7 +92,7 @@ def plot_labels_by_client(
     *,
     client_ids: Sequence[str] | None = None,
 ) -> Figure:
-    """How many examples of each label the clients hold: stacked bars, or a heat map for many.
+    """Plot each client's examples by label, as stacked bars or, for many labels, a heat map.
 
     `label` is the name or position of a field: by default `y`, `label`, or the second of a pair.
     Only the `client_ids` are read, by default the first 30.
@@ -162,7 +162,7 @@ def _legend(axes: Axes, handles: Sequence[Any], labels: Sequence[str], **options
 
 
 def _figure(across: float, down: float) -> Figure:
-    """A figure that pyplot does not know, and so does not show a second time or keep alive."""
+    """A figure made outside pyplot, which would show it a second time and keep it alive."""
     figure = require("matplotlib.figure", "plots").Figure((across, down), layout="constrained")
     figure.get_layout_engine().set(w_pad=0.1, h_pad=0.1)
     figure._repr_png_ = functools.partial(_png, figure)

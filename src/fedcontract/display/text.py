@@ -1,4 +1,4 @@
-"""Numbers and users' text, made fit to show."""
+"""Formatting numbers and users' text for display."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from fedcontract.types.parts import bytes_of
 
 
 def fitted(text: str, columns: int = 200) -> str:
-    """Text on one line of at most so many columns. XML forbids most control characters."""
+    """Text on one line, cut to `columns`. Control characters, which XML forbids, are escaped."""
     shown = printable(text[: columns + 1])
     if width(shown) <= columns:
         return shown
@@ -22,7 +22,7 @@ def fitted(text: str, columns: int = 200) -> str:
 
 
 def escaped(text: str, columns: int = 200) -> str:
-    """Text that stays text in HTML and SVG."""
+    """Text that is cut to `columns` and escaped for HTML and SVG."""
     return html.escape(fitted(text, columns))
 
 

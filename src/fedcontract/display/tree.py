@@ -42,7 +42,7 @@ def _node(whole: Type, label: str, level: int, rows: Iterator[int]) -> str:
 
 
 def _heading(whole: Type) -> str:
-    """A type's notation, less what its branches show."""
+    """A type's notation without the fields, which its branches show."""
     match whole:
         case FederatedType():
             member = _heading(whole.member)

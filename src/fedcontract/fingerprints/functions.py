@@ -53,7 +53,7 @@ def is_plain(value: Any) -> bool:
 
 
 def plain(value: Any) -> Any:
-    """A value that `is_plain`, as JSON holds it."""
+    """Convert a value that passes `is_plain` to JSON data."""
     if isinstance(value, tuple):
         items = list(map(plain, value))
         return items if len(items) <= _LONGEST_SHOWN else digest([repr(items)])
@@ -148,7 +148,7 @@ class _Reader:
     def _read_members(
         self, members: Mapping[Any, Any], path: str, depth: int, *, every: bool = False
     ) -> None:
-        """Those that the code mentions, since an object of flags has others that do not matter."""
+        """Read only the members that the code names, since unused flags do not matter."""
         names = members.keys() if every else self.names.read.intersection(members)
         for name in sorted(name for name in names if isinstance(name, str)):
             if name not in self.names.assigned:

@@ -21,7 +21,7 @@ _SHOWN = 3
 
 
 class Difference(NamedTuple):
-    """A setting that a checkpoint and this run do not share."""
+    """A setting whose value in a checkpoint differs from its value in this run."""
 
     path: str
     saved: Any
@@ -33,7 +33,7 @@ class Difference(NamedTuple):
         return re.split(r"[.\[]", self.path, maxsplit=1)[0]
 
     def counts_rounds(self, saved: Any, current: Any) -> bool:
-        """Whether it only holds the number of rounds, given that number for each run."""
+        """Whether the setting is just each run's number of rounds, `saved` and `current`."""
         name = self.path.rpartition(".")[2]
         return "round" in name.lower() and (self.saved, self.current) == (saved, current)
 
@@ -44,7 +44,7 @@ class Difference(NamedTuple):
 
 
 def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[Difference]:
-    """The settings that both have, with other values."""
+    """The settings that both runs have, but with different values."""
     return [
         Difference(path, saved[path], value)
         for path, value in current.items()
@@ -69,7 +69,7 @@ def listed(found: Sequence[Difference]) -> str:
 
 
 def digest(pieces: Iterable[Any]) -> str:
-    """A setting that stands for more than could be shown. A piece is text or a buffer of bytes."""
+    """A short hash of pieces of text or bytes, for a setting that is too large to store."""
     state = hashlib.sha256()
     for piece in pieces:
         view = memoryview(piece.encode(errors="surrogatepass") if isinstance(piece, str) else piece)

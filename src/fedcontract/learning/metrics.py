@@ -47,7 +47,7 @@ def sum_then_finalize(
 def secure_sum_then_finalize(
     metric_finalizers: _Finalizers, local_unfinalized_metrics_type: Any = None
 ) -> Computation:
-    """As `sum_then_finalize`, by secure sums. Algorithms take it as their `metrics_aggregator`.
+    """Like `sum_then_finalize`, but with secure sums. Pass it as a `metrics_aggregator`.
 
     Integers are exact, and a float is within 2**-49 for each client. A client with a finite total
     beyond ±2**83 fails. The further metric `secure_sum_measurements` says whether masking was
@@ -65,7 +65,7 @@ def secure_sum_then_finalize(
 
 
 def asks_for_secure_sums(metrics_aggregator: Any) -> bool:
-    """Which of the two an algorithm's `metrics_aggregator` is. Anything else is refused."""
+    """Whether a `metrics_aggregator` is the secure one. Refuses all but this module's two."""
     if metrics_aggregator not in (None, sum_then_finalize, secure_sum_then_finalize):
         raise type_error(
             "metrics_aggregator can only be learning.metrics.sum_then_finalize or "

@@ -1,4 +1,4 @@
-"""Checkpoints of a run. `docs/guides/simulation.md` has the format."""
+"""Checkpoints of a run. `docs/reference/checkpoints.md` has the format."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ from fedcontract.types.values import struct_members, to_array, to_result
 
 FORMAT_VERSION = 1
 _KEPT = 2
+_FAILURE_FIELDS = (str, int, str, str, str, bool)
 _NAME = re.compile(r"round-(\d+)\.ckpt")
 _DAMAGE = (
     tokenize.TokenError,  # NumPy reads an array's header as Python text.
@@ -51,13 +52,13 @@ _DAMAGE = (
 )
 
 _log = logging.getLogger("fedcontract")
-# A client keeps a state while its handle is held, so these stay for each folder's last checkpoint.
+# A deployed client keeps a state only while its handle lives. These are each folder's latest.
 _handles: dict[Path, list[Remote]] = {}
 
 
 @attrs.frozen(eq=False)
 class Snapshot:
-    """All that a run needs to carry on. The number of its last round is that of `rounds`."""
+    """Everything that a run needs to resume. `rounds` has every round so far."""
 
     state: Any
     rounds: Sequence[Round]
@@ -94,7 +95,7 @@ class Checkpoints:
         self._lock.close()
 
     def save(self, snapshot: Snapshot) -> None:
-        """Write a checkpoint, and then delete all but it and the whole one before it."""
+        """Write a checkpoint, and delete older ones except the last that is known to be intact."""
         # Rounds do not change once they are over, so each is encoded once.
         self._history += [
             json.dumps(attrs.asdict(x)).encode() for x in snapshot.rounds[len(self._history) :]
@@ -126,7 +127,7 @@ class Checkpoints:
                 older.unlink()
 
     def load(self) -> Snapshot | None:
-        """The newest checkpoint that is whole, or None if the folder has none at all."""
+        """The newest intact checkpoint, or None if the folder has no checkpoint at all."""
         damaged = []
         for path in self._paths():
             try:
@@ -187,8 +188,8 @@ class Checkpoints:
             tokens = dict(manifest.get("state_tokens", {}))
             client_states |= {client: Remote(str(token)) for client, token in tokens.items()}
             state = _value(archive, "state", self._types["state"])
-        sampler, ledger = _a(dict, manifest["sampler"]), _ledger(manifest["privacy"])
-        settings = _a(dict, manifest.get("settings", {}))
+        sampler, ledger = _typed(dict, manifest["sampler"]), _ledger(manifest["privacy"])
+        settings = _typed(dict, manifest.get("settings", {}))
         return Snapshot(state, rounds, client_states, sampler, ledger, settings)
 
 
@@ -266,36 +267,38 @@ def _entry(folder: str, path: str, is_text: bool) -> str:
 
 
 def _round(fields: Any, number: int) -> Round:
-    if _a(int, fields["number"]) != number:
+    if _typed(int, fields["number"]) != number:
         raise ValueError(f"round {number} has another number")
-    failures = [Failure(**failure) for failure in _a(list, fields["failures"])]
+    failures = [Failure(**failure) for failure in _typed(list, fields["failures"])]
     for failure in failures:
-        for kind, value in zip(
-            (str, int, str, str, str, bool), attrs.astuple(failure), strict=True
-        ):
-            _a(kind, value)
+        for kind, value in zip(_FAILURE_FIELDS, attrs.astuple(failure), strict=True):
+            _typed(kind, value)
     clients, dropped = _ids(fields["clients"]), _ids(fields["dropped"])
-    reports = _a(dict, fields.get("evaluation_reports", {}))
-    absent = {site: _a(str, why) for site, why in _a(dict, fields.get("absent", {})).items()}
-    return Round(number, _a(dict, fields["metrics"]), clients, dropped, failures, reports, absent)
+    reports = _typed(dict, fields.get("evaluation_reports", {}))
+    absent = {
+        site: _typed(str, why) for site, why in _typed(dict, fields.get("absent", {})).items()
+    }
+    return Round(
+        number, _typed(dict, fields["metrics"]), clients, dropped, failures, reports, absent
+    )
 
 
 def _ids(found: Any) -> list[str]:
-    ids = [_a(str, client) for client in _a(list, found)]
+    ids = [_typed(str, client) for client in _typed(list, found)]
     if len(set(ids)) < len(ids):
         raise ValueError("a client is listed twice")
     return ids
 
 
 def _ledger(found: Any) -> Any:
-    ledger = PrivacyAccountant(found).ledger if _a(list, found) else []
+    ledger = PrivacyAccountant(found).ledger if _typed(list, found) else []
     if any(entry["rounds"] >= 2**63 for entry in ledger):
         raise ValueError("it counts more private rounds than could have run")
     return ledger
 
 
-def _a(kind: type, found: Any) -> Any:
-    """A piece of JSON, which a sound checksum does not keep from having the wrong type."""
+def _typed(kind: type, found: Any) -> Any:
+    """Check the type of a JSON value, which can be wrong even under a valid checksum."""
     if type(found) is not kind:
         raise TypeError(f"expected {kind.__name__} but got {found!r:.50}")
     return found

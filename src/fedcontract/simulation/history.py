@@ -17,7 +17,7 @@ from fedcontract.types import containers
 class Failure:
     """One client's failure in one round. `error_type` is the name of the exception's class.
 
-    If it was `in_evaluation`, it is the round's `eval/` metrics that lack the client.
+    If `in_evaluation`, the client failed in the evaluation, and is missing from `eval/` metrics.
     """
 
     client_id: str
@@ -29,7 +29,7 @@ class Failure:
 
     @classmethod
     def of(cls, client_id: str, round_number: int, error: BaseException) -> Failure:
-        """The record of an exception, typed by the error that it started from."""
+        """Record an exception. The `error_type` is that of its cause, if it has one."""
         cause = error.__cause__ or error
         text = "".join(traceback.format_exception(error))
         return cls(client_id, round_number, type(cause).__name__, str(error), text)
@@ -56,7 +56,7 @@ class Round:
 
 @attrs.define(eq=False, repr=False)
 class History(Sequence[Round]):
-    """The rounds of a run, and where it stands after the last.
+    """The rounds of a run, and its state after the last of them.
 
     `state` is the server's state, and `weights` its model's. `client_states` has the state of each
     client that has taken part, if clients keep any, and `client_reports` the last round's reports,

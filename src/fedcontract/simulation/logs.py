@@ -32,7 +32,7 @@ class Logs:
             self._events.write_bytes(tensorboard.header() + _events(rounds))
 
     def add(self, rounds: Sequence[Round]) -> None:
-        """Write the last of these rounds."""
+        """Log the newest round. `rounds` has all rounds so far."""
         if set(rounds[-1].metrics) <= set(self._columns):
             _append(self._table, self._lines(rounds[-1:]))
         else:

@@ -15,10 +15,11 @@ Ledger = Sequence[Mapping[str, Any]]
 
 
 class Spending:
-    """Accounts each round before it runs.
+    """Counts the privacy cost of each round before the round runs.
 
-    A round that is lost to a kill has drawn its noise, and may have been seen. So it is written
-    down first, and counts again when it is run again. With a fixed key it is the very same round.
+    A round that is lost when the process is killed has drawn its noise, and may have been seen. So
+    its cost is written to disk first, and is counted again when the round is run again. With a
+    fixed noise key the rerun is identical, so there is no `journal`.
     """
 
     def __init__(
@@ -44,12 +45,12 @@ class Spending:
 
 
 def without_noise(rounds: int) -> list[dict[str, Any]]:
-    """The ledger of so many rounds that no noise covers, whose epsilon is infinite."""
+    """A ledger of rounds that had no noise, whose epsilon is infinite."""
     return [{"noise_multiplier": 0.0, "sampling_rate": None, "rounds": rounds}] if rounds else []
 
 
 def without_credit(ledger: Ledger) -> Ledger:
-    """The same rounds, for cohorts that were no secret."""
+    """The same ledger with no amplification by sampling, for cohorts that were not secret."""
     return [{**x, "sampling_rate": 1.0} if x["sampling_rate"] else x for x in ledger]
 
 
@@ -59,7 +60,7 @@ def covers(ledger: Ledger, earlier: Ledger) -> bool:
 
 
 def including(ledger: Ledger, earlier: Ledger) -> Ledger:
-    """A ledger with the rounds of an earlier one, which are added unless it has them all."""
+    """Add the rounds of an earlier ledger, unless this ledger already covers them."""
     return ledger if covers(ledger, earlier) else [*earlier, *ledger]
 
 

@@ -1,4 +1,4 @@
-"""What the state that a private run starts from has cost, if this process has seen it made.
+"""The privacy already spent on a private run's first state, if this process made that state.
 
 A state is plain arrays, which users copy, take apart and load into other models. So it is
 recognised by its content: as a whole, by its weights in any order, or by any one of them.
@@ -35,13 +35,13 @@ _costs: dict[str, _Cost] = {}
 
 
 class Provenance:
-    """That of one run, which is about to start from these weights."""
+    """Tracks the privacy cost of the states of one run, which starts from `first_weights`."""
 
     def __init__(self, first_weights: Any, *, has_fixed_noise: bool) -> None:
         self._arrays, self._has_fixed_noise = _digests(first_weights), has_fixed_noise
 
     def remember(self, history: History) -> None:
-        """Note what a run's present state has cost. Any round may be the one that a user keeps."""
+        """Record the cost of the run's present state, since a user may keep that of any round."""
         arrays = _digests(history.weights)
         if arrays == self._arrays:
             return
@@ -54,9 +54,10 @@ class Provenance:
     def spent(
         self, process: LearningProcess, first: History, stated: Ledger | None, *, is_given: bool
     ) -> Ledger:
-        """What the first state has cost. One that `is_given` and is unknown needs that `stated`.
+        """The ledger of the privacy already spent on the first state.
 
-        The weights count also if no state is given, since the model may have loaded them.
+        A state that `is_given` but is not recognised needs a `stated` ledger. The weights are
+        looked up even if no state is given, since the model may have loaded them.
         """
         state = _key_of_state(first.state)
         whole = _costs.get(state) or _costs.get(digest(sorted(self._arrays)))
@@ -87,7 +88,7 @@ class Provenance:
 
 
 def _is_distinctive(weight: Any) -> bool:
-    """Whether it shows noise. Counters and round numbers turn up in other models too."""
+    """Whether a weight looks noisy. Counters and round numbers occur in other models too."""
     some = np.asarray(weight).flat[:_ELEMENTS_LOOKED_AT]
     return some.dtype.kind == "f" and not np.array_equal(some, some.round(2), equal_nan=True)
 

@@ -34,8 +34,8 @@ class Sampler:
 
     `scheme` is `"uniform"`, `"poisson"`, a list of cohorts, or a function of the round's number
     that returns one. `size` is a number of clients, a function of the round, or None for all.
-    Poisson sampling may have a `rate` in its place. If the population `is_live`, it is those who
-    are connected, without so many that are `absent`, and a cohort is smaller when they are too few.
+    Poisson sampling may have a `rate` in its place. If `is_live`, the population is the connected
+    clients, `absent` counts the others, and a cohort shrinks when too few are connected.
     `divisor` is a private aggregator's `clients_per_round`, which the cohorts must fit.
     """
 
@@ -72,7 +72,7 @@ class Sampler:
             self._size(1)
 
     def description(self) -> dict[str, Any]:
-        """What a resumed run must share with the run that it carries on."""
+        """The sampler's settings, which must not change when a run resumes."""
         ids = hashlib.sha256("\0".join(self.population).encode()).hexdigest()[:16]
         return {
             "seed": self.seed,
@@ -95,7 +95,7 @@ class Sampler:
         return list(itertools.compress(sampled, ~drops)), list(itertools.compress(sampled, drops))
 
     def _drawn(self, round_number: int) -> list[str]:
-        """The time that this takes does not grow with the population."""
+        """Draw a cohort, in a time that does not grow with the population."""
         count, size = len(self.population), self._size(round_number)
         random = generator("cohort", self.seed, round_number)
         if self.scheme == "poisson":

@@ -14,7 +14,8 @@ from fedcontract.simulation.history import History
 class EarlyStopping:
     """Stop once `patience` measurements of `metric` fail to beat its best by `min_delta`.
 
-    `mode` says which way is better. It reads only the history, so it carries on after a restore.
+    `mode` says whether lower or higher is better. The rule reads only the history, so it also works
+    in a resumed run.
     """
 
     metric: str

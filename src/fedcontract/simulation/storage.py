@@ -1,4 +1,4 @@
-"""The lock on a run's folder, by which only one run writes to it at a time."""
+"""The lock that lets only one run at a time write to a folder."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ Item = TypeVar("Item")
 def build_uniform_sampling_fn(
     sample_range: Sequence[Item], replace: bool = False, random_seed: int | None = None
 ) -> Callable[[int, int], list[Item]]:
-    """A function from a round's number and a size to a sample. With a seed, a round's repeats."""
+    """Make a function `(round_num, size)` that draws a sample. A seed fixes each round's sample."""
 
     def sample(round_num: int, size: int) -> list[Item]:
         random = (

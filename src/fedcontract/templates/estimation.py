@@ -33,7 +33,7 @@ class EstimationProcess(IterativeProcess):
         return self._report
 
     def map(self, map_fn: Computation) -> EstimationProcess:
-        """The same process, reporting `map_fn(estimate)`. The estimate keeps its placement."""
+        """The same process, but reporting `map_fn(estimate)`. `map_fn` gets the placed estimate."""
 
         def report(state: Any) -> Any:
             return map_fn(self.report(state))

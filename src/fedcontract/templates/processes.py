@@ -20,10 +20,10 @@ class MeasuredProcessOutput(NamedTuple):
 
 
 class IterativeProcess:
-    """A state made by `initialize()`, and renewed by `next(state, ...)`.
+    """A pair of computations: `initialize()` makes a state, and `next(state, ...)` updates it.
 
-    `next` returns the state, or a struct that starts with it. Set `next_is_multi_arg` if its first
-    parameter is the state although the state would also fit the parameters as a whole.
+    `next` returns the state, or a struct that starts with it. If the state's type also fits all the
+    parameters of `next` together, set `next_is_multi_arg` to say that it is only the first.
     """
 
     def __init__(

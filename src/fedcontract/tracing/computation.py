@@ -71,7 +71,7 @@ def _unpickle(data: bytes, signature: FunctionType | None, keyword: str | None) 
 
 
 def closed_body(computation: Computation) -> nodes.Body:
-    """The body of a computation that stands by itself."""
+    """The body of a computation, which must have a type and capture no outer values."""
     if isinstance(computation, Polymorphic):
         raise type_error(
             "The computation is polymorphic, so it has no type yet.",
@@ -156,7 +156,7 @@ def _containers(whole: Type | None) -> Hashable:
 
 
 def decorate(trace: Tracer, args: tuple[Any, ...]) -> Any:
-    """Every form of a decorator: `@d`, `@d(*types)` and `d(function, *types)`."""
+    """Implement the three forms of a decorator: `@d`, `@d(*types)` and `d(function, *types)`."""
     trace = functools.partial(draws.trace_checked, trace)
 
     def wrap(function: Callable[..., Any], specs: tuple[Any, ...]) -> Any:

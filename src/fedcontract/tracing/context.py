@@ -1,4 +1,4 @@
-"""What calling a computation means here and now: to record the call, or to run it."""
+"""Contexts, which decide whether calling a computation records the call or runs it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Older intrinsics."""
+"""Intrinsics that early releases of TensorFlow Federated had."""
 
 from __future__ import annotations
 

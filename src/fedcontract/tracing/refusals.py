@@ -1,4 +1,4 @@
-"""Recognising a numerical library's error as its refusal of a `Value`."""
+"""Recognising the errors that numerical libraries raise when they are given a `Value`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _JAX_WORDS = re.compile("JAX|abstract array|requires ndarray")
 
 
 def refusal_behind(error: Exception) -> NotATensorError | None:
-    """The error to raise in this one's place, if the user handed a `Value` to an op.
+    """A clearer error to raise in place of this one, if the user gave a `Value` to an op.
 
     Each op fails in its own way, and many catch and reword what a `Value` raises. So the message
     is ignored, and the arguments of the user's last call into such a library are searched. JAX

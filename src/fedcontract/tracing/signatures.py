@@ -1,4 +1,4 @@
-"""Between a Python function's many parameters and a computation's one."""
+"""Mapping between a Python function's many parameters and a computation's single one."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def takes_arguments(function: Callable[..., Any]) -> bool:
 
 
 def bind(name: str, parameter: Type | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The one argument that the arguments of a call amount to."""
+    """Combine the arguments of a call into the computation's single argument."""
     if parameter is None:
         if args or kwargs:
             raise type_error(f"{name} takes no argument.")

@@ -239,13 +239,13 @@ def emit(op: nodes.Op, *inputs: Value) -> Value:
 
 
 def struct_in(whole: Type) -> StructType | None:
-    """The struct that a type is, or that it places."""
+    """The type itself if it is a struct, its member if that is a placed struct, or None."""
     member = whole.member if isinstance(whole, FederatedType) else whole
     return member if isinstance(member, StructType) else None
 
 
 def unpacked(value: Any) -> Any:
-    """The same value with each traced struct, placed or not, taken apart into its container."""
+    """Replace each traced struct, placed or not, by a Python container of its fields."""
     if not isinstance(value, Value):
         is_container = containers.fields_of(value) is not None
         return containers.map_structure(unpacked, value) if is_container else value

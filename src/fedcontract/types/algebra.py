@@ -206,7 +206,7 @@ class StructType(Type):
 
 
 def position_in(struct: StructType, name: str) -> int | None:
-    """Where a struct has the field of this name, if it has one."""
+    """The index of a struct's field with this name, or None."""
     return struct._positions.get(name)
 
 

@@ -110,6 +110,11 @@ def build(container: type | None, names: Sequence[str | None], members: Iterable
     return record
 
 
+def with_members(like: object, members: Iterable[Any]) -> Any:
+    """A container with the class and the field names of `like`, which holds other members."""
+    return build(container_of(like), [name for name, _ in to_elements(like)], members)
+
+
 def to_elements(struct: object) -> list[Field]:
     """The `(name, member)` pairs of a container. An unnamed member's name is None."""
     fields = fields_of(struct)

@@ -1,4 +1,4 @@
-"""How deep and how large a type may be, and finding that out before it is built."""
+"""The limits on a type's depth and size, checked before the type is built."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ def check(depth: int, size: int) -> None:
 
 
 def check_nesting(root: Any, members_of: Callable[[Any], Sequence[Any]]) -> None:
-    """`check` for the type that nested objects stand for.
+    """Apply `check` to the type that nested objects would have.
 
-    It goes level by level and opens a shared object once a level. So it needs no stack, and what
-    holds itself or doubles at each level is refused as quickly as anything else.
+    It goes level by level, and opens a shared object once in each level. So it needs no recursion,
+    and quickly refuses a container that holds itself or doubles at each level.
     """
     level: list[tuple[Sequence[Any], int]] = [([root], 1)]
     depth = size = 1
@@ -42,7 +42,7 @@ def check_nesting(root: Any, members_of: Callable[[Any], Sequence[Any]]) -> None
 
 
 def check_value(value: Any) -> None:
-    """`check` for the type of a Python value."""
+    """Apply `check` to the type that a Python value would have."""
     if _members_of_value(value):
         check_nesting(value, _members_of_value)
 

@@ -40,7 +40,7 @@ def field_path(name: str | None, index: int) -> str:
 
 
 def fields_by_path(whole: Type, path: str) -> Iterator[tuple[str, Type]]:
-    """Whatever is not a struct in nested structs, in order, each with the path to it."""
+    """Each member of nested structs that is no struct itself, in order, with its path."""
     if isinstance(whole, StructType):
         for index, (name, member) in enumerate(whole.items()):
             yield from fields_by_path(member, path + field_path(name, index))

@@ -33,7 +33,7 @@ class Elements(abc.ABC):
 
 @attrs.frozen(eq=False)
 class Listed(Elements):
-    """A sequence whose elements are all at hand."""
+    """A sequence whose elements are all in memory."""
 
     elements: Sequence[Sequence[Array]]
 
@@ -74,7 +74,7 @@ class Batches:
         return self.element_type
 
     def shaped_for(self, element: Type) -> Batches:
-        """These batches, for a computation that takes this type. A subclass may have two shapes."""
+        """These batches, fitted to a computation's element type. Only subclasses change them."""
         return self
 
     def __len__(self) -> int:
@@ -177,7 +177,7 @@ def at_clients(whole: Type, members: Iterable[Any]) -> Any:
 
 
 def stacked(sequence: Elements, tensors: Sequence[TensorType]) -> list[Array]:
-    """Each part of all the elements as the rows of one array, of the given type."""
+    """Stack a sequence into one array for each part, with a row for each element."""
     elements, arrays = list(sequence), []
     for position, tensor in enumerate(tensors):
         shape: Any = (len(elements), *(tensor.shape or ())[1:])

@@ -49,12 +49,12 @@ def fields_in(elements: Iterable[Any]) -> list[containers.Field]:
 
 
 def is_tensor_spec(spec: Any) -> bool:
-    """Whether it is a framework's description of a tensor."""
+    """Whether a value is a framework's description of a tensor, such as a `tf.TensorSpec`."""
     return type(spec).__name__ in _TENSOR_SPECS
 
 
 def is_tensor_pair(spec: Any) -> bool:
-    """Whether it is a `(dtype, shape)` pair."""
+    """Whether a value is a `(dtype, shape)` pair."""
     is_pair = type(spec) is tuple and len(spec) == 2 and dtypes.is_dtype(spec[0])
     return is_pair and (spec[1] is None or dtypes.is_shape(spec[1]))
 

@@ -28,7 +28,7 @@ class Source:
 
 
 def is_library(module_name: str) -> bool:
-    """Whether a module is this library, or one that stands between it and the user."""
+    """Whether a module belongs to this library or a framework, and so is not the user's code."""
     return module_name.partition(".")[0] in _LIBRARIES
 
 

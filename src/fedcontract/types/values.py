@@ -72,7 +72,7 @@ def converts(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
 
 
 def _changes_kind(source: np.dtype[Any], target: TensorType) -> bool:
-    """Whether a batch goes between booleans, integers and floats, as Keras' `fit` lets it."""
+    """Whether a batch needs a cast between booleans, integers and floats, as `fit` allows."""
     is_real = source.kind in "biuf" and target.dtype.kind in "biuf"
     return is_real and target.shape != () and not converts(source, target.dtype)
 
@@ -148,7 +148,7 @@ def to_array(value: Any, expected: TensorType, where: str = "") -> Array:
 
 
 def to_batch(value: Any, expected: TensorType, where: str = "") -> Array:
-    """As `to_array`, for a part of a sequence. Its kind of number may change too."""
+    """Like `to_array` for part of a sequence, but also casts among bools, integers and floats."""
     if hasattr(type(value), "numpy"):
         value = value.numpy()
     if hasattr(value, "dtype") and _changes_kind((array := np.asanyarray(value)).dtype, expected):
@@ -162,7 +162,7 @@ def to_batch(value: Any, expected: TensorType, where: str = "") -> Array:
 
 
 def _lost(array: Array, converted: Array) -> Any:
-    """Where a cast to another kind of number has done more than round to a float."""
+    """A mask of the entries that a cast changed by more than rounding to a float."""
     if converted.dtype.kind == "f":
         return np.isinf(converted)
     lost = (converted.astype(array.dtype) != array) | ~np.isfinite(array)
@@ -203,7 +203,7 @@ def _to_numbers(value: Any, expected: TensorType) -> Array | None:
 
 
 def to_result(array: Any) -> Any:
-    """A tensor as the user gets it: a NumPy scalar, `bytes`, or an array of their own."""
+    """A tensor as the user gets it: a NumPy scalar, `bytes`, or a fresh copy of the array."""
     array = np.array(array, dtype=object if isinstance(array, bytes) else None)
     return array if array.ndim else array[()]
 

@@ -1,4 +1,4 @@
-"""The classes of a set's examples, under names that another set of the same kind shares."""
+"""The class of each example, named so that a training set and a test set agree."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _NUMBERED = re.compile(r"(?:class|label)?[ _]?(0|[1-9][0-9]*)", re.IGNORECASE)
 
 @attrs.frozen(eq=False)
 class Labels:
-    """Example `i` is of the class `found[codes[i]]`. A scheme has a place for each of `classes`."""
+    """Example `i` has the class `found[codes[i]]`. A scheme deals shares for all of `classes`."""
 
     found: Classes
     codes: Array
@@ -27,7 +27,7 @@ class Labels:
 
     @classmethod
     def of(cls, labels: Any, count: int, classes: Iterable[Any] | None) -> Labels:
-        """From numbers, text or one-hot rows. `classes` are all that there are, if known."""
+        """Read labels that are numbers, text or one-hot rows. `classes` lists all, if known."""
         values, width = _one_each(np.asarray(labels), count)
         distinct, codes = np.unique(values, return_inverse=True)
         distinct, merged = _one_spelling(distinct)
@@ -70,7 +70,7 @@ def _one_each(labels: Array, count: int) -> tuple[Array, int]:
 
 
 def _one_spelling(distinct: Array) -> tuple[Array, Array]:
-    """The labels that differ in more than their spelling, and each given one's place among them."""
+    """Merge labels that differ only in spelling. Returns those left, and each input's index."""
     if distinct.dtype.kind not in "OSUT":
         return distinct, np.arange(len(distinct))
     texts = (x.decode(errors="surrogateescape") if isinstance(x, bytes) else x for x in distinct)
@@ -79,7 +79,7 @@ def _one_spelling(distinct: Array) -> tuple[Array, Array]:
 
 
 def _names(distinct: Array) -> Classes:
-    """A class has one name as a number of any dtype, as "3" and as "class 3"."""
+    """Names for the classes, such that 3, 3.0, "3" and "class 3" all get the same one."""
     texts = distinct.tolist()
     names = [_name(text) for text in texts]
     return names if len(set(names)) == len(names) else list(map(str, texts))
@@ -96,7 +96,7 @@ def _ordered(names: Classes) -> Classes:
 
 
 def _completed(found: Classes, width: int) -> Classes:
-    """The classes that were found, and those between them if they are codes that count from 0."""
+    """The classes found, and the missing numbers between them if they are codes from 0."""
     numbers = [name for name in found if isinstance(name, int)]
     if len(numbers) == len(found) and min(numbers) == 0:
         size = max(max(numbers) + 1, width)

@@ -1,4 +1,4 @@
-"""Dealing rows to clients by a scheme, and again so that they follow another set."""
+"""Assigning rows to clients by a scheme, and reassigning them to match another data set."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ Maker = Callable[[Sequence[str], Array, Array], ClientData]
 
 
 def defaults_of(scheme: str) -> dict[str, Any]:
-    """A scheme's options."""
+    """The options of a scheme, with their default values."""
     return dict(inspect.getfullargspec(SCHEMES[scheme]).kwonlydefaults or {})
 
 
 @attrs.frozen
 class Recipe:
-    """What decides each client's share of each class."""
+    """A scheme with its arguments, which together decide each client's share of each class."""
 
     scheme: str
     num_clients: int
@@ -36,7 +36,7 @@ class Recipe:
     options: Mapping[str, Any]
 
     def owners(self, count: int, labels: Labels | None) -> Array:
-        """The client of each example. A class that has no place is spread over all."""
+        """The client of each example. A class that is not in `labels.classes` is spread evenly."""
         clients, random = self.num_clients, np.random.default_rng(self.seed)
         if labels is None:
             return BY_CHANCE[self.scheme](count, clients, random, **self.options)
@@ -49,8 +49,11 @@ class Recipe:
             owners[random.permutation(rows)] = dealt(len(rows), np.ones(clients))
         return owners
 
-    def with_gaps_it_can_deal(self, labels: Labels) -> Labels:
-        """A gap among codes is taken for a class with no examples, unless no client can hold it."""
+    def with_absent_classes(self, labels: Labels) -> Labels:
+        """The labels to use when some class numbers have no example.
+
+        Such classes keep their shares, unless the clients have too few places for all classes.
+        """
         absent = sorted(set(labels.classes) - set(labels.found), key=str)
         if not absent or self.scheme == "dirichlet":
             return labels
@@ -101,7 +104,7 @@ class Deal:
     folder_classes: tuple[str, ...] = ()
 
     def clients(self) -> ClientData:
-        """The clients, named "0", "1" and so on."""
+        """Make the clients, which are named "0", "1" and so on."""
         owners, count = self.recipe.owners(self.count, self.labels), self.recipe.num_clients
         offsets = np.r_[0, np.cumsum(np.bincount(owners, minlength=count))]
         ids = [str(client) for client in range(count)]
@@ -111,7 +114,7 @@ class Deal:
 
 
 def dealt_like(data: Any, reference: Any) -> Any:
-    """`data` with the shares of `reference`, if one recipe met other classes in the two."""
+    """`data` partitioned over the classes of `reference`, if both have the same recipe."""
     own, other = (getattr(x, "_deal", None) for x in (data, reference))
     if not isinstance(own, Deal) or not isinstance(other, Deal):
         return data

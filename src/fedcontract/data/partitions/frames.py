@@ -1,4 +1,4 @@
-"""The columns of a DataFrame that is partitioned, each with its name and its kind."""
+"""Partitioning a DataFrame, whose columns keep their names and dtypes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from fedcontract.types.source import explain
 
 
 def is_pandas(value: Any, name: str) -> bool:
-    """Whether a value is of pandas's class with this name. Whoever has one has imported pandas."""
+    """Whether a value is of the pandas class with this name. It does not import pandas."""
     return isinstance(value, getattr(sys.modules.get("pandas"), name, ()))
 
 
@@ -36,7 +36,7 @@ def values_of(series: Any, name: Any) -> Array:
 
 
 def arrays_of(frame: Any) -> dict[str, Array]:
-    """A DataFrame's columns."""
+    """A DataFrame's columns as arrays, by name."""
     arrays = {str(name): values_of(series, name) for name, series in frame.items()}
     if len(arrays) < frame.shape[1]:
         names = list(map(str, frame.columns))
@@ -45,7 +45,7 @@ def arrays_of(frame: Any) -> dict[str, Array]:
 
 
 class DealtTable(Table):
-    """A table that `partition` has dealt. Its examples can still follow those of another."""
+    """A table made by `partition`. Its examples can be repartitioned to match another table's."""
 
     _deal: Deal
 
@@ -87,7 +87,7 @@ class FrameClientData(ArrayClientData):
 
 @attrs.frozen(eq=False, repr=False)
 class FrameBatches(Batches):
-    """Batches in which a DataFrame's columns serve as a matrix too, as they do in Keras's `fit`."""
+    """Batches whose DataFrame columns can also be read as one matrix, as in Keras's `fit`."""
 
     def shaped_for(self, element: Type) -> Batches:
         """These batches, with the columns side by side wherever `element` has one tensor."""
@@ -112,4 +112,4 @@ def _stacked(arrays: Any, wanted: Type) -> Any:
         return arrays
     by_name = dict(wanted.items())
     types = [by_name.get(x, own) if x else own for x, own in zip(names, wanted, strict=True)]
-    return containers.build(containers.container_of(arrays), names, map(_stacked, members, types))
+    return containers.with_members(arrays, map(_stacked, members, types))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -28,7 +28,7 @@ def open_folder(folder: str | os.PathLike[str], options: Mapping[str, Any]) -> A
 
 
 def files_and_loader(dataset: Any) -> tuple[Any, Callable[..., Any]]:
-    """The paths (and labels) that Keras's dataset of images starts from, and how it loads one.
+    """The paths and labels behind Keras's dataset of images, and its function that loads one.
 
     Keras keeps neither the labels nor the options for resizing, except in the pipeline itself.
     """
@@ -125,8 +125,7 @@ class ImageClientData(BuiltInClientData):
         )
 
     def _only(self, client_ids: list[str]) -> ImageClientData:
-        files = cast(ArrayClientData, self._files._only(client_ids))
-        return ImageClientData(files, self._load, self.class_names)
+        return ImageClientData(self._files._only(client_ids), self._load, self.class_names)
 
     def _is_empty(self, client_id: str) -> bool:
         return self._files._is_empty(client_id)

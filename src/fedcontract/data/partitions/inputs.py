@@ -1,4 +1,4 @@
-"""What `partition` is given, as arrays with a row for each example."""
+"""Converting each input that `partition` accepts to arrays with a row for each example."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ from fedcontract.types.source import type_error
 
 @attrs.frozen(eq=False)
 class Input:
-    """Data as containers of arrays. `names` has each example's class, if labels are their codes."""
+    """The arrays to partition, and the function that makes clients from them.
+
+    If the labels are codes for class names, `names` has the class name of each example.
+    """
 
     arrays: Any
     make: Maker
@@ -33,13 +36,13 @@ class Input:
 
 
 def has_no_order(data: Any) -> bool:
-    """Whether examples have no position by which an array of labels could be matched to them."""
+    """Whether the examples lack fixed positions, so that no array of labels can match them."""
     is_stream = hasattr(data, "element_spec") or torch_datasets.is_torch(data, "IterableDataset")
     return is_stream or isinstance(data, str | os.PathLike)
 
 
 def read(data: Any, batched: bool | None, folder_options: Mapping[str, Any]) -> Input:
-    """Any data that can be partitioned."""
+    """Convert any data that `partition` accepts to an `Input`."""
     if torch_datasets.is_torch(data, "DataLoader"):
         raise type_error("Expected a Dataset but got a DataLoader.", "Pass its dataset.")
     if torch_datasets.is_torch(data, "Dataset"):
@@ -86,7 +89,7 @@ def _has_frame(data: Any) -> bool:
 
 
 def _fields(data: Any) -> list[containers.Field] | None:
-    """A container's members. A list of numbers is one array, and so is SciPy's dict of keys."""
+    """A container's members, or None for a list of numbers or a sparse matrix, which are arrays."""
     is_numbers = isinstance(data, list) and all(getattr(x, "shape", ()) == () for x in data)
     return None if is_numbers or is_sparse(data) else containers.fields_of(data)
 
@@ -103,5 +106,4 @@ def to_arrays(data: Any) -> Any:
         return data.tocsr() if data.ndim == 2 else data.toarray()
     if (fields := _fields(data)) is None:
         return to_columns(torch_datasets.from_tensor(data))
-    names, members = [name for name, _ in fields], [to_arrays(member) for _, member in fields]
-    return containers.build(containers.container_of(data), names, members)
+    return containers.with_members(data, [to_arrays(member) for _, member in fields])

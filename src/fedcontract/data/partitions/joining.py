@@ -14,7 +14,7 @@ from fedcontract.types.source import explain
 
 
 def joined(*parts: Array) -> Array:
-    """One array with the rows of all."""
+    """Concatenate the parts, whose examples must all have one shape."""
     if not np.ndim(parts[0]):
         raise ValueError(explain("batched is True, but the dataset's elements hold scalars."))
     if len(shapes := {part.shape[1:] for part in parts}) > 1:

@@ -66,7 +66,7 @@ def partition(
         found = Labels.of(_labels(source.arrays, labels), count, classes)
     recipe = Recipe(scheme, operator.index(num_clients), seed, defaults | options)
     if found is not None and classes is None:
-        found = recipe.with_gaps_it_can_deal(found)
+        found = recipe.with_absent_classes(found)
     recipe.check_enough(count, found)
     return Deal(recipe, count, found, source.make, source.folder_classes).clients()
 

@@ -26,14 +26,14 @@ def iid(count: int, clients: int, random: Random) -> Array:
 
 
 def uneven(count: int, clients: int, random: Random, *, sigma: float = 1.0) -> Array:
-    """The same in log-normal shares with the deviation `sigma`. No client is left empty."""
+    """The owner of each example: log-normal shares with deviation `sigma`, none of them empty."""
     check(0 <= sigma <= 100, f"sigma is {sigma}, but it must be from 0 to 100.")
     shares = random.lognormal(0, sigma, clients)
     return random.permutation(np.r_[np.arange(clients), dealt(count - clients, shares)])
 
 
 def dirichlet(classes: Classes, clients: int, random: Random, *, alpha: float = 0.5) -> Shares:
-    """Each class in shares drawn from Dirichlet(`alpha`). Less `alpha` is more skew."""
+    """Each class in shares drawn from Dirichlet(`alpha`). A smaller `alpha` gives more skew."""
     check(0 < alpha < np.inf, f"alpha is {alpha}, but it must be above 0, and finite.")
     seed = int(random.integers(2**63))
     # By its name, a class has the same shares whichever others there are.
@@ -42,9 +42,10 @@ def dirichlet(classes: Classes, clients: int, random: Random, *, alpha: float = 
 
 
 def shards(classes: Classes, clients: int, random: Random, *, shards_per_client: int = 2) -> Shares:
-    """The classes laid end to end, each as long as the next, and cut into shards that are dealt.
+    """Lay the classes end to end with equal lengths, cut them into shards, and deal the shards.
 
-    Cut at equal numbers of examples, a shard would hold other classes in a set of another balance.
+    If shards had equal numbers of examples, one would hold different classes in two data sets whose
+    classes are balanced differently.
     """
     holders = random.permutation(np.arange(clients * shards_per_client) % clients)
     # In these units a class is as long as there are shards, and a shard as there are classes.
@@ -69,7 +70,7 @@ def fixed_labels(
 
 
 def check(holds: bool, problem: str) -> None:
-    """Refuse an option."""
+    """Raise a `ValueError` about an option unless the condition holds."""
     if not holds:
         raise ValueError(explain(problem))
 

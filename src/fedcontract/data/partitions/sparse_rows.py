@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import sys
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,7 @@ def densified(value: Any) -> Any:
 
 
 class SparseClientData(BuiltInClientData):
-    """As `ArrayClientData`, with some columns in the CSR format. Its elements are dense."""
+    """Like `ArrayClientData`, but some columns are CSR matrices. Its elements are dense."""
 
     def __init__(
         self, client_ids: Sequence[str], columns: Any, offsets: Array, order: Array | None
@@ -57,12 +58,11 @@ class SparseClientData(BuiltInClientData):
         own = self._rows.arrays_for_client(client_id)
         # The order is the one that `batches` gives, so a matrix trains as its dense form does.
         count = row_count(own)
-        orders = cut(np.arange(count)).rows.order
+        order = cut(np.arange(count)).rows.order
+        orders = [slice(None)] * epochs if order is None else order.reshape(epochs, count)
         passes = [
-            _slices(containers.map_structure(lambda x, rows=rows: x[rows], own)).batch(batch_size)
-            for rows in (
-                [slice(None)] * epochs if orders is None else orders.reshape(epochs, count)
-            )
+            _slices(containers.map_structure(operator.itemgetter(rows), own)).batch(batch_size)
+            for rows in orders
         ]
         passes = passes or [_slices(own).batch(batch_size).take(0)]
         return _dense(functools.reduce(lambda first, second: first.concatenate(second), passes))
@@ -86,7 +86,7 @@ class SparseClientData(BuiltInClientData):
         return _dense(_slices(self._rows._between(0, offsets[-1])).skip(start).take(size))
 
     def _only(self, client_ids: list[str]) -> ClientData:
-        part = cast(ArrayClientData, self._rows._only(client_ids))
+        part = self._rows._only(client_ids)
         return SparseClientData(client_ids, part._columns, part._offsets, part._order)
 
     def _is_empty(self, client_id: str) -> bool:

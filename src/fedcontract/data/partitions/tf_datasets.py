@@ -31,7 +31,7 @@ def to_arrays(dataset: Any, batched: bool | None) -> Any:
 
 
 def folder_classes(dataset: Any) -> tuple[str, ...]:
-    """The names for which the labels stand, if the pipeline starts from Keras's folder."""
+    """The class names behind the labels, if the pipeline starts from a Keras image folder."""
     names = next((x.class_names for x in stages(dataset) if hasattr(x, "class_names")), None)
     return tuple(names or ())
 

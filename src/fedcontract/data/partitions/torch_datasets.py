@@ -1,4 +1,4 @@
-"""Reading a PyTorch `Dataset` into arrays. Whoever has one has imported PyTorch."""
+"""Reading a PyTorch `Dataset` into arrays, without importing PyTorch."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def from_tensor(value: Any) -> Any:
 
 
 def to_arrays(dataset: Any, batched: bool | None) -> Any:
-    """Every example, from one pass: by its index, or else in an order that a shuffle leaves."""
+    """All examples as arrays: in the order of their indices, or for a stream, of their content."""
     is_stream = is_torch(dataset, "IterableDataset")
     if not is_stream and not hasattr(dataset, "__len__"):
         raise type_error(f"{type(dataset).__name__} has no length.", "Give it __len__.")
@@ -45,7 +45,7 @@ def to_arrays(dataset: Any, batched: bool | None) -> Any:
 
 
 def folder_classes(dataset: Any) -> tuple[str, ...]:
-    """The names for which the labels stand, if the dataset tells as torchvision's folders do."""
+    """The class names behind the labels, if the dataset has torchvision's `class_to_idx`."""
     while is_torch(dataset, "Subset"):
         dataset = dataset.dataset
     is_as_found = hasattr(dataset, "class_to_idx") and not getattr(dataset, "target_transform", 0)

@@ -60,7 +60,7 @@ class Cells:
         ]
 
     def choice(self, option: str, name: str) -> Any:
-        """What an option that is given for all columns, or for each, says of one."""
+        """An option's value for one column, whether it was given for all columns or by column."""
         chosen = self.options.get(option)
         return self._by_column[option].get(name) if isinstance(chosen, Mapping) else chosen
 
@@ -127,7 +127,7 @@ class Cells:
         return isinstance(chosen, Iterable) and name in self._named(chosen)
 
     def _dates(self, name: str, values: Any) -> Any:
-        """The values with the dates that pandas can parse in ISO 8601."""
+        """The values, with each date that pandas can parse rewritten in ISO 8601."""
         form, dayfirst = self.choice("date_format", name), self.options.get("dayfirst")
         rest = values != ""
         if form in (None, "mixed") and rest.any():
@@ -175,7 +175,7 @@ class Cells:
 
 
 def tidied(texts: Any) -> Any:
-    """Texts without spaces around them, and with one form of each accent and of the space."""
+    """Strip texts, and normalise their accents and non-breaking spaces."""
     texts = texts.str.strip()
     if (exotic := texts.str.contains("[^\t-~]").to_numpy(bool)).any():
         composed = texts[exotic].astype(object).str.normalize("NFC")

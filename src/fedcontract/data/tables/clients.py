@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import attrs
 import numpy as np
@@ -109,7 +109,7 @@ class Table(ArrayClientData):
         return Examples(self.client_ids, pairs, self._offsets, self._order, coding)
 
     def _like(self, other: Table) -> Table:
-        """This table with the other's names, order, dtypes and spellings, where they match."""
+        """This table with the other's column names, order, dtypes and spellings, where possible."""
         if other._named is self._named:
             return self
         rest, columns = dict(self._named), {}
@@ -119,12 +119,12 @@ class Table(ArrayClientData):
         return Table(self.client_ids, columns | rest, self._offsets, self._order)
 
     def _only(self, client_ids: list[str]) -> Table:
-        part = cast(ArrayClientData, super()._only(client_ids))
+        part = super()._only(client_ids)
         return Table(client_ids, self._named, part._offsets, part._order)
 
 
 def _respelled(names: Sequence[str], found: str, asked: str) -> list[str]:
-    """The columns' names, in the case in which the client column was asked for."""
+    """The columns' names, changed to the letter case in which the client column was requested."""
     for change in (str, str.lower, str.upper, str.title):
         if change(found) == asked and len(set(map(change, names))) == len(names):
             return list(map(change, names))

@@ -1,10 +1,10 @@
-"""A table's rows as pairs `(x, y)`, whose numbers keep the names that they stand for."""
+"""A table's rows as numeric pairs `(x, y)`, which remember the names behind their numbers."""
 
 from __future__ import annotations
 
 import collections
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import attrs
 import numpy as np
@@ -33,11 +33,11 @@ class Coding:
     verbatim: frozenset[str] = frozenset()
     # The features with nothing but gaps, which may be numbers or text in another table.
     empty: frozenset[str] = frozenset()
-    # What the features with no word but None become, if they are numbers in another table.
+    # The fill for each feature whose only text is "None", for when another table has numbers there.
     fills: tuple[tuple[str, float], ...] = ()
 
     def recode(self, pairs: tuple[Array, Array], rows: Any, other: Coding) -> tuple[Array, Array]:
-        """The pairs in another coding, which needs a place only for what these rows hold."""
+        """Convert pairs to another coding, which must know the values in the given rows."""
         x, y = self._x_as(pairs[0], rows, other), self._y_as(pairs[1], rows, other)
         return x, conformed(y, other.label_dtype)
 
@@ -141,13 +141,13 @@ class Examples(ArrayClientData):
         return Examples(self.client_ids, pairs, self._offsets, self._order, coding)
 
     def _only(self, client_ids: list[str]) -> Examples:
-        part = cast(ArrayClientData, super()._only(client_ids))
+        part = super()._only(client_ids)
         return Examples(client_ids, self._columns, part._offsets, part._order, self._coding)
 
 
 @attrs.frozen(eq=False, repr=False)
 class CodedBatches(Batches):
-    """One client's examples in batches, which can still be matched with another table's."""
+    """One client's batches with their coding, so that they can be matched to another table."""
 
     _coding: Coding
 

@@ -16,7 +16,7 @@ from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
 
 MOST_CATEGORIES = 1000
-# With no number beside it, None is an answer like Mild, until another table shows it to be a gap.
+# In a column without numbers, "None" is a category like "Mild", unless another table has some.
 NO_ANSWER = (b"", b"None", b"none", b"NONE")
 _LARGEST_EXACT_FLOAT = 2**53
 _NUMBERS = {"floating", "mixed-integer-float", "integer-na", "decimal", "empty"}
@@ -25,20 +25,20 @@ _TEXT = {"string", "date", "datetime", "datetime64", "time", "period", "interval
 
 @attrs.frozen(eq=False)
 class Column:
-    """Numbers, with NaN for a gap, or UTF-8 bytes, with none for a gap."""
+    """A column of numbers, with NaN for a gap, or of UTF-8 bytes, with `b""` for a gap."""
 
     values: Array
     # Truth values are floats, so that a gap does not change their dtype.
     is_flag: bool = False
     is_verbatim: bool = False
-    # The text of a column with only such gaps as NA, which another table may show to be words.
+    # The text of a column that has only gaps such as "NA", which may be categories in another table.
     words: Array | None = None
 
 
 def to_column(
     name: str, column: Any, *, verbatim: bool, dates: bool, dayfirst: bool | None
 ) -> Column:
-    """A Series as a `Column`. With `dates`, those in its text get one spelling."""
+    """Convert a Series to a `Column`. With `dates`, dates in its text are rewritten in ISO 8601."""
     pandas = require("pandas", "tables")
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iu":
         return Column(column.to_numpy(copy=True))
@@ -96,14 +96,14 @@ def to_owners(name: str, column: Any, *, verbatim: bool, is_text: bool) -> tuple
         raise ValueError(explain(problem, way_out))
     owners, ids = ids.factorize(sort=True)
     if not verbatim and kind in ("string", "bytes"):
-        _check_twins(name, ids, np.bincount(owners[codes]))
+        _refuse_lookalike_ids(name, ids, np.bincount(owners[codes]))
     return ids.tolist(), owners[codes]
 
 
 def conformed(values: Array, dtype: np.dtype[Any]) -> Array:
-    """A column in the kind of dtype that another table or a contract gives it, if it can be.
+    """A column converted to the kind of dtype that another table or a contract has, if possible.
 
-    One site's values may all happen to be whole, or gaps, and another's not.
+    The same column may hold only whole numbers or only gaps at one site, and not at another.
     """
     if values.dtype == object:
         is_empty = dtype.kind == "f" and all(value in NO_ANSWER for value in values)
@@ -127,7 +127,7 @@ def conformed(values: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def _unified(texts: Any, counts: Array) -> Any:
-    """Categories, each in its usual spelling.
+    """Replace each category by its most frequent spelling.
 
     Case may matter in free text, which seldom repeats, and in an id such as aB3, so those are left.
     """
@@ -141,8 +141,8 @@ def _unified(texts: Any, counts: Array) -> Any:
     return texts.map(lambda text: text if value_key(text) in kept else usual[value_key(text)])
 
 
-def _check_twins(name: str, ids: Any, counts: Array) -> None:
-    """Refuse ids that may be one client or two. Either guess could void a guarantee of privacy."""
+def _refuse_lookalike_ids(name: str, ids: Any, counts: Array) -> None:
+    """Refuse ids that differ only in spelling. A wrong guess could void a privacy guarantee."""
     keys = require("pandas", "tables").Series(ids).str.lower().str.removesuffix(".")
     # That is the whole key of most ids, and a million of them must be quick.
     if (exotic := keys.str.contains("[^ -~]|  ").to_numpy(bool)).any():

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fedcontract.data.spellings import name_key
-from fedcontract.data.tables import layout as table_layout
+from fedcontract.data.tables import layout
 from fedcontract.extras import require
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
@@ -26,7 +26,7 @@ _LONGEST_CELL = 2**31 - 1
 
 
 def read_cells(path: Path, wanted: Sequence[str], options: Mapping[str, Any]) -> tuple[Any, str]:
-    """The table as a DataFrame of text, and its separator. The `wanted` names show the header."""
+    """A DataFrame of text, and the separator. The header is the row with the `wanted` names."""
     content = _text_of(path, options).encode()
     lines = _lines(content)
     first = next(_lines(content), "")
@@ -41,19 +41,19 @@ def read_cells(path: Path, wanted: Sequence[str], options: Mapping[str, Any]) ->
         dialect.setdefault("skipinitialspace", True)
     rows = _rows(itertools.chain(sample, lines), skipped, separator, dialect, options)
     if not skipped and options.get("skiprows") is not None:
-        is_skipped = table_layout.skipped_by(options)
+        is_skipped = layout.skipped_by(options)
         rows = (row for at, row in enumerate(rows) if not is_skipped(at))
-    head = table_layout.head_of(rows, options)
+    head = layout.head_of(rows, options)
     head = [row for row in head if not (hint and row[0] == 1)]
-    if (header := table_layout.find_header(head, wanted, options)) is None:
-        raise table_layout.no_header(path, head, wanted)
+    if (header := layout.find_header(head, wanted, options)) is None:
+        raise layout.no_header(path, head, wanted)
     start, names = header
     body = None
     if head[start:] and _is_plain(separator, dialect, options):
         body = _even_columns(content, head[start][0], len(names), separator)
     if body is None:
-        body = table_layout.columns_of(itertools.chain(head[start:], rows), names, "line", options)
-    return table_layout.cells_of(*body, names, wanted, "line", options), separator
+        body = layout.columns_of(itertools.chain(head[start:], rows), names, "line", options)
+    return layout.cells_of(*body, names, wanted, "line", options), separator
 
 
 def _text_of(path: Path, options: Mapping[str, Any]) -> str:
@@ -96,7 +96,7 @@ def _dialect(
 
 
 def _sniffed(sample: Sequence[str], wanted: Sequence[str]) -> tuple[str, str]:
-    """The separator and the quote. Only a mark that stands beside a column's name can be one."""
+    """Guess the separator and the quote. A separator must stand beside a wanted column's name."""
     keys = set(map(name_key, wanted))
     cells = {mark: [line.split(mark) for line in sample if mark in line] for mark in _SEPARATORS}
     marks = [
@@ -126,7 +126,7 @@ def _is_plain(separator: str, dialect: Mapping[str, Any], options: Mapping[str, 
 def _even_columns(
     content: bytes, first_line: int, width: int, separator: str
 ) -> tuple[Array, list[Any]] | None:
-    """What `columns_of` gives, much faster, or None if the rows need looking into."""
+    """A fast path for `columns_of`. Returns None if the rows are irregular."""
     arrow, reader = require("pyarrow", "tables"), require("pyarrow.csv", "tables")
     above = sum(len(line.encode()) for line in itertools.islice(_lines(content), first_line - 1))
     names = list(map(str, range(width)))
@@ -158,7 +158,7 @@ def _rows(
     separator: str,
     dialect: Mapping[str, Any],
     options: Mapping[str, Any],
-) -> Iterator[table_layout.Row]:
+) -> Iterator[layout.Row]:
     if comment := options.get("comment"):
         code = re.compile(rf'(?:"[^"]*"?|[^"{re.escape(comment)}])*')
         lines = (match[0] for match in map(code.match, lines) if match)

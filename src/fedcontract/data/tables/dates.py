@@ -27,7 +27,7 @@ _USUAL = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d)?(?:Z|\+00:00)?)?"
 
 
 def in_iso(values: Any, dayfirst: bool | None) -> Any:
-    """A column's distinct texts, with each date respelled unless they are mostly other codes.
+    """Rewrite the dates among a column's distinct texts, unless most texts are other codes.
 
     Midnight is left out, and a time with an offset is moved to UTC.
     """
@@ -76,7 +76,7 @@ def in_iso(values: Any, dayfirst: bool | None) -> Any:
 
 
 def _with_centuries(values: Any, dayfirst: bool | None) -> Any:
-    """Years of two digits as Excel reads them, from 1930 to 2029."""
+    """Expand two-digit years as Excel does, to the years from 1930 to 2029."""
     if not values.str.match(r" *\d\d?[-/. ]").any():
         return values
     is_dated = dayfirst is not None or values.str.match(f" *(?:{_DAY})").any()
@@ -99,13 +99,13 @@ def _with_centuries(values: Any, dayfirst: bool | None) -> Any:
 
 
 def _each(texts: Any, function: Any, dtype: str) -> Any:
-    """A function of each text, of which few differ."""
+    """Apply a function to each text, calling it once for each distinct text."""
     codes, distinct = texts.factorize()
     return np.array([function(text) for text in distinct], dtype)[codes]
 
 
 def _orders(days: Any) -> set[bool]:
-    """Whether the day comes first, as far as numbers above 12 show."""
+    """The values of `dayfirst` that dates with a number above 12 prove."""
     matches = filter(None, (re.fullmatch(_YEAR_LAST, day) for day in days))
     pairs = [(int(match[1]), int(match[3])) for match in matches]
     return {first > 12 for first, second in pairs if max(first, second) > 12}

@@ -26,7 +26,7 @@ _NOTE = rf"{_CAPTION}|[*†©]|.*\w: "
 
 
 def ends_in_totals(frame: Any, filled: Array, is_key: Sequence[bool]) -> bool:
-    """Whether the last row surely holds sums. Any other footer is refused at its first row.
+    """Whether the last row certainly holds totals. Any other footer raises a `ValueError`.
 
     `is_key` marks the column that was asked for first, which is that of the clients.
     """
@@ -79,9 +79,10 @@ def _is_note(frame: Any, filled: Array, counts: Array, row: int) -> bool:
 
 
 def _summary(cells: Any) -> int | None:
-    """None unless the last cell is the sum or mean of the others; else how unlikely by chance.
+    """How strongly the last cell looks like the sum of the others, or None if it is no summary.
 
-    Each addend and each digit of a sum beyond the first counts one. A mean counts nothing.
+    The score counts each addend and each digit of the sum, beyond the first of each. A mean, or a
+    rounded sum, scores 0.
     """
     if not is_number(cells.iloc[-1]):
         return None

@@ -26,7 +26,7 @@ FORMULA_ERRORS = [
 def without_errors(
     columns: Sequence[Any], names: Sequence[str], options: Mapping[str, Any]
 ) -> list[Any]:
-    """Arrow arrays of text with empty cells for the errors, which is how a workbook gives them."""
+    """Replace the errors in Arrow arrays of text by empty cells, as reading a workbook does."""
     arrow, compute = require("pyarrow", "tables"), require("pyarrow.compute", "tables")
 
     def cleared(cells: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Finding the table in a file's rows: its header, and what is only a title, a gap or a footer."""
+"""Finding the table in a file's rows: its header, and the titles, gaps and footers around it."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def skipped_by(options: Mapping[str, Any]) -> Callable[[int], bool]:
 
 
 def head_of(rows: Iterator[Row], options: Mapping[str, Any]) -> list[Row]:
-    """The first rows, among which the header is."""
+    """Take the first rows, in which the header is looked for."""
     header = options.get("header")
     return list(itertools.islice(rows, _HEAD_ROWS + (header if isinstance(header, int) else 0)))
 
@@ -141,7 +141,7 @@ def _filled(cells: Sequence[str]) -> int:
 
 
 def _row_that_names(wanted: Sequence[str], rows: Sequence[list[str]]) -> int | None:
-    """The header. A title such as "Site, North", or a value, may also be a column's name."""
+    """The position of the header. A title or a value may also contain a column's name."""
     keys = set(map(name_key, wanted))
     best, found, widest = (0, 0), None, 0
     for at, cells in enumerate(rows):
@@ -159,7 +159,7 @@ def _row_that_names(wanted: Sequence[str], rows: Sequence[list[str]]) -> int | N
 
 
 def _below_titles(wanted: Sequence[str], head: Sequence[Row], found: int) -> int:
-    """The header, if the row that was found is a title of the same width, as "Site, North" is."""
+    """Move on to a lower header if the row `found` is only a title, such as "Site, North"."""
     for at, (number, cells) in enumerate(head[found + 1 :][:_TITLE_ROWS], found + 1):
         above, own = list(map(name_key, head[found][1])), list(map(name_key, cells))
         names = set(map(name_key, wanted)).intersection(above)

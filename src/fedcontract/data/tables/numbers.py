@@ -34,7 +34,7 @@ class Unreadable(Exception):
 
 @attrs.frozen
 class Marks:
-    """What the user said of a file's decimal and thousands marks, and how else to tell."""
+    """The decimal and thousands marks that the user gave, and the evidence for guessing them."""
 
     decimal: str | None
     thousands: str | None
@@ -76,7 +76,7 @@ def to_numbers(name: str, values: Any, counts: Array, marks: Marks) -> Array | N
 
 
 def plain_numbers(values: Any, marks: Marks) -> Array | None:
-    """The numbers, if all are written as programs write them and none could be in thousands."""
+    """Parse numbers written as programs write them. None if any is not, or is ambiguous."""
     if marks.decimal not in (None, ".") or marks.thousands == ".":
         return None
     numbers = _parsed(values)
@@ -98,7 +98,7 @@ def is_number(text: str) -> bool:
 
 
 def _parsed(values: Any) -> Array | None:
-    """Numbers as programs write them. Integers beyond 64 bits stay Python's."""
+    """Parse plain numbers, or return None. Integers beyond 64 bits stay Python integers."""
     arrow = require("pyarrow", "tables")
     # Arrow would also read 0x10 as an integer.
     whole = _all_match(values, r"-?\d+")
@@ -187,7 +187,7 @@ def _without_ornaments(name: str, values: Any) -> Any:
 
 
 def _currency_or_unit(name: str, value: str) -> str:
-    """What stands beside a number and adds nothing: a currency, or a unit in the column's name."""
+    """The currency beside a number, or its unit if the column's name has that too, or ""."""
     if currency := re.search(_CURRENCY, value):
         return currency[0]
     unit = re.sub(r"^[-+\d.,' ]*", "", value)

@@ -1,4 +1,4 @@
-"""What the reader options say, where several steps of reading a table need to know it."""
+"""The reader options that several steps of reading a table consult."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from fedcontract.data.spellings import column_named, find_name
 
 
 def has_usual_gaps(options: Mapping[str, Any]) -> bool:
-    """Whether the options let a cell with text be a gap, although `na_values` does not list it."""
+    """Whether texts such as NA count as gaps even where `na_values` does not list them."""
     return all(options.get(option, True) for option in ("keep_default_na", "na_filter"))
 
 

@@ -38,7 +38,7 @@ _FOR_CSV = _FOR_CELLS | {
 
 @attrs.frozen(eq=False, slots=False)
 class TableSource:
-    """A table that is read, and whose columns are converted when they are asked for."""
+    """A table that has been read. Each column is converted when it is asked for."""
 
     # Its index holds the number of each line or row.
     _frame: Any
@@ -47,7 +47,7 @@ class TableSource:
 
     @classmethod
     def read(cls, source: Any, wanted: Sequence[str], options: Mapping[str, Any]) -> TableSource:
-        """The table in a file or a DataFrame. The `wanted` names show where a file's header is."""
+        """Read a file or a DataFrame. A file's header is the row with the `wanted` names."""
         pandas = require("pandas", "tables")
         others = {name: x for name, x in options.items() if name not in _FOR_ANY_TABLE}
         if isinstance(source, pandas.DataFrame):
@@ -118,7 +118,7 @@ class TableSource:
             raise self._refusal(name, *error.args) from None
 
     def place(self, row: int) -> str:
-        """Where the user finds a row."""
+        """A row's place as an error message gives it, such as "line 7"."""
         return f"{self._frame.index.name} {self._frame.index[row]}"
 
     @functools.cached_property

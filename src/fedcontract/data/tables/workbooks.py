@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 from xml.etree import ElementTree
 
-from fedcontract.data.tables import layout as table_layout
+from fedcontract.data.tables import layout
 from fedcontract.extras import require
 from fedcontract.types.source import explain
 
@@ -27,7 +27,7 @@ def read_cells(
 ) -> tuple[Any, dict[str, set[str]]]:
     """The table as a DataFrame of text, from the one sheet that has the `wanted` columns.
 
-    With it come, for each column, the texts that stand for stored numbers and were not typed.
+    Also returns, for each column, the texts that came from numeric cells and not from text cells.
     """
     calamine = require("python_calamine", "tables")
     try:
@@ -46,22 +46,22 @@ def _read(
     for name in _sheet_names(book, options.get("sheet_name")):
         stored: dict[int, set[str]] = collections.defaultdict(set)
         rows = _rows(book.get_sheet_by_name(name, load_merged_cells=True), options, stored)
-        head = table_layout.head_of(rows, options)
+        head = layout.head_of(rows, options)
         heads += head
-        header = table_layout.find_header(head, wanted, options)
+        header = layout.find_header(head, wanted, options)
         if header is not None and head[header[0] :]:
             tables[name] = itertools.chain(head[header[0] :], rows), header[1], stored
         if len(tables) > 1:
             problem = "The sheets {!r} and {!r} of {} both hold such a table.".format(*tables, path)
             way_out = f"Pass sheet_name={next(iter(tables))!r}, or join them with pandas.concat."
             raise ValueError(explain(problem, way_out))
-    if not tables and table_layout.find_header(heads, wanted, options):
+    if not tables and layout.find_header(heads, wanted, options):
         raise ValueError(explain("The table has no rows."))
     if not tables:
-        raise table_layout.no_header(path, heads, wanted)
+        raise layout.no_header(path, heads, wanted)
     ((body, names, stored),) = tables.values()
-    numbers, columns = table_layout.columns_of(body, names, "row", options)
-    frame = table_layout.cells_of(numbers, columns, names, wanted, "row", options)
+    numbers, columns = layout.columns_of(body, names, "row", options)
+    frame = layout.cells_of(numbers, columns, names, wanted, "row", options)
     return frame, {name: stored[at] for at, name in enumerate(frame)}
 
 
@@ -80,13 +80,13 @@ def _sheet_names(book: Any, chosen: str | int | None) -> list[str]:
 
 def _rows(
     sheet: Any, options: Mapping[str, Any], stored: Mapping[int, set[str]]
-) -> Iterator[table_layout.Row]:
+) -> Iterator[layout.Row]:
     rows = sheet.to_python(skip_empty_area=False)
     # A cell that is merged with those below it holds the value of each of their rows.
     for (top, left), (bottom, _) in sheet.merged_cell_ranges:
         for row in rows[top + 1 : bottom + 1]:
             row[left : left + 1] = rows[top][left : left + 1]
-    is_skipped = table_layout.skipped_by(options)
+    is_skipped = layout.skipped_by(options)
     decimal = options.get("decimal") or ("," if options.get("thousands") == "." else ".")
     for at, row in enumerate(rows):
         if not is_skipped(at):
@@ -107,7 +107,7 @@ def _text(value: Any, decimal: str) -> str:
 
 
 def _check_size(path: Path) -> None:
-    """Refuse a small file that would fill the memory, for calamine would end the process."""
+    """Refuse a file that would unpack to fill the memory, since calamine would then abort."""
     with zipfile.ZipFile(path) as archive:
         parts = archive.infolist()
         if (size := sum(part.file_size for part in parts)) > _MOST_BYTES:
@@ -121,7 +121,7 @@ def _check_size(path: Path) -> None:
 
 
 def _check_part(path: Path, file: IO[bytes], lengths: list[int]) -> None:
-    """calamine holds every cell from A1 to the last value, each with a copy of its text."""
+    """Refuse a huge sheet: calamine holds each cell from A1 to the last, with its own text."""
     row = height = width = characters = 0
     for _, element in ElementTree.iterparse(file):
         tag = element.tag.rpartition("}")[2]

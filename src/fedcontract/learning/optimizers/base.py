@@ -63,18 +63,18 @@ def step(
 
 
 def counted_on(state: Any, steps: Any) -> Any:
-    """The first state of an optimizer with a schedule, as if it had taken so many steps."""
+    """Advance a scheduled optimizer's first state, as if it had already taken `steps` steps."""
     return as_mapping(state) | {"round_num": arrays.cast(arrays.minimum(steps, 2**30), np.int32)}
 
 
 def loss_scale(optimizer: Optimizer) -> LossScale | None:
-    """The scale that an optimizer asks for, if it asks for one."""
+    """The optimizer's loss scale, or None if it has none."""
     inner = optimizer.optimizer if isinstance(optimizer, Scheduled) else optimizer
     return inner.loss_scale if isinstance(inner, Rule) else None
 
 
 def learning_rate(optimizer: Optimizer, round_number: Any) -> Any:
-    """The rate that plain SGD has throughout a round: a constant, or a traced float32."""
+    """The rate of plain SGD in a round: a constant or a traced float32. Refuses all others."""
     if isinstance(optimizer, Scheduled):
         if optimizer.over_rounds and _is_plain_sgd(optimizer.optimizer):
             return rate_at(optimizer.schedule, round_number)

@@ -71,7 +71,7 @@ def build_adam(
     beta_2: float = 0.999,
     epsilon: float = 1e-7,
 ) -> Optimizer:
-    """Adam (Kingma and Ba, 2015): a moving mean of gradients, over the root of one of squares."""
+    """Adam (Kingma and Ba, 2015): a moving mean of gradients over the root of their mean square."""
     return _build(adam, MOMENTS, learning_rate, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon)
 
 
@@ -83,7 +83,7 @@ def adam(h: Any, w: Any, g: Any, m: Any, v: Any) -> tuple[Any, Any, Any]:
 
 
 def adam_step(h: Any, m: Any, v: Any) -> Any:
-    """The step for two moments, corrected for their start at zero."""
+    """Adam's step for the moments `m` and `v`, corrected for their start at zero."""
     rate = h.learning_rate * arrays.sqrt(1 - h.beta_2**h.step) / (1 - h.beta_1**h.step)
     return rate * m / (arrays.sqrt(v) + h.epsilon)
 
@@ -133,7 +133,7 @@ def _build(formula: Formula, slots: Mapping[str, float], rate: Any, **others: An
 
 
 def _checked(name: str, value: Any) -> Any:
-    """A hyperparameter as a float in its range, or as it is if it is not known until run time."""
+    """Check a hyperparameter's range and make it a float. A traced one is returned unchanged."""
     if isinstance(value, Value) or (is_tensor(value) and not hasattr(value, "numpy")):
         return value
     if isinstance(value, bool) or not hasattr(value, "__float__"):

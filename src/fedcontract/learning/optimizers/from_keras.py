@@ -61,7 +61,7 @@ def translate(given: Any) -> Optimizer:
 
 
 def _exclusion_attributes() -> list[str]:
-    """Where Keras keeps exclusions. It is found by trying, since a name could change unnoticed."""
+    """The attributes that hold Keras's exclusions, found by a trial since they are private."""
     import keras
 
     probe = keras.optimizers.SGD(name="probe")

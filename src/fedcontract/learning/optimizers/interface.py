@@ -1,4 +1,4 @@
-"""What an optimizer is."""
+"""The interface of an optimizer."""
 
 from __future__ import annotations
 

@@ -14,9 +14,10 @@ _GREATEST = 2.0**64  # An infinite scale could not be halved.
 
 @attrs.frozen
 class LossScale:
-    """A scale that falls when gradients overflow, and doubles after `growth_steps` without that.
+    """A scale that falls when gradients overflow, and doubles after `growth_steps` good steps.
 
-    `skips` says that `fit` scales this loss too, and so takes no step on a batch that overflows.
+    `skips` is set if Keras's `fit` would scale this loss too, and so would take no step on a batch
+    that overflows.
     """
 
     initial: float = 2.0**15

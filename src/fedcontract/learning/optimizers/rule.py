@@ -87,7 +87,7 @@ class Rule(Optimizer):
 
 
 def as_mapping(struct: Any) -> collections.OrderedDict[str, Any]:
-    """The fields of a struct, traced or not, in a mapping that is the caller's to change."""
+    """The fields of a struct, traced or not, in a new mapping that the caller may change."""
     fields = containers.to_elements(unpacked(struct))
     return collections.OrderedDict((str(name), member) for name, member in fields)
 
@@ -104,7 +104,7 @@ def _float_dtype(weight: Any) -> np.dtype[Any]:
 
 
 def _matched(weights: Any, others: Any, what: str) -> Sequence[Any]:
-    """One dense tensor or None for each weight. Nothing is left to broadcasting."""
+    """One dense tensor or None for each weight. Shapes must match without broadcasting."""
     found: list[Any] = []
 
     def match(weight: Any, other: Any) -> None:

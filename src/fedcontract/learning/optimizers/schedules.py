@@ -28,8 +28,9 @@ Schedule = Callable[[Any], Any]
 def schedule_learning_rate(optimizer: Optimizer, schedule_fn: Schedule) -> Optimizer:
     """An optimizer whose rate is `schedule_fn(i)` in step `i`, counted from 0.
 
-    The server takes one step a round. A client takes one a batch, and counts afresh each round,
-    unless a round is too short to end a warm-up: then it counts on through the rounds.
+    The server takes one step a round. A client takes one step a batch, and starts from 0 in each
+    round. The exception is a warm-up that is longer than a round: the count then runs on across
+    rounds.
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"Expected an Optimizer to schedule but got {type(optimizer).__name__}.")
@@ -40,7 +41,7 @@ def schedule_learning_rate(optimizer: Optimizer, schedule_fn: Schedule) -> Optim
 
 @attrs.frozen(eq=False)
 class Scheduled(Optimizer):
-    """Counts its steps, and gives an optimizer the rate for the count.
+    """Wraps an optimizer, counts its steps, and sets its rate from the count.
 
     With `over_rounds`, an algorithm sets the count to the round's number before each step.
     """
@@ -72,7 +73,7 @@ class Scheduled(Optimizer):
 
 
 def warm_up_steps(optimizer: Optimizer) -> int:
-    """About how many steps a rate that goes by steps takes to its peak: 0 if it starts there."""
+    """Roughly how many steps a schedule by steps takes to reach its peak. 0 if it starts there."""
     if not isinstance(optimizer, Scheduled) or optimizer.over_rounds:
         return 0
     rates = {0: 0.0}

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from fedcontract.data.client_data import ClientData
 from fedcontract.data.files import PathLike
-from fedcontract.data.sql import load_and_parse_sql_client_data
-from fedcontract.simulation.datasets.downloads import cached_database
+from fedcontract.simulation.datasets.downloads import load_splits
 
 __all__ = ["load_data"]
 
@@ -17,13 +16,9 @@ def load_data(cache_dir: PathLike | None = None) -> tuple[ClientData, ClientData
     """
     import tensorflow as tf
 
-    path = cached_database("cifar100.sqlite", cache_dir)
     specs = {
         "coarse_label": tf.TensorSpec([], tf.int64),
         "image": tf.TensorSpec([32, 32, 3], tf.uint8),
         "label": tf.TensorSpec([], tf.int64),
     }
-    return (
-        load_and_parse_sql_client_data(path, specs, "train"),
-        load_and_parse_sql_client_data(path, specs, "test"),
-    )
+    return load_splits("cifar100.sqlite", cache_dir, specs)

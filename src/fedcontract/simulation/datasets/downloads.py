@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import http.client
 import lzma
 import os
@@ -9,17 +10,27 @@ import shutil
 import sqlite3
 import tempfile
 import urllib.request
+from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
+from fedcontract.data.client_data import ClientData
 from fedcontract.data.files import PathLike
-from fedcontract.data.sql import reading
+from fedcontract.data.sql import load_and_parse_sql_client_data, reading
 
 ORIGIN = "https://storage.googleapis.com/tff-datasets-public"
 _SILENCE_SECONDS = 30
 
 
-def cached_database(name: str, cache_dir: PathLike | None) -> Path:
+def load_splits(
+    name: str, cache_dir: PathLike | None, specs: Mapping[str, Any], prefix: str = ""
+) -> tuple[ClientData, ClientData]:
+    """The training and test clients of a public data set, whose splits' names have a prefix."""
+    load = functools.partial(load_and_parse_sql_client_data, _cached(name, cache_dir), specs)
+    return load(f"{prefix}train"), load(f"{prefix}test")
+
+
+def _cached(name: str, cache_dir: PathLike | None) -> Path:
     """The path of a SQLite file, which is unpacked or downloaded if the cache lacks it."""
     folder = Path("~/.tff" if cache_dir is None else cache_dir).expanduser()
     path, archive = folder / name, folder / f"{name}.lzma"
@@ -69,7 +80,7 @@ def _unpack(source: IO[bytes], size: int | None, target: Path) -> None:
 
 
 def _check(path: Path) -> None:
-    """The older LZMA format has no checksum, so the database is asked whether it is sound."""
+    """Have SQLite check the database, since the older LZMA format has no checksum."""
     with reading(path) as database:
         (verdict,) = database.execute("PRAGMA quick_check(1)").fetchone()
         if verdict != "ok":

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from fedcontract.data.client_data import ClientData
 from fedcontract.data.files import PathLike
-from fedcontract.data.sql import load_and_parse_sql_client_data
-from fedcontract.simulation.datasets.downloads import cached_database
+from fedcontract.simulation.datasets.downloads import load_splits
 
 __all__ = ["load_data"]
 
@@ -19,10 +18,7 @@ def load_data(
     """
     import tensorflow as tf
 
-    path = cached_database("emnist_all.sqlite", cache_dir)
     specs = {"label": tf.TensorSpec([], tf.int32), "pixels": tf.TensorSpec([28, 28], tf.float32)}
-    subset = "digits_only" if only_digits else "all"
-    return (
-        load_and_parse_sql_client_data(path, specs, f"{subset}_train"),
-        load_and_parse_sql_client_data(path, specs, f"{subset}_test"),
+    return load_splits(
+        "emnist_all.sqlite", cache_dir, specs, "digits_only_" if only_digits else "all_"
     )

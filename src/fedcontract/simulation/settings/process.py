@@ -29,7 +29,7 @@ _SCHEDULE_POINTS = (0, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 10_000)
 
 
 def process_settings(process: LearningProcess, path: str) -> Settings:
-    """All that tells a process from another, apart from its first state."""
+    """The settings that distinguish one process from another, apart from its first state."""
     settings = dict(_described({**process.settings, "privacy": process.privacy}, path))
     bodies = nodes.bodies_in(process.next.body)
     for body in bodies:
@@ -42,7 +42,7 @@ def process_settings(process: LearningProcess, path: str) -> Settings:
 
 @functools.cache
 def release_settings() -> Settings:
-    """Digests of the software that turns a script into code, which says what can be compared."""
+    """Digests of the installed software. Code digests are comparable only if these match."""
     sources = sorted(Path(version.__file__).parent.rglob("*.py"))
     others = [str(sys.version_info[:2])]
     for package in ("jax", "keras", "numpy", "tensorflow", "torch"):
@@ -90,7 +90,7 @@ def _described(value: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 
 def _described_object(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """An object's public class and, if it is a record or the library's, its fields."""
+    """The name of an object's class, if public, and the fields of a record or library object."""
     kind = type(value)
     if not kind.__name__.startswith("_"):
         yield path, kind.__name__

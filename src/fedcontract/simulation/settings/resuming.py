@@ -67,7 +67,7 @@ def checked_changes(given: str | Collection[str]) -> frozenset[str]:
 
 
 def state_settings(process: LearningProcess, state: Any, weights: Any) -> Settings:
-    """A first state's single numbers, such as a seed and the server's rate, less the model's."""
+    """The scalars in a first state that are not the model's, such as the server's rate."""
     (state_type,) = process.state_type.children()
     weights_type = process.get_model_weights.type_signature.result
 
@@ -85,13 +85,13 @@ def state_settings(process: LearningProcess, state: Any, weights: Any) -> Settin
 
 
 def first_weights_settings(weights: Any) -> Settings:
-    """Weights that a run was given. They may be random, so other ones only bring a warning."""
+    """A digest of the given first weights. They may be random, so a difference only warns."""
     return {_FIRST_WEIGHTS: digest(np.asarray(x).tobytes() for x in containers.flatten(weights))}
 
 
 @attrs.frozen(eq=False)
 class Resumption:
-    """A run's settings beside a checkpoint's. `allowed` are the arguments that may differ."""
+    """Compares a run's settings with a checkpoint's. The `allowed` arguments may differ."""
 
     folder: Path
     saved: Snapshot
@@ -100,7 +100,7 @@ class Resumption:
     allowed: frozenset[str]
 
     def carry_on(self) -> tuple[Any, Settings]:
-        """The state to carry on from, and the settings to keep. Raises if it is another run's."""
+        """The state to resume from and the saved settings to keep. Raises for another run."""
         arrays = dict(arrays_by_path(self.state_type, self.saved.state, _STATE))
         now = {path: plain(arrays[path][()]) for path in self.settings if path in arrays}
         before = {**sampler_settings(self.saved.sampler), **self.saved.settings}
