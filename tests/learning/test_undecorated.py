@@ -58,3 +58,18 @@ def test_jax_on_a_traced_value_is_refused_with_the_way_out():
     root = script("import jax\nroot = lambda x: jax.numpy.sqrt(x)")["root"]
     with pytest.raises(TypeError, match=r"(?s)JAX cannot take a traced value.*jax\.computation"):
         fc.federated_computation(root, np.float32)
+
+
+@pytest.mark.parametrize(("imports", "kinds"), [("", set()), ("import tensorflow", {"tensorflow"})])
+def test_indexing_gives_the_same_rows_with_or_without_a_framework(imports, kinds, executor):
+    pick = script(f"{imports}\npick = lambda x, at: x[at][-1] + x[0][0]")["pick"]
+    mapped = fc.federated_computation(
+        lambda x, at: fc.federated_map(pick, (fc.federated_broadcast(x), at)),
+        fc.FederatedType(fc.TensorType(np.int32, [None, 2]), fc.SERVER),
+        fc.FederatedType(np.int32, fc.CLIENTS),
+    )
+    assert kinds_in(mapped) == kinds
+    assert mapped([[100, 1], [0, 2], [0, 3]], [1, -1, -3]) == [102, 103, 101]
+    for outside in (3, -4):
+        with pytest.raises(fc.framework.ClientError):
+            mapped([[100, 1], [0, 2], [0, 3]], [outside])

@@ -1,8 +1,13 @@
 """What import-linter cannot see: imports by a string, and imports that happen at run time."""
 
+import ast
 import subprocess
 import sys
 from pathlib import Path
+
+import fedcontract as fc
+
+IMPORTERS = ("import_module", "__import__")
 
 
 def test_a_numpy_or_jax_program_never_has_tensorflow_imported(tmp_path):
@@ -11,3 +16,22 @@ def test_a_numpy_or_jax_program_never_has_tensorflow_imported(tmp_path):
         [sys.executable, program, tmp_path], capture_output=True, text=True, timeout=120
     )
     assert (done.returncode, done.stdout) == (0, "done\n"), done.stderr
+
+
+def test_only_the_root_imports_the_library_by_a_string():
+    """Any other call that imports by name spells out a foreign one, or is listed here."""
+    root, found = Path(fc.__file__).parent, set()
+    for file in root.rglob("*.py"):
+        text = file.read_text(encoding="utf-8")
+        if not any(name in text for name in IMPORTERS):
+            continue
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(IMPORTERS):
+                name = node.args[0].value if isinstance(node.args[0], ast.Constant) else "."
+                if name.startswith((".", "fedcontract")):
+                    found.add(file.relative_to(root).as_posix())
+    assert found == {
+        "__init__.py",  # Its lazy names.
+        "extras.py",  # The package of an extra.
+        "python/generators.py",  # Other libraries' classes of random generators.
+    }

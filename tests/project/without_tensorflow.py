@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import traceback
 from pathlib import Path
 
@@ -18,6 +19,7 @@ sys.meta_path.insert(0, Alarm())
 import numpy as np  # noqa: E402
 
 import fedcontract as fc  # noqa: E402
+from fedcontract.display.labels import label_counts, label_position  # noqa: E402
 from fedcontract.learning import algorithms, metrics, optimizers  # noqa: E402
 from fedcontract.simulation import datasets  # noqa: E402
 
@@ -51,6 +53,18 @@ def in_numpy():
     fc.testing.assert_values_close(squares([[-1.0]]), np.float32(1))
     assert "<svg" in squares._repr_html_() and fc.audit.report(squares)._repr_html_()
 
+    @fc.federated_computation(fc.FederatedType(fc.TensorType(np.int32, [2]), fc.CLIENTS))
+    def selected(keys):
+        last, rows = (fc.federated_value(x, fc.SERVER) for x in (11, X))
+        own = fc.federated_select(keys, last, rows, lambda rows, key: rows[key])
+        return fc.federated_sum(fc.federated_map(fc.sequence_sum, own))
+
+    with fc.deploy.Server("127.0.0.1:0", insecure=True, contracts=[selected]) as server:
+        site = {"address": server.address, "data": [0, 3], "client_id": "a", "insecure": True}
+        threading.Thread(target=fc.deploy.run_client, kwargs=site, daemon=True).start()
+        server.wait_for(1)
+        close(selected(server.clients), X[0] + X[3])
+
     (table := FOLDER / "table.csv").write_text("site,x,y\na,1,0\na,2,1\nb,3,0\nb,4,1\n")
     rows = datasets.from_table(table, "site")
     listed = datasets.TestClientData({"a": {"x": [1.0], "y": [0]}, "b": {"x": [2.0], "y": [1]}})
@@ -58,7 +72,7 @@ def in_numpy():
     for data in (rows, rows.examples(["x"], "y"), listed, dealt):
         train, _ = datasets.ClientData.train_test_client_split(data, 1, seed=0)
         assert train._repr_html_() and train.batches_for_client(train.client_ids[0], 2) is not None
-    fc.display.plot_labels_by_client(dealt)
+    assert label_counts(dealt, "0", label_position(dealt, None))  # What a plot of labels reads.
 
     kmeans = algorithms.build_fed_kmeans(2, (2,))
     points = datasets.partition(X, 2)

@@ -13,6 +13,7 @@ import torch
 from torch.utils import data as torch_data
 
 import fedcontract as fc
+from fedcontract.data.partitions import sparse_rows
 
 partition = fc.simulation.datasets.partition
 Y = np.arange(24) % 3
@@ -89,7 +90,7 @@ def test_matrix_too_large_to_be_dense_is_read_batch_by_batch():
 def test_sparse_matrix_trains_as_its_dense_form(process, expected_losses, monkeypatch):
     data = partition((scipy.sparse.csr_matrix(X), Y), 3)
     assert losses(process, data) == expected_losses
-    monkeypatch.setattr(fc.simulation.datasets.sparse_rows, "_MOST_DENSE_BYTES", 0)
+    monkeypatch.setattr(sparse_rows, "_MOST_DENSE_BYTES", 0)
     assert losses(process, data) == expected_losses
 
 

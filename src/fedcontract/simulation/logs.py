@@ -39,9 +39,6 @@ class Logs:
             self._rewrite_table(rounds)
         _append(self._events, _events(rounds[-1:]))
 
-    def close(self) -> None:
-        """Nothing stays open between rounds."""
-
     def _rewrite_table(self, rounds: Sequence[Round]) -> None:
         self._columns = ["round", *dict.fromkeys(name for x in rounds for name in x.metrics)]
         with replacing(self._table) as file:

@@ -47,6 +47,13 @@ def trace_undecorated(definition: Definition, kinds: Sequence[str] | None = None
     except Exception as error:
         if not (kinds or isinstance(error, NeedsTensorsError)):
             raise
+        if not (kinds or kinds_used_by(definition.function)):
+            # Indexing alone is no reason to import a framework.
+            trace = Trace(definition.name, takes_rows=True)
+            with contextlib.suppress(Exception):
+                program = trace_federated(definition, trace)
+                if not trace.froze_a_tensor:
+                    return program
         with contextlib.suppress(NoTraceError):  # It uses intrinsics too, so it cannot be a leaf.
             return trace_leaf(definition, kinds)
         raise

@@ -24,7 +24,7 @@ from fedcontract.types.algebra import (
 )
 from fedcontract.types.mismatch import mismatch
 from fedcontract.types.source import Source, explain, type_error, user_line
-from fedcontract.types.values import infer_type, to_array
+from fedcontract.types.values import describe, infer_type, to_array
 
 
 class NeedsTensorsError(Exception):
@@ -98,6 +98,9 @@ class Value:
         return position_in(self._struct(), name) is not None
 
     def __getitem__(self, key: int | str | slice) -> Value:
+        if self._trace.takes_rows and isinstance(self.type_signature, TensorType):
+            if isinstance(index_type := describe(key), TensorType) and index_type.dtype.kind == "i":
+                return _row(self, self.type_signature, key)
         names = self._struct().field_names
         if isinstance(key, slice):
             kept = range(len(names))[key]
@@ -167,9 +170,13 @@ class Value:
 
 
 class Trace(Context):
-    """Records one federated computation while its Python function runs."""
+    """Records one federated computation while its Python function runs.
 
-    def __init__(self, name: str) -> None:
+    With `takes_rows`, its tensors can be indexed by an integer.
+    """
+
+    def __init__(self, name: str, *, takes_rows: bool = False) -> None:
+        self.takes_rows = takes_rows
         self.builder = nodes.Builder(name)
         self.captured: list[Value] = []
         self.is_open = True
@@ -325,6 +332,16 @@ def _adapted(value: Value, expected: Type | None) -> Value:
 def apply(op: Arithmetic, *operands: Any) -> Value:
     """Record arithmetic on tensors."""
     return emit(op, *map(to_value, operands))
+
+
+def _row(tensor: Value, declared: TensorType, index: Any) -> Value:
+    """`tensor[index]`, where a negative index counts from the end."""
+    size = declared.shape[0] if declared.shape else None
+    if isinstance(index, int) and size is not None and not -size <= index < size:
+        raise IndexError(f"{declared} has no row {index}")
+    wide = Arithmetic("cast", text="int64")
+    index, length = apply(wide, index), apply(wide, apply(Arithmetic("length"), tensor))
+    return apply(Arithmetic("take"), tensor, index + apply(wide, index < 0) * length)
 
 
 def _is_number_list(source: Any) -> bool:

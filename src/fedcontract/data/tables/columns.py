@@ -16,7 +16,7 @@ from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
 
 MOST_CATEGORIES = 1000
-# In a column without numbers, "None" is a category like "Mild", unless another table has some.
+# "None" is a category like "Mild", unless its column has numbers in this table or another.
 NO_ANSWER = (b"", b"None", b"none", b"NONE")
 _LARGEST_EXACT_FLOAT = 2**53
 _NUMBERS = {"floating", "mixed-integer-float", "integer-na", "decimal", "empty"}
@@ -31,7 +31,7 @@ class Column:
     # Truth values are floats, so that a gap does not change their dtype.
     is_flag: bool = False
     is_verbatim: bool = False
-    # The text of a column that has only gaps such as "NA", which may be categories in another table.
+    # The text of a column that has only gaps such as "NA", which may be words in another table.
     words: Array | None = None
 
 

@@ -1,5 +1,0 @@
-"""Moved."""
-
-from fedcontract.data.matching import matched
-
-__all__ = ["matched"]
