@@ -1,6 +1,9 @@
 """A pickled chunk treats Python functions as the local executor's workers do."""
 
+import functools
+import operator
 import pickle
+import secrets
 
 import numpy as np
 import pytest
@@ -63,3 +66,16 @@ def test_a_captured_generator_draws_what_it_does_in_local_workers():
         assert len(set(drawn)) == 3 and drawn == caller(local, draw, [0, 0, 0])()
     finally:
         local.close()
+
+
+def test_a_cached_function_keeps_its_result_until_other_stages_push_its_own_out():
+    @functools.cache
+    def token():
+        return secrets.randbits(62)
+
+    call = caller(Pickling(), lambda _: token(), [0, 0])
+    first = call()
+    assert first == [first[0]] * 2 == call()
+    for other in range(8):
+        assert caller(Pickling(), functools.partial(operator.add, other), [1])() == [other + 1]
+    assert call() != first
