@@ -56,7 +56,7 @@ def test_a_computation_its_message_its_bytes_and_its_file_have_one_report(tmp_pa
         (F32, samples.custom_aggregate, [("custom", "float32", 4)]),
         (I32, lambda x: fc.federated_secure_sum(x, 9), [("secure_sum", "int64", 8)]),
         ((I32, F32), lambda x: fc.federated_sum(x)[1], [("sum", "float32", 4)]),
-        (I32, lambda x: (fc.federated_sum(x), x), [("sum", "int32", 4), ("as_is", "int32", 4)]),
+        (I32, lambda x: (fc.federated_sum(x), x), [("sum", "int32", 4), ("as_is", "int32", 0)]),
         (I32, lambda x: fc.federated_value(1, fc.CLIENTS), []),
     ],
 )
@@ -118,7 +118,16 @@ def test_every_view_says_what_the_server_sees_and_what_the_report_cannot_know():
         assert "The server sees each client's input to a plain sum" in view
         assert "not what it encodes" in view
     assert json.loads(report.to_json())["stages"][1]["up"] == [
-        {"how": "sum", "type": "int32[250]", "bytes": 1000, "place": "above_least > federated_sum"}
+        {
+            "name": "from counts",
+            "how": "sum",
+            "type": "int32[250]",
+            "bytes": 1000,
+            "place": "above_least > federated_sum",
+            "is_repeat": False,
+            "clipping": [],
+            "noise": None,
+        }
     ]
 
 

@@ -60,22 +60,22 @@ def add(left, right):
 @pytest.mark.parametrize(
     ("function", "dtype", "crossing"),
     [
-        (fc.federated_sum, np.float32, ["sum", "4 B", "float32"]),
-        (fc.federated_min, (np.int32, [500]), ["min", "2 kB", "int32[500]"]),
-        (fc.federated_max, np.int64, ["max", "8 B", "int64"]),
-        (lambda x: fc.federated_secure_sum(x, 9), np.int64, ["secure sum", "8 B", "int64"]),
-        (fc.federated_collect, np.str_, ["collect", "size varies", "str"]),
-        (fc.federated_collect, [np.str_, np.int32], ["collect", "≥ 4 B", "str", "int32"]),
-        (fc.federated_which, np.bool_, ["flag", "1 B", "bool"]),
+        (fc.federated_sum, np.float32, ["sum", "4 B", "x", "float32"]),
+        (fc.federated_min, (np.int32, [500]), ["min", "2 kB", "x", "int32[500]"]),
+        (fc.federated_max, np.int64, ["max", "8 B", "x", "int64"]),
+        (lambda x: fc.federated_secure_sum(x, 9), np.int64, ["secure sum", "8 B", "x", "int64"]),
+        (fc.federated_collect, np.str_, ["as it is", "size varies", "x", "str"]),
+        (fc.federated_collect, [np.str_, np.int32], ["as it is", "≥ 4 B", "x", "2 values"]),
+        (fc.federated_which, np.bool_, ["flag", "1 B", "x", "bool"]),
         (
             lambda x: fc.federated_aggregate(x, 0.0, add, add, lambda total: total),
             np.float32,
-            ["custom aggregate", "4 B", "float32"],
+            ["custom aggregate", "4 B", "x", "float32"],
         ),
     ],
 )
 def test_each_way_up_is_named_with_its_types_and_size(function, dtype, crossing):
-    svg = drawn(lambda x: function(x), fc.FederatedType(dtype, fc.CLIENTS))
+    svg = drawn(lambda x, unused: function(x), fc.FederatedType(dtype, fc.CLIENTS), AT_SERVER)
     assert lane(svg, "between")[-1] == crossing
 
 
@@ -96,23 +96,23 @@ def test_two_passes_show_in_order_with_each_function_in_its_lane():
     assert lane(svg, "clients") == [["takes", "float32"], ["runs", "1 step", "centre", "1"]]
 
 
-def test_a_broadcast_that_is_only_returned_is_drawn():
+def test_a_broadcast_that_is_only_returned_does_not_cross():
     svg = drawn(lambda x: fc.federated_broadcast(x), AT_SERVER)
-    assert lane(svg, "between") == [["broadcast", "4 B", "float32"]]
+    assert lane(svg, "between") == []
     assert lane(svg, "clients") == [["returns", "float32"]]
 
 
 def test_a_value_that_nothing_uses_does_not_cross():
     pair = fc.FederatedType({"used": np.int32, "private": np.float64}, fc.CLIENTS)
     svg = drawn(lambda x: fc.federated_sum(x).used, pair)
-    assert lane(svg, "between") == [["sum", "4 B", "int32", "used"]]
+    assert lane(svg, "between") == [["sum", "4 B", "used", "int32"]]
 
 
 def test_many_values_are_summarised_with_the_largest_first():
-    many = fc.FederatedType([(np.float32, [size]) for size in range(1, 101)], fc.CLIENTS)
+    many = fc.FederatedType({f"x{n}": (np.float32, [n]) for n in range(1, 101)}, fc.CLIENTS)
     (card,) = lane(drawn(lambda x: fc.federated_sum(x), many), "between")
-    assert card[:3] == ["sum", "20.2 kB", "float32[100]"]
-    assert card[-2:] == ["float32[96]", "and 95 more"]
+    assert card[:4] == ["sum", "20.2 kB", "x100", "float32[100]"]
+    assert card[-2:] == ["float32[94]", "and 93 more"]
 
 
 def test_a_long_computation_says_how_much_is_not_drawn():
@@ -128,8 +128,8 @@ def test_a_long_computation_says_how_much_is_not_drawn():
 
 def test_a_round_of_fed_avg_sends_the_model_down_and_its_change_up(fed_avg):
     down, up = lane(fed_avg, "between")
-    assert down[:4] == ["broadcast", "407 kB", "float32[784,128]", "trainable"]
-    assert up[:3] == ["sum", "407 kB", "float32[784,128]"]
+    assert down[:4] == ["broadcast", "407 kB", "state.global_model_weights.trainable", "4 values"]
+    assert up[:2] == ["sum", "407 kB"] and "update" in up[2] and up[3] == "4 values"
     assert sum(len(texts) for _, texts in cards(fed_avg)) < 80
 
 
@@ -163,7 +163,8 @@ def test_names_stay_text(name, seen):
     tags = {x.tag.removeprefix(SVG) for x in root.iter()}
     assert tags == {"svg", "title", "g", "rect", "path", "text"}
     assert root.find(f"{SVG}text").text == seen
-    assert lane(svg, "between") == [["sum", "4 B", "int32", seen]]
+    summed = ["sum", "4 B", ascii(name), "int32"]
+    assert lane(svg, "between") == [[*summed, "as it is", "4 B", ascii(name), "int32"]]
     assert lane(svg, "clients")[1] == ["runs", "1 step", seen, "1"]
 
 

@@ -147,15 +147,18 @@ class _Bounded:
                 bound=bounds.initialize(), inner=inner.initialize(), count=counts.initialize()
             )
 
-        def on_client(value: Any, bound: Any) -> tuple[Any, Any, Any]:
+        def on_client(value: Any, bound: Any) -> tuple[Any, Any]:
             # In float32, squares from 1e19 overflow, and such a value would be scaled to zero.
             norm = norms.global_norm(value, rule.norm_order, np.float64)
             value, was_changed = rule.apply(value, norm, bound)
-            return value, arrays.cast(norm, np.float32), arrays.cast(was_changed, np.int32)
+            # An audit calls a value after its field.
+            facts = {"norm": arrays.cast(norm, np.float32)}
+            return value, facts | {rule.count_name: arrays.cast(was_changed, np.int32)}
 
         def aggregate(state: Any, value: Any, *weight: Any) -> MeasuredProcessOutput:
             bound = bounds.report(state.bound)
-            value, norm, was_changed = federated_map(on_client, (value, federated_broadcast(bound)))
+            value, facts = federated_map(on_client, (value, federated_broadcast(bound)))
+            norm, was_changed = facts["norm"], facts[rule.count_name]
             output = inner.next(state.inner, value, *weight)
             measurements = {rule.name: output.measurements, f"{rule.name}_norm": bound}
             count_state = state.count

@@ -56,10 +56,10 @@ class _CohortFactory(WeightedAggregationFactory):
             checks = [arrays.all(arrays.isfinite(x)) for x in arrays.flatten(value)]
             is_present = functools.reduce(operator.and_, checks, weight != 0)
             vectors = [arrays.reshape(x, [-1]) for x in arrays.flatten(value)]
-            return vectors, arrays.cast(is_present, np.int32)
+            return vectors, {"is_present": arrays.cast(is_present, np.int32)}
 
         def on_server(cohort: Any) -> tuple[Any, Any, Any]:
-            vectors, is_present = sequence_stack(cohort)
+            vectors, (is_present,) = sequence_stack(cohort)
             count = arrays.sum(is_present)
             rows = _positions(is_present, count)
             matrices = [arrays.take(matrix, rows) for matrix in vectors]

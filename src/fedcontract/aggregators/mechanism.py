@@ -8,14 +8,12 @@ from typing import Any
 
 import attrs
 
+from fedcontract.compiler.disclosure.noise import MECHANISM_NAME, NUMBER
 from fedcontract.ir import nodes
 from fedcontract.tracing.computation import Computation
 from fedcontract.types.source import type_error
 
-# A program's name is saved with it, and no Python function can have this one by accident.
-_NUMBER = r"(\d+(?:\.\d+)?(?:e[+-]\d+)?)"
-_NAME = re.compile(rf"gaussian_mechanism\({_NUMBER}, {_NUMBER}, {_NUMBER}\)")
-_WITHOUT_NOISE = re.compile(rf"clipped_mean\({_NUMBER}\)")
+_WITHOUT_NOISE = re.compile(rf"clipped_mean\({NUMBER}\)")
 
 
 def _positive(_: Any, field: attrs.Attribute[float], value: float) -> None:
@@ -62,7 +60,7 @@ def declared(computation: Computation, mechanism: GaussianMechanism | None) -> C
 
 def mechanism_of(body: nodes.Body) -> GaussianMechanism | None:
     """The mechanism that a program was declared to be, if any."""
-    match = _NAME.fullmatch(body.name)
+    match = MECHANISM_NAME.fullmatch(body.name)
     return GaussianMechanism(*match.groups()) if match else None
 
 

@@ -185,7 +185,8 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             return federated_value(clip.initial_state(), SERVER)
 
         def contribute(state: Any, value: Any) -> Any:
-            return _contribution(value, clip.current(state))
+            bounded, vote = _contribution(value, clip.current(state))
+            return bounded, {"unclipped_vote": vote}  # An audit calls a value after its field.
 
         def divide(total: Any) -> Any:
             parts = zip(arrays.flatten(total), tensor_types(value_type), strict=True)
@@ -193,7 +194,7 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             return in_containers(value_type, means)
 
         def private_mean(state: Any, value: Any) -> MeasuredProcessOutput:
-            bounded, votes = federated_map(contribute, (federated_broadcast(state), value))
+            bounded, (votes,) = federated_map(contribute, (federated_broadcast(state), value))
             total = add(bounded, federated_map(clip.current, state))
             if multiplier:
                 stddev = federated_map(lambda state: multiplier * clip.current(state), state)

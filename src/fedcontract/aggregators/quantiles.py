@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,11 @@ from fedcontract.types.algebra import CLIENTS, SERVER, FederatedType
 
 _NUMBERS = FederatedType(np.float32, CLIENTS)
 _FLOAT32 = np.finfo(np.float32)
+
+
+class _Vote(NamedTuple):
+    is_below_estimate: Any
+    client_count: Any
 
 
 def updated_estimate(
@@ -56,8 +61,8 @@ class PrivateQuantileEstimationProcess(EstimationProcess):
         check_number(multiplier, "multiplier", "positive", lambda x: x > 0)
         check_number(increment, "increment", "zero or more", lambda x: x >= 0)
 
-        def vote(number: Any, estimate: Any) -> tuple[Any, Any]:
-            return arrays.cast(number <= estimate, np.int32), np.int32(1)
+        def vote(number: Any, estimate: Any) -> _Vote:
+            return _Vote(arrays.cast(number <= estimate, np.int32), np.int32(1))
 
         def update(estimate: Any, below: Any, count: Any) -> Any:
             moved = updated_estimate(estimate, below / count, target_quantile, learning_rate)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -29,6 +29,14 @@ from fedcontract.types.parts import in_containers, tensor_types
 # A float's range is cut into this many steps, which leaves an int64 room for 500,000 clients.
 _STEPS = 2**44
 _LARGEST_INTEGER_BOUND = 2**43
+
+
+class _Outside(NamedTuple):
+    """What a client tells of its elements that lie outside the bounds."""
+
+    is_above_bound: Any
+    is_below_bound: Any
+    clipped_elements: Any
 
 
 class SecureSumFactory(UnweightedAggregationFactory):
@@ -76,7 +84,8 @@ class SecureSumFactory(UnweightedAggregationFactory):
             above = _count([x > grid.upper for x in wide])
             below = _count([x < grid.lower for x in wide])
             flags = [arrays.cast(count > 0, np.int32) for count in (above, below)]
-            return list(map(grid.encode, wide, tensors)), flags, above + below, self._peaks(wide)
+            outside = _Outside(*flags, above + below)
+            return list(map(grid.encode, wide, tensors)), outside, self._peaks(wide)
 
         def decode(totals: Any, count: Any, bounds: Any) -> Any:
             grid, pairs = _Grid.between(*bounds), zip(totals, tensors, strict=True)
@@ -85,7 +94,7 @@ class SecureSumFactory(UnweightedAggregationFactory):
         def aggregate(state: Any, value: Any) -> MeasuredProcessOutput:
             lower, upper = self._bounds(state)
             bounds = record(lower=lower, upper=upper)
-            terms, flags, clipped, (least, greatest) = federated_map(
+            terms, (*flags, clipped), (least, greatest) = federated_map(
                 on_client, (value, federated_broadcast(bounds))
             )
             totals = [federated_secure_sum(*pair) for pair in zip(terms, max_inputs, strict=True)]

@@ -2,6 +2,7 @@
 
 from fedcontract.audit.admission import admit
 from fedcontract.audit.policy import Policy, PolicyError
-from fedcontract.audit.reports import Report, report
+from fedcontract.audit.reports import report
+from fedcontract.audit.views import Report
 
 __all__ = ["Policy", "PolicyError", "Report", "admit", "report"]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterator
 
-from fedcontract.audit.crossings import Way
 from fedcontract.audit.policy import ANY, Policy, PolicyError
-from fedcontract.audit.reports import Report, examine
-from fedcontract.audit.views import WAYS
+from fedcontract.audit.reports import examine
+from fedcontract.audit.views import WAYS, Report
+from fedcontract.compiler.disclosure.crossings import Way
 from fedcontract.ir import files
 from fedcontract.tracing.computation import Computation
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from fedcontract.audit.leaves import unread_parts
 from fedcontract.compiler.plan import Block, Fold, Plan, Slot, Stack, Step, Transform
@@ -13,7 +13,7 @@ from fedcontract.types.parts import part_types
 _Path = tuple[str, ...]
 
 
-def columns_read(plan: Plan, parameter: Type, state: Collection[Slot]) -> tuple[str, ...]:
+def columns_read(plan: Plan) -> tuple[str, ...]:
     """The names of the columns read, of every parameter at the clients that is not their state."""
     blocks = [phase if isinstance(phase, Block) else phase.step for phase in plan.phases]
     steps = [step for block in blocks for step in block.all_steps()]
@@ -28,7 +28,8 @@ def columns_read(plan: Plan, parameter: Type, state: Collection[Slot]) -> tuple[
         for position, column in enumerate(_opened_as(step))
         if column in used
     }
-    data = {slot for slot in plan.parameters if slot.at_clients}.difference(state)
+    data = {slot for slot in plan.parameters if slot.at_clients}.difference(plan.state.parameters)
+    parameter = plan.signature.parameter or StructType([])
     names = (
         name
         for slot, columns in zip(plan.parameters, _columns(parameter, "data"), strict=True)

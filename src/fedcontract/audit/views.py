@@ -1,18 +1,23 @@
-"""A report as text and as HTML. Both show all of it, and a name from a file stays text in both."""
+"""A report, and how it is shown as text, as HTML and as JSON.
+
+A name from the contract's file stays text. It never opens a line of findings, and it is quoted
+unless it is a single word, so that it cannot pass for something that the audit has found.
+"""
 
 from __future__ import annotations
 
+import collections
 import html
+import json
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import attrs
 
-from fedcontract.audit.crossings import Crossing, Way
-from fedcontract.escaping import printable
-
-if TYPE_CHECKING:
-    from fedcontract.audit.reports import Report
+from fedcontract.compiler.disclosure.clipping import Clipping
+from fedcontract.compiler.disclosure.crossings import Crossing, Stage, Way, grouped
+from fedcontract.compiler.disclosure.noise import Noise
+from fedcontract.escaping import as_word, printable
+from fedcontract.ir.leaves import Reach
 
 WAYS: dict[Way, str] = {
     "broadcast": "broadcast",
@@ -33,44 +38,114 @@ _REMARKS: dict[str, set[Way]] = {
         "secure_sum"
     },
     "This report says how a value leaves, and not what it encodes.": set(WAYS),
+    "The names of values were chosen by the contract's author, and prove nothing.": set(WAYS),
 }
+_NOISE_REMARK = (
+    "Noise is added at the server, after the values have left. A site cannot verify that it is."
+)
+_THEN = {
+    "unchanged": "",
+    "encoded": "The client then encodes or rescales it, by steps that read no other data.",
+    "weighted": "The client then multiplies it by a weight of its own, which has no known bound.",
+}
+_WIDEST_COLUMN = 40
+
+
+@attrs.frozen
+class Op:
+    """An op that is not known to be pure, and the place of a leaf that has it."""
+
+    name: str
+    reach: Reach
+    place: str
+
+
+@attrs.frozen
+class PythonFunction:
+    """A function that each client must supply itself, and where it is first called."""
+
+    name: str
+    type: str
+    place: str
+
+
+@attrs.frozen(repr=False)
+class Report:
+    """What a computation discloses. It prints as text, and displays itself in a notebook."""
+
+    name: str
+    sha256: str
+    stages: tuple[Stage, ...]
+    draws_noise: bool
+    columns: tuple[str, ...]
+    client_state: tuple[str, ...]
+    ops: tuple[Op, ...]
+    python_leaves: tuple[PythonFunction, ...]
+
+    @property
+    def uploads(self) -> tuple[Crossing, ...]:
+        """Every value that leaves a client, over all stages."""
+        return tuple(value for stage in self.stages for value in stage.up)
+
+    def to_json(self) -> str:
+        """The report as a JSON object, with a key for each attribute and one for its `remarks`."""
+        return json.dumps(attrs.asdict(self) | {"remarks": _remarks(self)}, indent=2)
+
+    def __repr__(self) -> str:
+        return _as_text(self)
+
+    def _repr_html_(self) -> str:
+        return _as_html(self)
+
+
+@attrs.frozen
+class _Row:
+    cells: Sequence[str]
+    findings: Sequence[str] = ()
 
 
 @attrs.frozen
 class _Section:
     title: str
-    rows: Sequence[Sequence[str]]
+    rows: Sequence[_Row]
+    if_empty: str = "none"
 
     @property
     def heading(self) -> str:
-        return self.title if self.rows else f"{self.title}: none"
+        return self.title if self.rows else f"{self.title}: {self.if_empty}"
 
 
-def as_text(report: Report) -> str:
-    """A report for a terminal."""
-    lines = [f"Contract {printable(report.name)}", f"SHA-256 {report.sha256}", ""]
+def _as_text(report: Report) -> str:
+    lines = [f"Contract {as_word(report.name)}", f"SHA-256 {report.sha256}", ""]
     for section in _sections(report):
-        rows = [list(map(printable, row)) for row in section.rows]
-        widths = [min(max(map(len, column)), 32) for column in zip(*rows, strict=True)]
+        table = [list(map(printable, row.cells)) for row in section.rows]
+        widths = [min(max(map(len, x)), _WIDEST_COLUMN) for x in zip(*table, strict=True)]
         lines.append(section.heading)
-        lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    remarks = remarks_on(report)
+        for cells, row in zip(table, section.rows, strict=True):
+            lines.append("  " + "  ".join(map(str.ljust, cells, widths)).rstrip())
+            lines += [f"    {finding}" for finding in row.findings]
+    remarks = _remarks(report)
     return "\n".join([*lines, "", *remarks] if remarks else lines)
 
 
-def as_html(report: Report) -> str:
+def _as_html(report: Report) -> str:
     """A report for a notebook. The classes keep MathJax from reading `$...$` as a formula."""
 
-    def tag(name: str, text: str, style: str = "text-align:left") -> str:
-        return f'<{name} style="{style}">{html.escape(printable(text))}</{name}>'
+    def tag(name: str, text: str, style: str = "text-align:left", more: str = "") -> str:
+        return f'<{name} style="{style}"{more}>{html.escape(printable(text))}</{name}>'
 
-    parts = [f"<p>{tag('b', report.name)}<br>SHA-256 <code>{report.sha256}</code></p>"]
+    def table_rows(row: _Row) -> Iterator[str]:
+        yield f"<tr>{''.join(tag('td', cell) for cell in row.cells)}</tr>"
+        style, span = "text-align:left;padding-left:2em;font-style:italic", ' colspan="4"'
+        yield from (f"<tr>{tag('td', finding, style, span)}</tr>" for finding in row.findings)
+
+    parts = [f"<p>{tag('b', as_word(report.name))}<br>SHA-256 <code>{report.sha256}</code></p>"]
     for section in _sections(report):
-        rows = "".join(f"<tr>{''.join(tag('td', x) for x in row)}</tr>" for row in section.rows)
+        rows = "".join(line for row in section.rows for line in table_rows(row))
         summary = tag("summary", section.heading, "display:list-item;cursor:pointer")
         table = f"<details open>{summary}<table>{rows}</table></details>"
         parts.append(table if rows else tag("div", section.heading))
-    parts += [tag("p", remark, "opacity:.7") for remark in remarks_on(report)]
+    parts += [tag("p", remark, "opacity:.7") for remark in _remarks(report)]
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
@@ -78,26 +153,72 @@ def _sections(report: Report) -> Iterator[_Section]:
     for number, stage in enumerate(report.stages, 1):
         yield _values(f"Stage {number}, values sent down", stage.down)
         yield _values(f"Stage {number}, values that leave each client", stage.up)
-    yield _Section("Columns read", [[name] for name in report.columns])
-    yield _Section("State that stays at each client", [[each] for each in report.client_state])
-    yield _Section("Ops not known to be pure", [[x.name, x.reach, x.place] for x in report.ops])
-    leaves = [[leaf.name, leaf.type, leaf.place] for leaf in report.python_leaves]
+    if report.uploads and not any(value.clipping for value in report.uploads):
+        yield _Section("Clipping", [], "none found")
+    if report.uploads and not any(value.noise for value in report.uploads):
+        unused = "the server draws some, but is not seen to add it to a value that leaves"
+        yield _Section("Noise", [], unused if report.draws_noise else "none found")
+    yield _Section("Columns read", [_Row([_in_full(name)]) for name in report.columns])
+    yield _Section("State that stays at each client", [_Row([x]) for x in report.client_state])
+    ops = [_Row([_in_full(x.name), x.reach, x.place]) for x in report.ops]
+    yield _Section("Ops not known to be pure", ops)
+    leaves = [_Row([_in_full(x.name), x.type, x.place]) for x in report.python_leaves]
     yield _Section("Python leaves that clients run", leaves)
 
 
+def _in_full(name: str) -> str:
+    """A name that a policy may have to repeat. It is shown whole, in quotes if it has blanks."""
+    return name if name.split() == [name] else repr(name)
+
+
 def _values(title: str, values: Sequence[Crossing]) -> _Section:
-    if values:
-        known = sum(value.bytes or 0 for value in values)
-        is_exact = all(value.bytes is not None for value in values)
-        title += f" ({'' if is_exact else 'at least '}{_size(known)})"
-    return _Section(title, [[WAYS[x.how], x.type, _size(x.bytes), x.place] for x in values])
+    rows = []
+    for name, group in grouped(values):
+        first, counts = group[0], collections.Counter(value.type for value in group)
+        types = ", ".join(each if n == 1 else f"{n:,} x {each}" for each, n in counts.items())
+        findings = [line for found in first.clipping for line in _clipping(found)]
+        findings += _noise(first.noise) if first.noise else []
+        size = "sent once" if first.is_repeat else _size(group)
+        rows.append(_Row([WAYS[first.how], size, name, types], findings))
+    return _Section(f"{title} ({_size(values)})" if values else title, rows)
 
 
-def _size(count: int | None) -> str:
-    return "any size" if count is None else f"{count:,} B"
+def _size(values: Sequence[Crossing]) -> str:
+    known = sum(value.bytes or 0 for value in values)
+    if all(value.bytes is not None for value in values):
+        return f"{known:,} B"
+    return f"at least {known:,} B" if known else "any size"
 
 
-def remarks_on(report: Report) -> list[str]:
+def _clipping(found: Clipping) -> list[str]:
+    """A sentence on what the client does, and below it one for each limit of that finding."""
+    is_range = found.kind == "clamped"
+    is_known = found.high is not None and not (is_range and found.low is None)
+    bound = "bounds from the server" if is_range else "a bound from the server"
+    if is_known:
+        bound = f"{found.low:g} and {found.high:g}" if is_range else f"{found.high:g}"
+    sentence = {
+        "scaled": f"Clipped: the client scales it down if its {found.norm} norm is above {bound}.",
+        "zeroed": f"Zeroed: the client sets it to zero if its {found.norm} norm is above {bound}.",
+        "clamped": f"Clipped: the client holds each element between {bound}.",
+    }[found.kind]
+    limits = [
+        "The server sends that bound, and could send another." * (is_known and found.bound_is_sent),
+        "Nothing is clipped if a tensor under that norm holds a NaN." * found.skips_nan,
+        _THEN[found.then],
+    ]
+    return [sentence, *(f"  {limit}" for limit in limits if limit)]
+
+
+def _noise(noise: Noise) -> list[str]:
+    claim = "The contract does not declare how much."
+    if noise.declared_multiplier is not None:
+        claim = f"The contract's author claims a noise multiplier of {noise.declared_multiplier:g}."
+    return ["Noise: the server is to add Gaussian noise to the aggregate.", f"  {claim}"]
+
+
+def _remarks(report: Report) -> list[str]:
     """What the server learns by each way that is used, and what the report cannot know."""
     used = {value.how for value in report.uploads}
-    return [remark for remark, ways in _REMARKS.items() if ways & used]
+    remarks = [remark for remark, ways in _REMARKS.items() if ways & used]
+    return [*remarks, _NOISE_REMARK] if report.draws_noise else remarks

@@ -15,6 +15,7 @@ from fedcontract.compiler.plan import (
     Fold,
     IsMasked,
     Kind,
+    Label,
     Noise,
     Slot,
     Stack,
@@ -42,6 +43,23 @@ class Lowering(Recorder):
         super().__init__()
         (self.seed,) = self.slots([SEED])
         (self.client_seeds,) = self.slots([SEED], at_clients=True)
+        self.labels: list[Label] = []
+
+    def _intrinsic(self, site: Site, name: str, result: Type, inputs: Sequence[Any]) -> Any:
+        """Lower an intrinsic, and keep the names that structs and calls would take with them."""
+        value = super()._intrinsic(site, name, result, inputs)
+        if site.is_local:
+            return value
+        if name in ("federated_map", "federated_eval"):
+            function, *argument = inputs
+            self.labels.append(Label("result", function.body.name, result, value))
+            if argument and isinstance(result, FederatedType) and result.placement is CLIENTS:
+                self.labels.append(Label("argument", "", _parameter(function), *argument))
+        elif name in ("federated_value", "federated_zip", "federated_broadcast"):
+            self.labels.append(Label("result", "", result, value))
+        else:
+            self.labels.append(Label("aggregate", name, result, value))
+        return value
 
     def leaf(self, site: Site, leaf: Leaf, parts: Sequence[Any]) -> Sequence[Slot]:
         record = super().leaf

@@ -7,14 +7,16 @@ once, and is either at the server or at each client. A client may read a server 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
 from fedcontract.ir.nodes import Constant
+from fedcontract.ir.printer import show_arithmetic, show_constant
 from fedcontract.ir.walk import Origin
 from fedcontract.types.algebra import FunctionType, Type
 
@@ -233,6 +235,19 @@ class ClientState:
     result_positions: range
 
 
+@attrs.frozen(eq=False)
+class Label:
+    """The slots of a value, with the names that the program gave them: a function's, and fields.
+
+    The value is a function's result, an aggregate's result, or the argument of a client's function.
+    """
+
+    role: Literal["result", "aggregate", "argument"]
+    function: str
+    type: Type
+    value: Any
+
+
 @attrs.frozen(eq=False, slots=False)
 class Plan:
     """A whole computation. Its `schedule` has the server's blocks and the exchanges, in order.
@@ -253,6 +268,7 @@ class Plan:
     schedule: tuple[Block | Exchange, ...]
     results: tuple[Slot, ...]
     state: ClientState
+    labels: tuple[Label, ...]
 
     @functools.cached_property
     def exchanges(self) -> tuple[Exchange, ...]:
@@ -290,9 +306,15 @@ class Plan:
         )
 
     def __str__(self) -> str:
-        from fedcontract.compiler.printer import show
-
-        return show(self)
+        """One step a line. A slot named `s…` is at the server, and `c…` at each client."""
+        lines = [f"plan {self.name}({_typed(self.parameters)})"]
+        numbers = itertools.count(1)
+        for phase in self.phases:
+            if isinstance(phase, Block):
+                lines += ["  server", *_indented(_steps(phase.steps), 2)]
+            else:
+                lines += [f"  client stage {next(numbers)}", *_indented(_stage(phase), 2)]
+        return "\n".join([*lines, f"  return {_names(self.results)}"])
 
 
 def distinct(slots: Iterable[Slot]) -> tuple[Slot, ...]:
@@ -306,3 +328,56 @@ def joined(blocks: Sequence[Block], parameters: Iterable[Slot]) -> Block:
     return Block(
         tuple(parameters), steps, tuple(slot for block in blocks for slot in block.results)
     )
+
+
+def _stage(stage: ClientStage) -> Iterator[str]:
+    if stage.broadcasts:
+        yield f"broadcast {_names(stage.broadcasts)}"
+    yield from _steps(stage.local)
+    for aggregate in stage.aggregates:
+        bound = f" up to {_names(aggregate.bounds)}" if aggregate.bounds else ""
+        outputs, inputs = _typed(aggregate.outputs), _names(aggregate.inputs)
+        yield f"{outputs} = {aggregate.kind} over clients of {inputs}{bound}"
+        if aggregate.kind == "custom":
+            yield from _block("zero", aggregate.zero)
+            yield from _block("accumulate", aggregate.accumulate)
+            yield from _block("merge", aggregate.merge)
+    if stage.outputs:
+        yield f"keep {_names(stage.outputs)}"
+
+
+def _steps(steps: Iterable[Step]) -> Iterator[str]:
+    for step in steps:
+        match step.op:
+            case Constant():
+                text = show_constant(step.op)
+            case Arithmetic():
+                text = show_arithmetic(step.op, [str(slot) for slot in step.inputs])
+            case Leaf():
+                text = f"{step.op.kind} {step.op.name}({_names(step.inputs)})"
+            case _:
+                text = f"{type(step.op).__name__.lower()}({_names(step.inputs)})"
+        yield f"{_typed(step.outputs)} = {text}"
+        if isinstance(step.op, Fold) and step.op.widen:
+            yield from _block("widen", step.op.widen)
+        if isinstance(step.op, Fold | Transform):
+            yield from _block("each", step.op.body)
+        if isinstance(step.op, Fold) and step.op.narrow:
+            yield from _block("narrow", step.op.narrow)
+
+
+def _block(title: str, block: Block) -> Iterator[str]:
+    yield f"  {title}({_typed(block.parameters)})"
+    yield from _indented([*_steps(block.steps), f"yield {_names(block.results)}"], 2)
+
+
+def _indented(lines: Iterable[str], levels: int) -> list[str]:
+    return ["  " * levels + line for line in lines]
+
+
+def _names(slots: Iterable[Slot]) -> str:
+    return ", ".join(map(str, slots))
+
+
+def _typed(slots: Iterable[Slot]) -> str:
+    return ", ".join(f"{slot}: {slot.type}" for slot in slots)

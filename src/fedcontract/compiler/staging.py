@@ -69,6 +69,7 @@ def _compile(body: nodes.Body) -> Plan:
         schedule=exchanges.schedule(_phases(items, results), results, state, lowering.client_seeds),
         results=results,
         state=state,
+        labels=tuple(lowering.labels),
     )
     _log.debug("cut into stages: %s has %d client stages\n%s", body.name, len(plan.stages), plan)
     return plan

@@ -21,7 +21,7 @@ from fedcontract.tracing.computation import Computation, closed_body
 Lane = Literal["server", "between", "clients"]
 
 _MAX_EXCHANGES = 8
-_TEXT_COLUMNS, _NOTE_COLUMNS = 32, 30
+_TEXT_COLUMNS, _NOTE_COLUMNS = 40, 30
 # Lengths in pixels. The font is monospaced, so that the width of text is known without the font.
 _FONT, _CHARACTER, _LINE = 12, 7.3, 17
 _PAD, _GAP, _GUTTER, _TITLE, _ARROW = 9, 14, 44, 38, 24
@@ -56,8 +56,7 @@ def to_svg(computation: Computation | IterativeProcess) -> str:
     """The diagram of a computation, or of a process's round, as the text of an SVG file."""
     if isinstance(computation, IterativeProcess):
         computation = computation.next
-    body = closed_body(computation)
-    return _picture(outline(plan_of(body), body.type_signature))
+    return _picture(outline(plan_of(closed_body(computation))))
 
 
 def _picture(whole: Outline) -> str:

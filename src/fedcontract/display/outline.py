@@ -1,31 +1,31 @@
-"""A plan boiled down to what a diagram says: who does what, and what crosses between them."""
+"""A plan reduced to what a diagram says: who does what, and what crosses between them."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
-from fedcontract.compiler.plan import ClientStage, Collect, Fold, Plan, Slot, Step, Transform, Which
-from fedcontract.display.text import counted, size_of
+from fedcontract.compiler.disclosure.clipping import Clipping
+from fedcontract.compiler.disclosure.crossings import Crossing, Way, grouped, stages_of
+from fedcontract.compiler.plan import Block, Fold, Plan, Step, Transform
+from fedcontract.display.text import counted, in_units, size_of
 from fedcontract.ir.intrinsics import RULES
 from fedcontract.ir.nodes import Constant
 from fedcontract.types.algebra import (
     CLIENTS,
     FederatedType,
-    FunctionType,
     SequenceType,
     StructType,
     Type,
     contains,
 )
-from fedcontract.types.parts import bytes_of, part_types
+from fedcontract.types.parts import part_types
 
 _MAX_ROWS = 6
 _MAX_NOTATION = 30
-_SENT_UP = {Collect: "collect", Which: "flag"}
-_AGGREGATES = {"secure_sum": "secure sum", "custom": "custom aggregate"}
+_WAYS = {"secure_sum": "secure sum", "custom": "custom aggregate", "as_is": "as it is"}
 
 
 @attrs.frozen
@@ -69,62 +69,80 @@ class Outline:
     returns: Ends
 
 
-def outline(plan: Plan, signature: FunctionType) -> Outline:
-    """The outline of a plan, with names from the signature of its computation."""
-    parameter = signature.parameter or StructType([])
-    names = dict(zip(plan.parameters, _part_names(parameter), strict=True)) | {plan.seed: "seed"}
+def outline(plan: Plan) -> Outline:
+    """The outline of a plan."""
     opening: Card = ()
     exchanges: list[Exchange] = []
-    for phase in plan.phases:
-        if isinstance(phase, ClientStage):
-            names |= {bound: "bound" for each in phase.aggregates for bound in each.bounds}
-            down = _crossing("broadcast", phase.broadcasts, names)
-            exchanges.append(Exchange(down, _work(phase.local), _aggregates(phase, names)))
+    stages = stages_of(plan)
+    for phase in plan.schedule:
+        if not isinstance(phase, Block):
+            stage, work = stages[phase.index], _work(phase.stage.local)
+            exchanges.append(Exchange(_crossings(stage.down), work, _crossings(stage.up)))
             continue
-        # A server step that reads the clients' slots takes them as they are, with no aggregate.
-        read = [step for step in phase.steps if any(slot.at_clients for slot in step.inputs)]
-        work = _work([step for step in phase.steps if step not in read])
-        if not read and not exchanges:
+        # A step that only takes the clients' values in is drawn as their way up.
+        work = _work(x for x in phase.steps if not any(slot.at_clients for slot in x.inputs))
+        if exchanges:
+            exchanges[-1] = attrs.evolve(exchanges[-1], server=work)
+        else:
             opening = work
-            continue
-        last = exchanges.pop() if exchanges else Exchange()
-        exchanges.append(attrs.evolve(last, up=last.up + _collected(read, names), server=work))
-
-    # A plan leaves a result that is the same at every client in its slot at the server.
-    placed = zip(plan.results, _at_clients(signature.result), strict=True)
-    if handed_out := [slot for slot, at_clients in placed if at_clients and not slot.at_clients]:
-        exchanges.append(Exchange(down=_crossing("broadcast", handed_out, names)))
-    takes, returns = _ends("takes", parameter), _ends("returns", signature.result)
+    takes = _ends("takes", plan.signature.parameter or StructType([]))
+    returns = _ends("returns", plan.signature.result)
     return Outline(plan.name, takes, opening, tuple(exchanges), returns)
 
 
-def _aggregates(stage: ClientStage, names: Mapping[Slot, str]) -> Card:
-    by_kind: dict[str, list[Slot]] = collections.defaultdict(list)
-    for aggregate in stage.aggregates:
-        by_kind[_AGGREGATES.get(aggregate.kind, aggregate.kind)] += aggregate.inputs
-    return tuple(row for kind, slots in by_kind.items() for row in _crossing(kind, slots, names))
+def _crossings(values: Iterable[Crossing]) -> Card:
+    """For each way in which values cross, a heading and those values, the largest first."""
+    by_way: dict[Way, list[Crossing]] = collections.defaultdict(list)
+    for value in values:
+        by_way[value.how].append(value)
+    card: Card = ()
+    for how, same_way in by_way.items():
+        groups = sorted(grouped(same_way), key=lambda group: _largest_first(group[1]))
+        shown = groups if len(groups) <= _MAX_ROWS + 2 else groups[: _MAX_ROWS + 1]
+        rows = [row for name, group in shown for row in _value(name, group)]
+        if hidden := sum(len(group) for _, group in groups[len(shown) :]):
+            rows.append(Row(f"and {hidden:,} more"))
+        card += _card(_WAYS.get(how, how), _size(same_way), rows)
+    return card
 
 
-def _collected(steps: Iterable[Step], names: Mapping[Slot, str]) -> Card:
-    by_kind: dict[str, dict[Slot, None]] = collections.defaultdict(dict)
-    for step in steps:
-        by_kind[_SENT_UP[type(step.op)]] |= {slot: None for slot in step.inputs if slot.at_clients}
-    return tuple(row for kind, slots in by_kind.items() for row in _crossing(kind, [*slots], names))
+def _largest_first(values: Sequence[Crossing]) -> tuple[bool, int]:
+    """A value of unknown size may be of any size."""
+    sizes = [value.bytes for value in values]
+    return None not in sizes, -sum(filter(None, sizes))
 
 
-def _crossing(kind: str, slots: Sequence[Slot], names: Mapping[Slot, str]) -> Card:
-    """The values that cross in one way, the largest first. One of unknown size may be any size."""
-    counts = collections.Counter((slot.type, names.get(slot, "")) for slot in slots)
-    order = sorted(counts, key=lambda key: (bytes_of(key[0]) is not None, -(bytes_of(key[0]) or 0)))
-    rows = [Row(_repeated(str(part), counts[part, name]), name) for part, name in order]
-    if len(rows) > _MAX_ROWS:
-        hidden = sum(counts[key] for key in order[_MAX_ROWS - 1 :])
-        rows[_MAX_ROWS - 1 :] = [Row(f"and {hidden:,} more")]
-    return _card(kind, size_of(slot.type for slot in slots), rows)
+def _size(values: Sequence[Crossing]) -> str:
+    if all(value.is_repeat for value in values):
+        return "sent once"
+    known = sum(value.bytes or 0 for value in values)
+    if all(value.bytes is not None for value in values):
+        return in_units(known)
+    return f"≥ {in_units(known)}" if known else "size varies"
 
 
-def _repeated(text: str, count: int) -> str:
-    return text if count == 1 else f"{count:,} \N{MULTIPLICATION SIGN} {text}"
+def _value(name: str, group: Sequence[Crossing]) -> Iterator[Row]:
+    """A row for a value, and one for each thing that is done to protect it."""
+    first = group[0]
+    yield Row(name, f"{len(group):,} values" if group[1:] else first.type)
+    for found in first.clipping:
+        limits = ["unless NaN"] * found.skips_nan + [f"then {found.then}"] * found.is_changed_later
+        yield Row(f"└ {_clipping(found)}", ", ".join(limits))
+    if first.noise:
+        claim = first.noise.declared_multiplier
+        yield Row("└ server is to add noise", f"claims multiplier {claim:g}" if claim else "")
+
+
+def _clipping(found: Clipping) -> str:
+    bound = "bound" if found.high is None else f"{found.high:g}"
+    if found.kind == "clamped":
+        bound = "range" if None in (found.low, found.high) else f"[{found.low:g}, {bound}]"
+    bound = f"server's {bound}" if found.bound_is_sent else bound
+    return {
+        "scaled": f"clipped to {found.norm} norm ≤ {bound}",
+        "zeroed": f"zeroed if {found.norm} norm > {bound}",
+        "clamped": f"clipped to {bound}",
+    }[found.kind]
 
 
 def _work(steps: Iterable[Step]) -> Card:
@@ -204,23 +222,6 @@ def _placed_values(whole: Type, path: str = "") -> Iterator[tuple[str, Type]]:
             yield from _placed_values(member, path + step)
     else:
         yield path, whole
-
-
-def _at_clients(whole: Type) -> Iterator[bool]:
-    for _, value in _placed_values(whole):
-        is_there = isinstance(value, FederatedType) and value.placement is CLIENTS
-        yield from [is_there] * len(part_types(value))
-
-
-def _part_names(whole: Type, name: str = "") -> Iterator[str]:
-    """For each part, the name of the innermost named field around it."""
-    if isinstance(whole, StructType):
-        for field, member in whole.items():
-            yield from _part_names(member, field or name)
-    elif isinstance(whole, FederatedType):
-        yield from _part_names(whole.member, name)
-    else:
-        yield name
 
 
 def _shortened(rows: list[Row]) -> list[Row]:

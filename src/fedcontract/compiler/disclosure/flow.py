@@ -1,0 +1,65 @@
+"""How values flow through a plan. Each pass takes linear time, since plans come from strangers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
+
+from fedcontract.compiler.plan import Aggregate, Block, Plan, Slot, Step
+from fedcontract.ir.arithmetic import Arithmetic
+from fedcontract.ir.leaves import Leaf
+from fedcontract.types.algebra import TensorType
+
+Tag = TypeVar("Tag")
+
+
+def items_of(plan: Plan) -> Iterator[Step | Aggregate]:
+    """The steps and aggregates in the order in which they run, without the bodies of loops."""
+    for phase in plan.phases:
+        yield from phase.steps if isinstance(phase, Block) else (*phase.local, *phase.aggregates)
+
+
+def operation_of(item: Step | Aggregate | None) -> str | None:
+    """The name of a step's arithmetic, or None for anything else."""
+    return item.op.name if isinstance(item, Step) and isinstance(item.op, Arithmetic) else None
+
+
+def size_of(slot: Slot) -> int | None:
+    """The number of a tensor's elements, or None if its type does not fix that."""
+    shape = slot.type.shape if isinstance(slot.type, TensorType) else None
+    return None if shape is None or None in shape else math.prod(size or 0 for size in shape)
+
+
+def is_scalar(slot: Slot) -> bool:
+    """Whether a slot holds a tensor of rank 0."""
+    return isinstance(slot.type, TensorType) and slot.type.shape == ()
+
+
+def private_slots(plan: Plan) -> set[Slot]:
+    """The clients' slots that may depend on a client's own data or state."""
+    private = {slot for slot in plan.parameters if slot.at_clients}
+    for stage in plan.stages:
+        for step in stage.local:
+            # A Python leaf can read a site's data without being given any.
+            runs_a_leaf = any(isinstance(x.op, Leaf) for x in Block((), (step,), ()).all_steps())
+            if runs_a_leaf or not private.isdisjoint(step.reads):
+                private.update(step.outputs)
+    return private
+
+
+def traced_back(plan: Plan, tags: Mapping[Slot, Tag]) -> dict[Slot, Tag]:
+    """The tags of some server slots, handed back to the clients' values that they are made from.
+
+    A scalar that only scales a larger tensor gets no tag from it.
+    """
+    found = dict(tags)
+    for item in reversed(list(items_of(plan))):
+        tagged = next((slot for slot in item.outputs if slot in found), None)
+        if tagged is None or tagged.at_clients:
+            continue
+        operands = item.inputs if isinstance(item, Aggregate) else item.reads
+        for slot in operands:
+            if isinstance(item, Aggregate) or is_scalar(tagged) or not is_scalar(slot):
+                found.setdefault(slot, found[tagged])
+    return found
