@@ -20,7 +20,7 @@ DATA = saved(
 @pytest.mark.parametrize(
     ("arguments", "status", "output", "message"),
     [
-        ("contract.pb --policy open.toml", 0, "plain sum  float32  4 B", "Accepted"),
+        ("contract.pb --policy open.toml", 0, "plain sum  4 B", "Accepted"),
         ("contract.pb --policy strict.toml --json", 1, '"how": "sum"', "rule python_leaves"),
         ("cut.pb", 2, "", "cut off"),
         ("contract.pb --policy absent.toml", 2, "", "absent.toml"),

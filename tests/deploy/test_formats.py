@@ -1,5 +1,6 @@
-"""Payloads and stored states, whose bytes are promised."""
+"""Payloads, the messages of exchanges and stored states, whose bytes are promised."""
 
+import hashlib
 import io
 import shutil
 import struct
@@ -8,9 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from deploy import contracts
+from deploy.generated_rounds import process_of
 
 import fedcontract as fc
 from fedcontract.deploy import payloads
+from fedcontract.deploy.contracts import Contract
 from fedcontract.executors.remote import Remote
 
 SAVED = Path(__file__).with_name("saved")
@@ -40,6 +43,15 @@ def test_a_payload_is_as_the_proto_says():
 def test_a_false_size_is_refused_before_room_is_made(declared, data, cause):
     with pytest.raises(ValueError, match=cause):
         payloads.decode(io.BytesIO(data), [declared])
+
+
+def test_exchanges_are_described_as_sites_of_earlier_releases_expect():
+    """A site refuses a task whose exchange differs by one byte from the one that it compiles."""
+    digest = hashlib.sha256()
+    for seed in range(40):
+        for message in Contract.of(process_of(seed).next.body).messages:
+            digest.update(message.SerializeToString())
+    assert digest.hexdigest() == "04d324d520b0232ad75c1c206a21e2daac6ab6eda7d38de71db5e2832ce5e3e8"
 
 
 @pytest.mark.parametrize("is_damaged", [False, True])
