@@ -18,6 +18,11 @@ def mapped(function):
     return lambda *values: fc.federated_map(function, values if values[1:] else values[0])
 
 
+def for_each_client(value):
+    """The same value, with a type that lets it differ between clients."""
+    return fc.federated_map(lambda x: x, value)
+
+
 def largest_square(values):
     def larger_square(most, x):
         return fc.arrays.maximum(most, x * x)
@@ -78,8 +83,10 @@ def process_of(seed):
             pool[gives].append(step(*(rng.choice(pool[kind][-2:]) for kind in takes.split())))
         state = collections.OrderedDict((kind, pool[kind][-1]) for kind in state_type)
         metrics = collections.OrderedDict((kind, rng.choice(pool[kind])) for kind in state_type)
-        own = rng.choice([*pool["ci"], fc.federated_broadcast(pool["si"][-1])])
-        reports = {kind: rng.choice(pool[kind]) for kind in ("ci", "cf") if rng.random() < 0.4}
+        own = for_each_client(rng.choice([*pool["ci"], fc.federated_broadcast(pool["si"][-1])]))
+        reports = {
+            x: for_each_client(rng.choice(pool[x])) for x in ("ci", "cf") if rng.random() < 0.4
+        }
         return LearningProcessOutputWithClients(
             fc.federated_zip(state),
             fc.federated_zip(metrics),

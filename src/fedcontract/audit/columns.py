@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from fedcontract.audit.leaves import unread_parts
 from fedcontract.compiler.plan import Block, Fold, Plan, Slot, Stack, Step, Transform
 from fedcontract.ir.leaves import Leaf
 from fedcontract.types.algebra import FederatedType, SequenceType, StructType, Type
@@ -46,7 +45,7 @@ def _used_whole(step: Step) -> Sequence[Slot]:
         case Stack():
             return ()
         case Leaf() as leaf:
-            unread = unread_parts(leaf)
+            unread = leaf.unread_parts()
             return [slot for at, slot in enumerate(step.inputs) if at not in unread]
     return step.inputs
 

@@ -7,7 +7,6 @@ import os
 import pathlib
 
 from fedcontract.audit.columns import columns_read
-from fedcontract.audit.leaves import ops_of
 from fedcontract.audit.unrolling import check_unrolled_size
 from fedcontract.audit.views import Op, PythonFunction, Report
 from fedcontract.compiler.disclosure.crossings import place_named, stages_of
@@ -17,6 +16,7 @@ from fedcontract.compiler.staging import plan_of
 from fedcontract.escaping import as_word
 from fedcontract.ir import computation_pb2, files, nodes
 from fedcontract.ir.leaves import Leaf
+from fedcontract.python.leaf import PythonLeaf
 from fedcontract.tracing.computation import Computation, serialize_computation
 
 
@@ -42,7 +42,7 @@ def examine(data: bytes) -> tuple[nodes.Body, Report]:
     body = files.decode(data)
     with files.reading():
         leaves = [each for each in nodes.bodies_in(body) if isinstance(each, Leaf)]
-        ops = {leaf: ops_of(leaf) for leaf in leaves}
+        ops = {leaf: leaf.ops() for leaf in leaves}
         check_unrolled_size(body)
         plan = plan_of(body)
     at_clients = _leaves_at_clients(plan)
@@ -64,7 +64,7 @@ def examine(data: bytes) -> tuple[nodes.Body, Report]:
         python_leaves=tuple(
             PythonFunction(leaf.name, str(leaf.type_signature), place)
             for leaf, place in at_clients.items()
-            if leaf.kind == "python"
+            if isinstance(leaf, PythonLeaf)
         ),
     )
 

@@ -25,7 +25,7 @@ def has_effects(item: Step | Aggregate) -> bool:
         return any(map(has_effects, (*item.accumulate.steps, *item.merge.steps)))
     if isinstance(item.op, Fold | Transform):
         return any(map(has_effects, item.op.body.steps))
-    return getattr(item.op, "has_effects", False)
+    return isinstance(item.op, Leaf) and item.op.has_effects
 
 
 def live(items: Sequence[Item], results: Iterable[Slot]) -> list[Item]:

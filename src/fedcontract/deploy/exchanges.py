@@ -20,7 +20,7 @@ from fedcontract.compiler.plan import (
 )
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.ir.arithmetic import Arithmetic
-from fedcontract.ir.leaves import Leaf
+from fedcontract.python.leaf import PythonLeaf
 from fedcontract.types.algebra import FederatedType, StructType, TensorType, Type
 from fedcontract.types.parts import part_types
 
@@ -75,7 +75,7 @@ def messages(plan: Plan, parameters: Sequence[Parameter]) -> Iterator[pb.Exchang
         for step in exchange.stage.local:
             inputs, outputs = numbered(step.reads), numbered(step.outputs)
             digest.update(f"{type(step.op).__name__} {inputs} {outputs}\n".encode())
-            if isinstance(step.op, Leaf) and step.op.kind == "python":
+            if isinstance(step.op, PythonLeaf):
                 arguments = inputs[: len(inputs) - step.op.is_random]
                 message.calls.add(name=step.op.name, inputs=arguments, outputs=outputs)
         message.up.extend(described(exchange.up))
