@@ -72,13 +72,13 @@ STEPS = [
 
 
 def process_of(seed):
-    """A process of up to nine steps. Its results are drawn from all the values that it makes."""
+    """A process of up to 19 steps. Its results are drawn from all the values that it makes."""
     state_type = collections.OrderedDict(si=COUNTS, sf=FLOATS)
 
     def next_round(state, data, own):
         rng = random.Random(seed)
         pool = {"si": [state.si], "sf": [state.sf], "ci": [own, data.counts], "cf": [data.floats]}
-        for _ in range(rng.randrange(10)):
+        for _ in range(rng.randrange(20)):
             takes, gives, step = rng.choice(STEPS)
             pool[gives].append(step(*(rng.choice(pool[kind][-2:]) for kind in takes.split())))
         state = collections.OrderedDict((kind, pool[kind][-1]) for kind in state_type)

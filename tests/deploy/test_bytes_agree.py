@@ -15,7 +15,7 @@ import fedcontract as fc
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.connection import Connection
 
-SEEDS = range(40)
+SEEDS = range(24)
 DATA = {
     f"site{n}": {"counts": np.arange(3, dtype=np.int32) + n, "floats": np.full(5, n, np.float32)}
     for n in range(3)

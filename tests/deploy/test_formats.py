@@ -48,10 +48,10 @@ def test_a_false_size_is_refused_before_room_is_made(declared, data, cause):
 def test_exchanges_are_described_as_sites_of_earlier_releases_expect():
     """A site refuses a task whose exchange differs by one byte from the one that it compiles."""
     digest = hashlib.sha256()
-    for seed in range(40):
+    for seed in range(24):
         for message in Contract.of(process_of(seed).next.body).messages:
             digest.update(message.SerializeToString())
-    assert digest.hexdigest() == "04d324d520b0232ad75c1c206a21e2daac6ab6eda7d38de71db5e2832ce5e3e8"
+    assert digest.hexdigest() == "a5d36aca58ced98270309d65f2ad9b7782d36307df3352572bb223313e133bd7"
 
 
 @pytest.mark.parametrize("is_damaged", [False, True])

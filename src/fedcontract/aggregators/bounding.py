@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Callable
 from typing import Any
@@ -147,18 +148,17 @@ class _Bounded:
                 bound=bounds.initialize(), inner=inner.initialize(), count=counts.initialize()
             )
 
-        def on_client(value: Any, bound: Any) -> tuple[Any, Any]:
+        def on_client(value: Any, bound: Any) -> dict[str, Any]:
             # In float32, squares from 1e19 overflow, and such a value would be scaled to zero.
             norm = norms.global_norm(value, rule.norm_order, np.float64)
             value, was_changed = rule.apply(value, norm, bound)
-            # An audit calls a value after its field.
-            facts = {"norm": arrays.cast(norm, np.float32)}
-            return value, facts | {rule.count_name: arrays.cast(was_changed, np.int32)}
+            norm, count = arrays.cast(norm, np.float32), arrays.cast(was_changed, np.int32)
+            # An audit calls each value after its field.
+            return collections.OrderedDict({"value": value, "norm": norm, rule.count_name: count})
 
         def aggregate(state: Any, value: Any, *weight: Any) -> MeasuredProcessOutput:
             bound = bounds.report(state.bound)
-            value, facts = federated_map(on_client, (value, federated_broadcast(bound)))
-            norm, was_changed = facts["norm"], facts[rule.count_name]
+            value, norm, was_changed = federated_map(on_client, (value, federated_broadcast(bound)))
             output = inner.next(state.inner, value, *weight)
             measurements = {rule.name: output.measurements, f"{rule.name}_norm": bound}
             count_state = state.count

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -185,8 +185,7 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             return federated_value(clip.initial_state(), SERVER)
 
         def contribute(state: Any, value: Any) -> Any:
-            bounded, vote = _contribution(value, clip.current(state))
-            return bounded, {"unclipped_vote": vote}  # An audit calls a value after its field.
+            return _contribution(value, clip.current(state))
 
         def divide(total: Any) -> Any:
             parts = zip(arrays.flatten(total), tensor_types(value_type), strict=True)
@@ -194,7 +193,7 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             return in_containers(value_type, means)
 
         def private_mean(state: Any, value: Any) -> MeasuredProcessOutput:
-            bounded, (votes,) = federated_map(contribute, (federated_broadcast(state), value))
+            bounded, votes = federated_map(contribute, (federated_broadcast(state), value))
             total = add(bounded, federated_map(clip.current, state))
             if multiplier:
                 stddev = federated_map(lambda state: multiplier * clip.current(state), state)
@@ -212,7 +211,12 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
         return declared_process(process, settings.mechanism)  # Whatever `privacy` was set to.
 
 
-def _contribution(value: Any, clip: Any) -> tuple[Any, Any]:
+class _Contribution(NamedTuple):
+    value: Any
+    unclipped_vote: Any
+
+
+def _contribution(value: Any, clip: Any) -> _Contribution:
     """A client's value with a norm of at most `clip`, and its vote on whether that was enough.
 
     A vote is plus or minus a half, which halves what one client can add to their sum.
@@ -225,7 +229,8 @@ def _contribution(value: Any, clip: Any) -> tuple[Any, Any]:
     bounded = arrays.map_structure(
         lambda x: arrays.where(is_finite, x, arrays.full_like(x, 0)), bounded
     )
-    return bounded, arrays.where(is_finite, arrays.where(was_clipped, -0.5, 0.5), 0.0)
+    vote = arrays.where(is_finite, arrays.where(was_clipped, -0.5, 0.5), 0.0)
+    return _Contribution(bounded, vote)
 
 
 def _with_noise(total: Any, stddev: Any) -> Any:

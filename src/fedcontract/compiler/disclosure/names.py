@@ -106,7 +106,9 @@ def _labels(plan: Plan) -> tuple[dict[Slot, str], dict[Slot, str]]:
         for slot, path in zip(parts_of(label.value), paths(label.type), strict=True):
             if label.role == "argument" and slot.at_clients:
                 continue
-            if label.role != "aggregate" and (field := _field_in(path)):
+            # A field that is only called `value` says less than the name that its value has.
+            field = _field_in(path[1:] if path[:1] == (".value",) else path)
+            if field and label.role != "aggregate":
                 fields.setdefault(slot, field)
             elif label.role != "argument" and label.function:
                 name = as_word(label.function) + "".join(path)
