@@ -1,8 +1,9 @@
 """Federated learning: models, optimizers and algorithms, written with the public intrinsics."""
 
 from fedcontract.compat.missing import explain_missing
-from fedcontract.learning import algorithms, metrics, models, optimizers, templates
+from fedcontract.learning import algorithms, blocks, metrics, models, optimizers, templates, trees
 from fedcontract.learning.accounting import PrivacyAccountant, noise_multiplier_for
+from fedcontract.learning.blocks import ClientWeighting
 from fedcontract.learning.client_states import ClientStates
 from fedcontract.learning.models import BatchOutput, ModelWeights, from_keras_model
 from fedcontract.learning.older_builders import (
@@ -15,7 +16,6 @@ from fedcontract.learning.ready_made import (
     robust_aggregator,
     secure_aggregator,
 )
-from fedcontract.learning.templates.client_work import ClientWeighting
 
 Model = models.VariableModel
 
@@ -27,6 +27,7 @@ __all__ = [
     "ModelWeights",
     "PrivacyAccountant",
     "algorithms",
+    "blocks",
     "build_federated_averaging_process",
     "build_federated_evaluation",
     "compression_aggregator",
@@ -39,6 +40,7 @@ __all__ = [
     "robust_aggregator",
     "secure_aggregator",
     "templates",
+    "trees",
 ]
 
 __getattr__ = explain_missing(__name__)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from fedcontract.learning.templates.process import LearningProcess
+from fedcontract.learning.blocks.process import LearningProcess
 from fedcontract.types.source import type_error
 
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from fedcontract.aggregators import UnweightedAggregationFactory
 from fedcontract.learning.algorithms import build_fed_eval, build_weighted_fed_avg
+from fedcontract.learning.blocks import ClientWeighting
 from fedcontract.learning.templates import (
     LearningAlgorithmState,
     LearningProcess,
     LearningProcessOutput,
 )
-from fedcontract.learning.templates.client_work import ClientWeighting
 from fedcontract.templates.processes import parameters_of
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.federated import federated_computation

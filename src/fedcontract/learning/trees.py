@@ -1,4 +1,14 @@
-"""Small operations on structs of tensors that several parts of a round need."""
+"""Functions of trees: lists, dicts and other structs of tensors, such as a model's weights.
+
+A traced tree has `+`, `-`, `*` and `/` already, with another tree or with a number.
+
+>>> vector = fc.TensorType(np.float32, [2])
+>>> @fc.federated_computation([vector, vector], [vector, vector])
+... def squared_distance(one, other):
+...     return fc.learning.trees.squared_norm(one - other)
+>>> print(squared_distance([[1.0, 2.0], [3.0, 4.0]], [[1.0, 0.0], [0.0, 4.0]]))
+13.0
+"""
 
 from __future__ import annotations
 
@@ -11,10 +21,32 @@ import numpy as np
 
 from fedcontract import arrays
 
+__all__ = ["choose", "dot", "is_finite", "squared_norm", "zero_unless", "zeros_like"]
 
-def is_finite(structure: Any) -> Any:
-    """Whether no float in a struct is infinite or NaN."""
-    floats = [x for x in arrays.flatten(structure) if arrays.type_of(x).dtype.kind == "f"]
+
+def zeros_like(tree: Any) -> Any:
+    """A tree of constant zeros, with the dtypes and shapes of the given one."""
+    return arrays.map_structure(lambda x: arrays.full_like(x, 0), tree)
+
+
+def dot(left: Any, right: Any) -> Any:
+    """The inner product of two trees, in their widest dtype and at least in float32."""
+    dtypes = [arrays.type_of(x).dtype for x in arrays.flatten((left, right))]
+    wide = np.result_type(np.float32, *(dtype for dtype in dtypes if dtype.kind == "f"))
+    sums = arrays.map_structure(
+        lambda x, y: arrays.sum(arrays.cast(x, wide) * arrays.cast(y, wide)), left, right
+    )
+    return functools.reduce(operator.add, arrays.flatten(sums), np.zeros((), wide))
+
+
+def squared_norm(tree: Any) -> Any:
+    """The sum of the squares of all the elements in a tree."""
+    return dot(tree, tree)
+
+
+def is_finite(tree: Any) -> Any:
+    """Whether no float in a tree is infinite or NaN."""
+    floats = [x for x in arrays.flatten(tree) if arrays.type_of(x).dtype.kind == "f"]
     # A sum is several times faster than a test of each element, and is finite only if all are.
     # Half floats are widened first, so that ordinary values cannot overflow it.
     wide = [
@@ -25,23 +57,13 @@ def is_finite(structure: Any) -> Any:
 
 
 def choose(condition: Any, chosen: Any, other: Any) -> Any:
-    """One whole struct or the other."""
+    """The tree `chosen` if a scalar condition holds, and the tree `other` if it does not."""
     return arrays.map_structure(lambda x, y: arrays.where(condition, x, y), chosen, other)
 
 
-def zero_unless(condition: Any, structure: Any) -> Any:
-    """A struct of numbers as it is, or all zeros."""
-    return arrays.map_structure(lambda x: arrays.where(condition, x, 0), structure)
-
-
-def add(left: Any, right: Any) -> Any:
-    """The sum of two structs."""
-    return arrays.map_structure(operator.add, left, right)
-
-
-def subtract(left: Any, right: Any) -> Any:
-    """The difference of two structs."""
-    return arrays.map_structure(operator.sub, left, right)
+def zero_unless(condition: Any, tree: Any) -> Any:
+    """A tree of numbers if a scalar condition holds, and zeros if it does not."""
+    return arrays.map_structure(lambda x: arrays.where(condition, x, 0), tree)
 
 
 def picked(tensors: Any, positions: Sequence[int]) -> list[Any]:

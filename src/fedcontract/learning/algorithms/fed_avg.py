@@ -4,15 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from fedcontract.learning.algorithms.assembly import assemble
-from fedcontract.learning.models.loading import local_model
-from fedcontract.learning.optimizers.base import to_optimizer
+from fedcontract.learning import blocks, optimizers
+from fedcontract.learning.blocks import Client, ClientOutput, ClientWeighting, Update
 from fedcontract.learning.templates import DistributionProcess, LearningProcess
-from fedcontract.learning.templates.client_work import (
-    ClientWeighting,
-    Options,
-)
-from fedcontract.learning.templates.model_delta import model_delta
 
 
 def build_weighted_fed_avg(
@@ -30,17 +24,22 @@ def build_weighted_fed_avg(
 
     The server's optimizer takes the mean change as its gradient. The default, SGD at rate 1, gives
     the mean of the clients' models; others give FedAvgM, FedAdam, FedYogi and FedAdagrad (Reddi et
-    al., arXiv 2003.00295).
+    al., arXiv 2003.00295). The round itself is `run_round` in `learning/blocks/round.py`.
     """
-    model, optimizer = local_model(model_fn), to_optimizer(client_optimizer_fn)
-    algorithm = model_delta(model, optimizer, client_weighting, client_epochs)
-    return assemble(
-        model,
-        algorithm,
-        server_optimizer_fn,
-        model_distributor,
-        model_aggregator,
-        Options.of(options),
+    model, optimizer = blocks.local_model(model_fn), optimizers.to_optimizer(client_optimizer_fn)
+
+    def client_step(client: Client) -> ClientOutput:
+        trained = blocks.train(model, optimizer, client, epochs=client_epochs)
+        return ClientOutput(Update.between(before=client.weights, after=trained.weights), trained)
+
+    settings = {"client_optimizer": optimizer, "client_epochs": client_epochs}
+    return blocks.build_process(
+        blocks.Algorithm("FedAvg", model, client_step, settings=settings),
+        model_distributor=model_distributor,  # By default, a broadcast.
+        model_aggregator=model_aggregator,  # By default, the weighted mean.
+        server_optimizer_fn=server_optimizer_fn,  # By default, SGD at rate 1.
+        client_weighting=client_weighting,
+        **options,
     )
 
 

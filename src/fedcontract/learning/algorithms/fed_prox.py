@@ -4,19 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from fedcontract.learning import trees
-from fedcontract.learning.algorithms.assembly import assemble
-from fedcontract.learning.local_training import train
-from fedcontract.learning.models.loading import local_model
-from fedcontract.learning.optimizers.base import to_optimizer
+from fedcontract.learning import blocks, optimizers
+from fedcontract.learning.blocks import Client, ClientOutput, ClientWeighting, Update
 from fedcontract.learning.templates import DistributionProcess, LearningProcess
-from fedcontract.learning.templates.client_work import (
-    Client,
-    ClientWeighting,
-    LocalAlgorithm,
-    Options,
-    Work,
-)
 
 
 def build_weighted_fed_prox(
@@ -34,35 +24,25 @@ def build_weighted_fed_prox(
     """FedAvg with `proximal_strength / 2 * |w - w_server|²` added to each client's loss."""
     if not proximal_strength >= 0:
         raise ValueError(f"proximal_strength cannot be negative, but is {proximal_strength}.")
-    model, optimizer = local_model(model_fn), to_optimizer(client_optimizer_fn)
+    model, optimizer = blocks.local_model(model_fn), optimizers.to_optimizer(client_optimizer_fn)
 
-    def work(client: Client) -> Work:
-        start = client.weights.trainable
+    def client_step(client: Client) -> ClientOutput:
+        def pulled(gradient: Any, w: Any) -> Any:
+            return gradient + proximal_strength * (w - client.weights.trainable)
 
-        def pull_back(gradients: Any, weights: Any) -> Any:
-            terms = zip(gradients, weights, start, strict=True)
-            return [gradient + proximal_strength * (w - w0) for gradient, w, w0 in terms]
-
-        trained = train(
-            model, optimizer, client.weights, client.data, client.turn, client_epochs, pull_back
+        trained = blocks.train(
+            model, optimizer, client, epochs=client_epochs, adjust_gradient=pulled
         )
-        return Work(trees.subtract(start, trained.weights.trainable), trained)
+        return ClientOutput(Update.between(before=client.weights, after=trained.weights), trained)
 
     settings = {
-        "algorithm": "FedProx",
         "proximal_strength": proximal_strength,
         "client_optimizer": optimizer,
         "client_epochs": client_epochs,
     }
-    algorithm = LocalAlgorithm(work, client_weighting, settings)
-    return assemble(
-        model,
-        algorithm,
-        server_optimizer_fn,
-        model_distributor,
-        model_aggregator,
-        Options.of(options),
-    )
+    algorithm = blocks.Algorithm("FedProx", model, client_step, settings=settings)
+    parts = server_optimizer_fn, client_weighting, model_distributor, model_aggregator
+    return blocks.build_process(algorithm, *parts, **options)
 
 
 def build_unweighted_fed_prox(

@@ -4,19 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from fedcontract.learning.algorithms.assembly import assemble
-from fedcontract.learning.local_training import mean_gradient
-from fedcontract.learning.models.loading import local_model
-from fedcontract.learning.optimizers import build_sgdm
+from fedcontract.learning import blocks, optimizers
+from fedcontract.learning.blocks import Client, ClientOutput, ClientWeighting, Update
 from fedcontract.learning.templates import DistributionProcess, LearningProcess
-from fedcontract.learning.templates.client_work import (
-    Client,
-    ClientWeighting,
-    LocalAlgorithm,
-    Options,
-    Work,
-)
-from fedcontract.types.source import explain
 
 
 def build_fed_sgd(
@@ -32,16 +22,19 @@ def build_fed_sgd(
 
     The server's optimizer is SGD at rate 0.1 by default.
     """
-    model = local_model(model_fn)
+    model = blocks.local_model(model_fn)
     if model.constrain is not None:
-        problem = "FedSGD takes no step on a client, so it cannot apply the model's constraints."
-        raise ValueError(explain(problem, "Use FedAvg, with one batch for each client."))
+        raise ValueError(
+            "FedSGD takes no step on a client, so it cannot apply the model's constraints. "
+            "Use FedAvg, with one batch for each client."
+        )
 
-    def work(client: Client) -> Work:
-        return Work(*mean_gradient(model, client.weights, client.data, client.turn))
+    def client_step(client: Client) -> ClientOutput:
+        gradient, trained = blocks.mean_gradient(model, client)
+        return ClientOutput(Update(gradient=gradient), trained)
 
-    optimizer = build_sgdm(0.1) if server_optimizer_fn is None else server_optimizer_fn
-    algorithm = LocalAlgorithm(work, client_weighting, {"algorithm": "FedSGD"})
-    return assemble(
-        model, algorithm, optimizer, model_distributor, model_aggregator, Options.of(options)
+    algorithm = blocks.Algorithm("FedSGD", model, client_step)
+    optimizer = optimizers.build_sgdm(0.1) if server_optimizer_fn is None else server_optimizer_fn
+    return blocks.build_process(
+        algorithm, optimizer, client_weighting, model_distributor, model_aggregator, **options
     )

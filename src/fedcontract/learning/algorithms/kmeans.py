@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 
 from fedcontract import arrays
-from fedcontract.aggregators.building import record
-from fedcontract.aggregators.factory import UnweightedAggregationFactory
-from fedcontract.aggregators.mean import SumFactory
-from fedcontract.learning import trees
+from fedcontract.aggregators import SumFactory, UnweightedAggregationFactory
+from fedcontract.learning import blocks, trees
 from fedcontract.learning.templates import (
     ClientResult,
     ClientWorkProcess,
@@ -22,9 +20,7 @@ from fedcontract.learning.templates import (
     build_broadcast_process,
     compose_learning_process,
 )
-from fedcontract.learning.templates.guards import Guards
-from fedcontract.learning.templates.statistics import sums_and_exclusions
-from fedcontract.templates import MeasuredProcessOutput
+from fedcontract.templates import AggregationProcess, MeasuredProcessOutput
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import (
     federated_map,
@@ -32,15 +28,8 @@ from fedcontract.tracing.intrinsics import (
     sequence_length,
     sequence_reduce,
 )
-from fedcontract.types.algebra import (
-    CLIENTS,
-    SERVER,
-    FederatedType,
-    SequenceType,
-    TensorType,
-    Type,
-    to_type,
-)
+from fedcontract.types import FederatedType, SequenceType, TensorType, Type, to_type
+from fedcontract.types.algebra import CLIENTS, SERVER
 
 
 def build_fed_kmeans(
@@ -67,7 +56,7 @@ def build_fed_kmeans(
     process = compose_learning_process(
         federated_computation(lambda: start.astype(np.float32)),
         distributor or build_broadcast_process(centroids_type),
-        _assignment(start.shape, Guards.of(aggregation, factory.privacy)),
+        _assignment(start.shape, aggregation),
         aggregation,
         _running_means(start.shape, update_type),
         privacy=factory.privacy,
@@ -76,10 +65,10 @@ def build_fed_kmeans(
     return process
 
 
-def _assignment(shape: tuple[int, ...], guards: Guards) -> ClientWorkProcess:
+def _assignment(shape: tuple[int, ...], aggregation: AggregationProcess) -> ClientWorkProcess:
     clusters, size = shape[0], math.prod(shape[1:])
 
-    def sum_by_cluster(centroids: Any, points: Any) -> tuple[ClientResult, Any, Any]:
+    def sum_by_cluster(centroids: Any, points: Any) -> dict[str, Any]:
         def add_point(so_far: Any, point: Any) -> Any:
             offsets = arrays.reshape(centroids - point, [clusters, size])
             nearest = arrays.argmin(arrays.sum(offsets * offsets, axis=1))
@@ -96,14 +85,18 @@ def _assignment(shape: tuple[int, ...], guards: Guards) -> ClientWorkProcess:
         sums, count = trees.zero_unless(
             is_finite, (sums, arrays.cast(sequence_length(points), np.int64))
         )
-        return ClientResult(sums, ()), count, ~is_finite
+        return {
+            "by_cluster": ClientResult(sums, ()),
+            "num_examples": count,
+            "is_not_finite": ~is_finite,
+        }
 
     def assign(state: Any, centroids: Any, points: Any) -> MeasuredProcessOutput:
-        result, count, is_excluded = federated_map(sum_by_cluster, (centroids, points))
-        if guards.is_private:
-            return MeasuredProcessOutput(state, result, state)
-        total, measured = sums_and_exclusions(count, is_excluded, is_secure=guards.is_secure)
-        return MeasuredProcessOutput(state, result, record(num_examples=total, **measured))
+        own = federated_map(sum_by_cluster, (centroids, points))
+        measured = blocks.measure_beside(
+            aggregation, own.is_not_finite, num_examples=own.num_examples
+        )
+        return MeasuredProcessOutput(state, own.by_cluster, measured)
 
     members = TensorType(np.float32, shape), SequenceType(TensorType(np.float32, shape[1:]))
     initialize = federated_computation(lambda: federated_value((), SERVER))

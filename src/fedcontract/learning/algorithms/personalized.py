@@ -9,20 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from fedcontract.learning import trees
-from fedcontract.learning.algorithms.assembly import assemble
-from fedcontract.learning.local_layers import LocalLayers
-from fedcontract.learning.local_training import train
-from fedcontract.learning.models.loading import local_model
-from fedcontract.learning.optimizers.base import to_optimizer
+from fedcontract.learning import blocks, optimizers
+from fedcontract.learning.blocks import Client, ClientOutput, ClientWeighting, Update
 from fedcontract.learning.templates import DistributionProcess, LearningProcess
-from fedcontract.learning.templates.client_work import (
-    Client,
-    ClientWeighting,
-    LocalAlgorithm,
-    Options,
-    Work,
-)
 
 
 def build_personalized_fed_avg(
@@ -42,31 +31,26 @@ def build_personalized_fed_avg(
     Give the layers' names, or their classes' names such as `"BatchNormalization"`. A new client
     starts from the weights that `model_fn` gives those layers.
     """
-    model, optimizer = local_model(model_fn), to_optimizer(client_optimizer_fn)
-    local = LocalLayers.of(model, local_layers)
-    everything = range(len(model.initial_weights.trainable))
-    shared = [position for position in everything if position not in local.positions.trainable]
+    model, optimizer = blocks.local_model(model_fn), optimizers.to_optimizer(client_optimizer_fn)
+    local = blocks.LocalLayers.of(model, local_layers)
 
-    def work(client: Client) -> Work:
-        weights = local.put_into(client.weights, client.own)
-        trained = train(model, optimizer, weights, client.data, client.turn, client_epochs)
-        update = trees.subtract(weights.trainable, trained.weights.trainable)
-        return Work(trees.picked(update, shared), trained, own=local.picked_from(trained.weights))
+    def client_step(client: Client) -> ClientOutput:
+        weights = local.put_into(client.weights, client.state)
+        trained = blocks.train(model, optimizer, client, epochs=client_epochs, weights=weights)
+        update = Update.between(before=weights, after=trained.weights)
+        return ClientOutput(update, trained, state=local.picked_from(trained.weights))
 
-    own, kept = local.picked_from(model.initial_weights), tuple(local.positions.non_trainable)
-    settings = {
-        "algorithm": "personalized FedAvg",
-        "local_weights": str([*map(list, local.positions)]),
-        "client_optimizer": optimizer,
-        "client_epochs": client_epochs,
-    }
-    algorithm = LocalAlgorithm(work, client_weighting, settings, own=own, kept=kept)
-    return assemble(
+    algorithm = blocks.Algorithm(
+        "personalized FedAvg",
         model,
-        algorithm,
-        server_optimizer_fn,
-        model_distributor,
-        model_aggregator,
-        Options.of(options),
-        shared,
+        client_step,
+        client_state=local.picked_from(model.initial_weights),
+        local_layers=local,
+        settings={
+            "local_weights": str([*map(list, local.positions)]),
+            "client_optimizer": optimizer,
+            "client_epochs": client_epochs,
+        },
     )
+    parts = server_optimizer_fn, client_weighting, model_distributor, model_aggregator
+    return blocks.build_process(algorithm, *parts, **options)

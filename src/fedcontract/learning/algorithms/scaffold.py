@@ -7,19 +7,16 @@ from typing import Any
 import numpy as np
 
 from fedcontract import arrays
-from fedcontract.learning import trees
-from fedcontract.learning.algorithms.assembly import assemble
-from fedcontract.learning.local_training import train
-from fedcontract.learning.models.loading import local_model
-from fedcontract.learning.optimizers.base import learning_rate, to_optimizer
-from fedcontract.learning.templates import DistributionProcess, LearningProcess
-from fedcontract.learning.templates.client_work import (
+from fedcontract.learning import blocks, optimizers, trees
+from fedcontract.learning.blocks import (
     Client,
+    ClientOutput,
     ClientWeighting,
-    LocalAlgorithm,
-    Options,
-    Work,
+    Server,
+    ServerOutput,
+    Update,
 )
+from fedcontract.learning.templates import DistributionProcess, LearningProcess
 
 
 def build_scaffold(
@@ -41,46 +38,43 @@ def build_scaffold(
     """
     if num_clients < 1:
         raise ValueError(f"num_clients must be at least 1, but is {num_clients}.")
-    model, optimizer = local_model(model_fn), to_optimizer(client_optimizer_fn)
+    model, optimizer = blocks.local_model(model_fn), optimizers.to_optimizer(client_optimizer_fn)
 
-    def work(client: Client) -> Work:
-        correction = trees.subtract(client.shared, client.own)
+    def client_step(client: Client) -> ClientOutput:
+        c, c_i = client.server_state, client.state
+        correction = c - c_i
 
-        def corrected(gradients: Any, _: Any) -> Any:
-            return trees.add(gradients, correction)
+        def corrected(gradient: Any, _: Any) -> Any:
+            return gradient + correction
 
-        trained = train(
-            model, optimizer, client.weights, client.data, client.turn, client_epochs, corrected
+        trained = blocks.train(
+            model, optimizer, client, epochs=client_epochs, adjust_gradient=corrected
         )
-        update = trees.subtract(client.weights.trainable, trained.weights.trainable)
-        distance = trained.tally.num_batches * arrays.cast(
-            learning_rate(optimizer, client.turn.round_number), np.float32
-        )
-        change = [
-            x / arrays.cast(distance, arrays.type_of(x).dtype) - c
-            for x, c in zip(update, client.shared, strict=True)
-        ]
-        change = trees.zero_unless(distance > 0, change)
-        return Work(update, trained, own=trees.add(client.own, change), contribution=change)
+        update = Update.between(before=client.weights, after=trained.weights)
+        rate = optimizers.learning_rate(optimizer, client.round.number)
+        distance = trained.tally.num_batches * arrays.cast(rate, np.float32)
+        change = trees.zero_unless(distance > 0, (update / distance).gradient - c)
+        extra = {"control_variate_change": change}
+        return ClientOutput(update, trained, state=c_i + change, extra_sum=extra)
 
-    def renew(control: Any, changes: Any) -> Any:
-        return [c + change / num_clients for c, change in zip(control, changes, strict=True)]
+    def server_step(server: Server) -> ServerOutput:
+        c = server.state + server.extra_sum.control_variate_change / num_clients
+        return ServerOutput(server.update, state=c)
 
-    zeros = [arrays.full_like(weight, 0) for weight in model.initial_weights.trainable]
+    zeros = trees.zeros_like(model.initial_weights.trainable)
     settings = {
-        "algorithm": "SCAFFOLD",
         "num_clients": num_clients,
         "client_optimizer": optimizer,
         "client_epochs": client_epochs,
     }
-    algorithm = LocalAlgorithm(
-        work, client_weighting, settings, shared=zeros, renew=renew, own=zeros
-    )
-    return assemble(
+    algorithm = blocks.Algorithm(
+        "SCAFFOLD",
         model,
-        algorithm,
-        server_optimizer_fn,
-        model_distributor,
-        model_aggregator,
-        Options.of(options),
+        client_step,
+        server_step,
+        client_state=zeros,
+        server_state=zeros,
+        settings=settings,
     )
+    parts = server_optimizer_fn, client_weighting, model_distributor, model_aggregator
+    return blocks.build_process(algorithm, *parts, **options)

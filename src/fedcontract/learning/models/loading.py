@@ -59,9 +59,9 @@ def local_model(model_fn: Any) -> LocalModel:
         return from_jax(model)
     import keras
 
+    from fedcontract.learning.models import handwritten as handwritten_passes
     from fedcontract.learning.models.keras import passes as keras_passes
     from fedcontract.learning.models.keras.model import KerasModel
-    from fedcontract.learning.models.tensorflow import handwritten as handwritten_passes
 
     if isinstance(model, FunctionalModel):
         return handwritten_passes.from_functions(model)

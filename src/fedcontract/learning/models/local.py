@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import attrs
@@ -36,6 +36,8 @@ class LocalModel:
 
     - `train` and `evaluate` map `(weights, totals, batch, seed)` to a `BatchResult`. If the model
       has a `loss_scale`, `train` also takes the highest scale to try.
+    - `differentiate(term, *types)` is the computation of the gradient of `term(apply, w, inputs)`
+      in `w`. It passes the framework's `apply(op, *operands)`, which does the IR's arithmetic.
     - `report` turns a client's totals into what is added up, and `finalize` that sum into metrics.
       A model may aggregate its reports itself instead, with `aggregate`.
     - `changing` has the positions of the non-trainable weights that training changes, and
@@ -54,6 +56,7 @@ class LocalModel:
     train: Computation
     evaluate: Computation
     finalize: Computation
+    differentiate: Callable[..., Computation]
     changing: tuple[int, ...] = ()
     changing_in_evaluation: tuple[int, ...] = ()
     statistics: Mapping[int, str] = attrs.field(factory=dict)

@@ -30,7 +30,7 @@ class ModelWeights(NamedTuple):
         for target, value in zip(*map(containers.flatten, (variables, values)), strict=True):
             target.assign(value)
         if hasattr(keras_model := getattr(model, "keras_model", model), "trainable_weights"):
-            from fedcontract.learning.models.keras.state import refresh_statistics
+            from fedcontract.learning.models.normalization import refresh_statistics
 
             refresh_statistics(keras_model)
 

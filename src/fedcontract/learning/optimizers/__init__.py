@@ -1,5 +1,12 @@
 """Optimizers for clients and for the server."""
 
+from fedcontract.learning.optimizers.base import (
+    first_state,
+    learning_rate,
+    momentum,
+    step,
+    to_optimizer,
+)
 from fedcontract.learning.optimizers.builders import (
     build_adagrad,
     build_adam,
@@ -19,5 +26,10 @@ __all__ = [
     "build_rmsprop",
     "build_sgdm",
     "build_yogi",
+    "first_state",
+    "learning_rate",
+    "momentum",
     "schedule_learning_rate",
+    "step",
+    "to_optimizer",
 ]

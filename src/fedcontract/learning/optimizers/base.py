@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from fedcontract.tracing.undecorated import kinds_used_by, local_computation
 from fedcontract.tracing.value import unpacked
 from fedcontract.types import containers
 
-__all__ = ["Optimizer", "first_state", "learning_rate", "step", "to_optimizer"]
+__all__ = ["Optimizer", "first_state", "learning_rate", "momentum", "step", "to_optimizer"]
 
 
 def to_optimizer(given: Any) -> Optimizer:
@@ -83,6 +84,22 @@ def learning_rate(optimizer: Optimizer, round_number: Any) -> Any:
     raise TypeError(
         "This algorithm needs plain SGD, such as build_sgdm(0.1): no momentum, weight decay or "
         "clipping, and a rate that changes only between rounds."
+    )
+
+
+def momentum(optimizer: Optimizer) -> float:
+    """The momentum of SGD, which is 0 for plain SGD. Any other optimizer is refused."""
+    if isinstance(optimizer, Scheduled) and optimizer.over_rounds:
+        optimizer = optimizer.optimizer
+    if isinstance(optimizer, Rule) and set(optimizer.hparams) <= {"learning_rate", "momentum"}:
+        h = SimpleNamespace(learning_rate=1.0, momentum=optimizer.hparams.get("momentum", 0))
+        # Nesterov's variant has the same hyperparameters, but its first step is longer.
+        first_step = optimizer.formula(h, 0.0, 1.0, *optimizer.slots.values())[0]
+        if first_step == -1 and h.momentum < 1 and not optimizer.clip:
+            return float(h.momentum)
+    raise TypeError(
+        "This algorithm needs SGD, such as build_sgdm(0.1, 0.9): a momentum below 1 that is not "
+        "Nesterov's, no weight decay or clipping, and a rate that changes only between rounds."
     )
 
 

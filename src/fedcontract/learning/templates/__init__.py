@@ -1,23 +1,22 @@
 """Learning processes, and the parts that they are composed of."""
 
-from fedcontract.learning.templates.composer import LearningAlgorithmState, compose_learning_process
-from fedcontract.learning.templates.model_delta import build_model_delta_client_work
-from fedcontract.learning.templates.parts import (
+from fedcontract.learning.blocks.finalizer import build_apply_optimizer_finalizer
+from fedcontract.learning.blocks.parts import (
     ClientResult,
     ClientWorkOutput,
     ClientWorkProcess,
     DistributionProcess,
     FinalizerProcess,
 )
-from fedcontract.learning.templates.process import (
+from fedcontract.learning.blocks.process import (
+    LearningAlgorithmState,
     LearningProcess,
     LearningProcessOutput,
     LearningProcessOutputWithClients,
 )
-from fedcontract.learning.templates.server_side import (
-    build_apply_optimizer_finalizer,
-    build_broadcast_process,
-)
+from fedcontract.learning.blocks.round import build_broadcast_process
+from fedcontract.learning.templates.composer import compose_learning_process
+from fedcontract.learning.templates.model_delta import build_model_delta_client_work
 
 __all__ = [
     "ClientResult",

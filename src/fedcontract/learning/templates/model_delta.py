@@ -4,21 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from fedcontract.learning import trees
-from fedcontract.learning.local_training import train
-from fedcontract.learning.models.loading import local_model
-from fedcontract.learning.models.local import LocalModel
-from fedcontract.learning.optimizers.base import Optimizer, to_optimizer
-from fedcontract.learning.templates.client_work import (
-    AlgorithmWork,
-    Client,
-    ClientWeighting,
-    LocalAlgorithm,
-    Options,
-    Work,
-)
-from fedcontract.learning.templates.guards import Guards
-from fedcontract.learning.templates.parts import ClientWorkProcess
+from fedcontract.learning import blocks, optimizers
+from fedcontract.learning.blocks import ClientWeighting
+from fedcontract.learning.blocks.guards.client_work import AlgorithmWork, Options
+from fedcontract.learning.blocks.guards.protection import Guards
+from fedcontract.learning.blocks.parts import ClientWorkProcess
+from fedcontract.learning.blocks.round import train_clients
 
 
 def build_model_delta_client_work(
@@ -35,19 +26,13 @@ def build_model_delta_client_work(
     no metrics or statistics unless `release_statistics` is true. Composed with a secure one, it
     sends them by secure sums.
     """
-    model = local_model(model_fn)
-    algorithm = model_delta(model, to_optimizer(optimizer), client_weighting, client_epochs)
-    return AlgorithmWork(model, algorithm, Options.of(options), Guards())
+    model, optimizer = blocks.local_model(model_fn), optimizers.to_optimizer(optimizer)
 
+    def client_step(client: blocks.Client) -> blocks.ClientOutput:
+        trained = blocks.train(model, optimizer, client, epochs=client_epochs)
+        update = blocks.Update.between(before=client.weights, after=trained.weights)
+        return blocks.ClientOutput(update, trained)
 
-def model_delta(
-    model: LocalModel, optimizer: Optimizer, weighting: ClientWeighting, epochs: int
-) -> LocalAlgorithm:
-    """FedAvg on a client: train the weights that came, and give those minus the trained ones."""
-
-    def work(client: Client) -> Work:
-        trained = train(model, optimizer, client.weights, client.data, client.turn, epochs)
-        return Work(trees.subtract(client.weights.trainable, trained.weights.trainable), trained)
-
-    settings = {"algorithm": "FedAvg", "client_optimizer": optimizer, "client_epochs": epochs}
-    return LocalAlgorithm(work, weighting, settings)
+    settings = {"client_optimizer": optimizer, "client_epochs": client_epochs}
+    algorithm = blocks.Algorithm("FedAvg", model, client_step, settings=settings)
+    return AlgorithmWork(train_clients, algorithm, Options.of(client_weighting, options), Guards())

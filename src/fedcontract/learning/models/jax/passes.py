@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedcontract import arrays
-from fedcontract.jax import computation
+from fedcontract.jax import arithmetic, computation
 from fedcontract.learning.models.jax.model import JaxModel
 from fedcontract.learning.models.local import BatchResult, LocalModel
 from fedcontract.learning.models.weights import ModelWeights
@@ -53,6 +53,7 @@ def from_jax(model: JaxModel) -> LocalModel:
         train=_counting(train, types),
         evaluate=_counting(evaluate, types),
         finalize=federated_computation(finalize, types[1]),
+        differentiate=_gradient_of,
         changing=tuple(range(len(part_types(_fields(train)[4])))),
         statistics={at: jax.tree_util.keystr(paths[at]) for at in written},
         layers=ModelWeights(_path_names(model.params), _path_names(model.state)),
@@ -109,6 +110,14 @@ def _leaf(
     run.__name__ = "train" if training else "evaluate"
     leaf: Computation = computation(run, infer_type(first), batch_type, (np.uint32, np.uint32))
     return leaf, written
+
+
+def _gradient_of(term: Callable[..., Any], *types: Type) -> Computation:
+    def loss_term_gradient(weights: Any, inputs: Any) -> Any:
+        return jax.grad(term, argnums=1)(arithmetic.apply, weights, inputs)
+
+    gradient: Computation = computation(loss_term_gradient, *types)
+    return gradient
 
 
 def _fields(leaf: Computation) -> Any:

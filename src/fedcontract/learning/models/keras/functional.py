@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from fedcontract.learning.models import normalization
 from fedcontract.learning.models.keras import checks as keras_checks
 from fedcontract.learning.models.keras import compiling as keras_compiling
 from fedcontract.learning.models.keras import state as keras_state
@@ -65,7 +66,7 @@ def as_functions(
         seed = tf.random.uniform([], 0, 2**62, tf.int64)
         scope = keras_state.SeededScope(list(zip(owners, tensors, strict=True)), seed)
         before = list(map(scope.get_current_value, owners))
-        with scope, keras_state.current_statistics(model):
+        with scope, normalization.current_statistics(model):
             output = wrapper.predict_on_batch(x, training)
             if model.losses:
                 raise _needs_more("a regulariser or an add_loss term")

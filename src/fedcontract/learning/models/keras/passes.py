@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from fedcontract.learning.models import normalization
 from fedcontract.learning.models.keras import checks as keras_checks
 from fedcontract.learning.models.keras import compiling as keras_compiling
 from fedcontract.learning.models.keras import state as keras_state
@@ -43,7 +44,7 @@ def from_keras(wrapper: KerasModel) -> LocalModel:
         owners, tensors = map(containers.flatten, [(variables, carried), (weights, totals)])
         scope = keras_state.SeededScope([*mapping, *zip(owners, tensors, strict=True)], seed)
         watched, before = containers.map_structure(scope.get_current_value, variables)
-        with tf.GradientTape() as tape, scope, keras_state.current_statistics(model):
+        with tf.GradientTape() as tape, scope, normalization.current_statistics(model):
             tape.watch(watched)
             output, loss = wrapper.run(batch, training)
         check_additive(metrics, scope)

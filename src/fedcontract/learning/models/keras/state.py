@@ -117,27 +117,3 @@ def output_losses_by_examples(model: keras.Model, num_examples: tf.Tensor) -> It
         for variable, total in zip(mean.variables, totals, strict=True):
             variable.assign(total)
         mean.update_state(loss, num_examples)
-
-
-def refresh_statistics(model: keras.Layer) -> None:
-    """Make `Normalization` layers follow their weights, of which they compute with a copy."""
-    # A graph's tensors would stay in layers that outlive the graph.
-    for layer in _normalizations(model) if tf.executing_eagerly() else ():
-        layer.finalize_state()
-
-
-@contextlib.contextmanager
-def current_statistics(model: keras.Layer) -> Iterator[None]:
-    """`refresh_statistics` for the length of a trace: the user may hold the same layers."""
-    copies = [(layer, layer.mean, layer.variance) for layer in _normalizations(model)]
-    try:
-        for layer, _, _ in copies:
-            layer.finalize_state()
-        yield
-    finally:
-        for layer, mean, variance in copies:
-            layer.mean, layer.variance = mean, variance
-
-
-def _normalizations(model: keras.Layer) -> list[Any]:
-    return [x for x in layers_in(model) if isinstance(x, keras.layers.Normalization) and x.built]

@@ -13,7 +13,7 @@ from fedcontract import arrays
 from fedcontract.learning.models.local import BatchResult
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.learning.optimizers.loss_scale import LossScale
-from fedcontract.tensorflow import computation
+from fedcontract.tensorflow import arithmetic, computation
 from fedcontract.tensorflow.stored import graphs
 from fedcontract.tracing.computation import Computation
 from fedcontract.types import containers
@@ -84,9 +84,23 @@ def traced_passes(
         "zero_totals": totals,
         "train": training,
         "evaluate": evaluation,
+        "differentiate": _gradient_of,
         "idle": tuple(idle),
         "loss_scale": loss_scale if is_mixed else None,
     }
+
+
+def _gradient_of(term: Callable[..., Any], *types: Type) -> Computation:
+    def loss_term_gradient(weights: Any, inputs: Any) -> list[tf.Tensor]:
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            value = tf.convert_to_tensor(term(arithmetic.apply, weights, inputs))
+        return [
+            _dense(*pair, None) for pair in zip(tape.gradient(value, weights), weights, strict=True)
+        ]
+
+    gradient: Computation = computation(loss_term_gradient, *types)
+    return gradient
 
 
 def _dense(gradient: Any, weight: Any, scale: tf.Tensor | None) -> tf.Tensor:

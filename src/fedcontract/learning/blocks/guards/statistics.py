@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedcontract import arrays
+from fedcontract.aggregators.building import nothing, record
 from fedcontract.aggregators.byzantine import MedianFactory
 from fedcontract.aggregators.fixed_point import secure_total
 from fedcontract.ir.nodes import intrinsics_in
-from fedcontract.learning import local_training
+from fedcontract.learning.blocks import tallies
+from fedcontract.learning.blocks.guards.protection import Guards
 from fedcontract.learning.models.local import LocalModel
+from fedcontract.templates import AggregationProcess
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import (
     federated_map,
@@ -30,37 +33,53 @@ _PLAIN_AGGREGATES = frozenset(
 
 
 class Statistics(NamedTuple):
-    """Sums over the clients, the weighted mean of their `changes`, and what there is to report."""
+    """Sums and weighted means over the clients, and the measurements of who was left out."""
 
-    tally: Any
-    contribution: Any
-    changes: Any
+    sums: Any
+    means: Any
     measurements: collections.OrderedDict[str, Any]
 
 
-def plain(outcome: Any) -> Statistics:
-    """The statistics of the clients' outcomes. Those who were left out are named."""
-    tally, measurements = sums_and_exclusions(outcome.tally, outcome.is_excluded, is_secure=False)
-    has_changes = arrays.flatten(outcome.changes)
-    changes = federated_mean(outcome.changes, outcome.share) if has_changes else ()
-    return Statistics(tally, federated_sum(outcome.contribution), changes, measurements)
+def plain(summed: Any, averaged: Any, weight: Any, is_excluded: Any) -> Statistics:
+    """A sum and a weighted mean by plain aggregates. The clients that were left out are named."""
+    sums, measurements = sums_and_exclusions(summed, is_excluded, is_secure=False)
+    return Statistics(sums, federated_mean(averaged, weight), measurements)
 
 
-def secure(outcome: Any) -> Statistics:
-    """The same from secure sums, in which those who were left out can only be counted."""
+def secure(summed: Any, averaged: Any, weight: Any, is_excluded: Any) -> Statistics:
+    """A sum and a weighted mean by secure sums. The clients that were left out are only counted.
 
-    def weigh(changes: Any, weight: Any) -> tuple[Any, Any]:
+    The mean is in float64.
+    """
+
+    def weigh(value: Any, weight: Any) -> tuple[Any, Any]:
         weight = arrays.cast(weight, np.float64)
-        return [arrays.cast(change, np.float64) * weight for change in changes], weight
+        return arrays.map_structure(lambda x: arrays.cast(x, np.float64) * weight, value), weight
 
-    def divide(changes: Any, weight: Any) -> list[Any]:
-        return [change / weight for change in changes]
+    def divide(total: Any, weight: Any) -> Any:
+        return arrays.map_structure(lambda x: x / weight, total)
 
-    weighed = federated_map(weigh, (outcome.changes, outcome.share))
-    (tally, contribution, changes), measurements = sums_and_exclusions(
-        (outcome.tally, outcome.contribution, weighed), outcome.is_excluded, is_secure=True
+    weighed = federated_map(weigh, (averaged, weight))
+    (sums, weighed), measurements = sums_and_exclusions(
+        (summed, weighed), is_excluded, is_secure=True
     )
-    return Statistics(tally, contribution, federated_map(divide, changes), measurements)
+    return Statistics(sums, federated_map(divide, weighed), measurements)
+
+
+def measure_beside(aggregation: AggregationProcess, is_not_finite: Any, **values: Any) -> Any:
+    """Measurements for a client work of your own, which show nothing that its aggregator hides.
+
+    They are the sum of each of the clients' `values`, and the ids of the clients whose flag
+    `is_not_finite` is set. Beside a secure aggregator the sums are secure, and those clients are
+    only counted. Beside a private one there are no measurements.
+    """
+    guards = Guards.of(aggregation, getattr(aggregation.factory, "privacy", None))
+    if guards.is_private:
+        return nothing()
+    sums, measured = sums_and_exclusions(
+        record(**values), is_not_finite, is_secure=guards.is_secure
+    )
+    return record(**{name: sums[name] for name in values}, **measured)
 
 
 def sums_and_exclusions(
@@ -103,13 +122,13 @@ def unless_all_left_out(metrics: Any, total: Any, measurements: Mapping[str, Any
     return federated_map(voided, (metrics, total.num_examples, count))
 
 
-def metrics(model: LocalModel, tallies: Any, total: Any, *, is_secure: bool) -> Any:
+def metrics(model: LocalModel, reports: Any, total: Any, *, is_secure: bool) -> Any:
     """The metrics at the server, from the clients' reported totals and their sum."""
     aggregate = model.aggregate
     if aggregate is None:
-        return federated_map(lambda tally: local_training.finalized(model, tally), total)
+        return federated_map(lambda tally: tallies.finalized(model, tally), total)
     if is_secure:
-        traced = federated_computation(lambda x: aggregate(x), tallies.totals.type_signature)
+        traced = federated_computation(lambda x: aggregate(x), reports.totals.type_signature)
         if plain := sorted(intrinsics_in(traced.body) & _PLAIN_AGGREGATES):
             raise ValueError(
                 explain(
@@ -119,7 +138,7 @@ def metrics(model: LocalModel, tallies: Any, total: Any, *, is_secure: bool) -> 
                     "learning.metrics.secure_sum_then_finalize.",
                 )
             )
-    return federated_map(local_training.metrics_of, (total, aggregate(tallies.totals)))
+    return federated_map(tallies.metrics_of, (total, aggregate(reports.totals)))
 
 
 def refuse_reports(**options: bool) -> None:

@@ -1,4 +1,4 @@
-"""The usual distributor and finalizer."""
+"""The last step of a round: the server's optimizer applies the aggregated update."""
 
 from __future__ import annotations
 
@@ -10,31 +10,15 @@ import numpy as np
 
 from fedcontract import arrays
 from fedcontract.learning import trees
+from fedcontract.learning.blocks.parts import FinalizerProcess
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.learning.optimizers import base as optimizers
-from fedcontract.learning.templates.parts import DistributionProcess, FinalizerProcess
 from fedcontract.templates import MeasuredProcessOutput
 from fedcontract.tracing.federated import federated_computation
-from fedcontract.tracing.intrinsics import (
-    federated_broadcast,
-    federated_eval,
-    federated_map,
-    federated_value,
-)
+from fedcontract.tracing.intrinsics import federated_eval, federated_map
 from fedcontract.tracing.value import unpacked
 from fedcontract.types.algebra import SERVER, FederatedType, StructType, Type, to_type
 from fedcontract.types.parts import in_containers, part_types
-
-
-def build_broadcast_process(value_type: Any) -> DistributionProcess:
-    """The distributor that sends every client the server's weights."""
-    initialize = federated_computation(lambda: federated_value((), SERVER))
-
-    @federated_computation(FederatedType((), SERVER), FederatedType(value_type, SERVER))
-    def distribute(state: Any, value: Any) -> MeasuredProcessOutput:
-        return MeasuredProcessOutput(state, federated_broadcast(value), state)
-
-    return DistributionProcess(initialize, distribute)
 
 
 def build_apply_optimizer_finalizer(

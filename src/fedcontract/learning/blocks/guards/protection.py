@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import enum
+from typing import Any
 
 import attrs
+import numpy as np
 
+from fedcontract.aggregators import UnweightedAggregationFactory, WeightedAggregationFactory
 from fedcontract.aggregators.building import is_secure
 from fedcontract.aggregators.mechanism import GaussianMechanism, has_noise, mechanism_in
 from fedcontract.ir.nodes import intrinsics_in
+from fedcontract.learning.blocks.algorithm import ClientWeighting
 from fedcontract.templates.processes import AggregationProcess, IterativeProcess
-from fedcontract.types.algebra import StructType, Type
+from fedcontract.types.algebra import StructType, TensorType, Type
+from fedcontract.types.source import type_error
 
 
 class Defence(enum.Enum):
@@ -22,7 +27,7 @@ class Defence(enum.Enum):
 
     @classmethod
     def of(cls, process: IterativeProcess) -> Defence:
-        """What a part of a round has in its IR, or measures."""
+        """The defence that shows in a process's IR, or in the names of its measurements."""
         if "federated_collect" in intrinsics_in(process.next.body):
             return cls.COHORT
         return cls.BOUNDS if _measures_a_bound(process.next.type_signature.result) else cls.NONE
@@ -42,7 +47,7 @@ class Guards:
 
     @classmethod
     def of(cls, aggregation: AggregationProcess, privacy: GaussianMechanism | None) -> Guards:
-        """What an aggregator claims or has in its IR, so that a user's wrapper hides nothing."""
+        """The guards of an aggregator. They are read from its IR, so no wrapper hides them."""
         is_private = privacy is not None or has_noise(aggregation.next)
         known = getattr(aggregation.factory, "privacy", privacy) or mechanism_in(aggregation.next)
         clip = known.clip if known else 0.0
@@ -51,6 +56,20 @@ class Guards:
         # Noise and masks are there to hide what the search for outliers would have to show.
         is_hidden = defence is Defence.BOUNDS and (guards.is_private or guards.is_secure)
         return guards if is_hidden else attrs.evolve(guards, defence=defence)
+
+
+def aggregation_of(factory: Any, member: Type, weighting: ClientWeighting) -> AggregationProcess:
+    """The process of a weighted factory, or of an unweighted one if all clients count the same."""
+    if isinstance(factory, WeightedAggregationFactory):
+        return factory.create(member, TensorType(np.float32))
+    if not isinstance(factory, UnweightedAggregationFactory):
+        raise type_error(f"Expected an aggregation factory but got {type(factory).__name__}.")
+    if weighting is not ClientWeighting.UNIFORM:
+        raise type_error(
+            "The aggregator is unweighted, so it cannot weigh clients by their examples.",
+            "Use the unweighted builder, or pass client_weighting=ClientWeighting.UNIFORM.",
+        )
+    return factory.create(member)
 
 
 def _measures_a_bound(result: Type) -> bool:

@@ -41,7 +41,7 @@ class LocalLayers:
         )
 
     def picked_from(self, weights: Any) -> ModelWeights:
-        """The local ones among all weights."""
+        """The local weights, taken from all the weights of the model."""
         return ModelWeights(*map(trees.picked, weights, self.positions))
 
     def put_into(self, weights: Any, own: Any) -> ModelWeights:

@@ -8,11 +8,22 @@ from typing import Any, NamedTuple
 
 from fedcontract.aggregators.mechanism import GaussianMechanism
 from fedcontract.ir.intrinsics import member_at
-from fedcontract.learning.templates.coverage import Coverage, coverage_of
+from fedcontract.learning.blocks.coverage import Coverage, coverage_of
 from fedcontract.templates.processes import IterativeProcess, check_placed, output_of, parameters_of
 from fedcontract.tracing.computation import Computation, closed_body
-from fedcontract.types.algebra import CLIENTS, SERVER, FunctionType, StructType
+from fedcontract.tracing.federated import federated_computation
+from fedcontract.types.algebra import CLIENTS, SERVER, FederatedType, FunctionType, StructType, Type
 from fedcontract.types.mismatch import expect, mismatch
+
+
+class LearningAlgorithmState(NamedTuple):
+    """The model's weights, and the state of each part of the round."""
+
+    global_model_weights: Any
+    distributor: Any
+    client_work: Any
+    aggregator: Any
+    finalizer: Any
 
 
 class LearningProcessOutput(NamedTuple):
@@ -130,3 +141,20 @@ class LearningProcess(IterativeProcess):
     def initialize_client(self) -> Computation | None:
         """The computation of a new client's state, or None if clients keep none."""
         return self._initialize_client
+
+
+def weight_accessors(
+    state_type: FederatedType, weights_type: Type
+) -> tuple[Computation, Computation]:
+    """`get_model_weights` and `set_model_weights` for a `LearningAlgorithmState`."""
+
+    def get_model_weights(state: Any) -> Any:
+        return state.global_model_weights
+
+    def set_model_weights(state: Any, model_weights: Any) -> LearningAlgorithmState:
+        return LearningAlgorithmState(model_weights, *list(state)[1:])
+
+    return (
+        federated_computation(get_model_weights, state_type.member),
+        federated_computation(set_model_weights, state_type.member, weights_type),
+    )

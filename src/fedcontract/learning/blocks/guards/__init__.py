@@ -1,0 +1,1 @@
+"""What wraps a round, so that bad clients, secure sums and privacy need no code in an algorithm."""

@@ -1,0 +1,311 @@
+"""An algorithm's two steps as a part of a round, with what clients send beside updates."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedcontract import arrays
+from fedcontract.aggregators.building import nothing, record
+from fedcontract.learning import trees
+from fedcontract.learning.blocks import tallies
+from fedcontract.learning.blocks.algorithm import (
+    Algorithm,
+    ClientWeighting,
+    Server,
+    ServerOutput,
+    Update,
+)
+from fedcontract.learning.blocks.guards import extras, statistics
+from fedcontract.learning.blocks.guards.outcomes import (
+    Outcome,
+    like,
+    outcome_of,
+    returned,
+    without_outliers,
+)
+from fedcontract.learning.blocks.guards.private_statistics import PrivateStatistics
+from fedcontract.learning.blocks.guards.protection import Defence, Guards
+from fedcontract.learning.blocks.parts import ClientResult, ClientWorkOutput, ClientWorkProcess
+from fedcontract.learning.blocks.training import Client, RoundInfo
+from fedcontract.learning.metrics import asks_for_secure_sums
+from fedcontract.tracing.federated import federated_computation
+from fedcontract.tracing.intrinsics import federated_map, federated_value, federated_zip
+from fedcontract.tracing.value import unpacked
+from fedcontract.types.algebra import CLIENTS, SERVER, FederatedType, SequenceType, to_type
+from fedcontract.types.parts import in_containers, tensor_types
+from fedcontract.types.source import explain, type_error
+from fedcontract.types.values import infer_type
+
+NO_EXAMPLES = "no client had an example and a finite update"
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    """The keywords that every training algorithm takes. See `docs/guides/algorithms.md`."""
+
+    client_weighting: ClientWeighting
+    seed: int = 0
+    report_client_metrics: bool = False
+    report_client_updates: bool = False
+    release_statistics: bool = False
+    metrics_aggregator: Any = None
+    extra_mean_aggregator: Any = None
+
+    @classmethod
+    def of(cls, weighting: ClientWeighting, keywords: Mapping[str, Any]) -> Options:
+        """The options among a builder's further keywords. Any other is refused by name."""
+        if not isinstance(weighting, ClientWeighting):
+            raise type_error(
+                f"Expected a ClientWeighting as client_weighting but got {weighting!r:.100}.",
+                "Pass learning.ClientWeighting.NUM_EXAMPLES or .UNIFORM.",
+            )
+        known = list(attrs.fields_dict(cls))[1:]
+        if unknown := [name for name in keywords if name not in known]:
+            raise type_error(
+                f"The algorithm takes no keyword {unknown[0]!r}.",
+                f"Beside its own parameters, it takes {', '.join(known)}.",
+            )
+        return cls(client_weighting=weighting, **keywords)
+
+
+class AlgorithmWork(ClientWorkProcess):
+    """The client work of an `Algorithm`, which wraps the core's `train_clients`.
+
+    A client whose output is not finite counts for nothing. What clients send beside their updates
+    is protected as the updates are, which `guards` describes. If there are `private_statistics`,
+    each update is followed by those, for the same aggregator.
+    """
+
+    def __init__(
+        self,
+        train_clients: Callable[..., Any],
+        algorithm: Algorithm,
+        options: Options,
+        guards: Guards,
+    ) -> None:
+        self._train_clients, self._algorithm = train_clients, algorithm
+        self.options, self._guards = options, guards
+        self._is_secure = asks_for_secure_sums(options.metrics_aggregator) or guards.is_secure
+        model, local = algorithm.model, algorithm.local_layers
+        kept = local.positions.non_trainable if local else ()
+        self._averaged = [at for at in model.changing if at not in kept and not guards.is_private]
+        self.private_statistics = (
+            PrivateStatistics.of(model, kept, guards.clip) if guards.is_private else None
+        )
+        self._refuse_what_secure_sums_cannot_give()
+
+        own = algorithm.client_state
+        members = [model.weights_type, SequenceType(model.batch_type)]
+        members += [] if own is None else [infer_type(own)]
+        self._on_client = self._traced_client_step(*members)
+        outcome_type = self._on_client.type_signature.result
+        settings = {
+            "algorithm": algorithm.name,
+            **algorithm.settings,
+            "model": model.settings,
+            "client_weighting": options.client_weighting,
+            "seed": options.seed,
+            "release_statistics": options.release_statistics,
+        }
+        self._extra_aggregation = None
+        if (factory := options.extra_mean_aggregator) is not None:
+            settings["extra_mean_aggregator"] = factory
+            self._extra_aggregation = extras.own_aggregation(
+                factory, outcome_type, options.client_weighting
+            )
+        extras.check(
+            algorithm,
+            outcome_type,
+            attrs.evolve(guards, is_secure=self._is_secure),
+            self._extra_aggregation,
+            release_statistics=options.release_statistics,
+        )
+
+        @federated_computation
+        def initialize() -> Any:
+            first = {"round_number": 0, "seed": np.int64(options.seed)}
+            first["shared"] = algorithm.server_state
+            state = {name: federated_value(x, SERVER) for name, x in first.items()}
+            if self._extra_aggregation:
+                state["extra_mean_aggregator"] = self._extra_aggregation.initialize()
+            return record(**state)
+
+        def client_work(state: Any, weights: Any, client_data: Any, *own: Any) -> ClientWorkOutput:
+            return self._work(state, weights, client_data, *own)
+
+        parameters = [FederatedType(member, CLIENTS) for member in members]
+        super().__init__(
+            initialize,
+            federated_computation(client_work, initialize.type_signature.result, *parameters),
+            initialize_client_fn=None if own is None else federated_computation(lambda: own),
+            settings=settings,
+        )
+
+    def under(self, guards: Guards, *, release_statistics: bool) -> AlgorithmWork:
+        """This work, made again if need be so that it protects what its aggregator protects."""
+        options = self.options
+        if release_statistics:
+            options = attrs.evolve(options, release_statistics=True)
+        if (options, guards) == (self.options, self._guards):
+            return self
+        return AlgorithmWork(self._train_clients, self._algorithm, options, guards)
+
+    def server_step(
+        self, weights: Any, update: Any, work: ClientWorkOutput
+    ) -> tuple[Any, ClientWorkOutput]:
+        """The update for the server's optimizer, and the work with the server's new state."""
+        if self.private_statistics:
+            update = federated_map(self.private_statistics.update_in, update)
+        if self._algorithm.server_step is None:
+            return update, work
+
+        def server_step(state: Any, weights: Any, update: Any, extra: Any) -> tuple[Any, Any]:
+            number = state.round_number - 1  # The client work has counted this round already.
+            update, shared = _on_server(
+                self._algorithm, weights, update, state.shared, extra, number
+            )
+            return update, unpacked(state) | {"shared": shared}
+
+        measurements, extra = work.measurements
+        update, state = federated_map(server_step, (work.state, weights, update, extra))
+        return update, work._replace(state=state, measurements=measurements)
+
+    def _traced_client_step(self, weights: Any, data: Any, own: Any = ()) -> Any:
+        weighting, private = self.options.client_weighting, self.private_statistics
+
+        def client_step(client: Any) -> Outcome:
+            return outcome_of(self._algorithm, Client(*client), weighting, self._averaged, private)
+
+        info, shared = RoundInfo(np.int32, np.int64), infer_type(self._algorithm.server_state)
+        return federated_computation(client_step, to_type(Client(weights, data, info, shared, own)))
+
+    def _work(self, state: Any, weights: Any, client_data: Any, *own: Any) -> ClientWorkOutput:
+        outcome = Outcome(*self._train_clients(self._on_client, state, weights, client_data, *own))
+        result = federated_zip(ClientResult(outcome.model_update, outcome.update_weight))
+        reports, extra_mean = self._reports(outcome), outcome.extra_mean
+        renewed = unpacked(state)
+        renewed["round_number"] = federated_map(lambda number: number + 1, state.round_number)
+        if self._extra_aggregation:
+            outcome = outcome._replace(extra_mean=federated_value((), CLIENTS))
+
+        if self._guards.is_private and not self.options.release_statistics:
+            train = federated_value(collections.OrderedDict(), SERVER)
+            measured, extra = {"train": train}, {"sum": nothing(), "mean": nothing()}
+            output = ClientWorkOutput((), result, ())
+        else:
+            outliers: dict[str, Any] = {}
+            if self._guards.defence is Defence.BOUNDS and not self._is_secure:
+                outcome, outliers = without_outliers(outcome, own[0] if own else ())
+            output, measured, extra = self._with_statistics(result, outcome, outliers)
+        if process := self._extra_aggregation:
+            weight = [result.update_weight] if process.is_weighted else []
+            name = "extra_mean_aggregator"
+            renewed[name], extra["mean"], measured[name] = process.next(
+                state[name], extra_mean, *weight
+            )
+        measurements = record(**measured)
+        if self._algorithm.server_step:  # It takes the extra values off again.
+            measurements = federated_zip((measurements, record(**extra)))
+        return output._replace(
+            state=federated_zip(renewed),
+            measurements=measurements,
+            client_states=outcome.client_state if own else (),
+            client_reports=reports,
+        )
+
+    def _with_statistics(
+        self, result: Any, outcome: Outcome, outliers: Mapping[str, Any]
+    ) -> tuple[ClientWorkOutput, dict[str, Any], dict[str, Any]]:
+        """The output, its measurements and the extra values, from sums and means over clients."""
+        model, weight = self._algorithm.model, outcome.update_weight
+        summed = federated_zip((outcome.metrics, outcome.extra_sum))
+        averaged = federated_zip((outcome.non_trainable_change, outcome.extra_mean))
+        aggregate = statistics.secure if self._is_secure else statistics.plain
+        (tally, extra_sum), means, left_out = aggregate(
+            summed, averaged, weight, outcome.is_not_finite
+        )
+        if self._guards.defence is Defence.COHORT and arrays.flatten(averaged):
+            means = statistics.median(averaged, weight)
+        metrics = statistics.metrics(model, outcome.metrics, tally, is_secure=self._is_secure)
+        is_empty = federated_map(lambda count: count == 0, tally.num_examples)
+        measured = {
+            "train": statistics.unless_all_left_out(metrics, tally, left_out),
+            **left_out,
+            **outliers,
+            "skipped": federated_map(lambda skip: arrays.where(skip, NO_EXAMPLES, ""), is_empty),
+        }
+        non_trainable = federated_map(self._non_trainable, means[0]) if self._averaged else ()
+        output = ClientWorkOutput((), result, (), is_empty, non_trainable)
+        extra_mean = _in_dtypes_of(outcome.extra_mean, means[1])
+        return output, measured, {"sum": extra_sum, "mean": extra_mean}
+
+    def _non_trainable(self, means: Any) -> list[Any]:
+        """Each non-trainable weight's mean change, rounded if the weight is an integer."""
+        weights = self._algorithm.model.initial_weights.non_trainable
+        means = trees.zero_unless(trees.is_finite(means), means)  # The mean of no clients is NaN.
+        changes = [
+            arrays.cast(mean if weight.dtype.kind == "f" else arrays.round(mean), weight.dtype)
+            for weight, mean in zip(trees.picked(weights, self._averaged), means, strict=True)
+        ]
+        return trees.replaced([()] * len(weights), self._averaged, changes)
+
+    def _reports(self, outcome: Outcome) -> Any:
+        reports, private = {}, self.private_statistics
+        if self.options.report_client_metrics:
+            reports["metrics"] = federated_map(
+                lambda tally: tallies.finalized(self._algorithm.model, tally), outcome.metrics
+            )
+        if self.options.report_client_updates:
+            update = outcome.model_update
+            reports["update"] = federated_map(private.update_in, update) if private else update
+            reports["update_weight"] = outcome.update_weight
+        return record(**reports) if reports else ()
+
+    def _refuse_what_secure_sums_cannot_give(self) -> None:
+        if not self._is_secure:
+            return
+        statistics.refuse_reports(
+            report_client_metrics=self.options.report_client_metrics,
+            report_client_updates=self.options.report_client_updates,
+        )
+        if self._guards.defence is Defence.COHORT and self._averaged:
+            raise ValueError(
+                explain(
+                    "The non-trainable weights need a median, as the updates have, which no secure "
+                    "sum can give.",
+                    "Leave out metrics_aggregator, or make layers such as BatchNorm local.",
+                )
+            )
+
+
+def _on_server(
+    algorithm: Algorithm, weights: Any, update: Any, state: Any, extra: Any, round_number: Any
+) -> tuple[Any, Any]:
+    """Run the server's step, and return its update and its new state."""
+    assert algorithm.server_step is not None
+    shared = algorithm.shared_positions
+    whole = [
+        update[shared.index(at)] if at in shared else arrays.full_like(weight, 0)
+        for at, weight in enumerate(weights.trainable)
+    ]
+    server = Server(weights, Update(gradient=whole), state, extra.sum, extra.mean, round_number)
+    output = returned(algorithm.server_step(server), ServerOutput, "server_step")
+    update = like(weights.trainable, output.update.gradient, "the update of server_step")
+    renewed = like(state, output.state, "the state of server_step", "server_state")
+    # If the state is not finite, neither is the update. The finalizer then refuses and reports it.
+    is_finite = trees.is_finite(renewed)
+    update = [arrays.where(is_finite, x, np.nan) for x in trees.picked(update, shared)]
+    return update, trees.choose(is_finite, renewed, state)
+
+
+def _in_dtypes_of(values: Any, mean: Any) -> Any:
+    member = values.type_signature.member
+    dtypes = [tensor.dtype for tensor in tensor_types(member)]
+    return federated_map(
+        lambda mean: in_containers(member, map(arrays.cast, arrays.flatten(mean), dtypes)), mean
+    )

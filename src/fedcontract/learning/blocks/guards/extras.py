@@ -1,0 +1,81 @@
+"""Refusing the extra values of an algorithm where they would get round the updates' protection."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from fedcontract.learning.blocks.algorithm import Algorithm, ClientWeighting
+from fedcontract.learning.blocks.guards.protection import Defence, Guards, aggregation_of
+from fedcontract.templates import AggregationProcess
+from fedcontract.types.algebra import StructType
+from fedcontract.types.parts import part_types
+from fedcontract.types.source import explain
+
+_AGGREGATOR = "extra_mean_aggregator (for Mime Lite, full_gradient_aggregator)"
+
+
+def own_aggregation(
+    factory: Any, outcome: StructType, weighting: ClientWeighting
+) -> AggregationProcess:
+    """The process of an `extra_mean_aggregator`, given the type of a client's `Outcome`."""
+    if not part_types(outcome["extra_mean"]):
+        _refuse("The algorithm has no extra_mean to aggregate.", "Leave out extra_mean_aggregator.")
+    return aggregation_of(factory, outcome["extra_mean"], weighting)
+
+
+def check(
+    algorithm: Algorithm,
+    outcome: StructType,
+    guards: Guards,
+    aggregation: AggregationProcess | None,
+    *,
+    release_statistics: bool,
+) -> None:
+    """Check the extra values in a client's `Outcome`. `aggregation` is the `extra_mean`'s own."""
+    name = algorithm.name
+    has_sum, has_mean = (bool(part_types(outcome[x])) for x in ("extra_sum", "extra_mean"))
+    if (has_sum or has_mean) and algorithm.server_step is None:
+        _refuse(
+            f"The clients of {name} send an extra value, but no server_step reads it.",
+            "Give the Algorithm a server_step, or leave the value out.",
+        )
+    if has_sum and guards.is_private and not release_statistics:
+        _refuse(
+            f"{name} sends the server an exact sum beside the updates, "
+            "which the noise does not cover.",
+            "Use FedAvg or FedProx. In an algorithm of your own, send the value as extra_mean.",
+        )
+    if has_sum and guards.defence is Defence.COHORT:
+        _refuse(
+            f"{name} needs an exact sum over the clients, as of SCAFFOLD's control variates, "
+            "through which one bad client would get round a median, a trimmed mean or Krum.",
+            "Use FedAvg or FedProx, or learning.robust_aggregator().",
+        )
+    if has_mean:
+        _check_mean(name, guards, aggregation)
+
+
+def _check_mean(name: str, guards: Guards, aggregation: AggregationProcess | None) -> None:
+    own = Guards.of(aggregation, None) if aggregation else None
+    if guards.is_private and not (own and own.is_private):
+        # The updates' clipping norm would not do, since the value has a scale of its own.
+        _refuse(
+            f"{name} sends the server a mean beside the updates, which the noise does not cover.",
+            f"Pass a private {_AGGREGATOR}, with a clipping norm that suits that value. Epsilon "
+            "then accounts for both aggregators.",
+        )
+    if guards.is_secure and own and not own.is_secure:
+        _refuse(
+            f"The round has secure sums, but the extra mean of {name} would leave without one.",
+            f"Pass a secure {_AGGREGATOR}.",
+        )
+    if guards.is_secure and not own and guards.defence is Defence.COHORT:
+        _refuse(
+            f"The extra mean of {name} needs a median, as the updates have, which no secure sum "
+            "can give.",
+            "Leave out metrics_aggregator.",
+        )
+
+
+def _refuse(problem: str, way_out: str) -> NoReturn:
+    raise ValueError(explain(problem, way_out))

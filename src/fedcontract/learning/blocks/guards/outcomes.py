@@ -1,0 +1,122 @@
+"""A client's output, checked and in the form in which it is aggregated."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedcontract import arrays
+from fedcontract.learning import trees
+from fedcontract.learning.blocks import tallies
+from fedcontract.learning.blocks.algorithm import Algorithm, ClientOutput, ClientWeighting
+from fedcontract.learning.blocks.guards.outliers import is_outlier
+from fedcontract.learning.blocks.guards.private_statistics import PrivateStatistics
+from fedcontract.learning.blocks.training import Client
+from fedcontract.tracing.intrinsics import federated_map, federated_which, federated_zip
+from fedcontract.tracing.value import to_value, unpacked
+from fedcontract.types.mismatch import mismatch
+from fedcontract.types.parts import in_containers
+from fedcontract.types.source import type_error
+from fedcontract.types.values import infer_type
+
+
+class Outcome(NamedTuple):
+    """What a client has after its step. An audit shows what leaves it under these names."""
+
+    model_update: Any
+    update_weight: Any
+    is_not_finite: Any
+    metrics: Any
+    non_trainable_change: Any
+    extra_sum: Any
+    extra_mean: Any
+    client_state: Any
+
+
+def outcome_of(
+    algorithm: Algorithm,
+    client: Client,
+    weighting: ClientWeighting,
+    averaged: list[int],
+    private: PrivateStatistics | None,
+) -> Outcome:
+    """Run a client's step. If its output is not finite, it sends zeros and keeps its old state.
+
+    `averaged` has the positions of the non-trainable weights whose changes are sent apart from the
+    update. Those of `private` are appended to the update.
+    """
+    output = returned(algorithm.client_step(client), ClientOutput, "client_step")
+    update = like(client.weights.trainable, output.update.gradient, "the update of client_step")
+    update = trees.picked(update, algorithm.shared_positions)
+    state = like(client.state, output.state, "the state of client_step", "client_state")
+    before, after = client.weights.non_trainable, output.trained.weights.non_trainable
+    changes = [
+        _as_float(after[at], np.float64) - _as_float(before[at], np.float64) for at in averaged
+    ]
+    if private:
+        update = private.appended(update, before, after)
+    tally = tallies.reported(algorithm.model, output.trained.tally)
+    weight = tally.num_examples if weighting is ClientWeighting.NUM_EXAMPLES else 1.0
+    extra_sum, extra_mean = unpacked(to_value((output.extra_sum, output.extra_mean)))
+    extra_mean = arrays.map_structure(_as_float, extra_mean)
+    is_finite = trees.is_finite([update, changes, extra_sum, extra_mean, state, tally.loss])
+    sent = functools.partial(trees.zero_unless, is_finite)
+    return Outcome(
+        model_update=sent(update),
+        update_weight=sent(arrays.cast(weight, np.float32)),
+        is_not_finite=~is_finite,
+        metrics=sent(tally),
+        non_trainable_change=sent(changes),
+        extra_sum=sent(extra_sum),
+        extra_mean=sent(extra_mean),
+        client_state=trees.choose(is_finite, state, client.state),
+    )
+
+
+def without_outliers(outcome: Outcome, old_states: Any) -> tuple[Outcome, dict[str, Any]]:
+    """An outcome whose outliers add nothing beside their update, and a measurement of their ids.
+
+    The aggregator's own bounds would not do: BatchNorm's statistics have another scale than the
+    updates, and huge inputs, which ruin the first, leave the second as they were.
+    """
+    groups = (outcome.non_trainable_change, outcome.extra_sum), outcome.extra_mean
+    batches = outcome.metrics.num_batches
+    found = [is_outlier(federated_zip([x]), batches) for x in groups if arrays.flatten(x)]
+    if not found:
+        return outcome, {}
+    flags = found[0] if len(found) == 1 else federated_map(lambda x, y: x | y, found)
+    names = ["update_weight", "non_trainable_change", "extra_sum", "extra_mean"]
+    added = federated_zip([getattr(outcome, name) for name in names])
+    added = federated_map(lambda is_out, added: trees.zero_unless(~is_out, added), (flags, added))
+    outcome = outcome._replace(**dict(zip(names, added, strict=True)))
+    if arrays.flatten(outcome.extra_sum) and arrays.flatten(old_states):
+        # The server's state stays the sum of the clients' own only if both stay as they were.
+        states = federated_map(trees.choose, (flags, old_states, outcome.client_state))
+        outcome = outcome._replace(client_state=states)
+    return outcome, {"outlier_clients": federated_which(flags)}
+
+
+def returned(output: Any, kind: type, step: str) -> Any:
+    """What one of an algorithm's steps returned, if it is of the right class."""
+    if not isinstance(output, kind):
+        raise type_error(
+            f"Expected type {kind.__name__} from {step} but got {output!r:.100}.",
+            f"Return blocks.{kind.__name__}, with an Update.between(before=..., after=...) in it.",
+        )
+    return output
+
+
+def like(example: Any, given: Any, what: str, first_value: str = "") -> Any:
+    """A tree that a step returned, in the containers of an example whose type it must have."""
+    wanted = infer_type(example)
+    value = to_value(given, wanted)
+    if not wanted.is_assignable_from(value.type_signature):
+        way_out = first_value and f"It must have the type of the Algorithm's {first_value}."
+        raise mismatch(wanted, value.type_signature, f"as {what}", way_out)
+    return in_containers(wanted, arrays.flatten(value))
+
+
+def _as_float(x: Any, dtype: Any = np.float32) -> Any:
+    return x if arrays.type_of(x).dtype.kind == "f" else arrays.cast(x, dtype)
