@@ -77,7 +77,6 @@ _INSTEAD = {
     "learning.algorithms.build_weighted_fed_avg_with_optimizer_schedule": (
         "give the optimizer a function of the round number as its learning_rate"
     ),
-    "learning.algorithms.build_weighted_mime_lite": "use build_scaffold, which also corrects drift",
     "learning.build_personalization_eval": "use learning.algorithms.build_personalized_fed_avg",
     "simulation.baselines": _OWN_MODEL,
     "simulation.models": _OWN_MODEL,
