@@ -3,7 +3,7 @@
 import keras
 
 import fedcontract as fc
-from fedcontract.learning.models.keras import defaults as keras_defaults
+from fedcontract.learning.models.keras import defaults
 
 
 def test_the_loss_of_an_uncompiled_model_is_announced_once(caplog):
@@ -11,6 +11,6 @@ def test_the_loss_of_an_uncompiled_model_is_announced_once(caplog):
         model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1, "sigmoid")])
         return fc.learning.models.from_keras_model(model)
 
-    keras_defaults._announce.cache_clear()
+    defaults._announce.cache_clear()
     fc.learning.algorithms.build_fed_eval(model_fn)
     assert caplog.text.count("The model is not compiled") == 1

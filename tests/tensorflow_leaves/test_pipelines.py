@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import fedcontract as fc
-from fedcontract.tensorflow.data import dataset_cache as holding
+from fedcontract.tensorflow.data import dataset_cache
 
 VECTOR = fc.TensorType(np.int64, [None])
 
@@ -93,7 +93,7 @@ def test_what_a_deterministic_pipeline_yields_is_kept(layout, pipeline):
 
 def test_nothing_is_kept_beyond_the_budget(layout, monkeypatch):
     gc.collect()
-    monkeypatch.setattr(holding, "BUDGET_BYTES", holding._budget._used + 10_000)
+    monkeypatch.setattr(dataset_cache, "BUDGET_BYTES", dataset_cache._budget._used + 10_000)
     first, second, third = (tf.data.Dataset.range(1000).batch(1000) for _ in range(3))
     assert [layout(first), layout(second)] == ["Elementwise", "Variants"]
     del first

@@ -31,7 +31,7 @@ class PolicyError(Refusal):
 
 
 def _short(text: str) -> str:
-    """Names come from the file, so they may be of any length. Both ends of a place matter."""
+    """Cut the middle out of a long text. Names come from the file, and may be of any length."""
     shown, half = printable(text), _MAX_MESSAGE // 2
     return shown if len(shown) <= _MAX_MESSAGE else f"{shown[: half - 1]}…{shown[-half:]}"
 

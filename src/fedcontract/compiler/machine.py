@@ -88,7 +88,7 @@ class Machine(abc.ABC):
     def fold(
         self, slots: Sequence[Slot], sequence: Any, carried: Sequence[Any], body: Body
     ) -> Sequence[Any]:
-        """What `slots` carry once `body(index, *element, *carried)` has renewed it for each."""
+        """Loop over a sequence: `body(index, *element, *carried)` gives the next carried values."""
 
     @abc.abstractmethod
     def transform(self, sequence: Any, body: Body) -> Any:
@@ -133,7 +133,7 @@ class EagerMachine(Machine):
 
 
 class ServerMachine(EagerMachine):
-    """Also runs the steps that need what only the server has: the cohort, and the secret key.
+    """An eager machine that also runs the steps which need the cohort or the secret key.
 
     Only an executor that really masks its secure sums may say `is_masked`.
     """

@@ -45,7 +45,7 @@ _HANDLES = "A handle stands for one client's whole member of a value at CLIENTS.
 
 @attrs.define
 class Cohort:
-    """The clients of one call, as its arguments reveal them. `keys` are those of a mapping.
+    """The clients of one call, read from its arguments. `keys` is set if they came in mappings.
 
     `roster` is that of the server which they are connected to, if an argument is a handle.
     """
@@ -146,7 +146,7 @@ def to_python(value: Any, declared: Type, cohort: Cohort) -> Any:
 
 
 def _members(value: Any, expected: FederatedType, cohort: Cohort, path: str) -> list[Any]:
-    """Each client's member. An error names all that do not fit, for a run to leave them out."""
+    """Convert each client's member. The error names every client whose value does not fit."""
     members, converted, failures = cohort.members(value, expected, path), [], []
     for key, member in zip(cohort.keys or range(len(members)), members, strict=True):
         if isinstance(member, Remote):
@@ -173,7 +173,7 @@ def _handle(value: Remote, expected: Type, cohort: Cohort) -> Any:
 
 
 def _member_to_python(value: Any, declared: Type, client: str, cohort: Cohort) -> Any:
-    """A deployed call has None for a client that it went on without, and a handle for its state."""
+    """One client's result. It is None for a client that was left out, and a handle for state."""
     for part in parts_of(value):
         if part is None or isinstance(part, Remote):
             return part
@@ -217,7 +217,7 @@ def _column_types(sequence: SequenceType) -> list[TensorType]:
 
 
 def _is_series(value: Any) -> bool:
-    """Whether a value is a plain run of items, and not text, a set, a scalar or a dataset."""
+    """Whether a value is an ordinary iterable, and not text, a set, a scalar or a dataset."""
     if isinstance(value, Mapping | Set | str | bytes) or hasattr(value, "element_spec"):
         return False
     return isinstance(value, Iterable) and getattr(value, "shape", None) != ()

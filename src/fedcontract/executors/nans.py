@@ -16,17 +16,17 @@ Result = TypeVar("Result")
 
 
 class NanError(ComputationError):
-    """The first NaN of a call. It is no `ClientError`, after which a simulation would go on."""
+    """The first NaN of a call. It is not a `ClientError`, so that a simulation stops at it."""
 
     @classmethod
     def of(cls, origin: Origin, where: str, came_in: str | None) -> NanError:
-        """The error for a NaN at one path in a step's result, and perhaps at one in its input."""
+        """The error for a NaN at `where` in a step's result. `came_in` is one in its argument."""
         blame = f"It came in with the {came_in}." if came_in else "The step's argument has none."
         line = f"\n  {origin.source}" if origin.source else ""
         return cls(f"In {origin}: the first NaN is in the {where}. {blame}{line}")
 
     def at_client(self, client: str) -> NanError:
-        """The same error, with the client whose step it was."""
+        """A copy of this error that names the client."""
         return NanError(f"Client {client!r} has a NaN. {self}")
 
 

@@ -118,7 +118,7 @@ class StageWork:
 def merged_totals(
     stage: ClientStage, broadcasts: Sequence[Any], subtrees: Iterable[Subtree]
 ) -> Sequence[Any]:
-    """The root of the merge, from its subtrees in order."""
+    """Merge partial totals, given in the clients' order, in a fixed binary tree."""
     machine, shared = EagerMachine(), dict(zip(stage.broadcasts, broadcasts, strict=True))
     trees: list[Subtree] = []
 

@@ -70,7 +70,7 @@ class Arithmetic:
 
 
 def by_name(run: Callable[..., Any]) -> sums.Apply:
-    """`run(op, *operands)`, as a function that takes the operation's name and text."""
+    """Wrap `run(op, *operands)` so that it takes an operation's name in place of the op."""
     return lambda name, *operands, text="": run(Arithmetic(name, text=text), *operands)
 
 

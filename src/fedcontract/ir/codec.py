@@ -59,7 +59,7 @@ def encode_module(root: nodes.Body) -> pb.Module:
 
 
 def decode_module(module: pb.Module) -> nodes.Body:
-    """The computation in a module, with every type inferred afresh but those of its leaves."""
+    """The computation in a module. Each program's types are inferred again; a leaf's are not."""
     types: list[algebra.Type] = []
     for entry in module.types:
         types.append(_decode_type(entry, [_earlier(types, index) for index in entry.children]))

@@ -80,7 +80,7 @@ def reading() -> Iterator[None]:
 
 
 def contents(path: Path) -> bytes:
-    """A file's bytes. One that is too large to be a computation is refused unread."""
+    """Read a file's bytes, unless it is too large to be a computation."""
     if (size := path.stat().st_size) >= 2**31:
         raise FormatError(f"{path} has {size:,} bytes, but a computation is limited to 2 GiB.")
     return path.read_bytes()

@@ -57,7 +57,7 @@ def check_runtime(package: str) -> None:
 
 
 def check_process(pid: int, what: str) -> None:
-    """Raise unless this is the process that made something."""
+    """Raise unless this is the process `pid`, which made the object that `what` describes."""
     if pid != os.getpid():
         problem = f"This process was forked from the one that made {what}, and cannot use it."
         raise RuntimeError(explain(problem, _WAY_OUT))

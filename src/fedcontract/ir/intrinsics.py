@@ -82,7 +82,7 @@ def _result(function: Type, argument: Type | None, name: str) -> Type:
 
 
 def accumulator(zero: Type, item: Type, step: Type, name: str) -> Type:
-    """The type that holds both `zero` and whatever `step` makes of it."""
+    """The type of a fold's running value: one that fits both `zero` and the result of `step`."""
     result = _result(step, StructType([zero, item]), name)
     assert isinstance(step, FunctionType) and isinstance(step.parameter, StructType)
     expect(step.parameter[0], result, f"as the result of {name}'s function")

@@ -41,7 +41,7 @@ class WideSum:
 
     @property
     def overflow(self) -> str:
-        """What is said of a total that does not fit."""
+        """The error message for a total that does not fit."""
         wider = "float64" if self.dtype.itemsize == 8 else "int64"
         return (
             f"The sum overflows: its total does not fit in {self.dtype}. "

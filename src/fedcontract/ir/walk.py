@@ -58,7 +58,7 @@ class Site:
         return seeds.from_text(repr(self.path))
 
     def named(self, name: str) -> Site:
-        """The same place, with one more name to its step."""
+        """This site with a name added to its origin."""
         origin = Origin((*self.origin.names, name), self.origin.source)
         return Site(self.seed, self.path, origin, self.is_local)
 
@@ -68,7 +68,7 @@ class Site:
         return Site(self.seed, (*self.path, index), origin, self.is_local)
 
     def locally(self, seed: Any) -> Site:
-        """The same place, inside a function that runs at one client or at the server."""
+        """This site, marked as inside a function that runs at one client or at the server."""
         return Site(seed, self.path, self.origin, is_local=True)
 
 

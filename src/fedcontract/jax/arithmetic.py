@@ -71,7 +71,7 @@ def _uniform(op: Arithmetic, seed: Any) -> Any:
 
 
 def _sum(op: Arithmetic, x: Any) -> Any:
-    """XLA adds in a tree, so float32 does not stall. Integers that wrap on the way wrap back."""
+    # XLA adds in a tree, so float32 does not stall. Integers that wrap on the way wrap back.
     dtype = np.float32 if x.dtype == np.float16 else x.dtype
     return jnp.sum(x, op.integers or None, dtype).astype(x.dtype)
 

@@ -87,7 +87,7 @@ class JaxLeaf(Leaf):
 
 
 def _is_plain(exported: jax.export.Exported) -> bool:
-    """Whether it maps tensors to a list of tensors on one device, and does nothing else."""
+    """Whether a function only maps tensors to a list of tensors, on one device."""
     kept, count = list(exported.module_kept_var_idx), len(exported.in_avals)
     plain: Any = ((0,) * count, {}), [0] * len(exported.out_avals)
     return (
@@ -101,7 +101,7 @@ def _is_plain(exported: jax.export.Exported) -> bool:
 
 
 def _matches_its_module(exported: jax.export.Exported) -> bool:
-    """JAX would convert a tensor to whatever the module's `main` wants, and say nothing."""
+    """Whether the module's `main` has the declared types. JAX would convert them in silence."""
 
     def tensor(aval: Any) -> Any:
         unknown = ir.ShapedType.get_dynamic_size()

@@ -36,7 +36,7 @@ def is_generator(value: Any) -> bool:
 
 
 def own(copies: Iterable[Any]) -> None:
-    """In a worker: have `seeded` seed these generators too, of which other workers have copies."""
+    """In a worker: make `seeded` reseed these generators too, since other workers have copies."""
     _copies[:] = {id(copy): copy for copy in copies}.values()
 
 

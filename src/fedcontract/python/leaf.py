@@ -20,7 +20,7 @@ from fedcontract.types.source import Source, user_line
 
 @attrs.frozen(eq=False, slots=False)
 class PythonLeaf(Leaf):
-    """A leaf with an empty payload. One that was loaded has no `implementation` of its own."""
+    """A leaf with an empty payload. A leaf from a file has no `implementation` of its own."""
 
     kind: ClassVar[str] = "python"
     implementation: Implementation | None = attrs.field(default=None, repr=False)

@@ -70,7 +70,7 @@ def register(name: str, new: Implementation) -> None:
 
 
 def find(name: str, declared: FunctionType, own: Implementation | None) -> Implementation:
-    """What a leaf runs: the override's function, or else its own, or else the one of its name."""
+    """The function that a leaf runs: an override, else the leaf's own, else the one so named."""
     functions = _override.get()
     if functions is None:
         if own is not None:
@@ -146,7 +146,7 @@ def _replaces(new: Any, old: Any, name: str) -> bool:
 
 
 def _bound_values(function: Any) -> Iterator[Any]:
-    """What tells apart two functions that have the same code."""
+    """The values that distinguish two functions with the same code."""
     yield getattr(function, "__self__", None)
     yield from function.__defaults__ or ()
     yield from (function.__kwdefaults__ or {}).values()

@@ -9,7 +9,7 @@ from tensorflow.python.eager import context
 
 
 def device_name() -> str:
-    """For people. TensorFlow puts each op that has a kernel for it on the first visible GPU."""
+    """The first visible GPU, where TensorFlow puts each op that it can, or else the CPU."""
     gpus = tf.config.get_visible_devices("GPU")
     if not gpus:
         return "CPU"

@@ -25,7 +25,7 @@ from fedcontract.types.source import Source, is_library_file
 
 
 def run_eagerly(leaf: Leaf, parts: Sequence[Any], seed: Any) -> list[Any]:
-    """Like `leaf.run`. A leaf from a file has no Python function, so its graph runs."""
+    """Run a leaf's Python function on real values. A leaf from a file runs its graph."""
     if not isinstance(leaf, TensorFlowLeaf) or leaf.definition is None:
         return leaf.run(parts, seed)
     parameter, result = leaf.type_signature.parameter, leaf.type_signature.result

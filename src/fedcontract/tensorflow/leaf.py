@@ -63,12 +63,12 @@ class TensorFlowLeaf(Leaf):
 
     @functools.cached_property
     def writes_output(self) -> bool:
-        """Whether it prints, or writes a file."""
+        """Whether the graph prints, or writes a file."""
         return graphs.writes_output(graphs.GraphDef.FromString(self.payload))
 
     @functools.cached_property
     def has_effects(self) -> bool:
-        """Whether it must run even if nothing reads its result."""
+        """Whether the leaf must run even if nothing reads its result."""
         return self.writes_output or graphs.makes_checks(graphs.GraphDef.FromString(self.payload))
 
     @functools.cached_property

@@ -67,5 +67,5 @@ def concrete(function: Any, specs: Any, *, jit_compile: bool | None = None) -> A
 
 
 def call(function: Any, arguments: Any) -> Any:
-    """Call a `concrete` function. Binding its arguments by type would cost more than a client."""
+    """Call a `concrete` function directly. Binding arguments by type costs more than a client."""
     return function._call_flat(tf.nest.flatten(arguments), function.captured_inputs)

@@ -69,7 +69,7 @@ def _roots(graph: Any, type_signature: FunctionType) -> dict[str, str]:
 
 
 def _trace_with_control_flow(definition: Definition) -> tuple[Any, Type]:
-    """AutoGraph is slow and needs the source, so it is used only if TensorFlow asks for it."""
+    """Trace a function, with AutoGraph only if TensorFlow asks: it is slow and needs the source."""
     try:
         return _trace(definition)
     except (tf.errors.OperatorNotAllowedInGraphError, ValueError) as error:

@@ -115,7 +115,7 @@ Layout = Tensors | Sequences
 
 
 def laid_out(declared: Type, values: Sequence[Any]) -> tuple[Layout, Sequence[Any]]:
-    """The layout of the clients' values of one slot, and the values as that takes them."""
+    """Choose a layout for the clients' values of one slot, and convert the values to fit it."""
     element = declared.element if isinstance(declared, SequenceType) else declared
     tensors = tensor_types(element)
     if len(tensors) < len(part_types(element)) or any(
@@ -141,7 +141,7 @@ def laid_out(declared: Type, values: Sequence[Any]) -> tuple[Layout, Sequence[An
 
 
 def _batch_size(values: Sequence[Rows]) -> int:
-    """The size that was asked for counts too, so small clients need no program of their own."""
+    """The size to pad to. It covers the size asked for, so small clients need no own program."""
     asked = {rows.batch_size for rows in values if 0 < rows.batch_size <= _LARGEST_ASKED}
     bounds = np.concatenate([rows.bounds for rows in values])
     return _padded_size(np.append(bounds[:, 1] - bounds[:, 0], max(asked, default=1)))

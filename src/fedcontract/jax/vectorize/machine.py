@@ -92,7 +92,7 @@ class JaxMachine(Machine):
 
 
 def tensors(values: Sequence[Any]) -> list[Any]:
-    """Values that must have the same shape for every client and every element."""
+    """Refuse values whose shape may differ between clients or between elements."""
     if any(isinstance(value, Padded | Stream) for value in values):
         raise NotFusableError("a sequence or a ragged tensor that is kept or carried")
     return list(values)

@@ -113,14 +113,14 @@ def _windowed(use: Use) -> list[int]:
 
 
 def _reshape(use: Use) -> None:
-    """Real elements stay in front if as many elements come before the padded axis as did."""
+    # Real elements stay in front if as many elements come before the padded axis as did.
     (old, *more_old), (new, *more_new) = use.inputs[0], use.outputs[0]
     before = math.prod(use.shapes[0][:old]), math.prod(use.shapes[1][:new])
     use.refuse_if(more_old or more_new or use.params["dimensions"] or before[0] != before[1])
 
 
 def _random(use: Use) -> None:
-    """Threefry numbers the elements in order, so padding at the end changes none before it."""
+    # Threefry numbers the elements in order, so padding at the end changes none before it.
     key = use.operands[0]
     counts = jax.random.key_impl(key) == "threefry2x32" and jax.threefry_partitionable.value
     later = [axis for axis in use.outputs[0] if axis > key.ndim]
@@ -134,7 +134,7 @@ def _dot(use: Use) -> None:
 
 
 def _convolution(use: Use) -> None:
-    """The batch may be padded, and in a kernel's gradient that is the axis of the features."""
+    # The batch may be padded, and in a kernel's gradient that is the axis of the features.
     left, right, _ = use.params["dimension_numbers"]
     groups = use.params["batch_group_count"], use.params["feature_group_count"]
     allowed = {axis for axis, count in zip(left, groups, strict=False) if count == 1}
@@ -144,7 +144,7 @@ def _convolution(use: Use) -> None:
 
 
 def _bound_indices(use: Use, axes: Sequence[int], single: Sequence[int]) -> None:
-    """An index past the real rows must act as one past the end, and not reach the padding."""
+    # An index past the real rows must act as one past the end, and not reach the padding.
     modes = jax.lax.GatherScatterMode
     clips = use.params["mode"] == modes.CLIP or (
         use.params["mode"] == modes.PROMISE_IN_BOUNDS and use.equation.primitive.name == "gather"
@@ -181,7 +181,7 @@ def _scatter(use: Use) -> None:
 
 
 def _dynamic_slice(use: Use) -> None:
-    """One row may be taken. A start past the end means the last row, which must be a real one."""
+    # One row may be taken. A start past the end means the last row, which must be a real one.
     for axis in use.inputs[0].keys() & set(_resized(use)):
         use.refuse_if(use.shapes[1][axis] != 1)
         start = use.operands[1 + axis]

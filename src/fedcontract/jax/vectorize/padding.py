@@ -31,7 +31,7 @@ class Padded(NamedTuple):
 
 
 def evaluate(jaxpr: Any, arguments: Sequence[Any], is_active: Any) -> tuple[list[Any], Any]:
-    """A closed jaxpr's results, and whether sizes differ that it needs to be equal.
+    """A closed jaxpr's results, and a flag that is true if sizes which must be equal differ.
 
     Its loops stop at once unless `is_active`, since they might never end on made-up values.
     """
@@ -56,7 +56,7 @@ def evaluate(jaxpr: Any, arguments: Sequence[Any], is_active: Any) -> tuple[list
 
 @attrs.frozen(eq=False)
 class _Evaluator:
-    """`sizes` has the size of each symbol in shapes, and `counts` the true one where it differs."""
+    """Evaluates a jaxpr. `sizes` has each symbol's padded size, and `counts` its true size."""
 
     sizes: Mapping[str, int]
     counts: Mapping[str, Any]

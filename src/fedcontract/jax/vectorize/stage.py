@@ -122,7 +122,7 @@ class _Clients:
         self._sequences = [(x, values) for x, values in columns if isinstance(x, Sequences)]
 
     def order(self, *, may_sort: bool) -> Sequence[int]:
-        """Lanes that run together wait for the longest, so like lengths are put side by side."""
+        """Sort the clients by length if allowed, since lanes run together wait for the longest."""
         if not (may_sort and self._sequences):
             return range(self._count)
         lengths = [len(rows.bounds) for rows in self._sequences[0][1]]
@@ -187,7 +187,7 @@ def _compile(stage: ClientStage, signature: _Signature) -> tuple[Any, int]:
 
 
 def _fitting(budget: int, each: int, most: int) -> int:
-    """The greatest power of two of things that fit a budget, and at least one."""
+    """How many items of `each` bytes fit a budget, as a power of two from 1 to `most`."""
     return 1 << (max(1, min(most, budget // max(each, 1))).bit_length() - 1)
 
 

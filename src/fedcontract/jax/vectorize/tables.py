@@ -40,7 +40,7 @@ class Scratch:
         self._words = memory[start : start + capacity * WORD.itemsize].view(WORD)
 
     def read(self, arrays: Sequence[Array], reader: Reader) -> Any:
-        """What a reader makes of arrays that together fit the capacity."""
+        """Put the arrays in the table, which they must fit, and return the reader's result."""
         starts = np.cumsum([0, *map(len, arrays)])
         if arrays:
             np.concatenate(arrays, out=self._words[: starts[-1]])
@@ -61,7 +61,7 @@ class Resident:
         self._end = 0
 
     def read(self, arrays: Sequence[Array], reader: Reader) -> Any:
-        """What a reader makes of arrays that together fit the capacity."""
+        """Put the arrays in the table, which they must fit, and return the reader's result."""
         keys = [xxhash.xxh3_128_digest(array.data) for array in arrays]
         wanted = dict(zip(keys, arrays, strict=True))
         with self._lock:

@@ -138,7 +138,7 @@ def from_variant(variant: tf.Tensor, sequence: SequenceType) -> tf.data.Dataset:
 
 
 def direct_reading(sequence: SequenceType) -> Reading:
-    """The reading of a dataset that comes from a stored graph."""
+    """How to read a dataset that a stored graph has made."""
     parts = tuple(tensor_types(sequence.element))
     return Reading(tuple(map(spec_of, parts)), tuple(range(len(parts))), parts)
 

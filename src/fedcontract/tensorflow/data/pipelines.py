@@ -107,13 +107,13 @@ class _Selection:
 
 
 def _source(step: Any) -> Any:
-    """The last step that does more than pick among the elements of the one before it."""
+    """The last step of a pipeline that does more than select among its input's elements."""
     picks = type(step) in _PICKING
     return _source(step._input_dataset) if picks or _is_transparent(step) else step
 
 
 def _selected(step: Any, available: int) -> _Selection:
-    """What a step picks, if its `_source` has so many elements."""
+    """The elements that a step selects, given the number of elements in its `_source`."""
     if step is _source(step):
         return _Selection(available, lambda at: at)
     inner = _selected(step._input_dataset, available)
@@ -141,7 +141,7 @@ def _is_viewable(tensor: tf.Tensor) -> bool:
 
 
 def _is_pure(graph: tf.Graph) -> bool:
-    """Random numbers, variables and tables are stateful. Reading a file, oddly, is not."""
+    # Random numbers, variables and tables are stateful. Reading a file, oddly, is not.
     if any(operation.op_def.is_stateful for operation in graph.get_operations()):
         return False
     return all(REACH.get(node.op) == "pure" for node in graphs.all_nodes(graph.as_graph_def()))

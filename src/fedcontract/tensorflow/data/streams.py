@@ -36,7 +36,7 @@ class Stream(abc.ABC):
 
     @abc.abstractmethod
     def fold(self, carried: Tensors, shapes: Sequence[Any], body: Body) -> Tensors:
-        """The carried tensors after `body(index, *element, *carried)` has renewed them for each."""
+        """Loop over the elements: `body(index, *element, *carried)` gives the next carried."""
 
     @abc.abstractmethod
     def transform(self, body: Body) -> Stream:
@@ -72,7 +72,7 @@ class Indexed(Stream):
 
 @attrs.frozen(eq=False)
 class Iterated(Stream):
-    """A dataset, with what turns its elements into this sequence's."""
+    """A sequence that is read from a dataset, with an optional function over its elements."""
 
     dataset: tf.data.Dataset
     reading: Reading

@@ -68,7 +68,8 @@ def _layout(slot: Slot, values: Sequence[Any]) -> Layout | None:
 
 
 def _misplaces_effects(stage: ClientStage) -> bool:
-    """A chunk that fails runs again, and a graph maps a sequence only as far as it is read."""
+    """Whether a graph would repeat or skip an effect."""
+    # A chunk that fails runs again, and a graph maps a sequence only as far as it is read.
     steps = list(stage.step.all_steps())
     if any(isinstance(step.op, TensorFlowLeaf) and step.op.writes_output for step in steps):
         return True

@@ -141,7 +141,7 @@ def _variable_copier(value: Any, dtype: tf.DType) -> Copier:
 
 
 def _table_dtypes(handle: tf.Tensor) -> tuple[tf.DType, tf.DType] | None:
-    """What a table holds, found by empty lookups: an export with wrong dtypes ends the process."""
+    """A table's dtypes, found by empty lookups: an export with wrong dtypes ends the process."""
     for key, value in itertools.product(_KEY_DTYPES, _VALUE_DTYPES):
         try:
             tf.raw_ops.LookupTableFindV2(

@@ -57,7 +57,7 @@ def create_variable(next_creator: Callable[..., Any], **options: Any) -> Any:
 
 
 def _generator_being_made() -> tuple[Any, list[FrameType]] | None:
-    """A creator is told neither who asks for a variable nor why, so this reads the stack."""
+    """Look up the stack for a generator's constructor, since a creator is not told its caller."""
     frames = list(_frames(inspect.currentframe()))
     constructors = keras.random.SeedGenerator.__init__, tf.random.Generator.__init__
     for position, frame in enumerate(frames):
@@ -89,13 +89,13 @@ def _has_the_form(value: Any) -> bool:
 
 
 def _own_name(name: str) -> str:
-    """Without its scopes, and the number that a graph adds to tell it from others."""
+    """A variable's name without its scopes, or the number that a graph adds to make it unique."""
     return name.partition(":")[0].rpartition("/")[2].rstrip("_0123456789")
 
 
 @functools.cache
 def _state_names() -> frozenset[str]:
-    """Read off new generators, since neither library promises them."""
+    """The names of generators' state, read from new generators since no library promises them."""
     with tf.Graph().as_default():
         made = keras.random.SeedGenerator(0, name="probe"), tf.random.Generator.from_seed(0)
     return frozenset(_own_name(generator.state.name) for generator in made)

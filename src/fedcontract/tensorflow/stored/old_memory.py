@@ -85,7 +85,7 @@ def _checker(kind: bytes) -> Any:
 
 
 def _elements_fit(attrs: Any, items: tf.Tensor, *_: tf.Tensor) -> tf.Tensor:
-    """A list that knows its elements' shape trusts it, and some ops that fill it do not check."""
+    # A list that knows its elements' shape trusts it, and some ops that fill it do not check.
     shape = tf.raw_ops.TensorListElementShape(input_handle=items, shape_type=tf.int32)
     count = tf.where(tf.reduce_all(shape >= 0), tf.raw_ops.TensorListLength(input_handle=items), 0)
     options = {"element_shape": shape, "element_dtype": attrs["element_dtype"].type}
@@ -116,7 +116,7 @@ def _positions(attrs: Any, shape: tf.Tensor, window: Any) -> tf.Tensor:
 
 
 def _filter_fits(attrs: Any, images: tf.Tensor, kernel: tf.Tensor) -> list[tf.Tensor]:
-    """Where the result should be empty, oneDNN gives an unset one of the images' shape."""
+    # Where the result should be empty, oneDNN gives an unset one of the images' shape.
     sizes, is_first = tf.shape(kernel)[:-2], attrs["data_format"].s.startswith(b"NC")
     window = tf.concat([[1, 1], sizes] if is_first else [[1], sizes, [1]], 0)
     window = (window - 1) * list(attrs["dilations"].list.i) + 1

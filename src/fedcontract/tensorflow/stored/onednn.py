@@ -25,7 +25,7 @@ _KERNELS = {
 
 
 def rewrite(graph: GraphDef) -> bool:
-    """Put them in a graph wherever they apply, and say whether they did anywhere."""
+    """Put oneDNN's kernels into a graph where they apply, and return whether any did."""
     plain = {node.name: node for node in graph.node if _is_plain(node)}
     if not plain or not _are_available():
         return False
@@ -47,7 +47,7 @@ def rewrite(graph: GraphDef) -> bool:
 
 
 def _refuse_empty(graph: GraphDef, gradient: NodeDef) -> None:
-    """An empty batch makes that kernel abort the process. An error only has it run unfused."""
+    """Make an empty batch an error. It would abort the process in oneDNN's pooling gradient."""
 
     def add(op: str, *inputs: str, **dtypes: tf.DType) -> Any:
         node = graph.node.add(name=f"{gradient.name}_{op}", op=op, input=inputs)
@@ -93,7 +93,7 @@ def _is_gradient_of(gradient: NodeDef, pool: NodeDef) -> bool:
 
 @functools.cache
 def _are_available() -> bool:
-    """`TF_ENABLE_ONEDNN_OPTS=0` is TensorFlow's own way to refuse them."""
+    """Whether oneDNN's kernels can be used here. `TF_ENABLE_ONEDNN_OPTS=0` turns them off."""
     return (
         platform.machine().lower() in ("x86_64", "amd64")
         and os.environ.get("TF_ENABLE_ONEDNN_OPTS", "").lower() not in ("0", "false")
@@ -103,7 +103,7 @@ def _are_available() -> bool:
 
 
 def _are_registered() -> bool:
-    """A build has all of them or none, unless a name has changed."""
+    """Whether this build has the kernels. If only some are missing, a name has changed."""
     missing = [x for x in _KERNELS.values() if not kernels.get_registered_kernels_for_op(x).kernel]
     if 0 < len(missing) < len(_KERNELS):
         problem = f"TensorFlow {tf.__version__} has oneDNN, but no kernel {missing[0]}."

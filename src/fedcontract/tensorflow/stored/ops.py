@@ -181,7 +181,8 @@ def _impure_uses(node: graphs.NodeDef) -> dict[str, Reach]:
 
 
 def _private_attributes(owner: Any) -> dict[str, Reach]:
-    """No traced graph keeps these. They can choose a kernel, or have it overwrite its input."""
+    """A node's private attributes. They can choose a kernel, and no traced graph keeps any."""
+    # Such a kernel may also overwrite its input.
     private = {key for key in owner.attr if key.startswith("_")} - _STORED_ATTRS
     return {f"attribute:{key}": "unknown" for key in private}
 

@@ -25,7 +25,7 @@ def results_of(signature: FunctionType) -> dict[str, Type]:
 
 
 def describe_datasets(graph: GraphDef, signature: FunctionType) -> None:
-    """Note on each argument and result that is a dataset what it holds, as its dtype does not."""
+    """Record the element types on each argument and result that is a dataset."""
     parts = arguments_of(signature) | results_of(signature)
     for node in graph.node:
         if isinstance(part := parts.get(node.name), SequenceType):

@@ -110,7 +110,7 @@ def _shift(_: tf.Operation, bits: tf.Tensor, amount: tf.Tensor) -> list[tf.Tenso
 
 
 def _fixed_slice(operation: tf.Operation, *inputs: tf.Tensor) -> list[tf.Tensor]:
-    """A slice of the batch's own axis could reach into its padding."""
+    # A slice of the batch's own axis could reach into its padding.
     if not inputs[0].shape.is_fully_defined() or any(x.op.type != "Const" for x in inputs[1:]):
         raise NotFusableError("it slices a batch, or at a computed position")
     return []

@@ -52,7 +52,7 @@ def padded_layout(part: Type, values: Sequence[Any], lanes: int) -> Layout:
 
 @functools.lru_cache(maxsize=1024)
 def fixed(part: Type) -> TensorType:
-    """The type, if it is that of a tensor that XLA can hold."""
+    """Return the type if it is a tensor that XLA can hold, and otherwise refuse the stage."""
     if not (
         isinstance(part, TensorType) and is_static(part) and is_compilable(spec_of(part).dtype)
     ):
@@ -66,7 +66,7 @@ def shape_of(tensor: TensorType) -> list[int]:
 
 
 def room(needed: int, least: int) -> int:
-    """The first of `least`, four times that, and so on, that is enough."""
+    """The least of `least`, 4 times `least`, 16 times and so on, that holds `needed`."""
     least = max(least, 1)
     return least if needed <= least else room(needed, 4 * least)
 

@@ -78,7 +78,7 @@ class XlaFuser(Fuser):
                     raise NotFusableError("a trial on made-up clients gave other results")
         except (ComputationError, tf.errors.OpError, TypeError, ValueError) as error:
             if isinstance(error.__cause__, NotFusableError):
-                raise
+                raise error.__cause__ from None
             problem = str(error).strip().splitlines()[0]
             raise NotFusableError(f"a trial on made-up clients failed: {problem:.200}") from error
         _log.debug("fuse: built an XLA program for %s", [type(x).__name__ for x in layout if x])
@@ -124,14 +124,14 @@ class _FlaggedLoop(GraphLoop):
 
 
 class _GuardedMachine(GraphMachine):
-    """Also gathers the conditions under which XLA gives its steps their usual meaning."""
+    """A graph machine that gathers the conditions under which XLA computes the usual result."""
 
     def __init__(self) -> None:
         self._conditions: list[tf.Tensor] = []
         self._functions: dict[Leaf, Any] = {}
 
     def verdict(self, *earlier: tf.Tensor) -> tf.Tensor:
-        """Whether these hold, and all the conditions since the last verdict."""
+        """Whether the `earlier` flags hold, and all conditions gathered since the last verdict."""
         conditions, self._conditions = self._conditions, []
         return guards.all_of([*earlier, *conditions])
 

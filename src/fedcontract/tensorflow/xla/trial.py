@@ -55,7 +55,7 @@ def _value(random: np.random.Generator, slot: Slot, layout: Layout | None, clien
 
 
 def _array(random: np.random.Generator, spec: tf.TensorSpec, shape: Any, scale: float) -> Array:
-    """Integers can be labels, and a scalar or a vector can be a rate or a variance."""
+    """Random values in ranges that are valid as labels, rates or variances."""
     values: Array
     if spec.dtype.is_floating:
         values = scale * random.uniform(-1 if len(shape) > 1 else 0, 1, list(shape))
