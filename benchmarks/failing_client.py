@@ -16,7 +16,7 @@ import fedcontract as fc
 
 FEATURES, HIDDEN, CLASSES, BATCH_SIZE, RATE = 32, 32, 10, 10, 0.05
 BATCH = fc.TensorType(np.float32, [None, FEATURES]), fc.TensorType(np.int32, [None])
-WARM_UP = 4  # The first rounds build the graphs.
+WARM_UP = 2  # The first rounds build the graphs.
 
 
 def keras_process():
@@ -83,22 +83,24 @@ def examples(seed, count, features=FEATURES):
     return x, random.integers(CLASSES, size=count, dtype=np.int32)
 
 
-def bad_label(count, row):
-    x, y = examples(0, count)
-    y[row] = CLASSES
+def in_arrays(x, y):
     return fc.simulation.batches((x, y), BATCH_SIZE)
 
 
-def failing_pipeline(count):
+def in_a_pipeline(x, y):
     import tensorflow as tf
 
     def checked(x, y):
         tf.debugging.assert_less(y, CLASSES)
         return x, y
 
-    x, y = examples(0, count)
-    y[-1] = CLASSES
     return tf.data.Dataset.from_tensor_slices((x, y)).batch(BATCH_SIZE).map(checked)
+
+
+def bad_label(count, row):
+    x, y = examples(0, count)
+    y[row] = CLASSES
+    return x, y
 
 
 class Loader(dict):
@@ -110,12 +112,13 @@ class Loader(dict):
         return own
 
 
+# For each way to fail: how the healthy clients hold their examples, and the bad client's data.
 WAYS = {
-    "bad label in the first batch": lambda count: bad_label(count, 0),
-    "bad label in the last batch": lambda count: bad_label(count, -1),
-    "assertion in a tf.data pipeline": failing_pipeline,
-    "batches of the wrong shape": lambda n: fc.simulation.batches(examples(0, n, 3), BATCH_SIZE),
-    "loader that raises": lambda count: None,
+    "bad label in the first batch": (in_arrays, lambda n: in_arrays(*bad_label(n, 0))),
+    "bad label in the last batch": (in_arrays, lambda n: in_arrays(*bad_label(n, -1))),
+    "assertion in a tf.data pipeline": (in_a_pipeline, lambda n: in_a_pipeline(*bad_label(n, -1))),
+    "batches of the wrong shape": (in_arrays, lambda n: in_arrays(*examples(0, n, features=3))),
+    "loader that raises": (in_arrays, lambda n: None),
 }
 # JAX does not raise on an index that is out of range.
 MODELS = {
@@ -125,19 +128,17 @@ MODELS = {
 }
 
 
-def compare(process, bad_data, options):
+def compare(process, way, options):
     """The median seconds of a clean round and of a failing one."""
-    healthy = {
-        str(n): fc.simulation.batches(examples(n, options.examples), BATCH_SIZE)
-        for n in range(options.clients)
-    }
+    held, bad_data = WAYS[way]
+    healthy = {str(n): held(*examples(n, options.examples)) for n in range(options.clients)}
     ids, cohorts, times = list(healthy), [], [options.clock()]
     for turn in range(WARM_UP + options.rounds):
         place = turn * 7 % len(ids)  # The failing client moves through the chunks.
         cohorts += [ids, [*ids[:place], "bad", *ids[place + 1 :]]]
     history = fc.simulation.train(
         process,
-        Loader(healthy, bad=bad_data),
+        Loader(healthy, bad=bad_data(options.examples)),
         rounds=len(cohorts),
         sampling=cohorts,
         callbacks=[lambda _: times.append(options.clock())],
@@ -152,7 +153,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
     parser.add_argument("--clients", type=int, default=32, help="in a round (%(default)s)")
-    parser.add_argument("--examples", type=int, default=200, help="of a client (%(default)s)")
+    parser.add_argument("--examples", type=int, default=1000, help="of a client (%(default)s)")
     parser.add_argument("--rounds", type=int, default=20, help="timed, of each (%(default)s)")
     parser.add_argument(
         "--cpu-time",
@@ -171,7 +172,7 @@ def main():
         build, ways = MODELS[name]
         process = build()
         for way in ways:
-            clean, failing = compare(process, WAYS[way](options.examples), options)
+            clean, failing = compare(process, way, options)
             times = f"{1000 * clean:10.1f}{1000 * failing:12.1f}{failing / clean:7.2f}"
             print(f"{name:8}{way:34}{times}", flush=True)
 

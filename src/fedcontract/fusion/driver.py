@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import logging
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -14,6 +15,7 @@ from fedcontract.compiler.machine import EagerMachine
 from fedcontract.compiler.plan import ClientStage
 from fedcontract.compiler.profiling import note, section
 from fedcontract.fusion.loop import Chunk, ClientLoop, Results
+from fedcontract.fusion.skipping import SkippingMachine
 from fedcontract.ir import forks
 from fedcontract.ir.failures import ComputationError, LeafError
 
@@ -63,9 +65,9 @@ class ChunkResult:
     failures: dict[int, ComputationError]
 
 
-def run_one_by_one(chunk: Chunk) -> ChunkResult:
+def run_one_by_one(chunk: Chunk, machine: EagerMachine | None = None) -> ChunkResult:
     """Run each client step by step. One that fails adds nothing, and has None for each output."""
-    loop = _EagerLoop(chunk)
+    loop = _EagerLoop(chunk, machine)
     with section("run clients one by one"):
         return ChunkResult(*loop.run(), loop.failures)
 
@@ -77,7 +79,7 @@ def run_fused(chunk: Chunk, fusers: Sequence[Fuser]) -> ChunkResult | None:
         try:
             with section("pack data"):
                 layout, laid_out = fuser.lay_out(chunk)
-            return _run_program(_program(fuser, chunk.stage, layout), laid_out, chunk)
+            return _run_program(_program(fuser, chunk.stage, layout), laid_out, chunk, fusers[-1])
         except NotFusableError as error:
             note(f"{fuser.refusal} {(reason := str(error))}")
         except (ComputationError, LeafError) as error:
@@ -89,8 +91,8 @@ def run_fused(chunk: Chunk, fusers: Sequence[Fuser]) -> ChunkResult | None:
 
 
 class _EagerLoop(ClientLoop):
-    def __init__(self, chunk: Chunk) -> None:
-        super().__init__(chunk, EagerMachine())
+    def __init__(self, chunk: Chunk, machine: EagerMachine | None = None) -> None:
+        super().__init__(chunk, machine or EagerMachine())
         self.failures: dict[int, ComputationError] = {}
 
     def step(self, index: int, totals: Sequence[Any]) -> Results:
@@ -132,7 +134,7 @@ def _compile(fuser: Fuser, stage: ClientStage, layout: Hashable) -> Program | st
         return str(error.__cause__ if isinstance(error.__cause__, NotFusableError) else error)
 
 
-def _run_program(program: Program, laid_out: Chunk, chunk: Chunk) -> ChunkResult:
+def _run_program(program: Program, laid_out: Chunk, chunk: Chunk, plainest: Fuser) -> ChunkResult:
     """Run a program, and run it again without the clients that fail.
 
     A program cannot say in which step and line a client failed, so suspects run step by step. If
@@ -147,7 +149,7 @@ def _run_program(program: Program, laid_out: Chunk, chunk: Chunk) -> ChunkResult
         except (ComputationError, LeafError) as error:
             flagged = error.suspects if isinstance(error, ChunkError) else []
             suspects = flagged or _failing(program, rest, range(rest.count))
-            if not (found := dict(_confirmed(chunk, (left[at] for at in suspects)))):
+            if not (found := dict(_confirmed(chunk, (left[at] for at in suspects), plainest))):
                 raise
         note("a client failed, and its chunk ran again without it")
         failures |= found
@@ -179,9 +181,21 @@ def _fails(program: Program, chunk: Chunk) -> bool:
     return False
 
 
-def _confirmed(chunk: Chunk, suspects: Iterable[int]) -> Iterator[tuple[int, ComputationError]]:
+def _confirmed(
+    chunk: Chunk, suspects: Iterable[int], fuser: Fuser
+) -> Iterator[tuple[int, ComputationError]]:
     """Each suspect with its error, up to the first that does not fail when it runs alone."""
+    machine = SkippingMachine(functools.partial(_outputs, fuser))
     for position in suspects:
-        if not (failures := run_one_by_one(chunk.only([position])).failures):
+        if not (failures := run_one_by_one(chunk.only([position]), machine).failures):
             return
         yield position, failures[0]
+
+
+def _outputs(fuser: Fuser, chunk: Chunk) -> Sequence[Sequence[Any]] | None:
+    """The outputs of a chunk, or None if the fuser refuses it or its program fails."""
+    try:
+        layout, laid_out = fuser.lay_out(chunk)
+        return _program(fuser, chunk.stage, layout)(laid_out)[1]
+    except (NotFusableError, ComputationError, LeafError):
+        return None

@@ -41,7 +41,8 @@ class GraphLoop(ClientLoop, abc.ABC):
             return [index + 1, *shaped_as(renewed, slots), *self.write(state[cut:], index, outputs)]
 
         start = [tf.constant(0, tf.int64), *shaped_as(totals, slots), *blanks]
-        shapes = [[], *shapes_of(slots), *(x.shape if tf.is_tensor(x) else None for x in blanks)]
+        shapes: list[Any] = [[], *shapes_of(slots)]
+        shapes += [blank.shape if tf.is_tensor(blank) else None for blank in blanks]
         _, *state = loop(lambda index, *_: index < self.chunk.count, advance, start, shapes)
         return state[:cut], state[cut:]
 
