@@ -5,11 +5,13 @@ import contextlib
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from deploy.support import Federation
 from learning_support import assert_identical
 
 import fedcontract as fc
 from fedcontract.learning import templates
+from fedcontract.tensorflow.leaf import TensorFlowLeaf
 
 HEALTHY = {f"site {n:02}": float(n) for n in range(1, 33)}
 
@@ -140,6 +142,52 @@ def test_a_round_with_failures_has_the_same_bits_with_any_number_of_workers():
             runs.append(train(process, data, executor))
     assert len(runs[0].failures) == sum(values < 0) > 0
     assert_identical(*map(measured, runs))
+
+
+def test_a_late_failure_is_named_without_running_every_batch_step_by_step(monkeypatch):
+    @fc.tf_computation(np.int64, np.int64)
+    def add_draw(total, number):
+        tf.debugging.Assert(number >= 0, ["The total is", total])
+        return total + tf.random.uniform([], 0, 2**20, tf.int64)
+
+    @fc.federated_computation(fc.FederatedType(fc.SequenceType(np.int64), fc.CLIENTS))
+    def totals(numbers):
+        def reduced(own):
+            return fc.sequence_reduce(own, np.int64(0), add_draw)
+
+        return fc.federated_sum(fc.federated_map(reduced, numbers))
+
+    def message(**options):
+        with contextlib.closing(fc.framework.LocalExecutor(**options)) as executor:
+            context = fc.framework.ExecutionContext(executor, seed=0)
+            with fc.framework.use_context(context), pytest.raises(fc.framework.ClientError) as bad:
+                totals([[1], [1] * 99 + [-1]])
+        return str(bad.value)
+
+    expected, run, steps = message(fuse=False), TensorFlowLeaf.run, []
+    monkeypatch.setattr(TensorFlowLeaf, "run", lambda *args: steps.append(1) or run(*args))
+    assert message() == expected and "The total is" in expected
+    assert 0 < len(steps) <= 32
+
+
+def test_a_state_that_is_equal_at_all_clients_is_kept_for_each():
+    base, at_clients = process_of(one_stage), fc.FederatedType(np.float32, fc.CLIENTS)
+
+    @fc.federated_computation(base.state_type, at_clients, at_clients)
+    def next_round(state, values, client_states):
+        total = fc.federated_sum(at_least(0, values))
+        shared = fc.federated_broadcast(total)
+        return templates.LearningProcessOutputWithClients(total, total, shared, shared)
+
+    process = templates.LearningProcess(
+        base.initialize,
+        next_round,
+        base.get_model_weights,
+        base.set_model_weights,
+        initialize_client_fn=base.initialize_client,
+    )
+    history = train(process, {"a": 1.0, "bad": -1.0, "c": 2.0}, Recording())
+    assert history.client_states == history.client_reports == {"a": 3, "c": 3}
 
 
 def test_a_direct_call_after_a_round_still_raises():

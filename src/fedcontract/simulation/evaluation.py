@@ -17,7 +17,7 @@ from fedcontract.simulation.history import (
     metrics_of,
     plain_report,
 )
-from fedcontract.simulation.rounds import Source, round_argument, run_round
+from fedcontract.simulation.rounds import Source, by_client, round_argument, run_round
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -59,7 +59,7 @@ class Evaluation:
             for name, value in metrics_of(tested.output).items()
             if "total_rounds_metrics/" not in name
         }
-        reports = getattr(tested.output, "client_reports", None) or {}
+        reports = by_client(process, tested, "client_reports") or {}
         return attrs.evolve(
             record,
             metrics=record.metrics | metrics,

@@ -29,7 +29,7 @@ from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.history import Failure
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.context import current_context
-from fedcontract.types.algebra import StructType
+from fedcontract.types.algebra import CLIENTS, FederatedType, StructType
 from fedcontract.types.parts import Batches, part_types
 from fedcontract.types.source import explain, type_error
 
@@ -215,6 +215,15 @@ def reported_parts(process: LearningProcess) -> int:
     result = process.next.type_signature.result
     has_reports = isinstance(result, StructType) and "client_reports" in result.field_names
     return len(part_types(result.children()[-1])) if has_reports else 0
+
+
+def by_client(process: LearningProcess, outcome: Outcome, field: str) -> Any:
+    """A field of a round's output by client id, even if its type is equal at all clients."""
+    result, value = process.next.type_signature.result, getattr(outcome.output, field, None)
+    declared = result[field] if isinstance(result, StructType) and value is not None else None
+    if isinstance(declared, FederatedType) and declared.placement is CLIENTS and declared.all_equal:
+        return dict.fromkeys(outcome.clients, value)
+    return value
 
 
 def round_argument(

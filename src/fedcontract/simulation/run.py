@@ -27,7 +27,7 @@ from fedcontract.simulation.evaluation import Evaluation
 from fedcontract.simulation.history import History, Round, metrics_of
 from fedcontract.simulation.private_sampling import PrivateSampler
 from fedcontract.simulation.provenance import Provenance
-from fedcontract.simulation.rounds import Outcome, Source, round_argument, run_round
+from fedcontract.simulation.rounds import Outcome, Source, by_client, round_argument, run_round
 from fedcontract.simulation.sampling import Sampler, seed_of
 from fedcontract.simulation.settings.data import (
     column_settings,
@@ -291,14 +291,15 @@ class Run:
         argument_of = functools.partial(
             round_argument, process, history.state, history.client_states
         )
+        shuffle_seeds = {
+            client: seed_of("shuffle", sampler.seed, number, client) if self.shuffle else None
+            for client in cohort
+        }
         outcome = run_round(
             process.next,
             argument_of,
             self.source,
-            {
-                x: seed_of("shuffle", sampler.seed, number, x) if self.shuffle else None
-                for x in cohort
-            },
+            shuffle_seeds,
             number,
             context=self._context(number),
             raise_if_all_fail=self.raise_if_all_fail,
@@ -310,11 +311,10 @@ class Run:
             outcome = attrs.evolve(outcome, output=context.invoke(process.next, argument_of({})))
         if outcome.output is not None:
             self._set_state(outcome.output.state)
-            if self.history.client_states is not None:
-                self.history.client_states.update(outcome.output.client_states)
-            if "client_reports" not in self.process.withheld:
-                reports = getattr(outcome.output, "client_reports", None)
-                self.history.client_reports = reports or None
+            if history.client_states is not None:
+                history.client_states.update(by_client(process, outcome, "client_states"))
+            if "client_reports" not in process.withheld:
+                history.client_reports = by_client(process, outcome, "client_reports") or None
         return outcome
 
     def _counts(self, outcome: Outcome, sampled: int) -> dict[str, Any]:
