@@ -30,10 +30,17 @@ ALGORITHMS = {
     "build_fed_sgd": (linear_model,),
     "build_scaffold": (linear_model, optimizers.build_sgdm(0.1)),
     "build_personalized_fed_avg": (two_layers, SGD),
+    "build_fed_nova": (linear_model, SGD),
+    "build_fed_dyn": (linear_model, SGD),
+    "build_ditto": (linear_model, SGD),
+    "build_weighted_mime_lite": (linear_model, ADAM),
+    "build_unweighted_mime_lite": (linear_model, SGD),
     "build_fed_eval": (linear_model,),
     "build_fed_kmeans": (2, [3]),
 }
 KEYWORDS = {
+    "build_fed_dyn": {"alpha": 0.1, "num_clients": 3},
+    "build_ditto": {"proximal_strength": 0.1},
     "build_scaffold": {"num_clients": 3},
     "build_personalized_fed_avg": {"local_layers": "head"},
 }

@@ -10,7 +10,6 @@ from jax_leaves.support import BATCH, SGD, cohort, examples, linear_model, on, v
 import fedcontract as fc
 from fedcontract import aggregators, learning
 from fedcontract.learning import algorithms, optimizers
-from fedcontract.learning.models.loading import local_model
 
 DATA = cohort([4, 9, 0, 5, 1])
 ADAM = optimizers.build_adam(lambda number: 0.1 / (1 + number), epsilon=1e-2)
@@ -29,7 +28,7 @@ def loss_fn(params, batch):
 FLAX = learning.models.JaxModel(
     loss_fn, Network().init(jax.random.key(0), np.zeros((1, 3), np.float32)), BATCH
 )
-LINEAR = local_model(linear_model)  # Traced and compiled once, and not for each algorithm.
+LINEAR = learning.blocks.local_model(linear_model)  # Traced once, and not for each algorithm.
 ALGORITHMS = {
     "build_weighted_fed_avg": lambda build: build(FLAX, optimizers.build_sgdm(0.1, 0.9), ADAM),
     "build_unweighted_fed_avg": lambda build: build(LINEAR, ADAM, client_epochs=2),
@@ -38,6 +37,11 @@ ALGORITHMS = {
     "build_fed_sgd": lambda build: build(LINEAR),
     "build_scaffold": lambda build: build(LINEAR, SGD, num_clients=5),
     "build_personalized_fed_avg": lambda build: build(FLAX, SGD, local_layers="head"),
+    "build_fed_nova": lambda build: build(LINEAR, optimizers.build_sgdm(0.1, 0.9)),
+    "build_fed_dyn": lambda build: build(LINEAR, SGD, alpha=0.1, num_clients=5),
+    "build_ditto": lambda build: build(LINEAR, SGD, proximal_strength=0.5),
+    "build_weighted_mime_lite": lambda build: build(LINEAR, ADAM),
+    "build_unweighted_mime_lite": lambda build: build(LINEAR, SGD),
     "build_fed_eval": lambda build: build(LINEAR),
 }
 # Between them, the ready-made ones have the sums, means, bounds and noise of all other factories.

@@ -55,14 +55,14 @@ def build_evaluation(
         statistics.refuse_reports(report_client_metrics=report_client_metrics)
     distributor = model_distributor or build_broadcast_process(model.weights_type)
 
-    def evaluate_client(client: Any) -> Tally:
+    def evaluate_client(client: Any) -> dict[str, Tally]:
         tally = client_step(Client(*client))
         if not isinstance(tally, Tally):
             raise type_error(
                 f"Expected type Tally from client_step but got {tally!r:.100}.",
                 "Return what blocks.evaluate returns.",
             )
-        return tallies.reported(model, tally)
+        return {"metrics": tallies.reported(model, tally)}
 
     def finalized(tally: Any) -> Any:
         return tallies.finalized(model, tally)
@@ -85,7 +85,7 @@ def build_evaluation(
         seeds = federated_secret_seeds(federated_value(np.int64(0), SERVER))
         info = RoundInfo(federated_value(np.int32(0), CLIENTS), seeds)
         clients = Client(sent.result, client_data, info, state=client_states)
-        reported = federated_map(evaluate_client, clients)
+        reported = federated_map(evaluate_client, clients).metrics
         counted, is_excluded = federated_map(_unless_not_finite, reported)
         current, measured = statistics.sums_and_exclusions(
             counted, is_excluded, is_secure=is_secure
