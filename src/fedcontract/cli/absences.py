@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import re
 
-from fedcontract.deploy.absences import reason_for
+from fedcontract.deploy.failures import reason_for
 from fedcontract.executors.remote import listed
 from fedcontract.simulation.history import Failure, History, Round
 

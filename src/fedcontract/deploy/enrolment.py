@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 
-from fedcontract.deploy.absences import NEVER_CONNECTED, NOT_BACK
 from fedcontract.deploy.credentials import Credentials, enrolled
+from fedcontract.deploy.failures import NEVER_CONNECTED, NOT_BACK
 
 
 class Enrolment:

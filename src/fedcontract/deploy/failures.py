@@ -11,7 +11,9 @@ from fedcontract.ir.failures import ComputationError, remote_error, stand_in
 
 _LONGEST_NAME = 200
 _LONGEST_TEXT = 20_000
-MAY_BE_OLDER = "its release may be older than the server's"
+_MAY_BE_OLDER = "its release may be older than the server's"
+NEVER_CONNECTED, NOT_BACK, REVOKED = "never connected", "not back since the restart", "revoked"
+_WORDS = {"Disconnected": "left", "DeadlinePassed": "late", "Revoked": REVOKED}
 
 
 class DeadlinePassed(Exception):
@@ -53,7 +55,7 @@ def from_message(failure: pb.Failure) -> ComputationError:
         for text in (failure.message, failure.traceback)
     )
     if rule:
-        hint = f", and {MAY_BE_OLDER}" if rule == "format" else ""
+        hint = f", and {_MAY_BE_OLDER}" if rule == "format" else ""
         return blamed(PolicyError(rule, place, f"The client's own log has the details{hint}."))
     message = message or f"It raised {kind}. The message is in the client's own log."
     return remote_error(message, stand_in(kind, message), trace)
@@ -62,6 +64,13 @@ def from_message(failure: pb.Failure) -> ComputationError:
 def blamed(cause: Exception) -> ComputationError:
     """Wrap an exception as the `ComputationError` that every executor gives for a failed client."""
     return cause if isinstance(cause, ComputationError) else remote_error(str(cause), cause)
+
+
+def reason_for(error_type: str, rule: str | None) -> str:
+    """Why a client failed, from the name of the error's class and any rule by which it refused."""
+    if rule:
+        return f"refused by the rule {rule}" + f"; {_MAY_BE_OLDER}" * (rule == "format")
+    return _WORDS.get(error_type, f"failed with {error_type}")
 
 
 def _as_utf8(text: str) -> str:

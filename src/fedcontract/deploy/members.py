@@ -13,10 +13,10 @@ from collections.abc import Iterable, Iterator
 import attrs
 
 from fedcontract.deploy import federation_pb2 as pb
-from fedcontract.deploy.absences import REVOKED
 from fedcontract.deploy.column_orders import Agreement, Disputed, Orders, clash
 from fedcontract.deploy.credentials import Credentials, has_expired
 from fedcontract.deploy.enrolment import Enrolment
+from fedcontract.deploy.failures import REVOKED
 from fedcontract.deploy.protocol import Limits
 
 _BURST_SECONDS = 5

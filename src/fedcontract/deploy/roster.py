@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from fedcontract.deploy import failures
-from fedcontract.deploy.absences import NEVER_CONNECTED, NOT_BACK, REVOKED
 from fedcontract.deploy.column_orders import Order, Orders
 from fedcontract.deploy.executor import DeployedExecutor
+from fedcontract.deploy.failures import NEVER_CONNECTED, NOT_BACK, REVOKED
 from fedcontract.deploy.members import Members
 from fedcontract.deploy.tasks import TICK_SECONDS
 from fedcontract.executors.remote import Attendance, Remote, Roster, listed

@@ -12,7 +12,6 @@ import grpc
 
 from fedcontract.deploy import failures, payloads, protocol
 from fedcontract.deploy import federation_pb2 as pb
-from fedcontract.deploy.absences import reason_for
 from fedcontract.deploy.authentication import Authenticator, certificate_of
 from fedcontract.deploy.column_orders import Disputed, OutOfOrder, orders_in
 from fedcontract.deploy.contracts import Contracts
@@ -90,7 +89,7 @@ class Service:
     def _decline(self, failure: pb.Failure, context: Any) -> pb.Nothing:
         with self._caller(context) as client:
             error = failures.from_message(failure)
-            why = reason_for(type(error.__cause__).__name__, rule_of(error))
+            why = failures.reason_for(type(error.__cause__).__name__, rule_of(error))
             self._members.note_refusal(client, why, error)
             return pb.Nothing()
 

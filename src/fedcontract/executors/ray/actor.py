@@ -18,8 +18,8 @@ from fedcontract.compiler.machine import ServerMachine
 from fedcontract.executors import code_cache
 from fedcontract.executors.lazy_data import Deferred
 from fedcontract.executors.ray import store
-from fedcontract.executors.ray.code import StoredCode
 from fedcontract.executors.ray.connection import Identity, set_variables
+from fedcontract.executors.ray.store import StoredCode
 from fedcontract.executors.stages import StageWork, merged_totals
 from fedcontract.types.parts import PerClient
 

@@ -17,10 +17,9 @@ from fedcontract.executors.interface import Invocation
 from fedcontract.executors.lazy_data import Deferred
 from fedcontract.executors.ray import store
 from fedcontract.executors.ray.actor import Job, Receipt
-from fedcontract.executors.ray.code import CodeStore
 from fedcontract.executors.ray.errors import ATTEMPTS, LostError
 from fedcontract.executors.ray.pool import POLL_SECONDS, Member, Pool
-from fedcontract.executors.ray.store import StoredColumn
+from fedcontract.executors.ray.store import CodeStore, StoredColumn
 from fedcontract.executors.stages import StageResult, StageWork, chunk_size
 from fedcontract.types.parts import PerClient
 from fedcontract.types.source import explain

@@ -1,10 +1,11 @@
-"""Values that wait in Ray's object store. Only the driver and its own actors exchange them."""
+"""Code, data and results in Ray's object store, which only a driver and its actors exchange."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +13,11 @@ import attrs
 import cloudpickle
 import ray
 
+from fedcontract.executors import code_cache
+from fedcontract.executors.code_cache import Code
 from fedcontract.executors.pickling import Packer, unpack
 from fedcontract.executors.ray.errors import LostError
+from fedcontract.fusion.backend import backend_of
 from fedcontract.types.parts import PerClient
 
 
@@ -25,7 +29,7 @@ def get(references: Sequence[Any]) -> list[Any]:
         raise LostError(str(error)) from None
 
 
-def put(packed: Any) -> Any:
+def _put(packed: Any) -> Any:
     """Store something that a `Packer` has made, and return its reference."""
     # The arguments of calls go through Ray's own cloudpickle, and may name the same classes.
     for name in cloudpickle.cloudpickle.list_registry_pickle_by_value() & sys.modules.keys():
@@ -35,7 +39,7 @@ def put(packed: Any) -> Any:
 
 def put_for_reuse(source: Any) -> Any:
     """Store a source of clients' data. Its arrays are shared within a node, not copied."""
-    return put(_SourcePacker(large_bytes=0).pack(source))
+    return _put(_SourcePacker(large_bytes=0).pack(source))
 
 
 @functools.lru_cache(maxsize=4)  # A cached source stays in the object store, so few are cached.
@@ -67,6 +71,40 @@ def _cached_properties(owner: type) -> frozenset[str]:
         for name, member in vars(base).items()
         if isinstance(member, functools.cached_property)
     )
+
+
+@attrs.frozen(eq=False)
+class StoredCode:
+    """The reference to a `PackedCode` in the object store, and its digest."""
+
+    reference: Any
+    digest: bytes
+    has_python: bool
+
+    def load(self) -> Any:
+        """In an actor: the stage or block, as `CachedCode.load` gives it."""
+        cached = code_cache.find(self.digest) or code_cache.add(*get([self.reference]))
+        code = cached.load()
+        for block in code_cache.blocks_of(code):
+            for kind in block.leaf_kinds:
+                backend_of(kind).share_cores()
+        return code
+
+
+class CodeStore:
+    """Stores each stage or block once, and again if a variable of its functions changes."""
+
+    def __init__(self) -> None:
+        self._stored = weakref.WeakKeyDictionary[Code, StoredCode]()
+
+    def of(self, code: Code) -> StoredCode:
+        """The stored form of a stage, or of a block of the server's steps."""
+        if (known := self._stored.get(code)) and not known.has_python:
+            return known
+        packed = code_cache.pack(code)
+        if known is None or known.digest != packed.digest:
+            self._stored[code] = StoredCode(_put(packed), packed.digest, packed.has_python)
+        return self._stored[code]
 
 
 @attrs.frozen(eq=False, slots=False)
