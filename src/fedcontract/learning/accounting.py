@@ -92,7 +92,7 @@ class PrivacyAccountant:
         sampling_rate: float | None = None,
         rate_from: tuple[int, int] | None = None,
     ) -> None:
-        """Count one round, even an empty or repeated one. No mechanism makes epsilon infinite."""
+        """Count one round, even an empty or repeated one. Without noise, epsilon is infinite."""
         self._rounds[_round_of(mechanism, sampling_rate, rate_from)] += 1
 
     def epsilon(self, delta: float) -> float:
@@ -145,14 +145,14 @@ def _orders() -> Array:
 
 @functools.lru_cache(maxsize=1024)
 def _divergences(kind: _Round) -> Any:
-    """Those of one round, by order. They can take as long as the round, and rounds add up."""
+    """One round's Rényi divergences, by order. They are slow to compute, so they are cached."""
     with _without_convergence_warnings():
         of_the_sum = _dp_accounting().rdp.RdpAccountant().compose(kind.event()).rdp
     return of_the_sum + (_of_a_changed_rate(*kind.rate_from) if kind.rate_from else 0)
 
 
 def _of_a_changed_rate(expected: int, population: int) -> Array:
-    """What it costs that one client more or less changes the chance of all the others.
+    """The privacy lost because adding or removing a client changes the others' sampling rate.
 
     The round is taken as two releases: which of the others were drawn, and then the noisy sum given
     that. The first is a coin for each of them, whose bias differs between the two populations.

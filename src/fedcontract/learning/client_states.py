@@ -22,5 +22,5 @@ class ClientStates(dict[Hashable, Any]):
         self._first = process.initialize_client()
 
     def of(self, client_ids: Iterable[Hashable]) -> dict[Hashable, Any]:
-        """The state of each of these clients. One that is new gets the first state."""
+        """The state of each of these clients. A new client gets the first state."""
         return {client: self.get(client, self._first) for client in client_ids}

@@ -76,7 +76,7 @@ def dp_aggregator(
 def secure_aggregator(
     *, zeroing: bool = True, clipping: bool = True, weighted: bool = True
 ) -> AggregationFactory:
-    """The mean, with all that a client gives in secure sums.
+    """The mean, for which everything that a client sends goes through secure sums.
 
     An algorithm that is given it adds its metrics and non-trainable weights by secure sums too. A
     deployment masks them and a simulation does not, and the measurements say which it was.

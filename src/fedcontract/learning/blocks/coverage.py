@@ -44,7 +44,7 @@ _SUMS = ("federated_sum", "federated_aggregate", *SECURE_SUMS)
 
 @attrs.frozen
 class Coverage:
-    """The mechanism that covers a round's state or why none does, and its other exact results."""
+    """The mechanism that covers a round's state, or why none does, and its exact results."""
 
     mechanism: GaussianMechanism | None = None
     gap: str = ""
@@ -86,7 +86,7 @@ def coverage_of(round_fn: Computation, claim: GaussianMechanism | None) -> Cover
 
 
 def _composed(mechanisms: Sequence[GaussianMechanism]) -> GaussianMechanism:
-    """Gaussian mechanisms on one cohort are one, whose 1/z² is the sum of theirs."""
+    """The one mechanism that equals several on the same cohort: their values of 1/z² add up."""
     if len(mechanisms) == 1:
         return mechanisms[0]
     precision = sum(x.noise_multiplier**-2 for x in mechanisms)
@@ -110,7 +110,7 @@ class _Sum:
 
 @attrs.frozen
 class _Mark:
-    """Why a value is not covered. One that is covered, or is a client's own, is None instead."""
+    """Why noise does not cover a value. A covered value, or a client's own, has no mark."""
 
     kind: _Kind
     origin: Origin
@@ -174,7 +174,7 @@ class _Walk(Walker):
         return [self._combined(parts)] * len(part_types(leaf.type_signature.result))
 
     def _combined(self, marks: Sequence[_Mark | None]) -> _Mark | None:
-        """The mark of what is computed from values with these."""
+        """The mark of a value that is computed from values with the given marks."""
         kinds = {mark.kind: mark for mark in marks if mark}
         sums = frozenset(x for mark in marks if mark for x in mark.sums)
         if _Kind.EXACT in kinds or _Kind.SUM not in kinds:

@@ -26,7 +26,7 @@ class ClientResult(NamedTuple):
 
 
 class ClientWorkOutput(NamedTuple):
-    """A `MeasuredProcessOutput` with more for the round to act on. Leave `()` what does not apply.
+    """A `MeasuredProcessOutput` with further fields for the round. An unused field stays `()`.
 
     - `skip`, a bool at the server: leave the state as it is. By default, if no client has weight.
     - `non_trainable`, at the server: what to add to each non-trainable weight, or `()` for one.
@@ -43,7 +43,7 @@ class ClientWorkOutput(NamedTuple):
 
 
 class DistributionProcess(IterativeProcess):
-    """`next(state, weights@SERVER)` has weights at the clients as its result."""
+    """A process whose `next(state, weights@SERVER)` puts the weights at the clients."""
 
     def __init__(self, initialize_fn: Computation, next_fn: Computation) -> None:
         super().__init__(initialize_fn, next_fn, next_is_multi_arg=True)
@@ -51,7 +51,7 @@ class DistributionProcess(IterativeProcess):
 
 
 class ClientWorkProcess(IterativeProcess):
-    """`next(state, weights@CLIENTS, data@CLIENTS)` has a `ClientResult` on each client as result.
+    """A process whose `next(state, weights@CLIENTS, data@CLIENTS)` gives `ClientResult`s.
 
     It returns a `MeasuredProcessOutput` or a `ClientWorkOutput`. With `initialize_client_fn`, it
     also takes the clients' states. `settings` become those of the `LearningProcess`.
@@ -78,7 +78,7 @@ class ClientWorkProcess(IterativeProcess):
 
 
 class FinalizerProcess(IterativeProcess):
-    """`next(state, weights@SERVER, update@SERVER)` has the new weights as its result.
+    """A process whose `next(state, weights@SERVER, update@SERVER)` gives the new weights.
 
     `settings` become those of the `LearningProcess`.
     """

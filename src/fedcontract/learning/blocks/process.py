@@ -34,7 +34,7 @@ class LearningProcessOutput(NamedTuple):
 
 
 class LearningProcessOutputWithClients(NamedTuple):
-    """What a round returns if clients keep state or report. Whichever they do not do is `()`."""
+    """What a round returns if clients keep state or send reports. An unused field is `()`."""
 
     state: Any
     metrics: Any
@@ -114,12 +114,12 @@ class LearningProcess(IterativeProcess):
 
     @property
     def privacy(self) -> GaussianMechanism | None:
-        """For an accountant, the mechanism that covers a round's new state. None if none does."""
+        """The mechanism that covers a round's new state, or None if the round is not private."""
         return self._coverage.mechanism
 
     @property
     def why_not_private(self) -> str:
-        """Why `privacy` is None although the process has noise or claims to. Otherwise empty."""
+        """Why a process with noise or a claim of privacy is not private. It is empty otherwise."""
         return self._coverage.gap
 
     @property

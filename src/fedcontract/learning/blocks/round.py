@@ -58,7 +58,7 @@ def build_broadcast_process(value_type: Any) -> DistributionProcess:
 
 
 def train_clients(client_step: Any, state: Any, weights: Any, data: Any, *own_states: Any) -> Any:
-    """Run a client's step on each client, and return their outputs, which are still there."""
+    """Run a client's step on each client. The outputs stay at the clients."""
     seeds = federated_secret_seeds(federated_map(arrays.mix_seed, (state.seed, state.round_number)))
     info = RoundInfo(federated_broadcast(state.round_number), seeds)
     clients = Client(weights, data, info, federated_broadcast(state.shared), *own_states)

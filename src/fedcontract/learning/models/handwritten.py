@@ -10,8 +10,7 @@ import keras
 import tensorflow as tf
 from tensorflow.python.framework.auto_control_deps_utils import get_read_write_resource_inputs
 
-from fedcontract.learning.models.keras import checks as keras_checks
-from fedcontract.learning.models.keras import state as keras_state
+from fedcontract.learning.models.keras import checks, state
 from fedcontract.learning.models.keras.functional import KerasFunctions
 from fedcontract.learning.models.local import BatchResult, LocalModel
 from fedcontract.learning.models.tensorflow import passes
@@ -43,7 +42,7 @@ class _Instance(NamedTuple):
 def from_variables(model_fn: Callable[[], Any]) -> LocalModel:
     """The computations of a `VariableModel`, or of any object with the same members."""
     example = _instantiate(model_fn)
-    keras_state.make_global_seed()
+    state.make_global_seed()
     finalizers: dict[str, Any] = getattr(example.model, "metric_finalizers", dict)()
     statistics: dict[int, str] = {}
 
@@ -56,7 +55,7 @@ def from_variables(model_fn: Callable[[], Any]) -> LocalModel:
     def run(weights: Any, totals: Any, batch: Any, seed: Any, differentiate: Any) -> BatchResult:
         model, variables, counters, seeds = restored(totals)
         weights.assign_weights_to(model)
-        keras_state.reseed(seeds, seed)
+        state.reseed(seeds, seed)
         draws.watch()
         graph = tf.compat.v1.get_default_graph()
         start = len(graph.get_operations())
@@ -100,7 +99,7 @@ def from_variables(model_fn: Callable[[], Any]) -> LocalModel:
         changing=every,
         changing_in_evaluation=every,
         statistics=statistics,
-        cannot_train=keras_checks.why_not_trained(ModelWeights.from_model(example.model).trainable),
+        cannot_train=checks.why_not_trained(ModelWeights.from_model(example.model).trainable),
     )
 
 
@@ -123,7 +122,7 @@ def _instantiate(model_fn: Callable[[], Any]) -> _Instance:
         if not hasattr(model, member):
             raise type_error(f"{type(model).__name__} has no {member}.", "Every model needs one.")
     weights = ModelWeights(*map(_tf_variables, ModelWeights.from_model(model)))
-    seeds = list(filter(keras_state.is_seed, made))
+    seeds = list(filter(state.is_seed, made))
     # What is not declared, such as the state of an RNN, would otherwise start afresh at each batch.
     totals = _tf_variables(getattr(model, "local_variables", ()))
     renewed = list(filter(generators.holds_state, made))

@@ -1,4 +1,4 @@
-"""The doors to models, behind which TensorFlow and Keras are imported."""
+"""The functions that load models. They import TensorFlow and Keras only when they are called."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def functional_model_from_keras(
 
 
 def local_model(model_fn: Any) -> LocalModel:
-    """The computations of whatever an algorithm was given as its model."""
+    """Trace a Keras, TensorFlow or JAX model into the computations that algorithms call."""
     if isinstance(model_fn, LocalModel):
         return model_fn
     is_built = hasattr(model_fn, "trainable_variables") and not isinstance(model_fn, type)
@@ -59,12 +59,12 @@ def local_model(model_fn: Any) -> LocalModel:
         return from_jax(model)
     import keras
 
-    from fedcontract.learning.models import handwritten as handwritten_passes
-    from fedcontract.learning.models.keras import passes as keras_passes
+    from fedcontract.learning.models import handwritten
     from fedcontract.learning.models.keras.model import KerasModel
+    from fedcontract.learning.models.keras.passes import from_keras
 
     if isinstance(model, FunctionalModel):
-        return handwritten_passes.from_functions(model)
+        return handwritten.from_functions(model)
     if not is_function:
         raise type_error(
             f"Expected a function that returns a model but got {type(model_fn).__name__}.",
@@ -77,10 +77,10 @@ def local_model(model_fn: Any) -> LocalModel:
         )
     _check_distinct(model, model_fn())
     if isinstance(model, KerasModel):
-        return keras_passes.from_keras(model)
+        return from_keras(model)
     if hasattr(model, "forward_pass"):
-        return handwritten_passes.from_variables(model_fn)
-    return keras_passes.from_keras(KerasModel(model))
+        return handwritten.from_variables(model_fn)
+    return from_keras(KerasModel(model))
 
 
 def _check_distinct(model: Any, another: Any) -> None:

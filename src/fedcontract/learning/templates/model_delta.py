@@ -20,7 +20,7 @@ def build_model_delta_client_work(
     client_epochs: int = 1,
     **options: Any,
 ) -> ClientWorkProcess:
-    """Each client trains the weights that it is sent. Its update is those minus the trained ones.
+    """FedAvg's client work. A client's update is the weights it got minus its trained weights.
 
     It takes the keywords of the training algorithms. Composed with a private aggregator, it sends
     no metrics or statistics unless `release_statistics` is true. Composed with a secure one, it

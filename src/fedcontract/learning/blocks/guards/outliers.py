@@ -1,4 +1,4 @@
-"""Finding the clients whose values are far longer than most, by sums alone and with no state."""
+"""Finding the clients whose values are far larger than most, by sums alone and with no state."""
 
 from __future__ import annotations
 

@@ -65,7 +65,7 @@ class PrivateStatistics:
         return cls(positions, variances, spreads, clip) if has_elements else None
 
     def appended(self, update: Any, before: Any, after: Any) -> list[Any]:
-        """On a client: its update, followed by the change between two non-trainable weights."""
+        """A client's update, followed by the encoded change of its non-trainable weights."""
         steps = []
         for at in self.positions:
             change = (_wide(after[at]) - _wide(before[at])) / self._scale(before, at)
@@ -83,7 +83,7 @@ class PrivateStatistics:
         return list(appended)[: -len(self.positions) - 2]
 
     def applied(self, mean: Any, weights: Any) -> ModelWeights:
-        """On the server: the weights, with the statistics moved as the clients' mean says."""
+        """The server's weights, with the statistics moved as the clients' mean says."""
         before = weights[1]
         *direction, size, reference = list(mean)[-len(self.positions) - 2 :]
         level = arrays.sum(reference) / _COPIES

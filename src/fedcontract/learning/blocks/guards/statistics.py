@@ -96,7 +96,7 @@ def sums_and_exclusions(
 
 
 def median(changes: Any, weight: Any) -> Any:
-    """The median of each element of the clients' changes."""
+    """The median of each element of the clients' values."""
     process = MedianFactory().create(changes.type_signature.member, weight.type_signature.member)
     return process.next(process.initialize(), changes, weight).result
 

@@ -29,7 +29,7 @@ class JaxModel:
     state: Any = attrs.field(default=(), kw_only=True)
 
     def to_weights(self, params: Any, state: Any = None) -> ModelWeights:
-        """Trees like the model's as an algorithm's weights. The state defaults to the first one."""
+        """Turn two trees into `ModelWeights`. `state` defaults to the model's first state."""
         tree = require("jax", "jax").tree
         trees = params, self.state if state is None else state
         for given, own in zip(trees, (self.params, self.state), strict=True):
@@ -39,11 +39,11 @@ class JaxModel:
         return ModelWeights(*([_as_array(x) for x in tree.leaves(each)] for each in trees))
 
     def params_of(self, weights: ModelWeights) -> Any:
-        """The trainable ones of an algorithm's weights, as a tree like `params`."""
+        """The trainable weights of a `ModelWeights`, as a tree like `params`."""
         return _like(self.params, weights.trainable)
 
     def state_of(self, weights: ModelWeights) -> Any:
-        """The others, as a tree like `state`."""
+        """The non-trainable weights of a `ModelWeights`, as a tree like `state`."""
         return _like(self.state, weights.non_trainable)
 
 

@@ -19,7 +19,7 @@ def overrides(model: keras.Model, method: str) -> bool:
 
 
 def why_not_trained(trainable: Iterable[Any]) -> str:
-    """The refusal of a weight that `fit` sets to its gradient, or "" if there is none."""
+    """The error message for a weight that `fit` overwrites with its gradient, or else ""."""
     for weight in trainable:
         if isinstance(weight, keras.Variable) and weight.overwrite_with_gradient:
             return explain(
@@ -31,7 +31,7 @@ def why_not_trained(trainable: Iterable[Any]) -> str:
 
 
 def checked_rows(x: Any, count: tf.Tensor, rows: int) -> Any:
-    """The inputs of a stateful model, once a batch is seen to have a row for each of its states."""
+    """Check that a stateful model's batch has a row for each state, and return the inputs."""
     message = (
         f"A stateful RNN needs {rows} examples in every batch, so drop the remainder. This one has:"
     )
@@ -45,7 +45,7 @@ def is_sparse(loss: Any) -> bool:
 
 
 def checked_labels(model: keras.Model, outputs: Any, labels: Any) -> Any:
-    """The labels, once their shapes are seen to fit and their classes to exist."""
+    """Check that the labels' shapes fit and that their classes exist, and return the labels."""
     if labels is None and model.loss is not None:
         raise type_error("The model has a loss, but input_spec has no labels.", "Make it (x, y).")
     names = output_names(model, outputs)
@@ -70,7 +70,7 @@ def checked_labels(model: keras.Model, outputs: Any, labels: Any) -> Any:
 
 
 def _built_in_name(loss: Any) -> str:
-    """The same name for a loss of Keras' as a string, a function or an object; "" for any other."""
+    """The name of a Keras loss, given as a string, a function or an object. It is "" for others."""
     if loss is None or loss in ("crossentropy", "ce"):  # Keras chooses these by the labels' shape.
         return ""
     resolved = keras.losses.get(loss)

@@ -8,15 +8,15 @@ from typing import Any
 
 import keras
 
-from fedcontract.learning.models.keras import defaults as keras_defaults
+from fedcontract.learning.models.keras import defaults
 from fedcontract.learning.models.keras.checks import overrides
 from fedcontract.learning.optimizers.loss_scale import LossScale
 
 
 def compile_with(model: keras.Model, loss: Any, loss_weights: Any, metrics: Any) -> None:
-    """Compile a model. Keras keeps its loss, or its metrics, only if given no part of them."""
+    """Compile a model with what is given, and keep the rest of what it was compiled with."""
     if loss is None and not model.compiled and not overrides(model, "compute_loss"):
-        loss = keras_defaults.implied_loss(model)
+        loss = defaults.implied_loss(model)
     if loss is None and loss_weights is not None:
         loss = model.loss
     elif loss is not None and loss_weights is None and model.loss is not None:
@@ -60,7 +60,7 @@ def _with_compiled_weights(model: keras.Model, loss: Any) -> tuple[Any, Any]:
 
 
 def _instance(metric: Any) -> Any:
-    """A metric, or the one that a function of no arguments makes."""
+    """The metric itself or, given a function of no arguments, the metric that it makes."""
     if not callable(metric) or isinstance(metric, keras.Metric):
         return metric
     try:

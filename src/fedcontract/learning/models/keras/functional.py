@@ -11,9 +11,7 @@ import keras
 import tensorflow as tf
 
 from fedcontract.learning.models import normalization
-from fedcontract.learning.models.keras import checks as keras_checks
-from fedcontract.learning.models.keras import compiling as keras_compiling
-from fedcontract.learning.models.keras import state as keras_state
+from fedcontract.learning.models.keras import checks, compiling, state
 from fedcontract.learning.models.keras.model import KerasModel
 from fedcontract.learning.models.keras.passes import check_additive
 from fedcontract.learning.models.keras.structures import as_keras
@@ -51,20 +49,20 @@ def as_functions(
     variables = ModelWeights.from_model(model)
     if any(variable.constraint is not None for variable in variables.trainable):
         raise _needs_more("a constraint")
-    if reason := keras_checks.why_not_trained(variables.trainable):
+    if reason := checks.why_not_trained(variables.trainable):
         raise TypeError(reason)
-    if keras_state.recurrent_states(model):
+    if state.recurrent_states(model):
         raise _needs_more("a stateful RNN")
-    if keras_checks.overrides(model, "compute_loss"):
+    if checks.overrides(model, "compute_loss"):
         raise _needs_more("a compute_loss of its own")
     loss = model._compile_loss  # The model is the user's, and may be compiled again.
 
     # Keras hangs masks and logits on the output for the loss, so this cannot be a `tf.function`.
-    def call(weights: Any, x: Any, training: bool) -> tuple[Any, keras_state.SeededScope]:
+    def call(weights: Any, x: Any, training: bool) -> tuple[Any, state.SeededScope]:
         owners, tensors = map(containers.flatten, (variables, weights))
         # Unlike Keras' generators, TensorFlow's random ops differ by call and client.
         seed = tf.random.uniform([], 0, 2**62, tf.int64)
-        scope = keras_state.SeededScope(list(zip(owners, tensors, strict=True)), seed)
+        scope = state.SeededScope(list(zip(owners, tensors, strict=True)), seed)
         before = list(map(scope.get_current_value, owners))
         with scope, normalization.current_statistics(model):
             output = wrapper.predict_on_batch(x, training)
@@ -77,11 +75,11 @@ def as_functions(
 
     def check(*tensors: tf.Tensor) -> None:
         _, scope = call(weights, split_batch(in_containers(wrapper.batch_type, tensors))[0], True)
-        if stray := keras_state.stray_state(scope):
+        if stray := state.stray_state(scope):
             raise _needs_more(f"{stray} that changes when it is called")
 
     def mean_loss(output: Any, label: Any, sample_weight: Any) -> Any:
-        label = keras_checks.checked_labels(model, output, as_keras(label, output))
+        label = checks.checked_labels(model, output, as_keras(label, output))
         with keras.StatelessScope():  # It would count each output's loss in variables.
             return loss(label, output, as_keras(sample_weight, output))
 
@@ -96,7 +94,7 @@ def as_functions(
         loss_fn=_unconverted(mean_loss),
         metrics_fns=_metric_functions(_metrics(metrics_constructor)),
         input_spec=input_spec,
-        loss_scale=keras_compiling.loss_scale(model),
+        loss_scale=compiling.loss_scale(model),
     )
 
 

@@ -13,10 +13,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from fedcontract.learning.models.keras import checks as keras_checks
-from fedcontract.learning.models.keras import compiling as keras_compiling
-from fedcontract.learning.models.keras import defaults as keras_defaults
-from fedcontract.learning.models.keras import state as keras_state
+from fedcontract.learning.models.keras import checks, compiling, defaults, state
 from fedcontract.learning.models.keras.checks import overrides
 from fedcontract.learning.models.keras.structures import as_keras, symbolic_ends
 from fedcontract.learning.models.tensorflow.interfaces import (
@@ -47,11 +44,11 @@ class KerasModel(VariableModel):
         metrics: Any = None,
     ) -> None:
         _check_supported(model)
-        keras_compiling.compile_with(model, loss, loss_weights, metrics)
+        compiling.compile_with(model, loss, loss_weights, metrics)
         if not tf.executing_eagerly():
-            keras_state.make_global_seed()
+            state.make_global_seed()
         self.keras_model = model
-        self.input_spec = keras_defaults.implied_spec(model) if input_spec is None else input_spec
+        self.input_spec = defaults.implied_spec(model) if input_spec is None else input_spec
         self.batch_type = to_type(self.input_spec)
         self._counters = (
             keras.metrics.Mean("loss"),
@@ -59,7 +56,7 @@ class KerasModel(VariableModel):
             keras.metrics.Sum("num_batches", "int64"),
         )
         self._is_traced = False
-        if not all(layer.built for layer in [model, *keras_state.layers_in(model)]):
+        if not all(layer.built for layer in [model, *state.layers_in(model)]):
             self.build()
         self.trainable_variables = [weight.value for weight in model.trainable_weights]
         self.non_trainable_variables = [weight.value for weight in model.non_trainable_weights]
@@ -77,12 +74,12 @@ class KerasModel(VariableModel):
         self._is_traced = True
 
     def run(self, batch: Any, training: bool) -> tuple[BatchOutput, tf.Tensor]:
-        """Update the model's metrics on a batch. Gives its output, and the loss to report."""
+        """Run a batch and update the metrics. Return the model's output and the loss to report."""
         model = self.keras_model
         x, labels, weight = split_batch(batch)
         count = count_examples(x)
-        if rows := keras_state.fixed_rows(model):
-            x = keras_checks.checked_rows(x, count, rows)
+        if rows := state.fixed_rows(model):
+            x = checks.checked_rows(x, count, rows)
         try:
             outputs = self.predict_on_batch(x, training)
         except ValueError as error:
@@ -91,10 +88,10 @@ class KerasModel(VariableModel):
             raise ValueError(explain(problem, reason)) from error
         x = as_keras(x, symbolic_ends(model)[0])
         labels, weight = as_keras(labels, outputs), as_keras(weight, outputs)
-        labels = keras_checks.checked_labels(model, outputs, labels)
+        labels = checks.checked_labels(model, outputs, labels)
         takes_mode = "training" in inspect.signature(model.compute_loss).parameters
         mode = {"training": training} if takes_mode else {}
-        with keras_state.output_losses_by_examples(model, count):
+        with state.output_losses_by_examples(model, count):
             loss = model.compute_loss(x, labels, outputs, weight, **mode)
         model.compute_metrics(x, labels, outputs, sample_weight=weight)
         return BatchOutput(loss, outputs, count), self._without_penalties(loss)
@@ -108,7 +105,7 @@ class KerasModel(VariableModel):
         return loss
 
     def own_metrics(self) -> dict[str, keras.Metric]:
-        """The model's metrics by the names that Keras gives them, without that of the loss."""
+        """The model's metrics, apart from the loss, by the names that Keras gives them."""
         self.build()
         listed: list[tuple[str, keras.Metric]] = []
         for metric in self.keras_model.metrics:
@@ -138,15 +135,13 @@ class KerasModel(VariableModel):
         return model(as_keras(x, symbolic_ends(model)[0]), **mode)
 
     def forward_pass(self, batch_input: Any, training: bool = True) -> BatchOutput:
-        if training and (
-            reason := keras_checks.why_not_trained(self.keras_model.trainable_weights)
-        ):
+        if training and (reason := checks.why_not_trained(self.keras_model.trainable_weights)):
             raise TypeError(reason)
         self.build()
         if not tf.executing_eagerly():
             # Unlike Keras' generators, TensorFlow's random ops differ by call and client.
             seed = tf.random.uniform([], 0, 2**62, tf.int64)
-            keras_state.reseed(self.keras_model.non_trainable_variables, seed)
+            state.reseed(self.keras_model.non_trainable_variables, seed)
         output, loss = self.run(batch_input, training)
         mean_loss, examples, batches = self._counters
         mean_loss.update_state(tf.reduce_mean(loss), output.num_examples)
@@ -168,7 +163,7 @@ class KerasModel(VariableModel):
 
 
 def _without_serial_number(name: str, metric: keras.Metric) -> str:
-    """Keras numbers unnamed metrics across a program: `auc`, then `auc_1` in the next model."""
+    """A metric's name without the number that Keras adds in later models, as in `auc_1`."""
     stem, _, number = metric.name.rpartition("_")
     is_numbered = number.isdigit() and stem.replace("_", "") == type(metric).__name__.lower()
     return name.removesuffix(f"_{number}") if is_numbered else name

@@ -11,9 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedcontract.learning.models import normalization
-from fedcontract.learning.models.keras import checks as keras_checks
-from fedcontract.learning.models.keras import compiling as keras_compiling
-from fedcontract.learning.models.keras import state as keras_state
+from fedcontract.learning.models.keras import checks, compiling, state
 from fedcontract.learning.models.keras.model import KerasModel
 from fedcontract.learning.models.keras.settings import settings_of
 from fedcontract.learning.models.local import BatchResult, LocalModel
@@ -34,7 +32,7 @@ def from_keras(wrapper: KerasModel) -> LocalModel:
     variables = ModelWeights.from_model(model)
     counters = list({id(x): x for metric in metrics.values() for x in metric.variables}.values())
     # The states of RNNs go from batch to batch with the totals, but are not reported with them.
-    carried = [*counters, *keras_state.recurrent_states(model)]
+    carried = [*counters, *state.recurrent_states(model)]
     changing: dict[bool, tuple[int, ...]] = {}
 
     def run(weights: Any, totals: Any, batch: Any, seed: Any, differentiate: Any) -> BatchResult:
@@ -42,7 +40,7 @@ def from_keras(wrapper: KerasModel) -> LocalModel:
         # A variable that is left out would be copied into the graph, and made anew at each step.
         mapping = [(x, tf.zeros(x.shape, x.dtype)) for x in model.metrics_variables]
         owners, tensors = map(containers.flatten, [(variables, carried), (weights, totals)])
-        scope = keras_state.SeededScope([*mapping, *zip(owners, tensors, strict=True)], seed)
+        scope = state.SeededScope([*mapping, *zip(owners, tensors, strict=True)], seed)
         watched, before = containers.map_structure(scope.get_current_value, variables)
         with tf.GradientTape() as tape, scope, normalization.current_statistics(model):
             tape.watch(watched)
@@ -71,7 +69,7 @@ def from_keras(wrapper: KerasModel) -> LocalModel:
 
     totals = [np.zeros(x.shape, x.dtype) for x in counters]
     first = [*totals, *passes.values_of(carried[len(counters) :])]
-    weights, loss_scale = passes.values_of(variables), keras_compiling.loss_scale(model)
+    weights, loss_scale = passes.values_of(variables), compiling.loss_scale(model)
     fields = passes.traced_passes(run, weights, first, wrapper.batch_type, loss_scale)
     return LocalModel(
         **fields,
@@ -83,13 +81,13 @@ def from_keras(wrapper: KerasModel) -> LocalModel:
         constrain=_projection(variables.trainable),
         settings=settings_of(model),
         layers=_layer_names(model, variables),
-        cannot_train=keras_checks.why_not_trained(variables.trainable),
+        cannot_train=checks.why_not_trained(variables.trainable),
         cannot_evaluate=_why_not_evaluated(model),
     )
 
 
 def _why_not_evaluated(model: keras.Model) -> str:
-    if not keras_checks.overrides(model, "test_step"):
+    if not checks.overrides(model, "test_step"):
         return ""
     return explain(
         f"{type(model).__name__} overrides test_step, which a federated evaluation does not call.",
@@ -110,9 +108,7 @@ def check_additive(metrics: Mapping[str, keras.Metric], scope: keras.StatelessSc
             )
 
 
-def _check_unassigned(
-    variables: list[Any], values: list[Any], scope: keras_state.SeededScope
-) -> None:
+def _check_unassigned(variables: list[Any], values: list[Any], scope: state.SeededScope) -> None:
     for variable, value in zip(variables, values, strict=True):
         if scope.get_current_value(variable) is not value:
             raise type_error(
@@ -120,7 +116,7 @@ def _check_unassigned(
                 "as SpectralNormalization does. Only the optimizer may.",
                 "Give the weight a constraint, or compute with a changed copy of it.",
             )
-    if stray := keras_state.stray_state(scope):
+    if stray := state.stray_state(scope):
         raise type_error(
             f"The model changes {stray} when it is called, but does not list it as a weight, "
             "so the change would be lost after each batch.",
@@ -141,7 +137,7 @@ def _projection(variables: list[keras.Variable]) -> Computation | None:
 
 def _layer_names(model: keras.Model, variables: ModelWeights) -> ModelWeights:
     names: dict[int, set[str]] = collections.defaultdict(set)
-    for layer in keras_state.layers_in(model):
+    for layer in state.layers_in(model):
         for weight in layer.weights:
             names[id(weight)] |= {layer.name, type(layer).__name__}
     return ModelWeights(*([frozenset(names[id(x)]) for x in kind] for kind in variables))

@@ -41,7 +41,7 @@ def is_seed(variable: Any) -> bool:
 
 
 def reseed(variables: Iterable[Any], seed: tf.Tensor) -> None:
-    """Derive the seeds among some variables from an int64 one.
+    """Set each seed generator among the variables from one int64 seed.
 
     Variables start afresh in each call of a computation, so that every client would otherwise draw
     the same masks in every round.
@@ -51,7 +51,7 @@ def reseed(variables: Iterable[Any], seed: tf.Tensor) -> None:
 
 
 def make_global_seed() -> None:
-    """Keras makes its global seed on first use. In a computation, it would die with the graph."""
+    """Create Keras' global seed outside any graph, so that it outlives the first computation."""
     with tf.init_scope():
         state = global_seed_generator().state
     if not (is_seed(state) and is_seed(state.value)):
@@ -68,7 +68,7 @@ def _generator_state(seed: tf.Tensor, position: int, dtype: Any) -> tf.Tensor:
 
 
 class SeededScope(keras.StatelessScope):  # type: ignore[misc]
-    """A scope in which variables stand for tensors, and all of Keras' seeds flow from one.
+    """A scope in which tensors replace variables, and all of Keras' seeds derive from one seed.
 
     A seed is derived when it is first read. That reaches generators that the model does not list,
     such as the global one, and costs a model without any nothing.
@@ -80,7 +80,7 @@ class SeededScope(keras.StatelessScope):  # type: ignore[misc]
         self.strays: list[Any] = []
 
     def add_update(self, update: tuple[Any, Any]) -> None:
-        """Also notes the variables that are assigned to, though no tensor stands for them."""
+        """Record an assignment, and note the variable if the scope has no tensor for it."""
         if super().get_current_value(update[0]) is None and not is_seed(update[0]):
             self.strays.append(update[0])
         super().add_update(update)

@@ -45,7 +45,7 @@ def output_names(model: keras.Model, outputs: Any) -> list[str]:
 
 
 def by_output(model: keras.Model, outputs: Any, given: Any) -> list[Any]:
-    """The loss or the label of each output. It is None if absent, or if only Keras can tell."""
+    """The loss or the label of each output, or None where it is absent or cannot be paired."""
     names = output_names(model, outputs)
     if isinstance(given, Mapping):
         members = [given.get(name) for name in names]

@@ -104,7 +104,7 @@ class FunctionalModel:
 
 
 def split_batch(batch: Any) -> tuple[Any, Any, Any]:
-    """The inputs, labels and sample weights of a batch. Those that it lacks are None."""
+    """The inputs, labels and sample weights of a batch. A part that is missing is None."""
     fields = containers.fields_of(batch) or [(None, batch)]
     named = {name: member for name, member in fields if name is not None}
     if "x" in named and ("y" in named or len(named) == 1):

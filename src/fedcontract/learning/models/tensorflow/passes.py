@@ -122,7 +122,7 @@ def _narrows_to_float16(leaf: Any) -> bool:
 
 
 def _until_finite(attempt: Any) -> Computation:
-    """A pass that halves the scale for as long as that may keep its gradients from overflowing."""
+    """A training pass that halves the loss's scale until the gradients do not overflow."""
 
     def train(weights: Any, totals: Any, batch: Any, seed: Any, scale: Any) -> BatchResult:
         first: BatchResult = attempt(weights, totals, batch, seed, scale)
