@@ -69,7 +69,9 @@ def coverage_of(round_fn: Computation, claim: GaussianMechanism | None) -> Cover
             "or on the process."
         )
     exact = []
-    for path, mark in zip(_paths(result, ()), parts_of(outputs), strict=True):
+    marked = zip(_paths(result, ()), parts_of(outputs), strict=True)
+    # The weights come last, because the rest of the state shows better where a gap begins.
+    for path, mark in sorted(marked, key=lambda x: x[0][:2] == ("state", "global_model_weights")):
         # A client's state is read in the next round, so it must be as clean as the server's.
         if mark and path[0] in ("state", "client_states"):
             where = f" ({mark.origin.source})" if mark.origin.source else ""
