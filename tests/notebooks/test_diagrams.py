@@ -65,7 +65,7 @@ def add(left, right):
         (fc.federated_max, np.int64, ["max", "8 B", "x", "int64"]),
         (lambda x: fc.federated_secure_sum(x, 9), np.int64, ["secure sum", "8 B", "x", "int64"]),
         (fc.federated_collect, np.str_, ["as it is", "size varies", "x", "str"]),
-        (fc.federated_collect, [np.str_, np.int32], ["as it is", "≥ 4 B", "x", "2 values"]),
+        (fc.federated_collect, [np.str_, np.int32], ["as it is", "≥ 4 B", "x", "2 tensors"]),
         (fc.federated_which, np.bool_, ["flag", "1 B", "x", "bool"]),
         (
             lambda x: fc.federated_aggregate(x, 0.0, add, add, lambda total: total),
@@ -128,8 +128,8 @@ def test_a_long_computation_says_how_much_is_not_drawn():
 
 def test_a_round_of_fed_avg_sends_the_model_down_and_its_change_up(fed_avg):
     down, up = lane(fed_avg, "between")
-    assert down[:4] == ["broadcast", "407 kB", "state.global_model_weights.trainable", "4 values"]
-    assert up[:2] == ["sum", "407 kB"] and "update" in up[2] and up[3] == "4 values"
+    assert down[:4] == ["broadcast", "407 kB", "state.global_model_weights.trainable", "4 tensors"]
+    assert up[:2] == ["sum", "407 kB"] and "update" in up[2] and up[3] == "4 tensors"
     assert sum(len(texts) for _, texts in cards(fed_avg)) < 80
 
 

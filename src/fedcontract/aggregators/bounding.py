@@ -115,7 +115,7 @@ def _bounded(rule: _Rule, bound: Any, inner: Any, counts: Any) -> AggregationFac
 
 
 class _SecureCount(UnweightedAggregationFactory):
-    """The sum of zeros and ones."""
+    """A secure sum of zeros and ones, which counts the clients whose value was changed."""
 
     def create(self, value_type: Type) -> AggregationProcess:
         def count(state: Any, flag: Any) -> MeasuredProcessOutput:

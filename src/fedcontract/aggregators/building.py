@@ -44,7 +44,7 @@ def aggregation_process(
     value_type: Type,
     weight_type: Type | None = None,
 ) -> AggregationProcess:
-    """The process of two Python functions. `aggregate` gets a weight if there is a type for it."""
+    """Trace two Python functions into a process. With a `weight_type`, it takes a weight."""
 
     def unweighted(state: Any, value: Any) -> MeasuredProcessOutput:
         return aggregate(state, value)
@@ -66,17 +66,17 @@ def nothing() -> Any:
 
 
 def record(**fields: Any) -> Any:
-    """Placed values as one placed struct."""
+    """Zip placed values into one placed struct with these field names."""
     return federated_zip(collections.OrderedDict(fields))
 
 
 def is_secure(process: IterativeProcess) -> bool:
-    """Whether it has a secure sum. If so, what is added up around it goes through one too."""
+    """Whether a process has a secure sum. Factories around it then use secure sums too."""
     return not intrinsics_in(process.next.body).isdisjoint(SECURE_SUMS)
 
 
 def checked_values(value_type: Any, kind: str, factory: str) -> Type:
-    """The type of a factory's values, if it holds only tensors of a kind, with known shapes."""
+    """The type of a factory's values. It must hold only tensors of one kind and known shape."""
     whole = to_type(value_type)
     for path, part in fields_by_path(whole, "value"):
         if not isinstance(part, TensorType):
@@ -92,7 +92,7 @@ def checked_values(value_type: Any, kind: str, factory: str) -> Type:
 
 
 def checked_weight(weight_type: Any, factory: str) -> TensorType:
-    """The type of a factory's weights, if it is that of one real number."""
+    """The type of a factory's weights, which must be a real scalar."""
     weight = to_type(weight_type)
     if not (isinstance(weight, TensorType) and weight.shape == () and weight.dtype.kind in "iuf"):
         raise mismatch("of an integer or float scalar", weight, f"as the weight of {factory}")
@@ -100,7 +100,7 @@ def checked_weight(weight_type: Any, factory: str) -> TensorType:
 
 
 def checked_sum_factory(factory: Any, name: str) -> UnweightedAggregationFactory:
-    """An argument that must be an unweighted factory."""
+    """Return the argument if it is an unweighted factory, and raise an error otherwise."""
     if not isinstance(factory, UnweightedAggregationFactory):
         raise type_error(
             f"Expected an UnweightedAggregationFactory as {name}, but got {type(factory).__name__}."

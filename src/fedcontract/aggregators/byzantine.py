@@ -37,7 +37,7 @@ from fedcontract.types.parts import in_containers, tensor_types
 
 
 class _CohortFactory(WeightedAggregationFactory):
-    """A function of all the values at once.
+    """An aggregate that the server computes from all the clients' values at once.
 
     A client with weight 0, or with a value that is not finite, is absent. Any other counts once,
     since a weight is only the client's own claim. With nobody present the result is zero.
@@ -45,7 +45,7 @@ class _CohortFactory(WeightedAggregationFactory):
 
     @abc.abstractmethod
     def _combine(self, matrices: list[Any], count: Any) -> list[Any]:
-        """A vector for each matrix, which has one tensor of each of `count` clients as its rows."""
+        """Reduce each matrix to a vector. A matrix has one row for each of `count` clients."""
 
     def create(self, value_type: Type, weight_type: Type) -> AggregationProcess:
         name = type(self).__name__
@@ -131,7 +131,7 @@ class KrumFactory(_CohortFactory):
 
 
 def krum_ranks(matrices: Iterable[Any], count: Any, num_byzantine: int) -> Any:
-    """For each of `count` clients, which are the matrices' rows, how many have a better score."""
+    """For each of `count` clients, how many have a better score. A client is a row of a matrix."""
     distances = functools.reduce(operator.add, map(_squared_distances, matrices))
     # Rounding leaves noise on the diagonal, which would decide between two equal scores.
     order = arrays.arange(count)
@@ -147,21 +147,21 @@ def _shape(tensor: TensorType) -> list[int]:
 
 
 def _positions(is_present: Any, count: Any) -> Any:
-    """Where the `count` ones of a vector of zeros and ones are, in order."""
+    """The positions of the ones in a vector of zeros and ones, given their `count`."""
     size = arrays.length(is_present)
     absent_last = arrays.sort(arrays.where(is_present == 1, arrays.arange(size), size))
     return arrays.take(absent_last, arrays.arange(count))
 
 
 def middle_mean(matrix: Any, count: Any, trimmed: Any) -> Any:
-    """The mean of each column of `count` numbers, without so many at each end."""
+    """The mean of each column of `count` numbers, without the `trimmed` at each end."""
     kept = count - 2 * trimmed
     middle = arrays.take(arrays.sort(norms.widened(matrix)), arrays.arange(kept) + trimmed)
     return arrays.sum(middle, 0) / arrays.maximum(kept, 1)
 
 
 def _squared_distances(matrix: Any) -> Any:
-    """Between all pairs of rows. One that overflows is infinite, and never NaN."""
+    """The squared distance between each pair of rows. An overflow gives infinity, never NaN."""
     squares = arrays.sum(matrix * matrix, 1)
     distances = _column(squares) + _row(squares) - 2 * (matrix @ arrays.transpose(matrix))
     return arrays.where(arrays.isfinite(distances), arrays.maximum(distances, 0), np.inf)

@@ -39,7 +39,7 @@ def _declaring(create: Callable[..., Any]) -> Callable[..., Any]:
 def declared_process(
     process: AggregationProcess, mechanism: GaussianMechanism | None
 ) -> AggregationProcess:
-    """The process, with the mechanism that its noise amounts to in its contract."""
+    """The process, with a contract that declares which mechanism its noise amounts to."""
     next_fn = declared(process.next, mechanism)
     return process if next_fn is process.next else AggregationProcess(process.initialize, next_fn)
 

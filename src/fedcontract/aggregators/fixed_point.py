@@ -1,4 +1,4 @@
-"""Secure sums of numbers for which nobody has to choose bounds, as placed values."""
+"""Secure sums of the clients' numbers that need no bounds from the user."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _STEPS_TO_BOUND = 2**32
 
 
 def secure_total(value: Any) -> tuple[Any, collections.OrderedDict[str, Any]]:
-    """What `federated_sum` gives, from secure sums, and measurements of them.
+    """The result of `federated_sum`, computed by secure sums, and measurements of those sums.
 
     Integers are exact, and a float is within 2**-49 for each client. A total is NaN if one of its
     terms was not finite. A client with a finite float beyond ±2**83 fails.
@@ -75,7 +75,7 @@ def secure_total(value: Any) -> tuple[Any, collections.OrderedDict[str, Any]]:
 
 
 def secure_total_of_digits(value: Any, digits: int, subject: str) -> Any:
-    """The sum of floats, each rounded to a multiple of `FINEST_STEP` and sent as so many integers.
+    """The sum of floats, each rounded to a multiple of `FINEST_STEP` and sent as `digits` integers.
 
     Nothing is clipped. A client with a number beyond `largest_with(digits)` fails, with a message
     about the `subject`.
@@ -106,7 +106,7 @@ def secure_total_of_digits(value: Any, digits: int, subject: str) -> Any:
 
 
 def largest_with(digits: int) -> float:
-    """The largest number that so many digits hold."""
+    """The largest number that the given number of digits can hold."""
     return FINEST_STEP * _LARGEST_DIGIT * (2.0 * _LARGEST_DIGIT) ** (digits - 1)
 
 
@@ -139,7 +139,7 @@ def secure_total_within(value: Any, bound: Any) -> Any:
 
 
 def cohort_size() -> Any:
-    """The number of clients in the secure sums, by which the server takes their offsets off."""
+    """The number of clients in the secure sums, which the server needs to remove their offsets."""
     return federated_secure_sum(federated_value(np.int64(1), CLIENTS), 1)
 
 
@@ -153,7 +153,7 @@ def _shape(tensor: TensorType) -> list[int]:
 
 
 def _joined(vectors: Sequence[Any]) -> Any:
-    """By halves, so that no element is copied once for each vector."""
+    """Concatenate vectors by halves, so that no element is copied once for each vector."""
     if len(vectors) <= 1:
         return vectors[0] if vectors else np.zeros(0)
     half = len(vectors) // 2

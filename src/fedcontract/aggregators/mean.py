@@ -83,7 +83,7 @@ class MeanFactory(WeightedAggregationFactory):
         return aggregation_process(initialize, mean, value_type, weight_type)
 
     def _wide_weight(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
-        """The dtype in which weights are added up. Their total need not fit their own."""
+        """The dtype in which weights are added up. Their total may overflow their own dtype."""
         if dtype.kind == "f":
             return np.promote_types(dtype, np.float32)
         # Another factory may treat integers in a way of its own, so for it they stay integers.
@@ -130,7 +130,7 @@ class UnweightedMeanFactory(UnweightedAggregationFactory):
 
 
 def _sum_factory_or_plain(factory: Any, name: str) -> UnweightedAggregationFactory:
-    """An optional argument that says how to add something up."""
+    """The given sum factory, once it is checked, or a `SumFactory` if none is given."""
     return SumFactory() if factory is None else checked_sum_factory(factory, name)
 
 

@@ -46,9 +46,9 @@ class GaussianMechanism:
 
 
 def declared(computation: Computation, mechanism: GaussianMechanism | None) -> Computation:
-    """The computation, named as the mechanism that its noise amounts to.
+    """The computation, renamed so that its name declares the mechanism of its noise.
 
-    It stays as it is if it has no noise, or has a mechanism in it already, which knows better.
+    A computation is left unchanged if it has no noise, or already declares a mechanism inside.
     """
     if not isinstance(mechanism, GaussianMechanism | None):
         raise type_error(f"Expected a GaussianMechanism as privacy, but got {mechanism!r:.100}.")
@@ -70,7 +70,7 @@ def mechanism_in(computation: Computation) -> GaussianMechanism | None:
 
 
 def declared_without_noise(computation: Computation, clients_per_round: float) -> Computation:
-    """A private mean whose multiplier is 0, named for the number by which it still divides."""
+    """A private mean without noise, renamed so that its name declares the number it divides by."""
     return Computation(attrs.evolve(computation.body, name=f"clipped_mean({clients_per_round})"))
 
 

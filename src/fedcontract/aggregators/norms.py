@@ -15,7 +15,7 @@ NORM_ORDERS = (1.0, 2.0, math.inf)
 
 
 def global_norm(value: Any, order: float = 2.0, dtype: Any = np.float32) -> Any:
-    """The norm of all the tensors together, in a dtype. It is not finite if one of them is not."""
+    """The norm of all the tensors together. It is finite only if every element is."""
     if order not in NORM_ORDERS:
         raise ValueError(f"The order of a norm must be 1, 2 or infinity, but got {order!r}.")
     zero = np.zeros((), dtype)
@@ -29,7 +29,7 @@ def global_norm(value: Any, order: float = 2.0, dtype: Any = np.float32) -> Any:
 
 
 def clipped_by_norm(value: Any, norm: Any, bound: Any) -> tuple[Any, Any]:
-    """A value of a known L2 norm, scaled to at most a float32 `bound`, and whether it was longer.
+    """Scale a value with the L2 norm `norm` down to a float32 `bound`, and tell if it was above.
 
     Scaling cannot mend a value that is not finite: the result is then not finite either.
     """
@@ -46,5 +46,5 @@ def times(x: Any, factor: Any) -> Any:
 
 
 def widened(x: Any, least: Any = np.float32) -> Any:
-    """A float tensor in at least a dtype, since sums and squares soon overflow a float16."""
+    """A float tensor cast up to the dtype `least`, since sums and squares overflow a float16."""
     return arrays.cast(x, np.promote_types(arrays.type_of(x).dtype, least))

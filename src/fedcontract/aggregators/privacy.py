@@ -154,7 +154,7 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
         *,
         secure: bool = False,
     ) -> DifferentiallyPrivateFactory:
-        """As `gaussian_fixed`, with a clipping norm that follows a quantile of the clients' norms.
+        """A private mean whose clipping norm follows a quantile of the clients' norms.
 
         The count of unclipped clients gets noise of `clipped_count_stddev`, by default a twentieth
         of `clients_per_round`. `noise_multiplier` covers both, so the values get a little more:
@@ -217,7 +217,7 @@ class _Contribution(NamedTuple):
 
 
 def _contribution(value: Any, clip: Any) -> _Contribution:
-    """A client's value with a norm of at most `clip`, and its vote on whether that was enough.
+    """A client's value clipped to the norm `clip`, and its vote on whether it was within that.
 
     A vote is plus or minus a half, which halves what one client can add to their sum.
     """
@@ -255,7 +255,7 @@ def _with_noise(total: Any, stddev: Any) -> Any:
 
 
 def _for_values(multiplier: float, count_stddev: float) -> float:
-    """The multiplier that leaves room for the count's share: Theorem 1 of Andrew et al."""
+    """The values' noise multiplier once the count has its share (Andrew et al., Theorem 1)."""
     if not multiplier:
         return 0.0
     if multiplier >= 2 * count_stddev:

@@ -83,8 +83,8 @@ class SecureSumFactory(UnweightedAggregationFactory):
             wide = [arrays.cast(x, np.float64) for x in arrays.flatten(value)]
             above = _count([x > grid.upper for x in wide])
             below = _count([x < grid.lower for x in wide])
-            flags = [arrays.cast(count > 0, np.int32) for count in (above, below)]
-            outside = _Outside(*flags, above + below)
+            is_above, is_below = (arrays.cast(count > 0, np.int32) for count in (above, below))
+            outside = _Outside(is_above, is_below, above + below)
             return list(map(grid.encode, wide, tensors)), outside, self._peaks(wide)
 
         def decode(totals: Any, count: Any, bounds: Any) -> Any:
@@ -132,7 +132,7 @@ class SecureSumFactory(UnweightedAggregationFactory):
         return self._lower.report(state.lower), upper
 
     def _peaks(self, tensors: list[Any]) -> tuple[Any, Any]:
-        """What the lower and the upper estimate learn from a client."""
+        """A client's least and greatest element, from which the two estimates learn."""
         least = functools.reduce(arrays.minimum, map(arrays.min, tensors), np.float64(np.inf))
         greatest = functools.reduce(arrays.maximum, map(arrays.max, tensors), np.float64(-np.inf))
         if self._is_symmetric:

@@ -20,7 +20,7 @@ _LEAST_WEIGHT = 2**17 * fixed_point.FINEST_STEP
 
 
 class _Unclipped(UnweightedAggregationFactory):
-    """Has the state and the measurements of a `SecureSumFactory`, whose place it can take."""
+    """A secure sum that can replace a `SecureSumFactory`: it has that state and measurements."""
 
     _bounds: tuple[float, float]
 
@@ -49,7 +49,7 @@ class _Unclipped(UnweightedAggregationFactory):
 
 
 class SecureTerms(_Unclipped):
-    """The sum of the weighted values. They are as many as a model's weights, so get two digits."""
+    """The sum of the weighted values. There are many of them, so each gets only two digits."""
 
     _bounds = -fixed_point.largest_with(2), fixed_point.largest_with(2)
 

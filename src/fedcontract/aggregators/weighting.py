@@ -1,4 +1,4 @@
-"""An unweighted factory in the place of a weighted one."""
+"""Using an unweighted factory where a weighted one is expected."""
 
 from __future__ import annotations
 

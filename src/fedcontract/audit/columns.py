@@ -1,4 +1,4 @@
-"""Which columns of a client's data a plan reads. Where that cannot be told, they all count."""
+"""Which columns of a client's data a plan reads. If in doubt, a column counts as read."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _Path = tuple[str, ...]
 
 
 def columns_read(plan: Plan) -> tuple[str, ...]:
-    """The names of the columns read, of every parameter at the clients that is not their state."""
+    """The names of the columns that are read from the clients' data, leaving out their state."""
     blocks = [phase if isinstance(phase, Block) else phase.step for phase in plan.phases]
     steps = [step for block in blocks for step in block.all_steps()]
     used = {

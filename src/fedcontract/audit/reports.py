@@ -70,7 +70,7 @@ def examine(data: bytes) -> tuple[nodes.Body, Report]:
 
 
 def _leaves_at_clients(plan: Plan) -> dict[Leaf, str]:
-    """Each leaf that a client runs, with its first place. The server accumulates, not a client."""
+    """Each leaf that a client runs, with its first place. Aggregates' leaves run at the server."""
     places: dict[Leaf, str] = {}
     for number, exchange in enumerate(plan.exchanges, 1):
         for step in Block((), exchange.stage.local, ()).all_steps():

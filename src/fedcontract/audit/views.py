@@ -15,7 +15,7 @@ import attrs
 
 from fedcontract.compiler.disclosure.clipping import Clipping
 from fedcontract.compiler.disclosure.crossings import Crossing, Stage, Way, grouped
-from fedcontract.compiler.disclosure.noise import Noise
+from fedcontract.compiler.disclosure.noise import AddedNoise
 from fedcontract.escaping import as_word, printable
 from fedcontract.ir.leaves import Reach
 
@@ -210,7 +210,7 @@ def _clipping(found: Clipping) -> list[str]:
     return [sentence, *(f"  {limit}" for limit in limits if limit)]
 
 
-def _noise(noise: Noise) -> list[str]:
+def _noise(noise: AddedNoise) -> list[str]:
     claim = "The contract does not declare how much."
     if noise.declared_multiplier is not None:
         claim = f"The contract's author claims a noise multiplier of {noise.declared_multiplier:g}."

@@ -46,7 +46,7 @@ class Lowering(Recorder):
         self.labels: list[Label] = []
 
     def _intrinsic(self, site: Site, name: str, result: Type, inputs: Sequence[Any]) -> Any:
-        """Lower an intrinsic, and keep the names that structs and calls would take with them."""
+        """Lower an intrinsic, and keep the names of its fields and function, which slots lack."""
         value = super()._intrinsic(site, name, result, inputs)
         if site.is_local:
             return value
@@ -298,7 +298,7 @@ class Lowering(Recorder):
         return self.apply(site, "cast", slot, text=dtype_name(dtype))
 
     def _sum(self, site: Site, part: Slot) -> Slot:
-        """A term leaves its client as it is. It is widened only where it is taken in."""
+        """The sum over the clients. A term travels in its own dtype, and is widened on arrival."""
         (tensor,), apply = tensor_types(part.type), self._by_name(site)
         wide = sums.WideSum(tensor.dtype)
         types = [TensorType(dtype, tensor.shape) for dtype in wide.dtypes]

@@ -35,10 +35,10 @@ class Slot:
 
 @attrs.frozen(eq=False)
 class Fold:
-    """Inputs: a sequence, then values that `body(index, *element, *carried)` renews.
+    """A loop. It takes a sequence and values that `body(index, *element, *carried)` renews.
 
-    If they are carried in another form, `widen` makes that of the inputs, and `narrow` makes the
-    outputs of it. Neither reads a slot from around it.
+    If the values are carried in a wider form, `widen` converts the inputs to that form, and
+    `narrow` converts it to the outputs. Neither block reads a slot from outside itself.
     """
 
     body: Block
@@ -48,7 +48,7 @@ class Fold:
 
 @attrs.frozen(eq=False)
 class Transform:
-    """Input: a sequence. The output has the element `body(index, *element)` for each."""
+    """Maps each element of its input sequence to `body(index, *element)`."""
 
     body: Block
 
@@ -194,6 +194,7 @@ class ClientStage:
 
 
 NOTHING = Block((), (), ())
+# The stage of an exchange that only moves values, because the clients have no steps there.
 IDLE = ClientStage((), (), (), (), (), NOTHING, NOTHING, NOTHING)
 
 
@@ -214,11 +215,6 @@ class Exchange:
     masked: tuple[Aggregate, ...]
     as_is: tuple[Slot, ...]
 
-    @property
-    def is_idle(self) -> bool:
-        """Whether the exchange only moves values, so that there is nothing to compute."""
-        return self.stage is IDLE
-
 
 @attrs.frozen
 class ClientState:
@@ -237,7 +233,7 @@ class ClientState:
 
 @attrs.frozen(eq=False)
 class Label:
-    """The slots of a value, with the names that the program gave them: a function's, and fields.
+    """A value's slots, with its type's field names and the name of the function that made it.
 
     The value is a function's result, an aggregate's result, or the argument of a client's function.
     """
@@ -306,7 +302,7 @@ class Plan:
         )
 
     def __str__(self) -> str:
-        """One step a line. A slot named `s…` is at the server, and `c…` at each client."""
+        """The plan with one step a line. Server slots are named `s…`, and client slots `c…`."""
         lines = [f"plan {self.name}({_typed(self.parameters)})"]
         numbers = itertools.count(1)
         for phase in self.phases:

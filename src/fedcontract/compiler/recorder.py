@@ -20,7 +20,7 @@ Item = TypeVar("Item", bound=Step | Aggregate)
 
 
 def has_effects(item: Step | Aggregate) -> bool:
-    """Whether it runs a leaf that may print or assert, as a leaf's own `has_effects` says."""
+    """Whether a step or aggregate runs a leaf that may print or assert."""
     if isinstance(item, Aggregate):
         return any(map(has_effects, (*item.accumulate.steps, *item.merge.steps)))
     if isinstance(item.op, Fold | Transform):
@@ -39,7 +39,7 @@ def live(items: Sequence[Item], results: Iterable[Slot]) -> list[Item]:
 
 
 class Recorder(Walker):
-    """A walker whose tensors are slots. Inlining falls out of the walk."""
+    """A walker whose tensors are slots. It follows every call, and so inlines it."""
 
     def __init__(self) -> None:
         self.items: list[Step | Aggregate] = []

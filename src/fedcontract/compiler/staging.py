@@ -78,7 +78,7 @@ def _compile(body: nodes.Body) -> Plan:
 def _phases(
     items: Sequence[Step | Aggregate], results: Sequence[Slot]
 ) -> tuple[Block | ClientStage, ...]:
-    """Even phases are the server's and odd ones the clients'. All runs as early as it can."""
+    """Put each item in the earliest phase it can run in. The server has the even phases."""
     ready: dict[Slot, int] = {}
     phases: dict[int, list[Step | Aggregate]] = collections.defaultdict(list)
     for item in items:

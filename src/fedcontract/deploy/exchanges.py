@@ -29,7 +29,7 @@ from fedcontract.types.parts import part_types
 class Parameter:
     """A parameter that differs from client to client.
 
-    If it is the client's state, or some of it, `in_state` has the places of its parts there.
+    If it is all or some of the client's state, `in_state` has its parts' positions in that state.
     """
 
     name: str | None
@@ -122,7 +122,7 @@ def weights(plan: Plan) -> frozenset[Slot]:
 
 
 def _without(slots: frozenset[Slot], block: Block) -> Block:
-    """A block that reads these slots from around it, also in its loops, and computes none."""
+    """The block without the steps that compute these slots, which become its free slots."""
     steps = [
         attrs.evolve(step, op=attrs.evolve(step.op, body=_without(slots, step.op.body)))
         if isinstance(step.op, Fold | Transform)

@@ -50,7 +50,7 @@ class _Round:
 
 @attrs.define(kw_only=True, eq=False)
 class Participant:
-    """Knows nothing of the network: `download` gives the file of a contract by its hash."""
+    """Runs a client's tasks. It has no network code: `download` fetches a contract by its hash."""
 
     client_id: str
     data: Any
@@ -184,7 +184,10 @@ class Participant:
     def _own_values(
         self, contract: Contract, bound: Sequence[tuple[Parameter, pb.Binding]]
     ) -> dict[Slot, Any]:
-        """The audit tells data from state by the parameter, so neither may pass for the other."""
+        """Read the parameters that are bound to the client's own data or state.
+
+        The audit tells data from state by the parameter, so neither may pass for the other.
+        """
         from_data = [parameter for parameter, binding in bound if binding.HasField("data")]
         if any(parameter.in_state is not None for parameter in from_data):
             raise TaskRefused("The task binds the client's data to a parameter for state.")
@@ -211,7 +214,7 @@ class Participant:
         return dict(zip((slot for x in parameters for slot in x.slots), parts, strict=True))
 
     def _run(self, plan: Plan, stage: ClientStage, values: dict[Slot, Any]) -> dict[Slot, Any]:
-        """Nothing that the server chooses has a part in the seeds of what runs here.
+        """Run a stage with seeds that the client draws itself, so that the server chooses none.
 
         Each leaf has a secret of its own, so that one that gives its seed away betrays no other.
         """
@@ -245,7 +248,7 @@ def _secret_seed() -> Array:
 
 
 def _new_sum(sum_id: pb.SumId, spent: Spent) -> str:
-    """A secure sum's name in the ledger, where it must not be yet."""
+    """A secure sum's name in the ledger. A sum that the ledger already has is refused."""
     if (name := crypto.context_of(sum_id).hex()) in spent.unmasked:
         raise TaskRefused("This client has helped to unmask this sum already.")
     return name

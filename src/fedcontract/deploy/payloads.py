@@ -1,4 +1,4 @@
-"""Values as bytes, in the format that `federation.proto` gives. No message holds a whole one."""
+"""Values as bytes, in the format that `federation.proto` gives. They travel in chunks."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class PayloadError(ValueError):
 
 @attrs.frozen(eq=False)
 class Payload:
-    """Bytes that stay in the arrays which they come from."""
+    """Encoded values, held as views of their arrays so that nothing is copied."""
 
     buffers: Sequence[Buffer] = ()
 
@@ -47,7 +47,7 @@ class Payload:
         return Payload([*self.buffers, *other.buffers])
 
     def chunks(self, size: int) -> Iterator[bytes]:
-        """The bytes in pieces of this size, but for the last."""
+        """The bytes in pieces of this size. The last piece may be smaller."""
         held: list[memoryview] = []
         room = size
         for buffer in self.buffers:
@@ -142,7 +142,7 @@ def _check_type(declared: TensorType, dtype: np.dtype[Any], shape: tuple[int, ..
 
 
 class _Reader:
-    """Makes room for nothing that the rest of the file could not fill."""
+    """Reads values from a file, and allocates no more than the rest of the file could fill."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file: Any = file

@@ -107,7 +107,7 @@ def _crossings(values: Iterable[Crossing]) -> Card:
 
 
 def _largest_first(values: Sequence[Crossing]) -> tuple[bool, int]:
-    """A value of unknown size may be of any size."""
+    """A key that sorts values by falling size, with those of unknown size first."""
     sizes = [value.bytes for value in values]
     return None not in sizes, -sum(filter(None, sizes))
 
@@ -124,7 +124,7 @@ def _size(values: Sequence[Crossing]) -> str:
 def _value(name: str, group: Sequence[Crossing]) -> Iterator[Row]:
     """A row for a value, and one for each thing that is done to protect it."""
     first = group[0]
-    yield Row(name, f"{len(group):,} values" if group[1:] else first.type)
+    yield Row(name, f"{len(group):,} tensors" if group[1:] else first.type)
     for found in first.clipping:
         limits = ["unless NaN"] * found.skips_nan + [f"then {found.then}"] * found.is_changed_later
         yield Row(f"└ {_clipping(found)}", ", ".join(limits))

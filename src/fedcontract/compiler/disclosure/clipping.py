@@ -66,6 +66,8 @@ def clippings_of(plan: Plan) -> dict[Slot, tuple[Clipping, ...]]:
 
 
 class _Search:
+    """One pass over the steps, in which each output gets its findings from those of its inputs."""
+
     def __init__(self, plan: Plan) -> None:
         self._steps = [item for item in flow.items_of(plan) if isinstance(item, Step)]
         self._makers = {slot: step for step in self._steps for slot in step.outputs}
@@ -217,15 +219,14 @@ class _Search:
 
     def _is(self, slot: Slot, number: float) -> bool:
         """Whether all of a tensor is this number, whatever the server sends."""
-        value = self._constants.get(slot)
-        return value is not None and not self._is_sent(slot) and bool(value == number)
+        return self._number(slot) == number and not self._is_sent(slot)
 
     def _are_equal(self, one: Slot, other: Slot) -> bool:
         """Whether two slots have one source, or are the same constant written twice."""
         one, other = self._source(one), self._source(other)
         number = self._number(one)
-        is_fixed = number is not None and self._is(one, number)
-        return one is other or (is_fixed and self._is(other, number or 0))
+        is_fixed = number is not None and self._is(one, number) and self._is(other, number)
+        return one is other or is_fixed
 
     def _is_sent(self, slot: Slot) -> bool:
         return not slot.at_clients or slot in self._sent

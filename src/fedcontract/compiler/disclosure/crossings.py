@@ -11,7 +11,7 @@ import attrs
 from fedcontract.compiler.disclosure import flow
 from fedcontract.compiler.disclosure.clipping import Clipping, clippings_of
 from fedcontract.compiler.disclosure.names import names_of, paths, without_indices
-from fedcontract.compiler.disclosure.noise import Noise, noise_of
+from fedcontract.compiler.disclosure.noise import AddedNoise, noise_of
 from fedcontract.compiler.plan import Aggregate, Block, Exchange, Kind, Plan, Slot, Step, Which
 from fedcontract.escaping import as_word
 from fedcontract.ir.arithmetic import Arithmetic
@@ -38,7 +38,7 @@ class Crossing:
     place: str
     is_repeat: bool = False
     clipping: tuple[Clipping, ...] = ()
-    noise: Noise | None = None
+    noise: AddedNoise | None = None
 
 
 @attrs.frozen

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
-from fedcontract.compiler.plan import Aggregate, Block, Plan, Slot, Step
+from fedcontract.compiler.plan import Aggregate, Block, Fold, Plan, Slot, Step, Transform
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
 from fedcontract.types.algebra import TensorType
@@ -17,7 +17,12 @@ Tag = TypeVar("Tag")
 def items_of(plan: Plan) -> Iterator[Step | Aggregate]:
     """The steps and aggregates in the order in which they run, without the bodies of loops."""
     for phase in plan.phases:
-        yield from phase.steps if isinstance(phase, Block) else (*phase.local, *phase.aggregates)
+        if isinstance(phase, Block):
+            yield from phase.steps
+        else:
+            yield from phase.local
+            # An aggregate that is there only for its effects has no outputs to follow.
+            yield from (aggregate for aggregate in phase.aggregates if aggregate.outputs)
 
 
 def operation_of(item: Step | Aggregate | None) -> str | None:
@@ -42,8 +47,8 @@ def private_slots(plan: Plan) -> set[Slot]:
     for stage in plan.stages:
         for step in stage.local:
             # A Python leaf can read a site's data without being given any.
-            runs_a_leaf = any(isinstance(x.op, Leaf) for x in Block((), (step,), ()).all_steps())
-            if runs_a_leaf or not private.isdisjoint(step.reads):
+            loops_a_leaf = isinstance(step.op, Fold | Transform) and step.op.body.leaf_kinds
+            if isinstance(step.op, Leaf) or loops_a_leaf or not private.isdisjoint(step.reads):
                 private.update(step.outputs)
     return private
 

@@ -10,9 +10,8 @@ import re
 
 import attrs
 
-from fedcontract.compiler import plan as plans
 from fedcontract.compiler.disclosure import flow
-from fedcontract.compiler.plan import Aggregate, Plan, Slot, Step
+from fedcontract.compiler.plan import Aggregate, Noise, Plan, Slot, Step
 
 # An author declares a mechanism by a program's name, which is saved with the program. No Python
 # function can have this name by accident. It holds the multiplier, the cohort's size and the clip.
@@ -22,7 +21,7 @@ _LONGEST_MECHANISM_NAME = 120
 
 
 @attrs.frozen
-class Noise:
+class AddedNoise:
     """Gaussian noise that the server is to add. The multiplier is only the author's claim."""
 
     declared_multiplier: float | None
@@ -30,20 +29,20 @@ class Noise:
 
 def draws_noise(plan: Plan) -> bool:
     """Whether the server draws noise, whatever it then does with it."""
-    return any(isinstance(step.op, plans.Noise) for step in plan.server_steps)
+    return any(isinstance(step.op, Noise) for step in plan.server_steps)
 
 
-def noise_of(plan: Plan) -> dict[Slot, Noise]:
+def noise_of(plan: Plan) -> dict[Slot, AddedNoise]:
     """The noise for each client value whose aggregate meets noise at the server."""
-    noise, noised = dict[Slot, Noise](), dict[Slot, Noise]()
+    noise, noised = dict[Slot, AddedNoise](), dict[Slot, AddedNoise]()
     from_clients = (private := flow.private_slots(plan)).copy()
     for item in flow.items_of(plan):
         if not from_clients.isdisjoint(item.reads):
             from_clients.update(item.outputs)
         if isinstance(item, Aggregate) or item.outputs[0].at_clients:
             continue
-        if isinstance(item.op, plans.Noise):
-            noise[item.outputs[0]] = Noise(_declared_multiplier(item))
+        if isinstance(item.op, Noise):
+            noise[item.outputs[0]] = AddedNoise(_declared_multiplier(item))
         draws = {flow.size_of(slot): noise[slot] for slot in item.reads if slot in noise}
         totals = [slot for slot in item.reads if slot in from_clients and slot not in noise]
         # What a leaf does with a total and noise of the same size is taken to be adding them.
