@@ -2,6 +2,7 @@
 
 import html
 
+import keras
 import numpy as np
 import pytest
 from engine.helpers import F32, I32, clients, saved, server
@@ -97,6 +98,19 @@ def test_a_private_mean_reads_the_same_in_the_audit_and_in_the_diagram():
     assert "clipped to L2 norm ≤ 0.5" in svg and "server is to add noise" in svg
     plain = str(fc.audit.report(contract_of(aggregators.SumFactory())))
     assert "Clipping: none found" in plain and "Noise: none found" in plain
+
+
+def test_private_fed_avg_shows_its_update_by_name_with_its_clipping_and_noise():
+    process = fc.learning.algorithms.build_unweighted_fed_avg(
+        lambda: keras.Sequential([keras.Input([4]), keras.layers.Dense(3, "softmax")]),
+        fc.learning.optimizers.build_sgdm(0.1),
+        model_aggregator=Private.gaussian_fixed(1.0, 100, clip=0.5),
+    )
+    uploads = fc.audit.report(process.next).uploads
+    assert [x.name for x in uploads] == ["model_update[0]", "model_update[1]"]
+    assert [(x.clipping[0].high, x.noise.declared_multiplier) for x in uploads] == [(0.5, 1)] * 2
+    svg = fc.display.to_svg(process)
+    assert all(text in svg for text in ("model_update", "L2 norm ≤ 0.5", "to add noise"))
 
 
 def test_the_votes_behind_an_adaptive_norm_get_noise_and_the_count_of_clients_does_not():

@@ -119,6 +119,11 @@ def test_a_name_cannot_pass_for_a_finding(name):
     assert ">└" not in html.unescape(fc.display.to_svg(contract)).partition(">sum<")[2]
 
 
+def test_blanks_in_a_type_cannot_wrap_its_text_onto_a_new_line():
+    rows = clients(fc.SequenceType({"x" + " " * 200 + "Clipped:": F32}))
+    assert "  Clipped:" not in str(fc.audit.report(fc.federated_computation(lambda x: x, rows)))
+
+
 def test_a_long_name_is_cut_short():
     member = {"n" * 20_000: [F32, F32]}
     report = fc.audit.report(

@@ -159,22 +159,29 @@ def _sections(report: Report) -> Iterator[_Section]:
         unused = "the server draws some, but is not seen to add it to a value that leaves"
         yield _Section("Noise", [], unused if report.draws_noise else "none found")
     yield _Section("Columns read", [_Row([_in_full(name)]) for name in report.columns])
-    yield _Section("State that stays at each client", [_Row([x]) for x in report.client_state])
+    yield _Section(
+        "State that stays at each client", [_Row([_in_full(x)]) for x in report.client_state]
+    )
     ops = [_Row([_in_full(x.name), x.reach, x.place]) for x in report.ops]
     yield _Section("Ops not known to be pure", ops)
-    leaves = [_Row([_in_full(x.name), x.type, x.place]) for x in report.python_leaves]
+    leaves = [
+        _Row([_in_full(x.name), " ".join(x.type.split()), x.place]) for x in report.python_leaves
+    ]
     yield _Section("Python leaves that clients run", leaves)
 
 
 def _in_full(name: str) -> str:
-    """A name that a policy may have to repeat. It is shown whole, in quotes if it has blanks."""
-    return name if name.split() == [name] else repr(name)
+    """A type, or a name that a policy may have to repeat, shown whole.
+
+    It is quoted if it has blanks, and a run of blanks cannot push its text onto a line of its own.
+    """
+    return name if name.split() == [name] else repr(name).replace("  ", r" \x20")
 
 
 def _values(title: str, values: Sequence[Crossing]) -> _Section:
     rows = []
     for name, group in grouped(values):
-        first, counts = group[0], collections.Counter(value.type for value in group)
+        first, counts = group[0], collections.Counter(_in_full(x.type) for x in group)
         types = ", ".join(each if n == 1 else f"{n:,} x {each}" for each, n in counts.items())
         findings = [line for found in first.clipping for line in _clipping(found)]
         findings += _noise(first.noise) if first.noise else []
