@@ -85,7 +85,7 @@ def test_links_lead_to_files_and_headings(page):
     broken = [
         (str(file), anchor)
         for file, anchor in links(page)
-        if not file.exists() or (anchor and anchor not in anchors(file))
+        if not file.is_file() or (anchor and anchor not in anchors(file))
     ]
     assert broken == []
 
