@@ -92,6 +92,48 @@ def test_it_runs_as_traced_and_from_its_file():
     assert total(DATA) == fc.framework.deserialize_computation(file_of(total))(DATA) == 8
 
 
+def returning(result, make):
+    """A computation with no parameter, of a kind whose `run` returns `make()`."""
+    backend = registered("returning", {"run": lambda *_: make()})
+    return fc.Computation(backend.load("f", fc.FunctionType(None, result), b""))
+
+
+ONE, PAIR = np.float32(1), {"a": F32, "b": fc.TensorType(np.float32, [2])}
+
+
+@pytest.mark.parametrize("make", [fc.framework.LocalExecutor, fc.framework.ReferenceExecutor])
+@pytest.mark.parametrize(
+    ("result", "returned", "problem"),
+    [
+        (PAIR, [ONE], "but got 1 parts at f's result"),
+        (PAIR, np.ones(2, np.float32), "but got ndarray at f's result"),
+        (PAIR, [ONE, np.ones(2)], r"float32\[2\] but got float64\[2\] at f's result.b"),
+        (PAIR, [ONE, np.ones(1, np.float32)], r"but got float32\[1\] at f's result.b"),
+        (np.float64, [1.0], "float64 but got .* class float"),
+        (np.str_, [ONE], "str but got float32"),
+        (fc.SequenceType(F32), [ONE], "but got .* class float32"),
+        (fc.SequenceType(F32), [[[ONE], [np.int32(1)]]], r"but got int32 at f's result\[1\]"),
+    ],
+)
+def test_a_result_of_another_type_fails_the_step(make, result, returned, problem):
+    with (
+        fc.framework.use_context(fc.framework.ExecutionContext(make())),
+        pytest.raises(fc.framework.ComputationError, match=problem),
+    ):
+        returning(result, lambda: returned)()
+
+
+def test_a_returned_sequence_can_be_read_twice():
+    ones = returning(fc.SequenceType(F32), lambda: [([ONE] for _ in range(3))])
+
+    @fc.federated_computation
+    def both():
+        sequence = ones()
+        return fc.sequence_sum(sequence), fc.sequence_length(sequence)
+
+    assert both() == (3, 3)
+
+
 def test_a_file_whose_payload_does_not_fit_its_type_is_refused():
     forged = fc.Computation(LINEAR.load("f", fc.FunctionType(F32, F32), bytes(8)))
     with pytest.raises(fc.framework.FormatError, match="reshape"):

@@ -114,7 +114,7 @@ class EagerMachine(Machine):
         return op.evaluate(*operands)
 
     def leaf(self, leaf: Leaf, parts: Sequence[Any], seed: Any) -> Sequence[Any]:
-        return leaf.run(parts, seed)
+        return leaf.checked(leaf.run(parts, seed))
 
     def fold(
         self, slots: Sequence[Slot], sequence: Elements, carried: Sequence[Any], body: Body

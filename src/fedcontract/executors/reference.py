@@ -80,7 +80,8 @@ class _Interpreter(Walker):
         if self._eager:
             run = functools.partial(backend_of(leaf.kind).run_eagerly, leaf)
         with blaming(site.origin):
-            return run(parts, seeds.mix(site.seed, site.salt) if leaf.is_random else None)
+            seed = seeds.mix(site.seed, site.salt) if leaf.is_random else None
+            return leaf.checked(run(parts, seed))
 
     def _each_client(self, site: Site, value: Any, work: Callable[[Site, Any], Any]) -> list[Any]:
         """What `work` gives for each client's member of a value."""

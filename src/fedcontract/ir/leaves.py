@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import abc
 import pickle
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Protocol
 
 import attrs
 import cloudpickle
+import numpy as np
 
 from fedcontract.ir import forks
-from fedcontract.types.algebra import FederatedType, FunctionType, Type, contains
+from fedcontract.types.algebra import FederatedType, FunctionType, TensorType, Type, contains
+from fedcontract.types.dtypes import STRING
+from fedcontract.types.mismatch import fields_by_path, mismatch
+from fedcontract.types.parts import Listed
 from fedcontract.types.source import Source, explain, type_error
+from fedcontract.types.values import describe, to_array
 
 # What an op inside a leaf can touch, besides its own inputs.
 Reach = Literal["pure", "files", "network", "process", "memory", "unknown"]
+
+_FIX_RUN = "Leaf.run must return a list of parts, with exactly the declared types."
 
 
 def check_local(checked: Type, name: str) -> None:
@@ -37,6 +44,8 @@ class Leaf(abc.ABC):
     """
 
     kind: ClassVar[str]
+    # True for a kind that cannot return a wrong type, and so need not pay for `checked`.
+    _is_type_safe: ClassVar[bool] = False
     name: str
     type_signature: FunctionType
     payload: bytes = attrs.field(repr=False)
@@ -56,6 +65,12 @@ class Leaf(abc.ABC):
 
         Several threads may call it at once, and it must not write to the parts.
         """
+
+    def checked(self, results: Sequence[Any]) -> Sequence[Any]:
+        """What `run` returned, or a `TypeError` if that is not the declared result."""
+        if self._is_type_safe:
+            return results
+        return _checked_parts(results, self.type_signature.result, f"{self.name}'s result")
 
     @property
     def is_random(self) -> bool:
@@ -93,6 +108,30 @@ class Leaf(abc.ABC):
                 "Define it in a module that workers can import, and keep no such object on it.",
             ) from error
         return _arrived, (kind, self.name, self.type_signature, self.payload, self.source)
+
+
+def _checked_parts(parts: Any, declared: Type, path: str) -> list[Any]:
+    fields = list(fields_by_path(declared, path))
+    if not isinstance(parts, list | tuple) or len(parts) != len(fields):
+        got = f"{len(parts)} parts" if isinstance(parts, list | tuple) else type(parts).__name__
+        raise mismatch(declared, got, f"at {path}", _FIX_RUN)
+    return [_checked_part(part, *field) for part, field in zip(parts, fields, strict=True)]
+
+
+def _checked_part(part: Any, path: str, declared: Type) -> Any:
+    if isinstance(declared, TensorType):
+        if isinstance(part, np.ndarray | np.generic):
+            # Numbers are not converted, since the leaf has then computed in another dtype.
+            if declared.dtype in (part.dtype, STRING):
+                return to_array(part, declared, f"at {path}")
+            raise mismatch(declared, describe(part), f"at {path}", _FIX_RUN)
+    elif isinstance(part, Iterable):
+        # It is read now, because a generator would be empty the second time.
+        (element,) = declared.children()
+        return Listed([_checked_parts(x, element, f"{path}[{at}]") for at, x in enumerate(part)])
+    raise mismatch(
+        declared, f"an object of the class {type(part).__name__}", f"at {path}", _FIX_RUN
+    )
 
 
 class Kind(Protocol):

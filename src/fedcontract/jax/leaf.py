@@ -29,6 +29,7 @@ class JaxLeaf(Leaf):
     """
 
     kind: ClassVar[str] = "jax"
+    _is_type_safe: ClassVar[bool] = True
     function: Any = attrs.field(default=None, repr=False)
     jaxpr: Any = attrs.field(default=None, repr=False)
 

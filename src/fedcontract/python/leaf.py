@@ -23,6 +23,7 @@ class PythonLeaf(Leaf):
     """A leaf with an empty payload. A leaf from a file has no `implementation` of its own."""
 
     kind: ClassVar[str] = "python"
+    _is_type_safe: ClassVar[bool] = True
     implementation: Implementation | None = attrs.field(default=None, repr=False)
     # Why the name meant nothing in the process that sent the leaf here.
     refusal: str = attrs.field(default="", repr=False)

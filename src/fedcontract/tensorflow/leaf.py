@@ -46,6 +46,7 @@ class TensorFlowLeaf(Leaf):
     """
 
     kind: ClassVar[str] = "tensorflow"
+    _is_type_safe: ClassVar[bool] = True
     line_of_node: Mapping[str, Source | None] = attrs.field(factory=dict, repr=False)
     # The function as it was traced, if it can stand in for the graph. A GraphDef has no gradients
     # for inner functions, nor custom ones, so another leaf that calls this one prefers it.
