@@ -1,6 +1,9 @@
 """A kind of leaf from outside the package, written with public names alone."""
 
 import contextlib
+import os
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -162,12 +165,76 @@ def test_it_is_deployed():
 
 
 def test_a_kind_in_a_file_is_never_imported():
-    leaf = type("Leaf", (LinearLeaf,), {"kind": "json"})("f", fc.FunctionType(F32, F32), bytes(4))
-    file = file_of(fc.Computation(leaf))
+    file = file_of_kind("json")
     with pytest.raises(fc.framework.FormatError, match=r"(?s)kind .* 'json'.*register_backend"):
         fc.framework.deserialize_computation(file)
     with pytest.raises(fc.audit.PolicyError, match="rule format"):
         fc.audit.admit(fc.audit.Policy.open(), file)
+
+
+PLUGIN = """
+import fedcontract as fc
+
+class Leaf(fc.framework.Leaf):
+    kind = "plugged"
+    verify = run = lambda *_: None
+
+class Backend(fc.framework.Backend):
+    kind, load = "plugged", staticmethod(Leaf)
+
+fc.framework.register_backend(Backend())
+"""
+
+
+def install(folder, kind, module, text):
+    """Lay out a package with an entry point for a kind, as an installer would."""
+    (folder / f"{module}.py").write_text(text)
+    (info := folder / f"{module}-1.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[fedcontract.backends]\n{kind} = {module}\n")
+
+
+def file_of_kind(kind):
+    leaf = type("Leaf", (LinearLeaf,), {"kind": kind})("f", fc.FunctionType(F32, F32), bytes(4))
+    return file_of(fc.Computation(leaf))
+
+
+def test_the_command_finds_an_installed_kind_and_still_refuses_its_unlisted_ops(tmp_path):
+    install(tmp_path, "plugged", "plugin", PLUGIN)
+    (file := tmp_path / "contract").write_bytes(file_of_kind("plugged"))
+    (policy := tmp_path / "policy.toml").write_text("min_cohort = 2")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    command = [sys.executable, "-m", "fedcontract", "audit", file, "--policy", policy]
+    done = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 1 and "plugged:unlisted is not known to be pure" in done.stderr
+
+
+def test_an_installed_module_is_imported_only_for_its_own_unregistered_kind(tmp_path, monkeypatch):
+    install(tmp_path, "linear", "rival", "")
+    monkeypatch.syspath_prepend(tmp_path)
+    fc.framework.deserialize_computation(file_of_kind("linear"))
+    with pytest.raises(fc.framework.FormatError, match="Unknown kind"):
+        fc.framework.deserialize_computation(file_of_kind("rival"))
+    assert "rival" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("modules", "problem"),
+    [
+        ({"first": "", "second": ""}, "installed as first and second"),
+        ({"broken": "raise OSError('a path')"}, "broken, whose import raised OSError"),
+        ({"forgetful": ""}, "forgetful, which does not register it"),
+    ],
+)
+def test_a_faulty_installation_is_named(tmp_path, monkeypatch, modules, problem):
+    for module, text in modules.items():
+        install(tmp_path, "faulty", module, text)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(fc.audit.PolicyError, match=problem) as refusal:
+        fc.audit.admit(fc.audit.Policy.open(), file_of_kind("faulty"))
+    assert "a path" not in str(refusal.value)
 
 
 def test_a_kind_belongs_to_one_class_which_may_be_defined_again():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import importlib.metadata
 import pickle
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Protocol
@@ -147,21 +148,42 @@ class Kind(Protocol):
         """Makes a leaf from its stored form."""
 
 
-# Filled by `register_backend`. A name in a file is only looked up here, and never imported.
-KINDS: dict[str, Kind] = {}
+KINDS: dict[str, Kind] = {}  # Filled by `register_backend`.
+_ENTRY_POINTS = "fedcontract.backends"
 
 
 def kind_named(kind: str) -> Kind:
-    """The backend that is registered for a kind of leaf."""
+    """The backend for a kind of leaf: the registered one, or else that of an installed package."""
     if kind not in KINDS:
-        problem = f"Unknown kind of local computation {kind!r:.100}."
-        way_out = (
-            f"This process has backends for {', '.join(sorted(KINDS))}. Import the package that "
-            "adds the kind, or pass its backend to framework.register_backend."
-        )
-        raise ValueError(explain(problem, way_out))
+        _import_installed(kind)
     forks.check_runtime(kind)
     return KINDS[kind]
+
+
+def _import_installed(kind: str) -> None:
+    """Import the module that an installed package names for a kind, which must register it."""
+    # The kind may come from a stranger's file. It only selects among the site's entry points.
+    offers = importlib.metadata.entry_points(group=_ENTRY_POINTS, name=kind)
+    modules = sorted({offer.module for offer in offers})
+    if not modules:
+        problem = f"Unknown kind of local computation {kind!r:.100}."
+        way_out = (
+            f"This process has backends for {', '.join(sorted(KINDS))}. Install or import the "
+            "package that adds the kind, or pass its backend to framework.register_backend."
+        )
+        raise ValueError(explain(problem, way_out))
+    problem = f"The kind {kind!r} is installed as {' and '.join(modules)}"
+    if len(modules) > 1:
+        raise ValueError(explain(f"{problem}.", "Uninstall all but one, or import one first."))
+    try:
+        importlib.import_module(modules[0])
+    except Exception as error:
+        # A site tells the server why it refuses a file, so the error's own text is left out.
+        problem += f", whose import raised {type(error).__name__}."
+        raise ValueError(explain(problem, "Import it in Python to see why.")) from error
+    if kind not in KINDS:
+        problem += ", which does not register it."
+        raise ValueError(explain(problem, "Call framework.register_backend in that module."))
 
 
 def _arrived(kind: Kind, name: str, type_: FunctionType, data: bytes, source: Source) -> Leaf:
