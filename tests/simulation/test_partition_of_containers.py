@@ -210,3 +210,11 @@ def test_frame_trains_as_examples_or_by_its_columns_names(process, expected_loss
 
 def test_frame_in_a_pair_trains_a_model_that_takes_a_matrix(process, expected_losses):
     assert losses(process, partition((pd.DataFrame(X), pd.Series(Y)), 3)) == expected_losses
+
+
+def test_frame_in_a_pair_still_trains_a_matrix_model_after_a_split_of_the_clients(process):
+    def trained(features):
+        data = partition((features, Y), 3)
+        return losses(process, data.train_test_client_split(data, 1, seed=0)[0])
+
+    assert trained(pd.DataFrame(X)) == pytest.approx(trained(X), rel=1e-5)

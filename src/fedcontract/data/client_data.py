@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fedcontract.data.batching import check_batching
 from fedcontract.tensorflow import computation
 from fedcontract.types.algebra import Type, to_type
 from fedcontract.types.source import explain, type_error
@@ -125,7 +124,6 @@ class ClientData(abc.ABC):
         """A client's elements in batches, as `simulation.batches` cuts them."""
         from fedcontract.data.pipelines import in_batches
 
-        check_batching(batch_size, epochs)
         dataset = self.create_tf_dataset_for_client(client_id)
         return in_batches(dataset, batch_size, epochs, shuffle_seed)
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from fedcontract.types.values import to_array
 _BLOCK = 2048
 
 
-class ArrayClientData(BuiltInClientData):
+class RowClientData(BuiltInClientData):
     """Client `i` has the rows `order[offsets[i]:offsets[i + 1]]` of the arrays in `columns`.
 
     `columns` is an array, or containers of arrays, with strings as object arrays of bytes. With no
@@ -28,15 +29,70 @@ class ArrayClientData(BuiltInClientData):
     """
 
     def __init__(
-        self, client_ids: Sequence[str], columns: Any, offsets: Array, order: Array | None = None
+        self, client_ids: Sequence[str], columns: Any, offsets: Any, order: Array | None = None
     ) -> None:
         super().__init__(client_ids)
         self._columns, self._offsets, self._order = columns, np.asarray(offsets, np.int64), order
+        self._deal: Any = None  # `partition` puts its `Deal` here.
+
+    def _regrouped(self, client_ids: Sequence[str], offsets: Array, order: Array) -> Self:
+        """The same kind of data with the same columns, whose rows belong to other clients."""
+        other = copy.copy(self)
+        for name in vars(self):
+            if isinstance(getattr(type(self), name, None), functools.cached_property):
+                delattr(other, name)
+        RowClientData.__init__(other, client_ids, self._columns, offsets, order)
+        return other
+
+    def _only(self, client_ids: list[str]) -> Self:
+        positions = np.array([self._positions[client] for client in client_ids])
+        starts, sizes = self._offsets[positions], np.diff(self._offsets)[positions]
+        offsets = np.r_[0, np.cumsum(sizes)]
+        rows = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], sizes)
+        order = rows if self._order is None else self._order[rows]
+        return self._regrouped(client_ids, offsets, order)
+
+    def _dealt_like(self, other: object) -> Self:
+        """These rows dealt over the classes of `other`, if `partition` made both in one way."""
+        theirs = getattr(other, "_deal", None)
+        return self._deal.matched(self, theirs) if self._deal and theirs else self
+
+    def _rows_for(self, client_id: str) -> Any:
+        position = self._positions[self._known(client_id)]
+        return self._between(self._offsets[position], self._offsets[position + 1])
+
+    def _between(self, start: int, stop: int) -> Any:
+        rows = slice(start, stop) if self._order is None else self._order[start:stop]
+        return containers.map_structure(lambda column: column[rows], self._columns)
+
+    def _is_empty(self, client_id: str) -> bool:
+        position = self._positions[client_id]
+        return bool(self._offsets[position] == self._offsets[position + 1])
+
+    def _open(self, client_id: str) -> Any:
+        return slices_of(self._rows_for(client_id))
+
+    def _open_in_graph(self, client_id: Any) -> Any:
+        columns, offsets = self._all_tensors
+        position = self._lookup.position(client_id)
+        start, stop = offsets[position], offsets[position + 1]
+        return slices_of(containers.map_structure(lambda column: column[start:stop], columns))
+
+    @functools.cached_property
+    def _all_tensors(self) -> tuple[Any, Any]:
+        """The rows of these clients alone, as tensors, since a computation stores a copy."""
+        import tensorflow as tf
+
+        with tf.init_scope():
+            return _tensors(self._between(0, self._offsets[-1])), tf.constant(self._offsets)
+
+
+class ArrayClientData(RowClientData):
+    """Clients whose elements are their rows as they are, and so can be read without TensorFlow."""
 
     def arrays_for_client(self, client_id: str) -> Any:
         """A client's examples as NumPy arrays, in the containers of `columns`."""
-        position = self._positions[self._known(client_id)]
-        return self._between(self._offsets[position], self._offsets[position + 1])
+        return self._rows_for(client_id)
 
     def batches_for_client(
         self, client_id: str, batch_size: int, *, epochs: int = 1, shuffle_seed: int | None = None
@@ -48,7 +104,9 @@ class ArrayClientData(BuiltInClientData):
     def sequence_for_client(self, client_id: str) -> Any:
         if sys.modules.get("tensorflow"):  # Its leaves read a dataset faster than a list.
             return super().sequence_for_client(client_id)
-        return rows_of(self.arrays_for_client(client_id))
+        arrays = self.arrays_for_client(client_id)
+        rows = zip(*containers.flatten(arrays), strict=True)
+        return [containers.pack_sequence_as(arrays, row) for row in rows]
 
     def blocks(self) -> Iterator[Any]:
         """The clients' sizes, and then all their rows, a few thousand at a time."""
@@ -62,44 +120,6 @@ class ArrayClientData(BuiltInClientData):
             return TensorType(np.str_ if column.dtype == object else column.dtype, column.shape[1:])
 
         return to_type(containers.map_structure(row, self._columns))
-
-    def _between(self, start: int, stop: int) -> Any:
-        rows = slice(start, stop) if self._order is None else self._order[start:stop]
-        return containers.map_structure(lambda column: column[rows], self._columns)
-
-    def _open(self, client_id: str) -> Any:
-        import tensorflow as tf
-
-        return tf.data.Dataset.from_tensor_slices(_tensors(self.arrays_for_client(client_id)))
-
-    def _open_in_graph(self, client_id: Any) -> Any:
-        import tensorflow as tf
-
-        columns, offsets = self._all_tensors
-        position = self._lookup.position(client_id)
-        start, stop = offsets[position], offsets[position + 1]
-        rows = tf.nest.map_structure(lambda column: column[start:stop], columns)
-        return tf.data.Dataset.from_tensor_slices(rows)
-
-    @functools.cached_property
-    def _all_tensors(self) -> tuple[Any, Any]:
-        """The rows of these clients alone, as tensors, since a computation stores a copy."""
-        import tensorflow as tf
-
-        with tf.init_scope():
-            return _tensors(self._between(0, self._offsets[-1])), tf.constant(self._offsets)
-
-    def _only(self, client_ids: list[str]) -> ArrayClientData:
-        positions = np.array([self._positions[client] for client in client_ids])
-        starts, sizes = self._offsets[positions], np.diff(self._offsets)[positions]
-        offsets = np.r_[0, np.cumsum(sizes)]
-        rows = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], sizes)
-        order = rows if self._order is None else self._order[rows]
-        return ArrayClientData(client_ids, self._columns, offsets, order)
-
-    def _is_empty(self, client_id: str) -> bool:
-        position = self._positions[client_id]
-        return bool(self._offsets[position] == self._offsets[position + 1])
 
 
 class TestClientData(ArrayClientData):
@@ -131,18 +151,20 @@ class TestClientData(ArrayClientData):
         super().__init__(ids, columns, np.r_[0, np.cumsum(sizes)])
 
 
-def rows_of(arrays: Any) -> list[Any]:
-    """Each example of arrays that have a row for each, in the arrays' containers."""
-    rows = zip(*containers.flatten(arrays), strict=True)
-    return [containers.pack_sequence_as(arrays, row) for row in rows]
+def slices_of(arrays: Any) -> Any:
+    """A `tf.data.Dataset` of the rows of arrays or tensors."""
+    import tensorflow as tf
+
+    return tf.data.Dataset.from_tensor_slices(_tensors(arrays))
 
 
 def _tensors(arrays: Any) -> Any:
     """Arrays as tensors. A list of arrays becomes a tuple, since `tf.data` would stack it."""
     import tensorflow as tf
 
-    fields = containers.fields_of(arrays)
-    if fields is None:
+    if tf.is_tensor(arrays):
+        return arrays
+    if (fields := containers.fields_of(arrays)) is None:
         return tf.constant(arrays, tf.string if arrays.dtype == object else None)
     members = tuple(_tensors(member) for _, member in fields)
     return members if isinstance(arrays, list) else containers.with_members(arrays, members)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fedcontract.data.client_data import _Preprocessed, _Subset
-from fedcontract.data.partitions.dealing import dealt_like
+from fedcontract.data.in_memory import RowClientData
 from fedcontract.data.tables.clients import Table
 from fedcontract.data.tables.codes import CodedBatches, Examples
 
@@ -24,7 +24,8 @@ def matched(data: Any, reference: Any) -> Any:
         if isinstance(data, _Subset):
             return source._only(list(data.client_ids))
         return source.preprocess(data._function)
-    data = dealt_like(data, origin)
+    if isinstance(data, RowClientData):
+        data = data._dealt_like(origin)
     if all(getattr(x, "_is_coded_by_folder", False) for x in (data, origin)):
         return data.coded_like(origin)
     if isinstance(data, Table) and isinstance(origin, Table):

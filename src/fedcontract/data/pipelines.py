@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from fedcontract.data.batching import check_batching
 from fedcontract.fingerprints.functions import function_settings
 from fedcontract.fingerprints.settings import is_same
 from fedcontract.tensorflow.leaf import BUILDING
@@ -90,6 +91,7 @@ def in_batches(
     dataset: tf.data.Dataset, batch_size: int, epochs: int, shuffle_seed: int | None
 ) -> tf.data.Dataset:
     """A dataset in batches that never span two epochs, in the same order on every reading."""
+    check_batching(batch_size, epochs)
     if shuffle_seed is None or epochs == 0:
         return dataset.batch(batch_size).repeat(epochs)
     whole = tf.data.UNKNOWN_CARDINALITY

@@ -5,20 +5,17 @@ from __future__ import annotations
 import inspect
 import logging
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
 import numpy as np
 
-from fedcontract.data.client_data import ClientData
+from fedcontract.data.in_memory import RowClientData
 from fedcontract.data.partitions.class_labels import Labels
 from fedcontract.data.partitions.schemes import BY_CHANCE, BY_CLASS, SCHEMES, check, dealt
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
-
-# Makes the clients from their ids, offsets and order, which are those of `ArrayClientData`.
-Maker = Callable[[Sequence[str], Array, Array], ClientData]
 
 
 def defaults_of(scheme: str) -> dict[str, Any]:
@@ -100,34 +97,28 @@ class Deal:
     recipe: Recipe
     count: int
     labels: Labels | None
-    make: Maker
     folder_classes: tuple[str, ...] = ()
 
-    def clients(self) -> ClientData:
-        """Make the clients, which are named "0", "1" and so on."""
+    def clients(self, rows: RowClientData) -> RowClientData:
+        """Deal the rows to clients, which are named "0", "1" and so on."""
         owners, count = self.recipe.owners(self.count, self.labels), self.recipe.num_clients
         offsets = np.r_[0, np.cumsum(np.bincount(owners, minlength=count))]
         ids = [str(client) for client in range(count)]
-        data = self.make(ids, offsets, np.argsort(owners, kind="stable"))
-        data._deal = self  # type: ignore[attr-defined]
+        data = rows._regrouped(ids, offsets, np.argsort(owners, kind="stable"))
+        data._deal = self
         return data
 
-
-def dealt_like(data: Any, reference: Any) -> Any:
-    """`data` partitioned over the classes of `reference`, if both have the same recipe."""
-    own, other = (getattr(x, "_deal", None) for x in (data, reference))
-    if not isinstance(own, Deal) or not isinstance(other, Deal):
-        return data
-    for mine, theirs in zip(own.folder_classes, other.folder_classes, strict=False):
-        if mine != theirs:
-            problem = f"One label is the class {mine!r} in one set and {theirs!r} in the other."
-            way_out = (
-                "Give both folders the same subfolders, even if some are empty. "
-                "Or partition the folders themselves, and apply the rest with preprocess."
-            )
-            raise ValueError(explain(problem, way_out))
-    if own.recipe != other.recipe or own.labels is None or other.labels is None:
-        return data
-    if (labels := own.labels.among(other.labels)) is own.labels:
-        return data
-    return attrs.evolve(own, labels=labels).clients()
+    def matched(self, data: RowClientData, other: Deal) -> RowClientData:
+        """Deal `data` again over the classes of the other deal, if both have the same recipe."""
+        for mine, theirs in zip(self.folder_classes, other.folder_classes, strict=False):
+            if mine != theirs:
+                problem = f"One label is the class {mine!r} in one set and {theirs!r} in the other."
+                way_out = (
+                    "Give both folders the same subfolders, even if some are empty. "
+                    "Or partition the folders themselves, and apply the rest with preprocess."
+                )
+                raise ValueError(explain(problem, way_out))
+        if self.recipe != other.recipe or self.labels is None or other.labels is None:
+            return data
+        labels = self.labels.among(other.labels)
+        return data if labels is self.labels else attrs.evolve(self, labels=labels).clients(data)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -12,10 +10,7 @@ import numpy as np
 
 from fedcontract.data.batching import batches
 from fedcontract.data.in_memory import ArrayClientData
-from fedcontract.data.partitions.dealing import Deal, dealt_like
-from fedcontract.data.tables.clients import Table
-from fedcontract.data.tables.codes import Examples
-from fedcontract.data.tables.columns import Column, to_column
+from fedcontract.data.tables.columns import to_column
 from fedcontract.types import containers
 from fedcontract.types.algebra import StructType, TensorType, Type
 from fedcontract.types.parts import Array, Batches, in_containers
@@ -42,39 +37,6 @@ def arrays_of(frame: Any) -> dict[str, Array]:
         names = list(map(str, frame.columns))
         raise ValueError(explain(f"Two columns are named {max(names, key=names.count)!r}."))
     return arrays
-
-
-class DealtTable(Table):
-    """A table made by `partition`. Its examples can be repartitioned to match another table's."""
-
-    _deal: Deal
-
-    @classmethod
-    def of(
-        cls, arrays: dict[str, Array], ids: Sequence[str], offsets: Array, order: Array
-    ) -> Table:
-        """The clients that have these rows of the columns."""
-        return cls(ids, {name: Column(values) for name, values in arrays.items()}, offsets, order)
-
-    @functools.wraps(Table.examples)
-    def examples(self, *names: Any, **options: Any) -> Examples:
-        whole = super().examples(*names, **options)
-        make = functools.partial(_DealtExamples.of, whole)
-        examples = make(self.client_ids, self._offsets, self._order)
-        examples._deal = attrs.evolve(self._deal, make=make)
-        return examples
-
-
-class _DealtExamples(Examples):
-    _deal: Deal
-
-    @classmethod
-    def of(cls, whole: Examples, ids: Sequence[str], offsets: Array, order: Any) -> _DealtExamples:
-        """The clients that have these rows of the examples."""
-        return cls(ids, whole._columns, offsets, order, whole._coding)
-
-    def coded_like(self, other: Examples) -> Examples:
-        return Examples.coded_like(dealt_like(self, other), other)
 
 
 class FrameClientData(ArrayClientData):

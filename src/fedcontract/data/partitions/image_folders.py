@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedcontract.data.client_data import BuiltInClientData, ClientData
-from fedcontract.data.in_memory import ArrayClientData
-from fedcontract.data.partitions.dealing import dealt_like
+from fedcontract.data.in_memory import RowClientData
 from fedcontract.data.partitions.tf_datasets import stages, to_arrays
+from fedcontract.data.pipelines import in_batches
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain, type_error
 
@@ -68,17 +67,23 @@ def codes_of(labels: Array, names: Sequence[str]) -> Array:
     return codes
 
 
-class ImageClientData(BuiltInClientData):
-    """The clients of `files`, with `load` applied to each element.
+class ImageClientData(RowClientData):
+    """Clients that hold rows of `files`, whose elements are what `load` makes of each row.
 
     `class_names` has the subfolder for which each label stands, or is None.
     """
 
     def __init__(
-        self, files: ArrayClientData, load: Callable[..., Any], class_names: tuple[str, ...] | None
+        self,
+        client_ids: Sequence[str],
+        files: Any,
+        offsets: Any,
+        order: Array | None,
+        load: Callable[..., Any],
+        class_names: tuple[str, ...] | None,
     ) -> None:
-        super().__init__(files.client_ids)
-        self._files, self._load, self.class_names = files, load, class_names
+        super().__init__(client_ids, files, offsets, order)
+        self._load, self.class_names = load, class_names
         # `matched` asks this, since the class cannot be imported without TensorFlow.
         self._is_coded_by_folder = class_names is not None
 
@@ -94,7 +99,7 @@ class ImageClientData(BuiltInClientData):
             raise type_error(problem, "Partition folders that have a subfolder for each class.")
         if own == names:
             return self
-        files = dealt_like(self, other)._files
+        files = self._dealt_like(other)
         paths, labels = files._columns
         before = codes_of(labels, own).astype(np.int64)
         codes = np.array([names.index(name) if name in names else -1 for name in own])[before]
@@ -106,16 +111,15 @@ class ImageClientData(BuiltInClientData):
         else:
             codes = codes.reshape(labels.shape)
         pairs = paths, codes.astype(labels.dtype)
-        recoded = ArrayClientData(self.client_ids, pairs, files._offsets, files._order)
-        return ImageClientData(recoded, self._load, names)
+        return ImageClientData(
+            self.client_ids, pairs, files._offsets, files._order, self._load, names
+        )
 
     def batches_for_client(
         self, client_id: str, batch_size: int, *, epochs: int = 1, shuffle_seed: int | None = None
     ) -> Any:
         # Paths are shuffled, not images, so that memory holds a batch and not the client's all.
-        paths = ClientData.batches_for_client(
-            self._files, client_id, batch_size, epochs=epochs, shuffle_seed=shuffle_seed
-        )
+        paths = in_batches(super()._open(client_id), batch_size, epochs, shuffle_seed)
         return paths.flat_map(
             tf.autograph.experimental.do_not_convert(
                 lambda *batch: (
@@ -124,14 +128,8 @@ class ImageClientData(BuiltInClientData):
             )
         )
 
-    def _only(self, client_ids: list[str]) -> ImageClientData:
-        return ImageClientData(self._files._only(client_ids), self._load, self.class_names)
-
-    def _is_empty(self, client_id: str) -> bool:
-        return self._files._is_empty(client_id)
-
     def _open(self, client_id: str) -> Any:
-        return self._files._open(client_id).map(self._load)
+        return super()._open(client_id).map(self._load)
 
     def _open_in_graph(self, client_id: Any) -> Any:
-        return self._files._open_in_graph(client_id).map(self._load)
+        return super()._open_in_graph(client_id).map(self._load)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,12 +9,12 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedcontract.data.batching import to_columns
-from fedcontract.data.client_data import ClientData
-from fedcontract.data.in_memory import ArrayClientData
+from fedcontract.data.batching import row_count, to_columns
+from fedcontract.data.in_memory import ArrayClientData, RowClientData
 from fedcontract.data.partitions import frames, torch_datasets
-from fedcontract.data.partitions.dealing import Maker
 from fedcontract.data.partitions.sparse_rows import SparseClientData, is_sparse
+from fedcontract.data.tables.clients import Table
+from fedcontract.data.tables.columns import Column
 from fedcontract.types import containers
 from fedcontract.types.parts import Array
 from fedcontract.types.source import type_error
@@ -23,13 +22,12 @@ from fedcontract.types.source import type_error
 
 @attrs.frozen(eq=False)
 class Input:
-    """The arrays to partition, and the function that makes clients from them.
+    """The examples to partition, all still held by one client.
 
     If the labels are codes for class names, `names` has the class name of each example.
     """
 
-    arrays: Any
-    make: Maker
+    whole: RowClientData
     folder_classes: tuple[str, ...] = ()
     names: Array | None = None
     classes: Sequence[str] | None = None
@@ -49,7 +47,8 @@ def read(data: Any, batched: bool | None, folder_options: Mapping[str, Any]) -> 
         return _held(torch_datasets.to_arrays(data, batched), torch_datasets.folder_classes(data))
     if frames.is_pandas(data, "DataFrame"):
         arrays = frames.arrays_of(data)
-        return Input(arrays, functools.partial(frames.DealtTable.of, arrays))
+        columns = {name: Column(values) for name, values in arrays.items()}
+        return Input(Table([""], columns, [0, row_count(arrays)]))
     if not has_no_order(data):
         kind = frames.FrameClientData if _has_frame(data) else ArrayClientData
         return _held(to_arrays(data), kind=kind)
@@ -62,25 +61,17 @@ def read(data: Any, batched: bool | None, folder_options: Mapping[str, Any]) -> 
         return _held(tf_datasets.to_arrays(data, batched), tf_datasets.folder_classes(data))
     files, load = image_folders.files_and_loader(data)
     classes = image_folders.class_names_of(data, files)
-
-    def make(ids: Sequence[str], offsets: Array, order: Array) -> ClientData:
-        paths = ArrayClientData(ids, files, offsets, order)
-        return image_folders.ImageClientData(paths, load, classes)
-
+    whole = image_folders.ImageClientData([""], files, [0, row_count(files)], None, load, classes)
     if classes is None:
-        return Input(files, make)
+        return Input(whole)
     names = np.array(classes)[image_folders.codes_of(files[1], classes).astype(np.int64)]
-    return Input(files, make, names=names, classes=classes)
+    return Input(whole, names=names, classes=classes)
 
 
 def _held(arrays: Any, folder_classes: tuple[str, ...] = (), kind: Any = ArrayClientData) -> Input:
     if any(map(is_sparse, containers.flatten(arrays))):
         kind = SparseClientData
-    return Input(arrays, functools.partial(_clients, kind, arrays), folder_classes)
-
-
-def _clients(kind: Any, arrays: Any, ids: Sequence[str], offsets: Array, order: Array) -> Any:
-    return kind(ids, arrays, offsets, order)
+    return Input(kind([""], arrays, [0, row_count(arrays)]), folder_classes)
 
 
 def _has_frame(data: Any) -> bool:

@@ -59,16 +59,16 @@ def partition(
         problem = "An array of labels cannot be matched with a dataset, whose order may change."
         raise type_error(problem, "Pass their key or position in an element.")
     source = inputs.read(arrays, batched, others)
-    count, found = row_count(source.arrays), None
+    count, found = row_count(source.whole._columns), None
     if scheme in BY_CLASS:
         if source.names is not None and isinstance(labels, int | None) and labels != 0:
             labels, classes = source.names, source.classes if classes is None else classes
-        found = Labels.of(_labels(source.arrays, labels), count, classes)
+        found = Labels.of(_labels(source.whole._columns, labels), count, classes)
     recipe = Recipe(scheme, operator.index(num_clients), seed, defaults | options)
     if found is not None and classes is None:
         found = recipe.with_absent_classes(found)
     recipe.check_enough(count, found)
-    return Deal(recipe, count, found, source.make, source.folder_classes).clients()
+    return Deal(recipe, count, found, source.folder_classes).clients(source.whole)
 
 
 def _labels(arrays: Any, labels: Any) -> Any:

@@ -6,17 +6,13 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from fedcontract.data.batching import batches, row_count
-from fedcontract.data.client_data import BuiltInClientData, ClientData
-from fedcontract.data.in_memory import ArrayClientData, rows_of
+from fedcontract.data.in_memory import ArrayClientData, slices_of
 from fedcontract.types import containers
-from fedcontract.types.algebra import Type
-from fedcontract.types.parts import Array
 
 # Up to this size when dense, a round may hold all its clients' rows, which is much faster.
 _MOST_DENSE_BYTES = 2**27
@@ -32,20 +28,12 @@ def densified(value: Any) -> Any:
     return value.toarray() if is_sparse(value) else value
 
 
-class SparseClientData(BuiltInClientData):
-    """Like `ArrayClientData`, but some columns are CSR matrices. Its elements are dense."""
-
-    def __init__(
-        self, client_ids: Sequence[str], columns: Any, offsets: Array, order: Array | None
-    ) -> None:
-        super().__init__(client_ids)
-        self._rows = ArrayClientData(client_ids, columns, offsets, order)
-        matrices = filter(is_sparse, containers.flatten(columns))
-        self._dense_bytes = sum(math.prod(x.shape) * x.dtype.itemsize for x in matrices)
+class SparseClientData(ArrayClientData):
+    """Clients some of whose columns are CSR matrices. Their elements are dense."""
 
     def arrays_for_client(self, client_id: str) -> Any:
         """A client's rows of each array, dense."""
-        return containers.map_structure(densified, self._rows.arrays_for_client(client_id))
+        return containers.map_structure(densified, self._rows_for(client_id))
 
     def batches_for_client(
         self, client_id: str, batch_size: int, *, epochs: int = 1, shuffle_seed: int | None = None
@@ -53,9 +41,9 @@ class SparseClientData(BuiltInClientData):
         cut = functools.partial(
             batches, batch_size=batch_size, epochs=epochs, shuffle_seed=shuffle_seed
         )
-        if self._dense_bytes <= _MOST_DENSE_BYTES:
+        if self._is_small:
             return cut(self.arrays_for_client(client_id))
-        own = self._rows.arrays_for_client(client_id)
+        own = self._rows_for(client_id)
         # The order is the one that `batches` gives, so a matrix trains as its dense form does.
         count = row_count(own)
         order = cut(np.arange(count)).rows.order
@@ -68,44 +56,41 @@ class SparseClientData(BuiltInClientData):
         return _dense(functools.reduce(lambda first, second: first.concatenate(second), passes))
 
     def sequence_for_client(self, client_id: str) -> Any:
-        if sys.modules.get("tensorflow") or self._dense_bytes > _MOST_DENSE_BYTES:
+        if self._is_small:
             return super().sequence_for_client(client_id)
-        return rows_of(self.arrays_for_client(client_id))
+        return self.create_tf_dataset_for_client(client_id)
 
-    def _element_type(self) -> Type:
-        return self._rows._element_type()
+    @property
+    def _rows(self) -> ArrayClientData:
+        return ArrayClientData(self.client_ids, self._columns, self._offsets, self._order)
+
+    @property
+    def _is_small(self) -> bool:
+        matrices = filter(is_sparse, containers.flatten(self._columns))
+        size: int = sum(math.prod(x.shape) * x.dtype.itemsize for x in matrices)
+        return size <= _MOST_DENSE_BYTES
 
     def _open(self, client_id: str) -> Any:
-        return _dense(_slices(self._rows.arrays_for_client(client_id)))
+        return _dense(_slices(self._rows_for(client_id)))
 
     def _open_in_graph(self, client_id: Any) -> Any:
         import tensorflow as tf
 
-        offsets, position = self._rows._offsets, self._lookup.position(client_id)
+        offsets, position = self._offsets, self._lookup.position(client_id)
         start, size = tf.gather(offsets, position), tf.gather(np.diff(offsets), position)
-        return _dense(_slices(self._rows._between(0, offsets[-1])).skip(start).take(size))
-
-    def _only(self, client_ids: list[str]) -> ClientData:
-        part = self._rows._only(client_ids)
-        return SparseClientData(client_ids, part._columns, part._offsets, part._order)
-
-    def _is_empty(self, client_id: str) -> bool:
-        return self._rows._is_empty(client_id)
+        return _dense(_slices(self._between(0, offsets[-1])).skip(start).take(size))
 
 
 def _slices(arrays: Any) -> Any:
     import tensorflow as tf
 
-    def tensor(array: Any) -> Any:
-        if not is_sparse(array):
-            return tf.constant(array, tf.string if array.dtype == object else None)
-        entries = array.tocoo(copy=True)
+    def tensor(matrix: Any) -> Any:
+        entries = matrix.tocoo(copy=True)
         entries.sum_duplicates()  # It also sorts them, as TensorFlow needs.
         indices = np.stack([entries.row, entries.col], 1).astype(np.int64)
         return tf.SparseTensor(indices, entries.data, entries.shape)
 
-    tensors = containers.map_structure(tensor, arrays)
-    return tf.data.Dataset.from_tensor_slices(tuple(tensors) if type(tensors) is list else tensors)
+    return slices_of(containers.map_structure(lambda x: tensor(x) if is_sparse(x) else x, arrays))
 
 
 def _dense(dataset: Any) -> Any:

@@ -57,7 +57,7 @@ class Table(ArrayClientData):
         self,
         client_ids: Sequence[str],
         columns: Mapping[str, Column],
-        offsets: Array,
+        offsets: Any,
         order: Array | None = None,
     ) -> None:
         arrays = {name: column.values for name, column in columns.items()}
@@ -106,7 +106,9 @@ class Table(ArrayClientData):
                 if (value := fills.get(own[name])) is not None and _is_none(columns[name].values)
             ),
         )
-        return Examples(self.client_ids, pairs, self._offsets, self._order, coding)
+        examples = Examples(self.client_ids, pairs, self._offsets, self._order, coding)
+        examples._deal = self._deal
+        return examples
 
     def _like(self, other: Table) -> Table:
         """This table with the other's column names, order, dtypes and spellings, where possible."""
@@ -117,10 +119,6 @@ class Table(ArrayClientData):
             if (own := find_name(name, rest)) is not None:
                 columns[name] = _column_like(rest.pop(own), model)
         return Table(self.client_ids, columns | rest, self._offsets, self._order)
-
-    def _only(self, client_ids: list[str]) -> Table:
-        part = super()._only(client_ids)
-        return Table(client_ids, self._named, part._offsets, part._order)
 
 
 def _respelled(names: Sequence[str], found: str, asked: str) -> list[str]:

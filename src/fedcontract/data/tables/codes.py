@@ -127,7 +127,7 @@ class Examples(ArrayClientData):
         if not isinstance(other, Examples):
             problem = f"Expected the examples of a table but got {other!r:.100}."
             raise type_error(problem, "Make them with from_table(...).examples(x, y).")
-        return self._coded(other._coding)
+        return self._dealt_like(other)._coded(other._coding)
 
     def batches_for_client(self, client_id: str, batch_size: int, **options: Any) -> CodedBatches:
         own = super().batches_for_client(client_id, batch_size, **options)
@@ -139,10 +139,6 @@ class Examples(ArrayClientData):
         rows = slice(None) if self._order is None else self._order
         pairs = self._coding.recode(self._columns, rows, coding)
         return Examples(self.client_ids, pairs, self._offsets, self._order, coding)
-
-    def _only(self, client_ids: list[str]) -> Examples:
-        part = super()._only(client_ids)
-        return Examples(client_ids, self._columns, part._offsets, part._order, self._coding)
 
 
 @attrs.frozen(eq=False, repr=False)

@@ -10,6 +10,7 @@ import numpy as np
 
 from fedcontract.data.client_data import ClientData, _Preprocessed
 from fedcontract.data.in_memory import ArrayClientData
+from fedcontract.data.partitions.sparse_rows import SparseClientData
 from fedcontract.fingerprints.functions import function_settings
 from fedcontract.fingerprints.settings import Settings, digest
 from fedcontract.simulation.checkpoints import Snapshot
@@ -70,7 +71,7 @@ def expect_sites(source: Source, saved: Snapshot) -> None:
 
 def _settings(data: _Data, path: str) -> Settings:
     # The kind is a setting, since two kinds may have no other in common.
-    if isinstance(data, ArrayClientData):
+    if isinstance(data, ArrayClientData) and not isinstance(data, SparseClientData):
         return {path: "arrays", f"{path}.content": digest(map(_content, data.blocks()))}
     settings: Settings = {path: "datasets", **_sample(data, path)}
     if isinstance(data, dict):
