@@ -1,5 +1,7 @@
 """Which framework traces a function with no decorator, where both have been imported."""
 
+import types
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -25,8 +27,8 @@ def kinds_in(computation):
 @pytest.mark.parametrize(
     ("imports", "ratio", "kinds", "dtype"),
     [
-        ("", "x[0] / x[1]", set(), np.float32),
-        ("import jax", "x[0] / x[1]", set(), np.float32),
+        ("", "x[0] / x[1]", set(), np.float64),
+        ("import jax", "x[0] / x[1]", set(), np.float64),
         ("import tensorflow", "x[0] / x[1]", {"tensorflow"}, np.float64),
         ("import tensorflow, jax", "jax.numpy.divide(*x)", {"jax"}, np.float32),
         ("import tensorflow, jax", "tensorflow.divide(*x)", {"tensorflow"}, np.float64),
@@ -39,6 +41,49 @@ def test_a_finalizer_is_traced_by_its_own_framework(imports, ratio, kinds, dtype
     aggregate = fc.learning.metrics.sum_then_finalize({"rate": names["ratio"]}, PAIRS.member)
     rate = aggregate([{"rate": [1, 3]}, {"rate": [1, 5]}])["rate"]
     assert (rate, rate.dtype, kinds_in(aggregate)) == (0.25, dtype, kinds)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.int32, np.int64, np.float32])
+@pytest.mark.parametrize("body", ["x[0] / x[1]", "x[0] / 3", "7 / x[1]", "x[:1] / x.shape[0]"])
+def test_a_function_that_indexes_divides_as_in_tensorflow(body, dtype):
+    function, pair = script(f"import jax\nf = lambda x: {body}")["f"], np.array([1, 3], dtype)
+    mapped = fc.federated_computation(
+        lambda x: fc.federated_map(function, x), fc.FederatedType((dtype, [2]), fc.SERVER)
+    )
+    np.testing.assert_array_equal(mapped(pair), function(tf.constant(pair)).numpy(), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("zeros", "size", "kinds"),
+    [
+        ("np.zeros(spec.shape, spec.dtype)", "abs(g)", set()),
+        ("np.zeros(spec.shape.as_list(), spec.dtype.as_numpy_dtype)", "abs(g)", {"tensorflow"}),
+        ("helper.zeros(spec)", "helper.size(g)", {"tensorflow"}),
+        ("np.zeros(2, np.float32)", "import tensorflow as tf; size = tf.abs(g)", {"tensorflow"}),
+        ("np.zeros(2, np.float32)", "helper.jax_size(g)", {"jax"}),
+    ],
+)
+def test_an_optimizer_need_not_import_its_framework_at_the_top(zeros, size, kinds):
+    names = script(f"""
+import numpy as np, fedcontract as fc
+class Own(fc.learning.optimizers.Optimizer):
+    def initialize(self, spec):
+        return 1, {zeros}
+    def next(self, state, w, g):
+        {size if ";" in size else f"size = {size}"}
+        return (state[0] + 1, state[1] + size), w - size
+""")
+    names["helper"] = types.SimpleNamespace(
+        zeros=lambda spec: tf.zeros(spec.shape.as_list(), spec.dtype.base_dtype),
+        size=lambda g: tf.abs(g),
+        jax_size=script("import jax\nsize = lambda g: jax.numpy.abs(g)")["size"],
+    )
+    own = names["Own"]()
+    stepped = fc.federated_computation(
+        lambda w: base.step(own, base.first_state(own, w), w, w, 0), fc.TensorType(np.float32, [2])
+    )
+    (count, sizes), weights = stepped([1.0, -2.0])
+    assert (count, list(sizes), list(weights), kinds_in(stepped)) == (2, [1, 2], [0, -4], kinds)
 
 
 def test_an_optimizer_in_plain_python_may_not_freeze_a_draw():

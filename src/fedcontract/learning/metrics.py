@@ -12,7 +12,7 @@ from fedcontract.compat.missing import explain_missing
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import federated_map, federated_sum, federated_zip
-from fedcontract.tracing.undecorated import kinds_used_by, local_computation
+from fedcontract.tracing.undecorated import local_computation
 from fedcontract.tracing.value import unpacked
 from fedcontract.types import containers
 from fedcontract.types.algebra import CLIENTS, FederatedType
@@ -88,7 +88,7 @@ def _finalized(metric_finalizers: _Finalizers, total: Any) -> Any:
         return metrics
 
     functions = [metric_finalizers] if callable(metric_finalizers) else metric_finalizers.values()
-    return federated_map(local_computation(finalize, kinds_used_by(*functions)), total)
+    return federated_map(local_computation(finalize, functions), total)
 
 
 def _computation(aggregate_metrics: Callable[[Any], Any], member: Any) -> Computation:

@@ -1,7 +1,8 @@
 """Tracing a function that has no decorator to say which framework it is written in.
 
-Such a function is given to an intrinsic, or is part of an optimizer or of a metric. TensorFlow is
-imported for it only if nothing else can trace it.
+Such a function is given to an intrinsic, or is part of an optimizer or of a metric. As in TFF, it
+means what it would mean in TensorFlow. But TensorFlow is imported only if neither the IR nor
+another framework can stand in for it. A backend is known by the package that has its kind's name.
 """
 
 from __future__ import annotations
@@ -10,66 +11,65 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any
 
-from fedcontract.ir.leaves import kind_named
+import attrs
+
+from fedcontract.ir.leaves import KINDS, kind_named
 from fedcontract.tracing import draws
 from fedcontract.tracing.computation import Computation, Polymorphic
 from fedcontract.tracing.federated import trace_federated
 from fedcontract.tracing.signatures import Definition
 from fedcontract.tracing.value import NeedsTensorsError, NoTraceError, Trace, unpacked
+from fedcontract.types.algebra import StructType
+from fedcontract.types.parts import tensor_types
 
-# The packages by which code is known to be written for a kind of leaf.
-_PACKAGES = {"tensorflow": {"tensorflow", "keras"}, "jax": {"jax", "flax", "optax"}}
-
-
-def kinds_used_by(*functions: Callable[..., Any]) -> list[str]:
-    """The kinds of leaf whose packages the functions name, or else their modules have imported."""
-    named: list[Any] = []
-    imported: list[Any] = []
-    for function in map(inspect.unwrap, functions):
-        if hasattr(function, "__code__") and hasattr(function, "__globals__"):
-            named += map(function.__globals__.get, _names_in(function.__code__))
-            imported += function.__globals__.values()
-    return _kinds_of(named) or _kinds_of(imported)
+_TENSORFLOW = "tensorflow"
 
 
-def trace_undecorated(definition: Definition, kinds: Sequence[str] | None = None) -> Computation:
-    """A function as IR, or as a leaf if it works on real tensors.
-
-    If it is known to be written for some `kinds`, any failure as IR leads to a leaf.
-    """
+def trace_undecorated(definition: Definition) -> Computation:
+    """A function that was given to an intrinsic, as IR or else as a function on tensors."""
     trace = Trace(definition.name)
     try:
-        program = trace_federated(definition, trace)
-    except Exception as error:
-        if not (kinds or isinstance(error, NeedsTensorsError)):
-            raise
-        if not (kinds or kinds_used_by(definition.function)):
-            # Indexing alone is no reason to import a framework.
-            trace = Trace(definition.name, takes_rows=True)
-            with contextlib.suppress(Exception):
-                program = trace_federated(definition, trace)
-                if not trace.froze_a_tensor:
-                    return program
+        return _unfrozen(definition, trace_federated(definition, trace), trace)
+    except NeedsTensorsError:
         with contextlib.suppress(NoTraceError):  # It uses intrinsics too, so it cannot be a leaf.
-            return trace_leaf(definition, kinds)
+            return _trace_on_tensors(definition, definition, [definition.function])
         raise
-    if trace.froze_a_tensor:
-        # The tensor may be random, and only a leaf would draw it again for each client.
-        with contextlib.suppress(TypeError):
-            return trace_leaf(definition, ["tensorflow"])
-    return program
 
 
-def trace_leaf(definition: Definition, kinds: Sequence[str] | None = None) -> Computation:
-    """A function as a leaf of the first kind that can trace it, or the first kind's error."""
-    own = kinds_used_by(definition.function) if kinds is None else kinds
-    loaded = [kind for kind in _PACKAGES if sys.modules.get(kind)]
+def local_computation(function: Callable[..., Any], users: Iterable[Callable[..., Any]]) -> Any:
+    """A computation from a function on containers of tensors, which calls the `users` functions."""
+
+    @functools.wraps(function)
+    def on_containers(*args: Any, **kwargs: Any) -> Any:
+        return function(*unpacked(args), **unpacked(kwargs))
+
+    def trace(definition: Definition) -> Computation:
+        on_values = attrs.evolve(definition, function=on_containers)
+        return _trace_on_tensors(definition, on_values, users)
+
+    return Polymorphic(function, functools.partial(draws.trace_checked, trace, is_local=True))
+
+
+def trace_leaf(definition: Definition, failure: BaseException | None) -> Computation:
+    """A function that failed as IR, as a leaf of the first kind that can trace it.
+
+    If none can, the first kind's error is raised.
+    """
+    loaded = [kind for kind in KINDS if sys.modules.get(kind)]
+    preferred = _kinds_among(_packages_behind(failure)) if failure else [_TENSORFLOW]
+    # Frameworks differ in how they divide integers, and in what an index out of range does.
+    takes_integers = any(
+        tensor.dtype.kind in "iu" for tensor in tensor_types(definition.parameter or StructType([]))
+    )
+    if not (preferred or takes_integers or _TENSORFLOW in loaded):
+        preferred = loaded
     errors = []
-    for kind in dict.fromkeys([*own, *loaded[:1], "tensorflow"]):
+    for kind in dict.fromkeys([*preferred, _TENSORFLOW, *loaded]):
         try:
             return Computation(kind_named(kind).trace(definition), keyword=definition.keyword)
         except Exception as error:  # Each framework refuses another's code in its own way.
@@ -77,33 +77,62 @@ def trace_leaf(definition: Definition, kinds: Sequence[str] | None = None) -> Co
     raise errors[0]
 
 
-def local_computation(function: Callable[..., Any], kinds: Sequence[str]) -> Any:
-    """A computation from a user's function on containers of tensors, written for `kinds`.
-
-    Code for TensorFlow is always a leaf, even where it has only operators, because those differ
-    from the IR's: in TensorFlow, one int32 over another is a float64.
-    """
-
-    @functools.wraps(function)
-    def on_containers(*args: Any, **kwargs: Any) -> Any:
-        return function(*unpacked(args), **unpacked(kwargs))
-
-    is_leaf = "tensorflow" in kinds
-    trace = functools.partial(trace_leaf if is_leaf else trace_undecorated, kinds=kinds)
-    checked = functools.partial(draws.trace_checked, trace, is_local=True)
-    return Polymorphic(function if is_leaf else on_containers, checked)
+def _trace_on_tensors(
+    definition: Definition, on_values: Definition, users: Iterable[Callable[..., Any]]
+) -> Computation:
+    # Outside a graph, TensorFlow's ops would run once, and their effects and draws would be lost.
+    if _is_for_tensorflow(users):
+        return trace_leaf(definition, None)
+    trace = Trace(definition.name, acts_as_tensors=True)
+    try:
+        return _unfrozen(definition, trace_federated(on_values, trace), trace)
+    except Exception as error:
+        with contextlib.suppress(ImportError):
+            return trace_leaf(definition, error)
+        raise
 
 
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(x) for x in code.co_consts if isinstance(x, CodeType))
-    return set(code.co_names).union(*inner)
+def _unfrozen(definition: Definition, program: Computation, trace: Trace) -> Computation:
+    """A tensor that became a constant may be random, and only a leaf draws it for each client."""
+    if trace.froze_a_tensor:
+        with contextlib.suppress(TypeError):
+            return trace_leaf(definition, None)
+    return program
 
 
-def _kinds_of(values: Iterable[Any]) -> list[str]:
-    modules = [
-        x.__name__ if inspect.ismodule(x) else x.__module__
-        for x in values
-        if inspect.ismodule(x) or inspect.isfunction(x) or inspect.isclass(x)
-    ]
-    packages = {str(module).partition(".")[0] for module in modules}
-    return [kind for kind, own in _PACKAGES.items() if own & packages]
+def _is_for_tensorflow(functions: Iterable[Callable[..., Any]]) -> bool:
+    """Whether functions name TensorFlow, or name no framework and their modules have it."""
+    named, imported = set[str](), set[str]()
+    for function in map(inspect.unwrap, functions):
+        if hasattr(function, "__code__") and hasattr(function, "__globals__"):
+            named.update(_packages_named(function.__code__, function.__globals__))
+            imported.update(map(_package_of, function.__globals__.values()))
+    return _TENSORFLOW in (_kinds_among(named) or imported)
+
+
+def _packages_behind(error: BaseException | None) -> Iterator[str]:
+    """The packages that are named by the code which was running when an error was raised."""
+    while error is not None:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if not frame.f_globals.get("__name__", "").startswith("fedcontract."):
+                yield from _packages_named(frame.f_code, frame.f_globals)
+                yield from map(_package_of, frame.f_locals.values())
+        error = error.__context__
+
+
+def _packages_named(code: CodeType, scope: dict[str, Any]) -> Iterator[str]:
+    for name in code.co_names:  # A name that is no global may be that of an import in the code.
+        yield _package_of(scope[name]) if name in scope else name.partition(".")[0]
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _packages_named(inner, scope)
+
+
+def _package_of(value: Any) -> str:
+    owner = value if inspect.isfunction(value) or inspect.isclass(value) else type(value)
+    return str(value.__name__ if inspect.ismodule(value) else owner.__module__).partition(".")[0]
+
+
+def _kinds_among(packages: Iterable[str]) -> list[str]:
+    """The kinds of leaf that have these names, with TensorFlow first."""
+    return sorted(KINDS.keys() & packages, key=lambda kind: (kind != _TENSORFLOW, kind))

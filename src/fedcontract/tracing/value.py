@@ -23,6 +23,7 @@ from fedcontract.types.algebra import (
     position_in,
 )
 from fedcontract.types.mismatch import mismatch
+from fedcontract.types.parts import tensor_types
 from fedcontract.types.source import Source, explain, type_error, user_line
 from fedcontract.types.values import describe, infer_type, to_array
 
@@ -98,7 +99,7 @@ class Value:
         return position_in(self._struct(), name) is not None
 
     def __getitem__(self, key: int | str | slice) -> Value:
-        if self._trace.takes_rows and isinstance(self.type_signature, TensorType):
+        if self._trace.acts_as_tensors and isinstance(self.type_signature, TensorType):
             if isinstance(index_type := describe(key), TensorType) and index_type.dtype.kind == "i":
                 return _row(self, self.type_signature, key)
         names = self._struct().field_names
@@ -172,11 +173,11 @@ class Value:
 class Trace(Context):
     """Records one federated computation while its Python function runs.
 
-    With `takes_rows`, its tensors can be indexed by an integer.
+    With `acts_as_tensors`, its tensors take an integer index, and divide as TensorFlow's do.
     """
 
-    def __init__(self, name: str, *, takes_rows: bool = False) -> None:
-        self.takes_rows = takes_rows
+    def __init__(self, name: str, *, acts_as_tensors: bool = False) -> None:
+        self.acts_as_tensors = acts_as_tensors
         self.builder = nodes.Builder(name)
         self.captured: list[Value] = []
         self.is_open = True
@@ -344,6 +345,18 @@ def _row(tensor: Value, declared: TensorType, index: Any) -> Value:
     return apply(Arithmetic("take"), tensor, index + apply(wide, index < 0) * length)
 
 
+def _as_tensorflow_divides(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The operands of a division, in which integers of 32 bits or more give a float64."""
+    types = [infer_type(operand) for operand in operands]
+    if not all(isinstance(x, TensorType) and x.dtype.kind in "iu" for x in types):
+        return operands
+    widen = Arithmetic("cast", text="float64")
+    return tuple(
+        apply(widen, x) if isinstance(x, Value) and found.dtype.itemsize >= 4 else x
+        for x, found in zip(operands, tensor_types(StructType(types)), strict=True)
+    )
+
+
 def _is_number_list(source: Any) -> bool:
     leaves = containers.flatten(source)
     return type(source) in (list, tuple) and all(type(leaf) in (int, float) for leaf in leaves)
@@ -351,6 +364,8 @@ def _is_number_list(source: Any) -> bool:
 
 def _elementwise(op: Arithmetic, *operands: Any) -> Value:
     def on_tensors(*tensors: Any) -> Any:
+        if op.name == "divide" and any(value._trace.acts_as_tensors for value in values):
+            tensors = _as_tensorflow_divides(tensors)
         return apply_aligned(apply, op, *tensors)
 
     for operand in operands:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +14,7 @@ from fedcontract.learning.optimizers.interface import Optimizer
 from fedcontract.learning.optimizers.loss_scale import LossScale
 from fedcontract.learning.optimizers.rule import Rule, as_mapping
 from fedcontract.learning.optimizers.schedules import Scheduled, rate_at
-from fedcontract.tracing.undecorated import kinds_used_by, local_computation
+from fedcontract.tracing.undecorated import local_computation
 from fedcontract.tracing.value import unpacked
 from fedcontract.types import containers
 
@@ -38,16 +39,15 @@ def first_state(optimizer: Optimizer, weights: Any) -> Any:
     types = arrays.map_structure(arrays.type_of, weights)
     if _is_built_in(optimizer):
         return optimizer.initialize(types)
-    specs, kinds = types, kinds_used_by(*_methods(optimizer))
-    if "tensorflow" in kinds:
-        from fedcontract.tensorflow.specs import spec_of
-
-        specs = arrays.map_structure(spec_of, types)
 
     def initialize() -> Any:
-        return optimizer.initialize(specs)
+        if (tf := sys.modules.get("tensorflow")) and tf.inside_function():
+            from fedcontract.tensorflow.specs import spec_of
 
-    return local_computation(initialize, kinds)()
+            return optimizer.initialize(arrays.map_structure(spec_of, types))
+        return optimizer.initialize(types)
+
+    return local_computation(initialize, _methods(optimizer))()
 
 
 def step(
@@ -58,7 +58,7 @@ def step(
         state = as_mapping(state) | {"round_num": arrays.cast(round_number, np.int32)}
     if _is_built_in(optimizer):
         return optimizer.next(state, weights, gradients)
-    traced = local_computation(optimizer.next, kinds_used_by(*_methods(optimizer)))
+    traced = local_computation(optimizer.next, _methods(optimizer))
     new_state, new_weights = traced(state, weights, gradients)
     return new_state, unpacked(new_weights)
 

@@ -17,7 +17,7 @@ from fedcontract.learning.optimizers.interface import Optimizer
 from fedcontract.learning.optimizers.rule import as_mapping
 from fedcontract.tracing.computation import decorate
 from fedcontract.tracing.federated import federated_computation
-from fedcontract.tracing.undecorated import kinds_used_by, trace_leaf
+from fedcontract.tracing.undecorated import trace_leaf
 from fedcontract.tracing.value import Value, is_tensor
 from fedcontract.types.algebra import TensorType
 from fedcontract.types.mismatch import expect
@@ -94,9 +94,10 @@ def rate_at(schedule: Schedule, count: Any) -> Any:
     """A schedule's float32 rate. A traced count needs a framework only if the schedule does."""
     if isinstance(count, Value):
         declared = count.type_signature
-        with contextlib.suppress(TypeError):
+        try:
             return federated_computation(lambda x: _traced(schedule, schedule, x), declared)(count)
-        trace = functools.partial(trace_leaf, kinds=kinds_used_by(schedule))
+        except TypeError as error:
+            trace = functools.partial(trace_leaf, failure=error)
         return decorate(trace, (lambda x: rate_at(schedule, x), declared))(count)
     if hasattr(count, "to_concrete_value"):  # A JAX tracer.
         return _traced(schedule, schedule, count)
