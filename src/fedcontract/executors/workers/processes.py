@@ -20,9 +20,9 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import IO, Any
 
-from fedcontract.executors.pickling import Packer, unpack
-from fedcontract.executors.workers import messages, worker
-from fedcontract.executors.workers.messages import Kind
+from fedcontract.executors.pickling import Frames, Packer, unpack
+from fedcontract.executors.workers import worker
+from fedcontract.executors.workers.worker import Kind
 from fedcontract.ir import forks
 
 START_SECONDS = 60.0
@@ -60,7 +60,7 @@ class WorkerProcess:
         except OSError as error:
             raise WorkerError(f"could not start: {error}") from error
         forks.renew_in_child(self, WorkerProcess._close_inherited_pipes)
-        self._replies = queue.SimpleQueue[tuple[Kind, list[bytes]]]()
+        self._replies = queue.SimpleQueue[tuple[Kind, Frames]]()
         self._last_output = collections.deque[str](maxlen=20)
         self._readers = [
             threading.Thread(target=read, args=(stream,), name="fedcontract-pipe", daemon=True)
@@ -88,7 +88,7 @@ class WorkerProcess:
         request = Packer().pack((function, args))
         self._last_output.clear()
         with contextlib.suppress(OSError):  # It has died, and the wait finds out why.
-            messages.send(self._process.stdin, Kind.CALL, request)
+            worker.send(self._process.stdin, request)
         while True:
             kind, frames = self._receive(cancelled, "died")
             if kind == Kind.RETURN:
@@ -121,7 +121,7 @@ class WorkerProcess:
 
     def _receive(
         self, cancelled: Callable[[], bool], failure: str, deadline: float = math.inf
-    ) -> tuple[Kind, list[bytes]]:
+    ) -> tuple[Kind, Frames]:
         while not cancelled():
             with contextlib.suppress(queue.Empty):
                 return self._replies.get(timeout=_POLL_SECONDS)
@@ -142,9 +142,9 @@ class WorkerProcess:
     def _read_replies(self, pipe: IO[bytes]) -> None:
         with pipe:
             # Python may print while it starts.
-            if any(line.endswith(messages.READY) for line in pipe):
+            if any(line.endswith(worker.READY) for line in pipe):
                 self._replies.put((Kind.RETURN, []))
-                for message in messages.receive(pipe):
+                for message in worker.receive(pipe):
                     self._replies.put(message)
 
     def _read_errors(self, pipe: IO[bytes]) -> None:

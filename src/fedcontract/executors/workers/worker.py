@@ -1,25 +1,51 @@
-"""The inside of a worker process: it runs the calls that come in on its standard input."""
+"""The inside of a worker process: it runs the calls that come in on its standard input.
+
+Each pipe carries a series of pickles. A request is the frames of a packed call. A reply is a `Kind`
+with the frames of the result, or with the text of a traceback or of what the call printed.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import enum
 import faulthandler
 import io
 import os
+import pickle
 import queue
 import signal
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from typing import IO, Any, NoReturn
 
 from fedcontract.executors.pickling import Frames, Packer, unpack
-from fedcontract.executors.workers import messages
-from fedcontract.executors.workers.messages import Kind
 
 EXIT_SECONDS = 3.0
+READY = b"fedcontract worker ready\n"
 
 _is_serving = False
+
+
+class Kind(enum.Enum):
+    """What a reply is."""
+
+    RETURN, RAISE, STDOUT, STDERR = range(4)
+
+
+def send(pipe: IO[bytes], message: Any) -> None:
+    """Write one message. With this protocol, large arrays go to the pipe without a copy."""
+    pickle.dump(message, pipe, protocol=5)
+    pipe.flush()
+
+
+def receive(pipe: IO[bytes]) -> Iterator[Any]:
+    """Read messages until the other end of the pipe is closed, even in the middle of one."""
+    with contextlib.suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            yield pickle.load(pipe)
 
 
 def is_worker() -> bool:
@@ -54,7 +80,7 @@ def _answer(call: Frames) -> tuple[Kind, Frames]:
 
 
 def _listen(requests: IO[bytes], calls: queue.SimpleQueue[Frames | None]) -> None:
-    for _, call in messages.receive(requests):
+    for call in receive(requests):
         calls.put(call)
     calls.put(None)
     time.sleep(EXIT_SECONDS)
@@ -69,7 +95,7 @@ class _Replies:
 
     def send(self, kind: Kind, frames: Frames) -> None:
         with self._lock:
-            messages.send(self._pipe, kind, frames)
+            send(self._pipe, (kind, frames))
 
 
 class _Forwarded(io.RawIOBase):
@@ -97,7 +123,7 @@ def _take_over_streams() -> tuple[IO[bytes], _Replies]:
     requests, pipe = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    pipe.write(messages.READY)
+    pipe.write(READY)
     pipe.flush()
     replies = _Replies(pipe)
     sys.stdout, sys.stderr = (
