@@ -157,6 +157,10 @@ def test_a_users_own_clipping_is_found_with_what_follows_it(on_client, expected)
     assert found(of_the_update(summed(on_client))) == [expected]
 
 
+def traced(number):
+    return fc.federated_computation(lambda: number)()
+
+
 def in_float16(x):
     return arrays.cast(norm(arrays.cast(x, np.float16)), F32)
 
@@ -183,10 +187,52 @@ def in_float16(x):
         lambda x, y, s: arrays.where(norm(y) <= 0.5, x, 0.0),
         lambda x, y, s: arrays.where((norm(x) <= 0.5) | (s > 0), x, 0.0),
         lambda x, y, s: arrays.clip(x, y, 1.0),
+        # NumPy makes each of these bounds 0.5. A framework may flush the tiny number to zero, or
+        # saturate the cast, and then they are 1e30.
+        lambda x, y, s: clipped(x, bound=arrays.where(traced(1e-45) > 0, 0.5, 1e30)),
+        lambda x, y, s: clipped(
+            x, bound=arrays.where(arrays.cast(traced(1e20), I32) < 0, 0.5, 1e30)
+        ),
     ],
 )
 def test_what_only_looks_like_clipping_is_not_reported(on_client):
     assert found(of_the_update(summed(on_client))) == []
+
+
+def test_a_bound_from_the_server_can_undo_an_earlier_clip():
+    twice = summed(lambda x, y, s: clipped(clipped(x), bound=s))
+    assert np.linalg.norm(twice([[3.0, 4.0, 0.0]], [[0.0] * 3], -100.0)) == pytest.approx(100)
+    assert [x.is_changed_later for x in of_the_update(twice).clipping] == [True, False]
+
+
+def test_a_clipped_value_of_unknown_rank_is_not_taken_to_keep_its_norm_when_repeated():
+    def repeated(x):
+        return arrays.where(norm(x) >= 0, clipped(x), np.zeros(100, F32))
+
+    contract = fc.federated_computation(
+        lambda x: fc.federated_map(repeated, x), clients(fc.TensorType(F32, None))
+    )
+    assert np.linalg.norm(contract([np.float32(3)])[0]) == pytest.approx(5)
+    assert all(x.is_changed_later for x in fc.audit.report(contract).uploads[0].clipping)
+
+
+@pytest.mark.parametrize(
+    "spoilt",
+    [
+        lambda noise: 0.0 * noise,
+        lambda noise: noise - noise,
+        lambda noise: noise / noise,
+        lambda noise: arrays.cast(arrays.isfinite(noise), F32),
+        lambda noise: arrays.where(traced(False), noise, 0.0),
+    ],
+)
+def test_noise_that_the_contract_destroys_is_not_reported(spoilt):
+    def contract(x):
+        total = fc.federated_sum(x)
+        return fc.federated_map(lambda x, z: x + spoilt(z), (total, fc.federated_noise(total)))
+
+    report = fc.audit.report(fc.federated_computation(contract, clients(VECTOR)))
+    assert report.uploads[0].noise is None and "is not seen to add it" in str(report)
 
 
 def test_a_programs_name_is_no_evidence():

@@ -130,7 +130,9 @@ def _value(name: str, group: Sequence[Crossing]) -> Iterator[Row]:
         yield Row(f"└ {_clipping(found)}", ", ".join(limits))
     if first.noise:
         claim = first.noise.declared_multiplier
-        yield Row("└ server is to add noise", f"claims multiplier {claim:g}" if claim else "")
+        yield Row(
+            "└ server is to add noise", "" if claim is None else f"claims multiplier {claim:g}"
+        )
 
 
 def _clipping(found: Clipping) -> str:

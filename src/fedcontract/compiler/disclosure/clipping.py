@@ -6,7 +6,6 @@ leaf, or by a formula that is not matched here, goes unreported.
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from typing import Literal
@@ -16,10 +15,7 @@ import numpy as np
 
 from fedcontract.compiler.disclosure import flow
 from fedcontract.compiler.plan import Plan, Slot, Step
-from fedcontract.ir.arithmetic import Arithmetic
-from fedcontract.ir.nodes import Constant
 from fedcontract.types.algebra import TensorType
-from fedcontract.types.parts import Array
 
 Norm = Literal["L1", "L2", "max"]
 Then = Literal["unchanged", "encoded", "weighted"]
@@ -59,6 +55,10 @@ class Clipping:
         """Whether the value that leaves may be larger than the bound."""
         return self.then != "unchanged"
 
+    def followed(self, then: Then) -> Clipping:
+        """This clipping after a further step. Of all the steps after it, the worst one counts."""
+        return attrs.evolve(self, then=max(then, self.then, key=_THEN.index))
+
 
 def clippings_of(plan: Plan) -> dict[Slot, tuple[Clipping, ...]]:
     """The bounds that each client value has been held to, in the order in which they apply."""
@@ -72,20 +72,18 @@ class _Search:
         self._steps = [item for item in flow.items_of(plan) if isinstance(item, Step)]
         self._makers = {slot: step for step in self._steps for slot in step.outputs}
         self._private = flow.private_slots(plan)
-        self._constants: dict[Slot, Array] = {}
+        self._numbers = flow.known_numbers(plan)
         self._sent: set[Slot] = set()
         self._uncast: dict[Slot, Slot] = {}
         self._norms: dict[Slot, tuple[Norm, set[Slot]] | None] = {}
         self._found: dict[Slot, tuple[Clipping, ...]] = {}
         self._summaries: set[Slot] = set()
-        self._uniform: dict[int, Array | None] = {}
         # Many norms can share one long sum, so the work of reading them is limited as a whole.
         self._terms_left = 8 * len(self._steps)
 
     def run(self) -> dict[Slot, tuple[Clipping, ...]]:
         for step in self._steps:
             output, operation = step.outputs[0], flow.operation_of(step)
-            self._evaluate_if_constant(step)
             if any(not slot.at_clients or slot in self._sent for slot in step.reads):
                 self._sent.update(step.outputs)
             if operation == "cast" and _is_float(step.inputs[0]) and _is_float(output, 32):
@@ -101,8 +99,8 @@ class _Search:
 
     def _clippings(self, step: Step, operation: str) -> tuple[Clipping, ...]:
         """What is known of a step's output, given what is known of its inputs."""
-        inputs, (output,) = step.inputs, step.outputs
-        if operation == "require" or (operation == "cast" and _keeps_value(inputs[0], output)):
+        inputs = step.inputs
+        if operation == "require" or flow.keeps_value(step):
             return self._of(inputs[-1])
         if operation == "where" and self._is_choice_of_zeros(step):
             return self._after_zeroing(*inputs[:2])
@@ -110,7 +108,10 @@ class _Search:
             return clamped
         for value, factor in _both_ways(inputs if operation == "multiply" else ()):
             if flow.is_scalar(factor) and (scaled := self._scaling(value, factor)):
-                return (*self._shrunk(value), scaled)
+                found = self._shrunk(value)
+                if scaled.bound_is_sent:  # A negative bound scales the value up, past a fixed one.
+                    found = tuple(x if x.bound_is_sent else x.followed("weighted") for x in found)
+                return (*found, scaled)
         for value, factor in _both_ways(inputs if operation == "multiply" else ()):
             if flow.is_scalar(factor) and factor in self._private and self._of(value):
                 return _then("weighted", self._of(value))
@@ -119,7 +120,7 @@ class _Search:
         for other in others:
             later = {attrs.evolve(x, then="unchanged"): x.then for x in other}
             pairs = ((x, later.get(attrs.evolve(x, then="unchanged"))) for x in first)
-            first = tuple(_then(then, [x])[0] for x, then in pairs if then)
+            first = tuple(x.followed(then) for x, then in pairs if then)
         return _then("encoded", first)
 
     def _scaling(self, value: Slot, factor: Slot) -> Clipping | None:
@@ -150,7 +151,7 @@ class _Search:
         if not (operands := self._operands(raised, "maximum", through_casts=False)):
             return ()
         value, low = operands
-        bounds = self._number(low), self._number(high)
+        bounds = self._numbers.get(low), self._numbers.get(high)
         is_encoding = not _is_float(value) and (bounds[1] or 0) >= _RANGE_OF_AN_ENCODING
         if is_encoding or not (self._is_bound(low) and self._is_bound(high)):
             return ()
@@ -160,7 +161,7 @@ class _Search:
     def _by_norm(
         self, kind: Literal["scaled", "zeroed"], value: Slot, bound: Slot, norm: Slot
     ) -> Clipping | None:
-        norm, number = self._source(norm), self._number(bound)
+        norm, number = self._source(norm), self._numbers.get(bound)
         if norm not in self._norms:
             self._norms[norm] = self._read_norm(norm)
         order, covered = self._norms[norm] or (None, set())
@@ -197,13 +198,14 @@ class _Search:
 
     def _is_choice_of_zeros(self, step: Step) -> bool:
         test, value, other = step.inputs
-        is_same_shape = value.type == step.outputs[0].type
+        has_rank = isinstance(value.type, TensorType) and value.type.shape is not None
+        is_same_shape = has_rank and value.type == step.outputs[0].type
         return flow.is_scalar(test) and is_same_shape and self._is(other, 0)
 
     def _shrunk(self, value: Slot) -> tuple[Clipping, ...]:
         """The clippings of a value once it is scaled down. Its elements may leave their range."""
         found = self._of(value)
-        return tuple(_then("weighted", [x])[0] if x.kind == "clamped" else x for x in found)
+        return tuple(x.followed("weighted") if x.kind == "clamped" else x for x in found)
 
     def _of(self, slot: Slot) -> tuple[Clipping, ...]:
         return self._found.get(slot, ())
@@ -219,12 +221,12 @@ class _Search:
 
     def _is(self, slot: Slot, number: float) -> bool:
         """Whether all of a tensor is this number, whatever the server sends."""
-        return self._number(slot) == number and not self._is_sent(slot)
+        return self._numbers.get(slot) == number and not self._is_sent(slot)
 
     def _are_equal(self, one: Slot, other: Slot) -> bool:
         """Whether two slots have one source, or are the same constant written twice."""
         one, other = self._source(one), self._source(other)
-        number = self._number(one)
+        number = self._numbers.get(one)
         is_fixed = number is not None and self._is(one, number) and self._is(other, number)
         return one is other or is_fixed
 
@@ -233,45 +235,13 @@ class _Search:
 
     def _is_bound(self, slot: Slot) -> bool:
         """Whether a slot has a finite constant or a number of the server's, and no client data."""
-        number = self._number(slot)
+        number = self._numbers.get(slot)
         is_given = self._is_sent(slot) if number is None else math.isfinite(number)
         return is_given and flow.is_scalar(slot) and slot not in self._private
 
-    def _number(self, slot: Slot) -> float | None:
-        value = self._constants.get(slot)
-        return None if value is None else float(value)
-
-    def _evaluate_if_constant(self, step: Step) -> None:
-        """Record the number in a real scalar, or in a tensor that has one number throughout."""
-        output = step.outputs[0]
-        if not isinstance(output.type, TensorType) or output.type.dtype.kind not in "biuf":
-            return
-        if isinstance(step.op, Constant):
-            if (key := id(step.op.value)) not in self._uniform:
-                self._uniform[key] = _only_number(step.op.value)
-            if (number := self._uniform[key]) is not None:
-                self._constants[output] = number
-        elif isinstance(step.op, Arithmetic) and flow.is_scalar(output):
-            if all(x in self._constants and flow.is_scalar(x) for x in step.inputs):
-                with contextlib.suppress(ArithmeticError, ValueError):
-                    operands = (self._constants[x] for x in step.inputs)
-                    self._constants[output] = step.op.evaluate(*operands)
-
-
-def _only_number(array: Array) -> Array | None:
-    if array.size and (not any(array.strides) or (array == array.flat[0]).all()):
-        return np.asarray(array.flat[0])
-    return None
-
-
-def _keeps_value(source: Slot, target: Slot) -> bool:
-    """Whether a cast changes no more than a float's last bits."""
-    assert isinstance(source.type, TensorType) and isinstance(target.type, TensorType)
-    return _is_float(target) or np.can_cast(source.type.dtype, target.type.dtype)
-
 
 def _then(then: Then, clippings: Sequence[Clipping]) -> tuple[Clipping, ...]:
-    return tuple(attrs.evolve(x, then=max(then, x.then, key=_THEN.index)) for x in clippings)
+    return tuple(x.followed(then) for x in clippings)
 
 
 def _both_ways(pair: Sequence[Slot]) -> Iterator[tuple[Slot, Slot]]:

@@ -6,10 +6,14 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
+import numpy as np
+
 from fedcontract.compiler.plan import Aggregate, Block, Fold, Plan, Slot, Step, Transform
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
+from fedcontract.ir.nodes import Constant
 from fedcontract.types.algebra import TensorType
+from fedcontract.types.parts import Array, tensor_types
 
 Tag = TypeVar("Tag")
 
@@ -41,6 +45,33 @@ def is_scalar(slot: Slot) -> bool:
     return isinstance(slot.type, TensorType) and slot.type.shape == ()
 
 
+def keeps_value(step: Step) -> bool:
+    """Whether a step is a cast that changes no more than a float's last bits."""
+    if operation_of(step) != "cast":
+        return False
+    source, target = (tensor_types(x.type)[0].dtype for x in (*step.inputs, *step.outputs))
+    return target.kind == "f" or np.can_cast(source, target)
+
+
+def known_numbers(plan: Plan) -> dict[Slot, float]:
+    """The number in each real constant that has one throughout, and in its casts and negations.
+
+    Other arithmetic is not followed. Frameworks differ from NumPy in rounding, in tiny numbers and
+    in casts that overflow, and a contract could turn such a difference into any other number.
+    """
+    found, by_array = dict[Slot, Array](), dict[int, Array | None]()
+    for step in (item for item in items_of(plan) if isinstance(item, Step)):
+        if isinstance(step.op, Constant):
+            if (key := id(step.op.value)) not in by_array:
+                by_array[key] = _only_number(step.op.value)
+            if (number := by_array[key]) is not None:
+                found[step.outputs[0]] = number
+        elif isinstance(step.op, Arithmetic) and (keeps_value(step) or step.op.name == "negative"):
+            if step.inputs[0] in found:
+                found[step.outputs[0]] = step.op.evaluate(found[step.inputs[0]])
+    return {slot: float(x) for slot, x in found.items() if x.dtype.kind in "biuf"}
+
+
 def private_slots(plan: Plan) -> set[Slot]:
     """The clients' slots that may depend on a client's own data or state."""
     private = {slot for slot in plan.parameters if slot.at_clients}
@@ -68,3 +99,10 @@ def traced_back(plan: Plan, tags: Mapping[Slot, Tag]) -> dict[Slot, Tag]:
             if isinstance(item, Aggregate) or is_scalar(tagged) or not is_scalar(slot):
                 found.setdefault(slot, found[tagged])
     return found
+
+
+def _only_number(array: Array) -> Array | None:
+    is_real = array.size and array.dtype.kind in "biuf"
+    if is_real and (not any(array.strides) or (array == array.flat[0]).all()):
+        return np.asarray(array.flat[0])
+    return None

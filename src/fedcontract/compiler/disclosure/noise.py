@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Container, Mapping
 
 import attrs
 
@@ -36,6 +37,7 @@ def noise_of(plan: Plan) -> dict[Slot, AddedNoise]:
     """The noise for each client value whose aggregate meets noise at the server."""
     noise, noised = dict[Slot, AddedNoise](), dict[Slot, AddedNoise]()
     from_clients = (private := flow.private_slots(plan)).copy()
+    numbers = flow.known_numbers(plan)
     for item in flow.items_of(plan):
         if not from_clients.isdisjoint(item.reads):
             from_clients.update(item.outputs)
@@ -48,9 +50,25 @@ def noise_of(plan: Plan) -> dict[Slot, AddedNoise]:
         # What a leaf does with a total and noise of the same size is taken to be adding them.
         if draws and totals and flow.operation_of(item) in ("add", "subtract", None):
             noised |= {x: draws[flow.size_of(x)] for x in totals if flow.size_of(x) in draws}
-        elif draws:
+        elif draws and _keeps_noise(item, noise, numbers):
             noise |= dict.fromkeys(item.outputs, next(iter(draws.values())))
     return {slot: x for slot, x in flow.traced_back(plan, noised).items() if slot in private}
+
+
+def _keeps_noise(step: Step, noise: Container[Slot], numbers: Mapping[Slot, float]) -> bool:
+    """Whether a step only scales, shifts or reshapes the noise that it reads. A leaf may."""
+    is_noise = [slot in noise for slot in step.inputs]
+    match flow.operation_of(step):
+        case "multiply":
+            return not all(is_noise) and 0 not in map(numbers.get, step.inputs)
+        case "divide":
+            return not is_noise[1]
+        case "subtract":
+            return step.inputs[0] is not step.inputs[1]
+        case "require":
+            return is_noise[1]
+        case other:
+            return other in ("add", "negative", "reshape", None) or flow.keeps_value(step)
 
 
 def _declared_multiplier(step: Step) -> float | None:
