@@ -10,7 +10,7 @@ import attrs
 from fedcontract.compiler.disclosure.clipping import Clipping
 from fedcontract.compiler.disclosure.crossings import Crossing, Way, grouped, stages_of
 from fedcontract.compiler.plan import Block, Fold, Plan, Step, Transform
-from fedcontract.display.text import counted, in_units, size_of
+from fedcontract.display.text import counted, total_size
 from fedcontract.ir.intrinsics import RULES
 from fedcontract.ir.nodes import Constant
 from fedcontract.types.algebra import (
@@ -21,7 +21,7 @@ from fedcontract.types.algebra import (
     Type,
     contains,
 )
-from fedcontract.types.parts import part_types
+from fedcontract.types.parts import bytes_of, part_types
 
 _MAX_ROWS = 6
 _MAX_NOTATION = 30
@@ -113,12 +113,8 @@ def _largest_first(values: Sequence[Crossing]) -> tuple[bool, int]:
 
 
 def _size(values: Sequence[Crossing]) -> str:
-    if all(value.is_repeat for value in values):
-        return "sent once"
-    known = sum(value.bytes or 0 for value in values)
-    if all(value.bytes is not None for value in values):
-        return in_units(known)
-    return f"≥ {in_units(known)}" if known else "size varies"
+    is_repeat = all(value.is_repeat for value in values)
+    return "sent once" if is_repeat else total_size([value.bytes for value in values])
 
 
 def _value(name: str, group: Sequence[Crossing]) -> Iterator[Row]:
@@ -210,7 +206,7 @@ def _described(name: str, member: Type) -> list[Row]:
             notation = f"sequence of {counted(len(part_types(member.element)), 'field')}"
         elif isinstance(member, StructType):
             parts = part_types(member)
-            notation = f"{counted(len(parts), 'value')}, {size_of(parts)}"
+            notation = f"{counted(len(parts), 'value')}, {total_size([*map(bytes_of, parts)])}"
     if not name:
         return [Row(notation)]
     fits = len(name) + len(notation) <= _MAX_NOTATION - 6
@@ -227,9 +223,7 @@ def _placed_values(whole: Type, path: str = "") -> Iterator[tuple[str, Type]]:
 
 
 def _shortened(rows: list[Row]) -> list[Row]:
-    if len(rows) <= _MAX_ROWS + 2:
-        return rows
-    return [*rows[: _MAX_ROWS + 1], Row("and more")]
+    return rows if len(rows) <= _MAX_ROWS + 2 else [*rows[: _MAX_ROWS + 1], Row("and more")]
 
 
 def _card(title: str, note: str, rows: Sequence[Row]) -> Card:

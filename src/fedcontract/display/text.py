@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import html
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from fedcontract.escaping import printable
-from fedcontract.types.algebra import Type
-from fedcontract.types.parts import bytes_of
 
 
 def fitted(text: str, columns: int = 200) -> str:
@@ -40,9 +38,8 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def size_of(parts: Iterable[Type]) -> str:
-    """The size of some parts together, as far as their types fix it."""
-    sizes = [bytes_of(part) for part in parts]
+def total_size(sizes: Collection[int | None]) -> str:
+    """The sum of some numbers of bytes, as far as they are known."""
     known = sum(size for size in sizes if size is not None)
     if None not in sizes:
         return in_units(known)
