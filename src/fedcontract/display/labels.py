@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from fedcontract.data.client_data import ClientData
-from fedcontract.data.in_memory import ArrayClientData
-from fedcontract.data.partitions.sparse_rows import SparseClientData, densified
+from fedcontract.data.in_memory import RowClientData
+from fedcontract.data.partitions.sparse_rows import densified
 from fedcontract.types import containers
 from fedcontract.types.algebra import StructType, TensorType, Type
 from fedcontract.types.source import explain
@@ -36,9 +36,8 @@ def label_position(client_data: ClientData, label: str | int | None) -> int:
 
 def label_counts(client_data: ClientData, client_id: str, position: int) -> dict[Any, int]:
     """How many of a client's examples have each label. A missing label counts under None."""
-    if isinstance(client_data, ArrayClientData | SparseClientData):
-        rows = client_data._rows if isinstance(client_data, SparseClientData) else client_data
-        pieces = [rows.arrays_for_client(client_id)]
+    if isinstance(client_data, RowClientData):
+        pieces = [client_data._rows_for(client_id)]
     else:
         pieces = client_data.create_tf_dataset_for_client(client_id).as_numpy_iterator()
     counts = collections.Counter[Any]()
