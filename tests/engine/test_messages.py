@@ -1,5 +1,7 @@
 """A slip is refused where it is made, with the user's line and the way out."""
 
+import concurrent.futures
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -183,3 +185,9 @@ def test_a_process_in_place_of_a_computation_is_asked_for_its_next():
     )
     with pytest.raises(TypeError, match="pass its `next`"):
         fc.audit.report(process)
+
+
+def test_an_error_in_a_thread_with_no_code_of_the_users_cites_no_line():
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        error = pool.submit(fc.to_type, object()).exception()
+    assert "Cannot read" in str(error) and "thread.py" not in str(error)

@@ -47,7 +47,9 @@ def user_line() -> Source | None:
         if module.startswith("fedcontract.cli."):
             return None  # Only a launcher stands behind a command.
         frame = frame.f_back
-    return None if frame is None else Source(frame.f_code.co_filename, frame.f_lineno)
+    if frame is None or module in ("threading", "concurrent.futures.thread"):
+        return None  # The library's own threads have no line of the user's.
+    return Source(frame.f_code.co_filename, frame.f_lineno)
 
 
 def function_line(function: Callable[..., Any], *, last: bool = False) -> Source | None:
