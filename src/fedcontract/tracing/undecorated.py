@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
 import inspect
 import sys
 import traceback
@@ -135,4 +136,6 @@ def _package_of(value: Any) -> str:
 
 def _kinds_among(packages: Iterable[str]) -> list[str]:
     """The kinds of leaf that have these names, with TensorFlow first."""
-    return sorted(KINDS.keys() & packages, key=lambda kind: (kind != _TENSORFLOW, kind))
+    # An attribute can share its name with a kind that is no package, such as "python".
+    kinds = filter(importlib.util.find_spec, KINDS.keys() & packages)
+    return sorted(kinds, key=lambda kind: (kind != _TENSORFLOW, kind))
