@@ -48,7 +48,7 @@ class Deferred(Elements):
             problem = str(cause).replace(f"\n  {user_line()}", "")
             error = ComputationError(f"Its data did not open. {type(cause).__name__}: {problem}")
             error.__cause__ = cause
-            return _Unreadable(error)
+            return Unreadable(error)
 
     def reading(self, source: Any) -> Deferred:
         """The same sequence, from another copy of its source."""
@@ -56,7 +56,7 @@ class Deferred(Elements):
 
 
 @attrs.frozen(eq=False)
-class _Unreadable(Elements):
+class Unreadable(Elements):
     """Data that did not open. It fails where it is used, so that its client is named."""
 
     error: ComputationError

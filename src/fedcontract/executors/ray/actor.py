@@ -16,11 +16,11 @@ import ray
 
 from fedcontract.compiler.machine import ServerMachine
 from fedcontract.executors import code_cache
-from fedcontract.executors.lazy_data import Deferred
+from fedcontract.executors.lazy_data import Deferred, Unreadable
 from fedcontract.executors.ray import store
 from fedcontract.executors.ray.connection import Identity, set_variables
 from fedcontract.executors.ray.store import StoredCode
-from fedcontract.executors.stages import StageWork, merged_totals
+from fedcontract.executors.stages import StageResult, StageWork, merged_totals
 from fedcontract.types.parts import PerClient
 
 _FETCHED_AT_ONCE = 8
@@ -45,11 +45,15 @@ class Job:
 
 @attrs.frozen(eq=False)
 class Receipt:
-    """The result of a piece: references to its subtrees and outputs, and its failed clients."""
+    """The result of a piece: references to its subtrees and outputs, and its failed clients.
+
+    `unreadable` has the ids of the clients whose data did not open.
+    """
 
     subtrees: Any
     outputs: Sequence[Any]
     failures: Sequence[tuple[str, Exception]]
+    unreadable: set[str]
 
 
 class Actor:
@@ -81,7 +85,15 @@ class Actor:
         """Run the chunks from the client at `start`, and merge each whole subtree among them."""
         (broadcasts,) = store.get([job.broadcasts])
         work = StageWork(job.code.load(), client_ids, broadcasts, inputs)
-        results = (_runnable(chunk, job.code).run() for chunk in work.chunks(chunk_size))
+        unreadable: set[str] = set()
+
+        def run(chunk: StageWork) -> StageResult:
+            for column in chunk.inputs:
+                parts = zip(chunk.client_ids, column.fetch(), strict=True)
+                unreadable.update(client for client, part in parts if isinstance(part, Unreadable))
+            return chunk.run()
+
+        results = (run(_runnable(chunk, job.code)) for chunk in work.chunks(chunk_size))
         sizes = list(_subtree_sizes(start // chunk_size, math.ceil(len(client_ids) / chunk_size)))
         merged = [work.merge(itertools.islice(results, size)) for size in sizes]
         columns = zip(*(result.outputs for result in merged), strict=True)
@@ -90,6 +102,7 @@ class Actor:
             ray.put([(size, x.totals) for size, x in zip(sizes, merged, strict=True)]),
             [ray.put([part for x in column for part in x.fetch()]) for column in columns],
             [failure for result in merged for failure in result.failures],
+            unreadable,
         )
 
     def merge(self, job: Job, pieces: Sequence[Any]) -> Sequence[Any]:

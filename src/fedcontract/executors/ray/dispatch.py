@@ -21,6 +21,7 @@ from fedcontract.executors.ray.errors import ATTEMPTS, LostError
 from fedcontract.executors.ray.pool import POLL_SECONDS, Member, Pool
 from fedcontract.executors.ray.store import CodeStore, StoredColumn
 from fedcontract.executors.stages import StageResult, StageWork, chunk_size
+from fedcontract.ir.failures import ClientError
 from fedcontract.types.parts import PerClient
 from fedcontract.types.source import explain
 
@@ -113,6 +114,11 @@ class _StageRun:
                 return self._result(totals, receipts)
 
     def _result(self, totals: Sequence[Any], receipts: Sequence[Receipt]) -> StageResult:
+        # The local executor opens data before it cuts the chunks. To end at the same bits, a round
+        # here starts again without the clients whose data did not open.
+        unreadable = [(x, error) for r in receipts for x, error in r.failures if x in r.unreadable]
+        if unreadable:
+            raise ClientError(unreadable)
         count = len(self._work.client_ids)
         outputs = [
             StoredColumn([receipt.outputs[index] for receipt in receipts], self._size, 0, count)
