@@ -12,7 +12,6 @@ import numpy as np
 
 from fedcontract.executors.interface import InProcessExecutor, Invocation
 from fedcontract.executors.nans import NanError, holds_nan, refuse_nan
-from fedcontract.fusion.backend import backend_of
 from fedcontract.ir import noise, secure, seeds, sums
 from fedcontract.ir.arithmetic import Arithmetic, by_name, extremes
 from fedcontract.ir.failures import ClientError, ComputationError, blaming
@@ -76,9 +75,7 @@ class _Interpreter(Walker):
             return op.evaluate(*operands)
 
     def leaf(self, site: Site, leaf: Leaf, parts: Sequence[Any]) -> Sequence[Any]:
-        run = leaf.run
-        if self._eager:
-            run = functools.partial(backend_of(leaf.kind).run_eagerly, leaf)
+        run = leaf.run_eagerly if self._eager else leaf.run
         with blaming(site.origin):
             seed = seeds.mix(site.seed, site.salt) if leaf.is_random else None
             return leaf.checked(run(parts, seed))

@@ -39,10 +39,6 @@ class Backend(abc.ABC):
         kind_named(self.kind)  # Leaves of a kind that is not registered could be saved but not run.
         return decorate(lambda x: Computation(self.trace(x), keyword=x.keyword), args)
 
-    def run_eagerly(self, leaf: Leaf, parts: Sequence[Any], seed: Any) -> list[Any]:
-        """Run the Python function behind a leaf in place of its payload, for a debugger."""
-        return leaf.run(parts, seed)
-
     def fusers(self, stage: ClientStage) -> Sequence[Fuser]:
         """The ways to compile a stage whose leaves are all of this kind, the fastest first."""
         return ()

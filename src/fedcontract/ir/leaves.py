@@ -67,6 +67,10 @@ class Leaf(abc.ABC):
         Several threads may call it at once, and it must not write to the parts.
         """
 
+    def run_eagerly(self, parts: Sequence[Any], seed: Any) -> list[Any]:
+        """Like `run`, but for a debugger: it runs the Python function, if the leaf has kept it."""
+        return self.run(parts, seed)
+
     def checked(self, results: Sequence[Any]) -> Sequence[Any]:
         """What `run` returned, or a `TypeError` if that is not the declared result."""
         if self._is_type_safe:

@@ -36,11 +36,6 @@ class JaxBackend(Backend):
         require("jax", "jax")  # A function with no declared types is traced only when it is called.
         return super().computation(*args)
 
-    def run_eagerly(self, leaf: Leaf, parts: Sequence[Any], seed: Any) -> list[Any]:
-        from fedcontract.jax.eager import run_eagerly
-
-        return run_eagerly(leaf, parts, seed)
-
     def fusers(self, stage: ClientStage) -> Sequence[Fuser]:
         from fedcontract.jax.vectorize.stage import JaxFuser
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import attrs
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
@@ -15,8 +16,8 @@ from jax.interpreters import mlir
 from fedcontract.ir.failures import LeafError
 from fedcontract.ir.leaves import Leaf, Reach
 from fedcontract.jax import ops, programs
-from fedcontract.types.algebra import StructType, TensorType
-from fedcontract.types.parts import part_types
+from fedcontract.types.algebra import StructType, TensorType, Type
+from fedcontract.types.parts import part_types, tensor_types
 from fedcontract.types.values import infer_type
 
 
@@ -64,6 +65,14 @@ class JaxLeaf(Leaf):
         except (ValueError, jax.errors.JaxRuntimeError) as error:
             raise LeafError(f"{error}\n  {self.source or ''}".rstrip()) from error
 
+    def run_eagerly(self, parts: Sequence[Any], seed: Any) -> list[Any]:
+        if self.function is None:
+            return self.run(parts, seed)
+        with precision_for(StructType(self.type_signature.children())), jax.disable_jit():
+            results = self.function(*map(jnp.asarray, parts))
+            pairs = zip(results, self.exported.out_avals, strict=True)
+            return [np.asarray(result, aval.dtype) for result, aval in pairs]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return JaxLeaf, (self.name, self.type_signature, self.payload, self.source)
 
@@ -85,6 +94,13 @@ class JaxLeaf(Leaf):
                         f"{self.name} needs two unknown sizes to be equal, "
                         f"but they are {known} and {size}."
                     )
+
+
+def precision_for(declared: Type) -> Any:
+    """A block with JAX's 64-bit types, in this thread, if the type or the user has them."""
+    wide = ("int64", "uint64", "float64", "complex128")
+    is_wide = any(tensor.dtype.name in wide for tensor in tensor_types(declared))
+    return jax.enable_x64(is_wide or jax.enable_x64.value)
 
 
 def _is_plain(exported: jax.export.Exported) -> bool:

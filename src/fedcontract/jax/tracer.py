@@ -12,7 +12,7 @@ from jax.extend import core
 
 from fedcontract.ir.leaves import check_local
 from fedcontract.jax import programs
-from fedcontract.jax.leaf import JaxLeaf
+from fedcontract.jax.leaf import JaxLeaf, precision_for
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.context import Context, use_context
 from fedcontract.tracing.signatures import Definition
@@ -68,13 +68,6 @@ def _to_leaf(definition: Definition) -> JaxLeaf:
     signature = FunctionType(definition.parameter, result_types[-1])
     source = function_line(definition.function)
     return JaxLeaf(definition.name, signature, payload, source, function, traced.jaxpr)
-
-
-def precision_for(parameter: Type) -> Any:
-    """A block with JAX's 64-bit types, in this thread, if the parameter or the user has them."""
-    wide = ("int64", "uint64", "float64", "complex128")
-    is_wide = any(tensor.dtype.name in wide for tensor in tensor_types(parameter))
-    return jax.enable_x64(is_wide or jax.enable_x64.value)
 
 
 def _call_on_arrays(definition: Definition, parts: Sequence[Any]) -> Any:

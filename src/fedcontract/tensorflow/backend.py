@@ -32,11 +32,6 @@ class TensorFlowBackend(Backend):
 
         return trace_tensorflow(definition)
 
-    def run_eagerly(self, leaf: Leaf, parts: Sequence[Any], seed: Any) -> list[Any]:
-        from fedcontract.tensorflow.eager import run_eagerly
-
-        return run_eagerly(leaf, parts, seed)
-
     def fusers(self, stage: ClientStage) -> Sequence[Fuser]:
         from fedcontract.tensorflow.fused.stage import GraphFuser
         from fedcontract.tensorflow.xla.stage import XlaFuser

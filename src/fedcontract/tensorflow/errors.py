@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
+import traceback
 
 import tensorflow as tf
 
 from fedcontract.ir.failures import LeafError
-from fedcontract.types.source import Source
+from fedcontract.types.source import Source, is_library_file
 
 _STACK_DUMP = re.compile(
     r"""
@@ -32,3 +33,10 @@ def leaf_error(error: tf.errors.OpError, line: Source | None = None) -> LeafErro
     text = _TRAILER.split(_STACK_DUMP.sub("", error.message))[0]
     reason = " ".join(_GENERATED.sub("", text).split())
     return LeafError(f"{type(error).__name__}: {reason}" + (f"\n  {line}" if line else ""))
+
+
+def line_of(error: Exception) -> Source | None:
+    """The innermost of the user's lines in an error's traceback."""
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [Source(frame.f_code.co_filename, line) for frame, line in frames]
+    return next((line for line in reversed(lines) if not is_library_file(line.file)), None)

@@ -13,12 +13,13 @@ import attrs
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
+from fedcontract.ir.failures import LeafError
 from fedcontract.ir.intrinsics import SEED
 from fedcontract.ir.leaves import Leaf, Reach
 from fedcontract.tensorflow.data.datasets import DatasetElements, direct_reading
 from fedcontract.tensorflow.data.layouts import Layout, layout_of
 from fedcontract.tensorflow.data.streams import Stream
-from fedcontract.tensorflow.errors import leaf_error
+from fedcontract.tensorflow.errors import leaf_error, line_of
 from fedcontract.tensorflow.specs import concrete, spec_of, to_numpy, to_tensor
 from fedcontract.tensorflow.stored import (
     first_values,
@@ -30,7 +31,6 @@ from fedcontract.tensorflow.stored import (
     signature,
 )
 from fedcontract.tensorflow.stored.captures import refuse_python_calls
-from fedcontract.tracing.signatures import Definition
 from fedcontract.types.algebra import SequenceType, Type
 from fedcontract.types.source import Source
 
@@ -51,9 +51,10 @@ class TensorFlowLeaf(Leaf):
     # The function as it was traced, if it can stand in for the graph. A GraphDef has no gradients
     # for inner functions, nor custom ones, so another leaf that calls this one prefers it.
     differentiable: Any = attrs.field(default=None, repr=False)
-    # For an eager run: the Python function, and the resources that it closes over.
-    definition: Definition | None = attrs.field(default=None, repr=False)
-    handles: Sequence[tf.Tensor] = attrs.field(default=(), repr=False)
+    # For a debugger: the Python function itself, from real tensors to real tensors.
+    eager: Callable[[Sequence[tf.Tensor]], list[tf.Tensor]] | None = attrs.field(
+        default=None, repr=False
+    )
     _runners: dict[tuple[Layout | None, ...], Any] = attrs.field(
         factory=dict, init=False, repr=False
     )
@@ -126,7 +127,20 @@ class TensorFlowLeaf(Leaf):
             results = self._runner(layouts)(*packed, *([to_tensor(seed)] if self.is_random else []))
         except tf.errors.OpError as error:
             raise leaf_error(error, self.line_in(error.message) or self.source) from error
-        return [from_graph(*pair) for pair in zip(results, self._results.values(), strict=True)]
+        return [_from_graph(*pair) for pair in zip(results, self._results.values(), strict=True)]
+
+    def run_eagerly(self, parts: Sequence[Any], seed: Any) -> list[Any]:
+        if self.eager is None:
+            return self.run(parts, seed)
+        try:
+            results = self.eager(list(map(_to_graph, parts, self._arguments.values())))
+        except tf.errors.OpError as error:
+            raise leaf_error(error, line_of(error)) from error
+        except Exception as error:
+            line = line_of(error)
+            problem = f"{type(error).__name__}: {error}"
+            raise LeafError(problem + (f"\n  {line}" if line else "")) from error
+        return list(map(_from_graph, results, self._results.values()))
 
     def line_in(self, text: str) -> Source | None:
         """The user's line for the innermost of the loaded graph's nodes that a text mentions."""
@@ -209,7 +223,15 @@ class TensorFlowLeaf(Leaf):
             return self._runners[layouts]
 
 
-def from_graph(tensor: tf.Tensor, declared: Type) -> Any:
+def _to_graph(part: Any, declared: Type) -> tf.Tensor:
+    """A part of a value as an eager tensor."""
+    if not isinstance(declared, SequenceType):
+        return to_tensor(part)
+    layout = layout_of(declared, [part])
+    return layout.unpack(layout.pack([part]), tf.constant(0, tf.int64)).variant()
+
+
+def _from_graph(tensor: tf.Tensor, declared: Type) -> Any:
     """An eager tensor as a part of a value."""
     if not isinstance(declared, SequenceType):
         return to_numpy(tensor)

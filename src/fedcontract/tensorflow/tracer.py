@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -21,7 +22,7 @@ from fedcontract.tracing.signatures import Definition
 from fedcontract.types import containers
 from fedcontract.types.algebra import FunctionType, SequenceType, StructType, TensorType, Type
 from fedcontract.types.mismatch import expect, mismatch
-from fedcontract.types.parts import part_types
+from fedcontract.types.parts import in_containers, part_types
 from fedcontract.types.source import function_line, type_error
 from fedcontract.types.values import infer_type, struct_members, to_array
 
@@ -30,7 +31,7 @@ def trace_tensorflow(definition: Definition) -> TensorFlowLeaf:
     """Run a function on symbolic tensors, and keep its graph as a leaf."""
     if definition.parameter is not None:
         check_local(definition.parameter, definition.name)
-    context = Inlining()
+    context = _Inlining()
     with BUILDING, use_context(context):
         function, result = _trace_with_control_flow(definition)
         graph, type_signature = function.graph, FunctionType(definition.parameter, result)
@@ -40,6 +41,9 @@ def trace_tensorflow(definition: Definition) -> TensorFlowLeaf:
     stored, places = graphs.canonical(whole, roots)
     captures.refuse_python_calls(stored, definition.name)
     signature.describe_datasets(stored, type_signature)
+    handles = [
+        x for x in graph.external_captures if x.dtype == tf.resource and id(x) not in renewed
+    ]
     return TensorFlowLeaf(
         definition.name,
         type_signature,
@@ -47,9 +51,23 @@ def trace_tensorflow(definition: Definition) -> TensorFlowLeaf:
         function_line(definition.function),
         Lines(graph, places, context.leaves),
         None if _holds_resources(graph) else function,
-        definition,
-        [x for x in graph.external_captures if x.dtype == tf.resource and id(x) not in renewed],
+        functools.partial(_call_eagerly, definition, result, handles),
     )
+
+
+def _call_eagerly(
+    definition: Definition, result: Type, handles: Sequence[tf.Tensor], tensors: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
+    """Run a function on real tensors. `handles` are the resources that it closes over."""
+    # A graph has copies of the variables that it closes over, so no call sees another's writes.
+    before = [(handle, captures.variable_value(handle)) for handle in handles]
+    try:
+        with use_context(_Inlining(eager=True)):
+            return _from_user(_call_on_tensors(definition, tensors), result)
+    finally:
+        for handle, value in before:
+            if value is not None:
+                tf.raw_ops.AssignVariableOp(resource=handle, value=value)
 
 
 def _holds_resources(graph: Any) -> bool:
@@ -89,19 +107,19 @@ def _trace(definition: Definition) -> tuple[Any, Type]:
         graph = tf.compat.v1.get_default_graph()
         graph.seed = None
         with tf.variable_creator_scope(_fresh_variables(graph)):
-            result = call_on_tensors(definition, tensors)
+            result = _call_on_tensors(definition, tensors)
         result_types.append(infer_type(result))
-        return from_user(result, result_types[-1])
+        return _from_user(result, result_types[-1])
 
     specs = [] if parameter is None else map(spec_of, part_types(parameter))
     function = tf.function(traced, autograph=False).get_concrete_function(*specs)
     return function, result_types[-1]
 
 
-def call_on_tensors(definition: Definition, tensors: Sequence[tf.Tensor]) -> Any:
+def _call_on_tensors(definition: Definition, tensors: Sequence[tf.Tensor]) -> Any:
     """What a function returns, as tensors and datasets, given a tensor for each part."""
     parameter = definition.parameter
-    argument = None if parameter is None else to_user(parameter, iter(tensors))
+    argument = None if parameter is None else _to_user(parameter, tensors)
     with tf.variable_creator_scope(generators.create_variable):
         result = definition.call(argument)
     return containers.map_structure(lambda leaf: _returned(leaf, definition.name), result)
@@ -154,21 +172,20 @@ def _returned(leaf: Any, name: str) -> Any:
     return to_tensor(to_array(leaf, declared))
 
 
-def to_user(declared: Type, tensors: Iterator[tf.Tensor]) -> Any:
+def _to_user(declared: Type, tensors: Sequence[tf.Tensor]) -> Any:
     """A value as a function sees it, from a tensor for each of its parts."""
-    if isinstance(declared, StructType):
-        members = [to_user(member, tensors) for member in declared]
-        return containers.build(declared.python_container, declared.field_names, members)
-    if isinstance(declared, SequenceType):
-        return datasets.from_variant(next(tensors), declared)
-    return next(tensors)
+    parts = [
+        datasets.from_variant(tensor, part) if isinstance(part, SequenceType) else tensor
+        for tensor, part in zip(tensors, part_types(declared), strict=True)
+    ]
+    return in_containers(declared, parts)
 
 
-def from_user(value: Any, declared: Type) -> list[tf.Tensor]:
+def _from_user(value: Any, declared: Type) -> list[tf.Tensor]:
     """A tensor for each part of a function's value."""
     if isinstance(declared, StructType):
         pairs = zip(struct_members(value, declared), declared, strict=True)
-        return [tensor for member, wanted in pairs for tensor in from_user(member, wanted)]
+        return [tensor for member, wanted in pairs for tensor in _from_user(member, wanted)]
     if isinstance(declared, SequenceType):
         return [datasets.to_variant(value, datasets.adopt(value, declared).reading)]
     assert isinstance(declared, TensorType)
@@ -179,10 +196,11 @@ def from_user(value: Any, declared: Type) -> list[tf.Tensor]:
     return [tensor]
 
 
-class Inlining(Context):
-    """Calls of computations while a TensorFlow function is being traced."""
+class _Inlining(Context):
+    """Calls of computations while a TensorFlow function is being traced, or runs eagerly."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, eager: bool = False) -> None:
+        self._eager = eager
         self.leaves: list[TensorFlowLeaf] = []
 
     def invoke(self, computation: Computation, argument: Any) -> Any:
@@ -192,9 +210,11 @@ class Inlining(Context):
                 f"The federated computation {leaf.name} cannot be called inside a tf_computation.",
                 "Call both from a federated computation.",
             )
-        parts = [] if declared.parameter is None else from_user(argument, declared.parameter)
+        parts = [] if declared.parameter is None else _from_user(argument, declared.parameter)
+        if self._eager and leaf.eager is not None:
+            return _to_user(declared.result, leaf.eager(parts))
         if leaf.differentiable is not None:
-            return to_user(declared.result, iter(leaf.differentiable(*parts)))
+            return _to_user(declared.result, leaf.differentiable(*parts))
         self.leaves.append(leaf)
         seed = tf.random.uniform([], -(2**62), 2**62 - 1, tf.int64) if leaf.is_random else None
-        return to_user(declared.result, iter(leaf.inline(parts, seed)))
+        return _to_user(declared.result, leaf.inline(parts, seed))
