@@ -52,10 +52,11 @@ class JaxLeaf(Leaf):
             raise ValueError(f"The program of {self.name} does not match its own description.")
 
     def ops(self) -> Mapping[str, Reach]:
-        return ops.ops_in(self)
+        return ops.ops_in(self.exported)
 
     def unread_parts(self) -> list[int]:
-        return ops.unread_parts(self)
+        parts = part_types(self.type_signature.parameter or StructType([]))
+        return [at for at in range(len(parts)) if at not in self.exported.module_kept_var_idx]
 
     def run(self, parts: Sequence[Any], seed: Any) -> list[Any]:
         try:

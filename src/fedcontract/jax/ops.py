@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from fedcontract.ir.leaves import Leaf, Reach
+import jax
+
+from fedcontract.ir.leaves import Reach
 from fedcontract.jax import programs
-from fedcontract.types.parts import part_types
 
 _STRUCTURE = """
     builtin.module func.call func.func func.return sdy.mesh sdy.sharding_constraint
@@ -58,9 +59,9 @@ REACH: dict[str, Reach] = {
 }
 
 
-def ops_in(leaf: Leaf) -> dict[str, Reach]:
+def ops_in(exported: jax.export.Exported) -> dict[str, Reach]:
     """Every op that a program names, for any platform. A custom call is named by its target."""
-    with programs.module_of(programs.read(leaf.payload)) as module:
+    with programs.module_of(exported) as module:
         names = {
             _CALL + op.attributes["call_target_name"].value
             if op.name == "stablehlo.custom_call"
@@ -73,10 +74,3 @@ def ops_in(leaf: Leaf) -> dict[str, Reach]:
 def calls_back(name: str) -> bool:
     """Whether an op calls a function of the process that made the program."""
     return name.startswith(_CALL) and ("callback" in name.lower() or "call_tf" in name)
-
-
-def unread_parts(leaf: Leaf) -> list[int]:
-    """The positions of the arguments that are not passed to the program at all."""
-    parameter, kept = leaf.type_signature.parameter, programs.read(leaf.payload).module_kept_var_idx
-    count = 0 if parameter is None else len(part_types(parameter))
-    return [position for position in range(count) if position not in kept]

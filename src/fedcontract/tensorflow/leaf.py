@@ -37,6 +37,9 @@ from fedcontract.types.source import Source
 # Building graphs is not safe from several threads at once.
 BUILDING = threading.RLock()
 
+_OUTPUT_OPS = frozenset({"Print", "PrintV2", "WriteFile", "Save", "SaveV2"})
+_CHECK_OPS = frozenset({"Assert", "CheckNumerics", "CheckNumericsV2"})
+
 
 @attrs.frozen(eq=False, slots=False)
 class TensorFlowLeaf(Leaf):
@@ -59,19 +62,22 @@ class TensorFlowLeaf(Leaf):
         factory=dict, init=False, repr=False
     )
 
+    def graph(self) -> graphs.GraphDef:
+        """A new copy of the stored graph."""
+        return graphs.GraphDef.FromString(self.payload)
+
     @functools.cached_property
     def is_random(self) -> bool:
-        return reseeding.is_random(graphs.GraphDef.FromString(self.payload))
+        return reseeding.is_random(self.graph())
 
-    @functools.cached_property
+    @property
     def writes_output(self) -> bool:
-        """Whether the graph prints, or writes a file."""
-        return graphs.writes_output(graphs.GraphDef.FromString(self.payload))
+        """Whether the graph prints or writes a file, so that a second run would show."""
+        return not self._op_names.isdisjoint(_OUTPUT_OPS)
 
-    @functools.cached_property
+    @property
     def has_effects(self) -> bool:
-        """Whether the leaf must run even if nothing reads its result."""
-        return self.writes_output or graphs.makes_checks(graphs.GraphDef.FromString(self.payload))
+        return self.writes_output or not self._op_names.isdisjoint(_CHECK_OPS)
 
     @functools.cached_property
     def tag(self) -> str:
@@ -80,7 +86,7 @@ class TensorFlowLeaf(Leaf):
 
     def verify(self) -> None:
         try:
-            graph = graphs.GraphDef.FromString(self.payload)
+            graph = self.graph()
             refuse_python_calls(graph, self.name)
             signature.check_nodes(graph, self.type_signature)
             reseeding.check_untouched(graph)
@@ -89,13 +95,16 @@ class TensorFlowLeaf(Leaf):
             raise ValueError(f"The graph of {self.name} cannot be loaded: {error}") from error
 
     def ops(self) -> Mapping[str, Reach]:
-        return ops.ops_in(self)
+        return ops.ops_in(self.graph())
 
     def unread_parts(self) -> list[int]:
-        return ops.unread_parts(self)
+        # A search, because the loader feeds `arg0` from a tensor whose name also has that in it.
+        inputs = " ".join(reference for node in self.graph().node for reference in node.input)
+        read = set(re.findall(r"arg[0-9]+", inputs))
+        return [position for position, name in enumerate(self._arguments) if name not in read]
 
     def stable_payload(self) -> bytes:
-        return first_values.without_first_values(self.payload)
+        return first_values.without_first_values(self.graph())
 
     def function(self) -> Any:
         """The graph as a function of the argument's parts, and then a seed if it is random."""
@@ -153,6 +162,10 @@ class TensorFlowLeaf(Leaf):
         return TensorFlowLeaf, (*fields, dict(self.line_of_node))
 
     @functools.cached_property
+    def _op_names(self) -> set[str]:
+        return {node.op for node in graphs.all_nodes(self.graph())}
+
+    @functools.cached_property
     def _arguments(self) -> dict[str, Type]:
         return signature.arguments_of(self.type_signature)
 
@@ -162,11 +175,11 @@ class TensorFlowLeaf(Leaf):
 
     @functools.cached_property
     def _function(self) -> Any:
-        return self.load(graphs.GraphDef.FromString(self.payload), lambda _: [])
+        return self.load(self.graph(), lambda _: [])
 
     @functools.cached_property
     def _tuned(self) -> Any:
-        graph = graphs.GraphDef.FromString(self.payload)
+        graph = self.graph()
         return self.load(graph, lambda _: []) if onednn.rewrite(graph) else self._function
 
     def load(self, graph: graphs.GraphDef, more: Callable[[tf.Graph], list[tf.Tensor]]) -> Any:

@@ -22,6 +22,11 @@ _OWN_STATE = {
     "RandomDatasetV2": "DummySeedGenerator",
     "CacheDatasetV2": "DummyMemoryCache",
 }
+_CALLS_PYTHON = {
+    "EagerPyFunc": "tf.py_function",
+    "PyFunc": "tf.numpy_function or Dataset.from_generator",
+    "PyFuncStateless": "tf.numpy_function",
+}
 _NOT_INITIALIZED = (tf.errors.FailedPreconditionError, tf.errors.AbortedError)
 
 
@@ -97,8 +102,9 @@ def _copier(outside: tf.Tensor, name: str) -> Copier:
 
 
 def refuse_python_calls(graph: graphs.GraphDef, name: str) -> None:
-    """Raise a `TypeError` if a graph calls back into Python."""
-    if calls := graphs.python_calls(graph):
+    """Raise a `TypeError` if a graph calls back into Python, which no file can hold."""
+    ops = {node.op for node in graphs.all_nodes(graph)}
+    if calls := [f"{api} (the op {op})" for op, api in _CALLS_PYTHON.items() if op in ops]:
         raise type_error(
             f"{name} uses {' and '.join(calls)}, which cannot be saved.",
             "Write that step with TensorFlow ops.",

@@ -21,13 +21,12 @@ _SEED_INPUTS = {
 }
 
 
-def without_first_values(payload: bytes) -> bytes:
-    """A graph's bytes, less its variables' first values, its seeds and its messages.
+def without_first_values(graph: graphs.GraphDef) -> bytes:
+    """Clear a graph's first values of variables, its seeds and its messages, and return its bytes.
 
     A model that is built inside a graph leaves its random first weights there, and the names that
     Keras numbered its layers with. A float that a variable keeps, such as a learning rate, stays.
     """
-    graph = graphs.GraphDef.FromString(payload)
     for scope in (graph.node, *(function.node_def for function in graph.library.function)):
         nodes = {node.name: node for node in scope}
         for constant in list(_accidental(nodes)):

@@ -28,13 +28,6 @@ _ANONYMOUS_TABLES = {
     "MutableHashTableOfTensorsV2": "AnonymousMutableHashTableOfTensors",
     "MutableDenseHashTableV2": "AnonymousMutableDenseHashTable",
 }
-_CALLS_PYTHON = {
-    "EagerPyFunc": "tf.py_function",
-    "PyFunc": "tf.numpy_function or Dataset.from_generator",
-    "PyFuncStateless": "tf.numpy_function",
-}
-_OUTPUT_OPS = frozenset({"Print", "PrintV2", "WriteFile", "Save", "SaveV2"})
-_CHECK_OPS = frozenset({"Assert", "CheckNumerics", "CheckNumericsV2"})
 # How `tf.debugging` labels an operand. The tensor's name depends on what was traced before.
 _OPERAND_LABEL = re.compile(rb"\A([xy]) \(\S+:\d+\) = \Z")
 _NAMING_ATTRS = frozenset(
@@ -80,22 +73,6 @@ def make_call(graph: GraphDef, node: NodeDef, function: Any) -> None:
     node.attr["f"].func.name = definition.signature.name
     node.attr["Tin"].list.type[:] = [argument.type for argument in definition.signature.input_arg]
     node.attr["Tout"].list.type[:] = [argument.type for argument in definition.signature.output_arg]
-
-
-def python_calls(graph: GraphDef) -> list[str]:
-    """What a graph uses to call back into the Python process, which no file can hold."""
-    ops = {node.op for node in all_nodes(graph)}
-    return [f"{api} (the op {op})" for op, api in _CALLS_PYTHON.items() if op in ops]
-
-
-def writes_output(graph: GraphDef) -> bool:
-    """Whether a graph prints or writes a file, so that a second run would show."""
-    return any(node.op in _OUTPUT_OPS for node in all_nodes(graph))
-
-
-def makes_checks(graph: GraphDef) -> bool:
-    """Whether a graph asserts something."""
-    return any(node.op in _CHECK_OPS for node in all_nodes(graph))
 
 
 def rename_functions(graph: GraphDef, rename: Callable[[str], str]) -> None:

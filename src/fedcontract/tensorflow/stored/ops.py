@@ -9,8 +9,8 @@ from typing import Any
 import tensorflow as tf
 from google.protobuf.message import Message
 
-from fedcontract.ir.leaves import Leaf, Reach
-from fedcontract.tensorflow.stored import graphs, signature
+from fedcontract.ir.leaves import Reach
+from fedcontract.tensorflow.stored import graphs
 
 # An op is pure if it reads only its inputs and what its own run has made, and changes nothing else.
 # Left out on purpose: ParseTensor can forge a handle, the Inplace ops change their input, and
@@ -141,9 +141,8 @@ _FILL_MODES = (b"CONSTANT", b"NEAREST", b"REFLECT", b"WRAP")
 _STORED_ATTRS = graphs.MEANINGFUL_PRIVATE_ATTRS | {"_element_shapes", "_element_types"}
 
 
-def ops_in(leaf: Leaf) -> dict[str, Reach]:
+def ops_in(graph: graphs.GraphDef) -> dict[str, Reach]:
     """Every op that a graph names, in any function or attribute, whether or not it would run."""
-    graph = graphs.GraphDef.FromString(leaf.payload)
     library = graph.library
     names = {x.gradient_func for x in (*library.gradient, *library.registered_gradients)}
     found: dict[str, Reach] = {}
@@ -185,16 +184,6 @@ def _private_attributes(owner: Any) -> dict[str, Reach]:
     # Such a kernel may also overwrite its input.
     private = {key for key in owner.attr if key.startswith("_")} - _STORED_ATTRS
     return {f"attribute:{key}": "unknown" for key in private}
-
-
-def unread_parts(leaf: Leaf) -> list[int]:
-    """The positions of the placeholders that no node reads."""
-    graph = graphs.GraphDef.FromString(leaf.payload)
-    # A search, because the loader feeds `arg0` from a tensor whose name also has that in it.
-    inputs = " ".join(reference for node in graph.node for reference in node.input)
-    read = set(re.findall(r"arg[0-9]+", inputs))
-    arguments = signature.arguments_of(leaf.type_signature)
-    return [position for position, name in enumerate(arguments) if name not in read]
 
 
 def _messages(root: Message) -> Iterator[Any]:

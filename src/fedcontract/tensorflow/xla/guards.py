@@ -59,7 +59,7 @@ def conditions(operations: Iterable[tf.Operation]) -> list[tf.Tensor]:
 
 def guarded(leaf: TensorFlowLeaf) -> Any:
     """The leaf as a function with one more result: whether its assertions and conditions hold."""
-    graph, asserted = graphs.GraphDef.FromString(leaf.payload), []
+    graph, asserted = leaf.graph(), []
     if leaf.is_random:
         raise NotFusableError("it draws random numbers")
     for node in graph.node:
