@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +10,6 @@ import tensorflow as tf
 from fedcontract.types.algebra import TensorType, Type
 from fedcontract.types.dtypes import STRING
 from fedcontract.types.parts import Array
-
-_ALIGNMENT = 64
 
 
 def tf_dtype(dtype: np.dtype[Any]) -> tf.DType:
@@ -31,21 +27,6 @@ def spec_of(part: Type) -> tf.TensorSpec:
 def to_tensor(array: Array) -> tf.Tensor:
     """An array as a tensor."""
     return tf.constant(array, tf.string if array.dtype == object else None)
-
-
-def aligned(shape: Sequence[int], dtype: Any) -> Array:
-    """An array to fill, at an address where TensorFlow can use it."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return np.ndarray(shape, dtype, memory, start)
-
-
-def shared_tensor(array: Array) -> tf.Tensor:
-    """An `aligned` array as a tensor, with no copy if it holds numbers."""
-    if array.dtype.kind not in "iuf" or not array.size:
-        return to_tensor(array)
-    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
 
 
 def to_numpy(tensor: tf.Tensor) -> Array:

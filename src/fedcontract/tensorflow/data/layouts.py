@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import abc
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,12 +18,13 @@ import tensorflow as tf
 
 from fedcontract.tensorflow.data.datasets import DatasetElements, Reading
 from fedcontract.tensorflow.data.streams import Indexed, Iterated, Stream, Tensors
-from fedcontract.tensorflow.specs import aligned, shaped, shared_tensor, spec_of, to_tensor
+from fedcontract.tensorflow.specs import shaped, spec_of, to_tensor
 from fedcontract.types.algebra import TensorType, Type
 from fedcontract.types.dtypes import STRING
 from fedcontract.types.parts import Array, Rows, is_static, tensor_types
 
 _INTEGERS = tf.TensorSpec([None], tf.int64)
+_ALIGNMENT = 64  # TensorFlow uses NumPy's memory in place only from such a boundary.
 
 
 class Layout(abc.ABC):
@@ -112,7 +114,7 @@ class Batched(Layout):
         return [*map(spec_of, self.columns), *[_INTEGERS] * 4]
 
     def pack(self, values: Sequence[Rows]) -> list[Any]:
-        columns = map(_end_to_end, zip(*(x.columns for x in values), strict=True))
+        columns = map(end_to_end, zip(*(x.columns for x in values), strict=True))
         order, *bounds = batch_bounds(values, with_order=self.is_shuffled)
         return [
             *columns,
@@ -185,11 +187,18 @@ def batch_bounds(
     return order, starts, stops, _offsets(len(x.bounds) for x in values)
 
 
-def _end_to_end(pieces: Sequence[Array]) -> tf.Tensor:
-    if pieces[0].dtype == object:
+def end_to_end(pieces: Sequence[Array], room: int | None = None) -> tf.Tensor:
+    """The rows of all these arrays, as one tensor. With `room` for more, the rest is left unset."""
+    dtype, used = pieces[0].dtype, sum(map(len, pieces))
+    if dtype.kind == "O":
         return to_tensor(np.concatenate(pieces))
-    whole = aligned([sum(map(len, pieces)), *pieces[0].shape[1:]], pieces[0].dtype)
-    return shared_tensor(np.concatenate(pieces, out=whole))
+    shape = [room or used, *pieces[0].shape[1:]]
+    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    whole: Array = np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    np.concatenate(pieces, out=whole[:used])
+    if dtype.kind not in "iuf" or not whole.size:
+        return to_tensor(whole)
+    return tf.experimental.dlpack.from_dlpack(whole.__dlpack__())
 
 
 def _offsets(lengths: Iterable[int]) -> Array:

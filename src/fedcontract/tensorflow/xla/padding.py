@@ -13,9 +13,9 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from fedcontract.fusion.driver import NotFusableError
-from fedcontract.tensorflow.data.layouts import Layout, batch_bounds
+from fedcontract.tensorflow.data.layouts import Layout, batch_bounds, end_to_end
 from fedcontract.tensorflow.data.streams import Indexed, Stream, Tensors
-from fedcontract.tensorflow.specs import aligned, shared_tensor, spec_of
+from fedcontract.tensorflow.specs import spec_of
 from fedcontract.tensorflow.xla.guards import is_compilable
 from fedcontract.types.algebra import TensorType, Type
 from fedcontract.types.parts import Array, Rows, is_static, tensor_types
@@ -82,7 +82,7 @@ class Lanes(Layout):
         return [_stacked(self.lanes, self.tensor)]
 
     def pack(self, values: Sequence[Array]) -> list[Any]:
-        return [_filled(self.lanes, [value[None] for value in values])]
+        return [end_to_end([value[None] for value in values], self.lanes)]
 
     def unpack(self, packed: Tensors, index: tf.Tensor) -> tf.Tensor:
         return tf.gather(packed[0], index)
@@ -112,10 +112,10 @@ class PaddedRows(Layout):
         picks = np.minimum(starts[:, None] + np.arange(self.width), stops[:, None] - 1)
         columns = zip(*(x.columns for x in values), strict=True)
         return [
-            *(_filled(self.most_rows, pieces) for pieces in columns),
-            _filled(self.most_batches, [picks if order is None else order[picks]]),
-            _filled(self.most_batches, [stops - starts]),
-            _filled(self.lanes + 1, [first_batches]),
+            *(end_to_end(pieces, self.most_rows) for pieces in columns),
+            end_to_end([picks if order is None else order[picks]], self.most_batches),
+            end_to_end([stops - starts], self.most_batches),
+            end_to_end([first_batches], self.lanes + 1),
         ]
 
     def unpack(self, packed: Tensors, index: tf.Tensor) -> Stream:
@@ -132,13 +132,6 @@ class PaddedRows(Layout):
 
 def _stacked(count: int, row: TensorType) -> tf.TensorSpec:
     return spec_of(TensorType(row.dtype, [count, *shape_of(row)]))
-
-
-def _filled(count: int, pieces: Sequence[Array]) -> tf.Tensor:
-    """A tensor of `count` rows that starts with these pieces. The rest of it is never read."""
-    array = aligned([count, *pieces[0].shape[1:]], pieces[0].dtype)
-    np.concatenate(pieces, out=array[: sum(map(len, pieces))])
-    return shared_tensor(array)
 
 
 def _cut(batch: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
