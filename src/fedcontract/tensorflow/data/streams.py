@@ -16,7 +16,7 @@ Tensors = Sequence[tf.Tensor]
 Body = Callable[..., Tensors]
 
 
-def loop(
+def _loop(
     proceed: Callable[..., Any], advance: Body, start: Sequence[Any], shapes: Sequence[Any]
 ) -> list[Any]:
     """A while loop whose turns run one after another, so that only one turn's memory is held."""
@@ -55,7 +55,7 @@ class Indexed(Stream):
     element_at: Callable[[tf.Tensor], Tensors]
 
     def fold(self, carried: Tensors, shapes: Sequence[Any], body: Body) -> Tensors:
-        return loop(
+        return _loop(
             lambda index, *_: index < self.count,
             lambda index, *state: [index + 1, *body(index, *self.element_at(index), *state)],
             [tf.constant(0, tf.int64), *carried],
@@ -99,7 +99,7 @@ class Iterated(Stream):
             return [element.has_value(), index + 1, *map(shaped, renewed, shapes)]
 
         start = [tf.constant(True), tf.constant(0, tf.int64), *carried]
-        return loop(lambda more, *_: more, advance, start, [[], [], *shapes])[2:]
+        return _loop(lambda more, *_: more, advance, start, [[], [], *shapes])[2:]
 
     def transform(self, body: Body) -> Stream:
         def convert(index: tf.Tensor, *parts: tf.Tensor) -> Tensors:

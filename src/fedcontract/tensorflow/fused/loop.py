@@ -14,7 +14,7 @@ from fedcontract.compiler.profiling import section
 from fedcontract.fusion.loop import Chunk, ClientLoop, Results
 from fedcontract.tensorflow.data.dataset_cache import held
 from fedcontract.tensorflow.data.layouts import Layout
-from fedcontract.tensorflow.data.streams import Stream, loop
+from fedcontract.tensorflow.data.streams import Indexed, Stream
 from fedcontract.tensorflow.fused.machine import shaped_as, shapes_of
 from fedcontract.tensorflow.specs import call, concrete, spec_of, to_tensor
 
@@ -38,12 +38,11 @@ class GraphLoop(ClientLoop, abc.ABC):
 
         def advance(index: tf.Tensor, *state: Any) -> list[Any]:
             renewed, outputs = self.step(index, state[:cut])
-            return [index + 1, *shaped_as(renewed, slots), *self.write(state[cut:], index, outputs)]
+            return [*shaped_as(renewed, slots), *self.write(state[cut:], index, outputs)]
 
-        start = [tf.constant(0, tf.int64), *shaped_as(totals, slots), *blanks]
-        shapes: list[Any] = [[], *shapes_of(slots)]
-        shapes += [blank.shape if tf.is_tensor(blank) else None for blank in blanks]
-        _, *state = loop(lambda index, *_: index < self.chunk.count, advance, start, shapes)
+        shapes = [*shapes_of(slots), *(x.shape if tf.is_tensor(x) else None for x in blanks)]
+        clients = Indexed(self.chunk.count, lambda _: [])
+        state = clients.fold([*shaped_as(totals, slots), *blanks], shapes, advance)
         return state[:cut], state[cut:]
 
 

@@ -47,7 +47,7 @@ def conditions(operations: Iterable[tf.Operation]) -> list[tf.Tensor]:
     """Scalars that are all true if XLA gives these operations their usual meaning."""
     found: list[tf.Tensor] = []
     for operation in operations:
-        if operation.type not in (*_SAME.split(), *_CONDITIONS):
+        if operation.type not in _ALLOWED:
             raise NotFusableError(f"it has the op {operation.type}")
         for tensor in operation.inputs:
             if not is_compilable(tensor.dtype):
@@ -126,3 +126,4 @@ _CONDITIONS: dict[str, Callable[..., list[tf.Tensor]]] = {
     "RightShift": _shift,
     "SparseSoftmaxCrossEntropyWithLogits": lambda _, x, labels: _below(labels, tf.shape(x)[1]),
 }
+_ALLOWED = frozenset([*_SAME.split(), *_CONDITIONS])
