@@ -92,3 +92,24 @@ def test_a_loaded_leaf_gives_the_reason_without_a_line():
     saved = fc.framework.serialize_computation(fc.tf_computation(divides, np.int32))
     with pytest.raises(fc.framework.ComputationError, match=r"Error: Integer division by zero$"):
         fc.framework.deserialize_computation(saved)(0)
+
+
+def test_a_dataset_that_does_not_fit_a_jax_leaf_fails_its_own_client():
+    batch = fc.TensorType(np.int32, [None])
+    add = fc.jax.computation(lambda total, x: total + x.sum(), np.int32, batch)
+    own = fc.federated_computation(lambda x: fc.sequence_reduce(x, 0, add), fc.SequenceType(batch))
+
+    @fc.federated_computation(fc.FederatedType(fc.SequenceType(batch), fc.CLIENTS))
+    def total(data):
+        return fc.federated_sum(fc.federated_map(own, data))
+
+    data = [tf.data.Dataset.from_tensors(np.array([x], np.int64)) for x in (1, 2**40)]
+    with pytest.raises(fc.framework.ClientError, match="outside the range of int32") as failure:
+        total(data)
+    assert list(failure.value.failures) == ["1"]
+
+
+def test_a_leaf_of_another_kind_cannot_be_called_inside():
+    same = fc.python_computation(lambda x: x, np.int32, result=np.int32, name="same")
+    with pytest.raises(TypeError, match=r"^same cannot be called inside a tf_computation"):
+        fc.tf_computation(lambda x: same(x), np.int32)

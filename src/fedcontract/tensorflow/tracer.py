@@ -207,7 +207,7 @@ class _Inlining(Context):
         leaf, declared = computation.body, computation.type_signature
         if not isinstance(leaf, TensorFlowLeaf):
             raise type_error(
-                f"The federated computation {leaf.name} cannot be called inside a tf_computation.",
+                f"{leaf.name} cannot be called inside a tf_computation, since it is not one.",
                 "Call both from a federated computation.",
             )
         parts = [] if declared.parameter is None else _from_user(argument, declared.parameter)

@@ -168,7 +168,10 @@ def _row_shape(tensor: TensorType, is_batch: bool, columns: Any) -> tuple[int, .
 
 
 def _as_rows(sequence: Elements, is_batch: bool) -> Rows:
-    elements = [parts if is_batch else [part[None] for part in parts] for parts in sequence]
+    try:
+        elements = [parts if is_batch else [part[None] for part in parts] for parts in sequence]
+    except TypeError as error:  # It comes up again step by step, where its client is named.
+        raise NotFusableError("data that does not fit its type") from error
     sizes = [_common({part.shape[:1] for part in parts} or {(1,)})[0] for parts in elements]
     columns = list(zip(*elements, strict=True))
     for column in columns:
