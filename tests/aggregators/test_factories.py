@@ -101,6 +101,17 @@ def test_zeroing_removes_values_that_are_not_finite(bound):
     assert output.measurements["zeroed_count"] == 2
 
 
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("bound", [2.0, quantile(2.0, 0.5, 1.0)], ids=["fixed", "adaptive"])
+def test_clipping_replaces_a_value_that_is_not_finite_by_zeros(bound, bad):
+    rows = np.float32([[1e6] * 6 + [bad], [0.5] * 7])
+    process = agg.clipping_factory(bound, agg.SumFactory()).create(STRUCT)
+    state, result, measured = process.next(process.initialize(), structs(rows))
+    close(flat(result), rows[1])
+    assert measured["clipped_count"] == 1
+    close(process.next(state, []).measurements["clipping_norm"], 2.0)
+
+
 def test_an_estimate_stays_when_nobody_comes_and_can_be_mapped():
     halve = fc.federated_computation(
         lambda x: fc.federated_map(lambda y: y / 2, x), fc.FederatedType(np.float32, fc.SERVER)

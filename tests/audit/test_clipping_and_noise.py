@@ -57,7 +57,7 @@ def adaptive():
         ),
         (
             lambda: aggregators.clipping_factory(2.0, aggregators.SumFactory()),
-            [("scaled", "L2", 2.0, True, True, "unchanged")],
+            [("scaled", "L2", 2.0, True, False, "unchanged")],
             None,
         ),
         (
@@ -71,7 +71,7 @@ def adaptive():
             ),
             [
                 ("zeroed", "max", 8.0, True, False, "weighted"),
-                ("scaled", "L2", None, True, True, "weighted"),
+                ("scaled", "L2", None, True, False, "weighted"),
             ],
             None,
         ),

@@ -44,9 +44,10 @@ def clipping_factory(
 ) -> AggregationFactory:
     """Scale each value down to an L2 norm of at most `clipping_norm`, then aggregate.
 
-    The norm is that of the whole struct. The factory is weighted if the inner one is. Around a
-    private factory the bound must be fixed, and `clipped_count` is not measured. Around a secure
-    one, that count is by default a secure sum.
+    The norm is that of the whole struct. A value that is not finite becomes zeros, and counts as
+    clipped. The factory is weighted if the inner one is. Around a private factory the bound must be
+    fixed, and `clipped_count` is not measured. Around a secure one, that count is by default a
+    secure sum.
     """
     rule = _Rule("clipping", "clipped_count", 2.0, norms.clipped_by_norm)
     return _bounded(rule, clipping_norm, inner_agg_factory, clipped_count_sum_factory)

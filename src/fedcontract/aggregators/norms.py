@@ -29,13 +29,19 @@ def global_norm(value: Any, order: float = 2.0, dtype: Any = np.float32) -> Any:
 
 
 def clipped_by_norm(value: Any, norm: Any, bound: Any) -> tuple[Any, Any]:
-    """Scale a value with the L2 norm `norm` down to a float32 `bound`, and tell if it was above.
+    """Scale a value with the L2 norm `norm` down to a float32 `bound`, and tell if it was changed.
 
-    Scaling cannot mend a value that is not finite: the result is then not finite either.
+    If the norm is not finite, no factor brings the value within the bound, so it becomes zeros.
     """
-    was_clipped = arrays.cast(norm, np.float32) > bound
-    scale = arrays.where(was_clipped, arrays.cast(bound, arrays.type_of(norm).dtype) / norm, 1.0)
-    return arrays.map_structure(lambda x: times(x, scale), value), was_clipped
+    is_above = arrays.cast(norm, np.float32) > bound
+    scale = arrays.where(is_above, arrays.cast(bound, arrays.type_of(norm).dtype) / norm, 1.0)
+    is_finite = arrays.isfinite(norm)
+
+    def clipped(x: Any) -> Any:
+        # With zeros of the full shape TensorFlow picks a tensor, instead of going through elements.
+        return arrays.where(is_finite, times(x, scale), arrays.full_like(x, 0))
+
+    return arrays.map_structure(clipped, value), is_above | ~is_finite
 
 
 def times(x: Any, factor: Any) -> Any:

@@ -224,12 +224,7 @@ def _contribution(value: Any, clip: Any) -> _Contribution:
     value = arrays.map_structure(widened, value)  # Rounding back to float16 could pass the bound.
     norm = global_norm(value)
     bounded, was_clipped = clipped_by_norm(value, norm, clip)
-    is_finite = arrays.isfinite(norm)
-    # With zeros of the full shape TensorFlow picks a tensor, instead of going through elements.
-    bounded = arrays.map_structure(
-        lambda x: arrays.where(is_finite, x, arrays.full_like(x, 0)), bounded
-    )
-    vote = arrays.where(is_finite, arrays.where(was_clipped, -0.5, 0.5), 0.0)
+    vote = arrays.where(arrays.isfinite(norm), arrays.where(was_clipped, -0.5, 0.5), 0.0)
     return _Contribution(bounded, vote)
 
 
