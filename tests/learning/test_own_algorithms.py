@@ -150,6 +150,16 @@ def test_an_extra_value_that_would_get_round_noise_or_masks_is_refused(kind, opt
         remembering(kind, model_aggregator=private(1.0, 1.0, secure=True), **options)
 
 
+def test_an_extra_mean_aggregator_that_is_only_partly_secure_is_refused():
+    secure = fc.learning.secure_aggregator(zeroing=False, clipping=False)
+    only_the_count = aggregators.UnweightedMeanFactory(None, aggregators.SecureSumFactory(1))
+    with pytest.raises(ValueError, match="would leave without one, through federated_sum"):
+        remembering(model_aggregator=secure, extra_mean_aggregator=only_the_count)
+    whole = fc.learning.secure_aggregator()
+    process = remembering(model_aggregator=secure, extra_mean_aggregator=whole)
+    assert {upload.how for upload in fc.audit.report(process.next).uploads} == {"secure_sum"}
+
+
 def test_noise_on_the_extra_mean_alone_gives_no_epsilon():
     process = remembering(extra_mean_aggregator=private(1.0, 1.0))
     assert process.privacy is None and "No epsilon holds" in process.why_not_private

@@ -4,8 +4,14 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+from fedcontract.aggregators.mechanism import has_noise
 from fedcontract.learning.blocks.algorithm import Algorithm, ClientWeighting
-from fedcontract.learning.blocks.guards.protection import Defence, Guards, aggregation_of
+from fedcontract.learning.blocks.guards.protection import (
+    Defence,
+    Guards,
+    aggregation_of,
+    plain_aggregates_in,
+)
 from fedcontract.templates import AggregationProcess
 from fedcontract.types.algebra import StructType
 from fedcontract.types.parts import part_types
@@ -56,20 +62,22 @@ def check(
 
 
 def _check_mean(name: str, guards: Guards, aggregation: AggregationProcess | None) -> None:
-    own = Guards.of(aggregation, None) if aggregation else None
-    if guards.is_private and not (own and own.is_private):
+    if guards.is_private and not (aggregation and has_noise(aggregation.next)):
         # The updates' clipping norm would not do, since the value has a scale of its own.
         _refuse(
             f"{name} sends the server a mean beside the updates, which the noise does not cover.",
             f"Pass a private {_AGGREGATOR}, with a clipping norm that suits that value. Epsilon "
             "then accounts for both aggregators.",
         )
-    if guards.is_secure and own and not own.is_secure:
+    # One secure sum in it is not enough: it might be only that of the weights, or of a count.
+    if guards.is_secure and aggregation and (plain := plain_aggregates_in(aggregation.next)):
         _refuse(
-            f"The round has secure sums, but the extra mean of {name} would leave without one.",
-            f"Pass a secure {_AGGREGATOR}.",
+            f"The round has secure sums, but the extra mean of {name} or its weight would leave "
+            f"without one, through {plain}.",
+            f"Pass an {_AGGREGATOR} that has only secure sums, such as "
+            "learning.secure_aggregator().",
         )
-    if guards.is_secure and not own and guards.defence is Defence.COHORT:
+    if guards.is_secure and not aggregation and guards.defence is Defence.COHORT:
         _refuse(
             f"The extra mean of {name} needs a median, as the updates have, which no secure sum "
             "can give.",

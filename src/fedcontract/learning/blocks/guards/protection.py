@@ -14,8 +14,13 @@ from fedcontract.aggregators.mechanism import GaussianMechanism, has_noise, mech
 from fedcontract.ir.nodes import intrinsics_in
 from fedcontract.learning.blocks.algorithm import ClientWeighting
 from fedcontract.templates.processes import AggregationProcess, IterativeProcess
+from fedcontract.tracing.computation import Computation
 from fedcontract.types.algebra import StructType, TensorType, Type
 from fedcontract.types.source import type_error
+
+_PLAIN_AGGREGATES = frozenset(
+    f"federated_{name}" for name in ("sum", "mean", "min", "max", "aggregate", "collect", "which")
+)
 
 
 class Defence(enum.Enum):
@@ -70,6 +75,11 @@ def aggregation_of(factory: Any, member: Type, weighting: ClientWeighting) -> Ag
             "Use the unweighted builder, or pass client_weighting=ClientWeighting.UNIFORM.",
         )
     return factory.create(member)
+
+
+def plain_aggregates_in(computation: Computation) -> str:
+    """The names of a computation's aggregates that are not secure, as text for a message."""
+    return ", ".join(sorted(intrinsics_in(computation.body) & _PLAIN_AGGREGATES))
 
 
 def _measures_a_bound(result: Type) -> bool:

@@ -12,9 +12,8 @@ from fedcontract import arrays
 from fedcontract.aggregators.building import nothing, record
 from fedcontract.aggregators.byzantine import MedianFactory
 from fedcontract.aggregators.fixed_point import secure_total
-from fedcontract.ir.nodes import intrinsics_in
 from fedcontract.learning.blocks import tallies
-from fedcontract.learning.blocks.guards.protection import Guards
+from fedcontract.learning.blocks.guards.protection import Guards, plain_aggregates_in
 from fedcontract.learning.models.local import LocalModel
 from fedcontract.templates import AggregationProcess
 from fedcontract.tracing.federated import federated_computation
@@ -26,10 +25,6 @@ from fedcontract.tracing.intrinsics import (
     federated_zip,
 )
 from fedcontract.types.source import explain
-
-_PLAIN_AGGREGATES = frozenset(
-    f"federated_{name}" for name in ("sum", "mean", "min", "max", "aggregate", "collect", "which")
-)
 
 
 class Statistics(NamedTuple):
@@ -129,10 +124,10 @@ def metrics(model: LocalModel, reports: Any, total: Any, *, is_secure: bool) -> 
         return federated_map(lambda tally: tallies.finalized(model, tally), total)
     if is_secure:
         traced = federated_computation(lambda x: aggregate(x), reports.totals.type_signature)
-        if plain := sorted(intrinsics_in(traced.body) & _PLAIN_AGGREGATES):
+        if plain := plain_aggregates_in(traced):
             raise ValueError(
                 explain(
-                    f"The model's federated_output_computation uses {', '.join(plain)}, which "
+                    f"The model's federated_output_computation uses {plain}, which "
                     "would show the server each client's metrics beside the secure sums.",
                     "Give the model metric_finalizers in its place, or make it with "
                     "learning.metrics.secure_sum_then_finalize.",
