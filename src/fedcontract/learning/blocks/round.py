@@ -13,7 +13,7 @@ from fedcontract.learning.blocks.algorithm import Algorithm, ClientWeighting
 from fedcontract.learning.blocks.finalizer import build_apply_optimizer_finalizer
 from fedcontract.learning.blocks.guards.client_work import AlgorithmWork, Options
 from fedcontract.learning.blocks.guards.protection import Guards, aggregation_of
-from fedcontract.learning.blocks.guards.whole_round import Parts, Round, Steps, guarded_process
+from fedcontract.learning.blocks.guards.whole_round import Round, Steps, guarded_process
 from fedcontract.learning.blocks.parts import DistributionProcess
 from fedcontract.learning.blocks.process import LearningAlgorithmState, LearningProcess
 from fedcontract.learning.blocks.training import Client, RoundInfo
@@ -84,7 +84,7 @@ def build_process(
     update_type = infer_type([model.initial_weights.trainable[at] for at in shared])
     aggregation = aggregation_of(factory, update_type, client_weighting)
     guards = Guards.of(aggregation, factory.privacy)
-    parts = Parts(
+    steps = Steps(
         model_distributor or build_broadcast_process(model.weights_type),
         AlgorithmWork(train_clients, algorithm, Options.of(client_weighting, options), guards),
         aggregation,
@@ -97,6 +97,6 @@ def build_process(
         return model.initial_weights
 
     first = federated_computation(initial_weights)
-    process = guarded_process(run_round, first, parts, privacy=factory.privacy)
+    process = guarded_process(run_round, first, steps, privacy=factory.privacy)
     process.settings["model_aggregator"] = factory
     return process

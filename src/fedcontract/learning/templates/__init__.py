@@ -15,8 +15,10 @@ from fedcontract.learning.blocks.process import (
     LearningProcessOutputWithClients,
 )
 from fedcontract.learning.blocks.round import build_broadcast_process
-from fedcontract.learning.templates.composer import compose_learning_process
-from fedcontract.learning.templates.model_delta import build_model_delta_client_work
+from fedcontract.learning.templates.composer import (
+    build_model_delta_client_work,
+    compose_learning_process,
+)
 
 __all__ = [
     "ClientResult",

@@ -43,23 +43,34 @@ from fedcontract.types.algebra import SERVER, StructType
 from fedcontract.types.source import explain, type_error
 
 
-class Parts(NamedTuple):
-    """The four processes of a round, under the names that its state and its metrics give them."""
+class Steps(NamedTuple):
+    """The four processes of a round, and the steps in which the round calls them.
+
+    The round's state and its metrics have a field for each process, under the same name.
+    """
 
     distributor: DistributionProcess
     client_work: ClientWorkProcess
     aggregator: AggregationProcess
     finalizer: FinalizerProcess
 
+    def broadcast(self, state: Any, weights: Any) -> Any:
+        return self.distributor.next(state, weights)
 
-class Steps(NamedTuple):
-    """The parts as the functions that a round calls."""
+    def train(self, state: Any, *at_clients: Any) -> ClientWorkOutput:
+        return ClientWorkOutput(*self.client_work.next(state, *at_clients))
 
-    broadcast: Callable[..., Any]
-    train: Callable[..., ClientWorkOutput]
-    aggregate: Callable[..., Any]
-    server_step: Callable[..., tuple[Any, ClientWorkOutput]]
-    update: Callable[..., Any]
+    def aggregate(self, state: Any, result: Any) -> Any:
+        values = result if self.aggregator.is_weighted else [result.update]
+        return self.aggregator.next(state, *values)
+
+    def server_step(self, weights: Any, update: Any, work: Any) -> tuple[Any, ClientWorkOutput]:
+        if isinstance(self.client_work, AlgorithmWork):
+            return self.client_work.server_step(weights, update, work)
+        return update, work
+
+    def update(self, state: Any, weights: Any, update: Any) -> Any:
+        return self.finalizer.next(state, weights, update)
 
 
 class Round(NamedTuple):
@@ -75,7 +86,7 @@ class Round(NamedTuple):
 def guarded_process(
     core: Callable[..., Round],
     initial_weights: Computation,
-    parts: Parts,
+    parts: Steps,
     *,
     privacy: GaussianMechanism | None,
     release_statistics: bool = False,
@@ -109,7 +120,7 @@ def guarded_process(
 
     def run_round(state: Any, client_data: Any, client_states: Any = None) -> Any:
         own = [] if client_states is None else [client_states]
-        after, sent, work, mean, final = core(_steps_of(parts), state, client_data, *own)
+        after, sent, work, mean, final = core(parts, state, client_data, *own)
         weights = after.global_model_weights
         if _is_given(work.non_trainable):
             _check_defended(client_work, guards)
@@ -121,7 +132,7 @@ def guarded_process(
             renewed = federated_map(trees.choose, (_skip(work, guards), state, renewed))
         measurements = (x.measurements for x in (sent, work, mean, final))
         metrics = federated_zip(
-            collections.OrderedDict(zip(Parts._fields, measurements, strict=True))
+            collections.OrderedDict(zip(Steps._fields, measurements, strict=True))
         )
         if not (_is_given(work.client_states) or _is_given(work.client_reports)):
             return LearningProcessOutput(renewed, metrics)
@@ -140,23 +151,6 @@ def guarded_process(
         release_reports=isinstance(client_work, AlgorithmWork),  # It reports only if asked to.
         settings=client_work.settings | parts.finalizer.settings,
     )
-
-
-def _steps_of(parts: Parts) -> Steps:
-    distributor, client_work, aggregator, finalizer = parts
-
-    def train(*arguments: Any) -> ClientWorkOutput:
-        return ClientWorkOutput(*client_work.next(*arguments))
-
-    def aggregate(state: Any, result: Any) -> Any:
-        return aggregator.next(state, *(result if aggregator.is_weighted else [result.update]))
-
-    def server_step(weights: Any, update: Any, work: Any) -> tuple[Any, ClientWorkOutput]:
-        if isinstance(client_work, AlgorithmWork):
-            return client_work.server_step(weights, update, work)
-        return update, work
-
-    return Steps(distributor.next, train, aggregate, server_step, finalizer.next)
 
 
 def _with_room_for_statistics(
