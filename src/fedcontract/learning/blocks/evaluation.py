@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedcontract import arrays
+from fedcontract.aggregators.building import record
 from fedcontract.learning import trees
 from fedcontract.learning.blocks import tallies
 from fedcontract.learning.blocks.guards import statistics
@@ -107,16 +108,12 @@ def build_evaluation(
         )
         renewed = LearningAlgorithmState(state.global_model_weights, sent.state, overall, (), ())
         output = LearningProcessOutput(federated_zip(renewed), federated_zip(metrics))
-        if report_client_metrics:
-            reports = federated_zip(
-                collections.OrderedDict(metrics=federated_map(finalized, reported))
-            )
-            return LearningProcessOutputWithClients(*output, client_states, reports)
-        return (
-            output
-            if client_state is None
-            else LearningProcessOutputWithClients(*output, client_states, ())
+        if client_state is None and not report_client_metrics:
+            return output
+        reports = (
+            record(metrics=federated_map(finalized, reported)) if report_client_metrics else ()
         )
+        return LearningProcessOutputWithClients(*output, client_states, reports)
 
     members: list[Type] = [SequenceType(model.batch_type)]
     initialize_client = None

@@ -196,12 +196,12 @@ class AlgorithmWork(ClientWorkProcess):
         if self._guards.is_private and not self.options.release_statistics:
             train = federated_value(collections.OrderedDict(), SERVER)
             measured, extra = {"train": train}, {"sum": nothing(), "mean": nothing()}
-            output = ClientWorkOutput((), result, ())
+            skip = non_trainable = ()
         else:
             outliers: dict[str, Any] = {}
             if self._guards.defence is Defence.BOUNDS and not self._is_secure:
                 outcome, outliers = without_outliers(outcome, own[0] if own else ())
-            output, measured, extra = self._with_statistics(result, outcome, outliers)
+            measured, extra, skip, non_trainable = self._statistics(outcome, outliers)
         if process := self._extra_aggregation:
             weight = [result.update_weight] if process.is_weighted else []
             name = "extra_mean_aggregator"
@@ -211,23 +211,18 @@ class AlgorithmWork(ClientWorkProcess):
         measurements = record(**measured)
         if self._algorithm.server_step:  # It takes the extra values off again.
             measurements = federated_zip((measurements, record(**extra)))
-        return output._replace(
-            state=federated_zip(renewed),
-            measurements=measurements,
-            client_states=outcome.client_state if own else (),
-            client_reports=reports,
+        states = outcome.client_state if own else ()
+        return ClientWorkOutput(
+            federated_zip(renewed), result, measurements, skip, non_trainable, states, reports
         )
 
-    def _with_statistics(
-        self, result: Any, outcome: Outcome, outliers: Mapping[str, Any]
-    ) -> tuple[ClientWorkOutput, dict[str, Any], dict[str, Any]]:
-        """The output, its measurements and the extra values, from sums and means over clients."""
+    def _statistics(self, outcome: Outcome, outliers: Mapping[str, Any]) -> tuple[Any, ...]:
+        """The measurements, the extra values, whether to skip, and the non-trainable changes."""
         model, weight = self._algorithm.model, outcome.update_weight
         summed = federated_zip((outcome.metrics, outcome.extra_sum))
         averaged = federated_zip((outcome.non_trainable_change, outcome.extra_mean))
-        aggregate = statistics.secure if self._is_secure else statistics.plain
-        (tally, extra_sum), means, left_out = aggregate(
-            summed, averaged, weight, outcome.is_not_finite
+        (tally, extra_sum), means, left_out = statistics.sums_and_means(
+            summed, averaged, weight, outcome.is_not_finite, is_secure=self._is_secure
         )
         if self._guards.defence is Defence.COHORT and arrays.flatten(averaged):
             means = statistics.median(averaged, weight)
@@ -240,9 +235,8 @@ class AlgorithmWork(ClientWorkProcess):
             "skipped": federated_map(lambda skip: arrays.where(skip, NO_EXAMPLES, ""), is_empty),
         }
         non_trainable = federated_map(self._non_trainable, means[0]) if self._averaged else ()
-        output = ClientWorkOutput((), result, (), is_empty, non_trainable)
         extra_mean = _in_dtypes_of(outcome.extra_mean, means[1])
-        return output, measured, {"sum": extra_sum, "mean": extra_mean}
+        return measured, {"sum": extra_sum, "mean": extra_mean}, is_empty, non_trainable
 
     def _non_trainable(self, means: Any) -> list[Any]:
         """Each non-trainable weight's mean change, rounded if the weight is an integer."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -27,25 +27,16 @@ from fedcontract.tracing.intrinsics import (
 from fedcontract.types.source import explain
 
 
-class Statistics(NamedTuple):
-    """Sums and weighted means over the clients, and the measurements of who was left out."""
+def sums_and_means(
+    summed: Any, averaged: Any, weight: Any, is_excluded: Any, *, is_secure: bool
+) -> tuple[Any, Any, collections.OrderedDict[str, Any]]:
+    """`sums_and_exclusions`, with a weighted mean between its two results.
 
-    sums: Any
-    means: Any
-    measurements: collections.OrderedDict[str, Any]
-
-
-def plain(summed: Any, averaged: Any, weight: Any, is_excluded: Any) -> Statistics:
-    """A sum and a weighted mean by plain aggregates. The clients that were left out are named."""
-    sums, measurements = sums_and_exclusions(summed, is_excluded, is_secure=False)
-    return Statistics(sums, federated_mean(averaged, weight), measurements)
-
-
-def secure(summed: Any, averaged: Any, weight: Any, is_excluded: Any) -> Statistics:
-    """A sum and a weighted mean by secure sums. The clients that were left out are only counted.
-
-    The mean is in float64.
+    A mean by secure sums is in float64.
     """
+    if not is_secure:
+        sums, measurements = sums_and_exclusions(summed, is_excluded, is_secure=False)
+        return sums, federated_mean(averaged, weight), measurements
 
     def weigh(value: Any, weight: Any) -> tuple[Any, Any]:
         weight = arrays.cast(weight, np.float64)
@@ -58,7 +49,7 @@ def secure(summed: Any, averaged: Any, weight: Any, is_excluded: Any) -> Statist
     (sums, weighed), measurements = sums_and_exclusions(
         (summed, weighed), is_excluded, is_secure=True
     )
-    return Statistics(sums, federated_map(divide, weighed), measurements)
+    return sums, federated_map(divide, weighed), measurements
 
 
 def measure_beside(aggregation: AggregationProcess, is_not_finite: Any, **values: Any) -> Any:
