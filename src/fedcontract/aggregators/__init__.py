@@ -7,13 +7,17 @@ from fedcontract.aggregators.factory import (
     UnweightedAggregationFactory,
     WeightedAggregationFactory,
 )
-from fedcontract.aggregators.mean import MeanFactory, SumFactory, UnweightedMeanFactory
+from fedcontract.aggregators.mean import (
+    MeanFactory,
+    SumFactory,
+    UnweightedMeanFactory,
+    as_weighted_aggregator,
+)
 from fedcontract.aggregators.mechanism import GaussianMechanism
 from fedcontract.aggregators.privacy import DifferentiallyPrivateFactory
 from fedcontract.aggregators.quantiles import PrivateQuantileEstimationProcess
 from fedcontract.aggregators.quantization import EncodedSumFactory
 from fedcontract.aggregators.secure import SecureSumFactory
-from fedcontract.aggregators.weighting import as_weighted_aggregator
 from fedcontract.compat.missing import explain_missing
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""The sum, and means that are made of two sums."""
+"""The sum, means that are made of two sums, and a wrapper that ignores weights."""
 
 from __future__ import annotations
 
@@ -127,6 +127,29 @@ class UnweightedMeanFactory(UnweightedAggregationFactory):
             )
 
         return aggregation_process(initialize, mean, value_type)
+
+
+def as_weighted_aggregator(
+    unweighted_factory: UnweightedAggregationFactory,
+) -> WeightedAggregationFactory:
+    """A weighted factory that does what the given one does, and never reads the weights."""
+    return _IgnoringWeights(checked_sum_factory(unweighted_factory, "unweighted_factory"))
+
+
+class _IgnoringWeights(WeightedAggregationFactory):
+    def __init__(self, inner: UnweightedAggregationFactory) -> None:
+        self._inner = inner
+        self.privacy = inner.privacy
+
+    def create(self, value_type: Type, weight_type: Type) -> AggregationProcess:
+        value_type = to_type(value_type)
+        inner = self._inner.create(value_type)
+
+        def aggregate(state: Any, value: Any, weight: Any) -> MeasuredProcessOutput:
+            return MeasuredProcessOutput(*inner.next(state, value))
+
+        weight_type = checked_weight(weight_type, "as_weighted_aggregator")
+        return aggregation_process(lambda: inner.initialize(), aggregate, value_type, weight_type)
 
 
 def _sum_factory_or_plain(factory: Any, name: str) -> UnweightedAggregationFactory:

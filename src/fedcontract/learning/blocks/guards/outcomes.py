@@ -8,18 +8,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedcontract import arrays
+from fedcontract.aggregators import norms
 from fedcontract.learning import trees
 from fedcontract.learning.blocks import tallies
 from fedcontract.learning.blocks.algorithm import Algorithm, ClientOutput, ClientWeighting
-from fedcontract.learning.blocks.guards.outliers import is_outlier
 from fedcontract.learning.blocks.guards.private_statistics import PrivateStatistics
 from fedcontract.learning.blocks.training import Client
-from fedcontract.tracing.intrinsics import federated_map, federated_which, federated_zip
+from fedcontract.tracing.intrinsics import (
+    federated_broadcast,
+    federated_map,
+    federated_sum,
+    federated_which,
+    federated_zip,
+)
 from fedcontract.tracing.value import to_value, unpacked
 from fedcontract.types.mismatch import mismatch
 from fedcontract.types.parts import in_containers
 from fedcontract.types.source import type_error
 from fedcontract.types.values import infer_type
+
+_POWERS_OF_TWO = np.exp2(np.arange(-64, 64, dtype=np.float32))
+_TIMES_THE_MEDIAN = 64
 
 
 class Outcome(NamedTuple):
@@ -83,7 +92,7 @@ def without_outliers(outcome: Outcome, old_states: Any) -> tuple[Outcome, dict[s
     """
     groups = (outcome.non_trainable_change, outcome.extra_sum), outcome.extra_mean
     batches = outcome.metrics.num_batches
-    found = [is_outlier(federated_zip([x]), batches) for x in groups if arrays.flatten(x)]
+    found = [_is_outlier(federated_zip([x]), batches) for x in groups if arrays.flatten(x)]
     if not found:
         return outcome, {}
     flags = found[0] if len(found) == 1 else federated_map(lambda x, y: x | y, found)
@@ -96,6 +105,32 @@ def without_outliers(outcome: Outcome, old_states: Any) -> tuple[Outcome, dict[s
         states = federated_map(trees.choose, (flags, old_states, outcome.client_state))
         outcome = outcome._replace(client_state=states)
     return outcome, {"outlier_clients": federated_which(flags)}
+
+
+def _is_outlier(value: Any, num_batches: Any) -> Any:
+    """At each client, whether its largest element is over 64 times the clients' median one.
+
+    That must hold in all and for each batch too, since more batches rightly change more. Clients
+    with only zeros have no say. The server learns only how many clients are at or below each power
+    of two, so the median is rounded up to one. Clients hear the bound in a second exchange.
+    The search needs only sums, and no state.
+    """
+
+    def vote(own: Any, batches: Any) -> tuple[Any, Any]:
+        whole = norms.global_norm(own, np.inf)
+        sizes = [whole, whole / arrays.cast(arrays.maximum(batches, 1), np.float32)]
+        return sizes, [arrays.cast((x > 0) & (x <= _POWERS_OF_TWO), np.int32) for x in sizes]
+
+    def bound(counts: Any) -> Any:
+        is_past_half = counts >= arrays.max(counts) - counts
+        return _TIMES_THE_MEDIAN * arrays.min(arrays.where(is_past_half, _POWERS_OF_TWO, np.inf))
+
+    def exceeds(sizes: Any, limits: Any) -> Any:
+        return (sizes[0] > limits[0]) & (sizes[1] > limits[1])
+
+    sizes, votes = federated_map(vote, (value, num_batches))
+    limits = federated_map(lambda counts: [bound(x) for x in counts], federated_sum(votes))
+    return federated_map(exceeds, (sizes, federated_broadcast(limits)))
 
 
 def returned(output: Any, kind: type, step: str) -> Any:
