@@ -5,11 +5,12 @@ from __future__ import annotations
 import collections
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
+from fedcontract import arrays
 from fedcontract.aggregators.factory import UnweightedAggregationFactory
 from fedcontract.ir.intrinsics import SECURE_SUMS
 from fedcontract.ir.nodes import intrinsics_in
@@ -32,7 +33,7 @@ from fedcontract.types.algebra import (
     to_type,
 )
 from fedcontract.types.mismatch import expect, fields_by_path, mismatch
-from fedcontract.types.parts import is_static
+from fedcontract.types.parts import in_containers, is_static, tensor_types
 from fedcontract.types.source import type_error
 
 _KINDS = {"floating-point": "f", "integer or floating-point": "iuf", "numeric": "iufc"}
@@ -68,6 +69,16 @@ def nothing() -> Any:
 def record(**fields: Any) -> Any:
     """Zip placed values into one placed struct with these field names."""
     return federated_zip(collections.OrderedDict(fields))
+
+
+def shape_of(tensor: TensorType) -> list[int]:
+    """The shape of a tensor type that `checked_values` has accepted."""
+    return [size or 0 for size in tensor.shape or ()]
+
+
+def cast_to(whole: Type, tensors: Iterable[Any]) -> Any:
+    """Tensors in the dtypes and the containers of a type."""
+    return in_containers(whole, map(arrays.cast, tensors, (x.dtype for x in tensor_types(whole))))
 
 
 def is_secure(process: IterativeProcess) -> bool:

@@ -17,12 +17,14 @@ from fedcontract import arrays
 from fedcontract.aggregators import norms
 from fedcontract.aggregators.building import (
     aggregation_process,
+    cast_to,
     check_number,
     check_whole,
     checked_values,
     checked_weight,
     nothing,
     record,
+    shape_of,
 )
 from fedcontract.aggregators.factory import WeightedAggregationFactory
 from fedcontract.templates import AggregationProcess, MeasuredProcessOutput
@@ -32,8 +34,8 @@ from fedcontract.tracing.intrinsics import (
     sequence_length,
     sequence_stack,
 )
-from fedcontract.types.algebra import TensorType, Type
-from fedcontract.types.parts import in_containers, tensor_types
+from fedcontract.types.algebra import Type
+from fedcontract.types.parts import tensor_types
 
 
 class _CohortFactory(WeightedAggregationFactory):
@@ -50,7 +52,7 @@ class _CohortFactory(WeightedAggregationFactory):
     def create(self, value_type: Type, weight_type: Type) -> AggregationProcess:
         name = type(self).__name__
         value_type = checked_values(value_type, "floating-point", name)
-        tensors = tensor_types(value_type)
+        shapes = list(map(shape_of, tensor_types(value_type)))
 
         def on_client(value: Any, weight: Any) -> tuple[Any, Any]:
             checks = [arrays.all(arrays.isfinite(x)) for x in arrays.flatten(value)]
@@ -63,11 +65,8 @@ class _CohortFactory(WeightedAggregationFactory):
             count = arrays.sum(is_present)
             rows = _positions(is_present, count)
             matrices = [arrays.take(matrix, rows) for matrix in vectors]
-            results = [
-                arrays.cast(arrays.reshape(vector, _shape(tensor)), tensor.dtype)
-                for vector, tensor in zip(self._combine(matrices, count), tensors, strict=True)
-            ]
-            return in_containers(value_type, results), sequence_length(cohort), count
+            results = map(arrays.reshape, self._combine(matrices, count), shapes)
+            return cast_to(value_type, results), sequence_length(cohort), count
 
         def aggregate(state: Any, value: Any, weight: Any) -> MeasuredProcessOutput:
             cohort = federated_collect(federated_map(on_client, (value, weight)))
@@ -140,10 +139,6 @@ def krum_ranks(matrices: Iterable[Any], count: Any, num_byzantine: int) -> Any:
     # The nearest of all is the client itself, which adds nothing.
     nearest = arrays.arange(arrays.minimum(neighbours + 1, count))
     return _ranks(arrays.sum(arrays.take(arrays.sort(distances), nearest), 0))
-
-
-def _shape(tensor: TensorType) -> list[int]:
-    return [size or 0 for size in tensor.shape or ()]
 
 
 def _positions(is_present: Any, count: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fedcontract import arrays
-from fedcontract.aggregators.building import checked_values
+from fedcontract.aggregators.building import cast_to, checked_values, shape_of
 from fedcontract.ir.arithmetic import by_name
 from fedcontract.ir.sums import WideSum
 from fedcontract.tracing.intrinsics import (
@@ -22,7 +22,7 @@ from fedcontract.tracing.intrinsics import (
     federated_value,
 )
 from fedcontract.tracing.value import apply, to_value
-from fedcontract.types.algebra import CLIENTS, SERVER, TensorType
+from fedcontract.types.algebra import CLIENTS, SERVER
 from fedcontract.types.parts import in_containers, tensor_types
 
 # A float is added as signed digits. Twice the largest leaves an int64 room for 500,000 clients.
@@ -55,11 +55,11 @@ def secure_total(value: Any) -> tuple[Any, collections.OrderedDict[str, Any]]:
     def decode(vector: Any, non_finite: Any) -> Any:
         vector, start, totals = arrays.where(non_finite > 0, np.nan, vector), 0, []
         for tensor, wide in zip(tensors, ways, strict=True):
-            size, pieces = math.prod(_shape(tensor)), []
+            size, pieces = math.prod(shape_of(tensor)), []
             for dtype in wide.dtypes:
                 # Traced, so that the positions of a large tensor are no constant in the contract.
                 piece = arrays.take(vector, arrays.arange(to_value(np.int32(size))) + start)
-                pieces.append(arrays.cast(arrays.reshape(piece, _shape(tensor)), dtype))
+                pieces.append(arrays.cast(arrays.reshape(piece, shape_of(tensor)), dtype))
                 start += size
             totals.append(wide.narrowed(by_name(apply), pieces))
         return in_containers(member, totals)
@@ -94,11 +94,11 @@ def secure_total_of_digits(value: Any, digits: int, subject: str) -> Any:
         return levels
 
     def decode(totals: Any, count: Any) -> Any:
-        def number(levels: Any, tensor: TensorType) -> Any:
+        def number(levels: Any) -> Any:
             signed = [arrays.cast(x - count * _LARGEST_DIGIT, np.float64) for x in levels]
-            return arrays.cast(sum(map(operator.mul, signed, units)), tensor.dtype)
+            return sum(map(operator.mul, signed, units))
 
-        return in_containers(member, map(number, totals, tensor_types(member)))
+        return cast_to(member, map(number, totals))
 
     levels = federated_map(lambda own: list(map(encode, arrays.flatten(own))), value)
     totals = federated_secure_sum(levels, np.int64(2 * _LARGEST_DIGIT))
@@ -127,10 +127,8 @@ def secure_total_within(value: Any, bound: Any) -> Any:
         return [arrays.clip(x + _STEPS_TO_BOUND, 0, 2 * _STEPS_TO_BOUND) for x in levels]
 
     def decode(totals: Any, count: Any, step: Any) -> Any:
-        member = value.type_signature.member
         floats = [arrays.cast(x - count * _STEPS_TO_BOUND, np.float64) * step for x in totals]
-        dtypes = [tensor.dtype for tensor in tensor_types(member)]
-        return in_containers(member, map(arrays.cast, floats, dtypes))
+        return cast_to(value.type_signature.member, floats)
 
     step = federated_map(step_for, bound)
     levels = federated_map(encode, (value, federated_broadcast(step)))
@@ -146,10 +144,6 @@ def cohort_size() -> Any:
 def masking_is_simulated() -> Any:
     """A bool at the server: whether this call adds the terms of its secure sums in the clear."""
     return federated_map(lambda is_masked: ~is_masked, federated_is_masked())
-
-
-def _shape(tensor: TensorType) -> list[int]:
-    return [size or 0 for size in tensor.shape or ()]
 
 
 def _joined(vectors: Sequence[Any]) -> Any:

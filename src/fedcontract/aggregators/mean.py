@@ -10,6 +10,7 @@ from fedcontract import arrays
 from fedcontract.aggregators import norms
 from fedcontract.aggregators.building import (
     aggregation_process,
+    cast_to,
     checked_sum_factory,
     checked_values,
     checked_weight,
@@ -176,8 +177,8 @@ def _widened_type(value_type: Type) -> Type:
 
 
 def _quotient(total: Any, divisor: Any, value_type: Type, *, no_nan: bool) -> Any:
-    def divide(x: Any, declared: TensorType) -> Any:
+    def divide(x: Any) -> Any:
         mean = x / arrays.cast(divisor, arrays.type_of(x).dtype)
-        return arrays.cast(arrays.where(divisor == 0, 0, mean) if no_nan else mean, declared.dtype)
+        return arrays.where(divisor == 0, 0, mean) if no_nan else mean
 
-    return in_containers(value_type, map(divide, arrays.flatten(total), tensor_types(value_type)))
+    return cast_to(value_type, map(divide, arrays.flatten(total)))

@@ -17,6 +17,7 @@ import numpy as np
 from fedcontract import arrays
 from fedcontract.aggregators.building import (
     aggregation_process,
+    cast_to,
     check_number,
     checked_values,
     nothing,
@@ -36,7 +37,6 @@ from fedcontract.tracing.intrinsics import (
     federated_value,
 )
 from fedcontract.types.algebra import SERVER, Type
-from fedcontract.types.parts import in_containers, tensor_types
 from fedcontract.types.source import type_error
 
 # A norm is taken in float32. Outside this range, squares underflow or overflow and it is wrong.
@@ -188,9 +188,8 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             return _contribution(value, clip.current(state))
 
         def divide(total: Any) -> Any:
-            parts = zip(arrays.flatten(total), tensor_types(value_type), strict=True)
-            means = [arrays.cast(x / settings.clients_per_round, like.dtype) for x, like in parts]
-            return in_containers(value_type, means)
+            means = (x / settings.clients_per_round for x in arrays.flatten(total))
+            return cast_to(value_type, means)
 
         def private_mean(state: Any, value: Any) -> MeasuredProcessOutput:
             bounded, votes = federated_map(contribute, (federated_broadcast(state), value))

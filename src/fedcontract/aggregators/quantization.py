@@ -15,6 +15,7 @@ from fedcontract.aggregators.building import (
     check_whole,
     checked_values,
     nothing,
+    shape_of,
 )
 from fedcontract.aggregators.factory import UnweightedAggregationFactory
 from fedcontract.ir import seeds
@@ -85,7 +86,7 @@ class EncodedSumFactory(UnweightedAggregationFactory):
         return aggregation_process(initialize, aggregate, value_type)
 
     def _sum(self, value: Any, tensor: TensorType, client_seeds: Any, salt: int) -> Any:
-        shape = [size or 0 for size in tensor.shape or ()]
+        shape = shape_of(tensor)
         if tensor.dtype.kind != "f" or math.prod(shape) <= self._threshold:
             return federated_sum(value)
         dtype = np.promote_types(tensor.dtype, np.float32)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import numbers
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from fedcontract.aggregators.building import (
     check_number,
     checked_values,
     record,
+    shape_of,
 )
 from fedcontract.aggregators.factory import UnweightedAggregationFactory
 from fedcontract.aggregators.fixed_point import cohort_size, masking_is_simulated
@@ -73,7 +75,7 @@ class SecureSumFactory(UnweightedAggregationFactory):
         value_type = checked_values(value_type, "integer or floating-point", "SecureSumFactory")
         tensors = tensor_types(value_type)
         max_inputs = [np.int64(self._max_input(tensor)) for tensor in tensors]
-        size = sum(int(np.prod([n or 0 for n in tensor.shape or ()])) for tensor in tensors)
+        size = sum(math.prod(shape_of(tensor)) for tensor in tensors)
 
         def initialize() -> Any:
             return record(upper=self._upper.initialize(), lower=self._lower.initialize())

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from fedcontract import arrays
+from fedcontract.aggregators.norms import widened
 
 __all__ = ["choose", "dot", "is_finite", "squared_norm", "zero_unless", "zeros_like"]
 
@@ -49,10 +50,7 @@ def is_finite(tree: Any) -> Any:
     floats = [x for x in arrays.flatten(tree) if arrays.type_of(x).dtype.kind == "f"]
     # A sum is several times faster than a test of each element, and is finite only if all are.
     # Half floats are widened first, so that ordinary values cannot overflow it.
-    wide = [
-        arrays.cast(x, np.float32) if arrays.type_of(x).dtype == np.float16 else x for x in floats
-    ]
-    checks = [arrays.isfinite(arrays.sum(x)) for x in wide]
+    checks = [arrays.isfinite(arrays.sum(x)) for x in map(widened, floats)]
     return functools.reduce(operator.and_, checks) if checks else np.True_
 
 

@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from fedcontract import arrays
-from fedcontract.aggregators.building import nothing, record
+from fedcontract.aggregators.building import cast_to, nothing, record
 from fedcontract.learning import trees
 from fedcontract.learning.blocks import tallies
 from fedcontract.learning.blocks.algorithm import (
@@ -37,7 +37,6 @@ from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import federated_map, federated_value, federated_zip
 from fedcontract.tracing.value import unpacked
 from fedcontract.types.algebra import CLIENTS, SERVER, FederatedType, SequenceType, to_type
-from fedcontract.types.parts import in_containers, tensor_types
 from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import infer_type
 
@@ -235,7 +234,8 @@ class AlgorithmWork(ClientWorkProcess):
             "skipped": federated_map(lambda skip: arrays.where(skip, NO_EXAMPLES, ""), is_empty),
         }
         non_trainable = federated_map(self._non_trainable, means[0]) if self._averaged else ()
-        extra_mean = _in_dtypes_of(outcome.extra_mean, means[1])
+        declared = outcome.extra_mean.type_signature.member
+        extra_mean = federated_map(lambda mean: cast_to(declared, arrays.flatten(mean)), means[1])
         return measured, {"sum": extra_sum, "mean": extra_mean}, is_empty, non_trainable
 
     def _non_trainable(self, means: Any) -> list[Any]:
@@ -295,11 +295,3 @@ def _on_server(
     is_finite = trees.is_finite(renewed)
     update = [arrays.where(is_finite, x, np.nan) for x in trees.picked(update, shared)]
     return update, trees.choose(is_finite, renewed, state)
-
-
-def _in_dtypes_of(values: Any, mean: Any) -> Any:
-    member = values.type_signature.member
-    dtypes = [tensor.dtype for tensor in tensor_types(member)]
-    return federated_map(
-        lambda mean: in_containers(member, map(arrays.cast, arrays.flatten(mean), dtypes)), mean
-    )
