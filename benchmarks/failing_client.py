@@ -117,6 +117,7 @@ WAYS = {
     "bad label in the first batch": (in_arrays, lambda n: in_arrays(*bad_label(n, 0))),
     "bad label in the last batch": (in_arrays, lambda n: in_arrays(*bad_label(n, -1))),
     "assertion in a tf.data pipeline": (in_a_pipeline, lambda n: in_a_pipeline(*bad_label(n, -1))),
+    "a tf.data pipeline among arrays": (in_arrays, lambda n: in_a_pipeline(*bad_label(n, -1))),
     "batches of the wrong shape": (in_arrays, lambda n: in_arrays(*examples(0, n, features=3))),
     "loader that raises": (in_arrays, lambda n: None),
 }

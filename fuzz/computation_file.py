@@ -17,7 +17,8 @@ with atheris.instrument_imports(include=["fedcontract"], enable_loader_override=
     from fedcontract.ir import computation_pb2 as pb
     from fedcontract.ir.arithmetic import OPERATIONS
     from fedcontract.ir.intrinsics import RULES
-    from fedcontract.tensorflow import leaf, ops  # noqa: F401 (instrumented here, loaded later)
+    from fedcontract.tensorflow import leaf  # noqa: F401 (instrumented here, loaded later)
+    from fedcontract.tensorflow.stored import ops
 
 POLICY = audit.Policy.open(extra_ops=[], python_leaves=["*"])
 DTYPES = ["bool", "str", "int32", "int64", "uint64", "float16", "float32", "complex64"]
