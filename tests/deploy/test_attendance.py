@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 import threading
 import time
+import types
 
 import numpy as np
 import private_sums
@@ -60,6 +61,23 @@ def test_a_direct_call_raises_where_train_goes_on(federation, data, options):
         with pytest.raises(fc.framework.ClientError, match="'c'"):
             contracts.ledger().next(0, handles, dict.fromkeys("abc", 0))
     assert contracts.total(everyone.of(["a", "b"])) == 32_707
+
+
+def test_a_round_keeps_the_servers_quorum_however_the_handles_come(federation):
+    everyone = federation.serve(quorum=0.9).clients
+    federation.join({"a": 1, "b": 2, "c": 0.5})
+    handles = everyone.of(["a", "b", "c"])
+    for data in (handles, types.MappingProxyType(handles), handles | {"a": 1}):
+        with pytest.raises(fc.deploy.QuorumError, match="2 of 3"):
+            train(data)
+
+
+def test_a_private_run_refuses_handles_that_it_has_taken_for_simulated_data(federation):
+    everyone = federation.serve().clients
+    federation.join(private_sums.population(2))
+    with pytest.raises(TypeError, match=r"dict\(client_data\)"):
+        private_sums.sums(private_sums.process(2), types.MappingProxyType(everyone), rounds=1)
+    assert federation.server.status().rounds_started == 0
 
 
 @pytest.mark.parametrize("quorum", [None, 0.5, 0.25])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -61,13 +61,13 @@ class Source:
             holder = "Clients cut their own" if self.is_live else "A mapping holds each client's"
             raise ValueError(explain(f"{holder} batches, so leave out batch_size."))
 
-    @property
+    @functools.cached_property
     def server(self) -> Roster | None:
         """The roster of the server whose clients hold the data, or None in a simulation."""
         if isinstance(self.data, Roster):
             return self.data
-        first = next(iter(self.data.values()), None) if isinstance(self.data, dict) else None
-        return first.roster if isinstance(first, Remote) else None
+        # Any other mapping may have to load a value to show it.
+        return _roster_in(self.data.values()) if isinstance(self.data, dict) else None
 
     @property
     def is_live(self) -> bool:
@@ -165,16 +165,22 @@ def run_round(
 
     The round goes on without the clients that fail, as far as its `Turnout` allows.
     """
-    context = source.runs_in(context)
-    terms = terms_of(context.executor).of_a_round(
-        is_private=is_private, has_fixed_size=has_fixed_size, may_be_empty=not raise_if_all_fail
-    )
-    turnout, data, unopened = Turnout(list(cohort), terms), {}, dict[str, Exception]()
+    context, data, unopened = source.runs_in(context), {}, dict[str, Exception]()
     for client, shuffle_seed in cohort.items():
         try:
             data[client] = source.open(client, shuffle_seed)
         except Exception as error:  # The user's loader may raise anything.
             unopened[client] = error
+    server = _roster_in(data.values()) if source.server is None else source.server
+    if is_private and server is not source.server:  # Its epsilon would be that of a simulation.
+        raise type_error(
+            f"A private run cannot take a server's handles in a {type(source.data).__name__}.",
+            "Pass server.clients itself, or dict(client_data).",
+        )
+    terms = terms_of(context.executor if server is None else server.executor).of_a_round(
+        is_private=is_private, has_fixed_size=has_fixed_size, may_be_empty=not raise_if_all_fail
+    )
+    turnout = Turnout(list(cohort), terms)
     try:
         if unopened:
             turnout.leave_out(unopened)
@@ -199,8 +205,13 @@ def run_round(
             "%s %d goes on without client %r, which failed: %s", name, round_number, client, failure
         )
     failures = [Failure.of(client, round_number, failure) for client, failure in errors.items()]
-    attendance = source.server.attendance() if source.server is not None and cohort else None
+    attendance = server.attendance() if server is not None and cohort else None
     return Outcome(output, clients, failures, attendance)
+
+
+def _roster_in(members: Iterable[Any]) -> Roster | None:
+    """The roster of the server that the handles among these values belong to."""
+    return next((x.roster for x in members if isinstance(x, Remote)), None)
 
 
 def _error_of_all(errors: Mapping[str, Exception], round_name: str) -> ClientError:
