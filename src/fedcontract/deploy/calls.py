@@ -14,7 +14,6 @@ from fedcontract.deploy import payloads
 from fedcontract.deploy.contracts import Contract
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.exchanges import Parameter
-from fedcontract.deploy.failures import Revoked
 from fedcontract.deploy.folding import Folding
 from fedcontract.deploy.lineage import Lineages
 from fedcontract.deploy.payloads import Payload
@@ -72,7 +71,7 @@ class Call:
             is_smaller = bool(error.failures) or len(turnout.left) < len(work.client_ids)
             if error.shares_were_asked or not is_smaller:
                 turnout.break_off(str(error), error.failures)
-            self._leave_out(error.failures)
+            turnout.leave_out(error.failures)
             # Every vector is still masked, so those who are left can begin with new keys.
             turnout.start_again()
         kept, failures = dict.fromkeys(turnout.left, Remote()), turnout.failures
@@ -106,8 +105,8 @@ class Call:
         sum_id = pb.SumId(contract=self._contract.sha256, call=self._token, exchange=exchange.index)
         sums = Coordinator(sum_id, self._tasks, self._credentials)
         if exchange.masked:
-            self._leave_out(sums.collect_keys(self._turnout.left))
-            self._leave_out(sums.collect_letters())
+            self._turnout.leave_out(sums.collect_keys(self._turnout.left))
+            self._turnout.leave_out(sums.collect_letters())
             sums.check_enough(len(self._turnout.left))
         layout = Layout(exchange.masked, shared, sums.cohort_size)
         folding = Folding(self._contract, exchange, shared, layout)
@@ -125,15 +124,11 @@ class Call:
             )
             payload = down + self._begin(client, work) if exchange.index == 0 else down
             assignments[client] = Assignment(pb.Task(work=work), payload, limit)
-        self._leave_out(self._tasks.gather(assignments, folding.take))
+        self._turnout.leave_out(self._tasks.gather(assignments, folding.take))
         if exchange.masked:
             sums.unmask(folding.masked_total, self._turnout.left)
             self._turnout.could_be_subtracted = True
         return folding.totals | layout.totals(folding.masked_total), folding.as_is
-
-    def _leave_out(self, failures: Mapping[str, Exception]) -> None:
-        revoked = [x for x, error in failures.items() if isinstance(error.__cause__, Revoked)]
-        self._turnout.leave_out(failures, revoked)
 
     def _begin(self, client: str, work: pb.Work) -> Payload:
         """Add what only a client's first task has. It returns the arguments that must be sent."""

@@ -20,14 +20,6 @@ class DeadlinePassed(Exception):
     """A connected client had not answered when the time was up."""
 
 
-class Disconnected(Exception):
-    """A client that owed an answer was away for too long."""
-
-
-class Revoked(Disconnected):
-    """A client that owed an answer is no longer enrolled."""
-
-
 class TaskRefused(Exception):
     """A task does not fit the contract, or what the client has done so far."""
 

@@ -14,7 +14,7 @@ from fedcontract.deploy.executor import DeployedExecutor
 from fedcontract.deploy.failures import NEVER_CONNECTED, NOT_BACK, REVOKED
 from fedcontract.deploy.members import Members
 from fedcontract.deploy.tasks import TICK_SECONDS
-from fedcontract.executors.remote import Attendance, Remote, Roster, listed
+from fedcontract.executors.remote import Attendance, Disconnected, Remote, Roster, listed
 
 _REMINDER_SECONDS = 60.0
 _QUIET_SECONDS = 1.0
@@ -47,7 +47,7 @@ class Clients(Roster):
                 self._wait(self._expected_back)
             present = list(self)
         absent = {
-            client: failures.blamed(failures.Disconnected(f"It is absent: {why}."))
+            client: failures.blamed(Disconnected(f"It is absent: {why}."))
             for client, why in self._missed(present).items()
         }
         self.executor.check_roll(present, absent)

@@ -18,7 +18,7 @@ from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.column_orders import Orders
 from fedcontract.deploy.members import Members, NoticeQueue
 from fedcontract.deploy.payloads import Payload, PayloadError
-from fedcontract.executors.remote import UpdateRefused
+from fedcontract.executors.remote import Disconnected, Revoked, UpdateRefused
 from fedcontract.ir.failures import ComputationError
 
 # Waits are cut into these, so that absences are noticed and Ctrl-C works on every system.
@@ -134,9 +134,9 @@ class TaskQueue:
                 away = self._members.seconds_away(client)
                 reason: Exception
                 if client in revoked:
-                    reason = failures.Revoked("Its certificate is revoked.")
+                    reason = Revoked("Its certificate is revoked.")
                 elif away > self._grace or (away and is_late):
-                    reason = failures.Disconnected(f"It has not been connected for {away:.1f} s.")
+                    reason = Disconnected(f"It has not been connected for {away:.1f} s.")
                 elif is_late:
                     reason = failures.DeadlinePassed(f"It gave no answer in {self._deadline:g} s.")
                 else:

@@ -59,6 +59,14 @@ class Refusal(Exception):
     rule: str
 
 
+class Disconnected(Exception):
+    """A client that owed an answer was away for too long."""
+
+
+class Revoked(Disconnected):
+    """A client that owed an answer is no longer enrolled."""
+
+
 class UpdateRefused(ValueError):
     """A client's answer is not what it was asked for, or would spoil the aggregate."""
 

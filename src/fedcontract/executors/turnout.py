@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn, TypeVar
 
 import attrs
 
 from fedcontract.executors.interface import Invocation
-from fedcontract.executors.remote import LoneClientError, PrivateRoundError, QuorumError, rule_of
+from fedcontract.executors.remote import (
+    LoneClientError,
+    PrivateRoundError,
+    QuorumError,
+    Revoked,
+    rule_of,
+)
 from fedcontract.executors.terms import Terms
 from fedcontract.ir.failures import ClientError
 
@@ -49,7 +55,6 @@ class Turnout:
         self.follows_an_aggregate = False
         self._invited = invited
         self._failures: dict[str, Exception] = {}
-        self._revoked: set[str] = set()
 
     @property
     def failures(self) -> dict[str, Exception]:
@@ -79,12 +84,8 @@ class Turnout:
             finally:
                 self.has_counted = self.follows_an_aggregate = False
 
-    def leave_out(self, failures: Mapping[str, Exception], revoked: Iterable[str] = ()) -> None:
-        """Take these clients out of the call. It returns only if the attempt can go on.
-
-        In a round, the clients whose certificates are `revoked` do not count towards the quorum.
-        """
-        self._revoked.update(revoked if self.terms.is_round else ())
+    def leave_out(self, failures: Mapping[str, Exception]) -> None:
+        """Take these clients out of the call. It returns only if the attempt can go on."""
         self._record(failures)
         self._check(failures)
         if failures and self.has_counted:
@@ -124,7 +125,9 @@ class Turnout:
             )
         if self.terms.is_private and (cause := self._caused_by_others(failures)):
             self.break_off(cause)
-        invited = len(self._invited) + len(self.absent) - len(self._revoked)
+        invited = len(self._invited) + len(self.absent)
+        if self.terms.is_round:  # A revoked client does not count towards a round's quorum.
+            invited -= sum(isinstance(x.__cause__, Revoked) for x in self._failures.values())
         if reason := self.terms.shortfall(len(self.left), invited):
             self._fail(reason)
 
