@@ -10,12 +10,13 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from fedcontract.compiler.plan import Plan
 from fedcontract.compiler.profiling import note
-from fedcontract.executors import cohorts
 from fedcontract.executors.compiling import CompilingExecutor
 from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.executors.workers import shipping, worker
 from fedcontract.executors.workers.pool import WorkerPool
+from fedcontract.fusion.backend import backend_of
 from fedcontract.ir import forks
 
 
@@ -41,7 +42,7 @@ class LocalExecutor(CompilingExecutor):
         forks.renew_in_child(self, LocalExecutor._make_threads)
 
     def run_stage(self, work: StageWork) -> StageResult:
-        if (result := cohorts.run_vectorized(work, self._vectorize)) is not None:
+        if (result := self._run_vectorized(work)) is not None:
             return result
         if "python" not in work.stage.step.leaf_kinds:
             return work.merge(self._results(work, lambda chunk: chunk.run(fuse=self._fuse)))
@@ -65,6 +66,16 @@ class LocalExecutor(CompilingExecutor):
         self._threads.shutdown(cancel_futures=True)
         self._processes.close()
 
+    def _run_vectorized(self, work: StageWork) -> StageResult | None:
+        """Run all clients at once if their backend can: by default, only on an accelerator."""
+        if self._vectorize is False or len(kinds := work.stage.step.leaf_kinds) != 1:
+            return None
+        backend = backend_of(*kinds)
+        if (vectorizer := backend.vectorizer()) is None:
+            return None
+        is_wanted = self._vectorize or backend.device_name() not in ("CPU", None)
+        return work.run_fused([vectorizer]) if is_wanted else None
+
     def _make_threads(self) -> None:
         self._threads = ThreadPoolExecutor(self._workers, thread_name_prefix="fedcontract")
         if self._is_closed:
@@ -86,6 +97,13 @@ class LocalExecutor(CompilingExecutor):
         finally:
             for future in running:
                 future.cancel()
+
+
+def device_of(plan: Plan) -> str:
+    """Where this process runs the clients' leaves, as far as their backends say."""
+    kinds = sorted({kind for stage in plan.stages for kind in stage.step.leaf_kinds})
+    names = [backend_of(kind).device_name() for kind in kinds]
+    return " and ".join(dict.fromkeys(filter(None, names))) or "CPU"
 
 
 def usable_cores() -> int:

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import attrs
 
 from fedcontract.compiler.staging import plan_of
-from fedcontract.executors.cohorts import device_of
 from fedcontract.executors.context import ExecutionContext
-from fedcontract.executors.local import LocalExecutor
+from fedcontract.executors.local import LocalExecutor, device_of
 from fedcontract.executors.reference import ReferenceExecutor
 from fedcontract.fingerprints.functions import function_settings, plain
 from fedcontract.fingerprints.settings import Settings, digest
