@@ -2,55 +2,33 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import threading
 from collections.abc import Iterable
 
-import attrs
-
-from fedcontract.compiler.plan import ClientStage, Plan, Slot
+from fedcontract.compiler.plan import Plan
 from fedcontract.compiler.staging import plan_of
 from fedcontract.deploy import exchanges
-from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.ir import files, nodes
 
 _RECENT = 16
 
 
-@attrs.frozen(eq=False, slots=False)
 class Contract:
     """A computation's file, the file's hash, and its plan, which each end compiles for itself."""
 
-    file: bytes
-    sha256: str
-    plan: Plan
+    def __init__(self, file: bytes, sha256: str, plan: Plan) -> None:
+        self.file, self.sha256, self.plan = file, sha256, plan
+        self.parameters = tuple(exchanges.client_parameters(plan))
+        self.messages = tuple(exchanges.messages(plan, self.parameters))
+        self.site_stages = tuple(exchanges.site_stage(plan, each) for each in plan.exchanges)
+        self.weights = exchanges.weights(plan)
 
     @classmethod
     def of(cls, body: nodes.Body) -> Contract:
         """The contract of a computation."""
         file = files.write(body).SerializeToString()
         return cls(file, hashlib.sha256(file).hexdigest(), plan_of(body))
-
-    @functools.cached_property
-    def parameters(self) -> tuple[exchanges.Parameter, ...]:
-        """The parameters that differ from client to client."""
-        return tuple(exchanges.client_parameters(self.plan))
-
-    @functools.cached_property
-    def messages(self) -> tuple[pb.Exchange, ...]:
-        """Each exchange as the protocol describes it."""
-        return tuple(exchanges.messages(self.plan, self.parameters))
-
-    @functools.cached_property
-    def site_stages(self) -> tuple[ClientStage, ...]:
-        """For each exchange, the share of its stage that a site runs."""
-        return tuple(exchanges.site_stage(self.plan, each) for each in self.plan.exchanges)
-
-    @functools.cached_property
-    def weights(self) -> frozenset[Slot]:
-        """The clients' scalars by whose sum the server divides another aggregate, as in a mean."""
-        return exchanges.weights(self.plan)
 
 
 class Contracts:
