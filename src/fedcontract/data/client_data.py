@@ -32,6 +32,9 @@ class ClientData(abc.ABC):
     A subclass gives `client_ids`, `serializable_dataset_fn` and `element_type_structure`.
     """
 
+    # Whether ids must stay Python strings: an f-string on a traced id is silently wrong.
+    _prefers_plain_ids = False
+
     @property
     @abc.abstractmethod
     def client_ids(self) -> Sequence[str]:
@@ -86,7 +89,7 @@ class ClientData(abc.ABC):
         import tensorflow as tf
 
         unconverted = tf.autograph.experimental.do_not_convert
-        if self._prefers_plain_ids():
+        if self._prefers_plain_ids:
             opened = tf.data.Dataset.from_tensor_slices(list(self.datasets(seed=seed)))
             return opened.flat_map(unconverted(lambda dataset: dataset))
         ids = tf.constant(_shuffled(self.client_ids, seed), tf.string)
@@ -105,9 +108,7 @@ class ClientData(abc.ABC):
         The function is traced once for all clients, and again only if a number or a short text that
         it reads has changed. Any other Python value stays as it was at the first use.
         """
-        if not callable(preprocess_fn):
-            raise type_error(f"Expected a function but got {type(preprocess_fn).__name__}.")
-        return _Preprocessed(self, preprocess_fn)
+        return _Preprocessed(self, checked_function(preprocess_fn))
 
     @functools.cached_property
     def dataset_computation(self) -> Any:
@@ -144,14 +145,10 @@ class ClientData(abc.ABC):
 
     def _open_in_graph(self, client_id: Any) -> Any:
         """The dataset for a symbolic id, in a graph that fails if there is no such client."""
-        return self.serializable_dataset_fn(self._lookup.checked(client_id))
+        return self._open(self._lookup.checked(client_id))
 
     def _only(self, client_ids: list[str]) -> ClientData:
         return _Subset(client_ids, self)
-
-    def _prefers_plain_ids(self) -> bool:
-        """Whether ids must stay Python strings: an f-string on a traced id is silently wrong."""
-        return False
 
     def _is_empty(self, client_id: str) -> bool:
         return not list(self.create_tf_dataset_for_client(client_id).take(1))
@@ -179,7 +176,7 @@ class ClientData(abc.ABC):
 
 
 class BuiltInClientData(ClientData):
-    """The base of the library's own `ClientData`. A subclass gives `_open` and `_open_in_graph`."""
+    """The base of the library's own `ClientData`. A subclass gives `_open`."""
 
     def __init__(self, client_ids: Iterable[str]) -> None:
         self._client_ids = list(client_ids)
@@ -207,33 +204,22 @@ class BuiltInClientData(ClientData):
     @abc.abstractmethod
     def _open(self, client_id: str) -> Any: ...
 
-    @abc.abstractmethod
-    def _open_in_graph(self, client_id: Any) -> Any: ...
-
 
 class _FromFunction(BuiltInClientData):
     def __init__(self, client_ids: Iterable[str], function: Callable[[Any], Any]) -> None:
-        if not callable(function):
-            raise type_error(f"Expected a function but got {type(function).__name__}.")
+        self._function, self._prefers_plain_ids = checked_function(function), True
         super().__init__(client_ids)
-        self._function = function
 
     def _open(self, client_id: Any) -> Any:
         from fedcontract.data.pipelines import checked_dataset
 
         return checked_dataset(self._function(client_id), self._function)
 
-    def _open_in_graph(self, client_id: Any) -> Any:
-        return self._open(self._lookup.checked(client_id))
-
-    def _prefers_plain_ids(self) -> bool:
-        return True
-
 
 class _Subset(_FromFunction):
     def __init__(self, client_ids: Iterable[str], source: ClientData) -> None:
         super().__init__(client_ids, source.create_tf_dataset_for_client)
-        self._source = source
+        self._source, self._prefers_plain_ids = source, source._prefers_plain_ids
 
     def batches_for_client(self, client_id: str, batch_size: int, **options: Any) -> Any:
         return self._source.batches_for_client(self._known(client_id), batch_size, **options)
@@ -241,13 +227,11 @@ class _Subset(_FromFunction):
     def sequence_for_client(self, client_id: str) -> Any:
         return self._source.sequence_for_client(self._known(client_id))
 
-    def _prefers_plain_ids(self) -> bool:
-        return self._source._prefers_plain_ids()
-
 
 class _Preprocessed(BuiltInClientData):
     def __init__(self, source: ClientData, function: Callable[[Any], Any]) -> None:
         self._source, self._function = source, function
+        self._prefers_plain_ids = source._prefers_plain_ids
         self._steps: dict[Any, TracedOnce] = {}
 
     @property
@@ -256,9 +240,6 @@ class _Preprocessed(BuiltInClientData):
 
     def _known(self, client_id: Any) -> str:
         return self._source._known(client_id)
-
-    def _prefers_plain_ids(self) -> bool:
-        return self._source._prefers_plain_ids()
 
     def _open(self, client_id: Any) -> Any:
         import tensorflow as tf
@@ -272,6 +253,13 @@ class _Preprocessed(BuiltInClientData):
 
     def _open_in_graph(self, client_id: Any) -> Any:
         return self._open(client_id)
+
+
+def checked_function(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Return a user's function, or raise a `TypeError` if it is none."""
+    if not callable(function):
+        raise type_error(f"Expected a function but got {type(function).__name__}.")
+    return function
 
 
 def _shuffled(client_ids: Sequence[str], seed: Seed) -> list[str]:

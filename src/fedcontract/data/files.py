@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedcontract.data.client_data import BuiltInClientData
-from fedcontract.types.source import explain, type_error
+from fedcontract.data.client_data import BuiltInClientData, checked_function
+from fedcontract.types.source import explain
 
 PathLike = str | os.PathLike[str]
 
@@ -26,15 +26,14 @@ class FilePerUserClientData(BuiltInClientData):
         client_ids_to_files: PathLike | Mapping[str, PathLike],
         dataset_fn: Callable[[Any], Any] | None = None,
     ) -> None:
-        if dataset_fn is not None and not callable(dataset_fn):
-            raise type_error(f"Expected a function but got {type(dataset_fn).__name__}.")
+        self._dataset_fn = None if dataset_fn is None else checked_function(dataset_fn)
+        self._prefers_plain_ids = dataset_fn is not None
         if isinstance(client_ids_to_files, Mapping):
             files = client_ids_to_files
         else:
             files = _by_stem(Path(client_ids_to_files), ".tfrecord")
         super().__init__(sorted(files))
         self._paths = [os.fspath(files[client]) for client in self.client_ids]
-        self._dataset_fn = dataset_fn
 
     @classmethod
     def create_from_dir(
@@ -48,9 +47,6 @@ class FilePerUserClientData(BuiltInClientData):
 
     def _open_in_graph(self, client_id: Any) -> Any:
         return self._read(self._path_tensor[self._lookup.position(client_id)])
-
-    def _prefers_plain_ids(self) -> bool:
-        return self._dataset_fn is not None
 
     def _read(self, path: Any) -> Any:
         from fedcontract.data.pipelines import checked_dataset
