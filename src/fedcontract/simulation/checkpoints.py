@@ -82,8 +82,11 @@ class Checkpoints:
         }
         self._history: list[bytes] = []
         self._whole: list[Path] = []
-        for name, declared in self._types.items():
-            list(_fields(declared, name))  # Refuse now what could not be saved after a round.
+        # This also refuses now what could not be saved after a round.
+        self._layouts = {
+            name: {path: str(tensor) for path, tensor in _fields(declared, name)}
+            for name, declared in self._types.items()
+        }
         folder.mkdir(parents=True, exist_ok=True)
         self._lock = contextlib.ExitStack()
 
@@ -111,7 +114,7 @@ class Checkpoints:
             "privacy": snapshot.privacy,
             "clients": list(held),
             "state_tokens": tokens,
-            **{name: dict(self._layout(name)) for name in self._types},
+            **self._layouts,
         }
         path = self.folder / f"round-{len(snapshot.rounds):06}.ckpt"
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
@@ -167,16 +170,13 @@ class Checkpoints:
         found = [path for path in self.folder.iterdir() if _NAME.fullmatch(path.name)]
         return sorted(found, key=_number, reverse=True)
 
-    def _layout(self, name: str) -> list[tuple[str, str]]:
-        return [(path, str(tensor)) for path, tensor in _fields(self._types[name], name)]
-
     def _read(self, path: Path) -> Snapshot:
         with zipfile.ZipFile(path) as archive:
             if any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist()):
                 raise ValueError("an entry is compressed")
             manifest = _versioned(archive.read("manifest.json"), path)
-            for name in self._types:
-                _compare(path, manifest[name], dict(self._layout(name)))
+            for name, layout in self._layouts.items():
+                _compare(path, manifest[name], layout)
             lines = archive.read("history.jsonl").splitlines()
             rounds = [_round(json.loads(line), number) for number, line in enumerate(lines, 1)]
             if len(rounds) != manifest["round"] or len(rounds) != _number(path):
