@@ -16,7 +16,7 @@ from fedcontract.fingerprints.settings import digest
 from fedcontract.learning.accounting import PrivacyAccountant
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.history import History
-from fedcontract.simulation.privacy import Ledger, covers, including, without_noise
+from fedcontract.simulation.ledgers import Ledger, covers, including, without_noise
 from fedcontract.types import containers
 from fedcontract.types.source import explain
 

@@ -18,12 +18,13 @@ from fedcontract.executors.local import LocalExecutor, device_of
 from fedcontract.executors.reference import ReferenceExecutor
 from fedcontract.fingerprints.functions import function_settings, plain
 from fedcontract.fingerprints.settings import Settings, digest
+from fedcontract.learning.accounting import PrivacyAccountant
 from fedcontract.learning.client_states import ClientStates
 from fedcontract.learning.templates import LearningProcess
-from fedcontract.simulation import privacy
 from fedcontract.simulation.checkpoints import Checkpoints, Snapshot
 from fedcontract.simulation.evaluation import Evaluation
 from fedcontract.simulation.history import History, Round, metrics_of
+from fedcontract.simulation.ledgers import Ledger, including, without_credit, without_noise
 from fedcontract.simulation.private_sampling import PrivateSampler
 from fedcontract.simulation.provenance import Provenance
 from fedcontract.simulation.rounds import Outcome, Source, by_client, round_argument, run_round
@@ -55,7 +56,7 @@ _log = logging.getLogger("fedcontract")
 class _Accounts(NamedTuple):
     """The privacy that a private run has spent, and the record of what each state has cost."""
 
-    spending: privacy.Spending
+    accountant: PrivacyAccountant
     provenance: Provenance
 
 
@@ -82,7 +83,7 @@ class Run:
     _settings: Settings = attrs.field(factory=dict, init=False)
 
     def start(
-        self, checkpoints: Checkpoints | None, initial_state: Any, spent: privacy.Ledger | None
+        self, checkpoints: Checkpoints | None, initial_state: Any, spent: Ledger | None
     ) -> None:
         """Begin from the last checkpoint if there is one, and otherwise from the first state."""
         process, self._checkpoints = self.process, checkpoints
@@ -102,8 +103,8 @@ class Run:
             if provenance is not None:
                 if saved is None:
                     spent = provenance.spent(process, self.history, spent, is_given=is_given)
-                spending = self._spending_after(saved, [] if spent is None else spent)
-                self._accounts = _Accounts(spending, provenance)
+                accountant = self._accountant(saved, [] if spent is None else spent)
+                self._accounts = _Accounts(accountant, provenance)
             self._note_cost(len(self.history))
         is_here = isinstance(self.context.executor, LocalExecutor | ReferenceExecutor)
         if is_here and self.source.server is None:
@@ -119,8 +120,8 @@ class Run:
     def reason_to_stop(self) -> str | None:
         """Why the next round should not run, or None."""
         if self._accounts is not None and self.max_epsilon is not None:
-            sampling = self._accounted_as(len(self.history) + 1)
-            epsilon = self._accounts.spending.epsilon_after(**sampling)
+            accountant, terms = self._accounts.accountant, self._accounted_as(len(self.history) + 1)
+            epsilon = accountant.epsilon_after(self.process.privacy, self.delta, **terms)
             if epsilon > self.max_epsilon:
                 return (
                     f"another round would bring epsilon to {epsilon:.4g}, above {self.max_epsilon}"
@@ -170,20 +171,30 @@ class Run:
                 Snapshot(history.state, history.rounds, states, self._sampling(), ledger, settings)
             )
 
-    def _spending_after(self, saved: Snapshot | None, spent: privacy.Ledger) -> privacy.Spending:
-        assert isinstance(self.sampler, PrivateSampler) and self.process.privacy is not None
-        journal = None if self.context.has_fixed_noise else self._checkpoints
-        stored = [(journal and journal.noted_privacy()) or [], saved.privacy if saved else []]
+    @property
+    def _journal(self) -> Checkpoints | None:
+        """Where a private round is noted before it runs.
+
+        A round that is lost when the process is killed has drawn its noise, and may have been seen.
+        So it is counted again when it is run again, unless a fixed noise key makes both the same.
+        """
+        return None if self.context.has_fixed_noise else self._checkpoints
+
+    def _accountant(self, saved: Snapshot | None, spent: Ledger) -> PrivacyAccountant:
+        """An accountant that starts from all that is known to be spent."""
+        assert isinstance(self.sampler, PrivateSampler)
+        noted = self._journal and self._journal.noted_privacy()
+        stored = [noted or [], saved.privacy if saved else []]
         if saved and _drew_by_position(saved) and not self.sampler.is_secret:
-            stored = list(map(privacy.without_credit, stored))  # Such runs took it regardless.
-        return privacy.Spending(self.process.privacy, self.delta, [*stored, spent], journal)
+            stored = list(map(without_credit, stored))  # Such runs took it regardless.
+        return PrivacyAccountant(functools.reduce(including, [*stored, spent]))
 
     def _note_cost(self, rounds: int) -> None:
         """Record the privacy that the present state has cost, for a run that starts from it."""
         if self._accounts is None:
-            self.history.privacy_spent = privacy.without_noise(rounds)
+            self.history.privacy_spent = without_noise(rounds)
         else:
-            self.history.privacy_spent = self._accounts.spending.accountant.ledger
+            self.history.privacy_spent = self._accounts.accountant.ledger
             self._accounts.provenance.remember(self.history)
 
     def _context(self, step: object) -> ExecutionContext:
@@ -194,9 +205,14 @@ class Run:
         return self.sampler.accounted_as(number)
 
     def _spend(self, number: int) -> float | None:
+        """Count a private round that is about to run, and return the epsilon with it."""
         if self._accounts is None:
             return None
-        return self._accounts.spending.spend(**self._accounted_as(number))
+        accountant = self._accounts.accountant
+        accountant.record(self.process.privacy, **self._accounted_as(number))
+        if self._journal is not None:
+            self._journal.note_privacy(accountant.ledger)
+        return accountant.epsilon(self.delta)
 
     def _set_state(self, state: Any) -> None:
         self.history.state, self.history.weights = state, self.process.get_model_weights(state)

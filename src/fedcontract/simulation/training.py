@@ -23,8 +23,8 @@ from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.checkpoints import Checkpoints
 from fedcontract.simulation.evaluation import Evaluation
 from fedcontract.simulation.history import History
+from fedcontract.simulation.ledgers import Ledger
 from fedcontract.simulation.logs import Logs
-from fedcontract.simulation.privacy import Ledger
 from fedcontract.simulation.private_sampling import PrivateSampler
 from fedcontract.simulation.rounds import Source, reported_parts
 from fedcontract.simulation.run import Run
