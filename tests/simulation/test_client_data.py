@@ -257,3 +257,14 @@ def test_a_client_of_over_100_mib_is_read_in_full():
 
     assert count(data.batches_for_client("large", 8)) == 110
     assert count(data.create_tf_dataset_for_client("large").batch(8)) == 110
+
+
+@pytest.mark.parametrize("row", [np.int64([1, 2]), np.uint8([1, 2]), np.array([b"a"], object)])
+def test_a_list_of_tensors_keeps_their_dtype(row):
+    rows = TestClientData({"a": [tf.constant(row)]}).arrays_for_client("a")
+    assert rows.dtype == row.dtype and rows.tolist() == [row.tolist()]
+
+
+def test_an_integer_beyond_int64_is_refused_and_not_wrapped_around():
+    with pytest.raises(TypeError, match="outside the range of int64"):
+        TestClientData({"a": [2**63 + 5]})

@@ -175,14 +175,19 @@ def _arrays(slices: Any) -> Any:
     fields = None if isinstance(slices, list) else containers.fields_of(slices)
     if fields is not None:
         return containers.with_members(slices, [_arrays(member) for _, member in fields])
+    first = slices
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if (tf := sys.modules.get("tensorflow")) and tf.is_tensor(first):
+        slices = tf.convert_to_tensor(slices)  # A list of tensors keeps their dtype.
     array = np.asarray(slices)
     if array.dtype.kind in "OSUT":
         return to_array(slices, TensorType(np.str_, None))
     if hasattr(slices, "dtype") or array.dtype.kind not in "iuf":
         return array
     if array.dtype.kind != "f":
-        return array.astype(np.int32 if np.array_equal(array, array.astype(np.int32)) else np.int64)
-    first = next(iter(containers.flatten(slices)), None)  # If it is an array, its dtype holds.
+        fits = np.array_equal(array, array.astype(np.int32))
+        return to_array(array, TensorType(np.int32 if fits else np.int64, None))
     is_float_array = hasattr(first, "dtype") and np.asarray(first).dtype.kind == "f"
     return to_array(array, TensorType(np.asarray(first).dtype if is_float_array else float, None))
 
