@@ -1,3 +1,4 @@
+import collections
 import csv
 import logging
 import math
@@ -305,3 +306,17 @@ def test_tff_s_loop_and_sampler(process):
         (True, True),
     ]
     assert_close(released[2]["evaluation/bias"], wanted[1])
+
+
+def test_a_round_does_not_list_the_whole_population(process):
+    class Counted(collections.UserDict):
+        listings = 0
+
+        def __iter__(self):
+            self.listings += 1
+            return super().__iter__()
+
+    short, long = Counted(DATA), Counted(DATA)
+    train(process, short, rounds=1, clients_per_round=2)
+    train(process, long, rounds=3, clients_per_round=2)
+    assert long.listings == short.listings

@@ -112,6 +112,8 @@ class Run:
 
     def take_roll(self) -> None:
         """Find out which sites are absent. A server first waits for enough clients to draw from."""
+        if self.source.server is None:  # Listing a large population would slow every round.
+            return
         present = self.source.ready() if isinstance(self.sampler.scheme, str) else None
         self._absent = self.source.absent(present)
         if self.source.is_live and present is not None:
