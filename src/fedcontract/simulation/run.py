@@ -6,12 +6,13 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import attrs
 
+from fedcontract.compiler.plan import Slot
 from fedcontract.compiler.staging import plan_of
 from fedcontract.executors.context import ExecutionContext
 from fedcontract.executors.local import LocalExecutor, device_of
@@ -45,8 +46,8 @@ from fedcontract.simulation.settings.resuming import (
 )
 from fedcontract.simulation.stopping import EarlyStopping
 from fedcontract.simulation.storage import CheckpointError
-from fedcontract.simulation.traffic import bytes_per_client
 from fedcontract.tracing.context import use_context
+from fedcontract.types.parts import bytes_of
 
 _BY_POSITION = "release.rounds_by_position"
 
@@ -335,7 +336,10 @@ class Run:
         return outcome
 
     def _counts(self, outcome: Outcome, sampled: int) -> dict[str, Any]:
-        down, up = bytes_per_client(plan_of(self.process.next.body))
+        exchanges = plan_of(self.process.next.body).exchanges
+        down = _size(slot for exchange in exchanges for slot in exchange.down)
+        up = _size(slot for exchange in exchanges for slot in exchange.up)
+        up += _size(x.inputs[0] for exchange in exchanges for x in exchange.masked)
         moved = outcome.attendance
         return {
             "clients": len(outcome.clients),
@@ -344,6 +348,12 @@ class Run:
             "bytes_down": moved.bytes_down if moved else down * sampled,
             "bytes_up": moved.bytes_up if moved else up * len(outcome.clients),
         }
+
+
+def _size(slots: Iterable[Slot]) -> float:
+    """The bytes of the slots' tensor data, or NaN if their types do not fix it."""
+    sizes = (bytes_of(slot.type) for slot in slots)
+    return sum(math.nan if size is None else size for size in sizes)
 
 
 def _cohort_settings(sampling: Any, rounds: int) -> Settings:
