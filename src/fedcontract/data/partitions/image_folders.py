@@ -103,8 +103,9 @@ class ImageClientData(RowClientData):
         paths, labels = files._columns
         before = codes_of(labels, own).astype(np.int64)
         codes = np.array([names.index(name) if name in names else -1 for name in own])[before]
-        for row in np.intersect1d(files._order, np.flatnonzero(codes < 0)):
-            problem = f"The class {own[before[row]]!r} is not among {names!r:.300}."
+        held = slice(None) if files._order is None else files._order
+        for code in np.intersect1d(before[held], before[codes < 0]):
+            problem = f"The class {own[code]!r} is not among {names!r:.300}."
             raise ValueError(explain(problem, "Remove that subfolder, or correct its name."))
         if labels.shape[1:] == (len(own),):
             codes = codes[:, None] == np.arange(len(names))

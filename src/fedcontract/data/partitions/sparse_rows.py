@@ -61,10 +61,6 @@ class SparseClientData(ArrayClientData):
         return self.create_tf_dataset_for_client(client_id)
 
     @property
-    def _rows(self) -> ArrayClientData:
-        return ArrayClientData(self.client_ids, self._columns, self._offsets, self._order)
-
-    @property
     def _is_small(self) -> bool:
         matrices = filter(is_sparse, containers.flatten(self._columns))
         size: int = sum(math.prod(x.shape) * x.dtype.itemsize for x in matrices)
