@@ -235,6 +235,11 @@ def test_noise_that_the_contract_destroys_is_not_reported(spoilt):
     assert report.uploads[0].noise is None and "is not seen to add it" in str(report)
 
 
+def test_both_bounds_of_a_secure_sum_are_known():
+    (clamp,) = of_the_update(contract_of(aggregators.SecureSumFactory(2.0, -1.0))).clipping
+    assert (clamp.low, clamp.high) == (-1, 2)
+
+
 def test_a_programs_name_is_no_evidence():
     def unclipped(x):
         return fc.federated_sum(x)

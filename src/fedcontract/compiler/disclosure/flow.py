@@ -66,6 +66,8 @@ def known_numbers(plan: Plan) -> dict[Slot, float]:
                 by_array[key] = _only_number(step.op.value)
             if (number := by_array[key]) is not None:
                 found[step.outputs[0]] = number
+        elif operation_of(step) == "require" and step.inputs[1] in found:
+            found[step.outputs[0]] = found[step.inputs[1]]
         elif isinstance(step.op, Arithmetic) and (keeps_value(step) or step.op.name == "negative"):
             if step.inputs[0] in found:
                 found[step.outputs[0]] = step.op.evaluate(found[step.inputs[0]])
