@@ -124,6 +124,18 @@ def test_blanks_in_a_type_cannot_wrap_its_text_onto_a_new_line():
     assert "  Clipped:" not in str(fc.audit.report(fc.federated_computation(lambda x: x, rows)))
 
 
+@pytest.mark.parametrize(
+    ("prefix", "count", "shown"), [("total_", 40, 40), ("x", 110, 100), ("n" * 57, 70, 50)]
+)
+def test_values_that_are_packed_for_a_secure_sum_are_all_named_up_to_a_limit(prefix, count, shown):
+    fields = [f"{prefix}{index:03}" for index in range(count)]
+    contract = fc.learning.metrics.secure_sum_then_finalize({}, dict.fromkeys(fields, F32))
+    report = fc.audit.report(contract)
+    for view in (str(report), report.to_json()):
+        assert [field for field in fields if field in view] == fields[:shown]
+        assert ("and more" in view) == (shown < count) and "encode (" not in view
+
+
 def test_a_long_name_is_cut_short():
     member = {"n" * 20_000: [F32, F32]}
     report = fc.audit.report(

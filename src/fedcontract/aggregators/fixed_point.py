@@ -44,7 +44,7 @@ def secure_total(value: Any) -> tuple[Any, collections.OrderedDict[str, Any]]:
     # An integer goes as its partial sum, whose pieces are small enough to be exact as floats.
     ways = [WideSum(tensor.dtype) for tensor in tensors]
 
-    def encode(own: Any) -> tuple[Any, Any]:
+    def packed_values(own: Any) -> tuple[Any, Any]:
         pairs = zip(ways, arrays.flatten(own), strict=True)
         pieces = [piece for wide, x in pairs for piece in wide.widened(by_name(apply), x)]
         # As one vector, any number of tensors takes the same few sums.
@@ -64,7 +64,7 @@ def secure_total(value: Any) -> tuple[Any, collections.OrderedDict[str, Any]]:
             totals.append(wide.narrowed(by_name(apply), pieces))
         return in_containers(member, totals)
 
-    vector, non_finite = federated_map(encode, value)
+    vector, non_finite = federated_map(packed_values, value)
     total = secure_total_of_digits(vector, 3, "A number in a secure sum")
     return federated_map(decode, (total, federated_secure_sum(non_finite, 1))), (
         collections.OrderedDict(

@@ -64,7 +64,7 @@ class MeanFactory(WeightedAggregationFactory):
                 value_sum_process=values.initialize(), weight_sum_process=weights.initialize()
             )
 
-        def weigh(value: Any, weight: Any) -> tuple[Any, Any]:
+        def weighted(value: Any, weight: Any) -> tuple[Any, Any]:
             terms = arrays.map_structure(lambda x: norms.times(norms.widened(x), weight), value)
             return terms, arrays.cast(weight, wide_weight)
 
@@ -72,7 +72,7 @@ class MeanFactory(WeightedAggregationFactory):
             return _quotient(total, weight, value_type, no_nan=self._no_nan_division)
 
         def mean(state: Any, value: Any, weight: Any) -> MeasuredProcessOutput:
-            terms, weight = federated_map(weigh, (value, weight))
+            terms, weight = federated_map(weighted, (value, weight))
             above = values.next(state.value_sum_process, terms)
             below = weights.next(state.weight_sum_process, weight)
             return MeasuredProcessOutput(

@@ -80,7 +80,7 @@ class SecureSumFactory(UnweightedAggregationFactory):
         def initialize() -> Any:
             return record(upper=self._upper.initialize(), lower=self._lower.initialize())
 
-        def on_client(value: Any, bounds: Any) -> tuple[Any, ...]:
+        def as_integers(value: Any, bounds: Any) -> tuple[Any, ...]:
             grid = _Grid.between(*bounds)
             wide = [arrays.cast(x, np.float64) for x in arrays.flatten(value)]
             above = _count([x > grid.upper for x in wide])
@@ -97,7 +97,7 @@ class SecureSumFactory(UnweightedAggregationFactory):
             lower, upper = self._bounds(state)
             bounds = record(lower=lower, upper=upper)
             terms, (*flags, clipped), (least, greatest) = federated_map(
-                on_client, (value, federated_broadcast(bounds))
+                as_integers, (value, federated_broadcast(bounds))
             )
             totals = [federated_secure_sum(*pair) for pair in zip(terms, max_inputs, strict=True)]
             above, below = federated_secure_sum(flags, 1)

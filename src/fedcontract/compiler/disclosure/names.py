@@ -7,6 +7,7 @@ while it is only scaled, bounded or encoded.
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -22,7 +23,9 @@ from fedcontract.types.parts import parts_of
 
 Path = tuple[str, ...]
 
-_MOST_LEVELS, _MOST_SOURCES = 8, 6
+_MOST_LEVELS = 8
+# A secure sum packs many values into one, so a list of sources is cut only for a hostile file.
+_MOST_SOURCES, _MOST_CHARACTERS = 100, 3000
 _INDEX = re.compile(r"\[\d+\]")
 # After these operations, a value is still what it was, in another unit or form.
 _ENCODINGS = {
@@ -96,7 +99,7 @@ def paths(whole: Type | None, path: Path = ()) -> Iterator[Path]:
 
 def without_indices(name: str) -> str:
     """The name that all the tensors of a list share."""
-    return _INDEX.sub("", name)
+    return _INDEX.sub("", name) if "[" in name else name
 
 
 def _labels(plan: Plan) -> tuple[dict[Slot, str], dict[Slot, str]]:
@@ -140,7 +143,7 @@ def _inherited(item: Step | Aggregate, names: dict[Slot, _Name], private: set[Sl
     if len(sources) > 1:
         sources = tuple(dict.fromkeys(map(without_indices, sources)))
     # One source more than is shown tells that there are others.
-    return _Name("", sources[: _MOST_SOURCES + 1], all(name.is_parameter for name in found))
+    return _Name("", sources[: _count_shown(sources) + 1], all(name.is_parameter for name in found))
 
 
 def _main_operands(
@@ -184,4 +187,10 @@ def _by_function(function: str, inherited: _Name) -> _Name:
 
 
 def _listed(sources: Sequence[str]) -> str:
-    return ", ".join(sources[:_MOST_SOURCES]) + (" and more" if sources[_MOST_SOURCES:] else "")
+    count = _count_shown(sources)
+    return ", ".join(sources[:count]) + (" and more" if sources[count:] else "")
+
+
+def _count_shown(sources: Sequence[str]) -> int:
+    ends = itertools.accumulate(map(len, sources[:_MOST_SOURCES]))
+    return bisect.bisect(list(ends), _MOST_CHARACTERS)

@@ -116,7 +116,7 @@ def _is_outlier(value: Any, num_batches: Any) -> Any:
     The search needs only sums, and no state.
     """
 
-    def vote(own: Any, batches: Any) -> tuple[Any, Any]:
+    def size_histogram(own: Any, batches: Any) -> tuple[Any, Any]:
         whole = norms.global_norm(own, np.inf)
         sizes = [whole, whole / arrays.cast(arrays.maximum(batches, 1), np.float32)]
         return sizes, [arrays.cast((x > 0) & (x <= _POWERS_OF_TWO), np.int32) for x in sizes]
@@ -125,12 +125,12 @@ def _is_outlier(value: Any, num_batches: Any) -> Any:
         is_past_half = counts >= arrays.max(counts) - counts
         return _TIMES_THE_MEDIAN * arrays.min(arrays.where(is_past_half, _POWERS_OF_TWO, np.inf))
 
-    def exceeds(sizes: Any, limits: Any) -> Any:
-        return (sizes[0] > limits[0]) & (sizes[1] > limits[1])
+    def is_outlier(sizes: Any, size_limits: Any) -> Any:
+        return (sizes[0] > size_limits[0]) & (sizes[1] > size_limits[1])
 
-    sizes, votes = federated_map(vote, (value, num_batches))
+    sizes, votes = federated_map(size_histogram, (value, num_batches))
     limits = federated_map(lambda counts: [bound(x) for x in counts], federated_sum(votes))
-    return federated_map(exceeds, (sizes, federated_broadcast(limits)))
+    return federated_map(is_outlier, (sizes, federated_broadcast(limits)))
 
 
 def returned(output: Any, kind: type, step: str) -> Any:

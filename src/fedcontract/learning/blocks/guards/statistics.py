@@ -38,14 +38,14 @@ def sums_and_means(
         sums, measurements = sums_and_exclusions(summed, is_excluded, is_secure=False)
         return sums, federated_mean(averaged, weight), measurements
 
-    def weigh(value: Any, weight: Any) -> tuple[Any, Any]:
+    def weighted(value: Any, weight: Any) -> tuple[Any, Any]:
         weight = arrays.cast(weight, np.float64)
         return arrays.map_structure(lambda x: arrays.cast(x, np.float64) * weight, value), weight
 
     def divide(total: Any, weight: Any) -> Any:
         return arrays.map_structure(lambda x: x / weight, total)
 
-    weighed = federated_map(weigh, (averaged, weight))
+    weighed = federated_map(weighted, (averaged, weight))
     (sums, weighed), measurements = sums_and_exclusions(
         (summed, weighed), is_excluded, is_secure=True
     )
