@@ -131,9 +131,8 @@ def test_values_that_are_packed_for_a_secure_sum_are_all_named_up_to_a_limit(pre
     fields = [f"{prefix}{index:03}" for index in range(count)]
     contract = fc.learning.metrics.secure_sum_then_finalize({}, dict.fromkeys(fields, F32))
     report = fc.audit.report(contract)
-    for view in (str(report), report.to_json()):
-        assert [field for field in fields if field in view] == fields[:shown]
-        assert ("and more" in view) == (shown < count) and "encode (" not in view
+    name = f"packed_values[0] (from {', '.join(fields[:shown])}{' and more' * (shown < count)})"
+    assert name in report.to_json() and name.replace("[0]", "") in str(report)
 
 
 def test_a_long_name_is_cut_short():
