@@ -246,6 +246,12 @@ def test_a_kind_belongs_to_one_class_which_may_be_defined_again():
     assert (earlier(DATA), fc.framework.deserialize_computation(file_of(earlier))(DATA)) == (8, 2)
 
 
+def test_a_backend_cannot_ignore_the_declared_type():
+    backend = registered("fixed", trace=lambda x, _: x.load("f", fc.FunctionType(F32, F32), b""))
+    with pytest.raises(TypeError, match=r"take float64, but .* \(float32 -> float32\)"):
+        backend.computation(lambda x: x, np.float64)
+
+
 def test_mistakes_in_registering_are_named():
     with pytest.raises(TypeError, match="an instance of a Backend"):
         fc.framework.register_backend(Linear)

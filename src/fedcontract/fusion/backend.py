@@ -37,7 +37,17 @@ class Backend(abc.ABC):
     def computation(self, *args: Any) -> Any:
         """The decorator of this kind, which takes what `tf_computation` takes."""
         kind_named(self.kind)  # Leaves of a kind that is not registered could be saved but not run.
-        return decorate(lambda x: Computation(self.trace(x), keyword=x.keyword), args)
+        return decorate(self._define, args)
+
+    def _define(self, definition: Definition) -> Computation:
+        leaf = self.trace(definition)
+        if leaf.type_signature.parameter != definition.parameter:
+            raise type_error(
+                f"{definition.name} is declared to take {definition.parameter}, but "
+                f"the backend of the kind {self.kind!r} made a leaf of type {leaf.type_signature}.",
+                "Declare a type that the backend supports.",
+            )
+        return Computation(leaf, keyword=definition.keyword)
 
     def fusers(self, stage: ClientStage) -> Sequence[Fuser]:
         """The ways to compile a stage whose leaves are all of this kind, the fastest first."""
