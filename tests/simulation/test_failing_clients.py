@@ -134,6 +134,33 @@ def test_the_result_is_that_of_the_clients_that_are_left(where, measure):
     assert where == "deployed" or history.client_states == {"b": 2, "d": 4, "e": 12}
 
 
+@pytest.mark.parametrize(
+    "give_up",
+    [
+        lambda work, results: results[-1],
+        lambda work, results: work.merge(results),
+        lambda work, results: fc.framework.StageResult((), (), results[-1].failures),
+    ],
+    ids=["that chunk", "the chunks so far", "the failures alone"],
+)
+@pytest.mark.parametrize("measure", [one_stage, two_stages])
+def test_an_executor_that_stops_at_a_failed_chunk_loses_no_other_client(give_up, measure):
+    class Stopping(fc.framework.CompilingExecutor):
+        def run_stage(self, work):
+            results = []
+            for chunk in work.chunks():
+                results.append(chunk.run())
+                if results[-1].failures:
+                    return give_up(work, results)
+            return work.merge(results)
+
+    process, bad = process_of(measure), {"site 07": -1.0, "site 20": -1.0}
+    healthy = {client: value for client, value in HEALTHY.items() if client not in bad}
+    history = train(process, HEALTHY | bad, Stopping())
+    assert measured(history) == measured(train(process, healthy, Recording()))
+    assert [failure.client_id for failure in history.failures] == list(bad)
+
+
 def test_a_round_with_failures_has_the_same_bits_with_any_number_of_workers():
     values = np.random.default_rng(0).normal(2, 1, 200).astype(np.float32)
     process, data, runs = process_of(two_stages), {str(n): x for n, x in enumerate(values)}, []

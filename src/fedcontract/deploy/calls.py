@@ -80,6 +80,7 @@ class Call:
             [totals[slot] for slot in stage.totals],
             [PerClient([by_id.get(client) for client in work.client_ids]) for by_id in outputs],
             [(client, failures[client]) for client in work.client_ids if client in failures],
+            len(work.client_ids),
         )
 
     def with_states(self, parts: Sequence[Any]) -> list[Any]:

@@ -17,6 +17,7 @@ from fedcontract.executors.remote import terms_of
 from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.executors.turnout import KeepsTurnout, RoundInvocation, Turnout
 from fedcontract.ir import seeds
+from fedcontract.ir.failures import ClientError
 from fedcontract.types.parts import PerClient, assemble, parts_of, varying_parts
 
 
@@ -80,6 +81,11 @@ class CompilingExecutor(InProcessExecutor, KeepsTurnout):
                 continue
             with section(f"client stage {plan.stages.index(phase) + 1}"):
                 result = self._result_of(phase, invocation.client_ids, values)
+            if result.failures and result.client_count != len(invocation.client_ids):
+                # The executor may have stopped at a failure, so a round has to start again.
+                error = ClientError(result.failures)
+                error.follows_an_aggregate = turnout.follows_an_aggregate
+                raise error
             if result.failures:
                 turnout.leave_out(dict(result.failures))
             values.update(zip(phase.totals, result.totals, strict=True))

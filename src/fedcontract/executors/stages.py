@@ -29,11 +29,13 @@ class StageResult:
     """What some clients gave: partial aggregates, their own outputs, and who failed and why.
 
     A client that failed adds nothing to the aggregates, and has None for each output.
+    `client_count` is how many clients the result is known to cover, with those that failed.
     """
 
     totals: Sequence[Any]
     outputs: Sequence[PerClient]
     failures: Sequence[tuple[str, Exception]] = ()
+    client_count: int = 0
 
 
 @attrs.frozen(eq=False)
@@ -89,16 +91,18 @@ class StageWork:
         """
         outputs: list[list[Any]] = [[] for _ in self.stage.outputs]
         failures: list[tuple[str, Exception]] = []
+        counts: list[int] = []
 
         def leaves() -> Iterator[Subtree]:
             for result in results:
                 failures.extend(result.failures)
+                counts.append(result.client_count)
                 for column, more in zip(outputs, result.outputs, strict=True):
                     column += more.fetch()
                 yield 1, result.totals
 
         totals = merged_totals(self.stage, self.broadcasts, leaves())
-        return StageResult(totals, [PerClient(column) for column in outputs], failures)
+        return StageResult(totals, [PerClient(column) for column in outputs], failures, sum(counts))
 
     def __reduce__(self) -> tuple[Any, ...]:
         fields = self.client_ids, self.broadcasts, self.inputs, self._cut
@@ -112,7 +116,8 @@ class StageWork:
 
     def _result_of(self, result: driver.ChunkResult) -> StageResult:
         failures = [(self.client_ids[at], error) for at, error in result.failures.items()]
-        return StageResult(result.totals, [PerClient(x) for x in result.outputs], failures)
+        outputs = [PerClient(column) for column in result.outputs]
+        return StageResult(result.totals, outputs, failures, len(self.client_ids))
 
 
 def merged_totals(

@@ -124,7 +124,8 @@ class _StageRun:
             StoredColumn([receipt.outputs[index] for receipt in receipts], self._size, 0, count)
             for index in range(len(self._work.stage.outputs))
         ]
-        return StageResult(totals, outputs, [x for receipt in receipts for x in receipt.failures])
+        failures = [x for receipt in receipts for x in receipt.failures]
+        return StageResult(totals, outputs, failures, count)
 
     def _run_pieces(self) -> None:
         while self._waiting or self._running:
