@@ -215,3 +215,10 @@ def test_each_stage_can_be_seen(caplog):
     passes = {message.partition(":")[0] for message in caplog.messages}
     assert passes == {"parse", "inline and lower", "drop dead code", "cut into stages"}
     assert compiled([1, 3]) == fc.framework.deserialize_computation(compiled.proto)([1, 3]) == 1
+
+
+def test_a_traced_number_times_an_update_is_an_update():
+    def scaled(factor, x):
+        return (factor * fc.learning.blocks.Update(gradient=[x])).change[0]
+
+    assert fc.federated_computation(scaled, np.int32, np.float32)(2, 1.5) == -3

@@ -48,6 +48,10 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
         if any(operand is None for operand in operands):
             return NotImplemented
+        # As NumPy does, leave the operation to an operand that asks for it, such as an `Update`.
+        others = (type(x) for x in operands if not isinstance(x, Value))
+        if any(getattr(other, "__array_ufunc__", True) is None for other in others):
+            return NotImplemented
         return _elementwise(Arithmetic(name), *(operands[::-1] if reflected else operands))
 
     return method
