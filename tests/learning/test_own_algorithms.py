@@ -1,5 +1,6 @@
 """An algorithm of a user's own: its hooks, its states, its extra values and its mistakes."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from learning.papers import DATA, START, flat, history_of, model_in, slope
@@ -198,6 +199,61 @@ def test_a_server_state_that_is_not_finite_is_not_kept_and_stops_the_step():
     assert (after.client_work["shared"], metrics["finalizer"]["update_non_finite"]) == (0, 1)
 
 
+@pytest.mark.parametrize(("follows_clients", "wanted"), [(False, 0), (True, 1)])
+def test_a_refused_step_keeps_the_servers_state_unless_that_follows_the_clients(
+    follows_clients, wanted
+):
+    extra = {"extra_sum": 1} if follows_clients else {}
+    process = built(
+        lambda *x: ClientOutput(*x, state=1, **extra),
+        lambda server: ServerOutput(server.update / server.state, state=server.state + 1),
+        client_state=0,
+        server_state=0.0,
+    )
+    output = process.next(process.initialize(), [DATA["client0"]], [0])
+    assert output.metrics["finalizer"]["update_non_finite"] == 1
+    assert output.state.client_work["shared"] == wanted
+
+
+def test_an_extra_sum_of_bools_is_a_count():
+    process = built(
+        lambda *x: ClientOutput(*x, extra_sum=True),
+        lambda server: ServerOutput(server.update, state=server.extra_sum),
+        server_state=0,
+    )
+    assert remembered(process, DATA) == len(DATA)
+
+
+@pytest.mark.parametrize(
+    ("client_step", "message"),
+    [
+        (
+            lambda model, c: ClientOutput(*trained_and_update(model, c)[::-1], state=c.state + 1),
+            "client_state is not given",
+        ),
+        (
+            lambda model, c: blocks.train(model, SGD, c, weights=c.weights.trainable),
+            "(?s)as weights.*ModelWeights",
+        ),
+        (
+            lambda model, c: blocks.train(
+                model, SGD, c, adjust_gradient=lambda g, w: w - c.weights
+            ),
+            "use client.weights.trainable",
+        ),
+        (
+            lambda model, c: blocks.train(model, SGD, c, loss_term=lambda w: jnp.sum(w[1])),
+            r"jnp.sum.*\n  A loss_term can use only operators",
+        ),
+        (lambda model, c: blocks.train(model_in, SGD, c), "(?s)LocalModel.*blocks.local_model"),
+    ],
+)
+def test_a_mistake_in_a_clients_step_gets_a_way_out(client_step, message):
+    model = model_in("jax")
+    with pytest.raises(TypeError, match=message):
+        blocks.build_process(blocks.Algorithm("own", model, lambda c: client_step(model, c)))
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
@@ -207,7 +263,14 @@ def test_a_server_state_that_is_not_finite_is_not_kept_and_stops_the_step():
         ),
         ({"server_step": lambda server: ServerOutput(server.update.gradient)}, "which way"),
         ({"client_output": lambda update, _: update.change}, "ClientOutput from client_step"),
-        ({"client_state": 0.0}, "(?s)as the state of client_step.*Algorithm's client_state"),
+        (
+            {"server_step": lambda server: ServerOutput(server.update, state=server.state + 1)},
+            "server_state is not given",
+        ),
+        (
+            {"client_state": 0.0},
+            "(?s)no state as the state of client_step.*client_state",
+        ),
         (
             {"server_step": lambda server: ServerOutput(server.update, state=1.0)},
             "(?s)as the state of server_step.*Algorithm's server_state",

@@ -12,7 +12,7 @@ import attrs
 from fedcontract import arrays
 from fedcontract.learning.blocks.local_layers import LocalLayers
 from fedcontract.learning.blocks.training import Client, Trained
-from fedcontract.learning.models.local import LocalModel
+from fedcontract.learning.models.local import LocalModel, check_local
 from fedcontract.tracing.value import to_value
 from fedcontract.types.source import type_error
 
@@ -136,13 +136,11 @@ class Algorithm:
     """
 
     name: str
-    model: LocalModel = attrs.field(
-        validator=_is_a(LocalModel, "Pass blocks.local_model(model_fn).")
-    )
+    model: LocalModel = attrs.field(validator=lambda _, __, model: check_local(model))
     client_step: Callable[[Client], ClientOutput] = attrs.field()
     server_step: Callable[[Server], ServerOutput] | None = None
     client_state: Any = attrs.field(default=None, kw_only=True)
-    server_state: Any = attrs.field(default=(), kw_only=True)
+    server_state: Any = attrs.field(default=None, kw_only=True)
     local_layers: LocalLayers | None = attrs.field(default=None, kw_only=True)
     settings: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True)
 

@@ -25,7 +25,7 @@ from fedcontract.learning.blocks.round import build_broadcast_process
 from fedcontract.learning.blocks.tallies import Tally
 from fedcontract.learning.blocks.training import Client, RoundInfo
 from fedcontract.learning.metrics import asks_for_secure_sums
-from fedcontract.learning.models.local import LocalModel
+from fedcontract.learning.models.local import LocalModel, check_local
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import (
     federated_map,
@@ -51,6 +51,7 @@ def build_evaluation(
     Given the first value of an algorithm's `client_state`, it takes that algorithm's client states,
     and leaves them as they are. The round's number is always 0.
     """
+    check_local(model)
     is_secure = asks_for_secure_sums(metrics_aggregator)
     if is_secure:
         statistics.refuse_reports(report_client_metrics=report_client_metrics)

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from fedcontract.learning import trees
-from fedcontract.learning.models.local import LocalModel
+from fedcontract.learning.models.local import LocalModel, check_local
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.types.source import explain, type_error
 
@@ -22,6 +22,7 @@ class LocalLayers:
     @classmethod
     def of(cls, model: LocalModel, names: str | Iterable[str]) -> LocalLayers:
         """The weights of the layers with the given names, or of the given classes by name."""
+        check_local(model)
         if model.layers is None:
             raise type_error("Only a Keras or JAX model has layers that can stay on the clients.")
         wanted = {names} if isinstance(names, str) else set(names)

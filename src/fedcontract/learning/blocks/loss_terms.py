@@ -16,21 +16,29 @@ from fedcontract.ir.leaves import Leaf
 from fedcontract.ir.walk import Closure, Site, Walker
 from fedcontract.learning.models.local import LocalModel
 from fedcontract.tracing.federated import federated_computation
+from fedcontract.tracing.value import NeedsTensorsError
 from fedcontract.types.algebra import TensorType
 from fedcontract.types.mismatch import mismatch
 from fedcontract.types.parts import Array, assemble
 from fedcontract.types.source import type_error
 from fedcontract.types.values import infer_type
 
+_ALLOWED = "can use only operators, fc.arrays and trees"
+
 
 def gradient_function(model: LocalModel, term: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """The function from traced trainable weights to the gradient of `term` at those weights."""
 
     def loss_term(weights: Any) -> Any:
-        return term(weights)
+        return call_hook(term, weights)
 
     weights_type = infer_type(model.initial_weights.trainable)
-    traced = federated_computation(loss_term, weights_type)
+    try:
+        traced = federated_computation(loss_term, weights_type)
+    except NeedsTensorsError as error:
+        # The error's last line advises a framework's computation, which `_check` would refuse.
+        problem = str(error).rsplit("\n", 1)[0]
+        raise TypeError(f"{problem}\n  A loss_term {_ALLOWED}.") from None
     _check(traced.body)
     captured = arrays.flatten(list(traced.captured))
 
@@ -43,6 +51,17 @@ def gradient_function(model: LocalModel, term: Callable[[Any], Any]) -> Callable
     return lambda weights: gradient(weights, captured)
 
 
+def call_hook(hook: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a user's function of the trainable weights. Explain a mix-up with all the weights."""
+    try:
+        return hook(*arguments)
+    except TypeError as error:
+        if "structures differ" not in str(error) or "non_trainable" not in str(error):
+            raise
+        way_out = "The function gets only the trainable weights, so use client.weights.trainable."
+        raise TypeError(f"{error}\n  {way_out}") from None
+
+
 def _check(body: nodes.Body) -> None:
     result = body.type_signature.result
     if not (isinstance(result, TensorType) and result.shape == () and result.dtype.kind == "f"):
@@ -51,7 +70,7 @@ def _check(body: nodes.Body) -> None:
     leaves = [x.name for x in nodes.bodies_in(body) if isinstance(x, Leaf)]
     if others := sorted(nodes.intrinsics_in(body)) + leaves:
         raise type_error(
-            f"loss_term uses {others[0]}, but it can use only operators, fc.arrays and trees.",
+            f"loss_term uses {others[0]}, but it {_ALLOWED}.",
             "Compute that value outside loss_term, or move the term into the model's own loss.",
         )
 

@@ -14,14 +14,17 @@ import numpy as np
 from fedcontract import arrays
 from fedcontract.aggregators.norms import widened
 from fedcontract.learning import trees
-from fedcontract.learning.blocks.loss_terms import gradient_function
+from fedcontract.learning.blocks.loss_terms import call_hook, gradient_function
 from fedcontract.learning.blocks.tallies import Tally, counted
-from fedcontract.learning.models.local import LocalModel
+from fedcontract.learning.models.local import LocalModel, check_local
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.learning.optimizers import base as optimizers
 from fedcontract.learning.optimizers.schedules import warm_up_steps
 from fedcontract.tracing.intrinsics import sequence_reduce
 from fedcontract.tracing.value import to_value, unpacked
+from fedcontract.types import containers
+from fedcontract.types.mismatch import mismatch
+from fedcontract.types.values import infer_type
 
 
 class RoundInfo(NamedTuple):
@@ -72,8 +75,8 @@ def train(
     """
     if epochs < 1:
         raise ValueError(f"Clients must train for at least one epoch, not {epochs}.")
+    optimizer, start = optimizers.to_optimizer(optimizer), _weights_of(model, client, weights)
     _refuse(model.cannot_train)
-    optimizer, start = optimizers.to_optimizer(optimizer), _weights_of(client, weights)
     term_gradient = loss_term and gradient_function(model, loss_term)
     scaling = model.loss_scale and (optimizers.loss_scale(optimizer) or model.loss_scale)
 
@@ -86,7 +89,7 @@ def train(
         if term_gradient:
             gradient = gradient + term_gradient(trainable)
         if adjust_gradient:
-            gradient = adjust_gradient(gradient, to_value(trainable))
+            gradient = call_hook(adjust_gradient, gradient, to_value(trainable))
         state = slots if fixed_optimizer_state is None else fixed_optimizer_state
         state, stepped = optimizers.step(optimizer, state, trainable, gradient, client.round.number)
         if model.constrain is not None:
@@ -117,8 +120,8 @@ def mean_gradient(model: LocalModel, client: Client, *, weights: Any = None) -> 
 
     It is taken at `weights`, or else at the server's. The pass changes only non-trainable weights.
     """
+    start = _weights_of(model, client, weights)
     _refuse(model.cannot_train)
-    start = _weights_of(client, weights)
     scale = model.loss_scale.first_state()[:1] if model.loss_scale else ()
 
     def add_batch(progress: Any, batch: Any) -> Any:
@@ -143,8 +146,8 @@ def mean_gradient(model: LocalModel, client: Client, *, weights: Any = None) -> 
 
 def evaluate(model: LocalModel, client: Client, *, weights: Any = None) -> Tally:
     """The totals of a model on a client's batches, with `weights` or else with the server's."""
+    trainable, others = _weights_of(model, client, weights)
     _refuse(model.cannot_evaluate)
-    trainable, others = _weights_of(client, weights)
     changing = model.changing_in_evaluation
 
     def evaluate_batch(progress: Any, batch: Any) -> Any:
@@ -158,8 +161,15 @@ def evaluate(model: LocalModel, client: Client, *, weights: Any = None) -> Tally
     return tally
 
 
-def _weights_of(client: Client, given: Any) -> ModelWeights:
-    return ModelWeights(*unpacked(client.weights if given is None else given))
+def _weights_of(model: LocalModel, client: Client, given: Any) -> ModelWeights:
+    """The weights to start from, once they and the model are checked."""
+    check_local(model)
+    weights = client.weights if given is None else given
+    fields = containers.fields_of(unpacked(weights)) or []
+    if [len(arrays.flatten(x)) for _, x in fields] != list(map(len, model.initial_weights)):
+        way_out = "Pass both kinds, as in ModelWeights(trainable, client.weights.non_trainable)."
+        raise mismatch(model.weights_type, infer_type(weights), "as weights", way_out)
+    return ModelWeights(*(x for _, x in fields))
 
 
 def _first_state(optimizer: Any, weights: ModelWeights, client: Client, epochs: int) -> Any:

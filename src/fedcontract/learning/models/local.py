@@ -11,6 +11,7 @@ from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.learning.optimizers.loss_scale import LossScale
 from fedcontract.tracing.computation import Computation
 from fedcontract.types.algebra import Type
+from fedcontract.types.source import type_error
 from fedcontract.types.values import infer_type
 
 
@@ -74,3 +75,12 @@ class LocalModel:
     def weights_type(self) -> Type:
         """The type of the weights."""
         return infer_type(self.initial_weights)
+
+
+def check_local(model: Any) -> None:
+    """Refuse a model that has not been through `local_model`."""
+    if not isinstance(model, LocalModel):
+        raise type_error(
+            f"Expected type LocalModel as the model but got {type(model).__name__}.",
+            "Pass blocks.local_model(model_fn), which you make once, outside the steps.",
+        )

@@ -24,6 +24,7 @@ from fedcontract.learning.blocks.guards import extras, statistics
 from fedcontract.learning.blocks.guards.outcomes import (
     Outcome,
     like,
+    new_state,
     outcome_of,
     returned,
     without_outliers,
@@ -37,6 +38,7 @@ from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import federated_map, federated_value, federated_zip
 from fedcontract.tracing.value import unpacked
 from fedcontract.types.algebra import CLIENTS, SERVER, FederatedType, SequenceType, to_type
+from fedcontract.types.parts import part_types
 from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import infer_type
 
@@ -99,6 +101,7 @@ class AlgorithmWork(ClientWorkProcess):
         self._refuse_what_secure_sums_cannot_give()
 
         own = algorithm.client_state
+        self._first_shared = () if algorithm.server_state is None else algorithm.server_state
         members = [model.weights_type, SequenceType(model.batch_type)]
         members += [] if own is None else [infer_type(own)]
         self._on_client = self._traced_client_step(*members)
@@ -128,7 +131,7 @@ class AlgorithmWork(ClientWorkProcess):
         @federated_computation
         def initialize() -> Any:
             first = {"round_number": 0, "seed": np.int64(options.seed)}
-            first["shared"] = algorithm.server_state
+            first["shared"] = self._first_shared
             state = {name: federated_value(x, SERVER) for name, x in first.items()}
             if self._extra_aggregation:
                 state["extra_mean_aggregator"] = self._extra_aggregation.initialize()
@@ -174,13 +177,27 @@ class AlgorithmWork(ClientWorkProcess):
         update, state = federated_map(server_step, (work.state, weights, update, extra))
         return update, work._replace(state=state, measurements=measurements)
 
+    def unless_refused(self, before: Any, after: Any, finalizer_measurements: Any) -> Any:
+        """This work's new state, with the server's old one in it if the finalizer took no step."""
+        algorithm, outcome = self._algorithm, self._on_client.type_signature.result
+        # Clients do not hear of a refusal, and a server's state that adds up theirs must follow.
+        follows_clients = algorithm.client_state is not None and part_types(outcome["extra_sum"])
+        if algorithm.server_step is None or algorithm.server_state is None or follows_clients:
+            return after
+
+        def kept(before: Any, after: Any, measured: Any) -> Any:
+            shared = trees.choose(measured.update_non_finite > 0, before.shared, after.shared)
+            return unpacked(after) | {"shared": shared}
+
+        return federated_map(kept, (before, after, finalizer_measurements))
+
     def _traced_client_step(self, weights: Any, data: Any, own: Any = ()) -> Any:
         weighting, private = self.options.client_weighting, self.private_statistics
 
         def client_step(client: Any) -> Outcome:
             return outcome_of(self._algorithm, Client(*client), weighting, self._averaged, private)
 
-        info, shared = RoundInfo(np.int32, np.int64), infer_type(self._algorithm.server_state)
+        info, shared = RoundInfo(np.int32, np.int64), infer_type(self._first_shared)
         return federated_computation(client_step, to_type(Client(weights, data, info, shared, own)))
 
     def _work(self, state: Any, weights: Any, client_data: Any, *own: Any) -> ClientWorkOutput:
@@ -290,7 +307,7 @@ def _on_server(
     server = Server(weights, Update(gradient=whole), state, extra.sum, extra.mean, round_number)
     output = returned(algorithm.server_step(server), ServerOutput, "server_step")
     update = like(weights.trainable, output.update.gradient, "the update of server_step")
-    renewed = like(state, output.state, "the state of server_step", "server_state")
+    renewed = new_state("server", algorithm.server_state, state, output.state)
     # If the state is not finite, neither is the update. The finalizer then refuses and reports it.
     is_finite = trees.is_finite(renewed)
     update = [arrays.where(is_finite, x, np.nan) for x in trees.picked(update, shared)]

@@ -59,7 +59,7 @@ def outcome_of(
     output = returned(algorithm.client_step(client), ClientOutput, "client_step")
     update = like(client.weights.trainable, output.update.gradient, "the update of client_step")
     update = trees.picked(update, algorithm.shared_positions)
-    state = like(client.state, output.state, "the state of client_step", "client_state")
+    state = new_state("client", algorithm.client_state, client.state, output.state)
     before, after = client.weights.non_trainable, output.trained.weights.non_trainable
     changes = [
         _as_float(after[at], np.float64) - _as_float(before[at], np.float64) for at in averaged
@@ -69,6 +69,7 @@ def outcome_of(
     tally = tallies.reported(algorithm.model, output.trained.tally)
     weight = tally.num_examples if weighting is ClientWeighting.NUM_EXAMPLES else 1.0
     extra_sum, extra_mean = unpacked(to_value((output.extra_sum, output.extra_mean)))
+    extra_sum = arrays.map_structure(_as_number, extra_sum)
     extra_mean = arrays.map_structure(_as_float, extra_mean)
     is_finite = trees.is_finite([update, changes, extra_sum, extra_mean, state, tally.loss])
     sent = functools.partial(trees.zero_unless, is_finite)
@@ -143,14 +144,33 @@ def returned(output: Any, kind: type, step: str) -> Any:
     return output
 
 
-def like(example: Any, given: Any, what: str, first_value: str = "") -> Any:
+def new_state(side: str, first: Any, old: Any, given: Any) -> Any:
+    """The state that the step of the "client" or the "server" returned, once it is checked."""
+    what, keyword = f"the state of {side}_step", f"the Algorithm's {side}_state"
+    is_left_out = isinstance(given, tuple) and not given
+    # Arithmetic on an empty state gives an empty state, so the types alone would not show this.
+    if first is None and not is_left_out and given is not old:
+        raise type_error(
+            f"Expected nothing as {what}, since {keyword} is not given.",
+            f"Give the Algorithm the state's first value, such as {side}_state=0.",
+        )
+    if is_left_out and arrays.flatten(old):
+        way_out = f"Return the next value of {keyword} with state=, also if it is unchanged."
+        raise mismatch(infer_type(old), "no state", f"as {what}", way_out)
+    return like(old, given, what, f"It must have the type of {keyword}.")
+
+
+def like(example: Any, given: Any, what: str, way_out: str = "") -> Any:
     """A tree that a step returned, in the containers of an example whose type it must have."""
     wanted = infer_type(example)
     value = to_value(given, wanted)
     if not wanted.is_assignable_from(value.type_signature):
-        way_out = first_value and f"It must have the type of the Algorithm's {first_value}."
         raise mismatch(wanted, value.type_signature, f"as {what}", way_out)
     return in_containers(wanted, arrays.flatten(value))
+
+
+def _as_number(x: Any) -> Any:
+    return arrays.cast(x, np.int32) if arrays.type_of(x).dtype.kind == "b" else x
 
 
 def _as_float(x: Any, dtype: Any = np.float32) -> Any:

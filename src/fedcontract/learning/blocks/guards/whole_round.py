@@ -121,6 +121,9 @@ def guarded_process(
     def run_round(state: Any, client_data: Any, client_states: Any = None) -> Any:
         own = [] if client_states is None else [client_states]
         after, sent, work, mean, final = core(parts, state, client_data, *own)
+        if isinstance(client_work, AlgorithmWork):
+            kept = client_work.unless_refused(state.client_work, work.state, final.measurements)
+            after = after._replace(client_work=kept)
         weights = after.global_model_weights
         if _is_given(work.non_trainable):
             _check_defended(client_work, guards)
