@@ -165,12 +165,12 @@ def run_round(
 
     The round goes on without the clients that fail, as far as its `Turnout` allows.
     """
-    context, data, unopened = source.runs_in(context), {}, dict[str, Exception]()
+    context, data, unreadable = source.runs_in(context), {}, dict[str, Exception]()
     for client, shuffle_seed in cohort.items():
         try:
             data[client] = source.open(client, shuffle_seed)
         except Exception as error:  # The user's loader may raise anything.
-            unopened[client] = error
+            unreadable[client] = error
     server = _roster_in(data.values()) if source.server is None else source.server
     if is_private and server is not source.server:  # Its epsilon would be that of a simulation.
         raise type_error(
@@ -182,8 +182,8 @@ def run_round(
     )
     turnout = Turnout(list(cohort), terms)
     try:
-        if unopened:
-            turnout.leave_out(unopened)
+        if unreadable:
+            turnout.leave_out(unreadable)
         output = context.invoke_round(
             computation, lambda left: argument_of({x: data[x] for x in left}), turnout
         )
