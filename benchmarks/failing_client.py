@@ -112,14 +112,15 @@ class Loader(dict):
         return own
 
 
-# For each way to fail: how the healthy clients hold their examples, and the bad client's data.
+# For each way to fail: how the other clients hold their examples, how the failing one does, and
+# its examples. In a clean round, a healthy client that is held in the same way takes its place.
 WAYS = {
-    "bad label in the first batch": (in_arrays, lambda n: in_arrays(*bad_label(n, 0))),
-    "bad label in the last batch": (in_arrays, lambda n: in_arrays(*bad_label(n, -1))),
-    "assertion in a tf.data pipeline": (in_a_pipeline, lambda n: in_a_pipeline(*bad_label(n, -1))),
-    "a tf.data pipeline among arrays": (in_arrays, lambda n: in_a_pipeline(*bad_label(n, -1))),
-    "batches of the wrong shape": (in_arrays, lambda n: in_arrays(*examples(0, n, features=3))),
-    "loader that raises": (in_arrays, lambda n: None),
+    "bad label in the first batch": (in_arrays, in_arrays, lambda n: bad_label(n, 0)),
+    "bad label in the last batch": (in_arrays, in_arrays, lambda n: bad_label(n, -1)),
+    "assertion in a tf.data pipeline": (in_a_pipeline, in_a_pipeline, lambda n: bad_label(n, -1)),
+    "a tf.data pipeline among arrays": (in_arrays, in_a_pipeline, lambda n: bad_label(n, -1)),
+    "batches of the wrong shape": (in_arrays, in_arrays, lambda n: examples(0, n, features=3)),
+    "loader that raises": (in_arrays, in_arrays, lambda n: None),
 }
 # JAX does not raise on an index that is out of range.
 MODELS = {
@@ -131,15 +132,16 @@ MODELS = {
 
 def compare(process, way, options):
     """The median seconds of a clean round and of a failing one."""
-    held, bad_data = WAYS[way]
+    held, own, bad_examples = WAYS[way]
+    bad = bad_examples(options.examples)
     healthy = {str(n): held(*examples(n, options.examples)) for n in range(options.clients)}
     ids, cohorts, times = list(healthy), [], [options.clock()]
     for turn in range(WARM_UP + options.rounds):
         place = turn * 7 % len(ids)  # The failing client moves through the chunks.
-        cohorts += [ids, [*ids[:place], "bad", *ids[place + 1 :]]]
+        cohorts += [[*ids[:place], one, *ids[place + 1 :]] for one in ("good", "bad")]
     history = fc.simulation.train(
         process,
-        Loader(healthy, bad=bad_data(options.examples)),
+        Loader(healthy, good=own(*examples(0, options.examples)), bad=bad and own(*bad)),
         rounds=len(cohorts),
         sampling=cohorts,
         callbacks=[lambda _: times.append(options.clock())],
