@@ -33,5 +33,6 @@ def test_only_the_root_imports_the_library_by_a_string():
     assert found == {
         "__init__.py",  # Its lazy names.
         "extras.py",  # The package of an extra.
+        "ir/leaves.py",  # The module that another package names in its entry point.
         "python/generators.py",  # Other libraries' classes of random generators.
     }

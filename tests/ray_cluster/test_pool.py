@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 import ray
-from engine import test_backends
+from engine import linear_backend
 
 import fedcontract as fc
 from ray_cluster.support import (
@@ -270,7 +270,9 @@ def test_class_of_a_module_that_was_loaded_from_its_path_goes_along(light, tmp_p
 
 def test_kind_of_leaf_from_outside_goes_along(light):
     with on(light):
-        assert test_backends.contract(test_backends.registered("on_ray"))(test_backends.DATA) == 8
+        assert (
+            linear_backend.contract(linear_backend.registered("on_ray"))(linear_backend.DATA) == 8
+        )
 
 
 def test_function_that_cannot_travel_is_named_with_its_variable(light):
