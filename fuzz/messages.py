@@ -13,6 +13,7 @@ with atheris.instrument_imports(include=["fedcontract"], enable_loader_override=
     from fedcontract.deploy import failures, payloads
     from fedcontract.deploy import federation_pb2 as pb
     from fedcontract.deploy.contracts import Contract
+    from fedcontract.deploy.ledger import Ledger
     from fedcontract.deploy.logbook import Logbook
     from fedcontract.deploy.participant import Participant
     from fedcontract.deploy.secure.masker import Masker
@@ -71,6 +72,7 @@ def answer_all(tasks):
         credentials=None,
         states=States(None, LIMIT),
         logbook=Logbook(None, "a"),
+        ledger=Ledger(None),
         max_payload_bytes=LIMIT,
         download=lambda _: CONTRACT.file,
     )
@@ -90,7 +92,9 @@ def check(data):
             assert encoded(values, TYPES) == rest
     elif kind == FAILURE:
         with contextlib.suppress(DecodeError):
-            assert "\x1b" not in str(failures.blamed(failures.heard(pb.Failure.FromString(rest))))
+            assert "\x1b" not in str(
+                failures.blamed(failures.from_message(pb.Failure.FromString(rest)))
+            )
     else:
         with contextlib.suppress(DecodeError, *REFUSALS):
             answer_all([*TASKS[:kind], pb.Task.FromString(rest), *TASKS[kind + 1 :]])
