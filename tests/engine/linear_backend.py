@@ -56,8 +56,6 @@ def registered(kind, leaf_parts=(), **backend_parts):
     return backend
 
 
-fc.framework.register_backend(LINEAR := Linear())
-
 ROW = {"assets": np.float32, "debts": np.float32, "age": np.float32}
 DATA = {
     "north": {"assets": 5.0, "debts": 1.0, "age": 30.0},

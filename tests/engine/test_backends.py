@@ -9,9 +9,11 @@ import threading
 import numpy as np
 import pytest
 from deploy.support import Federation
-from engine.linear_backend import DATA, F32, LINEAR, Linear, LinearLeaf, contract, registered
+from engine.linear_backend import DATA, F32, Linear, LinearLeaf, contract, registered
 
 import fedcontract as fc
+
+fc.framework.register_backend(LINEAR := Linear())
 
 
 def file_of(computation):
