@@ -233,11 +233,6 @@ def _take_rows(_: Arithmetic, array: Array, indices: Array) -> Any:
     return array[indices]
 
 
-def _uniform(op: Arithmetic, seed: Array) -> Array:
-    bits = seeds.mix(seed, np.arange(math.prod(op.integers))).view(np.uint64) >> np.uint64(40)
-    return (bits.astype(np.float32) * np.float32(2.0**-24)).reshape(op.integers)
-
-
 def _require(op: Arithmetic, condition: Array, value: Array) -> Array:
     if not condition:
         raise ValueError(op.text)
@@ -302,7 +297,9 @@ OPERATIONS: dict[str, Operation] = {
         lambda _, seed, salt: seeds.mix(seed, salt),
     ),
     "random_uniform": Operation(
-        ("i",), _from_scalar(np.int64, lambda op: TensorType(np.float32, op.integers)), _uniform
+        ("i",),
+        _from_scalar(np.int64, lambda op: TensorType(np.float32, op.integers)),
+        lambda op, seed: seeds.uniform(seed, op.integers),
     ),
     "require": Operation(("b", _ANY), _from_scalar(np.bool_, lambda _, value: value), _require),
 }

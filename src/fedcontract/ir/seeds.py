@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,24 @@ STEP = 0x9E3779B97F4A7C15
 ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 
 
-def mix(seed: Any, salt: Any) -> Array:
-    """A new seed for each salt: element number `salt` of the stream that `seed` starts."""
-    seed, salt = (np.asarray(part, np.int64).view(np.uint64) for part in (seed, salt))
+def mix(seed: Any, salt: Any, xp: Any = np) -> Array:
+    """A new seed for each salt: element number `salt` of the stream that `seed` starts.
+
+    `xp` is the module that computes it, here and in `uniform`: `numpy` or `jax.numpy`.
+    """
+    seed, salt = (xp.asarray(part, np.int64).view(np.uint64) for part in (seed, salt))
     with np.errstate(over="ignore"):
         bits = seed + (salt + np.uint64(1)) * np.uint64(STEP)
         for shift, factor in ROUNDS:
             bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    return np.asarray(bits).view(np.int64)
+    mixed: Array = xp.asarray(bits).view(np.int64)
+    return mixed
+
+
+def uniform(seed: Any, shape: tuple[int, ...], xp: Any = np) -> Array:
+    """float32 numbers in [0, 1), from the top 24 bits of each element of a seed's stream."""
+    bits = mix(seed, xp.arange(math.prod(shape)), xp).view(np.uint64) >> np.uint64(40)
+    return (bits.astype(np.float32) * np.float32(2.0**-24)).reshape(shape)
 
 
 def from_text(text: str) -> Array:

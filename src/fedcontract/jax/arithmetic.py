@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -57,19 +56,6 @@ def fails(op: Arithmetic, *operands: Any) -> Any:
     return np.False_
 
 
-def _mix(seed: Any, salt: Any) -> Any:
-    seed, salt = (part.astype(np.int64).view(np.uint64) for part in (seed, salt))
-    bits = seed + (salt + np.uint64(1)) * np.uint64(seeds.STEP)
-    for shift, factor in seeds.ROUNDS:
-        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    return bits.view(np.int64)
-
-
-def _uniform(op: Arithmetic, seed: Any) -> Any:
-    bits = _mix(seed, jnp.arange(math.prod(op.integers))).view(np.uint64) >> np.uint64(40)
-    return (bits.astype(np.float32) * np.float32(2.0**-24)).reshape(op.integers)
-
-
 def _sum(op: Arithmetic, x: Any) -> Any:
     # XLA adds in a tree, so float32 does not stall. Integers that wrap on the way wrap back.
     dtype = np.float32 if x.dtype == np.float16 else x.dtype
@@ -99,7 +85,7 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
     "take": lambda _, x, indices: jnp.take(x, indices, axis=0, mode="clip"),
     "concatenate": lambda _, *both: jnp.concatenate(both),
     "arange": lambda _, count: jnp.arange(count, dtype=np.int32),
-    "mix_seed": lambda _, seed, salt: _mix(seed, salt),
-    "random_uniform": _uniform,
+    "mix_seed": lambda _, seed, salt: seeds.mix(seed, salt, jnp),
+    "random_uniform": lambda op, seed: seeds.uniform(seed, op.integers, jnp),
     "require": lambda _, condition, x: x,
 }
