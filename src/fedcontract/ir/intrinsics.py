@@ -33,7 +33,7 @@ _KINDS = {"numeric": "iufc", "real": "iuf", "floating-point": "fc", "float": "f"
 
 
 def intrinsic(rule: Rule) -> Rule:
-    """Declare an intrinsic by its type rule."""
+    """Declare an intrinsic by its type rule, which takes the name first, for its messages."""
     RULES[rule.__name__] = rule
     return rule
 
@@ -109,7 +109,79 @@ def _aggregate(value: Type, kind: str, name: str) -> Type:
     return FederatedType(_numbers(member_at(CLIENTS, value, name), kind, name), SERVER)
 
 
-def _secure_sum(value: Type, bound: Type, name: str) -> Type:
+def _map_fields(function: Callable[[Type], Type], whole: Type) -> Type:
+    """Nested structs like `whole`, with the function applied to each member that is no struct."""
+    if not isinstance(whole, StructType):
+        return function(whole)
+    fields = [(field, _map_fields(function, member)) for field, member in whole.items()]
+    return StructType(fields, whole.python_container)
+
+
+@intrinsic
+def federated_value(name: str, value: Type, *, placement: Placement) -> Type:
+    if contains(value, FederatedType, FunctionType):
+        way_out = "To move a placed value, use federated_broadcast or an aggregate."
+        raise mismatch("with no placement", value, f"in {name}", way_out)
+    return FederatedType(value, placement, all_equal=True)
+
+
+@intrinsic
+def federated_eval(name: str, function: Type, *, placement: Placement) -> Type:
+    return FederatedType(_result(function, None, name), placement)
+
+
+@intrinsic
+def federated_broadcast(name: str, value: Type) -> Type:
+    return FederatedType(member_at(SERVER, value, name), CLIENTS, all_equal=True)
+
+
+@intrinsic
+def federated_map(name: str, function: Type, value: Type) -> Type:
+    result = _result(function, mapped_member(value), name)
+    assert isinstance(value, FederatedType)
+    return FederatedType(result, value.placement)
+
+
+@intrinsic
+def federated_zip(name: str, values: Type) -> Type:
+    def first_placement(inner: Type) -> Placement | None:
+        if isinstance(inner, FederatedType):
+            return inner.placement
+        return next(filter(None, map(first_placement, inner.children())), None)
+
+    placement, where = first_placement(values), f"{name} of {values}"
+    if placement is None:
+        way_out = "Place the values first, with federated_value."
+        raise mismatch("<{T}@CLIENTS,...> or <T@SERVER,...>", values, f"in {name}", way_out)
+    members = _map_fields(lambda value: member_at(placement, value, where), values)
+    return FederatedType(members, placement)
+
+
+@intrinsic
+def federated_sum(name: str, value: Type) -> Type:
+    return _aggregate(value, "numeric", name)
+
+
+@intrinsic
+def federated_min(name: str, value: Type) -> Type:
+    return _aggregate(value, "real", name)
+
+
+@intrinsic
+def federated_mean(name: str, value: Type, weight: Type | None = None) -> Type:
+    result = _aggregate(value, "floating-point", name)
+    if weight is not None:
+        member = member_at(CLIENTS, weight, f"the weight of {name}")
+        if not (
+            isinstance(member, TensorType) and member.shape == () and member.dtype.kind in "iuf"
+        ):
+            way_out = "A weight is one integer or float on each client."
+            raise mismatch("{float32}@CLIENTS", weight, f"as {name}'s weight", way_out)
+    return result
+
+
+@intrinsic
+def federated_secure_sum(name: str, value: Type, bound: Type) -> Type:
     result = _aggregate(value, "integer", name)
     bounds = part_types(_numbers(bound, "integer", name))
     if (
@@ -123,93 +195,9 @@ def _secure_sum(value: Type, bound: Type, name: str) -> Type:
 
 
 @intrinsic
-def federated_value(value: Type, *, placement: Placement) -> Type:
-    if contains(value, FederatedType, FunctionType):
-        way_out = "To move a placed value, use federated_broadcast or an aggregate."
-        raise mismatch("with no placement", value, "in federated_value", way_out)
-    return FederatedType(value, placement, all_equal=True)
-
-
-@intrinsic
-def federated_eval(function: Type, *, placement: Placement) -> Type:
-    return FederatedType(_result(function, None, "federated_eval"), placement)
-
-
-@intrinsic
-def federated_broadcast(value: Type) -> Type:
-    return FederatedType(member_at(SERVER, value, "federated_broadcast"), CLIENTS, all_equal=True)
-
-
-@intrinsic
-def federated_map(function: Type, value: Type) -> Type:
-    result = _result(function, mapped_member(value), "federated_map")
-    assert isinstance(value, FederatedType)
-    return FederatedType(result, value.placement)
-
-
-@intrinsic
-def federated_zip(values: Type) -> Type:
-    def first_placement(inner: Type) -> Placement | None:
-        if isinstance(inner, FederatedType):
-            return inner.placement
-        return next(filter(None, map(first_placement, inner.children())), None)
-
-    def placed(inner: Type, placement: Placement) -> Type:
-        if isinstance(inner, StructType):
-            fields = [(name, placed(member, placement)) for name, member in inner.items()]
-            return StructType(fields, inner.python_container)
-        return member_at(placement, inner, where)
-
-    placement, where = first_placement(values), f"federated_zip of {values}"
-    if placement is None:
-        way_out = "Place the values first, with federated_value."
-        raise mismatch("<{T}@CLIENTS,...> or <T@SERVER,...>", values, "in federated_zip", way_out)
-    return FederatedType(placed(values, placement), placement)
-
-
-@intrinsic
-def federated_sum(value: Type) -> Type:
-    return _aggregate(value, "numeric", "federated_sum")
-
-
-@intrinsic
-def federated_min(value: Type) -> Type:
-    return _aggregate(value, "real", "federated_min")
-
-
-@intrinsic
-def federated_max(value: Type) -> Type:
-    return _aggregate(value, "real", "federated_max")
-
-
-@intrinsic
-def federated_mean(value: Type, weight: Type | None = None) -> Type:
-    result = _aggregate(value, "floating-point", "federated_mean")
-    if weight is not None:
-        member = member_at(CLIENTS, weight, "the weight of federated_mean")
-        if not (
-            isinstance(member, TensorType) and member.shape == () and member.dtype.kind in "iuf"
-        ):
-            way_out = "A weight is one integer or float on each client."
-            raise mismatch("{float32}@CLIENTS", weight, "as federated_mean's weight", way_out)
-    return result
-
-
-@intrinsic
-def federated_secure_sum(value: Type, max_input: Type) -> Type:
-    return _secure_sum(value, max_input, "federated_secure_sum")
-
-
-@intrinsic
-def federated_secure_sum_bitwidth(value: Type, bitwidth: Type) -> Type:
-    return _secure_sum(value, bitwidth, "federated_secure_sum_bitwidth")
-
-
-@intrinsic
 def federated_aggregate(
-    value: Type, zero: Type, accumulate: Type, merge: Type, report: Type
+    name: str, value: Type, zero: Type, accumulate: Type, merge: Type, report: Type
 ) -> Type:
-    name = "federated_aggregate"
     partial = accumulator(zero, member_at(CLIENTS, value, name), accumulate, name)
     merged = accumulator(partial, partial, merge, name)
     _result(merge, StructType([merged, merged]), name)
@@ -217,30 +205,29 @@ def federated_aggregate(
 
 
 @intrinsic
-def federated_collect(value: Type) -> Type:
-    return FederatedType(SequenceType(member_at(CLIENTS, value, "federated_collect")), SERVER)
+def federated_collect(name: str, value: Type) -> Type:
+    return FederatedType(SequenceType(member_at(CLIENTS, value, name)), SERVER)
 
 
 @intrinsic
-def federated_which(flag: Type) -> Type:
-    expect(FederatedType(np.bool_, CLIENTS), flag, "in federated_which")
+def federated_which(name: str, flag: Type) -> Type:
+    expect(FederatedType(np.bool_, CLIENTS), flag, f"in {name}")
     return FederatedType(TensorType(STRING, [None]), SERVER)
 
 
 @intrinsic
-def federated_noise(like: Type) -> Type:
-    name = "federated_noise"
+def federated_noise(name: str, like: Type) -> Type:
     return FederatedType(_numbers(member_at(SERVER, like, name), "float", name), SERVER)
 
 
 @intrinsic
-def federated_is_masked() -> Type:
+def federated_is_masked(name: str) -> Type:
     return FederatedType(np.bool_, SERVER)
 
 
 @intrinsic
-def federated_select(keys: Type, max_key: Type, value: Type, select: Type) -> Type:
-    name, key = "federated_select", TensorType(np.int32)
+def federated_select(name: str, keys: Type, max_key: Type, value: Type, select: Type) -> Type:
+    key = TensorType(np.int32)
     expect(TensorType(np.int32, [None]), member_at(CLIENTS, keys, name), f"as the keys of {name}")
     expect(key, member_at(SERVER, max_key, name), f"as the max_key of {name}")
     chosen = _result(select, StructType([member_at(SERVER, value, name), key]), name)
@@ -248,47 +235,44 @@ def federated_select(keys: Type, max_key: Type, value: Type, select: Type) -> Ty
 
 
 @intrinsic
-def federated_client_seeds(seed: Type) -> Type:
-    expect(FederatedType(SEED, SERVER), seed, "in federated_client_seeds")
+def federated_client_seeds(name: str, seed: Type) -> Type:
+    expect(FederatedType(SEED, SERVER), seed, f"in {name}")
     return FederatedType(SEED, CLIENTS)
 
 
 @intrinsic
-def federated_secret_seeds(seed: Type) -> Type:
-    expect(FederatedType(SEED, SERVER), seed, "in federated_secret_seeds")
-    return FederatedType(SEED, CLIENTS)
+def sequence_map(name: str, function: Type, value: Type) -> Type:
+    return SequenceType(_result(function, element_of(value, name), name))
 
 
 @intrinsic
-def sequence_map(function: Type, value: Type) -> Type:
-    return SequenceType(_result(function, element_of(value, "sequence_map"), "sequence_map"))
+def sequence_reduce(name: str, value: Type, zero: Type, step: Type) -> Type:
+    return accumulator(zero, element_of(value, name), step, name)
 
 
 @intrinsic
-def sequence_reduce(value: Type, zero: Type, step: Type) -> Type:
-    return accumulator(zero, element_of(value, "sequence_reduce"), step, "sequence_reduce")
+def sequence_sum(name: str, value: Type) -> Type:
+    return _numbers(element_of(value, name), "numeric", name)
 
 
 @intrinsic
-def sequence_sum(value: Type) -> Type:
-    return _numbers(element_of(value, "sequence_sum"), "numeric", "sequence_sum")
-
-
-@intrinsic
-def sequence_length(value: Type) -> Type:
-    element_of(value, "sequence_length")
+def sequence_length(name: str, value: Type) -> Type:
+    element_of(value, name)
     return TensorType(np.int32)
 
 
 @intrinsic
-def sequence_stack(value: Type) -> Type:
+def sequence_stack(name: str, value: Type) -> Type:
     def stacked(element: Type) -> Type:
-        if isinstance(element, StructType):
-            fields = [(name, stacked(member)) for name, member in element.items()]
-            return StructType(fields, element.python_container)
         if not isinstance(element, TensorType) or not is_static(element):
             way_out = "Fix the shape, for example with tf.ensure_shape."
-            raise mismatch("with known shapes", value, "in sequence_stack", way_out)
+            raise mismatch("with known shapes", value, f"in {name}", way_out)
         return TensorType(element.dtype, [None, *(element.shape or ())])
 
-    return stacked(element_of(value, "sequence_stack"))
+    return _map_fields(stacked, element_of(value, name))
+
+
+# Each of these has the type of another intrinsic.
+RULES["federated_max"] = federated_min
+RULES["federated_secure_sum_bitwidth"] = federated_secure_sum
+RULES["federated_secret_seeds"] = federated_client_seeds

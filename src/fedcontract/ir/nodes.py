@@ -118,8 +118,8 @@ class Intrinsic:
         if self.name not in RULES:
             raise ValueError(f"Unknown intrinsic {self.name!r}.")
         if self.placement is None:
-            return RULES[self.name](*inputs)
-        return RULES[self.name](*inputs, placement=self.placement)
+            return RULES[self.name](self.name, *inputs)
+        return RULES[self.name](self.name, *inputs, placement=self.placement)
 
 
 Op = Parameter | Capture | Constant | Pack | Select | Function | Call | Intrinsic | Arithmetic
