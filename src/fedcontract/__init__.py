@@ -26,6 +26,7 @@ from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import (
     federated_aggregate,
+    federated_apply,
     federated_broadcast,
     federated_client_seeds,
     federated_collect,
@@ -35,6 +36,7 @@ from fedcontract.tracing.intrinsics import (
     federated_mean,
     federated_min,
     federated_noise,
+    federated_reduce,
     federated_secret_seeds,
     federated_secure_sum,
     federated_secure_sum_bitwidth,
@@ -49,7 +51,6 @@ from fedcontract.tracing.intrinsics import (
     sequence_stack,
     sequence_sum,
 )
-from fedcontract.tracing.older_intrinsics import federated_apply, federated_reduce
 from fedcontract.tracing.value import Value
 from fedcontract.types import (
     FederatedType,

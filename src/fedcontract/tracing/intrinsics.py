@@ -12,13 +12,7 @@ from fedcontract.ir import nodes
 from fedcontract.tracing import signatures
 from fedcontract.tracing.computation import Computation, Polymorphic
 from fedcontract.tracing.undecorated import trace_undecorated
-from fedcontract.tracing.value import (
-    Value,
-    active_trace,
-    emit,
-    to_value,
-    unpacked,
-)
+from fedcontract.tracing.value import Value, active_trace, to_value, unpacked
 from fedcontract.types import containers
 from fedcontract.types.algebra import (
     CLIENTS,
@@ -29,25 +23,23 @@ from fedcontract.types.algebra import (
     StructType,
     TensorType,
     Type,
+    checked_placement,
     contains,
 )
 from fedcontract.types.mismatch import mismatch
 from fedcontract.types.parts import in_containers, part_types, tensor_types
-from fedcontract.types.source import type_error
 from fedcontract.types.values import describe, to_array
 
 
 def federated_value(value: Any, placement: Placement) -> Value:
     """Place a constant or an unplaced value: `T -> T@placement`."""
-    return _record(
-        "federated_value", _start("federated_value", value), placement=_checked(placement)
-    )
+    return _record("federated_value", value, placement=checked_placement(placement))
 
 
 def federated_eval(fn: Any, placement: Placement) -> Value:
     """Run a function of no argument at the server, or on each client."""
     active_trace("federated_eval")
-    return _record("federated_eval", _function(fn, None), placement=_checked(placement))
+    return _record("federated_eval", _function(fn, None), placement=checked_placement(placement))
 
 
 def federated_broadcast(value: Any) -> Value:
@@ -72,9 +64,12 @@ def federated_map(fn: Any, arg: Any) -> Value:
     return _record("federated_map", function, value)
 
 
+federated_apply = federated_map  # Its name in early releases of TensorFlow Federated.
+
+
 def federated_zip(value: Any) -> Value:
     """Turn a struct of values with one placement into a placed struct."""
-    return _record("federated_zip", _start("federated_zip", value))
+    return _record("federated_zip", value)
 
 
 def federated_sum(value: Any) -> Value:
@@ -137,9 +132,18 @@ def federated_collect(value: Any) -> Value:
     return _record("federated_collect", _placed("federated_collect", value))
 
 
+def federated_reduce(value: Any, zero: Any, op: Any) -> Value:
+    """Fold the clients' values at the server, in the clients' order.
+
+    With no way to merge partial results, every value travels to the server as it is. Prefer
+    `federated_aggregate`.
+    """
+    return sequence_reduce(federated_collect(value), zero, op)
+
+
 def federated_which(flag: Any) -> Value:
     """The ids of the clients whose flag is true, in order: `{bool}@CLIENTS -> str[?]@SERVER`."""
-    return _record("federated_which", _start("federated_which", flag))
+    return _record("federated_which", flag)
 
 
 def federated_noise(like: Any) -> Value:
@@ -153,7 +157,6 @@ def federated_noise(like: Any) -> Value:
 
 def federated_is_masked() -> Value:
     """Whether this call hides the terms of its secure sums from the server: `-> bool@SERVER`."""
-    active_trace("federated_is_masked")
     return _record("federated_is_masked")
 
 
@@ -171,7 +174,7 @@ def federated_select(client_keys: Any, max_key: Any, server_val: Any, select_fn:
 
 def federated_client_seeds(seed: Any) -> Value:
     """A seed for each client, from a server's and its id: `int64@SERVER -> {int64}@CLIENTS`."""
-    return _record("federated_client_seeds", _start("federated_client_seeds", seed))
+    return _record("federated_client_seeds", seed)
 
 
 def federated_secret_seeds(seed: Any) -> Value:
@@ -180,7 +183,7 @@ def federated_secret_seeds(seed: Any) -> Value:
     A deployed client draws it anew from its operating system. A simulation gives what
     `federated_client_seeds(seed)` gives, and so repeats.
     """
-    return _record("federated_secret_seeds", _start("federated_secret_seeds", seed))
+    return _record("federated_secret_seeds", seed)
 
 
 def sequence_map(fn: Any, arg: Any) -> Value:
@@ -230,7 +233,7 @@ def _secure_sum(name: str, value: Any, bound: Any) -> Value:
         # The IR pairs tensors with bounds by position, so named bounds are put in that order.
         tensors = in_containers(member, part_types(member))
         bound = tuple(containers.flatten(containers.map_structure(lambda _, x: x, tensors, bound)))
-    return _record(name, value, to_value(bound))
+    return _record(name, value, bound)
 
 
 def _of_sequence(name: str, value: Any) -> Value:
@@ -240,8 +243,8 @@ def _of_sequence(name: str, value: Any) -> Value:
     return _record(name, value)
 
 
-def _record(name: str, *inputs: Value, placement: Placement | None = None) -> Value:
-    return emit(nodes.Intrinsic(name, placement), *inputs)
+def _record(name: str, *operands: Any, placement: Placement | None = None) -> Value:
+    return active_trace(name).emit(nodes.Intrinsic(name, placement), *map(to_value, operands))
 
 
 def _start(name: str, operand: Any) -> Value:
@@ -254,12 +257,6 @@ def _placed(name: str, operand: Any) -> Value:
     given = value.type_signature
     is_unzipped = isinstance(given, StructType) and contains(given, FederatedType)
     return federated_zip(value) if is_unzipped else value
-
-
-def _checked(placement: Placement) -> Placement:
-    if not isinstance(placement, Placement):
-        raise type_error(f"Expected CLIENTS or SERVER as the placement, but got {placement!r}.")
-    return placement
 
 
 def _parameter(function: Value) -> Type | None:

@@ -29,6 +29,13 @@ CLIENTS = Placement.CLIENTS
 SERVER = Placement.SERVER
 
 
+def checked_placement(placement: object) -> Placement:
+    """A user's argument, which must be a placement."""
+    if not isinstance(placement, Placement):
+        raise type_error(f"Expected CLIENTS or SERVER as the placement, but got {placement!r}.")
+    return placement
+
+
 @attrs.frozen(repr=False)
 class Type:
     """The type of a value or of a computation. Types are immutable and hashable."""
@@ -286,9 +293,7 @@ class FederatedType(Type):
     all_equal: bool
 
     def __init__(self, member: Any, placement: Placement, all_equal: bool | None = None) -> None:
-        member = to_type(member)
-        if not isinstance(placement, Placement):
-            raise type_error(f"Expected CLIENTS or SERVER as the placement, but got {placement!r}.")
+        member, placement = to_type(member), checked_placement(placement)
         if contains(member, FederatedType, FunctionType):
             raise type_error(
                 f"Cannot place {member} at {placement}: "
