@@ -348,12 +348,8 @@ def _read(spec: Any, known: _Known) -> Type:
 
 
 def _read_part(spec: Any) -> Type:
-    if dtypes.is_dtype(spec):
-        return TensorType(spec)
-    if shorthand.is_tensor_pair(spec):
-        return TensorType(*spec)
-    if shorthand.is_tensor_spec(spec):
-        return TensorType(spec.dtype, spec.shape)
+    if (tensor := shorthand.as_tensor(spec)) is not None:
+        return TensorType(*tensor)
     if type(spec).__name__ == "DatasetSpec":
         return SequenceType(spec.element_spec)
     raise type_error(

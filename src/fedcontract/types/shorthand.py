@@ -16,11 +16,21 @@ from fedcontract.types import containers, dtypes, limits
 _TENSOR_SPECS = ("TensorSpec", "BoundedTensorSpec", "ShapeDtypeStruct")
 
 
+def as_tensor(spec: Any) -> tuple[Any, Any] | None:
+    """The dtype and the shape of a dtype, a `(dtype, shape)` pair or a framework's tensor spec."""
+    if dtypes.is_dtype(spec):
+        return spec, ()
+    if type(spec).__name__ in _TENSOR_SPECS:
+        return spec.dtype, spec.shape
+    is_pair = type(spec) is tuple and len(spec) == 2 and dtypes.is_dtype(spec[0])
+    return spec if is_pair and (spec[1] is None or dtypes.is_shape(spec[1])) else None
+
+
 def as_struct(spec: Any) -> tuple[list[containers.Field], type | None] | None:
     """The fields and the container of a spec that stands for a struct."""
     if getattr(type(spec), "_is_opaque", False):  # A type, for one.
         return None
-    if dtypes.is_dtype(spec) or is_tensor_pair(spec) or is_tensor_spec(spec):
+    if as_tensor(spec) is not None:
         return None
     if isinstance(spec, type) and (
         attrs.has(spec) or dataclasses.is_dataclass(spec) or hasattr(spec, "_fields")
@@ -46,17 +56,6 @@ def fields_in(elements: Iterable[Any]) -> list[containers.Field]:
     if given is None:  # It may be an iterator that has no end.
         given = [(None, item) for item in itertools.islice(elements, limits.MAX_SIZE)]
     return [item if name is None and _is_field(item) else (name, item) for name, item in given]
-
-
-def is_tensor_spec(spec: Any) -> bool:
-    """Whether a value is a framework's description of a tensor, such as a `tf.TensorSpec`."""
-    return type(spec).__name__ in _TENSOR_SPECS
-
-
-def is_tensor_pair(spec: Any) -> bool:
-    """Whether a value is a `(dtype, shape)` pair."""
-    is_pair = type(spec) is tuple and len(spec) == 2 and dtypes.is_dtype(spec[0])
-    return is_pair and (spec[1] is None or dtypes.is_shape(spec[1]))
 
 
 def _is_field(item: object) -> bool:

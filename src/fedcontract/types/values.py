@@ -86,10 +86,7 @@ def _column_order(expected: Type, given: Type) -> tuple[int, ...] | None:
     if not isinstance(expected, StructType) or not isinstance(given, StructType):
         return None
     starts = itertools.accumulate((len(part_types(member)) for member in given), initial=0)
-    fields = [
-        (name, pair)
-        for (name, _), pair in zip(given.items(), zip(given, starts, strict=False), strict=True)
-    ]
+    fields = list(zip(given.field_names, zip(given, starts, strict=False), strict=True))
     members = containers.members_by_name(fields, expected.field_names)
     if members is None:
         return None
@@ -211,14 +208,9 @@ def to_result(array: Any) -> Any:
 def struct_members(value: Any, expected: StructType, where: str = "") -> list[Any]:
     """The members of a Python container, in the order of a struct type's fields."""
     fields = containers.fields_of(value)
+    if fields and len(fields) == len(expected) and not any(expected.field_names):
+        return [member for _, member in fields]
     members = None if fields is None else containers.members_by_name(fields, expected.field_names)
-    if (
-        members is None
-        and fields
-        and len(fields) == len(expected)
-        and not any(expected.field_names)
-    ):
-        members = [member for _, member in fields]
     if members is None:
         raise mismatch(expected, describe(value), where)
     return members
