@@ -76,7 +76,7 @@ class ClientError(ComputationError):
         self.__cause__ = error.__cause__ or error
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ClientError, (list(self.failures.items()),)
+        return type(self), (list(self.failures.items()),)
 
 
 class ClientTypeError(ClientError, TypeError):
@@ -86,9 +86,6 @@ class ClientTypeError(ClientError, TypeError):
         super().__init__(failures)
         # The first error's message already names its client, so it is used as it is.
         self.args, self.__cause__ = failures[0][1].args, None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ClientTypeError, (list(self.failures.items()),)
 
 
 class LeafError(Exception):

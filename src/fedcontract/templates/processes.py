@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from fedcontract.ir.intrinsics import member_at
 from fedcontract.tracing.computation import Computation, closed_body
 from fedcontract.types.algebra import CLIENTS, SERVER, FederatedType, Placement, StructType, Type
-from fedcontract.types.mismatch import expect, mismatch
+from fedcontract.types.mismatch import expect, fields_by_path, mismatch
 from fedcontract.types.source import type_error
 
 
@@ -42,18 +42,12 @@ class IterativeProcess:
             raise mismatch(
                 f"({initial.result} -> ...)", step, "for next", "It takes the state first."
             )
-        state = step.parameter
-        if isinstance(state, StructType) and len(state) and next_is_multi_arg is not False:
-            if next_is_multi_arg or not state.is_assignable_from(initial.result):
-                state = state[0]
+        if next_is_multi_arg is None:
+            next_is_multi_arg = not step.parameter.is_assignable_from(initial.result)
+        state = _first_field(step.parameter) if next_is_multi_arg else step.parameter
         expect(state, initial.result, "from initialize, as the state that next takes")
-        returned = step.result
-        if (
-            isinstance(returned, StructType)
-            and len(returned)
-            and not state.is_assignable_from(returned)
-        ):
-            returned = returned[0]
+        is_state = state.is_assignable_from(step.result)
+        returned = step.result if is_state else _first_field(step.result)
         expect(state, returned, "from next, as the state that it takes")
         self._initialize, self._next, self._state_type = initialize_fn, next_fn, state
 
@@ -145,8 +139,9 @@ def output_of(process: IterativeProcess, *containers: type[NamedTuple]) -> Struc
 
 def check_placed(placement: Placement, checked: Type, name: str) -> None:
     """Refuse a type unless it is at the placement, or is a struct of such types."""
-    if isinstance(checked, StructType):
-        for member in checked:
-            check_placed(placement, member, name)
-    else:
-        member_at(placement, checked, name)
+    for _, member in fields_by_path(checked, ""):
+        member_at(placement, member, name)
+
+
+def _first_field(whole: Type) -> Type:
+    return whole[0] if isinstance(whole, StructType) and len(whole) else whole
