@@ -164,7 +164,7 @@ def decorate(trace: Tracer, args: tuple[Any, ...]) -> Any:
             raise type_error(f"Expected a function to decorate but got {function!r:.100}.")
         declared = () if len(specs) == 1 and specs[0] is None else specs
         wrapped: Computation | Polymorphic
-        if not specs and signatures.takes_arguments(function):
+        if not specs and inspect.signature(function).parameters:
             wrapped = Polymorphic(function, trace)
         else:
             wrapped = trace(signatures.define(function, declared))

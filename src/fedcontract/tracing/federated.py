@@ -48,7 +48,7 @@ def trace_federated(definition: Definition, trace: Trace | None = None) -> Compu
             argument = None
             if definition.parameter is not None:
                 argument = trace.emit(nodes.Parameter(definition.parameter))
-            result = trace.index_of(_returned(definition.call(argument, list), definition))
+            result = trace.index_of(_returned(definition.call(argument), definition))
     except Exception as error:
         if isinstance(error, TypeError) and "'Value' does not support ufuncs" in str(error):
             error.add_note("NumPy cannot be traced. Use fedcontract.arrays, or python_computation.")

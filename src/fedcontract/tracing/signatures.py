@@ -16,10 +16,6 @@ from fedcontract.types.source import type_error
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
-def _members(struct: Any) -> list[Any]:
-    return [member for _, member in containers.to_elements(struct)]
-
-
 @attrs.frozen
 class Definition:
     """A Python function with the type of its parameter, ready to be traced.
@@ -41,20 +37,22 @@ class Definition:
         """The name under which the whole argument can be passed."""
         return None if self.spread else next(iter(_positional_names(self.function)), None)
 
-    def call(self, argument: Any, members: Callable[[Any], Sequence[Any]] = _members) -> Any:
-        """Call the function on a traced argument, which `members` can take apart."""
-        result = self.run(argument, members)
+    def call(self, argument: Any) -> Any:
+        """Call the function on a traced argument."""
+        result = self.run(argument)
         limits.check_value(result)
         return result
 
-    def run(self, argument: Any, members: Callable[[Any], Sequence[Any]] = _members) -> Any:
+    def run(self, argument: Any) -> Any:
         """Like `call`, with no limit on the result's size: a long list may be declared a tensor."""
         if self.parameter is None:
             return self.function()
         if not self.spread:
             return self.function(argument)
         assert isinstance(self.parameter, StructType)
-        args, kwargs = _as_arguments(self.function, self.parameter.field_names, members(argument))
+        fields = containers.fields_of(argument)  # A `Value` is no container, but can be unpacked.
+        members = list(argument) if fields is None else [member for _, member in fields]
+        args, kwargs = _as_arguments(self.function, self.parameter.field_names, members)
         return self.function(*args, **kwargs)
 
 
@@ -82,11 +80,6 @@ def define_spread(function: Callable[..., Any], whole: StructType) -> Definition
         names = [*_positional_names(function), *[None] * len(whole)]
         whole = StructType(list(zip(names, whole, strict=False)))
     return Definition(function, whole, spread=True)
-
-
-def takes_arguments(function: Callable[..., Any]) -> bool:
-    """Whether a function has any parameter."""
-    return bool(inspect.signature(function).parameters)
 
 
 def bind(name: str, parameter: Type | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
