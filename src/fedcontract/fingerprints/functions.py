@@ -10,7 +10,7 @@ import inspect
 import site
 import sysconfig
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ import numpy as np
 
 from fedcontract.fingerprints.settings import Settings, digest
 from fedcontract.types import containers
-from fedcontract.types.source import is_library
+from fedcontract.types.source import code_in, is_library
 
 _DEEPEST = 12
 _LONGEST_SHOWN = 16
@@ -167,27 +167,20 @@ class _Reader:
 def _analysed(root: types.CodeType) -> tuple[_Names, frozenset[str], str]:
     """The names in a function's code, the global ones among them, and a digest of that code."""
     stores = ("STORE_GLOBAL", "STORE_DEREF", *["STORE_ATTR"] * (root.co_name != "__init__"))
-    steps = [step for code in _code_in(root) for step in dis.get_instructions(code)]
+    steps = [step for code in code_in(root) for step in dis.get_instructions(code)]
     named = [step for step in steps if isinstance(step.argval, str)]
-    own = {name for code in _code_in(root) for name in code.co_cellvars}
+    own = {name for code in code_in(root) for name in code.co_cellvars}
     names = _Names(
         frozenset(step.argval for step in named),
         frozenset(step.argval for step in named if step.opname in stores) - own,
         any(step.opname == "DICT_MERGE" for step in steps),
     )
     pieces: list[Any] = []
-    for code in _code_in(root):
+    for code in code_in(root):
         constants = (x for x in code.co_consts if not isinstance(x, types.CodeType))
         texts = [sorted(map(repr, x)) if isinstance(x, frozenset) else x for x in constants]
         pieces += [code.co_code, repr(code.co_names), repr(texts)]
     return names, frozenset(x.argval for x in named if x.opname == "LOAD_GLOBAL"), digest(pieces)
-
-
-def _code_in(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _code_in(constant)
 
 
 @functools.lru_cache(maxsize=1024)

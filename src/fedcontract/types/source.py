@@ -5,9 +5,9 @@ from __future__ import annotations
 import inspect
 import linecache
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import attrs
@@ -60,6 +60,14 @@ def function_line(function: Callable[..., Any], *, last: bool = False) -> Source
     code = function.__code__
     lines = [line for _, _, line in code.co_lines() if line is not None]
     return Source(code.co_filename, max(lines) if last else code.co_firstlineno)
+
+
+def code_in(code: CodeType) -> Iterator[CodeType]:
+    """A function's code, and then that of everything which is defined inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from code_in(constant)
 
 
 def explain(problem: str, way_out: str = "", source: Source | None = None) -> str:
