@@ -63,6 +63,8 @@ def unpack(frames: Frames) -> Any:
 
 
 class _Pieces(list[bytes]):
+    """A file that copies its data only once. A `BytesIO` may copy it each time it grows."""
+
     write = list.append
 
 

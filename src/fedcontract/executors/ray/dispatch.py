@@ -13,13 +13,14 @@ from typing import Any
 import ray
 
 from fedcontract.compiler.plan import Block, ClientStage
+from fedcontract.executors import code_cache
 from fedcontract.executors.interface import Invocation
 from fedcontract.executors.lazy_data import Deferred
 from fedcontract.executors.ray import store
 from fedcontract.executors.ray.actor import Job, Receipt
 from fedcontract.executors.ray.errors import ATTEMPTS, LostError
 from fedcontract.executors.ray.pool import POLL_SECONDS, Member, Pool
-from fedcontract.executors.ray.store import CodeStore, StoredColumn
+from fedcontract.executors.ray.store import StoredCode, StoredColumn
 from fedcontract.executors.stages import StageResult, StageWork, chunk_size
 from fedcontract.ir.failures import ClientError
 from fedcontract.types.parts import PerClient
@@ -37,14 +38,15 @@ class Dispatcher:
     """Sends work to a pool. Code and sources of data are stored once, for as long as they live."""
 
     def __init__(self, pool: Pool) -> None:
-        self.pool, self.code = pool, CodeStore()
+        self.pool = pool
+        self._code = weakref.WeakKeyDictionary[code_cache.Code, StoredCode]()
         self._sources: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._seconds_a_client = weakref.WeakKeyDictionary[ClientStage, float]()
 
     def run_block(self, block: Block, values: Sequence[Any], invocation: Invocation) -> Any:
         """The results of the server's steps, given the values of `block.free`."""
         ids, key = invocation.client_ids, invocation.noise_key
-        return self.pool.ask_server("run_block", self.code.of(block), values, ids, key)
+        return self.pool.ask_server("run_block", self.stored(block), values, ids, key)
 
     def run_stage(self, work: StageWork) -> StageResult:
         """The result of a stage, whose outputs stay in the cluster."""
@@ -54,6 +56,13 @@ class Dispatcher:
         result = _StageRun(self, work, pieces).finish()
         self._seconds_a_client[work.stage] = (time.monotonic() - start) / count
         return result
+
+    def stored(self, code: code_cache.Code) -> StoredCode:
+        """A stage or block as a worker gets it. It is stored again if its variables change."""
+        packed = code_cache.pack(code)
+        if code not in self._code or self._code[code].digest != packed.digest:
+            self._code[code] = StoredCode(store.put(packed), packed.digest)
+        return self._code[code]
 
     def sendable(self, part: Any) -> Any:
         """A client's input as a worker gets it. For lazy data, that is where to find it."""
@@ -80,7 +89,7 @@ class _StageRun:
 
     def __init__(self, dispatcher: Dispatcher, work: StageWork, pieces_per_worker: int) -> None:
         self._dispatcher, self._pool, self._work = dispatcher, dispatcher.pool, work
-        self._job = Job(dispatcher.code.of(work.stage), ray.put(work.broadcasts))
+        self._job = Job(dispatcher.stored(work.stage), ray.put(work.broadcasts))
         self._pool.resize_if_due()
         count = len(work.client_ids)
         self._chunk_size = chunk_size(count)

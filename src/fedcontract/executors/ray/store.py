@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import sys
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,6 @@ import cloudpickle
 import ray
 
 from fedcontract.executors import code_cache
-from fedcontract.executors.code_cache import Code
 from fedcontract.executors.pickling import Packer, unpack
 from fedcontract.executors.ray.errors import LostError
 from fedcontract.fusion.backend import backend_of
@@ -29,7 +27,7 @@ def get(references: Sequence[Any]) -> list[Any]:
         raise LostError(str(error)) from None
 
 
-def _put(packed: Any) -> Any:
+def put(packed: Any) -> Any:
     """Store something that a `Packer` has made, and return its reference."""
     # The arguments of calls go through Ray's own cloudpickle, and may name the same classes.
     for name in cloudpickle.cloudpickle.list_registry_pickle_by_value() & sys.modules.keys():
@@ -39,7 +37,7 @@ def _put(packed: Any) -> Any:
 
 def put_for_reuse(source: Any) -> Any:
     """Store a source of clients' data. Its arrays are shared within a node, not copied."""
-    return _put(_SourcePacker(large_bytes=0).pack(source))
+    return put(_SourcePacker(large_bytes=0).pack(source))
 
 
 @functools.lru_cache(maxsize=4)  # A cached source stays in the object store, so few are cached.
@@ -79,7 +77,6 @@ class StoredCode:
 
     reference: Any
     digest: bytes
-    has_python: bool
 
     def load(self) -> Any:
         """In an actor: the stage or block, as `CachedCode.load` gives it."""
@@ -89,22 +86,6 @@ class StoredCode:
             for kind in block.leaf_kinds:
                 backend_of(kind).share_cores()
         return code
-
-
-class CodeStore:
-    """Stores each stage or block once, and again if a variable of its functions changes."""
-
-    def __init__(self) -> None:
-        self._stored = weakref.WeakKeyDictionary[Code, StoredCode]()
-
-    def of(self, code: Code) -> StoredCode:
-        """The stored form of a stage, or of a block of the server's steps."""
-        if (known := self._stored.get(code)) and not known.has_python:
-            return known
-        packed = code_cache.pack(code)
-        if known is None or known.digest != packed.digest:
-            self._stored[code] = StoredCode(_put(packed), packed.digest, packed.has_python)
-        return self._stored[code]
 
 
 @attrs.frozen(eq=False, slots=False)
