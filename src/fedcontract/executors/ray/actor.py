@@ -26,15 +26,6 @@ from fedcontract.types.parts import PerClient
 _FETCHED_AT_ONCE = 8
 
 
-@attrs.frozen
-class Environment:
-    """The driver's working folder and import path, and an actor's environment variables."""
-
-    folder: str
-    import_paths: tuple[str, ...]
-    variables: Mapping[str, str | None]
-
-
 @attrs.frozen(eq=False)
 class Job:
     """What all pieces of a stage share: its code, and the reference to its broadcasts."""
@@ -59,12 +50,14 @@ class Receipt:
 class Actor:
     """A long-lived worker process. It caches code and data sources, which can be sent again."""
 
-    def configure(self, environment: Environment) -> Identity:
+    def configure(
+        self, folder: str, import_paths: Sequence[str], variables: Mapping[str, str | None]
+    ) -> Identity:
         """Adopt as much of the driver's environment as this node has, and identify the process."""
-        if Path(environment.folder).is_dir():
-            os.chdir(environment.folder)
-        sys.path += [path for path in environment.import_paths if path not in sys.path]
-        set_variables(environment.variables)
+        if Path(folder).is_dir():
+            os.chdir(folder)
+        sys.path += [path for path in import_paths if path not in sys.path]
+        set_variables(variables)
         if sys.platform == "linux":
             with contextlib.suppress(OSError):  # A sandbox may refuse what is only a hint.
                 # A thread that wakes then waits for a core, and does not take another worker's.
@@ -88,12 +81,14 @@ class Actor:
         unreadable: set[str] = set()
 
         def run(chunk: StageWork) -> StageResult:
-            for column in chunk.inputs:
+            opened = [PerClient(list(map(_opened, column.fetch()))) for column in chunk.inputs]
+            for column in opened:
                 parts = zip(chunk.client_ids, column.fetch(), strict=True)
                 unreadable.update(client for client, part in parts if isinstance(part, Unreadable))
-            return chunk.run()
+            # Each chunk gets its own copy of any Python functions.
+            return attrs.evolve(chunk, stage=job.code.load(), inputs=opened).run()
 
-        results = (run(_runnable(chunk, job.code)) for chunk in work.chunks(chunk_size))
+        results = (run(chunk) for chunk in work.chunks(chunk_size))
         sizes = list(_subtree_sizes(start // chunk_size, math.ceil(len(client_ids) / chunk_size)))
         merged = [work.merge(itertools.islice(results, size)) for size in sizes]
         columns = zip(*(result.outputs for result in merged), strict=True)
@@ -138,13 +133,7 @@ def _subtree_sizes(first: int, count: int) -> Iterator[int]:
         first, count = first + size, count - size
 
 
-def _runnable(chunk: StageWork, code: StoredCode) -> StageWork:
-    """The chunk with its data opened, and with its own copy of any Python functions."""
-    inputs = [PerClient(list(map(_opened_part, column.fetch()))) for column in chunk.inputs]
-    return attrs.evolve(chunk, stage=code.load(), inputs=inputs)
-
-
-def _opened_part(part: Any) -> Any:
+def _opened(part: Any) -> Any:
     if not isinstance(part, Deferred):
         return part
     return part.reading(store.load_source(part.data.source)).opened()

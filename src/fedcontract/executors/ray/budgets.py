@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import attrs
 
@@ -41,8 +41,8 @@ class Budgets:
             raise ValueError(explain(problem, _EXAMPLE))
         return cls(client, _checked({} if server is None else server, "server_resources"))
 
-    def lay_out(self, nodes: Mapping[str, Resources], preferred: Collection[str] = ()) -> Layout:
-        """Place the server, on a preferred node if possible, and as many workers as then fit."""
+    def lay_out(self, nodes: Mapping[str, Resources], preferred: str | None = None) -> Layout:
+        """Place the server, on the preferred node if possible, and as many workers as then fit."""
         for name, budget in (("client", self.client), ("server", self.server)):
             if not any(_fitting(budget, total) for total in nodes.values()):
                 raise _impossible(f"No node can meet {name}_resources={budget}.", nodes)
@@ -54,7 +54,7 @@ class Budgets:
         }
         room = sum(alone.values())
         left = {node: room - alone[node] + count for node, count in beside.items()}
-        server = max(left, key=lambda node: (left[node] > 0 and node in preferred, left[node]))
+        server = max(left, key=lambda node: (left[node] > 0 and node == preferred, left[node]))
         if not left[server]:
             problem = f"server_resources={self.server} leave no room for a client's {self.client}."
             raise _impossible(problem, nodes)

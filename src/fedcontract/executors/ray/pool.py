@@ -19,7 +19,7 @@ import ray
 from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from fedcontract.executors.ray.actor import Actor, Environment
+from fedcontract.executors.ray.actor import Actor
 from fedcontract.executors.ray.budgets import Budgets, Layout, Resources
 from fedcontract.executors.ray.connection import Connection, Identity, end
 from fedcontract.executors.ray.errors import ATTEMPTS, LostError
@@ -60,7 +60,7 @@ class Pool:
         self._server: Member | None = None
         self._workers: list[Member] = []
         self._failed_starts: dict[str, list[str]] = collections.defaultdict(list)
-        self._environment = self._current_environment()
+        self._paths = _current_paths()
         self._reloads = Reloads()
         self._next_resize = -math.inf
         self.is_closing = False
@@ -80,7 +80,7 @@ class Pool:
 
     def ask_server(self, method: str, *arguments: Any) -> Any:
         """The result of a method of the server's actor, which is started if there is none."""
-        self._update_environment()
+        self._update_paths()
         server = self._started_server()
         call = getattr(server.handle, method).remote(*arguments)
         with self.dropping_on_interrupt([server]):
@@ -102,7 +102,7 @@ class Pool:
 
     def resize_if_due(self) -> bool:
         """Resize the pool if an actor was lost or some time has passed, and say whether it did."""
-        self._update_environment()
+        self._update_paths()
         if is_due := time.monotonic() >= self._next_resize:
             self._resize()
         return is_due
@@ -187,7 +187,7 @@ class Pool:
         usable = {node: total for node, total in nodes.items() if node not in broken}
         home = self._server.node if self._server else ray.get_runtime_context().get_node_id()
         try:
-            return self._budgets.lay_out(usable, [home])
+            return self._budgets.lay_out(usable, home)
         except ValueError:
             if not broken:
                 raise
@@ -229,8 +229,7 @@ class Pool:
         # TensorFlow takes all of every GPU that it sees, unless it is told otherwise.
         gpus = {"TF_FORCE_GPU_ALLOW_GROWTH": "true"} if "GPU" in budget else _NO_GPU
         variables = {**self._connection.displaced_variables, **gpus}
-        first = handle.configure.remote(attrs.evolve(self._environment, variables=variables))
-        return Member(handle, node, first)
+        return Member(handle, node, handle.configure.remote(*self._paths, variables))
 
     def _note_started(self, members: list[Member], patience: float) -> None:
         """Note which of these actors have started, and which have failed to."""
@@ -266,15 +265,16 @@ class Pool:
         else:
             self._workers.remove(member)
 
-    def _update_environment(self) -> None:
-        if (now := self._current_environment()) != self._environment:
-            self._environment = now
+    def _update_paths(self) -> None:
+        if (now := _current_paths()) != self._paths:
+            self._paths = now
             for member in self._members():
-                member.handle.configure.remote(now)
+                member.handle.configure.remote(*now, variables={})
 
-    @staticmethod
-    def _current_environment() -> Environment:
-        return Environment(str(Path.cwd()), tuple(sys.path), {})
+
+def _current_paths() -> tuple[str, list[str]]:
+    """The driver's working folder and import path."""
+    return str(Path.cwd()), list(sys.path)
 
 
 def _settings(budget: Resources) -> dict[str, str]:
