@@ -32,9 +32,7 @@ class NanError(ComputationError):
 
 def holds_nan(value: Any) -> bool:
     """Whether a value has a NaN. A dataset is not read to find out."""
-    if isinstance(value, tuple | list):
-        return any(map(holds_nan, value))
-    if isinstance(value, Listed | Rows):
+    if isinstance(value, tuple | list | Listed | Rows):
         return any(map(holds_nan, value))
     is_number = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fcV"
     return is_number and bool(np.isnan(value).any())
