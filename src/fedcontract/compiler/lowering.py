@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -33,7 +34,7 @@ from fedcontract.types.algebra import CLIENTS, FederatedType, SequenceType, Tens
 from fedcontract.types.dtypes import dtype_name
 from fedcontract.types.parts import assemble, filled, part_types, parts_of, tensor_types
 
-_COMBINE: dict[Kind, str] = {"min": "minimum", "max": "maximum"}
+_COMBINE: dict[Kind, str] = {"sum": "add", "min": "minimum", "max": "maximum"}
 
 
 class Lowering(Recorder):
@@ -90,13 +91,13 @@ class Lowering(Recorder):
         return own
 
     def federated_sum(self, site: Site, result: Type, value: Any) -> Any:
-        return assemble(result, [self._sum(site, part) for part in parts_of(value)])
+        return assemble(result, [self._aggregate(site, "sum", x) for x in parts_of(value)])
 
     def federated_min(self, site: Site, result: Type, value: Any) -> Any:
-        return assemble(result, self._aggregate(site, "min", parts_of(value)))
+        return assemble(result, [self._aggregate(site, "min", x) for x in parts_of(value)])
 
     def federated_max(self, site: Site, result: Type, value: Any) -> Any:
-        return assemble(result, self._aggregate(site, "max", parts_of(value)))
+        return assemble(result, [self._aggregate(site, "max", x) for x in parts_of(value)])
 
     def federated_mean(
         self, site: Site, result: Type, value: Any, weight: Slot | None = None
@@ -114,7 +115,7 @@ class Lowering(Recorder):
                     for term, dtype in zip(terms, dtypes, strict=True)
                 ]
             weight = self._cast(site, weight, np.dtype(np.float64))
-        *totals, total_weight = [self._sum(site, term) for term in (*terms, weight)]
+        *totals, total_weight = [self._aggregate(site, "sum", term) for term in (*terms, weight)]
         means = []
         for total, dtype, tensor in zip(totals, dtypes, tensors, strict=True):
             mean = self.apply(site, "divide", total, self._cast(site, total_weight, dtype))
@@ -129,10 +130,9 @@ class Lowering(Recorder):
             terms = [
                 secure.checked_input(self, site, *pair) for pair in zip(parts, bounds, strict=True)
             ]
-        totals = zip(
-            self._aggregate(site, "secure_sum", terms, bounds), tensor_types(result), strict=True
-        )
-        return assemble(result, [secure.checked_total(self, site, *pair) for pair in totals])
+        totals = [self._aggregate(site, "secure_sum", *x) for x in zip(terms, bounds, strict=True)]
+        pairs = zip(totals, tensor_types(result), strict=True)
+        return assemble(result, [secure.checked_total(self, site, *pair) for pair in pairs])
 
     def federated_secure_sum_bitwidth(self, site: Site, result: Type, value: Any, bits: Any) -> Any:
         bounds = tuple(secure.bound_of_bitwidth(self, site, width) for width in parts_of(bits))
@@ -148,7 +148,7 @@ class Lowering(Recorder):
         merge: Closure,
         report: Closure,
     ) -> Any:
-        partial, merged = _first_parameter(accumulate), _first_parameter(merge)
+        partial, merged = _parameter(accumulate).children()[0], _parameter(merge).children()[0]
         count = len(part_types(merged))
 
         def take_in(*so_far: Slot) -> list[Slot]:
@@ -241,7 +241,7 @@ class Lowering(Recorder):
 
         It is one step, since the two ends of a deployment compare the outline of a client's steps.
         """
-        tensors, apply = tensor_types(result), self._by_name(site)
+        tensors, apply = tensor_types(result), functools.partial(self.apply, site)
         ways = [sums.over_sequence(tensor.dtype) for tensor in tensors]
 
         def widen(*parts: Slot) -> list[Slot]:
@@ -249,7 +249,7 @@ class Lowering(Recorder):
             return [slot for wide, part in pairs for slot in wide.widened(apply, part)]
 
         def add(_: Slot, parts: Sequence[Slot], carried: Sequence[Slot]) -> list[Slot]:
-            return self._added(site, carried, widen(*terms(parts)))
+            return [apply("add", *pair) for pair in zip(carried, widen(*terms(parts)), strict=True)]
 
         def narrow(*carried: Slot) -> list[Slot]:
             rest = iter(carried)
@@ -282,68 +282,39 @@ class Lowering(Recorder):
         fold = Fold(body, widen, narrow)
         return assemble(result, self.record(site.origin, fold, [sequence, *start], outputs))
 
-    def _by_name(self, site: Site) -> sums.Apply:
-        def apply(name: str, *operands: Any, text: str = "") -> Slot:
-            slots = [x if isinstance(x, Slot) else self.constant(site, x) for x in operands]
-            return self.apply(site, name, *slots, text=text)
-
-        return apply
-
-    def _added(self, site: Site, left: Sequence[Slot], right: Sequence[Slot]) -> list[Slot]:
-        return [self.apply(site, "add", *pair) for pair in zip(left, right, strict=True)]
-
     def _cast(self, site: Site, slot: Slot, dtype: np.dtype[Any]) -> Slot:
         if isinstance(slot.type, TensorType) and slot.type.dtype == dtype:
             return slot
         return self.apply(site, "cast", slot, text=dtype_name(dtype))
 
-    def _sum(self, site: Site, part: Slot) -> Slot:
-        """The sum over the clients. A term travels in its own dtype, and is widened on arrival."""
-        (tensor,), apply = tensor_types(part.type), self._by_name(site)
-        wide = sums.WideSum(tensor.dtype)
-        types = [TensorType(dtype, tensor.shape) for dtype in wide.dtypes]
-        zero = self.block([], lambda: [self.constant(site, filled(each, 0)) for each in types])
-        merge = self.block(
-            2 * types, lambda *both: self._added(site, both[: len(types)], both[len(types) :])
-        )
-        with self.on_clients():
-            step = self.block(
-                types, lambda *so_far: self._added(site, so_far, wide.widened(apply, part))
-            )
-        totals = self.slots(types)
-        self.items.append(Aggregate("sum", (part,), totals, zero, step, merge))
-        total: Slot = wide.narrowed(apply, totals)
-        return total
+    def _aggregate(self, site: Site, kind: Kind, part: Slot, *bounds: Slot) -> Slot:
+        """Each part has its own aggregate, so that one which nothing reads never leaves a client.
 
-    def _aggregate(
-        self, site: Site, kind: Kind, parts: Sequence[Slot], bounds: Sequence[Slot] = ()
-    ) -> tuple[Slot, ...]:
-        """One aggregate for each part, so that a part that nothing reads never leaves a client."""
-        return tuple(
-            self._aggregate_part(site, kind, part, tuple(bounds[index : index + 1]))
-            for index, part in enumerate(parts)
-        )
-
-    def _aggregate_part(self, site: Site, kind: Kind, part: Slot, bounds: tuple[Slot, ...]) -> Slot:
-        def combine(left: Slot, right: Slot) -> list[Slot]:
-            if kind == "secure_sum":
-                return [secure.add(self, site, left, right)]
-            return [self.apply(site, _COMBINE[kind], left, right)]
-
-        (tensor,) = tensor_types(part.type)
+        A term of a plain sum travels in its own dtype, and is widened on arrival.
+        """
+        (tensor,), apply = tensor_types(part.type), functools.partial(self.apply, site)
+        wide = sums.WideSum(tensor.dtype) if kind == "sum" else None
+        types = [TensorType(dtype, tensor.shape) for dtype in wide.dtypes] if wide else [tensor]
         neutral = extremes(tensor.dtype)[kind == "min"] if kind in ("min", "max") else 0
-        zero = self.block([], lambda: [self.constant(site, filled(tensor, neutral))])
-        merge = self.block([tensor, tensor], combine)
+
+        def combine(*both: Slot) -> list[Slot]:
+            if kind == "secure_sum":
+                return [secure.add(self, site, *both)]
+            pairs = zip(both[: len(types)], both[len(types) :], strict=True)
+            return [apply(_COMBINE[kind], *pair) for pair in pairs]
+
+        def take_in(*so_far: Slot) -> list[Slot]:
+            term = wide.widened(apply, part) if wide else [part]
+            return combine(*so_far, *term)
+
+        zero = self.block([], lambda: [self.constant(site, filled(x, neutral)) for x in types])
+        merge = self.block(2 * types, combine)
         with self.on_clients():
-            step = self.block([tensor], lambda so_far: combine(so_far, part))
-        total = self.slots([tensor])
-        self.items.append(Aggregate(kind, (part,), total, zero, step, merge, bounds))
-        return total[0]
+            step = self.block(types, take_in)
+        totals = self.slots(types)
+        self.items.append(Aggregate(kind, (part,), totals, zero, step, merge, bounds))
+        return wide.narrowed(apply, totals) if wide else totals[0]
 
 
 def _parameter(function: Closure) -> Type:
     return function.body.type_signature.children()[0]
-
-
-def _first_parameter(function: Closure) -> Type:
-    return _parameter(function).children()[0]

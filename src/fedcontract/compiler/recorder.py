@@ -89,9 +89,10 @@ class Recorder(Walker):
         result = op.infer(*(operand.type for operand in operands))
         return self.record(site.origin, op, operands, [result])[0]
 
-    def apply(self, site: Site, name: str, *operands: Slot, text: str = "") -> Slot:
-        """Record the arithmetic of the given name."""
-        return self.arithmetic(site, Arithmetic(name, text=text), *operands)
+    def apply(self, site: Site, name: str, *operands: Slot | Array, text: str = "") -> Slot:
+        """Record the arithmetic of the given name. An array becomes a constant."""
+        slots = [x if isinstance(x, Slot) else self.constant(site, x) for x in operands]
+        return self.arithmetic(site, Arithmetic(name, text=text), *slots)
 
     def leaf(self, site: Site, leaf: Leaf, parts: Sequence[Any]) -> Sequence[Slot]:
         if leaf.is_random:
