@@ -6,7 +6,6 @@ the diagram and the byte counts of a simulation describe them.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 from fedcontract.compiler.plan import (
@@ -81,11 +80,9 @@ def _with_idle_stages(
     has_no_stage = all(isinstance(phase, Block) for phase in phases)
     if any(slot.at_clients for slot in opening) or (as_is and has_no_stage):
         padded.insert(0, IDLE)
-    closing = list(itertools.takewhile(lambda x: isinstance(x, Block), reversed(padded)))
-    before = padded[: len(padded) - len(closing)]
-    late = {slot for block in closing if isinstance(block, Block) for slot in block.results}
-    late.update(slot for x in before[-1:] if isinstance(x, ClientStage) for slot in x.totals)
-    if state and not (before and late.isdisjoint(state)):
+    stages = [phase for phase in padded if isinstance(phase, ClientStage)]
+    closing = phases[-1].results if phases and isinstance(phases[-1], Block) else ()
+    if state and not (stages and {*stages[-1].totals, *closing}.isdisjoint(state)):
         padded.append(IDLE)
     return padded
 

@@ -108,11 +108,9 @@ def _stage(
         [Block((), local, ()), *steps, Block((), (), outputs)],
         (slot for block in steps for slot in block.parameters),
     )
-    halves = [
-        (block.parameters[: len(block.results)], block.parameters[len(block.results) :])
-        for block in merges
-    ]
-    merge = joined(merges, (slot for side in (0, 1) for pair in halves for slot in pair[side]))
+    left = [slot for block in merges for slot in block.parameters[: len(block.results)]]
+    right = [slot for block in merges for slot in block.parameters[len(block.results) :]]
+    merge = joined(merges, left + right)
     bounds = [bound for aggregate in aggregates for bound in aggregate.bounds]
     read = distinct([*zero.free, *step.free, *merge.free, *bounds])
     broadcasts = tuple(slot for slot in read if not slot.at_clients)

@@ -20,8 +20,6 @@ from fedcontract.types.parts import bytes_of
 
 Way = Kind | Literal["broadcast", "flag", "as_is"]
 
-_QUANTIZED_PARTS = 3
-
 
 @attrs.frozen
 class Crossing:
@@ -135,11 +133,9 @@ def _is_quantized_sum(aggregate: Aggregate) -> bool:
 
     That is a plain sum with its terms in fewer bytes. Names prove nothing, so the steps decide.
     """
-    if len(aggregate.inputs) != _QUANTIZED_PARTS or len(aggregate.outputs) != 1:
-        return False
-    levels, low, step = aggregate.inputs
-    match levels.type, low.type, step.type:
-        case TensorType(dtype=dtype), TensorType(shape=()), TensorType(shape=()):
+    match [slot.type for slot in aggregate.inputs], aggregate.outputs:
+        case [TensorType(dtype=dtype), TensorType(shape=()), TensorType(shape=())], [_]:
+            levels, low, step = aggregate.inputs
             term = ("add", low, ("multiply", ("cast", levels), step))
             return (
                 dtype.kind == "u"
