@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
 
 from fedcontract.audit.policy import ANY, Policy, PolicyError
 from fedcontract.audit.reports import examine
@@ -20,8 +19,7 @@ def admit(policy: Policy, data: bytes) -> Computation:
         raise PolicyError("hashes", "the file", f"Its SHA-256, {sha256}, is not pinned.")
     try:
         body, report = examine(data)
-        for refusal in _refusals(policy, report):
-            raise refusal
+        _check(policy, report)
         files.verify(body)
     except files.FormatError as error:
         raise PolicyError("format", "the file", str(error)) from error
@@ -45,34 +43,35 @@ def admit_cohort(min_cohort: int, *, size: int, place: str) -> None:
 
 def admit_upload(policy: Policy, *, total_bytes: int, place: str) -> None:
     """Refuse a value that would bring a round's upload to this many bytes."""
-    for refusal in _too_large(policy, total_bytes, place):
-        raise refusal
+    if policy.max_upload_bytes is not None and total_bytes > policy.max_upload_bytes:
+        reason = f"The limit is {policy.max_upload_bytes:,} bytes, and this value passes it."
+        raise PolicyError("max_upload_bytes", place, reason)
 
 
-def _refusals(policy: Policy, report: Report) -> Iterator[PolicyError]:
+def _check(policy: Policy, report: Report) -> None:
     for op in report.ops:
         if policy.extra_ops.isdisjoint((op.name, ANY)):
             is_known = op.reach != "unknown"
             fault = f"can reach the {op.reach}" if is_known else "is not known to be pure"
-            yield PolicyError("extra_ops", op.place, f"The op {op.name} {fault}.")
+            raise PolicyError("extra_ops", op.place, f"The op {op.name} {fault}.")
     for leaf in report.python_leaves:
         if policy.python_leaves.isdisjoint((leaf.name, ANY)):
             reason = f"The Python leaf {leaf.name!r} is not among those that may run."
-            yield PolicyError("python_leaves", leaf.place, reason)
+            raise PolicyError("python_leaves", leaf.place, reason)
     for column in report.columns:
         if policy.columns is not None and column not in policy.columns:
-            yield PolicyError("columns", f"column {column}", "It is read, and is not listed.")
+            raise PolicyError("columns", f"column {column}", "It is read, and is not listed.")
     total = 0
     for number, stage in enumerate(report.stages, 1):
         for value in stage.up:
             place, total = f"stage {number}, {value.place}", total + (value.bytes or 0)
             if rule := _rule_against(policy, value.how):
                 reason = f"A value of type {value.type} would leave ({WAYS[value.how]})."
-                yield PolicyError(rule, place, reason)
+                raise PolicyError(rule, place, reason)
             if value.bytes is None and not policy.allow_variable_size:
                 reason = f"A value of type {value.type} would leave, and its size is not fixed."
-                yield PolicyError("allow_variable_size", place, reason)
-            yield from _too_large(policy, total, place)
+                raise PolicyError("allow_variable_size", place, reason)
+            admit_upload(policy, total_bytes=total, place=place)
 
 
 def _rule_against(policy: Policy, how: Way) -> str | None:
@@ -83,9 +82,3 @@ def _rule_against(policy: Policy, how: Way) -> str | None:
     if how == "custom" and not policy.allow_custom_aggregates:
         return "allow_custom_aggregates"
     return None
-
-
-def _too_large(policy: Policy, total: int, place: str) -> Iterator[PolicyError]:
-    if policy.max_upload_bytes is not None and total > policy.max_upload_bytes:
-        reason = f"The limit is {policy.max_upload_bytes:,} bytes, and this value passes it."
-        yield PolicyError("max_upload_bytes", place, reason)

@@ -34,7 +34,15 @@ def report(
     >>> upload.name, upload.how, upload.type, upload.bytes
     ('argument', 'sum', 'int32[250]', 1000)
     """
-    return examine(_file_of(computation))[1]
+    if isinstance(computation, bytes | bytearray | memoryview):
+        data = bytes(computation)
+    elif isinstance(computation, str | os.PathLike):
+        data = files.contents(pathlib.Path(computation))
+    elif isinstance(computation, computation_pb2.Computation):
+        data = computation.SerializeToString()
+    else:
+        data = serialize_computation(computation).SerializeToString()
+    return examine(data)[1]
 
 
 def examine(data: bytes) -> tuple[nodes.Body, Report]:
@@ -77,15 +85,3 @@ def _leaves_at_clients(plan: Plan) -> dict[Leaf, str]:
             if isinstance(step.op, Leaf) and step.op not in places:
                 places[step.op] = f"stage {number}, {place_named(step.origin.names)}"
     return places
-
-
-def _file_of(
-    given: Computation | computation_pb2.Computation | bytes | str | os.PathLike[str],
-) -> bytes:
-    if isinstance(given, bytes | bytearray | memoryview):
-        return bytes(given)
-    if isinstance(given, str | os.PathLike):
-        return files.contents(pathlib.Path(given))
-    if not isinstance(given, computation_pb2.Computation):
-        given = serialize_computation(given)
-    return given.SerializeToString()

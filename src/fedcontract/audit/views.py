@@ -92,10 +92,36 @@ class Report:
         return json.dumps(attrs.asdict(self) | {"remarks": _remarks(self)}, indent=2)
 
     def __repr__(self) -> str:
-        return _as_text(self)
+        lines = [f"Contract {as_word(self.name)}", f"SHA-256 {self.sha256}", ""]
+        for section in _sections(self):
+            table = [list(map(printable, row.cells)) for row in section.rows]
+            widths = [min(max(map(len, x)), _WIDEST_COLUMN) for x in zip(*table, strict=True)]
+            lines.append(section.heading)
+            for cells, row in zip(table, section.rows, strict=True):
+                lines.append("  " + "  ".join(map(str.ljust, cells, widths)).rstrip())
+                lines += [f"    {finding}" for finding in row.findings]
+        remarks = _remarks(self)
+        return "\n".join([*lines, "", *remarks] if remarks else lines)
 
     def _repr_html_(self) -> str:
-        return _as_html(self)
+        """For a notebook. The classes keep MathJax from reading `$...$` as a formula."""
+
+        def tag(name: str, text: str, style: str = "text-align:left", more: str = "") -> str:
+            return f'<{name} style="{style}"{more}>{html.escape(printable(text))}</{name}>'
+
+        def table_rows(row: _Row) -> Iterator[str]:
+            yield f"<tr>{''.join(tag('td', cell) for cell in row.cells)}</tr>"
+            style, span = "text-align:left;padding-left:2em;font-style:italic", ' colspan="4"'
+            yield from (f"<tr>{tag('td', finding, style, span)}</tr>" for finding in row.findings)
+
+        parts = [f"<p>{tag('b', as_word(self.name))}<br>SHA-256 <code>{self.sha256}</code></p>"]
+        for section in _sections(self):
+            rows = "".join(line for row in section.rows for line in table_rows(row))
+            summary = tag("summary", section.heading, "display:list-item;cursor:pointer")
+            table = f"<details open>{summary}<table>{rows}</table></details>"
+            parts.append(table if rows else tag("div", section.heading))
+        parts += [tag("p", remark, "opacity:.7") for remark in _remarks(self)]
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
 @attrs.frozen
@@ -113,40 +139,6 @@ class _Section:
     @property
     def heading(self) -> str:
         return self.title if self.rows else f"{self.title}: {self.if_empty}"
-
-
-def _as_text(report: Report) -> str:
-    lines = [f"Contract {as_word(report.name)}", f"SHA-256 {report.sha256}", ""]
-    for section in _sections(report):
-        table = [list(map(printable, row.cells)) for row in section.rows]
-        widths = [min(max(map(len, x)), _WIDEST_COLUMN) for x in zip(*table, strict=True)]
-        lines.append(section.heading)
-        for cells, row in zip(table, section.rows, strict=True):
-            lines.append("  " + "  ".join(map(str.ljust, cells, widths)).rstrip())
-            lines += [f"    {finding}" for finding in row.findings]
-    remarks = _remarks(report)
-    return "\n".join([*lines, "", *remarks] if remarks else lines)
-
-
-def _as_html(report: Report) -> str:
-    """A report for a notebook. The classes keep MathJax from reading `$...$` as a formula."""
-
-    def tag(name: str, text: str, style: str = "text-align:left", more: str = "") -> str:
-        return f'<{name} style="{style}"{more}>{html.escape(printable(text))}</{name}>'
-
-    def table_rows(row: _Row) -> Iterator[str]:
-        yield f"<tr>{''.join(tag('td', cell) for cell in row.cells)}</tr>"
-        style, span = "text-align:left;padding-left:2em;font-style:italic", ' colspan="4"'
-        yield from (f"<tr>{tag('td', finding, style, span)}</tr>" for finding in row.findings)
-
-    parts = [f"<p>{tag('b', as_word(report.name))}<br>SHA-256 <code>{report.sha256}</code></p>"]
-    for section in _sections(report):
-        rows = "".join(line for row in section.rows for line in table_rows(row))
-        summary = tag("summary", section.heading, "display:list-item;cursor:pointer")
-        table = f"<details open>{summary}<table>{rows}</table></details>"
-        parts.append(table if rows else tag("div", section.heading))
-    parts += [tag("p", remark, "opacity:.7") for remark in _remarks(report)]
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
 def _sections(report: Report) -> Iterator[_Section]:
