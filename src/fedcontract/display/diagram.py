@@ -12,11 +12,15 @@ from typing import Literal
 
 import attrs
 
+from fedcontract.compiler.disclosure.crossings import stages_of
+from fedcontract.compiler.plan import Block, Plan
 from fedcontract.compiler.staging import plan_of
-from fedcontract.display.outline import Card, Exchange, Outline, Row, outline
+from fedcontract.display import cards
+from fedcontract.display.cards import Card, Row
 from fedcontract.display.text import counted, escaped, fitted, width
 from fedcontract.templates.processes import IterativeProcess
 from fedcontract.tracing.computation import Computation, closed_body
+from fedcontract.types.algebra import StructType
 
 Lane = Literal["server", "between", "clients"]
 
@@ -56,13 +60,10 @@ def to_svg(computation: Computation | IterativeProcess) -> str:
     """The diagram of a computation, or of a process's round, as the text of an SVG file."""
     if isinstance(computation, IterativeProcess):
         computation = computation.next
-    return _picture(outline(plan_of(closed_body(computation))))
-
-
-def _picture(whole: Outline) -> str:
-    boxes = [box for box in _boxes(whole) if box.card]
+    plan = plan_of(closed_body(computation))
+    boxes = [box for box in _boxes(plan) if box.card]
     edges, lanes = _column_edges(boxes), _lane_edges(boxes)
-    name, caption = fitted(whole.name, 60), _caption(len(whole.exchanges))
+    name, caption = fitted(plan.name, 60), _caption(len(plan.exchanges))
     title_width = (width(name) + len(caption) + 3) * _CHARACTER + 2 * _GAP
     right, bottom = round(max(edges[-1] + _GAP / 2, title_width)), lanes["clients"][1] + _GAP / 2
     shapes = [
@@ -99,27 +100,33 @@ def _caption(exchanges: int) -> str:
     )
 
 
-def _boxes(whole: Outline) -> Iterator[_Box]:
+def _boxes(plan: Plan) -> Iterator[_Box]:
     """An exchange has a column for the way down, and one for the way up.
 
     The clients' work spans the two. The server's spans the way up and the next way down.
     """
-    exchanges = whole.exchanges[:_MAX_EXCHANGES]
-    if rest := len(whole.exchanges) - len(exchanges):
-        left_out = (Row("not drawn", is_heading=True), Row(counted(rest, "more exchange")))
-        exchanges += (Exchange(clients=left_out),)
-    yield _Box(whole.takes.server, "server", 0, 0, "values")
-    yield _Box(whole.takes.clients, "clients", 0, 0, "values")
-    yield _Box(whole.opening, "server", 1, 1)
-    end = max(2, 2 * len(exchanges) + 1)
-    for down, exchange in zip(range(1, end, 2), exchanges, strict=False):
-        up = down + 1
-        yield _Box(exchange.down, "between", down, down, "down")
-        yield _Box(exchange.clients, "clients", down if exchange.down else up, up)
-        yield _Box(exchange.up, "between", up, up, "up")
-        yield _Box(exchange.server, "server", up, min(up + 1, end - 1))
-    yield _Box(whole.returns.server, "server", end, end, "values")
-    yield _Box(whole.returns.clients, "clients", end, end, "values")
+    at_server, at_clients = cards.ends("takes", plan.signature.parameter or StructType([]))
+    yield _Box(at_server, "server", 0, 0, "values")
+    yield _Box(at_clients, "clients", 0, 0, "values")
+    stages, up = stages_of(plan), 0
+    end = max(2, 2 * min(len(stages), _MAX_EXCHANGES + 1) + 1)
+    for phase in plan.schedule:
+        if isinstance(phase, Block):
+            # A step that only takes the clients' values in is drawn as their way up.
+            own = [x for x in phase.steps if not any(slot.at_clients for slot in x.inputs)]
+            yield _Box(cards.work(own), "server", max(up, 1), min(up + 1, end - 1))
+            continue
+        stage, down, up = stages[phase.index], up + 1, up + 2
+        if phase.index == _MAX_EXCHANGES:
+            rest = counted(len(stages) - _MAX_EXCHANGES, "more exchange")
+            yield _Box((Row("not drawn", is_heading=True), Row(rest)), "clients", up, up)
+            break
+        yield _Box(cards.crossings(stage.down), "between", down, down, "down")
+        yield _Box(cards.work(phase.stage.local), "clients", down if stage.down else up, up)
+        yield _Box(cards.crossings(stage.up), "between", up, up, "up")
+    at_server, at_clients = cards.ends("returns", plan.signature.result)
+    yield _Box(at_server, "server", end, end, "values")
+    yield _Box(at_clients, "clients", end, end, "values")
 
 
 def _column_edges(boxes: list[_Box]) -> list[float]:

@@ -24,6 +24,14 @@ def escaped(text: str, columns: int = 200) -> str:
     return html.escape(fitted(text, columns))
 
 
+def folded(summary: str, contents: str, *, is_open: bool = False) -> str:
+    """HTML that a click on its summary shows or hides."""
+    return (
+        f"<details{' open' if is_open else ''}>"
+        f'<summary style="display:list-item;cursor:pointer">{summary}</summary>{contents}</details>'
+    )
+
+
 def width(text: str) -> int:
     """The columns that text takes in a monospaced font."""
     return sum(2 if unicodedata.east_asian_width(x) in "WF" else 1 for x in text)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from fedcontract.display.text import escaped
+from fedcontract.display.text import escaped, folded
 from fedcontract.types.algebra import FederatedType, FunctionType, SequenceType, StructType, Type
 
 _MAX_FIELDS = 50
@@ -34,11 +34,8 @@ def _node(whole: Type, label: str, level: int, rows: Iterator[int]) -> str:
         shown.append(_node(member, name, level + 1, rows))
     if hidden := len(branches) - len(shown):
         shown.append(f"<div>and {hidden:,} more</div>")
-    return (
-        f"<details{' open' if level < _OPEN_LEVELS else ''}>"
-        f'<summary style="display:list-item;cursor:pointer">{line}</summary>'
-        f'<div style="{_BRANCH}">{"".join(shown)}</div></details>'
-    )
+    contents = f'<div style="{_BRANCH}">{"".join(shown)}</div>'
+    return folded(line, contents, is_open=level < _OPEN_LEVELS)
 
 
 def _heading(whole: Type) -> str:

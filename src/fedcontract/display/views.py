@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from fedcontract.data.client_data import ClientData
 from fedcontract.data.in_memory import ArrayClientData
 from fedcontract.display.diagram import to_svg
-from fedcontract.display.text import counted, escaped, in_units
+from fedcontract.display.text import counted, escaped, folded, in_units
 from fedcontract.display.tree import tree
 from fedcontract.simulation.history import History
 from fedcontract.templates.processes import IterativeProcess
@@ -31,26 +30,22 @@ def attach() -> None:
 
     The classes lie in lower layers, so they cannot import their views.
     """
-    for kind in _contents.registry.keys() - {object}:
-        kind._repr_html_ = _view
+    views: dict[Any, Callable[[Any], str]] = {
+        Type: tree,
+        Computation: _computation,
+        IterativeProcess: _process,
+        ClientData: _client_data,
+        History: _history,
+    }
+    for kind, view in views.items():
+        kind._repr_html_ = _framed(view)
 
 
-def _view(value: object) -> str:
-    """An object as HTML. The CSS classes keep MathJax from reading users' `$...$` as a formula."""
-    return f'<div class="tex2jax_ignore mathjax_ignore">{_contents(value)}</div>'
+def _framed(view: Callable[[T], str]) -> Callable[[T], str]:
+    """The CSS classes of the frame keep MathJax from reading users' `$...$` as a formula."""
+    return lambda value: f'<div class="tex2jax_ignore mathjax_ignore">{view(value)}</div>'
 
 
-@functools.singledispatch
-def _contents(value: object) -> str:
-    raise TypeError(f"There is no view of a {type(value).__name__}.")
-
-
-@_contents.register
-def _type(value: Type) -> str:
-    return tree(value)
-
-
-@_contents.register
 def _computation(value: Computation) -> str:
     signature = value.type_signature
     if value.captured:
@@ -65,17 +60,15 @@ def _computation(value: Computation) -> str:
         except ValueError as error:  # Inlining can take a program past the compiler's limit.
             remark = f"cannot be drawn. {escaped(str(error))}"
         else:
-            return picture + _folded("type signature", tree(signature))
+            return picture + folded("type signature", tree(signature))
     return _title(value.body.name, remark) + tree(signature)
 
 
-@_contents.register
 def _process(value: IterativeProcess) -> str:
     title = _title(type(value).__name__, "runs this in each round")
-    return title + _computation(value.next) + _folded("state", tree(value.state_type))
+    return title + _computation(value.next) + folded("state", tree(value.state_type))
 
 
-@_contents.register
 def _client_data(value: ClientData) -> str:
     ids = value.client_ids
     shown = ", ".join("…" if x is None else f"<code>{escaped(x, 40)}</code>" for x in _ends(ids))
@@ -85,10 +78,9 @@ def _client_data(value: ClientData) -> str:
         sizes = np.diff(value._offsets)
         remark += f" and {counted(sizes.sum(), 'example')}, {sizes.min():,} to {sizes.max():,} each"
     title = _title("ClientData", remark)
-    return f"{title}<p>{shown}</p>{_folded('each element', element, is_open=True)}"
+    return f"{title}<p>{shown}</p>{folded('each element', element, is_open=True)}"
 
 
-@_contents.register
 def _history(value: History) -> str:
     parts = [_title("History", f"of {counted(len(value), 'round')}")]
     if value.stop_reason is not None:
@@ -102,7 +94,7 @@ def _history(value: History) -> str:
         ]
         table = _table(["round", "client", "error", "message"], rows, "left")
         first = f", the first {len(rows)}" if len(rows) < len(failures) else ""
-        parts.append(_folded(counted(len(failures), "failure") + first, table, is_open=True))
+        parts.append(folded(counted(len(failures), "failure") + first, table, is_open=True))
     return "".join(parts)
 
 
@@ -158,10 +150,3 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> 
 
 def _title(name: str, remark: str) -> str:
     return f"<p><b>{escaped(name)}</b> {remark}</p>"
-
-
-def _folded(summary: str, contents: str, *, is_open: bool = False) -> str:
-    return (
-        f"<details{' open' if is_open else ''}>"
-        f'<summary style="display:list-item;cursor:pointer">{summary}</summary>{contents}</details>'
-    )

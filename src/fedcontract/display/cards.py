@@ -1,4 +1,4 @@
-"""A plan reduced to what a diagram says: who does what, and what crosses between them."""
+"""The cards of a diagram, as text: who does what, and what crosses between them."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import attrs
 
 from fedcontract.compiler.disclosure.clipping import Clipping
-from fedcontract.compiler.disclosure.crossings import Crossing, Way, grouped, stages_of
-from fedcontract.compiler.plan import Block, Fold, Plan, Step, Transform
+from fedcontract.compiler.disclosure.crossings import Crossing, Way, grouped
+from fedcontract.compiler.plan import Fold, Step, Transform
 from fedcontract.display.text import counted, total_size
 from fedcontract.ir.intrinsics import RULES
 from fedcontract.ir.nodes import Constant
@@ -40,57 +40,7 @@ class Row:
 Card = tuple[Row, ...]
 
 
-@attrs.frozen
-class Exchange:
-    """What goes down, what each client does, what comes up, and what the server then does."""
-
-    down: Card = ()
-    clients: Card = ()
-    up: Card = ()
-    server: Card = ()
-
-
-@attrs.frozen
-class Ends:
-    """The arguments or the results, by lane."""
-
-    server: Card
-    clients: Card
-
-
-@attrs.frozen
-class Outline:
-    """A computation from left to right. `opening` is the server's work before any exchange."""
-
-    name: str
-    takes: Ends
-    opening: Card
-    exchanges: tuple[Exchange, ...]
-    returns: Ends
-
-
-def outline(plan: Plan) -> Outline:
-    """The outline of a plan."""
-    opening: Card = ()
-    exchanges: list[Exchange] = []
-    stages = stages_of(plan)
-    for phase in plan.schedule:
-        if not isinstance(phase, Block):
-            stage, work = stages[phase.index], _work(phase.stage.local)
-            exchanges.append(Exchange(_crossings(stage.down), work, _crossings(stage.up)))
-            continue
-        # A step that only takes the clients' values in is drawn as their way up.
-        work = _work(x for x in phase.steps if not any(slot.at_clients for slot in x.inputs))
-        if exchanges:
-            exchanges[-1] = attrs.evolve(exchanges[-1], server=work)
-        else:
-            opening = work
-    takes = _ends("takes", plan.signature.parameter or StructType([]))
-    returns = _ends("returns", plan.signature.result)
-    return Outline(plan.name, takes, opening, tuple(exchanges), returns)
-
-
-def _crossings(values: Iterable[Crossing]) -> Card:
+def crossings(values: Iterable[Crossing]) -> Card:
     """For each way in which values cross, a heading and those values, the largest first."""
     by_way: dict[Way, list[Crossing]] = collections.defaultdict(list)
     for value in values:
@@ -143,7 +93,7 @@ def _clipping(found: Clipping) -> str:
     }[found.kind]
 
 
-def _work(steps: Iterable[Step]) -> Card:
+def work(steps: Iterable[Step]) -> Card:
     """The functions that the steps come from, each followed by the loops in it."""
     functions: dict[str, list[Step]] = collections.defaultdict(list)
     for step in steps:
@@ -189,14 +139,15 @@ def _loop_name(step: Step) -> str | None:
     return next(inner, step.origin.names[-1])
 
 
-def _ends(title: str, whole: Type) -> Ends:
+def ends(title: str, whole: Type) -> list[Card]:
+    """The card of the server's arguments or results, and then that of the clients'."""
     lanes: dict[bool, list[Row]] = {False: [], True: []}
     for name, value in _placed_values(whole):
         at_clients = isinstance(value, FederatedType) and value.placement is CLIENTS
         member = value.member if isinstance(value, FederatedType) else value
         if part_types(member):
             lanes[at_clients] += _described(name, member)
-    return Ends(*(_card(title, "", _shortened(rows)) for rows in lanes.values()))
+    return [_card(title, "", _shortened(rows)) for rows in lanes.values()]
 
 
 def _described(name: str, member: Type) -> list[Row]:
