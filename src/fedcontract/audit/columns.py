@@ -6,10 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from fedcontract.compiler.plan import Block, Fold, Plan, Slot, Stack, Step, Transform
 from fedcontract.ir.leaves import Leaf
-from fedcontract.types.algebra import FederatedType, SequenceType, StructType, Type
-from fedcontract.types.parts import part_types
-
-_Path = tuple[str, ...]
+from fedcontract.types.algebra import SequenceType, StructType, Type
+from fedcontract.types.parts import part_types, parts_by_path
 
 
 def columns_read(plan: Plan) -> tuple[str, ...]:
@@ -64,14 +62,6 @@ def _columns(whole: Type, name: str) -> Iterator[list[str]]:
         for field, member in whole.items():
             yield from _columns(member, field or name)
         return
-    for path, part in _paths(whole.member if isinstance(whole, FederatedType) else whole, ()):
-        inner = _paths(part.element, path) if isinstance(part, SequenceType) else [(path, part)]
-        yield [".".join(each) or name for each, _ in inner]
-
-
-def _paths(whole: Type, path: _Path) -> Iterator[tuple[_Path, Type]]:
-    if isinstance(whole, StructType):
-        for index, (field, member) in enumerate(whole.items()):
-            yield from _paths(member, (*path, field or str(index)))
-    else:
-        yield path, whole
+    for path, part in parts_by_path(whole):
+        row = part.element if isinstance(part, SequenceType) else part
+        yield [".".join(each) or name for each, _ in parts_by_path(row, path)]

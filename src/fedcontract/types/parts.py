@@ -105,6 +105,19 @@ def part_types(whole: Type) -> list[Type]:
     return [whole]
 
 
+def parts_by_path(
+    whole: Type, path: tuple[str, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], Type]]:
+    """Like `part_types`, each after the names or positions of the fields that lead to it."""
+    if isinstance(whole, FederatedType):
+        yield from parts_by_path(whole.member, path)
+    elif isinstance(whole, StructType):
+        for index, (name, member) in enumerate(whole.items()):
+            yield from parts_by_path(member, (*path, name or str(index)))
+    else:
+        yield path, whole
+
+
 def tensor_types(whole: Type) -> list[TensorType]:
     """The types of those of a value's parts that are tensors."""
     return [part for part in part_types(whole) if isinstance(part, TensorType)]

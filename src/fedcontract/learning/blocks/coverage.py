@@ -22,15 +22,8 @@ from fedcontract.ir.intrinsics import SECURE_SUMS
 from fedcontract.ir.leaves import Leaf
 from fedcontract.ir.walk import Closure, Origin, Site, Walker
 from fedcontract.tracing.computation import Computation
-from fedcontract.types.algebra import (
-    FederatedType,
-    FunctionType,
-    StructType,
-    TensorType,
-    Type,
-    contains,
-)
-from fedcontract.types.parts import Array, assemble, part_types, parts_of
+from fedcontract.types.algebra import FunctionType, TensorType, Type, contains
+from fedcontract.types.parts import Array, assemble, part_types, parts_by_path, parts_of
 
 # These combine no two clients. Any intrinsic that the walk does not name counts as an aggregate.
 _LOCAL = frozenset(
@@ -69,7 +62,7 @@ def coverage_of(round_fn: Computation, claim: GaussianMechanism | None) -> Cover
             "or on the process."
         )
     exact = []
-    marked = zip(_paths(result, ()), parts_of(outputs), strict=True)
+    marked = zip((path for path, _ in parts_by_path(result)), parts_of(outputs), strict=True)
     # The weights come last, because the rest of the state shows better where a gap begins.
     for path, mark in sorted(marked, key=lambda x: x[0][:2] == ("state", "global_model_weights")):
         # A client's state is read in the next round, so it must be as clean as the server's.
@@ -203,13 +196,3 @@ def _marks(value: Any) -> Iterator[_Mark | None]:
 
 def _filled(whole: Type, mark: _Mark | None) -> Any:
     return assemble(whole, [mark] * len(part_types(whole)))
-
-
-def _paths(whole: Type, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    if isinstance(whole, FederatedType):
-        yield from _paths(whole.member, path)
-    elif isinstance(whole, StructType):
-        for index, (name, member) in enumerate(whole.items()):
-            yield from _paths(member, (*path, name or str(index)))
-    else:
-        yield path
