@@ -13,12 +13,13 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import attrs
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from fedcontract.executors.arguments import Cohort, from_python
 from fedcontract.executors.remote import Remote
 from fedcontract.ir import codec, computation_pb2
 from fedcontract.learning.accounting import PrivacyAccountant
@@ -27,8 +28,8 @@ from fedcontract.simulation.history import Failure, Round
 from fedcontract.simulation.storage import CheckpointError, locked
 from fedcontract.types.algebra import StructType, TensorType, Type
 from fedcontract.types.mismatch import fields_by_path
-from fedcontract.types.parts import Array, in_containers
-from fedcontract.types.values import struct_members, to_array, to_result
+from fedcontract.types.parts import Array, in_containers, parts_of
+from fedcontract.types.values import to_array, to_result
 
 FORMAT_VERSION = 1
 _KEPT = 2
@@ -42,7 +43,6 @@ _DAMAGE = (
     EOFError,
     LookupError,
     MemoryError,  # A header may claim any size.
-    NotImplementedError,
     OSError,
     OverflowError,
     RuntimeError,
@@ -65,14 +65,11 @@ class Snapshot:
     client_states: Mapping[str, Any]
     sampler: Mapping[str, Any]
     privacy: Sequence[Mapping[str, Any]]
-    settings: Mapping[str, Any] = attrs.field(factory=dict)
+    settings: Mapping[str, Any]
 
 
 class Checkpoints:
-    """The folder of one run, whose server and clients have states of the given types.
-
-    As a context manager, it keeps every other run out of the folder.
-    """
+    """The folder of one run, whose server and clients have states of the given types."""
 
     def __init__(self, folder: Path, state_type: Type, client_type: Type | None) -> None:
         self.folder = folder
@@ -87,15 +84,10 @@ class Checkpoints:
             name: {path: str(tensor) for path, tensor in _fields(declared, name)}
             for name, declared in self._types.items()
         }
-        folder.mkdir(parents=True, exist_ok=True)
-        self._lock = contextlib.ExitStack()
 
-    def __enter__(self) -> Self:
-        self._lock.enter_context(locked(self.folder / "checkpoints.lock"))
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.close()
+    def lock(self) -> contextlib.AbstractContextManager[None]:
+        """Make the folder if it is new, and keep every other run out of it."""
+        return locked(self.folder / "checkpoints.lock")
 
     def save(self, snapshot: Snapshot) -> None:
         """Write a checkpoint, and delete older ones except the last that is known to be intact."""
@@ -220,7 +212,7 @@ def _compare(path: Path, saved: Mapping[str, str], wanted: Mapping[str, str]) ->
 def arrays_by_path(declared: Type, value: Any, root: str) -> Iterator[tuple[str, Array]]:
     """Each tensor of a state, under its path."""
     paths = (path for path, _ in _fields(declared, root))
-    return zip(paths, _arrays(declared, value), strict=True)
+    return zip(paths, parts_of(from_python(value, declared, Cohort())), strict=True)
 
 
 def _fields(declared: Type, root: str) -> Iterator[tuple[str, TensorType]]:
@@ -228,14 +220,6 @@ def _fields(declared: Type, root: str) -> Iterator[tuple[str, TensorType]]:
         if not isinstance(part, TensorType):
             raise CheckpointError(f"A checkpoint holds only tensors, but {path} is {part}.")
         yield path, part
-
-
-def _arrays(declared: Type, value: Any) -> Iterator[Array]:
-    if isinstance(declared, StructType):
-        for wanted, member in zip(declared, struct_members(value, declared), strict=True):
-            yield from _arrays(wanted, member)
-    elif isinstance(declared, TensorType):
-        yield to_array(value, declared)
 
 
 def _write(archive: zipfile.ZipFile, folder: str, declared: Type, value: Any) -> None:

@@ -175,7 +175,8 @@ def train(
     with contextlib.ExitStack() as stack:
         checkpoints = None
         if checkpoint_dir is not None:
-            checkpoints = stack.enter_context(_checkpoints(process, Path(checkpoint_dir)))
+            checkpoints = _checkpoints(process, Path(checkpoint_dir))
+            stack.enter_context(checkpoints.lock())
         if log_dir is not None:
             stack.enter_context(locked(Path(log_dir, "logs.lock")))
         run.start(checkpoints, initial_state, privacy_spent)

@@ -43,7 +43,7 @@ _METRICS = ("metrics_distributed_fit", "metrics_distributed", "metrics_centraliz
 class RunCheckpoints:
     """Saves the model, the history, and the states of the strategy, sampler and virtual clients.
 
-    The caller enters `files`, which keeps every other run out of the folder.
+    The caller holds `files.lock()`, which keeps every other run out of the folder.
     """
 
     def __init__(

@@ -125,7 +125,7 @@ class Server:
         if (folder := self._config.checkpoint_dir) is not None:
             self._checkpoints = RunCheckpoints(Path(folder), self.strategy, self._fleet, num_rounds)
         try:
-            with self._checkpoints.files if self._checkpoints else contextlib.nullcontext():
+            with self._checkpoints.files.lock() if self._checkpoints else contextlib.nullcontext():
                 yield
         finally:
             self._checkpoints = None
