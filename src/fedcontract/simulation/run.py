@@ -6,7 +6,7 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,7 +39,7 @@ from fedcontract.simulation.settings.data import (
 )
 from fedcontract.simulation.settings.process import process_settings, release_settings
 from fedcontract.simulation.settings.resuming import (
-    Resumption,
+    carry_on,
     first_weights_settings,
     sampler_settings,
     state_settings,
@@ -76,7 +76,7 @@ class Run:
     early_stopping: EarlyStopping | None
     delta: float
     max_epsilon: float | None
-    allowed_changes: frozenset[str]
+    allowed_changes: Collection[str]
     history: History = attrs.field(init=False)
     _checkpoints: Checkpoints | None = attrs.field(default=None, init=False)
     _accounts: _Accounts | None = attrs.field(default=None, init=False)
@@ -287,8 +287,7 @@ class Run:
             expect_sites(self.source, saved)
         settings = sampler_settings(self._sampling()) | self._settings_after(len(saved.rounds))
         (state_type,) = self.process.state_type.children()
-        resumption = Resumption(folder, saved, state_type, settings, self.allowed_changes)
-        state, kept = resumption.carry_on()
+        state, kept = carry_on(folder, saved, state_type, settings, self.allowed_changes)
         self._settings |= kept
         is_sampled = saved.sampler.get("clients_per_round") or self.sampler.dropout_rate
         is_by_position = is_sampled and _drew_by_position(saved)

@@ -29,7 +29,7 @@ from fedcontract.simulation.private_sampling import PrivateSampler
 from fedcontract.simulation.rounds import Source, reported_parts
 from fedcontract.simulation.run import Run
 from fedcontract.simulation.sampling import Sampler
-from fedcontract.simulation.settings.resuming import checked_changes
+from fedcontract.simulation.settings.resuming import CHANGEABLE, checked_changes
 from fedcontract.simulation.stopping import EarlyStopping
 from fedcontract.simulation.storage import locked
 from fedcontract.tracing.context import current_context
@@ -170,7 +170,7 @@ def train(
         early_stopping=early_stopping,
         delta=delta,
         max_epsilon=max_epsilon,
-        allowed_changes=checked_changes(allow_changes),
+        allowed_changes=checked_changes(allow_changes, CHANGEABLE),
     )
     with contextlib.ExitStack() as stack:
         checkpoints = None

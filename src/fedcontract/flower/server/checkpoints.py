@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcontract.fingerprints.settings import is_same, listed
+from fedcontract.fingerprints.settings import is_same
 from fedcontract.flower import messages
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.common.typing import FitIns, Parameters
@@ -23,6 +23,7 @@ from fedcontract.flower.server.settings import RunSettings
 from fedcontract.flower.server.strategy import Strategy
 from fedcontract.simulation.checkpoints import Checkpoints, Snapshot
 from fedcontract.simulation.history import Round
+from fedcontract.simulation.settings.resuming import refusal
 from fedcontract.simulation.storage import CheckpointError
 from fedcontract.types.algebra import StructType, TensorType
 
@@ -50,6 +51,7 @@ class RunCheckpoints:
         self, folder: Path, strategy: Strategy, fleet: Fleet | None, num_rounds: int
     ) -> None:
         self._folder, self._strategy, self._fleet = folder, strategy, fleet
+        self._name = type(strategy).__name__
         self.files = Checkpoints(folder, _SERVER, _JOINED)
         self._initial = getattr(strategy, "initial_parameters", None)
         self._first_shapes = shapes_of(self._initial)
@@ -119,16 +121,7 @@ class RunCheckpoints:
             raise self._other_run_error("a model with other shapes than initial_parameters")
         self._first_shapes = saved.get("first_shapes", self._first_shapes)
         if refused := [x for x in self.settings.resume(saved) if x.argument not in allowed]:
-            names = sorted({*allowed, *(difference.argument for difference in refused)})
-            raise CheckpointError(
-                f"{self._folder} holds another run.{listed(refused)}\n"
-                "Use the same settings, or another folder. To carry on with these settings on "
-                f"purpose, give ServerConfig allow_changes={names}."
-            )
-
-    @property
-    def _name(self) -> str:
-        return type(self._strategy).__name__
+            raise refusal(self._folder, refused, allowed, "give ServerConfig")
 
     def _other_run_error(self, what: str) -> CheckpointError:
         return CheckpointError(f"{self._folder} holds a run of {what}. Use another folder.")

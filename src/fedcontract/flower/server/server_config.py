@@ -6,6 +6,8 @@ import os
 from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
 
+from fedcontract.simulation.settings.resuming import checked_changes
+
 _CHANGEABLE = (
     "strategy",
     "on_fit_config_fn",
@@ -36,12 +38,6 @@ class ServerConfig:
     def __post_init__(self) -> None:
         if not hasattr(self.num_rounds, "__index__") or self.num_rounds < 0:
             raise ValueError(f"num_rounds must be an int, 0 or more, but is {self.num_rounds!r}.")
-        if isinstance(self.allow_changes, str):
-            self.allow_changes = [self.allow_changes]
-        if not isinstance(self.allow_changes, Collection) or {*self.allow_changes} - {*_CHANGEABLE}:
-            raise ValueError(
-                f"allow_changes is {self.allow_changes!r:.200}. "
-                f"Give a list of names from {', '.join(_CHANGEABLE)}."
-            )
+        self.allow_changes = checked_changes(self.allow_changes, _CHANGEABLE)
         if self.round_timeout is not None and not self.round_timeout > 0:
             raise ValueError(f"round_timeout must be above 0 or None, but is {self.round_timeout}.")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import attrs
 import numpy as np
 
 from fedcontract.fingerprints.functions import is_plain, plain
@@ -57,13 +57,13 @@ _FIRST_WEIGHTS = "initial_state.weights"
 _log = logging.getLogger("fedcontract")
 
 
-def checked_changes(given: str | Collection[str]) -> frozenset[str]:
-    """The argument `allow_changes`, as a set of known names."""
+def checked_changes(given: str | Collection[str], changeable: Sequence[str]) -> Collection[str]:
+    """The names in the argument `allow_changes`, which must all be `changeable`."""
     names = [given] if isinstance(given, str) else given
-    if not isinstance(names, Collection) or any(name not in CHANGEABLE for name in names):
-        way_out = f"Give a list of names from {', '.join(CHANGEABLE)}."
+    if not isinstance(names, Collection) or any(name not in changeable for name in names):
+        way_out = f"Give a list of names from {', '.join(changeable)}."
         raise ValueError(explain(f"allow_changes is {given!r:.200}.", way_out))
-    return frozenset(names)
+    return names
 
 
 def state_settings(process: LearningProcess, state: Any, weights: Any) -> Settings:
@@ -89,72 +89,73 @@ def first_weights_settings(weights: Any) -> Settings:
     return {_FIRST_WEIGHTS: digest(np.asarray(x).tobytes() for x in containers.flatten(weights))}
 
 
-@attrs.frozen(eq=False)
-class Resumption:
-    """Compares a run's settings with a checkpoint's. The `allowed` arguments may differ."""
+def carry_on(
+    folder: Path, saved: Snapshot, state_type: Type, settings: Settings, allowed: Collection[str]
+) -> tuple[Any, Settings]:
+    """The state to resume from, and the saved settings to keep.
 
-    folder: Path
-    saved: Snapshot
-    state_type: Type
-    settings: Settings
-    allowed: frozenset[str]
+    It raises if the checkpoint's settings differ from these, in any but the `allowed` arguments.
+    """
+    arrays = dict(arrays_by_path(state_type, saved.state, _STATE))
+    now = {path: plain(arrays[path][()]) for path in settings if path in arrays}
+    before = {**sampler_settings(saved.sampler), **saved.settings}
+    if not saved.settings:
+        before |= {path: x for path, x in now.items() if _is_declared(path, settings)}
+    # An `initial_state` may be the very state that was saved.
+    kept = {x: before[x] for x in now if x in before and is_same(now[x], settings[x])}
+    found = differences(before, settings | kept)
+    rounds = before.get("rounds"), settings["rounds"]
+    _check(folder, saved, [x for x in found if not x.counts_rounds(*rounds)], allowed)
+    # A rate lives in the state, so the new one is put there. What the run has adapted stays.
+    for path, first, wanted in found if "process" in allowed else ():
+        if path in now and is_same(now[path], first):
+            arrays[path] = arrays[path].dtype.type(wanted)
+    return in_containers(state_type, map(to_result, arrays.values())), kept
 
-    def carry_on(self) -> tuple[Any, Settings]:
-        """The state to resume from and the saved settings to keep. Raises for another run."""
-        arrays = dict(arrays_by_path(self.state_type, self.saved.state, _STATE))
-        now = {path: plain(arrays[path][()]) for path in self.settings if path in arrays}
-        before = {**sampler_settings(self.saved.sampler), **self.saved.settings}
-        if not self.saved.settings:
-            before |= {path: x for path, x in now.items() if self._is_declared(path)}
-        # An `initial_state` may be the very state that was saved.
-        kept = {x: before[x] for x in now if x in before and is_same(now[x], self.settings[x])}
-        found = differences(before, self.settings | kept)
-        rounds = before.get("rounds"), self.settings["rounds"]
-        self._check([difference for difference in found if not difference.counts_rounds(*rounds)])
-        # A rate lives in the state, so the new one is put there. What the run has adapted stays.
-        for path, first, wanted in found if "process" in self.allowed else ():
-            if path in now and is_same(now[path], first):
-                arrays[path] = arrays[path].dtype.type(wanted)
-        return in_containers(self.state_type, map(to_result, arrays.values())), kept
 
-    def _check(self, found: list[Difference]) -> None:
-        upgraded = [_BOUND_TO[x.path] for x in found if x.path in _BOUND_TO]
-        found = [x for x in found if x.path not in _BOUND_TO and x.argument not in self.allowed]
-        doubtful = [x for x in found if any(pattern.search(x.path) for pattern in upgraded)]
-        refused = [x for x in found if x not in doubtful and x.path != _FIRST_WEIGHTS]
-        # That the code differs is no news beside a setting that does.
-        named = {x.argument for x in refused if not x.path.endswith(".code")}
-        refused = [x for x in refused if not (x.path.endswith(".code") and x.argument in named)]
-        if refused:
-            raise self._refusal(refused)
-        if not self.saved.settings:
-            self._warn("comes from a release that recorded few settings, so few were compared.")
-        if doubtful:
-            shown = listed([x for x in doubtful if not x.path.endswith(".code")])
-            self._warn(f"predates an upgrade, so its code cannot be compared.{shown}")
-        if any(difference.path == _FIRST_WEIGHTS for difference in found):
-            self._warn("began with other weights than initial_state has, and goes on from its own.")
+def refusal(
+    folder: Path, refused: Sequence[Difference], allowed: Collection[str], how: str | None
+) -> CheckpointError:
+    """The error for a folder that holds another run. `how` says how to allow that, if one can."""
+    message = (
+        f"{folder} holds another run.{listed(refused)}\nUse the same settings, or another folder."
+    )
+    if how is None:
+        return CheckpointError(message)
+    names = sorted({*allowed, *(difference.argument for difference in refused)})
+    way_out = f"To carry on with these settings on purpose, {how} allow_changes={names}."
+    return CheckpointError(f"{message} {way_out}", names)
 
-    def _warn(self, text: str) -> None:
-        _log.warning("The run in %s %s", self.folder, text)
 
-    def _refusal(self, refused: list[Difference]) -> CheckpointError:
-        message = (
-            f"{self.folder} holds another run.{listed(refused)}\n"
-            "Use the same settings, or another folder."
-        )
-        names = sorted(self.allowed | {difference.argument for difference in refused})
-        if not set(names).issubset(CHANGEABLE):
-            return CheckpointError(message)
-        way_out = f"To carry on with these settings on purpose, pass allow_changes={names}."
-        return CheckpointError(f"{message} {way_out}", names)
+def _check(
+    folder: Path, saved: Snapshot, found: list[Difference], allowed: Collection[str]
+) -> None:
+    upgraded = [_BOUND_TO[x.path] for x in found if x.path in _BOUND_TO]
+    found = [x for x in found if x.path not in _BOUND_TO and x.argument not in allowed]
+    doubtful = [x for x in found if any(pattern.search(x.path) for pattern in upgraded)]
+    refused = [x for x in found if x not in doubtful and x.path != _FIRST_WEIGHTS]
+    # That the code differs is no news beside a setting that does.
+    named = {x.argument for x in refused if not x.path.endswith(".code")}
+    refused = [x for x in refused if not (x.path.endswith(".code") and x.argument in named)]
+    if refused:
+        can_be_allowed = all(x.argument in CHANGEABLE for x in refused)
+        raise refusal(folder, refused, allowed, "pass" if can_be_allowed else None)
+    warn = functools.partial(_log.warning, "The run in %s %s", folder)
+    if not saved.settings:
+        warn("comes from a release that recorded few settings, so few were compared.")
+    if doubtful:
+        shown = listed([x for x in doubtful if not x.path.endswith(".code")])
+        warn(f"predates an upgrade, so its code cannot be compared.{shown}")
+    if any(difference.path == _FIRST_WEIGHTS for difference in found):
+        warn("began with other weights than initial_state has, and goes on from its own.")
 
-    def _is_declared(self, path: str) -> bool:
-        """Whether a number of the state is an argument of the builder, which no round changes."""
-        for stored, declared in (("client_work", ""), ("finalizer.optimizer", ".server_optimizer")):
-            if path.startswith(prefix := f"{_STATE}.{stored}."):
-                return f"process{declared}.{path.removeprefix(prefix)}" in self.settings
-        return False
+
+def _is_declared(path: str, settings: Settings) -> bool:
+    """Whether a number of the state is an argument of the builder, which no round changes."""
+    for stored, declared in (("client_work", ""), ("finalizer.optimizer", ".server_optimizer")):
+        if path.startswith(prefix := f"{_STATE}.{stored}."):
+            return f"process{declared}.{path.removeprefix(prefix)}" in settings
+    return False
 
 
 def sampler_settings(description: Mapping[str, Any]) -> Settings:
