@@ -7,12 +7,13 @@ depends on its id and not on its place in the population.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
+from fedcontract.executors.context import ExecutionContext
 from fedcontract.ir import seeds
 from fedcontract.simulation.sampling import Sampler, seed_of
 from fedcontract.types.parts import Array
@@ -21,17 +22,15 @@ from fedcontract.types.source import explain
 
 @attrs.frozen(eq=False, slots=False, kw_only=True)
 class PrivateSampler(Sampler):
-    """The sampler of a private run. Poisson cohorts follow `secret`, and all else the seed.
+    """The sampler of a private run. Poisson cohorts follow the `context`'s secret, not the seed.
 
-    A cohort is no secret if clients `keep_state` or `are_reported` on, since states and reports
-    show who took part. Nor is it if the run `is_deployed`, since the sites and anyone on their
-    network see that. If sums `are_masked`, a client that is alone in a round adds nothing.
+    A cohort `is_secret` if nothing shows who took part. If sums `are_masked`, a client that is
+    alone in a round adds nothing.
     """
 
-    secret: Callable[[], object]
+    context: ExecutionContext
+    is_secret: bool
     keep_state: bool
-    are_reported: bool
-    is_deployed: bool
     are_masked: bool
     raise_if_all_fail: bool
 
@@ -40,13 +39,9 @@ class PrivateSampler(Sampler):
         """Whether a client that joins the population can take another's place in a cohort."""
         return self.scheme == "uniform" and self.size is not None
 
-    @property
-    def is_secret(self) -> bool:
-        """Whether nothing shows who took part in a round."""
-        return not (self.is_deployed or self.keep_state or self.are_reported)
-
     def description(self) -> dict[str, Any]:
-        return super().description() | {"lots": "by id"}
+        noise_key = "fixed" if self.context.has_fixed_noise else "secret"
+        return super().description() | {"lots": "by id", "noise_key": noise_key}
 
     def accounted_as(self, round_number: int) -> dict[str, Any]:
         """The accountant's keywords for a round. It raises if no epsilon holds for the round."""
@@ -69,7 +64,7 @@ class PrivateSampler(Sampler):
             lots = _lots(self._tickets, "cohort", self.seed, round_number)
             positions = np.sort(np.argpartition(lots, size - 1)[:size])
         else:
-            lots = _lots(self._tickets, "cohort", self.secret(), round_number)
+            lots = _lots(self._tickets, "cohort", self.context.secret(), round_number)
             positions = np.flatnonzero(lots < self._chance(round_number))
         return [self.population[at] for at in positions]
 

@@ -221,11 +221,12 @@ def _error_of_all(errors: Mapping[str, Exception], round_name: str) -> ClientErr
     return everyone
 
 
-def reported_parts(process: LearningProcess) -> int:
-    """How many parts at the end of a round's result are the clients' reports."""
+def releases_reports(process: LearningProcess) -> bool:
+    """Whether a round's result has clients' reports that a history may show."""
     result = process.next.type_signature.result
-    has_reports = isinstance(result, StructType) and "client_reports" in result.field_names
-    return len(part_types(result.children()[-1])) if has_reports else 0
+    if not isinstance(result, StructType) or "client_reports" not in result.field_names:
+        return False
+    return bool(part_types(result["client_reports"])) and "client_reports" not in process.withheld
 
 
 def by_client(process: LearningProcess, outcome: Outcome, field: str) -> Any:

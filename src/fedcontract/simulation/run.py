@@ -93,15 +93,13 @@ class Run:
             own = process.initialize_client and ClientStates(process)
             self.history = History([], client_states=own)
             self._set_state(process.initialize() if initial_state is None else initial_state)
-            provenance, is_given = None, initial_state is not None
-            if process.privacy is not None:
-                is_fixed = self.context.has_fixed_noise
-                provenance = Provenance(self.history.weights, has_fixed_noise=is_fixed)
+            first_weights, is_given = self.history.weights, initial_state is not None
             if checkpoints is not None:
                 self._settings = self._first_settings(has_given_state=is_given)
                 if saved is not None:
                     self._resume(checkpoints.folder, saved)
-            if provenance is not None:
+            if process.privacy is not None:
+                provenance = Provenance(first_weights, has_fixed_noise=self.context.has_fixed_noise)
                 if saved is None:
                     spent = provenance.spent(process, self.history, spent, is_given=is_given)
                 accountant = self._accountant(saved, [] if spent is None else spent)
@@ -166,12 +164,12 @@ class Run:
     def save(self) -> None:
         """Write a checkpoint, if the run keeps any."""
         if self._checkpoints is not None:
-            history = self.history
+            history, sampler = self.history, self.sampler.description()
             states = history.client_states or {}
             ledger = history.privacy_spent if self._accounts else []
             settings = self._settings_after(len(history)) | site_settings(self.source)
             self._checkpoints.save(
-                Snapshot(history.state, history.rounds, states, self._sampling(), ledger, settings)
+                Snapshot(history.state, history.rounds, states, sampler, ledger, settings)
             )
 
     @property
@@ -219,13 +217,6 @@ class Run:
 
     def _set_state(self, state: Any) -> None:
         self.history.state, self.history.weights = state, self.process.get_model_weights(state)
-
-    def _sampling(self) -> Settings:
-        """The sampler's settings, which a checkpoint keeps apart from the others."""
-        description = self.sampler.description()
-        if self.process.privacy is not None:
-            description["noise_key"] = "fixed" if self.context.has_fixed_noise else "secret"
-        return description
 
     def _first_settings(self, *, has_given_state: bool) -> Settings:
         """All that decides the run's numbers. The history must still hold the first state."""
@@ -285,7 +276,8 @@ class Run:
         if "client_data" not in self.allowed_changes:
             hold_to_columns(self.source, saved.settings)
             expect_sites(self.source, saved)
-        settings = sampler_settings(self._sampling()) | self._settings_after(len(saved.rounds))
+        settings = sampler_settings(self.sampler.description())
+        settings |= self._settings_after(len(saved.rounds))
         (state_type,) = self.process.state_type.children()
         state, kept = carry_on(folder, saved, state_type, settings, self.allowed_changes)
         self._settings |= kept

@@ -26,7 +26,7 @@ from fedcontract.simulation.history import History
 from fedcontract.simulation.ledgers import Ledger
 from fedcontract.simulation.logs import Logs
 from fedcontract.simulation.private_sampling import PrivateSampler
-from fedcontract.simulation.rounds import Source, reported_parts
+from fedcontract.simulation.rounds import Source, releases_reports
 from fedcontract.simulation.run import Run
 from fedcontract.simulation.sampling import Sampler
 from fedcontract.simulation.settings.resuming import CHANGEABLE, checked_changes
@@ -133,12 +133,13 @@ def train(
     context = context.derive(seed=seed, noise_key=noise_key)
     make_sampler: Callable[..., Sampler] = Sampler
     if process.privacy is not None:
+        keep_state = process.initialize_client is not None
         make_sampler = functools.partial(
             PrivateSampler,
-            secret=context.secret,
-            keep_state=process.initialize_client is not None,
-            are_reported=reported_parts(process) > 0 and "client_reports" not in process.withheld,
-            is_deployed=is_deployed,
+            context=context,
+            # States and reports show who took part. So does a network, to anyone who is on it.
+            is_secret=not (keep_state or releases_reports(process) or is_deployed),
+            keep_state=keep_state,
             are_masked=are_masked,
             raise_if_all_fail=raise_if_all_fail,
         )
