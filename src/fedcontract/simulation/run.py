@@ -33,8 +33,7 @@ from fedcontract.simulation.sampling import Sampler, seed_of
 from fedcontract.simulation.settings.data import (
     column_settings,
     data_settings,
-    expect_sites,
-    hold_to_columns,
+    restore_server,
     site_settings,
 )
 from fedcontract.simulation.settings.process import process_settings, release_settings
@@ -274,8 +273,7 @@ class Run:
                 " Use another folder."
             )
         if "client_data" not in self.allowed_changes:
-            hold_to_columns(self.source, saved.settings)
-            expect_sites(self.source, saved)
+            restore_server(self.source, saved)
         settings = sampler_settings(self.sampler.description())
         settings |= self._settings_after(len(saved.rounds))
         (state_type,) = self.process.state_type.children()

@@ -47,13 +47,6 @@ def column_settings(source: Source) -> Settings:
     return {_COLUMNS + name: list(order) for name, order in columns.items()}
 
 
-def hold_to_columns(source: Source, saved: Mapping[str, Any]) -> None:
-    """Have a server turn away the clients whose lists are not those of a checkpoint."""
-    columns = {x.removeprefix(_COLUMNS): saved[x] for x in saved if x.startswith(_COLUMNS)}
-    if source.server is not None and columns:
-        source.server.hold_to(columns)
-
-
 def site_settings(source: Source) -> Settings:
     """The sites that a server expects. Sites come and go, so this is saved and never compared."""
     if not source.is_live:
@@ -62,11 +55,20 @@ def site_settings(source: Source) -> Settings:
     return {_SITES: sorted([*present, *source.absent(present)])}
 
 
-def expect_sites(source: Source, saved: Snapshot) -> None:
-    """Have a server expect a checkpoint's sites, or else those that its rounds name."""
-    if source.server is not None and source.is_live:
+def restore_server(source: Source, saved: Snapshot) -> None:
+    """Have a server hold clients to a checkpoint's lists, and expect its sites.
+
+    If the checkpoint lists no sites, they are those that its rounds name.
+    """
+    if source.server is None:
+        return
+    settings = saved.settings
+    columns = {x.removeprefix(_COLUMNS): settings[x] for x in settings if x.startswith(_COLUMNS)}
+    if columns:
+        source.server.hold_to(columns)
+    if source.is_live:
         named = (client for record in saved.rounds for client in record.clients)
-        source.server.expect(saved.settings.get(_SITES, named))
+        source.server.expect(settings.get(_SITES, named))
 
 
 def _settings(data: _Data, path: str) -> Settings:
