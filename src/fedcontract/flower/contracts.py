@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 from fedcontract.flower import messages, updates
@@ -68,21 +66,16 @@ def averaged(zero: Any, replies: Any) -> Any:
     return mean, federated_map(lambda reply: (reply.fields, reply.attachments), replies)
 
 
-def check_update(reply: Message, layout: Layout) -> None:
-    """Raise the error that adding this reply to the mean would raise."""
+def is_misfit(reply: Message, layout: Layout) -> bool:
+    """Whether the mean would set this reply aside. If it would refuse the reply, this raises."""
     result = messages.decode(reply, FitRes)
     if result.status.code is Code.OK and result.num_examples:
         updates.check_count(result.num_examples)
-        with _setting_aside(reply):
+        try:
             layout.check(updates.readable(result.parameters))
-
-
-@contextlib.contextmanager
-def _setting_aside(reply: Message) -> Iterator[None]:
-    try:
-        yield
-    except LayoutMismatch:
-        raise SetAside(reply) from None
+        except LayoutMismatch:
+            return True
+    return False
 
 
 def _add_update(total: Message, reply: Message) -> Message:
@@ -92,8 +85,10 @@ def _add_update(total: Message, reply: Message) -> Message:
     if result.status.code is not Code.OK or not result.num_examples:
         return total
     mean = RunningMean.from_message(total)
-    with _setting_aside(reply):
+    try:
         mean.add(updates.readable(result.parameters), result.num_examples)
+    except LayoutMismatch:
+        raise SetAside(reply) from None
     return mean.to_message()
 
 

@@ -144,11 +144,12 @@ def _leaf(client_fn: ClientFn, node_config: Callable[[int], Config], run_config:
             reply = answer(client, task["method"], instructions)
             _check_time(task["timeout"], time.monotonic() - started)
             layout = task["layout"] and Layout.from_values(attached.read(task["layout"]))
-            reply, aside = _reply_or_set_aside(reply, layout)
-            return reply, messages.encode_state(context.state, "context.state"), NOTHING, aside
+            is_aside = layout is not None and contracts.is_misfit(reply, layout)
+            state = messages.encode_state(context.state, "context.state")
         except (Exception, SystemExit) as error:
             record = ClientFailure.of(task["client"], task["round"], error).record
             return NOTHING, NOTHING, messages.pack(attrs.asdict(record)), NOTHING
+        return (NOTHING, state, NOTHING, reply) if is_aside else (reply, state, NOTHING, NOTHING)
 
     return python_computation(virtual_client, _TASK, result=_OUTCOME, name="flower.virtual_client")
 
@@ -156,13 +157,3 @@ def _leaf(client_fn: ClientFn, node_config: Callable[[int], Config], run_config:
 def _check_time(timeout: float | None, seconds: float) -> None:
     if seconds > (timeout or math.inf):
         raise TimeoutError(f"It took {seconds:.1f} s, and the timeout is {timeout:g} s.")
-
-
-def _reply_or_set_aside(reply: Message, layout: Layout | None) -> tuple[Message, Message]:
-    """The pair (reply, nothing), or (nothing, reply) if the model does not fit the layout."""
-    try:
-        if layout is not None:
-            contracts.check_update(reply, layout)
-    except contracts.SetAside:
-        return NOTHING, reply
-    return reply, NOTHING
