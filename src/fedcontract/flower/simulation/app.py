@@ -48,13 +48,10 @@ def start_simulation(
     if actor_type is not None or actor_kwargs or actor_scheduling != "DEFAULT":
         raise ValueError("Ray's actors cannot be customised. Do their set-up in client_fn.")
     count, parts = _checked(num_clients), assemble(server, config, strategy, client_manager)
-
-    def node_config(number: int) -> Config:  # Flower gives these as text here.
-        return {"partition-id": str(number), "num-partitions": str(count)}
-
     backend = executor_for(backend_name, client_resources, ray_init_args, bool(keep_initialised))
     with showing_progress(), backend as executor:
-        return _simulate(*parts, VirtualFleet(executor, client_fn, count, node_config, {}))
+        # Here, Flower gives the numbers in a `node_config` as text.
+        return _simulate(*parts, VirtualFleet(executor, client_fn, count, str, {}))
 
 
 def run_simulation(
@@ -82,14 +79,9 @@ def run_simulation(
     if not isinstance(made, ServerAppComponents):
         raise TypeError(f"Expected ServerAppComponents from server_fn but got {made!r:.100}.")
     parts = assemble(made.server, made.config, made.strategy, made.client_manager)
-
-    def node_config(number: int) -> Config:
-        return {"partition-id": number, "num-partitions": count}
-
     backend = executor_for(backend_name, options.get("client_resources"), options.get("init_args"))
     with showing_progress(), backend as executor:
-        fleet = VirtualFleet(executor, client_app.client_fn, count, node_config, shared)
-        return _simulate(*parts, fleet)
+        return _simulate(*parts, VirtualFleet(executor, client_app.client_fn, count, int, shared))
 
 
 def _simulate(server: Server, config: ServerConfig, fleet: VirtualFleet) -> History:

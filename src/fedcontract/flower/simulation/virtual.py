@@ -8,7 +8,7 @@ import random
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -51,7 +51,7 @@ class VirtualProxy(FleetProxy):
 class VirtualFleet(Fleet):
     """Holds each client's state between calls, so that any worker can serve any client.
 
-    `node_config` gives the `node_config` of the client with a number.
+    The numbers in a client's `node_config` have the type `number_type`.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class VirtualFleet(Fleet):
         executor: Executor,
         client_fn: ClientFn,
         count: int,
-        node_config: Callable[[int], Config],
+        number_type: type[int | str],
         run_config: Config,
     ) -> None:
         self._executor, self._lock = executor, threading.Lock()
@@ -67,7 +67,7 @@ class VirtualFleet(Fleet):
         self._states: dict[str, Message] = {}
         # So `random.seed` fixes what clients draw, and sampling still draws what Flower would.
         self._seed = int.from_bytes(hashlib.sha256(repr(random.getstate()).encode()).digest()[:7])
-        leaf = _leaf(client_fn, node_config, run_config)
+        leaf = _leaf(client_fn, count, number_type, run_config)
 
         def flower_call(tasks: Any) -> Any:
             return federated_map(leaf, tasks)
@@ -130,14 +130,15 @@ class VirtualFleet(Fleet):
         self._seed, self._states = int(counters.get("seed", self._seed)), dict(states)
 
 
-def _leaf(client_fn: ClientFn, node_config: Callable[[int], Config], run_config: Config) -> Any:
+def _leaf(client_fn: ClientFn, count: int, number_type: type[int | str], run_config: Config) -> Any:
     is_older_form = takes_cid(client_fn)
 
     def virtual_client(order: Message, state: Message, instructions: Message) -> Any:
         (task, attached), started = messages.unpack(order), time.monotonic()
         number = int(task["client"])
         kept = messages.decode_state(state)
-        context = Context(0, number, node_config(number), kept, dict(run_config))
+        node_config = {"partition-id": number_type(number), "num-partitions": number_type(count)}
+        context = Context(0, number, node_config, kept, dict(run_config))
         # An exception would fail the whole call, and a strategy may want to go on without a client.
         try:
             client = client_fn(task["client"] if is_older_form else context)
