@@ -1,49 +1,47 @@
 """The round of every learning algorithm: broadcast, train, aggregate, update.
 
-The checks for bad clients, the metrics, secure sums and privacy wrap it from `guards/`.
+The checks for bad clients, the metrics, secure sums and privacy wrap it from `guards/`. What a
+client does in it is in `training.py`.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-from fedcontract import arrays
 from fedcontract.aggregators import MeanFactory
 from fedcontract.learning.blocks.algorithm import Algorithm, ClientWeighting
 from fedcontract.learning.blocks.finalizer import build_apply_optimizer_finalizer
 from fedcontract.learning.blocks.guards.client_work import AlgorithmWork, Options
 from fedcontract.learning.blocks.guards.protection import Guards, aggregation_of
-from fedcontract.learning.blocks.guards.whole_round import Round, Steps, guarded_process
+from fedcontract.learning.blocks.guards.whole_round import Parts, guarded_process
 from fedcontract.learning.blocks.parts import DistributionProcess
 from fedcontract.learning.blocks.process import LearningAlgorithmState, LearningProcess
-from fedcontract.learning.blocks.training import Client, RoundInfo
 from fedcontract.learning.optimizers import build_sgdm
 from fedcontract.templates import MeasuredProcessOutput
 from fedcontract.tracing.federated import federated_computation
-from fedcontract.tracing.intrinsics import (
-    federated_broadcast,
-    federated_map,
-    federated_secret_seeds,
-    federated_value,
-)
+from fedcontract.tracing.intrinsics import federated_broadcast, federated_value
 from fedcontract.types.algebra import SERVER, FederatedType
 from fedcontract.types.values import infer_type
 
 
-def run_round(steps: Steps, state: Any, client_data: Any, *client_states: Any) -> Round:
-    """One round. Each step takes a state of its own, and returns it renewed beside its result."""
+def run_round(parts: Parts, state: Any, client_data: Any, *client_states: Any) -> tuple[Any, ...]:
+    """One round: the new state, and the output of each part. Each part has a state of its own."""
+    distributor, client_work, aggregator, finalizer = parts
     weights = state.global_model_weights
     # 1. Broadcast: the server sends its weights to the clients.
-    sent = steps.broadcast(state.distributor, weights)
+    sent = distributor.next(state.distributor, weights)
     # 2. Train: each client runs the algorithm's `client_step`, which gives an update and a weight.
-    work = steps.train(state.client_work, sent.result, client_data, *client_states)
+    work = client_work.next(state.client_work, sent.result, client_data, *client_states)
     # 3. Aggregate: the server gets the weighted mean of the updates, or another aggregate.
-    mean = steps.aggregate(state.aggregator, work.result)
+    weight = [work.result.update_weight] if aggregator.is_weighted else []
+    mean = aggregator.next(state.aggregator, work.result.update, *weight)
     # 4. Update: the algorithm's `server_step` may change that mean, and an optimizer applies it.
-    update, work = steps.server_step(weights, mean.result, work)
-    final = steps.update(state.finalizer, weights, update)
+    update = mean.result
+    if isinstance(client_work, AlgorithmWork):
+        update, work = client_work.server_step(weights, update, work)
+    final = finalizer.next(state.finalizer, weights, update)
     renewed = LearningAlgorithmState(final.result, sent.state, work.state, mean.state, final.state)
-    return Round(renewed, sent, work, mean, final)
+    return renewed, sent, work, mean, final
 
 
 def build_broadcast_process(value_type: Any) -> DistributionProcess:
@@ -55,14 +53,6 @@ def build_broadcast_process(value_type: Any) -> DistributionProcess:
         return MeasuredProcessOutput(state, federated_broadcast(value), state)
 
     return DistributionProcess(initialize, distribute)
-
-
-def train_clients(client_step: Any, state: Any, weights: Any, data: Any, *own_states: Any) -> Any:
-    """Run a client's step on each client. The outputs stay at the clients."""
-    seeds = federated_secret_seeds(federated_map(arrays.mix_seed, (state.seed, state.round_number)))
-    info = RoundInfo(federated_broadcast(state.round_number), seeds)
-    clients = Client(weights, data, info, federated_broadcast(state.shared), *own_states)
-    return federated_map(client_step, clients)
 
 
 def build_process(
@@ -84,9 +74,9 @@ def build_process(
     update_type = infer_type([model.initial_weights.trainable[at] for at in shared])
     aggregation = aggregation_of(factory, update_type, client_weighting)
     guards = Guards.of(aggregation, factory.privacy)
-    steps = Steps(
+    parts = Parts(
         model_distributor or build_broadcast_process(model.weights_type),
-        AlgorithmWork(train_clients, algorithm, Options.of(client_weighting, options), guards),
+        AlgorithmWork(algorithm, Options.of(client_weighting, options), guards),
         aggregation,
         build_apply_optimizer_finalizer(
             optimizer, model.weights_type, positions=shared, idle=model.idle
@@ -97,6 +87,6 @@ def build_process(
         return model.initial_weights
 
     first = federated_computation(initial_weights)
-    process = guarded_process(run_round, first, steps, privacy=factory.privacy)
+    process = guarded_process(run_round, first, parts, privacy=factory.privacy)
     process.settings["model_aggregator"] = factory
     return process

@@ -20,7 +20,12 @@ from fedcontract.learning.models.local import LocalModel, check_local
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.learning.optimizers import base as optimizers
 from fedcontract.learning.optimizers.schedules import warm_up_steps
-from fedcontract.tracing.intrinsics import sequence_reduce
+from fedcontract.tracing.intrinsics import (
+    federated_broadcast,
+    federated_map,
+    federated_secret_seeds,
+    sequence_reduce,
+)
 from fedcontract.tracing.value import to_value, unpacked
 from fedcontract.types import containers
 from fedcontract.types.mismatch import mismatch
@@ -53,6 +58,14 @@ class Trained(NamedTuple):
 
     weights: Any
     tally: Tally
+
+
+def train_clients(client_step: Any, state: Any, weights: Any, data: Any, *own_states: Any) -> Any:
+    """Run a client's step on each client. The outputs stay at the clients."""
+    seeds = federated_secret_seeds(federated_map(arrays.mix_seed, (state.seed, state.round_number)))
+    info = RoundInfo(federated_broadcast(state.round_number), seeds)
+    clients = Client(weights, data, info, federated_broadcast(state.shared), *own_states)
+    return federated_map(client_step, clients)
 
 
 def train(

@@ -9,14 +9,14 @@ from fedcontract.learning import blocks, optimizers
 from fedcontract.learning.blocks import ClientWeighting
 from fedcontract.learning.blocks.guards.client_work import AlgorithmWork, Options
 from fedcontract.learning.blocks.guards.protection import Guards
-from fedcontract.learning.blocks.guards.whole_round import Steps, guarded_process
+from fedcontract.learning.blocks.guards.whole_round import Parts, guarded_process
 from fedcontract.learning.blocks.parts import (
     ClientWorkProcess,
     DistributionProcess,
     FinalizerProcess,
 )
 from fedcontract.learning.blocks.process import LearningProcess
-from fedcontract.learning.blocks.round import run_round, train_clients
+from fedcontract.learning.blocks.round import run_round
 from fedcontract.templates.processes import AggregationProcess
 from fedcontract.tracing.computation import Computation
 
@@ -40,11 +40,11 @@ def compose_learning_process(
     Beside an aggregator with a secure sum, the test for an empty round is a secure sum too, and so
     is all that `build_model_delta_client_work` measures.
     """
-    steps = Steps(model_weights_distributor, client_work, model_update_aggregator, model_finalizer)
+    parts = Parts(model_weights_distributor, client_work, model_update_aggregator, model_finalizer)
     return guarded_process(
         run_round,
         initial_model_weights_fn,
-        steps,
+        parts,
         privacy=privacy,
         release_statistics=release_statistics,
     )
@@ -73,4 +73,4 @@ def build_model_delta_client_work(
 
     settings = {"client_optimizer": optimizer, "client_epochs": client_epochs}
     algorithm = blocks.Algorithm("FedAvg", model, client_step, settings=settings)
-    return AlgorithmWork(train_clients, algorithm, Options.of(client_weighting, options), Guards())
+    return AlgorithmWork(algorithm, Options.of(client_weighting, options), Guards())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -32,7 +32,7 @@ from fedcontract.learning.blocks.guards.outcomes import (
 from fedcontract.learning.blocks.guards.private_statistics import PrivateStatistics
 from fedcontract.learning.blocks.guards.protection import Defence, Guards
 from fedcontract.learning.blocks.parts import ClientResult, ClientWorkOutput, ClientWorkProcess
-from fedcontract.learning.blocks.training import Client, RoundInfo
+from fedcontract.learning.blocks.training import Client, RoundInfo, train_clients
 from fedcontract.learning.metrics import asks_for_secure_sums
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import federated_map, federated_value, federated_zip
@@ -75,22 +75,15 @@ class Options:
 
 
 class AlgorithmWork(ClientWorkProcess):
-    """The client work of an `Algorithm`, which wraps the core's `train_clients`.
+    """The client work of an `Algorithm`, which wraps `train_clients`.
 
     A client whose output is not finite counts for nothing. What clients send beside their updates
     is protected as the updates are, which `guards` describes. If there are `private_statistics`,
     each update is followed by those, for the same aggregator.
     """
 
-    def __init__(
-        self,
-        train_clients: Callable[..., Any],
-        algorithm: Algorithm,
-        options: Options,
-        guards: Guards,
-    ) -> None:
-        self._train_clients, self._algorithm = train_clients, algorithm
-        self.options, self._guards = options, guards
+    def __init__(self, algorithm: Algorithm, options: Options, guards: Guards) -> None:
+        self._algorithm, self.options, self._guards = algorithm, options, guards
         self._is_secure = asks_for_secure_sums(options.metrics_aggregator) or guards.is_secure
         model, local = algorithm.model, algorithm.local_layers
         kept = local.positions.non_trainable if local else ()
@@ -155,27 +148,32 @@ class AlgorithmWork(ClientWorkProcess):
             options = attrs.evolve(options, release_statistics=True)
         if (options, guards) == (self.options, self._guards):
             return self
-        return AlgorithmWork(self._train_clients, self._algorithm, options, guards)
+        return AlgorithmWork(self._algorithm, options, guards)
 
-    def server_step(
-        self, weights: Any, update: Any, work: ClientWorkOutput
-    ) -> tuple[Any, ClientWorkOutput]:
+    def server_step(self, weights: Any, update: Any, work: Any) -> tuple[Any, Any]:
         """The update for the server's optimizer, and the work with the server's new state."""
         if self.private_statistics:
             update = federated_map(self.private_statistics.update_in, update)
-        if self._algorithm.server_step is None:
+        step, shared = self._algorithm.server_step, self._algorithm.shared_positions
+        if step is None:
             return update, work
 
         def server_step(state: Any, weights: Any, update: Any, extra: Any) -> tuple[Any, Any]:
             number = state.round_number - 1  # The client work has counted this round already.
-            update, shared = _on_server(
-                self._algorithm, weights, update, state.shared, extra, number
-            )
-            return update, unpacked(state) | {"shared": shared}
+            whole = trees.replaced(trees.zeros_like(weights.trainable), shared, update)
+            server = Server(weights, Update(gradient=whole), state.shared, *extra, number)
+            output = returned(step(server), ServerOutput, "server_step")
+            update = like(weights.trainable, output.update.gradient, "the update of server_step")
+            renewed = new_state("server", self._algorithm.server_state, server.state, output.state)
+            # If the state is not finite, neither is the update, which the finalizer then refuses.
+            is_finite = trees.is_finite(renewed)
+            update = [arrays.where(is_finite, x, np.nan) for x in trees.picked(update, shared)]
+            renewed = trees.choose(is_finite, renewed, server.state)
+            return update, unpacked(state) | {"shared": renewed}
 
         measurements, extra = work.measurements
         update, state = federated_map(server_step, (work.state, weights, update, extra))
-        return update, work._replace(state=state, measurements=measurements)
+        return update, ClientWorkOutput(*work)._replace(state=state, measurements=measurements)
 
     def unless_refused(self, before: Any, after: Any, finalizer_measurements: Any) -> Any:
         """This work's new state, with the server's old one in it if the finalizer took no step."""
@@ -201,7 +199,7 @@ class AlgorithmWork(ClientWorkProcess):
         return federated_computation(client_step, to_type(Client(weights, data, info, shared, own)))
 
     def _work(self, state: Any, weights: Any, client_data: Any, *own: Any) -> ClientWorkOutput:
-        outcome = Outcome(*self._train_clients(self._on_client, state, weights, client_data, *own))
+        outcome = Outcome(*train_clients(self._on_client, state, weights, client_data, *own))
         result = federated_zip(ClientResult(outcome.model_update, outcome.update_weight))
         reports, extra_mean = self._reports(outcome), outcome.extra_mean
         renewed = unpacked(state)
@@ -292,23 +290,3 @@ class AlgorithmWork(ClientWorkProcess):
                     "Leave out metrics_aggregator, or make layers such as BatchNorm local.",
                 )
             )
-
-
-def _on_server(
-    algorithm: Algorithm, weights: Any, update: Any, state: Any, extra: Any, round_number: Any
-) -> tuple[Any, Any]:
-    """Run the server's step, and return its update and its new state."""
-    assert algorithm.server_step is not None
-    shared = algorithm.shared_positions
-    whole = [
-        update[shared.index(at)] if at in shared else arrays.full_like(weight, 0)
-        for at, weight in enumerate(weights.trainable)
-    ]
-    server = Server(weights, Update(gradient=whole), state, extra.sum, extra.mean, round_number)
-    output = returned(algorithm.server_step(server), ServerOutput, "server_step")
-    update = like(weights.trainable, output.update.gradient, "the update of server_step")
-    renewed = new_state("server", algorithm.server_state, state, output.state)
-    # If the state is not finite, neither is the update. The finalizer then refuses and reports it.
-    is_finite = trees.is_finite(renewed)
-    update = [arrays.where(is_finite, x, np.nan) for x in trees.picked(update, shared)]
-    return update, trees.choose(is_finite, renewed, state)

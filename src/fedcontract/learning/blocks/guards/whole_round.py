@@ -43,50 +43,19 @@ from fedcontract.types.algebra import SERVER, StructType
 from fedcontract.types.source import explain, type_error
 
 
-class Steps(NamedTuple):
-    """The four processes of a round, and the steps in which the round calls them.
-
-    The round's state and its metrics have a field for each process, under the same name.
-    """
+class Parts(NamedTuple):
+    """The four processes of a round. Its state and its metrics have a field for each of them."""
 
     distributor: DistributionProcess
     client_work: ClientWorkProcess
     aggregator: AggregationProcess
     finalizer: FinalizerProcess
 
-    def broadcast(self, state: Any, weights: Any) -> Any:
-        return self.distributor.next(state, weights)
-
-    def train(self, state: Any, *at_clients: Any) -> ClientWorkOutput:
-        return ClientWorkOutput(*self.client_work.next(state, *at_clients))
-
-    def aggregate(self, state: Any, result: Any) -> Any:
-        values = result if self.aggregator.is_weighted else [result.update]
-        return self.aggregator.next(state, *values)
-
-    def server_step(self, weights: Any, update: Any, work: Any) -> tuple[Any, ClientWorkOutput]:
-        if isinstance(self.client_work, AlgorithmWork):
-            return self.client_work.server_step(weights, update, work)
-        return update, work
-
-    def update(self, state: Any, weights: Any, update: Any) -> Any:
-        return self.finalizer.next(state, weights, update)
-
-
-class Round(NamedTuple):
-    """The state after a round, and the output of each of its parts."""
-
-    state: LearningAlgorithmState
-    sent: Any
-    work: ClientWorkOutput
-    mean: Any
-    final: Any
-
 
 def guarded_process(
-    core: Callable[..., Round],
+    core: Callable[..., tuple[Any, ...]],
     initial_weights: Computation,
-    parts: Steps,
+    parts: Parts,
     *,
     privacy: GaussianMechanism | None,
     release_statistics: bool = False,
@@ -121,6 +90,7 @@ def guarded_process(
     def run_round(state: Any, client_data: Any, client_states: Any = None) -> Any:
         own = [] if client_states is None else [client_states]
         after, sent, work, mean, final = core(parts, state, client_data, *own)
+        work = ClientWorkOutput(*work)  # A client work may return only the first three fields.
         if isinstance(client_work, AlgorithmWork):
             kept = client_work.unless_refused(state.client_work, work.state, final.measurements)
             after = after._replace(client_work=kept)
@@ -135,7 +105,7 @@ def guarded_process(
             renewed = federated_map(trees.choose, (_skip(work, guards), state, renewed))
         measurements = (x.measurements for x in (sent, work, mean, final))
         metrics = federated_zip(
-            collections.OrderedDict(zip(Steps._fields, measurements, strict=True))
+            collections.OrderedDict(zip(Parts._fields, measurements, strict=True))
         )
         if not (_is_given(work.client_states) or _is_given(work.client_reports)):
             return LearningProcessOutput(renewed, metrics)
