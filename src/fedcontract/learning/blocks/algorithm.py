@@ -149,3 +149,32 @@ class Algorithm:
         """The positions of the trainable weights whose updates are sent to the server."""
         local = self.local_layers.positions.trainable if self.local_layers else ()
         return [at for at in range(len(self.model.initial_weights.trainable)) if at not in local]
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    """The keywords that every training algorithm takes. See `docs/guides/algorithms.md`."""
+
+    client_weighting: ClientWeighting
+    seed: int = 0
+    report_client_metrics: bool = False
+    report_client_updates: bool = False
+    release_statistics: bool = False
+    metrics_aggregator: Any = None
+    extra_mean_aggregator: Any = None
+
+    @classmethod
+    def of(cls, weighting: ClientWeighting, keywords: Mapping[str, Any]) -> Options:
+        """The options among a builder's further keywords. Any other is refused by name."""
+        if not isinstance(weighting, ClientWeighting):
+            raise type_error(
+                f"Expected a ClientWeighting as client_weighting but got {weighting!r:.100}.",
+                "Pass learning.ClientWeighting.NUM_EXAMPLES or .UNIFORM.",
+            )
+        known = list(attrs.fields_dict(cls))[1:]
+        if unknown := [name for name in keywords if name not in known]:
+            raise type_error(
+                f"The algorithm takes no keyword {unknown[0]!r}.",
+                f"Beside its own parameters, it takes {', '.join(known)}.",
+            )
+        return cls(client_weighting=weighting, **keywords)

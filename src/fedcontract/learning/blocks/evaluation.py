@@ -12,7 +12,7 @@ from fedcontract import arrays
 from fedcontract.aggregators.building import record
 from fedcontract.learning import trees
 from fedcontract.learning.blocks import tallies
-from fedcontract.learning.blocks.guards import statistics
+from fedcontract.learning.blocks.guards import refusals, statistics
 from fedcontract.learning.blocks.parts import DistributionProcess
 from fedcontract.learning.blocks.process import (
     LearningAlgorithmState,
@@ -54,7 +54,7 @@ def build_evaluation(
     check_local(model)
     is_secure = asks_for_secure_sums(metrics_aggregator)
     if is_secure:
-        statistics.refuse_reports(report_client_metrics=report_client_metrics)
+        refusals.check_no_reports(report_client_metrics=report_client_metrics)
     distributor = model_distributor or build_broadcast_process(model.weights_type)
 
     def evaluate_client(client: Any) -> dict[str, Tally]:

@@ -9,9 +9,9 @@ from __future__ import annotations
 from typing import Any
 
 from fedcontract.aggregators import MeanFactory
-from fedcontract.learning.blocks.algorithm import Algorithm, ClientWeighting
+from fedcontract.learning.blocks.algorithm import Algorithm, ClientWeighting, Options
 from fedcontract.learning.blocks.finalizer import build_apply_optimizer_finalizer
-from fedcontract.learning.blocks.guards.client_work import AlgorithmWork, Options
+from fedcontract.learning.blocks.guards.client_work import AlgorithmWork
 from fedcontract.learning.blocks.guards.protection import Guards, aggregation_of
 from fedcontract.learning.blocks.guards.whole_round import Parts, guarded_process
 from fedcontract.learning.blocks.parts import DistributionProcess

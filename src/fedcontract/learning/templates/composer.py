@@ -6,8 +6,8 @@ from typing import Any
 
 from fedcontract.aggregators.mechanism import GaussianMechanism
 from fedcontract.learning import blocks, optimizers
-from fedcontract.learning.blocks import ClientWeighting
-from fedcontract.learning.blocks.guards.client_work import AlgorithmWork, Options
+from fedcontract.learning.blocks.algorithm import ClientWeighting, Options
+from fedcontract.learning.blocks.guards.client_work import AlgorithmWork
 from fedcontract.learning.blocks.guards.protection import Guards
 from fedcontract.learning.blocks.guards.whole_round import Parts, guarded_process
 from fedcontract.learning.blocks.parts import (

@@ -13,14 +13,8 @@ from fedcontract import arrays
 from fedcontract.aggregators.building import cast_to, nothing, record
 from fedcontract.learning import trees
 from fedcontract.learning.blocks import tallies
-from fedcontract.learning.blocks.algorithm import (
-    Algorithm,
-    ClientWeighting,
-    Server,
-    ServerOutput,
-    Update,
-)
-from fedcontract.learning.blocks.guards import extras, statistics
+from fedcontract.learning.blocks.algorithm import Algorithm, Options, Server, ServerOutput, Update
+from fedcontract.learning.blocks.guards import refusals, statistics
 from fedcontract.learning.blocks.guards.outcomes import (
     Outcome,
     like,
@@ -30,7 +24,7 @@ from fedcontract.learning.blocks.guards.outcomes import (
     without_outliers,
 )
 from fedcontract.learning.blocks.guards.private_statistics import PrivateStatistics
-from fedcontract.learning.blocks.guards.protection import Defence, Guards
+from fedcontract.learning.blocks.guards.protection import Defence, Guards, aggregation_of
 from fedcontract.learning.blocks.parts import ClientResult, ClientWorkOutput, ClientWorkProcess
 from fedcontract.learning.blocks.training import Client, RoundInfo, train_clients
 from fedcontract.learning.metrics import asks_for_secure_sums
@@ -39,39 +33,9 @@ from fedcontract.tracing.intrinsics import federated_map, federated_value, feder
 from fedcontract.tracing.value import unpacked
 from fedcontract.types.algebra import CLIENTS, SERVER, FederatedType, SequenceType, to_type
 from fedcontract.types.parts import part_types
-from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import infer_type
 
 NO_EXAMPLES = "no client had an example and a finite update"
-
-
-@attrs.frozen(kw_only=True)
-class Options:
-    """The keywords that every training algorithm takes. See `docs/guides/algorithms.md`."""
-
-    client_weighting: ClientWeighting
-    seed: int = 0
-    report_client_metrics: bool = False
-    report_client_updates: bool = False
-    release_statistics: bool = False
-    metrics_aggregator: Any = None
-    extra_mean_aggregator: Any = None
-
-    @classmethod
-    def of(cls, weighting: ClientWeighting, keywords: Mapping[str, Any]) -> Options:
-        """The options among a builder's further keywords. Any other is refused by name."""
-        if not isinstance(weighting, ClientWeighting):
-            raise type_error(
-                f"Expected a ClientWeighting as client_weighting but got {weighting!r:.100}.",
-                "Pass learning.ClientWeighting.NUM_EXAMPLES or .UNIFORM.",
-            )
-        known = list(attrs.fields_dict(cls))[1:]
-        if unknown := [name for name in keywords if name not in known]:
-            raise type_error(
-                f"The algorithm takes no keyword {unknown[0]!r}.",
-                f"Beside its own parameters, it takes {', '.join(known)}.",
-            )
-        return cls(client_weighting=weighting, **keywords)
 
 
 class AlgorithmWork(ClientWorkProcess):
@@ -91,7 +55,6 @@ class AlgorithmWork(ClientWorkProcess):
         self.private_statistics = (
             PrivateStatistics.of(model, kept, guards.clip) if guards.is_private else None
         )
-        self._refuse_what_secure_sums_cannot_give()
 
         own = algorithm.client_state
         self._first_shared = () if algorithm.server_state is None else algorithm.server_state
@@ -110,16 +73,13 @@ class AlgorithmWork(ClientWorkProcess):
         self._extra_aggregation = None
         if (factory := options.extra_mean_aggregator) is not None:
             settings["extra_mean_aggregator"] = factory
-            self._extra_aggregation = extras.own_aggregation(
-                factory, outcome_type, options.client_weighting
-            )
-        extras.check(
-            algorithm,
-            outcome_type,
-            attrs.evolve(guards, is_secure=self._is_secure),
-            self._extra_aggregation,
-            release_statistics=options.release_statistics,
-        )
+            member = outcome_type["extra_mean"]
+            if not part_types(member):
+                problem = "The algorithm has no extra_mean to aggregate."
+                refusals.refuse(problem, "Leave out extra_mean_aggregator.")
+            self._extra_aggregation = aggregation_of(factory, member, options.client_weighting)
+        in_force = attrs.evolve(guards, is_secure=self._is_secure)
+        refusals.check(algorithm, options, in_force, outcome_type, self._extra_aggregation)
 
         @federated_computation
         def initialize() -> Any:
@@ -274,19 +234,3 @@ class AlgorithmWork(ClientWorkProcess):
             reports["update"] = federated_map(private.update_in, update) if private else update
             reports["update_weight"] = outcome.update_weight
         return record(**reports) if reports else ()
-
-    def _refuse_what_secure_sums_cannot_give(self) -> None:
-        if not self._is_secure:
-            return
-        statistics.refuse_reports(
-            report_client_metrics=self.options.report_client_metrics,
-            report_client_updates=self.options.report_client_updates,
-        )
-        if self._guards.defence is Defence.COHORT and self._averaged:
-            raise ValueError(
-                explain(
-                    "The non-trainable weights need a median, as the updates have, which no secure "
-                    "sum can give.",
-                    "Leave out metrics_aggregator, or make layers such as BatchNorm local.",
-                )
-            )

@@ -14,6 +14,7 @@ from fedcontract.aggregators.byzantine import MedianFactory
 from fedcontract.aggregators.fixed_point import secure_total
 from fedcontract.learning.blocks import tallies
 from fedcontract.learning.blocks.guards.protection import Guards, plain_aggregates_in
+from fedcontract.learning.blocks.guards.refusals import refuse
 from fedcontract.learning.models.local import LocalModel
 from fedcontract.templates import AggregationProcess
 from fedcontract.tracing.federated import federated_computation
@@ -24,7 +25,6 @@ from fedcontract.tracing.intrinsics import (
     federated_which,
     federated_zip,
 )
-from fedcontract.types.source import explain
 
 
 def sums_and_means(
@@ -116,23 +116,10 @@ def metrics(model: LocalModel, reports: Any, total: Any, *, is_secure: bool) -> 
     if is_secure:
         traced = federated_computation(lambda x: aggregate(x), reports.totals.type_signature)
         if plain := plain_aggregates_in(traced):
-            raise ValueError(
-                explain(
-                    f"The model's federated_output_computation uses {plain}, which "
-                    "would show the server each client's metrics beside the secure sums.",
-                    "Give the model metric_finalizers in its place, or make it with "
-                    "learning.metrics.secure_sum_then_finalize.",
-                )
+            refuse(
+                f"The model's federated_output_computation uses {plain}, which "
+                "would show the server each client's metrics beside the secure sums.",
+                "Give the model metric_finalizers in its place, or make it with "
+                "learning.metrics.secure_sum_then_finalize.",
             )
     return federated_map(tallies.metrics_of, (total, aggregate(reports.totals)))
-
-
-def refuse_reports(**options: bool) -> None:
-    """Refuse each option that is set, since it would undo secure sums."""
-    for name in (name for name, is_set in options.items() if is_set):
-        raise ValueError(
-            explain(
-                f"{name} would show the server each client's values, which the secure sums hide.",
-                "Leave it out, or use plain aggregators while you look at single clients.",
-            )
-        )

@@ -14,6 +14,7 @@ from fedcontract.aggregators.mechanism import GaussianMechanism
 from fedcontract.learning import trees
 from fedcontract.learning.blocks.guards.client_work import AlgorithmWork
 from fedcontract.learning.blocks.guards.protection import Defence, Guards
+from fedcontract.learning.blocks.guards.refusals import refuse
 from fedcontract.learning.blocks.parts import (
     ClientWorkOutput,
     ClientWorkProcess,
@@ -40,7 +41,7 @@ from fedcontract.tracing.intrinsics import (
     federated_zip,
 )
 from fedcontract.types.algebra import SERVER, StructType
-from fedcontract.types.source import explain, type_error
+from fedcontract.types.source import type_error
 
 
 class Parts(NamedTuple):
@@ -131,13 +132,11 @@ def _with_room_for_statistics(
 ) -> AggregationProcess:
     """The aggregator, made again for updates that have the model's statistics after them."""
     if aggregator.factory is None:
-        raise ValueError(
-            explain(
-                "The model's statistics, such as BatchNorm's, must pass through the private "
-                "aggregator, which has room for the trainable weights only.",
-                "Pass an aggregator as a factory's create returns it, so that it can be made "
-                "again with room for them.",
-            )
+        refuse(
+            "The model's statistics, such as BatchNorm's, must pass through the private "
+            "aggregator, which has room for the trainable weights only.",
+            "Pass an aggregator as a factory's create returns it, so that it can be made "
+            "again with room for them.",
         )
     (result,) = output_of(client_work, ClientWorkOutput)["result"].children()
     types = result.children()[: 1 + aggregator.is_weighted]
@@ -152,13 +151,11 @@ def _is_given(field: Any) -> bool:
 def _check_defended(client_work: ClientWorkProcess, guards: Guards) -> None:
     is_own = not isinstance(client_work, AlgorithmWork)
     if is_own and guards.defence is not Defence.NONE and Defence.of(client_work) is Defence.NONE:
-        raise ValueError(
-            explain(
-                "The aggregator withstands bad clients, but the client work changes the "
-                "non-trainable weights past it, so one client could ruin BatchNorm's statistics.",
-                "In the client work, combine their changes with aggregators.MedianFactory, or "
-                "with a zeroing or clipping factory whose measurements it returns.",
-            )
+        refuse(
+            "The aggregator withstands bad clients, but the client work changes the "
+            "non-trainable weights past it, so one client could ruin BatchNorm's statistics.",
+            "In the client work, combine their changes with aggregators.MedianFactory, or "
+            "with a zeroing or clipping factory whose measurements it returns.",
         )
 
 

@@ -1,17 +1,12 @@
-"""Refusing the extra values of an algorithm where they would get round the updates' protection."""
+"""Refusing whatever clients would send beside their updates that gets round their protection."""
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from fedcontract.aggregators.mechanism import has_noise
-from fedcontract.learning.blocks.algorithm import Algorithm, ClientWeighting
-from fedcontract.learning.blocks.guards.protection import (
-    Defence,
-    Guards,
-    aggregation_of,
-    plain_aggregates_in,
-)
+from fedcontract.learning.blocks.algorithm import Algorithm, Options
+from fedcontract.learning.blocks.guards.protection import Defence, Guards, plain_aggregates_in
 from fedcontract.templates import AggregationProcess
 from fedcontract.types.algebra import StructType
 from fedcontract.types.parts import part_types
@@ -20,39 +15,40 @@ from fedcontract.types.source import explain
 _AGGREGATOR = "extra_mean_aggregator (for Mime Lite, full_gradient_aggregator)"
 
 
-def own_aggregation(
-    factory: Any, outcome: StructType, weighting: ClientWeighting
-) -> AggregationProcess:
-    """The process of an `extra_mean_aggregator`, given the type of a client's `Outcome`."""
-    if not part_types(outcome["extra_mean"]):
-        _refuse("The algorithm has no extra_mean to aggregate.", "Leave out extra_mean_aggregator.")
-    return aggregation_of(factory, outcome["extra_mean"], weighting)
-
-
 def check(
     algorithm: Algorithm,
-    outcome: StructType,
+    options: Options,
     guards: Guards,
+    outcome: StructType,
     aggregation: AggregationProcess | None,
-    *,
-    release_statistics: bool,
 ) -> None:
-    """Check the extra values in a client's `Outcome`. `aggregation` is the `extra_mean`'s own."""
+    """Check the type of a client's `Outcome`. `aggregation` is the `extra_mean`'s own."""
+    if guards.is_secure:
+        check_no_reports(
+            report_client_metrics=options.report_client_metrics,
+            report_client_updates=options.report_client_updates,
+        )
+        if guards.defence is Defence.COHORT and part_types(outcome["non_trainable_change"]):
+            refuse(
+                "The non-trainable weights need a median, as the updates have, which no secure "
+                "sum can give.",
+                "Leave out metrics_aggregator, or make layers such as BatchNorm local.",
+            )
     name = algorithm.name
     has_sum, has_mean = (bool(part_types(outcome[x])) for x in ("extra_sum", "extra_mean"))
     if (has_sum or has_mean) and algorithm.server_step is None:
-        _refuse(
+        refuse(
             f"The clients of {name} send an extra value, but no server_step reads it.",
             "Give the Algorithm a server_step, or leave the value out.",
         )
-    if has_sum and guards.is_private and not release_statistics:
-        _refuse(
+    if has_sum and guards.is_private and not options.release_statistics:
+        refuse(
             f"{name} sends the server an exact sum beside the updates, "
             "which the noise does not cover.",
             "Use FedAvg or FedProx. In an algorithm of your own, send the value as extra_mean.",
         )
     if has_sum and guards.defence is Defence.COHORT:
-        _refuse(
+        refuse(
             f"{name} needs an exact sum over the clients, as of SCAFFOLD's control variates, "
             "through which one bad client would get round a median, a trimmed mean or Krum.",
             "Use FedAvg or FedProx, or learning.robust_aggregator().",
@@ -64,26 +60,36 @@ def check(
 def _check_mean(name: str, guards: Guards, aggregation: AggregationProcess | None) -> None:
     if guards.is_private and not (aggregation and has_noise(aggregation.next)):
         # The updates' clipping norm would not do, since the value has a scale of its own.
-        _refuse(
+        refuse(
             f"{name} sends the server a mean beside the updates, which the noise does not cover.",
             f"Pass a private {_AGGREGATOR}, with a clipping norm that suits that value. Epsilon "
             "then accounts for both aggregators.",
         )
     # One secure sum in it is not enough: it might be only that of the weights, or of a count.
     if guards.is_secure and aggregation and (plain := plain_aggregates_in(aggregation.next)):
-        _refuse(
+        refuse(
             f"The round has secure sums, but the extra mean of {name} or its weight would leave "
             f"without one, through {plain}.",
             f"Pass an {_AGGREGATOR} that has only secure sums, such as "
             "learning.secure_aggregator().",
         )
     if guards.is_secure and not aggregation and guards.defence is Defence.COHORT:
-        _refuse(
+        refuse(
             f"The extra mean of {name} needs a median, as the updates have, which no secure sum "
             "can give.",
             "Leave out metrics_aggregator.",
         )
 
 
-def _refuse(problem: str, way_out: str) -> NoReturn:
+def check_no_reports(**options: bool) -> None:
+    """Refuse each option that is set, since it would undo secure sums."""
+    for name in (name for name, is_set in options.items() if is_set):
+        refuse(
+            f"{name} would show the server each client's values, which the secure sums hide.",
+            "Leave it out, or use plain aggregators while you look at single clients.",
+        )
+
+
+def refuse(problem: str, way_out: str) -> NoReturn:
+    """Raise a `ValueError` that points at the user's line."""
     raise ValueError(explain(problem, way_out))
