@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from fedcontract.aggregators import UnweightedAggregationFactory
 from fedcontract.learning.algorithms import build_fed_eval, build_weighted_fed_avg
 from fedcontract.learning.blocks import ClientWeighting
+from fedcontract.learning.blocks.process import weight_accessors
 from fedcontract.learning.templates import (
     LearningAlgorithmState,
     LearningProcess,
@@ -66,16 +67,12 @@ def build_federated_averaging_process(
             federated_zip(ServerState(*state)), federated_zip(work["train"] | older | work)
         )
 
-    def set_model_weights(state: Any, model_weights: Any) -> ServerState:
-        return ServerState(model_weights, *list(state)[1:])
-
     state_type = initialize.type_signature.result
-    (member,), weights = state_type.children(), process.get_model_weights.type_signature.result
+    weights_type = process.get_model_weights.type_signature.result
     return LearningProcess(
         initialize,
         federated_computation(run_round, state_type, parameters_of(process)[1]),
-        federated_computation(lambda state: state.model, member),
-        federated_computation(set_model_weights, member, weights),
+        *weight_accessors(state_type, weights_type, ServerState),
         privacy=process.privacy,
         settings=process.settings,
     )

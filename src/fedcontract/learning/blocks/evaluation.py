@@ -17,8 +17,7 @@ from fedcontract.learning.blocks.parts import DistributionProcess
 from fedcontract.learning.blocks.process import (
     LearningAlgorithmState,
     LearningProcess,
-    LearningProcessOutput,
-    LearningProcessOutputWithClients,
+    round_output,
     weight_accessors,
 )
 from fedcontract.learning.blocks.round import build_broadcast_process
@@ -108,13 +107,10 @@ def build_evaluation(
             finalizer=(),
         )
         renewed = LearningAlgorithmState(state.global_model_weights, sent.state, overall, (), ())
-        output = LearningProcessOutput(federated_zip(renewed), federated_zip(metrics))
-        if client_state is None and not report_client_metrics:
-            return output
-        reports = (
-            record(metrics=federated_map(finalized, reported)) if report_client_metrics else ()
-        )
-        return LearningProcessOutputWithClients(*output, client_states, reports)
+        reports = ()
+        if report_client_metrics:
+            reports = record(metrics=federated_map(finalized, reported))
+        return round_output(federated_zip(renewed), federated_zip(metrics), client_states, reports)
 
     members: list[Type] = [SequenceType(model.batch_type)]
     initialize_client = None

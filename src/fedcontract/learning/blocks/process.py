@@ -49,6 +49,7 @@ class LearningProcess(IterativeProcess):
 
     If clients keep state between rounds, `initialize_client()` gives a new client's, and `next`
     takes each client's as a third argument and returns a `LearningProcessOutputWithClients`.
+    Otherwise `initialize_client` is None.
 
     What is private is worked out from `next`. The keyword `privacy` only says what its
     `federated_noise` amounts to, if no factory has. `release_statistics` asks that a private run
@@ -102,11 +103,8 @@ class LearningProcess(IterativeProcess):
         expect(
             FunctionType(StructType([state, getter.result]), state), setter, "for set_model_weights"
         )
-        self._getter, self._setter, self._initialize_client = (
-            get_model_weights,
-            set_model_weights,
-            initialize_client_fn,
-        )
+        self.get_model_weights, self.set_model_weights = get_model_weights, set_model_weights
+        self.initialize_client = initialize_client_fn
 
     @functools.cached_property
     def _coverage(self) -> Coverage:
@@ -127,32 +125,29 @@ class LearningProcess(IterativeProcess):
         """The paths of a private round's results that have no noise, and were not asked for."""
         return tuple(x for x in self._coverage.exact if not self._is_released[x.split("/")[0]])
 
-    @property
-    def get_model_weights(self) -> Computation:
-        """The computation from a state to its model's weights."""
-        return self._getter
 
-    @property
-    def set_model_weights(self) -> Computation:
-        """The computation from a state and weights to the state with those weights."""
-        return self._setter
+def round_output(state: Any, metrics: Any, client_states: Any, client_reports: Any) -> Any:
+    """What a round returns. It has the last two fields only if one of them is given."""
+    if is_given(client_states) or is_given(client_reports):
+        return LearningProcessOutputWithClients(state, metrics, client_states, client_reports)
+    return LearningProcessOutput(state, metrics)
 
-    @property
-    def initialize_client(self) -> Computation | None:
-        """The computation of a new client's state, or None if clients keep none."""
-        return self._initialize_client
+
+def is_given(field: Any) -> bool:
+    """Whether an optional field of an output is other than `()`, traced or not."""
+    return bool(getattr(field, "type_signature", StructType([])) != StructType([]))
 
 
 def weight_accessors(
-    state_type: FederatedType, weights_type: Type
+    state_type: FederatedType, weights_type: Type, state_class: type = LearningAlgorithmState
 ) -> tuple[Computation, Computation]:
-    """`get_model_weights` and `set_model_weights` for a `LearningAlgorithmState`."""
+    """`get_model_weights` and `set_model_weights` for a state that starts with the weights."""
 
     def get_model_weights(state: Any) -> Any:
-        return state.global_model_weights
+        return state[0]
 
-    def set_model_weights(state: Any, model_weights: Any) -> LearningAlgorithmState:
-        return LearningAlgorithmState(model_weights, *list(state)[1:])
+    def set_model_weights(state: Any, model_weights: Any) -> Any:
+        return state_class(model_weights, *list(state)[1:])
 
     return (
         federated_computation(get_model_weights, state_type.member),

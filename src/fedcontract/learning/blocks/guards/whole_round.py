@@ -24,8 +24,8 @@ from fedcontract.learning.blocks.parts import (
 from fedcontract.learning.blocks.process import (
     LearningAlgorithmState,
     LearningProcess,
-    LearningProcessOutput,
-    LearningProcessOutputWithClients,
+    is_given,
+    round_output,
     weight_accessors,
 )
 from fedcontract.learning.models.weights import ModelWeights
@@ -40,7 +40,7 @@ from fedcontract.tracing.intrinsics import (
     federated_value,
     federated_zip,
 )
-from fedcontract.types.algebra import SERVER, StructType
+from fedcontract.types.algebra import SERVER
 from fedcontract.types.source import type_error
 
 
@@ -96,7 +96,7 @@ def guarded_process(
             kept = client_work.unless_refused(state.client_work, work.state, final.measurements)
             after = after._replace(client_work=kept)
         weights = after.global_model_weights
-        if _is_given(work.non_trainable):
+        if is_given(work.non_trainable):
             _check_defended(client_work, guards)
             weights = federated_map(_add_non_trainable, (weights, work.non_trainable))
         if statistics:
@@ -108,11 +108,7 @@ def guarded_process(
         metrics = federated_zip(
             collections.OrderedDict(zip(Parts._fields, measurements, strict=True))
         )
-        if not (_is_given(work.client_states) or _is_given(work.client_reports)):
-            return LearningProcessOutput(renewed, metrics)
-        return LearningProcessOutputWithClients(
-            renewed, metrics, work.client_states, work.client_reports
-        )
+        return round_output(renewed, metrics, work.client_states, work.client_reports)
 
     state_type = initialize.type_signature.result
     return LearningProcess(
@@ -144,10 +140,6 @@ def _with_room_for_statistics(
     return made
 
 
-def _is_given(field: Any) -> bool:
-    return bool(getattr(field, "type_signature", StructType([])) != StructType([]))
-
-
 def _check_defended(client_work: ClientWorkProcess, guards: Guards) -> None:
     is_own = not isinstance(client_work, AlgorithmWork)
     if is_own and guards.defence is not Defence.NONE and Defence.of(client_work) is Defence.NONE:
@@ -160,7 +152,7 @@ def _check_defended(client_work: ClientWorkProcess, guards: Guards) -> None:
 
 
 def _skip(work: ClientWorkOutput, guards: Guards) -> Any:
-    if _is_given(work.skip):
+    if is_given(work.skip):
         return work.skip
     if not arrays.flatten(work.result.update_weight):
         return federated_value(False, SERVER)
