@@ -24,10 +24,6 @@ class ClientWeighting(enum.Enum):
     NUM_EXAMPLES = 2
 
 
-def _traced(tree: Any) -> Any:
-    return to_value(tree)
-
-
 @attrs.frozen(kw_only=True, eq=False)
 class Update:
     """A move of the trainable weights, which knows its direction.
@@ -36,7 +32,7 @@ class Update:
     against a gradient. It can be multiplied and divided by a scalar.
     """
 
-    gradient: Any = attrs.field(converter=_traced)
+    gradient: Any = attrs.field(converter=to_value)
     """The weights before the move minus those after it: what the server's optimizer descends."""
 
     __array_ufunc__ = None  # So that a NumPy number times an update reaches `__rmul__`.
@@ -65,14 +61,15 @@ class Update:
         return Update(gradient=scaled)
 
 
+def check_class(value: Any, kind: type, where: str, way_out: str) -> None:
+    """Refuse what a step returned, or a part of it, unless it is of the right class."""
+    if not isinstance(value, kind):
+        raise type_error(f"Expected type {kind.__name__} {where} but got {value!r:.100}.", way_out)
+
+
 def _is_a(kind: type, way_out: str) -> Any:
     def check(record: Any, field: Any, value: Any) -> None:
-        if not isinstance(value, kind):
-            raise type_error(
-                f"Expected type {kind.__name__} as the {field.name} of {type(record).__name__} "
-                f"but got {value!r:.100}.",
-                way_out,
-            )
+        check_class(value, kind, f"as the {field.name} of {type(record).__name__}", way_out)
 
     return check
 

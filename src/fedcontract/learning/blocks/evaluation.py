@@ -12,6 +12,7 @@ from fedcontract import arrays
 from fedcontract.aggregators.building import record
 from fedcontract.learning import trees
 from fedcontract.learning.blocks import tallies
+from fedcontract.learning.blocks.algorithm import check_class
 from fedcontract.learning.blocks.guards import refusals, statistics
 from fedcontract.learning.blocks.parts import DistributionProcess
 from fedcontract.learning.blocks.process import (
@@ -33,7 +34,6 @@ from fedcontract.tracing.intrinsics import (
     federated_zip,
 )
 from fedcontract.types.algebra import CLIENTS, SERVER, FederatedType, SequenceType, Type
-from fedcontract.types.source import type_error
 
 
 def build_evaluation(
@@ -58,11 +58,7 @@ def build_evaluation(
 
     def evaluate_client(client: Any) -> dict[str, Tally]:
         tally = client_step(Client(*client))
-        if not isinstance(tally, Tally):
-            raise type_error(
-                f"Expected type Tally from client_step but got {tally!r:.100}.",
-                "Return what blocks.evaluate returns.",
-            )
+        check_class(tally, Tally, "from client_step", "Return what blocks.evaluate returns.")
         return {"metrics": tallies.reported(model, tally)}
 
     def finalized(tally: Any) -> Any:
@@ -74,8 +70,7 @@ def build_evaluation(
 
     @federated_computation
     def initialize() -> Any:
-        blank = tallies.reported(model, Tally(model.zero_totals))
-        zeros = arrays.map_structure(lambda x: arrays.full_like(x, 0), blank)
+        zeros = trees.zeros_like(tallies.reported(model, Tally(model.zero_totals)))
         weights, tally = (federated_value(x, SERVER) for x in (model.initial_weights, zeros))
         return federated_zip(
             LearningAlgorithmState(weights, distributor.initialize(), tally, (), ())

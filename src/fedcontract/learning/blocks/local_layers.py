@@ -32,14 +32,11 @@ class LocalLayers:
                 f"The model has no layer with weights that is called {sorted(wanted - known)}."
             )
             raise ValueError(explain(problem, f"It has {sorted(known)}."))
-        return cls(
-            ModelWeights(
-                *(
-                    [at for at, owners in enumerate(kind) if owners & wanted]
-                    for kind in model.layers
-                )
-            )
-        )
+
+        def positions(owners_by_weight: Iterable[set[str]]) -> list[int]:
+            return [at for at, owners in enumerate(owners_by_weight) if owners & wanted]
+
+        return cls(ModelWeights(*map(positions, model.layers)))
 
     def picked_from(self, weights: Any) -> ModelWeights:
         """The local weights, taken from all the weights of the model."""

@@ -11,7 +11,12 @@ from fedcontract import arrays
 from fedcontract.aggregators import norms
 from fedcontract.learning import trees
 from fedcontract.learning.blocks import tallies
-from fedcontract.learning.blocks.algorithm import Algorithm, ClientOutput, ClientWeighting
+from fedcontract.learning.blocks.algorithm import (
+    Algorithm,
+    ClientOutput,
+    ClientWeighting,
+    check_class,
+)
 from fedcontract.learning.blocks.guards.private_statistics import PrivateStatistics
 from fedcontract.learning.blocks.training import Client
 from fedcontract.tracing.intrinsics import (
@@ -136,11 +141,8 @@ def _is_outlier(value: Any, num_batches: Any) -> Any:
 
 def returned(output: Any, kind: type, step: str) -> Any:
     """What one of an algorithm's steps returned, if it is of the right class."""
-    if not isinstance(output, kind):
-        raise type_error(
-            f"Expected type {kind.__name__} from {step} but got {output!r:.100}.",
-            f"Return blocks.{kind.__name__}, with an Update.between(before=..., after=...) in it.",
-        )
+    way_out = f"Return blocks.{kind.__name__}, with an Update.between(before=..., after=...) in it."
+    check_class(output, kind, f"from {step}", way_out)
     return output
 
 
