@@ -65,7 +65,7 @@ def zeroing_factory(
     factory the bound must be fixed, and `zeroed_count` is not measured. Around a secure one, that
     count is by default a secure sum.
     """
-    if norm_order not in norms.NORM_ORDERS:
+    if norm_order not in (1, 2, math.inf):
         raise ValueError(f"norm_order must be 1, 2 or infinity, but got {norm_order!r}.")
     rule = _Rule("zeroing", "zeroed_count", norm_order, _zeroed_by_norm)
     return _bounded(rule, zeroing_norm, inner_agg_factory, zeroed_count_sum_factory)
@@ -110,9 +110,7 @@ def _bounded(rule: _Rule, bound: Any, inner: Any, counts: Any) -> AggregationFac
         bound = constant_estimate(np.float32(bound))
     kind = _WeightedBounded if isinstance(inner, WeightedAggregationFactory) else _UnweightedBounded
     counts = None if counts is None else checked_sum_factory(counts, counts_name)
-    factory = kind(rule, bound, inner, counts)
-    factory.privacy = privacy
-    return factory
+    return kind(rule, bound, inner, counts, privacy)
 
 
 class _SecureCount(UnweightedAggregationFactory):
@@ -125,17 +123,13 @@ class _SecureCount(UnweightedAggregationFactory):
         return aggregation_process(nothing, count, value_type)
 
 
+@attrs.define(eq=False, slots=False)
 class _Bounded:
+    _rule: _Rule
+    _bound: EstimationProcess
+    _inner: Any
+    _counts: UnweightedAggregationFactory | None
     privacy: GaussianMechanism | None
-
-    def __init__(
-        self,
-        rule: _Rule,
-        bound: EstimationProcess,
-        inner: Any,
-        counts: UnweightedAggregationFactory | None,
-    ) -> None:
-        self._rule, self._bound, self._inner, self._counts = rule, bound, inner, counts
 
     def _create(self, value_type: Type, *weight_type: Type) -> AggregationProcess:
         rule, bounds = self._rule, self._bound
@@ -157,10 +151,11 @@ class _Bounded:
             # An audit calls each value after its field.
             return collections.OrderedDict({"value": value, "norm": norm, rule.count_name: count})
 
-        def aggregate(state: Any, value: Any, *weight: Any) -> MeasuredProcessOutput:
+        def aggregate(state: Any, value: Any, weight: Any = None) -> MeasuredProcessOutput:
             bound = bounds.report(state.bound)
             value, norm, was_changed = federated_map(on_client, (value, federated_broadcast(bound)))
-            output = inner.next(state.inner, value, *weight)
+            given = [value] if weight is None else [value, weight]
+            output = inner.next(state.inner, *given)
             measurements = {rule.name: output.measurements, f"{rule.name}_norm": bound}
             count_state = state.count
             if self.privacy is None:

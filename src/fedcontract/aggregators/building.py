@@ -46,19 +46,11 @@ def aggregation_process(
     weight_type: Type | None = None,
 ) -> AggregationProcess:
     """Trace two Python functions into a process. With a `weight_type`, it takes a weight."""
-
-    def unweighted(state: Any, value: Any) -> MeasuredProcessOutput:
-        return aggregate(state, value)
-
-    def weighted(state: Any, value: Any, weight: Any) -> MeasuredProcessOutput:
-        return aggregate(state, value, weight)
-
     initialize_fn = federated_computation(initialize)
     types = [initialize_fn.type_signature.result, FederatedType(value_type, CLIENTS)]
-    if weight_type is None:
-        return AggregationProcess(initialize_fn, federated_computation(unweighted, *types))
-    types.append(FederatedType(weight_type, CLIENTS))
-    return AggregationProcess(initialize_fn, federated_computation(weighted, *types))
+    if weight_type is not None:
+        types.append(FederatedType(weight_type, CLIENTS))
+    return AggregationProcess(initialize_fn, federated_computation(aggregate, *types))
 
 
 def nothing() -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Any
 
 import attrs
 
@@ -14,16 +13,8 @@ from fedcontract.tracing.computation import Computation
 from fedcontract.types.source import type_error
 
 _WITHOUT_NOISE = re.compile(rf"clipped_mean\({NUMBER}\)")
-
-
-def _positive(_: Any, field: attrs.Attribute[float], value: float) -> None:
-    if not 0 < value < math.inf:
-        raise ValueError(f"{field.name} must be positive and finite, but is {value}.")
-
-
-def _zero_or_positive(instance: Any, field: attrs.Attribute[float], value: float) -> None:
-    if value:
-        _positive(instance, field, value)
+_POSITIVE = attrs.validators.and_(attrs.validators.gt(0), attrs.validators.lt(math.inf))
+_ZERO_OR_MORE = attrs.validators.and_(attrs.validators.ge(0), attrs.validators.lt(math.inf))
 
 
 @attrs.frozen
@@ -38,10 +29,10 @@ class GaussianMechanism:
     model's statistics how much room they have.
     """
 
-    noise_multiplier: float = attrs.field(converter=float, validator=_positive)
-    clients_per_round: float = attrs.field(converter=float, validator=_positive)
+    noise_multiplier: float = attrs.field(converter=float, validator=_POSITIVE)
+    clients_per_round: float = attrs.field(converter=float, validator=_POSITIVE)
     clip: float = attrs.field(
-        default=0.0, converter=float, validator=_zero_or_positive, eq=False, repr=False
+        default=0.0, converter=float, validator=_ZERO_OR_MORE, eq=False, repr=False
     )
 
 

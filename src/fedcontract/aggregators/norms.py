@@ -11,13 +11,9 @@ import numpy as np
 
 from fedcontract import arrays
 
-NORM_ORDERS = (1.0, 2.0, math.inf)
-
 
 def global_norm(value: Any, order: float = 2.0, dtype: Any = np.float32) -> Any:
-    """The norm of all the tensors together. It is finite only if every element is."""
-    if order not in NORM_ORDERS:
-        raise ValueError(f"The order of a norm must be 1, 2 or infinity, but got {order!r}.")
+    """The L1, L2 or max norm of all the tensors together. It is finite only if they all are."""
     zero = np.zeros((), dtype)
     if order == math.inf:
         peaks = [arrays.max(arrays.abs(widened(x))) for x in arrays.flatten(value)]
