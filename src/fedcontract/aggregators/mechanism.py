@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from typing import Any
 
 import attrs
 
@@ -13,8 +14,8 @@ from fedcontract.tracing.computation import Computation
 from fedcontract.types.source import type_error
 
 _WITHOUT_NOISE = re.compile(rf"clipped_mean\({NUMBER}\)")
-_POSITIVE = attrs.validators.and_(attrs.validators.gt(0), attrs.validators.lt(math.inf))
-_ZERO_OR_MORE = attrs.validators.and_(attrs.validators.ge(0), attrs.validators.lt(math.inf))
+_POSITIVE: list[Any] = [attrs.validators.gt(0), attrs.validators.lt(math.inf)]
+_ZERO_OR_MORE: list[Any] = [attrs.validators.ge(0), attrs.validators.lt(math.inf)]
 
 
 @attrs.frozen

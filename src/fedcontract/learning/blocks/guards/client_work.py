@@ -121,7 +121,8 @@ class AlgorithmWork(ClientWorkProcess):
         def server_step(state: Any, weights: Any, update: Any, extra: Any) -> tuple[Any, Any]:
             number = state.round_number - 1  # The client work has counted this round already.
             whole = trees.replaced(trees.zeros_like(weights.trainable), shared, update)
-            server = Server(weights, Update(gradient=whole), state.shared, *extra, number)
+            mean = Update(gradient=whole)
+            server = Server(weights, mean, state.shared, extra.sum, extra.mean, number)
             output = returned(step(server), ServerOutput, "server_step")
             update = like(weights.trainable, output.update.gradient, "the update of server_step")
             renewed = new_state("server", self._algorithm.server_state, server.state, output.state)
