@@ -19,12 +19,9 @@ def unshuffled(dataset: tf.data.Dataset) -> tf.data.Dataset:
     if pipelines.is_repeatable(dataset):
         return dataset
     try:
-        stored = tf.raw_ops.DatasetToGraphV2(
-            input_dataset=tf.data.experimental.to_variant(dataset), external_state_policy=1
-        )
+        graph = graphs.of_dataset(tf.data.experimental.to_variant(dataset))
     except tf.errors.OpError:
         return dataset
-    graph = graphs.GraphDef.FromString(stored.numpy())
     for node in graph.node:
         if node.op.startswith(_WITH_STATE):
             node.CopyFrom(graphs.NodeDef(name=node.name, op="Identity", input=node.input[:1]))

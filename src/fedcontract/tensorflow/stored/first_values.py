@@ -57,14 +57,8 @@ def _accidental(nodes: Mapping[str, Any]) -> Iterator[Any]:
 
 def _constants(nodes: Mapping[str, Any], references: Iterable[str]) -> Iterator[Any]:
     """The constants from which these tensors are computed."""
-    waiting, seen = list(references), set()
-    while waiting:
-        name = waiting.pop().partition(":")[0]
-        if name in nodes and name not in seen:
-            seen.add(name)
-            waiting += nodes[name].input
-            if nodes[name].op == "Const":
-                yield nodes[name]
+    found = graphs.ancestors(nodes, references, controls=False)
+    return (node for node in found.values() if node.op == "Const")
 
 
 def _op(nodes: Mapping[str, Any], reference: str) -> str | None:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -58,18 +59,12 @@ def create_variable(next_creator: Callable[..., Any], **options: Any) -> Any:
 
 def _generator_being_made() -> tuple[Any, list[FrameType]] | None:
     """Look up the stack for a generator's constructor, since a creator is not told its caller."""
-    frames = list(_frames(inspect.currentframe()))
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
     constructors = keras.random.SeedGenerator.__init__, tf.random.Generator.__init__
     for position, frame in enumerate(frames):
         if any(frame.f_code is constructor.__code__ for constructor in constructors):
             return frame.f_locals["self"], frames[position + 1 :]
     return None
-
-
-def _frames(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def _has_no_seed(generator: Any) -> bool:

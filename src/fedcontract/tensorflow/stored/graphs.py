@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import attributes as function_attrs
+from tensorflow.python.framework import op_def_registry
 
 GraphDef: TypeAlias = tf.compat.v1.GraphDef
 NodeDef: TypeAlias = tf.compat.v1.NodeDef
@@ -51,9 +52,42 @@ def fresh_variable(initial: tf.Tensor) -> tf.Tensor:
         return tf.identity(handle)
 
 
+def of_dataset(variant: tf.Tensor) -> GraphDef:
+    """The graph that makes a dataset, with its data. Its node `_Retval` takes the dataset."""
+    with tf.init_scope():
+        stored = tf.raw_ops.DatasetToGraphV2(input_dataset=variant, external_state_policy=1)
+    return GraphDef.FromString(stored.numpy())
+
+
 def all_nodes(graph: GraphDef) -> Iterator[NodeDef]:
     """The nodes of a graph and of the functions in its library."""
     return itertools.chain(graph.node, *(function.node_def for function in graph.library.function))
+
+
+def ancestors(
+    nodes: Mapping[str, NodeDef], references: Iterable[str], *, controls: bool
+) -> dict[str, NodeDef]:
+    """The nodes from which these tensors are computed, and with `controls` those they wait for."""
+    found, waiting = {}, list(references)
+    while waiting:
+        name = _node_name(reference := waiting.pop())
+        if name in nodes and name not in found and (controls or not reference.startswith("^")):
+            found[name] = nodes[name]
+            waiting += nodes[name].input
+    return found
+
+
+def with_defaults(node: NodeDef) -> NodeDef:
+    """A node's op and attributes, with those that it leaves out because they have a default."""
+    defaults = {each.name: each.default_value for each in op_def_registry.get(node.op).attr}
+    return NodeDef(op=node.op, attr=defaults | dict(node.attr))
+
+
+def dtypes_of(node: NodeDef) -> list[tuple[int, ...]]:
+    """The numbers of the dtypes of an op's inputs, and those of its outputs."""
+    definition, values = op_def_registry.get(node.op), with_defaults(node).attr
+    sides = definition.input_arg, definition.output_arg
+    return [tuple(each.type or values[each.type_attr].type for each in side) for side in sides]
 
 
 def functions_of(node: NodeDef) -> list[Any]:
@@ -127,7 +161,8 @@ def canonical(graph: GraphDef, roots: Mapping[str, str]) -> tuple[GraphDef, dict
                     places[inner.name] = [(name, old.name), *callers]
                     add_functions(inner, places[inner.name])
 
-    kept = _ancestors(graph, roots)
+    needed = ancestors({node.name: node for node in graph.node}, roots, controls=True)
+    kept = [node for node in graph.node if node.name in needed]
     names = {node.name: next(fresh) for node in kept} | dict(roots)
     for node in kept:
         places[names[node.name]] = [("", node.name)]
@@ -146,16 +181,6 @@ def _node_name(reference: str) -> str:
 
 def _renamed(reference: str, names: Mapping[str, str]) -> str:
     return reference.replace(_node_name(reference), names[_node_name(reference)], 1)
-
-
-def _ancestors(graph: GraphDef, roots: Iterable[str]) -> list[NodeDef]:
-    nodes, found, waiting = {node.name: node for node in graph.node}, set(), list(roots)
-    while waiting:
-        name = waiting.pop()
-        if name not in found:
-            found.add(name)
-            waiting += map(_node_name, nodes[name].input)
-    return [node for node in graph.node if node.name in found]
 
 
 def _rename_node(node: NodeDef, names: Mapping[str, str]) -> None:

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework import op_def_registry
 
 from fedcontract.tensorflow.specs import concrete
 from fedcontract.tensorflow.stored import graphs
@@ -70,17 +69,14 @@ def _checked(graph: GraphDef, nodes: Any, node: NodeDef, op: str) -> str:
 
 @functools.lru_cache(1024)
 def _checker(kind: bytes) -> Any:
-    node = NodeDef.FromString(kind)
-    definition, (holds, wanted) = op_def_registry.get(node.op), _CONDITIONS[node.op]
-    for each in definition.attr:
-        if each.name not in node.attr:
-            node.attr[each.name].CopyFrom(each.default_value)
+    node = graphs.with_defaults(NodeDef.FromString(kind))
+    holds, wanted = _CONDITIONS[node.op]
 
     def check(*inputs: tf.Tensor) -> None:
         condition = tf.reduce_all(holds(node.attr, *inputs))
         tf.raw_ops.Assert(condition=condition, data=[f"{node.op} needs {wanted}."])
 
-    dtypes = [each.type or node.attr[each.type_attr].type for each in definition.input_arg]
+    dtypes, _ = graphs.dtypes_of(node)
     return concrete(check, [tf.TensorSpec(None, dtype) for dtype in dtypes])
 
 
@@ -129,6 +125,13 @@ def _are_pooled(attrs: Any, shape: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Te
     return [_has_shape(tensor, pooled) for tensor in tensors]
 
 
+def _are_max_pooled(attrs: Any, images: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
+    conditions = _are_pooled(attrs, tf.shape(images), *tensors)
+    if "workspace_enabled" in attrs:  # oneDNN's kernel would abort the process on an empty batch.
+        conditions.append(tf.size(tensors[-1], tf.int64) > 0)
+    return conditions
+
+
 def _not_empty(axes: slice) -> Callable[..., tf.Tensor]:
     return lambda _, tensor, *__: tf.shape(tensor)[axes] > 0
 
@@ -142,7 +145,7 @@ _TABLE: list[tuple[str, Callable[..., Any], str]] = [
     ("TensorListConcatV2 TensorListGather TensorListStack", _elements_fit, "its declared shape"),
     ("Conv2D Conv3D DepthwiseConv2dNative", _filter_fits, "a filter that fits its input"),
     ("AvgPool3DGrad AvgPoolGrad", _are_pooled, _POOLED),
-    ("MaxPool3DGrad MaxPoolGrad", lambda a, x, *y: _are_pooled(a, tf.shape(x), *y), _POOLED),
+    ("MaxPool3DGrad MaxPoolGrad", _are_max_pooled, _POOLED),
     ("Conv2DBackpropFilter", _not_empty(slice(1, None)), "images that are not empty"),
     ("DepthwiseConv2dNativeBackpropFilter", _not_empty(slice(None)), "at least one image"),
     ("IRFFT RFFT", _not_empty(slice(-1, None)), "a signal that is not empty"),

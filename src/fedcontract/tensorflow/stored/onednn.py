@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import os
 import platform
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.framework import kernels
@@ -25,7 +24,10 @@ _KERNELS = {
 
 
 def rewrite(graph: GraphDef) -> bool:
-    """Put oneDNN's kernels into a graph where they apply, and return whether any did."""
+    """Put oneDNN's kernels into a graph where they apply, and return whether any did.
+
+    The graph must then go through `old_memory.exclude`, which checks those kernels' inputs.
+    """
     plain = {node.name: node for node in graph.node if _is_plain(node)}
     if not plain or not _are_available():
         return False
@@ -36,7 +38,6 @@ def rewrite(graph: GraphDef) -> bool:
             # The pool notes where each maximum was, which saves the gradient a second search.
             gradient.input.insert(3, f"{pool.name}:1")
             pool.attr["workspace_enabled"].b = gradient.attr["workspace_enabled"].b = True
-            _refuse_empty(graph, gradient)
             chosen += pool, gradient
     if chosen:
         chosen += filter(_is_transposed_product, graph.node)
@@ -44,22 +45,6 @@ def rewrite(graph: GraphDef) -> bool:
         node.op = _KERNELS.get(node.op, node.op)  # A pool with two gradients is chosen twice.
         node.attr["_kernel"].s = b"MklNameChangeOp"
     return bool(chosen)
-
-
-def _refuse_empty(graph: GraphDef, gradient: NodeDef) -> None:
-    """Make an empty batch an error. It would abort the process in oneDNN's pooling gradient."""
-
-    def add(op: str, *inputs: str, **dtypes: tf.DType) -> Any:
-        node = graph.node.add(name=f"{gradient.name}_{op}", op=op, input=inputs)
-        for key, dtype in dtypes.items():
-            node.attr[key].type = dtype.as_datatype_enum
-        return node
-
-    size = add("Size", gradient.input[2], T=tf.float32, out_type=tf.int64)
-    has_any = add("Cast", size.name, SrcT=tf.int64, DstT=tf.bool)
-    check = add("Assert", has_any.name, size.name)
-    check.attr["T"].list.type.append(tf.int64.as_datatype_enum)
-    gradient.input.append(f"^{check.name}")
 
 
 def _is_plain(node: NodeDef) -> bool:

@@ -28,45 +28,24 @@ _random = tf.random
 
 
 def _per_parameter(sample: Callable[..., Any]) -> Callable[..., Any]:
-    def draw(seed: Any, dtype: Any, shape: Any, parameter: Any) -> Any:
-        return sample(
-            tf.concat([shape, tf.shape(parameter, shape.dtype)], 0), seed, parameter, dtype=dtype
-        )
+    def draw(shape: Any, seed: Any, parameter: Any, dtype: Any) -> Any:
+        whole = tf.concat([shape, tf.shape(parameter, shape.dtype)], 0)
+        return sample(whole, seed, parameter, dtype=dtype)
 
     return draw
 
 
-# For each op: the attributes with its inputs' dtypes, the one with its result's, and its stand-in.
-_STATELESS: dict[str, tuple[tuple[str, ...], str, Callable[..., Any]]] = {
-    "RandomUniform": (("T",), "dtype", lambda s, d, n: _random.stateless_uniform(n, s, dtype=d)),
-    "RandomStandardNormal": (
-        ("T",),
-        "dtype",
-        lambda s, d, n: _random.stateless_normal(n, s, dtype=d),
-    ),
-    "TruncatedNormal": (
-        ("T",),
-        "dtype",
-        lambda s, d, n: _random.stateless_truncated_normal(n, s, dtype=d),
-    ),
-    "RandomUniformInt": (
-        ("T", "Tout", "Tout"),
-        "Tout",
-        lambda s, d, n, low, high: _random.stateless_uniform(n, s, low, high, d),
-    ),
-    "NonDeterministicInts": (
-        ("shape_dtype",),
-        "dtype",
-        lambda s, d, n: _random.stateless_uniform(n, s, None, None, d),
-    ),
-    "Multinomial": (
-        ("T", "int32"),
-        "output_dtype",
-        lambda s, d, logits, n: _random.stateless_categorical(logits, n, s, d),
-    ),
-    "RandomShuffle": (("T",), "T", lambda s, d, x: _random.experimental.stateless_shuffle(x, s)),
-    "RandomGamma": (("S", "T"), "T", _per_parameter(_random.stateless_gamma)),
-    "RandomPoissonV2": (("S", "R"), "dtype", _per_parameter(_random.stateless_poisson)),
+# Each op's stand-in. It takes the op's first input, a seed, the other inputs and `dtype`.
+_STATELESS: dict[str, Callable[..., Any]] = {
+    "RandomUniform": _random.stateless_uniform,
+    "RandomStandardNormal": _random.stateless_normal,
+    "TruncatedNormal": _random.stateless_truncated_normal,
+    "RandomUniformInt": _random.stateless_uniform,
+    "NonDeterministicInts": functools.partial(_random.stateless_uniform, minval=None, maxval=None),
+    "Multinomial": lambda x, seed, n, dtype: _random.stateless_categorical(x, n, seed, dtype),
+    "RandomShuffle": lambda x, seed, dtype: _random.experimental.stateless_shuffle(x, seed),
+    "RandomGamma": _per_parameter(_random.stateless_gamma),
+    "RandomPoissonV2": _per_parameter(_random.stateless_poisson),
 }
 _CALLS = (
     "PartitionedCall",
@@ -147,7 +126,8 @@ class _Reseeder:
     def _give_seed(self, node: NodeDef, seed: str) -> None:
         node.input.insert(sum(not name.startswith("^") for name in node.input), seed)
         if node.op in _STATELESS:
-            self._draw_statelessly(node)
+            inputs, (dtype,) = graphs.dtypes_of(node)
+            graphs.make_call(self._graph, node, _sampler(node.op, inputs, tf.as_dtype(dtype)))
         elif node.op in _LOOPS:
             node.attr["T"].list.type.append(_INT64)
             if node.attr["output_shapes"].list.shape:
@@ -206,15 +186,6 @@ class _Reseeder:
             function.signature.output_arg.add(name="renewed", type=_INT64)
             function.ret["renewed"] = self._derive(function.node_def, SEED, "next", ":output:0")
 
-    def _draw_statelessly(self, node: NodeDef) -> None:
-        inputs, result, _ = _STATELESS[node.op]
-        # An attribute that has its default value may be left out; int64 is the only such default.
-        *dtypes, dtype = (
-            tf.int32 if key == "int32" else tf.as_dtype(node.attr[key].type or _INT64)
-            for key in (*inputs, result)
-        )
-        graphs.make_call(self._graph, node, _sampler(node.op, tuple(dtypes), dtype))
-
 
 def _transforms_dataset(node: NodeDef) -> bool:
     return "Targuments" in node.attr
@@ -238,10 +209,10 @@ def _mixer() -> Any:
 
 
 @functools.cache
-def _sampler(op: str, inputs: tuple[tf.DType, ...], dtype: tf.DType) -> Any:
+def _sampler(op: str, inputs: tuple[int, ...], dtype: tf.DType) -> Any:
     def sample(*arguments: tf.Tensor) -> Any:
-        *operands, seed = arguments
-        return _STATELESS[op][2](tf.stack([seed, mix(seed, 0)]), dtype, *operands)
+        first, *others, seed = arguments
+        return _STATELESS[op](first, tf.stack([seed, mix(seed, 0)]), *others, dtype=dtype)
 
     return concrete(
         sample, [*(tf.TensorSpec(None, each) for each in inputs), tf.TensorSpec([], tf.int64)]
