@@ -28,10 +28,12 @@ _GENERATED = re.compile(
 _TRAILER = re.compile(r"\n\s*\[\[|\[Op:")
 
 
-def leaf_error(error: tf.errors.OpError, line: Source | None = None) -> LeafError:
-    """An error with TensorFlow's reason and the user's line, but no generated name or stack."""
-    text = _TRAILER.split(_STACK_DUMP.sub("", error.message))[0]
-    reason = " ".join(_GENERATED.sub("", text).split())
+def leaf_error(error: Exception, line: Source | None = None) -> LeafError:
+    """An error with its reason and the user's line, but none of TensorFlow's names or stacks."""
+    reason = str(error)
+    if isinstance(error, tf.errors.OpError):
+        text = _TRAILER.split(_STACK_DUMP.sub("", error.message))[0]
+        reason = " ".join(_GENERATED.sub("", text).split())
     return LeafError(f"{type(error).__name__}: {reason}" + (f"\n  {line}" if line else ""))
 
 

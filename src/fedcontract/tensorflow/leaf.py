@@ -13,7 +13,6 @@ import attrs
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from fedcontract.ir.failures import LeafError
 from fedcontract.ir.intrinsics import SEED
 from fedcontract.ir.leaves import Leaf, Reach
 from fedcontract.tensorflow.data.datasets import DatasetElements, direct_reading
@@ -50,7 +49,7 @@ class TensorFlowLeaf(Leaf):
 
     kind: ClassVar[str] = "tensorflow"
     _is_type_safe: ClassVar[bool] = True
-    line_of_node: Mapping[str, Source | None] = attrs.field(factory=dict, repr=False)
+    line_of_node: Callable[[str], Source | None] = attrs.field(default=lambda _: None, repr=False)
     # The function as it was traced, if it can stand in for the graph. A GraphDef has no gradients
     # for inner functions, nor custom ones, so another leaf that calls this one prefers it.
     differentiable: Any = attrs.field(default=None, repr=False)
@@ -143,23 +142,20 @@ class TensorFlowLeaf(Leaf):
             return self.run(parts, seed)
         try:
             results = self.eager(list(map(_to_graph, parts, self._arguments.values())))
-        except tf.errors.OpError as error:
-            raise leaf_error(error, line_of(error)) from error
         except Exception as error:
-            line = line_of(error)
-            problem = f"{type(error).__name__}: {error}"
-            raise LeafError(problem + (f"\n  {line}" if line else "")) from error
+            raise leaf_error(error, line_of(error)) from error
         return list(map(_from_graph, results, self._results.values()))
 
     def line_in(self, text: str) -> Source | None:
         """The user's line for the innermost of the loaded graph's nodes that a text mentions."""
         inner = re.findall(rf"\b(n\d+)_{self.tag}", text)
         top_level = re.findall(r"\bleaf/(n\d+)\b", text)
-        return next(filter(None, map(self.line_of_node.get, [*reversed(inner), *top_level])), None)
+        return next(filter(None, map(self.line_of_node, [*reversed(inner), *top_level])), None)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        lines = {node.name: self.line_of_node(node.name) for node in graphs.all_nodes(self.graph())}
         fields = self.name, self.type_signature, self.payload, self.source
-        return TensorFlowLeaf, (*fields, dict(self.line_of_node))
+        return TensorFlowLeaf, (*fields, lines.get)
 
     @functools.cached_property
     def _op_names(self) -> set[str]:

@@ -12,15 +12,10 @@ from fedcontract.types.dtypes import STRING
 from fedcontract.types.parts import Array
 
 
-def tf_dtype(dtype: np.dtype[Any]) -> tf.DType:
-    """TensorFlow's name for a dtype."""
-    return tf.string if dtype == STRING else tf.as_dtype(dtype)
-
-
 def spec_of(part: Type) -> tf.TensorSpec:
     """The tensor that holds a part in a graph. A sequence is a dataset's variant tensor."""
     if isinstance(part, TensorType):
-        return tf.TensorSpec(part.shape, tf_dtype(part.dtype))
+        return tf.TensorSpec(part.shape, tf.string if part.dtype == STRING else part.dtype)
     return tf.TensorSpec([], tf.variant)
 
 

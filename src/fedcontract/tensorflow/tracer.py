@@ -12,7 +12,7 @@ import tensorflow as tf
 from fedcontract.ir.leaves import check_local
 from fedcontract.tensorflow.data import datasets
 from fedcontract.tensorflow.leaf import BUILDING, TensorFlowLeaf
-from fedcontract.tensorflow.lines import Lines
+from fedcontract.tensorflow.lines import line_of_node
 from fedcontract.tensorflow.specs import spec_of, to_tensor
 from fedcontract.tensorflow.stored import captures, generators, graphs, signature
 from fedcontract.tracing import draws
@@ -36,29 +36,25 @@ def trace_tensorflow(definition: Definition) -> TensorFlowLeaf:
         function, result = _trace_with_control_flow(definition)
         graph, type_signature = function.graph, FunctionType(definition.parameter, result)
         roots = _roots(graph, type_signature)
-        renewed = captures.generators_in(graph)
-        whole = captures.graph_with_captures(graph, renewed, definition.name)
+        whole = captures.graph_with_captures(graph, definition.name)
     stored, places = graphs.canonical(whole, roots)
     captures.refuse_python_calls(stored, definition.name)
     signature.describe_datasets(stored, type_signature)
-    handles = [
-        x for x in graph.external_captures if x.dtype == tf.resource and id(x) not in renewed
-    ]
     return TensorFlowLeaf(
         definition.name,
         type_signature,
         stored.SerializeToString(deterministic=True),
         function_line(definition.function),
-        Lines(graph, places, context.leaves),
+        functools.partial(line_of_node, graph, places, context.leaves),
         None if _holds_resources(graph) else function,
-        functools.partial(_call_eagerly, definition, result, handles),
+        functools.partial(_call_eagerly, definition, result, captures.variables_in(graph)),
     )
 
 
 def _call_eagerly(
     definition: Definition, result: Type, handles: Sequence[tf.Tensor], tensors: Sequence[tf.Tensor]
 ) -> list[tf.Tensor]:
-    """Run a function on real tensors. `handles` are the resources that it closes over."""
+    """Run a function on real tensors. `handles` are the variables that it closes over."""
     # A graph has copies of the variables that it closes over, so no call sees another's writes.
     before = [(handle, captures.variable_value(handle)) for handle in handles]
     try:
@@ -96,7 +92,12 @@ def _trace_with_control_flow(definition: Definition) -> tuple[Any, Type]:
         # A `for` over a dataset ends in a `ValueError`, after some turns.
         if isinstance(error, ValueError) and "AutoGraph" not in str(error):
             raise
-    return _trace(attrs.evolve(definition, function=_with_autograph(definition.function)))
+    autograph = tf.__internal__.autograph
+    context = autograph.control_status_ctx()
+    converted = autograph.tf_convert(
+        definition.function, context, convert_by_default=True, user_requested=True
+    )
+    return _trace(attrs.evolve(definition, function=converted))
 
 
 def _trace(definition: Definition) -> tuple[Any, Type]:
@@ -123,14 +124,6 @@ def _call_on_tensors(definition: Definition, tensors: Sequence[tf.Tensor]) -> An
     with tf.variable_creator_scope(generators.create_variable):
         result = definition.call(argument)
     return containers.map_structure(lambda leaf: _returned(leaf, definition.name), result)
-
-
-def _with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
-    autograph = tf.__internal__.autograph
-    converted: Callable[..., Any] = autograph.tf_convert(
-        function, autograph.control_status_ctx(), convert_by_default=True, user_requested=True
-    )
-    return converted
 
 
 def _fresh_variables(graph: Any) -> Callable[..., Any]:

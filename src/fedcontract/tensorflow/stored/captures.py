@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import itertools
 import uuid
-from collections.abc import Callable, Collection
 from typing import Any
 
 import tensorflow as tf
 
 from fedcontract.tensorflow.stored import generators, graphs
 from fedcontract.types.source import type_error
-
-# Builds the copy of a captured value in the default graph.
-Copier = Callable[[], tf.Tensor]
 
 _KEY_DTYPES = (tf.string, tf.int64, tf.int32)
 _VALUE_DTYPES = (*_KEY_DTYPES, tf.float32, tf.float64, tf.bool)
@@ -30,17 +26,16 @@ _CALLS_PYTHON = {
 _NOT_INITIALIZED = (tf.errors.FailedPreconditionError, tf.errors.AbortedError)
 
 
-def graph_with_captures(graph: Any, renewed: Collection[int], name: str) -> graphs.GraphDef:
+def graph_with_captures(graph: Any, name: str) -> graphs.GraphDef:
     """A function's graph, with each captured tensor, variable, table or dataset as it is now.
 
-    The generators whose handles have an id in `renewed` get a new state on each call.
+    A captured generator gets a new state on each call.
     """
-    copies = {}
-    for outside, placeholder in list(graph.captures):
-        with tf.init_scope():
-            make = _renewer(outside) if id(outside) in renewed else _copier(outside, name)
-        with graph.as_default():
-            copies[placeholder.op.name] = make()
+    with graph.as_default():
+        copies = {
+            placeholder.op.name: _copy(outside, placeholder, name)
+            for outside, placeholder in list(graph.captures)
+        }
     definition = graph.as_graph_def()
     for node in definition.node:
         if node.name in copies:
@@ -51,49 +46,44 @@ def graph_with_captures(graph: Any, renewed: Collection[int], name: str) -> grap
     return definition
 
 
-def generators_in(graph: Any) -> set[int]:
-    """The ids of those handles among a graph's captures that are the state of a generator."""
-    with tf.init_scope():
-        return {
-            id(outside)
-            for outside, placeholder in graph.captures
-            if outside.dtype == tf.resource
-            and not tf.is_symbolic_tensor(outside)
-            and (value := variable_value(outside)) is not None
-            and generators.is_captured_state(value, outside, placeholder)
-        }
+def variables_in(graph: Any) -> list[tf.Tensor]:
+    """The handles of the variables that a graph closes over, other than those of generators."""
+    return [
+        outside
+        for outside, placeholder in graph.captures
+        if outside.dtype == tf.resource
+        and (value := variable_value(outside)) is not None
+        and not generators.is_captured_state(value, outside, placeholder)
+    ]
 
 
-def _renewer(handle: tf.Tensor) -> Copier:
-    state = variable_value(handle)
-    return lambda: graphs.fresh_variable(generators.drawn_state(state))
-
-
-def _copier(outside: tf.Tensor, name: str) -> Copier:
-    """Read a captured value now."""
+def _copy(outside: tf.Tensor, placeholder: tf.Tensor, name: str) -> tf.Tensor:
+    """Read a captured value now, and build its copy in the default graph."""
     if tf.is_symbolic_tensor(outside):
         raise type_error(
             f"{name} closes over a tensor of the function that it is defined in.",
             "Pass that tensor as an argument.",
         )
     if outside.dtype == tf.variant:
-        return _dataset_copier(outside, name)
+        return _copy_dataset(outside, name)
     if outside.dtype != tf.resource:
-        value = outside.numpy()
-        return lambda: tf.constant(value, outside.dtype)
+        return tf.constant(outside.numpy(), outside.dtype)
     if (held := variable_value(outside)) is not None:
-        return _variable_copier(held.numpy(), held.dtype)
+        if generators.is_captured_state(held, outside, placeholder):
+            return graphs.fresh_variable(generators.drawn_state(held))
+        return graphs.fresh_variable(tf.constant(held.numpy(), held.dtype))
     if dtypes := _table_dtypes(outside):
         try:
-            keys, values = tf.raw_ops.LookupTableExportV2(
-                table_handle=outside, Tkeys=dtypes[0], Tvalues=dtypes[1]
-            )
+            with tf.init_scope():
+                keys, values = tf.raw_ops.LookupTableExportV2(
+                    table_handle=outside, Tkeys=dtypes[0], Tvalues=dtypes[1]
+                )
         except _NOT_INITIALIZED:
             # A static table made inside the function gets its handle outside, and is filled inside.
-            return lambda: tf.raw_ops.AnonymousHashTable(key_dtype=dtypes[0], value_dtype=dtypes[1])
+            return tf.raw_ops.AnonymousHashTable(key_dtype=dtypes[0], value_dtype=dtypes[1])
         # A dense table exports its buckets, and does not tell which of them are empty.
         if keys.shape.rank == 1:
-            return _table_copier(keys, values)
+            return _table_of(keys, values)
     raise type_error(
         f"{name} closes over a TensorFlow resource that cannot be saved, "
         "such as an iterator or a DenseHashTable.",
@@ -111,9 +101,8 @@ def refuse_python_calls(graph: graphs.GraphDef, name: str) -> None:
         )
 
 
-def _dataset_copier(variant: tf.Tensor, name: str) -> Copier:
-    stored = tf.raw_ops.DatasetToGraphV2(input_dataset=variant, external_state_policy=1)
-    graph = graphs.GraphDef.FromString(stored.numpy())
+def _copy_dataset(variant: tf.Tensor, name: str) -> tf.Tensor:
+    graph = graphs.of_dataset(variant)
     refuse_python_calls(graph, name)
     nodes = {node.name: node for node in graph.node}
     for node in graph.node:
@@ -125,7 +114,7 @@ def _dataset_copier(variant: tf.Tensor, name: str) -> Copier:
     graph, _ = graphs.canonical(graph, {returned: "dataset"})
     suffix = uuid.uuid4().hex
     graphs.rename_functions(graph, lambda function: f"{function}_{suffix}")
-    return lambda: tf.graph_util.import_graph_def(graph, return_elements=["dataset:0"])[0]
+    return tf.graph_util.import_graph_def(graph, return_elements=["dataset:0"])[0]
 
 
 def variable_value(handle: tf.Tensor) -> tf.Tensor | None:
@@ -137,22 +126,20 @@ def variable_value(handle: tf.Tensor) -> tf.Tensor | None:
     if handle._handle_data is None or not (described := handle._handle_data.shape_and_type):
         return None
     try:
-        return tf.raw_ops.ReadVariableOp(resource=handle, dtype=described[0].dtype)
+        with tf.init_scope():
+            return tf.raw_ops.ReadVariableOp(resource=handle, dtype=described[0].dtype)
     except tf.errors.OpError:
         return None
-
-
-def _variable_copier(value: Any, dtype: tf.DType) -> Copier:
-    return lambda: graphs.fresh_variable(tf.constant(value, dtype))
 
 
 def _table_dtypes(handle: tf.Tensor) -> tuple[tf.DType, tf.DType] | None:
     """A table's dtypes, found by empty lookups: an export with wrong dtypes ends the process."""
     for key, value in itertools.product(_KEY_DTYPES, _VALUE_DTYPES):
         try:
-            tf.raw_ops.LookupTableFindV2(
-                table_handle=handle, keys=tf.zeros([0], key), default_value=tf.zeros([], value)
-            )
+            with tf.init_scope():
+                tf.raw_ops.LookupTableFindV2(
+                    table_handle=handle, keys=tf.zeros([0], key), default_value=tf.zeros([], value)
+                )
         except _NOT_INITIALIZED:
             pass
         except tf.errors.OpError as error:
@@ -163,26 +150,20 @@ def _table_dtypes(handle: tf.Tensor) -> tuple[tf.DType, tf.DType] | None:
     return None
 
 
-def _table_copier(keys: tf.Tensor, values: tf.Tensor) -> Copier:
+def _table_of(keys: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    dtypes = {"key_dtype": keys.dtype, "value_dtype": values.dtype}
+    if values.dtype == tf.string and keys.dtype != tf.int64:
+        handle = tf.raw_ops.AnonymousHashTable(**dtypes)  # No mutable table has these dtypes.
+    elif values.shape.rank == 1:
+        handle = tf.raw_ops.AnonymousMutableHashTable(**dtypes)
+    else:
+        shape = values.shape[1:]
+        handle = tf.raw_ops.AnonymousMutableHashTableOfTensors(**dtypes, value_shape=shape)
     order = keys.numpy().argsort()
-    entries = keys.numpy()[order], values.numpy()[order]
-
-    def make() -> tf.Tensor:
-        dtypes = {"key_dtype": keys.dtype, "value_dtype": values.dtype}
-        if values.dtype == tf.string and keys.dtype != tf.int64:
-            handle = tf.raw_ops.AnonymousHashTable(**dtypes)  # No mutable table has these dtypes.
-        elif values.shape.rank == 1:
-            handle = tf.raw_ops.AnonymousMutableHashTable(**dtypes)
-        else:
-            handle = tf.raw_ops.AnonymousMutableHashTableOfTensors(
-                **dtypes, value_shape=values.shape[1:]
-            )
-        filled = tf.raw_ops.LookupTableImportV2(
-            table_handle=handle,
-            keys=tf.constant(entries[0], keys.dtype),
-            values=tf.constant(entries[1], values.dtype),
-        )
-        with tf.control_dependencies([filled]):
-            return tf.identity(handle)
-
-    return make
+    filled = tf.raw_ops.LookupTableImportV2(
+        table_handle=handle,
+        keys=tf.constant(keys.numpy()[order], keys.dtype),
+        values=tf.constant(values.numpy()[order], values.dtype),
+    )
+    with tf.control_dependencies([filled]):
+        return tf.identity(handle)
