@@ -63,16 +63,18 @@ def layout_of(part: Type, values: Sequence[Any]) -> Layout:
 
 @attrs.frozen
 class Stacked(Layout):
-    """Tensors of one shape."""
+    """Tensors of one shape, each in a row. With `lanes`, there are always that many rows."""
 
     tensor: TensorType
+    lanes: int | None = None
 
     def specs(self) -> list[Any]:
-        return [spec_of(TensorType(self.tensor.dtype, [None, *(self.tensor.shape or ())]))]
+        return [spec_of(TensorType(self.tensor.dtype, [self.lanes, *(self.tensor.shape or ())]))]
 
     def pack(self, values: Sequence[Array]) -> list[Any]:
-        shape: Any = (len(values), *(self.tensor.shape or ()))
-        return [to_tensor(_joined(self.tensor, values).reshape(shape))]
+        shape: Any = (0, *(self.tensor.shape or ()))
+        no_rows = _joined(self.tensor, ()).reshape(shape)
+        return [end_to_end([no_rows, *(value[None] for value in values)], self.lanes)]
 
     def unpack(self, packed: Tensors, index: tf.Tensor) -> tf.Tensor:
         return tf.gather(packed[0], index)

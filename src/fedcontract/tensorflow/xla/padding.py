@@ -13,12 +13,12 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from fedcontract.fusion.driver import NotFusableError
-from fedcontract.tensorflow.data.layouts import Layout, batch_bounds, end_to_end
+from fedcontract.tensorflow.data.layouts import Layout, Stacked, batch_bounds, end_to_end
 from fedcontract.tensorflow.data.streams import Indexed, Stream, Tensors
 from fedcontract.tensorflow.specs import spec_of
 from fedcontract.tensorflow.xla.guards import is_compilable
 from fedcontract.types.algebra import TensorType, Type
-from fedcontract.types.parts import Array, Rows, is_static, tensor_types
+from fedcontract.types.parts import Rows, is_static, tensor_types
 
 # Room that is not used costs nothing, since its memory is never touched.
 _LEAST_BYTES = 2**24
@@ -28,7 +28,7 @@ _LEAST_PICKS = 2**18
 def padded_layout(part: Type, values: Sequence[Any], lanes: int) -> Layout:
     """The layout of these clients' values, with room for `lanes` clients."""
     if isinstance(part, TensorType):
-        return Lanes(fixed(part), lanes)
+        return Stacked(fixed(part), lanes)
     if not all(isinstance(value, Rows) and value.batch_size for value in values):
         raise NotFusableError("its data is not rows of arrays, in batches")
     if len({tuple(column.shape[1:] for column in value.columns) for value in values}) > 1:
@@ -72,23 +72,6 @@ def room(needed: int, least: int) -> int:
 
 
 @attrs.frozen
-class Lanes(Layout):
-    """Tensors of one shape, each in a row."""
-
-    tensor: TensorType
-    lanes: int
-
-    def specs(self) -> list[Any]:
-        return [_stacked(self.lanes, self.tensor)]
-
-    def pack(self, values: Sequence[Array]) -> list[Any]:
-        return [end_to_end([value[None] for value in values], self.lanes)]
-
-    def unpack(self, packed: Tensors, index: tf.Tensor) -> tf.Tensor:
-        return tf.gather(packed[0], index)
-
-
-@attrs.frozen
 class PaddedRows(Layout):
     """Sequences of `Rows`: the columns, `width` row numbers for each batch, and its true size.
 
@@ -104,7 +87,7 @@ class PaddedRows(Layout):
 
     def specs(self) -> list[Any]:
         numbers = [self.most_batches, self.width], [self.most_batches], [self.lanes + 1]
-        columns = [_stacked(self.most_rows, row) for row in self.rows]
+        columns = [spec for row in self.rows for spec in Stacked(row, self.most_rows).specs()]
         return [*columns, *(tf.TensorSpec(shape, tf.int64) for shape in numbers)]
 
     def pack(self, values: Sequence[Rows]) -> list[Any]:
@@ -128,10 +111,6 @@ class PaddedRows(Layout):
             return [_cut(x, tf.cast(size, tf.int32)) for x in batch] if self.is_ragged else batch
 
         return Indexed(tf.gather(first_batches, index + 1) - first, batch_at)
-
-
-def _stacked(count: int, row: TensorType) -> tf.TensorSpec:
-    return spec_of(TensorType(row.dtype, [count, *shape_of(row)]))
 
 
 def _cut(batch: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
