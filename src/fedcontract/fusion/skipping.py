@@ -7,10 +7,11 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from fedcontract.compiler.machine import EagerMachine
-from fedcontract.compiler.plan import NOTHING, Block, ClientStage, Fold, Slot, Step, distinct
+from fedcontract.compiler.plan import IDLE, Block, ClientStage, Fold, Slot, Step, distinct
 from fedcontract.fusion.loop import Chunk
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.types.parts import Listed
@@ -64,13 +65,11 @@ def _stage_of(fold: Step, body: Block) -> ClientStage:
     shift = Step(Arithmetic("add"), (position, first), (index,), fold.origin)
     shifted = Block((position, *others), (shift, *body.steps), body.results)
     steps = (Step(Fold(shifted), tuple(inputs), fold.outputs, fold.origin),)
-    return ClientStage(
+    return attrs.evolve(
+        IDLE,
         broadcasts=tuple(slot for slot in body.free if not slot.at_clients),
         inputs=distinct([first, *inputs, *(slot for slot in body.free if slot.at_clients)]),
         local=steps,
-        aggregates=(),
         outputs=fold.outputs,
-        zero=NOTHING,
         step=Block((), steps, fold.outputs),
-        merge=NOTHING,
     )

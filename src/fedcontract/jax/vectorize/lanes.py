@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import attrs
 import jax
 import jax.numpy as jnp
 
@@ -33,22 +32,9 @@ def run_lanes(
     `layouts` has each slot that has a value in every lane. The other slots are the `broadcasts`.
     """
     plain = [slot for slot in stage.broadcasts if slot not in layouts]
-    pairs = zip(layouts.items(), packed, strict=True)
-    inputs = {slot: _Packed(layout, lanes, words) for (slot, layout), lanes in pairs}
-    chunk = Chunk(stage, count, dict(zip(plain, broadcasts, strict=True)), inputs)
-    return _LaneLoop(chunk, len(jax.tree.leaves(packed)[0]), width).run()
-
-
-@attrs.frozen(eq=False)
-class _Packed:
-    """All lanes' values of one slot."""
-
-    layout: Layout
-    lanes: Any
-    words: Any
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.layout.unpack(_lane(self.lanes, index), self.words)
+    shared = dict(zip(plain, broadcasts, strict=True))
+    chunk = Chunk(stage, count, shared, dict(zip(layouts, packed, strict=True)))
+    return _LaneLoop(chunk, layouts, words, width).run()
 
 
 class _LaneLoop(ClientLoop):
@@ -56,9 +42,21 @@ class _LaneLoop(ClientLoop):
 
     machine: JaxMachine
 
-    def __init__(self, chunk: Chunk, lanes: int, width: int) -> None:
+    def __init__(
+        self, chunk: Chunk, layouts: Mapping[Slot, Layout], words: Any, width: int
+    ) -> None:
         super().__init__(chunk, JaxMachine())
-        self._lanes, self._width = lanes, width
+        self._layouts, self._words, self._width = layouts, words, width
+        self._packed = list(chunk.inputs.values())
+        self._lanes = len(jax.tree.leaves(self._packed)[0])
+
+    def values_at(self, index: Any) -> dict[Slot, Any]:
+        return self._unpack(_lane(self._packed, index))
+
+    def _unpack(self, lane: Sequence[Any]) -> dict[Slot, Any]:
+        pairs = zip(self._layouts.items(), lane, strict=True)
+        own = {slot: layout.unpack(packed, self._words) for (slot, layout), packed in pairs}
+        return {**self.chunk.shared, **own}
 
     def scan(self, totals: Sequence[Any]) -> Results:
         width, zero_failed, zeros = self._width, self.machine.failed, tensors(totals)
@@ -96,13 +94,11 @@ class _LaneLoop(ClientLoop):
             return jax.lax.dynamic_slice_in_dim(lanes, first, self._width)
 
         def run_client(lane: Sequence[Any], is_active: Any) -> Any:
-            pairs = zip(self.chunk.inputs.items(), lane, strict=True)
-            own = {slot: x.layout.unpack(packed, x.words) for (slot, x), packed in pairs}
             machine = JaxMachine(is_active)
-            results = machine.run(Block((), stage.local, needed), (), {**shared, **own})
+            results = machine.run(Block((), stage.local, needed), (), self._unpack(lane))
             return machine.failed & is_active, results
 
-        lanes = jax.tree.map(in_this_turn, [x.lanes for x in self.chunk.inputs.values()])
+        lanes = jax.tree.map(in_this_turn, self._packed)
         failed, results = jax.vmap(run_client)(lanes, is_active)
         values = dict(zip(needed, results, strict=True))
         remaining, renewed = iter(totals), list[Any]()

@@ -61,7 +61,7 @@ class JaxFuser(Fuser):
         signature = _Signature(
             tuple((slot, layout) for slot, (layout, _) in laid.items()),
             tuple((value.shape, value.dtype) for value in plain),
-            _table(self.vectorize).size,
+            tables.table_for(vectorize=self.vectorize).size,
             self.vectorize,
         )
         return signature, attrs.evolve(chunk, inputs={slot: x for slot, (_, x) in laid.items()})
@@ -74,10 +74,6 @@ class JaxFuser(Fuser):
             raise NotFusableError(f"a step that JAX cannot build: {error}") from error
 
 
-def _table(vectorize: bool) -> tables.Table:
-    return tables.table_for(resident=vectorize or devices.is_accelerator())
-
-
 def _run(signature: _Signature, compiled: Any, lanes: int, chunk: Chunk) -> Results:
     try:
         with jax.enable_x64(True):
@@ -88,7 +84,7 @@ def _run(signature: _Signature, compiled: Any, lanes: int, chunk: Chunk) -> Resu
 
 def _run_groups(signature: _Signature, compiled: Any, lanes: int, chunk: Chunk) -> Results:
     """Call the program for as many clients at a time as it has lanes, and merge the totals."""
-    stage, table = chunk.stage, _table(signature.vectorize)
+    stage, table = chunk.stage, tables.table_for(vectorize=signature.vectorize)
     clients = _Clients([(x, chunk.inputs[slot]) for slot, x in signature.layouts], chunk.count)
     plain = [value for slot, value in chunk.shared.items() if slot not in chunk.inputs]
     if chunk.count > lanes:

@@ -87,14 +87,11 @@ class Resident:
         _log.debug("fuse: sent %d bytes of data to the device", count * WORD.itemsize)
 
 
-Table = Scratch | Resident
-
-
-def table_for(*, resident: bool) -> Table:
-    """The process's table on the device, or this thread's on the host."""
+def table_for(*, vectorize: bool) -> Scratch | Resident:
+    """The process's table on the device, or this thread's if a CPU runs one lane at a time."""
     # A quarter of the memory, as far as an int32 can address it.
     capacity = min(devices.memory() // 4 // WORD.itemsize, 2**31 - 2 * _PAGE)
-    if resident:
+    if vectorize or devices.is_accelerator():
         return _resident(capacity)
     if getattr(_own, "capacity", None) != capacity:
         _own.capacity, _own.table = capacity, Scratch(capacity)

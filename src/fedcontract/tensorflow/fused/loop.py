@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -22,23 +21,21 @@ from fedcontract.tensorflow.specs import call, concrete, spec_of, to_tensor
 Layouts = tuple[Layout | None, ...]
 
 
-class GraphLoop(ClientLoop, abc.ABC):
-    """A `while_loop` over the clients. A subclass says how their outputs are kept."""
+class GraphLoop(ClientLoop):
+    """A `while_loop` over the clients. A subclass's `scan` says how their outputs are kept."""
 
-    @abc.abstractmethod
-    def blank_columns(self) -> list[Any]:
-        """The tensors, or tensor arrays, that will hold the outputs."""
+    def scan_into(
+        self, totals: Sequence[Any], blanks: Sequence[Any], write: Callable[..., list[Any]]
+    ) -> Results:
+        """Take in each client, and have `write(columns, index, outputs)` renew the columns.
 
-    @abc.abstractmethod
-    def write(self, columns: Sequence[Any], index: tf.Tensor, outputs: Sequence[Any]) -> list[Any]:
-        """The columns with one more client's outputs in them."""
-
-    def scan(self, totals: Sequence[Any]) -> Results:
-        slots, cut, blanks = self.chunk.stage.step.parameters, len(totals), self.blank_columns()
+        They start as `blanks`, which are tensors or tensor arrays.
+        """
+        slots, cut = self.chunk.stage.step.parameters, len(totals)
 
         def advance(index: tf.Tensor, *state: Any) -> list[Any]:
             renewed, outputs = self.step(index, state[:cut])
-            return [*shaped_as(renewed, slots), *self.write(state[cut:], index, outputs)]
+            return [*shaped_as(renewed, slots), *write(state[cut:], index, outputs)]
 
         shapes = [*shapes_of(slots), *(x.shape if tf.is_tensor(x) else None for x in blanks)]
         clients = Indexed(self.chunk.count, lambda _: [])

@@ -81,27 +81,24 @@ def _misplaces_effects(stage: ClientStage) -> bool:
 class _RaggedLoop(GraphLoop):
     """Keeps each output as three vectors: all clients' elements, dimensions and ranks."""
 
-    def blank_columns(self) -> list[Any]:
+    def scan(self, totals: Sequence[Any]) -> Results:
         count = tf.cast(self.chunk.count, tf.int32)
-        return [
+        blanks = [
             tf.TensorArray(dtype, count, infer_shape=False, element_shape=[None])
             for slot in self.chunk.stage.outputs
             for dtype in (spec_of(slot.type).dtype, tf.int64, tf.int32)
         ]
-
-    def write(self, columns: Sequence[Any], index: tf.Tensor, outputs: Sequence[Any]) -> list[Any]:
-        vectors = [vector for output in outputs for vector in _as_vectors(output)]
-        position = tf.cast(index, tf.int32)
-        return [array.write(position, x) for array, x in zip(columns, vectors, strict=True)]
-
-    def scan(self, totals: Sequence[Any]) -> Results:
-        totals, arrays = super().scan(totals)
+        totals, arrays = self.scan_into(totals, blanks, _write)
         kept = [array.concat() for array in arrays]
         return totals, [kept[start : start + 3] for start in range(0, len(kept), 3)]
 
 
-def _as_vectors(tensor: tf.Tensor) -> list[tf.Tensor]:
-    return [tf.reshape(tensor, [-1]), tf.shape(tensor, tf.int64), tf.rank(tensor)[None]]
+def _write(arrays: Sequence[Any], index: tf.Tensor, outputs: Sequence[tf.Tensor]) -> list[Any]:
+    vectors: list[tf.Tensor] = []
+    for output in outputs:
+        vectors += tf.reshape(output, [-1]), tf.shape(output, tf.int64), tf.rank(output)[None]
+    position = tf.cast(index, tf.int32)
+    return [array.write(position, x) for array, x in zip(arrays, vectors, strict=True)]
 
 
 def _split(elements: Array, dimensions: Array, ranks: Array) -> list[Array]:

@@ -107,15 +107,13 @@ class _FlaggedLoop(GraphLoop):
         for slot in self.chunk.stage.step.parameters:
             fixed(slot.type)
         zero_is_sound = self.machine.verdict()
-        totals, (*outputs, is_sound) = super().scan(totals)
-        return totals, [*outputs, is_sound & zero_is_sound]
-
-    def blank_columns(self) -> list[Any]:
         specs = [spec_of(fixed(slot.type)) for slot in self.chunk.stage.outputs]
         specs.append(tf.TensorSpec([], tf.bool))
-        return [tf.zeros([self._lanes, *spec.shape], spec.dtype) for spec in specs]
+        blanks = [tf.zeros([self._lanes, *spec.shape], spec.dtype) for spec in specs]
+        totals, (*outputs, is_sound) = self.scan_into(totals, blanks, self._write)
+        return totals, [*outputs, is_sound & zero_is_sound]
 
-    def write(self, columns: Sequence[Any], index: tf.Tensor, outputs: Sequence[Any]) -> list[Any]:
+    def _write(self, columns: Sequence[Any], index: tf.Tensor, outputs: Sequence[Any]) -> list[Any]:
         rows = [*shaped_as(outputs, self.chunk.stage.outputs), self.machine.verdict()]
         return [
             xla.dynamic_update_slice(column, row[None], tf.stack([index, *[0] * row.shape.rank]))
