@@ -17,7 +17,7 @@ from fedcontract.deploy.exchanges import Parameter
 from fedcontract.deploy.folding import Folding
 from fedcontract.deploy.lineage import Lineages
 from fedcontract.deploy.payloads import Payload
-from fedcontract.deploy.secure.coordinator import Coordinator, TooFew
+from fedcontract.deploy.secure.coordinator import Coordinator
 from fedcontract.deploy.secure.graph import SMALLEST_COHORT
 from fedcontract.deploy.secure.layout import Layout
 from fedcontract.deploy.tasks import Assignment, TaskQueue
@@ -65,15 +65,7 @@ class Call:
             turnout.check_secure_cohort(SMALLEST_COHORT)
             self._token = secrets.token_hex(16)
         shared = dict(zip(stage.broadcasts, work.broadcasts, strict=True))
-        try:
-            totals, as_is = self._exchange(exchange, shared)
-        except TooFew as error:
-            is_smaller = bool(error.failures) or len(turnout.left) < len(work.client_ids)
-            if error.shares_were_asked or not is_smaller:
-                turnout.break_off(str(error), error.failures)
-            turnout.leave_out(error.failures)
-            # Every vector is still masked, so those who are left can begin with new keys.
-            turnout.start_again()
+        totals, as_is = self._exchange(exchange, shared)
         kept, failures = dict.fromkeys(turnout.left, Remote()), turnout.failures
         outputs = [as_is.get(slot, kept) for slot in stage.outputs]
         return StageResult(
@@ -104,11 +96,10 @@ class Call:
     ) -> tuple[dict[Slot, Any], dict[Slot, dict[str, Any]]]:
         """The totals of an exchange, and by client the values that came up as they are."""
         sum_id = pb.SumId(contract=self._contract.sha256, call=self._token, exchange=exchange.index)
-        sums = Coordinator(sum_id, self._tasks, self._credentials)
+        sums = Coordinator(sum_id, self._turnout, self._tasks, self._credentials)
         if exchange.masked:
-            self._turnout.leave_out(sums.collect_keys(self._turnout.left))
-            self._turnout.leave_out(sums.collect_letters())
-            sums.check_enough(len(self._turnout.left))
+            sums.collect_keys()
+            sums.collect_letters()
         layout = Layout(exchange.masked, shared, sums.cohort_size)
         folding = Folding(self._contract, exchange, shared, layout)
         down = self._encode(exchange.down, [shared[slot] for slot in exchange.down])
@@ -127,8 +118,7 @@ class Call:
             assignments[client] = Assignment(pb.Task(work=work), payload, limit)
         self._turnout.leave_out(self._tasks.gather(assignments, folding.take))
         if exchange.masked:
-            sums.unmask(folding.masked_total, self._turnout.left)
-            self._turnout.could_be_subtracted = True
+            sums.unmask(folding.masked_total)
         return folding.totals | layout.totals(folding.masked_total), folding.as_is
 
     def _begin(self, client: str, work: pb.Work) -> Payload:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 from google.protobuf.message import DecodeError
@@ -18,6 +18,7 @@ from fedcontract.deploy.secure import crypto, graph, sharing
 from fedcontract.deploy.secure.sharing import SECRET_BYTES, SHARE_BYTES
 from fedcontract.deploy.tasks import Assignment, TaskQueue
 from fedcontract.executors.remote import rule_of
+from fedcontract.executors.turnout import Turnout
 from fedcontract.types.parts import Array
 
 _LARGEST_KEYS = 2**13
@@ -27,24 +28,18 @@ _LETTER_BYTES = 2 * SHARE_BYTES + 16
 Failures = dict[str, Exception]
 
 
-class TooFew(Exception):
-    """The sum cannot be unmasked. `failures` has the clients that failed in the last step.
+class Coordinator:
+    """Leads one secure sum among the clients that the turnout has left.
 
-    Unless `shares_were_asked`, the server has learnt nothing, so the others may start a new sum.
+    Until shares are asked for, every vector is still masked. So if a sum loses too many clients
+    before that, the others start again with new keys. Afterwards, the call is broken off.
     """
 
     def __init__(
-        self, reason: str, failures: Failures | None = None, *, shares_were_asked: bool = False
+        self, sum_id: pb.SumId, turnout: Turnout, tasks: TaskQueue, credentials: Credentials | None
     ) -> None:
-        super().__init__(reason)
-        self.failures, self.shares_were_asked = failures or {}, shares_were_asked
-
-
-class Coordinator:
-    """Leads one secure sum. Each `collect_*` method returns the clients that failed in its step."""
-
-    def __init__(self, sum_id: pb.SumId, tasks: TaskQueue, credentials: Credentials | None) -> None:
         self._sum_id, self._tasks, self._credentials = sum_id, tasks, credentials
+        self._turnout, self._invited = turnout, len(turnout.left)
         self._context = crypto.context_of(sum_id)
         self._keys: dict[str, pb.Keys] = {}
         self._neighbours: dict[str, list[str]] = {}
@@ -56,7 +51,7 @@ class Coordinator:
         """How many clients have given their keys."""
         return len(self._keys)
 
-    def collect_keys(self, cohort: Sequence[str]) -> Failures:
+    def collect_keys(self) -> None:
         """Ask each client for its public keys."""
 
         def take(client: str, keys: pb.Keys) -> None:
@@ -67,11 +62,12 @@ class Coordinator:
                 crypto.agreed(secrets.token_bytes(SECRET_BYTES), public)
             self._keys[client] = keys
 
-        self.check_enough(len(cohort))
-        tasks = {client: pb.Task(advertise=self._sum_id) for client in cohort}
-        return self._ask(tasks, pb.Keys, take, _LARGEST_KEYS)
+        self._check_enough()
+        tasks = {client: pb.Task(advertise=self._sum_id) for client in self._turnout.left}
+        self._turnout.leave_out(self._ask(tasks, pb.Keys, take, _LARGEST_KEYS))
+        self._check_enough()
 
-    def collect_letters(self) -> Failures:
+    def collect_letters(self) -> None:
         """Draw the graph, and have each client share its secrets among its neighbours."""
 
         def take(client: str, letters: pb.Letters) -> None:
@@ -80,7 +76,6 @@ class Coordinator:
                 raise ValueError("The answer does not have one letter for each neighbour.")
             self._letters[client] = letters
 
-        self.check_enough(self.cohort_size)
         self._neighbours = graph.neighbours_in(list(self._keys))
         tasks = {}
         for client, peers in self._neighbours.items():
@@ -92,27 +87,23 @@ class Coordinator:
                 knows_min_cohort=True,
             )
             tasks[client] = pb.Task(share=share)
-        return self._ask(tasks, pb.Letters, take)
+        self._turnout.leave_out(self._ask(tasks, pb.Letters, take))
+        self._check_enough()
 
     def letters_to(self, client: str) -> pb.Letters:
         """The letters for a client, by sender."""
         senders = (peer for peer in self._neighbours[client] if peer in self._letters)
         return pb.Letters(sealed={peer: self._letters[peer].sealed[client] for peer in senders})
 
-    def check_enough(self, left: int) -> None:
-        """Raise `TooFew` unless a sum of `left` clients may be unmasked."""
-        if left < (fewest := graph.fewest_survivors(self.cohort_size)):
-            raise TooFew(f"This secure sum needs {fewest} clients, and has {left}.")
-
-    def unmask(self, total: Array, survivors: Sequence[str]) -> None:
+    def unmask(self, total: Array) -> None:
         """Take the masks off the total of the survivors' vectors, in place."""
-        self.check_enough(len(survivors))
-        self._check_min_cohorts(survivors)
-        counted = set(survivors)
+        self._check_enough()
+        self._check_min_cohorts()
+        counted = set(self._turnout.left)
         shares, failures = self._collect_shares(counted)
         if "min_cohort" in map(rule_of, failures.values()):  # Its keys did not say so.
             reason = f"A client refuses to be in a sum of only {len(counted):,}."
-            raise TooFew(reason, failures, shares_were_asked=True)
+            self._turnout.break_off(reason, failures)
         for owner in self._letters:
             peers = counted.intersection(self._neighbours[owner])
             secret = self._recovered(owner, shares[owner], is_seed=owner in counted)
@@ -127,16 +118,25 @@ class Coordinator:
                     crypto.add_pair_mask(total, shared, self._context, owner, peer)
             else:
                 reason = "Too few sound shares came back to unmask the sum."
-                raise TooFew(reason, failures, shares_were_asked=True)
+                self._turnout.break_off(reason, failures)
+        self._turnout.could_be_subtracted = True
 
-    def _check_min_cohorts(self, survivors: Sequence[str]) -> None:
-        left, failures = len(survivors), Failures()
-        for client in survivors:
+    def _check_enough(self) -> None:
+        left, fewest = len(self._turnout.left), graph.fewest_survivors(self.cohort_size)
+        if left < fewest:
+            if left < self._invited:
+                self._turnout.start_again()
+            self._turnout.break_off(f"This secure sum needs {fewest} clients, and has {left}.")
+
+    def _check_min_cohorts(self) -> None:
+        left, failures = len(self._turnout.left), Failures()
+        for client in self._turnout.left:
             if (least := self._keys[client].min_cohort) > left:
                 reason = f"It joins no sum of fewer than {least:,} clients, and {left:,} are left."
                 failures[client] = blamed(PolicyError("min_cohort", "a secure sum", reason))
         if failures:
-            raise TooFew(f"{left:,} clients are left, which is too few for some of them.", failures)
+            self._turnout.leave_out(failures)
+            self._turnout.start_again()
 
     def _collect_shares(self, counted: set[str]) -> tuple[dict[str, dict[str, bytes]], Failures]:
         """Ask the survivors for shares. It returns them by owner and holder, and who failed."""
