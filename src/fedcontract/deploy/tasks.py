@@ -30,18 +30,12 @@ Taker = Callable[[str, IO[bytes]], None]
 
 @attrs.frozen(eq=False)
 class Assignment:
-    """A task, its payload, and the most bytes that its answer may have."""
+    """A task, its payload, the most bytes that its answer may have, and that answer's receipt."""
 
     task: pb.Task
     payload: Payload
     answer_limit: int
-
-
-@attrs.frozen(eq=False)
-class _Delivery:
-    client: str
-    answer: Answer
-    receipt: Future[pb.Receipt] = attrs.field(factory=Future)
+    receipt: Future[pb.Receipt] = attrs.field(factory=Future, init=False)
 
 
 class TaskQueue:
@@ -52,7 +46,7 @@ class TaskQueue:
         self._lock = threading.Lock()
         self._owed: dict[str, Assignment] = {}
         self._answered: dict[str, str] = {}
-        self._inbox = queue.SimpleQueue[_Delivery]()
+        self._inbox = queue.SimpleQueue[tuple[str, Answer]]()
         self._is_closed = False
 
     def gather(self, assignments: Mapping[str, Assignment], take: Taker) -> dict[str, Exception]:
@@ -72,12 +66,17 @@ class TaskQueue:
                     next_check = now + TICK_SECONDS
                     self._give_up_on_the_missing(is_late=now >= ends_at)
                 with contextlib.suppress(queue.Empty):
-                    delivery = self._inbox.get(timeout=TICK_SECONDS)
-                    waiting.remove(delivery.client)
-                    if error := self._judge(delivery, take):
-                        failed[delivery.client] = error
+                    client, answer = self._inbox.get(timeout=TICK_SECONDS)
+                    waiting.remove(client)
+                    error = answer if isinstance(answer, Exception) else _take(take, client, answer)
+                    assignments[client].receipt.set_result(_receipt_for(error))
+                    if error is None:
+                        self._members.count(client, answers=1)
+                    else:
+                        failed[client] = failures.blamed(error)
+                        self._members.record_incident(client, failed[client])
         finally:
-            self._withdraw()
+            self._withdraw(assignments)
         return failed
 
     def connect(self, client: str, orders: Orders, certificate: bytes) -> NoticeQueue:
@@ -100,12 +99,12 @@ class TaskQueue:
     def deliver(self, client: str, task_id: str, answer: Answer) -> pb.Receipt:
         """Hand in a client's answer, and wait until `gather` has accepted or refused it."""
         with self._lock:
-            if self.owed(client, task_id) is None:
+            if (assignment := self.owed(client, task_id)) is None:
                 return self.reject(client, task_id)
             del self._owed[client]
             self._answered[client] = task_id
-            self._inbox.put(delivery := _Delivery(client, answer))
-        return delivery.receipt.result()
+            self._inbox.put((client, answer))
+        return assignment.receipt.result()
 
     def reject(self, client: str, task_id: str) -> pb.Receipt:
         """The receipt for an answer to a task that the client does not owe."""
@@ -142,37 +141,31 @@ class TaskQueue:
                 else:
                     continue
                 del self._owed[client]
-                self._inbox.put(_Delivery(client, reason))
+                self._inbox.put((client, reason))
 
-    def _judge(self, delivery: _Delivery, take: Taker) -> Exception | None:
-        client, answer = delivery.client, delivery.answer
-        receipt = pb.Receipt(verdict="VERDICT_STALE", reason="The round was broken off.")
-        error = answer if isinstance(answer, Exception) else None
-        try:
-            if not isinstance(answer, Exception):
-                try:
-                    take(client, answer)
-                except (PayloadError, ComputationError) as refusal:
-                    error = UpdateRefused(str(refusal))
-                    # For the caller, what the aggregate raised. Its frames would hold the answer.
-                    error.__context__ = refusal.__cause__ and refusal.__cause__.with_traceback(None)
-            is_refused = isinstance(error, UpdateRefused)
-            receipt = pb.Receipt(
-                verdict="VERDICT_REFUSED" if is_refused else "VERDICT_TAKEN",
-                reason=str(error) if is_refused else "",
-            )
-        finally:
-            delivery.receipt.set_result(receipt)
-        if error is None:
-            self._members.count(client, answers=1)
-            return None
-        error = failures.blamed(error)
-        self._members.record_incident(client, error)
-        return error
-
-    def _withdraw(self) -> None:
+    def _withdraw(self, assignments: Mapping[str, Assignment]) -> None:
         with self._lock:
             self._owed.clear()
-            while not self._inbox.empty():
-                receipt = pb.Receipt(verdict="VERDICT_STALE", reason="The round was broken off.")
-                self._inbox.get().receipt.set_result(receipt)
+            self._inbox = queue.SimpleQueue()
+        receipt = pb.Receipt(verdict="VERDICT_STALE", reason="The round was broken off.")
+        for assignment in assignments.values():
+            if not assignment.receipt.done():
+                assignment.receipt.set_result(receipt)
+
+
+def _take(take: Taker, client: str, answer: IO[bytes]) -> UpdateRefused | None:
+    """Call `take` on an answer. It returns the error if the answer is refused."""
+    try:
+        take(client, answer)
+    except (PayloadError, ComputationError) as refusal:
+        error = UpdateRefused(str(refusal))
+        # For the caller, what the aggregate raised. Its frames would hold the answer.
+        error.__context__ = refusal.__cause__ and refusal.__cause__.with_traceback(None)
+        return error
+    return None
+
+
+def _receipt_for(error: Exception | None) -> pb.Receipt:
+    if isinstance(error, UpdateRefused):
+        return pb.Receipt(verdict="VERDICT_REFUSED", reason=str(error))
+    return pb.Receipt(verdict="VERDICT_TAKEN")
