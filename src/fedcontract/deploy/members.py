@@ -72,6 +72,12 @@ class Members:
         self._incidents = collections.deque[pb.Status.Incident](maxlen=_INCIDENTS_KEPT)
         self._opened_at = time.monotonic()
         self._enrolment, self._agreement = Enrolment(credentials), Agreement()
+        self.is_closed = False
+
+    def check_open(self) -> None:
+        """Raise if the server is closed, which ends every wait for clients."""
+        if self.is_closed:
+            raise RuntimeError("The server is closed.")
 
     def enrolled(self) -> list[str] | None:
         """The enrolled clients. While the file is being replaced, this is the last valid list."""

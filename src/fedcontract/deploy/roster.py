@@ -29,7 +29,7 @@ class Clients(Roster):
     def __init__(self, executor: DeployedExecutor, members: Members, grace: float) -> None:
         self.executor: DeployedExecutor = executor
         self._members, self._grace = members, grace
-        self._has_begun = self.is_closed = False
+        self._has_begun = False
         self._last_told: Mapping[str, str] = {}
 
     def __iter__(self) -> Iterator[str]:
@@ -146,8 +146,7 @@ class Clients(Roster):
         ends_at = time.monotonic() + (math.inf if timeout is None else timeout)
         told, told_at = "", time.monotonic()
         while missing := lacking():
-            if self.is_closed:
-                raise RuntimeError("The server is closed.")
+            self._members.check_open()
             if (now := time.monotonic()) >= ends_at:
                 raise TimeoutError(f"After {timeout:g} s, the server still lacks {missing}")
             if now - told_at >= (_REMINDER_SECONDS if missing == told else _QUIET_SECONDS):

@@ -70,15 +70,11 @@ class Server:
         if not (deadline > 0 and grace >= 0 and (min_clients is None or min_clients >= 1)):
             raise ValueError("deadline and min_clients must be positive, and grace not negative.")
         known, self._members = Contracts(map(closed_body, contracts)), Members(limits, credentials)
-        self._tasks = TaskQueue(self._members, deadline, grace)
+        tasks = TaskQueue(self._members, deadline, grace)
         terms = Terms(quorum=quorum, min_clients=min_clients)
-        self._executor = DeployedExecutor(
-            self._members, self._tasks, known, terms, limits, credentials
-        )
+        self._executor = DeployedExecutor(self._members, tasks, known, terms, limits, credentials)
         self._clients = Clients(self._executor, self._members, grace)
-        self._service = Service(
-            Authenticator(credentials), self._members, self._tasks, known, limits
-        )
+        self._service = Service(Authenticator(credentials), self._members, tasks, known, limits)
         self._listen(address, credentials, limits)
         _open.add(self)
         forks.renew_in_child(self, Server._disown)
@@ -113,15 +109,14 @@ class Server:
 
     def _disown(self) -> None:
         """Mark a forked process's copy as closed, so that its end leaves the server running."""
-        self._clients.is_closed = True
+        self._members.is_closed = True
 
     def close(self, *, dismiss: bool = True) -> None:
         """Stop. Connected clients end too, or with `dismiss=False` wait for the next server."""
-        if self._clients.is_closed:
+        if self._members.is_closed:
             return
-        self._clients.is_closed = True
+        self._members.is_closed = True
         _open.discard(self)
-        self._tasks.close()
         for client in self._members.connected() if dismiss else ():
             self._members.tell(client, pb.Notice(dismissal={}))
         self._server.stop(_FAREWELL_SECONDS if dismiss else None).wait()

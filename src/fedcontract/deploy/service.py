@@ -8,6 +8,7 @@ import queue
 from collections.abc import Iterator
 from typing import Any
 
+import attrs
 import grpc
 
 from fedcontract.deploy import failures, payloads, protocol
@@ -28,19 +29,15 @@ _REVOCATION_CHECK_SECONDS = 2.0
 _log = logging.getLogger("fedcontract")
 
 
+@attrs.frozen(eq=False)
 class Service:
     """Authenticates and rate-limits each request, and passes it on to the server's other parts."""
 
-    def __init__(
-        self,
-        authenticator: Authenticator,
-        members: Members,
-        tasks: TaskQueue,
-        contracts: Contracts,
-        limits: Limits,
-    ) -> None:
-        self._authenticator, self._members, self._tasks = authenticator, members, tasks
-        self._contracts, self._limits = contracts, limits
+    _authenticator: Authenticator
+    _members: Members
+    _tasks: TaskQueue
+    _contracts: Contracts
+    _limits: Limits
 
     def handler(self) -> Any:
         """The service as gRPC takes it."""
@@ -118,17 +115,15 @@ class Service:
 
     def _fetch(self, wanted: pb.Wanted, context: Any) -> Iterator[pb.Chunk]:
         with self._caller(context) as client:
-            for data in self._wanted(client, wanted, context).chunks(self._limits.chunk_bytes):
+            if file := self._contracts.file(wanted.contract):
+                payload = Payload([file])
+            elif assignment := self._tasks.owed(client, wanted.task):
+                payload = assignment.payload
+            else:
+                context.abort(grpc.StatusCode.NOT_FOUND, "There is no such contract or open task.")
+            for data in payload.chunks(self._limits.chunk_bytes):
                 self._members.count(client, down=len(data))
                 yield pb.Chunk(data=data)
-
-    def _wanted(self, client: str, wanted: pb.Wanted, context: Any) -> Payload:
-        if file := self._contracts.file(wanted.contract):
-            return Payload([file])
-        if assignment := self._tasks.owed(client, wanted.task):
-            return assignment.payload
-        context.abort(grpc.StatusCode.NOT_FOUND, "There is no such contract or open task.")
-        raise AssertionError
 
     def _submit(self, pieces: Iterator[pb.Piece], context: Any) -> pb.Receipt:
         with self._caller(context) as client:

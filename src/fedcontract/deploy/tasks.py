@@ -47,7 +47,6 @@ class TaskQueue:
         self._owed: dict[str, Assignment] = {}
         self._answered: dict[str, str] = {}
         self._inbox = queue.SimpleQueue[tuple[str, Answer]]()
-        self._is_closed = False
 
     def gather(self, assignments: Mapping[str, Assignment], take: Taker) -> dict[str, Exception]:
         """Give out tasks, and call `take` here on each answer as it comes. Returns who failed.
@@ -60,8 +59,7 @@ class TaskQueue:
         try:
             self._post(assignments)
             while waiting:
-                if self._is_closed:
-                    raise RuntimeError("The server is closed.")
+                self._members.check_open()
                 if (now := time.monotonic()) >= next_check:
                     next_check = now + TICK_SECONDS
                     self._give_up_on_the_missing(is_late=now >= ends_at)
@@ -113,10 +111,6 @@ class TaskQueue:
         reason = "The update is for another round, or came after its deadline."
         self._members.record_incident(client, UpdateRefused(reason))
         return pb.Receipt(verdict="VERDICT_STALE", reason=reason)
-
-    def close(self) -> None:
-        """Make any `gather` raise."""
-        self._is_closed = True
 
     def _post(self, assignments: Mapping[str, Assignment]) -> None:
         with self._lock:
