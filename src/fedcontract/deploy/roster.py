@@ -43,9 +43,8 @@ class Clients(Roster):
 
     def whole(self, present: Collection[str] | None = None) -> dict[str, Remote]:
         if present is None:
-            if self.executor.terms.quorum is None:
-                self._wait(self._expected_back)
-            present = list(self)
+            needs_all = self.executor.terms.quorum is None
+            present = self._wait(self._expected_back) if needs_all else list(self)
         absent = {
             client: failures.blamed(Disconnected(f"It is absent: {why}."))
             for client, why in self._missed(present).items()
@@ -63,8 +62,7 @@ class Clients(Roster):
         while True:
             self._wait(self._too_few)
             until = time.monotonic() + (0 if self._has_begun else self._grace)
-            self._wait(functools.partial(self._expected_back, newcomers_until=until))
-            present = list(self)
+            present = self._wait(functools.partial(self._expected_back, newcomers_until=until))
             if not self._too_few(present):
                 break
         if not self._has_begun and enrolled is None and terms.min_clients:
@@ -81,10 +79,8 @@ class Clients(Roster):
 
     def wait_for(self, wanted: int | Collection[str], timeout: float | None) -> list[str]:
         """Wait for a number of clients, or for some by id. It returns the connected ids."""
-        present: list[str] = []
 
-        def lacking() -> str:
-            present[:] = self
+        def lacking(present: list[str]) -> str:
             absent = self.absent(present)
             if not isinstance(wanted, Collection):
                 return _shortfall(wanted, present, absent)
@@ -92,8 +88,7 @@ class Clients(Roster):
             named = listed({x: absent.get(x, NEVER_CONNECTED) for x in missing})
             return named and f"{named}."
 
-        self._wait(lacking, timeout)
-        return present
+        return self._wait(lacking, timeout)
 
     def columns(self) -> Orders:
         return self._members.agreed()
@@ -107,14 +102,13 @@ class Clients(Roster):
     def attendance(self) -> Attendance:
         return self.executor.attendance()
 
-    def _missed(self, present: Collection[str] | None = None) -> dict[str, str]:
+    def _missed(self, present: Collection[str]) -> dict[str, str]:
         """The absent clients that are still expected."""
         return {client: why for client, why in self.absent(present).items() if why != REVOKED}
 
-    def _too_few(self, present: Collection[str] | None = None) -> str:
+    def _too_few(self, present: Collection[str]) -> str:
         """Why a round cannot start yet, or an empty string. The wait for that has no time limit."""
-        terms, present = self.executor.terms, list(self) if present is None else present
-        absent = self._missed(present)
+        terms, absent = self.executor.terms, self._missed(present)
         if disputing := {x: why for x, why in absent.items() if self._members.disputes(x)}:
             return f"{listed(disputing)}. Start the site that is wrong again, with the right lists."
         if terms.min_clients is not None:
@@ -127,12 +121,12 @@ class Clients(Roster):
         shortfall = _shortfall(needed, present, absent)
         return shortfall and f"{shortfall} {_FEWER}"
 
-    def _expected_back(self, newcomers_until: float = 0.0) -> str:
+    def _expected_back(self, present: Collection[str], newcomers_until: float = 0.0) -> str:
         """Names the absent clients that still have time to return. One that refused has none."""
         is_early = time.monotonic() < newcomers_until
         awaited = {
             client: why
-            for client, why in self._missed().items()
+            for client, why in self._missed(present).items()
             if (
                 is_early
                 if why in (NEVER_CONNECTED, NOT_BACK)
@@ -141,11 +135,14 @@ class Clients(Roster):
         }
         return f"{listed(awaited)}, for up to {self._grace:g} s." if awaited else ""
 
-    def _wait(self, lacking: Callable[[], str], timeout: float | None = None) -> None:
-        """Wait until `lacking` gives an empty string. Its text is logged now and then."""
+    def _wait(self, lacking: Callable[[list[str]], str], timeout: float | None = None) -> list[str]:
+        """Wait until `lacking` has nothing to say of the connected clients, and return them.
+
+        What it says meanwhile is logged now and then.
+        """
         ends_at = time.monotonic() + (math.inf if timeout is None else timeout)
         told, told_at = "", time.monotonic()
-        while missing := lacking():
+        while missing := lacking(present := list(self)):
             self._members.check_open()
             if (now := time.monotonic()) >= ends_at:
                 raise TimeoutError(f"After {timeout:g} s, the server still lacks {missing}")
@@ -153,6 +150,7 @@ class Clients(Roster):
                 told, told_at = missing, now
                 _log.warning("The server is waiting for %s", missing)
             self._members.wait_for_change(TICK_SECONDS)
+        return present
 
 
 def _shortfall(needed: int, present: Collection[str], absent: Mapping[str, str]) -> str:
