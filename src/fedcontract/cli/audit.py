@@ -18,7 +18,7 @@ _REFUSED, _UNREADABLE = 1, 2
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """Declare the subcommand's flags, and what it runs."""
+    """Declare the subcommand's flags."""
     parser.add_argument("file", type=pathlib.Path, metavar="FILE", help="a saved computation")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument(
@@ -27,22 +27,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help=f"a policy in TOML; the exit status is {_REFUSED} if it refuses the computation",
     )
-    parser.set_defaults(run=lambda options: run(options.file, options.policy, options.json))
 
 
-def run(file: pathlib.Path, policy_file: pathlib.Path | None, as_json: bool) -> int:
+def run(options: argparse.Namespace) -> int:
     """Print the report, and then any verdict to standard error. Returns the exit status."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     try:
-        policy = None if policy_file is None else audit.Policy.from_toml(policy_file)
-        data = files.contents(file)
+        policy = None if options.policy is None else audit.Policy.from_toml(options.policy)
+        data = files.contents(options.file)
         report = audit.report(data)
     except (OSError, ValueError) as error:
         print(f"fedcontract audit: {printable(str(error))}", file=sys.stderr)
         return _UNREADABLE
     # The file's names may not fit the terminal's encoding, and a crash would pass for a refusal.
-    text, encoding = report.to_json() if as_json else str(report), sys.stdout.encoding or "utf-8"
+    encoding = sys.stdout.encoding or "utf-8"
+    text = report.to_json() if options.json else str(report)
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     if policy is not None:
         try:
@@ -50,5 +49,5 @@ def run(file: pathlib.Path, policy_file: pathlib.Path | None, as_json: bool) -> 
         except audit.PolicyError as refusal:
             print(refusal, file=sys.stderr)
             return _REFUSED
-        print(f"Accepted by the policy in {policy_file}.", file=sys.stderr)
+        print(f"Accepted by the policy in {options.policy}.", file=sys.stderr)
     return 0

@@ -5,13 +5,11 @@ from __future__ import annotations
 import argparse
 import pathlib
 
-from fedcontract.cli import shared
-
 SUMMARY = "make a certificate authority, and issue or revoke certificates"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """Declare the subcommand's flags, and what it runs."""
+    """Declare the subcommand's flags."""
 
     def add_list(flag: str, metavar: str, purpose: str) -> None:
         parser.add_argument(
@@ -25,7 +23,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_list("--client", "ID", "issue a certificate to each of these clients")
     add_list("--revoke", "ID", "revoke the certificates that these clients have so far")
     parser.add_argument("--days", type=int, default=365, help="how long they hold (365)")
-    shared.set_command(parser, run)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -16,7 +16,7 @@ SUMMARY = "take part in a federation, with data that stays here"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """Declare the subcommand's flags, and what it runs."""
+    """Declare the subcommand's flags."""
     add, path = parser.add_argument, pathlib.Path
     add("address", metavar="HOST:PORT", help="the server")
     shared.add_trust(parser, "this client's")
@@ -63,7 +63,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--share-errors", action="store_true", help="tell the server messages and tracebacks")
     add("--patience", type=float, metavar="SECONDS", help="to reach the server; default: for ever")
-    shared.set_command(parser, run)
 
 
 def run(options: argparse.Namespace) -> None:

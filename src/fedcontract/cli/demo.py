@@ -18,19 +18,18 @@ _CLIENTS, _CLIENTS_PER_ROUND, _BATCH_SIZE = 30, 15, 16
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """Declare the subcommand's flags, and what it runs."""
+    """Declare the subcommand's flags."""
     parser.add_argument(
         "--rounds", type=_whole_number, default=200, help="rounds of training (%(default)s)"
     )
     parser.add_argument(
         "--seed", type=_whole_number, default=0, help="fixes every random choice (%(default)s)"
     )
-    parser.set_defaults(run=lambda options: run(options.rounds, options.seed))
 
 
-def run(rounds: int, seed: int) -> None:
+def run(options: argparse.Namespace) -> None:
     """Train, and print the accuracy on images that no client holds."""
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(options.seed)
     clients, test = digits.split(_CLIENTS, rng)
     variety = [len(np.unique(client["y"])) for client in clients]
     print(
@@ -39,14 +38,13 @@ def run(rounds: int, seed: int) -> None:
         f"{len(test['y'])} more are kept for the test.",
         flush=True,
     )
-    model = _train(clients, rounds, rng)
+    model = _train(clients, options.rounds, rng)
     predictions = np.argmax(model(test["x"]), axis=1)
     print(f"test accuracy {np.mean(predictions == test['y']):.3f}")
 
 
 def _train(clients: list[digits.Examples], rounds: int, rng: np.random.Generator) -> Any:
     # These are read when Keras is first imported. oneDNN announces itself at any log level.
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     os.environ["KERAS_BACKEND"] = "tensorflow"
     import keras

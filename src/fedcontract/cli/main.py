@@ -3,18 +3,51 @@
 from __future__ import annotations
 
 import argparse
+import logging
+import os
+import sys
 from collections.abc import Sequence
 
 from absl import app
 from absl.flags import argparse_flags
 
+from fedcontract.audit.policy import PolicyError
 from fedcontract.cli import audit, certs, client, demo, serve, status
+from fedcontract.executors.interface import UnsupportedError
+from fedcontract.ir.failures import ComputationError
+from fedcontract.simulation.storage import CheckpointError
 from fedcontract.version import VERSION
+
+_EXPLAINED = (
+    CheckpointError,
+    ComputationError,
+    ImportError,
+    OSError,
+    PolicyError,
+    TypeError,
+    UnsupportedError,
+    ValueError,
+)
+_INTERRUPTED = 130
 
 
 def main() -> None:
     """Run the subcommand that `sys.argv` names, and exit."""
-    app.run(lambda options: options.run(options), flags_parser=_parse)
+    app.run(_run, flags_parser=_parse)
+
+
+def _run(options: argparse.Namespace) -> int:
+    """Run a subcommand and return its exit status. An expected error is printed, and gives 1."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    try:
+        return options.run(options) or 0
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except _EXPLAINED as error:
+        logging.getLogger("fedcontract").debug("The traceback:", exc_info=True)
+        print(f"{options.prog}: {error}", file=sys.stderr)
+        return 1
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -26,6 +59,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (demo, audit, certs, serve, client, status):
         name, summary = command.__name__.rpartition(".")[2], command.SUMMARY
-        command.configure(commands.add_parser(name, help=summary, description=summary))
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(run=command.run, prog=subparser.prog)
+        command.configure(subparser)
     options: argparse.Namespace = parser.parse_args(argv[1:])
     return options

@@ -22,7 +22,7 @@ SUMMARY = "train a learning process on the clients that connect"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """Declare the subcommand's flags, and what it runs."""
+    """Declare the subcommand's flags."""
     add, path = parser.add_argument, pathlib.Path
     add("process", metavar="MODULE:NAME", help="a LearningProcess, or a function that builds one")
     shared.add_trust(parser, "the server's")
@@ -57,7 +57,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="for the final weights, the trainable ones first (%(default)s)",
     )
-    shared.set_command(parser, run)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -13,11 +13,10 @@ SUMMARY = "show a running server's clients, rounds, bytes and failures"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """Declare the subcommand's flags, and what it runs."""
+    """Declare the subcommand's flags."""
     parser.add_argument("address", metavar="HOST:PORT", help="the server")
     shared.add_trust(parser, "the server's")
     parser.add_argument("--json", action="store_true", help="print it as JSON")
-    shared.set_command(parser, run)
 
 
 def run(options: argparse.Namespace) -> None:
