@@ -27,6 +27,7 @@ from fedcontract.tracing.signatures import Definition
 from fedcontract.tracing.value import NeedsTensorsError, NoTraceError, Trace, unpacked
 from fedcontract.types.algebra import StructType
 from fedcontract.types.parts import tensor_types
+from fedcontract.types.source import code_in
 
 _TENSORFLOW = "tensorflow"
 
@@ -122,11 +123,9 @@ def _packages_behind(error: BaseException | None) -> Iterator[str]:
 
 
 def _packages_named(code: CodeType, scope: dict[str, Any]) -> Iterator[str]:
-    for name in code.co_names:  # A name that is no global may be that of an import in the code.
-        yield _package_of(scope[name]) if name in scope else name.partition(".")[0]
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _packages_named(inner, scope)
+    for part in code_in(code):
+        for name in part.co_names:  # A name that is no global may be that of an import in the code.
+            yield _package_of(scope[name]) if name in scope else name.partition(".")[0]
 
 
 def _package_of(value: Any) -> str:
