@@ -117,13 +117,14 @@ def test_client_outlasts_a_server_that_fails_and_resumes(tmp_path):
     assert history.losses_centralized == [(number, number) for number in range(5)]
 
 
-def test_client_may_keep_the_text_of_its_errors():
+def test_client_keeps_the_text_of_its_errors_in_its_own_log(caplog):
     def fit(number, arrays, config, state):
         return arrays, {0: 1}[number and "a patient's name"], {}
 
-    options = {"client_options": lambda _: {"share_errors": False}}
-    (failure,) = run(edge, fit, 2, engine_options=options)[0].failures
+    (failure,) = run(edge, fit, 2)[0].failures
     assert failure.error_type == "KeyError" and "patient" not in failure.message + failure.traceback
+    (record,) = (x for x in caplog.records if x.getMessage() == "The client failed in fit.")
+    assert record.exc_info[1].args == ("a patient's name",)
 
 
 @pytest.mark.parametrize(

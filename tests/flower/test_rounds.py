@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 import pytest
-from flower.support import OK, Gathering, add_own_number, client_fn_of, model, run
+from flower.support import OK, Gathering, add_own_number, client_fn_of, edge, model, run
 
 import fedcontract as fc
 import fedcontract.flower as fl
@@ -40,6 +40,10 @@ def test_rounds_train_evaluate_and_keep_each_clients_state(engine, kind):
     assert history.metrics_distributed_fit[name][0] == (1, list(range(11)))
 
 
+def sharing_errors(engine):
+    return {"client_options": lambda _: {"share_errors": True}} if engine is edge else {}
+
+
 @folding_or_not
 def test_each_failure_has_its_client_round_and_cause(engine, kind):
     def fit(number, arrays, config, state):
@@ -56,7 +60,7 @@ def test_each_failure_has_its_client_round_and_cause(engine, kind):
             8: ([np.full(2, 99.0)], 0, {}),
         }[number]
 
-    history, models = run(engine, fit, count=9, kind=kind)
+    history, models = run(engine, fit, count=9, kind=kind, engine_options=sharing_errors(engine))
     np.testing.assert_array_equal(models[-1], [[1, 1]])
     failures = {failure.client_id: failure for failure in history.failures}
     expected = {
@@ -81,7 +85,7 @@ def test_run_raises_if_all_fail_unless_told_otherwise(engine):
         raise KeyError("no such column")
 
     with pytest.raises(fc.framework.ClientError, match="KeyError: 'no such column'") as raised:
-        run(engine, fit, count=2)
+        run(engine, fit, count=2, engine_options=sharing_errors(engine))
     assert list(raised.value.failures) == ["0", "1"]
     history, models = run(engine, fit, count=2, rounds=2, config={"stop_if_all_fail": False})
     assert [failure.round for failure in history.failures] == [1, 1, 2, 2]

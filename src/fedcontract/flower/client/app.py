@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import secrets
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from fedcontract.flower import contracts
@@ -35,7 +35,7 @@ def start_client(
     client_certificates: tuple[Pem, Pem] | None = None,
     client_id: str | None = None,
     node_config: Config | None = None,
-    share_errors: bool = True,
+    share_errors: bool = False,
 ) -> None:
     """Serve a client, or one that `client_fn` makes for each call, until the server's run is over.
 
@@ -62,10 +62,14 @@ def start_client(
     cid = str(context.node_config.get("partition-id", client_id))
     argument = cid if client_fn and takes_cid(client_fn) else context
 
-    def serving(method: str) -> Callable[[Message], Message]:
-        return lambda ins: answer(client_fn(argument) if client_fn else client, method, ins)
+    def serve(method: str, instructions: Message) -> Message:
+        try:
+            return answer(client_fn(argument) if client_fn else client, method, instructions)
+        except Exception:  # The server may be told only the type, so the site needs the rest.
+            logger.exception("The client failed in %s.", method)
+            raise
 
-    functions = {contracts.leaf_name(method): serving(method) for method in METHODS}
+    functions = {contracts.leaf_name(name): functools.partial(serve, name) for name in METHODS}
     with showing_progress():
         if credentials is None:
             logger.warning("The connection is plain text. Give root_certificates to encrypt it.")
