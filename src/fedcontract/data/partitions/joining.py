@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,14 @@ from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
 
 
-def joined(*parts: Array) -> Array:
-    """Concatenate the parts, whose examples must all have one shape."""
+def joined(batches: Sequence[Any]) -> Any:
+    """Concatenate the arrays of the batches, whose examples must all have one shape."""
+    if not batches:
+        raise ValueError(explain("The dataset is empty."))
+    return containers.map_structure(_concatenated, *batches)
+
+
+def _concatenated(*parts: Array) -> Array:
     if not np.ndim(parts[0]):
         raise ValueError(explain("batched is True, but the dataset's elements hold scalars."))
     if len(shapes := {part.shape[1:] for part in parts}) > 1:

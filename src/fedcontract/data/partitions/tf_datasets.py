@@ -24,10 +24,7 @@ def to_arrays(dataset: Any, batched: bool | None) -> Any:
         raise type_error(f"Expected a dataset of dense tensors but got {dataset.element_spec}.")
     if not (_is_batched(dataset) if batched is None else batched):
         dataset = dataset.batch(_READ_AT_ONCE)
-    parts = list(dataset.as_numpy_iterator())
-    if not parts:
-        raise ValueError(explain("The dataset is empty."))
-    return in_order_of_content(tf.nest.map_structure(joined, *parts), tf.nest.flatten)
+    return in_order_of_content(joined(list(dataset.as_numpy_iterator())), tf.nest.flatten)
 
 
 def folder_classes(dataset: Any) -> tuple[str, ...]:

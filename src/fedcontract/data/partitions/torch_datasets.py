@@ -10,7 +10,7 @@ import numpy as np
 from fedcontract.data.batching import to_columns
 from fedcontract.data.partitions.joining import in_order_of_content, joined
 from fedcontract.types import containers
-from fedcontract.types.source import explain, type_error
+from fedcontract.types.source import type_error
 
 
 def is_torch(value: Any, name: str) -> bool:
@@ -38,10 +38,7 @@ def to_arrays(dataset: Any, batched: bool | None) -> Any:
         containers.map_structure(rows, to_columns(containers.map_structure(from_tensor, item)))
         for item in items
     ]
-    if not parts:
-        raise ValueError(explain("The dataset is empty."))
-    arrays = containers.map_structure(joined, *parts)
-    return in_order_of_content(arrays) if is_stream else arrays
+    return in_order_of_content(joined(parts)) if is_stream else joined(parts)
 
 
 def folder_classes(dataset: Any) -> tuple[str, ...]:
