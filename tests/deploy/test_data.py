@@ -7,6 +7,7 @@ import pytest
 from deploy.contracts import clients
 
 import fedcontract as fc
+from fedcontract.deploy.data_files import for_a_round
 
 ROWS = fc.SequenceType({"age": np.float32, "ward": np.str_})
 TABLE = "name,age,ward\nA,30,007\nB,41,é\n"
@@ -100,6 +101,14 @@ def test_an_npz_file_is_never_unpickled(tmp_path):
     np.savez(tmp_path / "objects.npz", x=np.array([{}]))
     with pytest.raises(ValueError, match=r"objects\.npz cannot be read"):
         fc.deploy.DataFile(tmp_path / "objects.npz")
+
+
+@pytest.mark.parametrize("rows", [[], [None]])
+def test_arrays_of_an_npz_file_that_differ_in_length_are_refused(tmp_path, rows):
+    np.savez(tmp_path / "uneven.npz", x=np.zeros(2), y=np.zeros(3))
+    column = fc.TensorType(np.float64, rows)
+    with pytest.raises(ValueError, match="one row for each example"):
+        for_a_round(fc.deploy.DataFile(tmp_path / "uneven.npz"), fc.SequenceType((column, column)))
 
 
 def test_a_fill_that_would_do_nothing_is_refused():

@@ -58,6 +58,12 @@ def row_count(arrays: Any, name: str = "The arrays") -> int:
     return int(shapes[0][0])
 
 
+def rows_of(arrays: Any) -> list[Any]:
+    """Each example of containers of arrays, in containers like them."""
+    rows = range(row_count(arrays))
+    return [containers.map_structure(operator.itemgetter(row), arrays) for row in rows]
+
+
 def to_columns(arrays: Any) -> Any:
     """The same containers with an array for each leaf. A list of numbers is one array."""
     fields = containers.fields_of(arrays)

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from fedcontract.data.batching import batches, row_count
+from fedcontract.data.batching import batches, row_count, rows_of
 from fedcontract.data.client_data import BuiltInClientData
 from fedcontract.types import containers
 from fedcontract.types.algebra import TensorType, Type, to_type
@@ -22,35 +23,45 @@ _BLOCK = 2048
 
 
 class RowClientData(BuiltInClientData):
-    """Client `i` has the rows `order[offsets[i]:offsets[i + 1]]` of the arrays in `columns`.
+    """Clients that hold rows of `columns`, which is an array or containers of arrays.
 
-    `columns` is an array, or containers of arrays, with strings as object arrays of bytes. With no
-    `order`, the rows are `offsets[i]:offsets[i + 1]`.
+    Strings are object arrays of bytes. The clients and their rows are those of `like`. Without it,
+    the one client "" has all the rows, until they are dealt.
     """
 
-    def __init__(
-        self, client_ids: Sequence[str], columns: Any, offsets: Any, order: Array | None = None
-    ) -> None:
+    def __init__(self, columns: Any, like: RowClientData | None = None) -> None:
+        self._columns = columns
+        if like is None:
+            self._group([""], [row_count(columns)], None)
+        else:
+            self._group(like.client_ids, np.diff(like._offsets), like._order)
+
+    def _group(self, client_ids: Sequence[str], sizes: ArrayLike, order: Array | None) -> None:
+        """Give each client in turn its number of rows, from `order` or else as they are stored."""
         super().__init__(client_ids)
-        self._columns, self._offsets, self._order = columns, np.asarray(offsets, np.int64), order
+        self._offsets, self._order = np.r_[0, np.cumsum(sizes, dtype=np.int64)], order
         self._deal: Any = None  # `partition` puts its `Deal` here.
 
-    def _regrouped(self, client_ids: Sequence[str], offsets: Array, order: Array) -> Self:
+    def _regrouped(self, client_ids: Sequence[str], sizes: Array, order: Array) -> Self:
         """The same kind of data with the same columns, whose rows belong to other clients."""
         other = copy.copy(self)
         for name in vars(self):
             if isinstance(getattr(type(self), name, None), functools.cached_property):
                 delattr(other, name)
-        RowClientData.__init__(other, client_ids, self._columns, offsets, order)
+        other._group(client_ids, sizes, order)
         return other
+
+    def _dealt(self, client_ids: Sequence[str], owners: Array) -> Self:
+        """The same data, in which row `i` belongs to the client `client_ids[owners[i]]`."""
+        sizes = np.bincount(owners, minlength=len(client_ids))
+        return self._regrouped(client_ids, sizes, np.argsort(owners, kind="stable"))
 
     def _only(self, client_ids: list[str]) -> Self:
         positions = np.array([self._positions[client] for client in client_ids])
-        starts, sizes = self._offsets[positions], np.diff(self._offsets)[positions]
-        offsets = np.r_[0, np.cumsum(sizes)]
-        rows = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], sizes)
+        stops, sizes = self._offsets[positions + 1], np.diff(self._offsets)[positions]
+        rows = np.arange(sizes.sum()) + np.repeat(stops - np.cumsum(sizes), sizes)
         order = rows if self._order is None else self._order[rows]
-        return self._regrouped(client_ids, offsets, order)
+        return self._regrouped(client_ids, sizes, order)
 
     def _dealt_like(self, other: object) -> Self:
         """These rows dealt over the classes of `other`, if `partition` made both in one way."""
@@ -104,16 +115,14 @@ class ArrayClientData(RowClientData):
     def sequence_for_client(self, client_id: str) -> Any:
         if sys.modules.get("tensorflow"):  # Its leaves read a dataset faster than a list.
             return super().sequence_for_client(client_id)
-        arrays = self.arrays_for_client(client_id)
-        rows = zip(*containers.flatten(arrays), strict=True)
-        return [containers.pack_sequence_as(arrays, row) for row in rows]
+        return rows_of(self.arrays_for_client(client_id))
 
     def blocks(self) -> Iterator[Any]:
         """The clients' sizes, and then all their rows, a few thousand at a time."""
         yield np.diff(self._offsets)
-        first, last = self._offsets[[0, -1]]
-        for start in range(first, last, _BLOCK):
-            yield self._between(start, min(start + _BLOCK, last))
+        count = self._offsets[-1]
+        for start in range(0, count, _BLOCK):
+            yield self._between(start, min(start + _BLOCK, count))
 
     def _element_type(self) -> Type:
         def row(column: Array) -> TensorType:
@@ -147,8 +156,8 @@ class TestClientData(ArrayClientData):
                     f"The client {client!r} has the fields {_outline(arrays)}, "
                     f"but {ids[0]!r} has {_outline(clients[0])}."
                 )
-        columns = containers.map_structure(functools.partial(_joined, ids), *clients)
-        super().__init__(ids, columns, np.r_[0, np.cumsum(sizes)])
+        self._columns = containers.map_structure(functools.partial(_joined, ids), *clients)
+        self._group(ids, sizes, None)
 
 
 def slices_of(arrays: Any) -> Any:

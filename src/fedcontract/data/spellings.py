@@ -42,6 +42,11 @@ def column_named(name: object, names: Sequence[str]) -> str:
     return found
 
 
+def listed(names: str | Iterable[str]) -> list[str]:
+    """One name or several, as a list."""
+    return [names] if isinstance(names, str) else list(names)
+
+
 def usual_spellings(texts: Sequence[str], counts: Iterable[int]) -> dict[str, str]:
     """The most frequent spelling under each `value_key`, without spaces around it."""
     ranked = sorted(

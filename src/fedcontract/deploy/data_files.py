@@ -13,8 +13,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedcontract.data.batching import batches
-from fedcontract.data.spellings import column_named, find_name
+from fedcontract.data.batching import batches, rows_of
+from fedcontract.data.spellings import column_named, find_name, listed
 from fedcontract.data.tables.clients import Table
 from fedcontract.data.tables.columns import conformed
 from fedcontract.data.tables.sources import TableSource
@@ -85,15 +85,15 @@ class DataFile:
         if is_npz:
             self._arrays = self._source.read(_arrays_in)
         if x is not None and y is not None:
-            lists = [_listed(x), _listed(y), () if classes is None else classes]
+            lists = [listed(x), listed(y), () if classes is None else classes]
             *columns, labels = _as_agreed(lists, aliases or {})
             # The classes 0, 1, 2 and so on code a label as no classes do.
             is_plain = labels == list(map(str, range(len(labels))))
             self._order = column_orders.declared(*columns, [] if is_plain else labels)
             if self._arrays is None:
-                self._pairs = self._examples(_listed(x), y, classes, fill)
+                self._pairs = self._examples(listed(x), y, classes, fill)
             else:
-                _check_named(self._arrays, _listed(x))
+                _check_named(self._arrays, listed(x))
 
     def _bound_to(self, expected: Type) -> Any:
         if isinstance(self._source, FileVersion):
@@ -104,8 +104,7 @@ class DataFile:
             return arrays
         column, wanted = containers.flatten(arrays)[0], tensor_types(element)[0]
         if wanted.shape is not None and len(wanted.shape) == column.ndim - 1:
-            rows = range(len(column))
-            return [containers.map_structure(lambda x, at=at: x[at], arrays) for at in rows]
+            return rows_of(arrays)
         seed = secrets.randbits(64) if self._shuffle else None
         return batches(arrays, self._batch_size, shuffle_seed=seed)
 
@@ -158,7 +157,7 @@ class DataFile:
         classes: Sequence[str] | None,
         fill: float | Mapping[str, float] | None,
     ) -> tuple[Array, Array]:
-        targets = _listed(y)
+        targets = listed(y)
         wanted = [*targets, *x, *(name.partition("=")[0] for name in x)] or [""]
         source = self._table(wanted)
         features = [_feature(name, source.chosen_names) for name in x]
@@ -177,8 +176,8 @@ class DataFile:
                     else f"Give x an entry '{name}=VALUE' for each value, as all sites do."
                 )
                 raise ValueError(explain(problem, way_out))
-        table = Table([""], columns, np.array([0, len(values)]))
-        own = table.examples(list(dict.fromkeys(name for name, _ in features)), y, fill=fill)
+        feature_columns = list(dict.fromkeys(name for name, _ in features))
+        own = Table(columns).examples(feature_columns, y, fill=fill)
         agreed = attrs.evolve(
             own._coding,
             features=tuple(features),
@@ -198,10 +197,6 @@ def for_a_round(data: Any, expected: Type) -> Any:
     if isinstance(data, DataFile):
         return data._bound_to(expected)
     return data() if callable(data) else data
-
-
-def _listed(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
 
 
 def _as_agreed(lists: Sequence[Sequence[str]], aliases: Mapping[str, str]) -> list[list[str]]:

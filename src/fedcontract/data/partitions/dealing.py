@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 import operator
 from collections.abc import Mapping
@@ -13,14 +12,9 @@ import numpy as np
 
 from fedcontract.data.in_memory import RowClientData
 from fedcontract.data.partitions.class_labels import Labels
-from fedcontract.data.partitions.schemes import BY_CHANCE, BY_CLASS, SCHEMES, check, dealt
+from fedcontract.data.partitions.schemes import BY_CHANCE, BY_CLASS, check, dealt
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
-
-
-def defaults_of(scheme: str) -> dict[str, Any]:
-    """The options of a scheme, with their default values."""
-    return dict(inspect.getfullargspec(SCHEMES[scheme]).kwonlydefaults or {})
 
 
 @attrs.frozen
@@ -101,10 +95,8 @@ class Deal:
 
     def clients(self, rows: RowClientData) -> RowClientData:
         """Deal the rows to clients, which are named "0", "1" and so on."""
-        owners, count = self.recipe.owners(self.count, self.labels), self.recipe.num_clients
-        offsets = np.r_[0, np.cumsum(np.bincount(owners, minlength=count))]
-        ids = [str(client) for client in range(count)]
-        data = rows._regrouped(ids, offsets, np.argsort(owners, kind="stable"))
+        ids = [str(client) for client in range(self.recipe.num_clients)]
+        data = rows._dealt(ids, self.recipe.owners(self.count, self.labels))
         data._deal = self
         return data
 

@@ -26,8 +26,8 @@ def open_folder(folder: str | os.PathLike[str], options: Mapping[str, Any]) -> A
     )
 
 
-def files_and_loader(dataset: Any) -> tuple[Any, Callable[..., Any]]:
-    """The paths and labels behind Keras's dataset of images, and its function that loads one.
+def images_of(dataset: Any) -> ImageClientData:
+    """The paths and labels behind Keras's dataset of images, with its function that loads one.
 
     Keras keeps neither the labels nor the options for resizing, except in the pipeline itself.
     """
@@ -41,18 +41,18 @@ def files_and_loader(dataset: Any) -> tuple[Any, Callable[..., Any]]:
     files = tf.nest.map_structure(lambda array: array[order], files)
     load = loading[0]._map_func.function
     if not isinstance(files, tuple):
-        return files, load
+        return ImageClientData(files, load, None)
     # Keras's function takes only labels of this folder's shape, which another coding may change.
     any_label = files[1][0]
-    return files, tf.autograph.experimental.do_not_convert(
+    labelled = tf.autograph.experimental.do_not_convert(
         lambda path, label: (load(path, tf.constant(any_label))[0], label)
     )
+    return ImageClientData(files, labelled, _class_names(dataset.class_names, files))
 
 
-def class_names_of(dataset: Any, files: Any) -> tuple[str, ...] | None:
+def _class_names(names: Sequence[str] | None, files: tuple[Array, ...]) -> tuple[str, ...] | None:
     """The subfolder for which each label stands, or None if the labels came from elsewhere."""
-    names = dataset.class_names
-    if not names or not isinstance(files, tuple):
+    if not names:
         return None
     name_of = dict(enumerate(names))
     pairs = zip(files[0], codes_of(files[1], names), strict=True)
@@ -75,14 +75,12 @@ class ImageClientData(RowClientData):
 
     def __init__(
         self,
-        client_ids: Sequence[str],
         files: Any,
-        offsets: Any,
-        order: Array | None,
         load: Callable[..., Any],
         class_names: tuple[str, ...] | None,
+        like: ImageClientData | None = None,
     ) -> None:
-        super().__init__(client_ids, files, offsets, order)
+        super().__init__(files, like)
         self._load, self.class_names = load, class_names
         # `matched` asks this, since the class cannot be imported without TensorFlow.
         self._is_coded_by_folder = class_names is not None
@@ -111,10 +109,7 @@ class ImageClientData(RowClientData):
             codes = codes[:, None] == np.arange(len(names))
         else:
             codes = codes.reshape(labels.shape)
-        pairs = paths, codes.astype(labels.dtype)
-        return ImageClientData(
-            self.client_ids, pairs, files._offsets, files._order, self._load, names
-        )
+        return ImageClientData((paths, codes.astype(labels.dtype)), self._load, names, like=files)
 
     def batches_for_client(
         self, client_id: str, batch_size: int, *, epochs: int = 1, shuffle_seed: int | None = None

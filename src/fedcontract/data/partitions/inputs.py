@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedcontract.data.batching import row_count, to_columns
+from fedcontract.data.batching import to_columns
 from fedcontract.data.in_memory import ArrayClientData, RowClientData
 from fedcontract.data.partitions import frames, torch_datasets
 from fedcontract.data.partitions.sparse_rows import SparseClientData, is_sparse
@@ -44,34 +44,29 @@ def read(data: Any, batched: bool | None, folder_options: Mapping[str, Any]) -> 
     if torch_datasets.is_torch(data, "DataLoader"):
         raise type_error("Expected a Dataset but got a DataLoader.", "Pass its dataset.")
     if torch_datasets.is_torch(data, "Dataset"):
-        return _held(torch_datasets.to_arrays(data, batched), torch_datasets.folder_classes(data))
+        arrays = torch_datasets.to_arrays(data, batched)
+        return Input(ArrayClientData(arrays), torch_datasets.folder_classes(data))
     if frames.is_pandas(data, "DataFrame"):
-        arrays = frames.arrays_of(data)
-        columns = {name: Column(values) for name, values in arrays.items()}
-        return Input(Table([""], columns, [0, row_count(arrays)]))
+        return Input(Table({name: Column(x) for name, x in frames.arrays_of(data).items()}))
     if not has_no_order(data):
+        arrays = to_arrays(data)
+        if any(map(is_sparse, containers.flatten(arrays))):
+            return Input(SparseClientData(arrays))
         kind = frames.FrameClientData if _has_frame(data) else ArrayClientData
-        return _held(to_arrays(data), kind=kind)
+        return Input(kind(arrays))
 
     from fedcontract.data.partitions import image_folders, tf_datasets
 
     if isinstance(data, str | os.PathLike):
         data = image_folders.open_folder(data, folder_options)
     if not hasattr(data, "file_paths"):
-        return _held(tf_datasets.to_arrays(data, batched), tf_datasets.folder_classes(data))
-    files, load = image_folders.files_and_loader(data)
-    classes = image_folders.class_names_of(data, files)
-    whole = image_folders.ImageClientData([""], files, [0, row_count(files)], None, load, classes)
-    if classes is None:
-        return Input(whole)
-    names = np.array(classes)[image_folders.codes_of(files[1], classes).astype(np.int64)]
-    return Input(whole, names=names, classes=classes)
-
-
-def _held(arrays: Any, folder_classes: tuple[str, ...] = (), kind: Any = ArrayClientData) -> Input:
-    if any(map(is_sparse, containers.flatten(arrays))):
-        kind = SparseClientData
-    return Input(kind([""], arrays, [0, row_count(arrays)]), folder_classes)
+        arrays = tf_datasets.to_arrays(data, batched)
+        return Input(ArrayClientData(arrays), tf_datasets.folder_classes(data))
+    images = image_folders.images_of(data)
+    if (classes := images.class_names) is None:
+        return Input(images)
+    codes = image_folders.codes_of(images._columns[1], classes)
+    return Input(images, names=np.array(classes)[codes.astype(np.int64)], classes=classes)
 
 
 def _has_frame(data: Any) -> bool:

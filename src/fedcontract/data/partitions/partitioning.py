@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 import os
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ from fedcontract.data.batching import row_count
 from fedcontract.data.client_data import ClientData
 from fedcontract.data.partitions import inputs
 from fedcontract.data.partitions.class_labels import Labels
-from fedcontract.data.partitions.dealing import Deal, Recipe, defaults_of
+from fedcontract.data.partitions.dealing import Deal, Recipe
 from fedcontract.data.partitions.schemes import BY_CLASS, SCHEMES
 from fedcontract.data.partitions.sparse_rows import densified
 from fedcontract.types import containers
@@ -50,7 +51,7 @@ def partition(
         raise ValueError(explain(f"There is no scheme {scheme!r}.", f"Choose from {[*SCHEMES]}."))
     if operator.index(num_clients) < 1:
         raise ValueError(explain(f"num_clients is {num_clients}, but it must be at least 1."))
-    defaults = defaults_of(scheme)
+    defaults = inspect.getfullargspec(SCHEMES[scheme]).kwonlydefaults or {}
     others = {name: options.pop(name) for name in list(options) if name not in defaults}
     if others and not isinstance(arrays, str | os.PathLike):
         problem = f"The scheme {scheme!r} has the options {[*defaults]}, but got {[*others]}."

@@ -9,19 +9,9 @@ import attrs
 import numpy as np
 
 from fedcontract.data.in_memory import ArrayClientData
-from fedcontract.data.spellings import (
-    column_named,
-    find_name,
-    usual_spellings,
-    value_key,
-)
+from fedcontract.data.spellings import column_named, find_name, listed, usual_spellings, value_key
 from fedcontract.data.tables.codes import Coding, Examples
-from fedcontract.data.tables.columns import (
-    MOST_CATEGORIES,
-    NO_ANSWER,
-    Column,
-    conformed,
-)
+from fedcontract.data.tables.columns import MOST_CATEGORIES, NO_ANSWER, Column, conformed
 from fedcontract.data.tables.sources import TableSource
 from fedcontract.extras import require
 from fedcontract.types.parts import Array
@@ -46,22 +36,14 @@ def from_table(frame_or_path: Any, client_column: str, **reader_options: Any) ->
         new: Column(own_ids, is_verbatim=True) if name == found else _worded(source.column(name))
         for name, new in zip(names, _respelled(names, found, asked), strict=True)
     }
-    offsets = np.r_[0, np.cumsum(np.bincount(owners))]
-    return Table(ids, columns, offsets, np.argsort(owners, kind="stable"))
+    return Table(columns)._dealt(ids, owners)
 
 
 class Table(ArrayClientData):
     """Clients whose elements are the rows of a table."""
 
-    def __init__(
-        self,
-        client_ids: Sequence[str],
-        columns: Mapping[str, Column],
-        offsets: Any,
-        order: Array | None = None,
-    ) -> None:
-        arrays = {name: column.values for name, column in columns.items()}
-        super().__init__(client_ids, arrays, offsets, order)
+    def __init__(self, columns: Mapping[str, Column], like: Table | None = None) -> None:
+        super().__init__({name: column.values for name, column in columns.items()}, like)
         self._named = columns
 
     def examples(
@@ -78,7 +60,7 @@ class Table(ArrayClientData):
         column. `y` is a column's name, for a scalar label, or a list of names, for a float32
         vector. Text in it becomes its position in `class_names`, and a gap is refused.
         """
-        x, targets = ([names] if isinstance(names, str) else list(names) for names in (x, y))
+        x, targets = listed(x), listed(y)
         fills = fill if isinstance(fill, Mapping) else dict.fromkeys(x, fill)
         own = {name: column_named(name, list(self._named)) for name in [*x, *targets, *fills]}
         if not x or not targets or {own[name] for name in x} & {own[name] for name in targets}:
@@ -106,7 +88,7 @@ class Table(ArrayClientData):
                 if (value := fills.get(own[name])) is not None and _is_none(columns[name].values)
             ),
         )
-        examples = Examples(self.client_ids, pairs, self._offsets, self._order, coding)
+        examples = Examples(pairs, coding, like=self)
         examples._deal = self._deal
         return examples
 
@@ -118,7 +100,7 @@ class Table(ArrayClientData):
         for name, model in other._named.items():
             if (own := find_name(name, rest)) is not None:
                 columns[name] = _column_like(rest.pop(own), model)
-        return Table(self.client_ids, columns | rest, self._offsets, self._order)
+        return Table(columns | rest, like=self)
 
 
 def _respelled(names: Sequence[str], found: str, asked: str) -> list[str]:

@@ -102,10 +102,8 @@ class Coding:
 class Examples(ArrayClientData):
     """Pairs `(x, y)`. `feature_names` names the entries of `x`, and `class_names` a coded `y`."""
 
-    def __init__(
-        self, client_ids: Sequence[str], pairs: Any, offsets: Array, order: Any, coding: Coding
-    ) -> None:
-        super().__init__(client_ids, pairs, offsets, order)
+    def __init__(self, pairs: tuple[Array, Array], coding: Coding, like: ArrayClientData) -> None:
+        super().__init__(pairs, like)
         self._coding = coding
 
     @property
@@ -137,8 +135,7 @@ class Examples(ArrayClientData):
         if coding == self._coding:
             return self
         rows = slice(None) if self._order is None else self._order
-        pairs = self._coding.recode(self._columns, rows, coding)
-        return Examples(self.client_ids, pairs, self._offsets, self._order, coding)
+        return Examples(self._coding.recode(self._columns, rows, coding), coding, like=self)
 
 
 @attrs.frozen(eq=False, repr=False)

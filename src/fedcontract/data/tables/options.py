@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from fedcontract.data.spellings import column_named, find_name
+from fedcontract.data.spellings import column_named, find_name, listed
 
 
 def has_usual_gaps(options: Mapping[str, Any]) -> bool:
@@ -23,5 +23,4 @@ def chosen_columns(chosen: Any, names: Sequence[str]) -> Collection[str | None]:
 
 def verbatim_columns(options: Mapping[str, Any], names: Sequence[str]) -> set[str]:
     """The columns whose text is kept exactly as it is."""
-    chosen = options.get("verbatim") or ()
-    return {column_named(name, names) for name in ([chosen] if isinstance(chosen, str) else chosen)}
+    return {column_named(name, names) for name in listed(options.get("verbatim") or ())}
