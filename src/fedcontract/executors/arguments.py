@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from fedcontract.executors.lazy_data import Deferred, LazyData
+from fedcontract.executors.lazy_data import Deferred, LazyData, LazyElements, LazySequence
 from fedcontract.executors.remote import Remote, Roster, roster_covered_by
 from fedcontract.fusion.backend import backends
 from fedcontract.ir.failures import ClientError, ClientTypeError, blaming
@@ -194,6 +194,9 @@ def _elements(value: Any, expected: SequenceType, path: str) -> Elements:
             if columns[position].dtype != tensor.dtype:
                 columns[position] = to_batch(columns[position], tensor, _where(path))
         return Rows(columns, value.rows.order, value.rows.bounds, value.rows.batch_size)
+    if isinstance(value, LazySequence):
+        order = column_order(expected, value.element_spec, _where(path))
+        return LazyElements(value, list(zip(order, _column_types(expected), strict=True)))
     for backend in backends():
         if (adopted := backend.adopt(value, expected, _where(path))) is not None:
             return adopted

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar
 
 import attrs
 
 from fedcontract.ir.failures import ComputationError, LeafError
+from fedcontract.types import containers
+from fedcontract.types.algebra import TensorType, Type
 from fedcontract.types.parts import Array, Elements
 from fedcontract.types.source import user_line
+from fedcontract.types.values import to_batch
 
 
 class OpensData:
@@ -63,3 +66,28 @@ class Unreadable(Elements):
 
     def __iter__(self) -> Iterator[Sequence[Array]]:
         raise LeafError(str(self.error)) from self.error.__cause__
+
+
+@attrs.frozen(eq=False, repr=False)
+class LazySequence:
+    """An argument too large to hold at once, whose elements are what `make` gives for `indices`."""
+
+    _is_opaque: ClassVar[bool] = True
+    element_spec: Type
+    make: Callable[[Any], Any]
+    indices: Iterable[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.make, self.indices)
+
+
+@attrs.frozen(eq=False)
+class LazyElements(Elements):
+    """A `LazySequence`, with the position in its elements and the type of each expected part."""
+
+    sequence: LazySequence
+    parts: Sequence[tuple[int, TensorType]]
+
+    def __iter__(self) -> Iterator[Sequence[Array]]:
+        for arrays in map(containers.flatten, self.sequence):
+            yield [to_batch(arrays[position], tensor) for position, tensor in self.parts]
