@@ -17,8 +17,10 @@ class Alarm:
 sys.meta_path.insert(0, Alarm())
 
 import numpy as np  # noqa: E402
+import scipy.sparse  # noqa: E402
 
 import fedcontract as fc  # noqa: E402
+from fedcontract.data.partitions import sparse_rows  # noqa: E402
 from fedcontract.display.labels import label_counts, label_position  # noqa: E402
 from fedcontract.learning import algorithms, metrics, optimizers  # noqa: E402
 from fedcontract.simulation import datasets  # noqa: E402
@@ -79,6 +81,24 @@ def in_numpy():
     fc.simulation.train(kmeans, points, rounds=1, progress=False, checkpoint_dir=FOLDER / "kmeans")
 
 
+def with_a_large_sparse_matrix():
+    count = 300_000  # 360 GB when dense.
+    matrix = scipy.sparse.eye_array(count, dtype=np.float32)
+    data = datasets.partition({"x": matrix, "y": np.arange(count)}, 2)
+
+    def starts_on_the_diagonal(elements):
+        first = next(iter(elements))
+        return np.all(first["x"].argmax(-1) == first["y"])
+
+    for own, rows in [
+        (data.batches_for_client("1", 4, shuffle_seed=0), [None]),
+        (data.sequence_for_client("1"), []),
+    ]:
+        x, y = fc.TensorType(np.float32, [*rows, count]), fc.TensorType(np.int32, rows)
+        declared = fc.SequenceType({"y": y, "x": x})
+        assert fc.python_computation(declared, result=np.bool_)(starts_on_the_diagonal)(own)
+
+
 def abs_of(x):
     return fc.arrays.abs(x)
 
@@ -95,6 +115,7 @@ class SignDescent(optimizers.Optimizer):
 
 
 in_numpy()
+with_a_large_sparse_matrix()
 assert "jax" not in sys.modules
 
 import jax  # noqa: E402
@@ -144,6 +165,14 @@ def in_jax():
         )
         if rounds == 1:  # Adam's first step is as long as its rate.
             np.testing.assert_allclose(history.weights.trainable[0], [0.25, -0.25], rtol=1e-4)
+
+    def trained(features):
+        data = datasets.partition((features, X[:, 0]), 2)
+        options = {"rounds": 2, "batch_size": 4, "epochs": 2, "progress": False}
+        return fc.simulation.train(process, data, **options).weights.trainable[0]
+
+    sparse_rows._MOST_DENSE_BYTES = 0
+    close(trained(scipy.sparse.csr_array(X)), trained(X))
     assert history._repr_html_() and process._repr_html_()
     saved = fc.framework.serialize_computation(process.next)
     assert fc.audit.report(fc.framework.deserialize_computation(saved))._repr_html_()

@@ -87,6 +87,13 @@ def test_matrix_too_large_to_be_dense_is_read_batch_by_batch():
     assert x.shape == (4, count) and x.argmax(1).tolist() == y.tolist()
 
 
+def test_worker_of_a_tensorflow_program_reads_a_large_matrix_as_a_dataset(monkeypatch):
+    sent = pickle.dumps(partition(scipy.sparse.csr_array(X), 3))
+    with monkeypatch.context() as worker:
+        worker.delitem(sys.modules, "tensorflow")
+        assert pickle.loads(sent)._gives_datasets
+
+
 def test_sparse_matrix_trains_as_its_dense_form(process, expected_losses, monkeypatch):
     data = partition((scipy.sparse.csr_matrix(X), Y), 3)
     assert losses(process, data) == expected_losses

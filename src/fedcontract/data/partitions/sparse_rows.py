@@ -12,7 +12,9 @@ import numpy as np
 
 from fedcontract.data.batching import batches, row_count
 from fedcontract.data.in_memory import ArrayClientData, slices_of
+from fedcontract.executors.lazy_data import LazySequence
 from fedcontract.types import containers
+from fedcontract.types.parts import Array
 
 # Up to this size when dense, a round may hold all its clients' rows, which is much faster.
 _MOST_DENSE_BYTES = 2**27
@@ -29,7 +31,17 @@ def densified(value: Any) -> Any:
 
 
 class SparseClientData(ArrayClientData):
-    """Clients some of whose columns are CSR matrices. Their elements are dense."""
+    """Clients some of whose columns are CSR matrices. Their elements are dense.
+
+    Large matrices are made dense piece by piece: by `tf.data` in a program that has imported
+    TensorFlow, whose graphs would read any other sequence whole, and otherwise by SciPy.
+    """
+
+    _is_for_tensorflow = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A worker may open a client before it has loaded the graph that reads it.
+        return vars(self) | {"_is_for_tensorflow": self._gives_datasets}
 
     def arrays_for_client(self, client_id: str) -> Any:
         """A client's rows of each array, dense."""
@@ -38,15 +50,18 @@ class SparseClientData(ArrayClientData):
     def batches_for_client(
         self, client_id: str, batch_size: int, *, epochs: int = 1, shuffle_seed: int | None = None
     ) -> Any:
-        cut = functools.partial(
-            batches, batch_size=batch_size, epochs=epochs, shuffle_seed=shuffle_seed
-        )
         if self._is_small:
-            return cut(self.arrays_for_client(client_id))
+            return super().batches_for_client(
+                client_id, batch_size, epochs=epochs, shuffle_seed=shuffle_seed
+            )
         own = self._rows_for(client_id)
         # The order is the one that `batches` gives, so a matrix trains as its dense form does.
         count = row_count(own)
-        order = cut(np.arange(count)).rows.order
+        numbers = batches(np.arange(count), batch_size, epochs=epochs, shuffle_seed=shuffle_seed)
+        if not self._gives_datasets:
+            batch_type = batches(_dense_rows(own, np.arange(0)), 1).element_type
+            return LazySequence(batch_type, functools.partial(_dense_rows, own), numbers)
+        order = numbers.rows.order
         orders = [slice(None)] * epochs if order is None else order.reshape(epochs, count)
         passes = [
             _slices(containers.map_structure(operator.itemgetter(rows), own)).batch(batch_size)
@@ -58,7 +73,15 @@ class SparseClientData(ArrayClientData):
     def sequence_for_client(self, client_id: str) -> Any:
         if self._is_small:
             return super().sequence_for_client(client_id)
-        return self.create_tf_dataset_for_client(client_id)
+        if self._gives_datasets:
+            return self.create_tf_dataset_for_client(client_id)
+        own = self._rows_for(client_id)
+        row = functools.partial(_dense_row, own)
+        return LazySequence(self._element_type(), row, range(row_count(own)))
+
+    @property
+    def _gives_datasets(self) -> bool:
+        return self._is_for_tensorflow or bool(sys.modules.get("tensorflow"))
 
     @property
     def _is_small(self) -> bool:
@@ -75,6 +98,14 @@ class SparseClientData(ArrayClientData):
         offsets, position = self._offsets, self._lookup.position(client_id)
         start, size = tf.gather(offsets, position), tf.gather(np.diff(offsets), position)
         return _dense(_slices(self._between(0, offsets[-1])).skip(start).take(size))
+
+
+def _dense_rows(arrays: Any, rows: Array) -> Any:
+    return containers.map_structure(lambda column: densified(column[rows]), arrays)
+
+
+def _dense_row(arrays: Any, row: int) -> Any:
+    return containers.map_structure(lambda column: densified(column[row : row + 1])[0], arrays)
 
 
 def _slices(arrays: Any) -> Any:
