@@ -1,5 +1,6 @@
 """Budgets, the size of the pool, and what is and is not tried again."""
 
+import gc
 import importlib.util
 import os
 import random
@@ -7,6 +8,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
@@ -17,6 +19,7 @@ import ray
 from engine import linear_backend
 
 import fedcontract as fc
+from fedcontract.executors import code_cache
 from ray_cluster.support import (
     ON_ONE_WORKER,
     clients,
@@ -320,6 +323,24 @@ def test_constants_and_small_arithmetic_cost_no_call_on_ray(light, monkeypatch):
     monkeypatch.setattr(ray, "get", lambda *_, **__: pytest.fail("Ray was asked."))
     with on(light):
         assert labelled(1) == (b"next", 2)
+
+
+def test_driver_packs_fixed_code_once_and_keeps_no_copy_of_it(light, monkeypatch):
+    pack, made = code_cache.pack, []
+
+    def noting(code):
+        made.append(weakref.ref(packed := pack(code)))
+        return packed
+
+    monkeypatch.setattr(code_cache, "pack", noting)
+    total = fc.federated_computation(fc.federated_sum, fc.FederatedType(np.float32, fc.CLIENTS))
+    with on(light):
+        assert total([1.0, 2.0]) == 3
+        count = len(made)
+        assert total([3.0, 4.0]) == 7
+    gc.collect()
+    assert len(made) == count > 0
+    assert all(packed() is None for packed in made)
 
 
 def test_closed_executor_says_so():

@@ -95,12 +95,7 @@ _being_loaded = contextvars.ContextVar[dict[int, Any]]("fedcontract_kept_objects
 
 
 def pack(code: Code) -> PackedCode:
-    """Pickle a stage or block, with the values that its functions' variables have now.
-
-    Code without Python leaves never changes, and so is packed only once.
-    """
-    if packed := _packed.get(code):
-        return packed
+    """Pickle a stage or block, with the values that its functions' variables have now."""
     leaves, packer, digest = python_leaves(code), _CodePacker(), hashlib.sha256()
     try:
         frames = packer.pack((code, packer.generators))  # The list fills while the code is pickled.
@@ -113,8 +108,13 @@ def pack(code: Code) -> PackedCode:
     # A notebook's cells are in no file, so errors could not quote their lines.
     files = {leaf.source.file for leaf in leaves if leaf.source} & linecache.cache.keys()
     cells = {file: x for file in files if (x := linecache.cache[file])[1:2] == (None,)}
-    packed = PackedCode(digest.digest(), bool(leaves), frames, cells)
-    return packed if leaves else _packed.setdefault(code, packed)
+    return PackedCode(digest.digest(), bool(leaves), frames, cells)
+
+
+def pack_or_reuse(code: Code) -> PackedCode:
+    """Like `pack`, but code without Python leaves never changes, and so its pickle is kept."""
+    packed = _packed.get(code) or pack(code)
+    return packed if packed.has_python else _packed.setdefault(code, packed)
 
 
 def find(digest: bytes) -> CachedCode | None:

@@ -52,7 +52,7 @@ class StageWork:
     # For a chunk, the size to which the cohort was cut. The last chunk may be smaller.
     _cut: int = 0
     # The chunks of one call share this, so that their stage is packed once for all of them.
-    _pack: Callable[[ClientStage], code_cache.PackedCode] = code_cache.pack
+    _pack: Callable[[ClientStage], code_cache.PackedCode] = code_cache.pack_or_reuse
 
     def chunks(self, size: int | None = None) -> Iterator[StageWork]:
         """The work in pieces. Without a `size`, the cut depends on the size of the cohort alone."""

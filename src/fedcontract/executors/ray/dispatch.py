@@ -59,9 +59,11 @@ class Dispatcher:
 
     def stored(self, code: code_cache.Code) -> StoredCode:
         """A stage or block as a worker gets it. It is stored again if its variables change."""
+        if (known := self._code.get(code)) and not known.has_python:
+            return known
         packed = code_cache.pack(code)
-        if code not in self._code or self._code[code].digest != packed.digest:
-            self._code[code] = StoredCode(store.put(packed), packed.digest)
+        if known is None or known.digest != packed.digest:
+            self._code[code] = StoredCode(store.put(packed), packed.digest, packed.has_python)
         return self._code[code]
 
     def sendable(self, part: Any) -> Any:

@@ -77,6 +77,7 @@ class StoredCode:
 
     reference: Any
     digest: bytes
+    has_python: bool
 
     def load(self) -> Any:
         """In an actor: the stage or block, as `CachedCode.load` gives it."""
