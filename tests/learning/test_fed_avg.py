@@ -100,6 +100,21 @@ def test_weights_of_another_model_are_refused(process):
     assert_identical(model.get_weights(), [KERNEL, BIAS])
 
 
+def test_subclass_of_a_learning_process_can_override_its_accessors(process):
+    class TrainableOnly(fc.learning.templates.LearningProcess):
+        def get_model_weights(self, state):
+            return super().get_model_weights(state).trainable
+
+        @property
+        def set_model_weights(self):
+            return super().set_model_weights
+
+    parts = [process.initialize, process.next, process.get_model_weights, process.set_model_weights]
+    own = TrainableOnly(*parts)
+    assert_identical(own.get_model_weights(own.initialize()), [KERNEL, BIAS])
+    assert own.set_model_weights is process.set_model_weights
+
+
 def test_a_learning_process_is_checked_at_construction(process):
     parts = [process.initialize, process.next, process.get_model_weights, process.set_model_weights]
     fc.learning.templates.LearningProcess(*parts)

@@ -103,7 +103,7 @@ class LearningProcess(IterativeProcess):
         expect(
             FunctionType(StructType([state, getter.result]), state), setter, "for set_model_weights"
         )
-        self.get_model_weights, self.set_model_weights = get_model_weights, set_model_weights
+        self._getter, self._setter = get_model_weights, set_model_weights
         self.initialize_client = initialize_client_fn
 
     @functools.cached_property
@@ -124,6 +124,16 @@ class LearningProcess(IterativeProcess):
     def withheld(self) -> tuple[str, ...]:
         """The paths of a private round's results that have no noise, and were not asked for."""
         return tuple(x for x in self._coverage.exact if not self._is_released[x.split("/")[0]])
+
+    @property
+    def get_model_weights(self) -> Computation:
+        """The computation from a state to its model's weights."""
+        return self._getter
+
+    @property
+    def set_model_weights(self) -> Computation:
+        """The computation from a state and weights to the state with those weights."""
+        return self._setter
 
 
 def round_output(state: Any, metrics: Any, client_states: Any, client_reports: Any) -> Any:
