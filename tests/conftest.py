@@ -1,3 +1,4 @@
+import sys
 import tempfile
 
 import pytest
@@ -27,3 +28,11 @@ def _hide_the_developers_ray():
         patch.delenv("RAY_ADDRESS", raising=False)
         patch.setenv("RAY_TMPDIR", folder.name)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _forget_tensorflows_seed():
+    """Under a global seed, `tf.data` repeats its draws in each pass, so no test may inherit one."""
+    yield
+    if (tf := sys.modules.get("tensorflow")) and tf.compat.v1.get_seed(None) != (None, None):
+        tf.random.set_seed(None)
