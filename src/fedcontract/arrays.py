@@ -25,7 +25,7 @@ from fedcontract.tracing import value as tracing
 from fedcontract.tracing.operands import apply_aligned
 from fedcontract.types import containers
 from fedcontract.types.algebra import TensorType
-from fedcontract.types.dtypes import dtype_name, to_dtype
+from fedcontract.types.dtypes import dtype_name, is_float, to_dtype
 from fedcontract.types.mismatch import mismatch
 from fedcontract.types.parts import filled, is_static
 from fedcontract.types.values import infer_type, to_array
@@ -96,7 +96,7 @@ def full_like(x: Any, value: float) -> Any:
 def cast(x: Any, dtype: Any) -> Any:
     """`x` in another dtype. A float becomes an integer by dropping its fraction."""
     target = to_dtype(dtype)
-    if type(x) in (int, float) and target.kind == "f":
+    if type(x) in (int, float) and is_float(target):
         return np.asarray(x, target)
     return x if type_of(x).dtype == target else _apply("cast", x, text=dtype_name(target))
 

@@ -61,7 +61,12 @@ class Client(fl.client.NumPyClient):
 
 fl.client.start_numpy_client(server_address=sys.argv[1], client=Client())
 """
-MODULES = {"attrs": ["attr", "attrs"], "grpcio": ["grpc"], "protobuf": ["google"]}
+MODULES = {
+    "attrs": ["attr", "attrs"],
+    "grpcio": ["grpc"],
+    "ml-dtypes": ["ml_dtypes"],
+    "protobuf": ["google"],
+}
 
 
 def edge_requirements():

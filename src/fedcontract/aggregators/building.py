@@ -32,6 +32,7 @@ from fedcontract.types.algebra import (
     Type,
     to_type,
 )
+from fedcontract.types.dtypes import kind_of
 from fedcontract.types.mismatch import expect, fields_by_path, mismatch
 from fedcontract.types.parts import in_containers, is_static, tensor_types
 from fedcontract.types.source import type_error
@@ -84,7 +85,7 @@ def checked_values(value_type: Any, kind: str, factory: str) -> Type:
     for path, part in fields_by_path(whole, "value"):
         if not isinstance(part, TensorType):
             way_out = "Give the type of one client's tensors, with no placement."
-        elif part.dtype.kind not in _KINDS[kind]:
+        elif kind_of(part.dtype) not in _KINDS[kind]:
             way_out = "Cast it on the clients, or aggregate it apart, as with SumFactory."
         elif not is_static(part):
             way_out = "All clients' tensors must have one known shape."
@@ -97,7 +98,9 @@ def checked_values(value_type: Any, kind: str, factory: str) -> Type:
 def checked_weight(weight_type: Any, factory: str) -> TensorType:
     """The type of a factory's weights, which must be a real scalar."""
     weight = to_type(weight_type)
-    if not (isinstance(weight, TensorType) and weight.shape == () and weight.dtype.kind in "iuf"):
+    if not (
+        isinstance(weight, TensorType) and weight.shape == () and kind_of(weight.dtype) in "iuf"
+    ):
         raise mismatch("of an integer or float scalar", weight, f"as the weight of {factory}")
     return weight
 

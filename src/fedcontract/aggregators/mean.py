@@ -21,6 +21,7 @@ from fedcontract.aggregators.factory import UnweightedAggregationFactory, Weight
 from fedcontract.templates import AggregationProcess, MeasuredProcessOutput
 from fedcontract.tracing.intrinsics import federated_map, federated_sum, federated_value
 from fedcontract.types.algebra import CLIENTS, TensorType, Type, to_type
+from fedcontract.types.dtypes import is_float
 from fedcontract.types.parts import in_containers, tensor_types
 from fedcontract.types.source import type_error
 
@@ -85,7 +86,7 @@ class MeanFactory(WeightedAggregationFactory):
 
     def _wide_weight(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
         """The dtype in which weights are added up. Their total may overflow their own dtype."""
-        if dtype.kind == "f":
+        if is_float(dtype):
             return np.promote_types(dtype, np.float32)
         # Another factory may treat integers in a way of its own, so for it they stay integers.
         return np.promote_types(

@@ -28,6 +28,7 @@ from fedcontract.tracing.intrinsics import (
     federated_value,
 )
 from fedcontract.types.algebra import SERVER, TensorType, Type
+from fedcontract.types.dtypes import is_float
 from fedcontract.types.parts import in_containers, tensor_types
 
 # Training derives its seeds from a seed and a round too. Rounding must not repeat its numbers.
@@ -87,7 +88,7 @@ class EncodedSumFactory(UnweightedAggregationFactory):
 
     def _sum(self, value: Any, tensor: TensorType, client_seeds: Any, salt: int) -> Any:
         shape = shape_of(tensor)
-        if tensor.dtype.kind != "f" or math.prod(shape) <= self._threshold:
+        if not is_float(tensor.dtype) or math.prod(shape) <= self._threshold:
             return federated_sum(value)
         dtype = np.promote_types(tensor.dtype, np.float32)
 

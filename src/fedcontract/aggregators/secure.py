@@ -25,6 +25,7 @@ from fedcontract.aggregators.quantiles import constant_estimate
 from fedcontract.templates import AggregationProcess, EstimationProcess, MeasuredProcessOutput
 from fedcontract.tracing.intrinsics import federated_broadcast, federated_map, federated_secure_sum
 from fedcontract.types.algebra import TensorType, Type
+from fedcontract.types.dtypes import is_float
 from fedcontract.types.mismatch import mismatch
 from fedcontract.types.parts import in_containers, tensor_types
 
@@ -120,7 +121,7 @@ class SecureSumFactory(UnweightedAggregationFactory):
         return aggregation_process(initialize, aggregate, value_type)
 
     def _max_input(self, tensor: TensorType) -> int:
-        if tensor.dtype.kind == "f":
+        if is_float(tensor.dtype):
             return _STEPS + 1  # Zero's place on the grid and the distance from it are both rounded.
         if self._integer_range is None:
             way_out = "To add integers, give both bounds as integers."
@@ -169,12 +170,12 @@ class _Grid:
         message = "SecureSumFactory cannot add NaN. Put zeroing_factory around it."
         x = arrays.require(arrays.all(arrays.equal(x, x)), x, message)
         x = arrays.clip(x, self.lower, self.upper)
-        if declared.dtype.kind != "f":
+        if not is_float(declared.dtype):
             return _nearest(x - self.lower)
         return _nearest((x - self.origin) / self.step) + self.origin_level
 
     def decode(self, total: Any, declared: TensorType, count: Any) -> Any:
-        if declared.dtype.kind == "f":
+        if is_float(declared.dtype):
             steps = total - count * self.origin_level
             return arrays.cast(steps * self.step + count * self.origin, declared.dtype)
         limits = np.iinfo(declared.dtype)

@@ -15,6 +15,7 @@ from fedcontract.data.batching import batches, row_count, rows_of
 from fedcontract.data.client_data import BuiltInClientData
 from fedcontract.types import containers
 from fedcontract.types.algebra import TensorType, Type, to_type
+from fedcontract.types.dtypes import is_float, kind_of
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import to_array
@@ -192,12 +193,12 @@ def _arrays(slices: Any) -> Any:
     array = np.asarray(slices)
     if array.dtype.kind in "OSUT":
         return to_array(slices, TensorType(np.str_, None))
-    if hasattr(slices, "dtype") or array.dtype.kind not in "iuf":
+    if hasattr(slices, "dtype") or kind_of(array.dtype) not in "iuf":
         return array
-    if array.dtype.kind != "f":
+    if not is_float(array.dtype):
         fits = np.array_equal(array, array.astype(np.int32))
         return to_array(array, TensorType(np.int32 if fits else np.int64, None))
-    is_float_array = hasattr(first, "dtype") and np.asarray(first).dtype.kind == "f"
+    is_float_array = hasattr(first, "dtype") and is_float(np.asarray(first).dtype)
     return to_array(array, TensorType(np.asarray(first).dtype if is_float_array else float, None))
 
 

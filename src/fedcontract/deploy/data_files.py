@@ -22,7 +22,7 @@ from fedcontract.deploy import column_orders
 from fedcontract.deploy.file_versions import FileVersion
 from fedcontract.types import containers
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
-from fedcontract.types.dtypes import STRING
+from fedcontract.types.dtypes import STRING, is_float
 from fedcontract.types.parts import Array, tensor_types
 from fedcontract.types.source import explain
 
@@ -142,7 +142,7 @@ class DataFile:
             values = table.column(found, as_text=_is_text(field)).values
             columns[name] = values = _as_declared(values, field)
             if isinstance(field, TensorType) and field.dtype.kind in "biu":
-                if values.dtype.kind == "f" and (gaps := np.isnan(values)).any():
+                if is_float(values.dtype) and (gaps := np.isnan(values)).any():
                     problem = (
                         f"Column {name!r} has a gap in {table.place(int(gaps.argmax()))}, "
                         f"which the contract's {field.dtype} cannot hold."

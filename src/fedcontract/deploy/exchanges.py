@@ -22,6 +22,7 @@ from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.python.leaf import PythonLeaf
 from fedcontract.types.algebra import FederatedType, StructType, TensorType, Type
+from fedcontract.types.dtypes import kind_of
 from fedcontract.types.parts import part_types
 
 
@@ -142,4 +143,4 @@ def _placed_values(whole: Type, name: str | None) -> Iterator[tuple[str | None, 
 
 
 def _is_real_scalar(part: Type) -> bool:
-    return isinstance(part, TensorType) and part.shape == () and part.dtype.kind in "iuf"
+    return isinstance(part, TensorType) and part.shape == () and kind_of(part.dtype) in "iuf"

@@ -25,6 +25,7 @@ class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     DTYPE_FLOAT64: _ClassVar[DType]
     DTYPE_COMPLEX64: _ClassVar[DType]
     DTYPE_COMPLEX128: _ClassVar[DType]
+    DTYPE_BFLOAT16: _ClassVar[DType]
 DTYPE_UNSPECIFIED: DType
 DTYPE_STR: DType
 DTYPE_BOOL: DType
@@ -41,6 +42,7 @@ DTYPE_FLOAT32: DType
 DTYPE_FLOAT64: DType
 DTYPE_COMPLEX64: DType
 DTYPE_COMPLEX128: DType
+DTYPE_BFLOAT16: DType
 
 class Nothing(_message.Message):
     __slots__ = ()

@@ -18,6 +18,7 @@ import numpy as np
 
 from fedcontract.fingerprints.settings import Settings, digest
 from fedcontract.types import containers
+from fedcontract.types.dtypes import kind_of
 from fedcontract.types.source import code_in, is_library
 
 _DEEPEST = 12
@@ -48,7 +49,7 @@ def is_plain(value: Any) -> bool:
         return len(value) < 100 and not set(value) & set("/\\.")
     if isinstance(value, int):
         return value.bit_length() <= 128
-    is_number = isinstance(value, np.generic) and value.dtype.kind in "biuf"
+    is_number = isinstance(value, np.generic) and kind_of(value.dtype) in "biuf"
     return value is None or is_number or isinstance(value, float)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from fedcontract.executors.remote import UpdateRefused
 from fedcontract.flower.common.parameter import view_of
 from fedcontract.flower.common.typing import NDArray, NDArrays, Parameters
+from fedcontract.types.dtypes import is_float, kind_of
 
 Shapes = tuple[tuple[int, ...], ...]
 _Vote = TypeVar("_Vote")
@@ -49,7 +50,7 @@ class Layout:
                 raise LayoutMismatch(
                     f"Array {at} has the shape {array.shape}, but the model's has {shape}."
                 )
-            if array.dtype.kind not in "biufc":
+            if kind_of(array.dtype) not in "biufc":
                 raise UpdateRefused(f"Array {at} has the dtype {array.dtype}, which is no number.")
             if not np.isfinite(array).all() and not self._allows(at, array):
                 refusal = LayoutMismatch if _may_be_a_mask(array) else UpdateRefused
@@ -65,7 +66,7 @@ class Layout:
         return cls(tuple(map(tuple, values[0])), dict(values[1]))
 
     def _allows(self, position: int, array: NDArray) -> bool:
-        if position not in self.marks or array.dtype.kind != "f":
+        if position not in self.marks or not is_float(array.dtype):
             return False
         found, known = _kinds(array), np.frombuffer(zlib.decompress(self.marks[position]), np.int8)
         return bool(((found == 0) | (found == known)).all())
@@ -86,7 +87,7 @@ def shapes_of(parameters: Parameters | None) -> Shapes | None:
 
 def is_blank(arrays: Sequence[NDArray]) -> bool:
     """Whether a model holds only zeros, so that nothing is lost if it is replaced."""
-    return not any(array.dtype.kind in "biufc" and array.any() for array in arrays)
+    return not any(kind_of(array.dtype) in "biufc" and array.any() for array in arrays)
 
 
 def agreed_layout(
@@ -140,13 +141,13 @@ def _mask(array: NDArray, known: NDArray | None) -> bytes | None:
 
 
 def _may_be_a_mask(array: NDArray) -> bool:
-    if array.dtype.kind != "f" or np.isnan(array).any():
+    if not is_float(array.dtype) or np.isnan(array).any():
         return False
     return bool(np.isfinite(array).any() or (array == -np.inf).all())
 
 
 def _has_marks(array: NDArray) -> bool:
-    return array.dtype.kind == "f" and not np.isfinite(array).all()
+    return is_float(array.dtype) and not np.isfinite(array).all()
 
 
 def _marks(array: NDArray) -> bytes:

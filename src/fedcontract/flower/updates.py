@@ -17,6 +17,7 @@ from fedcontract.flower.common.typing import NDArray, NDArrays, Parameters
 from fedcontract.flower.layouts import Layout
 from fedcontract.flower.messages import Message
 from fedcontract.flower.values import Attachments
+from fedcontract.types.dtypes import kind_of
 
 
 def check_count(count: Any) -> None:
@@ -47,7 +48,7 @@ def narrowed(array: Any, dtype: np.dtype[Any]) -> NDArray:
         # In double precision, the largest 64-bit integer rounds up and out of its range.
         array = np.minimum(array, np.floor(np.nextafter(float(np.iinfo(dtype).max) + 1, 0)))
     with np.errstate(over="ignore"):
-        return np.asarray(array if dtype.kind in "fc" else np.rint(array)).astype(dtype)
+        return np.asarray(array if kind_of(dtype) in "fc" else np.rint(array)).astype(dtype)
 
 
 @attrs.define(eq=False)

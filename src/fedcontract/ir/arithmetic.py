@@ -16,7 +16,7 @@ import numpy as np
 
 from fedcontract.ir import seeds, sums
 from fedcontract.types.algebra import FederatedType, TensorType, Type, contains
-from fedcontract.types.dtypes import STRING, Shape
+from fedcontract.types.dtypes import STRING, Shape, is_float, kind_of
 from fedcontract.types.mismatch import expect, mismatch
 from fedcontract.types.parts import Array
 
@@ -63,7 +63,7 @@ class Arithmetic:
             if contains(given, FederatedType):
                 way_out = "Do it in federated_map, with every placed value among the arguments."
             raise mismatch("of an unplaced tensor", given, f"in {self.name}", way_out)
-        if given.dtype.kind not in kinds:
+        if kind_of(given.dtype) not in kinds:
             wanted = f"of a {_KIND_NAMES[kinds]} tensor"
             raise mismatch(wanted, given, f"in {self.name}", "Cast it, or use a tf_computation.")
         return given
@@ -201,7 +201,7 @@ def _ufunc(
 
 def _integer_division(function: np.ufunc) -> Operation:
     def evaluate(_: Arithmetic, dividend: Array, divisor: Array) -> Any:
-        if divisor.dtype.kind != "f" and not divisor.all():
+        if not is_float(divisor.dtype) and not divisor.all():
             raise ZeroDivisionError("Integer division by zero")
         return function(dividend, divisor)
 
@@ -210,7 +210,7 @@ def _integer_division(function: np.ufunc) -> Operation:
 
 def extremes(dtype: np.dtype[Any]) -> tuple[Any, Any]:
     """The least and the greatest value of a real dtype."""
-    return (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return (-np.inf, np.inf) if is_float(dtype) else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def _reducer(function: np.ufunc, kinds: str, initial: Callable[[np.dtype[Any]], Any]) -> Operation:

@@ -19,7 +19,7 @@ from fedcontract.types.algebra import (
     Type,
     contains,
 )
-from fedcontract.types.dtypes import STRING
+from fedcontract.types.dtypes import STRING, kind_of
 from fedcontract.types.mismatch import expect, mismatch
 from fedcontract.types.parts import is_static, part_types
 
@@ -96,7 +96,7 @@ def mean_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def _numbers(member: Type, kind: str, name: str) -> Type:
     for part in part_types(member):
-        if not isinstance(part, TensorType) or part.dtype.kind not in _KINDS[kind]:
+        if not isinstance(part, TensorType) or kind_of(part.dtype) not in _KINDS[kind]:
             way_out = f"{name} takes {kind} tensors, or structs of them; cast or reduce it first."
             raise mismatch(f"with {kind} tensors only", member, f"in {name}", way_out)
         if not is_static(part):
@@ -173,7 +173,7 @@ def federated_mean(name: str, value: Type, weight: Type | None = None) -> Type:
     if weight is not None:
         member = member_at(CLIENTS, weight, f"the weight of {name}")
         if not (
-            isinstance(member, TensorType) and member.shape == () and member.dtype.kind in "iuf"
+            isinstance(member, TensorType) and member.shape == () and kind_of(member.dtype) in "iuf"
         ):
             way_out = "A weight is one integer or float on each client."
             raise mismatch("{float32}@CLIENTS", weight, f"as {name}'s weight", way_out)

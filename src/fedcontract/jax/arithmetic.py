@@ -11,6 +11,7 @@ import numpy as np
 
 from fedcontract.ir import seeds, sums
 from fedcontract.ir.arithmetic import Arithmetic, by_name, extremes
+from fedcontract.types.dtypes import is_float
 from fedcontract.types.source import type_error
 
 
@@ -44,9 +45,9 @@ def fails(op: Arithmetic, *operands: Any) -> Any:
     match op.name:
         case "require":
             return ~operands[0]
-        case "floor_divide" | "remainder" if last.dtype.kind != "f":
+        case "floor_divide" | "remainder" if not is_float(last.dtype):
             return jnp.any(last == 0)
-        case "power" if last.dtype.kind != "f":
+        case "power" if not is_float(last.dtype):
             return jnp.any(last < 0)
         case "sum" if (wide := sums.WideSum(last.dtype)).is_integer:
             terms = wide.widened(by_name(evaluate), last)
@@ -63,7 +64,7 @@ def _sum(op: Arithmetic, x: Any) -> Any:
 
 
 def _power(_: Arithmetic, base: Any, exponent: Any) -> Any:
-    if base.dtype.kind == "f":
+    if is_float(base.dtype):
         return jnp.power(base, exponent)
     result = jnp.ones_like(base * exponent)
     for bit in range(8 * base.dtype.itemsize - 1):  # JAX's own reads six bits of the exponent.

@@ -21,6 +21,7 @@ import numpy as np
 
 from fedcontract import arrays
 from fedcontract.aggregators.norms import widened
+from fedcontract.types.dtypes import is_float
 
 __all__ = ["choose", "dot", "is_finite", "squared_norm", "zero_unless", "zeros_like"]
 
@@ -33,7 +34,7 @@ def zeros_like(tree: Any) -> Any:
 def dot(left: Any, right: Any) -> Any:
     """The inner product of two trees, in their widest dtype and at least in float32."""
     dtypes = [arrays.type_of(x).dtype for x in arrays.flatten((left, right))]
-    wide = np.result_type(np.float32, *(dtype for dtype in dtypes if dtype.kind == "f"))
+    wide = np.result_type(np.float32, *(dtype for dtype in dtypes if is_float(dtype)))
     sums = arrays.map_structure(
         lambda x, y: arrays.sum(arrays.cast(x, wide) * arrays.cast(y, wide)), left, right
     )
@@ -47,7 +48,7 @@ def squared_norm(tree: Any) -> Any:
 
 def is_finite(tree: Any) -> Any:
     """Whether no float in a tree is infinite or NaN."""
-    floats = [x for x in arrays.flatten(tree) if arrays.type_of(x).dtype.kind == "f"]
+    floats = [x for x in arrays.flatten(tree) if is_float(arrays.type_of(x).dtype)]
     # A sum is several times faster than a test of each element, and is finite only if all are.
     # Half floats are widened first, so that ordinary values cannot overflow it.
     checks = [arrays.isfinite(arrays.sum(x)) for x in map(widened, floats)]

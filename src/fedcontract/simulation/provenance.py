@@ -18,6 +18,7 @@ from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.history import History
 from fedcontract.simulation.ledgers import Ledger, covers, including, without_noise
 from fedcontract.types import containers
+from fedcontract.types.dtypes import is_float
 from fedcontract.types.source import explain
 
 _ELEMENTS_LOOKED_AT = 64
@@ -90,7 +91,7 @@ class Provenance:
 def _is_distinctive(weight: Any) -> bool:
     """Whether a weight looks noisy. Counters and round numbers occur in other models too."""
     some = np.asarray(weight).flat[:_ELEMENTS_LOOKED_AT]
-    return some.dtype.kind == "f" and not np.array_equal(some, some.round(2), equal_nan=True)
+    return is_float(some.dtype) and not np.array_equal(some, some.round(2), equal_nan=True)
 
 
 def _key_of_state(state: Any) -> str:

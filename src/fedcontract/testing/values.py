@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedcontract.types import containers
+from fedcontract.types.dtypes import is_float, kind_of
 from fedcontract.types.mismatch import field_path
 from fedcontract.types.parts import Array
 
@@ -96,9 +97,9 @@ def _tensor_differences(
         yield path, f"the shape {wanted.shape} but got {got.shape}."
         return
     kinds = {got.dtype.kind, wanted.dtype.kind}
-    if kinds <= set("biufc") and got.dtype.kind in "fc":
+    if kinds <= set("biufc") and kind_of(got.dtype) in "fc":
         with np.errstate(all="ignore"):
-            if not hasattr(expected, "dtype") and wanted.dtype.kind == "f":
+            if not hasattr(expected, "dtype") and is_float(wanted.dtype):
                 rounded = wanted.astype(got.dtype)  # 0.1 means the nearest number of that dtype.
                 wanted = np.where(np.isinf(rounded) | (rounded == 0), wanted, rounded)
             same = np.isclose(got, wanted, rtol, atol, equal_nan=True)

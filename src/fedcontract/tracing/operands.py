@@ -9,7 +9,7 @@ import numpy as np
 
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.types.algebra import TensorType
-from fedcontract.types.dtypes import dtype_name
+from fedcontract.types.dtypes import dtype_name, kind_of
 from fedcontract.types.values import infer_type, to_array
 
 Apply = Callable[..., Any]
@@ -40,15 +40,15 @@ def _aligned(apply: Apply, operands: Sequence[Any], *, as_float: bool) -> Sequen
     # A traced tensor decides before an array does, and an array before a Python number.
     def priority(index: int) -> tuple[bool, ...]:
         operand = operands[index]
-        is_float = dtypes[index].kind in "fc"
-        return is_float, not isinstance(operand, _CONSTANTS), type(operand) not in _NUMBERS
+        is_inexact = kind_of(dtypes[index]) in "fc"
+        return is_inexact, not isinstance(operand, _CONSTANTS), type(operand) not in _NUMBERS
 
     target = dtypes[max(range(len(operands)), key=priority)]
     if as_float and target.kind in "iu":
         target = np.dtype(np.float32)
 
     def convert(operand: Any, dtype: np.dtype[Any]) -> Any:
-        if dtype.kind in "iu" and target.kind in "fc" and type(operand) is not int:
+        if dtype.kind in "iu" and kind_of(target) in "fc" and type(operand) is not int:
             return apply(Arithmetic("cast", text=dtype_name(target)), operand)
         if isinstance(operand, _CONSTANTS):
             return to_array(operand, TensorType(target, None))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from fedcontract.types.source import type_error
@@ -12,11 +13,12 @@ from fedcontract.types.source import type_error
 Shape = tuple[int | None, ...] | None
 
 STRING = np.dtype(np.str_)
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 DTYPES: dict[str, np.dtype[Any]] = {"str": STRING} | {
     name: np.dtype(name)
     for name in (
         *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-        *("float16", "float32", "float64", "complex64", "complex128"),
+        *("bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
     )
 }
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -24,10 +26,15 @@ _PYTHON = {bool: "bool", int: "int32", float: "float32", str: "str", bytes: "str
 
 
 def is_dtype(spec: object) -> bool:
-    """Whether this is a NumPy or TensorFlow dtype, or a class of scalars."""
+    """Whether this is a NumPy, TensorFlow or PyTorch dtype, or a class of scalars."""
     if isinstance(spec, type):
         return spec in _PYTHON or issubclass(spec, np.generic)
-    return isinstance(spec, np.dtype) or hasattr(type(spec), "as_numpy_dtype")
+    return isinstance(spec, np.dtype) or hasattr(type(spec), "as_numpy_dtype") or _is_torch(spec)
+
+
+def _is_torch(spec: object) -> bool:
+    """Whether this is a `torch.dtype`. It is known by name, so that PyTorch is not imported."""
+    return (type(spec).__module__, type(spec).__name__) == ("torch", "dtype")
 
 
 def to_dtype(spec: Any) -> np.dtype[Any]:
@@ -40,6 +47,8 @@ def to_dtype(spec: Any) -> np.dtype[Any]:
         raise type_error(f"Expected a dtype, such as np.float32, but got {spec!r}.")
     elif isinstance(spec, type) and spec in _PYTHON:
         name = _PYTHON[spec]
+    elif _is_torch(spec):
+        name = str(spec).removeprefix("torch.")
     elif hasattr(spec, "as_numpy_dtype"):
         name = "str" if spec.name == "string" else spec.name
     else:
@@ -52,6 +61,21 @@ def to_dtype(spec: Any) -> np.dtype[Any]:
 def dtype_name(dtype: np.dtype[Any]) -> str:
     """A dtype's name in the type notation."""
     return _NAMES[dtype]
+
+
+def kind_of(dtype: np.dtype[Any]) -> str:
+    """NumPy's letter for the kind of a dtype, but "f" for bfloat16, which NumPy calls "V"."""
+    return "f" if dtype.type is BFLOAT16.type else dtype.kind
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    """Whether this is a real floating-point dtype."""
+    return kind_of(dtype) == "f"
+
+
+def finfo(dtype: np.dtype[Any]) -> np.finfo[Any]:
+    """The precision and the range of a floating-point dtype."""
+    return ml_dtypes.finfo(dtype)
 
 
 def is_shape(spec: object) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedcontract.types import containers, limits
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
-from fedcontract.types.dtypes import STRING, shape_covers
+from fedcontract.types.dtypes import STRING, is_float, kind_of, shape_covers
 from fedcontract.types.mismatch import mismatch
 from fedcontract.types.parts import Array, part_types
 from fedcontract.types.source import type_error
@@ -68,12 +68,12 @@ def describe(value: Any) -> Type | str:
 
 def converts(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
     """Whether arrays are converted between these dtypes: integer to integer, or float to float."""
-    return any(source.kind in kinds and target.kind in kinds for kinds in ("iu", "f", "c"))
+    return any(kind_of(source) in kinds and kind_of(target) in kinds for kinds in ("iu", "f", "c"))
 
 
 def _changes_kind(source: np.dtype[Any], target: TensorType) -> bool:
     """Whether a batch needs a cast between booleans, integers and floats, as `fit` allows."""
-    is_real = source.kind in "biuf" and target.dtype.kind in "biuf"
+    is_real = kind_of(source) in "biuf" and kind_of(target.dtype) in "biuf"
     return is_real and target.shape != () and not converts(source, target.dtype)
 
 
@@ -160,7 +160,7 @@ def to_batch(value: Any, expected: TensorType, where: str = "") -> Array:
 
 def _lost(array: Array, converted: Array) -> Any:
     """A mask of the entries that a cast changed by more than rounding to a float."""
-    if converted.dtype.kind == "f":
+    if is_float(converted.dtype):
         return np.isinf(converted)
     lost = (converted.astype(array.dtype) != array) | ~np.isfinite(array)
     # A cast from beyond an integer's range may give anything, even the number itself.
@@ -187,13 +187,13 @@ def _to_numbers(value: Any, expected: TensorType) -> Array | None:
         return array
     from_python = not hasattr(value, "dtype")
     if source.kind == "O" and array.size and all(type(item) is int for item in array.flat):
-        return array.astype(target) if target.kind in "iufc" else None
-    widens = from_python and source.kind in "iuf" and target.kind in "fc"
+        return array.astype(target) if kind_of(target) in "iufc" else None
+    widens = from_python and kind_of(source) in "iuf" and kind_of(target) in "fc"
     if not (converts(source, target) or widens or (from_python and array.size == 0)):
         return None
     with np.errstate(over="ignore"):
         converted = array.astype(target)
-    lost = np.isinf(converted) & ~np.isinf(array) if target.kind in "fc" else converted != array
+    lost = np.isinf(converted) & ~np.isinf(array) if kind_of(target) in "fc" else converted != array
     if np.any(lost):
         raise OverflowError
     return converted

@@ -16,6 +16,7 @@ import numpy as np
 from fedcontract.compiler.disclosure import flow
 from fedcontract.compiler.plan import Plan, Slot, Step
 from fedcontract.types.algebra import TensorType
+from fedcontract.types.dtypes import is_float
 
 Norm = Literal["L1", "L2", "max"]
 Then = Literal["unchanged", "encoded", "weighted"]
@@ -251,4 +252,4 @@ def _both_ways(pair: Sequence[Slot]) -> Iterator[tuple[Slot, Slot]]:
 
 def _is_float(slot: Slot, least_bits: int = 0) -> bool:
     dtype = slot.type.dtype if isinstance(slot.type, TensorType) else np.dtype(object)
-    return dtype.kind == "f" and 8 * dtype.itemsize >= least_bits
+    return is_float(dtype) and 8 * dtype.itemsize >= least_bits

@@ -13,6 +13,7 @@ from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
 from fedcontract.ir.nodes import Constant
 from fedcontract.types.algebra import TensorType
+from fedcontract.types.dtypes import is_float, kind_of
 from fedcontract.types.parts import Array, tensor_types
 
 Tag = TypeVar("Tag")
@@ -50,7 +51,7 @@ def keeps_value(step: Step) -> bool:
     if operation_of(step) != "cast":
         return False
     source, target = (tensor_types(x.type)[0].dtype for x in (*step.inputs, *step.outputs))
-    return target.kind == "f" or np.can_cast(source, target)
+    return is_float(target) or np.can_cast(source, target)
 
 
 def known_numbers(plan: Plan) -> dict[Slot, float]:
@@ -71,7 +72,7 @@ def known_numbers(plan: Plan) -> dict[Slot, float]:
         elif isinstance(step.op, Arithmetic) and (keeps_value(step) or step.op.name == "negative"):
             if step.inputs[0] in found:
                 found[step.outputs[0]] = step.op.evaluate(found[step.inputs[0]])
-    return {slot: float(x) for slot, x in found.items() if x.dtype.kind in "biuf"}
+    return {slot: float(x) for slot, x in found.items() if kind_of(x.dtype) in "biuf"}
 
 
 def private_slots(plan: Plan) -> set[Slot]:
@@ -104,7 +105,7 @@ def traced_back(plan: Plan, tags: Mapping[Slot, Tag]) -> dict[Slot, Tag]:
 
 
 def _only_number(array: Array) -> Array | None:
-    is_real = array.size and array.dtype.kind in "biuf"
+    is_real = array.size and kind_of(array.dtype) in "biuf"
     if is_real and (not any(array.strides) or (array == array.flat[0]).all()):
         return np.asarray(array.flat[0])
     return None

@@ -19,6 +19,7 @@ from fedcontract.compiler.plan import Aggregate, Plan, Slot, Step
 from fedcontract.escaping import as_word
 from fedcontract.ir.nodes import Constant
 from fedcontract.types.algebra import FederatedType, StructType, Type
+from fedcontract.types.dtypes import kind_of
 from fedcontract.types.parts import parts_of
 
 Path = tuple[str, ...]
@@ -130,7 +131,7 @@ def _field_in(path: Path) -> str:
 def _inherited(item: Step | Aggregate, names: dict[Slot, _Name], private: set[Slot]) -> _Name:
     """The name that a step's outputs get from its operands."""
     if isinstance(item, Step) and isinstance(item.op, Constant):
-        is_number = flow.is_scalar(item.outputs[0]) and item.op.value.dtype.kind in "biuf"
+        is_number = flow.is_scalar(item.outputs[0]) and kind_of(item.op.value.dtype) in "biuf"
         return _Name(f"constant {item.op.value!s}" if is_number else "constant")
     operation = flow.operation_of(item)
     operands = [x for x in _main_operands(item, operation, names, private) if x in names]

@@ -11,6 +11,7 @@ import numpy as np
 
 from fedcontract.data.partitions.schemes import Classes
 from fedcontract.data.spellings import value_key
+from fedcontract.types.dtypes import is_float
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
 
@@ -61,7 +62,7 @@ def _one_each(labels: Array, count: int) -> tuple[Array, int]:
     if labels.shape != (count,):
         problem = f"The labels have the shape {labels.shape}, for {count} examples."
         raise ValueError(explain(problem, "Pass labels, with one class for each example."))
-    if labels.dtype.kind == "f":
+    if is_float(labels.dtype):
         odd = labels[(labels != np.round(labels)) | np.isinf(labels)]
         if len(odd):
             problem = f"The scheme needs classes, but one label is {odd[0]}."

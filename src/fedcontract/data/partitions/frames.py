@@ -13,6 +13,7 @@ from fedcontract.data.in_memory import ArrayClientData
 from fedcontract.data.tables.columns import to_column
 from fedcontract.types import containers
 from fedcontract.types.algebra import StructType, TensorType, Type
+from fedcontract.types.dtypes import is_float, kind_of
 from fedcontract.types.parts import Array, Batches, in_containers
 from fedcontract.types.source import explain
 
@@ -64,11 +65,12 @@ def _stacked(arrays: Any, wanted: Type) -> Any:
     names, members = [name for name, _ in fields], [member for _, member in fields]
     if isinstance(wanted, TensorType):
         is_matrix = all(
-            isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype.kind in "biuf" for x in members
+            isinstance(x, np.ndarray) and x.ndim == 1 and kind_of(x.dtype) in "biuf"
+            for x in members
         )
         if not is_matrix:
             return arrays
-        dtypes = [x.dtype for x in members] + [wanted.dtype] * (wanted.dtype.kind == "f")
+        dtypes = [x.dtype for x in members] + [wanted.dtype] * is_float(wanted.dtype)
         return np.stack(members, 1, dtype=np.result_type(*dtypes))
     if not isinstance(wanted, StructType) or len(wanted) != len(fields):
         return arrays

@@ -14,6 +14,7 @@ from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.jax import arithmetic
 from fedcontract.jax.vectorize.layouts import Layout
 from fedcontract.jax.vectorize.machine import JaxMachine, tensors
+from fedcontract.types.dtypes import is_float
 
 Values = Mapping[Slot, Any]
 
@@ -131,7 +132,7 @@ def _reduce(
 
     def total(terms: Any, zero: Any) -> Any:
         terms = jnp.where(is_active.reshape(-1, *[1] * zero.ndim), terms, zero)
-        if aggregate.kind == "sum" and terms.dtype.kind == "f":  # Many times faster than a sum.
+        if aggregate.kind == "sum" and is_float(terms.dtype):  # Many times faster than a sum.
             return jnp.tensordot(is_active.astype(terms.dtype), terms, 1, precision="highest")
         return arithmetic.evaluate(Arithmetic(aggregate.kind, (0,)), terms)
 

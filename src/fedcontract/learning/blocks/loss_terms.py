@@ -18,6 +18,7 @@ from fedcontract.learning.models.local import LocalModel
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.value import NeedsTensorsError
 from fedcontract.types.algebra import TensorType
+from fedcontract.types.dtypes import is_float
 from fedcontract.types.mismatch import mismatch
 from fedcontract.types.parts import Array, assemble
 from fedcontract.types.source import type_error
@@ -64,7 +65,7 @@ def call_hook(hook: Callable[..., Any], *arguments: Any) -> Any:
 
 def _check(body: nodes.Body) -> None:
     result = body.type_signature.result
-    if not (isinstance(result, TensorType) and result.shape == () and result.dtype.kind == "f"):
+    if not (isinstance(result, TensorType) and result.shape == () and is_float(result.dtype)):
         way_out = "Reduce it to one number, with trees.dot, trees.squared_norm or arrays.sum."
         raise mismatch("of a float scalar", result, "from loss_term", way_out)
     leaves = [x.name for x in nodes.bodies_in(body) if isinstance(x, Leaf)]

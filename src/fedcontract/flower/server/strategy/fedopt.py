@@ -17,6 +17,7 @@ from fedcontract.flower.common.parameter import parameters_to_ndarrays
 from fedcontract.flower.common.typing import NDArray, NDArrays, Parameters
 from fedcontract.flower.server.strategy.fedavg import FedAvg
 from fedcontract.flower.updates import narrowed, widened
+from fedcontract.types.dtypes import kind_of
 
 
 class _WithServerOptimizer(FedAvg):
@@ -59,7 +60,7 @@ def _steps(weights: NDArray, target: NDArray) -> bool:
     """Whether the optimizer applies to an array. As in Flower, one that broadcasts will do."""
     sizes = zip(reversed(weights.shape), reversed(target.shape), strict=False)
     fits = weights.ndim <= target.ndim and all(own in (1, wanted) for own, wanted in sizes)
-    return fits and weights.dtype.kind in "biufc" and target.dtype.kind in "fc"
+    return fits and kind_of(weights.dtype) in "biufc" and kind_of(target.dtype) in "fc"
 
 
 def _moment(arrays: NDArrays | None, position: int, mean: NDArrays) -> NDArray:

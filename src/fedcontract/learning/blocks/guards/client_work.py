@@ -32,6 +32,7 @@ from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import federated_map, federated_value, federated_zip
 from fedcontract.tracing.value import unpacked
 from fedcontract.types.algebra import CLIENTS, SERVER, FederatedType, SequenceType, to_type
+from fedcontract.types.dtypes import is_float
 from fedcontract.types.parts import part_types
 from fedcontract.types.values import infer_type
 
@@ -219,7 +220,7 @@ class AlgorithmWork(ClientWorkProcess):
         weights = self._algorithm.model.initial_weights.non_trainable
         means = trees.zero_unless(trees.is_finite(means), means)  # The mean of no clients is NaN.
         changes = [
-            arrays.cast(mean if weight.dtype.kind == "f" else arrays.round(mean), weight.dtype)
+            arrays.cast(mean if is_float(weight.dtype) else arrays.round(mean), weight.dtype)
             for weight, mean in zip(trees.picked(weights, self._averaged), means, strict=True)
         ]
         return trees.replaced([()] * len(weights), self._averaged, changes)

@@ -27,6 +27,7 @@ from fedcontract.tracing.intrinsics import (
     federated_zip,
 )
 from fedcontract.tracing.value import to_value, unpacked
+from fedcontract.types.dtypes import is_float
 from fedcontract.types.mismatch import mismatch
 from fedcontract.types.parts import in_containers
 from fedcontract.types.source import type_error
@@ -176,4 +177,4 @@ def _as_number(x: Any) -> Any:
 
 
 def _as_float(x: Any, dtype: Any = np.float32) -> Any:
-    return x if arrays.type_of(x).dtype.kind == "f" else arrays.cast(x, dtype)
+    return x if is_float(arrays.type_of(x).dtype) else arrays.cast(x, dtype)

@@ -21,6 +21,7 @@ from fedcontract.aggregators.norms import global_norm
 from fedcontract.learning import trees
 from fedcontract.learning.models.local import LocalModel
 from fedcontract.learning.models.weights import ModelWeights
+from fedcontract.types.dtypes import is_float
 
 # The greatest lengths of the change's direction, its size and the reference, over that scale.
 _DIRECTION, _SIZE, _REFERENCE = 0.5, 0.25, 0.25
@@ -48,7 +49,7 @@ class PrivateStatistics:
     def of(cls, model: LocalModel, kept: Collection[int], clip: float) -> PrivateStatistics | None:
         """The statistics of a model that do not stay on the clients, or None if there are none."""
         first = model.initial_weights.non_trainable
-        positions = [x for x in model.statistics if x not in kept and first[x].dtype.kind == "f"]
+        positions = [x for x in model.statistics if x not in kept and is_float(first[x].dtype)]
 
         def is_variance(at: int) -> bool:
             kinds = _KINDS.findall(model.statistics[at].lower())

@@ -25,6 +25,7 @@ from fedcontract.tracing.intrinsics import (
     federated_which,
     federated_zip,
 )
+from fedcontract.types.dtypes import is_float
 
 
 def sums_and_means(
@@ -99,9 +100,7 @@ def unless_all_left_out(metrics: Any, total: Any, measurements: Mapping[str, Any
     def voided(metrics: Any, examples: Any, count: Any) -> Any:
         is_void = (examples == 0) & (count > 0)
         return arrays.map_structure(
-            lambda x: (
-                arrays.where(is_void, np.nan, x) if arrays.type_of(x).dtype.kind == "f" else x
-            ),
+            lambda x: arrays.where(is_void, np.nan, x) if is_float(arrays.type_of(x).dtype) else x,
             metrics,
         )
 

@@ -20,6 +20,7 @@ from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.value import unpacked
 from fedcontract.types.algebra import Type, to_type
+from fedcontract.types.dtypes import is_float
 from fedcontract.types.parts import part_types, tensor_types
 from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import infer_type
@@ -64,7 +65,7 @@ def _check(model: JaxModel, weights: ModelWeights, batch_type: Type) -> None:
     if not weights.trainable:
         raise ValueError(explain("The model's params have no array in them."))
     for path, weight in zip(_path_names(model.params), weights.trainable, strict=True):
-        if weight.dtype.kind != "f":
+        if not is_float(weight.dtype):
             raise type_error(
                 f"The weight under {sorted(path)} is {weight.dtype}, which cannot be trained.",
                 "Make it float16, float32 or float64, or put it in the model's state.",
