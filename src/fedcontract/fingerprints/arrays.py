@@ -1,0 +1,70 @@
+"""An array's content hash, and sealed arrays, which cannot change and so are hashed only once.
+
+Being read-only is not enough for that: the owner of an array can make it writable again, and a
+read-only view changes with its base. A sealed array is a read-only view of a copy that nothing
+else holds. So it may be shared freely.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import weakref
+from typing import Any
+
+import numpy as np
+
+from fedcontract.types.parts import Array
+
+_ALIGNMENT = 64  # TensorFlow and XLA copy an array that is not so aligned.
+# By the id of each sealed array, its hash under each header: `a.shape = ...` works on any array.
+_sealed: dict[int, dict[bytes, str]] = {}
+
+
+def content_hash(array: Array | np.generic) -> str:
+    """The SHA-256 of a text such as `float32[2,3]`, and then the elements' little-endian bytes.
+
+    Each string comes after its length. Only a sealed array's hash is remembered.
+
+    >>> content_hash(np.zeros((2, 3), np.float32))[:16]
+    '3f828b50ede075bb'
+    """
+    name = "str" if array.dtype == object else array.dtype.name
+    header = f"{name}[{','.join(map(str, array.shape))}]".encode()
+    known = _sealed.get(id(array), {})
+    if header not in known:
+        digest = hashlib.sha256(header)
+        for piece in _pieces(np.asarray(array)):
+            digest.update(piece)
+        known[header] = digest.hexdigest()
+    return known[header]
+
+
+def seal(array: Array) -> Array:
+    """An equal array that can never change: this one if it is sealed, and otherwise a copy."""
+    if is_sealed(array):
+        return array
+    if array.dtype == object:  # NumPy lends no buffer of objects.
+        own = array.copy()
+        own.flags.writeable = False
+        view = own.view()
+    else:
+        room = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+        own = room[-room.ctypes.data % _ALIGNMENT :][: array.nbytes]
+        own.view(array.dtype).reshape(array.shape)[...] = array
+        view = np.frombuffer(own.data.toreadonly(), array.dtype).reshape(array.shape)
+    _sealed[id(view)] = {}
+    weakref.finalize(view, _sealed.pop, id(view)).atexit = False
+    return view
+
+
+def is_sealed(array: object) -> bool:
+    """Whether `seal` returned this very array."""
+    return id(array) in _sealed
+
+
+def _pieces(array: Array) -> list[Any]:
+    if array.dtype == object:
+        return [piece for item in array.flat for piece in (len(item).to_bytes(8, "little"), item)]
+    if array.dtype.byteorder == ">":
+        array = array.astype(array.dtype.newbyteorder("<"))
+    return [np.ascontiguousarray(array).reshape(-1).view(np.uint8)]
