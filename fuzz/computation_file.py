@@ -21,7 +21,7 @@ with atheris.instrument_imports(include=["fedcontract"], enable_loader_override=
     from fedcontract.tensorflow.stored import ops
 
 POLICY = audit.Policy.open(extra_ops=[], python_leaves=["*"])
-DTYPES = ["bool", "str", "int32", "int64", "uint64", "float16", "float32", "complex64"]
+DTYPES = ["bool", "str", "int32", "int64", "uint64", "bfloat16", "float16", "float32", "complex64"]
 WORDS = [*OPERATIONS, *RULES, *DTYPES * 4, "", "python", "tensorflow", "client_states"]
 GRAPH_WORDS = [*ops.REACH, *["arg0", "result0", "effects", "f0", "f1", "n0", "n1", "^n2"] * 60]
 

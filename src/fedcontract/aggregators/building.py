@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import math
-import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -32,7 +31,7 @@ from fedcontract.types.algebra import (
     Type,
     to_type,
 )
-from fedcontract.types.dtypes import kind_of
+from fedcontract.types.dtypes import is_real_number, kind_of
 from fedcontract.types.mismatch import expect, fields_by_path, mismatch
 from fedcontract.types.parts import in_containers, is_static, tensor_types
 from fedcontract.types.source import type_error
@@ -118,7 +117,7 @@ def check_number(
     number: Any, name: str, wanted: str = "", holds: Callable[[Any], bool] = lambda _: True
 ) -> None:
     """Refuse an argument unless it is a finite number for which a condition holds."""
-    if isinstance(number, bool) or not isinstance(number, numbers.Real):
+    if isinstance(number, bool) or not is_real_number(number):
         raise type_error(f"Expected a number as {name}, but got {type(number).__name__}.")
     if not math.isfinite(number) or not holds(number):
         raise ValueError(f"{name} must be {wanted or 'finite'}, but got {number}.")

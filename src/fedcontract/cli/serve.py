@@ -7,8 +7,6 @@ import contextlib
 import pathlib
 from typing import Any
 
-import numpy as np
-
 from fedcontract import simulation
 from fedcontract.cli import shared
 from fedcontract.executors.remote import PrivateRoundError, QuorumError
@@ -16,7 +14,7 @@ from fedcontract.executors.terms import Terms
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.safe_files import replacing
 from fedcontract.simulation.history import History
-from fedcontract.types import containers
+from fedcontract.types import containers, npy
 
 SUMMARY = "train a learning process on the clients that connect"
 
@@ -82,7 +80,7 @@ def run(options: argparse.Namespace) -> None:
     ) as server:
         history, done = _train(process, server, options)
         with replacing(options.output) as file:
-            np.savez(file, *containers.flatten(history.weights))
+            npy.write_archive(file, containers.flatten(history.weights))
         print(summary_of(history))
         print(f"The weights are in {options.output}", flush=True)
         if done >= options.rounds:  # Sites that missed their dismissal may still be dialling.

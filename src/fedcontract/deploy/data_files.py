@@ -22,7 +22,7 @@ from fedcontract.deploy import column_orders
 from fedcontract.deploy.file_versions import FileVersion
 from fedcontract.types import containers
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
-from fedcontract.types.dtypes import STRING, is_float
+from fedcontract.types.dtypes import BFLOAT16, STRING, is_float
 from fedcontract.types.parts import Array, tensor_types
 from fedcontract.types.source import explain
 
@@ -261,7 +261,9 @@ def _arrays_in(path: Path) -> dict[str, Array]:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             if not archive.files:
                 raise ValueError("It holds no arrays.")
-            return {name: np.asarray(archive[name]) for name in archive.files}
+            arrays = {name: np.asarray(archive[name]) for name in archive.files}
+        # NumPy loads the bfloat16 that it saved as pairs of raw bytes.
+        return {name: x.view(BFLOAT16) if x.dtype == "V2" else x for name, x in arrays.items()}
     except (EOFError, ValueError, zipfile.BadZipFile) as error:
         way_out = "Save arrays of numbers or text with numpy.savez."
         raise ValueError(explain(f"{path} cannot be read: {error}", way_out)) from error

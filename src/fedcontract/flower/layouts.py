@@ -11,9 +11,9 @@ import attrs
 import numpy as np
 
 from fedcontract.executors.remote import UpdateRefused
-from fedcontract.flower.common.parameter import view_of
 from fedcontract.flower.common.typing import NDArray, NDArrays, Parameters
 from fedcontract.types.dtypes import is_float, kind_of
+from fedcontract.types.npy import view_of
 
 Shapes = tuple[tuple[int, ...], ...]
 _Vote = TypeVar("_Vote")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,17 +11,18 @@ import numpy as np
 
 from fedcontract.executors.remote import UpdateRefused
 from fedcontract.flower import messages
-from fedcontract.flower.common.parameter import ndarray_to_bytes, view_of
+from fedcontract.flower.common.parameter import ndarray_to_bytes
 from fedcontract.flower.common.typing import NDArray, NDArrays, Parameters
 from fedcontract.flower.layouts import Layout
 from fedcontract.flower.messages import Message
 from fedcontract.flower.values import Attachments
-from fedcontract.types.dtypes import kind_of
+from fedcontract.types.dtypes import is_real_number, kind_of
+from fedcontract.types.npy import view_of
 
 
 def check_count(count: Any) -> None:
     """Refuse a number of examples that cannot be a weight."""
-    if not (isinstance(count, numbers.Real) and 0 <= float(count) < math.inf):
+    if not (is_real_number(count) and 0 <= float(count) < math.inf):
         raise UpdateRefused(f"num_examples must be a number, 0 or more, but is {count!r:.50}.")
 
 
@@ -87,7 +87,7 @@ class RunningMean:
         """The mean as a message, which a contract's aggregate can hold."""
         attached = Attachments()
         fields = {"layout": attached.write(self.layout.to_values(), "layout")}
-        fields |= {"weight": self.weight, "dtypes": [dtype.str for dtype in self.dtypes]}
+        fields |= {"weight": self.weight, "dtypes": [dtype.name for dtype in self.dtypes]}
         return messages.pack(fields, attached, [ndarray_to_bytes(total) for total in self.sums])
 
     @classmethod

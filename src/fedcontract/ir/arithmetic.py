@@ -280,7 +280,8 @@ OPERATIONS: dict[str, Operation] = {
     "reshape": Operation((_ANY,), _reshape, lambda op, array: array.reshape(op.integers)),
     "take": Operation((_ANY, "i"), _take, _take_rows),
     "concatenate": Operation((_ANY, _ANY), _concatenate, lambda _, *both: np.concatenate(both)),
-    "matmul": _ufunc(np.matmul, "f", _matmul),
+    # NumPy gives the product of two bfloat16 matrices as float32.
+    "matmul": Operation(("f", "f"), _matmul, lambda _, x, y: (x @ y).astype(x.dtype, copy=False)),
     "transpose": Operation(
         (_ANY,),
         lambda op, matrix: TensorType(matrix.dtype, _matrix(op, matrix)[::-1]),

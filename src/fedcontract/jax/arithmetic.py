@@ -59,7 +59,7 @@ def fails(op: Arithmetic, *operands: Any) -> Any:
 
 def _sum(op: Arithmetic, x: Any) -> Any:
     # XLA adds in a tree, so float32 does not stall. Integers that wrap on the way wrap back.
-    dtype = np.float32 if x.dtype == np.float16 else x.dtype
+    dtype = np.promote_types(x.dtype, np.float32) if is_float(x.dtype) else x.dtype
     return jnp.sum(x, op.integers or None, dtype).astype(x.dtype)
 
 

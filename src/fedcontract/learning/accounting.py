@@ -21,6 +21,7 @@ import numpy as np
 
 from fedcontract.aggregators.mechanism import GaussianMechanism
 from fedcontract.extras import require
+from fedcontract.types.dtypes import is_real_number
 from fedcontract.types.parts import Array
 from fedcontract.types.source import type_error
 
@@ -202,7 +203,7 @@ def _round_of(mechanism: GaussianMechanism | None, sampling_rate: Any, rate_from
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return is_real_number(value) and not isinstance(value, bool)
 
 
 def _multiplier(value: Any) -> float:

@@ -26,6 +26,7 @@ from fedcontract.learning.accounting import PrivacyAccountant
 from fedcontract.safe_files import replacing
 from fedcontract.simulation.history import Failure, Round
 from fedcontract.simulation.storage import CheckpointError, locked
+from fedcontract.types import npy
 from fedcontract.types.algebra import StructType, TensorType, Type
 from fedcontract.types.mismatch import fields_by_path
 from fedcontract.types.parts import Array, in_containers, parts_of
@@ -230,7 +231,7 @@ def _write(archive: zipfile.ZipFile, folder: str, declared: Type, value: Any) ->
             if array.dtype == object:
                 entry.write(codec.encode_tensor(array).SerializeToString())
             else:
-                np.lib.format.write_array(entry, array, allow_pickle=False)
+                npy.write(entry, array)
 
 
 def _value(archive: zipfile.ZipFile, folder: str, declared: Type) -> Any:

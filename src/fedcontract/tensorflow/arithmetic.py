@@ -56,6 +56,12 @@ def _require(op: Arithmetic, condition: tf.Tensor, value: tf.Tensor) -> tf.Tenso
         return tf.identity(value)
 
 
+def _floor_divide(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    # A half float's quotient would often be rounded up to a whole number before its floor is taken.
+    wide = tf.float32 if x.dtype in (tf.float16, tf.bfloat16) else x.dtype
+    return tf.cast(tf.raw_ops.FloorDiv(x=tf.cast(x, wide), y=tf.cast(y, wide)), x.dtype)
+
+
 def _reducer(reduce: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
     return lambda op, tensor: reduce(tensor, op.integers or None)
 
@@ -63,7 +69,7 @@ def _reducer(reduce: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
 # An operation that is in neither table is the function of its name in `tf.math`.
 _OTHER_NAMES: dict[str, Callable[..., tf.Tensor]] = {
     "divide": tf.realdiv,
-    "floor_divide": lambda x, y: tf.raw_ops.FloorDiv(x=x, y=y),
+    "floor_divide": _floor_divide,
     "remainder": tf.math.floormod,
     "power": tf.pow,
     "isfinite": tf.math.is_finite,

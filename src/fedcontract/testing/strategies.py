@@ -20,7 +20,7 @@ from fedcontract.types.algebra import (
     contains,
     to_type,
 )
-from fedcontract.types.dtypes import STRING, to_dtype
+from fedcontract.types.dtypes import STRING, kind_of, to_dtype
 from fedcontract.types.source import type_error
 from fedcontract.types.values import to_array, to_result
 
@@ -115,7 +115,7 @@ class _Drawer:
         return to_result(to_array(array, tensor))
 
     def _entry(self, tensor: TensorType) -> Any:
-        integers, kind = self.strategies.integers, tensor.dtype.kind
+        integers, kind = self.strategies.integers, kind_of(tensor.dtype)
         if tensor.dtype == STRING:
             return self.strategies.binary(max_size=_LARGEST_ENTRY)
         if kind == "b":

@@ -96,7 +96,7 @@ def _tensor_differences(
     if got.shape != wanted.shape:
         yield path, f"the shape {wanted.shape} but got {got.shape}."
         return
-    kinds = {got.dtype.kind, wanted.dtype.kind}
+    kinds = {kind_of(got.dtype), kind_of(wanted.dtype)}
     if kinds <= set("biufc") and kind_of(got.dtype) in "fc":
         with np.errstate(all="ignore"):
             if not hasattr(expected, "dtype") and is_float(wanted.dtype):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
 from typing import Any
 
@@ -71,6 +72,11 @@ def kind_of(dtype: np.dtype[Any]) -> str:
 def is_float(dtype: np.dtype[Any]) -> bool:
     """Whether this is a real floating-point dtype."""
     return kind_of(dtype) == "f"
+
+
+def is_real_number(value: object) -> bool:
+    """Whether this is a real scalar of Python or NumPy. A bfloat16 is no `numbers.Real`."""
+    return isinstance(value, numbers.Real | BFLOAT16.type)
 
 
 def finfo(dtype: np.dtype[Any]) -> np.finfo[Any]:

@@ -21,6 +21,7 @@ from fedcontract.data.tables.numbers import (
 )
 from fedcontract.data.tables.options import chosen_columns, has_usual_gaps
 from fedcontract.extras import require
+from fedcontract.types.dtypes import is_float
 from fedcontract.types.parts import Array
 
 _GAPS = ["#N/A", "#NA", "<NA>", "N/A", "NA", "NULL", "NaN", "None", "n/a", "nan", "null"]
@@ -191,6 +192,6 @@ def _as_type(values: Any, numbers: Array | None, dtype: Any) -> Array:
     if numbers is not None:
         with np.errstate(all="ignore"):
             cast = numbers.astype(float if numbers.dtype == object else numbers.dtype).astype(dtype)
-        if dtype.kind == "f" or (fits := cast == numbers).all():
+        if is_float(dtype) or (fits := cast == numbers).all():
             return cast
     raise Unreadable(values.iloc[fits.argmin()], f"is no {dtype}", "Pass another dtype.")

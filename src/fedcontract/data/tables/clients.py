@@ -14,6 +14,7 @@ from fedcontract.data.tables.codes import Coding, Examples
 from fedcontract.data.tables.columns import MOST_CATEGORIES, NO_ANSWER, Column, conformed
 from fedcontract.data.tables.sources import TableSource
 from fedcontract.extras import require
+from fedcontract.types.dtypes import is_float
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
 
@@ -159,7 +160,7 @@ def _labels(name: str, column: Column) -> tuple[tuple[str, ...] | None, Array]:
     if (gaps := np.isnan(values) if classes is None else codes < 0).any():
         problem = f"Column {name!r} has no label in {gaps.sum()} of its {len(gaps)} rows."
         raise ValueError(explain(problem, "Remove those rows from the table."))
-    if values.dtype.kind == "f" and not column.is_flag:
+    if is_float(values.dtype) and not column.is_flag:
         return None, _float32(name, values)
     return classes, codes.astype(np.int64)
 

@@ -12,6 +12,7 @@ from fedcontract.data.tables.cells import tidied
 from fedcontract.data.tables.dates import in_iso
 from fedcontract.data.tables.numbers import Unreadable
 from fedcontract.extras import require
+from fedcontract.types.dtypes import finfo, is_float, kind_of
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
 
@@ -106,16 +107,16 @@ def conformed(values: Array, dtype: np.dtype[Any]) -> Array:
     The same column may hold only whole numbers or only gaps at one site, and not at another.
     """
     if values.dtype == object:
-        is_empty = dtype.kind == "f" and all(value in NO_ANSWER for value in values)
+        is_empty = is_float(dtype) and all(value in NO_ANSWER for value in values)
         return np.full(len(values), np.nan, dtype) if is_empty else values
-    if values.dtype.kind not in "biuf":
+    if kind_of(values.dtype) not in "biuf":
         return values
-    if dtype.kind == "f":
-        return values if values.dtype.kind == "f" else values.astype(dtype)
+    if is_float(dtype):
+        return values if is_float(values.dtype) else values.astype(dtype)
     gaps = np.isnan(values)
     whole = np.where(gaps, 0, values)
-    if values.dtype.kind == "f":
-        exact_below = 2.0 ** min(np.finfo(values.dtype).nmant, 52)
+    if is_float(values.dtype):
+        exact_below = 2.0 ** min(finfo(values.dtype).nmant, 52)
         if not ((abs(whole) < exact_below) & (whole == np.round(whole))).all():
             return values
         whole = whole.astype(np.int64)

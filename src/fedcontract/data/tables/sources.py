@@ -18,6 +18,7 @@ from fedcontract.data.tables.columns import Column, to_column, to_owners
 from fedcontract.data.tables.numbers import Unreadable
 from fedcontract.data.tables.options import verbatim_columns
 from fedcontract.extras import require
+from fedcontract.types.dtypes import is_float
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain, type_error
 
@@ -99,7 +100,7 @@ class TableSource:
             column = to_column(name, values, verbatim=verbatim, dates=dates, dayfirst=dayfirst)
         except Unreadable as error:
             raise self._refusal(name, *error.args) from None
-        if cells is not None and column.values.dtype.kind == "f" and np.isnan(column.values).all():
+        if cells is not None and is_float(column.values.dtype) and np.isnan(column.values).all():
             texts = cells.typed(name, as_text=True)
             words = to_column(name, texts, verbatim=False, dates=False, dayfirst=None).values
             if words.dtype == object and words.any():

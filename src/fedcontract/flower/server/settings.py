@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import numbers
 import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,6 +16,7 @@ from fedcontract.fingerprints.settings import Difference, Settings, differences,
 from fedcontract.flower.common.parameter import ndarray_to_bytes
 from fedcontract.flower.common.typing import Config
 from fedcontract.flower.server.strategy import FedAvg, Strategy
+from fedcontract.types.dtypes import is_real_number
 
 _WITHOUT_EFFECT = {"inplace", "min_available_clients", "initial_parameters"}
 _LONGEST_TEXT = 24  # Longer text may be a key to a service, and is kept only as a digest.
@@ -83,7 +83,7 @@ def flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     """The plain data in a value, by path. Any other object is left out."""
     if isinstance(value, str) and len(value) > _LONGEST_TEXT:
         yield path, digest([value])
-    elif value is None or isinstance(value, str | numbers.Real | np.bool_):
+    elif value is None or isinstance(value, str | np.bool_) or is_real_number(value):
         yield path, plain(value)
     elif isinstance(value, Mapping):
         for name, member in value.items():

@@ -20,7 +20,7 @@ from fedcontract.tensorflow.data.datasets import DatasetElements, Reading
 from fedcontract.tensorflow.data.streams import Indexed, Iterated, Stream, Tensors
 from fedcontract.tensorflow.specs import shaped, spec_of, to_tensor
 from fedcontract.types.algebra import TensorType, Type
-from fedcontract.types.dtypes import STRING, kind_of
+from fedcontract.types.dtypes import STRING
 from fedcontract.types.parts import Array, Rows, is_static, tensor_types
 
 _INTEGERS = tf.TensorSpec([None], tf.int64)
@@ -198,7 +198,7 @@ def end_to_end(pieces: Sequence[Array], room: int | None = None) -> tf.Tensor:
     memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
     whole: Array = np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
     np.concatenate(pieces, out=whole[:used])
-    if kind_of(dtype) not in "iuf" or not whole.size:
+    if dtype.kind not in "iuf" or not whole.size:  # NumPy's DLPack has no bfloat16.
         return to_tensor(whole)
     return tf.experimental.dlpack.from_dlpack(whole.__dlpack__())
 

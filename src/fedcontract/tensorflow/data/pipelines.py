@@ -136,6 +136,7 @@ def _is_transparent(step: Any) -> bool:
 
 
 def _is_viewable(tensor: tf.Tensor) -> bool:
+    # bfloat16 has no buffer to view, and NumPy does not count it among these kinds.
     is_native = tensor.dtype.is_numpy_compatible and np.dtype(tensor.dtype.as_numpy_dtype).kind
     return is_native in ("b", "i", "u", "f") and "CPU" in tensor.backing_device
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import inspect
-import numbers
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -18,6 +17,7 @@ from fedcontract.flower.common.typing import (
 )
 from fedcontract.flower.server.client_manager import ClientManager
 from fedcontract.flower.server.client_proxy import ClientProxy
+from fedcontract.types.dtypes import is_real_number
 
 FitResults = list[tuple[ClientProxy, FitRes]]
 FitFailures = list[tuple[ClientProxy, FitRes] | BaseException]
@@ -87,4 +87,4 @@ class Strategy(abc.ABC):
 
 
 def _plain(argument: Any) -> Any:
-    return argument if isinstance(argument, numbers.Real | str | None) else ...
+    return argument if isinstance(argument, str | None) or is_real_number(argument) else ...

@@ -68,7 +68,7 @@ def _check(model: JaxModel, weights: ModelWeights, batch_type: Type) -> None:
         if not is_float(weight.dtype):
             raise type_error(
                 f"The weight under {sorted(path)} is {weight.dtype}, which cannot be trained.",
-                "Make it float16, float32 or float64, or put it in the model's state.",
+                "Make it bfloat16, float16, float32 or float64, or put it in the model's state.",
             )
     tensors = tensor_types(batch_type)
     if not (tensors and tensors[0].shape):

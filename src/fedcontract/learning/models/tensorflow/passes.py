@@ -110,7 +110,7 @@ def _dense(gradient: Any, weight: Any, scale: tf.Tensor | None) -> tf.Tensor:
     gradient = tf.ensure_shape(gradient, weight.shape)
     if scale is None:
         return gradient
-    wide = tf.float32 if gradient.dtype == tf.float16 else gradient.dtype
+    wide = tf.float32 if gradient.dtype in (tf.float16, tf.bfloat16) else gradient.dtype
     return tf.cast(tf.cast(gradient, wide) / tf.cast(scale, wide), gradient.dtype)
 
 
