@@ -1,0 +1,1 @@
+"""Local computations written in PyTorch."""
