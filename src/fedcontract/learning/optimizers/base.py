@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib.util
+import inspect
 import sys
 from types import SimpleNamespace
 from typing import Any
@@ -9,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fedcontract import arrays
-from fedcontract.learning.optimizers import builders, from_keras
+from fedcontract.learning.optimizers import builders, from_keras, from_torch
 from fedcontract.learning.optimizers.interface import Optimizer
 from fedcontract.learning.optimizers.loss_scale import LossScale
 from fedcontract.learning.optimizers.rule import Rule, as_mapping
@@ -17,19 +19,29 @@ from fedcontract.learning.optimizers.schedules import Scheduled, rate_at
 from fedcontract.tracing.undecorated import local_computation
 from fedcontract.tracing.value import unpacked
 from fedcontract.types import containers
+from fedcontract.types.source import type_error
 
 __all__ = ["Optimizer", "first_state", "learning_rate", "momentum", "step", "to_optimizer"]
 
 
 def to_optimizer(given: Any) -> Optimizer:
     """The optimizer that an algorithm was given, or that the function it was given returns."""
-    optimizer = given() if callable(given) and not isinstance(given, Optimizer) else given
+    is_function = callable(given) and not isinstance(given, Optimizer)
+    if is_function and _needs_an_argument(given) and importlib.util.find_spec("torch"):
+        return from_torch.translate(given)
+    optimizer = given() if is_function else given
+    if from_torch.is_torch_optimizer(optimizer):
+        raise type_error(
+            f"This {type(optimizer).__name__} is bound to one module's parameters already.",
+            f"Pass a function that makes it: {from_torch.EXAMPLE}.",
+        )
     if from_keras.is_keras_optimizer(optimizer):
         return from_keras.translate(optimizer)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"Expected an optimizer but got {type(optimizer).__name__}. "
-            "Use one from learning.optimizers, such as build_sgdm(0.1), or one from Keras 3."
+            "Use one from learning.optimizers, such as build_sgdm(0.1), or one from Keras 3. "
+            f"For PyTorch's, pass {from_torch.EXAMPLE}."
         )
     return optimizer
 
@@ -101,6 +113,16 @@ def momentum(optimizer: Optimizer) -> float:
         "This algorithm needs SGD, such as build_sgdm(0.1, 0.9): a momentum below 1 that is not "
         "Nesterov's, no weight decay or clipping, and a rate that changes only between rounds."
     )
+
+
+def _needs_an_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind()
+    except TypeError:
+        return True
+    except ValueError:  # A built-in function may have no signature.
+        pass
+    return False
 
 
 def _is_plain_sgd(optimizer: Optimizer) -> bool:

@@ -6,8 +6,9 @@ number, or a function of the round's number, counted from 0.
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fedcontract import arrays
@@ -122,6 +123,16 @@ def _yogi(h: Any, w: Any, g: Any, m: Any, v: Any) -> tuple[Any, Any, Any]:
     m = m + (g - m) * (1 - h.beta_1)
     v = v + (1 - h.beta_2) * arrays.sign(square - v) * square
     return w - adam_step(h, m, v), m, v
+
+
+def decayed(formula: Formula) -> Formula:
+    """A formula that first shrinks the weight by `weight_decay * learning_rate` of itself."""
+    return lambda h, w, *rest: formula(h, w - w * (h.weight_decay * h.learning_rate), *rest)
+
+
+def keywords_of(translation: Callable[..., Rule]) -> list[str]:
+    """The settings of a framework's optimizer that a translation takes, as its keywords."""
+    return inspect.getfullargspec(translation).kwonlyargs
 
 
 def _build(formula: Formula, slots: Mapping[str, float], rate: Any, **others: Any) -> Optimizer:

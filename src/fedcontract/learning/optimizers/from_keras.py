@@ -18,7 +18,7 @@ from fedcontract import arrays
 from fedcontract.learning.optimizers import builders
 from fedcontract.learning.optimizers.interface import Optimizer
 from fedcontract.learning.optimizers.loss_scale import LossScale
-from fedcontract.learning.optimizers.rule import Formula, Rule
+from fedcontract.learning.optimizers.rule import Rule
 from fedcontract.learning.optimizers.schedules import Scheduled
 
 
@@ -48,7 +48,7 @@ def translate(given: Any) -> Optimizer:
     if any(vars(given).get(key) for key in _exclusion_attributes()):
         _refuse(given, "exclude_from_weight_decay")
 
-    own, common = map(_parameters, (_TRANSLATIONS[name], _with_common_settings))
+    own, common = map(builders.keywords_of, (_TRANSLATIONS[name], _with_common_settings))
     for key, default in _defaults(type(given)).items():
         if key not in {"name", "learning_rate", *own, *common} and getattr(given, key) != default:
             _refuse(given, f"{key}={getattr(given, key)!r}")
@@ -79,10 +79,6 @@ def _refuse(given: Any, what: str, way_out: str = "Leave that setting out.") -> 
     raise ValueError(f"Keras' {type(given).__name__} is not supported with {what}. {way_out}")
 
 
-def _parameters(function: Callable[..., Any]) -> list[str]:
-    return inspect.getfullargspec(function).kwonlyargs
-
-
 def _defaults(optimizer_class: type) -> dict[str, Any]:
     """Every setting of a class. `get_config` would fail on a schedule that has no config."""
     return {
@@ -98,7 +94,7 @@ def _with_common_settings(
 ) -> Rule:
     if weight_decay:
         hparams = {**rule.hparams, "weight_decay": weight_decay}
-        rule = attrs.evolve(rule, formula=_decayed(rule.formula), hparams=hparams)
+        rule = attrs.evolve(rule, formula=builders.decayed(rule.formula), hparams=hparams)
     for clip, bound in (
         (_clip_each_norm, clipnorm),
         (_clip_norm, global_clipnorm),
@@ -107,10 +103,6 @@ def _with_common_settings(
         if bound and bound > 0:
             return attrs.evolve(rule, clip=functools.partial(clip, float(bound)))
     return rule
-
-
-def _decayed(formula: Formula) -> Formula:
-    return lambda h, w, *rest: formula(h, w - w * (h.weight_decay * h.learning_rate), *rest)
 
 
 def _clip_norm(bound: float, gradients: list[Any]) -> list[Any]:

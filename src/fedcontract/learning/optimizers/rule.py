@@ -16,7 +16,7 @@ from fedcontract.learning.optimizers.interface import Optimizer
 from fedcontract.learning.optimizers.loss_scale import LossScale
 from fedcontract.tracing.value import unpacked
 from fedcontract.types import containers
-from fedcontract.types.algebra import StructType
+from fedcontract.types.algebra import StructType, TensorType
 from fedcontract.types.dtypes import shape_covers
 from fedcontract.types.parts import in_containers, part_types
 
@@ -27,9 +27,9 @@ Formula = Callable[..., tuple[Any, ...]]
 class Rule(Optimizer):
     """Applies `formula(h, weight, gradient, *slots) -> (weight, *slots)` to each weight.
 
-    `h` has the hyperparameters as attributes, in the weight's dtype, and with `counts_steps` also
-    `step`, which is 1 at first. `slots` gives the name and the first value of each tensor that is
-    kept beside a weight. `clip` sees the list of all gradients before the formula does.
+    `h` has the hyperparameters as attributes, and with `counts_steps` also `step`, which is 1 at
+    first. `slots` gives the name and the first value of each tensor that is kept beside a weight.
+    All have the `working_dtype`. `clip` sees the list of all gradients before the formula does.
     `loss_scale` takes the place of the model's own on a client.
     """
 
@@ -46,10 +46,17 @@ class Rule(Optimizer):
         if self.counts_steps:
             state["step"] = np.int32(0)
         for name, first in self.slots.items():
-            state[name] = arrays.map_structure(
-                functools.partial(arrays.full_like, value=first), specs
-            )
+            state[name] = arrays.map_structure(functools.partial(self._slot, first), specs)
         return state
+
+    def working_dtype(self, weight: Any) -> np.dtype[Any]:
+        """The dtype in which a weight's step is computed. In bfloat16, 0.999 would be 1."""
+        dtype = _float_dtype(weight)
+        return np.dtype(np.float32) if dtype.name == "bfloat16" else dtype
+
+    def _slot(self, first: float, spec: Any) -> Any:
+        tensor = TensorType(self.working_dtype(spec), arrays.type_of(spec).shape)
+        return arrays.full_like(tensor, first)
 
     def next(self, state: Any, weights: Any, gradients: Any) -> tuple[Any, Any]:
         state, weights = as_mapping(state), unpacked(weights)
@@ -61,11 +68,16 @@ class Rule(Optimizer):
         slots = [_matched(weights, state[name], f"state's {name}") for name in self.slots]
         rows = list(zip(arrays.flatten(weights), *slots, strict=True))
         moving = [index for index, slope in enumerate(slopes) if slope is not None]
-        slopes = [arrays.cast(slopes[index], _float_dtype(rows[index][0])) for index in moving]
+        slopes = [arrays.cast(slopes[at], self.working_dtype(rows[at][0])) for at in moving]
         for index, slope in zip(moving, self.clip(slopes) if self.clip else slopes, strict=True):
             weight, *kept = rows[index]
-            h = {name: arrays.cast(x, _float_dtype(weight)) for name, x in scalars.items()}
-            rows[index] = self.formula(types.SimpleNamespace(**h), weight, slope, *kept)
+            own, working = _float_dtype(weight), self.working_dtype(weight)
+            h = types.SimpleNamespace(**{k: arrays.cast(x, working) for k, x in scalars.items()})
+            if own == working:
+                rows[index] = self.formula(h, weight, slope, *kept)
+            else:
+                moved, *kept = self.formula(h, arrays.cast(weight, working), slope, *kept)
+                rows[index] = arrays.cast(moved, own), *kept
 
         def column(position: int) -> Any:
             return containers.pack_sequence_as(weights, [row[position] for row in rows])
@@ -90,6 +102,11 @@ def as_mapping(struct: Any) -> collections.OrderedDict[str, Any]:
     """The fields of a struct, traced or not, in a new mapping that the caller may change."""
     fields = containers.to_elements(unpacked(struct))
     return collections.OrderedDict((str(name), member) for name, member in fields)
+
+
+def weight_types(specs: Any) -> list[TensorType]:
+    """The type of each weight in what `initialize` is given."""
+    return [arrays.type_of(spec) for spec in arrays.flatten(arrays.map_structure(_opened, specs))]
 
 
 def _opened(spec: Any) -> Any:
