@@ -10,6 +10,7 @@ import numpy as np
 from fedcontract.types import containers
 from fedcontract.types.algebra import TensorType, to_type
 from fedcontract.types.parts import Array, Batches, Rows
+from fedcontract.types.pytorch import from_tensor, is_torch_tensor
 from fedcontract.types.source import explain
 from fedcontract.types.values import to_array
 
@@ -77,7 +78,9 @@ def _holds_arrays(items: list[Any]) -> bool:
 
 
 def _column(values: Any) -> Array:
-    array = np.asarray(values)
+    if isinstance(values, list) and values and is_torch_tensor(values[0]):
+        values = list(map(from_tensor, values))
+    array = np.asarray(from_tensor(values))
     if array.dtype.kind in "OSUT":
         return to_array(values, TensorType(np.str_, None), "among the arrays of batches")
     return array

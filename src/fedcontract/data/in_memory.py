@@ -17,6 +17,7 @@ from fedcontract.types import containers
 from fedcontract.types.algebra import TensorType, Type, to_type
 from fedcontract.types.dtypes import is_float, kind_of
 from fedcontract.types.parts import Array
+from fedcontract.types.pytorch import from_tensor, is_torch_tensor
 from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import to_array
 
@@ -185,6 +186,8 @@ def _arrays(slices: Any) -> Any:
     fields = None if isinstance(slices, list) else containers.fields_of(slices)
     if fields is not None:
         return containers.with_members(slices, [_arrays(member) for _, member in fields])
+    if is_torch_tensor(slices):
+        return from_tensor(slices)
     first = slices
     while isinstance(first, list | tuple) and first:
         first = first[0]

@@ -51,8 +51,6 @@ def from_result(value: Any, declared: Type, path: str = "result") -> list[Any]:
     """The parts of a returned value, or a `TypeError` with the path to the field that differs."""
     where = f"at {path}"
     if isinstance(declared, TensorType):
-        if hasattr(value, "detach"):  # A PyTorch tensor may have gradients, or be on a GPU.
-            value = value.detach().cpu()
         return [np.array(to_array(value, declared, where))]
     if isinstance(declared, StructType):
         if value is None and not len(declared):

@@ -14,6 +14,7 @@ from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
 from fedcontract.types.dtypes import STRING, is_float, kind_of, shape_covers
 from fedcontract.types.mismatch import mismatch
 from fedcontract.types.parts import Array, part_types
+from fedcontract.types.pytorch import from_tensor, is_torch_tensor
 from fedcontract.types.source import type_error
 
 FIT_THE_DATA = "Make the data fit, or declare what it holds: for a model, that is its input_spec."
@@ -130,8 +131,7 @@ def to_array(value: Any, expected: TensorType, where: str = "") -> Array:
     """
     if isinstance(value, np.ma.MaskedArray) and np.any(value.mask):
         raise mismatch(expected, "an array with masked entries", where, "Fill or drop them.")
-    if hasattr(type(value), "numpy"):
-        value = value.numpy()
+    value = _from_framework(value)
     try:
         array = _to_strings(value) if expected.dtype == STRING else _to_numbers(value, expected)
     except OverflowError:
@@ -146,8 +146,7 @@ def to_array(value: Any, expected: TensorType, where: str = "") -> Array:
 
 def to_batch(value: Any, expected: TensorType, where: str = "") -> Array:
     """Like `to_array` for part of a sequence, but also casts among bools, integers and floats."""
-    if hasattr(type(value), "numpy"):
-        value = value.numpy()
+    value = _from_framework(value)
     if hasattr(value, "dtype") and _changes_kind((array := np.asanyarray(value)).dtype, expected):
         with np.errstate(over="ignore", invalid="ignore"):
             value = array.astype(expected.dtype)
@@ -156,6 +155,12 @@ def to_batch(value: Any, expected: TensorType, where: str = "") -> Array:
             found = f"{array[lost][0]}, which {expected.dtype} cannot hold,"
             raise mismatch(expected, found, where, "Cast the data yourself, or declare its dtype.")
     return to_array(value, expected, where)
+
+
+def _from_framework(value: Any) -> Any:
+    if not hasattr(type(value), "numpy"):
+        return value
+    return from_tensor(value) if is_torch_tensor(value) else value.numpy()
 
 
 def _lost(array: Array, converted: Array) -> Any:

@@ -17,6 +17,7 @@ from fedcontract.data.tables.clients import Table
 from fedcontract.data.tables.columns import Column
 from fedcontract.types import containers
 from fedcontract.types.parts import Array
+from fedcontract.types.pytorch import is_torch
 from fedcontract.types.source import type_error
 
 
@@ -35,15 +36,15 @@ class Input:
 
 def has_no_order(data: Any) -> bool:
     """Whether the examples lack fixed positions, so that no array of labels can match them."""
-    is_stream = hasattr(data, "element_spec") or torch_datasets.is_torch(data, "IterableDataset")
+    is_stream = hasattr(data, "element_spec") or is_torch(data, "IterableDataset")
     return is_stream or isinstance(data, str | os.PathLike)
 
 
 def read(data: Any, batched: bool | None, folder_options: Mapping[str, Any]) -> Input:
     """Convert any data that `partition` accepts to an `Input`."""
-    if torch_datasets.is_torch(data, "DataLoader"):
+    if is_torch(data, "DataLoader"):
         raise type_error("Expected a Dataset but got a DataLoader.", "Pass its dataset.")
-    if torch_datasets.is_torch(data, "Dataset"):
+    if is_torch(data, "Dataset"):
         arrays = torch_datasets.to_arrays(data, batched)
         return Input(ArrayClientData(arrays), torch_datasets.folder_classes(data))
     if frames.is_pandas(data, "DataFrame"):
@@ -91,5 +92,5 @@ def to_arrays(data: Any) -> Any:
             raise type_error(f"A sparse array has the shape {data.shape}.", "Reshape it to rows.")
         return data.tocsr() if data.ndim == 2 else data.toarray()
     if (fields := _fields(data)) is None:
-        return to_columns(torch_datasets.from_tensor(data))
+        return to_columns(data)
     return containers.with_members(data, [to_arrays(member) for _, member in fields])

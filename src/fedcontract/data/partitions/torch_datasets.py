@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -10,18 +9,8 @@ import numpy as np
 from fedcontract.data.batching import to_columns
 from fedcontract.data.partitions.joining import in_order_of_content, joined
 from fedcontract.types import containers
+from fedcontract.types.pytorch import is_torch
 from fedcontract.types.source import type_error
-
-
-def is_torch(value: Any, name: str) -> bool:
-    """Whether a value is of the class with this name in `torch.utils.data`."""
-    return isinstance(value, getattr(sys.modules.get("torch.utils.data"), name, ()))
-
-
-def from_tensor(value: Any) -> Any:
-    """A PyTorch tensor as an array, and anything else as it is."""
-    is_tensor = isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-    return value.to_dense().numpy(force=True) if is_tensor else value
 
 
 def to_arrays(dataset: Any, batched: bool | None) -> Any:
@@ -34,10 +23,7 @@ def to_arrays(dataset: Any, batched: bool | None) -> Any:
     def rows(array: Any) -> Any:  # A copy, since a dataset may write each item into one buffer.
         return np.array(array if batched else array[None])
 
-    parts = [
-        containers.map_structure(rows, to_columns(containers.map_structure(from_tensor, item)))
-        for item in items
-    ]
+    parts = [containers.map_structure(rows, to_columns(item)) for item in items]
     return in_order_of_content(joined(parts)) if is_stream else joined(parts)
 
 

@@ -17,6 +17,7 @@ from fedcontract.simulation.checkpoints import Snapshot
 from fedcontract.simulation.rounds import Source
 from fedcontract.types import containers
 from fedcontract.types.parts import Array, Batches
+from fedcontract.types.pytorch import from_tensor
 
 _Data = ClientData | Mapping[str, Any]
 
@@ -147,7 +148,7 @@ def _reading(elements: Iterable[Any], limit: int) -> tuple[Settings, int]:
 def _arrays(value: Any) -> Iterator[Array]:
     for leaf in containers.flatten(value):
         if isinstance(leaf, int | float | str | bytes) or hasattr(leaf, "__array__"):
-            yield np.asarray(leaf)
+            yield np.asarray(from_tensor(leaf))
 
 
 def _digest(array: Array) -> str:
