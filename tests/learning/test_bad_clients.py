@@ -76,17 +76,24 @@ def pairs(scale=1.0, bad=None):
     }
 
 
+def own_statistics(batches):
+    mean, variance = np.zeros(3), np.ones(3)
+    for x, _ in batches:
+        mean, variance = (mean + x.mean(0)) / 2, (variance + x.var(0)) / 2
+    return [mean, variance]
+
+
+def plain_uploads(process):
+    return sorted(x.type for x in fc.audit.report(process.next).uploads if x.how != "secure_sum")
+
+
 @pytest.mark.parametrize(
     "factory", [aggregators.MedianFactory(), aggregators.KrumFactory(1)], ids=["median", "krum"]
 )
 def test_under_a_median_statistics_are_the_clients_median(factory):
     process = algorithms.build_weighted_fed_avg(normalized_model, SGD, model_aggregator=factory)
-    data, own = pairs(bad="2"), []
-    for batches in data.values():
-        mean, variance = np.zeros(3), np.ones(3)
-        for x, _ in batches:
-            mean, variance = (mean + x.mean(0)) / 2, (variance + x.var(0)) / 2
-        own.append([mean, variance])
+    data = pairs(bad="2")
+    own = list(map(own_statistics, data.values()))
     assert_close(statistics_after(process, data, 1)[0], list(np.median(own, 0)))
 
 
@@ -103,6 +110,23 @@ def test_under_zeroing_and_clipping_statistics_are_the_mean_without_outliers():
             assert_close(got, wanted, 1e-4)
             assert metrics["outlier_clients"] == outliers
     assert {upload.how for upload in fc.audit.report(robust.next).uploads} == {"sum", "flag"}
+
+
+def test_beside_secure_metrics_outliers_are_left_out_by_secure_sums(caplog):
+    factory, secure = learning.robust_aggregator(), learning.metrics.secure_sum_then_finalize
+    robust = algorithms.build_weighted_fed_avg(
+        normalized_model, SGD, model_aggregator=factory, metrics_aggregator=secure
+    )
+    got, metrics = statistics_after(robust, pairs(bad="2"), 1)
+    honest = [own_statistics(own) for client, own in pairs().items() if client != "2"]
+    assert_close(got, list(np.mean(honest, 0)))
+    assert metrics["outlier_count"] == 1 and "outlier_clients" not in metrics
+    assert "statistics of 1 outlying client" in caplog.text
+    # Nothing leaves in the clear but what the aggregator itself sends.
+    alone = factory.create(
+        learning.blocks.local_model(normalized_model).weights_type[0], np.float32
+    )
+    assert plain_uploads(robust) == plain_uploads(alone)
 
 
 def test_a_client_with_many_more_batches_is_no_outlier():

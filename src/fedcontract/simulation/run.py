@@ -364,3 +364,5 @@ def _warn_of_clients_left_out(number: int, metrics: Mapping[str, Any]) -> None:
     ):
         if clients := metrics.get(name):
             _log.warning("Round %d leaves out %s, whose %s.", number, clients, why)
+    if count := metrics.get("outlier_count"):
+        _log.warning("Round %d leaves out the statistics of %d outlying client(s).", number, count)

@@ -175,8 +175,9 @@ class AlgorithmWork(ClientWorkProcess):
             skip = non_trainable = ()
         else:
             outliers: dict[str, Any] = {}
-            if self._guards.defence is Defence.BOUNDS and not self._is_secure:
-                outcome, outliers = without_outliers(outcome, own[0] if own else ())
+            if self._guards.defence is Defence.BOUNDS:
+                old = own[0] if own else ()
+                outcome, outliers = without_outliers(outcome, old, is_secure=self._is_secure)
             measured, extra, skip, non_trainable = self._statistics(outcome, outliers)
         if process := self._extra_aggregation:
             weight = [result.update_weight] if process.is_weighted else []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from fedcontract.learning.blocks.training import Client
 from fedcontract.tracing.intrinsics import (
     federated_broadcast,
     federated_map,
+    federated_secure_sum,
     federated_sum,
     federated_which,
     federated_zip,
@@ -91,15 +93,20 @@ def outcome_of(
     )
 
 
-def without_outliers(outcome: Outcome, old_states: Any) -> tuple[Outcome, dict[str, Any]]:
+def without_outliers(
+    outcome: Outcome, old_states: Any, *, is_secure: bool
+) -> tuple[Outcome, dict[str, Any]]:
     """An outcome whose outliers add nothing beside their update, and a measurement of their ids.
+
+    With `is_secure` the search has only secure sums, and the outliers are only counted.
 
     The aggregator's own bounds would not do: BatchNorm's statistics have another scale than the
     updates, and huge inputs, which ruin the first, leave the second as they were.
     """
     groups = (outcome.non_trainable_change, outcome.extra_sum), outcome.extra_mean
     batches = outcome.metrics.num_batches
-    found = [_is_outlier(federated_zip([x]), batches) for x in groups if arrays.flatten(x)]
+    count = functools.partial(federated_secure_sum, max_input=1) if is_secure else federated_sum
+    found = [_is_outlier(federated_zip([x]), batches, count) for x in groups if arrays.flatten(x)]
     if not found:
         return outcome, {}
     flags = found[0] if len(found) == 1 else federated_map(lambda x, y: x | y, found)
@@ -111,16 +118,19 @@ def without_outliers(outcome: Outcome, old_states: Any) -> tuple[Outcome, dict[s
         # The server's state stays the sum of the clients' own only if both stay as they were.
         states = federated_map(trees.choose, (flags, old_states, outcome.client_state))
         outcome = outcome._replace(client_state=states)
+    if is_secure:
+        ones = federated_map(lambda flag: arrays.cast(flag, np.int32), flags)
+        return outcome, {"outlier_count": count(ones)}
     return outcome, {"outlier_clients": federated_which(flags)}
 
 
-def _is_outlier(value: Any, num_batches: Any) -> Any:
+def _is_outlier(value: Any, num_batches: Any, count: Callable[[Any], Any]) -> Any:
     """At each client, whether its largest element is over 64 times the clients' median one.
 
     That must hold in all and for each batch too, since more batches rightly change more. Clients
     with only zeros have no say. The server learns only how many clients are at or below each power
     of two, so the median is rounded up to one. Clients hear the bound in a second exchange.
-    The search needs only sums, and no state.
+    The search needs no state, and only sums of zeros and ones, which `count` takes.
     """
 
     def size_histogram(own: Any, batches: Any) -> tuple[Any, Any]:
@@ -136,7 +146,7 @@ def _is_outlier(value: Any, num_batches: Any) -> Any:
         return (sizes[0] > size_limits[0]) & (sizes[1] > size_limits[1])
 
     sizes, votes = federated_map(size_histogram, (value, num_batches))
-    limits = federated_map(lambda counts: [bound(x) for x in counts], federated_sum(votes))
+    limits = federated_map(lambda counts: [bound(x) for x in counts], count(votes))
     return federated_map(is_outlier, (sizes, federated_broadcast(limits)))
 
 
