@@ -29,7 +29,7 @@ _PYTHON = {bool: "bool", int: "int32", float: "float32", str: "str", bytes: "str
 def is_dtype(spec: object) -> bool:
     """Whether this is a NumPy, TensorFlow or PyTorch dtype, or a class of scalars."""
     if isinstance(spec, type):
-        return spec in _PYTHON or issubclass(spec, np.generic)
+        return spec in _PYTHON or issubclass(spec, np.generic) or spec.__module__ == "jax.numpy"
     return isinstance(spec, np.dtype) or hasattr(type(spec), "as_numpy_dtype") or _is_torch(spec)
 
 

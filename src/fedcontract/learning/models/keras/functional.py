@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from fedcontract.learning.models import normalization
-from fedcontract.learning.models.keras import checks, compiling, state
+from fedcontract.learning.models.keras import checks, compiling, counting, state
 from fedcontract.learning.models.keras.model import KerasModel
 from fedcontract.learning.models.keras.passes import check_additive
 from fedcontract.learning.models.keras.structures import as_keras
@@ -121,18 +121,19 @@ def _metric_functions(metrics: dict[str, keras.Metric]) -> Any:
 
     def initialize() -> Any:
         # Tuples, since a loop over a dataset would stack a list into one tensor.
-        return for_each(lambda _, m: tuple(tf.zeros(x.shape, x.dtype) for x in m.variables))
+        return for_each(
+            lambda _, m: tuple(tf.zeros(x.shape, counting.dtype_of(x)) for x in m.variables)
+        )
 
     def update(totals: Any, labels: Any, output: BatchOutput, sample_weight: Any) -> Any:
         def updated(name: str, metric: keras.Metric) -> tuple[Any, ...]:
-            mapping = list(zip(metric.variables, totals[name], strict=True))
+            pairs = list(zip(metric.variables, totals[name], strict=True))
+            mapping = [(x, counting.value_before(x, total)) for x, total in pairs]
             with keras.StatelessScope(mapping) as scope:
                 metric.update_state(labels, output.predictions, sample_weight=sample_weight)
             if not tf.executing_eagerly():
                 check_additive({name: metric}, scope)
-            return tuple(
-                tf.ensure_shape(scope.get_current_value(x), x.shape) for x in metric.variables
-            )
+            return tuple(counting.total_after(*pair, scope) for pair in pairs)
 
         return for_each(updated)
 

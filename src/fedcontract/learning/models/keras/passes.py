@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedcontract.learning.models import normalization
-from fedcontract.learning.models.keras import checks, compiling, state
+from fedcontract.learning.models.keras import checks, compiling, counting, state
 from fedcontract.learning.models.keras.model import KerasModel
 from fedcontract.learning.models.keras.settings import settings_of
 from fedcontract.learning.models.local import BatchResult, LocalModel
@@ -32,14 +32,16 @@ def from_keras(wrapper: KerasModel) -> LocalModel:
     variables = ModelWeights.from_model(model)
     counters = list({id(x): x for metric in metrics.values() for x in metric.variables}.values())
     # The states of RNNs go from batch to batch with the totals, but are not reported with them.
-    carried = [*counters, *state.recurrent_states(model)]
+    recurrent = state.recurrent_states(model)
+    carried = [*counters, *recurrent]
     changing: dict[bool, tuple[int, ...]] = {}
 
     def run(weights: Any, totals: Any, batch: Any, seed: Any, differentiate: Any) -> BatchResult:
         training = differentiate is not None
         # A variable that is left out would be copied into the graph, and made anew at each step.
         mapping = [(x, tf.zeros(x.shape, x.dtype)) for x in model.metrics_variables]
-        owners, tensors = map(containers.flatten, [(variables, carried), (weights, totals)])
+        starts = [*map(counting.value_before, counters, totals), *totals[len(counters) :]]
+        owners, tensors = map(containers.flatten, [(variables, carried), (weights, starts)])
         scope = state.SeededScope([*mapping, *zip(owners, tensors, strict=True)], seed)
         watched, before = containers.map_structure(scope.get_current_value, variables)
         with tf.GradientTape() as tape, scope, normalization.current_statistics(model):
@@ -47,7 +49,8 @@ def from_keras(wrapper: KerasModel) -> LocalModel:
             output, loss = wrapper.run(batch, training)
         check_additive(metrics, scope)
         _check_unassigned(variables.trainable, watched, scope)
-        renewed = [tf.ensure_shape(scope.get_current_value(x), x.shape) for x in carried]
+        renewed = [counting.total_after(x, totals[at], scope) for at, x in enumerate(counters)]
+        renewed += [tf.ensure_shape(scope.get_current_value(x), x.shape) for x in recurrent]
         after = [scope.get_current_value(x) for x in variables.non_trainable]
         changing[training] = tuple(at for at, value in enumerate(after) if value is not before[at])
         return passes.batch_result(loss, output.num_examples, renewed)._replace(
@@ -67,8 +70,8 @@ def from_keras(wrapper: KerasModel) -> LocalModel:
                 results.update(keras.tree.map_structure(tf.convert_to_tensor, parts))
         return results
 
-    totals = [np.zeros(x.shape, x.dtype) for x in counters]
-    first = [*totals, *passes.values_of(carried[len(counters) :])]
+    totals = [np.zeros(x.shape, counting.dtype_of(x)) for x in counters]
+    first = [*totals, *passes.values_of(recurrent)]
     weights, loss_scale = passes.values_of(variables), compiling.loss_scale(model)
     fields = passes.traced_passes(run, weights, first, wrapper.batch_type, loss_scale)
     return LocalModel(
