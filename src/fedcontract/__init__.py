@@ -16,6 +16,7 @@ from fedcontract import (
     structure,
     templates,
     tensorflow,
+    torch,
     types,
     version,
 )
@@ -125,6 +126,7 @@ __all__ = [
     "testing",
     "tf_computation",
     "to_type",
+    "torch",
     "types",
     "version",
 ]

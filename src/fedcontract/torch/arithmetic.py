@@ -71,7 +71,7 @@ def _unsigned_quotient(dividend: Tensor, divisor: Tensor) -> Tensor:
 
 
 def _check(condition: Tensor, message: str) -> None:
-    if torch.compiler.is_compiling():
+    if type(condition) is not Tensor:  # It is being traced.
         torch.ops.aten._assert_async.msg(condition, message)
     elif not condition:  # On a GPU, a failed assertion would end all later work in this process.
         raise ValueError(message)

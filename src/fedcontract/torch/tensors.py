@@ -1,23 +1,64 @@
-"""Conversion between NumPy's arrays and PyTorch's tensors."""
+"""NumPy arrays as PyTorch's tensors and back, with no copy on a CPU."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 import torch
 
+from fedcontract.torch import devices
 from fedcontract.types.dtypes import BFLOAT16
 from fedcontract.types.parts import Array
+from fedcontract.types.pytorch import from_tensor
+
+_NAMES = """
+    bool int8 int16 int32 int64 uint8 uint16 uint32 uint64
+    bfloat16 float16 float32 float64 complex64 complex128
+"""
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _NAMES.split()}
+
+_NUMPY = {dtype: np.dtype(name) for name, dtype in DTYPES.items()}
 
 
-def to_tensor(array: Array) -> torch.Tensor:
-    """A tensor with the array's value."""
+def torch_dtype(dtype: Any) -> torch.dtype:
+    """PyTorch's dtype for one of NumPy's."""
+    if (name := np.dtype(dtype).name) not in DTYPES:
+        raise TypeError(f"PyTorch has no tensors of {name}.")
+    return DTYPES[name]
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    """NumPy's dtype for one of PyTorch's."""
+    if dtype not in _NUMPY:
+        raise TypeError(f"A computation cannot hold tensors of {dtype}.")
+    return _NUMPY[dtype]
+
+
+def to_tensor(array: Any, device: torch.device | None = None) -> torch.Tensor:
+    """A contiguous tensor, by default on the leaves' device. It may share the array's memory."""
+    array = np.asarray(array)
     if array.dtype == BFLOAT16:
-        return to_tensor(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array.copy())
+        return to_tensor(array.view(np.int16), device).view(torch.bfloat16)
+    flags = array.flags
+    if not (flags.c_contiguous and flags.aligned) or min(array.strides, default=0) < 0:
+        array = array.copy()
+    elif not flags.writeable:
+        array = np.asarray(_Writable(array))
+    tensor, device = torch.from_numpy(array), device or devices.device()
+    return tensor if device.type == "cpu" else tensor.to(device)
 
 
 def to_array(tensor: torch.Tensor) -> Array:
-    """An array with the tensor's value."""
-    if tensor.dtype == torch.bfloat16:
-        return to_array(tensor.view(torch.int16)).view(BFLOAT16)
-    return tensor.numpy(force=True)
+    """A tensor's value. The array may share the tensor's memory."""
+    array: Array = from_tensor(tensor)
+    return array
+
+
+class _Writable:
+    """A read-only array's memory without that flag, of which PyTorch would warn."""
+
+    def __init__(self, array: Array) -> None:
+        self._owner = array
+        interface = array.__array_interface__
+        self.__array_interface__ = {**interface, "data": (interface["data"][0], False)}

@@ -12,7 +12,9 @@ from typing import Any
 
 import attrs
 
-_LIBRARIES = frozenset({"fedcontract", "tensorflow", "keras", "jax", "numpy", "attr", "contextlib"})
+_LIBRARIES = frozenset(
+    {"fedcontract", "tensorflow", "keras", "jax", "torch", "numpy", "attr", "contextlib"}
+)
 
 
 @attrs.frozen

@@ -42,7 +42,7 @@ def _inferred(value: Any) -> Type:
         return StructType(members, containers.container_of(value))
     if hasattr(value, "dtype") and hasattr(value, "shape"):
         shape = value.shape
-        if hasattr(value, "weak_type"):  # In JAX, an unknown size is a symbol.
+        if hasattr(value, "weak_type") or is_torch_tensor(value):  # An unknown size is a symbol.
             shape = [size if isinstance(size, int) else None for size in shape]
         return TensorType(value.dtype, shape)
     if type(value) is int and not -(2**31) <= value < 2**31:

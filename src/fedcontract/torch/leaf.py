@@ -1,0 +1,167 @@
+"""A stored PyTorch function: checked against its type, and run by itself."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import attrs
+import torch
+
+from fedcontract.ir.failures import LeafError
+from fedcontract.ir.leaves import Leaf, Reach
+from fedcontract.torch import devices, tensors
+from fedcontract.torch.running import draws
+from fedcontract.torch.running.interpreter import Interpreter, NodeError
+from fedcontract.torch.stored import ops, payloads, shapes
+from fedcontract.torch.stored.graphs import Graph
+from fedcontract.types.algebra import StructType, TensorType, Type
+from fedcontract.types.parts import Array, part_types
+from fedcontract.types.source import Source
+
+
+@attrs.frozen(eq=False, slots=False)
+class TorchLeaf(Leaf):
+    """Graphs of ATen ops, with an argument and a result for each part.
+
+    A leaf that was traced here keeps its `function` of the parts, and the `lines` of its nodes.
+    """
+
+    kind: ClassVar[str] = "torch"
+    _is_type_safe: ClassVar[bool] = True  # `call` checks its results.
+    lines: Sequence[Sequence[Source | None]] = attrs.field(default=(), repr=False)
+    function: Any = attrs.field(default=None, repr=False)
+
+    @functools.cached_property
+    def stored(self) -> tuple[list[Graph], list[Array]]:
+        """The graphs and the constants in the payload."""
+        return payloads.read(self.payload, len(self._parameters))
+
+    def verify(self) -> None:
+        graphs, constants = self.stored
+        for graph in graphs:
+            found = self._sample_results(graph, constants)
+            if len(found) != len(self._results) or not all(map(_fits, found, self._results)):
+                raise TypeError(
+                    f"{self.name} is declared as {self.type_signature}, "
+                    f"but its graph gives {StructType(list(map(_type_of, found)))}."
+                )
+
+    def ops(self) -> Mapping[str, Reach]:
+        names = sorted(payloads.op_names(self.payload))
+        # An overload that is refused keeps its whole name, apart from those that are not.
+        return {
+            f"torch:{ops.family_of(name) if ops.find(name) else name}"
+            + ".default" * (not ops.find(name) and name in ops.listed.PURE): ops.reach_of(name)
+            for name in names
+        }
+
+    @functools.cached_property
+    def is_random(self) -> bool:
+        return any(graph.needs_seed for graph in self.stored[0])
+
+    def unread_parts(self) -> list[int]:
+        graphs = self.stored[0]
+        read = {value for graph in graphs for node in graph.nodes for value in node.inputs()}
+        read.update(value for graph in graphs for value in graph.results)
+        return [at for at in range(len(self._parameters)) if at not in read]
+
+    def run(self, parts: Sequence[Any], seed: Any) -> list[Any]:
+        results = self.call([tensors.to_tensor(part) for part in parts], seed)
+        return [tensors.to_array(result) for result in results]
+
+    def call(self, inputs: Sequence[torch.Tensor], seed: Any) -> list[torch.Tensor]:
+        """Like `run`, on tensors of the leaves' device. A result may share an input's memory."""
+        failure = None
+        for number, interpreter in enumerate(self._interpreters):
+            generator = draws.generator_for(seed, devices.device()) if self.is_random else None
+            try:
+                return self._checked(interpreter(inputs, generator))
+            except NodeError as error:
+                cause = error.__cause__
+                line = self.lines[number][error.position] if self.lines else self.source
+                if not isinstance(cause, ops.OtherBranchError):
+                    op = self.stored[0][number].nodes[error.position].op.family
+                    raise LeafError(f"{op}: {cause}\n  {line or ''}".rstrip()) from cause
+                failure = failure or line
+        sizes = ", ".join(
+            str(list(tensor.shape))
+            for tensor, (_, shape) in zip(inputs, self._parameters, strict=True)
+            if None in shape
+        )
+        raise LeafError(
+            f"{self.name} depends on a size in a way that was not traced for the shapes {sizes}."
+            f"\n  {failure or ''}".rstrip()
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TorchLeaf, (self.name, self.type_signature, self.payload, self.source, self.lines)
+
+    @functools.cached_property
+    def _parameters(self) -> list[tuple[torch.dtype, Any]]:
+        return _declared(self.type_signature.parameter or StructType([]))
+
+    @functools.cached_property
+    def _results(self) -> list[tuple[torch.dtype, Any]]:
+        return _declared(self.type_signature.result)
+
+    @functools.cached_property
+    def _interpreters(self) -> list[Interpreter]:
+        graphs, arrays = self.stored
+        constants = [tensors.to_tensor(array) for array in arrays]
+        return [Interpreter(graph, constants, devices.device()) for graph in graphs]
+
+    def _checked(self, results: list[torch.Tensor]) -> list[torch.Tensor]:
+        for result, declared in zip(results, self._results, strict=True):
+            if not _fits(result, declared):
+                wanted = TensorType(tensors.numpy_dtype(declared[0]), declared[1])
+                raise LeafError(f"{self.name} gave {_type_of(result)} in place of {wanted}.")
+        return results
+
+    def _sample_results(self, graph: Graph, constants: Sequence[Array]) -> list[shapes.Spec]:
+        if len(graph.sample_sizes) != sum(shape.count(None) for _, shape in self._parameters):
+            raise ValueError(f"{self.name} needs one sample for each unknown size.")
+        samples = iter(graph.sample_sizes)
+        values: list[Any] = [
+            shapes.Spec(dtype, tuple(next(samples) if size is None else size for size in shape))
+            for dtype, shape in self._parameters
+        ]
+        for node in graph.nodes:
+            try:
+                if node.op.name == ops.CONSTANT:
+                    array = constants[node.arguments["index"]]
+                    outputs: Any = [shapes.Spec(tensors.torch_dtype(array.dtype), array.shape)]
+                else:
+                    outputs = shapes.infer(node.op, node.given(values.__getitem__))
+            except Exception as error:  # PyTorch raises errors of many classes.
+                problem = f"{node.op.name} in {self.name} cannot take its arguments"
+                raise ValueError(f"{problem}: {error!r:.300}") from error
+            if len(outputs) != len(node.outputs):
+                raise ValueError(f"{node.op.name} in {self.name} gives {len(outputs)} outputs.")
+            values += outputs
+        return [values[value] for value in graph.results]
+
+
+def _declared(whole: Type) -> list[tuple[torch.dtype, Any]]:
+    found = []
+    for part in part_types(whole):
+        if not isinstance(part, TensorType) or part.shape is None:
+            raise TypeError(f"A PyTorch leaf cannot take or return {part}.")
+        found.append((tensors.torch_dtype(part.dtype), tuple(part.shape)))
+    return found
+
+
+def _fits(tensor: Any, declared: tuple[torch.dtype, Any]) -> bool:
+    dtype, shape = declared
+    return tensor.dtype == dtype and (
+        (found := tensor.shape) == shape
+        or (
+            len(found) == len(shape)
+            and all(size in (None, actual) for size, actual in zip(shape, found, strict=True))
+        )
+    )
+
+
+def _type_of(tensor: Any) -> TensorType:
+    return TensorType(tensors.numpy_dtype(tensor.dtype), tuple(tensor.shape))

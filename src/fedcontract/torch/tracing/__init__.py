@@ -1,0 +1,1 @@
+"""Recording the ops that a Python function applies to tensors."""

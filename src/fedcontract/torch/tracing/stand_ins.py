@@ -1,0 +1,135 @@
+"""The tensors that a traced function sees. They have a dtype and sizes, and hold no data."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from fedcontract.torch.stored import ops
+from fedcontract.torch.stored.shapes import Spec
+from fedcontract.types.source import explain
+
+_READERS = "__array__ __bool__ __complex__ __float__ __index__ __int__ item numpy tolist"
+_READS_VALUES = frozenset(_READERS.split())
+_READS_SIZES = frozenset(
+    {"__getitem__", "__iter__", "__len__", "__setitem__", "nelement", "numel", "shape", "size"}
+)
+_HOOKS = "grad_fn register_hook register_post_accumulate_grad_hook"
+_NEEDS_AUTOGRAD = frozenset({"backward", "grad", "retain_grad"})
+
+
+class RefusalError(TypeError):
+    """A function does what no graph can hold."""
+
+
+def refuse(problem: str, way_out: str) -> NoReturn:
+    """Raise a `RefusalError` that points at the user's line."""
+    raise RefusalError(explain(problem, way_out))
+
+
+class StandIn(torch.Tensor):
+    """A value of a graph, with its `Spec` in each sample that has one."""
+
+    recorder: Any
+    value: int
+    specs: dict[int, Spec]
+    wants_grad: bool
+
+    @staticmethod
+    def __new__(cls: Any, dtype: torch.dtype, sizes: Sequence[Any]) -> Any:
+        return torch.Tensor._make_wrapper_subclass(
+            cls, sizes, strides=[0] * len(sizes), dtype=dtype, device="cpu"
+        )
+
+    def __init__(self, dtype: torch.dtype, sizes: Sequence[Any]) -> None:
+        self.sizes = sizes
+        self.earlier: list[StandIn] = []  # What it was before each assignment to its `data`.
+
+    def become(self, other: StandIn) -> None:
+        """Change places with another, as an op does that changes a tensor but not its memory."""
+        torch._C._swap_tensor_impl(self, other)
+        self.__dict__, other.__dict__ = other.__dict__, self.__dict__
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"<traced {str(self.dtype).removeprefix('torch.')}{list(self.sizes)}>"
+
+    def __format__(self, format_spec: str) -> str:
+        return repr(self)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        refuse(
+            "A tensor of a traced function is used outside it, or in another thread.",
+            "Return it, and keep it in no variable or module that outlives the function.",
+        )
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__"):
+            name = "set_" * (name == "__set__") + func.__self__.__name__  # type: ignore[attr-defined]
+        first = args[0] if args else None
+        if name in _NEEDS_AUTOGRAD:
+            refuse(
+                f"A traced function cannot use autograd's {name}.",
+                "Get the gradients from torch.gradients(loss, tensors) of this library.",
+            )
+        if name == "set_data" and not isinstance(first, StandIn):
+            refuse("A tensor from outside a traced function is given new data.", "Use copy_.")
+        if isinstance(first, StandIn):
+            if name in _READS_SIZES:
+                first.recorder.check_shape(first)
+            if name in _READS_VALUES:
+                return func(first.recorder.known_value(first, name), *args[1:], **kwargs)
+            if name in _HOOKS.split():
+                refuse(
+                    "A hook on the backward pass cannot be stored.",
+                    "Remove the hook, and change the gradients after they are computed.",
+                )
+            if name in _OWN_WAYS:
+                return _OWN_WAYS[name](*args, **kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+
+def _set_wants_grad(tensor: StandIn, requires_grad: bool = True) -> StandIn:
+    tensor.wants_grad = requires_grad
+    return tensor
+
+
+def _contiguous(tensor: StandIn, memory_format: Any = torch.contiguous_format) -> Any:
+    # PyTorch would skip the op if the stand-in looked contiguous.
+    return tensor.recorder.record("contiguous", {"self": tensor, "memory_format": memory_format})
+
+
+def _data(tensor: StandIn) -> Any:
+    return tensor.recorder.record(ops.DATA, {"self": tensor})
+
+
+def _set_data(tensor: StandIn, data: torch.Tensor) -> None:
+    tensor.become(before := _data(tensor.recorder.traced(data)))
+    tensor.wants_grad, tensor.earlier = before.wants_grad, [*before.earlier, before]
+
+
+def _reshape_in_place(name: str, tensor: StandIn, *args: Any, **kwargs: Any) -> StandIn:
+    tensor.become(getattr(tensor, name)(*args, **kwargs))
+    return tensor
+
+
+_RESHAPES = ("detach", "squeeze", "t", "transpose", "unsqueeze")
+_OWN_WAYS: dict[str, Callable[..., Any]] = {
+    **{f"{name}_": functools.partial(_reshape_in_place, name) for name in _RESHAPES},
+    "data": _data,
+    "set_data": _set_data,
+    "contiguous": _contiguous,
+    "is_contiguous": lambda *_, **__: True,
+    "requires_grad": lambda tensor: tensor.wants_grad,
+    "requires_grad_": _set_wants_grad,
+    "set_requires_grad": _set_wants_grad,
+}
