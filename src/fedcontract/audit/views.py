@@ -40,6 +40,10 @@ _REMARKS: dict[str, set[Way]] = {
     "This report says how a value leaves, and not what it encodes.": set(WAYS),
     "The names of values were chosen by the contract's author, and prove nothing.": set(WAYS),
 }
+_FROZEN_REMARK = (
+    "The contract leaves frozen values unchanged. A site keeps them, and is sent them again only "
+    "if the server replaces them or either end restarts."
+)
 _NOISE_REMARK = (
     "Noise is added at the server, after the values have left. A site cannot verify that it is."
 )
@@ -143,6 +147,8 @@ class _Section:
 
 def _sections(report: Report) -> Iterator[_Section]:
     for number, stage in enumerate(report.stages, 1):
+        if stage.frozen:
+            yield _values(f"Stage {number}, frozen values sent down once", stage.frozen)
         yield _values(f"Stage {number}, values sent down", stage.down)
         yield _values(f"Stage {number}, values that leave each client", stage.up)
     if report.uploads and not any(value.clipping for value in report.uploads):
@@ -220,4 +226,6 @@ def _remarks(report: Report) -> list[str]:
     """What the server learns by each way that is used, and what the report cannot know."""
     used = {value.how for value in report.uploads}
     remarks = [remark for remark, ways in _REMARKS.items() if ways & used]
+    if any(stage.frozen for stage in report.stages):
+        remarks.insert(0, _FROZEN_REMARK)
     return [*remarks, _NOISE_REMARK] if report.draws_noise else remarks

@@ -18,10 +18,11 @@ from fedcontract.compiler.plan import (
     distinct,
 )
 from fedcontract.types.algebra import CLIENTS, FederatedType, FunctionType, StructType, Type
-from fedcontract.types.parts import part_types
+from fedcontract.types.parts import bytes_of, part_types
 
 _STATE_FIELD = "client_states"
 _STATE_POSITION_IN_A_ROUND = 2
+_HASH_BYTES = 32
 
 
 def client_state(
@@ -44,6 +45,7 @@ def client_state(
 
 def schedule(
     phases: Sequence[Block | ClientStage],
+    parameters: Sequence[Slot],
     results: Sequence[Slot],
     state: ClientState,
     client_seeds: Slot,
@@ -64,11 +66,18 @@ def schedule(
     for slot in leaving:
         as_is[made_in.get(slot, 0)].append(slot)
     new_state = [slot for slot in state.results if not slot.at_clients]
+    last, unchanged = len(stages) - 1, _unchanged(parameters, results)
     exchanges = (
-        _exchange(at, stage, as_is[at], new_state if at == len(stages) - 1 else (), client_seeds)
+        _exchange(at, stage, as_is[at], new_state if at == last else (), client_seeds, unchanged)
         for at, stage in enumerate(stages)
     )
     return tuple(phase if isinstance(phase, Block) else next(exchanges) for phase in phases)
+
+
+def _unchanged(parameters: Sequence[Slot], results: Sequence[Slot]) -> set[Slot]:
+    """The tensors that are returned in their own place, as a state is, and outweigh their hash."""
+    pairs = zip(parameters, results, strict=False)
+    return {x for x, result in pairs if x is result and (bytes_of(x.type) or 0) > _HASH_BYTES}
 
 
 def _with_idle_stages(
@@ -88,7 +97,12 @@ def _with_idle_stages(
 
 
 def _exchange(
-    index: int, stage: ClientStage, as_is: Sequence[Slot], state: Sequence[Slot], client_seeds: Slot
+    index: int,
+    stage: ClientStage,
+    as_is: Sequence[Slot],
+    state: Sequence[Slot],
+    client_seeds: Slot,
+    unchanged: set[Slot],
 ) -> Exchange:
     """A stage split in two: each client runs the stage's steps, and the server accumulates."""
     masked = tuple(x for x in stage.aggregates if x.kind == "secure_sum")
@@ -101,7 +115,8 @@ def _exchange(
         *state,
     ]
     down = distinct(slot for slot in needed if not slot.at_clients)
-    return Exchange(index, stage, down, distinct([*terms, *as_is]), plain, masked, tuple(as_is))
+    up, frozen = distinct([*terms, *as_is]), tuple(slot for slot in down if slot in unchanged)
+    return Exchange(index, stage, down, up, plain, masked, tuple(as_is), frozen)
 
 
 def _fields(whole: Type | None) -> StructType:

@@ -205,6 +205,8 @@ class Exchange:
     The server sends `down`. Each client runs `stage.local` and answers with `up`. The server folds
     what comes up into the `aggregates`, and keeps each client's values of the slots in `as_is`.
     The inputs of the secure sums in `masked` are not in `up`: they leave only under a mask.
+
+    Those of `down` that are `frozen` are the same in the next round, so a client needs them once.
     """
 
     index: int
@@ -214,6 +216,7 @@ class Exchange:
     aggregates: tuple[Aggregate, ...]
     masked: tuple[Aggregate, ...]
     as_is: tuple[Slot, ...]
+    frozen: tuple[Slot, ...]
 
 
 @attrs.frozen
@@ -270,6 +273,11 @@ class Plan:
     def exchanges(self) -> tuple[Exchange, ...]:
         """The exchanges of the schedule, without the server's blocks."""
         return tuple(phase for phase in self.schedule if isinstance(phase, Exchange))
+
+    @functools.cached_property
+    def frozen(self) -> frozenset[Slot]:
+        """The parameters that go down to the clients, and that the call returns unchanged."""
+        return frozenset(slot for exchange in self.exchanges for slot in exchange.frozen)
 
     @functools.cached_property
     def phases(self) -> tuple[Block | ClientStage, ...]:

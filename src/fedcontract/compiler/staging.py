@@ -13,6 +13,7 @@ from fedcontract.compiler.plan import (
     Aggregate,
     Block,
     ClientStage,
+    ClientState,
     Plan,
     Slot,
     Step,
@@ -21,6 +22,7 @@ from fedcontract.compiler.plan import (
 )
 from fedcontract.compiler.recorder import live
 from fedcontract.ir import nodes
+from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.walk import Closure, Site
 from fedcontract.types.algebra import FunctionType, StructType, contains
 from fedcontract.types.parts import assemble, part_types, parts_of, varying_parts
@@ -59,6 +61,8 @@ def _compile(body: nodes.Body) -> Plan:
     _log.debug("drop dead code: %s has %d steps", body.name, len(items))
     needs_ids = any(lowering.client_seeds in item.reads for item in items)
     state = exchanges.client_state(signature, parameters, results)
+    items, results = _passed_through(items, results, state)
+    phases = _phases(items, results)
     plan = Plan(
         name=body.name,
         signature=signature,
@@ -66,13 +70,39 @@ def _compile(body: nodes.Body) -> Plan:
         seed=lowering.seed,
         client_seeds=lowering.client_seeds if needs_ids else None,
         secrets=frozenset(lowering.secrets),
-        schedule=exchanges.schedule(_phases(items, results), results, state, lowering.client_seeds),
+        schedule=exchanges.schedule(phases, parameters, results, state, lowering.client_seeds),
         results=results,
         state=state,
         labels=tuple(lowering.labels),
     )
     _log.debug("cut into stages: %s has %d client stages\n%s", body.name, len(plan.stages), plan)
     return plan
+
+
+def _passed_through(
+    items: Sequence[Step | Aggregate], results: Sequence[Slot], state: ClientState
+) -> tuple[list[Step | Aggregate], tuple[Slot, ...]]:
+    """Return `x` itself where the server returns `where(condition, x, x)`.
+
+    A round that may be skipped chooses between its old and new state, which would hide that frozen
+    weights are in both. All that clients get, do and send stays, since sites compile it too.
+    """
+    same: dict[Slot, Slot] = {}
+    for item in items:
+        if isinstance(item, Step) and item.op == Arithmetic("where"):
+            (chosen,), (one, other) = item.outputs, (same.get(x, x) for x in item.inputs[1:])
+            if one is other and one.type == chosen.type and not chosen.at_clients:
+                same[chosen] = one
+    results = tuple(
+        slot if at in state.result_positions else same.get(slot, slot)
+        for at, slot in enumerate(results)
+    )
+    needed, kept = set(results), []
+    for item in reversed(items):
+        if not (item.outputs and item.outputs[0] in same and item.outputs[0] not in needed):
+            needed.update(item.reads)
+            kept.append(item)
+    return kept[::-1], results
 
 
 def _phases(

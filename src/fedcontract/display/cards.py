@@ -40,7 +40,7 @@ class Row:
 Card = tuple[Row, ...]
 
 
-def crossings(values: Iterable[Crossing]) -> Card:
+def crossings(values: Iterable[Crossing], suffix: str = "") -> Card:
     """For each way in which values cross, a heading and those values, the largest first."""
     by_way: dict[Way, list[Crossing]] = collections.defaultdict(list)
     for value in values:
@@ -52,7 +52,7 @@ def crossings(values: Iterable[Crossing]) -> Card:
         rows = [row for name, group in shown for row in _value(name, group)]
         if hidden := sum(len(group) for _, group in groups[len(shown) :]):
             rows.append(Row(f"and {hidden:,} more"))
-        card += _card(_WAYS.get(how, how), _size(same_way), rows)
+        card += _card(_WAYS.get(how, how) + suffix, _size(same_way), rows)
     return card
 
 

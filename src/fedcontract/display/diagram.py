@@ -121,8 +121,9 @@ def _boxes(plan: Plan) -> Iterator[_Box]:
             rest = counted(len(stages) - _MAX_EXCHANGES, "more exchange")
             yield _Box((Row("not drawn", is_heading=True), Row(rest)), "clients", up, up)
             break
-        yield _Box(cards.crossings(stage.down), "between", down, down, "down")
-        yield _Box(cards.work(phase.stage.local), "clients", down if stage.down else up, up)
+        sent = cards.crossings(stage.frozen, " once") + cards.crossings(stage.down)
+        yield _Box(sent, "between", down, down, "down")
+        yield _Box(cards.work(phase.stage.local), "clients", down if sent else up, up)
         yield _Box(cards.crossings(stage.up), "between", up, up, "up")
     at_server, at_clients = cards.ends("returns", plan.signature.result)
     yield _Box(at_server, "server", end, end, "values")

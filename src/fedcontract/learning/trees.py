@@ -21,6 +21,7 @@ import numpy as np
 
 from fedcontract import arrays
 from fedcontract.aggregators.norms import widened
+from fedcontract.tracing.value import is_same
 from fedcontract.types.dtypes import is_float
 
 __all__ = ["choose", "dot", "is_finite", "squared_norm", "zero_unless", "zeros_like"]
@@ -57,7 +58,12 @@ def is_finite(tree: Any) -> Any:
 
 def choose(condition: Any, chosen: Any, other: Any) -> Any:
     """The tree `chosen` if a scalar condition holds, and the tree `other` if it does not."""
-    return arrays.map_structure(lambda x, y: arrays.where(condition, x, y), chosen, other)
+
+    def one(x: Any, y: Any) -> Any:
+        # A tensor that is in both, such as a frozen weight, is not copied.
+        return x if is_same(x, y) else arrays.where(condition, x, y)
+
+    return arrays.map_structure(one, chosen, other)
 
 
 def zero_unless(condition: Any, tree: Any) -> Any:

@@ -250,6 +250,24 @@ def emit(op: nodes.Op, *inputs: Value) -> Value:
     return active_trace(getattr(op, "name", "A traced value")).emit(op, *inputs)
 
 
+def is_same(one: Any, other: Any) -> bool:
+    """Whether two traced values are one, which was at most packed into structs and taken out."""
+    if not (isinstance(one, Value) and isinstance(other, Value) and one._trace is other._trace):
+        return False
+    traced = one._trace.builder.nodes
+
+    def source(index: int) -> tuple[int, ...]:
+        """The node that makes a value, and the fields that lead from it to the value."""
+        if not isinstance(op := traced[index].op, nodes.Select):
+            return (index,)
+        whole = source(traced[index].inputs[0])
+        if isinstance(traced[whole[0]].op, nodes.Pack):
+            return source(traced[whole[0]].inputs[op.index])
+        return (*whole, op.index)
+
+    return source(one._index) == source(other._index)
+
+
 def struct_in(whole: Type) -> StructType | None:
     """The type itself if it is a struct, its member if that is a placed struct, or None."""
     member = whole.member if isinstance(whole, FederatedType) else whole

@@ -41,10 +41,14 @@ class Crossing:
 
 @attrs.frozen
 class Stage:
-    """What is sent down to each client, and what then leaves it."""
+    """What is sent down to each client in every round, and what then leaves it.
+
+    The `frozen` values go down too, but the round leaves them unchanged, so they are sent once.
+    """
 
     down: tuple[Crossing, ...]
     up: tuple[Crossing, ...]
+    frozen: tuple[Crossing, ...] = ()
 
 
 def stages_of(plan: Plan) -> tuple[Stage, ...]:
@@ -76,10 +80,13 @@ def stages_of(plan: Plan) -> tuple[Stage, ...]:
             yield crossing(slot, how, place, is_repeat=bool(earlier))
             earlier.add(how)
 
-    return tuple(
-        Stage(tuple(crossing(x, "broadcast", places[x]) for x in each.down), tuple(up(each)))
-        for each in plan.exchanges
-    )
+    stages, held = [], set[Slot]()
+    for each in plan.exchanges:
+        down = (crossing(x, "broadcast", places[x]) for x in each.down if x not in plan.frozen)
+        frozen = (crossing(x, "broadcast", places[x], is_repeat=x in held) for x in each.frozen)
+        stages.append(Stage(tuple(down), tuple(up(each)), tuple(frozen)))
+        held.update(each.frozen)
+    return tuple(stages)
 
 
 def grouped(values: Iterable[Crossing]) -> list[tuple[str, list[Crossing]]]:

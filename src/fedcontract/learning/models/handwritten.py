@@ -44,7 +44,7 @@ def from_variables(model_fn: Callable[[], Any]) -> LocalModel:
     example = _instantiate(model_fn)
     state.make_global_seed()
     finalizers: dict[str, Any] = getattr(example.model, "metric_finalizers", dict)()
-    statistics: dict[int, str] = {}
+    written: dict[bool, dict[int, str]] = {}  # In training and in evaluation.
 
     def restored(totals: Any) -> _Instance:
         instance = _instantiate(model_fn)
@@ -62,8 +62,8 @@ def from_variables(model_fn: Callable[[], Any]) -> LocalModel:
         with tf.GradientTape() as tape:
             tape.watch(variables.trainable)
             output = model.forward_pass(batch, training=differentiate is not None)
-        if differentiate:
-            statistics.update(_written(variables.non_trainable, graph.get_operations()[start:]))
+        changed = _written(variables.non_trainable, graph.get_operations()[start:])
+        written[differentiate is not None] = changed
         if getattr(output, "loss", None) is None:
             raise type_error(
                 f"{type(model).__name__}.forward_pass gives no loss.",
@@ -73,7 +73,8 @@ def from_variables(model_fn: Callable[[], Any]) -> LocalModel:
         count = passes.count_examples(batch) if count is None else count
         result = passes.batch_result(output.loss, count, counters)
         gradients = differentiate(tape, output.loss, variables.trainable) if differentiate else ()
-        return result._replace(gradients=gradients, state=variables.non_trainable)
+        renewed = [variables.non_trainable[at] for at in changed]
+        return result._replace(gradients=gradients, state=renewed)
 
     def report(totals: Any) -> Any:
         model = restored(totals).model
@@ -90,15 +91,16 @@ def from_variables(model_fn: Callable[[], Any]) -> LocalModel:
 
     weights, totals = passes.values_of((example.weights, example.totals))
     reporter = computation(report, infer_type(totals))
-    batch_type, every = to_type(example.model.input_spec), tuple(range(len(weights.non_trainable)))
+    batch_type = to_type(example.model.input_spec)
+    fields = passes.traced_passes(run, weights, totals, batch_type, LossScale())
     return LocalModel(
-        **passes.traced_passes(run, weights, totals, batch_type, LossScale()),
+        **fields,
         report=reporter,
         finalize=computation(finalize, reporter.type_signature.result),
         aggregate=getattr(example.model, "federated_output_computation", None),
-        changing=every,
-        changing_in_evaluation=every,
-        statistics=statistics,
+        changing=tuple(written[True]),
+        changing_in_evaluation=tuple(written[False]),
+        statistics=written[True],
         cannot_train=checks.why_not_trained(ModelWeights.from_model(example.model).trainable),
     )
 

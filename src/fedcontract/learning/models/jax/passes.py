@@ -21,7 +21,7 @@ from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.value import unpacked
 from fedcontract.types.algebra import Type, to_type
 from fedcontract.types.dtypes import is_float
-from fedcontract.types.parts import part_types, tensor_types
+from fedcontract.types.parts import tensor_types
 from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import infer_type
 
@@ -55,7 +55,7 @@ def from_jax(model: JaxModel) -> LocalModel:
         evaluate=_counting(evaluate, types),
         finalize=federated_computation(finalize, types[1]),
         differentiate=_gradient_of,
-        changing=tuple(range(len(part_types(_fields(train)[4])))),
+        changing=tuple(written),
         statistics={at: jax.tree_util.keystr(paths[at]) for at in written},
         layers=ModelWeights(_path_names(model.params), _path_names(model.state)),
     )
@@ -96,7 +96,7 @@ def _leaf(
         means = [(name, jnp.mean(x, dtype=np.float32)) for name, x in metrics.items()]
         renewed = _new_state(model, state, fixed) if training else []
         written[:] = [at for at, new in enumerate(renewed) if new is not fixed[at]]
-        return jnp.mean(loss), (collections.OrderedDict(means), renewed)
+        return jnp.mean(loss), (collections.OrderedDict(means), [renewed[at] for at in written])
 
     def run(weights: Any, batch: Any, seed: Any) -> Any:
         key = jax.random.wrap_key_data(jnp.stack(seed), impl="threefry2x32")
