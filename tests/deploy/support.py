@@ -147,6 +147,12 @@ class Relay:
         self._sockets = []
         threading.Thread(target=self._accept, daemon=True).start()
 
+    def lead_to(self, target):
+        """Cut all connections, and pass new ones on to another server."""
+        host, port = target.rsplit(":", 1)
+        self._target = host, int(port)
+        self.cut()
+
     def cut(self):
         self.cuts, sockets, self._sockets = self.cuts + 1, self._sockets, []
         for each in sockets:

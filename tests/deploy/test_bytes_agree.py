@@ -9,6 +9,7 @@ import threading
 from xml.etree import ElementTree
 
 import numpy as np
+from deploy import frozen_rounds
 from deploy.generated_rounds import SECURE_BOUND, process_of
 
 import fedcontract as fc
@@ -171,3 +172,33 @@ def test_every_count_of_bytes_agrees_with_the_wire(federation, monkeypatch):
 
     ways = ("sum", "min", "max", "custom", "secure_sum", "flag", "as_is")
     assert seen >= {1, 2, 3, ("as_is", True), *((how, False) for how in ways)}
+
+
+def test_they_agree_on_frozen_values_in_first_and_later_rounds(federation, monkeypatch):
+    monkeypatch.setattr(Connection, "call", (wire := Wire()).watching(Connection.call))
+    federation.serve()
+    federation.join(frozen_rounds.DATA)
+    process = frozen_rounds.process()
+    # The second site is sent the frozen values in training, and the third in the evaluation.
+    cohorts = [["site0"], ["site0", "site1"], ["site1", "site2"], ["site0", "site2"]]
+    options = {"rounds": 4, "sampling": cohorts, "evaluate_every": 2, "progress": False}
+    options["evaluation"] = frozen_rounds.process(learns=False, name="evaluate")
+    deployed = fc.simulation.train(process, federation.server.clients, **options)
+    simulated = fc.simulation.train(process, frozen_rounds.DATA, **options)
+
+    def by_call(history):
+        kinds = [(x.metrics, prefix) for x in history for prefix in ("bytes_", "eval_bytes_")]
+        return [[x[f"{name}down"], x[f"{name}up"]] for x, name in kinds if f"{name}up" in x]
+
+    report = fc.audit.report(process.next)
+    once = sum(value.bytes for stage in report.stages for value in stage.frozen)
+    assert once == frozen_rounds.FROZEN_BYTES
+    down, up = audited(report)
+    clients_and_new_ones = [(1, 1), (2, 1), (3, 1), (2, 0), (2, 0), (3, 0)]
+    expected = [[n * down + new * once, n * up] for n, new in clients_and_new_ones]
+    assert by_call(simulated) == measured(wire, tensor_bytes).tolist() == expected
+    moved = measured(wire, len).sum(axis=0) + np.array([len(b"".join(wire.contracts)), 0])
+    assert np.sum(by_call(deployed), axis=0).tolist() == moved.tolist()
+    picture = fc.display.to_svg(process)
+    assert re.search(r">broadcast once</text>\n<text[^>]*>200 kB<", picture)
+    assert drawn(process) == [down, up]

@@ -15,6 +15,7 @@ from fedcontract.deploy.contracts import Contract
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.exchanges import Parameter
 from fedcontract.deploy.folding import Folding
+from fedcontract.deploy.frozen import hashes_of
 from fedcontract.deploy.lineage import Lineages
 from fedcontract.deploy.payloads import Payload
 from fedcontract.deploy.secure.coordinator import Coordinator
@@ -102,7 +103,9 @@ class Call:
             sums.collect_letters()
         layout = Layout(exchange.masked, shared, sums.cohort_size)
         folding = Folding(self._contract, exchange, shared, layout)
-        down = self._encode(exchange.down, [shared[slot] for slot in exchange.down])
+        hashes = hashes_of(exchange, shared)
+        down, spans = self._encode_down(exchange, shared)
+        frozen = {at: spans[at] for at in hashes}
         size = folding.answer_size
         limit = self._limit if size is None else min(size, self._limit)
         assignments = {}
@@ -113,9 +116,11 @@ class Call:
                 exchange=self._contract.messages[exchange.index],
                 cohort_size=len(self._turnout.left),
                 letters=sums.letters_to(client) if exchange.masked else None,
+                frozen=hashes,
+                server=self._tasks.server_id,
             )
             payload = down + self._begin(client, work) if exchange.index == 0 else down
-            assignments[client] = Assignment(pb.Task(work=work), payload, limit)
+            assignments[client] = Assignment(pb.Task(work=work), payload, limit, frozen)
         self._turnout.leave_out(self._tasks.gather(assignments, folding.take))
         if exchange.masked:
             sums.unmask(folding.masked_total)
@@ -151,6 +156,18 @@ class Call:
         else:
             binding.state = parts[0].token
         return Payload()
+
+    def _encode_down(
+        self, exchange: Exchange, shared: Mapping[Slot, Any]
+    ) -> tuple[Payload, list[range]]:
+        """What goes down to every client, and the positions of each value's buffers in it."""
+        buffers, spans = list[payloads.Buffer](), []
+        for slot in exchange.down:
+            start = len(buffers)
+            buffers += self._encode([slot], [shared[slot]]).buffers
+            spans.append(range(start, len(buffers)))
+        payloads.check_size((down := Payload(buffers)).size, self._limit)
+        return down, spans
 
     def _encode(self, slots: Sequence[Slot], values: Sequence[Any]) -> Payload:
         return payloads.encode(values, (slot.type for slot in slots), self._limit)

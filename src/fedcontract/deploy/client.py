@@ -251,10 +251,10 @@ class _Client:
     def _answer(self, task: pb.Task) -> Payload:
         if not task.HasField("work"):
             return self._participant.take_step(task)
-        self._participant.admitted(task.work.contract)  # A refusal needs no payload.
-        wanted = pb.Wanted(task=task.id)
+        held = self._participant.held(task.work)  # This may refuse, which needs no payload.
+        wanted = pb.Wanted(task=task.id, held=list(held))
         with self._connection.fetch(wanted) if task.payload_bytes else io.BytesIO() as payload:
-            return self._participant.work(task.work, payload)
+            return self._participant.work(task.work, payload, held)
 
     def _failure(self, error: Exception, **about: str) -> pb.Failure:
         failure = failures.to_message(error, in_full=self._share_errors)

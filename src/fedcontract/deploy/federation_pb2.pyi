@@ -83,7 +83,14 @@ class Task(_message.Message):
     def __init__(self, id: _Optional[str] = ..., payload_bytes: _Optional[int] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., advertise: _Optional[_Union[SumId, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., unmask: _Optional[_Union[Unmask, _Mapping]] = ...) -> None: ...
 
 class Work(_message.Message):
-    __slots__ = ("contract", "call", "bindings", "exchange", "cohort_size", "letters", "obsolete")
+    __slots__ = ("contract", "call", "bindings", "exchange", "cohort_size", "letters", "obsolete", "frozen", "server")
+    class FrozenEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
     CONTRACT_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     BINDINGS_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +98,8 @@ class Work(_message.Message):
     COHORT_SIZE_FIELD_NUMBER: _ClassVar[int]
     LETTERS_FIELD_NUMBER: _ClassVar[int]
     OBSOLETE_FIELD_NUMBER: _ClassVar[int]
+    FROZEN_FIELD_NUMBER: _ClassVar[int]
+    SERVER_FIELD_NUMBER: _ClassVar[int]
     contract: str
     call: str
     bindings: _containers.RepeatedCompositeFieldContainer[Binding]
@@ -98,7 +107,9 @@ class Work(_message.Message):
     cohort_size: int
     letters: Letters
     obsolete: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, contract: _Optional[str] = ..., call: _Optional[str] = ..., bindings: _Optional[_Iterable[_Union[Binding, _Mapping]]] = ..., exchange: _Optional[_Union[Exchange, _Mapping]] = ..., cohort_size: _Optional[int] = ..., letters: _Optional[_Union[Letters, _Mapping]] = ..., obsolete: _Optional[_Iterable[str]] = ...) -> None: ...
+    frozen: _containers.ScalarMap[int, bytes]
+    server: str
+    def __init__(self, contract: _Optional[str] = ..., call: _Optional[str] = ..., bindings: _Optional[_Iterable[_Union[Binding, _Mapping]]] = ..., exchange: _Optional[_Union[Exchange, _Mapping]] = ..., cohort_size: _Optional[int] = ..., letters: _Optional[_Union[Letters, _Mapping]] = ..., obsolete: _Optional[_Iterable[str]] = ..., frozen: _Optional[_Mapping[int, bytes]] = ..., server: _Optional[str] = ...) -> None: ...
 
 class Binding(_message.Message):
     __slots__ = ("data", "state", "sent")
@@ -243,12 +254,14 @@ class Shares(_message.Message):
     def __init__(self, by_owner: _Optional[_Mapping[str, bytes]] = ..., seed: _Optional[bytes] = ...) -> None: ...
 
 class Wanted(_message.Message):
-    __slots__ = ("contract", "task")
+    __slots__ = ("contract", "task", "held")
     CONTRACT_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
     contract: str
     task: str
-    def __init__(self, contract: _Optional[str] = ..., task: _Optional[str] = ...) -> None: ...
+    held: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, contract: _Optional[str] = ..., task: _Optional[str] = ..., held: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Chunk(_message.Message):
     __slots__ = ("data",)

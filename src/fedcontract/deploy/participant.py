@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any
 
 import attrs
@@ -20,6 +20,7 @@ from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.data_files import for_a_round
 from fedcontract.deploy.exchanges import Parameter
 from fedcontract.deploy.failures import TaskRefused
+from fedcontract.deploy.frozen import FrozenValues
 from fedcontract.deploy.ledger import Ledger, Spent
 from fedcontract.deploy.logbook import Logbook
 from fedcontract.deploy.payloads import Payload
@@ -62,6 +63,7 @@ class Participant:
     max_payload_bytes: int
     download: Callable[[str], bytes]
     _admitted: dict[str, Contract] = attrs.field(factory=dict, init=False)
+    _frozen: FrozenValues = attrs.field(factory=FrozenValues, init=False)
     _round: _Round | None = attrs.field(default=None, init=False)
     _masker: Masker | None = attrs.field(default=None, init=False)
 
@@ -84,15 +86,24 @@ class Participant:
         self._admitted = dict([*self._admitted.items(), (sha256, contract)][-_CONTRACTS_KEPT:])
         return contract
 
-    def work(self, work: pb.Work, payload: IO[bytes]) -> Payload:
-        """Run one exchange, and return all that leaves the client in it."""
+    def held(self, work: pb.Work) -> dict[int, Array]:
+        """The frozen values of a task that the client has already, by their positions."""
+        return self._frozen.held(work, self._checked(work).plan.exchanges[work.exchange.index])
+
+    def work(
+        self, work: pb.Work, payload: IO[bytes], held: Mapping[int, Array] | None = None
+    ) -> Payload:
+        """Run one exchange, and return all that leaves the client. The payload lacks `held`."""
         current, self._round = self._enter(work), None  # After an error, the call cannot go on.
         contract, values, index = current.contract, current.values, work.exchange.index
         exchange = contract.plan.exchanges[index]
         bound = list(zip(contract.parameters, work.bindings, strict=False)) if index == 0 else []
         sent = [slot for x, binding in bound if binding.HasField("sent") for slot in x.slots]
-        received = [*exchange.down, *sent]
+        own = {exchange.down[at]: value for at, value in (held or {}).items()}
+        received = [*(slot for slot in exchange.down if slot not in own), *sent]
+        values |= own
         values.update(zip(received, payloads.decode(payload, _types(received)), strict=True))
+        self._frozen.keep(work, exchange, values)
         values |= self._own_values(contract, bound)
         values |= self._run(contract.plan, contract.site_stages[index], values)
         answer = self._outgoing(current, exchange.up, f"stage {index + 1}")
@@ -150,13 +161,17 @@ class Participant:
         masker.mask(vector, work.letters)
         return payloads.encode(layout.packed(vector), layout.types, self.max_payload_bytes)
 
-    def _enter(self, work: pb.Work) -> _Round:
+    def _checked(self, work: pb.Work) -> Contract:
         contract, index = self.admitted(work.contract), work.exchange.index
         if index >= len(contract.messages) or work.exchange != contract.messages[index]:
             raise TaskRefused(
                 "The task is not what this client compiles from the contract. "
                 "Use the same release of fedcontract at both ends."
             )
+        return contract
+
+    def _enter(self, work: pb.Work) -> _Round:
+        contract, index = self._checked(work), work.exchange.index
         if index > 0:
             current = self._round
             expected = current and (current.call, current.contract, current.next_exchange)

@@ -118,7 +118,7 @@ class Service:
             if file := self._contracts.file(wanted.contract):
                 payload = Payload([file])
             elif assignment := self._tasks.owed(client, wanted.task):
-                payload = assignment.payload
+                payload = assignment.payload_without(wanted.held)
             else:
                 context.abort(grpc.StatusCode.NOT_FOUND, "There is no such contract or open task.")
             for data in payload.chunks(self._limits.chunk_bytes):

@@ -7,7 +7,7 @@ import queue
 import secrets
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import IO
 
@@ -30,12 +30,21 @@ Taker = Callable[[str, IO[bytes]], None]
 
 @attrs.frozen(eq=False)
 class Assignment:
-    """A task, its payload, the most bytes that its answer may have, and that answer's receipt."""
+    """A task, its payload, the most bytes that its answer may have, and that answer's receipt.
+
+    `frozen` has the positions of each frozen value's buffers in the payload.
+    """
 
     task: pb.Task
     payload: Payload
     answer_limit: int
+    frozen: Mapping[int, range] = attrs.field(factory=dict)
     receipt: Future[pb.Receipt] = attrs.field(factory=Future, init=False)
+
+    def payload_without(self, held: Iterable[int]) -> Payload:
+        """The payload for a client that has some of the frozen values."""
+        left_out = {at for value in self.frozen.keys() & held for at in self.frozen[value]}
+        return Payload([x for at, x in enumerate(self.payload.buffers) if at not in left_out])
 
 
 class TaskQueue:
@@ -43,6 +52,7 @@ class TaskQueue:
 
     def __init__(self, members: Members, deadline: float, grace: float) -> None:
         self._members, self._deadline, self._grace = members, deadline, grace
+        self.server_id = secrets.token_hex(16)
         self._lock = threading.Lock()
         self._owed: dict[str, Assignment] = {}
         self._answered: dict[str, str] = {}

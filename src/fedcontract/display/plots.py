@@ -16,7 +16,7 @@ from fedcontract.data.tables.codes import Examples
 from fedcontract.display.labels import label_counts, label_position
 from fedcontract.display.text import counted, fitted
 from fedcontract.extras import require
-from fedcontract.simulation.history import History
+from fedcontract.simulation.history import History, is_traffic
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain, type_error
 
@@ -77,7 +77,7 @@ def _chosen(runs: Sequence[History], metrics: str | Sequence[str] | None) -> lis
     if metrics is None:
         real = [name for name in numeric if any(issubclass(x, float) for x in kinds[name])]
         usual = [x for x in real if x.startswith(("train/", "eval/", "central/", "epsilon"))]
-        metrics = usual or [x for x in real if x not in ("seconds", "bytes_down", "bytes_up")]
+        metrics = usual or [x for x in real if x != "seconds" and not is_traffic(x)]
     chosen = [metrics] if isinstance(metrics, str) else list(metrics)
     unknown = [name for name in chosen if name not in numeric]
     if unknown or not chosen:

@@ -13,7 +13,7 @@ from fedcontract.data.in_memory import ArrayClientData
 from fedcontract.display.diagram import to_svg
 from fedcontract.display.text import counted, escaped, folded, in_units
 from fedcontract.display.tree import tree
-from fedcontract.simulation.history import History
+from fedcontract.simulation.history import History, is_traffic
 from fedcontract.templates.processes import IterativeProcess
 from fedcontract.tracing.computation import Computation
 from fedcontract.types.algebra import FederatedType, FunctionType, Type, contains
@@ -121,7 +121,7 @@ def _is_score(name: str) -> bool:
 
 
 def _cell(name: str, value: Any) -> str:
-    if name in ("bytes_down", "bytes_up") and isinstance(value, int | float):
+    if is_traffic(name) and isinstance(value, int | float):
         return "varies" if math.isnan(value) else in_units(value)
     if isinstance(value, list):
         items = [_cell("", item) for item in value[:3]] + ["…"] * (len(value) > 3)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -17,7 +17,19 @@ from fedcontract.simulation.history import (
     metrics_of,
     plain_report,
 )
-from fedcontract.simulation.rounds import Source, by_client, round_argument, run_round
+from fedcontract.simulation.rounds import Outcome, Source, by_client, round_argument, run_round
+
+
+class Evaluated(NamedTuple):
+    """A call of an evaluation's process: its state and its clients, and what came of it."""
+
+    process: LearningProcess
+    state: Any
+    cohort: Sequence[str]
+    outcome: Outcome
+
+
+Count = Callable[[Evaluated], Mapping[str, Any]]
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -30,20 +42,35 @@ class Evaluation:
     centrally: Callable[[Any], Mapping[str, Any]] | None
     raise_if_all_fail: bool
 
-    def added_to(self, record: Round, history: History, context: ExecutionContext) -> Round:
-        """The record of the round that has just ended, with the metrics of the new weights."""
+    def state_for(self, weights: Any) -> Any:
+        """The first state of the evaluation's process, with these weights."""
+        assert self.process is not None
+        return self.process.set_model_weights(self.process.initialize(), weights)
+
+    def added_to(
+        self, record: Round, history: History, context: ExecutionContext, count: Count
+    ) -> Round:
+        """The record of the round that has just ended, with the metrics of the new weights.
+
+        `count` gives further metrics about the call on the clients.
+        """
         if self.process is not None:
-            record = self._on_clients(self.process, record, history, context)
+            record = self._on_clients(self.process, record, history, context, count)
         if self.centrally is not None:
             record.metrics.update(flat_metrics(self.centrally(history.weights), "central/"))
         return record
 
     def _on_clients(
-        self, process: LearningProcess, record: Round, history: History, context: ExecutionContext
+        self,
+        process: LearningProcess,
+        record: Round,
+        history: History,
+        context: ExecutionContext,
+        count: Count,
     ) -> Round:
         cohort = self.source.ready()
         absent = self.source.absent(cohort)
-        state = process.set_model_weights(process.initialize(), history.weights)
+        state = self.state_for(history.weights)
         tested = run_round(
             process.next,
             functools.partial(round_argument, process, state, history.client_states),
@@ -59,6 +86,7 @@ class Evaluation:
             for name, value in metrics_of(tested.output).items()
             if "total_rounds_metrics/" not in name
         }
+        metrics |= count(Evaluated(process, state, cohort, tested))
         reports = by_client(process, tested, "client_reports") or {}
         return attrs.evolve(
             record,

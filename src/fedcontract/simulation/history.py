@@ -117,6 +117,11 @@ class History(Sequence[Round]):
         return pandas.DataFrame([record.metrics for record in self.rounds], numbers)
 
 
+def is_traffic(name: str) -> bool:
+    """Whether a metric is a run's count of bytes."""
+    return name.removeprefix("eval_") in ("bytes_down", "bytes_up")
+
+
 def metrics_of(output: Any, withheld: Sequence[str] = ()) -> dict[str, Any]:
     """The metrics of a round's output, if it has one, under the names that a history uses."""
     return {

@@ -6,13 +6,12 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import attrs
 
-from fedcontract.compiler.plan import Slot
 from fedcontract.compiler.staging import plan_of
 from fedcontract.executors.context import ExecutionContext
 from fedcontract.executors.local import LocalExecutor, device_of
@@ -23,7 +22,7 @@ from fedcontract.learning.accounting import PrivacyAccountant
 from fedcontract.learning.client_states import ClientStates
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.checkpoints import Checkpoints, Snapshot
-from fedcontract.simulation.evaluation import Evaluation
+from fedcontract.simulation.evaluation import Evaluated, Evaluation
 from fedcontract.simulation.history import History, Round, metrics_of
 from fedcontract.simulation.ledgers import Ledger, including, without_credit, without_noise
 from fedcontract.simulation.private_sampling import PrivateSampler
@@ -45,8 +44,8 @@ from fedcontract.simulation.settings.resuming import (
 )
 from fedcontract.simulation.stopping import EarlyStopping
 from fedcontract.simulation.storage import CheckpointError
+from fedcontract.simulation.traffic import Traffic
 from fedcontract.tracing.context import use_context
-from fedcontract.types.parts import bytes_of
 
 _BY_POSITION = "release.rounds_by_position"
 
@@ -77,6 +76,7 @@ class Run:
     max_epsilon: float | None
     allowed_changes: Collection[str]
     history: History = attrs.field(init=False)
+    _traffic: Traffic = attrs.field(init=False)
     _checkpoints: Checkpoints | None = attrs.field(default=None, init=False)
     _accounts: _Accounts | None = attrs.field(default=None, init=False)
     _absent: dict[str, str] = attrs.field(factory=dict, init=False)
@@ -104,6 +104,8 @@ class Run:
                 accountant = self._accountant(saved, [] if spent is None else spent)
                 self._accounts = _Accounts(accountant, provenance)
             self._note_cost(len(self.history))
+            self._traffic = Traffic(process)
+            self._traffic.recall(self.history, self.evaluation)
         is_here = isinstance(self.context.executor, LocalExecutor | ReferenceExecutor)
         if is_here and self.source.server is None:
             self.history.device = device_of(plan_of(process.next.body))
@@ -147,7 +149,7 @@ class Run:
             if self.process.why_not_private:
                 metrics["epsilon"] = math.inf
             if epsilon is None:
-                metrics |= self._counts(outcome, len(cohort) + len(dropped))
+                metrics |= self._counts(outcome, [*cohort, *dropped])
                 metrics["seconds"] = time.perf_counter() - started
             else:  # Who took part, and even how many or for how long, is what the noise hides.
                 metrics["epsilon"] = epsilon
@@ -156,7 +158,9 @@ class Run:
                 number, metrics, outcome.clients, dropped, outcome.failures, {}, self._absent
             )
             if number == self.rounds or number % self.evaluation.every == 0:
-                record = self.evaluation.added_to(record, self.history, context)
+                record = self.evaluation.added_to(
+                    record, self.history, context, self._evaluation_counts
+                )
         _warn_of_clients_left_out(number, record.metrics)
         self.history.rounds.append(record)
 
@@ -324,25 +328,18 @@ class Run:
                 history.client_reports = by_client(process, outcome, "client_reports") or None
         return outcome
 
-    def _counts(self, outcome: Outcome, sampled: int) -> dict[str, Any]:
-        exchanges = plan_of(self.process.next.body).exchanges
-        down = _size(slot for exchange in exchanges for slot in exchange.down)
-        up = _size(slot for exchange in exchanges for slot in exchange.up)
-        up += _size(x.inputs[0] for exchange in exchanges for x in exchange.masked)
-        moved = outcome.attendance
+    def _counts(self, outcome: Outcome, sampled: Sequence[str]) -> dict[str, Any]:
         return {
             "clients": len(outcome.clients),
-            "dropped": sampled - len(outcome.clients) - len(outcome.failures),
+            "dropped": len(sampled) - len(outcome.clients) - len(outcome.failures),
             "failed": len(outcome.failures),
-            "bytes_down": moved.bytes_down if moved else down * sampled,
-            "bytes_up": moved.bytes_up if moved else up * len(outcome.clients),
+            **self._traffic.of_round(outcome, sampled),
         }
 
-
-def _size(slots: Iterable[Slot]) -> float:
-    """The bytes of the slots' tensor data, or NaN if their types do not fix it."""
-    sizes = (bytes_of(slot.type) for slot in slots)
-    return sum(math.nan if size is None else size for size in sizes)
+    def _evaluation_counts(self, evaluated: Evaluated) -> dict[str, float]:
+        if self._accounts is not None:  # The bytes would show who has trained.
+            return {}
+        return self._traffic.of_evaluation(evaluated, self.history.state)
 
 
 def _cohort_settings(sampling: Any, rounds: int) -> Settings:
