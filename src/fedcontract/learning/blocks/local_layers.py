@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +12,8 @@ from fedcontract.learning import trees
 from fedcontract.learning.models.local import LocalModel, check_local
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.types.source import explain, type_error
+
+_MOST_LISTED = 40
 
 
 @attrs.frozen
@@ -24,14 +27,14 @@ class LocalLayers:
         """The weights of the layers with the given names, or of the given classes by name."""
         check_local(model)
         if model.layers is None:
-            raise type_error("Only a Keras or JAX model has layers that can stay on the clients.")
+            raise type_error("Only a Keras, PyTorch or JAX model has layers to keep on clients.")
         wanted = {names} if isinstance(names, str) else set(names)
         known = set().union(*model.layers.trainable, *model.layers.non_trainable)
         if not wanted or not wanted <= known:
             problem = (
                 f"The model has no layer with weights that is called {sorted(wanted - known)}."
             )
-            raise ValueError(explain(problem, f"It has {sorted(known)}."))
+            raise ValueError(explain(problem, _advice(wanted - known, known)))
 
         def positions(owners_by_weight: Iterable[set[str]]) -> list[int]:
             return [at for at, owners in enumerate(owners_by_weight) if owners & wanted]
@@ -45,3 +48,10 @@ class LocalLayers:
     def put_into(self, weights: Any, own: Any) -> ModelWeights:
         """All weights, with a client's own in place of the local ones."""
         return ModelWeights(*map(trees.replaced, weights, self.positions, own))
+
+
+def _advice(unknown: set[str], known: set[str]) -> str:
+    if len(known) <= _MOST_LISTED:
+        return f"It has {sorted(known)}."
+    name = min(map(str, unknown), default="")
+    return f"Its nearest names are {difflib.get_close_matches(name, sorted(known), 5, 0)}."

@@ -1,8 +1,12 @@
-"""Models: from Keras or JAX, or written by hand."""
+"""Models: from Keras, PyTorch or JAX, or written by hand."""
 
 from fedcontract.compat.missing import explain_missing
 from fedcontract.learning.models.jax.model import JaxModel
-from fedcontract.learning.models.loading import from_keras_model, functional_model_from_keras
+from fedcontract.learning.models.loading import (
+    from_keras_model,
+    from_torch_model,
+    functional_model_from_keras,
+)
 from fedcontract.learning.models.tensorflow.interfaces import (
     BatchOutput,
     FunctionalModel,
@@ -17,6 +21,7 @@ __all__ = [
     "ModelWeights",
     "VariableModel",
     "from_keras_model",
+    "from_torch_model",
     "functional_model_from_keras",
 ]
 

@@ -1,14 +1,20 @@
-"""The functions that load models. They import TensorFlow and Keras only when they are called."""
+"""The functions that load models. They import a framework only when they are called."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
+from fedcontract.extras import require
 from fedcontract.ir import forks
 from fedcontract.learning.models.jax.model import JaxModel
 from fedcontract.learning.models.local import LocalModel
 from fedcontract.learning.models.tensorflow.interfaces import FunctionalModel, VariableModel
+from fedcontract.learning.models.weights import is_torch_model, is_torch_module
 from fedcontract.types.source import explain, type_error
+
+if TYPE_CHECKING:
+    from fedcontract.learning.models.torch.model import TorchModel
 
 
 def from_keras_model(
@@ -43,12 +49,28 @@ def functional_model_from_keras(
     return as_functions(keras_model, loss_fn, input_spec, metrics_constructor)
 
 
+def from_torch_model(
+    module: Any, *, loss: Callable[..., Any], input_spec: Any, metrics: Any = None
+) -> TorchModel:
+    """A `torch.nn.Module`, ready for an algorithm. The module is left as it is.
+
+    `loss(output, y)` is a module or a function. `input_spec` is the type of a batch `(x, y)`, or an
+    example of one. An `x` that is a tuple is passed by position, and one that is a dict by name.
+    `metrics` is a list or a mapping of "accuracy" and of functions of `(output, y)`, which return
+    a tensor to take the mean of, or a pair `(sum, count)`.
+    """
+    require("torch", "torch")
+    from fedcontract.learning.models.torch.model import TorchModel
+
+    return TorchModel(module, loss, input_spec, metrics)
+
+
 def local_model(model_fn: Any) -> LocalModel:
-    """Trace a Keras, TensorFlow or JAX model into the computations that algorithms call."""
+    """Trace a model of any framework into the computations that algorithms call."""
     if isinstance(model_fn, LocalModel):
         return model_fn
     is_built = hasattr(model_fn, "trainable_variables") and not isinstance(model_fn, type)
-    is_function = callable(model_fn) and not is_built
+    is_function = callable(model_fn) and not is_built and not is_torch_module(model_fn)
     if is_function:  # Building a model runs its framework's ops.
         forks.check_runtime("tensorflow")
         forks.check_runtime("jax")
@@ -57,6 +79,15 @@ def local_model(model_fn: Any) -> LocalModel:
         from fedcontract.learning.models.jax.passes import from_jax
 
         return from_jax(model)
+    if is_torch_model(model):
+        from fedcontract.learning.models.torch.passes import from_torch
+
+        return from_torch(model)
+    if is_torch_module(model):
+        raise type_error(
+            f"{type(model).__name__} is a PyTorch module, which has no loss and no type of batch.",
+            "Wrap it: learning.models.from_torch_model(module, loss=..., input_spec=...).",
+        )
     import keras
 
     from fedcontract.learning.models import handwritten
@@ -73,7 +104,8 @@ def local_model(model_fn: Any) -> LocalModel:
     if not (isinstance(model, keras.Model) or hasattr(model, "forward_pass")):
         raise type_error(
             f"model_fn returned {type(model).__name__}.",
-            "Return a Keras 3 model, from_keras_model(...) or a learning.models.VariableModel.",
+            "Return a Keras 3 model, from_keras_model(...), from_torch_model(...), a JaxModel "
+            "or a learning.models.VariableModel.",
         )
     _check_distinct(model, model_fn())
     if isinstance(model, KerasModel):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import attrs
@@ -11,7 +11,8 @@ from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.learning.optimizers.loss_scale import LossScale
 from fedcontract.tracing.computation import Computation
 from fedcontract.types.algebra import Type
-from fedcontract.types.source import type_error
+from fedcontract.types.parts import tensor_types
+from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import infer_type
 
 
@@ -75,6 +76,23 @@ class LocalModel:
     def weights_type(self) -> Type:
         """The type of the weights."""
         return infer_type(self.initial_weights)
+
+
+def check_batch_type(batch_type: Type) -> None:
+    """Refuse a batch whose examples cannot be counted along its first tensor."""
+    tensors = tensor_types(batch_type)
+    if not (tensors and tensors[0].shape):
+        raise type_error(
+            f"The first tensor of a batch needs a row for each example, but it is {batch_type}.",
+            "Give input_spec a leading None, as in TensorType(np.float32, [None, 784]).",
+        )
+
+
+def check_metric_names(names: Iterable[str]) -> None:
+    """Refuse a metric that every algorithm reports by itself."""
+    for name in names:
+        if name in ("loss", "num_examples", "num_batches"):
+            raise ValueError(explain(f"The metric {name!r} is counted for you.", "Leave it out."))
 
 
 def check_local(model: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, NamedTuple
 
 from fedcontract.types import containers
@@ -9,21 +10,26 @@ from fedcontract.types.source import explain
 
 
 class ModelWeights(NamedTuple):
-    """Two lists of tensors: Keras' `trainable_weights` and `non_trainable_weights`, in order."""
+    """Two lists of tensors, such as Keras' `trainable_weights` and `non_trainable_weights`."""
 
     trainable: Any
     non_trainable: Any
 
     @classmethod
     def from_model(cls, model: Any) -> ModelWeights:
-        """The variables of a Keras model or a `VariableModel`."""
+        """The variables of a Keras model or a `VariableModel`, or a PyTorch module's values."""
+        if layout := _torch_layout(model):
+            return cls(*layout.arrays())
         if hasattr(model, "trainable_weights"):
             return cls(list(model.trainable_weights), list(model.non_trainable_weights))
         kinds = model.trainable_variables, getattr(model, "non_trainable_variables", ())
         return cls(*map(containers.flatten, kinds))
 
     def assign_weights_to(self, model: Any) -> None:
-        """Put these weights into a Keras model or a `VariableModel`: all of them, or none."""
+        """Put these weights into a Keras, PyTorch or hand-written model: all of them, or none."""
+        if layout := _torch_layout(model):
+            layout.assign(*self)
+            return
         variables, values = ModelWeights.from_model(model), list(map(containers.flatten, self))
         for kind, targets, given in zip(self._fields, variables, values, strict=True):
             _check_fit(kind, targets, given)
@@ -33,6 +39,27 @@ class ModelWeights(NamedTuple):
             from fedcontract.learning.models.normalization import refresh_statistics
 
             refresh_statistics(keras_model)
+
+
+def is_torch_module(model: Any) -> bool:
+    """Whether this is a `torch.nn.Module`, other than a Keras model on the torch backend."""
+    torch = sys.modules.get("torch")
+    is_module = torch is not None and isinstance(model, torch.nn.Module)
+    return is_module and not hasattr(type(model), "trainable_weights")
+
+
+def is_torch_model(model: Any) -> bool:
+    """Whether `from_torch_model` made this."""
+    defined = sys.modules.get("fedcontract.learning.models.torch.model")
+    return defined is not None and isinstance(model, defined.TorchModel)
+
+
+def _torch_layout(model: Any) -> Any:
+    if is_torch_module(model):
+        from fedcontract.learning.models.torch.layout import Layout
+
+        return Layout(model)
+    return model.layout if is_torch_model(model) else None
 
 
 def _check_fit(kind: str, targets: list[Any], values: list[Any]) -> None:

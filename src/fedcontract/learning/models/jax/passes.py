@@ -14,19 +14,22 @@ import numpy as np
 from fedcontract import arrays
 from fedcontract.jax import arithmetic, computation
 from fedcontract.learning.models.jax.model import JaxModel
-from fedcontract.learning.models.local import BatchResult, LocalModel
+from fedcontract.learning.models.local import (
+    BatchResult,
+    LocalModel,
+    check_batch_type,
+    check_metric_names,
+)
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.value import unpacked
 from fedcontract.types.algebra import Type, to_type
 from fedcontract.types.dtypes import is_float
-from fedcontract.types.parts import tensor_types
 from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import infer_type
 
 _RETURNS = "Return loss, (loss, metrics) or (loss, metrics, state), with metrics in a dict."
-_COUNTED = ("loss", "num_examples", "num_batches")
 
 
 def from_jax(model: JaxModel) -> LocalModel:
@@ -70,12 +73,7 @@ def _check(model: JaxModel, weights: ModelWeights, batch_type: Type) -> None:
                 f"The weight under {sorted(path)} is {weight.dtype}, which cannot be trained.",
                 "Make it bfloat16, float16, float32 or float64, or put it in the model's state.",
             )
-    tensors = tensor_types(batch_type)
-    if not (tensors and tensors[0].shape):
-        raise type_error(
-            f"The first tensor of a batch needs a row for each example, but it is {batch_type}.",
-            "Give input_spec a leading None, as in TensorType(np.float32, [None, 784]).",
-        )
+    check_batch_type(batch_type)
 
 
 def _leaf(
@@ -133,9 +131,7 @@ def _returned(result: Any) -> tuple[Any, Mapping[str, Any], Any]:
     if len(members) > 3 or not isinstance(loss, jax.Array) or not isinstance(metrics, Mapping):
         kinds = ", ".join(type(member).__name__ for member in members)
         raise type_error(f"loss_fn returns {kinds}.", _RETURNS)
-    for name in _COUNTED:
-        if name in metrics:
-            raise ValueError(explain(f"The metric {name!r} is counted for you.", "Leave it out."))
+    check_metric_names(metrics)
     return loss, metrics, state
 
 

@@ -1,0 +1,146 @@
+"""One pass of a module and its loss over a batch, with traced tensors in place of the weights.
+
+The user's own module runs, and not a copy, because a loss or a hook may refer to it. Whatever the
+pass changes in it is put back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from fedcontract.learning.models.torch import batches, metrics, modes
+from fedcontract.learning.models.torch.layout import Weight
+from fedcontract.learning.models.torch.model import TorchModel
+from fedcontract.learning.models.torch.python_state import Place, Snapshot
+from fedcontract.learning.models.torch.watching import LossCall, Watch
+from fedcontract.torch.tracer import are_written
+from fedcontract.types import containers
+from fedcontract.types.algebra import TensorType
+from fedcontract.types.source import type_error
+
+
+class Outcome(NamedTuple):
+    """What a pass gives.
+
+    `objective` is what is minimised, and `loss` its mean over the `rows`. `measures` has a sum and
+    a count for each metric. `renewed` has the new values of the weights that the pass wrote to, and
+    `changes` the places in Python objects that it wrote to.
+    """
+
+    objective: torch.Tensor
+    loss: torch.Tensor
+    rows: torch.Tensor
+    measures: list[tuple[torch.Tensor, torch.Tensor]]
+    renewed: dict[Weight, torch.Tensor]
+    changes: list[Place]
+
+
+class _Unreadable:
+    """A value that fails in whatever way it is used."""
+
+    def __bool__(self, *_: Any) -> bool:
+        raise TypeError("This value is from the batch before.")
+
+    __eq__ = __bool__
+    __hash__ = object.__hash__
+
+
+def run_forward(
+    model: TorchModel,
+    stand_ins: Mapping[Weight, torch.Tensor],
+    batch: Any,
+    *,
+    training: bool,
+    unread: Sequence[Place] = (),
+) -> Outcome:
+    """Run a pass. It fails unless it writes to each of the places `unread` before reading it."""
+    roots = {type(model.module).__name__: model.module, "loss": model.loss, **model.metrics}
+    original = Snapshot(roots)
+    try:
+        for weight, stand_in in stand_ins.items():
+            _put(weight, stand_in.requires_grad_(weight.is_trained))
+        watch = Watch({id(weight.tensor): x for weight, x in stand_ins.items()})
+        for module in (x for x in roots.values() if isinstance(x, nn.Module)):
+            modes.set_mode(module, training=training)
+        for place in unread:
+            place.set(_Unreadable())
+        prepared = Snapshot(roots)
+        with watch, torch.set_grad_enabled(training):
+            computed = _compute(model, batch, watch)
+        if any(isinstance(place.get(), _Unreadable) for place in unread):
+            raise TypeError("A value is kept from the first batch.")
+        return Outcome(*computed, _take_renewed(stand_ins), prepared.changes())
+    finally:
+        original.restore()
+
+
+def _compute(model: TorchModel, batch: Any, watch: Watch) -> tuple[Any, Any, Any, Any]:
+    output, y = batches.output_and_labels(model.module, batch)
+    in_module = watch.take_losses()
+    objective = model.loss(output, y)
+    losses = watch.take_losses() or in_module
+    if not (isinstance(objective, torch.Tensor) and objective.is_floating_point()):
+        found = getattr(objective, "dtype", type(objective).__name__)
+        way_out = "Return the mean over the batch, and do not call .item()."
+        raise type_error(f"Expected a tensor of floats as the loss but got {found}.", way_out)
+    first = containers.flatten(batch)[0]
+    rows = first.new_full((), first.shape[0], dtype=torch.int64)
+    is_sum = _is_sum(model.loss, objective, losses)
+    objective = objective.mean() if objective.ndim else objective
+    with torch.no_grad():
+        loss = objective.detach().float()
+        measures = [
+            metrics.measured(name, metric, output, y, losses, rows)
+            for name, metric in model.metrics.items()
+        ]
+        return objective, loss / rows if is_sum else loss, rows, measures
+
+
+def _is_sum(loss: Any, objective: torch.Tensor, calls: Sequence[LossCall]) -> bool:
+    reductions = [call.arguments["reduction"] for call in calls if call.result is objective]
+    return "sum" in [*reductions, getattr(loss, "reduction", None)]
+
+
+def _put(weight: Weight, tensor: torch.Tensor) -> None:
+    for holder, key in weight.places:
+        holder[key] = tensor
+
+
+def _take_renewed(stand_ins: Mapping[Weight, torch.Tensor]) -> dict[Weight, torch.Tensor]:
+    """The weights that were written to or assigned. Their stand-ins are put back."""
+    renewed, written = {}, are_written(list(stand_ins.values()))
+    for (weight, old), is_written in zip(stand_ins.items(), written, strict=True):
+        new, *tied = (holder.get(key) for holder, key in weight.places)
+        if new is old and not is_written and all(x is old for x in tied):
+            continue
+        if weight.is_trained:
+            raise type_error(
+                f"The module changes its parameter {weight.name} when it is called, "
+                "as an Embedding with max_norm does. Only the optimizer may.",
+                "Compute with a changed copy of it, or use torch.nn.utils.parametrize.",
+            )
+        if any(x is not new for x in tied):
+            raise type_error(
+                f"The module assigns to only some of the tied buffers {weight.names}.",
+                "Change the buffer in place, as with copy_.",
+            )
+        if new is None or _described(new) != _described(old):
+            raise type_error(
+                f"The module replaces its buffer {weight.name}, which is {_described(old)}, "
+                f"with {_described(new)}.",
+                "Keep its dtype and its shape, since the clients' values are averaged.",
+            )
+        renewed[weight] = new.detach()
+        _put(weight, old)
+    return renewed
+
+
+def _described(tensor: torch.Tensor | None) -> str:
+    if tensor is None:
+        return "None"
+    shape = [size if isinstance(size, int) else None for size in tensor.shape]
+    return str(TensorType(tensor.dtype, shape))

@@ -1,0 +1,175 @@
+"""A `TorchModel` as a `LocalModel`."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedcontract import arrays
+from fedcontract.learning.models.local import BatchResult, LocalModel
+from fedcontract.learning.models.torch.forward import run_forward
+from fedcontract.learning.models.torch.layout import Layout
+from fedcontract.learning.models.torch.model import TorchModel
+from fedcontract.learning.models.torch.python_state import Place
+from fedcontract.learning.models.torch.settings import settings_of
+from fedcontract.learning.models.weights import ModelWeights
+from fedcontract.torch import arithmetic, computation, gradients, manual_seed
+from fedcontract.torch.tracer import have_gradients
+from fedcontract.tracing.computation import Computation
+from fedcontract.tracing.federated import federated_computation
+from fedcontract.tracing.value import unpacked
+from fedcontract.types.algebra import Type
+from fedcontract.types.source import explain, type_error
+from fedcontract.types.values import infer_type
+
+
+@attrs.define
+class _Findings:
+    """What the traces of one pass have shown. There is a trace for each branch on a size.
+
+    `written` has positions among the non-trainable weights, and `reached` those of the trainable
+    ones that have a gradient. `changes` are the places in Python objects that were written to.
+    """
+
+    written: set[int] = attrs.field(factory=set)
+    reached: set[int] = attrs.field(factory=set)
+    changes: list[Place] = attrs.field(factory=list)
+
+
+def from_torch(model: TorchModel) -> LocalModel:
+    """The computations of a PyTorch model."""
+    layout = model.layout
+    weights = ModelWeights(*layout.arrays())
+    _check_trainable(layout)
+    totals = collections.OrderedDict.fromkeys(model.metrics, (np.float32(0), np.float32(0)))
+    types = infer_type(weights), infer_type(totals), model.input_spec, np.int64
+    train, in_training = _checked_pass(model, layout, types, training=True)
+    evaluate, in_evaluation = _checked_pass(model, layout, types, training=False)
+    changing = tuple(sorted(in_training.written))
+
+    def finalize(totals: Any) -> Any:
+        return collections.OrderedDict(
+            (name, total / arrays.where(arrays.equal(count, 0), 1, count))
+            for name, (total, count) in unpacked(totals).items()
+        )
+
+    layers = [[x.layers for x in kind] for kind in (layout.trainable, layout.others)]
+    return LocalModel(
+        initial_weights=weights,
+        batch_type=model.input_spec,
+        zero_totals=totals,
+        train=train,
+        evaluate=evaluate,
+        finalize=federated_computation(finalize, types[1]),
+        differentiate=_gradient_of,
+        changing=changing,
+        changing_in_evaluation=tuple(sorted(in_evaluation.written)),
+        statistics={at: layout.others[at].name for at in changing},
+        idle=tuple(at for at in range(len(weights.trainable)) if at not in in_training.reached),
+        layers=ModelWeights(layers[0], layers[1] + [set() for _ in layout.roles]),
+        settings=settings_of(model),
+        cannot_train=_why_not_trained(layout, in_training),
+    )
+
+
+def _checked_pass(
+    model: TorchModel, layout: Layout, types: Any, *, training: bool
+) -> tuple[Computation, _Findings]:
+    """A pass that carries nothing in Python from batch to batch, which a trace would freeze."""
+    found = _Findings()
+
+    def is_carried(places: Sequence[Place]) -> bool:
+        try:
+            _traced(model, layout, types, _Findings(set(found.written)), training, unread=places)
+        except Exception:
+            return True
+        return False
+
+    leaf = _traced(model, layout, types, found, training)
+    if found.changes and is_carried(found.changes):
+        place = next((x for x in found.changes if is_carried([x])), found.changes[0])
+        raise type_error(
+            f"The model keeps {place.name} from one batch to the next, but is traced once, "
+            "so every batch would see its first value.",
+            "Keep it in a tensor, with register_buffer. If it is a cache, fill it beforehand.",
+        )
+    return leaf, found
+
+
+def _traced(
+    model: TorchModel,
+    layout: Layout,
+    types: Any,
+    found: _Findings,
+    training: bool,
+    unread: Sequence[Place] = (),
+) -> Computation:
+    returned: list[int] = []
+
+    def run(weights: Any, totals: Any, batch: Any, seed: Any) -> BatchResult:
+        manual_seed(seed)
+        trainable, others = map(list, weights)
+        stand_ins = dict(zip(layout.trainable + layout.others, trainable + others, strict=False))
+        outcome = run_forward(model, stand_ins, batch, training=training, unread=unread)
+        slopes = gradients(outcome.objective, trainable) if training and trainable else []
+        found.written |= {at for at, x in enumerate(layout.others) if x in outcome.renewed}
+        returned.append(len(found.written))
+        found.reached |= {
+            at for at, x in enumerate(have_gradients(outcome.objective, trainable)) if x
+        }
+        found.changes = found.changes or outcome.changes
+        sums = collections.OrderedDict(
+            (name, (totals[name][0] + total, totals[name][1] + count))
+            for name, (total, count) in zip(model.metrics, outcome.measures, strict=True)
+        )
+        state = [outcome.renewed.get(layout.others[at], others[at]) for at in sorted(found.written)]
+        return BatchResult(outcome.loss, outcome.rows, sums, slopes, state)
+
+    run.__name__ = "train" if training else "evaluate"
+    leaf: Computation = computation(run, *types)
+    if returned[0] < returned[-1]:  # A later branch wrote to what the first did not return.
+        leaf = computation(run, *types)
+    return leaf
+
+
+def _gradient_of(term: Callable[..., Any], *types: Type) -> Computation:
+    def loss_term_gradient(weights: Any, inputs: Any) -> Any:
+        return gradients(term(arithmetic.apply, weights, inputs), weights)
+
+    gradient: Computation = computation(loss_term_gradient, *types)
+    return gradient
+
+
+def _check_trainable(layout: Layout) -> None:
+    owners: dict[int, str] = {}
+    for weight in layout.trainable:
+        if not weight.tensor.is_floating_point():
+            raise type_error(
+                f"The parameter {weight.name} is {weight.tensor.dtype}, which cannot be trained.",
+                "Keep its real and imaginary parts as floats, and use torch.view_as_complex.",
+            )
+        owner = owners.setdefault(weight.tensor.data_ptr(), weight.name)
+        if owner != weight.name and weight.tensor.numel():
+            raise type_error(
+                f"{owner} and {weight.name} are two parameters in the same memory.",
+                "To tie them, use one Parameter in both places, as in b.weight = a.weight.",
+            )
+
+
+def _why_not_trained(layout: Layout, found: _Findings) -> str:
+    if not found.reached:
+        return explain(
+            "The loss depends on no parameter that requires a gradient.",
+            "Unfreeze some parameters, and do not detach the output.",
+        )
+    for weight in (layout.others[at] for at in sorted(found.written)):
+        if not weight.tensor.isfinite().all():
+            return explain(
+                f"Training changes {weight.name}, which is not finite, so it cannot be averaged.",
+                "Start it from a finite value.",
+            )
+    return ""

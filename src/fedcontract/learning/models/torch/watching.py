@@ -1,0 +1,93 @@
+"""Watching the calls that a module and its loss make into PyTorch while they are traced."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from fedcontract.types.source import type_error
+
+_CLASSIFYING = (
+    functional.cross_entropy,
+    functional.nll_loss,
+    functional.binary_cross_entropy,
+    functional.binary_cross_entropy_with_logits,
+)
+_BROADCASTING = (
+    functional.mse_loss,
+    functional.l1_loss,
+    functional.smooth_l1_loss,
+    functional.huber_loss,
+)
+
+
+class LossCall(NamedTuple):
+    """A call of one of PyTorch's losses, with all its arguments by name."""
+
+    function: Callable[..., Any]
+    arguments: Mapping[str, Any]
+    result: torch.Tensor
+
+
+class Watch(TorchFunctionMode):
+    """Notes what PyTorch's losses are given.
+
+    It also puts the `stand_ins` in place of the weights with those ids. A loss may hold a list of
+    the parameters, as for a penalty, which would otherwise be constants with no gradient.
+    """
+
+    def __init__(self, stand_ins: Mapping[int, torch.Tensor]) -> None:
+        super().__init__()
+        self._stand_ins = stand_ins
+        self._losses: list[LossCall] = []
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        args = self._replaced(tuple(args))
+        kwargs = {name: self._replaced(x) for name, x in (kwargs or {}).items()}
+        if func in _BROADCASTING:
+            _check_same_rank(func, _by_name(func, args, kwargs))
+        result = func(*args, **kwargs)
+        if func in _CLASSIFYING or func in _BROADCASTING:
+            self._losses.append(LossCall(func, _by_name(func, args, kwargs), result))
+        return result
+
+    def take_losses(self) -> list[LossCall]:
+        """The calls of PyTorch's losses since this was last asked."""
+        losses, self._losses = self._losses, []
+        return losses
+
+    def _replaced(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._replaced, value))
+        return self._stand_ins.get(id(value), value)
+
+
+def is_classifying(call: LossCall) -> bool:
+    """Whether a loss compares scores with classes."""
+    return call.function in _CLASSIFYING
+
+
+def _by_name(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def _check_same_rank(function: Any, arguments: Mapping[str, Any]) -> None:
+    """Refuse a column against a row, which compares each prediction with every label."""
+    shapes = [arguments[name].shape for name in ("input", "target")]
+    short, long = sorted(shapes, key=len)
+    if 0 < len(short) < len(long) and isinstance(long[-1], int) and long[-1] == 1:
+        output, labels = ([x if isinstance(x, int) else None for x in shape] for shape in shapes)
+        raise type_error(
+            f"{function.__name__} gets an output of shape {output} and labels of shape {labels}, "
+            "so it would compare each prediction with every label.",
+            "Give them the same shape, as with output.squeeze(-1).",
+        )
