@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,25 +11,32 @@ import numpy as np
 from fedcontract.types import containers
 from fedcontract.types.algebra import TensorType, to_type
 from fedcontract.types.parts import Array, Batches, Rows
-from fedcontract.types.pytorch import from_tensor, is_torch_tensor
-from fedcontract.types.source import explain
+from fedcontract.types.pytorch import from_tensor, is_torch, is_torch_tensor, tensors_in
+from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import to_array
 
 
 def batches(
     arrays: Any, batch_size: int, *, epochs: int = 1, shuffle_seed: int | None = None
-) -> Batches:
+) -> Any:
     """A client's examples as a sequence of batches, with none of the cost of `tf.data`.
 
     `arrays` is an array with a row for each example, or a tuple, dict or record of them. They are
     not copied. The last batch of each epoch may be smaller. With a `shuffle_seed`, each epoch has
     an order of its own.
 
+    `arrays` may also be PyTorch tensors, or a PyTorch `Dataset`, which is read batch by batch.
+
     >>> [batch.tolist() for batch in fc.simulation.batches(np.arange(3), 2, epochs=2)]
     [[0, 1], [2], [0, 1], [2]]
     """
     check_batching(batch_size, epochs)
-    structure = to_columns(arrays)
+    if is_torch(arrays, "DataLoader"):
+        raise type_error("A DataLoader is in batches already.", "Use it as it is.")
+    tensors = tensors_in(arrays)
+    if tensors is None and is_torch(arrays, "Dataset"):
+        return _loader(arrays, batch_size, epochs, shuffle_seed)
+    structure = to_columns(tensors or arrays)
     columns, count = containers.flatten(structure), row_count(structure)
     starts = np.arange(0, count, batch_size, dtype=np.int64)
     bounds = np.tile(np.stack([starts, np.minimum(starts + batch_size, count)], 1), (epochs, 1, 1))
@@ -41,6 +49,34 @@ def batches(
         lambda x: TensorType(x.dtype, (None, *x.shape[1:])), structure
     )
     return Batches(to_type(element), Rows(columns, order, bounds.reshape(-1, 2), batch_size))
+
+
+def _loader(dataset: Any, batch_size: int, epochs: int, shuffle_seed: int | None) -> Any:
+    from fedcontract.torch import datasets
+
+    if is_torch(dataset, "IterableDataset"):
+        if shuffle_seed is not None:
+            problem = "An IterableDataset decides its own order, and cannot be shuffled."
+            raise type_error(problem, "Leave out shuffle_seed.")
+        return datasets.stream_in_batches(dataset, batch_size, epochs)
+    rows = np.arange(example_count(dataset))
+    positions = batches(rows, batch_size, epochs=epochs, shuffle_seed=shuffle_seed)
+    return datasets.in_batches(dataset, positions)
+
+
+def example_count(dataset: Any) -> int:
+    """The length of a PyTorch `Dataset` that is read by index."""
+    if not hasattr(dataset, "__len__"):
+        raise type_error(f"{type(dataset).__name__} has no length.", "Give it __len__.")
+    return len(dataset)
+
+
+def are_examples(data: Any) -> bool:
+    """Whether this is what `batches` takes, and not a sequence of batches."""
+    if is_torch(data, "Dataset") or hasattr(data, "shape"):
+        return True
+    fields = containers.fields_of(data) if isinstance(data, tuple | Mapping) else None
+    return any(name is not None or hasattr(member, "shape") for name, member in fields or ())
 
 
 def check_batching(batch_size: int, epochs: int) -> None:

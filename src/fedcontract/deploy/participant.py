@@ -33,7 +33,7 @@ from fedcontract.executors.stages import StageWork
 from fedcontract.ir import seeds
 from fedcontract.python import generators
 from fedcontract.types.algebra import StructType, Type
-from fedcontract.types.parts import Array, PerClient, parts_of
+from fedcontract.types.parts import Array, Elements, PerClient, parts_of
 
 _CONTRACTS_KEPT = 8
 
@@ -72,7 +72,9 @@ class Participant:
         own = [x for x in self.admitted(sha256).parameters if x.in_state is None]
         # Of several parameters, only a task says which are the client's data.
         if len(own) == 1 and self.data is not None:
-            self._from_data(own)
+            for part in self._from_data(own).values():
+                if isinstance(part, Elements):
+                    part.check()
 
     def admitted(self, sha256: str) -> Contract:
         """The contract with this hash, if the policy allows it."""

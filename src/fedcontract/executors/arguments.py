@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import attrs
@@ -18,6 +20,7 @@ from fedcontract.types import containers
 from fedcontract.types.algebra import FederatedType, SequenceType, StructType, TensorType, Type
 from fedcontract.types.mismatch import field_path, mismatch
 from fedcontract.types.parts import (
+    Array,
     Batches,
     Elements,
     Listed,
@@ -41,19 +44,24 @@ from fedcontract.types.values import (
 )
 
 _HANDLES = "A handle stands for one client's whole member of a value at CLIENTS."
+_BATCH_THEM = "If these are a client's examples, pass simulation.batches(arrays, batch_size).\n  "
+
+_used_up = weakref.WeakSet[Iterator[Any]]()
 
 
 @attrs.define
 class Cohort:
     """The clients of one call, read from its arguments. `keys` is set if they came in mappings.
 
-    `roster` is that of the server which they are connected to, if an argument is a handle.
+    `roster` is that of the server which they are connected to, if an argument is a handle. `seed`
+    is the call's, if the user gave one, and decides how their data is shuffled.
     """
 
     count: int | None = None
     keys: list[Hashable] | None = None
     roster: Roster | None = None
     has_handles: bool = False
+    seed: Array | None = None
 
     def ids(self) -> list[str]:
         """Each client's id: its key as text, or its position if the clients came in lists."""
@@ -100,7 +108,7 @@ def from_python(
     """A Python argument as nested tuples of parts, or a `TypeError` that names what differs."""
     if isinstance(value, LazyData):
         if isinstance(expected, SequenceType):
-            return Deferred(value, functools.partial(_elements, expected=expected, path=path))
+            return Deferred(value, functools.partial(_sequence, expected, path, cohort.seed))
         value = value.read()
     if isinstance(value, Remote):
         raise mismatch(expected, "a handle to a client's value", _where(path), _HANDLES)
@@ -108,7 +116,7 @@ def from_python(
         case TensorType():
             return convert(value, expected, _where(path))
         case SequenceType():
-            return _elements(value, expected, path)
+            return _sequence(expected, path, cohort.seed, value)
         case FederatedType(all_equal=True):
             return from_python(value, expected.member, cohort, path)
         case FederatedType():
@@ -183,6 +191,11 @@ def _member_to_python(value: Any, declared: Type, client: str, cohort: Cohort) -
         raise ClientError([(client, error)]) from error.__cause__
 
 
+def _sequence(expected: SequenceType, path: str, seed: Array | None, value: Any) -> Elements:
+    elements = _elements(value, expected, path)
+    return elements if seed is None else elements.seeded(seed, path)
+
+
 def _elements(value: Any, expected: SequenceType, path: str) -> Elements:
     if isinstance(value, Batches):
         value = value.shaped_for(expected.element)
@@ -201,7 +214,9 @@ def _elements(value: Any, expected: SequenceType, path: str) -> Elements:
         if (adopted := backend.adopt(value, expected, _where(path))) is not None:
             return adopted
     if not _is_series(value):
-        way_out = "Pass a list of elements, a tf.data.Dataset or simulation.batches(...)."
+        way_out = (
+            "Pass a list of elements, a tf.data.Dataset, a DataLoader or simulation.batches(...)."
+        )
         raise mismatch(expected, describe(value), _where(path), way_out)
     elements = []
     for index, element in enumerate(value):
@@ -210,8 +225,21 @@ def _elements(value: Any, expected: SequenceType, path: str) -> Elements:
                 from_python(element, expected.element, Cohort(), f"{path}[{index}]", to_batch)
             )
         except TypeError as error:
-            raise TypeError(f"{error}\n  {FIT_THE_DATA}") from None
+            is_unbatched = hasattr(element, "shape") and isinstance(expected.element, StructType)
+            raise TypeError(f"{error}\n  {_BATCH_THEM * is_unbatched}{FIT_THE_DATA}") from None
+    if isinstance(value, Iterator):
+        _note_use(value, is_empty=not elements, path=path)
     return Listed([parts_of(element) for element in elements])
+
+
+def _note_use(iterator: Iterator[Any], *, is_empty: bool, path: str) -> None:
+    """Refuse an iterator that an earlier call used up, which would pass for an empty sequence."""
+    if is_empty and any(iterator is used for used in _used_up):
+        problem = f"The iterator {_where(path) or 'given'} was used up by an earlier call."
+        raise ValueError(explain(problem, "Pass a list or a DataLoader, or a new iterator."))
+    if not is_empty:
+        with contextlib.suppress(TypeError):  # Some built-in iterators take no weak reference.
+            _used_up.add(iterator)
 
 
 @functools.lru_cache(maxsize=256)

@@ -139,7 +139,9 @@ class ExecutionContext(Context):
                 forks.check_runtime(inner.kind)
         if self.executor.unsupported:  # It may be one that never compiles, and so never checks.
             self.executor.check(plan_of(body))
-        cohort, embedded, executor = Cohort(), None, self.executor
+        call = next(self._calls) if call is None else call
+        seed, embedded, executor = self._seed(call), None, self.executor
+        cohort = Cohort(seed=None if self._given_seed is None else seed)
         if signature.parameter is not None:
             with section("check arguments"):
                 value = from_python(argument, signature.parameter, cohort)
@@ -147,8 +149,7 @@ class ExecutionContext(Context):
             embedded = executor.create_value(value, signature.parameter)
         if cohort.count is None:
             cohort.count = self.default_num_clients
-        call = next(self._calls) if call is None else call
-        fields = body, cohort.ids(), self._seed(call), self._noise_key(call)
+        fields = body, cohort.ids(), seed, self._noise_key(call)
         # Any other executor may copy its invocation, and would then record failures in the copy.
         if turnout is not None and isinstance(executor, KeepsTurnout):
             invocation: Invocation = RoundInvocation(*fields, turnout)

@@ -8,9 +8,11 @@ import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import attrs
 import cloudpickle
 
 from fedcontract.ir.walk import Origin
+from fedcontract.types.parts import Array, Elements
 
 
 class ComputationError(RuntimeError):
@@ -90,6 +92,16 @@ class ClientTypeError(ClientError, TypeError):
 
 class LeafError(Exception):
     """A framework's error as a leaf reports it: briefly, with the line inside the leaf."""
+
+
+@attrs.frozen
+class BrokenElements(Elements):
+    """A dataset that could not be read. It fails where it is used, so that its client is named."""
+
+    problem: str
+
+    def __iter__(self) -> Iterator[Sequence[Array]]:
+        raise LeafError(self.problem)
 
 
 @contextlib.contextmanager

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
+from fedcontract.data.batching import are_examples, batches
 from fedcontract.data.client_data import ClientData
 from fedcontract.executors.context import ExecutionContext
 from fedcontract.executors.lazy_data import LazyData, OpensData
@@ -31,6 +33,7 @@ from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.context import current_context
 from fedcontract.types.algebra import CLIENTS, FederatedType, StructType
 from fedcontract.types.parts import Batches, part_types
+from fedcontract.types.pytorch import is_torch
 from fedcontract.types.source import explain, type_error
 
 _log = logging.getLogger("fedcontract")
@@ -57,8 +60,15 @@ class Source:
                 f"Expected ClientData or a mapping with str ids but got {self.data!r:.100}.",
                 "For a list, pass {str(index): own for index, own in enumerate(data)}.",
             )
-        if self.batch_size is not None:
-            holder = "Clients cut their own" if self.is_live else "A mapping holds each client's"
+        if isinstance(self.data, dict):
+            for client, own in self.data.items():
+                if isinstance(own, Iterator):
+                    raise type_error(
+                        f"The data of client {client!r} is an iterator, which one round uses up.",
+                        "Pass a list, a DataLoader or simulation.batches(...).",
+                    )
+        if self.batch_size is not None and not holds_examples(self.data):
+            holder = "Clients cut their own" if self.is_live else "The mapping holds each client's"
             raise ValueError(explain(f"{holder} batches, so leave out batch_size."))
 
     @functools.cached_property
@@ -113,7 +123,10 @@ class Source:
     @functools.cached_property
     def _can_travel(self) -> bool:
         if isinstance(self.data, dict):
-            return all(isinstance(own, Batches) for own in self.data.values())
+            return self.batch_size is not None or all(
+                isinstance(own, Batches) or is_torch(own, "DataLoader", "Dataset")
+                for own in self.data.values()
+            )
         return isinstance(self.data, ClientData)
 
     def open(self, client: str, shuffle_seed: int | None = None) -> Any:
@@ -127,12 +140,25 @@ class Source:
     def read(self, client: str, shuffle_seed: int | None) -> Any:
         """One client's sequence."""
         if not isinstance(self.data, ClientData):
-            return self.data[client]
+            own = self.data[client]
+            if self.batch_size is None:
+                return own
+            seed = None if is_torch(own, "IterableDataset") else shuffle_seed
+            return batches(own, self.batch_size, epochs=self.epochs, shuffle_seed=seed)
         if self.batch_size is None:
             return self.data.sequence_for_client(client)
         return self.data.batches_for_client(
             client, self.batch_size, epochs=self.epochs, shuffle_seed=shuffle_seed
         )
+
+
+def holds_examples(data: Any) -> bool:
+    """Whether clients' data is in single examples, which a `batch_size` applies to."""
+    if isinstance(data, Roster) or not isinstance(data, Mapping):
+        return isinstance(data, ClientData)
+    # Any other mapping may have to load a value to show it.
+    known = data.values() if isinstance(data, dict) else itertools.islice(data.values(), 1)
+    return all(not isinstance(own, Remote) and are_examples(own) for own in known)
 
 
 @attrs.frozen(eq=False)

@@ -26,7 +26,7 @@ from fedcontract.simulation.history import History
 from fedcontract.simulation.ledgers import Ledger
 from fedcontract.simulation.logs import Logs
 from fedcontract.simulation.private_sampling import PrivateSampler
-from fedcontract.simulation.rounds import Source, releases_reports
+from fedcontract.simulation.rounds import Source, holds_examples, releases_reports
 from fedcontract.simulation.run import Run
 from fedcontract.simulation.sampling import Sampler
 from fedcontract.simulation.settings.resuming import CHANGEABLE, checked_changes
@@ -129,7 +129,7 @@ def train(
         "A secure sum needs two clients, so with clients_per_round=1 every round would be empty.",
     )
     tested = client_data if evaluation_data is None else matched(evaluation_data, client_data)
-    held_out = Source(tested, batch_size if isinstance(tested, ClientData) else None)
+    held_out = Source(tested, batch_size if batch_size and holds_examples(tested) else None)
     context = context.derive(seed=seed, noise_key=noise_key)
     make_sampler: Callable[..., Sampler] = Sampler
     if process.privacy is not None:

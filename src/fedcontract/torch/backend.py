@@ -9,8 +9,9 @@ from fedcontract.fusion.backend import Backend
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
 from fedcontract.tracing.signatures import Definition
-from fedcontract.types.algebra import FunctionType
-from fedcontract.types.pytorch import is_torch_tensor
+from fedcontract.types.algebra import FunctionType, SequenceType
+from fedcontract.types.parts import Elements
+from fedcontract.types.pytorch import is_torch, is_torch_tensor
 
 
 class TorchBackend(Backend):
@@ -38,6 +39,13 @@ class TorchBackend(Backend):
         from fedcontract.torch import devices
 
         return devices.device_name()
+
+    def adopt(self, value: Any, expected: SequenceType, where: str) -> Elements | None:
+        if not is_torch(value, "DataLoader", "Dataset"):
+            return None
+        from fedcontract.torch import datasets
+
+        return datasets.adopt(value, expected, where)
 
     def is_tensor(self, value: Any) -> bool:
         return is_torch_tensor(value)

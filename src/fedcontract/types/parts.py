@@ -30,6 +30,13 @@ class Elements(abc.ABC):
     def __iter__(self) -> Iterator[Sequence[Array]]:
         """The parts of each element in turn."""
 
+    def seeded(self, seed: Array, name: str) -> Elements:
+        """This sequence, with any randomness of its own drawn from a call's seed and its name."""
+        return self
+
+    def check(self) -> None:  # noqa: B027
+        """Raise a `TypeError` now, if only reading would show that the elements do not fit."""
+
 
 @attrs.frozen(eq=False)
 class Listed(Elements):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import numpy as np
+
 from fedcontract.types.dtypes import BFLOAT16
 
 
@@ -17,6 +19,17 @@ def is_torch(value: Any, *names: str) -> bool:
 def is_torch_tensor(value: Any) -> bool:
     """Whether a value is a PyTorch tensor."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def tensors_in(data: Any) -> tuple[Any, ...] | None:
+    """The examples of a plain `TensorDataset`, or of a `Subset` of one. None for other data."""
+    module = sys.modules.get("torch.utils.data")
+    if module is not None and type(data) is module.TensorDataset:
+        return tuple(map(from_tensor, data.tensors))
+    if module is not None and type(data) is module.Subset:
+        rows, whole = from_tensor(data.indices), tensors_in(data.dataset)
+        return whole and tuple(column[np.asarray(rows, np.int64)] for column in whole)
+    return None
 
 
 def from_tensor(value: Any) -> Any:

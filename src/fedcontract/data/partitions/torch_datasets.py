@@ -6,19 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from fedcontract.data.batching import to_columns
+from fedcontract.data.batching import example_count, to_columns
 from fedcontract.data.partitions.joining import in_order_of_content, joined
 from fedcontract.types import containers
 from fedcontract.types.pytorch import is_torch
-from fedcontract.types.source import type_error
 
 
 def to_arrays(dataset: Any, batched: bool | None) -> Any:
     """All examples as arrays: in the order of their indices, or for a stream, of their content."""
     is_stream = is_torch(dataset, "IterableDataset")
-    if not is_stream and not hasattr(dataset, "__len__"):
-        raise type_error(f"{type(dataset).__name__} has no length.", "Give it __len__.")
-    items = dataset if is_stream else (dataset[index] for index in range(len(dataset)))
+    items = dataset if is_stream else (dataset[index] for index in range(example_count(dataset)))
 
     def rows(array: Any) -> Any:  # A copy, since a dataset may write each item into one buffer.
         return np.array(array if batched else array[None])

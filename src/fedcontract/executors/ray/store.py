@@ -17,6 +17,7 @@ from fedcontract.executors.pickling import Packer, unpack
 from fedcontract.executors.ray.errors import LostError
 from fedcontract.fusion.backend import backend_of
 from fedcontract.types.parts import PerClient
+from fedcontract.types.pytorch import is_torch_tensor
 
 
 def get(references: Sequence[Any]) -> list[Any]:
@@ -50,6 +51,8 @@ class _SourcePacker(Packer):
     """Leaves behind what the library's objects have cached, such as traced functions."""
 
     def reducer_override(self, value: Any) -> Any:
+        if is_torch_tensor(value) and _is_slice(value):  # Its pickle would hold the whole tensor.
+            return value.detach().clone().__reduce_ex__(5)
         kind: type = type(value)
         cached = _cached_properties(kind)
         if not cached:
@@ -58,6 +61,12 @@ class _SourcePacker(Packer):
         if len(reduced) > 2 and isinstance(reduced[2], dict):
             reduced[2] = {name: x for name, x in reduced[2].items() if name not in cached}
         return tuple(reduced)
+
+
+def _is_slice(tensor: Any) -> bool:
+    torch = sys.modules["torch"]
+    is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    return is_plain and bool(tensor.untyped_storage().nbytes() > tensor.nbytes)
 
 
 @functools.lru_cache(maxsize=512)

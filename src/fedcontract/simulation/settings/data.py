@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from fedcontract.simulation.checkpoints import Snapshot
 from fedcontract.simulation.rounds import Source
 from fedcontract.types import containers
 from fedcontract.types.parts import Array, Batches
-from fedcontract.types.pytorch import from_tensor
+from fedcontract.types.pytorch import from_tensor, is_torch, tensors_in
 
 _Data = ClientData | Mapping[str, Any]
 
@@ -79,6 +79,8 @@ def _settings(data: _Data, path: str) -> Settings:
     settings: Settings = {path: "datasets", **_sample(data, path)}
     if isinstance(data, dict):
         settings[f"{path}.content"] = digest(map(_content, data.values()))
+        if any(is_torch(own, "DataLoader", "Dataset") for own in data.values()):
+            settings[f"{path}.torch"] = digest(map(_torch_content, data.values()))
     elif isinstance(data, _Preprocessed):
         settings |= _settings(data._source, f"{path}.source")
         settings |= function_settings(data._function, f"{path}.preprocess")
@@ -97,6 +99,15 @@ def _content(value: Any) -> str:
         return digest(map(_digest, _arrays(value)))
     except (RuntimeError, TypeError, ValueError):  # The client fails in its rounds, by name.
         return ""
+
+
+def _torch_content(own: Any) -> str:
+    """A digest of how a loader batches, of its dataset's size, and of the tensors that it holds."""
+    dataset, batching = own, []
+    if is_torch(own, "DataLoader"):
+        dataset, batching = own.dataset, [own.batch_size, own.drop_last, type(own.sampler).__name__]
+    size = len(dataset) if isinstance(dataset, Sized) else None
+    return digest([repr([*batching, size]), _content(tensors_in(dataset))])
 
 
 def _sample(data: _Data, path: str) -> Settings:
@@ -124,7 +135,11 @@ def _elements(data: _Data, client: str) -> Iterable[Any]:
         from fedcontract.tensorflow.data.unshuffled import unshuffled
 
         own = unshuffled(own)
-    elif not isinstance(own, Batches | list | tuple | np.ndarray):
+    elif is_torch(own, "DataLoader", "Dataset"):
+        from fedcontract.torch.datasets import Sample
+
+        own = Sample(own)
+    elif not isinstance(own := from_tensor(own), Batches | list | tuple | dict | np.ndarray):
         own = copy.deepcopy(own)
     elements: Iterable[Any] = own
     return elements

@@ -15,7 +15,7 @@ import attrs
 import numpy as np
 import tensorflow as tf
 
-from fedcontract.ir.failures import LeafError
+from fedcontract.ir.failures import BrokenElements, LeafError
 from fedcontract.tensorflow.data import pipelines
 from fedcontract.tensorflow.errors import leaf_error
 from fedcontract.tensorflow.specs import spec_of, to_numpy
@@ -69,21 +69,12 @@ class DatasetElements(Elements):
             return Rows, attrs.astuple(self.rows, recurse=False)
         # Its graph would not do: a copy shuffles alike each time, and cannot call Python.
         if self.dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
-            return _Broken, ("An endless dataset cannot go to another process. End it with take.",)
+            problem = "An endless dataset cannot go to another process. End it with take."
+            return BrokenElements, (problem,)
         try:
             return Listed, (list(self),)
         except (LeafError, TypeError) as error:
-            return _Broken, (str(error),)
-
-
-@attrs.frozen
-class _Broken(Elements):
-    """A dataset that could not be read. It fails where it is used, so that its client is named."""
-
-    problem: str
-
-    def __iter__(self) -> Iterator[Sequence[Array]]:
-        raise LeafError(self.problem)
+            return BrokenElements, (str(error),)
 
 
 _adopted: weakref.WeakKeyDictionary[Any, tuple[SequenceType, Reading, Rows | None]]
