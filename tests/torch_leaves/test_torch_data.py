@@ -68,7 +68,9 @@ def two_epochs(data):
 
 @contextlib.contextmanager
 def seeded(seed, executor=None):
-    context = fc.framework.ExecutionContext(executor or fc.framework.LocalExecutor(workers=4), seed=seed)
+    context = fc.framework.ExecutionContext(
+        executor or fc.framework.LocalExecutor(workers=4), seed=seed
+    )
     with contextlib.closing(context.executor), fc.framework.use_context(context):
         yield
 
