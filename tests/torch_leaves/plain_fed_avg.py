@@ -6,7 +6,7 @@ import torch
 
 import fedcontract as fc
 
-RATE, ROUNDS = 0.05, 2
+RATE, ROUNDS = 1 / 16, 2  # An optimizer holds its rate as a float32.
 
 
 def call(module, x):

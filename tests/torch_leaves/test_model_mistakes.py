@@ -1,7 +1,9 @@
 """What would not train as in a plain loop is refused, and the module is left as it was."""
 
+import random
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -24,6 +26,7 @@ class Stateful(nn.Linear):
         super().__init__(2, 2)
         self.change, self.steps, self.hidden, self.is_first = change, 0, None, True
         self.history, self.schedule = [], types.SimpleNamespace(heat=1.0)
+        self.rng = np.random.default_rng(0)
         self.plain = torch.zeros(())
         self.register_buffer("low", torch.full((2,), torch.inf))
 
@@ -43,6 +46,7 @@ def carry(self, x):
 def once(self, x):
     if self.is_first:
         self.is_first = False
+        x.mul_(2)
 
 
 def cool(self, x):
@@ -61,9 +65,11 @@ def count_globally(self, x):
         (carry, r"keeps Stateful\.hidden "),
         (once, r"keeps Stateful\.is_first "),
         (cool, r"keeps Stateful\.schedule\.heat "),
+        (lambda self, x: random.random() < 1e-9 and x.zero_(), "draws from Python's random"),
+        (lambda self, x: self.rng.random() < 1e-9 and x.zero_(), r"draws from Stateful\.rng"),
         (count_globally, "keeps calls "),
         (lambda self, x: self.history.append(x), r"keeps Stateful\.history\[0\] "),
-        (lambda self, x: self.plain.add_(1), r"keeps Stateful\.plain "),
+        (lambda self, x: self.plain.add_(1), "register_buffer"),
         (lambda self, x: self.weight.data.clamp_(-0.1, 0.1), "changes its parameter weight"),
         (lambda self, x: setattr(self, "low", x), r"low, which is float32\[2\], with float32\[\?"),
         (lambda self, x: self.low.copy_(x.amin(0)), "changes low, which is not finite"),

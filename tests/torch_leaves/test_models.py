@@ -17,6 +17,7 @@ from torch_leaves.plain_fed_avg import (
     plain_fed_avg,
     wrapped,
 )
+from torch_leaves.test_architectures import bert
 
 import fedcontract as fc
 
@@ -224,7 +225,7 @@ def test_lazy_layers_are_initialized_in_a_copy(clients):
     assert largest_difference(module, expected) < 1e-5
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-8), (torch.bfloat16, 4e-3)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-14), (torch.bfloat16, 4e-3)])
 def test_a_module_keeps_its_dtype(clients, dtype, tolerance):
     data = [[(4 * x.to(dtype), y) for x, y in batches] for batches in clients]
     module = nn.Linear(4, 3).to(dtype)
@@ -281,6 +282,18 @@ def test_an_attribute_that_is_only_written_is_harmless_and_is_put_back(clients):
     assert vars(module) == before and module.seen == {} and module.line.weight is weight
 
 
+def test_transformers_may_settle_its_configuration_in_the_first_batch():
+    module, _, make_batch = bert()
+    module.config.output_hidden_states = True
+    clients = [[(x | {"labels": y}, y) for x, y in each] for each in clients_of(make_batch)]
+    flat = [[x for x, _ in each] for each in clients]
+    expected, _ = plain_fed_avg(module, lambda output, _: output.loss, clients)
+    model = wrapped(module, lambda output, _: output.loss, flat, metrics="accuracy")
+    fed_avg(model, flat)[0].assign_weights_to(module)
+    assert largest_difference(module, expected) < 1e-6
+    assert module.config.problem_type is None
+
+
 def test_model_fn_is_called_once(clients):
     calls = []
     algorithms.build_fed_sgd(lambda: calls.append(1) or wrapped(nn.Linear(4, 3), LOSS, clients))
@@ -307,7 +320,7 @@ def test_a_checkpoint_tells_modules_of_the_same_shapes_apart(clients, tmp_path):
         fc.simulation.train(process, data, rounds=rounds, checkpoint_dir=tmp_path, progress=False)
 
     train(0.1, 1)
-    with pytest.raises(ValueError, match=r"(?s)modules\.0\.p.*0\.1"):
+    with pytest.raises(fc.simulation.CheckpointError, match=r"modules\.0\.p.*0\.1"):
         train(0.2, 2)
 
 

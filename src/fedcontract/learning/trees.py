@@ -68,7 +68,11 @@ def choose(condition: Any, chosen: Any, other: Any) -> Any:
 
 def zero_unless(condition: Any, tree: Any) -> Any:
     """A tree of numbers if a scalar condition holds, and zeros if it does not."""
-    return arrays.map_structure(lambda x: arrays.where(condition, x, 0), tree)
+
+    def zeroed(x: Any) -> Any:
+        return arrays.where(condition, x, False if arrays.type_of(x).dtype == bool else 0)
+
+    return arrays.map_structure(zeroed, tree)
 
 
 def picked(tensors: Any, positions: Sequence[int]) -> list[Any]:

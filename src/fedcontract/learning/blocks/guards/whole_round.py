@@ -167,7 +167,13 @@ def _skip(work: ClientWorkOutput, guards: Guards) -> Any:
 
 def _add_non_trainable(weights: Any, changes: Any) -> ModelWeights:
     changes = trees.zero_unless(trees.is_finite(changes), changes)
-    pairs = zip(weights[1], changes, strict=True)
-    return ModelWeights(
-        weights[0], [x + change if arrays.flatten(change) else x for x, change in pairs]
+    return ModelWeights(weights[0], [_changed(*x) for x in zip(weights[1], changes, strict=True)])
+
+
+def _changed(weight: Any, change: Any) -> Any:
+    if not arrays.flatten(change):
+        return weight
+    # The change of a flag says whether it flips.
+    return (
+        ~arrays.equal(weight, change) if arrays.type_of(weight).dtype == bool else weight + change
     )

@@ -50,9 +50,9 @@ def output_and_labels(module: nn.Module, batch: Any) -> tuple[Any, Any]:
         return module(**x), y
     if isinstance(x, tuple | list) and _takes(module, *x):
         return module(*x), y
-    if isinstance(x, torch.Tensor) or _takes(module, x):
+    if _takes(module, x):
         return module(x), y
-    given = list(x) if isinstance(x, Mapping) else f"{len(containers.to_elements(x))} inputs"
+    given = list(x) if isinstance(x, Mapping) else f"{len(containers.fields_of(x) or [x])} of them"
     parameters = list(inspect.signature(module.forward).parameters)
     raise type_error(
         f"{type(module).__name__}.forward takes {parameters}, but input_spec has {given}.",

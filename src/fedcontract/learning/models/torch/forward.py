@@ -15,12 +15,12 @@ from torch import nn
 from fedcontract.learning.models.torch import batches, metrics, modes
 from fedcontract.learning.models.torch.layout import Weight
 from fedcontract.learning.models.torch.model import TorchModel
-from fedcontract.learning.models.torch.python_state import Place, Snapshot
+from fedcontract.learning.models.torch.python_state import Change, Snapshot
 from fedcontract.learning.models.torch.watching import LossCall, Watch
 from fedcontract.torch.tracer import are_written
+from fedcontract.torch.tracing.stand_ins import refuse
 from fedcontract.types import containers
 from fedcontract.types.algebra import TensorType
-from fedcontract.types.source import type_error
 
 
 class Outcome(NamedTuple):
@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
 
     `objective` is what is minimised, and `loss` its mean over the `rows`. `measures` has a sum and
     a count for each metric. `renewed` has the new values of the weights that the pass wrote to, and
-    `changes` the places in Python objects that it wrote to.
+    `changes` what it did to Python objects.
     """
 
     objective: torch.Tensor
@@ -36,17 +36,7 @@ class Outcome(NamedTuple):
     rows: torch.Tensor
     measures: list[tuple[torch.Tensor, torch.Tensor]]
     renewed: dict[Weight, torch.Tensor]
-    changes: list[Place]
-
-
-class _Unreadable:
-    """A value that fails in whatever way it is used."""
-
-    def __bool__(self, *_: Any) -> bool:
-        raise TypeError("This value is from the batch before.")
-
-    __eq__ = __bool__
-    __hash__ = object.__hash__
+    changes: list[Change]
 
 
 def run_forward(
@@ -55,9 +45,9 @@ def run_forward(
     batch: Any,
     *,
     training: bool,
-    unread: Sequence[Place] = (),
+    after: Sequence[Change] = (),
 ) -> Outcome:
-    """Run a pass. It fails unless it writes to each of the places `unread` before reading it."""
+    """Run a pass, as the first one or `after` the changes that another has made."""
     roots = {type(model.module).__name__: model.module, "loss": model.loss, **model.metrics}
     original = Snapshot(roots)
     try:
@@ -66,13 +56,11 @@ def run_forward(
         watch = Watch({id(weight.tensor): x for weight, x in stand_ins.items()})
         for module in (x for x in roots.values() if isinstance(x, nn.Module)):
             modes.set_mode(module, training=training)
-        for place in unread:
-            place.set(_Unreadable())
+        for change in after:
+            change.make_again()
         prepared = Snapshot(roots)
         with watch, torch.set_grad_enabled(training):
             computed = _compute(model, batch, watch)
-        if any(isinstance(place.get(), _Unreadable) for place in unread):
-            raise TypeError("A value is kept from the first batch.")
         return Outcome(*computed, _take_renewed(stand_ins), prepared.changes())
     finally:
         original.restore()
@@ -86,7 +74,7 @@ def _compute(model: TorchModel, batch: Any, watch: Watch) -> tuple[Any, Any, Any
     if not (isinstance(objective, torch.Tensor) and objective.is_floating_point()):
         found = getattr(objective, "dtype", type(objective).__name__)
         way_out = "Return the mean over the batch, and do not call .item()."
-        raise type_error(f"Expected a tensor of floats as the loss but got {found}.", way_out)
+        refuse(f"Expected a tensor of floats as the loss but got {found}.", way_out)
     first = containers.flatten(batch)[0]
     rows = first.new_full((), first.shape[0], dtype=torch.int64)
     is_sum = _is_sum(model.loss, objective, losses)
@@ -118,18 +106,18 @@ def _take_renewed(stand_ins: Mapping[Weight, torch.Tensor]) -> dict[Weight, torc
         if new is old and not is_written and all(x is old for x in tied):
             continue
         if weight.is_trained:
-            raise type_error(
+            refuse(
                 f"The module changes its parameter {weight.name} when it is called, "
                 "as an Embedding with max_norm does. Only the optimizer may.",
                 "Compute with a changed copy of it, or use torch.nn.utils.parametrize.",
             )
         if any(x is not new for x in tied):
-            raise type_error(
+            refuse(
                 f"The module assigns to only some of the tied buffers {weight.names}.",
                 "Change the buffer in place, as with copy_.",
             )
         if new is None or _described(new) != _described(old):
-            raise type_error(
+            refuse(
                 f"The module replaces its buffer {weight.name}, which is {_described(old)}, "
                 f"with {_described(new)}.",
                 "Keep its dtype and its shape, since the clients' values are averaged.",

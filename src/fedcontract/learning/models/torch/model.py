@@ -21,6 +21,7 @@ from fedcontract.types.parts import in_containers, tensor_types
 from fedcontract.types.source import type_error
 
 _MADE_UP_SIZE = 2
+_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel, torch.jit.ScriptModule)
 
 
 class TorchModel:
@@ -70,10 +71,10 @@ def _checked(module: Any) -> nn.Module:
         way_out = "Pass the module itself, and not its class or a function that builds it."
         raise type_error(f"Expected a torch.nn.Module but got {module!r:.100}.", way_out)
     for inner in module.modules():
-        is_parallel = isinstance(inner, nn.DataParallel | nn.parallel.DistributedDataParallel)
-        if is_parallel or isinstance(inner, torch.jit.ScriptModule) or hasattr(inner, "_orig_mod"):
+        is_compiled = hasattr(inner, "_orig_mod") or inner._compiled_call_impl is not None
+        if is_compiled or isinstance(inner, _WRAPPERS):
             raise type_error(
-                f"Cannot trace through a {type(inner).__name__}.",
+                f"Cannot trace this {type(inner).__name__}.",
                 "Pass the plain module, without torch.compile, torch.jit or DataParallel.",
             )
     return module

@@ -10,11 +10,12 @@ import attrs
 import numpy as np
 
 from fedcontract import arrays
+from fedcontract.ir import files
 from fedcontract.learning.models.local import BatchResult, LocalModel
 from fedcontract.learning.models.torch.forward import run_forward
 from fedcontract.learning.models.torch.layout import Layout
 from fedcontract.learning.models.torch.model import TorchModel
-from fedcontract.learning.models.torch.python_state import Place
+from fedcontract.learning.models.torch.python_state import Change
 from fedcontract.learning.models.torch.settings import settings_of
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.torch import arithmetic, computation, gradients, manual_seed
@@ -26,18 +27,20 @@ from fedcontract.types.algebra import Type
 from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import infer_type
 
+_KEEP_IN_BUFFER = "Keep it in a tensor, with register_buffer. If it is a cache, fill it beforehand."
+
 
 @attrs.define
 class _Findings:
     """What the traces of one pass have shown. There is a trace for each branch on a size.
 
     `written` has positions among the non-trainable weights, and `reached` those of the trainable
-    ones that have a gradient. `changes` are the places in Python objects that were written to.
+    ones that have a gradient. `changes` are what it did to Python objects.
     """
 
     written: set[int] = attrs.field(factory=set)
     reached: set[int] = attrs.field(factory=set)
-    changes: list[Place] = attrs.field(factory=list)
+    changes: list[Change] = attrs.field(factory=list)
 
 
 def from_torch(model: TorchModel) -> LocalModel:
@@ -79,24 +82,30 @@ def from_torch(model: TorchModel) -> LocalModel:
 def _checked_pass(
     model: TorchModel, layout: Layout, types: Any, *, training: bool
 ) -> tuple[Computation, _Findings]:
-    """A pass that carries nothing in Python from batch to batch, which a trace would freeze."""
+    """A pass that is the same for every batch, whatever the one before has left in Python."""
     found = _Findings()
-
-    def is_carried(places: Sequence[Place]) -> bool:
-        try:
-            _traced(model, layout, types, _Findings(set(found.written)), training, unread=places)
-        except Exception:
-            return True
-        return False
-
     leaf = _traced(model, layout, types, found, training)
-    if found.changes and is_carried(found.changes):
-        place = next((x for x in found.changes if is_carried([x])), found.changes[0])
-        raise type_error(
-            f"The model keeps {place.name} from one batch to the next, but is traced once, "
-            "so every batch would see its first value.",
-            "Keep it in a tensor, with register_buffer. If it is a cache, fill it beforehand.",
+
+    def matter(changes: Sequence[Change]) -> bool:
+        again = _Findings(set(found.written))
+        try:
+            second = _traced(model, layout, types, again, training, after=changes)
+        except Exception:  # Such as the use of a tensor from the first trace.
+            return True
+        names = {x.name for x in changes}
+        is_moving = any(x.name in names and not x.is_repetition for x in again.changes)
+        is_growing = any(x.name not in {y.name for y in found.changes} for x in again.changes)
+        return is_moving or is_growing or files.write(second.body) != files.write(leaf.body)
+
+    if found.changes and matter(found.changes):
+        change = next((x for x in found.changes if matter([x])), found.changes[0])
+        what, way_out = (
+            (f"draws from {change.name}", "Use PyTorch's random ops, and choose with torch.where.")
+            if change.is_draw
+            else (f"keeps {change.name} from one batch to the next", _KEEP_IN_BUFFER)
         )
+        problem = f"The model {what}, but is traced once, so every batch would see the same value."
+        raise type_error(problem, way_out)
     return leaf, found
 
 
@@ -106,7 +115,7 @@ def _traced(
     types: Any,
     found: _Findings,
     training: bool,
-    unread: Sequence[Place] = (),
+    after: Sequence[Change] = (),
 ) -> Computation:
     returned: list[int] = []
 
@@ -114,7 +123,7 @@ def _traced(
         manual_seed(seed)
         trainable, others = map(list, weights)
         stand_ins = dict(zip(layout.trainable + layout.others, trainable + others, strict=False))
-        outcome = run_forward(model, stand_ins, batch, training=training, unread=unread)
+        outcome = run_forward(model, stand_ins, batch, training=training, after=after)
         slopes = gradients(outcome.objective, trainable) if training and trainable else []
         found.written |= {at for at, x in enumerate(layout.others) if x in outcome.renewed}
         returned.append(len(found.written))

@@ -6,33 +6,49 @@ import collections
 import contextlib
 import dis
 import functools
+import itertools
+import random
 import sys
 import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
+from fedcontract.types import containers
+
 _ABSENT = object()
 _DEPTH = 4  # From the nearest module.
+_SMALL = 1024
+_TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _COLLECTIONS = (list, set, collections.deque)
 # A recurrent layer renews these whenever it finds that its weights are other objects.
 _DERIVED = ("_flat_weights", "_flat_weight_refs")
 
 
-class Place(NamedTuple):
-    """An attribute, an item or a variable, and what a message calls it."""
+class Change(NamedTuple):
+    """An attribute, an item or a variable that holds something new, and what a message calls it."""
 
     name: str
     holder: Any
     key: Any
+    before: Any
+    after: Any
 
-    def get(self) -> Any:
-        return _contents(self.holder).get(self.key, _ABSENT)
+    @property
+    def is_draw(self) -> bool:
+        return _is_generator(self.holder)
 
-    def set(self, value: Any) -> None:
-        _fill(self.holder, _contents(self.holder) | {self.key: value})
+    @property
+    def is_repetition(self) -> bool:
+        """Whether the new value is like the old one. Any two traced values count as alike."""
+        return _is_like(self.before, self.after)
+
+    def make_again(self) -> None:
+        contents = _contents(self.holder) | {self.key: self.after}
+        _fill(self.holder, {key: x for key, x in contents.items() if x is not _ABSENT})
 
 
 class Snapshot:
@@ -40,22 +56,23 @@ class Snapshot:
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self._saved: dict[int, tuple[str, Any, dict[Any, Any]]] = {}
-        for name, root in roots.items():
+        generators = {"Python's random": random, "np.random": np.random.get_bit_generator()}
+        for name, root in (generators | dict(roots)).items():
             self._visit(name, root, _DEPTH)
 
-    def changes(self) -> list[Place]:
-        """The places that hold something else by now."""
+    def changes(self) -> list[Change]:
+        """What holds something else by now."""
         return [
-            Place(name.format(key), holder, key)
+            Change(name.format(key), holder, key, old, new)
             for name, holder, before in self._saved.values()
-            for key in _changed_keys(before, _contents(holder))
+            for key, old, new in _differences(before, _contents(holder))
             if key not in _DERIVED
         ]
 
     def restore(self) -> None:
         """Put back what each place held."""
         for _, holder, before in self._saved.values():
-            if _changed_keys(before, _contents(holder)):
+            if _differences(before, _contents(holder)):
                 _fill(holder, before)
 
     def _visit(self, name: str, value: Any, depth: int) -> None:
@@ -63,6 +80,8 @@ class Snapshot:
             self._save(f"{name}.{{}}", vars(value), _DEPTH)
             if not type(value).__module__.startswith("torch."):
                 self._visit(name, type(value).forward, 1)
+        elif _is_generator(value) or _is_small_array(value) or isinstance(value, itertools.count):
+            self._save(name, value, 0)
         elif not depth or isinstance(value, torch.Tensor | type | types.ModuleType):
             return
         elif isinstance(value, (dict, *_COLLECTIONS)):
@@ -111,12 +130,35 @@ def _sets_globals(code: types.CodeType) -> bool:
     return any(step.opname == "STORE_GLOBAL" for step in dis.get_instructions(code))
 
 
+def _is_generator(value: Any) -> bool:
+    kinds = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
+    return value is random or isinstance(value, kinds)
+
+
+def _is_small_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.size <= _SMALL
+
+
 def _contents(holder: Any) -> dict[Any, Any]:
+    if isinstance(holder, dict):
+        return dict(holder)
+    if isinstance(holder, _COLLECTIONS):
+        return dict(enumerate(holder))
     if isinstance(holder, types.CellType):
         with contextlib.suppress(ValueError):  # The variable has no value yet.
             return {0: holder.cell_contents}
         return {}
-    return dict(holder) if isinstance(holder, dict) else dict(enumerate(holder))
+    return {0: _fingerprint(holder)}
+
+
+def _fingerprint(holder: Any) -> str:
+    """The state of an object that can be compared, but is not put back."""
+    if holder is random or isinstance(holder, random.Random):
+        return str(hash(holder.getstate()))
+    if _is_generator(holder):
+        bits = getattr(holder, "_bit_generator", holder)
+        return repr([np.asarray(x).tolist() for x in containers.flatten(bits.state)])
+    return repr(holder.tolist() if isinstance(holder, np.ndarray) else holder)
 
 
 def _fill(holder: Any, contents: Mapping[Any, Any]) -> None:
@@ -127,16 +169,32 @@ def _fill(holder: Any, contents: Mapping[Any, Any]) -> None:
             del holder[key]
         for key, value in contents.items():
             holder[key] = value
-    else:
+    elif isinstance(holder, _COLLECTIONS):
         holder.clear()
         (holder.update if isinstance(holder, set) else holder.extend)(contents.values())
 
 
-def _changed_keys(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> list[Any]:
-    keys = {**before, **after}
-    return [key for key in keys if not _is_same(before.get(key, _ABSENT), after.get(key, _ABSENT))]
+def _differences(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> list[tuple[Any, Any, Any]]:
+    found = [
+        (key, before.get(key, _ABSENT), after.get(key, _ABSENT)) for key in {**before, **after}
+    ]
+    return [(key, old, new) for key, old, new in found if not _is_same(old, new)]
 
 
-def _is_same(before: Any, after: Any) -> bool:
-    is_plain = type(before) is type(after) and isinstance(before, int | float | str)
-    return before is after or (is_plain and before == after)
+def _is_same(old: Any, new: Any) -> bool:
+    is_plain = type(old) is type(new) and isinstance(old, int | float | str | np.generic)
+    return old is new or (is_plain and bool(old == new))
+
+
+def _is_like(old: Any, new: Any, depth: int = _DEPTH) -> bool:
+    if _is_same(old, new) or (isinstance(old, _TRACED) and isinstance(new, _TRACED)):
+        return True
+    if type(old) is not type(new) or not depth:
+        return False
+    if isinstance(old, (dict, tuple, *_COLLECTIONS)):
+        both = [dict(x if isinstance(x, dict) else enumerate(x)) for x in (old, new)]
+    elif _is_record(old):
+        both = [vars(old), vars(new)]
+    else:
+        return isinstance(old, torch.device | torch.dtype) and bool(old == new)
+    return all(_is_like(x, y, depth - 1) for _, x, y in _differences(*both))

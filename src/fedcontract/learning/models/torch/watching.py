@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedcontract.types.source import type_error
+from fedcontract.torch.tracing.stand_ins import refuse
 
 _CLASSIFYING = (
     functional.cross_entropy,
@@ -24,6 +24,7 @@ _BROADCASTING = (
     functional.smooth_l1_loss,
     functional.huber_loss,
 )
+_WEIGHING = (functional.linear, functional.conv1d, functional.conv2d, functional.conv3d)
 
 
 class LossCall(NamedTuple):
@@ -53,6 +54,8 @@ class Watch(TorchFunctionMode):
         kwargs = {name: self._replaced(x) for name, x in (kwargs or {}).items()}
         if func in _BROADCASTING:
             _check_same_rank(func, _by_name(func, args, kwargs))
+        elif func in _WEIGHING and len(args) > 1:
+            _check_same_dtype(func, *args[:2])
         result = func(*args, **kwargs)
         if func in _CLASSIFYING or func in _BROADCASTING:
             self._losses.append(LossCall(func, _by_name(func, args, kwargs), result))
@@ -86,8 +89,17 @@ def _check_same_rank(function: Any, arguments: Mapping[str, Any]) -> None:
     short, long = sorted(shapes, key=len)
     if 0 < len(short) < len(long) and isinstance(long[-1], int) and long[-1] == 1:
         output, labels = ([x if isinstance(x, int) else None for x in shape] for shape in shapes)
-        raise type_error(
+        refuse(
             f"{function.__name__} gets an output of shape {output} and labels of shape {labels}, "
             "so it would compare each prediction with every label.",
             "Give them the same shape, as with output.squeeze(-1).",
+        )
+
+
+def _check_same_dtype(function: Any, x: torch.Tensor, weight: torch.Tensor) -> None:
+    """PyTorch itself would say so only once a client runs the op."""
+    if x.dtype != weight.dtype and not torch.is_autocast_enabled(x.device.type):
+        refuse(
+            f"{function.__name__} gets an input of {x.dtype}, but its weight is {weight.dtype}.",
+            "Declare the weight's dtype in input_spec. The clients' data is converted to it.",
         )
