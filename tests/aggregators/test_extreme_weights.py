@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 import fedcontract as fc
 from fedcontract import aggregators as agg
@@ -31,6 +32,7 @@ def secure_mean(weight_dtype=np.float32):
         (np.int64, 2**62),
         (np.uint64, 2**63),
         (np.float16, 6e4),
+        (bfloat16, 1e30),
     ],
 )
 @pytest.mark.parametrize("value", [np.float16, np.float32])

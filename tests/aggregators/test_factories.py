@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 import fedcontract as fc
 from fedcontract import aggregators as agg
@@ -61,6 +62,23 @@ def test_half_floats_do_not_overflow_on_the_way():
     factory = agg.clipping_factory(500.0, agg.MeanFactory())
     result = once(factory, half, [np.float16([3000, 4000])] * 3, [1e5] * 3).result
     np.testing.assert_array_equal(result, np.float16([300, 400]), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("factory", "expected"),
+    [
+        (agg.clipping_factory(3.0, agg.UnweightedMeanFactory()), 3),
+        (agg.SecureSumFactory(bfloat16(2)), 640),
+        (agg.EncodedSumFactory(), 1280),
+        (agg.TrimmedMeanFactory(0.0), 4),
+    ],
+    ids=["clipped mean", "secure", "quantised", "trimmed"],
+)
+def test_bfloat16_does_not_stall_on_the_way(factory, expected):
+    values = np.full((320, 1), 4, bfloat16)
+    weights = [np.ones(320)] * isinstance(factory, agg.WeightedAggregationFactory)
+    result = once(factory, fc.TensorType(bfloat16, [1]), values, *weights).result
+    np.testing.assert_array_equal(result, np.array([expected], bfloat16), strict=True)
 
 
 @pytest.mark.parametrize("secure", [False, True])

@@ -5,6 +5,7 @@ import logging
 import numpy as np
 import pytest
 import tensorflow as tf
+from ml_dtypes import bfloat16, finfo
 
 import fedcontract as fc
 from fedcontract.aggregators import DifferentiallyPrivateFactory, GaussianMechanism
@@ -124,16 +125,23 @@ def test_a_fused_stage_clips_and_drops_as_the_reference_does(caplog):
     np.testing.assert_allclose(fused, run(ReferenceExecutor()), 1e-5, equal_nan=False)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [bfloat16, np.float16, np.float32, np.float64])
 @pytest.mark.parametrize("clip", [1e-12, 0.3])
 def test_no_client_moves_the_sum_by_more_than_the_clip(dtype, clip):
     process = fixed(0, clip, clip).create(fc.TensorType(dtype, [50]))  # The result is sum / clip.
-    rng, largest = np.random.default_rng(0), np.log10(np.finfo(dtype).max) - 1
+    rng, largest = np.random.default_rng(0), np.log10(finfo(dtype).max) - 1
     for exponent in np.linspace(-min(largest, 45), min(largest, 45), 30):
         value = (rng.normal(size=50) * 10.0**exponent).astype(dtype)
         result = process.next(process.initialize(), [value]).result
         assert result.dtype == dtype
-        assert np.linalg.norm(result.astype(np.float64)) <= 1 + max(1e-6, np.finfo(dtype).eps)
+        assert np.linalg.norm(result.astype(np.float64)) <= 1 + max(1e-6, float(finfo(dtype).eps))
+
+
+def test_noise_is_added_before_a_bfloat16_total_is_rounded():
+    # The total 2056 lies halfway between two numbers, so even faint noise decides between them.
+    values = [np.full(1000, x, bfloat16) for x in (2048, 8)]
+    result = one_round(fixed(1e-6, 1, 1e5), fc.TensorType(bfloat16, [1000]), values).result
+    assert set(result.tolist()) == {2048, 2064} and 400 < np.sum(result == 2064) < 600
 
 
 def test_half_precision_values_are_added_without_overflow(executor):

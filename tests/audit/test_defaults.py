@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from engine import samples
 from engine.helpers import F32, I32, clients, saved
+from ml_dtypes import bfloat16
 
 import fedcontract as fc
 from fedcontract.audit import Policy, PolicyError, admit
@@ -60,7 +61,7 @@ def test_a_sequence_has_a_variable_size():
 
 
 @pytest.mark.parametrize(("bits", "levels", "size"), [(8, "uint8", 1000), (12, "uint16", 2000)])
-@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [bfloat16, np.float16, np.float32, np.float64])
 def test_a_quantised_sum_is_a_plain_sum_of_few_bytes(bits, levels, size, dtype):
     factory = fc.aggregators.EncodedSumFactory(quantization_bits=bits)
     data = saved(factory.create(fc.TensorType(dtype, [1000])).next)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from engine.helpers import F32, I32, assert_same, clients, mapped, reloaded, run_on
+from ml_dtypes import bfloat16
 
 import fedcontract as fc
 from fedcontract.framework import ClientError, ComputationError, ReferenceExecutor
@@ -145,6 +146,7 @@ def test_the_first_nan_is_named_with_its_client_step_and_field(kind):
         (fc.federated_mean, [], "^In .*federated_mean.*argument has none"),
     ],
 )
-def test_a_nan_in_arithmetic_or_an_aggregate_is_named(body, values, message):
+@pytest.mark.parametrize("dtype", [F32, bfloat16])
+def test_a_nan_in_arithmetic_or_an_aggregate_is_named(body, values, message, dtype):
     with pytest.raises(ComputationError, match=message):
-        checked(fc.federated_computation(lambda x: body(x), clients(F32)), values)
+        checked(fc.federated_computation(lambda x: body(x), clients(dtype)), values)

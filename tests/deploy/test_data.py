@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from deploy.contracts import clients
+from ml_dtypes import bfloat16
 
 import fedcontract as fc
 from fedcontract.deploy.data_files import for_a_round
@@ -95,6 +96,12 @@ def test_a_table_that_does_not_fit_is_refused_when_the_client_joins(
     federation.serve(contracts=[total_age])
     with pytest.raises((TypeError, ValueError), match=cause):
         federation.start("a", source).result(60)
+
+
+def test_bfloat16_in_an_npz_file_is_read_as_numbers(tmp_path):
+    np.savez(tmp_path / "halves.npz", np.array([1.5, 2.0**100], bfloat16))
+    got = for_a_round(fc.deploy.DataFile(tmp_path / "halves.npz"), fc.TensorType(bfloat16, [2]))
+    fc.testing.assert_values_equal(got, [1.5, 2.0**100])
 
 
 def test_an_npz_file_is_never_unpickled(tmp_path):

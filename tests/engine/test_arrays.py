@@ -5,7 +5,8 @@ import operator
 import numpy as np
 import pytest
 import tensorflow as tf
-from engine.helpers import F32, I32, assert_same, reloaded
+from engine.helpers import F32, I32, assert_same, mapped, reloaded
+from ml_dtypes import bfloat16
 
 import fedcontract as fc
 from fedcontract import arrays
@@ -64,6 +65,18 @@ def test_every_function_has_a_case():
 
 
 @pytest.mark.parametrize("name", CASES)
+def test_bfloat16_gives_the_rounded_result_of_float32(name):
+    function, operands, _ = CASES[name]
+
+    def narrowed(x):
+        return x.astype(bfloat16) if x.dtype == F32 and name != "random_uniform" else x
+
+    expected, operands = narrowed(np.asarray(function(*operands))), list(map(narrowed, operands))
+    assert_same(function(*operands), expected)
+    assert_same(function(*map(tf.constant, operands)).numpy(), expected)
+
+
+@pytest.mark.parametrize("name", CASES)
 def test_arrays_tensors_and_values_agree(name):
     function, operands, expected = CASES[name]
     result = function(*operands)
@@ -84,12 +97,28 @@ def test_operators_agree_with_numpy_alone_and_in_a_fused_stage(executor, name, o
     identity = fc.tf_computation(tf.identity, types[0])
 
     @fc.federated_computation(fc.FederatedType(types, fc.CLIENTS))
-    def mapped(pairs):
+    def applied(pairs):
         return fc.federated_map(lambda x, y: function(identity(x), y), pairs)
 
-    assert_same(mapped([operands]), [expected], 1e-6)
+    assert_same(applied([operands]), [expected], 1e-6)
     reflected = fc.federated_computation(lambda y: function(operands[0], y), types[1])
     assert_same(reflected(operands[1]), expected, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("decorator", "function", "x", "expected"),
+    [
+        (fc.tf_computation, lambda x: x @ x, [[17]], [[288]]),
+        (fc.tf_computation, lambda x: x // 63.75, [191], [2]),
+        (fc.jax.computation, lambda x: arrays.sum(x, 0), [[256, 0], *[[1, 0]] * 8], [264, 0]),
+    ],
+    ids=["product", "quotient", "sum"],
+)
+def test_bfloat16_is_rounded_only_at_the_end(executor, decorator, function, x, expected):
+    x = np.array(x, bfloat16)
+    identity = decorator(lambda x: x, arrays.type_of(x))
+    step = fc.federated_computation(lambda x: function(identity(x)), arrays.type_of(x))
+    assert_same(mapped(step)([x]), [np.array(expected, bfloat16)])
 
 
 def test_uniform_numbers_fill_their_range():

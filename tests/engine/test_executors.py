@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from engine.helpers import F32, I32, assert_same, clients, run_on, server
+from ml_dtypes import bfloat16
 
 import fedcontract as fc
 from fedcontract.framework import ClientError, ComputationError, LocalExecutor
@@ -95,7 +96,7 @@ def test_a_secure_sum_never_wraps_around(executor, dtype, bits, count):
             total([2**bits - 1] * cohort)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, F32, np.float64, np.complex64])
+@pytest.mark.parametrize("dtype", [bfloat16, np.float16, F32, np.float64, np.complex64])
 def test_a_mean_keeps_its_dtype_and_does_not_overflow_on_the_way(executor, dtype):
     @fc.federated_computation(clients(dtype), clients(I32))
     def means(values, weights):
@@ -104,7 +105,7 @@ def test_a_mean_keeps_its_dtype_and_does_not_overflow_on_the_way(executor, dtype
     assert_same(means([1000, 2000] * 50, [1, 3] * 50), (dtype(1500), dtype(1750)))
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.uint64, np.float16, np.float64])
+@pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.uint64, bfloat16, np.float16, np.float64])
 def test_aggregates_after_a_leaf_work_in_any_real_dtype(executor, dtype):
     @fc.federated_computation(clients(dtype))
     def summary(values):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from engine import samples
 from engine.helpers import F32, I32, assert_same, clients, edited, saved
+from ml_dtypes import bfloat16
 
 import fedcontract as fc
 from fedcontract.framework import FormatError, deserialize_computation
@@ -120,5 +121,6 @@ def test_a_leaf_must_have_the_type_that_the_file_claims():
 
 def test_constants_survive_a_file():
     constants = [np.uint64([2**64 - 1]), np.float16(0.1), np.zeros((0, 2)), 1j, True, b"\x00"]
+    constants.append(np.array([0.1, 2.0**100], bfloat16))
     computation = fc.federated_computation(lambda: constants)
     assert_same(deserialize_computation(saved(computation))(), computation())

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from engine.helpers import F32, I32, assert_same, clients, reloaded, saved, server
+from ml_dtypes import bfloat16
 
 import fedcontract as fc
 from fedcontract.framework import ExecutionContext, LocalExecutor, ReferenceExecutor, use_context
@@ -41,7 +42,7 @@ def test_noise_is_standard_normal_and_uncorrelated():
 
 
 def test_noise_has_the_type_of_its_argument(executor):
-    like = {"a": np.ones((2, 3), np.float16), "b": (F32(1), np.ones((0, 2)))}
+    like = {"a": np.ones((2, 3), np.float16), "b": (F32(1), bfloat16(1), np.ones((0, 2)))}
     got = noise_like(like)()
     for one, other in zip(*map(fc.structure.flatten, (got, like)), strict=True):
         assert (one.dtype, one.shape) == (other.dtype, other.shape)

@@ -7,10 +7,12 @@ import pickle
 from typing import NamedTuple
 
 import attrs
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import tensorflow as tf
 from engine.helpers import F32, I32, clients, server
+from ml_dtypes import bfloat16
 
 import fedcontract as fc
 
@@ -110,3 +112,8 @@ def test_a_type_past_the_size_limit_is_refused():
     large = fc.StructType([fc.StructType([F32] * 1000)] * 100)
     with pytest.raises(ValueError, match="too large"):
         fc.StructType([large] * 10)
+
+
+@pytest.mark.parametrize("spec", [bfloat16, "bfloat16", tf.bfloat16, jnp.bfloat16], ids=repr)
+def test_bfloat16_has_each_frameworks_name(spec):
+    assert str(fc.TensorType(spec, [2])) == "bfloat16[2]"

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from engine.helpers import assert_same, call_on, clients
+from ml_dtypes import bfloat16
 
 import fedcontract as fc
 from fedcontract import arrays
@@ -110,14 +111,15 @@ def test_a_fused_stage_is_exact_or_names_whose_sum_overflowed(decorator, options
     [(fc.tf_computation, {}), (fc.jax.computation, {"vectorize": True})],
     ids=["graph", "vmap"],
 )
-def test_half_floats_do_not_stall_in_a_fused_stage(decorator, options):
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+def test_half_floats_do_not_stall_in_a_fused_stage(decorator, options, dtype):
     rows = [[4096, 0, 0, 1, 0, 0, -4096], [4096], *[[1]] * 14, [-4096]]
-    data = [fc.simulation.batches((np.float16(own),), 3) for own in rows]
+    data = [fc.simulation.batches((np.array(own, dtype),), 3) for own in rows]
     with (
         contextlib.closing(LocalExecutor(**options)) as executor,
         fc.framework.Profile() as profile,
     ):
-        assert_same(call_on(executor, three_sums(decorator, [np.float16]), data)[0], np.float16(15))
+        assert_same(call_on(executor, three_sums(decorator, [dtype]), data)[0], dtype(15))
     assert "one by one" not in str(profile)
 
 
@@ -128,7 +130,9 @@ def test_five_thousand_half_floats_add_up(executor):
         assert_same(total(list(ones)), np.float16(5000))
 
 
-@pytest.mark.parametrize(("dtype", "large"), [(np.float16, 2**11), (np.float32, 2**24)])
+@pytest.mark.parametrize(
+    ("dtype", "large"), [(bfloat16, 2**8), (np.float16, 2**11), (np.float32, 2**24)]
+)
 def test_small_terms_after_a_large_one_are_not_lost(executor, dtype, large):
     rows = np.array([[large] * 2, *[[1, 1]] * 8], dtype)
     expected = np.full(2, large + 8, dtype)

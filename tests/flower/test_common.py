@@ -5,6 +5,7 @@ import io
 import numpy as np
 import pytest
 from flower.support import OK, model
+from ml_dtypes import bfloat16
 
 import fedcontract.flower as fl
 from fedcontract.flower.common import bytes_to_ndarray, ndarray_to_bytes
@@ -21,6 +22,8 @@ def saved(array, **options):
     [
         np.array(3),
         np.zeros((0, 3), np.float16),
+        np.array([[1.5, 2.0**100], [-2, 0]], bfloat16).T,
+        np.zeros(3, "V2"),
         np.arange(12.0).reshape(3, 4).T,
         np.arange(10, dtype=">i4")[::3],
         np.array([True, False]),

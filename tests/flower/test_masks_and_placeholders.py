@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from flower.support import Gathering, client_fn_of, fitted, model, run, virtual
 from flower.test_strategies import OPTIONS, SOUND, every_strategy, make, merged
+from ml_dtypes import bfloat16
 
 import fedcontract as fc
 import fedcontract.flower as fl
@@ -26,7 +27,7 @@ def causes(failures):
 
 @every_strategy
 def test_constants_that_are_not_finite_stay_and_change_no_other_weight(kind):
-    constants = [MASK, ODD, np.array(np.inf, np.float16)]
+    constants = [MASK, ODD, np.array(np.inf, np.float16), np.array([-np.inf, 0], bfloat16)]
     strategy, plain = make(kind, [0.0, 0.0], *constants), make(kind)
     for number in (1, 2, 3):
         got = merged(strategy, with_arrays(*constants), number)

@@ -5,6 +5,7 @@ import time
 import numpy as np
 import pytest
 from flower.support import OK, Gathering, add_own_number, client_fn_of, edge, model, run
+from ml_dtypes import bfloat16
 
 import fedcontract as fc
 import fedcontract.flower as fl
@@ -103,19 +104,19 @@ def test_integers_lists_and_arrays_arrive_as_they_were(engine):
     values |= {"nested": [[1, 2.5], [b"x"], []], "inf": -np.inf, "array": np.eye(2, dtype=np.int16)}
 
     def fit(number, arrays, config, state):
-        return [arrays[0], np.int64(100 + 100 * number)], np.int32(7), config
+        return [*arrays[:2], np.int64(100 + 100 * number)], np.int32(7), config
 
     history, models = run(
         engine,
         fit,
         count=2,
-        initial_parameters=model(np.float16([1]), np.int64(0)),
+        initial_parameters=model(np.float16([1]), np.full(1, 3, bfloat16), np.int64(0)),
         on_fit_config_fn=lambda _: values | {"scalar": np.float32(0.5)},
         fit_metrics_aggregation_fn=lambda pairs: pairs[0][1],
     )
     got = {name: series[0][1] for name, series in history.metrics_distributed_fit.items()}
     assert repr(got) == repr(values | {"scalar": 0.5})
-    assert repr(models[-1]) == repr([np.float16([1]), np.array(150)])
+    assert repr(models[-1]) == repr([np.float16([1]), np.full(1, 3, bfloat16), np.array(150)])
 
 
 def test_late_client_is_a_failure(engine):

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from flower.support import OK, fitted, model
+from ml_dtypes import bfloat16
 
 from fedcontract.flower.common import EvaluateRes, Parameters, parameters_to_ndarrays
 from fedcontract.flower.server.strategy import (
@@ -101,12 +102,14 @@ def test_empty_client_has_no_effect_on_a_mean_whatever_it_sends():
 @every_strategy
 def test_every_dtype_is_kept_and_integers_take_the_nearest(kind):
     def arrays(x):
-        return [np.float16([x]), np.float32(x), np.int64(x), np.uint8([x]), np.array([x > 0])]
+        floats = [np.float16([x]), np.array([x], bfloat16), np.float32(x)]
+        return [*floats, np.int64(x), np.uint8([x]), np.array([x > 0])]
 
     got = merged(make(kind, *arrays(0)), [(arrays(100), 50_000), (arrays(203), 50_000)])
     assert [(x.dtype, x.shape) for x in got] == [(x.dtype, x.shape) for x in arrays(0)]
     assert np.isfinite(got[0]).all()
-    assert [x.item() for x in got[2:]] == [152, 152, True]
+    assert got[1].item() == pytest.approx(got[2].item(), rel=2**-8)
+    assert [x.item() for x in got[3:]] == [152, 152, True]
 
 
 def test_extreme_integers_do_not_wrap():

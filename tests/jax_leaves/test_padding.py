@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from engine.helpers import F32, I32, clients, mapped
 from jax_leaves.support import FusionLog, on, vectorized
+from ml_dtypes import bfloat16
 
 import fedcontract as fc
 from fedcontract.testing import assert_values_close, assert_values_equal
@@ -92,6 +93,7 @@ def test_columns_of_any_width_are_read_in_their_shuffled_order():
             rng.random(count) < 0.5,
             rng.integers(0, 2**40, count),
             rng.integers(0, 9, (2, count)).astype(np.float16).T,
+            rng.integers(0, 9, (count, 3)).astype(bfloat16),
         )
         return fc.simulation.batches(columns, 2, epochs=2, shuffle_seed=count)
 

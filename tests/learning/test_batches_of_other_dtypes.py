@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from learning_support import assert_close, linear_keras_model
+from ml_dtypes import bfloat16
 
 import fedcontract as fc
 
@@ -65,6 +66,8 @@ def test_train_casts_the_data_of_training_and_of_evaluation():
         (np.float16, np.int32, 2048, [70_000, -(2**31)]),
         (np.int32, np.float32, -3, [0.5, np.nan, np.inf, 2.0**31]),
         (np.uint8, np.float16, 255, [-1, 256]),
+        (bfloat16, np.int32, 2**20, []),
+        (np.uint8, bfloat16, 255, [-1, 256, 0.5, np.nan]),
         (np.bool_, np.int8, 1, [2, -1]),
         (np.int32, np.bool_, 1, []),
     ],

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+from ml_dtypes import bfloat16
 
 import fedcontract as fc
 
@@ -35,6 +36,7 @@ def fails(message):
         (State([np.eye(2)], 3), {"weights": [[[1, 0], [0, 1]]], "step": 3}),
         ({7: b"zo\xc3\xab"}, {7: "zoë"}),
         (tf.constant([1, 2]), [1, 2]),
+        (np.array([0.1, NAN], bfloat16), [0.1, NAN]),
         (tf.data.Dataset.range(3).batch(2), [[0, 1], [2]]),
         (fc.simulation.batches(np.arange(3), 2), [[0, 1], [2]]),
         ({"none": None, "empty": ()}, {"none": None, "empty": []}),

@@ -6,12 +6,14 @@ import hypothesis
 import numpy as np
 import pytest
 from hypothesis import strategies as st
+from ml_dtypes import bfloat16
 
 import fedcontract as fc
 
 seeded = hypothesis.settings(derandomize=True, database=None, deadline=None, max_examples=40)
 
 DTYPES = [np.bool_, np.uint8, np.int32, np.int64, np.float16, np.float32, np.complex64, np.str_]
+DTYPES.append(bfloat16)
 shapes = st.none() | st.lists(st.none() | st.integers(0, 3), max_size=2)
 
 

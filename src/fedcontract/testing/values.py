@@ -11,6 +11,7 @@ from fedcontract.types import containers
 from fedcontract.types.dtypes import is_float, kind_of
 from fedcontract.types.mismatch import field_path
 from fedcontract.types.parts import Array
+from fedcontract.types.pytorch import from_tensor
 
 __unittest = __tracebackhide__ = True  # A failure's traceback ends at the caller's line.
 
@@ -119,7 +120,7 @@ def _tensor(value: Any) -> Array | None:
     if any(key is not None for key, _ in _fields(value) or ()):
         return None
     try:
-        array = np.asarray(value)
+        array = np.asarray(from_tensor(value))
     except ValueError:
         return None
     if array.dtype.kind not in "OSUT":

@@ -29,7 +29,8 @@ _PYTHON = {bool: "bool", int: "int32", float: "float32", str: "str", bytes: "str
 def is_dtype(spec: object) -> bool:
     """Whether this is a NumPy, TensorFlow or PyTorch dtype, or a class of scalars."""
     if isinstance(spec, type):
-        return spec in _PYTHON or issubclass(spec, np.generic) or spec.__module__ == "jax.numpy"
+        is_from_jax = spec.__module__ == "jax.numpy" and hasattr(spec, "dtype")
+        return spec in _PYTHON or issubclass(spec, np.generic) or is_from_jax
     return isinstance(spec, np.dtype) or hasattr(type(spec), "as_numpy_dtype") or _is_torch(spec)
 
 

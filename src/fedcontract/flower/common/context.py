@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedcontract.flower.common.typing import Config, NDArrays
+from fedcontract.types.pytorch import from_tensor
 
 
 class ConfigRecord(dict[str, Any]):
@@ -25,10 +26,7 @@ class ArrayRecord(dict[str, Any]):
 
     def __init__(self, arrays: Mapping[str, Any] | NDArrays = ()) -> None:  # type: ignore[assignment]
         named = arrays.items() if isinstance(arrays, Mapping) else enumerate(arrays)
-        super().__init__(
-            (str(name), np.array(x.detach().cpu().numpy() if hasattr(x, "detach") else x))
-            for name, x in named
-        )
+        super().__init__((str(name), np.array(from_tensor(x))) for name, x in named)
 
     def to_numpy_ndarrays(self) -> NDArrays:
         """Copies of the arrays, in order."""
@@ -36,9 +34,9 @@ class ArrayRecord(dict[str, Any]):
 
     def to_torch_state_dict(self) -> collections.OrderedDict[str, Any]:
         """The arrays as `load_state_dict` takes them."""
-        import torch
+        from fedcontract.torch.tensors import to_tensor
 
-        return collections.OrderedDict((name, torch.tensor(x)) for name, x in self.items())
+        return collections.OrderedDict((name, to_tensor(np.asarray(x))) for name, x in self.items())
 
 
 class RecordDict(dict[str, Any]):

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedcontract.flower.common.typing import NDArray, NDArrays, Parameters
 from fedcontract.types import npy
+from fedcontract.types.pytorch import from_tensor
 
 TENSOR_TYPE = "numpy.ndarray"
 
@@ -29,7 +30,7 @@ def parameters_to_ndarrays(parameters: Parameters) -> NDArrays:
 
 def ndarray_to_bytes(ndarray: Any) -> bytes:
     """The `.npy` file of an array."""
-    array = np.asarray(ndarray)
+    array = np.asarray(from_tensor(ndarray))
     if array.dtype.hasobject:
         raise TypeError(
             f"Expected an array of numbers but got a {type(ndarray).__name__} that holds Python "

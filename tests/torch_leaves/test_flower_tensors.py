@@ -1,0 +1,15 @@
+"""Flower's records and parameters take PyTorch's tensors, also those that NumPy cannot."""
+
+import ml_dtypes
+import torch
+
+import fedcontract as fc
+from fedcontract.flower import common
+
+
+def test_a_bfloat16_state_dict_comes_back():
+    state = torch.nn.BatchNorm1d(2, dtype=torch.bfloat16).state_dict()
+    torch.testing.assert_close(common.ArrayRecord(state).to_torch_state_dict(), state)
+    arrays = common.parameters_to_ndarrays(common.ndarrays_to_parameters(state.values()))
+    assert arrays[0].dtype == ml_dtypes.bfloat16
+    fc.testing.assert_values_equal(arrays, list(state.values()))
