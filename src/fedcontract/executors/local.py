@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextvars
 import functools
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from fedcontract.compiler.plan import Plan
 from fedcontract.compiler.profiling import note
 from fedcontract.executors.compiling import CompilingExecutor
-from fedcontract.executors.stages import StageResult, StageWork
+from fedcontract.executors.stages import StageResult, StageWork, chunk_size
 from fedcontract.executors.workers import shipping, worker
 from fedcontract.executors.workers.pool import WorkerPool
 from fedcontract.fusion.backend import backend_of
@@ -45,7 +46,7 @@ class LocalExecutor(CompilingExecutor):
         if (result := self._run_vectorized(work)) is not None:
             return result
         if "python" not in work.stage.step.leaf_kinds:
-            return work.merge(self._results(work, lambda chunk: chunk.run(fuse=self._fuse)))
+            return self._run_on_threads(work)
         if worker.is_worker():  # A module that runs a stage on import would start workers for ever.
             return work.merge(chunk.run() for chunk in work.chunks())
         note("not fused: it has a Python leaf, and so runs in worker processes")
@@ -75,6 +76,18 @@ class LocalExecutor(CompilingExecutor):
             return None
         is_wanted = self._vectorize or backend.device_name() not in ("CPU", None)
         return work.run_fused([vectorizer]) if is_wanted else None
+
+    def _run_on_threads(self, work: StageWork) -> StageResult:
+        clients = max(1, len(work.client_ids))
+        chunks = math.ceil(clients / chunk_size(clients))
+        limits = [backend_of(kind).divide_threads(chunks) for kind in work.stage.step.leaf_kinds]
+
+        def run(chunk: StageWork) -> StageResult:
+            for limit in limits:
+                limit()
+            return chunk.run(fuse=self._fuse)
+
+        return work.merge(self._results(work, run))
 
     def _make_threads(self) -> None:
         self._threads = ThreadPoolExecutor(self._workers, thread_name_prefix="fedcontract")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from fedcontract.compiler.plan import ClientStage
@@ -63,6 +63,13 @@ class Backend(abc.ABC):
 
     def share_cores(self) -> None:  # noqa: B027
         """Prepare a worker process that shares its machine with others. It may be called again."""
+
+    def divide_threads(self, chunks: int) -> Callable[[], None]:
+        """A function that a thread of the local executor calls before each chunk of a stage.
+
+        It limits the framework's threads, so that this many chunks can run side by side.
+        """
+        return lambda: None
 
     def adopt(self, value: Any, expected: SequenceType, where: str) -> Elements | None:
         """An argument as a sequence, if it is one of the framework's own datasets.

@@ -19,9 +19,21 @@ from fedcontract.fusion.skipping import SkippingMachine
 from fedcontract.ir import forks
 from fedcontract.ir.failures import ComputationError, LeafError
 
-Program = Callable[[Chunk], Results]
-
 _log = logging.getLogger("fedcontract")
+
+
+@attrs.frozen(eq=False)
+class ChunkResult:
+    """Partial aggregates, a column for each output, and the error of each failed position."""
+
+    totals: Sequence[Any]
+    outputs: Sequence[Sequence[Any]]
+    failures: dict[int, ComputationError]
+
+
+Program = Callable[[Chunk], Results]
+# Any program, or one that catches its clients' errors.
+Runner = Callable[[Chunk], Results | ChunkResult]
 
 
 class NotFusableError(Exception):
@@ -40,7 +52,8 @@ class Fuser(abc.ABC):
     """One way to compile a stage. Its methods, and its programs, may raise `NotFusableError`.
 
     A program raises a `ComputationError` if a client fails. It then runs again on some of the same
-    clients, so a fuser must refuse a stage that prints or writes.
+    clients, so a fuser must refuse a stage that prints or writes. A program that can catch each
+    client's error returns a `ChunkResult` instead, and runs only once.
     """
 
     # A profile's notes: the words before the reason for a refusal, and those for a false alarm.
@@ -52,24 +65,14 @@ class Fuser(abc.ABC):
         return None, chunk
 
     @abc.abstractmethod
-    def compile(self, stage: ClientStage, layout: Any) -> Program:
+    def compile(self, stage: ClientStage, layout: Any) -> Runner:
         """A function from a chunk to its results. It is made once for each stage and layout."""
-
-
-@attrs.frozen(eq=False)
-class ChunkResult:
-    """Partial aggregates, a column for each output, and the error of each failed position."""
-
-    totals: Sequence[Any]
-    outputs: Sequence[Sequence[Any]]
-    failures: dict[int, ComputationError]
 
 
 def run_one_by_one(chunk: Chunk, machine: EagerMachine | None = None) -> ChunkResult:
     """Run each client step by step. One that fails adds nothing, and has None for each output."""
-    loop = _EagerLoop(chunk, machine)
     with section("run clients one by one"):
-        return ChunkResult(*loop.run(), loop.failures)
+        return EagerLoop(chunk, machine).result()
 
 
 def run_fused(chunk: Chunk, fusers: Sequence[Fuser]) -> ChunkResult | None:
@@ -90,16 +93,22 @@ def run_fused(chunk: Chunk, fusers: Sequence[Fuser]) -> ChunkResult | None:
     return None
 
 
-class _EagerLoop(ClientLoop):
+class EagerLoop(ClientLoop):
+    """A loop that goes on when a client fails."""
+
     def __init__(self, chunk: Chunk, machine: EagerMachine | None = None) -> None:
         super().__init__(chunk, machine or EagerMachine())
-        self.failures: dict[int, ComputationError] = {}
+        self._failures: dict[int, ComputationError] = {}
+
+    def result(self) -> ChunkResult:
+        """Run the chunk."""
+        return ChunkResult(*self.run(), self._failures)
 
     def step(self, index: int, totals: Sequence[Any]) -> Results:
         try:
             return super().step(index, totals)
         except ComputationError as error:
-            self.failures[index] = error
+            self._failures[index] = error
             return totals, [None] * len(self.chunk.stage.outputs)
 
 
@@ -107,14 +116,14 @@ class _EagerLoop(ClientLoop):
 class _Compiled:
     """A stage's programs, or the reasons why it has none, by fuser and layout."""
 
-    programs: dict[Hashable, Program | str] = attrs.field(factory=dict)
+    programs: dict[Hashable, Runner | str] = attrs.field(factory=dict)
     lock: forks.Lock = attrs.field(factory=forks.Lock)
 
 
 _cache: weakref.WeakKeyDictionary[ClientStage, _Compiled] = weakref.WeakKeyDictionary()
 
 
-def _program(fuser: Fuser, stage: ClientStage, layout: Hashable) -> Program:
+def _program(fuser: Fuser, stage: ClientStage, layout: Hashable) -> Runner:
     known, key = _cache.get(stage) or _cache.setdefault(stage, _Compiled()), (type(fuser), layout)
     if (program := known.programs.get(key)) is None:
         with known.lock:
@@ -126,7 +135,7 @@ def _program(fuser: Fuser, stage: ClientStage, layout: Hashable) -> Program:
     return program
 
 
-def _compile(fuser: Fuser, stage: ClientStage, layout: Hashable) -> Program | str:
+def _compile(fuser: Fuser, stage: ClientStage, layout: Hashable) -> Runner | str:
     try:
         # A program must not keep its stage alive, or neither would ever leave the cache.
         return fuser.compile(weakref.proxy(stage), layout)
@@ -134,7 +143,7 @@ def _compile(fuser: Fuser, stage: ClientStage, layout: Hashable) -> Program | st
         return str(error.__cause__ if isinstance(error.__cause__, NotFusableError) else error)
 
 
-def _run_program(program: Program, laid_out: Chunk, chunk: Chunk, plainest: Fuser) -> ChunkResult:
+def _run_program(program: Runner, laid_out: Chunk, chunk: Chunk, plainest: Fuser) -> ChunkResult:
     """Run a program, and run it again without the clients that fail.
 
     A program cannot say in which step and line a client failed, so suspects run step by step. If
@@ -144,7 +153,7 @@ def _run_program(program: Program, laid_out: Chunk, chunk: Chunk, plainest: Fuse
     left, rest = list(range(chunk.count)), laid_out
     while True:
         try:
-            totals, columns = program(rest) if left else _EagerLoop(chunk.only([])).run()
+            result = _as_result(program(rest) if left else EagerLoop(chunk.only([])).run())
             break
         except (ComputationError, LeafError) as error:
             flagged = error.suspects if isinstance(error, ChunkError) else []
@@ -155,13 +164,19 @@ def _run_program(program: Program, laid_out: Chunk, chunk: Chunk, plainest: Fuse
         failures |= found
         left = [at for at in left if at not in found]
         rest = laid_out.only(left)
-    if failures:
-        by_position = [dict(zip(left, column, strict=True)) for column in columns]
-        columns = [[column.get(at) for at in range(chunk.count)] for column in by_position]
-    return ChunkResult(totals, columns, dict(sorted(failures.items())))
+    if not failures:
+        return result
+    failures |= {left[at]: error for at, error in result.failures.items()}
+    by_position = [dict(zip(left, column, strict=True)) for column in result.outputs]
+    columns = [[column.get(at) for at in range(chunk.count)] for column in by_position]
+    return ChunkResult(result.totals, columns, dict(sorted(failures.items())))
 
 
-def _failing(program: Program, chunk: Chunk, positions: range) -> Iterator[int]:
+def _as_result(given: Results | ChunkResult) -> ChunkResult:
+    return given if isinstance(given, ChunkResult) else ChunkResult(*given, {})
+
+
+def _failing(program: Runner, chunk: Chunk, positions: range) -> Iterator[int]:
     """Those clients that make a program fail, found by halving a range that is known to fail."""
     if len(positions) == 1:
         yield positions[0]
@@ -173,7 +188,7 @@ def _failing(program: Program, chunk: Chunk, positions: range) -> Iterator[int]:
         yield from _failing(program, chunk, second)
 
 
-def _fails(program: Program, chunk: Chunk) -> bool:
+def _fails(program: Runner, chunk: Chunk) -> bool:
     try:
         program(chunk)
     except (ComputationError, LeafError):
@@ -196,6 +211,7 @@ def _outputs(fuser: Fuser, chunk: Chunk) -> Sequence[Sequence[Any]] | None:
     """The outputs of a chunk, or None if the fuser refuses it or its program fails."""
     try:
         layout, laid_out = fuser.lay_out(chunk)
-        return _program(fuser, chunk.stage, layout)(laid_out)[1]
+        result = _as_result(_program(fuser, chunk.stage, layout)(laid_out))
     except (NotFusableError, ComputationError, LeafError):
         return None
+    return None if result.failures else result.outputs

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from fedcontract.compiler.plan import ClientStage
 from fedcontract.extras import require
 from fedcontract.fusion.backend import Backend
+from fedcontract.fusion.driver import Fuser
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
 from fedcontract.tracing.signatures import Definition
@@ -34,6 +37,16 @@ class TorchBackend(Backend):
     def computation(self, *args: Any) -> Any:
         require("torch", "torch")  # A function with no declared types is traced at its first call.
         return super().computation(*args)
+
+    def fusers(self, stage: ClientStage) -> Sequence[Fuser]:
+        from fedcontract.torch.fused.stage import TorchFuser
+
+        return [TorchFuser()]
+
+    def divide_threads(self, chunks: int) -> Callable[[], None]:
+        from fedcontract.torch import threads
+
+        return threads.divide(chunks)
 
     def device_name(self) -> str:
         from fedcontract.torch import devices

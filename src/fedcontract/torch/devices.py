@@ -15,6 +15,11 @@ def device() -> torch.device:
     return torch.device("cpu")
 
 
+def is_accelerator() -> bool:
+    """Whether that device has a memory of its own."""
+    return device().type != "cpu"
+
+
 def device_name() -> str:
     """That device, for people."""
     chosen = device()

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import torch
 
+from fedcontract.fingerprints.arrays import is_sealed
 from fedcontract.torch import devices
 from fedcontract.types.dtypes import BFLOAT16
 from fedcontract.types.parts import Array
@@ -19,6 +22,7 @@ _NAMES = """
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _NAMES.split()}
 
 _NUMPY = {dtype: np.dtype(name) for name, dtype in DTYPES.items()}
+_uploaded: dict[Hashable, torch.Tensor] = {}
 
 
 def torch_dtype(dtype: Any) -> torch.dtype:
@@ -36,23 +40,37 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def to_tensor(array: Any, device: torch.device | None = None) -> torch.Tensor:
-    """A contiguous tensor, by default on the leaves' device. It may share the array's memory."""
-    array = np.asarray(array)
-    if array.dtype == BFLOAT16:
-        return to_tensor(array.view(np.int16), device).view(torch.bfloat16)
-    flags = array.flags
-    if not (flags.c_contiguous and flags.aligned) or min(array.strides, default=0) < 0:
-        array = array.copy()
-    elif not flags.writeable:
-        array = np.asarray(_Writable(array))
-    tensor, device = torch.from_numpy(array), device or devices.device()
-    return tensor if device.type == "cpu" else tensor.to(device)
+    """A contiguous tensor, by default on the leaves' device. It may share the array's memory.
+
+    A sealed array goes to a GPU once, and stays there for as long as the array lives.
+    """
+    tensor, device = _shared(np.asarray(array)), device or devices.device()
+    if device.type == "cpu":
+        return tensor
+    if not is_sealed(array):
+        return tensor.to(device)
+    key = id(array), tensor.dtype, tensor.shape, device
+    if key not in _uploaded:
+        _uploaded[key] = tensor.to(device)
+        weakref.finalize(array, _uploaded.pop, key, None).atexit = False
+    return _uploaded[key]
 
 
 def to_array(tensor: torch.Tensor) -> Array:
     """A tensor's value. The array may share the tensor's memory."""
     array: Array = from_tensor(tensor)
     return array
+
+
+def _shared(array: Array) -> torch.Tensor:
+    if array.dtype == BFLOAT16:
+        return _shared(array.view(np.int16)).view(torch.bfloat16)
+    flags = array.flags
+    if not (flags.c_contiguous and flags.aligned) or min(array.strides, default=0) < 0:
+        array = array.copy()
+    elif not flags.writeable:
+        array = np.asarray(_Writable(array))
+    return torch.from_numpy(array)
 
 
 class _Writable:

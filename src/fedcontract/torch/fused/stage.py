@@ -1,0 +1,52 @@
+"""A client stage of PyTorch leaves as a program. It names a failed client without a second run."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from fedcontract.compiler.plan import ClientStage
+from fedcontract.compiler.profiling import section
+from fedcontract.fusion.driver import ChunkResult, EagerLoop, Fuser, Runner
+from fedcontract.fusion.loop import Chunk, Results
+from fedcontract.ir import forks
+from fedcontract.torch import devices
+from fedcontract.torch.fused.machines import DeviceMachine, HostMachine, on_device, on_host
+
+# One client's activations may fill a GPU, and a machine has many more workers than GPUs.
+_DEVICE = forks.Lock()
+
+
+class TorchFuser(Fuser):
+    """Prepares a stage's steps once, for chunks of any size and data of any kind."""
+
+    def compile(self, stage: ClientStage, layout: None) -> Runner:
+        if devices.is_accelerator():
+            return functools.partial(_run_on_device, DeviceMachine())
+        return functools.partial(_run_on_host, HostMachine())
+
+
+def _run_on_host(machine: HostMachine, chunk: Chunk) -> ChunkResult:
+    with section("run prepared steps"):
+        return EagerLoop(chunk, machine).result()
+
+
+def _run_on_device(machine: DeviceMachine, chunk: Chunk) -> ChunkResult:
+    with _DEVICE, section("run prepared steps"):
+        shared = {slot: on_device(value) for slot, value in chunk.shared.items()}
+        result = _DeviceLoop(attrs.evolve(chunk, shared=shared), machine).result()
+        return attrs.evolve(result, totals=list(map(on_host, result.totals)))
+
+
+class _DeviceLoop(EagerLoop):
+    """Only the broadcasts and the totals stay on the device from one client to the next."""
+
+    def values_at(self, index: int) -> dict[Any, Any]:
+        return {slot: on_device(value) for slot, value in super().values_at(index).items()}
+
+    def step(self, index: int, totals: Sequence[Any]) -> Results:
+        totals, outputs = super().step(index, totals)
+        return totals, list(map(on_host, outputs))

@@ -1,0 +1,142 @@
+"""A fused stage of PyTorch leaves gives what the plain steps give, in less time and memory."""
+
+import contextlib
+import functools
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch_leaves.plain_fed_avg import clients_of, wrapped
+
+import fedcontract as fc
+from fedcontract.fingerprints.arrays import seal
+from fedcontract.torch import devices
+from fedcontract.torch.tensors import to_tensor
+
+SIZES = [(4, 3), (2,), (), (3, 3, 2)] * 4  # A chunk has two of these clients.
+CLIENTS = clients_of(lambda rows: (torch.randn(rows, 3), torch.randint(2, (rows,))), SIZES)
+ROW = fc.TensorType(np.float32, [2])
+
+
+@contextlib.contextmanager
+def running(**options):
+    executor = fc.framework.LocalExecutor(**options)
+    with (
+        contextlib.closing(executor),
+        fc.framework.use_context(fc.framework.ExecutionContext(executor)),
+    ):
+        yield
+
+
+def process_of(*layers):
+    model = wrapped(nn.Sequential(*layers), nn.CrossEntropyLoss(), CLIENTS, metrics=["accuracy"])
+    return fc.learning.algorithms.build_weighted_fed_prox(
+        model, 0.1, fc.learning.optimizers.build_adam(0.01)
+    )
+
+
+@functools.cache
+def process_for(place):
+    """A stage is prepared once, so each place gets a process of its own."""
+    torch.manual_seed(0)
+    return process_of(nn.Linear(3, 4, False), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 2))
+
+
+@pytest.fixture(params=["host", "device"])
+def place(request, monkeypatch):
+    """The steps that a GPU would take run on the CPU's tensors too."""
+    monkeypatch.setattr(devices, "is_accelerator", lambda: request.param == "device")
+    return request.param
+
+
+def test_fusing_and_workers_do_not_change_a_round(place):
+    process = process_for(place)
+    state = process.initialize()
+    with running(fuse=False):
+        expected = process.next(state, CLIENTS)
+    with running(workers=1), fc.framework.Profile() as profile:
+        alone = process.next(state, CLIENTS)
+    with running(workers=3):
+        fc.testing.assert_values_equal(process.next(state, CLIENTS), alone)
+    assert "run prepared steps" in str(profile) and "one by one" not in str(profile)
+    same = fc.testing.assert_values_equal if place == "host" else fc.testing.assert_values_close
+    same(alone, expected)
+
+
+def test_a_failed_client_is_named_with_its_step_and_no_data_is_read_again(place):
+    class Counted(torch.utils.data.IterableDataset):
+        readings = 0
+
+        def __iter__(self):
+            self.readings += 1
+            return iter(CLIENTS[0])
+
+    process, neighbour, messages = process_for(place), Counted(), []
+    bad = [CLIENTS[0][0], (torch.zeros(2, 3), torch.tensor([0, 5]))]
+    for fuse in (True, False):
+        with running(fuse=fuse), pytest.raises(fc.framework.ClientError) as caught:
+            process.next(process.initialize(), [*CLIENTS[:4], neighbour, bad, *CLIENTS[6:]])
+        messages.append(str(caught.value))
+        assert list(caught.value.failures) == ["5"] and neighbour.readings == len(messages)
+    assert messages[0] == messages[1] and "Target 5 is out of bounds" in messages[0]
+
+
+def test_sequences_strings_and_failing_arithmetic_beside_a_leaf(place):
+    double = fc.torch.computation(lambda row: 2 * row, ROW)
+
+    def step(rows, shift):
+        doubled = fc.sequence_map(lambda row: double(row) + shift, rows)
+        total = fc.sequence_sum(doubled)
+        top = fc.arrays.max(double(total))
+        checked = fc.arrays.require(top < 100, top, "too large")
+        return doubled, total, fc.arrays.where(checked > 0, "up", "down")
+
+    @fc.federated_computation(fc.FederatedType(fc.SequenceType(ROW), fc.CLIENTS), ROW)
+    def mapped(data, shift):
+        return fc.federated_map(step, (data, fc.federated_value(shift, fc.CLIENTS)))
+
+    with running():
+        found = mapped([[[1, 2], [3, 4]], [[-5, -6]]], [1, 0])
+        with pytest.raises(fc.framework.ClientError, match=r"(?s)'1' failed.*too large.*fused_st"):
+            mapped([[[1, 2]], [[99, 0]]], [0, 0])
+    expected = [([[3, 4], [7, 8]], [10, 12], "up"), ([[-9, -12]], [-9, -12], "down")]
+    fc.testing.assert_values_equal([(list(rows), *rest) for rows, *rest in found], expected)
+
+
+def test_the_cohort_alone_divides_the_threads_and_the_users_setting_stays():
+    seen = set()
+
+    class Watching(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            seen.add(torch.get_num_threads())
+            return iter(CLIENTS[1])
+
+    process, before = process_for("host"), torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        for workers in (1, 3):
+            with running(workers=workers):
+                for clients, share in [(5, 1), (1, 4), (2, 2)]:
+                    seen.clear()
+                    process.next(process.initialize(), [Watching() for _ in range(clients)])
+                    assert seen == {share}
+        with ThreadPoolExecutor(1) as new:
+            assert torch.get_num_threads() == new.submit(torch.get_num_threads).result() == 4
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_a_sealed_array_is_shared_on_a_cpu_and_goes_to_another_device_once():
+    array, elsewhere = seal(np.ones(3, np.float32)), torch.device("meta")
+    assert to_tensor(array, torch.device("cpu")).data_ptr() == array.ctypes.data
+    uploaded = weakref.ref(to_tensor(array, elsewhere))
+    assert to_tensor(array, elsewhere) is uploaded()
+    changing = array.copy()
+    assert to_tensor(changing, elsewhere) is not to_tensor(changing, elsewhere)
+    del array
+    gc.collect()
+    assert uploaded() is None
