@@ -1,4 +1,4 @@
-"""The results of `compare.py` as tables and a chart. Results are by workload, entrant and turn."""
+"""A comparison's results as tables and a chart. Results are by workload, entrant and turn."""
 
 import pathlib
 import statistics
@@ -9,6 +9,7 @@ OURS = "fedcontract"
 UNCHANGED = "fedcontract, on `tf.data`"
 BARE = "fedcontract, `metrics=[]`"
 BY_HAND = "`hand_fused.py`"
+LOOP = "A plain loop on one thread"
 PEERS = ("FedJAX", "pfl", "Flower", "TFF")
 
 
@@ -21,16 +22,18 @@ def tables(results: dict) -> str:
         ),
         f"Times the time of {BY_HAND}, with `metrics=[]`": lambda own: _ratio(own, BARE, BY_HAND),
     }
-    names = dict.fromkeys(name for own in results.values() for name in own)
-    parts = [
-        _table("", results, {label: map(cell, results.values()) for label, cell in ratios.items()}),
-        _table(
-            "Round (first round), in seconds; peak MiB",
-            results,
-            {name: [_figures(own.get(name)) for own in results.values()] for name in names},
-        ),
-    ]
-    return "\n\n".join(parts)
+    return _both_tables(results, ratios)
+
+
+def everyday_tables(results: dict) -> str:
+    """The same for the everyday models, with the test losses."""
+    rows = {
+        "Times faster than pfl": lambda own: _ratio(own, "pfl", OURS),
+        "Times faster than a plain loop on one thread": lambda own: _ratio(own, LOOP, OURS),
+        "Test loss in fedcontract": lambda own: f"{_median(own[OURS], 'test_loss'):.4f}",
+        "Test loss in pfl": lambda own: f"{_median(own['pfl'], 'test_loss'):.4f}",
+    }
+    return _both_tables(results, rows)
 
 
 def draw(results: dict, path: pathlib.Path) -> None:
@@ -47,6 +50,19 @@ def draw(results: dict, path: pathlib.Path) -> None:
         panel.spines[["top", "right", "bottom"]].set_visible(False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         chart.savefig(path, metadata={"Date": None})
+
+
+def _both_tables(results: dict, ratios: dict) -> str:
+    names = dict.fromkeys(name for own in results.values() for name in own)
+    parts = [
+        _table("", results, {label: map(cell, results.values()) for label, cell in ratios.items()}),
+        _table(
+            "Round (first round), in seconds; peak MiB",
+            results,
+            {name: [_figures(own.get(name)) for own in results.values()] for name in names},
+        ),
+    ]
+    return "\n\n".join(parts)
 
 
 def _table(corner: str, results: dict, rows: dict) -> str:
