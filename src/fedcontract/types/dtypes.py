@@ -82,7 +82,7 @@ def is_real_number(value: object) -> bool:
 
 def finfo(dtype: np.dtype[Any]) -> np.finfo[Any]:
     """The precision and the range of a floating-point dtype."""
-    return ml_dtypes.finfo(dtype)
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def is_shape(spec: object) -> bool:
