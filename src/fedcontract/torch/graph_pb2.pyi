@@ -25,14 +25,16 @@ class Constant(_message.Message):
     def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Graph(_message.Message):
-    __slots__ = ("nodes", "results", "sample_sizes")
+    __slots__ = ("nodes", "results", "sample_sizes", "sparse_masks")
     NODES_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_SIZES_FIELD_NUMBER: _ClassVar[int]
+    SPARSE_MASKS_FIELD_NUMBER: _ClassVar[int]
     nodes: _containers.RepeatedCompositeFieldContainer[Node]
     results: _containers.RepeatedScalarFieldContainer[int]
     sample_sizes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., results: _Optional[_Iterable[int]] = ..., sample_sizes: _Optional[_Iterable[int]] = ...) -> None: ...
+    sparse_masks: bool
+    def __init__(self, nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., results: _Optional[_Iterable[int]] = ..., sample_sizes: _Optional[_Iterable[int]] = ..., sparse_masks: bool = ...) -> None: ...
 
 class Node(_message.Message):
     __slots__ = ("op", "arguments", "outputs", "no_grad")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -12,10 +14,11 @@ import torch
 from fedcontract.ir.failures import LeafError
 from fedcontract.ir.leaves import Leaf, Reach
 from fedcontract.torch import devices, tensors
-from fedcontract.torch.running import draws
+from fedcontract.torch.running import draws, eager
 from fedcontract.torch.running.interpreter import Interpreter, NodeError
 from fedcontract.torch.stored import ops, payloads, shapes
 from fedcontract.torch.stored.graphs import Graph
+from fedcontract.torch.stored.listed import REFUSED
 from fedcontract.types.algebra import StructType, TensorType, Type
 from fedcontract.types.parts import Array, part_types
 from fedcontract.types.source import Source
@@ -40,22 +43,25 @@ class TorchLeaf(Leaf):
 
     def verify(self) -> None:
         graphs, constants = self.stored
+        if graphs[0].fails:
+            raise ValueError(f"The first graph of {self.name} gives no result.")
         for graph in graphs:
-            found = self._sample_results(graph, constants)
-            if len(found) != len(self._results) or not all(map(_fits, found, self._results)):
-                raise TypeError(
-                    f"{self.name} is declared as {self.type_signature}, "
-                    f"but its graph gives {StructType(list(map(_type_of, found)))}."
-                )
+            if not graph.fails:
+                found = shapes.results_of(graph, self._parameters, constants)
+                if len(found) != len(self._results) or not all(map(_fits, found, self._results)):
+                    raise TypeError(
+                        f"{self.name} is declared as {self.type_signature}, "
+                        f"but its graph gives {StructType(list(map(_type_of, found)))}."
+                    )
 
     def ops(self) -> Mapping[str, Reach]:
-        names = sorted(payloads.op_names(self.payload))
-        # An overload that is refused keeps its whole name, apart from those that are not.
-        return {
-            f"torch:{ops.family_of(name) if ops.find(name) else name}"
-            + ".default" * (not ops.find(name) and name in ops.listed.PURE): ops.reach_of(name)
-            for name in names
-        }
+        listed, others = dict[str, Reach](), dict[str, Reach]()
+        for name in sorted(payloads.op_names(self.payload)):
+            if op := ops.find(name):
+                listed[f"torch:{op.family}"] = "pure"
+            else:
+                others[f"torch:{name}"] = REFUSED.get(ops.family_of(name), "unknown")
+        return listed | others
 
     @functools.cached_property
     def is_random(self) -> bool:
@@ -69,31 +75,37 @@ class TorchLeaf(Leaf):
 
     def run(self, parts: Sequence[Any], seed: Any) -> list[Any]:
         results = self.call([tensors.to_tensor(part) for part in parts], seed)
-        return [tensors.to_array(result) for result in results]
+        return [
+            tensors.to_array(result.clone() if is_shared else result.contiguous())
+            for result, is_shared in zip(results, self._returns_inputs, strict=True)
+        ]
+
+    def run_eagerly(self, parts: Sequence[Any], seed: Any) -> list[Any]:
+        if self.function is not None:
+            with contextlib.suppress(eager.NotEagerError):
+                return eager.run(self.function, self.stored[0], parts, seed)
+        return self.run(parts, seed)
 
     def call(self, inputs: Sequence[torch.Tensor], seed: Any) -> list[torch.Tensor]:
         """Like `run`, on tensors of the leaves' device. A result may share an input's memory."""
-        failure = None
+        branch = None
         for number, interpreter in enumerate(self._interpreters):
             generator = draws.generator_for(seed, devices.device()) if self.is_random else None
             try:
                 return self._checked(interpreter(inputs, generator))
             except NodeError as error:
                 cause = error.__cause__
-                line = self.lines[number][error.position] if self.lines else self.source
+                line = (self.lines and self.lines[number][error.position]) or self.source
                 if not isinstance(cause, ops.OtherBranchError):
-                    op = self.stored[0][number].nodes[error.position].op.family
-                    raise LeafError(f"{op}: {cause}\n  {line or ''}".rstrip()) from cause
-                failure = failure or line
-        sizes = ", ".join(
-            str(list(tensor.shape))
-            for tensor, (_, shape) in zip(inputs, self._parameters, strict=True)
-            if None in shape
-        )
-        raise LeafError(
-            f"{self.name} depends on a size in a way that was not traced for the shapes {sizes}."
-            f"\n  {failure or ''}".rstrip()
-        )
+                    op = self.stored[0][number].nodes[error.position].op
+                    problem = str(cause) if op.is_own else f"{op.family}: {cause}"
+                    raise LeafError(f"{problem}\n  {line or ''}".rstrip()) from cause
+                branch = branch or line
+        pairs = zip(inputs, self._parameters, strict=True)
+        sizes = ", ".join(str(list(x.shape)) for x, (_, shape) in pairs if None in shape)
+        problem = f"{self.name} branches on a size, and was not traced for the shapes {sizes}."
+        way_out = "Declare the size, or choose with torch.where."
+        raise LeafError("\n  ".join(map(str, filter(None, (problem, branch, way_out)))))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TorchLeaf, (self.name, self.type_signature, self.payload, self.source, self.lines)
@@ -112,6 +124,11 @@ class TorchLeaf(Leaf):
         constants = [tensors.to_tensor(array) for array in arrays]
         return [Interpreter(graph, constants, devices.device()) for graph in graphs]
 
+    @functools.cached_property
+    def _returns_inputs(self) -> list[bool]:
+        flags = (x.returns_inputs for x in self._interpreters)
+        return list(map(any, itertools.zip_longest(*flags)))
+
     def _checked(self, results: list[torch.Tensor]) -> list[torch.Tensor]:
         for result, declared in zip(results, self._results, strict=True):
             if not _fits(result, declared):
@@ -119,35 +136,16 @@ class TorchLeaf(Leaf):
                 raise LeafError(f"{self.name} gave {_type_of(result)} in place of {wanted}.")
         return results
 
-    def _sample_results(self, graph: Graph, constants: Sequence[Array]) -> list[shapes.Spec]:
-        if len(graph.sample_sizes) != sum(shape.count(None) for _, shape in self._parameters):
-            raise ValueError(f"{self.name} needs one sample for each unknown size.")
-        samples = iter(graph.sample_sizes)
-        values: list[Any] = [
-            shapes.Spec(dtype, tuple(next(samples) if size is None else size for size in shape))
-            for dtype, shape in self._parameters
-        ]
-        for node in graph.nodes:
-            try:
-                if node.op.name == ops.CONSTANT:
-                    array = constants[node.arguments["index"]]
-                    outputs: Any = [shapes.Spec(tensors.torch_dtype(array.dtype), array.shape)]
-                else:
-                    outputs = shapes.infer(node.op, node.given(values.__getitem__))
-            except Exception as error:  # PyTorch raises errors of many classes.
-                problem = f"{node.op.name} in {self.name} cannot take its arguments"
-                raise ValueError(f"{problem}: {error!r:.300}") from error
-            if len(outputs) != len(node.outputs):
-                raise ValueError(f"{node.op.name} in {self.name} gives {len(outputs)} outputs.")
-            values += outputs
-        return [values[value] for value in graph.results]
-
 
 def _declared(whole: Type) -> list[tuple[torch.dtype, Any]]:
     found = []
     for part in part_types(whole):
         if not isinstance(part, TensorType) or part.shape is None:
             raise TypeError(f"A PyTorch leaf cannot take or return {part}.")
+        if len(part.shape) > payloads.MAX_RANK:
+            raise TypeError(
+                f"A PyTorch leaf's tensors have at most {payloads.MAX_RANK} dimensions."
+            )
         found.append((tensors.torch_dtype(part.dtype), tuple(part.shape)))
     return found
 

@@ -21,6 +21,8 @@ _NAMES = """
 """
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _NAMES.split()}
 
+CPU = torch.device("cpu")
+
 _NUMPY = {dtype: np.dtype(name) for name, dtype in DTYPES.items()}
 _uploaded: dict[Hashable, torch.Tensor] = {}
 

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 
 from fedcontract.ir import seeds
-from fedcontract.torch import devices
 from fedcontract.torch.stored import listed, ops
 
 Tensor = torch.Tensor
@@ -32,13 +31,6 @@ def generator_for(seed: Any, device: torch.device) -> torch.Generator:
         state.numpy().view(np.int64)[_WORDS] = words & 0xFFFFFFFF
         generator.set_state(state)
     return generator
-
-
-def seed_globally(seed: Any) -> None:
-    """Give PyTorch's own generator that stream, for a function that runs eagerly."""
-    device = devices.device()
-    state = generator_for(seed, device).get_state()
-    (torch if device.type == "cpu" else torch.cuda).set_rng_state(state)
 
 
 def seeded(op: ops.Op) -> Callable[..., Any]:

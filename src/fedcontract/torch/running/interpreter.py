@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -43,7 +44,7 @@ class Interpreter:
         self._graph, self._constants, self._device = graph, constants, device
         self._flow = Flow(graph)
         self._slots: list[Any] = [None] * graph.size
-        self._generator = self._slot(None)
+        self._generator, self._borrowed = self._slot(None), self._slot(None)
         self._gradients = [node for node in graph.nodes if node.op.name == ops.GRADIENTS]
         self._sources = {value for node in self._gradients for value in node.inputs("tensors")}
         self._nested = {x for node in self._gradients for x in self._flow.differentiated(node)}
@@ -55,10 +56,25 @@ class Interpreter:
         for self._position, node in enumerate(graph.nodes):
             self._with_grad = self._position < last and not node.no_grad
             self._add(node)
+        stored = [x.outputs[0] for x in graph.nodes if x.op.name == ops.CONSTANT]
+        is_stored = self._flow.sharing(graph.results, stored)
+        for value in dict.fromkeys(itertools.compress(graph.results, is_stored)):
+            self._step(Tensor.clone, [value], value)
+        self.returns_inputs = self._flow.sharing(graph.results, range(graph.inputs))
+        self._writes = any(node.written() for node in graph.nodes)
         self._calls = self._finished()
 
     def __call__(self, inputs: Sequence[Tensor], generator: Any) -> list[Tensor]:
+        if torch.is_inference_mode_enabled() or torch._C._is_any_autocast_enabled():
+            # The caller's modes would take away gradients and change dtypes.
+            with torch.inference_mode(False), torch._C._DisableAutocast():
+                return self._run(inputs, generator)
+        return self._run(inputs, generator)
+
+    def _run(self, inputs: Sequence[Tensor], generator: Any) -> list[Tensor]:
         slots = self._slots.copy()
+        if self._writes:
+            slots[self._borrowed] = set(map(_memory, itertools.chain(inputs, self._constants)))
         slots[: len(inputs)], slots[self._generator] = inputs, generator
         set_grad, had_grad, position = torch._C._set_grad_enabled, torch.is_grad_enabled(), 0
         set_grad(False)
@@ -99,6 +115,17 @@ class Interpreter:
             self._step(_watched, [value], value)
 
     def _add(self, node: Node) -> None:
+        for value in node.written():
+            self._step(_own, [value, self._borrowed], value)
+        # A write makes a new value to take gradients for, since autograd refuses to follow it.
+        renewed = self._sources.intersection(node.written() if self._with_grad else ())
+        for value in renewed:
+            self._step(_unwatched, [value], value)
+        self._add_call(node)
+        for value in renewed:
+            self._step(_watched, [value], value)
+
+    def _add_call(self, node: Node) -> None:
         op, outputs = node.op, node.outputs
         if op.name == ops.CONSTANT:
             self._slots[outputs[0]] = self._constants[node.arguments["index"]]
@@ -154,7 +181,29 @@ def differentiate(
     found: Sequence[Tensor | None] = [None] * len(tensors)
     if scalar.requires_grad and tensors:
         found = torch.autograd.grad(scalar, tensors, None, keep, nest, allow_unused=True)
-    return [torch.zeros_like(x) if y is None else y for x, y in zip(tensors, found, strict=True)]
+    return [
+        torch.zeros_like(tensor)
+        if slope is None
+        else slope.to_dense()
+        if slope.is_sparse
+        else slope
+        for tensor, slope in zip(tensors, found, strict=True)
+    ]
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _own(tensor: Tensor, borrowed: set[int]) -> Tensor:
+    """A last defence, in case an op returns its argument and neither its schema nor we know it."""
+    if _memory(tensor) in borrowed and tensor.numel():
+        raise ValueError("It would write to an argument of the leaf. Clone the tensor first.")
+    return tensor
+
+
+def _unwatched(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.is_leaf else tensor
 
 
 def _watched(tensor: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from fedcontract.torch.stored import ops
 from fedcontract.torch.stored.graphs import Graph, Node
 
+_CHECKS = (ops.CHECK, ops.CHECK_SHAPE, ops.FAIL, ops.REQUIRE)
+
 
 class Flow:
     """Answers for one graph. Values that may share memory count as one, by their `owner`."""
@@ -27,13 +29,18 @@ class Flow:
         """Whether any node may write to a value's memory."""
         return self._owner(value) in self._written
 
+    def sharing(self, values: Iterable[int], others: Iterable[int]) -> list[bool]:
+        """For each value, whether it may share memory with one of the others."""
+        owners = self._owners(others)
+        return [self._owner(value) in owners for value in values]
+
     def needed(self, values: Iterable[int], *, checks: bool = True) -> list[Node]:
         """The nodes that it takes to compute some values, and to make the checks."""
         values = set(values)
         owners, kept, draws = self._owners(values), [], False
         for node in reversed(self._graph.nodes):
             if (
-                (checks and node.op.name in (ops.CHECK, ops.CHECK_SHAPE, ops.REQUIRE))
+                (checks and node.op.name in _CHECKS)
                 or (draws and node.op.name == ops.SEED)
                 or values.intersection(node.outputs)
                 or owners & self._owners(node.written())
@@ -69,7 +76,8 @@ class Flow:
     def _owner(self, value: int) -> int:
         parents = self._parents
         while parents[value] != value:
-            parents[value] = value = parents[parents[value]]
+            parents[value] = parents[parents[value]]
+            value = parents[value]
         return value
 
     def _owners(self, values: Iterable[int]) -> set[int]:

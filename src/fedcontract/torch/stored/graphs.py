@@ -37,7 +37,7 @@ class Node:
     def carriers(self) -> list[int]:
         """The inputs to which a gradient may go back from the outputs."""
         family = self.op.family
-        if family in listed.WITHOUT_GRADIENT or (self.op.is_own and family != ops.GRADIENTS):
+        if family in listed.WITHOUT_GRADIENT or family == ops.DATA or self.op.is_about_sizes:
             return []
         return self.inputs("self") if family.endswith("_as") else self.inputs()
 
@@ -59,11 +59,17 @@ class Graph:
     nodes: Sequence[Node]
     results: Sequence[int]
     sample_sizes: Sequence[int] = ()
+    sparse_masks: bool = False
 
     @property
     def size(self) -> int:
         """The number of values."""
         return self.inputs + sum(len(node.outputs) for node in self.nodes)
+
+    @property
+    def fails(self) -> bool:
+        """Whether the graph stands for sizes at which the function raised an error."""
+        return bool(self.nodes) and self.nodes[-1].op.name == ops.FAIL
 
     @property
     def needs_seed(self) -> bool:

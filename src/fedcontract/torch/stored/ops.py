@@ -6,16 +6,16 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import attrs
 import torch
 
-from fedcontract.ir.leaves import Reach
 from fedcontract.torch.stored import listed
 
 CONSTANT, GRADIENTS, CHECK, CHECK_SHAPE = "fc.constant", "fc.gradients", "fc.check", "fc.has_shape"
 DATA, REQUIRE, SEED, SIZE = "fc.data", "fc.require", "fc.manual_seed", "fc.size"
+FAIL, NO_BACKWARD = "fc.fail", "fc.no_backward"
 
 # Where a tensor lives, and what it draws from, is for the process that runs the leaf to say.
 SUPPLIED = frozenset({"device", "generator", "layout", "non_blocking", "pin_memory"})
@@ -43,6 +43,10 @@ def _require(condition: Any, message: str) -> tuple[()]:
     if not condition:
         raise ValueError(message)
     return ()
+
+
+def _fail(message: str) -> NoReturn:
+    raise ValueError(message)
 
 
 def _bounded(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -85,6 +89,8 @@ _OWN: dict[str, tuple[str, Any]] = {
     SEED: ("(Tensor seed) -> ()", None),
     DATA: ("(Tensor(a) self) -> Tensor(a)", operator.attrgetter("data")),
     REQUIRE: ("(Tensor self, str assert_msg) -> ()", _require),
+    NO_BACKWARD: ("(Tensor(a) self, Tensor[] inputs) -> Tensor(a)", lambda x, _: x.detach()),
+    FAIL: ("(str message) -> ()", _fail),
     CHECK: ("(Scalar condition, bool expected) -> ()", _check),
     CHECK_SHAPE: ("(Tensor self, int[] shape) -> ()", _check_shape),
     SIZE: ("(Tensor self, int dim) -> Scalar", lambda tensor, dim: tensor.shape[dim]),
@@ -108,6 +114,11 @@ class Op:
     def is_own(self) -> bool:
         """Whether the op belongs to the format, and not to ATen."""
         return self.name in _OWN
+
+    @property
+    def is_about_sizes(self) -> bool:
+        """Whether the op reads, computes or checks sizes, and so needs no tensor's values."""
+        return self.name in (CHECK, CHECK_SHAPE, FAIL) or not self.gives_tensors
 
     @functools.cached_property
     def parameters(self) -> dict[str, Any]:
@@ -172,11 +183,6 @@ def family_of(name: str) -> str:
         return name
     packet = name.partition(".")[0]
     return packet if packet.endswith("__") else packet.removesuffix("_")
-
-
-def reach_of(name: str) -> Reach:
-    """What an op can touch."""
-    return "pure" if find(name) else listed.REFUSED.get(family_of(name), "unknown")
 
 
 @functools.lru_cache(4096)

@@ -37,19 +37,26 @@ _LITERALS: dict[str, tuple[type, ...]] = {
 _TAKE_SIZES = ("TensorType", "NumberType", "SymIntType")
 
 
-def write(graphs: Sequence[Graph], constants: Sequence[Array]) -> bytes:
-    """The payload. The same graphs always give the same bytes."""
-    payload = pb.Payload()
-    for array in constants:
-        payload.constants.add(dtype=array.dtype.name, shape=array.shape, data=array.tobytes())
-    for graph in graphs:
-        stored = payload.graphs.add(results=graph.results, sample_sizes=graph.sample_sizes)
+def write(traced: Sequence[tuple[Graph, Sequence[Array]]]) -> bytes:
+    """The payload for some graphs, each with its constants. The same ones give the same bytes."""
+    payload, numbers = pb.Payload(), dict[Any, int]()
+    for graph, constants in traced:
+        stored = payload.graphs.add(
+            results=graph.results, sample_sizes=graph.sample_sizes, sparse_masks=graph.sparse_masks
+        )
         for node in graph.nodes:
+            arguments = node.arguments
+            if node.op.name == ops.CONSTANT:
+                array = constants[arguments["index"]]
+                key = array.dtype.name, array.shape, array.tobytes()
+                if key not in numbers:
+                    payload.constants.add(dtype=key[0], shape=key[1], data=key[2])
+                arguments = {"index": numbers.setdefault(key, len(numbers))}
             entry = stored.nodes.add(
                 op=node.op.name, outputs=len(node.outputs), no_grad=node.no_grad
             )
-            for name in filter(node.arguments.__contains__, node.op.parameters):
-                is_list = isinstance(given := node.arguments[name], list)
+            for name in filter(arguments.__contains__, node.op.parameters):
+                is_list = isinstance(given := arguments[name], list)
                 items = map(_write_item, given if is_list else [given])
                 entry.arguments.add(name=name, items=items, is_list=is_list)
     return payload.SerializeToString(deterministic=True)
@@ -126,7 +133,7 @@ def _read_graph(graph: pb.Graph, inputs: int, constants: int) -> Graph:
         is_tensor += [op.gives_tensors] * entry.outputs
     if not all(value < len(is_tensor) and is_tensor[value] for value in graph.results):
         raise ValueError("A result of a PyTorch leaf is not one of its tensors.")
-    return Graph(inputs, nodes, list(graph.results), list(graph.sample_sizes))
+    return Graph(inputs, nodes, list(graph.results), list(graph.sample_sizes), graph.sparse_masks)
 
 
 def _read_argument(op: ops.Op, argument: pb.Argument, is_tensor: Sequence[bool]) -> Any:

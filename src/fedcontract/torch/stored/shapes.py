@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from fedcontract.torch.stored import listed, ops
-from fedcontract.torch.stored.graphs import items_of, map_items
+from fedcontract.torch.stored.graphs import Graph, items_of, map_items
 from fedcontract.torch.stored.payloads import MAX_ITEMS, MAX_RANK
+from fedcontract.torch.tensors import torch_dtype
+from fedcontract.types.parts import Array
 
 MASKED = ("index", "index_put", "masked_select", "nonzero")
 
@@ -32,6 +34,33 @@ class NeedsValuesError(Exception):
 _known: dict[str, Sequence[Any]] = {}
 
 
+def results_of(
+    graph: Graph, parameters: Sequence[tuple[torch.dtype, Any]], constants: Sequence[Array]
+) -> list[Spec]:
+    """What a graph gives at its sample sizes, or a `ValueError` if an op cannot run."""
+    if len(graph.sample_sizes) != sum(shape.count(None) for _, shape in parameters):
+        raise ValueError("A graph needs one sample for each unknown size.")
+    samples = iter(graph.sample_sizes)
+    values: list[Any] = [
+        Spec(dtype, tuple(next(samples) if size is None else size for size in shape))
+        for dtype, shape in parameters
+    ]
+    for node in graph.nodes:
+        try:
+            if node.op.name == ops.CONSTANT:
+                array = constants[node.arguments["index"]]
+                outputs: Any = [Spec(torch_dtype(array.dtype), array.shape)]
+            else:
+                given = node.given(values.__getitem__)
+                outputs = infer(node.op, given, sparse=graph.sparse_masks)
+        except Exception as error:  # PyTorch raises errors of many classes.
+            raise ValueError(f"{node.op.name} cannot take its arguments: {error!r:.300}") from error
+        if len(outputs) != len(node.outputs):
+            raise ValueError(f"{node.op.name} has {len(outputs)} outputs, not {len(node.outputs)}.")
+        values += outputs
+    return [values[value] for value in graph.results]
+
+
 def infer(op: ops.Op, arguments: Mapping[str, Any], *, sparse: bool = False) -> Sequence[Any]:
     """A `Spec` or a number for each output, given one for each argument.
 
@@ -41,7 +70,7 @@ def infer(op: ops.Op, arguments: Mapping[str, Any], *, sparse: bool = False) -> 
         return _gradients(**arguments)
     if op.name in (ops.SEED, ops.REQUIRE):
         return _scalar(op, arguments[next(iter(op.parameters))])
-    if op.name == ops.DATA:
+    if op.name in (ops.DATA, ops.NO_BACKWARD):
         return [arguments["self"]]
     if op.is_own:
         result = op.function(*(arguments[name] for name in op.parameters))
@@ -68,7 +97,7 @@ def _infer(op: ops.Op, full: Mapping[str, Any], arguments: Mapping[str, Any]) ->
     given = map_items(_on_meta, arguments) | op.supplied(_META)
     if "generator" in op.parameters:
         given["generator"] = None
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.no_grad():
         result = op.function(**given)
     specs = [Spec(x.dtype, tuple(x.shape)) for x in ([result] if op.gives_one else result)]
     if any(len(spec.shape) > MAX_RANK for spec in specs):
@@ -104,8 +133,12 @@ def _limit_pieces(op: ops.Op, full: Mapping[str, Any]) -> None:
     if op.family in ("unbind", "split", "unsafe_split") and full["self"].shape:
         if isinstance(each := full.get("split_size", 1), int):
             pieces = full["self"].shape[full["dim"]] // max(each, 1)
-    if pieces > MAX_ITEMS or (op.family == "diff" and full["n"] > MAX_RANK):
-        raise ValueError(f"{op.family} is asked for too many pieces.")
+    if pieces > MAX_ITEMS:
+        raise ValueError(f"{op.family} may give at most {MAX_ITEMS:,} pieces.")
+    if op.family == "diff" and full["n"] > MAX_RANK:
+        raise ValueError(f"diff may be repeated at most {MAX_RANK} times.")
+    if op.family == "meshgrid" and len(full["tensors"]) > MAX_RANK:
+        raise ValueError(f"A tensor may have at most {MAX_RANK} dimensions.")
 
 
 def _without_masks(op: ops.Op, given: dict[str, Any], sparse: bool) -> tuple[ops.Op, Any]:

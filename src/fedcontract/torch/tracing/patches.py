@@ -1,18 +1,23 @@
-"""Two things of the whole process that differ while any thread traces."""
+"""What differs in the whole process while any thread traces. Real tensors are not affected."""
 
 from __future__ import annotations
 
 import builtins
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch._dynamo  # PyTorch would import it during a trace, and it notes the builtins.
 
 from fedcontract.ir import forks
+from fedcontract.torch.stored import ops
 from fedcontract.torch.tracing.stand_ins import StandIn
 
 _LEN = builtins.len
+_FUNCTION: Any = torch.autograd.function._SingleLevelFunction
+_APPLY: Any = vars(torch._C._FunctionBase)["apply"]
 
 
 def _length(value: Any, /) -> Any:
@@ -20,8 +25,24 @@ def _length(value: Any, /) -> Any:
     return value.shape[0] if type(value) is StandIn and value.sizes else _LEN(value)
 
 
+def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """`autograd.Function.apply`, with a mark on each result that only its `backward` could pass."""
+    results = _APPLY(cls, *args, **kwargs)
+    inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, StandIn)]
+    if inputs and torch.is_grad_enabled():
+        for result in results if isinstance(results, tuple) else [results]:
+            if isinstance(result, StandIn):
+                given = {"self": result, "inputs": inputs}
+                result.become(result.recorder.record(ops.NO_BACKWARD, given))
+    return results
+
+
 # Libraries such as transformers ask `torch.compiler.is_compiling()`, to avoid branches on data.
-_PATCHES = ((builtins, "len", _length), (torch.compiler, "_is_compiling_flag", True))
+_PATCHES = (
+    (builtins, "len", _length),
+    (_FUNCTION, "apply", classmethod(_apply)),
+    (torch.compiler, "_is_compiling_flag", True),
+)
 _lock = forks.Lock()
 _before: list[list[Any]] = []  # What each open block found. The first has the true values.
 
@@ -30,7 +51,7 @@ _before: list[list[Any]] = []  # What each open block found. The first has the t
 def patched() -> Iterator[None]:
     """A block in which a function is traced."""
     with _lock:
-        _before.append([getattr(owner, name) for owner, name, _ in _PATCHES])
+        _before.append([inspect.getattr_static(owner, name) for owner, name, _ in _PATCHES])
         for owner, name, value in _PATCHES:
             setattr(owner, name, value)
     try:

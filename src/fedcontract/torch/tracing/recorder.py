@@ -7,7 +7,7 @@ pass follows the first, and the graph checks the condition. The others are left 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,12 +19,13 @@ from fedcontract.torch.stored import ops, payloads, shapes
 from fedcontract.torch.stored.flow import Flow
 from fedcontract.torch.stored.graphs import Graph, Node, Ref, items_of, map_items
 from fedcontract.torch.stored.shapes import Spec
+from fedcontract.torch.tracing.samples import SAMPLES
 from fedcontract.torch.tracing.sizes import SYMBOLS, Size
 from fedcontract.torch.tracing.stand_ins import StandIn, refuse
+from fedcontract.types.algebra import TensorType
 from fedcontract.types.parts import Array
-from fedcontract.types.source import explain, user_line
+from fedcontract.types.source import user_line
 
-_CPU = torch.device("cpu")
 # No leaf may see memory that nothing wrote, and a tensor that is made anew is a copy.
 _REPLACED = {
     "empty.memory_format": "zeros",
@@ -38,19 +39,18 @@ _REPLACED = {
 class Recorder(TorchDispatchMode):
     """`followed` are the samples that the graph is for. The rest only show which sizes vary."""
 
-    def __init__(self, samples: int, followed: Sequence[int], constants: list[Array]) -> None:
+    def __init__(self, followed: Sequence[int]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.alive, self.followed, self.parted = list(range(samples)), list(followed), list[int]()
-        self.constants, self.nodes = constants, list[Node]()
-        self.opaque: list[Node] = []  # The nodes in the `forward` of an `autograd.Function`.
+        self.alive, self.followed, self.parted = (
+            list(range(len(SAMPLES))),
+            list(followed),
+            list[int](),
+        )
+        self.constants, self.nodes = list[Array](), list[Node]()
         self._inputs = self._values = 0
         self._captured: dict[int, tuple[torch.Tensor, StandIn]] = {}
         self._varying: set[int] = set()  # The values whose sizes may depend on the argument.
         self._checked: set[int] = set()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the first op imports the compiler, which takes seconds.
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -68,8 +68,9 @@ class Recorder(TorchDispatchMode):
         """The nodes so far."""
         return Graph(self._inputs, self.nodes, results)
 
-    def input(self, specs: dict[int, Spec]) -> StandIn:
+    def input(self, part: TensorType) -> StandIn:
         """A stand-in for the next part of the argument."""
+        specs = {at: sample.spec(part) for at, sample in enumerate(SAMPLES)}
         if len(set(specs.values())) > 1:
             self._varying.add(self._values)
             self._checked.add(self._values)
@@ -144,8 +145,8 @@ class Recorder(TorchDispatchMode):
 
     def constant(self, array: Array) -> StandIn:
         """A stand-in for an array."""
+        node = self._add(ops.named(ops.CONSTANT), {"index": len(self.constants)}, 1)
         self.constants.append(array)
-        node = self._add(ops.named(ops.CONSTANT), {"index": len(self.constants) - 1}, 1)
         spec = Spec(tensors.torch_dtype(array.dtype), array.shape)
         return self._stand_in(node.outputs[0], dict.fromkeys(self.alive, spec), wants_grad=False)
 
@@ -169,12 +170,14 @@ class Recorder(TorchDispatchMode):
         self.branch(size.apply("eq", size.wrap_int(number := found.pop())))
         return number
 
-    def check_shape(self, tensor: StandIn) -> None:
-        """Have the graph check the sizes that were the same in all samples, since they are read."""
-        if tensor.value in self._varying - self._checked and tensor.recorder is self:
-            self._checked.add(tensor.value)
-            shape = [size if isinstance(size, int) else -1 for size in tensor.sizes]
-            self._add(ops.named(ops.CHECK_SHAPE), {"self": tensor, "shape": shape}, 0)
+    def check_shapes(self, read: Iterable[Any]) -> None:
+        """Have the graph check the sizes that were the same in all samples, once they are read."""
+        for tensor in read:
+            if isinstance(tensor, StandIn) and self.traced(tensor).value in self._varying:
+                shape = [size if isinstance(size, int) else -1 for size in tensor.sizes]
+                if tensor.value not in self._checked and max(shape, default=-1) >= 0:
+                    self._checked.add(tensor.value)
+                    self._add(ops.named(ops.CHECK_SHAPE), {"self": tensor, "shape": shape}, 0)
 
     def known_value(self, tensor: StandIn, reader: str) -> torch.Tensor:
         """A tensor's value, if it follows from constants alone."""
@@ -188,8 +191,8 @@ class Recorder(TorchDispatchMode):
                 "Choose with torch.where, and keep numbers in tensors.",
             )
         with _disable_current_modes():
-            constants = [tensors.to_tensor(array, _CPU) for array in self.constants]
-            return Interpreter(graph, constants, _CPU)([], None)[0]
+            constants = [tensors.to_tensor(array, tensors.CPU) for array in self.constants]
+            return Interpreter(graph, constants, tensors.CPU)([], None)[0]
 
     def _known(self, item: Any, reader: str) -> Any:
         if isinstance(item, torch.Tensor):
@@ -210,7 +213,7 @@ class Recorder(TorchDispatchMode):
             try:
                 given = map_items(lambda x: _in_sample(x, sample), arguments)  # noqa: B023
                 with _disable_current_modes():
-                    outputs[sample] = shapes.infer(op, given, sparse=sample == 1)
+                    outputs[sample] = shapes.infer(op, given, sparse=SAMPLES[sample].sparse_masks)
             except shapes.NeedsValuesError as error:
                 refuse(f"The shape that {op.family} gives would depend on the data.", str(error))
             except Exception as error:
@@ -230,7 +233,6 @@ class Recorder(TorchDispatchMode):
     def _keep(self, samples: list[int], error: Exception | None) -> None:
         if not (followed := [x for x in self.followed if x in samples]):
             assert error is not None
-            error.add_note(explain("").rstrip())
             raise error
         self.alive, self.followed = samples, followed
 
@@ -240,7 +242,7 @@ class Recorder(TorchDispatchMode):
 
     def _branch_on_ones(self, arguments: Mapping[str, Any]) -> None:
         """The rank that `squeeze` gives depends on the sizes, and Python may read it."""
-        self.check_shape(tensor := arguments["self"])
+        self.check_shapes([tensor := arguments["self"]])
         for axis in items_of(arguments.get("dim", list(range(len(tensor.sizes))))):
             if tensor.sizes:
                 bool(tensor.sizes[axis] == 1)
@@ -249,13 +251,10 @@ class Recorder(TorchDispatchMode):
         stored = map_items(self._stored, arguments)
         if len(self.nodes) >= payloads.MAX_NODES:
             refuse(f"A function may call at most {payloads.MAX_NODES:,} ops.", "Split it up.")
-        is_opaque = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-        no_grad = not (torch.is_grad_enabled() or is_opaque or op.is_own)
+        no_grad = not (torch.is_grad_enabled() or op.is_about_sizes or op.name == ops.CONSTANT)
         values = range(self._values, self._values + outputs)
         self.nodes.append(node := Node(op, stored, values, no_grad, user_line()))
         self._values += outputs
-        if is_opaque:
-            self.opaque.append(node)
         if self._varying.intersection(node.inputs()) or op.family in shapes.MASKED:
             self._varying.update(values)
         return node

@@ -7,6 +7,7 @@ Python and from C++. So no code can learn a size without the trace's knowledge.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -30,6 +31,17 @@ _METHODS = {
     "or_": "or",
     "sym_int": "trunc",
 }
+
+
+_ON_SYMBOLS: dict[str, Any] = {
+    **{f"fc.{x}": getattr(torch, f"sym_{x}") for x in ("float", "max", "min", "not", "sqrt")},
+    "fc.pow": operator.pow,
+}
+
+
+def on_symbols(op: ops.Op, *operands: Any) -> Any:
+    """An op about sizes, in a way that leaves them unknown."""
+    return _ON_SYMBOLS.get(op.name, op.function)(*operands)
 
 
 class Judge(Protocol):

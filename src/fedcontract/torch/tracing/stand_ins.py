@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -18,6 +20,7 @@ _READS_SIZES = frozenset(
     {"__getitem__", "__iter__", "__len__", "__setitem__", "nelement", "numel", "shape", "size"}
 )
 _HOOKS = "grad_fn register_hook register_post_accumulate_grad_hook"
+_READS_MEMORY = frozenset({"storage_offset", "stride"})
 _NEEDS_AUTOGRAD = frozenset({"backward", "grad", "retain_grad"})
 
 
@@ -48,6 +51,11 @@ class StandIn(torch.Tensor):
         self.sizes = sizes
         self.earlier: list[StandIn] = []  # What it was before each assignment to its `data`.
 
+    @property
+    def forms(self) -> list[StandIn]:
+        """The values whose gradients add up to this tensor's."""
+        return [*self.earlier, self]
+
     def become(self, other: StandIn) -> None:
         """Change places with another, as an op does that changes a tensor but not its memory."""
         torch._C._swap_tensor_impl(self, other)
@@ -75,16 +83,18 @@ class StandIn(torch.Tensor):
         if name in ("__get__", "__set__"):
             name = "set_" * (name == "__set__") + func.__self__.__name__  # type: ignore[attr-defined]
         first = args[0] if args else None
+        if func is torch.autograd.grad:
+            return _autograd(*args, **kwargs)
         if name in _NEEDS_AUTOGRAD:
             refuse(
                 f"A traced function cannot use autograd's {name}.",
-                "Get the gradients from torch.gradients(loss, tensors) of this library.",
+                "Get the gradients from fc.torch.gradients(loss, tensors).",
             )
         if name == "set_data" and not isinstance(first, StandIn):
             refuse("A tensor from outside a traced function is given new data.", "Use copy_.")
         if isinstance(first, StandIn):
             if name in _READS_SIZES:
-                first.recorder.check_shape(first)
+                first.recorder.check_shapes([*args, *kwargs.values()])
             if name in _READS_VALUES:
                 return func(first.recorder.known_value(first, name), *args[1:], **kwargs)
             if name in _HOOKS.split():
@@ -92,10 +102,38 @@ class StandIn(torch.Tensor):
                     "A hook on the backward pass cannot be stored.",
                     "Remove the hook, and change the gradients after they are computed.",
                 )
+            if name in _READS_MEMORY:
+                refuse(f"A traced function cannot know a tensor's {name}.", "Use its shape.")
             if name in _OWN_WAYS:
                 return _OWN_WAYS[name](*args, **kwargs)
+        if inspect.isfunction(func) and not func.__qualname__.startswith("Tensor."):
+            # A function such as `F.interpolate` reads sizes as the user's own code does.
+            return torch.overrides.redispatch_function(func, types, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
+
+
+def gradients(scalar: StandIn, sources: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """One node of the graph."""
+    forms = [scalar.recorder.traced(source).forms for source in sources]
+    given = {"scalar": scalar, "tensors": [form for each in forms for form in each]}
+    found = iter(scalar.recorder.record(ops.GRADIENTS, given))
+    return [functools.reduce(torch.add, itertools.islice(found, len(each))) for each in forms]
+
+
+def _autograd(outputs: Any, inputs: Any, **options: Any) -> tuple[torch.Tensor, ...]:
+    """`torch.autograd.grad`, as models call it for a penalty on their own gradients."""
+    weights = options["grad_outputs"]
+    weights = weights if isinstance(weights, list | tuple) else [weights] * len(outputs)
+    if options["is_grads_batched"]:
+        refuse("A traced function cannot take a batch of gradients.", "Take them one by one.")
+    with torch.enable_grad():
+        pairs = zip(outputs, weights, strict=True)
+        terms = [x.reshape(()) if y is None else (x * y.detach()).sum() for x, y in pairs]
+        if options["create_graph"] and any(getattr(y, "wants_grad", False) for y in weights):
+            refuse("Gradients cannot flow into grad_outputs.", "Detach them.")
+        found = gradients(functools.reduce(torch.add, terms), inputs)
+    return tuple(slope if options["create_graph"] else slope.detach() for slope in found)
 
 
 def _set_wants_grad(tensor: StandIn, requires_grad: bool = True) -> StandIn:
@@ -125,6 +163,7 @@ def _reshape_in_place(name: str, tensor: StandIn, *args: Any, **kwargs: Any) -> 
 _RESHAPES = ("detach", "squeeze", "t", "transpose", "unsqueeze")
 _OWN_WAYS: dict[str, Callable[..., Any]] = {
     **{f"{name}_": functools.partial(_reshape_in_place, name) for name in _RESHAPES},
+    "__deepcopy__": lambda tensor, _: tensor.detach().clone(),
     "data": _data,
     "set_data": _set_data,
     "contiguous": _contiguous,
