@@ -11,15 +11,16 @@ _ELEMENTWISE = """
     abs absolute acos acosh add addcdiv addcmul angle arccos arcsin arctan arctan2 asin asinh atan
     atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift
     bitwise_xor ceil clamp clamp_max clamp_min clip complex conj copysign cos cosh deg2rad digamma
-    div divide eq erf erfc erfinv exp exp2 expm1 floor floor_divide fmax fmin fmod frac ge greater
-    greater_equal gt heaviside hypot imag isclose isfinite isin isinf isnan isneginf isposinf le
-    lerp less less_equal lgamma log log10 log1p log2 logaddexp logical_and logical_not logical_or
-    logical_xor logit lt masked_fill maximum minimum mul multiply nan_to_num ne neg negative
-    not_equal polar positive pow rad2deg real reciprocal remainder round rsqrt rsub sgn sign signbit
-    sin sinc sinh special_entr special_erf special_erfc special_expit special_expm1 special_gammaln
-    special_log1p special_log_ndtr special_logit special_ndtr special_ndtri special_xlog1py
-    special_xlogy sqrt square sub subtract tan tanh true_divide trunc where xlogy
-    __and__ __iand__ __ilshift__ __ior__ __irshift__ __ixor__ __lshift__ __or__ __rshift__ __xor__
+    div divide eq erf erfc erfinv exp exp2 expm1 float_power floor floor_divide fmax fmin fmod frac
+    ge greater greater_equal gt heaviside hypot imag isclose isfinite isin isinf isnan isneginf
+    isposinf ldexp le lerp less less_equal lgamma log log10 log1p log2 logaddexp logaddexp2
+    logical_and logical_not logical_or logical_xor logit lt masked_fill maximum minimum mul multiply
+    nan_to_num ne neg negative not_equal polar positive pow rad2deg real reciprocal remainder
+    resolve_conj resolve_neg round rsqrt rsub sgn sign signbit sin sinc sinh special_entr
+    special_erf special_erfc special_expit special_expm1 special_gammaln special_log1p
+    special_log_ndtr special_logit special_ndtr special_ndtri special_xlog1py special_xlogy sqrt
+    square sub subtract tan tanh true_divide trunc where xlogy __and__ __iand__ __ilshift__ __ior__
+    __irshift__ __ixor__ __lshift__ __or__ __rshift__ __xor__
 """
 _ACTIVATIONS = """
     celu elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid log_softmax
@@ -27,48 +28,54 @@ _ACTIVATIONS = """
 """
 _REDUCTIONS = """
     all amax amin aminmax any argmax argmin argsort bucketize count_nonzero cummax cummin cumprod
-    cumsum diff kthvalue linalg_norm linalg_vector_norm logcumsumexp logsumexp max mean median min
-    nanmean nansum norm prod quantile searchsorted sort std std_mean sum topk trace var var_mean
+    cumsum diff dist histc kthvalue linalg_norm linalg_vector_norm logcumsumexp logsumexp max mean
+    median min mode msort nanmean nanmedian nansum norm prod quantile renorm searchsorted sort std
+    std_mean sum topk trace trapezoid var var_mean
 """
 _PRODUCTS = """
-    addbmm addmm addmv baddbmm bilinear bmm cdist cosine_similarity cross dot einsum inner kron
-    linalg_cross linear matmul mm mv outer pairwise_distance tensordot
+    addbmm addmm addmv addr baddbmm bilinear bmm cdist cosine_similarity cross dot einsum inner kron
+    linalg_cross linalg_multi_dot linalg_vecdot linear matmul mm mv outer pairwise_distance pdist
+    tensordot vdot
 """
 _MATRICES = """
-    det fft_fft fft_fft2 fft_ifft fft_ifft2 fft_irfft fft_irfft2 fft_rfft fft_rfft2 inverse
-    linalg_cholesky linalg_det linalg_eigh linalg_eigvalsh linalg_inv linalg_matrix_norm linalg_qr
-    linalg_slogdet linalg_solve linalg_solve_triangular linalg_svd linalg_svdvals logdet
+    det fft_fft fft_fft2 fft_fftn fft_fftshift fft_ifft fft_ifft2 fft_ifftn fft_ifftshift fft_irfft
+    fft_irfft2 fft_irfftn fft_rfft fft_rfft2 fft_rfftn inverse linalg_cholesky linalg_cholesky_ex
+    linalg_det linalg_eigh linalg_eigvalsh linalg_inv linalg_matrix_norm linalg_pinv linalg_qr
+    linalg_slogdet linalg_solve linalg_solve_triangular linalg_svd linalg_svdvals logdet stft
 """
 _SHAPES = """
-    alias broadcast_to cat chunk clone concat concatenate constant_pad_nd contiguous copy detach
-    diag diag_embed diagonal expand expand_as flatten flip hstack moveaxis movedim mT narrow numpy_T
-    pad permute ravel repeat repeat_interleave reshape reshape_as roll rot90 select slice split
-    split_with_sizes squeeze stack swapaxes swapdims t tensor_split tile to transpose tril triu
-    unbind unflatten unfold unsafe_chunk unsafe_split unsqueeze view view_as view_as_complex
-    view_as_real vstack _to_copy
-    atleast_1d atleast_2d atleast_3d broadcast_tensors meshgrid type_as
+    alias atleast_1d atleast_2d atleast_3d block_diag broadcast_tensors broadcast_to cat chunk clone
+    column_stack concat concatenate constant_pad_nd contiguous copy detach diag diag_embed diagflat
+    diagonal dstack expand expand_as flatten flip fliplr flipud hstack meshgrid mH moveaxis movedim
+    mT narrow numpy_T pad permute ravel repeat repeat_interleave reshape reshape_as roll rot90
+    select slice split split_with_sizes squeeze stack swapaxes swapdims t tensor_split tile to
+    transpose tril triu type_as unbind unflatten unfold unsafe_chunk unsafe_split unsqueeze view
+    view_as view_as_complex view_as_real vstack _to_copy
 """
 _INDEXING = """
-    embedding gather index index_add index_copy index_fill index_put index_select masked_scatter
-    masked_select nonzero one_hot scatter scatter_add scatter_reduce take_along_dim
+    embedding embedding_bag embedding_renorm gather index index_add index_copy index_fill index_put
+    index_select masked_scatter masked_select nonzero one_hot scatter scatter_add scatter_reduce
+    take take_along_dim
 """
 _FACTORIES = """
     arange eye fill full full_like linspace logspace new_full new_ones new_zeros ones ones_like
-    scalar_tensor zero zeros zeros_like
+    scalar_tensor tril_indices triu_indices zero zeros zeros_like
 """
 _LAYERS = """
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d
     adaptive_max_pool2d adaptive_max_pool3d avg_pool1d avg_pool2d avg_pool3d batch_norm
-    channel_shuffle conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
-    group_norm gru_cell im2col instance_norm layer_norm lstm_cell max_pool1d max_pool2d max_pool3d
+    channel_shuffle col2im conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
+    grid_sampler group_norm gru_cell im2col instance_norm layer_norm lstm_cell max_pool1d
+    max_pool1d_with_indices max_pool2d max_pool2d_with_indices max_pool3d max_pool3d_with_indices
     pixel_shuffle pixel_unshuffle rms_norm rnn_relu_cell rnn_tanh_cell upsample_bicubic2d
     upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
-    upsample_trilinear3d _weight_norm
+    upsample_trilinear3d _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d _weight_norm
 """
 _LOSSES = """
     binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss cross_entropy_loss
-    hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss nll_loss_nd
-    poisson_nll_loss smooth_l1_loss soft_margin_loss triplet_margin_loss
+    hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss multi_margin_loss
+    nll_loss_nd poisson_nll_loss smooth_l1_loss soft_margin_loss triplet_margin_loss
 """
 # These draw from the leaf's seed. The second group does so only while it drops something out.
 _DRAWS = """

@@ -145,7 +145,8 @@ def _without_masks(op: ops.Op, given: dict[str, Any], sparse: bool) -> tuple[ops
     """An op that gives the same shapes, and takes positions where this one takes a mask."""
 
     def count(shape: Sequence[int]) -> int:
-        return (math.prod(shape) + sparse) // (1 + sparse)
+        whole = math.prod(shape)
+        return min((whole + 1) // 2, max(whole - 1, 0)) if sparse else whole
 
     tensor = given["self"]
     if op.family == "nonzero":
