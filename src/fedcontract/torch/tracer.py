@@ -53,7 +53,8 @@ def trace_torch(definition: Definition) -> TorchLeaf:
             graph = _failing(recorder, error)
         traced.append((graph, recorder.constants))
         pending = sorted(recorder.parted)
-    if result is None:
+    # A function that works only for a size of 1 has a fault.
+    if result is None or (errors and all(x.fails or 1 in x.sample_sizes for x, _ in traced)):
         raise _with_line(errors[0])
     traced.sort(key=lambda pair: pair[0].fails)
     return TorchLeaf(
@@ -131,11 +132,7 @@ def _trace(definition: Definition, recorder: Recorder) -> tuple[Graph, Type]:
     whole = recorder.graph([tensor.value for tensor in containers.flatten(result)])
     flow = Flow(whole)
     needed = flow.needed(whole.results)
-    for asked in (node for node in needed if node.op.name == ops.GRADIENTS):
-        for lost in (x for x in flow.differentiated(asked) if x.op.name == ops.NO_BACKWARD):
-            problem = "The backward of a torch.autograd.Function cannot be stored."
-            way_out = "Write it with plain ops, as in x + (x.round() - x).detach()."
-            raise RefusalError(explain(problem, way_out, lost.line))
+    _refuse_lost_effects(whole, flow, needed, recorder.captured)
     sample = SAMPLES[recorder.followed[0]]
     graph = attrs.evolve(
         whole.keeping(needed),
@@ -143,6 +140,21 @@ def _trace(definition: Definition, recorder: Recorder) -> tuple[Graph, Type]:
         sparse_masks=sample.sparse_masks,
     )
     return graph, _type_of(result)
+
+
+def _refuse_lost_effects(
+    whole: Graph, flow: Flow, needed: Sequence[Node], captured: Sequence[int]
+) -> None:
+    for asked in (node for node in needed if node.op.name == ops.GRADIENTS):
+        for lost in (x for x in flow.differentiated(asked) if x.op.name == ops.NO_BACKWARD):
+            problem = "The backward of a torch.autograd.Function cannot be stored."
+            way_out = "Write it with plain ops, as in x + (x.round() - x).detach()."
+            raise RefusalError(explain(problem, way_out, lost.line))
+    outside = list(filter(flow.is_written, captured))
+    for lost in (x for x in whole.nodes if outside and any(flow.sharing(x.written(), outside))):
+        problem = "A traced function writes to a tensor from outside it, which no call would keep."
+        way_out = "Pass it as an argument and return it. In a module, use register_buffer."
+        raise RefusalError(explain(problem, way_out, lost.line))
 
 
 def _failing(recorder: Recorder, error: Exception) -> Graph:

@@ -57,7 +57,8 @@ def trace_checked(
         "so every client and call would get the same numbers."
     )
     way_out = (
-        "Use the random ops of TensorFlow, Keras or JAX. Draw a constant outside the function."
+        "Use the random ops of TensorFlow, Keras, JAX or PyTorch. "
+        "Draw a constant outside the function."
     )
     raise TypeError(explain(problem, way_out, function_line(definition.function)))
 

@@ -216,6 +216,18 @@ def named(name: str) -> Op:
     return op
 
 
+def without_out(overload: Any) -> str | None:
+    """For an overload that writes its one result to `out`, the listed one that returns it."""
+    *arguments, last = overload._schema.arguments or [None]
+    if last is None or not last.is_out:
+        return None
+    wanted, packet = [(x.name, x.type) for x in arguments], overload.overloadpacket
+    for name in (name_of(getattr(packet, x)) for x in packet.overloads()):
+        if (op := find(name)) and [(x.name, x.type) for x in op.schema.arguments] == wanted:
+            return name
+    return None
+
+
 def name_of(overload: Any) -> str:
     """The stored name of one of PyTorch's overloads."""
     return str(overload.name()).removeprefix("aten::")

@@ -1,4 +1,4 @@
-"""What differs in the whole process while any thread traces. Real tensors are not affected."""
+"""What differs in the whole process while any thread traces. Other threads get the same results."""
 
 from __future__ import annotations
 
@@ -38,10 +38,12 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 # Libraries such as transformers ask `torch.compiler.is_compiling()`, to avoid branches on data.
+# What `torch.compile` wraps runs as it was written.
 _PATCHES = (
     (builtins, "len", _length),
     (_FUNCTION, "apply", classmethod(_apply)),
     (torch.compiler, "_is_compiling_flag", True),
+    (torch._dynamo.eval_frame, "_stance", torch._dynamo.eval_frame.DynamoStance("force_eager")),
 )
 _lock = forks.Lock()
 _before: list[list[Any]] = []  # What each open block found. The first has the true values.

@@ -34,6 +34,11 @@ _REPLACED = {
     "lift_fresh": "clone",
     "_assert_async.msg": ops.REQUIRE,
 }
+_WAYS_OUT = {
+    "_pack_padded_sequence": "Run the layer on the padded batch, and gather at lengths - 1.",
+    "_unique2": "Count with scatter_add or one_hot, whose shapes do not depend on the data.",
+    "bincount": "Count with scatter_add or one_hot, whose shapes do not depend on the data.",
+}
 
 
 class Recorder(TorchDispatchMode):
@@ -68,6 +73,11 @@ class Recorder(TorchDispatchMode):
         """The nodes so far."""
         return Graph(self._inputs, self.nodes, results)
 
+    @property
+    def captured(self) -> list[int]:
+        """The values of the tensors from outside the function."""
+        return [stand_in.value for _, stand_in in self._captured.values()]
+
     def input(self, part: TensorType) -> StandIn:
         """A stand-in for the next part of the argument."""
         specs = {at: sample.spec(part) for at, sample in enumerate(SAMPLES)}
@@ -97,14 +107,20 @@ class Recorder(TorchDispatchMode):
             name = _REPLACED[name]
             given = {key: x for key, x in given.items() if key in ops.named(name).parameters}
         with torch._C.DisableTorchFunctionSubclass():
-            return self.record(name, given)
+            if (plain := ops.without_out(func)) is None:
+                return self.record(name, given)
+            target = self.traced(given.pop(func._schema.arguments[-1].name))
+            result = self.record(plain, given)
+            if target.sizes != result.sizes:
+                refuse("A tensor that is given as `out` would be resized.", "Leave `out` out.")
+            return self.record("copy_", {"self": target, "src": result})
 
     def record(self, name: str, given: Mapping[str, Any]) -> Any:
         """Add an op, and return what it would, with stand-ins for tensors."""
         if (op := ops.find(name)) is None:
             refuse(
                 f"The op {name} is not in the list of PyTorch's pure ops, so it cannot be stored.",
-                "Write this step with other ops, or in a python_computation.",
+                _WAYS_OUT.get(name, "Write this step with other ops, or in a python_computation."),
             )
         given = {key: list(x) if isinstance(x, tuple) else x for key, x in given.items()}
         arguments = map_items(self._item, {x: given[x] for x in given if x not in ops.SUPPLIED})
