@@ -46,9 +46,9 @@ _MATRICES = """
 _SHAPES = """
     alias atleast_1d atleast_2d atleast_3d block_diag broadcast_tensors broadcast_to cat chunk clone
     column_stack concat concatenate constant_pad_nd contiguous copy detach diag diag_embed diagflat
-    diagonal dstack expand expand_as flatten flip fliplr flipud hstack matrix_H meshgrid mH moveaxis movedim
-    mT narrow numpy_T pad permute ravel repeat repeat_interleave reshape reshape_as roll rot90
-    select slice split split_with_sizes squeeze stack swapaxes swapdims t tensor_split tile to
+    diagonal dstack expand expand_as flatten flip fliplr flipud hstack matrix_H meshgrid mH moveaxis
+    movedim mT narrow numpy_T pad permute ravel repeat repeat_interleave reshape reshape_as roll
+    rot90 select slice split split_with_sizes squeeze stack swapaxes swapdims t tensor_split tile to
     transpose tril triu type_as unbind unflatten unfold unsafe_chunk unsafe_split unsqueeze view
     view_as view_as_complex view_as_real vstack _to_copy
 """
