@@ -13,6 +13,7 @@ import attrs
 
 from fedcontract.executors.lazy_data import Deferred, LazyData, LazyElements, LazySequence
 from fedcontract.executors.remote import Remote, Roster, roster_covered_by
+from fedcontract.fingerprints.arrays import is_sealed
 from fedcontract.fusion.backend import backends
 from fedcontract.ir.failures import ClientError, ClientTypeError, blaming
 from fedcontract.ir.walk import Origin
@@ -130,11 +131,16 @@ def from_python(
     )
 
 
+def result_of(tensor: Any) -> Any:
+    """A tensor as the user gets it: a copy, unless it is a sealed array, which cannot change."""
+    return tensor if is_sealed(tensor) and tensor.ndim else to_result(tensor)
+
+
 def to_python(value: Any, declared: Type, cohort: Cohort) -> Any:
-    """A result as NumPy values in their Python containers, sharing no memory with anything."""
+    """A result as NumPy values in their Python containers, sharing no memory that can change."""
     match declared:
         case TensorType():
-            return to_result(value)
+            return result_of(value)
         case SequenceType(element=element):
             with blaming(Origin(("reading a sequence",))):
                 return [in_containers(element, map(to_result, parts)) for parts in value]

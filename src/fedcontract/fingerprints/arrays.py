@@ -16,8 +16,11 @@ import numpy as np
 from fedcontract.types.parts import Array
 
 _ALIGNMENT = 64  # TensorFlow and XLA copy an array that is not so aligned.
+# A smaller array is not worth a file or a message of its own.
+_SMALL_BYTES = 4096
 # By the id of each sealed array, its hash under each header: `a.shape = ...` works on any array.
 _sealed: dict[int, dict[bytes, str]] = {}
+_by_hash = weakref.WeakValueDictionary[str, Array]()
 
 
 def content_hash(array: Array | np.generic) -> str:
@@ -55,6 +58,19 @@ def seal(array: Array) -> Array:
     _sealed[id(view)] = {}
     weakref.finalize(view, _sealed.pop, id(view)).atexit = False
     return view
+
+
+def sealed_if_large(value: Any) -> Any:
+    """A value that is sealed if it is an array of more than 4 KiB of numbers.
+
+    Equal arrays give one result, so the processes that are built from a model share its weights.
+    """
+    is_large = isinstance(value, np.ndarray) and value.nbytes > _SMALL_BYTES
+    if not is_large or value.dtype == object or is_sealed(value):
+        return value
+    name = content_hash(sealed := seal(value))
+    known = _by_hash.setdefault(name, sealed)
+    return known if content_hash(known) == name else sealed
 
 
 def is_sealed(array: object) -> bool:

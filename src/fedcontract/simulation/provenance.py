@@ -12,6 +12,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from fedcontract.fingerprints.arrays import content_hash, is_sealed
 from fedcontract.fingerprints.settings import digest
 from fedcontract.learning.accounting import PrivacyAccountant
 from fedcontract.learning.templates import LearningProcess
@@ -19,6 +20,7 @@ from fedcontract.simulation.history import History
 from fedcontract.simulation.ledgers import Ledger, covers, including, without_noise
 from fedcontract.types import containers
 from fedcontract.types.dtypes import is_float
+from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
 
 _ELEMENTS_LOOKED_AT = 64
@@ -33,6 +35,7 @@ class _Cost:
 
 
 _costs: dict[str, _Cost] = {}
+_digests_by_hash: dict[str, str] = {}
 
 
 class Provenance:
@@ -99,5 +102,12 @@ def _key_of_state(state: Any) -> str:
 
 
 def _digests(value: Any) -> list[str]:
-    arrays = map(np.asarray, containers.flatten(value))
-    return [digest([repr(x.tolist()) if x.dtype == object else x.tobytes()]) for x in arrays]
+    return [_digest(np.asarray(x)) for x in containers.flatten(value)]
+
+
+def _digest(array: Array) -> str:
+    """A digest that ignores the shape, as a content hash does not. A sealed array is read once."""
+    known, key = (_digests_by_hash, content_hash(array)) if is_sealed(array) else ({}, "")
+    if key not in known:
+        known[key] = digest([repr(array.tolist()) if array.dtype == object else array.tobytes()])
+    return known[key]

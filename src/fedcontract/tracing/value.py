@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from fedcontract.fingerprints.arrays import is_sealed
 from fedcontract.ir import nodes
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.tracing import signatures
@@ -309,7 +310,8 @@ def to_value(source: Any, expected: Type | None = None) -> Value:
             f"A dataset of type {declared} cannot be a constant of a federated computation.",
             "Pass it as an argument, or make it inside a tf_computation.",
         )
-    constant = emit(nodes.Constant(to_array(source, declared).copy()))
+    array = to_array(source, declared)
+    constant = emit(nodes.Constant(array if is_sealed(array) else array.copy()))
     constant._trace.froze_a_tensor |= is_tensor(source)
     return constant
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
+from fedcontract.fingerprints.arrays import sealed_if_large
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.learning.optimizers.loss_scale import LossScale
 from fedcontract.tracing.computation import Computation
@@ -71,6 +72,12 @@ class LocalModel:
     settings: Mapping[str, Any] = attrs.field(factory=dict)
     cannot_train: str = ""
     cannot_evaluate: str = ""
+
+    def __attrs_post_init__(self) -> None:
+        # Once sealed, frozen weights are shared by the model, its contracts and all states.
+        trainable, others = self.initial_weights
+        others = [x if at in self.changing else sealed_if_large(x) for at, x in enumerate(others)]
+        object.__setattr__(self, "initial_weights", ModelWeights(trainable, others))
 
     @property
     def weights_type(self) -> Type:
