@@ -133,8 +133,8 @@ def test_a_checkpoint_of_another_model_run_or_release_is_refused(process, tmp_pa
     with pytest.raises(CheckpointError, match="noise_key is 'fixed' there and 'secret' here"):
         run(tmp_path, 2, process, noise_key=None)
     with zipfile.ZipFile(tmp_path / "round-000002.ckpt", "w") as newer:
-        newer.writestr("manifest.json", json.dumps({"format_version": 2}))
-    with pytest.raises(CheckpointError, match="newer format version 2"):
+        newer.writestr("manifest.json", json.dumps({"format_version": 3}))
+    with pytest.raises(CheckpointError, match="newer format version 3"):
         run(tmp_path, 3, process)
 
 

@@ -3,36 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import json
 import logging
 import re
 import tokenize
-import urllib.parse
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
-import numpy as np
 from google.protobuf.message import DecodeError
 
-from fedcontract.executors.arguments import Cohort, from_python
 from fedcontract.executors.remote import Remote
-from fedcontract.ir import codec, computation_pb2
+from fedcontract.fingerprints.arrays import content_hash, is_sealed
 from fedcontract.learning.accounting import PrivacyAccountant
 from fedcontract.safe_files import replacing
+from fedcontract.simulation.entries import entries_of, read_state, tensors_by_path, write_entry
+from fedcontract.simulation.frozen_files import FrozenFiles
 from fedcontract.simulation.history import Failure, Round
 from fedcontract.simulation.storage import CheckpointError, locked
-from fedcontract.types import npy
-from fedcontract.types.algebra import StructType, TensorType, Type
-from fedcontract.types.mismatch import fields_by_path
-from fedcontract.types.parts import Array, in_containers, parts_of
-from fedcontract.types.values import to_array, to_result
+from fedcontract.types.algebra import StructType, Type
+from fedcontract.types.parts import Array
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# A file that names no frozen array keeps this version, which earlier releases read.
+_SELF_CONTAINED_VERSION = 1
 _KEPT = 2
 _FAILURE_FIELDS = (str, int, str, str, str, bool)
 _NAME = re.compile(r"round-(\d+)\.ckpt")
@@ -80,9 +77,10 @@ class Checkpoints:
         }
         self._history: list[bytes] = []
         self._whole: list[Path] = []
+        self._frozen = FrozenFiles(folder / "frozen")
         # This also refuses now what could not be saved after a round.
         self._layouts = {
-            name: {path: str(tensor) for path, tensor in _fields(declared, name)}
+            name: {path: str(tensor) for path, tensor in tensors_by_path(declared, name)}
             for name, declared in self._types.items()
         }
 
@@ -99,8 +97,13 @@ class Checkpoints:
         states = snapshot.client_states
         tokens = {client: own.token for client, own in states.items() if isinstance(own, Remote)}
         held = {client: own for client, own in states.items() if client not in tokens}
+        entries = entries_of("state", self._types["state"], snapshot.state)
+        for index, own in enumerate(held.values()):
+            entries |= entries_of(f"clients/{index}", self._types["client_state"], own)
+        hashes = {name: content_hash(x) for name, x in entries.items() if is_sealed(x)}
+        frozen = {hashes[name]: entries.pop(name) for name in hashes}
         manifest = {
-            "format_version": FORMAT_VERSION,
+            "format_version": FORMAT_VERSION if frozen else _SELF_CONTAINED_VERSION,
             "round": len(snapshot.rounds),
             "sampler": snapshot.sampler,
             "settings": snapshot.settings,
@@ -108,26 +111,33 @@ class Checkpoints:
             "clients": list(held),
             "state_tokens": tokens,
             **self._layouts,
+            **({"frozen": hashes} if frozen else {}),
         }
+        self._prune(frozen)  # What a failed run left behind may be what fills the disk.
+        self._frozen.add(frozen)
         path = self.folder / f"round-{len(snapshot.rounds):06}.ckpt"
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
             archive.writestr("manifest.json", json.dumps(manifest, indent=1))
             archive.writestr("history.jsonl", b"\n".join(self._history))
-            _write(archive, "state", self._types["state"], snapshot.state)
-            for index, own in enumerate(held.values()):
-                _write(archive, f"clients/{index}", self._types["client_state"], own)
+            for name, array in entries.items():
+                write_entry(archive, name, array)
         _handles[self.folder.resolve()] = [states[client] for client in tokens]
         self._whole = [*(x for x in self._whole if x != path), path][-_KEPT:]
         for older in self._paths():
             if _number(older) < _number(self._whole[0]):
                 older.unlink()
+        self._prune(frozen)
 
-    def load(self) -> Snapshot | None:
-        """The newest intact checkpoint, or None if the folder has no checkpoint at all."""
+    def load(self, first_state: Any = None) -> Snapshot | None:
+        """The newest intact checkpoint, or None if the folder has no checkpoint at all.
+
+        It shares the frozen arrays that it has in common with the run's `first_state`.
+        """
         damaged = []
+        own = {} if first_state is None else entries_of("state", self._types["state"], first_state)
         for path in self._paths():
             try:
-                snapshot = self._read(path)
+                snapshot = self._read(path, own)
             except _DAMAGE as error:
                 damaged.append(f"{path} is damaged ({type(error).__name__}: {error})")
                 _log.warning("The checkpoint %s; trying the one before it.", damaged[-1])
@@ -143,8 +153,9 @@ class Checkpoints:
 
     def note_privacy(self, ledger: Sequence[Mapping[str, Any]]) -> None:
         """Record a private round before it runs, so that it counts even if the run is killed."""
+        note = {"format_version": _SELF_CONTAINED_VERSION, "privacy": ledger}
         with replacing(self.folder / "privacy.json") as file:
-            file.write(json.dumps({"format_version": FORMAT_VERSION, "privacy": ledger}).encode())
+            file.write(json.dumps(note).encode())
 
     def noted_privacy(self) -> Any:
         """The last ledger given to `note_privacy`, or None."""
@@ -163,24 +174,38 @@ class Checkpoints:
         found = [path for path in self.folder.iterdir() if _NAME.fullmatch(path.name)]
         return sorted(found, key=_number, reverse=True)
 
-    def _read(self, path: Path) -> Snapshot:
+    def _prune(self, in_use: Collection[str]) -> None:
+        """Delete each frozen array that no checkpoint names, not even a copy that a user made."""
+        if not self._frozen.others(in_use):
+            return
+        needed = set(in_use)
+        for path in self.folder.glob("*.ckpt"):
+            try:
+                with zipfile.ZipFile(path) as archive:
+                    needed.update(_hashes(_manifest(archive, path)).values())
+            except (OSError, CheckpointError):  # It may be intact, and need any of them.
+                return
+            except _DAMAGE:
+                continue
+        self._frozen.keep_only(needed)
+
+    def _read(self, path: Path, own: Mapping[str, Array]) -> Snapshot:
         with zipfile.ZipFile(path) as archive:
-            if any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist()):
-                raise ValueError("an entry is compressed")
-            manifest = _versioned(archive.read("manifest.json"), path)
+            manifest = _manifest(archive, path)
             for name, layout in self._layouts.items():
                 _compare(path, manifest[name], layout)
             lines = archive.read("history.jsonl").splitlines()
             rounds = [_round(json.loads(line), number) for number, line in enumerate(lines, 1)]
             if len(rounds) != manifest["round"] or len(rounds) != _number(path):
                 raise ValueError(f"it holds {len(rounds)} rounds")
+            frozen = self._frozen.read(_hashes(manifest), own)
             client_states = {
-                client: _value(archive, f"clients/{index}", self._types["client_state"])
+                client: read_state(archive, f"clients/{index}", self._types["client_state"], frozen)
                 for index, client in enumerate(_ids(manifest["clients"]))
             }
             tokens = dict(manifest.get("state_tokens", {}))
             client_states |= {client: Remote(str(token)) for client, token in tokens.items()}
-            state = _value(archive, "state", self._types["state"])
+            state = read_state(archive, "state", self._types["state"], frozen)
         sampler, ledger = _typed(dict, manifest["sampler"]), _ledger(manifest["privacy"])
         settings = _typed(dict, manifest.get("settings", {}))
         return Snapshot(state, rounds, client_states, sampler, ledger, settings)
@@ -188,6 +213,16 @@ class Checkpoints:
 
 def _number(path: Path) -> int:
     return int(path.stem.removeprefix("round-"))
+
+
+def _manifest(archive: zipfile.ZipFile, path: Path) -> Any:
+    if any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist()):
+        raise ValueError("an entry is compressed")
+    return _versioned(archive.read("manifest.json"), path)
+
+
+def _hashes(manifest: Any) -> dict[str, str]:
+    return {entry: _typed(str, x) for entry, x in _typed(dict, manifest.get("frozen", {})).items()}
 
 
 def _versioned(data: bytes, path: Path) -> Any:
@@ -208,47 +243,6 @@ def _compare(path: Path, saved: Mapping[str, str], wanted: Mapping[str, str]) ->
                 f"{saved.get(field, 'absent')} there and {wanted.get(field, 'absent')} here. "
                 "Build the same process, or use another folder."
             )
-
-
-def arrays_by_path(declared: Type, value: Any, root: str) -> Iterator[tuple[str, Array]]:
-    """Each tensor of a state, under its path."""
-    paths = (path for path, _ in _fields(declared, root))
-    return zip(paths, parts_of(from_python(value, declared, Cohort())), strict=True)
-
-
-def _fields(declared: Type, root: str) -> Iterator[tuple[str, TensorType]]:
-    for path, part in fields_by_path(declared, root):
-        if not isinstance(part, TensorType):
-            raise CheckpointError(f"A checkpoint holds only tensors, but {path} is {part}.")
-        yield path, part
-
-
-def _write(archive: zipfile.ZipFile, folder: str, declared: Type, value: Any) -> None:
-    for path, array in arrays_by_path(declared, value, ""):
-        with archive.open(
-            _entry(folder, path, array.dtype == object), "w", force_zip64=True
-        ) as entry:
-            if array.dtype == object:
-                entry.write(codec.encode_tensor(array).SerializeToString())
-            else:
-                npy.write(entry, array)
-
-
-def _value(archive: zipfile.ZipFile, folder: str, declared: Type) -> Any:
-    def read(path: str, tensor: TensorType) -> Any:
-        is_text = tensor.dtype.kind == "U"
-        data = archive.read(_entry(folder, path, is_text))  # Reading it whole checks its CRC.
-        if is_text:
-            array = codec.decode_tensor(computation_pb2.Tensor.FromString(data))
-        else:
-            array = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
-        return to_result(to_array(array, tensor))
-
-    return in_containers(declared, (read(*field) for field in _fields(declared, "")))
-
-
-def _entry(folder: str, path: str, is_text: bool) -> str:
-    return f"{folder}/value{urllib.parse.quote(path, safe='[]')}.{'pb' if is_text else 'npy'}"
 
 
 def _round(fields: Any, number: int) -> Round:

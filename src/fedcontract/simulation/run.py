@@ -87,12 +87,12 @@ class Run:
     ) -> None:
         """Begin from the last checkpoint if there is one, and otherwise from the first state."""
         process, self._checkpoints = self.process, checkpoints
-        saved = None if checkpoints is None else checkpoints.load()
         with use_context(self._context("initialize")):
             own = process.initialize_client and ClientStates(process)
             self.history = History([], client_states=own)
             self._set_state(process.initialize() if initial_state is None else initial_state)
             first_weights, is_given = self.history.weights, initial_state is not None
+            saved = None if checkpoints is None else checkpoints.load(self.history.state)
             if checkpoints is not None:
                 self._settings = self._first_settings(has_given_state=is_given)
                 if saved is not None:

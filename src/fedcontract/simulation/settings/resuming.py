@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from fedcontract.executors.arguments import result_of
 from fedcontract.fingerprints.functions import is_plain, plain
 from fedcontract.fingerprints.settings import (
     Difference,
@@ -21,13 +22,13 @@ from fedcontract.fingerprints.settings import (
     listed,
 )
 from fedcontract.learning.templates import LearningProcess
-from fedcontract.simulation.checkpoints import Snapshot, arrays_by_path
+from fedcontract.simulation.checkpoints import Snapshot
+from fedcontract.simulation.entries import arrays_by_path
 from fedcontract.simulation.storage import CheckpointError
 from fedcontract.types import containers
 from fedcontract.types.algebra import Type
 from fedcontract.types.parts import in_containers
 from fedcontract.types.source import explain
-from fedcontract.types.values import to_result
 
 # The arguments of `train` that a checkpoint remembers, and that a run may change on purpose.
 CHANGEABLE = (
@@ -110,7 +111,7 @@ def carry_on(
     for path, first, wanted in found if "process" in allowed else ():
         if path in now and is_same(now[path], first):
             arrays[path] = arrays[path].dtype.type(wanted)
-    return in_containers(state_type, map(to_result, arrays.values())), kept
+    return in_containers(state_type, map(result_of, arrays.values())), kept
 
 
 def refusal(
