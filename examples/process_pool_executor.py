@@ -21,8 +21,7 @@ class ProcessExecutor(fc.framework.CompilingExecutor):
         self._pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
 
     def run_stage(self, work):
-        # `map` yields results in the order of the chunks, as `merge` needs them.
-        return work.merge(self._pool.map(fc.framework.StageWork.run, work.chunks()))
+        return work.run_on(self._pool.map)
 
     def close(self):
         self._pool.shutdown(cancel_futures=True)

@@ -12,6 +12,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import cloudpickle
+import frozen_run
 import numpy as np
 import psutil
 import pytest
@@ -193,6 +194,56 @@ def test_lost_server_and_outputs_lost_between_stages_are_made_again(light, tmp_p
     with on(light):
         assert two_stages(list(range(20))) == sum(n * n + 1 for n in range(20))
     assert caplog.text.count("A call on Ray runs again") == 2
+
+
+@pytest.fixture
+def stored(monkeypatch):
+    """The id of each array of 1 MiB or more that this process puts in the object store."""
+    large, put = [], ray.put
+
+    def counting(value):
+        reference = put(value)
+        if getattr(value, "nbytes", 0) >= 2**20:
+            large.append(reference.hex().encode())
+        return reference
+
+    monkeypatch.setattr(ray, "put", counting)
+    return large
+
+
+def test_frozen_array_is_stored_once_and_outlives_a_worker(light, stored, tmp_path, caplog):
+    def crash_once():
+        if (tmp_path / "now").exists() and is_first(tmp_path / "crashed"):
+            os._exit(1)
+        return 0
+
+    next_round, table = frozen_run.lookup(crash_once), frozen_run.table_of(2)
+    with on(light):
+        for _ in range(3):
+            table, total, _ = next_round(table, range(4))
+            assert (total, len(stored)) == (8, 1)
+            (tmp_path / "now").touch()
+        assert "A Ray worker was lost" in caplog.text
+
+
+def test_frozen_arrays_that_change_leave_the_store(light, stored):
+    next_round = frozen_run.lookup()
+    with on(light):
+        for value in (6, 7, 8):
+            assert next_round(frozen_run.table_of(value), range(4))[1] == 4 * value
+    counts = ray._private.worker.global_worker.core_worker.get_all_reference_counts
+    wait_until(lambda: [x in counts() for x in stored] == [False, False, True])
+
+
+def test_frozen_constant_stays_here_and_is_stored_once_for_the_server(light, stored):
+    with on(light):
+        table = frozen_run.lookup()(frozen_run.table_of(5), [0])[0]
+        tensor = fc.TensorType(np.float32, table.shape)
+        greatest = fc.python_computation(lambda x: x.max(), tensor, result=np.float32)
+        initialize = fc.federated_computation(lambda: (table, greatest(table)))
+        for _ in range(2):
+            found, value = initialize()
+            assert (found is table, value, len(stored)) == (True, 5, 1)
 
 
 def test_client_that_always_kills_its_worker_is_named(light):

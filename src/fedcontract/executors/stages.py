@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -12,16 +12,18 @@ import attrs
 from fedcontract.compiler.machine import EagerMachine
 from fedcontract.compiler.plan import ClientStage
 from fedcontract.compiler.profiling import note, section
-from fedcontract.executors import code_cache
+from fedcontract.executors import code_cache, frozen_cache
 from fedcontract.fusion import driver
 from fedcontract.fusion.backend import backend_of
 from fedcontract.fusion.loop import Chunk
-from fedcontract.types.parts import PerClient
+from fedcontract.types.parts import Array, PerClient
 
 _LARGEST_CHUNK = 32
 
 # A part of the merge: a number of chunks, and their totals.
 Subtree = tuple[int, Sequence[Any]]
+# Like the built-in `map`, it gives a function's result for each item, in order.
+PoolMap = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 
 @attrs.frozen(eq=False)
@@ -83,6 +85,10 @@ class StageWork:
         result = driver.run_fused(self._as_chunk(), fusers)
         return None if result is None else self._result_of(result)
 
+    def run_on(self, pool_map: PoolMap) -> StageResult:
+        """Run the chunks with a pool's `map`, and merge them. Workers keep the frozen arrays."""
+        return self.merge(self._results_from(pool_map))
+
     def merge(self, results: Iterable[StageResult]) -> StageResult:
         """Join the results of `chunks()`, which must come in order, as they arrive.
 
@@ -107,6 +113,29 @@ class StageWork:
     def __reduce__(self) -> tuple[Any, ...]:
         fields = self.client_ids, self.broadcasts, self.inputs, self._cut
         return _arrived, (self._pack(self.stage), *fields)
+
+    def _results_from(self, pool_map: PoolMap) -> Iterator[StageResult]:
+        """The chunks' results, in order.
+
+        Any worker may get any chunk. So the chunks go out without the frozen arrays, and those that
+        find none go again, with twice as many of them carrying the arrays each time.
+        """
+        claim, others, arrays = frozen_cache.split(self.stage, self.broadcasts)
+        left = dict(enumerate(attrs.evolve(self, broadcasts=others).chunks()))
+        done: dict[int, StageResult] = {}
+        carriers, due = 0, 0
+        while positions := list(left):
+            tasks = [
+                (x, claim, arrays if n < carriers else {}) for n, x in enumerate(left.values())
+            ]
+            for at, result in zip(positions, pool_map(_run_with_frozen, tasks), strict=True):
+                if result is not None:
+                    done[at] = result
+                    del left[at]
+                while due in done:
+                    yield done.pop(due)
+                    due += 1
+            carriers = 2 * carriers or 1
 
     def _as_chunk(self) -> Chunk:
         stage, count = self.stage, len(self.client_ids)
@@ -144,6 +173,17 @@ def merged_totals(
 def chunk_size(count: int) -> int:
     """How many clients of a cohort of this size are in a chunk."""
     return min(_LARGEST_CHUNK, max(1, math.isqrt(count)), max(1, count // 8))
+
+
+def _run_with_frozen(
+    task: tuple[StageWork, frozen_cache.Claim, Mapping[str, Array]],
+) -> StageResult | None:
+    """In a pool's worker: a chunk's result, or None if a frozen array is neither sent nor kept."""
+    chunk, claim, sent = task
+    found = frozen_cache.keep(claim, sent)
+    if not all(name in found for name in claim.hashes.values()):
+        return None
+    return attrs.evolve(chunk, broadcasts=claim.joined(chunk.broadcasts, found)).run()
 
 
 def _arrived(packed: code_cache.PackedCode, *fields: Any) -> StageWork:

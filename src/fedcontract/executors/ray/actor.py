@@ -19,7 +19,7 @@ from fedcontract.executors import code_cache
 from fedcontract.executors.lazy_data import Deferred, Unreadable
 from fedcontract.executors.ray import store
 from fedcontract.executors.ray.connection import Identity, set_variables
-from fedcontract.executors.ray.store import StoredCode
+from fedcontract.executors.ray.store import StoredCode, Values
 from fedcontract.executors.stages import StageResult, StageWork, merged_totals
 from fedcontract.types.parts import PerClient
 
@@ -28,7 +28,7 @@ _FETCHED_AT_ONCE = 8
 
 @attrs.frozen(eq=False)
 class Job:
-    """What all pieces of a stage share: its code, and the reference to its broadcasts."""
+    """What all pieces of a stage share: its code, and the reference to its broadcast `Values`."""
 
     code: StoredCode
     broadcasts: Any
@@ -77,7 +77,7 @@ class Actor:
     ) -> Receipt:
         """Run the chunks from the client at `start`, and merge each whole subtree among them."""
         (broadcasts,) = store.get([job.broadcasts])
-        work = StageWork(job.code.load(), client_ids, broadcasts, inputs)
+        work = StageWork(job.code.load(), client_ids, broadcasts.fetch(), inputs)
         unreadable: set[str] = set()
 
         def run(chunk: StageWork) -> StageResult:
@@ -110,13 +110,15 @@ class Actor:
             for subtree in piece
         )
         with code_cache.isolated(stage := job.code.load()):
-            return merged_totals(stage, broadcasts, subtrees)
+            read = {*stage.zero.free, *stage.merge.free}
+            unread = {at for at, slot in enumerate(stage.broadcasts) if slot not in read}
+            return merged_totals(stage, broadcasts.fetch(unread), subtrees)
 
     def run_block(
-        self, code: StoredCode, values: Sequence[Any], client_ids: Sequence[str], key: bytes
+        self, code: StoredCode, given: Values, client_ids: Sequence[str], key: bytes
     ) -> Sequence[Any]:
         """Run a block of the server's steps, and return its results."""
-        block = code.load()
+        block, values = code.load(), given.fetch()
         for value in values:
             if isinstance(value, PerClient):
                 value.fetch()  # Within a step, a loss would pass for the step's own error.

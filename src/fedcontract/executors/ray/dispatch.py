@@ -14,13 +14,14 @@ import ray
 
 from fedcontract.compiler.plan import Block, ClientStage
 from fedcontract.executors import code_cache
+from fedcontract.executors.frozen_cache import FrozenCache
 from fedcontract.executors.interface import Invocation
 from fedcontract.executors.lazy_data import Deferred
 from fedcontract.executors.ray import store
 from fedcontract.executors.ray.actor import Job, Receipt
 from fedcontract.executors.ray.errors import ATTEMPTS, LostError
 from fedcontract.executors.ray.pool import POLL_SECONDS, Member, Pool
-from fedcontract.executors.ray.store import StoredCode, StoredColumn
+from fedcontract.executors.ray.store import StoredArray, StoredCode, StoredColumn, Values
 from fedcontract.executors.stages import StageResult, StageWork, chunk_size
 from fedcontract.ir.failures import ClientError
 from fedcontract.types.parts import PerClient
@@ -35,10 +36,11 @@ _log = logging.getLogger("fedcontract")
 
 
 class Dispatcher:
-    """Sends work to a pool. Code and sources of data are stored once, for as long as they live."""
+    """Sends work to a pool. Code, sources of data and frozen arrays are each stored once."""
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
+        self.frozen = FrozenCache[StoredArray]()
         self._code = weakref.WeakKeyDictionary[code_cache.Code, StoredCode]()
         self._sources: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._seconds_a_client = weakref.WeakKeyDictionary[ClientStage, float]()
@@ -46,7 +48,8 @@ class Dispatcher:
     def run_block(self, block: Block, values: Sequence[Any], invocation: Invocation) -> Any:
         """The results of the server's steps, given the values of `block.free`."""
         ids, key = invocation.client_ids, invocation.noise_key
-        return self.pool.ask_server("run_block", self.stored(block), values, ids, key)
+        given = Values.of(block, values, self.frozen)
+        return self.pool.ask_server("run_block", self.stored(block), given, ids, key)
 
     def run_stage(self, work: StageWork) -> StageResult:
         """The result of a stage, whose outputs stay in the cluster."""
@@ -91,7 +94,8 @@ class _StageRun:
 
     def __init__(self, dispatcher: Dispatcher, work: StageWork, pieces_per_worker: int) -> None:
         self._dispatcher, self._pool, self._work = dispatcher, dispatcher.pool, work
-        self._job = Job(dispatcher.stored(work.stage), ray.put(work.broadcasts))
+        broadcasts = Values.of(work.stage, work.broadcasts, dispatcher.frozen)
+        self._job = Job(dispatcher.stored(work.stage), ray.put(broadcasts))
         self._pool.resize_if_due()
         count = len(work.client_ids)
         self._chunk_size = chunk_size(count)

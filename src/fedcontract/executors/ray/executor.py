@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import os
 import threading
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from fedcontract.compiler.plan import Block, Slot
@@ -16,9 +17,10 @@ from fedcontract.executors.ray.budgets import Budgets
 from fedcontract.executors.ray.errors import ATTEMPTS, LostError
 from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.extras import require
+from fedcontract.fingerprints.arrays import is_sealed
 from fedcontract.ir import forks
 from fedcontract.ir.nodes import Constant
-from fedcontract.types.parts import PerClient, bytes_of, parts_of
+from fedcontract.types.parts import Array, PerClient, bytes_of, parts_of
 
 _SLIGHT_BYTES = 1024
 
@@ -55,6 +57,7 @@ class RayFederatedExecutor(CompilingExecutor, OpensData):
         self._pid = os.getpid()
         self._pool = Pool(budgets, start_timeout)
         self._dispatcher = Dispatcher(self._pool)
+        self._without_frozen = weakref.WeakKeyDictionary[Block, Block]()
         # A stage fills the pool, so the calls of several threads take turns at it.
         self._turn = threading.Lock()
 
@@ -70,8 +73,15 @@ class RayFederatedExecutor(CompilingExecutor, OpensData):
             self._pool.check_open()
             if _is_slight(block):
                 return super().run_server(block, values, invocation)
-            free = [values[slot] for slot in block.free]
-            return list(self._dispatcher.run_block(block, free, invocation))
+            rest, found = block, {}
+            if frozen := _frozen_constants(block):
+                if block not in self._without_frozen:
+                    self._without_frozen[block] = _without(block, frozen)
+                rest, found = self._without_frozen[block], dict(frozen)
+            free = [frozen[slot] if slot in frozen else values[slot] for slot in rest.free]
+            results = self._dispatcher.run_block(rest, free, invocation)
+            found.update(zip(rest.results, results, strict=True))
+            return [found[slot] for slot in block.results]
 
     def evaluate(self, invocation: Invocation, argument: Any) -> Any:
         forks.check_process(self._pid, "this RayFederatedExecutor")
@@ -91,6 +101,7 @@ class RayFederatedExecutor(CompilingExecutor, OpensData):
             return
         self._pool.is_closing = True  # A call that is under way sees this, and gives up its turn.
         with self._turn:
+            self._dispatcher.frozen.clear()
             self._pool.close()
 
     def _evaluate_and_fetch(self, invocation: Invocation, argument: Any) -> Any:
@@ -99,6 +110,18 @@ class RayFederatedExecutor(CompilingExecutor, OpensData):
             if isinstance(part, PerClient):
                 part.fetch()
         return result
+
+
+def _frozen_constants(block: Block) -> dict[Slot, Array]:
+    """The sealed arrays in a block, such as the frozen weights that `initialize` returns."""
+    constants = ((x.outputs[0], x.op.value) for x in block.steps if isinstance(x.op, Constant))
+    return {slot: array for slot, array in constants if is_sealed(array)}
+
+
+def _without(block: Block, slots: Collection[Slot]) -> Block:
+    """A block that neither makes nor returns these slots, and so can travel without them."""
+    steps = tuple(x for x in block.steps if not any(slot in slots for slot in x.outputs))
+    return Block(block.parameters, steps, tuple(x for x in block.results if x not in slots))
 
 
 def _is_slight(block: Block) -> bool:

@@ -5,18 +5,20 @@ from __future__ import annotations
 import functools
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
 import cloudpickle
+import numpy as np
 import ray
 
-from fedcontract.executors import code_cache
+from fedcontract.executors import code_cache, frozen_cache
+from fedcontract.executors.frozen_cache import Claim, FrozenCache
 from fedcontract.executors.pickling import Packer, unpack
 from fedcontract.executors.ray.errors import LostError
 from fedcontract.fusion.backend import backend_of
-from fedcontract.types.parts import PerClient
+from fedcontract.types.parts import Array, PerClient
 from fedcontract.types.pytorch import is_torch_tensor
 
 
@@ -96,6 +98,46 @@ class StoredCode:
             for kind in block.leaf_kinds:
                 backend_of(kind).share_cores()
         return code
+
+
+@attrs.frozen(eq=False)
+class StoredArray:
+    """The reference to an array's bytes, which the actors of a node read in place."""
+
+    reference: Any
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, array: Array) -> StoredArray:
+        """Store a contiguous array. As bytes, because each reader would get a copy of bfloat16."""
+        return cls(ray.put(array.reshape(-1).view(np.uint8)), array.dtype, array.shape)
+
+
+@attrs.frozen(eq=False)
+class Values:
+    """What a stage or block is given, with a reference in the place of each frozen array."""
+
+    claim: Claim
+    others: Sequence[Any]
+    frozen: Mapping[str, StoredArray]
+
+    @classmethod
+    def of(cls, code: code_cache.Code, values: Sequence[Any], cache: FrozenCache[Any]) -> Values:
+        """Store the frozen arrays that are new. The driver owns them, so they outlive any actor."""
+        claim, others, arrays = frozen_cache.split(code, values)
+        stored = cache.renew(claim)
+        stored.update({name: StoredArray.of(x) for name, x in arrays.items() if name not in stored})
+        return cls(claim, others, stored)
+
+    def fetch(self, unread: Collection[int] = ()) -> list[Any]:
+        """In an actor: the values. The frozen ones at `unread` are not brought to its node."""
+        wanted = {x: self.frozen[x] for at, x in self.claim.hashes.items() if at not in unread}
+        found = dict.fromkeys(self.frozen)
+        fetched = get([x.reference for x in wanted.values()])
+        for (name, stored), data in zip(wanted.items(), fetched, strict=True):
+            found[name] = data.view(stored.dtype).reshape(stored.shape)
+        return self.claim.joined(self.others, found)
 
 
 @attrs.frozen(eq=False, slots=False)

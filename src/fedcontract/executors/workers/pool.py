@@ -67,11 +67,13 @@ class WorkerPool:
     def _prepare(
         self, process: WorkerProcess, shipment: Shipment, cancelled: Callable[[], bool]
     ) -> None:
-        """Send the broadcasts once a call, and the stage only if it has changed."""
+        """Send the broadcasts once a call, and the stage and frozen arrays only if they are new."""
         if self._last_sent.get(process) != weakref.ref(shipment):
-            has_code = process.call(cancelled, shipping.has_code, shipment.code.digest)
-            sent = shipment.without_code() if has_code else shipment
-            process.call(cancelled, shipping.receive, sent)
+            claim, _, arrays = shipment.broadcasts
+            has_code, held = process.call(cancelled, shipping.announce, shipment.code.digest, claim)
+            for name in arrays.keys() - held:  # One at a time, since the worker copies each.
+                process.call(cancelled, shipping.keep, claim, {name: arrays[name]})
+            process.call(cancelled, shipping.receive, shipment.for_worker(has_code=has_code))
             self._last_sent[process] = weakref.ref(shipment)
 
 

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from fedcontract.executors import code_cache
+from fedcontract.executors import code_cache, frozen_cache
 from fedcontract.executors.code_cache import CachedCode, PackedCode
+from fedcontract.executors.frozen_cache import Claim, Split
 from fedcontract.executors.stages import StageResult, StageWork
-from fedcontract.types.parts import PerClient
+from fedcontract.types.parts import Array, PerClient
 
 
 @attrs.frozen(eq=False)
@@ -21,27 +22,36 @@ class Shipment:
     """A stage's code and broadcasts, with the caller's import path and working folder."""
 
     code: PackedCode
-    broadcasts: Sequence[Any] = attrs.field(repr=False)
+    broadcasts: Split = attrs.field(repr=False)
     import_path: list[str]
     folder: Path
 
     @classmethod
     def of(cls, work: StageWork) -> Shipment:
         """What all chunks of this work share."""
-        return cls(code_cache.pack(work.stage), work.broadcasts, list(sys.path), Path.cwd())
+        broadcasts = frozen_cache.split(work.stage, work.broadcasts)
+        return cls(code_cache.pack(work.stage), broadcasts, list(sys.path), Path.cwd())
 
-    def without_code(self) -> Shipment:
-        """The shipment for a worker that has the code in its cache."""
-        return attrs.evolve(self, code=attrs.evolve(self.code, frames=(), cells={}))
+    def for_worker(self, *, has_code: bool) -> Shipment:
+        """The shipment for a worker that has the frozen arrays, and perhaps the code."""
+        code = attrs.evolve(self.code, frames=(), cells={}) if has_code else self.code
+        return attrs.evolve(self, code=code, broadcasts=self.broadcasts._replace(arrays={}))
 
 
 # In a worker: the code and the broadcasts of the last shipment.
-_current: tuple[CachedCode, Sequence[Any]]
+_current: tuple[CachedCode, Sequence[Any]] | None = None
 
 
-def has_code(digest: bytes) -> bool:
-    """In a worker: whether a shipment can come without its code."""
-    return code_cache.find(digest) is not None
+def announce(digest: bytes, claim: Claim) -> tuple[bool, set[str]]:
+    """In a worker: whether it has the next shipment's code, and which of its frozen arrays."""
+    global _current
+    _current = None  # Weights that are out of date go before the new ones come.
+    return code_cache.find(digest) is not None, set(frozen_cache.keep(claim, {}))
+
+
+def keep(claim: Claim, arrays: Mapping[str, Array]) -> None:
+    """In a worker: keep frozen arrays for the next shipment."""
+    frozen_cache.keep(claim, arrays)
 
 
 def receive(shipment: Shipment) -> None:
@@ -49,10 +59,12 @@ def receive(shipment: Shipment) -> None:
     global _current
     sys.path[:] = shipment.import_path
     os.chdir(shipment.folder)
-    _current = code_cache.add(shipment.code), shipment.broadcasts
+    claim, others, _ = shipment.broadcasts
+    _current = code_cache.add(shipment.code), claim.joined(others, frozen_cache.keep(claim, {}))
 
 
 def run(client_ids: Sequence[str], inputs: Sequence[PerClient]) -> StageResult:
     """In a worker: run a chunk of the stage that was received last."""
+    assert _current is not None
     code, broadcasts = _current
     return StageWork(code.load(), client_ids, broadcasts, inputs).run()
