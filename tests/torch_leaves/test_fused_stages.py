@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -128,6 +129,20 @@ def test_the_cohort_alone_divides_the_threads_and_the_users_setting_stays():
             assert torch.get_num_threads() == new.submit(torch.get_num_threads).result() == 4
     finally:
         torch.set_num_threads(before)
+
+
+def test_a_round_copies_no_frozen_weight():
+    frozen = nn.Linear(1024, 1024).requires_grad_(False)
+    process = process_of(nn.Linear(3, 1024), frozen, nn.Linear(1024, 2))
+    with running(workers=2):
+        state = process.next(process.initialize(), CLIENTS[:2]).state
+        tracemalloc.start()
+        try:
+            process.next(state, CLIENTS[:4])
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert peak < frozen.weight.nbytes / 2
 
 
 def test_a_sealed_array_is_shared_on_a_cpu_and_goes_to_another_device_once():
