@@ -15,12 +15,11 @@ from torch import Tensor
 
 from fedcontract.ir import seeds, sums
 from fedcontract.ir.arithmetic import Arithmetic, by_name, extremes
-from fedcontract.torch.tensors import to_tensor
+from fedcontract.torch.tensors import CPU, to_tensor
 from fedcontract.types.dtypes import to_dtype
 
 # PyTorch stores these, but hardly computes with them.
 _STORED_ONLY = (torch.uint16, torch.uint32, torch.uint64)
-_HOST = torch.device("cpu")
 _SIGN_BIT = -(2**63)
 _ORDERING = frozenset({"minimum", "maximum", "min", "max", "less", "less_equal", "argmin"})
 _OTHER_RESULT = frozenset({"less", "less_equal", "equal", "argmin", "length"})
@@ -30,7 +29,7 @@ def apply(op: Arithmetic, *operands: Any) -> Tensor:
     """The result of an operation on tensors or arrays, on the device of the first tensor."""
     first = next((x for x in operands if isinstance(x, Tensor)), None)
     if first is None:
-        return to_tensor(op.evaluate(*map(np.asarray, operands)), _HOST)
+        return to_tensor(op.evaluate(*map(np.asarray, operands)), CPU)
     tensors = [x if isinstance(x, Tensor) else _beside(first, op, x) for x in operands]
     unsigned = next((x.dtype for x in tensors if x.dtype in _STORED_ONLY), None)
     if unsigned is None or op.name in ("cast", "sum", "require"):
@@ -42,7 +41,7 @@ def apply(op: Arithmetic, *operands: Any) -> Tensor:
 def _beside(other: Tensor, op: Arithmetic, array: Any) -> Tensor:
     # A GPU takes a scalar of these with the call, where an upload would wait for all queued work.
     stays = op.name in ("add", "subtract", "multiply", "divide") and np.ndim(array) == 0
-    return to_tensor(array, _HOST if stays else other.device)
+    return to_tensor(array, CPU if stays else other.device)
 
 
 def _run(op: Arithmetic, *tensors: Tensor) -> Tensor:
