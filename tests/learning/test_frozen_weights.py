@@ -108,3 +108,10 @@ def test_in_every_framework_they_stay_while_statistics_move(model_fn):
     assert body and not any(statistics)
     skipped = process.next(history.state, {"empty": []}).state
     fc.testing.assert_values_equal(skipped, history.state)
+
+
+def test_personal_models_share_one_copy_of_them(model):
+    process = algorithms.build_ditto(model, SGD, proximal_strength=0.1)
+    history = fc.simulation.train(process, federation(), rounds=2, progress=False)
+    bodies = [weights.non_trainable[0] for weights in history.client_states.values()]
+    assert len(bodies) == 3 and all(x is history.weights.non_trainable[0] for x in bodies)
