@@ -72,7 +72,7 @@ def largest_difference(first, second):
     return max((a.double() - b.double()).abs().max().item() for a, b in pairs if a.numel())
 
 
-def assert_as_plain(module, loss, clients, *, model=None, tolerance=1e-5, sgd=None, **plain):
+def assert_as_plain(module, loss, clients, *, model=None, tolerance=2e-6, sgd=None, **plain):
     """Check that two rounds give the plain loop's weights and loss. Return the trained module."""
     expected, expected_loss = plain_fed_avg(module, loss, clients, **plain, **sgd or {})
     found = copy.deepcopy(module)
@@ -86,7 +86,7 @@ def assert_as_plain(module, loss, clients, *, model=None, tolerance=1e-5, sgd=No
     )
     print(f"largest difference {difference:.1e}, largest step {moved:.1e}")
     assert difference <= tolerance < moved / 10
-    assert abs(metrics["loss"] - expected_loss) <= 10 * tolerance * max(1, expected_loss)
+    assert abs(metrics["loss"] - expected_loss) <= 1e-5 * max(1, expected_loss)
     return found
 
 

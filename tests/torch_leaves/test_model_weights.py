@@ -59,6 +59,14 @@ def test_weights_and_modules_share_no_memory():
     assert largest_difference(target, build(0)) == 0
 
 
+def test_models_of_one_module_share_its_frozen_weights_until_they_change():
+    module = build(0, 0)
+    first, second = (ModelWeights.from_model(module).non_trainable[0] for _ in range(2))
+    assert first is second
+    module[0].weight.data.zero_()
+    assert first.any() and not ModelWeights.from_model(module).non_trainable[0].any()
+
+
 def test_a_state_dict_goes_into_a_process_and_comes_back():
     model, saved = model_of(build(0, 0)), build(1).state_dict()
     process = fc.learning.algorithms.build_fed_eval(model)

@@ -48,14 +48,19 @@ def run_forward(
     after: Sequence[Change] = (),
 ) -> Outcome:
     """Run a pass, as the first one or `after` the changes that another has made."""
-    roots = {type(model.module).__name__: model.module, "loss": model.loss, **model.metrics}
+    roots = {
+        type(model.module).__name__: model.module,
+        "loss": model.loss,
+        "metrics": model.metrics,
+    }
     original = Snapshot(roots)
     try:
         for weight, stand_in in stand_ins.items():
             _put(weight, stand_in.requires_grad_(weight.is_trained))
         watch = Watch({id(weight.tensor): x for weight, x in stand_ins.items()})
-        for module in (x for x in roots.values() if isinstance(x, nn.Module)):
-            modes.set_mode(module, training=training)
+        for module in (model.module, model.loss):
+            if isinstance(module, nn.Module):
+                modes.set_mode(module, training=training)
         for change in after:
             change.make_again()
         prepared = Snapshot(roots)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from fedcontract.types.source import explain
 
 _TRAINED, _OF_LOSS = 1, 2
 _CPU = torch.device("cpu")
+_copies = weakref.WeakValueDictionary[int, Array]()  # By the id of the tensor that was copied.
 _SAME_MODULE = "Build the same module as the one that was trained."
 
 
@@ -73,8 +75,7 @@ class Layout:
             _check_has_values(weight.name, value)
             return tensors.to_array(value.detach().to(weight.tensor.dtype))
 
-        # What is sealed is never copied again, which matters for large frozen weights.
-        others = [seal(array(x)) for x in self.others]
+        others = [_sealed(x.tensor, array(x)) for x in self.others]
         return [array(x).copy() for x in self.trainable], others + self.roles
 
     def read(self, state_dict: Mapping[str, Any], *, strict: bool) -> dict[Weight, torch.Tensor]:
@@ -132,6 +133,21 @@ class Layout:
                 # A constant buffer may be an expanded one, which cannot be written to.
                 if not torch.equal(target, value := value.to(target.device, target.dtype)):
                     target.copy_(value)
+
+
+def _sealed(owner: torch.Tensor, array: Array) -> Array:
+    """A copy that cannot change, and is never copied again.
+
+    Processes that are built from one module, as for training and evaluation, share it.
+    """
+    last = _copies.get(id(owner))
+    if (
+        last is None
+        or last.dtype != array.dtype
+        or not torch.equal(*map(_as_tensor, (last, array)))
+    ):
+        last = _copies[id(owner)] = seal(array)
+    return last
 
 
 def _collect(found: dict[int, Weight], root: nn.Module, *, is_loss: bool) -> None:
