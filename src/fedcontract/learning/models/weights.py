@@ -56,7 +56,7 @@ def is_torch_model(model: Any) -> bool:
 
 def _torch_layout(model: Any) -> Any:
     if is_torch_module(model):
-        from fedcontract.learning.models.torch.layout import Layout
+        from fedcontract.learning.models.torch_layout import Layout
 
         return Layout(model)
     return model.layout if is_torch_model(model) else None

@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 from fedcontract.learning.models.torch import batches, metrics, modes
-from fedcontract.learning.models.torch.layout import Weight
 from fedcontract.learning.models.torch.model import TorchModel
 from fedcontract.learning.models.torch.python_state import Change, Snapshot
 from fedcontract.learning.models.torch.watching import LossCall, Watch
+from fedcontract.learning.models.torch_layout import Weight
 from fedcontract.torch.tracer import are_written
 from fedcontract.torch.tracing.stand_ins import refuse
 from fedcontract.types import containers

@@ -80,7 +80,7 @@ def _accuracy(output: Any, y: Any, losses: Sequence[LossCall]) -> Any:
 
 
 def _accuracy_by_shapes(output: Any, y: Any) -> Any:
-    scores = output.get("logits") if isinstance(output, Mapping) else output
+    scores: Any = output.get("logits") if isinstance(output, Mapping) else output
     are_tensors = isinstance(scores, torch.Tensor) and isinstance(y, torch.Tensor)
     if are_tensors and (scores.ndim, y.ndim, y.dtype) == (2, 1, torch.int64):
         if scores.shape[1] > 1:

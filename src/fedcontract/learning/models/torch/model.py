@@ -12,8 +12,8 @@ from torch import nn
 
 from fedcontract.learning.models.local import check_batch_type
 from fedcontract.learning.models.torch import batches
-from fedcontract.learning.models.torch.layout import Layout
 from fedcontract.learning.models.torch.metrics import named_metrics
+from fedcontract.learning.models.torch_layout import Layout
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.torch import tensors
 from fedcontract.types.algebra import Type

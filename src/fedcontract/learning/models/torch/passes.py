@@ -13,10 +13,10 @@ from fedcontract import arrays
 from fedcontract.ir import files
 from fedcontract.learning.models.local import BatchResult, LocalModel
 from fedcontract.learning.models.torch.forward import run_forward
-from fedcontract.learning.models.torch.layout import Layout
 from fedcontract.learning.models.torch.model import TorchModel
 from fedcontract.learning.models.torch.python_state import Change
 from fedcontract.learning.models.torch.settings import settings_of
+from fedcontract.learning.models.torch_layout import Layout
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.torch import arithmetic, computation, gradients, manual_seed
 from fedcontract.torch.tracer import have_gradients

@@ -56,7 +56,7 @@ class Snapshot:
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self._saved: dict[int, tuple[str, Any, dict[Any, Any]]] = {}
-        generators = {"Python's random": random, "np.random": np.random.get_bit_generator()}
+        generators = {"Python's random": random, "np.random": np.random.mtrand.get_bit_generator()}
         for name, root in (generators | dict(roots)).items():
             self._visit(name, root, _DEPTH)
 

@@ -1,4 +1,4 @@
-"""Where each parameter and buffer of a module stands in the two lists of `ModelWeights`."""
+"""Where each parameter and buffer of a PyTorch module stands in the lists of `ModelWeights`."""
 
 from __future__ import annotations
 
