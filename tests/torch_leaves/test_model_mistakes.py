@@ -98,6 +98,12 @@ def test_a_loss_that_counts_its_calls():
         build(nn.Linear(2, 2), warming_up)
 
 
+def hooked():
+    module = nn.Linear(2, 2)
+    module.bias.register_hook(torch.sign)
+    return module
+
+
 def in_the_same_memory():
     module = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     module[1].weight = nn.Parameter(module[0].weight.T)
@@ -113,6 +119,7 @@ def in_the_same_memory():
         (lambda: nn.Linear(2, 2, device="meta"), "weight has no values yet"),
         (lambda: nn.Linear(2, 2).double(), r"(?s)float64.*input_spec"),
         (lambda: nn.Bilinear(2, 2, 2), r"takes \['input1', 'input2'\]"),
+        (hooked, "bias has a hook on its gradient"),
         (in_the_same_memory, r"0\.weight and 1\.weight are two parameters in the same memory"),
         (
             lambda: Apply(

@@ -64,7 +64,7 @@ def run_forward(
         for change in after:
             change.make_again()
         prepared = Snapshot(roots)
-        with watch, torch.set_grad_enabled(training):
+        with watch:
             computed = _compute(model, batch, watch)
         return Outcome(*computed, _take_renewed(stand_ins), prepared.changes())
     finally:

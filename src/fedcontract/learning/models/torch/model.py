@@ -71,11 +71,10 @@ def _checked(module: Any) -> nn.Module:
         way_out = "Pass the module itself, and not its class or a function that builds it."
         raise type_error(f"Expected a torch.nn.Module but got {module!r:.100}.", way_out)
     for inner in module.modules():
-        is_compiled = hasattr(inner, "_orig_mod") or inner._compiled_call_impl is not None
-        if is_compiled or isinstance(inner, _WRAPPERS):
+        if isinstance(inner, _WRAPPERS):
             raise type_error(
-                f"Cannot trace this {type(inner).__name__}.",
-                "Pass the plain module, without torch.compile, torch.jit or DataParallel.",
+                f"Cannot trace a {type(inner).__name__}.",
+                "Pass the plain module, without torch.jit or DataParallel.",
             )
     return module
 

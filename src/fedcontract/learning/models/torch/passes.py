@@ -175,6 +175,12 @@ def _why_not_trained(layout: Layout, found: _Findings) -> str:
             "The loss depends on no parameter that requires a gradient.",
             "Unfreeze some parameters, and do not detach the output.",
         )
+    for weight in layout.trainable:
+        if weight.tensor._backward_hooks or weight.tensor._post_accumulate_grad_hooks:
+            return explain(
+                f"The parameter {weight.name} has a hook on its gradient, which cannot be stored.",
+                "Remove it. To change gradients, give blocks.train an adjust_gradient.",
+            )
     for weight in (layout.others[at] for at in sorted(found.written)):
         if not weight.tensor.isfinite().all():
             return explain(
