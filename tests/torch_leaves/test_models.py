@@ -87,6 +87,16 @@ def test_a_module_may_skip_batch_norm_for_a_batch_of_one():
     assert_as_plain(module, LOSS, clients)
 
 
+def test_a_buffer_may_change_only_for_a_batch_of_one():
+    def forward(self, x):
+        if len(x) == 1:
+            self.singles += 1
+        return self.line(x)
+
+    module = Apply(forward, singles=nn.Buffer(torch.zeros(())), line=nn.Linear(4, 3))
+    assert assert_as_plain(module, LOSS, clients_of(batch)).singles > 0
+
+
 def test_a_batch_of_one_fails_where_it_does_in_pytorch():
     clients = clients_of(batch, ((1,),))
     with pytest.raises(Exception, match="more than 1 value per channel"):

@@ -117,7 +117,7 @@ def _traced(
     training: bool,
     after: Sequence[Change] = (),
 ) -> Computation:
-    returned: list[int] = []
+    returned: list[int] = []  # How many weights each branch returns.
 
     def run(weights: Any, totals: Any, batch: Any, seed: Any) -> BatchResult:
         manual_seed(seed)
@@ -127,9 +127,8 @@ def _traced(
         slopes = gradients(outcome.objective, trainable) if training and trainable else []
         found.written |= {at for at, x in enumerate(layout.others) if x in outcome.renewed}
         returned.append(len(found.written))
-        found.reached |= {
-            at for at, x in enumerate(have_gradients(outcome.objective, trainable)) if x
-        }
+        have = have_gradients(outcome.objective, trainable)
+        found.reached |= {at for at, has_gradient in enumerate(have) if has_gradient}
         found.changes = found.changes or outcome.changes
         sums = collections.OrderedDict(
             (name, (totals[name][0] + total, totals[name][1] + count))
