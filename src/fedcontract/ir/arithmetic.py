@@ -51,10 +51,10 @@ class Arithmetic:
         tensors = [self._operand(*pair) for pair in zip(inputs, operation.operands, strict=True)]
         return operation.rule(self, *tensors)
 
+    @np.errstate(all="ignore")  # This costs less than a `with`, which matters for small arrays.
     def evaluate(self, *arrays: Array) -> Array:
         """The result, computed with NumPy."""
-        with np.errstate(all="ignore"):
-            result = OPERATIONS[self.name].evaluate(self, *arrays)
+        result = OPERATIONS[self.name].evaluate(self, *arrays)
         return np.asarray(result, object if isinstance(result, bytes) else None)
 
     def _operand(self, given: Type, kinds: str) -> TensorType:
