@@ -21,11 +21,19 @@ class Block(nn.Module):
         return (self.second(self.first(x).relu()) + self.shortcut(x)).relu()
 
 
-def resnet18(width=64, classes=10):
+class ResNet18(nn.Module):
     """`width` is the number of channels in the first stage. Each later stage doubles it."""
-    layers, inputs = [normed_convolution(3, width, 3, 1), nn.ReLU()], width
-    for stage in range(4):
-        outputs = width * 2**stage
-        layers += [Block(inputs, outputs, 2 if stage else 1), Block(outputs, outputs, 1)]
-        inputs = outputs
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes))
+
+    def __init__(self, width=64, classes=10):
+        super().__init__()
+        layers, inputs = [normed_convolution(3, width, 3, 1), nn.ReLU()], width
+        for stage in range(4):
+            outputs = width * 2**stage
+            layers += [Block(inputs, outputs, 2 if stage else 1), Block(outputs, outputs, 1)]
+            inputs = outputs
+        self.features = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        self.head = nn.Linear(inputs, classes)
+
+    def forward(self, pixels):
+        # As part of the model, the scaling is in the contract and so the same at every site.
+        return self.head(self.features(pixels / 255))

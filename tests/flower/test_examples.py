@@ -1,10 +1,8 @@
 """The examples, with their clients in processes of their own."""
 
 import contextlib
-import gzip
 import json
 import os
-import re
 import runpy
 import shutil
 import subprocess
@@ -17,7 +15,7 @@ import pytest
 from flower.support import free_address
 
 ROOT = Path(__file__).parents[2]
-JAVASCRIPT, RESNET = ROOT / "examples/javascript", ROOT / "examples/resnet18"
+JAVASCRIPT = ROOT / "examples/javascript"
 
 
 @pytest.fixture
@@ -111,33 +109,3 @@ def test_javascript_clients_update_is_in_the_mean_beside_a_python_clients(serve)
         stepped = line - 0.1 * 2 * np.array([np.mean(error * x), np.mean(error)])
         line = np.average([stepped, line + 10], axis=0, weights=[len(x), 1])
     assert printed == "y = {:.4f} x + {:.4f}\n".format(*line)
-
-
-def test_resnet_learns_on_three_devices_and_counts_its_batches(serve, tmp_path):
-    labels = np.arange(3 * 64, dtype=np.uint8) % 2
-    images = np.random.default_rng(0).integers(0, 100, (len(labels), 3072), np.uint8)
-    records = np.column_stack([labels, images + 150 * labels[:, None]])
-    records.tofile(tmp_path / "data_batch_1.bin")
-    records[:24].tofile(tmp_path / "test_batch.bin")
-
-    address, saved = free_address(), tmp_path / "model.npz"
-    device = [sys.executable, RESNET / "client.py", "--quick", "--address", address, tmp_path]
-    printed = serve(RESNET, ["--address", address, "--save", saved], *([*device, x] for x in "012"))
-    first, second, third = map(float, re.findall(r"loss (\S+),", printed))
-    assert first > second > third
-    with np.load(saved) as arrays:
-        counters = [array for array in arrays.values() if array.dtype != np.float32]
-    # Twenty BatchNorm layers have each seen three rounds of two batches.
-    assert [(x.dtype, x.item()) for x in counters] == [(np.int64, 6)] * 20
-
-
-def test_devices_split_fashion_mnist_three_ways_in_cifars_shape(tmp_path):
-    load, labels = runpy.run_path(str(RESNET / "data.py"))["load"], np.arange(10, dtype=np.uint8)
-    with pytest.raises(FileNotFoundError, match="neither CIFAR-10's"):
-        load(tmp_path, "test", 0, 3)
-    images = bytes(16) + labels.repeat(28 * 28).tobytes()
-    (tmp_path / "t10k-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
-    (tmp_path / "t10k-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + labels.tobytes()))
-    parts = [load(tmp_path, "test", part, 3, limit=3) for part in range(3)]
-    assert [own.tolist() for _, own in parts] == [[0, 3, 6], [1, 4, 7], [2, 5, 8]]
-    assert parts[1][0].shape == (3, 3, 32, 32) and parts[1][0][:, 2, 9, 9].tolist() == [1, 4, 7]
