@@ -5,6 +5,7 @@ An input is a `Module`. It gets a sound envelope, which would otherwise stop eve
 
 import contextlib
 import hashlib
+import sys
 
 import atheris
 import harness
@@ -19,10 +20,15 @@ with atheris.instrument_imports(include=["fedcontract"], enable_loader_override=
     from fedcontract.ir.intrinsics import RULES
     from fedcontract.tensorflow import leaf  # noqa: F401 (instrumented here, loaded later)
     from fedcontract.tensorflow.stored import ops
+    from fedcontract.torch import graph_pb2
+    from fedcontract.torch import leaf as torch_leaf  # noqa: F401
+
+sys.path.append(str(harness.ROOT / "tests"))
+from torch_leaves import mutations
 
 POLICY = audit.Policy.open(extra_ops=[], python_leaves=["*"])
 DTYPES = ["bool", "str", "int32", "int64", "uint64", "bfloat16", "float16", "float32", "complex64"]
-WORDS = [*OPERATIONS, *RULES, *DTYPES * 4, "", "python", "tensorflow", "client_states"]
+WORDS = [*OPERATIONS, *RULES, *DTYPES * 4, "", "python", "tensorflow", "torch", "client_states"]
 GRAPH_WORDS = [*ops.REACH, *["arg0", "result0", "effects", "f0", "f1", "n0", "n1", "^n2"] * 60]
 
 
@@ -42,15 +48,26 @@ def check(module):
             audit.admit(POLICY, data)
 
 
+def mutated_payload(stored, choices):
+    if stored.kind != "torch":
+        graph = tf.compat.v1.GraphDef.FromString(stored.payload)
+        harness.mutate_message(graph, choices, GRAPH_WORDS)
+        return graph
+    payload = graph_pb2.Payload.FromString(stored.payload)
+    if choices.random() < 0.6:
+        mutations.mutate(payload, choices)
+    else:
+        harness.mutate_message(payload, choices, [*mutations.OPS, *DTYPES * 20])
+    return payload
+
+
 def mutate(data, choices):
     try:
         module = pb.Module.FromString(data)
         graphs = [x.leaf for x in module.functions if x.leaf.payload]
         if graphs and choices.random() < 0.6:
             stored = choices.choice(graphs)
-            graph = tf.compat.v1.GraphDef.FromString(stored.payload)
-            harness.mutate_message(graph, choices, GRAPH_WORDS)
-            stored.payload = graph.SerializeToString()
+            stored.payload = mutated_payload(stored, choices).SerializeToString()
         else:
             harness.mutate_message(module, choices, WORDS)
     except DecodeError:
@@ -81,7 +98,8 @@ def seeds():
             "client_states": fc.federated_map(count, data),
         }
 
-    yield from (fc.framework.serialize_computation(x).module for x in (noisy, stateful))
+    for computation in (noisy, stateful, *mutations.seeds()):
+        yield fc.framework.serialize_computation(computation).module
 
 
 if __name__ == "__main__":

@@ -65,9 +65,11 @@ class TorchLeaf(Leaf):
 
     @functools.cached_property
     def is_random(self) -> bool:
-        return any(graph.needs_seed for graph in self.stored[0])
+        return not self._is_listed or any(graph.needs_seed for graph in self.stored[0])
 
     def unread_parts(self) -> list[int]:
+        if not self._is_listed:
+            return []
         graphs = self.stored[0]
         read = {value for graph in graphs for node in graph.nodes for value in node.inputs()}
         read.update(value for graph in graphs for value in graph.results)
@@ -111,6 +113,11 @@ class TorchLeaf(Leaf):
         return TorchLeaf, (self.name, self.type_signature, self.payload, self.source, self.lines)
 
     @functools.cached_property
+    def _is_listed(self) -> bool:
+        """Whether the graphs can be read. The audit reports on a leaf even if they cannot."""
+        return set(self.ops().values()) <= {"pure"}
+
+    @functools.cached_property
     def _parameters(self) -> list[tuple[torch.dtype, Any]]:
         return _declared(self.type_signature.parameter or StructType([]))
 
@@ -121,7 +128,8 @@ class TorchLeaf(Leaf):
     @functools.cached_property
     def _interpreters(self) -> list[Interpreter]:
         graphs, arrays = self.stored
-        constants = [tensors.to_tensor(array) for array in arrays]
+        with torch.inference_mode(False):
+            constants = [tensors.to_tensor(array) for array in arrays]
         return [Interpreter(graph, constants, devices.device()) for graph in graphs]
 
     @functools.cached_property

@@ -30,7 +30,7 @@ from fedcontract.types.algebra import FunctionType, StructType, TensorType, Type
 from fedcontract.types.dtypes import STRING
 from fedcontract.types.mismatch import mismatch
 from fedcontract.types.parts import Array, in_containers, part_types, tensor_types
-from fedcontract.types.source import Source, explain, function_line, is_library, type_error
+from fedcontract.types.source import Source, function_line, is_library, type_error
 from fedcontract.types.values import infer_type
 
 
@@ -48,7 +48,7 @@ def trace_torch(definition: Definition) -> TorchLeaf:
             result = found if result is None else _either(result, found)
         except Exception as error:  # It may be only these sizes that the function cannot take.
             if isinstance(error, RefusalError) and not traced:
-                raise
+                raise _with_line(error) from None
             errors.append(error)
             graph = _failing(recorder, error)
         traced.append((graph, recorder.constants))
@@ -149,12 +149,10 @@ def _refuse_lost_effects(
         for lost in (x for x in flow.differentiated(asked) if x.op.name == ops.NO_BACKWARD):
             problem = "The backward of a torch.autograd.Function cannot be stored."
             way_out = "Write it with plain ops, as in x + (x.round() - x).detach()."
-            raise RefusalError(explain(problem, way_out, lost.line))
+            stand_ins.refuse(problem, way_out, lost.line)
     outside = list(filter(flow.is_written, captured))
     for lost in (x for x in whole.nodes if outside and any(flow.sharing(x.written(), outside))):
-        problem = "A traced function writes to a tensor from outside it, which no call would keep."
-        way_out = "Pass it as an argument and return it. In a module, use register_buffer."
-        raise RefusalError(explain(problem, way_out, lost.line))
+        stand_ins.refuse_write(lost.line)
 
 
 def _failing(recorder: Recorder, error: Exception) -> Graph:
@@ -174,7 +172,9 @@ def _line_of(error: Exception) -> Source | None:
 
 
 def _with_line(error: Exception) -> Exception:
-    """The error, with the user's line as a note, since PyTorch's frames would hide it."""
+    """The error for the user, with their line, which PyTorch's frames would hide."""
+    if isinstance(error, RefusalError):
+        return TypeError(*error.args).with_traceback(error.__traceback__)
     if (line := _line_of(error)) and str(line) not in str(error):
         error.add_note(f"  {line}")
     return error

@@ -17,7 +17,7 @@ from fedcontract.torch.stored.graphs import Graph
 from fedcontract.types.parts import Array
 
 
-class NotEagerError(Exception):
+class NotEagerError(TypeError):
     """The function does what only its graph can do."""
 
 
@@ -48,7 +48,8 @@ def manual_seed(seed: Any) -> None:
 def gradients(scalar: torch.Tensor, sources: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """What the node of that name gives."""
     if not all(source.requires_grad for source in sources):
-        raise NotEagerError  # It is too late to have autograd watch the tensor.
+        # It is too late to have autograd watch the tensor.
+        raise NotEagerError("Outside a computation, gradients are for tensors that require them.")
     return list(differentiate(scalar, sources, keep=True, nest=True))
 
 

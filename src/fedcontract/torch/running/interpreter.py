@@ -12,7 +12,7 @@ import attrs
 import torch
 
 from fedcontract.torch.running import draws
-from fedcontract.torch.stored import ops
+from fedcontract.torch.stored import conditions, ops
 from fedcontract.torch.stored.flow import Flow
 from fedcontract.torch.stored.graphs import Graph, Node, Ref
 
@@ -68,7 +68,7 @@ class Interpreter:
         if torch.is_inference_mode_enabled() or torch._C._is_any_autocast_enabled():
             # The caller's modes would take away gradients and change dtypes.
             with torch.inference_mode(False), torch._C._DisableAutocast():
-                return self._run(inputs, generator)
+                return self._run([x.clone() if x.is_inference() else x for x in inputs], generator)
         return self._run(inputs, generator)
 
     def _run(self, inputs: Sequence[Tensor], generator: Any) -> list[Tensor]:
@@ -154,6 +154,9 @@ class Interpreter:
             function, given["generator"] = draws.seeded(op), Ref(self._generator)
         positional = [name for name, x in op.parameters.items() if not x.kwarg_only]
         reads = [self._slot_of(given.pop(name, op.defaults.get(name))) for name in positional]
+        if conditions.applies_to(op):
+            fixed = {**op.defaults, **node.arguments}
+            function = functools.partial(_conditioned, function, op, positional, fixed)
         if varying := [name for name in given if name == "generator" or node.inputs(name)]:
             reads += [self._slot_of(given.pop(name)) for name in varying]
             function = functools.partial(_by_keyword, function, varying)
@@ -192,12 +195,12 @@ def differentiate(
 
 
 def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return int(tensor.untyped_storage()._cdata)
 
 
 def _own(tensor: Tensor, borrowed: set[int]) -> Tensor:
     """A last defence, in case an op returns its argument and neither its schema nor we know it."""
-    if _memory(tensor) in borrowed and tensor.numel():
+    if _memory(tensor) in borrowed:
         raise ValueError("It would write to an argument of the leaf. Clone the tensor first.")
     return tensor
 
@@ -212,6 +215,13 @@ def _watched(tensor: Tensor) -> Tensor:
 
 def _listed(*items: Any) -> list[Any]:
     return list(items)
+
+
+def _conditioned(
+    function: Any, op: ops.Op, names: Sequence[str], fixed: Any, /, *arguments: Any, **named: Any
+) -> Any:
+    conditions.check(op, fixed | dict(zip(names, arguments, strict=True)) | named)
+    return function(*arguments, **named)
 
 
 def _counted(function: Callable[..., Any], count: int, *arguments: Any) -> Any:

@@ -34,7 +34,7 @@ _REDUCTIONS = """
 """
 _PRODUCTS = """
     addbmm addmm addmv addr baddbmm bilinear bmm cdist cosine_similarity cross dot einsum inner kron
-    linalg_cross linalg_multi_dot linalg_vecdot linear matmul mm mv outer pairwise_distance pdist
+    linalg_cross linalg_multi_dot linalg_vecdot linear matmul mm mv outer pairwise_distance
     tensordot vdot
 """
 _MATRICES = """
@@ -49,13 +49,13 @@ _SHAPES = """
     diagonal dstack expand expand_as flatten flip fliplr flipud hstack matrix_H meshgrid mH moveaxis
     movedim mT narrow numpy_T pad permute ravel repeat repeat_interleave reshape reshape_as roll
     rot90 select slice split split_with_sizes squeeze stack swapaxes swapdims t tensor_split tile to
-    transpose tril triu type_as unbind unflatten unfold unsafe_chunk unsafe_split unsqueeze view
-    view_as view_as_complex view_as_real vstack _to_copy
+    transpose tril triu type_as unbind unflatten unfold unsqueeze view view_as view_as_complex
+    view_as_real vstack _to_copy
 """
 _INDEXING = """
-    embedding embedding_bag embedding_renorm gather index index_add index_copy index_fill index_put
-    index_select masked_scatter masked_select nonzero one_hot scatter scatter_add scatter_reduce
-    take take_along_dim
+    argwhere embedding embedding_renorm gather index index_add index_copy index_fill index_put
+    index_select masked_scatter masked_select nonzero nonzero_numpy one_hot scatter scatter_add
+    scatter_reduce take take_along_dim
 """
 _FACTORIES = """
     arange eye fill full full_like linspace logspace new_full new_ones new_zeros ones ones_like
@@ -64,13 +64,13 @@ _FACTORIES = """
 _LAYERS = """
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d
     adaptive_max_pool2d adaptive_max_pool3d avg_pool1d avg_pool2d avg_pool3d batch_norm
-    channel_shuffle col2im conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
+    channel_shuffle conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
     grid_sampler group_norm gru_cell im2col instance_norm layer_norm lstm_cell max_pool1d
     max_pool1d_with_indices max_pool2d max_pool2d_with_indices max_pool3d max_pool3d_with_indices
     pixel_shuffle pixel_unshuffle rms_norm rnn_relu_cell rnn_tanh_cell upsample_bicubic2d
     upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
     upsample_trilinear3d _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d
-    _upsample_nearest_exact2d _upsample_nearest_exact3d _weight_norm
+    _upsample_nearest_exact2d _upsample_nearest_exact3d
 """
 _LOSSES = """
     binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss cross_entropy_loss
@@ -99,7 +99,7 @@ RECURRENT = frozenset({"gru", "lstm", "rnn_relu", "rnn_tanh"})
 # These may return their argument or a view of it, though their schemas do not say so.
 _UNDECLARED_VIEWS = """
     alpha_dropout atleast_1d atleast_2d atleast_3d broadcast_tensors diff dropout einsum
-    feature_alpha_dropout feature_dropout meshgrid type_as unsafe_chunk unsafe_split
+    feature_alpha_dropout feature_dropout meshgrid type_as
 """
 UNDECLARED_VIEWS = frozenset(_UNDECLARED_VIEWS.split())
 
@@ -111,11 +111,14 @@ _WITHOUT_GRADIENT = """
 """
 WITHOUT_GRADIENT = frozenset(_WITHOUT_GRADIENT.split())
 
-# Overloads that read sizes from a tensor's values, or lay a tensor's bytes out anew.
-EXCLUDED = frozenset(
-    {"gru.data", "lstm.data", "rnn_relu.data", "rnn_tanh.data", "narrow.Tensor", "view.dtype"}
-    | {"tensor_split.tensor_indices_or_sections"}
-)
+# Overloads that read sizes from a tensor's values or lay its bytes out anew, and inner forms of
+# other overloads, which check less.
+_EXCLUDED = """
+    addmm.dtype baddbmm.dtype bmm.dtype gru.data lstm.data mm.dtype narrow.Tensor
+    repeat_interleave.Tensor rnn_relu.data rnn_tanh.data tensor_split.tensor_indices_or_sections
+    view.dtype
+"""
+EXCLUDED = frozenset(_EXCLUDED.split()) | {name for name in PURE if "upsample_" in name}
 
 # Why the best known of the other ops are left out. The audit shows it.
 _MEMORY = """

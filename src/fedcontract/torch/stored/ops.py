@@ -45,6 +45,11 @@ def _require(condition: Any, message: str) -> tuple[()]:
     return ()
 
 
+def _data(tensor: Any) -> Any:
+    # Autograd does not notice a write to `data`, and its kernels trust the indices that it saved.
+    return tensor.data if tensor.is_floating_point() else tensor.detach()
+
+
 def _fail(message: str) -> NoReturn:
     raise ValueError(message)
 
@@ -87,7 +92,7 @@ _OWN: dict[str, tuple[str, Any]] = {
     CONSTANT: ("(int index) -> Tensor", None),
     GRADIENTS: ("(Tensor scalar, Tensor[] tensors) -> Tensor[]", None),
     SEED: ("(Tensor seed) -> ()", None),
-    DATA: ("(Tensor(a) self) -> Tensor(a)", operator.attrgetter("data")),
+    DATA: ("(Tensor(a) self) -> Tensor(a)", _data),
     REQUIRE: ("(Tensor self, str assert_msg) -> ()", _require),
     NO_BACKWARD: ("(Tensor(a) self, Tensor[] inputs) -> Tensor(a)", lambda x, _: x.detach()),
     FAIL: ("(str message) -> ()", _fail),

@@ -6,15 +6,18 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from fedcontract.torch.stored import listed, ops
+from fedcontract.torch.stored import conditions, listed, ops
 from fedcontract.torch.stored.graphs import Graph, items_of, map_items
 from fedcontract.torch.stored.payloads import MAX_ITEMS, MAX_RANK
 from fedcontract.torch.tensors import torch_dtype
 from fedcontract.types.parts import Array
 
-MASKED = ("index", "index_put", "masked_select", "nonzero")
+# The ops whose sizes may depend on how much of a mask is true.
+_FINDERS = ("argwhere", "masked_select", "nonzero", "nonzero_numpy", "where")
+MASKED = (*_FINDERS, "index.Tensor", "index_put", "index_put_")
 
 _META = torch.device("meta")
 _REMEMBERED = 20_000
@@ -75,8 +78,10 @@ def infer(op: ops.Op, arguments: Mapping[str, Any], *, sparse: bool = False) -> 
     if op.is_own:
         result = op.function(*(arguments[name] for name in op.parameters))
         return [result] if op.gives_one else result
-    if op.family in MASKED:
-        op, arguments = _without_masks(op, dict(arguments), sparse)
+    if op.name in _FINDERS:
+        return _found(op, arguments, sparse)
+    if op.name in MASKED:
+        arguments = {**arguments, "indices": _without_masks(arguments, sparse)}
     # As text, because 1, 1.0 and True are equal, and give different dtypes.
     if (found := _known.get(key := f"{op.name}{arguments}")) is None:
         if len(_known) > _REMEMBERED:
@@ -86,8 +91,9 @@ def infer(op: ops.Op, arguments: Mapping[str, Any], *, sparse: bool = False) -> 
 
 
 def _infer(op: ops.Op, full: Mapping[str, Any], arguments: Mapping[str, Any]) -> list[Spec]:
+    conditions.check(op, full)
     if op.family in listed.RECURRENT:
-        return _recurrent(op, full)
+        return _recurrent(full)
     if op.family == "one_hot" and full["num_classes"] < 0:
         raise NeedsValuesError("Give one_hot its num_classes.")
     if op.name in ("repeat_interleave.Tensor", "repeat_interleave.self_Tensor"):
@@ -130,7 +136,7 @@ def _scalar(op: ops.Op, given: Spec) -> Sequence[Spec]:
 def _limit_pieces(op: ops.Op, full: Mapping[str, Any]) -> None:
     """Refuse to cut a tensor into more pieces than a node has outputs, before they are made."""
     pieces = max(full.get("chunks", 0), full.get("sections", 0))
-    if op.family in ("unbind", "split", "unsafe_split") and full["self"].shape:
+    if op.family in ("unbind", "split") and full["self"].shape:
         if isinstance(each := full.get("split_size", 1), int):
             pieces = full["self"].shape[full["dim"]] // max(each, 1)
     if pieces > MAX_ITEMS:
@@ -141,41 +147,37 @@ def _limit_pieces(op: ops.Op, full: Mapping[str, Any]) -> None:
         raise ValueError(f"A tensor may have at most {MAX_RANK} dimensions.")
 
 
-def _without_masks(op: ops.Op, given: dict[str, Any], sparse: bool) -> tuple[ops.Op, Any]:
-    """An op that gives the same shapes, and takes positions where this one takes a mask."""
+def _true_count(shape: Sequence[int], sparse: bool) -> int:
+    whole = math.prod(shape)
+    return min((whole + 1) // 2, max(whole - 1, 0)) if sparse else whole
 
-    def count(shape: Sequence[int]) -> int:
-        whole = math.prod(shape)
-        return min((whole + 1) // 2, max(whole - 1, 0)) if sparse else whole
 
-    tensor = given["self"]
-    if op.family == "nonzero":
-        size = [count(tensor.shape), len(tensor.shape)]
-        return ops.named("zeros"), {"size": size, "dtype": torch.int64}
-    if op.family == "masked_select":
-        shape = torch.broadcast_shapes(tensor.shape, given["mask"].shape)
-        return ops.named("zeros"), {"size": [count(shape)], "dtype": tensor.dtype}
-    indices: list[Any] = []
+def _found(op: ops.Op, given: Mapping[str, Any], sparse: bool) -> list[Spec]:
+    tensor = given[next(iter(op.parameters))]
+    if op.name == "masked_select":
+        shape = np.broadcast_shapes(tensor.shape, given["mask"].shape)
+        return [Spec(tensor.dtype, (_true_count(shape, sparse),))]
+    count, rank = _true_count(tensor.shape, sparse), len(tensor.shape)
+    if op.gives_one:
+        return [Spec(torch.int64, (count, rank))]
+    return [Spec(torch.int64, (count,))] * max(rank, 1)
+
+
+def _without_masks(given: Mapping[str, Any], sparse: bool) -> list[Spec | None]:
+    """The indices, with positions in the place of each mask."""
+    shape, indices = given["self"].shape, list[Spec | None]()
     for index in given["indices"]:
         if index is None or index.dtype not in (torch.bool, torch.uint8):
             indices.append(index)
-        elif tensor.shape[len(indices) :][: len(index.shape)] != index.shape:
-            raise IndexError(f"A mask of the shape {index.shape} does not fit {tensor.shape}.")
+        elif shape[len(indices) :][: len(index.shape)] != index.shape:
+            raise IndexError(f"A mask of the shape {index.shape} does not fit {shape}.")
         else:
-            indices += [Spec(torch.int64, (count(index.shape),))] * len(index.shape)
-    return op, {**given, "indices": indices}
+            indices += [Spec(torch.int64, (_true_count(index.shape, sparse),))] * len(index.shape)
+    return indices
 
 
-def _recurrent(op: ops.Op, full: Mapping[str, Any]) -> list[Spec]:
+def _recurrent(full: Mapping[str, Any]) -> list[Spec]:
     """Worked out here, since the meta device would go through every step of the sequence."""
     sequence, states = full["input"], list(items_of(full["hx"]))
-    directions = 1 + full["bidirectional"]
-    if len(states) != 1 + (op.family == "lstm") or {len(x.shape) for x in (sequence, *states)} != {
-        3
-    }:
-        raise ValueError(f"{op.family} takes a sequence and states of three dimensions each.")
-    leading = full["num_layers"] * directions, sequence.shape[not full["batch_first"]]
-    if any(state.shape[:2] != leading for state in states):
-        raise ValueError(f"{op.family} needs states whose shapes begin with {leading}.")
-    shapes = [(*sequence.shape[:2], directions * states[0].shape[2]), *(x.shape for x in states)]
-    return [Spec(sequence.dtype, shape) for shape in shapes]
+    width = (1 + full["bidirectional"]) * states[0].shape[2]
+    return [Spec(sequence.dtype, (*sequence.shape[:2], width)), *states]

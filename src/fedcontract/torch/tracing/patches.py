@@ -38,10 +38,12 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 # Libraries such as transformers ask `torch.compiler.is_compiling()`, to avoid branches on data.
-# What `torch.compile` wraps runs as it was written.
+# A distribution's check of its arguments is such a branch. What `torch.compile` wraps
+# runs as it was written.
 _PATCHES = (
     (builtins, "len", _length),
     (_FUNCTION, "apply", classmethod(_apply)),
+    (torch.distributions.Distribution, "_validate_args", False),
     (torch.compiler, "_is_compiling_flag", True),
     (torch._dynamo.eval_frame, "_stance", torch._dynamo.eval_frame.DynamoStance("force_eager")),
 )

@@ -19,9 +19,10 @@ from fedcontract.torch.stored import ops, payloads, shapes
 from fedcontract.torch.stored.flow import Flow
 from fedcontract.torch.stored.graphs import Graph, Node, Ref, items_of, map_items
 from fedcontract.torch.stored.shapes import Spec
+from fedcontract.torch.tracing.rewrites import REWRITES
 from fedcontract.torch.tracing.samples import SAMPLES
 from fedcontract.torch.tracing.sizes import SYMBOLS, Size
-from fedcontract.torch.tracing.stand_ins import StandIn, refuse
+from fedcontract.torch.tracing.stand_ins import RealTensors, StandIn, refuse
 from fedcontract.types.algebra import TensorType
 from fedcontract.types.parts import Array
 from fedcontract.types.source import user_line
@@ -65,6 +66,7 @@ class Recorder(TorchDispatchMode):
             torch.enable_grad(),
             torch.autocast("cpu", enabled=False),
             torch._C._AutoDispatchBelowADInplaceOrView(),
+            RealTensors(),
             self,
         ):
             yield
@@ -103,6 +105,9 @@ class Recorder(TorchDispatchMode):
             )
         if name == "detach_":  # As `torch.tensor` ends. A stand-in has its own `detach_`.
             return given["self"]
+        if name in REWRITES:
+            with self:
+                return REWRITES[name](**given)
         if name in _REPLACED:
             name = _REPLACED[name]
             given = {key: x for key, x in given.items() if key in ops.named(name).parameters}
@@ -180,7 +185,7 @@ class Recorder(TorchDispatchMode):
         if len(found) != 1:
             refuse(
                 "An unknown size is used as a Python number, which would fix it for every call.",
-                "Compute with x.shape[i] as it is, with no int(), range() or loop over that axis. "
+                "Compute with x.shape[i] as it is, with no int(), range() or math.sqrt(). "
                 "Or declare the size.",
             )
         self.branch(size.apply("eq", size.wrap_int(number := found.pop())))
@@ -204,7 +209,7 @@ class Recorder(TorchDispatchMode):
             refuse(
                 f"A traced function cannot read a tensor's values or branch on them ({reader}), "
                 "since it is traced once for all data.",
-                "Choose with torch.where, and keep numbers in tensors.",
+                "Choose with torch.where, and keep numbers in tensors and out of NumPy.",
             )
         with _disable_current_modes():
             constants = [tensors.to_tensor(array, tensors.CPU) for array in self.constants]
@@ -237,7 +242,7 @@ class Recorder(TorchDispatchMode):
         self._keep(list(outputs), errors.get(self.followed[0]))
         forms = {x: [(y.dtype, len(y.shape)) for y in outputs[x]] for x in outputs}
         form = forms[self.followed[0]]
-        if op.family == "unbind" and any(forms[x] != form for x in self.followed):
+        if op.family in ("split", "unbind") and any(forms[x] != form for x in self.followed):
             refuse(
                 "A loop over an axis of unknown size would fix that size for every call.",
                 "Work on the whole tensor at once, or declare the size.",
@@ -247,8 +252,11 @@ class Recorder(TorchDispatchMode):
         return outputs
 
     def _keep(self, samples: list[int], error: Exception | None) -> None:
-        if not (followed := [x for x in self.followed if x in samples]):
+        """Give up the other samples. The error is raised if that leaves only sizes of 1."""
+        followed = [x for x in self.followed if x in samples]
+        if not followed or (SAMPLES[followed[0]].has_one and not SAMPLES[self.followed[0]].has_one):
             assert error is not None
+            self.parted += followed
             raise error
         self.alive, self.followed = samples, followed
 
@@ -271,7 +279,7 @@ class Recorder(TorchDispatchMode):
         values = range(self._values, self._values + outputs)
         self.nodes.append(node := Node(op, stored, values, no_grad, user_line()))
         self._values += outputs
-        if self._varying.intersection(node.inputs()) or op.family in shapes.MASKED:
+        if self._varying.intersection(node.inputs()) or op.name in shapes.MASKED:
             self._varying.update(values)
         return node
 
@@ -292,7 +300,7 @@ class Recorder(TorchDispatchMode):
             samples = {sample: spec.shape[axis] for sample, spec in specs.items()}
             if len(set(samples.values())) > 1:
                 sizes[axis] = Size(self, samples, ops.SIZE, (Ref(value), axis)).symbol()
-        tensor = StandIn(dtype, sizes)
+        tensor = StandIn.of(dtype, sizes)
         tensor.recorder, tensor.value, tensor.specs = self, value, specs
         tensor.wants_grad = wants_grad and dtype.is_floating_point
         return tensor

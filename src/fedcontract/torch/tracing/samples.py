@@ -16,6 +16,11 @@ class Sample(NamedTuple):
     other: int
     sparse_masks: bool = False
 
+    @property
+    def has_one(self) -> bool:
+        """Whether a size is 1, which fits many shapes by broadcasting."""
+        return 1 in (self.first, self.other)
+
     def unknown_sizes(self, part: TensorType) -> list[int]:
         """A size for each unknown dimension."""
         shape = enumerate(part.shape or ())

@@ -9,28 +9,40 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fedcontract.torch.stored import ops
 from fedcontract.torch.stored.shapes import Spec
-from fedcontract.types.source import explain
+from fedcontract.torch.tracing.sizes import SYMBOLS
+from fedcontract.types.source import Source, explain
 
 _READERS = "__array__ __bool__ __complex__ __float__ __index__ __int__ item numpy tolist"
 _READS_VALUES = frozenset(_READERS.split())
 _READS_SIZES = frozenset(
     {"__getitem__", "__iter__", "__len__", "__setitem__", "nelement", "numel", "shape", "size"}
 )
-_HOOKS = "grad_fn register_hook register_post_accumulate_grad_hook"
+_HOOKS = frozenset({"grad_fn", "register_hook", "register_post_accumulate_grad_hook"})
 _READS_MEMORY = frozenset({"storage_offset", "stride"})
 _NEEDS_AUTOGRAD = frozenset({"backward", "grad", "retain_grad"})
 
 
-class RefusalError(TypeError):
-    """A function does what no graph can hold."""
+class RefusalError(RuntimeError):
+    """A function does what no graph can hold. A tensor's operators would swallow a `TypeError`."""
 
 
-def refuse(problem: str, way_out: str) -> NoReturn:
+def refuse(problem: str, way_out: str, line: Source | None = None) -> NoReturn:
     """Raise a `RefusalError` that points at the user's line."""
-    raise RefusalError(explain(problem, way_out))
+    raise RefusalError(explain(problem, way_out, line))
+
+
+def refuse_write(line: Source | None = None) -> NoReturn:
+    """Refuse a change to a tensor that the function closes over."""
+    refuse(
+        "A traced function writes to a tensor from outside it, which no call would keep.",
+        "Pass it as an argument and return it. In a module, use register_buffer.",
+        line,
+    )
 
 
 class StandIn(torch.Tensor):
@@ -39,17 +51,18 @@ class StandIn(torch.Tensor):
     recorder: Any
     value: int
     specs: dict[int, Spec]
+    sizes: Sequence[Any]
     wants_grad: bool
+    earlier: list[StandIn]  # What it was before each assignment to its `data`.
 
-    @staticmethod
-    def __new__(cls: Any, dtype: torch.dtype, sizes: Sequence[Any]) -> Any:
-        return torch.Tensor._make_wrapper_subclass(
+    @classmethod
+    def of(cls, dtype: torch.dtype, sizes: Sequence[Any]) -> StandIn:
+        """A tensor of these sizes, of which some may be unknown."""
+        tensor: StandIn = torch.Tensor._make_wrapper_subclass(
             cls, sizes, strides=[0] * len(sizes), dtype=dtype, device="cpu"
         )
-
-    def __init__(self, dtype: torch.dtype, sizes: Sequence[Any]) -> None:
-        self.sizes = sizes
-        self.earlier: list[StandIn] = []  # What it was before each assignment to its `data`.
+        tensor.sizes, tensor.earlier = sizes, []
+        return tensor
 
     @property
     def forms(self) -> list[StandIn]:
@@ -79,10 +92,7 @@ class StandIn(torch.Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        if name in ("__get__", "__set__"):
-            name = "set_" * (name == "__set__") + func.__self__.__name__  # type: ignore[attr-defined]
-        first = args[0] if args else None
+        name, first = _name_of(func), args[0] if args else None
         if func is torch.autograd.grad:
             return _autograd(*args, **kwargs)
         if name in _NEEDS_AUTOGRAD:
@@ -90,14 +100,13 @@ class StandIn(torch.Tensor):
                 f"A traced function cannot use autograd's {name}.",
                 "Get the gradients from fc.torch.gradients(loss, tensors).",
             )
-        if name == "set_data" and not isinstance(first, StandIn):
-            refuse("A tensor from outside a traced function is given new data.", "Use copy_.")
         if isinstance(first, StandIn):
             if name in _READS_SIZES:
                 first.recorder.check_shapes([*args, *kwargs.values()])
             if name in _READS_VALUES:
                 return func(first.recorder.known_value(first, name), *args[1:], **kwargs)
-            if name in _HOOKS.split():
+            # Modules put their hooks on `grad_fn`, which they also ask of each new parameter.
+            if name in _HOOKS and not (name == "grad_fn" and isinstance(first, torch.nn.Parameter)):
                 refuse(
                     "A hook on the backward pass cannot be stored.",
                     "Remove the hook, and change the gradients after they are computed.",
@@ -111,6 +120,30 @@ class StandIn(torch.Tensor):
             return torch.overrides.redispatch_function(func, types, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
+
+
+class RealTensors(TorchFunctionMode):
+    """Calls that no stand-in takes part in, and that would go wrong while ops are recorded."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, first, kwargs = _name_of(func), args[0] if args else None, kwargs or {}
+        if isinstance(first, torch.Tensor) and not isinstance(first, StandIn):
+            if name in _READS_VALUES or name in ("__dlpack__", "__reduce_ex__", "__repr__"):
+                with _disable_current_modes():
+                    return func(*args, **kwargs)
+            if name == "set_data":
+                refuse_write()
+        if name in ("as_tensor", "tensor") and isinstance(first, SYMBOLS):
+            return torch.full((), first, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _name_of(func: Any) -> str:
+    """A function's name. That of a property's setter begins with `set_`."""
+    name: str = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        return "set_" * (name == "__set__") + str(func.__self__.__name__)
+    return name
 
 
 def gradients(scalar: StandIn, sources: Sequence[torch.Tensor]) -> list[torch.Tensor]:
