@@ -76,8 +76,14 @@ def mutate(payload, choices):
 
 
 _KINDS = {
-    "TensorType": "value", "IntType": "integer", "SymIntType": "integer", "FloatType": "real",
-    "NumberType": "real", "BoolType": "flag", "StringType": "text", "ScalarTypeType": "dtype",
+    "TensorType": "value",
+    "IntType": "integer",
+    "SymIntType": "integer",
+    "FloatType": "real",
+    "NumberType": "real",
+    "BoolType": "flag",
+    "StringType": "text",
+    "ScalarTypeType": "dtype",
 }
 
 

@@ -176,11 +176,13 @@ def test_a_failure_names_the_op_and_its_line(executor):
 
 def test_a_tensor_that_outlives_its_trace_is_refused():
     kept = []
-    fc.torch.computation(lambda x: kept.append(x) or x, ROWS)
+    fc.torch.computation(lambda x: kept.extend((x, len(x))) or x, ROWS)
     with pytest.raises(RuntimeError, match="used outside it"):
         kept[0] + 1
     with pytest.raises(TypeError, match="used in another"):
         fc.torch.computation(lambda x: x + kept[0], ROWS)
+    with pytest.raises(TypeError, match="size from an earlier trace"):
+        fc.torch.computation(lambda x: x + kept[1], ROWS)
 
 
 def test_what_is_closed_over_is_captured_at_definition():
@@ -214,7 +216,7 @@ def test_the_array_functions_work_on_tensors():
 
 def test_tracing_is_repeatable_and_leaves_the_process_as_it_was(capfd):
     def noisy(x):
-        return F.dropout(LINEAR(x)).squeeze().sum() + torch.randn(())
+        return F.dropout(LINEAR(x)).std(0).squeeze().sum() + torch.randn(())
 
     before = torch.get_rng_state(), random.getstate(), builtins.len
     first, second = (saved(fc.torch.computation(noisy, ROWS)) for _ in range(2))

@@ -41,7 +41,9 @@ def seeded(op: ops.Op) -> Callable[..., Any]:
         return _attention
     if op.family in listed.DROPOUT:
         return functools.partial(_dropout_op, op)
-    return getattr(torch.ops.aten, op.name.partition(".")[0])  # It picks the overload.
+    # The overload that takes a generator is picked by the call.
+    overloads: Callable[..., Any] = getattr(torch.ops.aten, op.name.partition(".")[0])
+    return overloads
 
 
 def _kept(like: Tensor, rate: float, generator: Any, shape: Any = None) -> Tensor:

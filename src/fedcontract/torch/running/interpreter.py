@@ -130,8 +130,8 @@ class Interpreter:
         if op.name == ops.CONSTANT:
             self._slots[outputs[0]] = self._constants[node.arguments["index"]]
         elif op.name == ops.SEED:
-            start = functools.partial(draws.generator_for, device=self._device)
-            self._step(start, node.inputs(), self._generator)
+            reseed = functools.partial(draws.generator_for, device=self._device)
+            self._step(reseed, node.inputs(), self._generator)
         else:
             function, reads = self._call_of(node)
             if op.gives_one:

@@ -34,8 +34,7 @@ _REDUCTIONS = """
 """
 _PRODUCTS = """
     addbmm addmm addmv addr baddbmm bilinear bmm cdist cosine_similarity cross dot einsum inner kron
-    linalg_cross linalg_multi_dot linalg_vecdot linear matmul mm mv outer pairwise_distance
-    tensordot vdot
+    linalg_cross linalg_vecdot linear matmul mm mv outer pairwise_distance tensordot vdot
 """
 _MATRICES = """
     det fft_fft fft_fft2 fft_fftn fft_fftshift fft_ifft fft_ifft2 fft_ifftn fft_ifftshift fft_irfft

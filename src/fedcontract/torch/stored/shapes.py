@@ -83,7 +83,7 @@ def infer(op: ops.Op, arguments: Mapping[str, Any], *, sparse: bool = False) -> 
     if op.name in MASKED:
         arguments = {**arguments, "indices": _without_masks(arguments, sparse)}
     # As text, because 1, 1.0 and True are equal, and give different dtypes.
-    if (found := _known.get(key := f"{op.name}{arguments}")) is None:
+    if (found := _known.get(key := f"{op.name}{arguments}{torch.get_default_dtype()}")) is None:
         if len(_known) > _REMEMBERED:
             _known.clear()
         found = _known[key] = _infer(op, {**op.defaults, **arguments}, arguments)

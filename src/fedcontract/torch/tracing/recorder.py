@@ -284,14 +284,20 @@ class Recorder(TorchDispatchMode):
         return node
 
     def _stored(self, item: Any) -> Any:
-        if isinstance(item, Size):
-            if not item.op:
-                return item.hint
-            if item.value is None:
-                op = ops.named(item.op)
-                arguments = dict(zip(op.parameters, item.operands, strict=True))
-                item.value = self._add(op, arguments, 1).outputs[0]
-        return Ref(item.value) if isinstance(item, StandIn | Size) else item
+        if not isinstance(item, Size):
+            return Ref(item.value) if isinstance(item, StandIn) else item
+        if not item.op:
+            return item.hint
+        if item.judge is not self:
+            refuse(
+                "An unknown size from an earlier trace is used again.",
+                "Keep it in no variable or module that outlives the function.",
+            )
+        if item.value is None:
+            op = ops.named(item.op)
+            arguments = dict(zip(op.parameters, item.operands, strict=True))
+            item.value = self._add(op, arguments, 1).outputs[0]
+        return Ref(item.value)
 
     def _stand_in(self, value: int, specs: dict[int, Spec], *, wants_grad: bool) -> StandIn:
         dtype, shape = specs[self.followed[0]]

@@ -70,9 +70,8 @@ class Size:
 
     def symbol(self) -> Any:
         """The size as PyTorch takes it."""
-        return {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}[type(self.hint)](
-            self
-        )
+        classes: Any = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}
+        return classes[type(self.hint)](self)
 
     def apply(self, name: str, *others: Size | None) -> Size:
         """The result of an op of the format. `round` is also given None, for its digits."""

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fedcontract.torch.stored import ops
 from fedcontract.torch.stored.shapes import Spec
+from fedcontract.torch.tensors import CPU
 from fedcontract.torch.tracing.sizes import SYMBOLS
 from fedcontract.types.source import Source, explain
 
@@ -59,7 +60,7 @@ class StandIn(torch.Tensor):
     def of(cls, dtype: torch.dtype, sizes: Sequence[Any]) -> StandIn:
         """A tensor of these sizes, of which some may be unknown."""
         tensor: StandIn = torch.Tensor._make_wrapper_subclass(
-            cls, sizes, strides=[0] * len(sizes), dtype=dtype, device="cpu"
+            cls, sizes, strides=[0] * len(sizes), dtype=dtype, device=CPU
         )
         tensor.sizes, tensor.earlier = sizes, []
         return tensor
@@ -74,14 +75,14 @@ class StandIn(torch.Tensor):
         torch._C._swap_tensor_impl(self, other)
         self.__dict__, other.__dict__ = other.__dict__, self.__dict__
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<traced {str(self.dtype).removeprefix('torch.')}{list(self.sizes)}>"
 
     def __format__(self, format_spec: str) -> str:
         return repr(self)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         refuse(
             "A tensor of a traced function is used outside it, or in another thread.",
             "Return it, and keep it in no variable or module that outlives the function.",
@@ -117,7 +118,7 @@ class StandIn(torch.Tensor):
                 return _OWN_WAYS[name](*args, **kwargs)
         if inspect.isfunction(func) and not func.__qualname__.startswith("Tensor."):
             # A function such as `F.interpolate` reads sizes as the user's own code does.
-            return torch.overrides.redispatch_function(func, types, args, kwargs)
+            return torch.overrides.redispatch_function(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
@@ -134,7 +135,7 @@ class RealTensors(TorchFunctionMode):
             if name == "set_data":
                 refuse_write()
         if name in ("as_tensor", "tensor") and isinstance(first, SYMBOLS):
-            return torch.full((), first, **kwargs)
+            return torch.full((), args[0], **kwargs)
         return func(*args, **kwargs)
 
 
