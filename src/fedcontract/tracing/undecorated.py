@@ -57,13 +57,17 @@ def local_computation(function: Callable[..., Any], users: Iterable[Callable[...
     return Polymorphic(function, functools.partial(draws.trace_checked, trace, is_local=True))
 
 
-def trace_leaf(definition: Definition, failure: BaseException | None) -> Computation:
-    """A function that failed as IR, as a leaf of the first kind that can trace it.
+def trace_leaf(
+    definition: Definition, failure: BaseException | None, named: Iterable[str] = (_TENSORFLOW,)
+) -> Computation:
+    """A function that failed as IR or has `named` a kind, as a leaf of the first kind that fits.
 
     If none can, the first kind's error is raised.
     """
     loaded = [kind for kind in KINDS if sys.modules.get(kind)]
-    preferred = _kinds_among(_packages_behind(failure)) if failure else [_TENSORFLOW]
+    preferred = _kinds_among(_packages_behind(failure) if failure else named)
+    # No other framework can trace PyTorch's ops, so none is imported to try.
+    others = [] if "torch" in preferred else [_TENSORFLOW, *loaded]
     # Frameworks differ in how they divide integers, and in what an index out of range does.
     takes_integers = any(
         tensor.dtype.kind in "iu" for tensor in tensor_types(definition.parameter or StructType([]))
@@ -71,7 +75,7 @@ def trace_leaf(definition: Definition, failure: BaseException | None) -> Computa
     if not (preferred or takes_integers or _TENSORFLOW in loaded):
         preferred = loaded
     errors = []
-    for kind in dict.fromkeys([*preferred, _TENSORFLOW, *loaded]):
+    for kind in dict.fromkeys([*preferred, *others]):
         try:
             return Computation(kind_named(kind).trace(definition), keyword=definition.keyword)
         except Exception as error:  # Each framework refuses another's code in its own way.
@@ -96,9 +100,9 @@ def _trace_on_tensors(
 
 def _unfrozen(definition: Definition, program: Computation, trace: Trace) -> Computation:
     """A tensor that became a constant may be random, and only a leaf draws it for each client."""
-    if trace.froze_a_tensor:
+    if trace.frozen_kinds:
         with contextlib.suppress(TypeError):
-            return trace_leaf(definition, None)
+            return trace_leaf(definition, None, trace.frozen_kinds)
     return program
 
 

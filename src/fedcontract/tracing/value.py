@@ -25,6 +25,7 @@ from fedcontract.types.algebra import (
 )
 from fedcontract.types.mismatch import mismatch
 from fedcontract.types.parts import tensor_types
+from fedcontract.types.pytorch import is_torch_tensor
 from fedcontract.types.source import Source, explain, type_error, user_line
 from fedcontract.types.values import describe, infer_type, to_array
 
@@ -154,6 +155,11 @@ class Value:
 
     __tf_tensor__ = __array__ = __float__ = __int__ = _refuse_conversion
 
+    @classmethod
+    def __torch_function__(cls, _: Any, __: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        value = next(x for x in containers.flatten([args, kwargs]) if isinstance(x, cls))
+        raise not_a_tensor(value, decorator="torch.computation")
+
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
@@ -186,7 +192,7 @@ class Trace(Context):
         self.builder = nodes.Builder(name)
         self.captured: list[Value] = []
         self.is_open = True
-        self.froze_a_tensor = False
+        self.frozen_kinds = set[str]()  # The frameworks whose tensors became constants.
         self._captures: dict[tuple[Trace, int], int] = {}
         self._selections: dict[tuple[nodes.Op, int], int] = {}
 
@@ -229,13 +235,15 @@ def active_trace(what: str) -> Trace:
     return trace
 
 
-def not_a_tensor(value: Value, source: Source | None = None) -> NotATensorError:
+def not_a_tensor(
+    value: Value, source: Source | None = None, *, decorator: str = "tf_computation"
+) -> NotATensorError:
     """The error for a numerical library's op on a `Value`."""
     kind = "traced"
-    way_out = "Instead, wrap the op in tf_computation and pass the value as an argument."
+    way_out = f"Instead, wrap the op in {decorator} and pass the value as an argument."
     if contains(value.type_signature, FederatedType):
         kind = "federated"
-        way_out = "Wrap the op in tf_computation and apply it with federated_map."
+        way_out = f"Wrap the op in {decorator} and apply it with federated_map."
     problem = f"Cannot convert a {kind} value to a tensor: it has type {value.type_signature}."
     return NotATensorError(explain(problem, way_out, source))
 
@@ -312,7 +320,8 @@ def to_value(source: Any, expected: Type | None = None) -> Value:
         )
     array = to_array(source, declared)
     constant = emit(nodes.Constant(array if is_sealed(array) else array.copy()))
-    constant._trace.froze_a_tensor |= is_tensor(source)
+    if is_tensor(source) or is_torch_tensor(source):
+        constant._trace.frozen_kinds.add("tensorflow" if is_tensor(source) else "torch")
     return constant
 
 
