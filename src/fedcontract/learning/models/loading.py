@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fedcontract.extras import require
 from fedcontract.ir import forks
 from fedcontract.learning.models.jax.model import JaxModel
+from fedcontract.learning.models.keras.backend import check_backend, check_layers
 from fedcontract.learning.models.local import LocalModel
 from fedcontract.learning.models.tensorflow.interfaces import FunctionalModel, VariableModel
 from fedcontract.learning.models.weights import is_torch_model, is_torch_module
@@ -30,6 +31,7 @@ def from_keras_model(
     compiled model. `input_spec` describes a batch: `(x, y)`, `(x, y, sample_weight)` or a mapping
     with those keys. By default it follows from the model's inputs and the loss.
     """
+    check_backend()
     from fedcontract.learning.models.keras.model import KerasModel
 
     return KerasModel(keras_model, loss, input_spec, loss_weights, metrics)
@@ -44,6 +46,7 @@ def functional_model_from_keras(
     function that makes a metric, or a list or mapping of them. A model with BatchNorm statistics,
     a stateful RNN, regularisers or constraints is refused: it needs `from_keras_model`.
     """
+    check_backend()
     from fedcontract.learning.models.keras.functional import as_functions
 
     return as_functions(keras_model, loss_fn, input_spec, metrics_constructor)
@@ -88,6 +91,7 @@ def local_model(model_fn: Any) -> LocalModel:
             f"{type(model).__name__} is a PyTorch module, which has no loss and no type of batch.",
             "Wrap it: learning.models.from_torch_model(module, loss=..., input_spec=...).",
         )
+    check_layers([model])
     import keras
 
     from fedcontract.learning.models import handwritten

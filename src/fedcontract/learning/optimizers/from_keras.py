@@ -31,6 +31,11 @@ def translate(given: Any) -> Optimizer:
     """An optimizer that takes the steps that a new Keras optimizer with these settings would."""
     import keras
 
+    if keras.backend.backend() == "torch":  # There, each class stands for a subclass.
+        raise TypeError(
+            "A Keras optimizer is not supported on Keras' torch backend. "
+            "Use one from learning.optimizers, or a function that makes one of torch.optim."
+        )
     loss_scale = None
     if type(given) is keras.optimizers.LossScaleOptimizer:
         given, loss_scale = given.inner_optimizer, LossScale.of(given)

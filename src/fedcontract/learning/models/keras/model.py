@@ -176,10 +176,6 @@ def _result(metric: keras.Metric, totals: Sequence[Any]) -> Any:
 def _check_supported(model: Any) -> None:
     if not isinstance(model, keras.Model):
         raise type_error(f"Expected a Keras 3 model but got {type(model).__name__}.")
-    if keras.backend.backend() != "tensorflow":
-        raise type_error(
-            "Keras models need Keras' TensorFlow backend.", "Set KERAS_BACKEND=tensorflow."
-        )
     if overrides(model, "train_step"):
         raise type_error(
             f"{type(model).__name__} overrides train_step, but the algorithm takes the steps.",

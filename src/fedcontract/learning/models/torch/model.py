@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fedcontract.learning.models.keras.backend import check_layers
 from fedcontract.learning.models.local import check_batch_type
 from fedcontract.learning.models.torch import batches
 from fedcontract.learning.models.torch.metrics import named_metrics
@@ -70,6 +71,7 @@ def _checked(module: Any) -> nn.Module:
     if not isinstance(module, nn.Module):
         way_out = "Pass the module itself, and not its class or a function that builds it."
         raise type_error(f"Expected a torch.nn.Module but got {module!r:.100}.", way_out)
+    check_layers(module.modules())
     for inner in module.modules():
         if isinstance(inner, _WRAPPERS):
             raise type_error(

@@ -1,0 +1,35 @@
+"""Refusing Keras on another backend than TensorFlow, before TensorFlow is imported for it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from fedcontract.types.source import type_error
+
+_SWITCH = (
+    "Set the environment variable KERAS_BACKEND=tensorflow before Keras is imported. "
+    "Weights carry over in a .keras file."
+)
+_REWRITE = " To stay with PyTorch, write the model as a plain nn.Module for from_torch_model."
+
+
+def check_backend() -> None:
+    """Raise unless Keras runs on TensorFlow."""
+    import keras
+
+    if (name := keras.backend.backend()) != "tensorflow":
+        raise type_error(
+            f"Keras models need Keras' TensorFlow backend, but this one runs on {name}.",
+            _SWITCH + _REWRITE * (name == "torch"),
+        )
+
+
+def check_layers(parts: Iterable[Any]) -> None:
+    """The same, if any of these is Keras'.
+
+    On PyTorch a layer is an `nn.Module`, but it does not read its weights from that module.
+    """
+    if any(isinstance(part, getattr(sys.modules.get("keras"), "Layer", ())) for part in parts):
+        check_backend()
