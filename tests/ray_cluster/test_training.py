@@ -147,3 +147,26 @@ def test_killing_a_node_in_mid_round_changes_nothing(
     assert_same_run(survived, local)
     assert not survived.failures
     assert "A Ray worker was lost" in caplog.text
+
+
+def test_pytorch_and_its_loaders_give_the_local_executors_weights(shared):
+    import torch
+    from torch.utils.data import DataLoader, TensorDataset
+
+    module = torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.Linear(4, 1))
+    x = torch.tensor(X)
+    model = fc.learning.models.from_torch_model(
+        module, loss=torch.nn.MSELoss(), input_spec=(x, x[:, :1])
+    )
+    process = fc.learning.algorithms.build_weighted_fed_avg(
+        model, torch.optim.Adam, client_epochs=2
+    )
+    loaders = {
+        str(client): DataLoader(TensorDataset(own, own[:, :1]), 5, shuffle=True)
+        for client, own in enumerate(x[:48].chunk(4))
+    }
+    runs = []
+    for executor in (shared, fc.framework.LocalExecutor(workers=1)):
+        with on(executor):
+            runs.append(train(process, loaders, clients_per_round=3, batch_size=None))
+    assert_identical(*(run.state for run in runs))
