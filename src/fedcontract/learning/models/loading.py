@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fedcontract.extras import require
 from fedcontract.ir import forks
 from fedcontract.learning.models.jax.model import JaxModel
-from fedcontract.learning.models.keras.backend import check_backend, check_layers
+from fedcontract.learning.models.keras_backend import check_backend, check_layers
 from fedcontract.learning.models.local import LocalModel
 from fedcontract.learning.models.tensorflow.interfaces import FunctionalModel, VariableModel
 from fedcontract.learning.models.weights import is_torch_model, is_torch_module

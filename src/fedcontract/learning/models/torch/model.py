@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fedcontract.learning.models.keras.backend import check_layers
+from fedcontract.learning.models.keras_backend import check_layers
 from fedcontract.learning.models.local import check_batch_type
 from fedcontract.learning.models.torch import batches
 from fedcontract.learning.models.torch.metrics import named_metrics
