@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import fedcontract as fc
 from fedcontract import aggregators, learning
@@ -138,6 +138,24 @@ def test_each_aggregator_gives_what_it_gives_in_jax(name, in_torch, in_jax):
     expected = train(build(in_jax), BATCHES, noise_key=1)
     found = train(build(in_torch), LOADERS, fc.framework.LocalExecutor(), noise_key=1)
     assert_close(found.weights, expected.weights)
+
+
+def test_every_epoch_is_shuffled_anew_and_alike_on_each_executor(in_torch):
+    def weights(executor):
+        seen = []
+
+        def collate(rows):
+            seen.extend(y.item() for _, y in rows)
+            return default_collate(rows)
+
+        loader = DataLoader(LOADERS["8"].dataset, 3, shuffle=True, collate_fn=collate)
+        history = train(process, {"a": loader}, executor)
+        epochs = np.reshape(seen, (4, 8))
+        assert len(set(map(tuple, epochs))) == 4 and len(set(map(tuple, np.sort(epochs)))) == 1
+        return history.weights
+
+    process = algorithms.build_weighted_fed_avg(in_torch, SGD, client_epochs=2)
+    assert_close(weights(fc.framework.LocalExecutor()), weights(fc.framework.ReferenceExecutor()))
 
 
 def statistics_after_a_round(client):

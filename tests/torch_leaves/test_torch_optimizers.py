@@ -48,11 +48,11 @@ def steps_of_torch(factory, weights=WEIGHTS, gradients=GRADIENTS, schedule=None)
 
 
 def our_steps(given, weights=WEIGHTS, gradients=GRADIENTS):
-    optimizer = optimizers.to_optimizer(given)
+    optimizer, traced = optimizers.to_optimizer(given), fc.federated_computation(lambda x: x)
 
     @fc.federated_computation
     def run(weights, gradients):
-        state = optimizers.first_state(optimizer, weights)
+        state = traced(optimizers.first_state(optimizer, weights))
         for step in gradients:
             state, weights = optimizers.step(optimizer, state, weights, step, 0)
         return weights
@@ -83,8 +83,11 @@ def test_any_function_that_keeps_all_parameters_together_will_do(factory):
     assert_close(our_steps(factory), steps_of_torch(factory))
 
 
-def test_a_schedule_sets_the_rate_as_a_scheduler_does():
-    factory, schedule = functools.partial(AdamW, weight_decay=0.3), lambda n: 0.2 * 0.5 ** (n // 2)
+@pytest.mark.parametrize(
+    "schedule", [lambda n: 0.2 * 0.5 ** (n // 2), lambda n: torch.cos(torch.as_tensor(n) / 5) / 5]
+)
+def test_a_schedule_sets_the_rate_as_a_scheduler_does(schedule):
+    factory = functools.partial(AdamW, weight_decay=0.3)
     scheduled = optimizers.schedule_learning_rate(optimizers.to_optimizer(factory), schedule)
     assert_close(our_steps(scheduled), steps_of_torch(factory, schedule=schedule))
 
@@ -104,6 +107,19 @@ def test_narrow_weights_take_the_step_of_float32_ones(dtype, given):
     (found,) = our_steps(given, weights, gradients)
     assert found.dtype == dtype
     assert_close([found], steps_of_torch(functools.partial(Adam, lr=0.1), *wide), 0.01)
+
+
+def test_an_optimizer_of_your_own_may_be_written_in_pytorch_and_scheduled():
+    class Signed(optimizers.Optimizer):
+        def initialize(self, specs):
+            return {"learning_rate": 0.0}
+
+        def next(self, state, weights, gradients):
+            pairs = zip(weights, gradients, strict=True)
+            return state, [w - state["learning_rate"] * torch.sign(g) for w, g in pairs]
+
+    scheduled = optimizers.schedule_learning_rate(Signed(), lambda n: 0.5 if n < 1 else 0.25)
+    assert our_steps(scheduled, [np.float32(1)], [[np.float32(3)]] * 3) == [0]
 
 
 def test_algorithms_can_read_the_rate_and_the_momentum():
@@ -159,3 +175,8 @@ def after(change):
 def test_what_is_not_translated_is_refused_by_name(given, message):
     with pytest.raises((TypeError, ValueError), match=message):
         our_steps(given)
+
+
+def test_a_schedule_in_pytorch_also_runs_outside_a_computation():
+    sgd = optimizers.build_sgdm(lambda n: torch.tensor(0.5) ** n)
+    assert sgd.next(sgd.initialize(np.ones(1)), np.ones(1), np.ones(1))[1] == 0

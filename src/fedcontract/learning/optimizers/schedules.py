@@ -21,6 +21,7 @@ from fedcontract.tracing.undecorated import trace_leaf
 from fedcontract.tracing.value import Value, is_tensor
 from fedcontract.types.algebra import TensorType
 from fedcontract.types.mismatch import expect
+from fedcontract.types.pytorch import from_tensor, is_torch_tensor
 
 Schedule = Callable[[Any], Any]
 
@@ -99,14 +100,14 @@ def rate_at(schedule: Schedule, count: Any) -> Any:
         except TypeError as error:
             trace = functools.partial(trace_leaf, failure=error)
         return decorate(trace, (lambda x: rate_at(schedule, x), declared))(count)
-    if hasattr(count, "to_concrete_value"):  # A JAX tracer.
+    if hasattr(count, "to_concrete_value") or is_torch_tensor(count):  # JAX's tracer, or PyTorch.
         return _traced(schedule, schedule, count)
     if is_tensor(count) and not hasattr(count, "numpy"):
         import tensorflow as tf
 
         # `tf.function` allows `if` beside TensorFlow's ops, and drops the ops of a failed attempt.
         return _traced(schedule, tf.function(schedule), count)
-    return _rate(schedule(int(count)))
+    return _rate(from_tensor(schedule(int(count))))
 
 
 def _traced(schedule: Schedule, on_tensors: Schedule, count: Any) -> Any:
@@ -124,8 +125,8 @@ def _traced(schedule: Schedule, on_tensors: Schedule, count: Any) -> Any:
     except Exception as error:
         raise TypeError(
             "The learning rate's schedule cannot be traced. It must turn one number, a tensor, "
-            "into another with operators, `if`, fedcontract.arrays, JAX or TensorFlow ops, "
-            f"and not with `math` or NumPy. It raised {type(error).__name__}: {error}"
+            "into another with operators, `if`, fedcontract.arrays, JAX, PyTorch or TensorFlow "
+            f"ops, and not with `math` or NumPy. It raised {type(error).__name__}: {error}"
         ) from error
 
 
