@@ -55,6 +55,11 @@ def seal(array: Array) -> Array:
         own = room[-room.ctypes.data % _ALIGNMENT :][: array.nbytes]
         own.view(array.dtype).reshape(array.shape)[...] = array
         view = np.frombuffer(own.data.toreadonly(), array.dtype).reshape(array.shape)
+    return declared_sealed(view)
+
+
+def declared_sealed(view: Array) -> Array:
+    """Count a read-only view as sealed. The caller knows that nothing can write to its memory."""
     _sealed[id(view)] = {}
     weakref.finalize(view, _sealed.pop, id(view)).atexit = False
     return view
@@ -74,7 +79,7 @@ def sealed_if_large(value: Any) -> Any:
 
 
 def is_sealed(array: object) -> bool:
-    """Whether `seal` returned this very array."""
+    """Whether this very array has been sealed."""
     return id(array) in _sealed
 
 

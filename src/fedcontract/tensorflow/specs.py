@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from fedcontract.fingerprints.arrays import is_sealed
 from fedcontract.types.algebra import TensorType, Type
 from fedcontract.types.dtypes import STRING
 from fedcontract.types.parts import Array
@@ -20,8 +21,20 @@ def spec_of(part: Type) -> tf.TensorSpec:
 
 
 def to_tensor(array: Array) -> tf.Tensor:
-    """An array as a tensor."""
-    return tf.constant(array, tf.string if array.dtype == object else None)
+    """An array as a tensor. On a CPU, an eager one shares the memory of a sealed array."""
+    if array.dtype == object:
+        return tf.constant(array, tf.string)
+    return tf.constant(_Uncopied(array) if is_sealed(array) and tf.executing_eagerly() else array)
+
+
+class _Uncopied:
+    """An array in disguise. TensorFlow copies each `ndarray`, for fear that it may change."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self._array
 
 
 def to_numpy(tensor: tf.Tensor) -> Array:

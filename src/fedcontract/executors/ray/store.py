@@ -17,6 +17,7 @@ from fedcontract.executors import code_cache, frozen_cache
 from fedcontract.executors.frozen_cache import Claim, FrozenCache
 from fedcontract.executors.pickling import Packer, unpack
 from fedcontract.executors.ray.errors import LostError
+from fedcontract.fingerprints.arrays import declared_sealed
 from fedcontract.fusion.backend import backend_of
 from fedcontract.types.parts import Array, PerClient
 from fedcontract.types.pytorch import is_torch_tensor
@@ -136,7 +137,7 @@ class Values:
         found = dict.fromkeys(self.frozen)
         fetched = get([x.reference for x in wanted.values()])
         for (name, stored), data in zip(wanted.items(), fetched, strict=True):
-            found[name] = data.view(stored.dtype).reshape(stored.shape)
+            found[name] = declared_sealed(data.view(stored.dtype).reshape(stored.shape))
         return self.claim.joined(self.others, found)
 
 
