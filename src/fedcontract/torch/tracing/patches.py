@@ -13,9 +13,11 @@ import torch._dynamo  # PyTorch would import it during a trace, and it notes the
 
 from fedcontract.ir import forks
 from fedcontract.torch.stored import ops
+from fedcontract.torch.tracing import packing
 from fedcontract.torch.tracing.stand_ins import StandIn
 
 _LEN = builtins.len
+_RECURRENT = torch.nn.RNN, torch.nn.LSTM, torch.nn.GRU
 _FUNCTION: Any = torch.autograd.function._SingleLevelFunction
 _APPLY: Any = vars(torch._C._FunctionBase)["apply"]
 
@@ -44,6 +46,8 @@ _PATCHES = (
     (builtins, "len", _length),
     (_FUNCTION, "apply", classmethod(_apply)),
     (torch.distributions.Distribution, "_validate_args", False),
+    (torch.nn.utils.rnn, "_VF", packing.Kernels),
+    *((x, "forward", packing.taking_packed(x.forward)) for x in _RECURRENT),
     (torch.compiler, "_is_compiling_flag", True),
     (torch._dynamo.eval_frame, "_stance", torch._dynamo.eval_frame.DynamoStance("force_eager")),
 )

@@ -36,7 +36,6 @@ _REPLACED = {
     "_assert_async.msg": ops.REQUIRE,
 }
 _WAYS_OUT = {
-    "_pack_padded_sequence": "Run the layer on the padded batch, and gather at lengths - 1.",
     "_unique2": "Count with scatter_add or one_hot, whose shapes do not depend on the data.",
     "bincount": "Count with scatter_add or one_hot, whose shapes do not depend on the data.",
 }
