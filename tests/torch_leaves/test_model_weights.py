@@ -75,6 +75,16 @@ def test_a_state_dict_goes_into_a_process_and_comes_back():
     torch.testing.assert_close(found, saved, rtol=0, atol=0)
 
 
+def test_a_process_refuses_weights_with_other_layers_frozen():
+    process = fc.learning.algorithms.build_fed_sgd(model_of(build(0, 0)))
+    state, target = process.initialize(), build(2)
+    with pytest.raises(Exception, match=r"other parameters frozen.*to_weights"):
+        process.set_model_weights(state, ModelWeights.from_model(build(1, 1)))
+    state = process.set_model_weights(state, ModelWeights.from_model(build(1, 0)))
+    process.get_model_weights(state).assign_weights_to(target)
+    assert largest_difference(target, build(1)) == 0
+
+
 def test_a_state_dict_needs_one_name_of_a_tied_weight_and_no_unsaved_buffer():
     module = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
     module[1].weight = module[0].weight

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from fedcontract.aggregators.mechanism import GaussianMechanism
 from fedcontract.ir.intrinsics import member_at
 from fedcontract.learning.blocks.coverage import Coverage, coverage_of
+from fedcontract.learning.models.roles import with_same_roles
 from fedcontract.templates.processes import IterativeProcess, check_placed, output_of, parameters_of
 from fedcontract.tracing.computation import Computation, closed_body
 from fedcontract.tracing.federated import federated_computation
@@ -157,7 +158,7 @@ def weight_accessors(
         return state[0]
 
     def set_model_weights(state: Any, model_weights: Any) -> Any:
-        return state_class(model_weights, *list(state)[1:])
+        return state_class(with_same_roles(model_weights, state[0]), *list(state)[1:])
 
     return (
         federated_computation(get_model_weights, state_type.member),

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from fedcontract.fingerprints.arrays import seal
+from fedcontract.learning.models.roles import ends_with_roles
 from fedcontract.torch import tensors
 from fedcontract.types import containers
 from fedcontract.types.parts import Array
@@ -180,8 +181,7 @@ def _role(weight: Weight) -> int:
 
 def _roles_in(others: Sequence[torch.Tensor], trainable: Sequence[Any]) -> list[int] | None:
     """The roles at the end of the non-trainable weights, if they are there."""
-    count = len(others) + len(trainable) - 1
-    if not others or (others[-1].dtype, others[-1].shape) != (torch.int8, (count,)):
+    if not (others and ends_with_roles([*trainable, *others])):
         return None
     roles: list[int] = others[-1].tolist()
     return roles if sum(role & _TRAINED for role in roles) == len(trainable) else None

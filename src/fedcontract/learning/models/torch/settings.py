@@ -26,4 +26,6 @@ def _of_module(module: nn.Module) -> dict[str, Any]:
     # PyTorch's own layers list their settings, such as a dropout's rate, as constants.
     values = {name: vars(module).get(name) for name in getattr(module, "__constants__", ())}
     plain = {name: x for name, x in values.items() if isinstance(x, int | float | str | tuple)}
+    if own := dict(module.named_parameters(recurse=False)):
+        plain["frozen"] = tuple(name for name, x in own.items() if not x.requires_grad)
     return {"class": type(module).__name__, **{name: str(x) for name, x in plain.items()}}
