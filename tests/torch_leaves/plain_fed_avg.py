@@ -19,6 +19,10 @@ def tensors_of(module):
     return dict(module.named_parameters()) | dict(module.named_buffers())
 
 
+def optimizer_of(parameters, kind=torch.optim.SGD, **settings):
+    return kind(parameters, RATE, **settings)
+
+
 def plain_fed_avg(module, loss, clients, *, prepare=torch.nn.Module.train, **sgd):
     """A trained copy of a module, and the last round's loss. It uses nothing of fedcontract."""
     server = copy.deepcopy(module)
@@ -28,7 +32,7 @@ def plain_fed_avg(module, loss, clients, *, prepare=torch.nn.Module.train, **sgd
         for batches in clients:
             local = copy.deepcopy(server)
             prepare(local)
-            optimizer = torch.optim.SGD(local.parameters(), RATE, **sgd)
+            optimizer = optimizer_of(local.parameters(), **sgd)
             for x, y in batches:
                 optimizer.zero_grad()
                 value = loss(call(local, x), y)
@@ -59,7 +63,7 @@ def wrapped(module, loss, clients, **options):
 def fed_avg(model, clients, **sgd):
     """The weights after fedcontract's FedAvg, and the last round's metrics."""
     process = fc.learning.algorithms.build_weighted_fed_avg(
-        model, lambda parameters: torch.optim.SGD(parameters, RATE, **sgd)
+        model, lambda parameters: optimizer_of(parameters, **sgd)
     )
     state = process.initialize()
     for _ in range(ROUNDS):

@@ -23,6 +23,7 @@ import fedcontract as fc
 
 LOSS = nn.CrossEntropyLoss()
 SGD = fc.learning.optimizers.build_sgdm(0.1)
+ADAMW = functools.partial(torch.optim.AdamW, eps=1e-3, weight_decay=0.5)
 algorithms, local_model = fc.learning.algorithms, fc.learning.blocks.local_model
 
 
@@ -77,14 +78,31 @@ def test_buffers_follow_training_and_constant_ones_are_not_touched(clients):
     assert list(written.values()) == ["in_place", "through_data", "assigned", "steps", "flags"]
 
 
-def test_a_module_may_skip_batch_norm_for_a_batch_of_one():
-    clients = clients_of(batch)
+@pytest.mark.parametrize(
+    "sgd", [{}, {"momentum": 0.5, "dampening": 0.25, "weight_decay": 0.5}, {"kind": ADAMW}]
+)
+def test_a_batch_that_skips_a_layer_leaves_it_and_its_moments_alone(sgd):
+    clients = clients_of(batch, ((4, 1, 3), (1, 2, 1)))
     module = Apply(
-        lambda self, x: self.line(self.norm(x) if x.shape[0] > 1 else x),
+        lambda self, x: self.line(self.norm(x) if x.shape[0] > 1 else self.single(x)),
         norm=nn.BatchNorm1d(4),
+        single=nn.Linear(4, 4),
         line=nn.Linear(4, 3),
     )
-    assert_as_plain(module, LOSS, clients)
+    assert_as_plain(module, LOSS, clients, sgd=sgd, tolerance=1e-5 if "kind" in sgd else 2e-6)
+
+
+def test_a_schedule_moves_on_while_a_layer_is_skipped():
+    module = Apply(
+        lambda self, x: self.always + (self.sometimes if len(x) > 1 else 0),
+        always=nn.Parameter(torch.zeros(())),
+        sometimes=nn.Parameter(torch.zeros(())),
+    )
+    data = clients_of(batch, ((2, 1, 2),))
+    optimizer = fc.learning.optimizers.schedule_learning_rate(SGD, lambda step: 0.5**step)
+    process = algorithms.build_weighted_fed_avg(wrapped(module, lambda x, _: x, data), optimizer)
+    weights = process.get_model_weights(process.next(process.initialize(), data).state)
+    assert weights.trainable == [-1.75, -1.25]
 
 
 def test_a_buffer_may_change_only_for_a_batch_of_one():
@@ -323,8 +341,9 @@ def test_local_layers_are_paths_or_classes(clients):
 
 
 def test_a_checkpoint_tells_modules_of_the_same_shapes_apart(clients, tmp_path):
-    def train(rate, rounds):
-        module = nn.Sequential(nn.Dropout(rate), nn.Linear(4, 3))
+    def train(rate, rounds, frozen=1):
+        module = nn.Sequential(nn.Dropout(rate), nn.Linear(4, 4), nn.Linear(4, 4))
+        module[frozen].requires_grad_(False)
         process = algorithms.build_weighted_fed_avg(wrapped(module, LOSS, clients), SGD)
         data = {"a": clients[0], "b": clients[1]}
         fc.simulation.train(process, data, rounds=rounds, checkpoint_dir=tmp_path, progress=False)
@@ -332,6 +351,8 @@ def test_a_checkpoint_tells_modules_of_the_same_shapes_apart(clients, tmp_path):
     train(0.1, 1)
     with pytest.raises(fc.simulation.CheckpointError, match=r"modules\.0\.p.*0\.1"):
         train(0.2, 2)
+    with pytest.raises(fc.simulation.CheckpointError, match=r"modules\.\d\.frozen"):
+        train(0.1, 2, frozen=2)
 
 
 def shifted(output, y):

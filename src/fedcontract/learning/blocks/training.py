@@ -92,10 +92,17 @@ def train(
     _refuse(model.cannot_train)
     term_gradient = loss_term and gradient_function(model, loss_term)
     scaling = model.loss_scale and (optimizers.loss_scale(optimizer) or model.loss_scale)
+    # A term or a correction gives every weight a gradient in every step.
+    groups = () if loss_term or adjust_gradient else model.occasional
+
+    def step(slots: Any, trainable: Any, gradient: Any) -> tuple[Any, Any]:
+        state = slots if fixed_optimizer_state is None else fixed_optimizer_state
+        state, stepped = optimizers.step(optimizer, state, trainable, gradient, client.round.number)
+        return state if fixed_optimizer_state is None else (), stepped
 
     def train_on_batch(progress: Any, batch: Any) -> Any:
         before, statistics, scale, tally = unpacked(progress)
-        slots, trainable = before
+        slots, trainable, *group_slots = before
         current = _renewed(model, start, trainable, statistics)
         result = _run(model.train, current, tally, batch, client, *scale[:1])
         gradient = result.gradients
@@ -103,13 +110,20 @@ def train(
             gradient = gradient + term_gradient(trainable)
         if adjust_gradient:
             gradient = call_hook(adjust_gradient, gradient, to_value(trainable))
-        state = slots if fixed_optimizer_state is None else fixed_optimizer_state
-        state, stepped = optimizers.step(optimizer, state, trainable, gradient, client.round.number)
+        slots, stepped = step(slots, trainable, gradient)
+        # As in PyTorch, weights that a batch does not use keep their moments and count of steps.
+        for at, group in enumerate(groups):
+            own, moved = step(kept := group_slots[at], trainable, gradient)
+            if fixed_optimizer_state is None:
+                kept = optimizers.passed_over(optimizer, kept)
+            taken, left = (own, trees.picked(moved, group)), (kept, trees.picked(trainable, group))
+            group_slots[at], moved = trees.choose(result.used[at], taken, left)
+            stepped = trees.replaced(stepped, group, moved)
         if model.constrain is not None:
             stepped = model.constrain(stepped)
         # As in `fit`, neither decay nor a constraint moves a weight that has no gradient.
         stepped = trees.replaced(stepped, model.idle, trees.picked(trainable, model.idle))
-        after = state if fixed_optimizer_state is None else (), stepped
+        after = slots, stepped, *group_slots
         if scaling:  # A step whose float16 gradient overflowed may be skipped.
             scale, skip = scaling.next(scale, result.scale, client.round.number)
             after = trees.choose(skip, before, after)
@@ -117,14 +131,14 @@ def train(
 
     slots = _first_state(optimizer, start, client, epochs) if fixed_optimizer_state is None else ()
     progress: Any = (
-        (slots, start.trainable),
+        (slots, start.trainable, *[slots] * len(groups)),
         trees.picked(start.non_trainable, model.changing),
         scaling.first_state() if scaling else (),
         Tally(model.zero_totals),
     )
     for _ in range(epochs):
         progress = sequence_reduce(client.data, progress, train_on_batch)
-    (_, trainable), statistics, _, tally = unpacked(progress)
+    (_, trainable, *_), statistics, _, tally = unpacked(progress)
     return Trained(to_value(_renewed(model, start, trainable, statistics)), tally)
 
 

@@ -23,6 +23,7 @@ class BatchResult(NamedTuple):
     `loss` is the mean with no regulariser, and `totals` what the model carries from batch to batch,
     such as its running metrics. `state` has the new values of the non-trainable weights that the
     pass changes. In training there are `gradients`, which were finite at the loss's `scale`.
+    `used` says, for each of the model's `occasional` groups, whether the batch gave it a gradient.
     """
 
     loss: Any
@@ -31,6 +32,7 @@ class BatchResult(NamedTuple):
     gradients: Any = ()
     state: Any = ()
     scale: Any = ()
+    used: Any = ()
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -47,6 +49,7 @@ class LocalModel:
       `changing_in_evaluation` of those that change for the length of an evaluation.
     - `statistics` names, by position, those of `changing` that training really writes to.
     - `idle` has the positions of the trainable weights that have no gradient.
+    - `occasional` has groups of positions of those that have one for only some batches.
     - `constrain` projects the trainable weights after each step.
     - `layers` has, for each weight, the names and class names of the layers that it belongs to.
     - `settings` describe the model, for a checkpoint to compare.
@@ -64,6 +67,7 @@ class LocalModel:
     changing_in_evaluation: tuple[int, ...] = ()
     statistics: Mapping[int, str] = attrs.field(factory=dict)
     idle: tuple[int, ...] = ()
+    occasional: tuple[tuple[int, ...], ...] = ()
     loss_scale: LossScale | None = None
     report: Computation | None = None
     aggregate: Computation | None = None

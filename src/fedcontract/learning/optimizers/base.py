@@ -80,6 +80,12 @@ def counted_on(state: Any, steps: Any) -> Any:
     return as_mapping(state) | {"round_num": arrays.cast(arrays.minimum(steps, 2**30), np.int32)}
 
 
+def passed_over(optimizer: Optimizer, state: Any) -> Any:
+    """The state after a batch that gave no gradient. Only a schedule moves on."""
+    is_scheduled = isinstance(optimizer, Scheduled)
+    return counted_on(state, state["round_num"] + 1) if is_scheduled else state
+
+
 def loss_scale(optimizer: Optimizer) -> LossScale | None:
     """The optimizer's loss scale, or None if it has none."""
     inner = optimizer.optimizer if isinstance(optimizer, Scheduled) else optimizer

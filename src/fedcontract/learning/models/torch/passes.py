@@ -34,13 +34,25 @@ _KEEP_IN_BUFFER = "Keep it in a tensor, with register_buffer. If it is a cache, 
 class _Findings:
     """What the traces of one pass have shown. There is a trace for each branch on a size.
 
-    `written` has positions among the non-trainable weights, and `reached` those of the trainable
-    ones that have a gradient. `changes` are what it did to Python objects.
+    `written` has positions among the non-trainable weights. `reached` has, for each trace, those of
+    the trainable ones that have a gradient. `changes` are what it did to Python objects.
     """
 
     written: set[int] = attrs.field(factory=set)
-    reached: set[int] = attrs.field(factory=set)
+    reached: list[set[int]] = attrs.field(factory=list)
     changes: list[Change] = attrs.field(factory=list)
+
+    @property
+    def ever_reached(self) -> set[int]:
+        return set().union(*self.reached)
+
+    @property
+    def occasional(self) -> tuple[tuple[int, ...], ...]:
+        """The weights that only some traces reach, in groups that are reached together."""
+        groups = collections.defaultdict(list)
+        for at in sorted(self.ever_reached):
+            groups[tuple(at in each for each in self.reached)].append(at)
+        return tuple(tuple(group) for where, group in groups.items() if not all(where))
 
 
 def from_torch(model: TorchModel) -> LocalModel:
@@ -72,7 +84,8 @@ def from_torch(model: TorchModel) -> LocalModel:
         changing=changing,
         changing_in_evaluation=tuple(sorted(in_evaluation.written)),
         statistics={at: layout.others[at].name for at in changing},
-        idle=tuple(at for at in range(len(weights.trainable)) if at not in in_training.reached),
+        idle=tuple(sorted(set(range(len(weights.trainable))) - in_training.ever_reached)),
+        occasional=in_training.occasional,
         layers=ModelWeights(layers[0], layers[1] + [set() for _ in layout.roles]),
         settings=settings_of(model),
         cannot_train=_why_not_trained(layout, in_training),
@@ -87,7 +100,7 @@ def _checked_pass(
     leaf = _traced(model, layout, types, found, training)
 
     def matter(changes: Sequence[Change]) -> bool:
-        again = _Findings(set(found.written))
+        again = _Findings(set(found.written), list(found.reached))
         try:
             second = _traced(model, layout, types, again, training, after=changes)
         except Exception:  # Such as the use of a tensor from the first trace.
@@ -117,7 +130,7 @@ def _traced(
     training: bool,
     after: Sequence[Change] = (),
 ) -> Computation:
-    returned: list[int] = []  # How many weights each branch returns.
+    returned: list[tuple[int, Any]] = []  # What each branch knew of the others.
 
     def run(weights: Any, totals: Any, batch: Any, seed: Any) -> BatchResult:
         manual_seed(seed)
@@ -126,20 +139,21 @@ def _traced(
         outcome = run_forward(model, stand_ins, batch, training=training, after=after)
         slopes = gradients(outcome.objective, trainable) if training and trainable else []
         found.written |= {at for at, x in enumerate(layout.others) if x in outcome.renewed}
-        returned.append(len(found.written))
-        have = have_gradients(outcome.objective, trainable)
-        found.reached |= {at for at, has_gradient in enumerate(have) if has_gradient}
+        have = have_gradients(outcome.objective, trainable) if training else []
+        found.reached.append({at for at, has_gradient in enumerate(have) if has_gradient})
+        returned.append((len(found.written), groups := found.occasional))
         found.changes = found.changes or outcome.changes
         sums = collections.OrderedDict(
             (name, (totals[name][0] + total, totals[name][1] + count))
             for name, (total, count) in zip(model.metrics, outcome.measures, strict=True)
         )
         state = [outcome.renewed.get(layout.others[at], others[at]) for at in sorted(found.written)]
-        return BatchResult(outcome.loss, outcome.rows, sums, slopes, state)
+        used = tuple(have[group[0]] for group in groups)
+        return BatchResult(outcome.loss, outcome.rows, sums, slopes, state, used=used)
 
     run.__name__ = "train" if training else "evaluate"
     leaf: Computation = computation(run, *types)
-    if returned[0] < returned[-1]:  # A later branch wrote to what the first did not return.
+    if returned[0] != returned[-1]:  # A later branch showed that the first has more to return.
         leaf = computation(run, *types)
     return leaf
 
@@ -169,7 +183,7 @@ def _check_trainable(layout: Layout) -> None:
 
 
 def _why_not_trained(layout: Layout, found: _Findings) -> str:
-    if not found.reached:
+    if not found.ever_reached:
         return explain(
             "The loss depends on no parameter that requires a gradient.",
             "Unfreeze some parameters, and do not detach the output.",
