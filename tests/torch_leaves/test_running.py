@@ -223,6 +223,12 @@ def test_random_ops_draw_from_the_seed_alone_and_as_pytorch_does(layer):
     assert torch.equal(before, torch.get_rng_state())
 
 
+def test_draws_are_uniform_from_the_first_one_on():
+    leaf = fc.torch.computation(lambda: torch.rand(700)).body
+    drawn = np.array([leaf.run([], np.int64(seed))[0] for seed in range(-200, 200)])
+    assert abs(drawn.mean(0) - 0.5).max() < 0.07 and abs(drawn.var() - 1 / 12) < 0.001
+
+
 def test_threads_do_not_disturb_each_others_draws():
     leaf = fc.torch.computation(lambda x: sum(F.dropout(x) for _ in range(30)), ROWS).body
 

@@ -54,6 +54,9 @@ LIKE_EAGER = {
     "a size as a result": lambda x: (x.shape[0], torch.tensor(len(x), dtype=torch.float32)),
     "a branch on one row": lambda x: x * 2 if x.shape[0] == 1 else x,
     "a branch on a bound": lambda x: x / max(len(x), 5),
+    "a comparison as a flag": lambda x: F.scaled_dot_product_attention(
+        x, x, x, is_causal=len(x) > 1
+    ),
     "squeeze": lambda x: x[:, :1].squeeze().ndim * x,
     "a short slice": lambda x: x[:5].sum(0) / len(x[:5]),
     "chunks": lambda x: sum(chunk.mean(0) for chunk in x.chunk(2)),

@@ -6,6 +6,7 @@ PyTorch's dropout takes no generator, so it is written out here, with the layers
 from __future__ import annotations
 
 import functools
+import hashlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedcontract.ir import seeds
 from fedcontract.torch.stored import listed, ops
 
 Tensor = torch.Tensor
@@ -27,8 +27,9 @@ def generator_for(seed: Any, device: torch.device) -> torch.Generator:
     generator = torch.Generator(device).manual_seed(int(seed))
     if device.type == "cpu":  # There, `manual_seed` keeps only 32 of them.
         state = generator.get_state()
-        words = seeds.mix(int(seed), np.arange(_WORDS.stop - _WORDS.start))
-        state.numpy().view(np.int64)[_WORDS] = words & 0xFFFFFFFF
+        stream = hashlib.shake_128(int(seed).to_bytes(8, "little", signed=True))
+        words = state.numpy().view(np.int64)[_WORDS]
+        words[:] = np.frombuffer(stream.digest(4 * len(words)), "<u4")
         generator.set_state(state)
     return generator
 

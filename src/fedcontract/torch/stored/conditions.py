@@ -7,6 +7,7 @@ hold data which the contract was not given. So the checks run before each call, 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -65,8 +66,8 @@ def _attention_fits(given: Given) -> bool:
 
 
 def _window_is_small(given: Given) -> bool:
-    numbers = (x for name in _WINDOW for x in items_of(given.get(name, [])))
-    return all(isinstance(x, str) or abs(x) <= _LARGEST_WINDOW for x in numbers)
+    lists = [x for x in map(given.get, _WINDOW) if isinstance(x, list)]
+    return max(map(abs, itertools.chain(*lists)), default=0) <= _LARGEST_WINDOW
 
 
 def _windows_are_filled(rank: int, given: Given) -> bool:
@@ -93,6 +94,11 @@ _CONDITIONS: dict[str, tuple[Callable[[Given], bool], str]] = {
         )
         for rank in (1, 2, 3)
         for suffix in ("", "_with_indices")
+    },
+    **{
+        f"conv{kind}{rank}d": (_window_is_small, _SMALL)
+        for rank in (1, 2, 3)
+        for kind in ("", "_transpose")
     },
     "binary_cross_entropy": (
         lambda given: given["self"].shape == given["target"].shape,

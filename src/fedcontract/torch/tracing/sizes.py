@@ -113,8 +113,10 @@ class Size:
     def _yes(self, *_: Any) -> bool:
         return True
 
-    is_nested_int = is_constant = has_hint = _no
+    is_nested_int = has_hint = _no
     is_symbolic = _yes
+    # PyTorch then makes each comparison in Python a `bool`, which is what its functions take.
+    is_constant = is_bool
 
     def _known_or(self, default: bool) -> bool:
         return default if self.op else bool(self.hint)
