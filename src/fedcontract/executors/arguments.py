@@ -13,7 +13,7 @@ import attrs
 
 from fedcontract.executors.lazy_data import Deferred, LazyData, LazyElements, LazySequence
 from fedcontract.executors.remote import Remote, Roster, roster_covered_by
-from fedcontract.fingerprints.arrays import is_sealed
+from fedcontract.fingerprints.arrays import is_shared
 from fedcontract.fusion.backend import backends
 from fedcontract.ir.failures import ClientError, ClientTypeError, blaming
 from fedcontract.ir.walk import Origin
@@ -132,8 +132,8 @@ def from_python(
 
 
 def result_of(tensor: Any) -> Any:
-    """A tensor as the user gets it: a copy, unless it is a sealed array, which cannot change."""
-    return tensor if is_sealed(tensor) and tensor.ndim else to_result(tensor)
+    """A tensor as the user gets it: a copy, unless it is large and sealed against change."""
+    return tensor if is_shared(tensor) else to_result(tensor)
 
 
 def to_python(value: Any, declared: Type, cohort: Cohort) -> Any:

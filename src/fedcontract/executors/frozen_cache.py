@@ -1,6 +1,6 @@
 """How a frozen array reaches a worker once, and the cache in which it then stays.
 
-The sender `split`s the sealed arrays off a stage's values, and names them by hash in a `Claim`.
+The sender `split`s the frozen arrays off a stage's values, and names them by hash in a `Claim`.
 It sends an array only where the claim finds none.
 """
 
@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from fedcontract.fingerprints.arrays import content_hash, is_sealed, seal
+from fedcontract.fingerprints.arrays import content_hash, is_shared, seal
 from fedcontract.ir import forks
 from fedcontract.types.parts import Array
 
@@ -75,7 +75,7 @@ _in_worker = FrozenCache[Array]()
 
 def split(code: object, values: Sequence[Any]) -> Split:
     """The values that a stage or block is given, with the frozen arrays taken out."""
-    hashes = {at: content_hash(x) for at, x in enumerate(values) if is_sealed(x)}
+    hashes = {at: content_hash(x) for at, x in enumerate(values) if is_shared(x)}
     return Split(
         Claim(_claimants.setdefault(code, secrets.token_hex()), hashes),
         [None if at in hashes else x for at, x in enumerate(values)],

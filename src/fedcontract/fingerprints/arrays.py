@@ -70,8 +70,7 @@ def sealed_if_large(value: Any) -> Any:
 
     Equal arrays give one result, so the processes that are built from a model share its weights.
     """
-    is_large = isinstance(value, np.ndarray) and value.nbytes > _SMALL_BYTES
-    if not is_large or value.dtype == object or is_sealed(value):
+    if is_sealed(value) or not _is_large(value):
         return value
     name = content_hash(sealed := seal(value))
     known = _by_hash.setdefault(name, sealed)
@@ -81,6 +80,15 @@ def sealed_if_large(value: Any) -> Any:
 def is_sealed(array: object) -> bool:
     """Whether this very array has been sealed."""
     return id(array) in _sealed
+
+
+def is_shared(value: Any) -> bool:
+    """Whether a value is a large sealed array, which states, workers and checkpoints hold once."""
+    return is_sealed(value) and _is_large(value)
+
+
+def _is_large(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.nbytes > _SMALL_BYTES and value.dtype != object
 
 
 def _pieces(array: Array) -> list[Any]:

@@ -17,7 +17,7 @@ import attrs
 from google.protobuf.message import DecodeError
 
 from fedcontract.executors.remote import Remote
-from fedcontract.fingerprints.arrays import content_hash, is_sealed
+from fedcontract.fingerprints.arrays import content_hash, is_shared
 from fedcontract.learning.accounting import PrivacyAccountant
 from fedcontract.safe_files import replacing
 from fedcontract.simulation.entries import entries_of, read_state, tensors_by_path, write_entry
@@ -100,7 +100,7 @@ class Checkpoints:
         entries = entries_of("state", self._types["state"], snapshot.state)
         for index, own in enumerate(held.values()):
             entries |= entries_of(f"clients/{index}", self._types["client_state"], own)
-        hashes = {name: content_hash(x) for name, x in entries.items() if is_sealed(x)}
+        hashes = {name: content_hash(x) for name, x in entries.items() if is_shared(x)}
         frozen = {hashes[name]: entries.pop(name) for name in hashes}
         manifest = {
             "format_version": FORMAT_VERSION if frozen else _SELF_CONTAINED_VERSION,

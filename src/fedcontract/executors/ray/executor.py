@@ -17,7 +17,7 @@ from fedcontract.executors.ray.budgets import Budgets
 from fedcontract.executors.ray.errors import ATTEMPTS, LostError
 from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.extras import require
-from fedcontract.fingerprints.arrays import is_sealed
+from fedcontract.fingerprints.arrays import is_shared
 from fedcontract.ir import forks
 from fedcontract.ir.nodes import Constant
 from fedcontract.types.parts import Array, PerClient, bytes_of, parts_of
@@ -113,9 +113,9 @@ class RayFederatedExecutor(CompilingExecutor, OpensData):
 
 
 def _frozen_constants(block: Block) -> dict[Slot, Array]:
-    """The sealed arrays in a block, such as the frozen weights that `initialize` returns."""
+    """The shared arrays in a block, such as the frozen weights that `initialize` returns."""
     constants = ((x.outputs[0], x.op.value) for x in block.steps if isinstance(x.op, Constant))
-    return {slot: array for slot, array in constants if is_sealed(array)}
+    return {slot: array for slot, array in constants if is_shared(array)}
 
 
 def _without(block: Block, slots: Collection[Slot]) -> Block:
