@@ -13,3 +13,9 @@ def test_a_bfloat16_state_dict_comes_back():
     arrays = common.parameters_to_ndarrays(common.ndarrays_to_parameters(state.values()))
     assert arrays[0].dtype == ml_dtypes.bfloat16
     fc.testing.assert_values_equal(arrays, list(state.values()))
+
+
+def test_a_state_dict_shares_no_memory_with_its_record():
+    record = common.ArrayRecord({"weight": torch.ones(3)})
+    record.to_torch_state_dict()["weight"].zero_()
+    assert record["weight"].tolist() == [1, 1, 1]

@@ -33,10 +33,11 @@ class ArrayRecord(dict[str, Any]):
         return [np.array(array) for array in self.values()]
 
     def to_torch_state_dict(self) -> collections.OrderedDict[str, Any]:
-        """The arrays as `load_state_dict` takes them."""
-        from fedcontract.torch.tensors import to_tensor
+        """The arrays as `load_state_dict` takes them: as copies, on the CPU."""
+        from fedcontract.torch.tensors import CPU, to_tensor
 
-        return collections.OrderedDict((name, to_tensor(np.asarray(x))) for name, x in self.items())
+        copies = ((name, to_tensor(np.array(x), CPU)) for name, x in self.items())
+        return collections.OrderedDict(copies)
 
 
 class RecordDict(dict[str, Any]):
