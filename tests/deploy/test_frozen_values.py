@@ -117,3 +117,18 @@ def test_a_resumed_simulation_counts_each_client_once(tmp_path):
             {2: each + FROZEN_BYTES, 4: each},
         ]
     )
+
+
+def test_a_simulation_counts_a_replaced_value_again_as_a_deployment_does(federation):
+    def replace(history):
+        if len(history) == 2:
+            history.state = first(TABLE + 1)
+
+    def copies(data):
+        options = {"evaluation": process(learns=False), "evaluate_every": 1, "progress": False}
+        history = fc.simulation.train(TRAINING, data, rounds=4, callbacks=[replace], **options)
+        names = "bytes_down", "eval_bytes_down"
+        return [[x.metrics[name] // TABLE.nbytes for x in history] for name in names]
+
+    federation.serve()
+    assert copies(SITE) == copies(federation.join(SITE)) == [[1, 0, 1, 0], [0, 0, 0, 0]]

@@ -333,7 +333,7 @@ class Run:
             "clients": len(outcome.clients),
             "dropped": len(sampled) - len(outcome.clients) - len(outcome.failures),
             "failed": len(outcome.failures),
-            **self._traffic.of_round(outcome, sampled),
+            **self._traffic.of_round(outcome, sampled, self.history.state),
         }
 
     def _evaluation_counts(self, evaluated: Evaluated) -> dict[str, float]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from fedcontract.compiler.plan import Plan, Slot
@@ -18,50 +19,51 @@ from fedcontract.types.parts import bytes_of, parts_of
 
 
 class Traffic:
-    """Counts a run's bytes. A client gets each frozen value once, for training or evaluation."""
+    """Counts a run's bytes. As at a site, a client is not sent a frozen value that it holds."""
 
     def __init__(self, process: LearningProcess) -> None:
         self._process, self._plan = process, plan_of(process.next.body)
-        self._trained, self._evaluated = set[str](), set[str]()
-        self._shared: frozenset[Slot] | None = None
+        # The hashes of what each client holds. Only those that training has frozen will come again.
+        self._held: dict[str, frozenset[str]] = {}
 
     def recall(self, history: History, evaluation: Evaluation) -> None:
         """Note who has had the frozen values in the rounds before a checkpoint."""
-        if not self._plan.frozen:
+        if not (history and (own := frozenset(_hashes(self._process, history.state).values()))):
             return
+        if evaluation.process and any("eval_bytes_down" in x.metrics for x in history):
+            sent = _hashes(evaluation.process, evaluation.state_for(history.weights))
+            self._frozen_bytes(sent, evaluation.source.client_ids, own)
         for record in history:
             failed = (x.client_id for x in record.failures if not x.in_evaluation)
-            self._trained.update(record.clients, record.dropped, failed)
-        if evaluation.process and any("eval_bytes_down" in x.metrics for x in history):
-            self._share(history.state, evaluation.process, evaluation.state_for(history.weights))
-            self._evaluated.update(evaluation.source.client_ids)
+            self._held |= dict.fromkeys([*record.clients, *record.dropped, *failed], own)
 
-    def of_round(self, outcome: Outcome, sampled: Collection[str]) -> dict[str, float]:
+    def of_round(self, outcome: Outcome, sampled: Collection[str], state: Any) -> dict[str, float]:
         """The bytes of a round of training. Those who drop out have been sent theirs too."""
-        plan, shared = self._plan, self._plan.frozen.intersection(self._shared or ())
-        new = set(sampled) - self._trained if plan.frozen else set()
-        self._trained |= new
-        down = len(sampled) * _size_of_each_call(plan) + len(new) * _size(plan.frozen - shared)
-        return _counts("", plan, outcome, down + len(new - self._evaluated) * _size(shared))
+        sent, down = _hashes(self._process, state), len(sampled) * _size_of_each_call(self._plan)
+        down += self._frozen_bytes(sent, sampled, frozenset(sent.values()))
+        return _counts("", self._plan, outcome, down)
 
     def of_evaluation(self, evaluated: Evaluated, state: Any) -> dict[str, float]:
         """The bytes of an evaluation, whose weights are new unless training has them frozen."""
         plan, cohort = plan_of(evaluated.process.next.body), evaluated.cohort
-        shared = plan.frozen & self._share(state, evaluated.process, evaluated.state)
-        new = set(cohort) - self._evaluated if shared else set()
-        self._evaluated |= new
-        down = len(cohort) * (_size_of_each_call(plan) + _size(plan.frozen - shared))
-        down += len(new - self._trained) * _size(shared)
+        if own := frozenset(_hashes(self._process, state).values()):
+            frozen = self._frozen_bytes(_hashes(evaluated.process, evaluated.state), cohort, own)
+        else:
+            frozen = len(cohort) * _size(plan.frozen)
+        down = len(cohort) * _size_of_each_call(plan) + frozen
         return _counts("eval_", plan, evaluated.outcome, down)
 
-    def _share(self, state: Any, other: LearningProcess, other_state: Any) -> frozenset[Slot]:
-        """The frozen values that both processes send. As at a site, their hashes decide."""
-        if self._shared is None:
-            own = _hashes(self._process, state) if self._plan.frozen else {}
-            others = _hashes(other, other_state) if own else {}
-            both = {*own.values()} & {*others.values()}
-            self._shared = frozenset(x for x, name in (own | others).items() if name in both)
-        return self._shared
+    def _frozen_bytes(
+        self, sent: Mapping[Slot, str], clients: Collection[str], lasting: frozenset[str]
+    ) -> float:
+        """The bytes of what the clients lack. From now on they hold the `lasting` part of it."""
+        if not sent:
+            return 0
+        before = {client: self._held.get(client, frozenset()) for client in clients}
+        counts = collections.Counter(before.values())
+        after = {held: lasting & held.union(sent.values()) for held in counts}
+        self._held |= {client: after[held] for client, held in before.items()}
+        return sum(n * _size(x for x in sent if sent[x] not in held) for held, n in counts.items())
 
 
 def _counts(prefix: str, plan: Plan, outcome: Outcome, down: float) -> dict[str, float]:
@@ -80,7 +82,8 @@ def _size_of_each_call(plan: Plan) -> float:
 
 def _hashes(process: LearningProcess, state: Any) -> dict[Slot, str]:
     """The hash of each frozen value in a process's state, which is its first parameter."""
-    plan = plan_of(process.next.body)
+    if not (plan := plan_of(process.next.body)).frozen:
+        return {}
     parts = parts_of(from_python(state, process.state_type, Cohort()))
     pairs = zip(plan.parameters, parts, strict=False)
     return {slot: content_hash(part) for slot, part in pairs if slot in plan.frozen}
