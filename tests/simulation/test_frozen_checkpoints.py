@@ -214,6 +214,26 @@ def test_a_stored_folder_resumes(name, version, process, other, tmp_path):
     assert manifest_of(tmp_path / "round-000004.ckpt")["format_version"] == 2
 
 
+def test_the_clients_copies_in_a_checkpoint_of_version_1_become_one(tmp_path, monkeypatch):
+    def loss(params, batch, state):
+        return ((batch @ state @ params) ** 2).mean()
+
+    body, data = np.eye(40, dtype=np.float32), {x: [np.ones((2, 40), np.float32)] for x in "abc"}
+    spec, sgd = fc.TensorType(np.float32, [None, 40]), fc.learning.optimizers.build_sgdm(0.001)
+    model = fc.learning.models.JaxModel(loss, np.ones(40, np.float32), spec, state=body)
+    process = fc.learning.algorithms.build_ditto(model, sgd, proximal_strength=0.1)
+    options = {"checkpoint_dir": tmp_path, "progress": False}
+    with monkeypatch.context() as patch:
+        patch.setattr("fedcontract.simulation.checkpoints.is_shared", lambda _: False)
+        fc.simulation.train(process, data, rounds=1, **options)
+    assert manifest_of(tmp_path / "round-000001.ckpt")["format_version"] == 1
+    resumed = fc.simulation.train(process, data, rounds=2, **options)
+    assert len(manifest_of(tmp_path / "round-000002.ckpt")["frozen"]) == 4
+    assert len(frozen_files(tmp_path)) == 1
+    whole = fc.simulation.train(process, data, rounds=2, progress=False)
+    assert_identical(dict(resumed.client_states), dict(whole.client_states))
+
+
 def test_small_frozen_weights_stay_in_a_checkpoint_of_version_1(tmp_path):
     history = run(tmp_path, 1, build(tables(size=1024)))
     (path,) = tmp_path.iterdir()

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from fedcontract.compiler.plan import Exchange, Slot
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.failures import TaskRefused
-from fedcontract.fingerprints.arrays import content_hash, seal
+from fedcontract.fingerprints.arrays import content_hash, sealed_if_large
 from fedcontract.types.parts import Array
 from fedcontract.types.values import infer_type
 
@@ -43,12 +43,12 @@ class FrozenValues:
         return held
 
     def keep(self, work: pb.Work, exchange: Exchange, values: dict[Slot, Array]) -> None:
-        """Check a task's frozen values and seal them, in place of the contract's earlier ones."""
+        """Check a task's frozen values and keep them, in place of the contract's earlier ones."""
         named = {at: x for at, x in _frozen_slots(exchange).items() if at in work.frozen}
         if not named:
             return
         for at, slot in named.items():
-            values[slot] = seal(values[slot])
+            values[slot] = sealed_if_large(values[slot])
             if _hash(values[slot]) != work.frozen[at]:
                 raise TaskRefused(f"A frozen {slot.type} does not have the task's hash for it.")
         own = self._by_contract.pop(work.contract, {})

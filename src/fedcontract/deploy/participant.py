@@ -30,6 +30,7 @@ from fedcontract.deploy.secure.masker import Masker
 from fedcontract.deploy.states import States
 from fedcontract.executors.arguments import Cohort, from_python
 from fedcontract.executors.stages import StageWork
+from fedcontract.fingerprints.arrays import sealed_if_large
 from fedcontract.ir import seeds
 from fedcontract.python import generators
 from fedcontract.types.algebra import StructType, Type
@@ -114,7 +115,9 @@ class Participant:
         if index + 1 < len(contract.plan.exchanges):
             current.next_exchange, self._round = index + 1, current
         elif kept := contract.plan.state.results:
-            self.states.store(work.call, [values[slot] for slot in kept], _types(kept))
+            unchanged = set(contract.plan.state.parameters)  # Such as a personal model's base.
+            state = [sealed_if_large(values[x]) if x in unchanged else values[x] for x in kept]
+            self.states.store(work.call, state, _types(kept))
         return answer
 
     def take_step(self, task: pb.Task) -> Payload:

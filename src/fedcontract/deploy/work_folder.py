@@ -33,7 +33,7 @@ def claim(folder: Path, client_id: str) -> Ledger:
             with replacing(path, private=True) as file:
                 file.write((client_id + _HAS_LEDGER).encode())
         (folder / "states").mkdir(mode=0o700, exist_ok=True)
-        _restrict_own(folder / "states", ["*.state", "*.state.partial"])
+        _restrict_own(folder / "states", ["*.state", "*.state.partial", "*.npy", "*.npy.partial"])
         _restrict_own(folder, ["id.txt", "ledger.json*", "log.jsonl*"], but=folder / "states")
     ledger.read()
     return ledger

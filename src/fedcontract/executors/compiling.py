@@ -16,7 +16,7 @@ from fedcontract.executors.interface import InProcessExecutor, Invocation
 from fedcontract.executors.remote import terms_of
 from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.executors.turnout import KeepsTurnout, RoundInvocation, Turnout
-from fedcontract.fingerprints.arrays import sealed_if_large
+from fedcontract.fingerprints.arrays import check_unchanged, sealed_if_large
 from fedcontract.ir import seeds
 from fedcontract.ir.failures import ClientError
 from fedcontract.types.parts import PerClient, assemble, parts_of, varying_parts
@@ -57,8 +57,10 @@ class CompilingExecutor(InProcessExecutor, KeepsTurnout):
         """The parts of the result. A client that was left out has None for each of its own."""
         invited = invocation.client_ids
         first = dict(zip(plan.parameters, arguments, strict=True)) | {plan.seed: invocation.seed}
-        # Sealed here once, a frozen array goes from each result into the next call as it is.
-        first |= {slot: sealed_if_large(first[slot]) for slot in plan.frozen}
+        for slot in plan.frozen:
+            check_unchanged(first[slot])
+            # Sealed here once, it goes from each result into the next call as it is.
+            first[slot] = sealed_if_large(first[slot])
         if plan.client_seeds is not None:
             first[plan.client_seeds] = PerClient([seeds.from_text(client) for client in invited])
         parts = turnout.run(lambda: self._walk(plan, invocation, dict(first), turnout))

@@ -2,24 +2,29 @@
 
 Being read-only is not enough for that: the owner of an array can make it writable again, and a
 read-only view changes with its base. A sealed array is a read-only view of a copy that nothing
-else holds. So it may be shared freely.
+else holds. So it may be shared freely. Only code that ignores NumPy's flag can write to it, as
+`torch.from_numpy` does, and `check_unchanged` finds that out.
 """
 
 from __future__ import annotations
 
 import hashlib
 import weakref
+import zlib
 from typing import Any
 
 import numpy as np
 
 from fedcontract.types.parts import Array
+from fedcontract.types.source import explain
 
 _ALIGNMENT = 64  # TensorFlow and XLA copy an array that is not so aligned.
 # A smaller array is not worth a file or a message of its own.
 _SMALL_BYTES = 4096
+_ROW_WORDS = 1024
 # By the id of each sealed array, its hash under each header: `a.shape = ...` works on any array.
 _sealed: dict[int, dict[bytes, str]] = {}
+_checksums: dict[int, int] = {}
 _by_hash = weakref.WeakValueDictionary[str, Array]()
 
 
@@ -55,6 +60,8 @@ def seal(array: Array) -> Array:
         own = room[-room.ctypes.data % _ALIGNMENT :][: array.nbytes]
         own.view(array.dtype).reshape(array.shape)[...] = array
         view = np.frombuffer(own.data.toreadonly(), array.dtype).reshape(array.shape)
+        _checksums[id(view)] = _checksum(view)
+        weakref.finalize(view, _checksums.pop, id(view)).atexit = False
     return declared_sealed(view)
 
 
@@ -73,8 +80,26 @@ def sealed_if_large(value: Any) -> Any:
     if is_sealed(value) or not _is_large(value):
         return value
     name = content_hash(sealed := seal(value))
-    known = _by_hash.setdefault(name, sealed)
-    return known if content_hash(known) == name else sealed
+    if (known := sealed_with(name)) is None:
+        known = _by_hash[name] = sealed
+    return known
+
+
+def sealed_with(name: str) -> Array | None:
+    """The result of `sealed_if_large` that has this hash, if it is still in memory."""
+    known = _by_hash.get(name)
+    return None if known is None or content_hash(known) != name or _is_changed(known) else known
+
+
+def check_unchanged(value: Any) -> None:
+    """Refuse a sealed array that has been written to, since all that shares it is now wrong."""
+    if _is_changed(value):
+        problem = (
+            f"A read-only frozen array, {value.dtype}{list(value.shape)}, has been changed in "
+            "place, as through torch.from_numpy. Its model and all states share it."
+        )
+        way_out = "Build the process again, and work on a copy, such as torch.tensor(array)."
+        raise ValueError(explain(problem, way_out))
 
 
 def is_sealed(array: object) -> bool:
@@ -89,6 +114,18 @@ def is_shared(value: Any) -> bool:
 
 def _is_large(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.nbytes > _SMALL_BYTES and value.dtype != object
+
+
+def _is_changed(value: Any) -> bool:
+    return id(value) in _checksums and _checksum(value) != _checksums[id(value)]
+
+
+def _checksum(array: Array) -> int:
+    """A CRC of column sums. Unlike a hash, it takes no longer than reading the memory."""
+    data = array.reshape(-1).view(np.uint8)
+    end = data.size - data.size % (8 * _ROW_WORDS)
+    sums = data[:end].view(np.uint64).reshape(-1, _ROW_WORDS).sum(axis=0)
+    return zlib.crc32(data[end:].data, zlib.crc32(sums.data))
 
 
 def _pieces(array: Array) -> list[Any]:

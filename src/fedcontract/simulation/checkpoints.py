@@ -18,10 +18,10 @@ from google.protobuf.message import DecodeError
 
 from fedcontract.executors.remote import Remote
 from fedcontract.fingerprints.arrays import content_hash, is_shared
+from fedcontract.fingerprints.frozen_files import FrozenFiles
 from fedcontract.learning.accounting import PrivacyAccountant
 from fedcontract.safe_files import replacing
-from fedcontract.simulation.entries import entries_of, read_state, tensors_by_path, write_entry
-from fedcontract.simulation.frozen_files import FrozenFiles
+from fedcontract.simulation.entries import Reader, entries_of, tensors_by_path, write_entry
 from fedcontract.simulation.history import Failure, Round
 from fedcontract.simulation.storage import CheckpointError, locked
 from fedcontract.types.algebra import StructType, Type
@@ -134,10 +134,10 @@ class Checkpoints:
         It shares the frozen arrays that it has in common with the run's `first_state`.
         """
         damaged = []
-        own = {} if first_state is None else entries_of("state", self._types["state"], first_state)
+        first = {} if first_state is None else entries_of("", self._types["state"], first_state)
         for path in self._paths():
             try:
-                snapshot = self._read(path, own)
+                snapshot = self._read(path, first.values())
             except _DAMAGE as error:
                 damaged.append(f"{path} is damaged ({type(error).__name__}: {error})")
                 _log.warning("The checkpoint %s; trying the one before it.", damaged[-1])
@@ -189,7 +189,7 @@ class Checkpoints:
                 continue
         self._frozen.keep_only(needed)
 
-    def _read(self, path: Path, own: Mapping[str, Array]) -> Snapshot:
+    def _read(self, path: Path, own: Collection[Array]) -> Snapshot:
         with zipfile.ZipFile(path) as archive:
             manifest = _manifest(archive, path)
             for name, layout in self._layouts.items():
@@ -198,14 +198,14 @@ class Checkpoints:
             rounds = [_round(json.loads(line), number) for number, line in enumerate(lines, 1)]
             if len(rounds) != manifest["round"] or len(rounds) != _number(path):
                 raise ValueError(f"it holds {len(rounds)} rounds")
-            frozen = self._frozen.read(_hashes(manifest), own)
+            reader = Reader(archive, self._frozen, _hashes(manifest), own)
             client_states = {
-                client: read_state(archive, f"clients/{index}", self._types["client_state"], frozen)
+                client: reader.state(f"clients/{index}", self._types["client_state"])
                 for index, client in enumerate(_ids(manifest["clients"]))
             }
             tokens = dict(manifest.get("state_tokens", {}))
             client_states |= {client: Remote(str(token)) for client, token in tokens.items()}
-            state = read_state(archive, "state", self._types["state"], frozen)
+            state = reader.state("state", self._types["state"])
         sampler, ledger = _typed(dict, manifest["sampler"]), _ledger(manifest["privacy"])
         settings = _typed(dict, manifest.get("settings", {}))
         return Snapshot(state, rounds, client_states, sampler, ledger, settings)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import io
+import logging
 import urllib.parse
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from fedcontract.executors.arguments import Cohort, from_python, result_of
+from fedcontract.fingerprints.arrays import content_hash, is_shared, seal
+from fedcontract.fingerprints.frozen_files import FrozenFiles
 from fedcontract.ir import codec, computation_pb2
 from fedcontract.simulation.storage import CheckpointError
 from fedcontract.types import npy
@@ -18,6 +21,8 @@ from fedcontract.types.algebra import TensorType, Type
 from fedcontract.types.mismatch import fields_by_path
 from fedcontract.types.parts import Array, in_containers, parts_of
 from fedcontract.types.values import to_array
+
+_log = logging.getLogger("fedcontract")
 
 
 def tensors_by_path(declared: Type, root: str) -> Iterator[tuple[str, TensorType]]:
@@ -49,24 +54,58 @@ def write_entry(archive: zipfile.ZipFile, name: str, array: Array) -> None:
             npy.write(entry, array)
 
 
-def read_state(
-    archive: zipfile.ZipFile, folder: str, declared: Type, frozen: Mapping[str, Array]
-) -> Any:
-    """The state in a folder of an archive. `frozen` has the entries that are kept outside it."""
+class Reader:
+    """Reads the states of an archive, whose frozen entries are in `files` under their `hashes`.
 
-    def read(path: str, tensor: TensorType) -> Any:
+    Where one of the run's `own` arrays is equal to a frozen one, it is used, so that memory holds
+    only one copy. It then also makes up for a file that is missing or damaged.
+    """
+
+    def __init__(
+        self,
+        archive: zipfile.ZipFile,
+        files: FrozenFiles,
+        hashes: Mapping[str, str],
+        own: Iterable[Array],
+    ) -> None:
+        self._archive, self._hashes = archive, hashes
+        known = {content_hash(array): array for array in own}
+        self._frozen = {name: array for name, array in known.items() if is_shared(array)}
+        problems = []
+        for name in dict.fromkeys(hashes.values()):
+            if name in known:
+                self._frozen[name] = seal(known[name])
+            try:
+                self._frozen.setdefault(name, files.read(name))
+            except ValueError as error:
+                if name not in known:
+                    way_out = "The folder 'frozen' must be copied along with a checkpoint"
+                    raise ValueError(f"{error}. {way_out}") from error
+                problems.append(error)
+        if problems:
+            _log.warning(
+                "%s. This run has the same frozen weights, and uses its own for %d such files.",
+                *(problems[0], len(problems)),
+            )
+
+    def state(self, folder: str, declared: Type) -> Any:
+        """The state in a folder of the archive."""
+        tensors = tensors_by_path(declared, "")
+        return in_containers(declared, (self._tensor(folder, *field) for field in tensors))
+
+    def _tensor(self, folder: str, path: str, tensor: TensorType) -> Any:
         is_text = tensor.dtype.kind == "U"
         name = _name(folder, path, is_text)
-        # Reading an entry whole checks its CRC.
-        if name in frozen:
-            array = frozen[name]
-        elif is_text:
-            array = codec.decode_tensor(computation_pb2.Tensor.FromString(archive.read(name)))
+        if name in self._hashes:
+            return result_of(to_array(self._frozen[self._hashes[name]], tensor))
+        data = self._archive.read(name)  # Reading an entry whole checks its CRC.
+        if is_text:
+            array = codec.decode_tensor(computation_pb2.Tensor.FromString(data))
         else:
-            array = np.lib.format.read_array(io.BytesIO(archive.read(name)), allow_pickle=False)
+            array = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+            if self._frozen:  # Version 1 has a copy of the frozen arrays in each state.
+                array = self._frozen.get(content_hash(array), array)
         return result_of(to_array(array, tensor))
-
-    return in_containers(declared, (read(*field) for field in tensors_by_path(declared, "")))
 
 
 def _name(folder: str, path: str, is_text: bool) -> str:
