@@ -60,7 +60,7 @@ def test_weights_and_modules_share_no_memory():
 
 
 def test_models_of_one_module_share_its_frozen_weights_until_they_change():
-    module = build(0, 0)
+    module = nn.Sequential(nn.Linear(64, 64).requires_grad_(False))
     first, second = (ModelWeights.from_model(module).non_trainable[0] for _ in range(2))
     assert first is second
     module[0].weight.data.zero_()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedcontract.fingerprints.arrays import seal
+from fedcontract.fingerprints.arrays import sealed_if_large
 from fedcontract.learning.models.roles import ends_with_roles
 from fedcontract.torch import tensors
 from fedcontract.types import containers
@@ -20,7 +19,6 @@ from fedcontract.types.source import explain
 
 _TRAINED, _OF_LOSS = 1, 2
 _CPU = torch.device("cpu")
-_copies = weakref.WeakValueDictionary[int, Array]()  # By the id of the tensor that was copied.
 _SAME_MODULE = "Build the same module as the one that was trained."
 
 
@@ -76,7 +74,7 @@ class Layout:
             _check_has_values(weight.name, value)
             return tensors.to_array(value.detach().to(weight.tensor.dtype))
 
-        others = [_sealed(x.tensor, array(x)) for x in self.others]
+        others = [sealed_if_large(array(x).copy()) for x in self.others]
         return [array(x).copy() for x in self.trainable], others + self.roles
 
     def read(self, state_dict: Mapping[str, Any], *, strict: bool) -> dict[Weight, torch.Tensor]:
@@ -134,21 +132,6 @@ class Layout:
                 # A constant buffer may be an expanded one, which cannot be written to.
                 if not torch.equal(target, value := value.to(target.device, target.dtype)):
                     target.copy_(value)
-
-
-def _sealed(owner: torch.Tensor, array: Array) -> Array:
-    """A copy that cannot change, and is never copied again.
-
-    Processes that are built from one module, as for training and evaluation, share it.
-    """
-    last = _copies.get(id(owner))
-    if (
-        last is None
-        or last.dtype != array.dtype
-        or not torch.equal(*map(_as_tensor, (last, array)))
-    ):
-        last = _copies[id(owner)] = seal(array)
-    return last
 
 
 def _collect(found: dict[int, Weight], root: nn.Module, *, is_loss: bool) -> None:
