@@ -148,7 +148,10 @@ def _refuse_lost_effects(
     for asked in (node for node in needed if node.op.name == ops.GRADIENTS):
         for lost in (x for x in flow.differentiated(asked) if x.op.name == ops.NO_BACKWARD):
             problem = "The backward of a torch.autograd.Function cannot be stored."
-            way_out = "Write it with plain ops, as in x + (x.round() - x).detach()."
+            way_out = (
+                "Write it with plain ops: x + (x.round() - x).detach() passes the gradient on, "
+                "and 2 * x.detach() - x reverses it."
+            )
             stand_ins.refuse(problem, way_out, lost.line)
     outside = list(filter(flow.is_written, captured))
     for lost in (x for x in whole.nodes if outside and any(flow.sharing(x.written(), outside))):

@@ -184,8 +184,8 @@ class Recorder(TorchDispatchMode):
         if len(found) != 1:
             refuse(
                 "An unknown size is used as a Python number, which would fix it for every call.",
-                "Compute with x.shape[i] as it is, with no int(), range() or math.sqrt(). "
-                "Or declare the size.",
+                "Use n = x.shape[i] with no int() or float(), torch.arange(n) for range(n), "
+                "and n ** 0.5 for math.sqrt(n). To loop over an axis, declare its size.",
             )
         self.branch(size.apply("eq", size.wrap_int(number := found.pop())))
         return number

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -43,7 +43,25 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / norm)
 
 
+def _affine_grid(theta: Tensor, size: Sequence[Any], align_corners: bool) -> Tensor:
+    axes = []
+    for count in size[2:]:
+        places = 2 * torch.arange(count, dtype=theta.dtype) + 1 - count
+        axes.append(places / (places[-1].clamp(min=1) if align_corners else count))
+    grids = torch.meshgrid(axes, indexing="ij")[::-1]
+    points = torch.stack([*grids, torch.ones_like(grids[0])], -1)
+    return torch.einsum("...j,nij->n...i", points, theta)
+
+
+def _max_unpool2d(self: Tensor, indices: Tensor, output_size: Sequence[Any]) -> Tensor:
+    planes = self.new_zeros(*self.shape[:-2], output_size[0] * output_size[1])
+    planes = planes.scatter(-1, indices.flatten(-2), self.flatten(-2))
+    return planes.view(*self.shape[:-2], *output_size)
+
+
 REWRITES: dict[str, Callable[..., Any]] = {
+    "affine_grid_generator": _affine_grid,
+    "max_unpool2d": _max_unpool2d,
     "embedding_bag.padding_idx": _embedding_bag,
     "_weight_norm": _weight_norm,
 }
