@@ -23,7 +23,7 @@ def optimizer_of(parameters, kind=torch.optim.SGD, **settings):
     return kind(parameters, RATE, **settings)
 
 
-def plain_fed_avg(module, loss, clients, *, prepare=torch.nn.Module.train, **sgd):
+def plain_fed_avg(module, loss, clients, *, prepare=lambda module: module.train(), **sgd):
     """A trained copy of a module, and the last round's loss. It uses nothing of fedcontract."""
     server = copy.deepcopy(module)
     sizes = [sum(len(y) for _, y in batches) for batches in clients]

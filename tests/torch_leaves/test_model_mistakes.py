@@ -104,6 +104,22 @@ def hooked():
     return module
 
 
+class Thawing(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        self.bias.requires_grad = False
+
+    def train(self, mode=True):
+        return super().train(mode).requires_grad_(mode)
+
+
+def test_a_module_that_needs_one_size_of_batch_is_told_to_declare_it():
+    module = Apply(lambda self, x: self.line(x) + torch.zeros(32, 2), line=nn.Linear(2, 2))
+    with pytest.raises(RuntimeError, match="needs one size, declare it in input_spec"):
+        build(module)
+    build(module, input_spec=((torch.float32, [32, 2]), (torch.int64, [32])))
+
+
 def in_the_same_memory():
     module = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     module[1].weight = nn.Parameter(module[0].weight.T)
@@ -119,6 +135,7 @@ def in_the_same_memory():
         (lambda: nn.Linear(2, 2, device="meta"), "weight has no values yet"),
         (lambda: nn.Linear(2, 2).double(), r"(?s)float64.*input_spec"),
         (lambda: nn.Bilinear(2, 2, 2), r"takes \['input1', 'input2'\]"),
+        (Thawing, "unfreezes its parameter bias"),
         (hooked, "bias has a hook on its gradient"),
         (in_the_same_memory, r"0\.weight and 1\.weight are two parameters in the same memory"),
         (

@@ -92,8 +92,7 @@ def train(
     _refuse(model.cannot_train)
     term_gradient = loss_term and gradient_function(model, loss_term)
     scaling = model.loss_scale and (optimizers.loss_scale(optimizer) or model.loss_scale)
-    # A term or a correction gives every weight a gradient in every step.
-    groups = () if loss_term or adjust_gradient else model.occasional
+    groups = () if loss_term else model.occasional  # A term gives them a gradient in every step.
 
     def step(slots: Any, trainable: Any, gradient: Any) -> tuple[Any, Any]:
         state = slots if fixed_optimizer_state is None else fixed_optimizer_state
@@ -116,8 +115,11 @@ def train(
             own, moved = step(kept := group_slots[at], trainable, gradient)
             if fixed_optimizer_state is None:
                 kept = optimizers.passed_over(optimizer, kept)
+            is_used = result.used[at]
+            if adjust_gradient:  # It may have given them one.
+                is_used = is_used | (trees.squared_norm(trees.picked(gradient, group)) > 0)
             taken, left = (own, trees.picked(moved, group)), (kept, trees.picked(trainable, group))
-            group_slots[at], moved = trees.choose(result.used[at], taken, left)
+            group_slots[at], moved = trees.choose(is_used, taken, left)
             stepped = trees.replaced(stepped, group, moved)
         if model.constrain is not None:
             stepped = model.constrain(stepped)

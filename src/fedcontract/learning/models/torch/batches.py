@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -58,6 +59,16 @@ def output_and_labels(module: nn.Module, batch: Any) -> tuple[Any, Any]:
         f"{type(module).__name__}.forward takes {parameters}, but input_spec has {given}.",
         "The members of a tuple are passed by position, and those of a dict by name.",
     )
+
+
+def count_examples(first: torch.Tensor, y: Any) -> Any:
+    """The rows of the labels, since those of the inputs may be steps, words or a graph's nodes.
+
+    Of several labels, those with more rows describe an example's parts, as boxes do an image's.
+    """
+    sizes = [x.shape[0] for x in containers.flatten(y) if x is not None and x.ndim]
+    unknown = [size for size in sizes if not isinstance(size, int)]
+    return functools.reduce(torch.sym_min, unknown or sizes or [first.shape[0]])
 
 
 def _split_keywords(module: nn.Module, batch: Mapping[str, Any]) -> tuple[Any, Any]:

@@ -58,21 +58,26 @@ def run_forward(
         for weight, stand_in in stand_ins.items():
             _put(weight, stand_in.requires_grad_(weight.is_trained))
         watch = Watch({id(weight.tensor): x for weight, x in stand_ins.items()})
-        for module in (model.module, model.loss):
-            if isinstance(module, nn.Module):
-                modes.set_mode(module, training=training)
+        with watch:
+            for module in (model.module, model.loss):
+                if isinstance(module, nn.Module):
+                    modes.set_mode(module, training=training)
         for change in after:
             change.make_again()
         prepared = Snapshot(roots)
         with watch:
             computed = _compute(model, batch, watch)
+        if training:
+            _check_still_frozen(stand_ins)
         return Outcome(*computed, _take_renewed(stand_ins), prepared.changes())
     finally:
         original.restore()
 
 
 def _compute(model: TorchModel, batch: Any, watch: Watch) -> tuple[Any, Any, Any, Any]:
+    tensors = [x.requires_grad_(False) for x in containers.flatten(batch)]
     output, y = batches.output_and_labels(model.module, batch)
+    rows = tensors[0].new_full((), batches.count_examples(tensors[0], y), dtype=torch.int64)
     in_module = watch.take_losses()
     objective = model.loss(output, y)
     losses = watch.take_losses() or in_module
@@ -80,8 +85,6 @@ def _compute(model: TorchModel, batch: Any, watch: Watch) -> tuple[Any, Any, Any
         found = getattr(objective, "dtype", type(objective).__name__)
         way_out = "Return the mean over the batch, and do not call .item()."
         refuse(f"Expected a tensor of floats as the loss but got {found}.", way_out)
-    first = containers.flatten(batch)[0]
-    rows = first.new_full((), first.shape[0], dtype=torch.int64)
     is_sum = _is_sum(model.loss, objective, losses)
     objective = objective.mean() if objective.ndim else objective
     with torch.no_grad():
@@ -101,6 +104,16 @@ def _is_sum(loss: Any, objective: torch.Tensor, calls: Sequence[LossCall]) -> bo
 def _put(weight: Weight, tensor: torch.Tensor) -> None:
     for holder, key in weight.places:
         holder[key] = tensor
+
+
+def _check_still_frozen(stand_ins: Mapping[Weight, torch.Tensor]) -> None:
+    for weight, stand_in in stand_ins.items():
+        is_frozen = isinstance(weight.tensor, nn.Parameter) and not weight.is_trained
+        if is_frozen and stand_in.requires_grad:
+            refuse(
+                f"The module unfreezes its parameter {weight.name} when it is trained.",
+                "Unfreeze it before the process is built, as by calling the module's train().",
+            )
 
 
 def _take_renewed(stand_ins: Mapping[Weight, torch.Tensor]) -> dict[Weight, torch.Tensor]:

@@ -24,10 +24,15 @@ from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.value import unpacked
 from fedcontract.types.algebra import Type
+from fedcontract.types.parts import tensor_types
 from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import infer_type
 
 _KEEP_IN_BUFFER = "Keep it in a tensor, with register_buffer. If it is a cache, fill it beforehand."
+_ANY_SIZE = (
+    "  The batch is {}, and several sizes were tried for each ?. "
+    "If the model needs one size, declare it in input_spec with a TensorType."
+)
 
 
 @attrs.define
@@ -97,7 +102,12 @@ def _checked_pass(
 ) -> tuple[Computation, _Findings]:
     """A pass that is the same for every batch, whatever the one before has left in Python."""
     found = _Findings()
-    leaf = _traced(model, layout, types, found, training)
+    try:
+        leaf = _traced(model, layout, types, found, training)
+    except (RuntimeError, ValueError) as error:  # As PyTorch raises for shapes that do not fit.
+        if any(None in (x.shape or ()) for x in tensor_types(model.input_spec)):
+            error.add_note(_ANY_SIZE.format(model.input_spec))
+        raise
 
     def matter(changes: Sequence[Change]) -> bool:
         again = _Findings(set(found.written), list(found.reached))
@@ -137,6 +147,7 @@ def _traced(
         trainable, others = map(list, weights)
         stand_ins = dict(zip(layout.trainable + layout.others, trainable + others, strict=False))
         outcome = run_forward(model, stand_ins, batch, training=training, after=after)
+        trainable = [x if x.requires_grad else x.detach() for x in trainable]  # Frozen by now.
         slopes = gradients(outcome.objective, trainable) if training and trainable else []
         found.written |= {at for at, x in enumerate(layout.others) if x in outcome.renewed}
         have = have_gradients(outcome.objective, trainable) if training else []
