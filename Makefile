@@ -29,7 +29,8 @@ conformance-ray: .venv/has-project
 docs: .venv/has-docs
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/site
 
-lint: .venv/has-lint
+# mypy reads the types of PyTorch, which comes with the tests.
+lint: .venv/has-lint .venv/has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
