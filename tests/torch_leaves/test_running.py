@@ -91,6 +91,23 @@ class Step(torch.autograd.Function):
         return slope, slope
 
 
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+
+class Dirty(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+
 STEP = Step.apply
 HOOKED = seeded(lambda: nn.Linear(4, 1))
 HOOKED.register_full_backward_hook(lambda module, into, out: (into[0] * 2,))
@@ -102,6 +119,8 @@ HOOKED.register_full_backward_hook(lambda module, into, out: (into[0] * 2,))
         lambda x: STEP(x, x),
         lambda x: Step.apply(torch.ones(4), x),
         lambda x: x.register_hook(torch.neg) and x,
+        Reverse.apply,
+        lambda x: (Dirty.apply(y := x.clone()), y)[1],
         HOOKED,
     ],
 )

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import inspect
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch._dynamo  # PyTorch would import it during a trace, and it notes the builtins.
 from torch.nn.modules import transformer
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils.checkpoint import CheckpointFunction
 
 from fedcontract.ir import forks
 from fedcontract.torch.stored import ops
 from fedcontract.torch.tracing import packing
+from fedcontract.torch.tracing.recorder import Recorder
 from fedcontract.torch.tracing.stand_ins import StandIn
 
 _LEN = builtins.len
 _RECURRENT = torch.nn.RNN, torch.nn.LSTM, torch.nn.GRU
 _IS_CAUSAL = transformer._detect_is_causal_mask
-_FUNCTION: Any = torch.autograd.function._SingleLevelFunction
-_APPLY: Any = vars(torch._C._FunctionBase)["apply"]
+_CHECKPOINT: Any = CheckpointFunction.apply
+_ABSENT = object()
 
 
 def _length(value: Any, /) -> Any:
@@ -30,19 +32,42 @@ def _length(value: Any, /) -> Any:
     return value.shape[0] if type(value) is StandIn and value.sizes else _LEN(value)
 
 
-def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    """`autograd.Function.apply`, with a mark on each result that only its `backward` could pass."""
-    inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, StandIn)]
-    if cls is CheckpointFunction and any(x.wants_grad for x in inputs):
-        function, _, *rest = args  # Its `backward` is autograd's own, on a second run.
-        return function(*rest)
-    results = _APPLY(cls, *args, **kwargs)
-    if inputs and torch.is_grad_enabled():
-        for result in results if isinstance(results, tuple) else [results]:
-            if isinstance(result, StandIn):
-                given = {"self": result, "inputs": inputs}
-                result.become(result.recorder.record(ops.NO_BACKWARD, given))
-    return results
+def _forward_of(cls: Any) -> Any:
+    """The `forward` of an `autograd.Function`, which marks what only its `backward` could pass.
+
+    PyTorch looks `forward` up for each call, whereas a user may have kept `apply` in a variable.
+    """
+    stored = next(vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base))
+    forward = stored.__get__(None, cls)
+    if not isinstance(recorder := _get_current_dispatch_mode(), Recorder):
+        return forward
+
+    @functools.wraps(forward)
+    def marking(*args: Any, **kwargs: Any) -> Any:
+        results = forward(*args, **kwargs)
+        inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+        dirty = getattr(next(iter(args), None), "dirty_tensors", None) or ()
+
+        def marked(result: Any) -> Any:
+            if not isinstance(result, torch.Tensor):
+                return result
+            with torch.enable_grad():
+                mark = recorder.record(ops.NO_BACKWARD, {"self": result, "inputs": inputs})
+            if any(result is x for x in inputs) and not any(result is x for x in dirty):
+                return mark
+            recorder.traced(result).become(mark)
+            return result
+
+        return tuple(map(marked, results)) if isinstance(results, tuple) else marked(results)
+
+    return marking
+
+
+def _checkpoint(function: Any, keeps_draws: bool, *args: Any) -> Any:
+    """The `backward` of a checkpoint is autograd's own, on a second run of the function."""
+    if any(isinstance(x, StandIn) and x.wants_grad for x in args):
+        return function(*args)
+    return _CHECKPOINT(function, keeps_draws, *args)
 
 
 def _is_causal(mask: Any, is_causal: bool | None = None, size: int | None = None) -> bool:
@@ -55,7 +80,8 @@ def _is_causal(mask: Any, is_causal: bool | None = None, size: int | None = None
 # runs as it was written.
 _PATCHES = (
     (builtins, "len", _length),
-    (_FUNCTION, "apply", classmethod(_apply)),
+    (torch.autograd.function.FunctionMeta, "forward", property(_forward_of)),
+    (CheckpointFunction, "apply", staticmethod(_checkpoint)),
     (torch.distributions.Distribution, "_validate_args", False),
     (transformer, "_detect_is_causal_mask", _is_causal),
     (torch.nn.utils.rnn, "_VF", packing.Kernels),
@@ -71,7 +97,7 @@ _before: list[list[Any]] = []  # What each open block found. The first has the t
 def patched() -> Iterator[None]:
     """A block in which a function is traced."""
     with _lock:
-        _before.append([inspect.getattr_static(owner, name) for owner, name, _ in _PATCHES])
+        _before.append([vars(owner).get(name, _ABSENT) for owner, name, _ in _PATCHES])
         for owner, name, value in _PATCHES:
             setattr(owner, name, value)
     try:
@@ -79,4 +105,7 @@ def patched() -> Iterator[None]:
     finally:
         with _lock:
             for (owner, name, _), value in zip(_PATCHES, _before.pop(), strict=True):
-                setattr(owner, name, value)
+                if value is _ABSENT:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, value)
