@@ -82,7 +82,7 @@ class StandIn(torch.Tensor):
         return repr(self)
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         refuse(
             "A tensor of a traced function is used outside it, or in another thread.",
             "Return it, and keep it in no variable or module that outlives the function.",
