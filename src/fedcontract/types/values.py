@@ -74,6 +74,8 @@ def converts(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
 
 def _changes_kind(source: np.dtype[Any], target: TensorType) -> bool:
     """Whether a batch needs a cast between booleans, integers and floats, as `fit` allows."""
+    if source == target.dtype:  # The usual case, which every batch of every client meets.
+        return False
     is_real = kind_of(source) in "biuf" and kind_of(target.dtype) in "biuf"
     return is_real and target.shape != () and not converts(source, target.dtype)
 
