@@ -39,7 +39,7 @@ class States:
 
     def __init__(self, folder: Path | None, limit: int) -> None:
         self._folder, self._limit = folder, limit
-        self._files = folder and FrozenFiles(folder, private=True)
+        self._files = None if folder is None else FrozenFiles(folder, private=True)
         self._in_memory: dict[str, tuple[bytes, Mapping[str, Array]]] = {}
         self._latest: Mapping[str, Array] = {}
 
