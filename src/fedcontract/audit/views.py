@@ -42,7 +42,7 @@ _REMARKS: dict[str, set[Way]] = {
 }
 _FROZEN_REMARK = (
     "The contract leaves frozen values unchanged. A site keeps them, and is sent them again only "
-    "if the server replaces them or either end restarts."
+    "if the server replaces them, either end restarts, or those of other contracts crowd them out."
 )
 _NOISE_REMARK = (
     "Noise is added at the server, after the values have left. A site cannot verify that it is."
