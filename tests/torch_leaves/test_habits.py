@@ -107,6 +107,14 @@ def test_a_module_may_freeze_its_own_parameters(build):
     assert all(x.requires_grad for x in module.parameters())
 
 
+def test_an_eager_run_skips_the_same_layers():
+    module = two_layers(lambda self, x: self.head(self.body(x) if len(x) > 1 else x))
+    module.unused = nn.Linear(1, 1)
+    executor = fc.framework.ReferenceExecutor(eager=True)
+    with fc.framework.use_context(fc.framework.ExecutionContext(executor)):
+        assert_as_plain(module, LOSS, clients_of(vectors), sgd=DECAY)
+
+
 class Clipping(torch.optim.SGD):
     def step(self):
         nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 0.5)

@@ -99,7 +99,7 @@ def are_written(given: Sequence[Any]) -> list[bool]:
 def have_gradients(scalar: Any, given: Sequence[Any]) -> list[bool]:
     """Whether autograd would reach each tensor from a scalar, and so give it a `grad`."""
     if not isinstance(scalar, StandIn):
-        return [True] * len(given)
+        return eager.have_gradients(scalar, given)
     forms = [[form.value for form in x.forms] for x in given]
     asked = {"scalar": Ref(scalar.value), "tensors": [Ref(x) for each in forms for x in each]}
     nodes = Flow(scalar.recorder.graph([])).differentiated(

@@ -53,6 +53,14 @@ def gradients(scalar: torch.Tensor, sources: Sequence[torch.Tensor]) -> list[tor
     return list(differentiate(scalar, sources, keep=True, nest=True))
 
 
+def have_gradients(scalar: torch.Tensor, sources: Sequence[torch.Tensor]) -> list[bool]:
+    """Whether autograd reaches each of the tensors that `gradients` took."""
+    if not (scalar.requires_grad and sources):
+        return [False] * len(sources)
+    found = torch.autograd.grad(scalar, sources, retain_graph=True, allow_unused=True)
+    return [slope is not None for slope in found]
+
+
 def _before_gradients(graph: Graph) -> set[int]:
     """The values that gradients are taken for, and those from which they are computed."""
     flow = Flow(graph)

@@ -20,6 +20,7 @@ from fedcontract.learning.models.torch_layout import Layout
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.torch import arithmetic, computation, gradients, manual_seed
 from fedcontract.torch.tracer import have_gradients
+from fedcontract.torch.tracing.stand_ins import StandIn
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.value import unpacked
@@ -151,15 +152,16 @@ def _traced(
         slopes = gradients(outcome.objective, trainable) if training and trainable else []
         found.written |= {at for at, x in enumerate(layout.others) if x in outcome.renewed}
         have = have_gradients(outcome.objective, trainable) if training else []
-        found.reached.append({at for at, has_gradient in enumerate(have) if has_gradient})
-        returned.append((len(found.written), groups := found.occasional))
+        if isinstance(seed, StandIn):  # An eager run keeps to what the traces found.
+            found.reached.append({at for at, has_gradient in enumerate(have) if has_gradient})
+            returned.append((len(found.written), found.occasional))
         found.changes = found.changes or outcome.changes
         sums = collections.OrderedDict(
             (name, (totals[name][0] + total, totals[name][1] + count))
             for name, (total, count) in zip(model.metrics, outcome.measures, strict=True)
         )
         state = [outcome.renewed.get(layout.others[at], others[at]) for at in sorted(found.written)]
-        used = tuple(have[group[0]] for group in groups)
+        used = tuple(have[group[0]] for group in found.occasional)
         return BatchResult(outcome.loss, outcome.rows, sums, slopes, state, used=used)
 
     run.__name__ = "train" if training else "evaluate"
