@@ -38,6 +38,23 @@ def test_each_client_draws_numbers_of_its_own(function):
     assert (first != second).all()
 
 
+@pytest.mark.parametrize(
+    ("draw", "source"),
+    [
+        (lambda: torch.rand(()).item(), "PyTorch's global generator"),
+        (lambda: torch.rand(2).numpy(), "PyTorch's global generator"),
+        (np.random.rand, "np.random"),
+    ],
+)
+def test_a_draw_that_would_become_a_constant_is_refused(draw, source):
+    with pytest.raises(TypeError, match=f"draws from {source}"):
+        mapped(lambda x: x + draw())
+    with pytest.raises(TypeError, match=f"draws from {source}"):
+        fc.federated_computation(
+            lambda shift, x: fc.federated_map(lambda y: y + shift + draw(), x), np.float32, VECTORS
+        )
+
+
 def test_a_captured_value_may_meet_a_tensor():
     @fc.federated_computation(fc.TensorType(np.float32, [2]), VECTORS)
     def shifted(shift, vectors):

@@ -1,9 +1,10 @@
-"""Refusing numbers from `np.random` or `random` that a trace would turn into constants."""
+"""Refusing numbers from a global generator that a trace would turn into constants."""
 
 from __future__ import annotations
 
 import contextvars
 import random
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -51,13 +52,13 @@ def trace_checked(
     again = contextvars.copy_context().run(trace, definition).body
     if files.write(again) == files.write(computation.body):
         return computation
-    source = next(name for name in after if after[name] != settled[name])
+    source = next(name for name in after if after[name] != settled.get(name))
     problem = (
         f"{definition.name} draws from {source}, but is traced once, "
         "so every client and call would get the same numbers."
     )
     way_out = (
-        "Use the random ops of TensorFlow, Keras, JAX or PyTorch. "
+        "Use the random ops of TensorFlow, Keras, JAX or PyTorch, and keep the result a tensor. "
         "Draw a constant outside the function."
     )
     raise TypeError(explain(problem, way_out, function_line(definition.function)))
@@ -65,7 +66,10 @@ def trace_checked(
 
 def _state() -> dict[str, Any]:
     leaves = containers.flatten(np.random.get_state(legacy=False))
-    return {
+    states = {
         "np.random": [x.tobytes() if isinstance(x, np.ndarray) else x for x in leaves],
         "Python's random (as an unseeded Keras initializer does)": random.getstate(),
     }
+    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
+        states["PyTorch's global generator"] = generator.get_state().numpy().tobytes()
+    return states

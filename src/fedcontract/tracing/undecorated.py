@@ -34,6 +34,10 @@ _TENSORFLOW = "tensorflow"
 
 def trace_undecorated(definition: Definition) -> Computation:
     """A function that was given to an intrinsic, as IR or else as a function on tensors."""
+    return draws.trace_checked(_trace_either_way, definition, is_local=True)
+
+
+def _trace_either_way(definition: Definition) -> Computation:
     trace = Trace(definition.name)
     try:
         return _unfrozen(definition, trace_federated(definition, trace), trace)
