@@ -123,6 +123,7 @@ DAMAGE = {
     "cannot take its arguments": lambda x: setattr(item(x, 2, 1), "integer", 5),
     r"its graph gives <float32\[4,4\]>": lambda x: x.graphs[0].results.__setitem__(0, 2),
     "not one of its tensors": lambda x: x.graphs[0].results.__setitem__(0, 9),
+    "gives 10,001 tensors": lambda x: x.graphs[0].results.extend([0] * 10_000),
     "one sample for each": lambda x: x.graphs[0].sample_sizes.append(1),
 }
 
@@ -144,6 +145,22 @@ def test_loading_allocates_no_tensor(simple):
 
     with pytest.raises(FormatError, match="at most 10,000 pieces"):
         deserialize_computation(changed(pieces, along_the_rows))
+
+
+def test_loading_takes_no_step_for_each_feature_or_shift():
+    def wide(payload):
+        item(payload, 0, 0).integer = 2**40
+
+    def bilinear(x):
+        return torch.bilinear(x, x, torch.ones(3, 4, 4), None).sum(1)
+
+    computation = fc.torch.computation(bilinear, ROWS)
+    assert_close(computation(rows(2)), bilinear(torch.from_numpy(rows(2))))
+    assert (
+        deserialize_computation(changed(computation, wide)).body.payload != computation.body.payload
+    )
+    with pytest.raises(ValueError, match="at most 32 shifts"):
+        fc.torch.computation(lambda x: x.roll([1] * 33, [0] * 33), ROWS)
 
 
 def test_a_result_is_checked_at_the_sizes_that_a_reader_did_not_try():
@@ -213,3 +230,12 @@ def test_a_mutated_file_loads_or_raises_a_format_error():
                 deserialize_computation(file)
                 loaded += 1
     assert 30 < loaded < 270
+
+
+def test_a_reader_does_not_divide_the_least_integer_by_minus_one():
+    def between_literals(payload):
+        item(payload, 0, 0).integer, item(payload, 0, 1).integer = -(2**63), -1
+
+    halve = fc.torch.computation(lambda x: x.div(2, rounding_mode="trunc"), np.int64)
+    with pytest.raises(FormatError, match="a quotient that fits"):
+        deserialize_computation(changed(halve, between_literals))

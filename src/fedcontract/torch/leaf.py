@@ -45,14 +45,14 @@ class TorchLeaf(Leaf):
         graphs, constants = self.stored
         if graphs[0].fails:
             raise ValueError(f"The first graph of {self.name} gives no result.")
-        for graph in graphs:
-            if not graph.fails:
-                found = shapes.results_of(graph, self._parameters, constants)
-                if len(found) != len(self._results) or not all(map(_fits, found, self._results)):
-                    raise TypeError(
-                        f"{self.name} is declared as {self.type_signature}, "
-                        f"but its graph gives {StructType(list(map(_type_of, found)))}."
-                    )
+        declared = f"{self.name} is declared as {self.type_signature}"
+        for graph in (x for x in graphs if not x.fails):
+            if len(graph.results) != len(self._results):
+                raise TypeError(f"{declared}, but its graph gives {len(graph.results):,} tensors.")
+            found = shapes.results_of(graph, self._parameters, constants)
+            if not all(map(_fits, found, self._results)):
+                given = StructType(list(map(_type_of, found)))
+                raise TypeError(f"{declared}, but its graph gives {given}.")
 
     def ops(self) -> Mapping[str, Reach]:
         listed, others = dict[str, Reach](), dict[str, Reach]()

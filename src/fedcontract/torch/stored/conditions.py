@@ -11,6 +11,8 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
 from fedcontract.torch.stored.graphs import items_of
 from fedcontract.torch.stored.ops import Op
 
@@ -19,16 +21,19 @@ Given = Mapping[str, Any]
 _GATES = {"gru": 3, "lstm": 4, "rnn_relu": 1, "rnn_tanh": 1}
 _WINDOW = ("kernel_size", "stride", "padding", "dilation", "output_padding")
 _LARGEST_WINDOW = 2**20  # Products of two or three such numbers must not overflow.
+_LONGEST_RANGE = 2**60
 
 
 def applies_to(op: Op) -> bool:
     """Whether `check` has anything to check."""
+    if op.family in ("div", "divide"):
+        return "rounding_mode" in op.parameters
     return op.family in _CONDITIONS
 
 
 def check(op: Op, given: Given) -> None:
     """Raise a `ValueError` unless an op is safe with these arguments and defaults."""
-    if op.family in _CONDITIONS:
+    if applies_to(op):
         holds, wanted = _CONDITIONS[op.family]
         if not holds(given):
             raise ValueError(f"It needs {wanted}.")
@@ -81,6 +86,34 @@ def _modes_exist(given: Given) -> bool:
     return {given["interpolation_mode"], given["padding_mode"]} <= {0, 1, 2}
 
 
+def _quotient_fits(given: Given) -> bool:
+    """The processor traps when the least integer is divided by -1."""
+    operands = given["self"], given["other"]
+    # A reader has no tensors, but PyTorch divides two literals there and then.
+    if given["rounding_mode"] != "trunc" or not all(map(_holds_integers, operands)):
+        return True
+    dtype = torch.result_type(*operands)
+    if dtype not in (torch.int32, torch.int64):  # The others are divided in a wider type.
+        return True
+    dividend, divisor = (torch.as_tensor(x, device="cpu").to(dtype) for x in operands)
+    return not ((dividend == torch.iinfo(dtype).min) & (divisor == -1)).any()
+
+
+def _holds_integers(operand: Any) -> bool:
+    if isinstance(operand, torch.Tensor):
+        return operand.is_cpu and not operand.is_floating_point()
+    return isinstance(operand, int)
+
+
+def _range_fits(given: Given) -> bool:
+    start, end, step = given.get("start", 0), given["end"], given.get("step", 1)
+    return abs(end - start) < _LONGEST_RANGE * abs(step)
+
+
+def _average_fits(given: Given) -> bool:
+    return given["divisor_override"] != -1 or given["self"].dtype.is_floating_point
+
+
 _SMALL = f"a window, a stride and a padding of at most {_LARGEST_WINDOW:,}"
 _CONDITIONS: dict[str, tuple[Callable[[Given], bool], str]] = {
     **{
@@ -100,6 +133,11 @@ _CONDITIONS: dict[str, tuple[Callable[[Given], bool], str]] = {
         for rank in (1, 2, 3)
         for kind in ("", "_transpose")
     },
+    **dict.fromkeys(("div", "divide"), (_quotient_fits, "a quotient that fits its dtype")),
+    **dict.fromkeys(
+        ("avg_pool2d", "avg_pool3d"), (_average_fits, "a divisor other than -1 for integers")
+    ),
+    "arange": (_range_fits, "a step that reaches its end"),
     "binary_cross_entropy": (
         lambda given: given["self"].shape == given["target"].shape,
         "an input and a target of one shape",

@@ -15,7 +15,7 @@ from fedcontract.torch.stored import listed
 
 CONSTANT, GRADIENTS, CHECK, CHECK_SHAPE = "fc.constant", "fc.gradients", "fc.check", "fc.has_shape"
 DATA, REQUIRE, SEED, SIZE = "fc.data", "fc.require", "fc.manual_seed", "fc.size"
-FAIL, NO_BACKWARD = "fc.fail", "fc.no_backward"
+FAIL, NO_BACKWARD, LAYOUT = "fc.fail", "fc.no_backward", "fc.require_layout"
 
 # Where a tensor lives, and what it draws from, is for the process that runs the leaf to say.
 SUPPLIED = frozenset({"device", "generator", "layout", "non_blocking", "pin_memory"})
@@ -43,6 +43,14 @@ def _require(condition: Any, message: str) -> tuple[()]:
     if not condition:
         raise ValueError(message)
     return ()
+
+
+def _require_layout(tensor: Any, memory_format: Any, expected: bool) -> tuple[()]:
+    return _require(
+        tensor.is_contiguous(memory_format=memory_format) == expected,
+        f"is_contiguous() was traced as {expected}, but is {not expected} for this tensor. "
+        "Call contiguous() without asking, since it copies only if it must.",
+    )
 
 
 def _data(tensor: Any) -> Any:
@@ -94,6 +102,7 @@ _OWN: dict[str, tuple[str, Any]] = {
     SEED: ("(Tensor seed) -> ()", None),
     DATA: ("(Tensor(a) self) -> Tensor(a)", _data),
     REQUIRE: ("(Tensor self, str assert_msg) -> ()", _require),
+    LAYOUT: ("(Tensor self, MemoryFormat memory_format, bool expected) -> ()", _require_layout),
     NO_BACKWARD: ("(Tensor(a) self, Tensor[] inputs) -> Tensor(a)", lambda x, _: x.detach()),
     FAIL: ("(str message) -> ()", _fail),
     CHECK: ("(Scalar condition, bool expected) -> ()", _check),

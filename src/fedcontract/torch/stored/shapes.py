@@ -20,7 +20,7 @@ _FINDERS = ("argwhere", "masked_select", "nonzero", "nonzero_numpy", "where")
 MASKED = (*_FINDERS, "index.Tensor", "index_put", "index_put_")
 
 _META = torch.device("meta")
-_REMEMBERED = 20_000
+_REMEMBERED, _LONGEST_ENTRY = 20_000, 2_000
 
 
 class Spec(NamedTuple):
@@ -75,6 +75,8 @@ def infer(op: ops.Op, arguments: Mapping[str, Any], *, sparse: bool = False) -> 
         return _scalar(op, arguments[next(iter(op.parameters))])
     if op.name in (ops.DATA, ops.NO_BACKWARD):
         return [arguments["self"]]
+    if op.name == ops.LAYOUT:
+        return []
     if op.is_own:
         result = op.function(*(arguments[name] for name in op.parameters))
         return [result] if op.gives_one else result
@@ -84,9 +86,11 @@ def infer(op: ops.Op, arguments: Mapping[str, Any], *, sparse: bool = False) -> 
         arguments = {**arguments, "indices": _without_masks(arguments, sparse)}
     # As text, because 1, 1.0 and True are equal, and give different dtypes.
     if (found := _known.get(key := f"{op.name}{arguments}{torch.get_default_dtype()}")) is None:
+        found = _infer(op, {**op.defaults, **arguments}, arguments)
         if len(_known) > _REMEMBERED:
             _known.clear()
-        found = _known[key] = _infer(op, {**op.defaults, **arguments}, arguments)
+        if len(key) + len(str(found)) <= _LONGEST_ENTRY:  # A file must not fill the memory.
+            _known[key] = found
     return found
 
 
@@ -99,7 +103,9 @@ def _infer(op: ops.Op, full: Mapping[str, Any], arguments: Mapping[str, Any]) ->
     if op.name in ("repeat_interleave.Tensor", "repeat_interleave.self_Tensor"):
         if full["output_size"] is None:
             raise NeedsValuesError("Give repeat_interleave its output_size.")
-    _limit_pieces(op, full)
+    _limit_work(op, full)
+    if op.family == "bilinear":
+        return _bilinear(full)
     given = map_items(_on_meta, arguments) | op.supplied(_META)
     if "generator" in op.parameters:
         given["generator"] = None
@@ -133,8 +139,8 @@ def _scalar(op: ops.Op, given: Spec) -> Sequence[Spec]:
     return []
 
 
-def _limit_pieces(op: ops.Op, full: Mapping[str, Any]) -> None:
-    """Refuse to cut a tensor into more pieces than a node has outputs, before they are made."""
+def _limit_work(op: ops.Op, full: Mapping[str, Any]) -> None:
+    """Refuse arguments for which even the meta device would make tensors without end."""
     pieces = max(full.get("chunks", 0), full.get("sections", 0))
     if op.family in ("unbind", "split") and full["self"].shape:
         if isinstance(each := full.get("split_size", 1), int):
@@ -143,6 +149,8 @@ def _limit_pieces(op: ops.Op, full: Mapping[str, Any]) -> None:
         raise ValueError(f"{op.family} may give at most {MAX_ITEMS:,} pieces.")
     if op.family == "diff" and full["n"] > MAX_RANK:
         raise ValueError(f"diff may be repeated at most {MAX_RANK} times.")
+    if op.family == "roll" and len(full["shifts"]) > MAX_RANK:
+        raise ValueError(f"roll may have at most {MAX_RANK} shifts.")
     if op.family == "meshgrid" and len(full["tensors"]) > MAX_RANK:
         raise ValueError(f"A tensor may have at most {MAX_RANK} dimensions.")
 
@@ -174,6 +182,17 @@ def _without_masks(given: Mapping[str, Any], sparse: bool) -> list[Spec | None]:
         else:
             indices += [Spec(torch.int64, (_true_count(index.shape, sparse),))] * len(index.shape)
     return indices
+
+
+def _bilinear(full: Mapping[str, Any]) -> list[Spec]:
+    """Worked out here, since the meta device would go through every output feature."""
+    first, second, weight = full["input1"], full["input2"], full["weight"]
+    *rows, width = first.shape
+    if second.shape[:-1] != tuple(rows) or weight.shape[1:] != (width, second.shape[-1]):
+        raise ValueError(
+            f"{weight.shape} does not fit the inputs {first.shape} and {second.shape}."
+        )
+    return [Spec(first.dtype, (*rows, weight.shape[0]))]
 
 
 def _recurrent(full: Mapping[str, Any]) -> list[Spec]:
