@@ -126,6 +126,19 @@ def test_a_python_leafs_generators_are_secret(federation):
     assert from_32_bits == [True, True, False, False]
 
 
+def test_the_draws_of_pytorch_are_secret(federation):
+    import torch
+
+    @fc.torch.computation(np.float32)
+    def draw(x):
+        return {"noise": x + torch.randn(SIZE), "mask": torch.dropout(x.expand(99), 0.5, True)}
+
+    total = fc.federated_computation(
+        lambda x: fc.federated_sum(fc.federated_map(draw, x)), clients(np.float32)
+    )
+    assert_secret(federation, total, 1.0, policy=fc.audit.Policy.open())
+
+
 def test_secret_seeds_are_drawn_at_the_site_and_given_seeds_stay(federation):
     @fc.federated_computation(server(np.int64), clients(np.int64))
     def seeds(seed, _):
@@ -141,15 +154,26 @@ def test_secret_seeds_are_drawn_at_the_site_and_given_seeds_stay(federation):
     assert len({given, *first[1:], *second[1:]}) == 5
 
 
-def test_a_models_random_layers_are_secret(federation):
+BATCH = fc.TensorType(np.float32, [None, 2]), fc.TensorType(np.float32, [None, 1])
+
+
+def noisy_keras_model():
     import keras
 
-    def model_fn():
-        layers = [keras.Input([2]), keras.layers.GaussianNoise(1.0), keras.layers.Dense(1)]
-        spec = fc.TensorType(np.float32, [None, 2]), fc.TensorType(np.float32, [None, 1])
-        loss = keras.losses.MeanSquaredError()
-        return fc.learning.models.from_keras_model(keras.Sequential(layers), loss, spec)
+    layers = [keras.Input([2]), keras.layers.GaussianNoise(1.0), keras.layers.Dense(1)]
+    loss = keras.losses.MeanSquaredError()
+    return fc.learning.models.from_keras_model(keras.Sequential(layers), loss, BATCH)
 
+
+def noisy_torch_model():
+    from torch import nn
+
+    module = nn.Sequential(nn.Linear(2, 64), nn.Dropout(), nn.Linear(64, 1))
+    return fc.learning.models.from_torch_model(module, loss=nn.MSELoss(), input_spec=BATCH)
+
+
+@pytest.mark.parametrize("model_fn", [noisy_keras_model, noisy_torch_model])
+def test_a_models_random_layers_are_secret(federation, model_fn):
     sgd = fc.learning.optimizers.build_sgdm(0.1)
     process = fc.learning.algorithms.build_weighted_fed_avg(model_fn, client_optimizer_fn=sgd)
     state = process.initialize()

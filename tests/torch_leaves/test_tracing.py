@@ -44,7 +44,7 @@ def bags(x):
     return [
         F.embedding_bag(indices, TABLE, offsets, mode=mode, padding_idx=padding)
         for mode in ("sum", "mean", "max")
-        for padding in (None, 1)
+        for padding in (None, 1, -9)
     ]
 
 

@@ -8,7 +8,10 @@ from collections.abc import Iterable
 from fedcontract.torch.stored import ops
 from fedcontract.torch.stored.graphs import Graph, Node
 
-_CHECKS = (ops.CHECK, ops.CHECK_SHAPE, ops.FAIL, ops.REQUIRE)
+_CHECKS = frozenset(
+    {ops.CHECK, ops.CHECK_SHAPE, ops.FAIL, ops.LAYOUT, ops.REQUIRE}
+    | {"chunk", "split", "unbind"}  # A run checks their number of pieces, which Python may read.
+)
 
 
 class Flow:
@@ -40,7 +43,7 @@ class Flow:
         owners, kept, draws = self._owners(values), [], False
         for node in reversed(self._graph.nodes):
             if (
-                (checks and node.op.name in _CHECKS)
+                (checks and node.op.family in _CHECKS)
                 or (draws and node.op.name == ops.SEED)
                 or values.intersection(node.outputs)
                 or owners & self._owners(node.written())

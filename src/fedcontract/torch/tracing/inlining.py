@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedcontract.torch import tensors
+from fedcontract.torch import manual_seed, tensors
 from fedcontract.torch.leaf import TorchLeaf
 from fedcontract.torch.running.eager import NotEagerError
 from fedcontract.torch.stored import ops
@@ -39,11 +39,17 @@ class Inlining(Context):
                 "Call both from a federated computation.",
             )
         given = [] if declared.parameter is None else _parts(argument, declared.parameter)
+        # A seed that the leaf sets must not decide what its caller draws later, such as noise.
+        resumed = torch.randint(2**63 - 1, ()) if f"torch:{ops.SEED}" in leaf.ops() else None
         if self._recorder is not None:
-            return in_containers(declared.result, _replay_any(self._recorder, leaf, given))
-        if leaf.function is None:
+            results = _replay_any(self._recorder, leaf, given)
+        elif leaf.function is not None:
+            results = leaf.function([part.clone() for part in given])
+        else:
             raise NotEagerError
-        return in_containers(declared.result, leaf.function([part.clone() for part in given]))
+        if resumed is not None:
+            manual_seed(resumed)
+        return in_containers(declared.result, results)
 
 
 def as_tensor(value: Any, declared: TensorType) -> torch.Tensor:

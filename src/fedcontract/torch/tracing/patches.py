@@ -1,10 +1,11 @@
-"""What differs in the whole process while any thread traces. Other threads get the same results."""
+"""What is replaced in the whole process while any thread traces. It acts only on that thread."""
 
 from __future__ import annotations
 
 import builtins
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,13 +19,37 @@ from fedcontract.ir import forks
 from fedcontract.torch.stored import ops
 from fedcontract.torch.tracing import packing
 from fedcontract.torch.tracing.recorder import Recorder
-from fedcontract.torch.tracing.stand_ins import StandIn
+from fedcontract.torch.tracing.stand_ins import StandIn, refuse
 
 _LEN = builtins.len
 _RECURRENT = torch.nn.RNN, torch.nn.LSTM, torch.nn.GRU
 _IS_CAUSAL = transformer._detect_is_causal_mask
 _CHECKPOINT: Any = CheckpointFunction.apply
+_IS_COMPILING, _MANUAL_SEED = torch.compiler.is_compiling, torch.manual_seed
 _ABSENT = object()
+
+
+class _Thread(threading.local):
+    traces = 0
+
+
+_thread = _Thread()
+
+
+class _Setting:
+    """An attribute of a class or module: `traced` in a thread that traces, `usual` in others."""
+
+    def __init__(self, traced: Any, usual: Any) -> None:
+        self._traced, self._usual = traced, usual
+
+    def _current(self) -> Any:
+        return self._traced if _thread.traces else self._usual
+
+    def __get__(self, *_: Any) -> Any:
+        return self._current()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._current(), name)
 
 
 def _length(value: Any, /) -> Any:
@@ -75,18 +100,34 @@ def _is_causal(mask: Any, is_causal: bool | None = None, size: int | None = None
     return is_causal is True if isinstance(mask, StandIn) else _IS_CAUSAL(mask, is_causal, size)
 
 
-# Libraries such as transformers ask `torch.compiler.is_compiling()`, to avoid branches on data.
-# A distribution's check of its arguments is such a branch. What `torch.compile` wraps
-# runs as it was written.
+def _is_compiling() -> bool:
+    """Libraries such as transformers ask this, to avoid branches on data."""
+    return _thread.traces > 0 or _IS_COMPILING()
+
+
+def _manual_seed(seed: Any) -> Any:
+    if isinstance(_get_current_dispatch_mode(), Recorder):
+        refuse(
+            "torch.manual_seed sets a generator that a stored function does not draw from.",
+            "Call fc.torch.manual_seed(torch.tensor(seed)), or draw outside the function.",
+        )
+    return _MANUAL_SEED(seed)
+
+
 _PATCHES = (
     (builtins, "len", _length),
     (torch.autograd.function.FunctionMeta, "forward", property(_forward_of)),
     (CheckpointFunction, "apply", staticmethod(_checkpoint)),
-    (torch.distributions.Distribution, "_validate_args", False),
+    (torch.compiler, "is_compiling", _is_compiling),
+    *((owner, "manual_seed", _manual_seed) for owner in (torch, torch.random)),
     (transformer, "_detect_is_causal_mask", _is_causal),
     (torch.nn.utils.rnn, "_VF", packing.Kernels),
     *((x, "forward", packing.taking_packed(x.forward)) for x in _RECURRENT),
-    (torch.compiler, "_is_compiling_flag", True),
+)
+# A distribution's check of its arguments is a branch on data. What `torch.compile` wraps
+# runs as it was written.
+_SETTINGS = (
+    (torch.distributions.Distribution, "_validate_args", False),
     (torch._dynamo.eval_frame, "_stance", torch._dynamo.eval_frame.DynamoStance("force_eager")),
 )
 _lock = forks.Lock()
@@ -97,14 +138,18 @@ _before: list[list[Any]] = []  # What each open block found. The first has the t
 def patched() -> Iterator[None]:
     """A block in which a function is traced."""
     with _lock:
-        _before.append([vars(owner).get(name, _ABSENT) for owner, name, _ in _PATCHES])
-        for owner, name, value in _PATCHES:
+        settings = [(x, name, _Setting(value, vars(x)[name])) for x, name, value in _SETTINGS]
+        changes = [*_PATCHES, *settings]
+        _before.append([vars(owner).get(name, _ABSENT) for owner, name, _ in changes])
+        for owner, name, value in changes:
             setattr(owner, name, value)
+    _thread.traces += 1
     try:
         yield
     finally:
+        _thread.traces -= 1
         with _lock:
-            for (owner, name, _), value in zip(_PATCHES, _before.pop(), strict=True):
+            for (owner, name, _), value in zip(changes, _before.pop(), strict=True):
                 if value is _ABSENT:
                     delattr(owner, name)
                 else:

@@ -22,7 +22,7 @@ from fedcontract.torch.stored.shapes import Spec
 from fedcontract.torch.tracing.rewrites import REWRITES
 from fedcontract.torch.tracing.samples import SAMPLES
 from fedcontract.torch.tracing.sizes import SYMBOLS, Size
-from fedcontract.torch.tracing.stand_ins import RealTensors, StandIn, refuse
+from fedcontract.torch.tracing.stand_ins import RealTensors, StandIn, insisting, refuse
 from fedcontract.types.algebra import TensorType
 from fedcontract.types.parts import Array
 from fedcontract.types.source import user_line
@@ -46,14 +46,12 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self, followed: Sequence[int]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.alive, self.followed, self.parted = (
-            list(range(len(SAMPLES))),
-            list(followed),
-            list[int](),
-        )
+        self.followed = list(followed)
+        self.alive = list(range(len(SAMPLES)))  # The samples that every op so far could take.
+        self.parted = list[int]()  # Those that were followed until they went another way.
         self.constants, self.nodes = list[Array](), list[Node]()
         self._inputs = self._values = 0
-        self._captured: dict[int, tuple[torch.Tensor, StandIn]] = {}
+        self._captured: dict[int, tuple[torch.Tensor, StandIn, Array]] = {}
         self._varying: set[int] = set()  # The values whose sizes may depend on the argument.
         self._checked: set[int] = set()
 
@@ -61,6 +59,7 @@ class Recorder(TorchDispatchMode):
     def recording(self) -> Iterator[None]:
         """A block whose ops come here whole: it is autograd that would break a layer up."""
         with (
+            insisting(),
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autocast("cpu", enabled=False),
@@ -69,6 +68,12 @@ class Recorder(TorchDispatchMode):
             self,
         ):
             yield
+        for tensor, _, array in self._captured.values():
+            if tensors.to_array(tensor).tobytes() != array.tobytes():
+                refuse(
+                    "The memory of a tensor was changed through NumPy after the tensor was used.",
+                    "Give the tensor a copy of the array, as torch.tensor(array) does.",
+                )
 
     def graph(self, results: Sequence[int]) -> Graph:
         """The nodes so far."""
@@ -77,7 +82,7 @@ class Recorder(TorchDispatchMode):
     @property
     def captured(self) -> list[int]:
         """The values of the tensors from outside the function."""
-        return [stand_in.value for _, stand_in in self._captured.values()]
+        return [stand_in.value for _, stand_in, _ in self._captured.values()]
 
     def input(self, part: TensorType) -> StandIn:
         """A stand-in for the next part of the argument."""
@@ -160,7 +165,7 @@ class Recorder(TorchDispatchMode):
         if id(tensor) not in self._captured:
             with _disable_current_modes():
                 array = tensors.to_array(tensor).copy()
-            self._captured[id(tensor)] = tensor, self.constant(array)
+            self._captured[id(tensor)] = tensor, self.constant(array), array
         return self._captured[id(tensor)][1]
 
     def constant(self, array: Array) -> StandIn:

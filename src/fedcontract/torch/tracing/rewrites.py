@@ -29,7 +29,8 @@ def _embedding_bag(
     count = offsets.shape[0] - include_last_offset
     bags = torch.searchsorted(offsets, torch.arange(indices.shape[0]), right=True) - 1
     if padding_idx is not None:
-        bags = bags.masked_fill(indices == padding_idx, count)
+        padding = padding_idx + weight.shape[0] if padding_idx < 0 else padding_idx
+        bags = bags.masked_fill(indices == padding, count)
     # What belongs to no bag goes to one more, which is left out.
     empty = rows.new_zeros(count + 1, weight.shape[1])
     places = bags[:, None].expand_as(rows)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
@@ -16,15 +19,14 @@ from fedcontract.torch.stored import ops
 from fedcontract.torch.stored.shapes import Spec
 from fedcontract.torch.tensors import CPU
 from fedcontract.torch.tracing.sizes import SYMBOLS
-from fedcontract.types.source import Source, explain
+from fedcontract.types.source import Source, explain, is_library
 
 _READERS = "__array__ __bool__ __complex__ __float__ __index__ __int__ item numpy tolist"
 _READS_VALUES = frozenset(_READERS.split())
-_READS_SIZES = frozenset(
-    {"__getitem__", "__iter__", "__len__", "__setitem__", "nelement", "numel", "shape", "size"}
-)
+_MEASURES = "__getitem__ __iter__ __len__ __setitem__ nelement numel shape size"
+_READS_SIZES = frozenset(_MEASURES.split())
 _HOOKS = frozenset({"grad_fn", "register_hook", "register_post_accumulate_grad_hook"})
-_READS_MEMORY = frozenset({"storage_offset", "stride"})
+_READS_MEMORY = frozenset({"data_ptr", "storage", "storage_offset", "stride", "untyped_storage"})
 _NEEDS_AUTOGRAD = frozenset({"backward", "grad", "retain_grad"})
 
 
@@ -32,9 +34,31 @@ class RefusalError(RuntimeError):
     """A function does what no graph can hold. A tensor's operators would swallow a `TypeError`."""
 
 
+_refusals = contextvars.ContextVar[list[RefusalError]]("fedcontract_refusals")
+
+
 def refuse(problem: str, way_out: str, line: Source | None = None) -> NoReturn:
     """Raise a `RefusalError` that points at the user's line."""
-    raise RefusalError(explain(problem, way_out, line))
+    _refusals.get([]).append(error := RefusalError(explain(problem, way_out, line)))
+    raise error
+
+
+@contextlib.contextmanager
+def insisting() -> Iterator[None]:
+    """A block that ends with a refusal even if the user's code has caught it.
+
+    Their `except` would be traced for all data, though no call on real tensors would reach it.
+    """
+    outer = _refusals.set(raised := [])
+    try:
+        yield
+    finally:
+        _refusals.reset(outer)
+    for error in raised:
+        # PyTorch and NumPy try whether an argument is a number, and go on rightly if it is not.
+        catcher = error.__traceback__
+        if catcher and not is_library(catcher.tb_frame.f_globals.get("__name__", "")):
+            raise error
 
 
 def refuse_write(line: Source | None = None) -> NoReturn:
@@ -105,7 +129,10 @@ class StandIn(torch.Tensor):
             if name in _READS_SIZES:
                 first.recorder.check_shapes([*args, *kwargs.values()])
             if name in _READS_VALUES:
-                return func(first.recorder.known_value(first, name), *args[1:], **kwargs)
+                found = func(first.recorder.known_value(first, name), *args[1:], **kwargs)
+                if isinstance(found, np.ndarray):  # A write to it would not reach the graph.
+                    found.flags.writeable = False
+                return found
             # Modules put their hooks on `grad_fn`, which they also ask of each new parameter.
             if name in _HOOKS and not (name == "grad_fn" and isinstance(first, torch.nn.Parameter)):
                 refuse(
@@ -180,6 +207,14 @@ def _contiguous(tensor: StandIn, memory_format: Any = torch.contiguous_format) -
     return tensor.recorder.record("contiguous", {"self": tensor, "memory_format": memory_format})
 
 
+def _is_contiguous(tensor: StandIn, memory_format: Any = torch.contiguous_format) -> bool:
+    """The usual answer, which each call checks, since only the kernels know the true one."""
+    expected = bool(memory_format == torch.contiguous_format)
+    given = {"self": tensor, "memory_format": memory_format, "expected": expected}
+    tensor.recorder.record(ops.LAYOUT, given)
+    return expected
+
+
 def _data(tensor: StandIn) -> Any:
     return tensor.recorder.record(ops.DATA, {"self": tensor})
 
@@ -201,7 +236,8 @@ _OWN_WAYS: dict[str, Callable[..., Any]] = {
     "data": _data,
     "set_data": _set_data,
     "contiguous": _contiguous,
-    "is_contiguous": lambda *_, **__: True,
+    "is_contiguous": _is_contiguous,
+    "nbytes": lambda tensor: tensor.numel() * tensor.itemsize,
     "requires_grad": lambda tensor: tensor.wants_grad,
     "requires_grad_": _set_wants_grad,
     "set_requires_grad": _set_wants_grad,
