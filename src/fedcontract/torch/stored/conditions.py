@@ -107,11 +107,11 @@ def _holds_integers(operand: Any) -> bool:
 
 def _range_fits(given: Given) -> bool:
     start, end, step = given.get("start", 0), given["end"], given.get("step", 1)
-    return abs(end - start) < _LONGEST_RANGE * abs(step)
+    return bool(abs(end - start) < _LONGEST_RANGE * abs(step))
 
 
 def _average_fits(given: Given) -> bool:
-    return given["divisor_override"] != -1 or given["self"].dtype.is_floating_point
+    return bool(given["divisor_override"] != -1 or given["self"].dtype.is_floating_point)
 
 
 _SMALL = f"a window, a stride and a padding of at most {_LARGEST_WINDOW:,}"

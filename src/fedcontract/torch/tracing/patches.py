@@ -26,14 +26,6 @@ _RECURRENT = torch.nn.RNN, torch.nn.LSTM, torch.nn.GRU
 _IS_CAUSAL = transformer._detect_is_causal_mask
 _CHECKPOINT: Any = CheckpointFunction.apply
 _IS_COMPILING, _MANUAL_SEED = torch.compiler.is_compiling, torch.manual_seed
-_ABSENT = object()
-
-
-class _Thread(threading.local):
-    traces = 0
-
-
-_thread = _Thread()
 
 
 class _Setting:
@@ -43,7 +35,7 @@ class _Setting:
         self._traced, self._usual = traced, usual
 
     def _current(self) -> Any:
-        return self._traced if _thread.traces else self._usual
+        return self._traced if _is_tracing() else self._usual
 
     def __get__(self, *_: Any) -> Any:
         return self._current()
@@ -102,7 +94,7 @@ def _is_causal(mask: Any, is_causal: bool | None = None, size: int | None = None
 
 def _is_compiling() -> bool:
     """Libraries such as transformers ask this, to avoid branches on data."""
-    return _thread.traces > 0 or _IS_COMPILING()
+    return _is_tracing() or _IS_COMPILING()
 
 
 def _manual_seed(seed: Any) -> Any:
@@ -131,26 +123,36 @@ _SETTINGS = (
     (torch._dynamo.eval_frame, "_stance", torch._dynamo.eval_frame.DynamoStance("force_eager")),
 )
 _lock = forks.Lock()
-_before: list[list[Any]] = []  # What each open block found. The first has the true values.
+_undo = contextlib.ExitStack()
+_tracing: list[int] = []  # The thread of each open block.
 
 
 @contextlib.contextmanager
 def patched() -> Iterator[None]:
     """A block in which a function is traced."""
     with _lock:
-        settings = [(x, name, _Setting(value, vars(x)[name])) for x, name, value in _SETTINGS]
-        changes = [*_PATCHES, *settings]
-        _before.append([vars(owner).get(name, _ABSENT) for owner, name, _ in changes])
-        for owner, name, value in changes:
-            setattr(owner, name, value)
-    _thread.traces += 1
+        if not _tracing:
+            for owner, name, value in _PATCHES:
+                _replace(owner, name, value)
+            for owner, name, value in _SETTINGS:
+                _replace(owner, name, _Setting(value, getattr(owner, name)))
+        _tracing.append(threading.get_ident())
     try:
         yield
     finally:
-        _thread.traces -= 1
         with _lock:
-            for (owner, name, _), value in zip(changes, _before.pop(), strict=True):
-                if value is _ABSENT:
-                    delattr(owner, name)
-                else:
-                    setattr(owner, name, value)
+            _tracing.remove(threading.get_ident())
+            if not _tracing:
+                _undo.close()
+
+
+def _is_tracing() -> bool:
+    return threading.get_ident() in _tracing
+
+
+def _replace(owner: Any, name: str, value: Any) -> None:
+    if name in vars(owner):
+        _undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        _undo.callback(delattr, owner, name)
+    setattr(owner, name, value)

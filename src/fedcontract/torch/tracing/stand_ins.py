@@ -49,7 +49,7 @@ def insisting() -> Iterator[None]:
 
     Their `except` would be traced for all data, though no call on real tensors would reach it.
     """
-    outer = _refusals.set(raised := [])
+    outer = _refusals.set(raised := list[RefusalError]())
     try:
         yield
     finally:
