@@ -56,6 +56,8 @@ def run(text, cohort):
 
     sys.path.insert(0, str(EXAMPLE))
     example = runpy.run_path(str(EXAMPLE / "train.py"))
+    # Each worker holds one batch's activations, so their number must not depend on the machine.
+    fc.backends.native.set_local_execution_context(max_concurrent_computation_calls=2)
     torch.manual_seed(0)
     model, tokenizer = example["load"]("distilbert/distilgpt2")
     training, held_out = clients_of(text, example, tokenizer)
