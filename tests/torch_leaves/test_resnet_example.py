@@ -63,7 +63,7 @@ def write_cifar(folder, count):
 def test_sites_without_the_class_or_tensorflow_end_at_the_simulations_weights(command, tmp_path):
     write_cifar(tmp_path, 13)
     command("split.py", tmp_path, tmp_path)
-    (tmp_path / "sites/west.npz").unlink()  # Two sites show as much as three.
+    (tmp_path / "sites/west.npz").unlink()  # With two sites, the order of answers has no effect.
     training = ["train.py", tmp_path, "--rounds", 2, "--output"]
     command(*training, tmp_path / "simulated.pt")
 
