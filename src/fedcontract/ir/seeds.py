@@ -20,13 +20,24 @@ def mix(seed: Any, salt: Any, xp: Any = np) -> Array:
 
     `xp` is the module that computes it, here and in `uniform`: `numpy` or `jax.numpy`.
     """
-    seed, salt = (xp.asarray(part, np.int64).view(np.uint64) for part in (seed, salt))
+    seed, salt = xp.asarray(seed, np.int64), xp.asarray(salt, np.int64)
+    if xp is np and not (seed.ndim or salt.ndim):
+        return _mix_one(seed.item(), salt.item())
+    seed, salt = seed.view(np.uint64), salt.view(np.uint64)
     with np.errstate(over="ignore"):
         bits = seed + (salt + np.uint64(1)) * np.uint64(STEP)
         for shift, factor in ROUNDS:
             bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
     mixed: Array = xp.asarray(bits).view(np.int64)
     return mixed
+
+
+def _mix_one(seed: int, salt: int) -> Array:
+    """The same in Python's integers, which are faster for the one seed that each batch needs."""
+    bits = (seed + (salt + 1) * STEP) % 2**64
+    for shift, factor in ROUNDS:
+        bits = (bits ^ (bits >> shift)) * factor % 2**64
+    return np.asarray(bits - 2**64 * (bits >> 63), np.int64)
 
 
 def uniform(seed: Any, shape: tuple[int, ...], xp: Any = np) -> Array:

@@ -47,7 +47,7 @@ def to_tensor(array: Any, device: torch.device | None = None) -> torch.Tensor:
     A sealed array goes to a GPU once, and stays there for as long as the array lives.
     """
     tensor, device = _shared(np.asarray(array)), device or devices.device()
-    if device.type == "cpu":
+    if device == CPU:
         return tensor
     if not is_sealed(array):
         return tensor.to(device)
@@ -60,15 +60,18 @@ def to_tensor(array: Any, device: torch.device | None = None) -> torch.Tensor:
 
 def to_array(tensor: torch.Tensor) -> Array:
     """A tensor's value. The array may share the tensor's memory."""
-    array: Array = from_tensor(tensor)
-    return array
+    try:
+        return tensor.numpy()  # This takes most results, and makes no tensors on the way.
+    except (TypeError, RuntimeError):
+        array: Array = from_tensor(tensor)
+        return array
 
 
 def _shared(array: Array) -> torch.Tensor:
-    if array.dtype == BFLOAT16:
+    if array.dtype.type is BFLOAT16.type:
         return _shared(array.view(np.int16)).view(torch.bfloat16)
     flags = array.flags
-    if not (flags.c_contiguous and flags.aligned) or min(array.strides, default=0) < 0:
+    if not (flags.c_contiguous and flags.aligned) or min((0, *array.strides)) < 0:
         array = array.copy()
     elif not flags.writeable:
         array = np.asarray(_Writable(array))
