@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch_leaves.plain_fed_avg import clients_of, wrapped
+from torch_leaves.plain_fed_avg import Apply, clients_of, wrapped
 
 import fedcontract as fc
 from fedcontract.fingerprints.arrays import seal
 from fedcontract.torch import devices
+from fedcontract.torch.leaf import TorchLeaf
 from fedcontract.torch.tensors import to_tensor
 
 SIZES = [(4, 3), (2,), (), (3, 3, 2)] * 4  # A chunk has two of these clients.
@@ -44,10 +45,13 @@ def process_of(*layers):
 def process_for(place):
     """A stage is prepared once, so each place gets a process of its own."""
     torch.manual_seed(0)
+    if place == "dense":
+        scaled = Apply(lambda _, x: (x - 1) / 3)
+        return process_of(scaled, nn.Linear(3, 4), nn.GELU(), nn.Dropout(0.3), nn.Linear(4, 2))
     return process_of(nn.Linear(3, 4, False), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 2))
 
 
-@pytest.fixture(params=["host", "device"])
+@pytest.fixture(params=["host", "dense", "device"])
 def place(request, monkeypatch):
     """The steps that a GPU would take run on the CPU's tensors too."""
     monkeypatch.setattr(devices, "is_accelerator", lambda: request.param == "device")
@@ -64,8 +68,33 @@ def test_fusing_and_workers_do_not_change_a_round(place):
     with running(workers=3):
         fc.testing.assert_values_equal(process.next(state, CLIENTS), alone)
     assert "run prepared steps" in str(profile) and "one by one" not in str(profile)
-    same = fc.testing.assert_values_equal if place == "host" else fc.testing.assert_values_close
+    same = fc.testing.assert_values_close if place == "device" else fc.testing.assert_values_equal
     same(alone, expected)
+
+
+@pytest.mark.parametrize("has_idle_weight", [False, True])
+def test_a_dense_pass_is_one_call_unless_a_weight_has_no_gradient(monkeypatch, has_idle_weight):
+    idle = {"idle": nn.Linear(1, 1)} if has_idle_weight else {}
+    process = process_of(nn.Linear(3, 2), Apply(lambda _, x: 2 * x.tanh(), **idle))
+    with running(fuse=False):
+        expected = process.next(process.initialize(), CLIENTS[:2])
+    names, call = [], TorchLeaf.call
+    monkeypatch.setattr(TorchLeaf, "call", lambda x, *rest: names.append(x.name) or call(x, *rest))
+    with running():
+        fc.testing.assert_values_equal(process.next(process.initialize(), CLIENTS[:2]), expected)
+    assert names.count("train") == 3 * has_idle_weight
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_dense_leaf_still_checks_the_sizes_that_it_branches_on(rows):
+    column = fc.TensorType(np.float32, [None])
+    scaled = fc.torch.computation(lambda x: x * (2 if len(x) == 1 else 3), column)
+    mapped = fc.federated_computation(
+        lambda xs: fc.federated_map(scaled, xs), fc.FederatedType(column, fc.CLIENTS)
+    )
+    with running(workers=1):
+        found = mapped([np.ones(size, np.float32) for size in (rows, 1, 2)])
+    assert [x[0] for x in found] == [2 if rows == 1 else 3, 2, 3]
 
 
 def test_a_failed_client_is_named_with_its_step_and_no_data_is_read_again(place):

@@ -94,7 +94,7 @@ class TorchLeaf(Leaf):
         for number, interpreter in enumerate(self._interpreters):
             generator = draws.generator_for(seed, devices.device()) if self.is_random else None
             try:
-                return self._checked(interpreter(inputs, generator))
+                return self.checked_tensors(interpreter(inputs, generator))
             except NodeError as error:
                 cause = error.__cause__
                 line = (self.lines and self.lines[number][error.position]) or self.source
@@ -137,7 +137,8 @@ class TorchLeaf(Leaf):
         flags = (x.returns_inputs for x in self._interpreters)
         return list(map(any, itertools.zip_longest(*flags)))
 
-    def _checked(self, results: list[torch.Tensor]) -> list[torch.Tensor]:
+    def checked_tensors(self, results: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The results of a graph, or a `LeafError` if they lack the declared types."""
         for result, declared in zip(results, self._results, strict=True):
             if not _fits(result, declared):
                 wanted = TensorType(tensors.numpy_dtype(declared[0]), declared[1])

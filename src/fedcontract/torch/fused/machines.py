@@ -1,45 +1,75 @@
-"""The steps of a plan between PyTorch leaves: in NumPy on a CPU, and on tensors on a GPU."""
+"""The steps of a plan between PyTorch leaves. A value is a tensor or an array, as it was made."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from fedcontract.compiler.machine import Body, EagerMachine
-from fedcontract.compiler.plan import Block, Slot
+from fedcontract.compiler.machine import Body
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
 from fedcontract.torch import arithmetic
-from fedcontract.torch.fused.routine import Routine
+from fedcontract.torch.fused import dense
+from fedcontract.torch.fused.routine import RoutineMachine
 from fedcontract.torch.leaf import TorchLeaf
 from fedcontract.torch.tensors import to_array, to_tensor
 from fedcontract.types.parts import Array, Elements
 
+_FOR_EACH: dict[str, Any] = {
+    "add": torch._foreach_add,
+    "subtract": torch._foreach_sub,
+    "multiply": torch._foreach_mul,
+    "divide": torch._foreach_div,
+}
 
-class HostMachine(EagerMachine):
-    """Runs each block as a `Routine`.
 
-    On a CPU, a tensor and an array share their memory, and NumPy's calls cost less than PyTorch's.
-    So the arithmetic stays in NumPy, and has the bits of a stage that is not fused.
+class HostMachine(RoutineMachine):
+    """Gives the bits of a stage that is not fused, on a CPU.
+
+    Weights stay tensors from batch to batch, and an optimizer's step takes few calls. That matters
+    more with threads, which hand over the interpreter's lock at each call. Other arithmetic is
+    NumPy's, on the same memory. Sequences hold arrays.
     """
 
     def __init__(self) -> None:
-        self._routines: dict[Block, Routine] = {}
+        super().__init__()
+        self._callers: dict[Leaf, Callable[..., list[Tensor]]] = {}
 
-    def run(self, block: Block, arguments: Sequence[Any], outer: Mapping[Slot, Any]) -> list[Any]:
-        if block not in self._routines:
-            self._routines[block] = Routine(block, self)
-        return self._routines[block](arguments, outer)
+    def arithmetic(self, op: Arithmetic, *operands: Any) -> Any:
+        return op.evaluate(*map(on_host, operands))
+
+    def for_each(self, op: Arithmetic, count: int, *operands: Any) -> Sequence[Any]:
+        lefts, rights = operands[:count], operands[count:]
+        if Tensor in map(type, operands) and len(rights) == count:
+            return _FOR_EACH[op.name](_tensors(lefts), _tensors(rights))
+        if Tensor in map(type, lefts) and not isinstance(rights[0], Tensor):
+            return _FOR_EACH[op.name](_tensors(lefts), float(rights[0]))
+        return [self.arithmetic(op, *pair) for pair in zip(lefts, itertools.cycle(rights))]
+
+    def leaf(self, leaf: Leaf, parts: Sequence[Any], seed: Any) -> Sequence[Any]:
+        assert isinstance(leaf, TorchLeaf)
+        if leaf not in self._callers:
+            self._callers[leaf] = dense.caller_of(leaf)
+        results = self._callers[leaf](_tensors(parts), seed)
+        return [x.contiguous() if x.ndim else to_array(x) for x in results]
+
+    def transform(self, sequence: Elements, body: Body) -> Elements:
+        return super().transform(sequence, lambda *parts: list(map(on_host, body(*parts))))
+
+    def unstack(self, tensor: Any) -> Elements:
+        return super().unstack(on_host(tensor))
 
 
 class DeviceMachine(HostMachine):
     """Leaves a leaf's results on its device, with all that is computed from them.
 
-    Sequences hold arrays. So does what no leaf feeds, such as seeds and rates, which the host can
-    then read without waiting for the device.
+    What no leaf feeds, such as seeds and rates, stays on the host, which can then read it without
+    waiting for the device.
     """
 
     def constant(self, array: Array) -> Any:
@@ -49,21 +79,13 @@ class DeviceMachine(HostMachine):
 
     def arithmetic(self, op: Arithmetic, *operands: Any) -> Any:
         is_text = any(isinstance(x, np.ndarray) and x.dtype == object for x in operands)
-        if is_text or not any(isinstance(x, Tensor) for x in operands):
-            return op.evaluate(*map(on_host, operands))
+        if is_text or Tensor not in map(type, operands):
+            return super().arithmetic(op, *operands)
         return arithmetic.apply(op, *operands)
 
     def leaf(self, leaf: Leaf, parts: Sequence[Any], seed: Any) -> Sequence[Any]:
         assert isinstance(leaf, TorchLeaf)
-        return leaf.call(
-            [x.contiguous() if isinstance(x, Tensor) else to_tensor(x) for x in parts], seed
-        )
-
-    def transform(self, sequence: Elements, body: Body) -> Elements:
-        return super().transform(sequence, lambda *parts: list(map(on_host, body(*parts))))
-
-    def unstack(self, tensor: Any) -> Elements:
-        return super().unstack(on_host(tensor))
+        return leaf.call(_tensors(parts), seed)
 
 
 def on_device(part: Any) -> Any:
@@ -74,4 +96,8 @@ def on_device(part: Any) -> Any:
 
 def on_host(part: Any) -> Any:
     """An array in place of a tensor."""
-    return to_array(part) if isinstance(part, Tensor) else part
+    return to_array(part) if type(part) is Tensor else part
+
+
+def _tensors(parts: Sequence[Any]) -> list[Tensor]:
+    return [x.contiguous() if type(x) is Tensor else to_tensor(x) for x in parts]

@@ -2,16 +2,36 @@
 
 from __future__ import annotations
 
+import abc
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fedcontract.compiler.machine import Machine
+import attrs
+
+from fedcontract.compiler.machine import EagerMachine
 from fedcontract.compiler.plan import Block, Slot, Step
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.failures import blaming
 from fedcontract.ir.nodes import Constant
 from fedcontract.ir.walk import Origin
+from fedcontract.torch.fused.groups import grouped, is_scalar
+
+
+class RoutineMachine(EagerMachine):
+    """Turns each block into a routine when it first runs it."""
+
+    def __init__(self) -> None:
+        self._routines: dict[Block, _Routine] = {}
+
+    def run(self, block: Block, arguments: Sequence[Any], outer: Mapping[Slot, Any]) -> list[Any]:
+        if block not in self._routines:
+            self._routines[block] = _Routine(block, self)
+        return self._routines[block](arguments, outer)
+
+    @abc.abstractmethod
+    def for_each(self, op: Arithmetic, count: int, *operands: Any) -> Sequence[Any]:
+        """`op` on the first `count` operands, with as many others or with one scalar."""
 
 
 class _Call(NamedTuple):
@@ -24,28 +44,33 @@ class _Call(NamedTuple):
     last_used: Sequence[int] = ()
 
 
-class Routine:
+class _Routine:
     """Gives what `Machine.run` gives for a block. It holds each value in a register of a list.
 
-    Arithmetic that occurs twice is done once, as Adam's rate is for every weight. A value is let go
-    after its last use, so an optimizer's terms take the room of one weight and not of a model.
+    A value is let go after its last use, so an optimizer's terms do not pile up.
     """
 
-    def __init__(self, block: Block, machine: Machine) -> None:
+    def __init__(self, block: Block, machine: RoutineMachine) -> None:
         self._free = block.free
         self._register_of = {slot: at for at, slot in enumerate((*block.parameters, *block.free))}
         self._given = len(block.parameters) + len(block.free)
         self._registers: list[Any] = [None] * self._given
-        self._known: dict[Hashable, int] = {}
         self._calls: list[_Call] = []
-        for step in block.steps:
-            self._add(step, machine)
-        self._results = [self._register_of[slot] for slot in block.results]
+        same: dict[Slot, Slot] = {}
+        steps = []
+        for step in _without_repeats(block.steps, same):
+            if isinstance(step.op, Constant):
+                self._registers[self._allot([step]).start] = machine.constant(step.op.value)
+            else:
+                steps.append(step)
+        for group in grouped(steps):
+            self._add(group, machine, same)
+        self._results = [self._register_of[same.get(slot, slot)] for slot in block.results]
         self._mark_last_uses()
 
     def __call__(self, arguments: Sequence[Any], outer: Mapping[Slot, Any]) -> list[Any]:
         registers = self._registers.copy()
-        registers[: self._given] = [*arguments, *(outer[slot] for slot in self._free)]
+        registers[: self._given] = [*arguments, *map(outer.__getitem__, self._free)]
         fetch = registers.__getitem__
         for function, reads, target, origin, last_used in self._calls:
             try:
@@ -57,24 +82,28 @@ class Routine:
                 registers[register] = None
         return list(map(fetch, self._results))
 
-    def _add(self, step: Step, machine: Machine) -> None:
-        reads, first = tuple(self._register_of[slot] for slot in step.reads), len(self._registers)
-        if (meaning := _meaning(step, reads)) in self._known:
-            self._register_of[step.outputs[0]] = self._known[meaning]
-            return
-        self._known[meaning] = first
-        self._register_of.update((slot, at) for at, slot in enumerate(step.outputs, first))
-        self._registers += [None] * len(step.outputs)
-        match step.op:
-            case Constant(array):
-                self._registers[first] = machine.constant(array)
-            case Arithmetic() as op:
-                function = functools.partial(machine.arithmetic, op)
-                self._calls.append(_Call(function, reads, first, step.origin))
-            case _:
-                function = functools.partial(_run_step, machine, step)
-                target = slice(first, len(self._registers))
-                self._calls.append(_Call(function, reads, target, step.origin))
+    def _allot(self, steps: Sequence[Step]) -> slice:
+        """New registers for the outputs of some steps."""
+        first, slots = len(self._registers), [slot for step in steps for slot in step.outputs]
+        self._register_of.update((slot, at) for at, slot in enumerate(slots, first))
+        self._registers += [None] * len(slots)
+        return slice(first, len(self._registers))
+
+    def _add(self, group: list[Step], machine: RoutineMachine, same: Mapping[Slot, Slot]) -> None:
+        step, registers = group[0], self._allot(group)
+        function: Callable[..., Any]
+        target: int | slice = registers
+        reads: Sequence[Slot] = step.reads
+        if not isinstance(step.op, Arithmetic):
+            function = functools.partial(_run_step, machine, step)
+        elif len(group) == 1:
+            function, target = functools.partial(machine.arithmetic, step.op), registers.start
+        else:
+            function = functools.partial(machine.for_each, step.op, len(group))
+            sides = sorted(zip(*(x.inputs for x in group), strict=True), key=_are_scalars)
+            reads = [*sides[0], *(sides[1][:1] if _are_scalars(sides[1]) else sides[1])]
+        places = tuple(self._register_of[same.get(slot, slot)] for slot in reads)
+        self._calls.append(_Call(function, places, target, step.origin))
 
     def _mark_last_uses(self) -> None:
         needed = set(self._results)
@@ -83,17 +112,35 @@ class Routine:
             needed.update(call.reads)
 
 
-def _meaning(step: Step, reads: tuple[int, ...]) -> Hashable:
+def _without_repeats(steps: Sequence[Step], same: dict[Slot, Slot]) -> Iterator[Step]:
+    """The steps but those that give a known value, as Adam's rate does for every weight.
+
+    `same` is filled with the slot to read in place of each that is left out.
+    """
+    known: dict[Hashable, Step] = {}
+    for given in steps:
+        step = attrs.evolve(given, inputs=tuple(same.get(slot, slot) for slot in given.inputs))
+        if (first := known.setdefault(_meaning(step), step)) is step:
+            yield step
+        else:
+            same[step.outputs[0]] = first.outputs[0]
+
+
+def _meaning(step: Step) -> Hashable:
     """Something that two steps share only if they give the same value."""
     match step.op:
         case Arithmetic():
-            return step.op, reads
+            return step.op, step.inputs
         case Constant(array) if not array.shape and array.dtype != object:
             return array.dtype, array.tobytes()
     return step
 
 
-def _run_step(machine: Machine, step: Step, *values: Any) -> Sequence[Any]:
+def _are_scalars(slots: Sequence[Slot]) -> bool:
+    return is_scalar(slots[0])
+
+
+def _run_step(machine: RoutineMachine, step: Step, *values: Any) -> Sequence[Any]:
     count = len(step.inputs)
     around = dict(zip(step.reads[count:], values[count:], strict=True))
     return machine.run_step(step, list(values[:count]), around)

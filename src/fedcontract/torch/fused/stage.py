@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from fedcontract.compiler.plan import ClientStage
+from fedcontract.compiler.plan import ClientStage, Slot
 from fedcontract.compiler.profiling import section
 from fedcontract.fusion.driver import ChunkResult, EagerLoop, Fuser, Runner
 from fedcontract.fusion.loop import Chunk, Results
@@ -30,23 +30,28 @@ class TorchFuser(Fuser):
 
 
 def _run_on_host(machine: HostMachine, chunk: Chunk) -> ChunkResult:
-    with section("run prepared steps"):
-        return EagerLoop(chunk, machine).result()
+    return _Loop(chunk, machine).result()
 
 
 def _run_on_device(machine: DeviceMachine, chunk: Chunk) -> ChunkResult:
-    with _DEVICE, section("run prepared steps"):
+    with _DEVICE:
         shared = {slot: on_device(value) for slot, value in chunk.shared.items()}
-        result = _DeviceLoop(attrs.evolve(chunk, shared=shared), machine).result()
-        return attrs.evolve(result, totals=list(map(on_host, result.totals)))
+        return _DeviceLoop(attrs.evolve(chunk, shared=shared), machine).result()
 
 
-class _DeviceLoop(EagerLoop):
-    """Only the broadcasts and the totals stay on the device from one client to the next."""
+class _Loop(EagerLoop):
+    """Turns each client's outputs into arrays at once, and the totals at the end."""
 
-    def values_at(self, index: int) -> dict[Any, Any]:
-        return {slot: on_device(value) for slot, value in super().values_at(index).items()}
+    def run(self) -> Results:
+        with section("run prepared steps"):
+            totals, columns = super().run()
+            return list(map(on_host, totals)), columns
 
     def step(self, index: int, totals: Sequence[Any]) -> Results:
         totals, outputs = super().step(index, totals)
         return totals, list(map(on_host, outputs))
+
+
+class _DeviceLoop(_Loop):
+    def values_at(self, index: int) -> dict[Slot, Any]:
+        return {slot: on_device(value) for slot, value in super().values_at(index).items()}
