@@ -184,3 +184,27 @@ def test_a_sealed_array_is_shared_on_a_cpu_and_goes_to_another_device_once():
     del array
     gc.collect()
     assert uploaded() is None
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_arithmetic_on_many_weights_at_once_has_numpys_bits(dtype):
+    rng = np.random.default_rng(0)
+    weights = [
+        np.append(rng.normal(size=size), [0, np.inf, np.nan]).astype(dtype) for size in (70, 9)
+    ]
+    copied = fc.torch.computation(
+        lambda xs: [x.clone() for x in xs], fc.to_type([fc.arrays.type_of(x) for x in weights])
+    )
+
+    def steps(xs, rate):
+        terms = [(x / rate, rate * x, rate + x, x - rate, rate - x, rate / x) for x in xs]
+        return [(*each, each[0] / each[2], each[1] * each[3], each[1] - each[0]) for each in terms]
+
+    types = fc.FederatedType((copied.type_signature.parameter, dtype), fc.CLIENTS)
+    mapped = fc.federated_computation(
+        lambda pairs: fc.federated_map(lambda xs, rate: steps(copied(xs), rate), pairs), types
+    )
+    rates = [dtype(rate) for rate in (0.3, 0, np.inf, np.nan)]
+    with running(), np.errstate(all="ignore"):
+        expected = [steps(weights, rate) for rate in rates]
+        fc.testing.assert_values_equal(mapped([(weights, rate) for rate in rates]), expected)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -27,7 +27,7 @@ def grouped(steps: Sequence[Step]) -> Iterator[list[Step]]:
     """
     for stretch in _stretches(steps):
         depths: dict[Slot, int] = {}
-        groups: dict[tuple[int, Hashable], list[Step]] = collections.defaultdict(list)
+        groups: dict[tuple[int, object], list[Step]] = collections.defaultdict(list)
         for step in stretch:
             depth = 1 + max((depths.get(slot, 0) for slot in step.inputs), default=0)
             depths.update(dict.fromkeys(step.outputs, depth))
@@ -64,7 +64,7 @@ def _never_fails(step: Step) -> bool:
     return is_float and bytes_of(result) is not None and step.op.name in (*_EXACT, "sqrt")
 
 
-def _pattern(step: Step) -> Hashable:
+def _pattern(step: Step) -> object:
     """What a step must share with the others of its group."""
     if not isinstance(step.op, Arithmetic) or step.op.name not in _EXACT or not _never_fails(step):
         return step

@@ -20,7 +20,7 @@ from fedcontract.torch.leaf import TorchLeaf
 from fedcontract.torch.tensors import to_array, to_tensor
 from fedcontract.types.parts import Array, Elements
 
-_FOR_EACH: dict[str, Any] = {
+_FOR_EACH: dict[str, Callable[..., Sequence[Tensor]]] = {
     "add": torch._foreach_add,
     "subtract": torch._foreach_sub,
     "multiply": torch._foreach_mul,

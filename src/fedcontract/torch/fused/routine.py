@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -117,7 +117,7 @@ def _without_repeats(steps: Sequence[Step], same: dict[Slot, Slot]) -> Iterator[
 
     `same` is filled with the slot to read in place of each that is left out.
     """
-    known: dict[Hashable, Step] = {}
+    known: dict[object, Step] = {}
     for given in steps:
         step = attrs.evolve(given, inputs=tuple(same.get(slot, slot) for slot in given.inputs))
         if (first := known.setdefault(_meaning(step), step)) is step:
@@ -126,7 +126,7 @@ def _without_repeats(steps: Sequence[Step], same: dict[Slot, Slot]) -> Iterator[
             same[step.outputs[0]] = first.outputs[0]
 
 
-def _meaning(step: Step) -> Hashable:
+def _meaning(step: Step) -> object:
     """Something that two steps share only if they give the same value."""
     match step.op:
         case Arithmetic():
