@@ -72,29 +72,62 @@ def test_fusing_and_workers_do_not_change_a_round(place):
     same(alone, expected)
 
 
-@pytest.mark.parametrize("has_idle_weight", [False, True])
-def test_a_dense_pass_is_one_call_unless_a_weight_has_no_gradient(monkeypatch, has_idle_weight):
-    idle = {"idle": nn.Linear(1, 1)} if has_idle_weight else {}
-    process = process_of(nn.Linear(3, 2), Apply(lambda _, x: 2 * x.tanh(), **idle))
+def letters(**options):
+    return Apply(lambda _, x: (x > 0).long()), nn.Embedding(2, 4, **options)
+
+
+ONE_CALL = {
+    "dense": lambda: [nn.Linear(3, 12), Apply(lambda _, x: 2 * x.tanh())],
+    "attention": lambda: [*letters(), nn.TransformerEncoderLayer(4, 2, 8, 0, batch_first=True)],
+    "convolution": lambda: [
+        *(nn.Linear(3, 16), nn.Unflatten(1, (1, 4, 4)), nn.Conv2d(1, 3, 3, padding=1)),
+        *(nn.GroupNorm(3, 3), nn.MaxPool2d(2)),
+    ],
+}
+OP_BY_OP = {
+    "idle weight": lambda: [nn.Linear(3, 12), Apply(lambda _, x: x, idle=nn.Linear(1, 1))],
+    "sparse gradient": lambda: letters(sparse=True),
+    "dropped attention": lambda: [
+        *letters(),
+        nn.TransformerEncoderLayer(4, 2, 8, batch_first=True),
+    ],
+}
+
+
+@pytest.mark.parametrize("kind", ONE_CALL | OP_BY_OP)
+def test_a_pass_at_a_known_shape_is_one_call_if_its_ops_allow_it(monkeypatch, kind):
+    process = process_of(*(ONE_CALL | OP_BY_OP)[kind](), nn.Flatten(), nn.Linear(12, 2))
     with running(fuse=False):
-        expected = process.next(process.initialize(), CLIENTS[:2])
-    names, call = [], TorchLeaf.call
-    monkeypatch.setattr(TorchLeaf, "call", lambda x, *rest: names.append(x.name) or call(x, *rest))
-    with running():
-        fc.testing.assert_values_equal(process.next(process.initialize(), CLIENTS[:2]), expected)
-    assert names.count("train") == 3 * has_idle_weight
+        expected = process.next(process.initialize(), CLIENTS[:4])
+    names, call = [], TorchLeaf.graph_and_results
+    monkeypatch.setattr(
+        TorchLeaf, "graph_and_results", lambda x, *rest: names.append(x.name) or call(x, *rest)
+    )
+    with running(workers=1):
+        fc.testing.assert_values_equal(process.next(process.initialize(), CLIENTS[:4]), expected)
+    assert names.count("train") == (3 if kind in ONE_CALL else 6)  # Six batches, of three sizes.
 
 
 @pytest.mark.parametrize("rows", [1, 3])
-def test_a_dense_leaf_still_checks_the_sizes_that_it_branches_on(rows):
+def test_a_fused_leaf_still_checks_the_sizes_that_it_branches_on(rows):
     column = fc.TensorType(np.float32, [None])
     scaled = fc.torch.computation(lambda x: x * (2 if len(x) == 1 else 3), column)
     mapped = fc.federated_computation(
         lambda xs: fc.federated_map(scaled, xs), fc.FederatedType(column, fc.CLIENTS)
     )
     with running(workers=1):
-        found = mapped([np.ones(size, np.float32) for size in (rows, 1, 2)])
-    assert [x[0] for x in found] == [2 if rows == 1 else 3, 2, 3]
+        found = mapped([np.ones(size, np.float32) for size in (rows, 1, 2) * 2])
+    assert [x[0] for x in found] == [2 if rows == 1 else 3, 2, 3] * 2
+
+
+def test_a_check_of_values_is_made_at_a_known_shape_too():
+    number = fc.TensorType(np.int64, [1])
+    negated = fc.torch.computation(lambda x: torch.div(x, -1, rounding_mode="trunc"), number)
+    mapped = fc.federated_computation(
+        lambda xs: fc.federated_map(negated, xs), fc.FederatedType(number, fc.CLIENTS)
+    )
+    with running(workers=1), pytest.raises(fc.framework.ClientError, match="a quotient that fits"):
+        mapped([[1], [2], [-(2**63)]])
 
 
 def test_a_failed_client_is_named_with_its_step_and_no_data_is_read_again(place):

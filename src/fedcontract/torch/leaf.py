@@ -90,11 +90,17 @@ class TorchLeaf(Leaf):
 
     def call(self, inputs: Sequence[torch.Tensor], seed: Any) -> list[torch.Tensor]:
         """Like `run`, on tensors of the leaves' device. A result may share an input's memory."""
+        return self.graph_and_results(inputs, seed)[1]
+
+    def graph_and_results(
+        self, inputs: Sequence[torch.Tensor], seed: Any
+    ) -> tuple[Graph, list[torch.Tensor]]:
+        """The graph that was traced for the inputs' sizes, and what `call` gives."""
         branch = None
         for number, interpreter in enumerate(self._interpreters):
             generator = draws.generator_for(seed, devices.device()) if self.is_random else None
             try:
-                return self.checked_tensors(interpreter(inputs, generator))
+                return self.stored[0][number], self.checked_tensors(interpreter(inputs, generator))
             except NodeError as error:
                 cause = error.__cause__
                 line = (self.lines and self.lines[number][error.position]) or self.source

@@ -14,7 +14,7 @@ from fedcontract.compiler.machine import Body
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
 from fedcontract.torch import arithmetic
-from fedcontract.torch.fused import dense
+from fedcontract.torch.fused import native
 from fedcontract.torch.fused.routine import RoutineMachine
 from fedcontract.torch.leaf import TorchLeaf
 from fedcontract.torch.tensors import to_array, to_tensor
@@ -38,7 +38,7 @@ class HostMachine(RoutineMachine):
 
     def __init__(self) -> None:
         super().__init__()
-        self._callers: dict[Leaf, Callable[..., list[Tensor]]] = {}
+        self._callers: dict[Leaf, native.Caller] = {}
 
     def arithmetic(self, op: Arithmetic, *operands: Any) -> Any:
         return op.evaluate(*map(on_host, operands))
@@ -54,7 +54,7 @@ class HostMachine(RoutineMachine):
     def leaf(self, leaf: Leaf, parts: Sequence[Any], seed: Any) -> Sequence[Any]:
         assert isinstance(leaf, TorchLeaf)
         if leaf not in self._callers:
-            self._callers[leaf] = dense.caller_of(leaf)
+            self._callers[leaf] = native.Caller(leaf)
         results = self._callers[leaf](_tensors(parts), seed)
         return [x.contiguous() if x.ndim else to_array(x) for x in results]
 

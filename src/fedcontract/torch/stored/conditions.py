@@ -31,6 +31,11 @@ def applies_to(op: Op) -> bool:
     return op.family in _CONDITIONS
 
 
+def reads_values(op: Op) -> bool:
+    """Whether `check` may refuse tensors of the same shapes and dtypes as some that it passed."""
+    return applies_to(op) and op.family in ("div", "divide")
+
+
 def check(op: Op, given: Given) -> None:
     """Raise a `ValueError` unless an op is safe with these arguments and defaults."""
     if applies_to(op):

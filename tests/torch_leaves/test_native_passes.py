@@ -1,4 +1,4 @@
-"""A dense pass runs in PyTorch's C++ interpreter, which must agree with ours on any graph."""
+"""A native pass runs in PyTorch's C++ interpreter, which must agree with ours on any graph."""
 
 import random
 
@@ -12,7 +12,7 @@ from torch_leaves.leaves import ROWS, rows
 import fedcontract as fc
 from fedcontract.ir.failures import LeafError
 from fedcontract.torch import graph_pb2 as pb
-from fedcontract.torch.fused import dense
+from fedcontract.torch.fused import native
 from fedcontract.torch.leaf import TorchLeaf
 from fedcontract.torch.stored import ops
 
@@ -27,6 +27,14 @@ def step(x, weight):
     return loss, fc.torch.gradients(loss, [weight]), (labels == 1).to(torch.float32).sum()
 
 
+def attend(x, weight):
+    hidden = F.embedding(x.argmax(1), weight).unflatten(1, (2, 2)).permute(0, 2, 1).contiguous()
+    hidden = F.group_norm(F.conv1d(hidden, weight.view(4, 2, 2), padding=1), 2)
+    hidden = F.scaled_dot_product_attention(hidden, hidden[:, :2], hidden[:, 2:])
+    loss = (hidden.reshape(x.shape[0] * 3, 4) @ weight.transpose(0, 1)).mean()
+    return loss, fc.torch.gradients(loss, [weight])
+
+
 def outcome(call, count):
     inputs = [torch.tensor(rows(count)), torch.tensor(rows(4))]
     try:
@@ -38,10 +46,12 @@ def outcome(call, count):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_mutated_graph_gives_the_same_bits_or_the_same_error(monkeypatch):
-    dense_ops = [name for name in mutations.OPS if ops.family_of(name) in dense._FAMILIES]
-    monkeypatch.setattr(mutations, "OPS", dense_ops)
-    first, choices, compared = fc.torch.computation(step, ROWS, WEIGHT).body, random.Random(0), 0
+@pytest.mark.parametrize("function", [step, attend])
+def test_a_mutated_graph_gives_the_same_bits_or_the_same_error(monkeypatch, function):
+    native_ops = [name for name in mutations.OPS if ops.family_of(name) in native._FAMILIES]
+    monkeypatch.setattr(mutations, "OPS", native_ops)
+    first = fc.torch.computation(function, ROWS, WEIGHT).body
+    choices, compared = random.Random(0), 0
     for _ in range(600):
         payload = pb.Payload.FromString(first.payload)
         mutations.mutate(payload, choices)
@@ -50,8 +60,9 @@ def test_a_mutated_graph_gives_the_same_bits_or_the_same_error(monkeypatch):
             leaf.verify()
         except (TypeError, ValueError):
             continue
-        if (call := dense.caller_of(leaf)) != leaf.call:
-            compared += 1
-            for count in (3, 1, 0):
-                assert outcome(call, count) == outcome(leaf.call, count), payload
+        call = native.Caller(leaf)
+        for count in (3, 1, 0):
+            # The first call at each shape is our interpreter's.
+            assert outcome(call, count) == outcome(call, count), payload
+        compared += any(call._passes.values())
     assert compared > 50

@@ -1,12 +1,13 @@
-"""A dense network's pass as one call, during which other threads have the interpreter's lock.
+"""A network's pass as one call, during which other threads have the interpreter's lock.
 
-Its ops are so short that threads which call them from Python mostly wait for each other. So the
+Most ops are so short that threads which call them from Python mostly wait for each other. So the
 calls are listed in a graph for PyTorch's C++ interpreter. Nothing is compiled or parsed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,55 +18,78 @@ from fedcontract.torch.running import draws
 from fedcontract.torch.stored import conditions, ops
 from fedcontract.torch.stored.graphs import Graph, Node, Ref
 from fedcontract.torch.tensors import CPU, to_tensor
+from fedcontract.types.parts import Array
 
 _NATIVE: Any = torch._C
+# The shapes of their results follow from the shapes of their arguments, whatever the values.
 _FAMILIES = """
-    __and__ abs add any argmax binary_cross_entropy_with_logits cross_entropy_loss detach div elu eq
-    flatten ge gelu gt l1_loss layer_norm le leaky_relu linear log_softmax lt mean mse_loss mul ne
-    neg new_full nll_loss_nd relu reshape sigmoid silu softmax sub sum tanh to unsqueeze view where
+    __and__ abs adaptive_avg_pool2d add any argmax avg_pool2d binary_cross_entropy_with_logits cat
+    contiguous conv1d conv2d cross_entropy_loss detach div dropout elu embedding eq expand flatten
+    ge gelu group_norm gt l1_loss layer_norm le leaky_relu linear log_softmax lt masked_fill matmul
+    max_pool2d mean mse_loss mul ne neg new_full nll_loss_nd permute relu reshape
+    scaled_dot_product_attention select sigmoid silu slice softmax squeeze sub sum tanh to transpose
+    unflatten unsqueeze view where
 """.split()  # noqa: SIM905
+_ON_SIZES = ("fc.add", "fc.floordiv", "fc.mul", "fc.sub")
 _MOST_NODES = 1000  # PyTorch analyses a graph in more than linear time.
+_MOST_SHAPES = 256
 
 
-class _NotDenseError(Exception):
-    """A leaf has something that only its own interpreter runs."""
+class _NotNativeError(Exception):
+    """A graph has something that only our own interpreter runs."""
 
 
-def caller_of(leaf: TorchLeaf) -> Callable[[Sequence[Tensor], Any], list[Tensor]]:
-    """A function that gives what `leaf.call` gives on a CPU, in one call if the leaf allows it."""
-    try:
-        return _Dense(leaf)
-    except (_NotDenseError, AttributeError, RuntimeError):  # A later PyTorch may lack the graphs.
-        return leaf.call
+class Caller:
+    """Gives what `leaf.call` gives on a CPU, in one call if the leaf allows it.
 
+    Our interpreter runs the first batch of each shape. It picks the graph and checks the sizes,
+    which therefore need no check in later batches.
+    """
 
-class _Dense:
     def __init__(self, leaf: TorchLeaf) -> None:
-        (graph, *_), constants = leaf.stored
-        if len(graph.nodes) > _MOST_NODES:
-            raise _NotDenseError
-        built = _Builder(graph, len(constants))
-        self._leaf, self._seed_at, self._draws = leaf, built.seed_at, built.draws
-        self._constants = [to_tensor(array, CPU) for array in constants]
-        self._function = _NATIVE._create_function_from_graph("leaf", built.native)
-        self._is_usable = True
+        self._leaf = leaf
+        self._passes: dict[Graph, _Pass | None] = {}
+        self._graphs: dict[tuple[torch.Size, ...], Graph] = {}
 
     def __call__(self, inputs: Sequence[Tensor], seed: Any) -> list[Tensor]:
-        has_modes = torch.is_inference_mode_enabled() or _NATIVE._is_any_autocast_enabled()
-        if has_modes or not self._is_usable:
+        if torch.is_inference_mode_enabled() or _NATIVE._is_any_autocast_enabled():
             return self._leaf.call(inputs, seed)
-        try:
-            results = self._run(inputs, seed if self._seed_at is None else inputs[self._seed_at])
-        except Exception:
-            results = None
-        if results is not None:
-            return self._leaf.checked_tensors(results)
+        shapes = tuple([x.shape for x in inputs])
+        if (graph := self._graphs.get(shapes)) is None:
+            graph, results = self._leaf.graph_and_results(inputs, seed)
+            self._remember(shapes, graph)
+            return results
+        if native := self._passes[graph]:
+            with contextlib.suppress(Exception):
+                return self._leaf.checked_tensors(native(inputs, seed))
         # A leaf is pure, so it can run again, to name the op and the user's line.
         results = self._leaf.call(inputs, seed)
-        self._is_usable = False  # A weight has no gradient, or the sizes need another graph.
+        self._passes[graph] = None  # Only the one call fails, as when a weight has no gradient.
         return results
 
-    def _run(self, inputs: Sequence[Tensor], seed: Any) -> list[Tensor]:
+    def _remember(self, shapes: tuple[torch.Size, ...], graph: Graph) -> None:
+        if graph not in self._passes:
+            try:
+                self._passes[graph] = _Pass(graph, self._leaf.stored[1])
+            except (_NotNativeError, AttributeError, RuntimeError, TypeError):
+                # These graphs are private to PyTorch, so a later release may refuse any of it.
+                self._passes[graph] = None
+        if len(self._graphs) >= _MOST_SHAPES:
+            self._graphs.clear()
+        self._graphs[shapes] = graph
+
+
+class _Pass:
+    def __init__(self, graph: Graph, constants: Sequence[Array]) -> None:
+        if len(graph.nodes) > _MOST_NODES:
+            raise _NotNativeError
+        built = _Builder(graph, len(constants))
+        self._seed_at, self._draws = built.seed_at, built.draws
+        self._constants = [to_tensor(array, CPU) for array in constants]
+        self._function = _NATIVE._create_function_from_graph("leaf", built.native)
+
+    def __call__(self, inputs: Sequence[Tensor], seed: Any) -> list[Tensor]:
+        seed = seed if self._seed_at is None else inputs[self._seed_at]
         generator = draws.generator_for(seed, CPU) if self._draws else None
         had_grad = torch.is_grad_enabled()
         did_optimize = _NATIVE._get_graph_executor_optimize(False)  # It also sets, for this thread.
@@ -90,7 +114,7 @@ class _Builder:
         gradients = [node for node in graph.nodes if node.op.name == ops.GRADIENTS]
         watched = {value for node in gradients for value in node.inputs("tensors")}
         if len(gradients) > 1 or any(value >= graph.inputs for value in watched):
-            raise _NotDenseError
+            raise _NotNativeError
         for value in watched:
             self._values[value] = self._call("requires_grad_", self._detached(value), True)
         last, had_grad = graph.nodes.index(gradients[0]) if gradients else -1, None
@@ -108,17 +132,8 @@ class _Builder:
                 return [self._constants[given["index"]]]
             case ops.SIZE:
                 return [self._call("size", given["self"], given["dim"], kind="Int")]
-            case "fc.eq":
-                return [self._call("eq", given["a"], given["b"], kind="Bool")]
-            case ops.CHECK:
-                self._require_equal(given["condition"], given["expected"])
-                return []
-            case ops.CHECK_SHAPE:
-                tensor, shape = given["self"], given["shape"]
-                self._require_equal(self._call("dim", tensor, kind="Int"), len(shape))
-                for axis in (axis for axis, size in enumerate(shape) if size != -1):
-                    self._require_equal(self._call("size", tensor, axis, kind="Int"), shape[axis])
-                return []
+            case _ if op.is_about_sizes and op.name != ops.FAIL:
+                return [self._size(op.name, given) for _ in node.outputs]
             case "broadcast_tensors":
                 tensors = _NATIVE.ListType.ofTensors()
                 whole = self._node("aten::broadcast_tensors", [given["tensors"]], [tensors])
@@ -130,19 +145,28 @@ class _Builder:
                 return self._gradients(given["scalar"], given["tensors"])
             case "dropout" if op.draws(node.arguments) and isinstance(given["p"], float):
                 return [self._dropout(given["input"], given["p"])]
-        if op.family not in _FAMILIES or op.is_in_place or conditions.applies_to(op):
-            raise _NotDenseError
+        is_plain = op.family in _FAMILIES and op.gives_one and not op.is_in_place
+        needs_ours = op.draws(node.arguments) or conditions.reads_values(op) or given.get("sparse")
+        if not is_plain or needs_ours:
+            raise _NotNativeError
         result = self._call(op.name.partition(".")[0], *map(given.get, op.parameters))
         # The arguments' types chose the overload. A number in place of a tensor means the same.
         found, wanted = (str(x).replace("*, ", "") for x in (result.node().schema(), op.schema))
         with_number = wanted.replace(".Tensor(", ".Scalar(").replace("Tensor other", "Scalar other")
         if found not in (wanted, with_number):
-            raise _NotDenseError
+            raise _NotNativeError
         return [result]
+
+    def _size(self, name: str, given: dict[str, Any]) -> Any:
+        """Arithmetic on whole sizes, or `None` for the rest, which mostly feeds only checks."""
+        operands = [self._values[x.value] if isinstance(x, Ref) else x for x in given.values()]
+        if name in _ON_SIZES and all(type(x) in (int, _NATIVE.Value) for x in operands):
+            return self._call(name.removeprefix("fc."), *operands, kind="Int")
+        return None
 
     def _dropout(self, tensor: Ref, rate: float) -> Any:
         if not 0 < rate < 1:
-            raise _NotDenseError
+            raise _NotNativeError
         self.draws = True
         blank = self._call("empty_like", tensor, *[None] * 5)
         kept = self._call("bernoulli_", blank, 1 - rate, self._generator)
@@ -157,13 +181,6 @@ class _Builder:
     def _unpacked(self, node: Any, count: int) -> list[Any]:
         kinds = [node.output().type().getElementType()] * count
         return list(self._node("prim::ListUnpack", [node.output()], kinds).outputs())
-
-    def _require_equal(self, found: Any, expected: Any) -> None:
-        differs = self._call("ne", found, expected, kind="Bool")
-        branch = self._node("prim::If", [differs], [])
-        then, _ = branch.addBlock(), branch.addBlock()
-        with self.native.insert_point_guard(then):
-            self._node("prim::RaiseException", ["The sizes are not those of this graph.", None], [])
 
     def _detached(self, value: int) -> Any:
         return self._call("detach", Ref(value))
@@ -184,12 +201,16 @@ class _Builder:
 
     def _value(self, argument: Any) -> Any:
         if isinstance(argument, Ref):
-            return self._values[argument.value]
+            if (value := self._values[argument.value]) is None:
+                raise _NotNativeError
+            return value
         if isinstance(argument, list):
             items = list(map(self._value, argument))
             kind = items[0].type() if items else _NATIVE.IntType.get()
             if any(item.type() != kind for item in items):
-                raise _NotDenseError
+                raise _NotNativeError
             return self._node("prim::ListConstruct", items, [_NATIVE.ListType(kind)]).output()
+        if argument is torch.contiguous_format:
+            argument = 0  # Its number in C++. Other formats leave the graph to our interpreter.
         is_value = isinstance(argument, _NATIVE.Value)
         return argument if is_value else self.native.insertConstant(argument)
