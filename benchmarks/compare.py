@@ -50,16 +50,7 @@ def race(workload: str, entrants: list[str], turns: int, folder: pathlib.Path) -
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--workloads", nargs="*", default=list(WORKLOADS), choices=WORKLOADS)
 parser.add_argument("--peers", nargs="*", default=[*peers.REQUIREMENTS], choices=peers.REQUIREMENTS)
-parser.add_argument("--turns", type=int, default=3, help="how often to run each (%(default)s)")
-parser.add_argument(
-    "--folder",
-    type=pathlib.Path,
-    default=pathlib.Path(__file__).parents[1] / "build" / "benchmarks",
-    help="for the peers' environments, the results and the chart",
-)
-options = parser.parse_args()
-if options.turns < 1:
-    parser.error("--turns must be at least 1")
+options = peers.parse(parser, "for the peers' environments, the results and the chart")
 
 folder = options.folder.resolve()
 folder.mkdir(parents=True, exist_ok=True)

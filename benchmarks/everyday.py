@@ -27,16 +27,7 @@ def race(workload: str, text: pathlib.Path, turns: int, folder: pathlib.Path) ->
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("text", type=pathlib.Path, help="a plain text, for the two language models")
 parser.add_argument("--workloads", nargs="*", default=list(WORKLOADS), choices=WORKLOADS)
-parser.add_argument("--turns", type=int, default=3, help="how often to run each (%(default)s)")
-parser.add_argument(
-    "--folder",
-    type=pathlib.Path,
-    default=pathlib.Path(__file__).parents[1] / "build" / "benchmarks",
-    help="for pfl's environment",
-)
-options = parser.parse_args()
-if options.turns < 1:
-    parser.error("--turns must be at least 1")
+options = peers.parse(parser, "for pfl's environment")
 if not options.text.is_file():
     parser.error(f"{options.text} is not a file")
 

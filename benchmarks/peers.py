@@ -1,5 +1,6 @@
 """The other simulators: an environment for each, and a way to run one that reaches no network."""
 
+import argparse
 import pathlib
 import subprocess
 import sys
@@ -21,6 +22,17 @@ ISOLATED = [
     *("unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"),
     *("sh", "-c", 'ip link set lo up && "$@"', "isolated"),
 ]
+
+
+def parse(parser: argparse.ArgumentParser, folder_help: str) -> argparse.Namespace:
+    """The options of a race against peers, which all have `--turns` and `--folder`."""
+    parser.add_argument("--turns", type=int, default=3, help="how often to run each (%(default)s)")
+    default = pathlib.Path(__file__).parents[1] / "build" / "benchmarks"
+    parser.add_argument("--folder", type=pathlib.Path, default=default, help=folder_help)
+    options = parser.parse_args()
+    if options.turns < 1:
+        parser.error("--turns must be at least 1")
+    return options
 
 
 def install(peer: str, folder: pathlib.Path) -> None:
