@@ -16,7 +16,7 @@ from fedcontract.ir import forks
 from fedcontract.types.algebra import FederatedType, FunctionType, TensorType, Type, contains
 from fedcontract.types.dtypes import STRING
 from fedcontract.types.mismatch import fields_by_path, mismatch
-from fedcontract.types.parts import Listed
+from fedcontract.types.parts import Listed, part_types
 from fedcontract.types.source import Source, explain, type_error
 from fedcontract.types.values import describe, to_array
 
@@ -34,6 +34,21 @@ def check_local(checked: Type, name: str) -> None:
             f"in the local computation {name}.",
             "Declare the member's type, and apply the computation with federated_map.",
         )
+
+
+def check_numeric(parameter: Type, name: str, framework: str) -> None:
+    """Refuse a parameter unless it has only tensors of numbers, each of a known rank."""
+    check_local(parameter, name)
+    for part in part_types(parameter):
+        if not isinstance(part, TensorType):
+            way_out = "Take one element, and apply it with sequence_reduce or sequence_map."
+        elif part.dtype == STRING:
+            way_out = f"{framework} has no strings. Encode them as numbers first."
+        elif part.shape is None:
+            way_out = "Give its rank, as in [None, None]."
+        else:
+            continue
+        raise type_error(f"The {framework} computation {name} cannot take {part}.", way_out)
 
 
 @attrs.frozen(eq=False, slots=False)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from fedcontract.ir.leaves import check_local
+from fedcontract.ir.leaves import check_numeric
 from fedcontract.jax import programs
 from fedcontract.jax.leaf import JaxLeaf, precision_for
 from fedcontract.tracing.computation import Computation
@@ -20,9 +20,9 @@ from fedcontract.types import containers
 from fedcontract.types.algebra import FunctionType, StructType, TensorType, Type
 from fedcontract.types.dtypes import STRING
 from fedcontract.types.mismatch import expect, mismatch
-from fedcontract.types.parts import in_containers, part_types, tensor_types
+from fedcontract.types.parts import in_containers, tensor_types
 from fedcontract.types.source import function_line, type_error
-from fedcontract.types.values import infer_type, struct_members, to_array
+from fedcontract.types.values import infer_type, paired_parts, to_array
 
 # A type does not say which unknown sizes are equal, and JAX must know. These ways to group them,
 # by the parameter's field, the part and the axis, are tried in turn.
@@ -50,7 +50,7 @@ def trace_jax(definition: Definition) -> JaxLeaf:
 
 def _to_leaf(definition: Definition) -> JaxLeaf:
     parameter, result_types = definition.parameter or StructType([]), list[Type]()
-    _check_parameter(parameter, definition.name)
+    check_numeric(parameter, definition.name, "JAX")
 
     # Its name, and that of its parameter, are stored.
     def leaf(*parts: Any) -> list[Any]:
@@ -76,20 +76,6 @@ def _call_on_arrays(definition: Definition, parts: Sequence[Any]) -> Any:
     argument = None if parameter is None else in_containers(parameter, parts)
     result = definition.call(argument)
     return containers.map_structure(lambda leaf: _returned(leaf, definition.name), result)
-
-
-def _check_parameter(parameter: Type, name: str) -> None:
-    check_local(parameter, name)
-    for part in part_types(parameter):
-        if not isinstance(part, TensorType):
-            way_out = "Take one element, and apply it with sequence_reduce or sequence_map."
-        elif part.dtype == STRING:
-            way_out = "JAX has no strings. Encode them as numbers first."
-        elif part.shape is None:
-            way_out = "Give its rank, as in [None, None]."
-        else:
-            continue
-        raise type_error(f"The JAX computation {name} cannot take {part}.", way_out)
 
 
 def _trace(function: Any, parameter: Type) -> tuple[list[Any], Any]:
@@ -156,16 +142,17 @@ def _returned(leaf: Any, name: str) -> Any:
 
 def _parts(value: Any, declared: Type) -> list[Any]:
     """A JAX array for each part of a call's argument."""
-    if isinstance(declared, StructType):
-        pairs = zip(struct_members(value, declared), declared, strict=True)
-        return [part for member, wanted in pairs for part in _parts(member, wanted)]
+    return [_part(*pair) for pair in paired_parts(value, declared)]
+
+
+def _part(value: Any, declared: Type) -> Any:
     assert isinstance(declared, TensorType)
     if any(isinstance(leaf, jax.Array) for leaf in containers.flatten(value)):
         array = jnp.asarray(value)
     else:
         array = jnp.asarray(to_array(value, declared))
     expect(declared, infer_type(array))
-    return [array]
+    return array
 
 
 class _Inlining(Context):

@@ -20,11 +20,11 @@ from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.context import Context, use_context
 from fedcontract.tracing.signatures import Definition
 from fedcontract.types import containers
-from fedcontract.types.algebra import FunctionType, SequenceType, StructType, TensorType, Type
+from fedcontract.types.algebra import FunctionType, SequenceType, TensorType, Type
 from fedcontract.types.mismatch import expect, mismatch
 from fedcontract.types.parts import in_containers, part_types
 from fedcontract.types.source import function_line, type_error
-from fedcontract.types.values import infer_type, struct_members, to_array
+from fedcontract.types.values import infer_type, paired_parts, to_array
 
 
 def trace_tensorflow(definition: Definition) -> TensorFlowLeaf:
@@ -176,17 +176,18 @@ def _to_user(declared: Type, tensors: Sequence[tf.Tensor]) -> Any:
 
 def _from_user(value: Any, declared: Type) -> list[tf.Tensor]:
     """A tensor for each part of a function's value."""
-    if isinstance(declared, StructType):
-        pairs = zip(struct_members(value, declared), declared, strict=True)
-        return [tensor for member, wanted in pairs for tensor in _from_user(member, wanted)]
+    return [_part(*pair) for pair in paired_parts(value, declared)]
+
+
+def _part(value: Any, declared: Type) -> tf.Tensor:
     if isinstance(declared, SequenceType):
-        return [datasets.to_variant(value, datasets.adopt(value, declared).reading)]
+        return datasets.to_variant(value, datasets.adopt(value, declared).reading)
     assert isinstance(declared, TensorType)
     if not any(hasattr(type(leaf), "__tf_tensor__") for leaf in containers.flatten(value)):
-        return [to_tensor(to_array(value, declared))]
+        return to_tensor(to_array(value, declared))
     tensor = tf.convert_to_tensor(value)
     expect(declared, infer_type(tensor))
-    return [tensor]
+    return tensor
 
 
 class _Inlining(Context):

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import torch
 
-from fedcontract.ir.leaves import check_local
+from fedcontract.ir.leaves import check_numeric
 from fedcontract.torch import tensors
 from fedcontract.torch.leaf import TorchLeaf
 from fedcontract.torch.running import eager
@@ -29,14 +29,14 @@ from fedcontract.types import containers
 from fedcontract.types.algebra import FunctionType, StructType, TensorType, Type
 from fedcontract.types.dtypes import STRING
 from fedcontract.types.mismatch import mismatch
-from fedcontract.types.parts import Array, in_containers, part_types, tensor_types
+from fedcontract.types.parts import Array, in_containers, tensor_types
 from fedcontract.types.source import Source, function_line, is_library, type_error
 from fedcontract.types.values import infer_type
 
 
 def trace_torch(definition: Definition) -> TorchLeaf:
     """Run a function on stand-ins, once for each way that it branches on sizes."""
-    _check_parameter(definition.parameter or StructType([]), definition.name)
+    check_numeric(definition.parameter or StructType([]), definition.name, "PyTorch")
     traced: list[tuple[Graph, Sequence[Array]]] = []
     pending = list(range(len(SAMPLES)))
     result: Type | None = None
@@ -107,20 +107,6 @@ def have_gradients(scalar: Any, given: Sequence[Any]) -> list[bool]:
     )
     reached = {scalar.value, *(value for node in nodes for value in node.carriers())}
     return [bool(reached.intersection(each)) for each in forms]
-
-
-def _check_parameter(parameter: Type, name: str) -> None:
-    check_local(parameter, name)
-    for part in part_types(parameter):
-        if not isinstance(part, TensorType):
-            way_out = "Take one element, and apply it with sequence_reduce or sequence_map."
-        elif part.dtype == STRING:
-            way_out = "PyTorch has no strings. Encode them as numbers first."
-        elif part.shape is None:
-            way_out = "Give its rank, as in [None, None]."
-        else:
-            continue
-        raise type_error(f"The PyTorch computation {name} cannot take {part}.", way_out)
 
 
 def _trace(definition: Definition, recorder: Recorder) -> tuple[Graph, Type]:

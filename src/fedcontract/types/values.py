@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -210,6 +211,15 @@ def to_result(array: Any) -> Any:
     """A tensor as the user gets it: a NumPy scalar, `bytes`, or a fresh copy of the array."""
     array = np.array(array, dtype=object if isinstance(array, bytes) else None)
     return array if array.ndim else array[()]
+
+
+def paired_parts(value: Any, declared: Type) -> Iterator[tuple[Any, Type]]:
+    """What a value has for each part of a type, as it is, with that part's type."""
+    if isinstance(declared, StructType):
+        for member, wanted in zip(struct_members(value, declared), declared, strict=True):
+            yield from paired_parts(member, wanted)
+    else:
+        yield value, declared
 
 
 def struct_members(value: Any, expected: StructType, where: str = "") -> list[Any]:

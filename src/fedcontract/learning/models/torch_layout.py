@@ -18,7 +18,6 @@ from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
 
 _TRAINED, _OF_LOSS = 1, 2
-_CPU = torch.device("cpu")
 _SAME_MODULE = "Build the same module as the one that was trained."
 
 
@@ -171,7 +170,7 @@ def _roles_in(others: Sequence[torch.Tensor], trainable: Sequence[Any]) -> list[
 
 
 def _as_tensor(value: Any) -> torch.Tensor:
-    return value if isinstance(value, torch.Tensor) else tensors.to_tensor(value, _CPU)
+    return value if isinstance(value, torch.Tensor) else tensors.to_tensor(value, tensors.CPU)
 
 
 def _check_shape(weight: Weight, value: torch.Tensor) -> None:

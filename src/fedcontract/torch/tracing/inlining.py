@@ -18,11 +18,11 @@ from fedcontract.torch.tracing.recorder import Recorder
 from fedcontract.torch.tracing.sizes import on_symbols
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.context import Context
-from fedcontract.types.algebra import StructType, TensorType, Type
+from fedcontract.types.algebra import TensorType, Type
 from fedcontract.types.mismatch import expect
 from fedcontract.types.parts import Array, in_containers
 from fedcontract.types.source import type_error
-from fedcontract.types.values import infer_type, struct_members, to_array
+from fedcontract.types.values import infer_type, paired_parts, to_array
 
 
 class Inlining(Context):
@@ -58,14 +58,15 @@ def as_tensor(value: Any, declared: TensorType) -> torch.Tensor:
 
 
 def _parts(value: Any, declared: Type) -> list[torch.Tensor]:
-    if isinstance(declared, StructType):
-        pairs = zip(struct_members(value, declared), declared, strict=True)
-        return [part for member, wanted in pairs for part in _parts(member, wanted)]
+    return [_part(*pair) for pair in paired_parts(value, declared)]
+
+
+def _part(value: Any, declared: Type) -> torch.Tensor:
     assert isinstance(declared, TensorType)
     if not isinstance(value, torch.Tensor):
-        return [as_tensor(value, declared)]
+        return as_tensor(value, declared)
     expect(declared, infer_type(value))
-    return [value]
+    return value
 
 
 def _replay_any(recorder: Recorder, leaf: TorchLeaf, given: Sequence[Any]) -> list[Any]:

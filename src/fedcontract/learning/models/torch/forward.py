@@ -20,7 +20,7 @@ from fedcontract.learning.models.torch_layout import Weight
 from fedcontract.torch.tracer import are_written
 from fedcontract.torch.tracing.stand_ins import refuse
 from fedcontract.types import containers
-from fedcontract.types.algebra import TensorType
+from fedcontract.types.values import infer_type
 
 
 class Outcome(NamedTuple):
@@ -146,7 +146,4 @@ def _take_renewed(stand_ins: Mapping[Weight, torch.Tensor]) -> dict[Weight, torc
 
 
 def _described(tensor: torch.Tensor | None) -> str:
-    if tensor is None:
-        return "None"
-    shape = [size if isinstance(size, int) else None for size in tensor.shape]
-    return str(TensorType(tensor.dtype, shape))
+    return "None" if tensor is None else str(infer_type(tensor))
