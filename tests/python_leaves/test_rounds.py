@@ -50,6 +50,29 @@ def test_one_seed_gives_the_same_bits_with_any_number_of_workers(warm):
     assert not np.array_equal(call_on(warm[4], noisy_sum, values, seed=1)[1], first[1])
 
 
+@pytest.mark.parametrize(("count", "chunks"), [(100, 100), (301, 151)])
+def test_a_cohort_has_chunks_for_many_cores_and_the_same_bits_on_few(warm, count, chunks):
+    class OneAtATime(fc.framework.CompilingExecutor):
+        def run_stage(self, work):
+            assert len(list(work.chunks())) == chunks
+            return work.merge(chunk.run() for chunk in work.chunks())
+
+    a, b = np.random.default_rng(0).lognormal(0, 3, (2, count, 3))
+    expected = call_on(OneAtATime(), mean_product, a, b)
+    for executor in warm.values():
+        assert call_on(executor, mean_product, a, b).tobytes() == expected.tobytes()
+
+
+def test_the_clients_with_the_most_data_start_first(warm):
+    @fc.python_computation(fc.SequenceType(I32), result=np.int64)
+    def started(_):
+        time.sleep(0.02)  # Longer than a tick of any clock.
+        return time.monotonic_ns()
+
+    times = call_on(warm[1], mapped(started), [[0] * size for size in (2, 1, 4, 3)])
+    assert np.argsort(times).tolist() == [2, 3, 0, 1]
+
+
 def test_draws_differ_by_client_and_call_and_leave_the_callers_generators_alone(executor):
     before = random.getstate(), np.random.get_state()[1].tolist()
     draws = [noisy_sum(np.zeros((20, 3)))[1] for _ in range(2)]

@@ -45,10 +45,12 @@ class Machine(abc.ABC):
         """A block's results, given its arguments and the values of the slots around it."""
         values = {slot: outer[slot] for slot in block.free}
         values.update(zip(block.parameters, arguments, strict=True))
-        for step in block.steps:
+        for step, ended in zip(block.steps, block.last_uses, strict=True):
             with blaming(step.origin):
                 outputs = self.run_step(step, [values[slot] for slot in step.inputs], values)
             values.update(zip(step.outputs, outputs, strict=True))
+            for slot in ended:  # Each may be as large as a model.
+                del values[slot]
         return [values[slot] for slot in block.results]
 
     def run_step(self, step: Step, inputs: list[Any], values: Mapping[Slot, Any]) -> Sequence[Any]:
@@ -67,7 +69,8 @@ class Machine(abc.ABC):
                 last = self.fold(slots, inputs[0], start, lambda *x: self.run(body, x, values))
                 return self.run(narrow, last, {}) if narrow else last
             case Transform(body):
-                return [self.transform(inputs[0], lambda *args: self.run(body, args, values))]
+                outer = {slot: values[slot] for slot in body.free}  # The body may run much later.
+                return [self.transform(inputs[0], lambda *args: self.run(body, args, outer))]
             case Unstack():
                 return [self.unstack(inputs[0])]
         raise ValueError(f"{type(self).__name__} cannot run {type(step.op).__name__}.")

@@ -127,6 +127,20 @@ class Block:
         """The kinds of the leaves among `all_steps`."""
         return frozenset(step.op.kind for step in self.all_steps() if isinstance(step.op, Leaf))
 
+    @functools.cached_property
+    def last_uses(self) -> tuple[tuple[Slot, ...], ...]:
+        """For each step, the slots that it reads or writes and that nothing needs after it."""
+        needed, ended = set(self.results), []
+        for step in reversed(self.steps):
+            ended.append(distinct(x for x in (*step.reads, *step.outputs) if x not in needed))
+            needed.update(ended[-1])
+        return tuple(ended[::-1])
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Workers know code by its pickle, which must not depend on what has been cached so far.
+        names = "parameters", "steps", "results", "free", "leaf_kinds", "last_uses"
+        return {name: getattr(self, name) for name in names}
+
     def all_steps(self) -> Iterator[Step]:
         """The steps, with those of nested bodies."""
         for step in self.steps:

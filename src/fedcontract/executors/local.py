@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import collections
 import contextvars
 import functools
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from fedcontract.compiler.plan import Plan
 from fedcontract.compiler.profiling import note
 from fedcontract.executors.compiling import CompilingExecutor
-from fedcontract.executors.stages import StageResult, StageWork, chunk_size
+from fedcontract.executors.scheduling import piece_size, results_in_order
+from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.executors.workers import shipping, worker
 from fedcontract.executors.workers.pool import WorkerPool
 from fedcontract.fusion.backend import backend_of
@@ -58,7 +58,7 @@ class LocalExecutor(CompilingExecutor):
             cancelled=lambda: ended.is_set() or self._is_closed,
         )
         try:
-            return work.merge(self._results(work, run))
+            return self._merged(work, piece_size(work, self._workers), run)
         finally:
             ended.set()  # After an error or an interrupt, this stops the chunks that still run.
 
@@ -78,8 +78,7 @@ class LocalExecutor(CompilingExecutor):
         return work.run_fused([vectorizer]) if is_wanted else None
 
     def _run_on_threads(self, work: StageWork) -> StageResult:
-        clients = max(1, len(work.client_ids))
-        chunks = math.ceil(clients / chunk_size(clients))
+        chunks = max(1, math.ceil(len(work.client_ids) / work.chunk_size))
         limits = [backend_of(kind).divide_threads(chunks) for kind in work.stage.step.leaf_kinds]
 
         def run(chunk: StageWork) -> StageResult:
@@ -87,29 +86,21 @@ class LocalExecutor(CompilingExecutor):
                 limit()
             return chunk.run(fuse=self._fuse)
 
-        return work.merge(self._results(work, run))
+        return self._merged(work, work.chunk_size, run)
 
     def _make_threads(self) -> None:
         self._threads = ThreadPoolExecutor(self._workers, thread_name_prefix="fedcontract")
         if self._is_closed:
             self._threads.shutdown()
 
-    def _results(
-        self, work: StageWork, run: Callable[[StageWork], StageResult]
-    ) -> Iterator[StageResult]:
-        # Only a few chunks are under way at a time, so memory does not grow with the cohort.
-        running: collections.deque[Future[StageResult]] = collections.deque()
-        try:
-            for chunk in work.chunks():
-                # The caller's context has its profile, and the notebook cell to print to.
-                running.append(self._threads.submit(contextvars.copy_context().run, run, chunk))
-                if len(running) > 2 * self._workers:
-                    yield running.popleft().result()
-            while running:
-                yield running.popleft().result()
-        finally:
-            for future in running:
-                future.cancel()
+    def _merged(
+        self, work: StageWork, size: int, run: Callable[[StageWork], StageResult]
+    ) -> StageResult:
+        def start(chunk: StageWork) -> Future[StageResult]:
+            # The caller's context has its profile, and the notebook cell to print to.
+            return self._threads.submit(contextvars.copy_context().run, run, chunk)
+
+        return work.merge(results_in_order(work, size, start, self._workers))
 
 
 def device_of(plan: Plan) -> str:

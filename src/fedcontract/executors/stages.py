@@ -18,7 +18,8 @@ from fedcontract.fusion.backend import backend_of
 from fedcontract.fusion.loop import Chunk
 from fedcontract.types.parts import Array, PerClient
 
-_LARGEST_CHUNK = 32
+LARGEST_CHUNK = 32
+_ENOUGH_PYTHON_CHUNKS = 128
 
 # A part of the merge: a number of chunks, and their totals.
 Subtree = tuple[int, Sequence[Any]]
@@ -56,10 +57,22 @@ class StageWork:
     # The chunks of one call share this, so that their stage is packed once for all of them.
     _pack: Callable[[ClientStage], code_cache.PackedCode] = code_cache.pack_or_reuse
 
+    @property
+    def chunk_size(self) -> int:
+        """How many clients are in a chunk. Only the stage and the size of the cohort decide that.
+
+        A Python leaf has one core, so it needs as many chunks as there may be cores. A framework
+        has threads of its own, and gains from running several clients in one call.
+        """
+        count = len(self.client_ids)
+        if "python" in self.stage.step.leaf_kinds:
+            return max(1, min(LARGEST_CHUNK, count // _ENOUGH_PYTHON_CHUNKS))
+        return max(1, min(LARGEST_CHUNK, math.isqrt(count), count // 8))
+
     def chunks(self, size: int | None = None) -> Iterator[StageWork]:
-        """The work in pieces. Without a `size`, the cut depends on the size of the cohort alone."""
+        """The work in pieces of `size` clients, or else of `chunk_size`."""
         count, columns = len(self.client_ids), [column.fetch() for column in self.inputs]
-        size, pack = size or chunk_size(count), functools.cache(self._pack)
+        size, pack = size or self.chunk_size, functools.cache(self._pack)
         for start in range(0, count, size):
             clients = slice(start, start + size)
             inputs = [PerClient(column[clients]) for column in columns]
@@ -99,15 +112,14 @@ class StageWork:
         failures: list[tuple[str, Exception]] = []
         counts: list[int] = []
 
-        def leaves() -> Iterator[Subtree]:
-            for result in results:
-                failures.extend(result.failures)
-                counts.append(result.client_count)
-                for column, more in zip(outputs, result.outputs, strict=True):
-                    column += more.fetch()
-                yield 1, result.totals
+        def as_leaf(result: StageResult) -> Subtree:
+            failures.extend(result.failures)
+            counts.append(result.client_count)
+            for column, more in zip(outputs, result.outputs, strict=True):
+                column += more.fetch()
+            return 1, result.totals
 
-        totals = merged_totals(self.stage, self.broadcasts, leaves())
+        totals = merged_totals(self.stage, self.broadcasts, map(as_leaf, results))
         return StageResult(totals, [PerClient(column) for column in outputs], failures, sum(counts))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -163,16 +175,12 @@ def merged_totals(
 
     for subtree in subtrees:
         trees.append(subtree)
+        del subtree  # Once merged, it must not stay in memory until the next one comes.
         while len(trees) > 1 and trees[-1][0] == trees[-2][0]:
             merge_last_two()
     while len(trees) > 1:
         merge_last_two()
     return trees[0][1] if trees else machine.run(stage.zero, (), shared)
-
-
-def chunk_size(count: int) -> int:
-    """How many clients of a cohort of this size are in a chunk."""
-    return min(_LARGEST_CHUNK, max(1, math.isqrt(count)), max(1, count // 8))
 
 
 def _run_with_frozen(

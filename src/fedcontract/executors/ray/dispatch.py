@@ -22,7 +22,7 @@ from fedcontract.executors.ray.actor import Job, Receipt
 from fedcontract.executors.ray.errors import ATTEMPTS, LostError
 from fedcontract.executors.ray.pool import POLL_SECONDS, Member, Pool
 from fedcontract.executors.ray.store import StoredArray, StoredCode, StoredColumn, Values
-from fedcontract.executors.stages import StageResult, StageWork, chunk_size
+from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.ir.failures import ClientError
 from fedcontract.types.parts import PerClient
 from fedcontract.types.source import explain
@@ -98,7 +98,7 @@ class _StageRun:
         self._job = Job(dispatcher.stored(work.stage), ray.put(broadcasts))
         self._pool.resize_if_due()
         count = len(work.client_ids)
-        self._chunk_size = chunk_size(count)
+        self._chunk_size = work.chunk_size
         share = math.ceil(count / self._chunk_size) / (pieces_per_worker * self._pool.size)
         # With a power of two, each piece is one subtree of the merge. A single turn must be even.
         chunks = math.ceil(share) if pieces_per_worker == 1 else 2 ** (int(share).bit_length() - 1)

@@ -35,7 +35,7 @@ class WorkerPool:
     def run(
         self, shipment: Shipment, chunk: StageWork, cancelled: Callable[[], bool]
     ) -> StageResult:
-        """Run a chunk of the shipment's stage in a worker, and wait for its result."""
+        """Run some clients of the shipment's stage in a worker, and wait for their result."""
         try:
             process = self._take() or WorkerProcess(cancelled)
         except WorkerError as error:

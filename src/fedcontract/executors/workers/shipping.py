@@ -19,10 +19,11 @@ from fedcontract.types.parts import Array, PerClient
 
 @attrs.frozen(eq=False)
 class Shipment:
-    """A stage's code and broadcasts, with the caller's import path and working folder."""
+    """A stage's code and broadcasts, the size of its chunks, and the caller's paths."""
 
     code: PackedCode
     broadcasts: Split = attrs.field(repr=False)
+    chunk_size: int
     import_path: list[str]
     folder: Path
 
@@ -30,7 +31,8 @@ class Shipment:
     def of(cls, work: StageWork) -> Shipment:
         """What all chunks of this work share."""
         broadcasts = frozen_cache.split(work.stage, work.broadcasts)
-        return cls(code_cache.pack(work.stage), broadcasts, list(sys.path), Path.cwd())
+        code = code_cache.pack(work.stage)
+        return cls(code, broadcasts, work.chunk_size, list(sys.path), Path.cwd())
 
     def for_worker(self, *, has_code: bool) -> Shipment:
         """The shipment for a worker that has the frozen arrays, and perhaps the code."""
@@ -38,8 +40,8 @@ class Shipment:
         return attrs.evolve(self, code=code, broadcasts=self.broadcasts._replace(arrays={}))
 
 
-# In a worker: the code and the broadcasts of the last shipment.
-_current: tuple[CachedCode, Sequence[Any]] | None = None
+# In a worker: the code, the broadcasts and the size of the chunks of the last shipment.
+_current: tuple[CachedCode, Sequence[Any], int] | None = None
 
 
 def announce(digest: bytes, claim: Claim) -> tuple[bool, set[str]]:
@@ -60,11 +62,16 @@ def receive(shipment: Shipment) -> None:
     sys.path[:] = shipment.import_path
     os.chdir(shipment.folder)
     claim, others, _ = shipment.broadcasts
-    _current = code_cache.add(shipment.code), claim.joined(others, frozen_cache.keep(claim, {}))
+    code, arrays = code_cache.add(shipment.code), frozen_cache.keep(claim, {})
+    _current = code, claim.joined(others, arrays), shipment.chunk_size
 
 
 def run(client_ids: Sequence[str], inputs: Sequence[PerClient]) -> StageResult:
-    """In a worker: run a chunk of the stage that was received last."""
+    """In a worker: run some chunks of the stage that was received last, and merge them."""
     assert _current is not None
-    code, broadcasts = _current
-    return StageWork(code.load(), client_ids, broadcasts, inputs).run()
+    code, broadcasts, size = _current
+    work = StageWork(code.load(), client_ids, broadcasts, inputs)
+    if len(client_ids) <= size:
+        return work.run()
+    # Each chunk gets its own copy of the Python functions.
+    return work.merge(attrs.evolve(x, stage=code.load()).run() for x in work.chunks(size))

@@ -1,0 +1,77 @@
+"""When the local executor starts each chunk. No choice here changes a bit of the result."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from fedcontract.compiler.plan import ClientStage
+from fedcontract.executors.stages import LARGEST_CHUNK, StageResult, StageWork
+from fedcontract.types.parts import Listed, Rows, bytes_of
+
+# For each worker, so many chunks may wait for their turn to be merged, with so many bytes in all.
+_MOST_WAITING, _WAITING_BYTES = 16, 2**25
+_PIECES_PER_WORKER = 4
+
+
+def results_in_order(
+    work: StageWork, size: int, start: Callable[[StageWork], Future[StageResult]], workers: int
+) -> Iterator[StageResult]:
+    """The result of each run of `size` clients, with only a few of them under way at a time.
+
+    The last ones start with the heaviest, so that the workers end at about the same time.
+    """
+    chunks, spare = work.chunks(size), _may_wait(work.stage, workers)
+    count = math.ceil(len(work.client_ids) / size)
+    started: collections.deque[Future[StageResult]] = collections.deque()
+
+    def until_left(most: int) -> Iterator[StageResult]:
+        while len(started) > most:
+            yield started.popleft().result()
+
+    try:
+        for chunk in itertools.islice(chunks, max(0, count - spare)):
+            yield from until_left(workers + spare - 1)
+            started.append(start(chunk))
+        yield from until_left(workers)
+        last = list(chunks)
+        futures = {chunk: start(chunk) for chunk in sorted(last, key=_examples, reverse=True)}
+        started.extend(map(futures.pop, last))
+        yield from until_left(0)
+    finally:
+        for future in started:
+            future.cancel()
+
+
+def piece_size(work: StageWork, workers: int) -> int:
+    """How many clients go to a worker process at a time, so that fewer totals come back.
+
+    A piece has a power of two of chunks, and so is one subtree of the merge.
+    """
+    size = work.chunk_size
+    if work.stage.merge.leaf_kinds:  # What a merging function remembers or draws must not move.
+        return size
+    most = min(LARGEST_CHUNK, len(work.client_ids) // (_PIECES_PER_WORKER * workers))
+    return size << (max(1, most // size).bit_length() - 1)
+
+
+def _may_wait(stage: ClientStage, workers: int) -> int:
+    """How many chunks may be under way beyond one for each worker."""
+    sizes = [bytes_of(slot.type) for slot in stage.totals]
+    fitting = workers * _WAITING_BYTES // max(1, sum(filter(None, sizes)))
+    return min(fitting, workers * (1 if None in sizes else _MOST_WAITING))
+
+
+def _examples(chunk: StageWork) -> int:
+    return sum(_length(part) for column in chunk.inputs for part in column.fetch())
+
+
+def _length(part: Any) -> int:
+    """A sequence's examples, or else its elements, if that shows without reading it."""
+    if isinstance(part, Rows):
+        return int(part.bounds[:, 1].sum() - part.bounds[:, 0].sum())
+    return len(part.elements) if isinstance(part, Listed) else 0
