@@ -53,8 +53,3 @@ def concrete(function: Any, specs: Any, *, jit_compile: bool | None = None) -> A
     with tf.init_scope():
         traced = tf.function(function, autograph=False, jit_compile=jit_compile)
         return traced.get_concrete_function(*specs)
-
-
-def call(function: Any, arguments: Any) -> Any:
-    """Call a `concrete` function directly. Binding arguments by type costs more than a client."""
-    return function._call_flat(tf.nest.flatten(arguments), function.captured_inputs)

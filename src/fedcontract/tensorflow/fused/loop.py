@@ -15,7 +15,8 @@ from fedcontract.tensorflow.data.dataset_cache import held
 from fedcontract.tensorflow.data.layouts import Layout
 from fedcontract.tensorflow.data.streams import Indexed, Stream
 from fedcontract.tensorflow.fused.machine import shaped_as, shapes_of
-from fedcontract.tensorflow.specs import call, concrete, spec_of, to_tensor
+from fedcontract.tensorflow.fused.running import runner
+from fedcontract.tensorflow.specs import concrete, spec_of, to_tensor
 
 # For each broadcast and then each input. A tensor that all clients share is passed as it is.
 Layouts = tuple[Layout | None, ...]
@@ -58,7 +59,7 @@ def columns_of(chunk: Chunk) -> list[Sequence[Any]]:
 def trace_chunk(
     stage: ClientStage, layouts: Layouts, run: Callable[[Chunk], Any], *, xla: bool = False
 ) -> Callable[[Chunk], Any]:
-    """Trace `run` on a chunk of tensors, and return a function that packs a chunk and calls it."""
+    """Trace `run` on a chunk of tensors, and return a function from a chunk to its arrays."""
     by_slot: Mapping[Slot, Layout | None]
     by_slot = dict(zip((*stage.broadcasts, *stage.inputs), layouts, strict=True))
 
@@ -73,10 +74,10 @@ def trace_chunk(
             pairs = zip(layouts, columns_of(chunk), strict=True)
             packed = [x.pack(column) if x else to_tensor(column[0]) for x, column in pairs]
         with section("run XLA program" if xla else "run graph"):
-            return call(graph, [tf.constant(chunk.count, tf.int64), *packed])
+            return graph(chunk.count, packed)
 
     specs = [x.specs() if x else spec_of(slot.type) for slot, x in by_slot.items()]
-    graph = concrete(traced, [tf.TensorSpec([], tf.int64), *specs], jit_compile=xla or None)
+    graph = runner(concrete(traced, [tf.TensorSpec([], tf.int64), *specs], jit_compile=xla or None))
     return run_packed
 
 

@@ -20,7 +20,7 @@ from fedcontract.tensorflow.data.layouts import Layout, Variants, layout_of
 from fedcontract.tensorflow.fused.loop import GraphLoop, Layouts, columns_of, in_memory, trace_chunk
 from fedcontract.tensorflow.fused.machine import GraphMachine
 from fedcontract.tensorflow.leaf import BUILDING, TensorFlowLeaf
-from fedcontract.tensorflow.specs import spec_of, to_numpy
+from fedcontract.tensorflow.specs import spec_of
 from fedcontract.types.algebra import SequenceType
 from fedcontract.types.parts import Array
 
@@ -59,7 +59,7 @@ def _run(graph: Callable[[Chunk], Any], layouts: Layouts, chunk: Chunk) -> Resul
         totals, outputs = graph(chunk)
     except (tf.errors.OpError, TypeError) as error:
         raise ChunkError(str(error)) from error
-    return [to_numpy(total) for total in totals], [_split(*map(to_numpy, x)) for x in outputs]
+    return totals, [_split(*vectors) for vectors in outputs]
 
 
 def _layout(slot: Slot, values: Sequence[Any]) -> Layout | None:

@@ -29,7 +29,7 @@ from fedcontract.tensorflow.data.streams import Stream
 from fedcontract.tensorflow.fused.loop import GraphLoop, Layouts, in_memory, trace_chunk
 from fedcontract.tensorflow.fused.machine import GraphMachine, shaped_as
 from fedcontract.tensorflow.leaf import BUILDING, TensorFlowLeaf
-from fedcontract.tensorflow.specs import spec_of, to_numpy
+from fedcontract.tensorflow.specs import spec_of
 from fedcontract.tensorflow.xla import guards, trial
 from fedcontract.tensorflow.xla.padding import PaddedRows, fixed, padded_layout, room, shape_of
 from fedcontract.types.parts import Rows
@@ -87,11 +87,11 @@ class XlaFuser(Fuser):
 
 def _run(graph: Callable[[Chunk], Any], chunk: Chunk) -> Results:
     totals, columns = graph(chunk)
-    *outputs, is_sound = (to_numpy(column)[: chunk.count] for column in columns)
+    *outputs, is_sound = (column[: chunk.count] for column in columns)
     if not is_sound.all():
         raise ChunkError("a NaN or a failed check", np.flatnonzero(~is_sound).tolist())
     rows = [[output[at, ...] for at in range(chunk.count)] for output in outputs]
-    return list(map(to_numpy, totals)), rows
+    return totals, rows
 
 
 class _FlaggedLoop(GraphLoop):

@@ -1,0 +1,104 @@
+"""Running a chunk's function so that it is prepared once, and freed with its program."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.protobuf import config_pb2
+from tensorflow.python.eager import context
+from tensorflow.python.eager.polymorphic_function import attributes
+
+from fedcontract.tensorflow.specs import to_numpy
+from fedcontract.types.parts import Array
+
+_Run = Callable[[int, Sequence[Any]], Sequence[Array]]
+
+
+def runner(function: Any) -> Callable[[int, Any], Any]:
+    """A concrete function of a number of clients and of tensors, as one that returns arrays.
+
+    Every function that uses XLA, as a whole or in a part, must be run through this.
+    """
+    # A session cannot be fed a dataset.
+    takes_datasets = any(x.dtype in (tf.variant, tf.resource) for x in function.inputs)
+    run = _in_session(function) if _uses_xla(function) and not takes_datasets else _eager(function)
+
+    def run_nested(count: int, arguments: Any) -> Any:
+        results = run(count, [*tf.nest.flatten(arguments), *function.captured_inputs])
+        return tf.nest.pack_sequence_as(function.structured_outputs, results)
+
+    return run_nested
+
+
+def _uses_xla(function: Any) -> bool:
+    parts = [function.inference_fn, *function.graph._functions.values()]
+    return any(map(_is_compiled, parts))
+
+
+def _is_compiled(function: Any) -> bool:
+    flag = function.cached_definition.attr.get(attributes.XLA_COMPILE)
+    return bool(flag and flag.b)
+
+
+def _in_session(function: Any) -> _Run:
+    """XLA keeps its programs for as long as their device lives, and a session has its own."""
+    with tf.Graph().as_default() as graph:
+        inputs = [tf.compat.v1.placeholder(x.dtype, x.shape) for x in function.inputs]
+        outputs = function.inference_fn.call_flat(*inputs)
+    config = _config()
+    if _is_compiled(function.inference_fn):
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        config.inter_op_parallelism_threads = -1  # The one op runs on the caller's thread.
+    ends = config_pb2.CallableOptions(
+        feed=[x.name for x in inputs], fetch=[x.name for x in outputs]
+    )
+    call = tf.compat.v1.Session(graph=graph, config=config)._make_callable_from_options(ends)
+    return lambda count, tensors: list(map(_as_array, call(np.int64(count), *tensors)))
+
+
+def _as_array(fetched: Any) -> Array:
+    return np.asarray(fetched, object if isinstance(fetched, bytes) else None)
+
+
+def _eager(function: Any) -> _Run:
+    options, lock = context.FunctionCallOptions(config_proto=_config()), threading.Lock()
+    is_prepared = False
+
+    def call(count: int, tensors: Sequence[Any]) -> Sequence[tf.Tensor]:
+        with _calling_with(options):
+            results: Sequence[tf.Tensor]
+            results = function.inference_fn.call_flat(tf.constant(count, tf.int64), *tensors)
+        return results
+
+    def run(count: int, tensors: Sequence[Any]) -> list[Array]:
+        nonlocal is_prepared
+        # Threads that make the first call together would each optimize the graph.
+        with lock:
+            if not is_prepared:
+                call(0, tensors)
+                is_prepared = True
+        return list(map(to_numpy, call(count, tensors)))
+
+    return run
+
+
+@contextlib.contextmanager
+def _calling_with(options: Any) -> Iterator[None]:
+    """Set the options of this thread's calls."""
+    own = context.context().function_call_options
+    context.context().function_call_options = options
+    try:
+        yield
+    finally:
+        context.context().function_call_options = own
+
+
+def _config() -> Any:
+    """TensorFlow's settings, as the user has made them."""
+    usual = context.context().function_call_options.config_proto_serialized
+    return config_pb2.ConfigProto.FromString(usual)
