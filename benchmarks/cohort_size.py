@@ -11,7 +11,7 @@ import time
 
 import numpy as np
 from processes import measure
-from workloads import WORKLOADS, peak_mib
+from workloads import SMALL, peak_mib
 
 import fedcontract as fc
 
@@ -23,7 +23,7 @@ POOL = 100
 def train(clients_per_round: int) -> dict:
     import keras
 
-    workload, rng = WORKLOADS["mlp"], np.random.default_rng(0)
+    workload, rng = SMALL["mlp"], np.random.default_rng(0)
     pool = [
         {"x": rng.random((size, 28, 28, 1), np.float32), "y": rng.integers(0, 10, size, np.int32)}
         for size in rng.integers(*workload.examples_per_client, size=POOL)

@@ -5,9 +5,9 @@ import sys
 import fedjax
 import jax
 import jax.numpy as jnp
-from workloads import WORKLOADS, report, time_rounds
+from workloads import SMALL, report, time_rounds
 
-workload = WORKLOADS[sys.argv[1]]
+workload = SMALL[sys.argv[1]]
 
 
 def logits_of(weights, x):
@@ -52,4 +52,4 @@ def run_round(cohort: list[int]) -> None:
 
 
 seconds = time_rounds(workload, run_round)
-report("fedjax", workload, seconds, state.params)
+report("fedjax", workload, seconds, workload.test_loss(state.params))

@@ -7,10 +7,10 @@ import pathlib
 import sys
 import time
 
-from torch_model import Model, keras_layout
-from workloads import TIMED_ROUNDS, WORKLOADS, report
+import torch_models
+from workloads import SMALL, TIMED_ROUNDS, report
 
-workload = WORKLOADS[sys.argv[1]]
+workload = SMALL[sys.argv[1]]
 library = sys.argv[2] if len(sys.argv) > 2 else "flwr"
 # Flower and Ray would otherwise report their use to their makers.
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", RAY_USAGE_STATS_ENABLED="0")
@@ -41,7 +41,8 @@ class FixedCohorts(fl.server.strategy.FedAvg):
 
 
 round_ends: list[float] = []
-initial = [parameter.detach().numpy() for parameter in Model(workload).parameters()]
+model = torch_models.build(workload)
+initial = [parameter.detach().numpy() for parameter in model.parameters()]
 fl.simulation.start_simulation(
     client_fn=lambda context: Client().to_client(),
     num_clients=workload.clients_per_round,
@@ -57,4 +58,5 @@ fl.simulation.start_simulation(
     },
 )
 seconds = [end - start for start, end in itertools.pairwise(round_ends)]
-report(library, workload, seconds, keras_layout(fl.common.parameters_to_ndarrays(latest)))
+model.assign(fl.common.parameters_to_ndarrays(latest))
+report(library, workload, seconds, torch_models.test_loss(workload, model))

@@ -8,12 +8,13 @@ import math
 import statistics
 import sys
 
+from peers import ISOLATED
 from processes import measure
-from workloads import WORKLOADS
+from workloads import SMALL
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("python", help="the interpreter of an environment with flwr[simulation], torch")
-parser.add_argument("workload", nargs="?", default="mlp", choices=WORKLOADS)
+parser.add_argument("workload", nargs="?", default="mlp", choices=SMALL)
 parser.add_argument("--pairs", type=int, default=3, help="how often to run each (%(default)s)")
 options = parser.parse_args()
 if options.pairs < 1:
@@ -21,7 +22,7 @@ if options.pairs < 1:
 
 pairs = []
 for _ in range(options.pairs):
-    theirs = measure("flower_api.py", options.workload, "flwr", python=[options.python])
+    theirs = measure("flower_api.py", options.workload, "flwr", python=[*ISOLATED, options.python])
     ours = measure("flower_api.py", options.workload, "fedcontract.flower")
     # Losses are printed to four places, so two that agree can still be one unit apart.
     if not math.isclose(ours["test_loss"], theirs["test_loss"], abs_tol=1.5e-4):

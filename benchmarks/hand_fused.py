@@ -11,9 +11,9 @@ import sys
 import keras
 import numpy as np
 import tensorflow as tf
-from workloads import WORKLOADS, report, time_rounds
+from workloads import SMALL, report, time_rounds
 
-workload = WORKLOADS[sys.argv[1]]
+workload = SMALL[sys.argv[1]]
 clients = workload.clients()
 model = workload.keras_model(keras)
 loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -75,4 +75,4 @@ def run_round(cohort: list[int]) -> None:
 
 
 seconds = time_rounds(workload, run_round)
-report("hand-fused", workload, seconds, weights)
+report("hand-fused", workload, seconds, workload.test_loss(weights))

@@ -9,9 +9,9 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-from workloads import WORKLOADS, report, time_rounds
+from workloads import SMALL, report, time_rounds
 
-workload = WORKLOADS[sys.argv[1]]
+workload = SMALL[sys.argv[1]]
 resident = "--resident" in sys.argv
 batch = workload.batch_size
 steps = -(-(workload.examples_per_client[1] - 1) // batch)
@@ -83,4 +83,9 @@ def run_round(cohort: list[int]) -> None:
 
 
 seconds = time_rounds(workload, run_round)
-report(f"hand-vmapped {jax.default_backend()}{' resident' * resident}", workload, seconds, weights)
+report(
+    f"hand-vmapped {jax.default_backend()}{' resident' * resident}",
+    workload,
+    seconds,
+    workload.test_loss(weights),
+)

@@ -8,11 +8,11 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-from workloads import WORKLOADS, report, time_rounds
+from workloads import SMALL, report, time_rounds
 
 import fedcontract as fc
 
-workload = WORKLOADS[sys.argv[1]]
+workload = SMALL[sys.argv[1]]
 vectorize = "--vectorize" in sys.argv or None
 
 
@@ -50,4 +50,4 @@ def run_round(cohort: list[int]) -> None:
 
 seconds = time_rounds(workload, run_round)
 name = f"fedcontract jax {jax.default_backend()}{' vectorized' * bool(vectorize)}"
-report(name, workload, seconds, process.get_model_weights(state).trainable)
+report(name, workload, seconds, workload.test_loss(process.get_model_weights(state).trainable))

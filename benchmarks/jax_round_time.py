@@ -9,10 +9,10 @@ import statistics
 import sys
 
 from processes import measure
-from workloads import WORKLOADS
+from workloads import SMALL
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("workload", nargs="?", default="mlp", choices=WORKLOADS)
+parser.add_argument("workload", nargs="?", default="mlp", choices=SMALL)
 parser.add_argument("--turns", type=int, default=3, help="how often to run each (%(default)s)")
 options = parser.parse_args()
 if options.turns < 1:

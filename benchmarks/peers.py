@@ -1,6 +1,5 @@
 """The other simulators: an environment for each, and a way to run one that reaches no network."""
 
-import argparse
 import pathlib
 import subprocess
 import sys
@@ -24,18 +23,7 @@ ISOLATED = [
 ]
 
 
-def parse(parser: argparse.ArgumentParser, folder_help: str) -> argparse.Namespace:
-    """The options of a race against peers, which all have `--turns` and `--folder`."""
-    parser.add_argument("--turns", type=int, default=3, help="how often to run each (%(default)s)")
-    default = pathlib.Path(__file__).parents[1] / "build" / "benchmarks"
-    parser.add_argument("--folder", type=pathlib.Path, default=default, help=folder_help)
-    options = parser.parse_args()
-    if options.turns < 1:
-        parser.error("--turns must be at least 1")
-    return options
-
-
-def install(peer: str, folder: pathlib.Path) -> None:
+def _install(peer: str, folder: pathlib.Path) -> None:
     """Make the peer's environment, unless it is there."""
     home = folder / peer
     if (home / "ready").exists():
@@ -53,5 +41,6 @@ def install(peer: str, folder: pathlib.Path) -> None:
 
 
 def interpreter(peer: str, folder: pathlib.Path) -> list[str]:
-    """The command that runs a script with the peer."""
+    """The command that runs a script with the peer, which is installed first if need be."""
+    _install(peer, folder := folder.resolve())
     return [*ISOLATED, "env", *VARIABLES.get(peer, ()), str(folder / peer / "bin" / "python")]

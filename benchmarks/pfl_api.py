@@ -1,10 +1,11 @@
-"""FedAvg in pfl, on PyTorch: `python pfl_api.py WORKLOAD`."""
+"""FedAvg in pfl, on PyTorch: `python pfl_api.py WORKLOAD [TEXT]`."""
 
 import sys
 import time
 
 import numpy as np
 import torch
+import torch_models
 from pfl.aggregate.simulate import SimulatedBackend
 from pfl.aggregate.weighting import WeightByDatapoints
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
@@ -14,14 +15,13 @@ from pfl.data.federated_dataset import FederatedDataset
 from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics
 from pfl.model.pytorch import PyTorchModel
-from torch_model import Model, keras_layout
-from workloads import TIMED_ROUNDS, WORKLOADS, report
+from workloads import TIMED_ROUNDS, named, report
 
-workload, rounds = WORKLOADS[sys.argv[1]], 1 + TIMED_ROUNDS
-clients = [list(map(torch.from_numpy, examples)) for examples in workload.clients()]
+workload, rounds = named(*sys.argv[1:]), 1 + TIMED_ROUNDS
+clients = [list(map(torch.from_numpy, examples)) for examples in torch_models.clients(workload)]
 sampled = iter([client for number in range(rounds + 1) for client in workload.cohort(number)])
 population = FederatedDataset(lambda client: Dataset(clients[client]), lambda: next(sampled))
-model = Model(workload)
+model = torch_models.build(workload)
 model.metrics = lambda *batch: {}
 
 
@@ -49,5 +49,4 @@ FederatedAveraging().run(
     callbacks=[stopwatch],
     send_metrics_to_platform=False,
 )
-weights = keras_layout([weight.detach().numpy() for weight in model.parameters()])
-report("pfl", workload, np.diff(stopwatch.laps).tolist(), weights)
+report("pfl", workload, np.diff(stopwatch.laps).tolist(), torch_models.test_loss(workload, model))

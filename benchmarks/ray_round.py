@@ -13,20 +13,20 @@ from unittest import mock
 import keras
 import numpy as np
 from ray._private.worker import Worker
-from workloads import WORKLOADS
+from workloads import SMALL
 
 import fedcontract as fc
 
 ROUNDS = 5
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("workload", nargs="?", default="mlp", choices=WORKLOADS)
+parser.add_argument("workload", nargs="?", default="mlp", choices=SMALL)
 parser.add_argument("--pairs", type=int, default=15, help="how often to run each (%(default)s)")
 options = parser.parse_args()
 if options.pairs < 1:
     parser.error("--pairs must be at least 1")
 
-workload = WORKLOADS[options.workload]
+workload = SMALL[options.workload]
 batches = [fc.simulation.batches(own, workload.batch_size) for own in workload.clients()]
 population = {str(n): batches[n % len(batches)] for n in range(30 * workload.clients_per_round)}
 

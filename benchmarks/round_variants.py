@@ -9,18 +9,18 @@ import time
 
 import keras
 import numpy as np
-from workloads import WORKLOADS
+from workloads import SMALL
 
 import fedcontract as fc
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("workload", nargs="?", default="mlp", choices=WORKLOADS)
+parser.add_argument("workload", nargs="?", default="mlp", choices=SMALL)
 parser.add_argument("--rounds", type=int, default=30, help="timed rounds of each (%(default)s)")
 options = parser.parse_args()
 if options.rounds < 2:
     parser.error("--rounds must be at least 2")
 
-workload = WORKLOADS[options.workload]
+workload = SMALL[options.workload]
 datasets = [fc.simulation.batches(examples, workload.batch_size) for examples in workload.clients()]
 Private, clients = fc.aggregators.DifferentiallyPrivateFactory, workload.clients_per_round
 aggregators = {
