@@ -99,6 +99,14 @@ def _calling_with(options: Any) -> Iterator[None]:
 
 
 def _config() -> Any:
-    """TensorFlow's settings, as the user has made them."""
+    """TensorFlow's settings as the user has made them, less the passes that do not pay on a CPU."""
     usual = context.context().function_call_options.config_proto_serialized
-    return config_pb2.ConfigProto.FromString(usual)
+    config = config_pb2.ConfigProto.FromString(usual)
+    if not tf.config.get_visible_devices("GPU"):
+        # These are over half of the time that preparing takes, and remove one op in a hundred.
+        passes = config.graph_options.rewrite_options
+        passes.meta_optimizer_iterations = passes.ONE
+        passes.memory_optimization = passes.NO_MEM_OPT
+        passes.layout_optimizer = passes.OFF
+        passes.disable_tfg_optimizer = True
+    return config
