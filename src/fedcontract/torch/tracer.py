@@ -18,11 +18,13 @@ from fedcontract.torch.stored.flow import Flow
 from fedcontract.torch.stored.graphs import Graph, Node, Ref
 from fedcontract.torch.tracing import stand_ins
 from fedcontract.torch.tracing.inlining import Inlining, as_tensor
+from fedcontract.torch.tracing.narrowing import narrowed
 from fedcontract.torch.tracing.patches import patched
 from fedcontract.torch.tracing.recorder import Recorder
-from fedcontract.torch.tracing.samples import SAMPLES
+from fedcontract.torch.tracing.samples import SAMPLES, Shapes
 from fedcontract.torch.tracing.sizes import SYMBOLS
 from fedcontract.torch.tracing.stand_ins import RefusalError, StandIn
+from fedcontract.torch.tracing.unbinding import unbound
 from fedcontract.tracing.context import use_context
 from fedcontract.tracing.signatures import Definition
 from fedcontract.types import containers
@@ -121,11 +123,21 @@ def _trace(definition: Definition, recorder: Recorder) -> tuple[Graph, Type]:
     _refuse_lost_effects(whole, flow, needed, recorder.captured)
     sample = SAMPLES[recorder.followed[0]]
     graph = attrs.evolve(
-        whole.keeping(needed),
+        _cheaper(whole, needed, recorder.shapes()),
         sample_sizes=[size for part in parts for size in sample.unknown_sizes(part)],
         sparse_masks=sample.sparse_masks,
     )
     return graph, _type_of(result)
+
+
+def _cheaper(whole: Graph, needed: Sequence[Node], shapes: Shapes | None) -> Graph:
+    """The graph of the needed nodes, rewritten to give the same with less work."""
+    graph = whole.keeping(needed)
+    if shapes is None:
+        return graph
+    kept = [*range(whole.inputs), *(value for node in needed for value in node.outputs)]
+    shapes = {new: shapes[old] for new, old in enumerate(kept) if old in shapes}
+    return narrowed(unbound(graph, shapes), shapes)
 
 
 def _refuse_lost_effects(

@@ -10,6 +10,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -20,7 +21,7 @@ from fedcontract.torch.stored.flow import Flow
 from fedcontract.torch.stored.graphs import Graph, Node, Ref, items_of, map_items
 from fedcontract.torch.stored.shapes import Spec
 from fedcontract.torch.tracing.rewrites import REWRITES
-from fedcontract.torch.tracing.samples import SAMPLES
+from fedcontract.torch.tracing.samples import SAMPLES, Shapes
 from fedcontract.torch.tracing.sizes import SYMBOLS, Size
 from fedcontract.torch.tracing.stand_ins import RealTensors, StandIn, insisting, refuse
 from fedcontract.types.algebra import TensorType
@@ -54,6 +55,7 @@ class Recorder(TorchDispatchMode):
         self._captured: dict[int, tuple[torch.Tensor, StandIn, Array]] = {}
         self._varying: set[int] = set()  # The values whose sizes may depend on the argument.
         self._checked: set[int] = set()
+        self._specs: dict[int, dict[int, Spec]] = {}
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -84,6 +86,15 @@ class Recorder(TorchDispatchMode):
         """The values of the tensors from outside the function."""
         return [stand_in.value for _, stand_in, _ in self._captured.values()]
 
+    def shapes(self) -> Shapes | None:
+        """The shapes of all tensors, unless too few samples are left to tell which sizes vary."""
+        if len(self.alive) < len(SAMPLES):
+            return None
+        return {
+            value: np.array([spec.shape for spec in specs.values()], np.int64)
+            for value, specs in self._specs.items()
+        }
+
     def input(self, part: TensorType) -> StandIn:
         """A stand-in for the next part of the argument."""
         specs = {at: sample.spec(part) for at, sample in enumerate(SAMPLES)}
@@ -111,7 +122,8 @@ class Recorder(TorchDispatchMode):
             return given["self"]
         if name in REWRITES:
             with self:
-                return REWRITES[name](**given)
+                if (rewritten := REWRITES[name](**given)) is not NotImplemented:
+                    return rewritten
         if name in _REPLACED:
             name = _REPLACED[name]
             given = {key: x for key, x in given.items() if key in ops.named(name).parameters}
@@ -310,7 +322,7 @@ class Recorder(TorchDispatchMode):
             samples = {sample: spec.shape[axis] for sample, spec in specs.items()}
             if len(set(samples.values())) > 1:
                 sizes[axis] = Size(self, samples, ops.SIZE, (Ref(value), axis)).symbol()
-        tensor = StandIn.of(dtype, sizes)
+        tensor, self._specs[value] = StandIn.of(dtype, sizes), specs
         tensor.recorder, tensor.value, tensor.specs = self, value, specs
         tensor.wants_grad = wants_grad and dtype.is_floating_point
         return tensor

@@ -1,7 +1,11 @@
-"""Ops of ordinary models whose own kernels trust their arguments, written with listed ops."""
+"""Ops of ordinary models that are stored as other ops.
+
+Most of their own kernels trust their arguments. A rewrite may decline with `NotImplemented`.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -60,8 +64,16 @@ def _max_unpool2d(self: Tensor, indices: Tensor, output_size: Sequence[Any]) -> 
     return planes.view(*self.shape[:-2], *output_size)
 
 
+def _pooled_mean(self: Tensor, dim: Any, keepdim: bool = False, dtype: Any = None) -> Any:
+    """The same bits. The gradient of `mean` is a whole feature map, and in the wrong layout."""
+    if self.ndim != 4 or self.dtype != torch.float32 or dtype or len(dim or ()) != 2:
+        return NotImplemented
+    return self.sum(dim, keepdim) / math.prod(self.shape[axis] for axis in dim)
+
+
 REWRITES: dict[str, Callable[..., Any]] = {
     "affine_grid_generator": _affine_grid,
+    "mean.dim": _pooled_mean,
     "max_unpool2d": _max_unpool2d,
     "embedding_bag.padding_idx": _embedding_bag,
     "_weight_norm": _weight_norm,

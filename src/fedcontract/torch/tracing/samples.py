@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from fedcontract.torch.stored.shapes import Spec
 from fedcontract.torch.tensors import torch_dtype
 from fedcontract.types.algebra import TensorType
+from fedcontract.types.parts import Array
+
+# For each tensor of a graph, its shapes: a row for each sample.
+Shapes = Mapping[int, Array]
 
 
 class Sample(NamedTuple):
@@ -39,3 +44,9 @@ SAMPLES = (
     *(Sample(4, 6), Sample(7, 7, sparse_masks=True), Sample(4, 64), Sample(960, 960)),
     *(Sample(1, 7), Sample(7, 1), Sample(1, 1)),
 )
+
+
+def fixed_size(shapes: Array, axis: int) -> int | None:
+    """The size of a tensor's axis, if it is the same in every sample."""
+    first, *others = shapes[:, axis].tolist()
+    return first if set(others) <= {first} else None
