@@ -16,12 +16,20 @@ from torch_leaves.plain_fed_avg import Apply, clients_of, wrapped
 import fedcontract as fc
 from fedcontract.fingerprints.arrays import seal
 from fedcontract.torch import devices
+from fedcontract.torch.fused import machines
+from fedcontract.torch.fused.replay import caller
 from fedcontract.torch.leaf import TorchLeaf
 from fedcontract.torch.tensors import to_tensor
 
 SIZES = [(4, 3), (2,), (), (3, 3, 2)] * 4  # A chunk has two of these clients.
 CLIENTS = clients_of(lambda rows: (torch.randn(rows, 3), torch.randint(2, (rows,))), SIZES)
 ROW = fc.TensorType(np.float32, [2])
+
+
+@pytest.fixture(autouse=True)
+def early_replays(monkeypatch):
+    """The second batch of each shape is replayed, so that few batches show what many would."""
+    monkeypatch.setattr(caller, "USES_BEFORE_RECORDING", 1)
 
 
 @contextlib.contextmanager
@@ -76,36 +84,58 @@ def letters(**options):
     return Apply(lambda _, x: (x > 0).long()), nn.Embedding(2, 4, **options)
 
 
-ONE_CALL = {
-    "dense": lambda: [nn.Linear(3, 12), Apply(lambda _, x: 2 * x.tanh())],
+REPLAYED = {
+    "dense": lambda: [nn.Linear(3, 12), Apply(lambda _, x: 2 * x.tanh()), nn.Dropout()],
     "attention": lambda: [*letters(), nn.TransformerEncoderLayer(4, 2, 8, 0, batch_first=True)],
-    "convolution": lambda: [
-        *(nn.Linear(3, 16), nn.Unflatten(1, (1, 4, 4)), nn.Conv2d(1, 3, 3, padding=1)),
-        *(nn.GroupNorm(3, 3), nn.MaxPool2d(2)),
-    ],
-}
-OP_BY_OP = {
-    "idle weight": lambda: [nn.Linear(3, 12), Apply(lambda _, x: x, idle=nn.Linear(1, 1))],
-    "sparse gradient": lambda: letters(sparse=True),
     "dropped attention": lambda: [
         *letters(),
         nn.TransformerEncoderLayer(4, 2, 8, batch_first=True),
     ],
+    "convolution": lambda: [
+        *(nn.Linear(3, 16), nn.Unflatten(1, (1, 4, 4)), nn.Conv2d(1, 3, 3, padding=1)),
+        *(nn.GroupNorm(3, 3), nn.BatchNorm2d(3), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
+    ],
+    "recurrent": lambda: [
+        *letters(),
+        Apply(lambda own, x: own.lstm(x)[0], lstm=nn.LSTM(4, 4, batch_first=True)),
+    ],
+    "idle weight": lambda: [nn.Linear(3, 12), Apply(lambda _, x: x, idle=nn.Linear(1, 1))],
+}
+OP_BY_OP = {
+    "sparse gradient": lambda: letters(sparse=True),
+    "sizes from values": lambda: [nn.Linear(3, 12), Apply(lambda _, x: x + x[x > 0].sum())],
 }
 
 
-@pytest.mark.parametrize("kind", ONE_CALL | OP_BY_OP)
-def test_a_pass_at_a_known_shape_is_one_call_if_its_ops_allow_it(monkeypatch, kind):
-    process = process_of(*(ONE_CALL | OP_BY_OP)[kind](), nn.Flatten(), nn.Linear(12, 2))
+@pytest.mark.parametrize("kind", REPLAYED | OP_BY_OP)
+def test_a_step_at_a_known_shape_is_one_call_if_its_ops_allow_it(monkeypatch, kind):
+    process = process_of(*(REPLAYED | OP_BY_OP)[kind](), nn.Flatten(), nn.Linear(12, 2))
     with running(fuse=False):
         expected = process.next(process.initialize(), CLIENTS[:4])
-    names, call = [], TorchLeaf.graph_and_results
-    monkeypatch.setattr(
-        TorchLeaf, "graph_and_results", lambda x, *rest: names.append(x.name) or call(x, *rest)
-    )
+    names, call = [], TorchLeaf.call
+    monkeypatch.setattr(TorchLeaf, "call", lambda x, *rest: names.append(x.name) or call(x, *rest))
     with running(workers=1):
         fc.testing.assert_values_equal(process.next(process.initialize(), CLIENTS[:4]), expected)
-    assert names.count("train") == (3 if kind in ONE_CALL else 6)  # Six batches, of three sizes.
+    assert names.count("train") == (3 if kind in REPLAYED else 6)  # Six batches, of three sizes.
+
+
+@pytest.mark.parametrize("options", [{}, {"momentum": 0.9}])
+def test_a_replayed_step_takes_in_the_optimizer_and_leaves_the_state_alone(monkeypatch, options):
+    model = wrapped(nn.Linear(3, 2), nn.CrossEntropyLoss(), CLIENTS)
+    process = fc.learning.algorithms.build_weighted_fed_avg(
+        model, fc.learning.optimizers.build_sgdm(0.1, **options)
+    )
+    state = process.initialize()
+    with running(fuse=False):
+        expected = process.next(state, CLIENTS)
+    process.next(state, CLIENTS)
+    updates, subtract = [], machines._FOR_EACH["subtract"]
+    monkeypatch.setitem(
+        machines._FOR_EACH, "subtract", lambda *x: updates.append(x) or subtract(*x)
+    )
+    fc.testing.assert_values_equal(process.next(state, CLIENTS), expected)
+    assert len(updates) <= len(CLIENTS)  # For each client's change, and none for its batches.
+    fc.testing.assert_values_equal(state, process.initialize())
 
 
 @pytest.mark.parametrize("rows", [1, 3])

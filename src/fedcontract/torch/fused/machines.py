@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ import torch
 from torch import Tensor
 
 from fedcontract.compiler.machine import Body
+from fedcontract.compiler.plan import Block, Slot
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
 from fedcontract.torch import arithmetic
-from fedcontract.torch.fused import native
+from fedcontract.torch.fused import updates
+from fedcontract.torch.fused.replay.caller import Caller
 from fedcontract.torch.fused.routine import RoutineMachine
 from fedcontract.torch.leaf import TorchLeaf
 from fedcontract.torch.tensors import to_array, to_tensor
@@ -36,10 +39,6 @@ class HostMachine(RoutineMachine):
     NumPy's, on the same memory. Sequences hold arrays.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._callers: dict[Leaf, native.Caller] = {}
-
     def arithmetic(self, op: Arithmetic, *operands: Any) -> Any:
         return op.evaluate(*map(on_host, operands))
 
@@ -53,16 +52,41 @@ class HostMachine(RoutineMachine):
 
     def leaf(self, leaf: Leaf, parts: Sequence[Any], seed: Any) -> Sequence[Any]:
         assert isinstance(leaf, TorchLeaf)
-        if leaf not in self._callers:
-            self._callers[leaf] = native.Caller(leaf)
-        results = self._callers[leaf](_tensors(parts), seed)
-        return [x.contiguous() if x.ndim else to_array(x) for x in results]
+        return _settled(leaf.call(_tensors(parts), seed))
 
     def transform(self, sequence: Elements, body: Body) -> Elements:
         return super().transform(sequence, lambda *parts: list(map(on_host, body(*parts))))
 
     def unstack(self, tensor: Any) -> Elements:
         return super().unstack(on_host(tensor))
+
+
+class ReplayingMachine(HostMachine):
+    """Gives the same bits, but makes one call for a leaf, or for all of a training step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._usual = HostMachine()
+        self._caller = functools.cache(Caller)
+        self._split = functools.cache(updates.split)
+
+    def run(self, block: Block, arguments: Sequence[Any], outer: Mapping[Slot, Any]) -> list[Any]:
+        if (parts := self._split(block)) is None:
+            return super().run(block, arguments, outer)
+        before, step, update, rest = parts
+        values = dict(zip(before.results, super().run(before, arguments, outer), strict=True))
+        inputs = [values[slot] for slot in step.inputs]
+        assert isinstance(step.op, TorchLeaf)
+        seed = inputs.pop() if step.op.is_random else None
+        free = _tensors([values[slot] for slot in update.free])
+        if (results := self._caller(step.op, update)(_tensors(inputs), seed, free)) is None:
+            return self._usual.run(rest, (), values)
+        values.update(zip(update.results, results, strict=True))
+        return [values[slot] for slot in block.results]
+
+    def leaf(self, leaf: Leaf, parts: Sequence[Any], seed: Any) -> Sequence[Any]:
+        results = self._caller(leaf)(inputs := _tensors(parts), seed)
+        return super().leaf(leaf, inputs, seed) if results is None else _settled(results)
 
 
 class DeviceMachine(HostMachine):
@@ -97,6 +121,10 @@ def on_device(part: Any) -> Any:
 def on_host(part: Any) -> Any:
     """An array in place of a tensor."""
     return to_array(part) if type(part) is Tensor else part
+
+
+def _settled(results: Sequence[Tensor]) -> list[Any]:
+    return [x.contiguous() if x.ndim else to_array(x) for x in results]
 
 
 def _tensors(parts: Sequence[Any]) -> list[Tensor]:

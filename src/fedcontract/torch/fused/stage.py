@@ -14,7 +14,7 @@ from fedcontract.fusion.driver import ChunkResult, EagerLoop, Fuser, Runner
 from fedcontract.fusion.loop import Chunk, Results
 from fedcontract.ir import forks
 from fedcontract.torch import devices
-from fedcontract.torch.fused.machines import DeviceMachine, HostMachine, on_device, on_host
+from fedcontract.torch.fused.machines import DeviceMachine, ReplayingMachine, on_device, on_host
 
 # One client's activations may fill a GPU, and a machine has many more workers than GPUs.
 _DEVICE = forks.Lock()
@@ -26,10 +26,10 @@ class TorchFuser(Fuser):
     def compile(self, stage: ClientStage, layout: None) -> Runner:
         if devices.is_accelerator():
             return functools.partial(_run_on_device, DeviceMachine())
-        return functools.partial(_run_on_host, HostMachine())
+        return functools.partial(_run_on_host, ReplayingMachine())
 
 
-def _run_on_host(machine: HostMachine, chunk: Chunk) -> ChunkResult:
+def _run_on_host(machine: ReplayingMachine, chunk: Chunk) -> ChunkResult:
     return _Loop(chunk, machine).result()
 
 

@@ -1,4 +1,4 @@
-"""A native pass runs in PyTorch's C++ interpreter, which must agree with ours on any graph."""
+"""A replay of recorded kernels must agree with our interpreter on any graph, and on other data."""
 
 import random
 
@@ -12,7 +12,7 @@ from torch_leaves.leaves import ROWS, rows
 import fedcontract as fc
 from fedcontract.ir.failures import LeafError
 from fedcontract.torch import graph_pb2 as pb
-from fedcontract.torch.fused import native
+from fedcontract.torch.fused.replay import caller
 from fedcontract.torch.leaf import TorchLeaf
 from fedcontract.torch.stored import ops
 
@@ -35,24 +35,27 @@ def attend(x, weight):
     return loss, fc.torch.gradients(loss, [weight])
 
 
-def outcome(call, count):
-    inputs = [torch.tensor(rows(count)), torch.tensor(rows(4))]
+def outcome(call, count, seed):
+    """The bits of the results, or None. Each seed has data of its own."""
+    given = [np.cos(rows(count) * seed), np.sin(rows(4) + seed)]
+    inputs = list(map(torch.tensor, given))
     try:
-        results = [(x.dtype, x.shape, x.numpy().tobytes()) for x in call(inputs, np.int64(7))]
-    except LeafError as error:
-        results = str(error)
-    assert [x.tolist() for x in inputs] == [rows(count).tolist(), rows(4).tolist()]
-    return results
+        results = call(inputs, np.int64(seed))
+    except LeafError:
+        results = None
+    assert [x.tolist() for x in inputs] == [x.tolist() for x in given]
+    return results and [(x.dtype, x.shape, x.numpy().tobytes()) for x in results]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("function", [step, attend])
-def test_a_mutated_graph_gives_the_same_bits_or_the_same_error(monkeypatch, function):
-    native_ops = [name for name in mutations.OPS if ops.family_of(name) in native._FAMILIES]
-    monkeypatch.setattr(mutations, "OPS", native_ops)
+def test_a_mutated_graph_gives_the_same_bits_or_is_not_replayed(monkeypatch, function):
+    replayed = [name for name in mutations.OPS if ops.family_of(name) in caller.FAMILIES]
+    monkeypatch.setattr(mutations, "OPS", replayed)
+    monkeypatch.setattr(caller, "USES_BEFORE_RECORDING", 0)
     first = fc.torch.computation(function, ROWS, WEIGHT).body
     choices, compared = random.Random(0), 0
-    for _ in range(600):
+    for _ in range(300):
         payload = pb.Payload.FromString(first.payload)
         mutations.mutate(payload, choices)
         leaf = TorchLeaf(first.name, first.type_signature, payload.SerializeToString())
@@ -60,9 +63,10 @@ def test_a_mutated_graph_gives_the_same_bits_or_the_same_error(monkeypatch, func
             leaf.verify()
         except (TypeError, ValueError):
             continue
-        call = native.Caller(leaf)
-        for count in (3, 1, 0):
-            # The first call at each shape is our interpreter's.
-            assert outcome(call, count) == outcome(call, count), payload
-        compared += any(call._passes.values())
+        call = caller.Caller(leaf)
+        count = choices.choice((3, 3, 1, 0))
+        outcome(call, count, 7)
+        if found := outcome(call, count, 8):
+            assert found == outcome(leaf.call, count, 8), payload
+            compared += 1
     assert compared > 50
