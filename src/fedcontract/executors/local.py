@@ -25,8 +25,8 @@ class LocalExecutor(CompilingExecutor):
     """Runs each chunk of clients as one graph call, on `workers` threads: by default, one a core.
 
     With `fuse=False` it runs the same plan client by client and step by step. A stage with a
-    `python_computation` runs in as many processes, which last until `close`. A stage of JAX leaves
-    trains many clients at once with `vmap` if `vectorize`: by default, on an accelerator.
+    `python_computation` runs in as many processes, which last until `close`. A stage of JAX or
+    PyTorch leaves trains many clients at once if `vectorize`: by default, on an accelerator.
     """
 
     def __init__(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import jax
 
-_ASSUMED_MEMORY = 2**31  # A CPU reports no limit.
+from fedcontract.fusion.lanes import CPU_MEMORY
 
 
 def is_accelerator() -> bool:
@@ -20,4 +20,4 @@ def device_name() -> str:
 
 def memory() -> int:
     """The bytes that JAX may use on the device."""
-    return int((jax.devices()[0].memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY))
+    return int((jax.devices()[0].memory_stats() or {}).get("bytes_limit", CPU_MEMORY))

@@ -74,7 +74,8 @@ def _unsigned_quotient(dividend: Tensor, divisor: Tensor) -> Tensor:
 def _check(condition: Tensor, message: str) -> None:
     if type(condition) is not Tensor:  # It is being traced.
         torch.ops.aten._assert_async.msg(condition, message)
-    elif not condition:  # On a GPU, a failed assertion would end all later work in this process.
+    # On a GPU, a failed assertion would end all later work in this process.
+    elif not condition._is_all_true():  # Under `vmap`, this is one answer for all lanes.
         raise ValueError(message)
 
 
@@ -109,7 +110,7 @@ def _take(tensor: Tensor, indices: Tensor) -> Tensor:
     indices = indices.long()
     _check(((indices >= 0) & (indices < tensor.shape[0])).all(), "An index is out of bounds.")
     rows = tensor.index_select(0, indices.reshape(-1))
-    return rows.reshape(*indices.shape, *tensor.shape[1:])
+    return rows.reshape((*indices.shape, *tensor.shape[1:]))
 
 
 def _sum(op: Arithmetic, tensor: Tensor) -> Tensor:

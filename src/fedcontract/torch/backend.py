@@ -43,6 +43,11 @@ class TorchBackend(Backend):
 
         return [TorchFuser()]
 
+    def vectorizer(self) -> Fuser:
+        from fedcontract.torch.vectorize.stage import TorchVectorizer
+
+        return TorchVectorizer()
+
     def divide_threads(self, chunks: int) -> Callable[[], None]:
         from fedcontract.torch import threads
 

@@ -6,6 +6,12 @@ import functools
 
 import torch
 
+from fedcontract.fusion.lanes import CPU_MEMORY
+from fedcontract.ir import forks
+
+# One client's activations may fill a GPU, and a machine has many more workers than GPUs.
+LOCK = forks.Lock()
+
 
 @functools.cache
 def device() -> torch.device:
@@ -18,6 +24,14 @@ def device() -> torch.device:
 def is_accelerator() -> bool:
     """Whether that device has a memory of its own."""
     return device().type != "cpu"
+
+
+def memory() -> int:
+    """The bytes that the device has, whether or not they are free."""
+    chosen = device()
+    if chosen.type != "cuda":
+        return CPU_MEMORY
+    return int(torch.cuda.get_device_properties(chosen).total_memory)
 
 
 def device_name() -> str:

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fedcontract.compiler.plan import Aggregate, Block, ClientStage, Slot, distinct
+from fedcontract.compiler.plan import Aggregate, ClientStage, Slot
+from fedcontract.fusion.lanes import is_elementwise, own_steps
 from fedcontract.fusion.loop import Chunk, ClientLoop, Results
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.jax import arithmetic
@@ -88,24 +89,23 @@ class _LaneLoop(ClientLoop):
         """Map the clients' own steps over the lanes, then take the lanes into each aggregate."""
         stage, shared = self.chunk.stage, self.chunk.shared
         is_active = jnp.arange(self._width) < self.chunk.count - first
-        read = [slot for each in stage.aggregates for slot in each.accumulate.free]
-        needed = distinct(slot for slot in (*read, *stage.outputs) if slot not in shared)
+        steps = own_steps(stage, shared)
 
         def in_this_turn(lanes: Any) -> Any:
             return jax.lax.dynamic_slice_in_dim(lanes, first, self._width)
 
         def run_client(lane: Sequence[Any], is_active: Any) -> Any:
             machine = JaxMachine(is_active)
-            results = machine.run(Block((), stage.local, needed), (), self._unpack(lane))
+            results = machine.run(steps, (), self._unpack(lane))
             return machine.failed & is_active, results
 
         lanes = jax.tree.map(in_this_turn, self._packed)
         failed, results = jax.vmap(run_client)(lanes, is_active)
-        values = dict(zip(needed, results, strict=True))
+        values = dict(zip(steps.results, results, strict=True))
         remaining, renewed = iter(totals), list[Any]()
         for aggregate in stage.aggregates:
             so_far = [next(remaining) for _ in aggregate.zero.results]
-            add = _reduce if _is_elementwise(aggregate, values) else _accumulate
+            add = _reduce if is_elementwise(aggregate, values) else _accumulate
             fails, so_far = add(aggregate, so_far, shared, values, is_active)
             # An aggregate that a failed lane has spoiled says nothing about the other lanes.
             failed, renewed = failed | (fails & ~failed.any()), [*renewed, *so_far]
@@ -114,10 +114,6 @@ class _LaneLoop(ClientLoop):
 
 def _lane(packed: Any, index: Any) -> Any:
     return jax.tree.map(lambda x: x[index], packed)
-
-
-def _is_elementwise(aggregate: Aggregate, values: Values) -> bool:
-    return aggregate.kind in ("sum", "min", "max") and aggregate.inputs[0] in values
 
 
 def _reduce(

@@ -16,6 +16,7 @@ from jax.extend import core
 from fedcontract.compiler.machine import EagerMachine
 from fedcontract.compiler.plan import ClientStage, Slot
 from fedcontract.fusion.driver import ChunkError, Fuser, NotFusableError, Program
+from fedcontract.fusion.lanes import budget_of, fitting, longest_first
 from fedcontract.fusion.loop import Chunk, Results
 from fedcontract.ir.failures import ComputationError
 from fedcontract.jax import devices
@@ -25,10 +26,7 @@ from fedcontract.jax.vectorize.layouts import Layout, Sequences, laid_out
 from fedcontract.types.algebra import SequenceType
 from fedcontract.types.parts import Array
 
-_MOST_LANES = 1024
 _FEWEST_LANES = 32
-# So much work fills a device. Any more would only add to the cost of a small cohort.
-_ENOUGH_BYTES = 2**30
 
 _log = logging.getLogger("fedcontract")
 
@@ -91,8 +89,8 @@ def _run_groups(signature: _Signature, compiled: Any, lanes: int, chunk: Chunk) 
         plain = jax.device_put(plain)
     machine, totals, suspects = EagerMachine(), None, list[int]()
     outputs: list[list[Any]] = [[None] * chunk.count for _ in stage.outputs]
-    may_sort = signature.vectorize and all(x.kind != "custom" for x in stage.aggregates)
-    for group in clients.groups(clients.order(may_sort=may_sort), lanes, table.capacity):
+    order = longest_first(stage, clients.lengths()) if signature.vectorize else range(chunk.count)
+    for group in clients.groups(order, lanes, table.capacity):
 
         def call(words: Any, starts: Array, group: Sequence[int] = group) -> Any:
             return compiled(words, plain, clients.pack(group, lanes, starts), np.int32(len(group)))
@@ -117,12 +115,11 @@ class _Clients:
         self._columns, self._count = columns, count
         self._sequences = [(x, values) for x, values in columns if isinstance(x, Sequences)]
 
-    def order(self, *, may_sort: bool) -> Sequence[int]:
-        """Sort the clients by length if allowed, since lanes run together wait for the longest."""
-        if not (may_sort and self._sequences):
-            return range(self._count)
-        lengths = [len(rows.bounds) for rows in self._sequences[0][1]]
-        return sorted(range(self._count), key=lengths.__getitem__, reverse=True)
+    def lengths(self) -> list[int]:
+        """How many elements each client has in its first sequence."""
+        if not self._sequences:
+            return [0] * self._count
+        return [len(rows.bounds) for rows in self._sequences[0][1]]
 
     def groups(self, order: Sequence[int], lanes: int, capacity: int) -> Iterator[list[int]]:
         """As many clients at a time as there are lanes, and as fit the table."""
@@ -172,19 +169,14 @@ def _compile(stage: ClientStage, signature: _Signature) -> tuple[Any, int]:
         return run.trace(words, plain, blank.pack([], lanes, np.zeros(0, np.int64)), np.int32(0))
 
     one = trace(1, 1).jaxpr
-    budget = min(_ENOUGH_BYTES, devices.memory() // 4)
-    width = _fitting(budget, _bytes_made(one.jaxpr), _MOST_LANES) if signature.vectorize else 1
+    budget = budget_of(devices.memory())
+    width = fitting(budget, _bytes_made(one.jaxpr)) if signature.vectorize else 1
     outputs = one.out_avals[len(stage.step.parameters) : -1]
     each = sum(map(_bytes, [*one.in_avals[1 + len(plain) :], *outputs]))
-    lanes = max(width, _fitting(budget // _FEWEST_LANES, each, _FEWEST_LANES))
+    lanes = max(width, fitting(budget // _FEWEST_LANES, each, _FEWEST_LANES))
     compiled = trace(lanes, width).lower().compile()
     _log.debug("fuse: compiled a stage for %d lanes, %d at once", lanes, width)
     return compiled, lanes
-
-
-def _fitting(budget: int, each: int, most: int) -> int:
-    """How many items of `each` bytes fit a budget, as a power of two from 1 to `most`."""
-    return 1 << (max(1, min(most, budget // max(each, 1))).bit_length() - 1)
 
 
 def _bytes(aval: Any) -> int:

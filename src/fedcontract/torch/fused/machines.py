@@ -23,7 +23,7 @@ from fedcontract.torch.leaf import TorchLeaf
 from fedcontract.torch.tensors import to_array, to_tensor
 from fedcontract.types.parts import Array, Elements
 
-_FOR_EACH: dict[str, Callable[..., Sequence[Tensor]]] = {
+FOR_EACH: dict[str, Callable[..., Sequence[Tensor]]] = {
     "add": torch._foreach_add,
     "subtract": torch._foreach_sub,
     "multiply": torch._foreach_mul,
@@ -45,9 +45,9 @@ class HostMachine(RoutineMachine):
     def for_each(self, op: Arithmetic, count: int, *operands: Any) -> Sequence[Any]:
         lefts, rights = operands[:count], operands[count:]
         if Tensor in map(type, operands) and len(rights) == count:
-            return _FOR_EACH[op.name](_tensors(lefts), _tensors(rights))
+            return FOR_EACH[op.name](_tensors(lefts), _tensors(rights))
         if Tensor in map(type, lefts) and not isinstance(rights[0], Tensor):
-            return _FOR_EACH[op.name](_tensors(lefts), float(rights[0]))
+            return FOR_EACH[op.name](_tensors(lefts), float(rights[0]))
         return [self.arithmetic(op, *pair) for pair in zip(lefts, itertools.cycle(rights))]
 
     def leaf(self, leaf: Leaf, parts: Sequence[Any], seed: Any) -> Sequence[Any]:

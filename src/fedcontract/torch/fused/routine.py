@@ -29,6 +29,11 @@ class RoutineMachine(EagerMachine):
             self._routines[block] = _Routine(block, self)
         return self._routines[block](arguments, outer)
 
+    def function_of(self, step: Step) -> Callable[..., Any]:
+        """A step of arithmetic, as a function of its operands."""
+        assert isinstance(step.op, Arithmetic)
+        return functools.partial(self.arithmetic, step.op)
+
     @abc.abstractmethod
     def for_each(self, op: Arithmetic, count: int, *operands: Any) -> Sequence[Any]:
         """`op` on the first `count` operands, with as many others or with one scalar."""
@@ -97,7 +102,7 @@ class _Routine:
         if not isinstance(step.op, Arithmetic):
             function = functools.partial(_run_step, machine, step)
         elif len(group) == 1:
-            function, target = functools.partial(machine.arithmetic, step.op), registers.start
+            function, target = machine.function_of(step), registers.start
         else:
             function = functools.partial(machine.for_each, step.op, len(group))
             sides = sorted(zip(*(x.inputs for x in group), strict=True), key=_are_scalars)

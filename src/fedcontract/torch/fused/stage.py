@@ -12,12 +12,8 @@ from fedcontract.compiler.plan import ClientStage, Slot
 from fedcontract.compiler.profiling import section
 from fedcontract.fusion.driver import ChunkResult, EagerLoop, Fuser, Runner
 from fedcontract.fusion.loop import Chunk, Results
-from fedcontract.ir import forks
 from fedcontract.torch import devices
 from fedcontract.torch.fused.machines import DeviceMachine, ReplayingMachine, on_device, on_host
-
-# One client's activations may fill a GPU, and a machine has many more workers than GPUs.
-_DEVICE = forks.Lock()
 
 
 class TorchFuser(Fuser):
@@ -34,7 +30,7 @@ def _run_on_host(machine: ReplayingMachine, chunk: Chunk) -> ChunkResult:
 
 
 def _run_on_device(machine: DeviceMachine, chunk: Chunk) -> ChunkResult:
-    with _DEVICE:
+    with devices.LOCK:
         shared = {slot: on_device(value) for slot, value in chunk.shared.items()}
         return _DeviceLoop(attrs.evolve(chunk, shared=shared), machine).result()
 

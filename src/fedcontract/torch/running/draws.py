@@ -51,6 +51,9 @@ def _kept(like: Tensor, rate: float, generator: Any, shape: Any = None) -> Tenso
     if not 0 <= rate <= 1:
         raise ValueError(f"A rate of dropout must be between 0 and 1, but got {rate}.")
     mask = torch.empty_like(like) if shape is None else like.new_empty(shape)
+    if callable(generator):  # It stands for those of many clients, and fills the mask itself.
+        filled: Tensor = generator(mask, 1 - rate)
+        return filled
     return mask.bernoulli_(1 - rate, generator=generator)
 
 

@@ -1,0 +1,153 @@
+"""A leaf for many lanes: its graph runs once under `vmap`, and autograd runs outside of that."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+from torch import Tensor
+
+from fedcontract.torch import devices
+from fedcontract.torch.leaf import TorchLeaf
+from fedcontract.torch.running.interpreter import Interpreter
+from fedcontract.torch.stored import ops, shapes
+from fedcontract.torch.stored.graphs import Graph, Node
+from fedcontract.torch.tensors import CPU, to_tensor
+from fedcontract.torch.vectorize import rules
+from fedcontract.torch.vectorize.mapping import mapped, outside, underlying, varies
+from fedcontract.torch.vectorize.masks import Layout, Masks, layouts_of_masks
+from fedcontract.torch.vectorize.values import Lanes, member, upload
+
+_MOST_SHAPES = 256
+
+
+class Pass(NamedTuple):
+    """How a leaf runs at some shapes, and the bytes that it then makes for each lane."""
+
+    graph: Graph
+    masks: Sequence[Layout]
+    size: int
+
+
+class LaneLeaf:
+    """Gives what `leaf.call` gives, for each lane.
+
+    The first lane of each new shape also runs alone. That picks the graph, and makes the checks
+    that depend on how one client's tensors are laid out.
+    """
+
+    def __init__(self, leaf: TorchLeaf) -> None:
+        self._leaf = leaf
+        graphs, arrays = leaf.stored
+        self._constants = [to_tensor(array) for array in arrays]
+        self._interpreters = {
+            graph: _LaneInterpreter(rules.rewritten(graph), self._constants, devices.device())
+            for graph in graphs
+        }
+        # Only the host reads a seed, and to fetch it back would wait for the device.
+        nodes = [node for graph in graphs for node in graph.nodes if node.op.name != ops.SEED]
+        self._on_device = {value for node in nodes for value in node.inputs()}
+        self._on_device.update(value for graph in graphs for value in graph.results)
+        self._passes: dict[object, Pass] = {}
+
+    def pass_for(self, parts: Sequence[Any]) -> Pass:
+        """The pass for the shapes of these parts."""
+        key = tuple(x.rows.shape[1:] if type(x) is Lanes else x.shape for x in parts)
+        if key not in self._passes:
+            if len(self._passes) >= _MOST_SHAPES:
+                self._passes.clear()
+            self._passes[key] = self._rehearsed([member(part, 0) for part in parts])
+        return self._passes[key]
+
+    def alone(self, parts: Sequence[Any], seed: Any) -> list[Tensor]:
+        """The results for one client."""
+        return self._leaf.call([x.contiguous() for x in self._tensors(parts)], seed)
+
+    def together(self, rehearsed: Pass, parts: Sequence[Any], seed: Any) -> list[Any]:
+        """The results for all lanes, given the pass for their shapes."""
+
+        def run(seed: Any, *inputs: Tensor) -> list[Tensor]:
+            results = self._interpreters[rehearsed.graph](inputs, Masks(rehearsed.masks, seed))
+            return self._leaf.checked_tensors(results)
+
+        return mapped(run, [seed if seed is None else _as_it_is(seed), *self._tensors(parts)])
+
+    def _tensors(self, parts: Sequence[Any]) -> list[Any]:
+        return [
+            _convert(part, upload) if at in self._on_device else _as_it_is(part)
+            for at, part in enumerate(parts)
+        ]
+
+    def _rehearsed(self, parts: Sequence[Any]) -> Pass:
+        inputs = [x.contiguous() for x in self._tensors(parts)]
+        graph, _ = self._leaf.graph_and_results(inputs, 0)
+        made = [x for node in graph.nodes if not node.op.viewed for x in node.outputs]
+        specs = shapes.results_of(
+            attrs.evolve(graph, results=made, sample_sizes=()),
+            [(x.dtype, tuple(x.shape)) for x in inputs],
+            self._leaf.stored[1],
+        )
+        size = sum(x.dtype.itemsize * math.prod(x.shape) for x in specs if type(x) is shapes.Spec)
+        # The backward pass makes about as much again.
+        return Pass(graph, layouts_of_masks(graph, self._constants, inputs), 2 * size)
+
+
+class _LaneInterpreter(Interpreter):
+    """Runs inside `mapped`. What is written to, or has a gradient, is each lane's own."""
+
+    def __init__(self, graph: Graph, constants: Sequence[Tensor], device: torch.device) -> None:
+        super().__init__(graph, constants, device)
+        self._writes = False  # The plain graph has shown that it writes to no argument.
+
+    def _prepare(self, value: int, *, is_shared: bool) -> None:
+        if self._flow.is_written(value):
+            self._step(_copied if is_shared else _varying, [value], value)
+        if value in self._sources:
+            self._step(_watched, [value], value)
+
+    def _add(self, node: Node) -> None:
+        if node.op.name == ops.SEED:
+            self._step(Masks.reseeded, [self._generator, *node.inputs()], self._generator)
+        else:
+            self._add_call(node)
+
+    def _call_of(self, node: Node) -> tuple[Callable[..., Any], list[int]]:
+        function, reads = super()._call_of(node)
+        is_gradient = node.op.name == ops.GRADIENTS
+        return functools.partial(_gradients, function) if is_gradient else function, reads
+
+
+def _copied(tensor: Tensor) -> Tensor:
+    with outside() as lanes:
+        return lanes.lanes(lanes.rows(tensor).clone(memory_format=torch.contiguous_format))
+
+
+def _varying(tensor: Tensor) -> Tensor:
+    return tensor if varies(tensor) else _copied(tensor)
+
+
+def _watched(tensor: Tensor) -> Tensor:
+    with outside() as lanes:
+        rows = lanes.rows(tensor)
+        return lanes.lanes(rows if rows.requires_grad else rows.detach().requires_grad_())
+
+
+def _gradients(differentiate: Any, scalar: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """No lane's scalar depends on another's tensors, so their sum has all lanes' gradients."""
+    with outside() as lanes:
+        with torch.enable_grad():
+            total = lanes.rows(scalar).sum()
+        return list(map(lanes.lanes, differentiate(total, list(map(underlying, tensors)))))
+
+
+def _convert(value: Any, function: Callable[[Any], Tensor]) -> Any:
+    return Lanes(function(value.rows)) if type(value) is Lanes else function(value)
+
+
+def _as_it_is(value: Any) -> Any:
+    """A value as tensors, on the host or the device that has it."""
+    return _convert(value, lambda x: x if type(x) is Tensor else to_tensor(x, CPU))

@@ -1,0 +1,116 @@
+"""Where `vmap` alone would not do what a leaf's graph does: other ops in their place, or a refusal.
+
+An op that `vmap` itself refuses needs no mention, since its step then runs lane by lane.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from fedcontract.torch.stored import listed, ops
+from fedcontract.torch.stored.flow import Flow
+from fedcontract.torch.stored.graphs import Graph, Node
+from fedcontract.torch.vectorize.mapping import outside, varies
+
+# Whether these copy depends on how a tensor is laid out, which the axis of the lanes changes.
+_MAY_COPY = frozenset(
+    {"contiguous", "einsum", "flatten", "ravel", "reshape", "reshape_as", "to", "view", "view_as"}
+)
+
+
+def obstacles(graph: Graph) -> Iterator[str]:
+    """What keeps a graph from running on lanes, as a profile words it."""
+    flow, maybe_copies = Flow(graph), list[int]()
+    for node in graph.nodes:
+        family = node.op.family
+        if family in listed.RECURRENT:
+            yield f"{family}, whose fused kernel takes one client's weights"
+        elif family in listed.DRAWS:
+            yield f"{family}, a random op other than dropout"
+        elif family == "index_fill":
+            yield f"{family}, where a bad index would reach another client"
+        elif node.op.name == ops.GRADIENTS and any(map(flow.is_written, node.inputs("tensors"))):
+            yield "a gradient for a tensor that is written to"
+        elif node.written() and any(flow.sharing(node.written(), maybe_copies)):
+            yield f"{node.op.name}, which writes to what may be a view or a copy"
+        elif family in _MAY_COPY:
+            maybe_copies += node.outputs
+
+
+def rewritten(graph: Graph) -> Graph:
+    """The graph for lanes. It counts on the plain graph to have passed at the same shapes."""
+    nodes = [_with_rule(node) for node in graph.nodes if node.op.name != ops.LAYOUT]
+    return attrs.evolve(graph, nodes=nodes)
+
+
+def _with_rule(node: Node) -> Node:
+    if (rule := _RULES.get(node.op.name)) is None:
+        return node
+    return attrs.evolve(node, op=attrs.evolve(node.op, function=rule))
+
+
+def _require(condition: Tensor, message: str) -> tuple[()]:
+    if not condition.bool()._is_all_true():
+        raise ValueError(message)
+    return ()
+
+
+def _embedding(
+    weight: Tensor, indices: Tensor, padding: int, scale_by_frequency: bool, _: bool
+) -> Tensor:
+    """`vmap` puts the lanes' tables end to end, and shifts each lane's indices to its own."""
+    if not varies(weight):
+        return torch.embedding(weight, indices)
+    # So a bad index must become one that no shift makes good, and only one lane would have padding.
+    is_valid = indices.clamp(0, len(weight) - 1) == indices
+    safe = indices.where(is_valid, torch.iinfo(indices.dtype).min)
+    rows = torch.embedding(weight, safe, -1, scale_by_frequency)
+    return rows if padding < 0 else rows.where((indices != padding)[..., None], rows.detach())
+
+
+def _one_hot(indices: Tensor, classes: int) -> Tensor:
+    """`vmap` gives zeros for a class that does not exist, where this raises an error."""
+    return indices.new_zeros(*indices.shape, classes).scatter(-1, indices[..., None], 1)
+
+
+def _batch_norm(
+    tensor: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any
+) -> Any:
+    """`vmap` would renew a copy of statistics that are not contiguous."""
+    if rest[0]:
+        with outside() as lanes:
+            if not all(x is None or lanes.rows(x).is_contiguous() for x in (mean, variance)):
+                raise NotImplementedError("Its running statistics are a part of another tensor.")
+    return torch.batch_norm(tensor, weight, bias, mean, variance, *rest)
+
+
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, *rest: Any, **named: Any
+) -> Any:
+    """Attention has no weights, so the lanes are only a larger batch for its fused kernels."""
+    attend = torch.ops.aten.scaled_dot_product_attention
+    given = [query, key, value] if mask is None else [query, key, value, mask]
+    if {(x.ndim, len(x)) for x in given[:3]} != {(4, len(query))} or not any(map(varies, given)):
+        return attend(query, key, value, mask, *rest, **named)
+    if mask is not None:
+        given[3] = mask.expand(len(query), *(1, 1, 1, *mask.shape)[-3:])
+    with outside() as lanes:
+        batches = [lanes.rows(x).flatten(0, 1) for x in given]
+        result = attend(*[*batches, None][:4], *rest, **named)
+        return lanes.lanes(result.unflatten(0, (lanes.count, len(query))))
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    ops.REQUIRE: _require,
+    "batch_norm": _batch_norm,
+    "embedding": _embedding,
+    "one_hot": _one_hot,
+    "scaled_dot_product_attention": _attention,
+    "view": Tensor.reshape,
+    "view_as": Tensor.reshape_as,
+}
