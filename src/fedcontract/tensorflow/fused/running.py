@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -57,7 +58,9 @@ def _in_session(function: Any) -> _Run:
     ends = config_pb2.CallableOptions(
         feed=[x.name for x in inputs], fetch=[x.name for x in outputs]
     )
-    call = tf.compat.v1.Session(graph=graph, config=config)._make_callable_from_options(ends)
+    session = tf.compat.v1.Session(graph=graph, config=config)
+    call = session._make_callable_from_options(ends)
+    weakref.finalize(call, session.close)  # One that is still open at exit prints an error.
     return lambda count, tensors: list(map(_as_array, call(np.int64(count), *tensors)))
 
 
