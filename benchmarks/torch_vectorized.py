@@ -11,25 +11,16 @@ import sys
 import time
 from unittest import mock
 
-import everyday_models
 import numpy as np
 import torch
-from torch import nn
+import torch_models
 from torch.utils._python_dispatch import TorchDispatchMode
+from workloads import LANGUAGE_MODELS, WORKLOADS, named
 
 import fedcontract as fc
 from fedcontract.torch import devices
 
 WITHOUT_KERNEL = ("aten.empty", "aten.new_empty", "aten._unsafe_view", "aten.lift_fresh")
-
-
-class Linear(everyday_models.Workload):
-    def torch_model(self):
-        torch.manual_seed(0)
-        return nn.Sequential(nn.Flatten(), nn.Linear(784, 10))
-
-
-WORKLOADS = {"linear": Linear("linear", 1000, (10, 31), 10, 0.02, 0), **everyday_models.WORKLOADS}
 
 
 class Launches(TorchDispatchMode):
@@ -55,9 +46,11 @@ def using(executor):
 
 
 def process_for(workload, clients):
-    loss, spec = nn.CrossEntropyLoss(), clients[0].element_spec
+    loss, spec = torch.nn.CrossEntropyLoss(), clients[0].element_spec
     return fc.learning.algorithms.build_weighted_fed_avg(
-        fc.learning.models.from_torch_model(workload.torch_model(), loss=loss, input_spec=spec),
+        fc.learning.models.from_torch_model(
+            torch_models.build(workload), loss=loss, input_spec=spec
+        ),
         fc.learning.optimizers.build_sgdm(workload.learning_rate),
     )
 
@@ -82,34 +75,35 @@ def timed(process, clients, vectorize: bool) -> tuple[float, float, float]:
         return time.perf_counter() - wall, time.process_time() - processor, loss
 
 
-def row(workload, text: pathlib.Path, turns: int) -> str:
-    rng = np.random.default_rng(0)
-    sizes = rng.integers(*workload.examples_per_client, workload.clients_per_round)
-    examples = workload.examples(rng, sizes, text)
+def row(workload, turns: int) -> str:
+    examples = torch_models.clients(workload)[: workload.clients_per_round]
     clients = [fc.simulation.batches(own, workload.batch_size) for own in examples]
     process = process_for(workload, clients)
     rounds = [[timed(process, clients, way) for way in (False, True)] for _ in range(1 + turns)]
     wall, processor, loss = np.median(rounds[1:], axis=0).T
     if not np.isclose(*loss, rtol=1e-3):
-        sys.exit(f"On {workload.model}, the losses differ, so the two did not do the same work.")
+        sys.exit(f"On {workload.name}, the losses differ, so the two did not do the same work.")
     process = process_for(workload, clients)
     calls = [f"{launches(process, clients, way):,}" for way in (False, True)]
     cells = [*calls, *(f"{seconds:.3f}" for seconds in (*wall, *processor))]
-    return f"| `{workload.model}` | {' | '.join(cells)} |"
+    return f"| `{workload.name}` | {' | '.join(cells)} |"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=pathlib.Path, help="a plain text, for the language models")
+    parser.add_argument(
+        "--text", help="a plain text, without which the language models are left out"
+    )
     parser.add_argument("--workloads", nargs="*", default=list(WORKLOADS), choices=WORKLOADS)
     parser.add_argument("--turns", type=int, default=5, help="rounds to time (%(default)s)")
     options = parser.parse_args()
     if options.turns < 1:
         parser.error("--turns must be at least 1")
-    if not options.text.is_file():
+    if options.text and not pathlib.Path(options.text).is_file():
         parser.error(f"{options.text} is not a file")
     print(f"On {devices.device_name()}, one by one and then at once:\n")
     print("| Workload | Calls | at once | Seconds | at once | Processor seconds | at once |")
     print("| --- " * 7 + "|")
     for name in options.workloads:
-        print(row(WORKLOADS[name], options.text, options.turns), flush=True)
+        if options.text or name not in LANGUAGE_MODELS:
+            print(row(named(name, options.text), options.turns), flush=True)
