@@ -26,9 +26,11 @@ from fedcontract.types.parts import (
     Elements,
     Listed,
     Rows,
+    aligned_copy,
     assemble,
     at_clients,
     in_containers,
+    is_bulky,
     member_at_position,
     parts_of,
     tensor_types,
@@ -133,7 +135,10 @@ def from_python(
 
 def result_of(tensor: Any) -> Any:
     """A tensor as the user gets it: a copy, unless it is large and sealed against change."""
-    return tensor if is_shared(tensor) else to_result(tensor)
+    if is_shared(tensor):
+        return tensor
+    # It may be the next call's argument, which each worker would otherwise have to copy.
+    return aligned_copy(tensor) if is_bulky(tensor) else to_result(tensor)
 
 
 def to_python(value: Any, declared: Type, cohort: Cohort) -> Any:

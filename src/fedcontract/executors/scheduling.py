@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from fedcontract.compiler.plan import ClientStage
+from fedcontract.executors import heap
 from fedcontract.executors.stages import LARGEST_CHUNK, StageResult, StageWork
 from fedcontract.types.parts import Listed, Rows, bytes_of
 
@@ -28,11 +29,14 @@ def results_in_order(
     chunks, spare = work.chunks(size), _may_wait(work.stage, workers)
     count = math.ceil(len(work.client_ids) / size)
     started: collections.deque[Future[StageResult]] = collections.deque()
+    release = heap.release if _total_bytes(work.stage) > _WAITING_BYTES else lambda: None
 
     def until_left(most: int) -> Iterator[StageResult]:
         while len(started) > most:
             yield started.popleft().result()
+            release()
 
+    release()
     try:
         for chunk in itertools.islice(chunks, max(0, count - spare)):
             yield from until_left(workers + spare - 1)
@@ -61,9 +65,14 @@ def piece_size(work: StageWork, workers: int) -> int:
 
 def _may_wait(stage: ClientStage, workers: int) -> int:
     """How many chunks may be under way beyond one for each worker."""
-    sizes = [bytes_of(slot.type) for slot in stage.totals]
-    fitting = workers * _WAITING_BYTES // max(1, sum(filter(None, sizes)))
-    return min(fitting, workers * (1 if None in sizes else _MOST_WAITING))
+    is_known = all(bytes_of(slot.type) is not None for slot in stage.totals)
+    fitting = workers * _WAITING_BYTES // max(1, _total_bytes(stage))
+    return min(fitting, workers * (_MOST_WAITING if is_known else 1))
+
+
+def _total_bytes(stage: ClientStage) -> int:
+    """The size of a chunk's totals, as far as their types fix it."""
+    return sum(bytes_of(slot.type) or 0 for slot in stage.totals)
 
 
 def _examples(chunk: StageWork) -> int:

@@ -15,16 +15,16 @@ from typing import Any
 
 import numpy as np
 
-from fedcontract.types.parts import Array
+from fedcontract.types.parts import Array, aligned_copy
 from fedcontract.types.source import explain
 
-_ALIGNMENT = 64  # TensorFlow and XLA copy an array that is not so aligned.
 # A smaller array is not worth a file or a message of its own.
 _SMALL_BYTES = 4096
 _ROW_WORDS = 1024
 # By the id of each sealed array, its hash under each header: `a.shape = ...` works on any array.
 _sealed: dict[int, dict[bytes, str]] = {}
 _checksums: dict[int, int] = {}
+_lent = weakref.WeakValueDictionary[int, Array]()
 _by_hash = weakref.WeakValueDictionary[str, Array]()
 
 
@@ -56,9 +56,7 @@ def seal(array: Array) -> Array:
         own.flags.writeable = False
         view = own.view()
     else:
-        room = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-        own = room[-room.ctypes.data % _ALIGNMENT :][: array.nbytes]
-        own.view(array.dtype).reshape(array.shape)[...] = array
+        own = aligned_copy(array).reshape(-1).view(np.uint8)
         view = np.frombuffer(own.data.toreadonly(), array.dtype).reshape(array.shape)
         _checksums[id(view)] = _checksum(view)
         weakref.finalize(view, _checksums.pop, id(view)).atexit = False
@@ -70,6 +68,22 @@ def declared_sealed(view: Array) -> Array:
     _sealed[id(view)] = {}
     weakref.finalize(view, _sealed.pop, id(view)).atexit = False
     return view
+
+
+def lent(array: Array) -> Array:
+    """A read-only view of memory that its owner never changes, such as a framework's tensor.
+
+    A computation holds it without a copy. Unlike a sealed array, it is copied for a result.
+    """
+    view = array.view()
+    view.flags.writeable = False
+    _lent[id(view)] = view
+    return view
+
+
+def snapshot(array: Array) -> Array:
+    """An array that keeps the present value: a copy, unless this one is sealed or lent."""
+    return array if is_sealed(array) or id(array) in _lent else array.copy()
 
 
 def sealed_if_large(value: Any) -> Any:

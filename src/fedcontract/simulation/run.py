@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import math
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -143,7 +144,8 @@ class Run:
             self.source.check_known([*cohort, *dropped])
         epsilon, context = self._spend(number), self._context(number)
         with use_context(context):
-            outcome = self._train(cohort, number)
+            with self._without_weights():
+                outcome = self._train(cohort, number)
             self._note_cost(number)
             metrics = metrics_of(outcome.output, self.process.withheld)
             if self.process.why_not_private:
@@ -220,6 +222,18 @@ class Run:
 
     def _set_state(self, state: Any) -> None:
         self.history.state, self.history.weights = state, self.process.get_model_weights(state)
+
+    @contextlib.contextmanager
+    def _without_weights(self) -> Iterator[None]:
+        """Drop the history's weights while clients train, since they are a copy of the model."""
+        self.history.weights = None
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(Exception):  # An executor that broke must not hide the cause.
+                self._set_state(self.history.state)
+            raise
+        self._set_state(self.history.state)
 
     def _first_settings(self, *, has_given_state: bool) -> Settings:
         """All that decides the run's numbers. The history must still hold the first state."""
@@ -321,7 +335,7 @@ class Run:
             context = self.source.runs_in(self._context(number))
             outcome = attrs.evolve(outcome, output=context.invoke(process.next, argument_of({})))
         if outcome.output is not None:
-            self._set_state(outcome.output.state)
+            history.state = outcome.output.state
             if history.client_states is not None:
                 history.client_states.update(by_client(process, outcome, "client_states"))
             if "client_reports" not in process.withheld:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from fedcontract.fingerprints.arrays import is_sealed
 from fedcontract.types.algebra import TensorType, Type
 from fedcontract.types.dtypes import STRING
-from fedcontract.types.parts import Array
+from fedcontract.types.parts import Array, is_bulky
 
 
 def spec_of(part: Type) -> tf.TensorSpec:
@@ -27,6 +27,11 @@ def to_tensor(array: Array) -> tf.Tensor:
     return tf.constant(_Uncopied(array) if is_sealed(array) and tf.executing_eagerly() else array)
 
 
+def borrowed(array: Array) -> tf.Tensor:
+    """An eager tensor for one call. It shares the memory of a large array, if that is aligned."""
+    return tf.constant(_Uncopied(array)) if is_bulky(array) else to_tensor(array)
+
+
 class _Uncopied:
     """An array in disguise. TensorFlow copies each `ndarray`, for fear that it may change."""
 
@@ -40,6 +45,11 @@ class _Uncopied:
 def to_numpy(tensor: tf.Tensor) -> Array:
     """An eager tensor as an array, also if it is a scalar."""
     return np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
+
+
+def viewed(tensor: tf.Tensor) -> Array:
+    """Like `to_numpy`, but on a CPU the array shares the tensor's memory, so do not write to it."""
+    return np.asarray(tensor._numpy(), object if tensor.dtype == tf.string else None)
 
 
 def shaped(tensor: tf.Tensor, shape: Any) -> tf.Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from fedcontract.fingerprints.arrays import is_sealed
+from fedcontract.fingerprints.arrays import snapshot
 from fedcontract.ir import nodes
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.tracing import signatures
@@ -319,7 +319,7 @@ def to_value(source: Any, expected: Type | None = None) -> Value:
             "Pass it as an argument, or make it inside a tf_computation.",
         )
     array = to_array(source, declared)
-    constant = emit(nodes.Constant(array if is_sealed(array) else array.copy()))
+    constant = emit(nodes.Constant(snapshot(array)))
     if is_tensor(source) or is_torch_tensor(source):
         constant._trace.frozen_kinds.add("tensorflow" if is_tensor(source) else "torch")
     return constant

@@ -22,6 +22,9 @@ from fedcontract.types.dtypes import STRING
 
 Array = npt.NDArray[Any]
 
+_ALIGNMENT = 64
+BULKY_BYTES = 2**18
+
 
 class Elements(abc.ABC):
     """A sequence that can be read any number of times."""
@@ -173,6 +176,20 @@ def filled(tensor: TensorType, value: Any) -> Array:
     """A read-only array of a static type that holds one value throughout, and takes no memory."""
     shape: Any = tensor.shape
     return np.broadcast_to(np.asarray(value, tensor.dtype), shape)
+
+
+def is_bulky(value: Any) -> bool:
+    """Whether a value is an array of so many numbers that it pays to avoid a copy of it."""
+    return type(value) is np.ndarray and value.nbytes >= BULKY_BYTES and value.dtype != object
+
+
+def aligned_copy(array: Array) -> Array:
+    """A copy of an array of numbers, at an address where TensorFlow and XLA can use it in place."""
+    room = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    own = room[-room.ctypes.data % _ALIGNMENT :][: array.nbytes]
+    copy = own.view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 def varying_parts(whole: Type) -> list[bool]:

@@ -174,6 +174,9 @@ def _compile(stage: ClientStage, signature: _Signature) -> tuple[Any, int]:
     outputs = one.out_avals[len(stage.step.parameters) : -1]
     each = sum(map(_bytes, [*one.in_avals[1 + len(plain) :], *outputs]))
     lanes = max(width, fitting(budget // _FEWEST_LANES, each, _FEWEST_LANES))
+    totals = sum(map(_bytes, one.out_avals[: len(stage.step.parameters)]))
+    if not signature.vectorize and totals > budget // _FEWEST_LANES:
+        lanes = 1  # A loop over lanes would hold totals of zero while its first client trains.
     compiled = trace(lanes, width).lower().compile()
     _log.debug("fuse: compiled a stage for %d lanes, %d at once", lanes, width)
     return compiled, lanes

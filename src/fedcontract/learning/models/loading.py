@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +13,14 @@ from fedcontract.learning.models.jax.model import JaxModel
 from fedcontract.learning.models.keras_backend import check_backend, check_layers
 from fedcontract.learning.models.local import LocalModel
 from fedcontract.learning.models.tensorflow.interfaces import FunctionalModel, VariableModel
-from fedcontract.learning.models.weights import is_torch_model, is_torch_module
+from fedcontract.learning.models.weights import ModelWeights, is_torch_model, is_torch_module
+from fedcontract.types import containers
 from fedcontract.types.source import explain, type_error
 
 if TYPE_CHECKING:
     from fedcontract.learning.models.torch.model import TorchModel
+
+_MANY_WEIGHTS = 2**23
 
 
 def from_keras_model(
@@ -112,11 +117,18 @@ def local_model(model_fn: Any) -> LocalModel:
             "or a learning.models.VariableModel.",
         )
     _check_distinct(model, model_fn())
+    if _count_weights(model) > _MANY_WEIGHTS:
+        gc.collect()  # The second model is in cycles, and might otherwise last for many rounds.
     if isinstance(model, KerasModel):
         return from_keras(model)
     if hasattr(model, "forward_pass"):
         return handwritten.from_variables(model_fn)
     return from_keras(KerasModel(model))
+
+
+def _count_weights(model: Any) -> int:
+    variables = containers.flatten(ModelWeights.from_model(model))
+    return sum(math.prod(x.shape) for x in variables)
 
 
 def _check_distinct(model: Any, another: Any) -> None:

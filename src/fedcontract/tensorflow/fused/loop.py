@@ -11,12 +11,13 @@ import tensorflow as tf
 from fedcontract.compiler.plan import ClientStage, Slot
 from fedcontract.compiler.profiling import section
 from fedcontract.fusion.loop import Chunk, ClientLoop, Results
+from fedcontract.ir.leaves import Leaf
 from fedcontract.tensorflow.data.dataset_cache import held
 from fedcontract.tensorflow.data.layouts import Layout
 from fedcontract.tensorflow.data.streams import Indexed, Stream
-from fedcontract.tensorflow.fused.machine import shaped_as, shapes_of
+from fedcontract.tensorflow.fused.machine import shaped_as
 from fedcontract.tensorflow.fused.running import runner
-from fedcontract.tensorflow.specs import concrete, spec_of, to_tensor
+from fedcontract.tensorflow.specs import borrowed, concrete, spec_of, to_tensor
 
 # For each broadcast and then each input. A tensor that all clients share is passed as it is.
 Layouts = tuple[Layout | None, ...]
@@ -26,21 +27,28 @@ class GraphLoop(ClientLoop):
     """A `while_loop` over the clients. A subclass's `scan` says how their outputs are kept."""
 
     def scan_into(
-        self, totals: Sequence[Any], blanks: Sequence[Any], write: Callable[..., list[Any]]
+        self,
+        totals: Sequence[Any],
+        blanks: Sequence[Any],
+        write: Callable[..., list[Any]],
+        scalars: Mapping[Slot, tf.Tensor] | None = None,
     ) -> Results:
         """Take in each client, and have `write(columns, index, outputs)` renew the columns.
 
-        They start as `blanks`, which are tensors or tensor arrays.
+        They start as `blanks`, which are tensors or tensor arrays. The totals in `scalars` start as
+        those instead, and get their shape from the first client's term.
         """
-        slots, cut = self.chunk.stage.step.parameters, len(totals)
+        slots, cut, scalars = self.chunk.stage.step.parameters, len(totals), scalars or {}
 
         def advance(index: tf.Tensor, *state: Any) -> list[Any]:
             renewed, outputs = self.step(index, state[:cut])
             return [*shaped_as(renewed, slots), *write(state[cut:], index, outputs)]
 
-        shapes = [*shapes_of(slots), *(x.shape if tf.is_tensor(x) else None for x in blanks)]
+        start = list(map(scalars.get, slots, shaped_as(totals, slots)))
+        shapes = [None if x in scalars else spec_of(x.type).shape for x in slots]
+        shapes += [x.shape if tf.is_tensor(x) else None for x in blanks]
         clients = Indexed(self.chunk.count, lambda _: [])
-        state = clients.fold([*shaped_as(totals, slots), *blanks], shapes, advance)
+        state = clients.fold([*start, *blanks], shapes, advance)
         return state[:cut], state[cut:]
 
 
@@ -72,13 +80,21 @@ def trace_chunk(
     def run_packed(chunk: Chunk) -> Any:
         with section("pack data"):
             pairs = zip(layouts, columns_of(chunk), strict=True)
-            packed = [x.pack(column) if x else to_tensor(column[0]) for x, column in pairs]
+            packed = [x.pack(column) if x else convert(column[0]) for x, column in pairs]
         with section("run XLA program" if xla else "run graph"):
             return graph(chunk.count, packed)
 
+    convert = to_tensor if _may_write_to_inputs(stage) else borrowed
     specs = [x.specs() if x else spec_of(slot.type) for slot, x in by_slot.items()]
     graph = runner(concrete(traced, [tf.TensorSpec([], tf.int64), *specs], jit_compile=xla or None))
     return run_packed
+
+
+def _may_write_to_inputs(stage: ClientStage) -> bool:
+    """Whether a leaf has one of the few ops that overwrite a tensor which others still hold."""
+    blocks = stage.zero, stage.step
+    leaves = {x.op for block in blocks for x in block.all_steps() if isinstance(x.op, Leaf)}
+    return any(name.startswith("Inplace") for leaf in leaves for name in leaf.ops())
 
 
 @attrs.frozen(eq=False)

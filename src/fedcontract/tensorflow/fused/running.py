@@ -14,7 +14,7 @@ from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import attributes
 
-from fedcontract.tensorflow.specs import to_numpy
+from fedcontract.tensorflow.specs import viewed
 from fedcontract.types.parts import Array
 
 _Run = Callable[[int, Sequence[Any]], Sequence[Array]]
@@ -85,7 +85,7 @@ def _eager(function: Any) -> _Run:
             if not is_prepared:
                 call(0, tensors)
                 is_prepared = True
-        return list(map(to_numpy, call(count, tensors)))
+        return list(map(viewed, call(count, tensors)))
 
     return run
 

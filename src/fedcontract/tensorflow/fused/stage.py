@@ -22,7 +22,7 @@ from fedcontract.tensorflow.fused.machine import GraphMachine
 from fedcontract.tensorflow.leaf import BUILDING, TensorFlowLeaf
 from fedcontract.tensorflow.specs import spec_of
 from fedcontract.types.algebra import SequenceType
-from fedcontract.types.parts import Array
+from fedcontract.types.parts import BULKY_BYTES, Array, bytes_of
 
 _log = logging.getLogger("fedcontract")
 
@@ -88,9 +88,19 @@ class _RaggedLoop(GraphLoop):
             for slot in self.chunk.stage.outputs
             for dtype in (spec_of(slot.type).dtype, tf.int64, tf.int32)
         ]
-        totals, arrays = self.scan_into(totals, blanks, _write)
+        totals, arrays = self.scan_into(totals, blanks, _write, _scalar_zeros(self.chunk.stage))
         kept = [array.concat() for array in arrays]
         return totals, [kept[start : start + 3] for start in range(0, len(kept), 3)]
+
+
+def _scalar_zeros(stage: ClientStage) -> dict[Slot, tf.Tensor]:
+    """A scalar for each large sum to start from, so that no zeros wait while a client trains."""
+    return {
+        slot: tf.zeros([], spec_of(slot.type).dtype)
+        for aggregate in stage.aggregates
+        for slot in aggregate.accumulate.parameters
+        if aggregate.kind == "sum" and (bytes_of(slot.type) or 0) >= BULKY_BYTES
+    }
 
 
 def _write(arrays: Sequence[Any], index: tf.Tensor, outputs: Sequence[tf.Tensor]) -> list[Any]:

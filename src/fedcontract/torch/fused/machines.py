@@ -39,6 +39,8 @@ class HostMachine(RoutineMachine):
     NumPy's, on the same memory. Sequences hold arrays.
     """
 
+    reuses_memory = True
+
     def arithmetic(self, op: Arithmetic, *operands: Any) -> Any:
         return op.evaluate(*map(on_host, operands))
 
@@ -95,6 +97,8 @@ class DeviceMachine(HostMachine):
     What no leaf feeds, such as seeds and rates, stays on the host, which can then read it without
     waiting for the device.
     """
+
+    reuses_memory = False
 
     def constant(self, array: Array) -> Any:
         if array.size > 1 and array.dtype != object and not any(array.strides):

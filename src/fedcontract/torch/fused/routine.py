@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import attrs
 
@@ -15,11 +15,15 @@ from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.failures import blaming
 from fedcontract.ir.nodes import Constant
 from fedcontract.ir.walk import Origin
+from fedcontract.torch.fused import reuse
 from fedcontract.torch.fused.groups import grouped, is_scalar
 
 
 class RoutineMachine(EagerMachine):
     """Turns each block into a routine when it first runs it."""
+
+    reuses_memory: ClassVar[bool] = False
+    """Whether values are tensors or arrays on the host, which `reuse` can write over."""
 
     def __init__(self) -> None:
         self._routines: dict[Block, _Routine] = {}
@@ -68,8 +72,13 @@ class _Routine:
                 self._registers[self._allot([step]).start] = machine.constant(step.op.value)
             else:
                 steps.append(step)
+        reads = [*(slot for step in steps for slot in step.reads), *block.results]
+        reads = [same.get(slot, slot) for slot in reads]
+        self._spare = reuse.spare_operands(steps, reads) if machine.reuses_memory else {}
         for group in grouped(steps):
-            self._add(group, machine, same)
+            is_apart = any(step in self._spare for step in group)
+            for part in [[step] for step in group] if is_apart else [group]:
+                self._add(part, machine, same)
         self._results = [self._register_of[same.get(slot, slot)] for slot in block.results]
         self._mark_last_uses()
 
@@ -101,6 +110,12 @@ class _Routine:
         reads: Sequence[Slot] = step.reads
         if not isinstance(step.op, Arithmetic):
             function = functools.partial(_run_step, machine, step)
+            if spare := [at for at, x in enumerate(step.outputs) if x in self._spare.values()]:
+                function = functools.partial(reuse.call_for_own, function, spare)
+        elif step in self._spare:
+            position = step.inputs.index(self._spare[step])
+            function = functools.partial(reuse.write_over, step.op, position)
+            target = registers.start
         elif len(group) == 1:
             function, target = machine.function_of(step), registers.start
         else:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedcontract import arrays
+from fedcontract.fingerprints.arrays import lent
 from fedcontract.jax import arithmetic, computation
 from fedcontract.learning.models.jax.model import JaxModel
 from fedcontract.learning.models.local import (
@@ -34,7 +35,7 @@ _RETURNS = "Return loss, (loss, metrics) or (loss, metrics, state), with metrics
 
 def from_jax(model: JaxModel) -> LocalModel:
     """The computations of a `JaxModel`."""
-    weights, batch_type = model.to_weights(model.params), to_type(model.input_spec)
+    weights, batch_type = _first_weights(model), to_type(model.input_spec)
     _check(model, weights, batch_type)
     train, written = _leaf(model, weights, batch_type, training=True)
     evaluate, _ = _leaf(model, weights, batch_type, training=False)
@@ -62,6 +63,14 @@ def from_jax(model: JaxModel) -> LocalModel:
         statistics={at: jax.tree_util.keystr(paths[at]) for at in written},
         layers=ModelWeights(_path_names(model.params), _path_names(model.state)),
     )
+
+
+def _first_weights(model: JaxModel) -> ModelWeights:
+    """The model's weights. JAX's own arrays never change, so on a CPU they need no copy."""
+    copies = model.to_weights(model.params)
+    pairs = zip(jax.tree.leaves(model.params), copies.trainable, strict=True)
+    trainable = [lent(np.asarray(x)) if isinstance(x, jax.Array) else copy for x, copy in pairs]
+    return copies._replace(trainable=trainable)
 
 
 def _check(model: JaxModel, weights: ModelWeights, batch_type: Type) -> None:

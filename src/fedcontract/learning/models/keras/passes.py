@@ -72,7 +72,9 @@ def from_keras(wrapper: KerasModel) -> LocalModel:
 
     totals = [np.zeros(x.shape, counting.dtype_of(x)) for x in counters]
     first = [*totals, *passes.values_of(recurrent)]
-    weights, loss_scale = passes.values_of(variables), compiling.loss_scale(model)
+    trainable = passes.lent_values([x.value for x in variables.trainable])
+    weights = ModelWeights(trainable, passes.values_of(variables.non_trainable))
+    loss_scale = compiling.loss_scale(model)
     fields = passes.traced_passes(run, weights, first, wrapper.batch_type, loss_scale)
     return LocalModel(
         **fields,

@@ -10,10 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from fedcontract import arrays
+from fedcontract.fingerprints.arrays import lent
 from fedcontract.learning.models.local import BatchResult
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.learning.optimizers.loss_scale import LossScale
 from fedcontract.tensorflow import arithmetic, computation
+from fedcontract.tensorflow.specs import viewed
 from fedcontract.tensorflow.stored import graphs
 from fedcontract.tracing.computation import Computation
 from fedcontract.types import containers
@@ -35,6 +37,14 @@ def values_of(structure: Any) -> Any:
         return np.array(to_array(x, arrays.type_of(x)))
 
     return containers.map_structure(value, structure)
+
+
+def lent_values(variables: Any) -> Any:
+    """The present values of variables, with no copy on a CPU.
+
+    That is safe, because TensorFlow copies a variable's memory before a write if a tensor holds it.
+    """
+    return containers.map_structure(lambda x: lent(viewed(tf.convert_to_tensor(x))), variables)
 
 
 def traced_passes(
