@@ -212,6 +212,14 @@ def test_a_leaf_is_vectorized_or_says_why_not(function, note):
     assert_as_one_by_one(lambda: mapped([[1, 2, 3], [-1, 0, 4], [2, -2, 5]]), note)
 
 
+def test_a_mask_is_laid_out_as_for_one_client_since_a_gpu_draws_in_that_order():
+    mapped = at_clients(fc.torch.computation(lambda x: F.dropout(x.t()), TABLE), TABLE)
+    with running(vectorize=True), Calls() as calls:
+        mapped([np.ones((3, 2), np.float32)] * 2)
+    masks = [taken[0] for op, taken, _ in calls.seen if "bernoulli" in str(op)]
+    assert {mask.stride() for mask in masks} == {(1, 2)}
+
+
 def test_ragged_tensors_and_every_kind_of_aggregate():
     column = fc.TensorType(np.float32, [None])
     double = fc.torch.computation(lambda x: 2 * x, column)

@@ -141,7 +141,9 @@ def _gradients(differentiate: Any, scalar: Tensor, tensors: Sequence[Tensor]) ->
     with outside() as lanes:
         with torch.enable_grad():
             total = lanes.rows(scalar).sum()
-        return list(map(lanes.lanes, differentiate(total, list(map(underlying, tensors)))))
+        slopes = differentiate(total, list(map(underlying, tensors)))
+        # An optimizer's step is one kernel for many weights only if their layouts are the same.
+        return [lanes.lanes(slope.contiguous()) for slope in slopes]
 
 
 def _convert(value: Any, function: Callable[[Any], Tensor]) -> Any:

@@ -60,6 +60,18 @@ def _require(condition: Tensor, message: str) -> tuple[()]:
     return ()
 
 
+def _linear(tensor: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`vmap` would give the weights a transposed gradient. This transposes the smaller result."""
+    is_usual = tensor.ndim == weight.ndim == 2 and (bias is None or bias.ndim == 1)
+    if not (is_usual and varies(weight) and len(tensor) < weight.shape[1]):
+        return torch.nn.functional.linear(tensor, weight, bias)
+    with outside() as lanes:
+        factors = lanes.rows(weight), lanes.rows(tensor).mT
+        if bias is None:
+            return lanes.lanes(torch.bmm(*factors).mT)
+        return lanes.lanes(torch.baddbmm(lanes.rows(bias)[..., None], *factors).mT)
+
+
 def _embedding(
     weight: Tensor, indices: Tensor, padding: int, scale_by_frequency: bool, _: bool
 ) -> Tensor:
@@ -109,6 +121,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     ops.REQUIRE: _require,
     "batch_norm": _batch_norm,
     "embedding": _embedding,
+    "linear": _linear,
     "one_hot": _one_hot,
     "scaled_dot_product_attention": _attention,
     "view": Tensor.reshape,
