@@ -200,6 +200,7 @@ def second_derivative(x):
     [
         (written_through_a_view, None),
         (second_derivative, None),
+        (lambda x: x.new_ones(2), None),
         (lambda x: F.dropout(torch.ones(9)) * x[0], None),
         (written_through_a_reshape, "may be a view or a copy"),
         (lambda x: x + torch.randn(3), "a random op"),

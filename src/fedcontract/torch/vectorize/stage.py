@@ -39,6 +39,7 @@ from fedcontract.torch.vectorize.values import (
 from fedcontract.types.parts import Rows, bytes_of
 
 Values = Mapping[Slot, Any]
+Columns = list[list[Any]]
 # The partial totals of each aggregate.
 Totals = dict[Aggregate, Sequence[Any]]
 
@@ -84,20 +85,20 @@ class _Program:
         machine.start(chunk.count)
         shared = {slot: on_device(value) for slot, value in chunk.shared.items()}
         totals: Totals = {x: machine.run(x.zero, (), shared) for x in stage.aggregates}
-        columns: list[list[Any]] = [[None] * chunk.count for _ in stage.outputs]
+        columns: Columns = [[None] * chunk.count for _ in stage.outputs]
         order = longest_first(stage, [_examples(chunk, at) for at in range(chunk.count)])
         for first in range(0, chunk.count, width):
             with machine.only(clients := order[first : first + width]):
-                outputs = self._run_group(chunk.only(clients), shared, totals)
+                totals, outputs = self._run_group(chunk.only(clients), shared, totals)
                 for column, members in zip(columns, outputs, strict=True):
                     for lane in machine.sound_lanes():
                         column[clients[lane]] = members[lane]
         flat = [download(part) for parts in totals.values() for part in parts]
         return ChunkResult(flat, columns, dict(sorted(machine.failures.items())))
 
-    def _run_group(self, group: Chunk, shared: Values, totals: Totals) -> list[list[Any]]:
-        """Take some clients into the totals, and return a column for each output."""
-        machine, stage = self._machine, group.stage
+    def _run_group(self, group: Chunk, shared: Values, totals: Totals) -> tuple[Totals, Columns]:
+        """The totals once they have taken in some more clients, and those clients' outputs."""
+        machine, stage, totals = self._machine, group.stage, dict(totals)
         inputs = {slot: stacked(column) for slot, column in group.inputs.items()}
         results = machine.run(self._steps, (), {**shared, **inputs})
         values = {**shared, **dict(zip(self._steps.results, results, strict=True))}
@@ -110,7 +111,7 @@ class _Program:
                 totals.update({x: self._accumulated(x, totals[x], values, lane) for x in apart})
         if lanes := machine.sound_lanes():
             totals.update({x: self._reduced(x, totals[x], values, lanes) for x in together})
-        return [downloaded_members(values[slot], group.count) for slot in stage.outputs]
+        return totals, [downloaded_members(values[slot], group.count) for slot in stage.outputs]
 
     def _accumulated(
         self, aggregate: Aggregate, so_far: Sequence[Any], values: Values, lane: int
