@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedcontract.compiler.machine import Body, Machine
+from fedcontract.compiler.machine import Body
 from fedcontract.compiler.plan import Slot
 from fedcontract.fusion.driver import NotFusableError
+from fedcontract.fusion.pinning import PinningMachine
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
 from fedcontract.jax import arithmetic
@@ -22,7 +23,7 @@ from fedcontract.jax.vectorize.padding import Padded
 from fedcontract.types.parts import Array
 
 
-class JaxMachine(Machine):
+class JaxMachine(PinningMachine):
     """Adds steps to the program that is being traced.
 
     A program cannot raise an error, so `failed` says whether NumPy would have. `is_active` is false
@@ -57,6 +58,9 @@ class JaxMachine(Machine):
             result, fails = apply(*operands)
         self.failed |= fails
         return result
+
+    def pinned(self, scalar: Any) -> Any:
+        return jnp.sort(jnp.stack([scalar, scalar]))[0]
 
     def leaf(self, leaf: Leaf, parts: Sequence[Any], seed: Any) -> Sequence[Any]:
         if not isinstance(leaf, JaxLeaf) or leaf.jaxpr is None:

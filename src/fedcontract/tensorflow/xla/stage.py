@@ -21,6 +21,7 @@ from fedcontract.compiler.plan import ClientStage, Slot
 from fedcontract.compiler.profiling import section
 from fedcontract.fusion.driver import ChunkError, Fuser, NotFusableError, Program
 from fedcontract.fusion.loop import Chunk, Results
+from fedcontract.fusion.pinning import PinningMachine
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.failures import ComputationError
 from fedcontract.ir.leaves import Leaf
@@ -121,7 +122,7 @@ class _FlaggedLoop(GraphLoop):
         ]
 
 
-class _GuardedMachine(GraphMachine):
+class _GuardedMachine(PinningMachine, GraphMachine):
     """A graph machine that gathers the conditions under which XLA computes the usual result."""
 
     def __init__(self) -> None:
@@ -144,6 +145,9 @@ class _GuardedMachine(GraphMachine):
         result = super().arithmetic(op, *operands)
         self._conditions += guards.conditions(graph.get_operations()[before:])
         return result
+
+    def pinned(self, scalar: tf.Tensor) -> tf.Tensor:
+        return xla.sort(tf.stack([scalar, scalar]))[0]
 
     def leaf(self, leaf: Leaf, parts: Sequence[Any], seed: Any) -> Sequence[Any]:
         assert isinstance(leaf, TensorFlowLeaf)
