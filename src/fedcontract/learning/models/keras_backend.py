@@ -1,9 +1,9 @@
-"""Refusing Keras on another backend than TensorFlow, before TensorFlow is imported for it."""
+"""What is done about Keras before a model is known to be one, and so without importing it."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from fedcontract.types.source import type_error
@@ -33,3 +33,22 @@ def check_layers(parts: Iterable[Any]) -> None:
     """
     if any(isinstance(part, getattr(sys.modules.get("keras"), "Layer", ())) for part in parts):
         check_backend()
+
+
+def build_unscoped(model_fn: Callable[[], Any]) -> Any:
+    """Call a function, and leave the layers' names out of those of its `tf.Variable`s.
+
+    TensorFlow keeps a kernel of 35 KiB for each new name, and Keras numbers each new model's
+    layers on from the last. The `path` of a Keras variable stays as it is.
+    """
+    if (tf := sys.modules.get("tensorflow")) is None:
+        return model_fn()
+
+    def create(next_creator: Callable[..., Any], **options: Any) -> Any:
+        if not tf.executing_eagerly():
+            return next_creator(**options)
+        with tf.name_scope(""):
+            return next_creator(**options)
+
+    with tf.variable_creator_scope(create):
+        return model_fn()

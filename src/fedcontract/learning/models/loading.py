@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fedcontract.extras import require
 from fedcontract.ir import forks
 from fedcontract.learning.models.jax.model import JaxModel
-from fedcontract.learning.models.keras_backend import check_backend, check_layers
+from fedcontract.learning.models.keras_backend import build_unscoped, check_backend, check_layers
 from fedcontract.learning.models.local import LocalModel
 from fedcontract.learning.models.tensorflow.interfaces import FunctionalModel, VariableModel
 from fedcontract.learning.models.weights import ModelWeights, is_torch_model, is_torch_module
@@ -82,7 +82,7 @@ def local_model(model_fn: Any) -> LocalModel:
     if is_function:  # Building a model runs its framework's ops.
         forks.check_runtime("tensorflow")
         forks.check_runtime("jax")
-    model = model_fn() if is_function else model_fn
+    model = build_unscoped(model_fn) if is_function else model_fn
     if isinstance(model, JaxModel):
         from fedcontract.learning.models.jax.passes import from_jax
 
@@ -116,7 +116,7 @@ def local_model(model_fn: Any) -> LocalModel:
             "Return a Keras 3 model, from_keras_model(...), from_torch_model(...), a JaxModel "
             "or a learning.models.VariableModel.",
         )
-    _check_distinct(model, model_fn())
+    _check_distinct(model, build_unscoped(model_fn))
     if _count_weights(model) > _MANY_WEIGHTS:
         gc.collect()  # The second model is in cycles, and might otherwise last for many rounds.
     if isinstance(model, KerasModel):
