@@ -85,7 +85,8 @@ class Operation:
 
 def _same_dtype(op: Arithmetic, first: TensorType, *others: TensorType) -> np.dtype[Any]:
     for other in others:
-        expect(TensorType(first.dtype, other.shape), other, f"in {op.name}")
+        if other.dtype != first.dtype:
+            expect(TensorType(first.dtype, other.shape), other, f"in {op.name}")
     return first.dtype
 
 
@@ -105,7 +106,10 @@ def _broadcast(op: Arithmetic, *tensors: TensorType) -> Shape:
 
 
 def _elementwise(op: Arithmetic, *tensors: TensorType) -> TensorType:
-    return TensorType(_same_dtype(op, *tensors), _broadcast(op, *tensors))
+    dtype, shaped = _same_dtype(op, *tensors), {x.shape: x for x in tensors if x.shape != ()}
+    if len(shaped) > 1:
+        return TensorType(dtype, _broadcast(op, *tensors))
+    return next(iter(shaped.values()), tensors[0])  # The usual case needs no new type.
 
 
 def _predicate(op: Arithmetic, *tensors: TensorType) -> TensorType:

@@ -67,6 +67,7 @@ class Value:
     """
 
     __slots__ = ("_index", "_trace")
+    _is_opaque = True
     __array_ufunc__ = None  # So that `array * value` reaches `__rmul__`.
 
     def __init__(self, trace: Trace, index: int) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
+import numpy as np
 
 from fedcontract.types.source import type_error
 
@@ -66,6 +67,8 @@ def _struct_class(names: tuple[str | None, ...]) -> type[Struct]:
 
 def fields_of(value: object) -> list[Field] | None:
     """The names and members of a container, or None for anything else."""
+    if getattr(type(value), "_is_opaque", False) is True or type(value) is np.ndarray:
+        return None
     if isinstance(value, Struct):
         return list(zip(value._names, value, strict=True))
     if isinstance(value, tuple | list):
@@ -76,7 +79,7 @@ def fields_of(value: object) -> list[Field] | None:
             if not isinstance(key, str):
                 raise type_error(f"The keys of a struct must be strings, but one is {key!r}.")
         return list(value.items())
-    if isinstance(value, type) or getattr(value, "_is_opaque", False) is True:
+    if isinstance(value, type):
         return None
     record = type(value)
     if attrs.has(record):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import linecache
 import sys
@@ -45,13 +46,17 @@ def is_library_file(path: str) -> bool:
 def user_line() -> Source | None:
     """The innermost line of the user's code that is running now."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_library(module := frame.f_globals.get("__name__", "")):
-        if module.startswith("fedcontract.cli."):
-            return None  # Only a launcher stands behind a command.
+    while frame is not None and _is_called_by_user(module := frame.f_globals.get("__name__", "")):
         frame = frame.f_back
-    if frame is None or module in ("threading", "concurrent.futures.thread"):
-        return None  # The library's own threads have no line of the user's.
+    # Only a launcher stands behind a command, and nothing behind the library's own threads.
+    if frame is None or is_library(module) or module in ("threading", "concurrent.futures.thread"):
+        return None
     return Source(frame.f_code.co_filename, frame.f_lineno)
+
+
+@functools.lru_cache(maxsize=1024)  # Every traced operation asks this of dozens of frames.
+def _is_called_by_user(module_name: str) -> bool:
+    return is_library(module_name) and not module_name.startswith("fedcontract.cli.")
 
 
 def function_line(function: Callable[..., Any], *, last: bool = False) -> Source | None:
