@@ -39,8 +39,8 @@ def spare_operands(steps: Sequence[Step], reads: Iterable[Slot]) -> dict[Step, S
 @np.errstate(all="ignore")
 def write_over(op: Arithmetic, position: int, *operands: Any) -> Any:
     """What `op.evaluate` gives, in the memory of one of the operands."""
-    arrays = [to_array(x) if type(x) is Tensor else x for x in operands]
-    return _UFUNCS[op.name](*arrays, out=arrays[position])
+    left, right = (to_array(x) if type(x) is Tensor else x for x in operands)
+    return _UFUNCS[op.name](left, right, out=(left, right)[position])
 
 
 def call_for_own(leaf: Callable[..., Any], positions: Collection[int], *inputs: Any) -> list[Any]:
