@@ -2,6 +2,7 @@
 
 import importlib
 import runpy
+import sys
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from tensorflow.python.eager import context
 import fedcontract as fc
 from fedcontract.ir import forks
 from fedcontract.tensorflow import devices
+from fedcontract.tensorflow.fused import threads
 from fedcontract.tensorflow.stored import captures, graphs, onednn
 
 DATA, FUNCTIONS = "tensorflow.python.data.ops", "tensorflow.python.eager.polymorphic_function"
@@ -62,6 +64,11 @@ def test_a_missing_kernel_of_onednn_is_named(monkeypatch):
     monkeypatch.setitem(onednn._KERNELS, "MatMul", "_MklRenamed")
     with pytest.raises(RuntimeError, match="_MklRenamed"):
         onednn._are_registered()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere the flag may not be exported.")
+def test_a_session_can_still_be_kept_from_the_threads_of_the_process():
+    assert threads._sharing_flag().value
 
 
 def test_tensorflow_still_marks_graphs_with_the_attributes_that_are_kept():

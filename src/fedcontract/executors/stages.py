@@ -54,6 +54,8 @@ class StageWork:
     inputs: Sequence[PerClient]
     # For a chunk, the size to which the cohort was cut. The last chunk may be smaller.
     _cut: int = 0
+    # For a part of a cohort, the size of the whole.
+    cohort_size: int = 0
     # The chunks of one call share this, so that their stage is packed once for all of them.
     _pack: Callable[[ClientStage], code_cache.PackedCode] = code_cache.pack_or_reuse
 
@@ -73,11 +75,12 @@ class StageWork:
         """The work in pieces of `size` clients, or else of `chunk_size`."""
         count, columns = len(self.client_ids), [column.fetch() for column in self.inputs]
         size, pack = size or self.chunk_size, functools.cache(self._pack)
+        whole = self.cohort_size or count
         for start in range(0, count, size):
             clients = slice(start, start + size)
             inputs = [PerClient(column[clients]) for column in columns]
             ids = self.client_ids[clients]
-            yield StageWork(self.stage, ids, self.broadcasts, inputs, size, pack)
+            yield StageWork(self.stage, ids, self.broadcasts, inputs, size, whole, pack)
 
     def run(self, *, fuse: bool = True) -> StageResult:
         """Run these clients here, as one compiled program if the stage allows it."""
@@ -123,7 +126,7 @@ class StageWork:
         return StageResult(totals, [PerClient(column) for column in outputs], failures, sum(counts))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        fields = self.client_ids, self.broadcasts, self.inputs, self._cut
+        fields = self.client_ids, self.broadcasts, self.inputs, self._cut, self.cohort_size
         return _arrived, (self._pack(self.stage), *fields)
 
     def _results_from(self, pool_map: PoolMap) -> Iterator[StageResult]:
@@ -153,7 +156,7 @@ class StageWork:
         stage, count = self.stage, len(self.client_ids)
         shared = dict(zip(stage.broadcasts, self.broadcasts, strict=True))
         inputs = {slot: x.fetch() for slot, x in zip(stage.inputs, self.inputs, strict=True)}
-        return Chunk(stage, count, shared, inputs, self._cut or count)
+        return Chunk(stage, count, shared, inputs, self._cut or count, self.cohort_size or count)
 
     def _result_of(self, result: driver.ChunkResult) -> StageResult:
         failures = [(self.client_ids[at], error) for at, error in result.failures.items()]

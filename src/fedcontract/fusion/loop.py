@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,12 @@ class Chunk:
     shared: Mapping[Slot, Any]
     inputs: Mapping[Slot, Any]
     usual_count: int = 0
+    cohort_size: int = 0
+
+    @property
+    def peers(self) -> int:
+        """How many chunks the cohort was cut into, with this one."""
+        return max(1, math.ceil(self.cohort_size / max(1, self.usual_count)))
 
     def only(self, positions: Sequence[int]) -> Chunk:
         """The chunk of the clients at these positions."""

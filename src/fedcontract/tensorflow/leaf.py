@@ -176,10 +176,15 @@ class TensorFlowLeaf(Leaf):
     @functools.cached_property
     def _tuned(self) -> Any:
         graph = self.graph()
-        return self.load(graph, lambda _: []) if onednn.rewrite(graph) else self._function
+        return self.load(graph, lambda _: [], "_tuned") if onednn.rewrite(graph) else self._function
 
-    def load(self, graph: graphs.GraphDef, more: Callable[[tf.Graph], list[tf.Tensor]]) -> Any:
-        """A copy of the payload as a function. It also returns what `more` adds to its graph."""
+    def load(
+        self, graph: graphs.GraphDef, more: Callable[[tf.Graph], list[tf.Tensor]], mark: str = ""
+    ) -> Any:
+        """A copy of the payload as a function. It also returns what `more` adds to its graph.
+
+        A copy whose inner functions differ from the payload's needs a `mark` for their names.
+        """
         specs = {name: spec_of(part) for name, part in self._arguments.items()}
         if self.is_random:
             reseeding.reseed(graph)
@@ -187,7 +192,7 @@ class TensorFlowLeaf(Leaf):
             specs[reseeding.SEED] = spec_of(SEED)
         old_memory.exclude(graph)
         # All graphs share one namespace of functions, and every stored graph has an `f0`.
-        graphs.rename_functions(graph, lambda name: f"{name}_{self.tag}")
+        graphs.rename_functions(graph, lambda name: f"{name}_{self.tag}{mark}")
         for function in graph.library.function:
             graphs.rename_inside(function, lambda name: f"{name}_{self.tag}")
         for node in graph.node:

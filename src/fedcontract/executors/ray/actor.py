@@ -73,11 +73,13 @@ class Actor:
         client_ids: Sequence[str],
         inputs: Sequence[PerClient],
         chunk_size: int,
+        cohort_size: int,
         start: int,
     ) -> Receipt:
         """Run the chunks from the client at `start`, and merge each whole subtree among them."""
         (broadcasts,) = store.get([job.broadcasts])
-        work = StageWork(job.code.load(), client_ids, broadcasts.fetch(), inputs)
+        stage, shared = job.code.load(), broadcasts.fetch()
+        work = StageWork(stage, client_ids, shared, inputs, cohort_size=cohort_size)
         unreadable: set[str] = set()
 
         def run(chunk: StageWork) -> StageResult:

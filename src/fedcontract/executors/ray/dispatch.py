@@ -164,7 +164,8 @@ class _StageRun:
             for column in self._work.inputs
         ]
         ids = self._work.client_ids[start:stop]
-        call = worker.handle.run_piece.remote(self._job, ids, inputs, self._chunk_size, start)
+        sizes = self._chunk_size, len(self._work.client_ids)
+        call = worker.handle.run_piece.remote(self._job, ids, inputs, *sizes, start)
         self._running[worker] = start, call
 
     def _receive(self, worker: Member) -> None:

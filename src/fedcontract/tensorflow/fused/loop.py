@@ -17,6 +17,7 @@ from fedcontract.tensorflow.data.layouts import Layout
 from fedcontract.tensorflow.data.streams import Indexed, Stream
 from fedcontract.tensorflow.fused.machine import shaped_as
 from fedcontract.tensorflow.fused.running import runner
+from fedcontract.tensorflow.fused.threads import are_crowded
 from fedcontract.tensorflow.specs import borrowed, concrete, spec_of, to_tensor
 
 # For each broadcast and then each input. A tensor that all clients share is passed as it is.
@@ -82,11 +83,12 @@ def trace_chunk(
             pairs = zip(layouts, columns_of(chunk), strict=True)
             packed = [x.pack(column) if x else convert(column[0]) for x, column in pairs]
         with section("run XLA program" if xla else "run graph"):
-            return graph(chunk.count, packed)
+            return graph(chunk.count, packed, are_crowded(chunk))
 
     convert = to_tensor if _may_write_to_inputs(stage) else borrowed
     specs = [x.specs() if x else spec_of(slot.type) for slot, x in by_slot.items()]
-    graph = runner(concrete(traced, [tf.TensorSpec([], tf.int64), *specs], jit_compile=xla or None))
+    function = concrete(traced, [tf.TensorSpec([], tf.int64), *specs], jit_compile=xla or None)
+    graph = runner(function)
     return run_packed
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -14,22 +15,34 @@ from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import attributes
 
+from fedcontract.tensorflow.fused.threads import session_without_pools
+from fedcontract.tensorflow.leaf import BUILDING
 from fedcontract.tensorflow.specs import viewed
 from fedcontract.types.parts import Array
 
 _Run = Callable[[int, Sequence[Any]], Sequence[Array]]
 
 
-def runner(function: Any) -> Callable[[int, Any], Any]:
+def runner(function: Any) -> Callable[[int, Any, bool], Any]:
     """A concrete function of a number of clients and of tensors, as one that returns arrays.
 
-    Every function that uses XLA, as a whole or in a part, must be run through this.
+    Every function that uses XLA, as a whole or in a part, must be run through this. A call's last
+    argument asks that all its ops run on the caller's thread.
     """
     # A session cannot be fed a dataset.
     takes_datasets = any(x.dtype in (tf.variant, tf.resource) for x in function.inputs)
-    run = _in_session(function) if _uses_xla(function) and not takes_datasets else _eager(function)
+    if _uses_xla(function) and not takes_datasets:
+        # With a pool of one thread, all workers would queue for it in XLA.
+        shared, alone = _in_session(function, one_thread=False), None
+    else:
+        shared = _eager(function)
+        prepare = functools.cache(lambda: _in_session(function, one_thread=True))
+        alone = prepare if function.outputs and not takes_datasets else None
+    lock = threading.Lock()
 
-    def run_nested(count: int, arguments: Any) -> Any:
+    def run_nested(count: int, arguments: Any, one_thread: bool) -> Any:
+        with lock:
+            run = alone() if one_thread and alone else shared
         results = run(count, [*tf.nest.flatten(arguments), *function.captured_inputs])
         return tf.nest.pack_sequence_as(function.structured_outputs, results)
 
@@ -46,9 +59,9 @@ def _is_compiled(function: Any) -> bool:
     return bool(flag and flag.b)
 
 
-def _in_session(function: Any) -> _Run:
+def _in_session(function: Any, *, one_thread: bool) -> _Run:
     """XLA keeps its programs for as long as their device lives, and a session has its own."""
-    with tf.Graph().as_default() as graph:
+    with BUILDING, tf.Graph().as_default() as graph:
         inputs = [tf.compat.v1.placeholder(x.dtype, x.shape) for x in function.inputs]
         outputs = function.inference_fn.call_flat(*inputs)
     config = _config()
@@ -58,7 +71,8 @@ def _in_session(function: Any) -> _Run:
     ends = config_pb2.CallableOptions(
         feed=[x.name for x in inputs], fetch=[x.name for x in outputs]
     )
-    session = tf.compat.v1.Session(graph=graph, config=config)
+    start = session_without_pools if one_thread else tf.compat.v1.Session
+    session = start(graph=graph, config=config)
     call = session._make_callable_from_options(ends)
     weakref.finalize(call, session.close)  # One that is still open at exit prints an error.
     return lambda count, tensors: list(map(_as_array, call(np.int64(count), *tensors)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -19,6 +19,7 @@ from fedcontract.ir.failures import ComputationError
 from fedcontract.tensorflow.data.layouts import Layout, Variants, layout_of
 from fedcontract.tensorflow.fused.loop import GraphLoop, Layouts, columns_of, in_memory, trace_chunk
 from fedcontract.tensorflow.fused.machine import GraphMachine
+from fedcontract.tensorflow.fused.usual import SpecializingMachine, usual_rows
 from fedcontract.tensorflow.leaf import BUILDING, TensorFlowLeaf
 from fedcontract.tensorflow.specs import spec_of
 from fedcontract.types.algebra import SequenceType
@@ -27,14 +28,24 @@ from fedcontract.types.parts import BULKY_BYTES, Array, bytes_of
 _log = logging.getLogger("fedcontract")
 
 
+class _Setting(NamedTuple):
+    """What a stage's graph depends on."""
+
+    layouts: Layouts
+    usual_rows: int | None
+
+
 class GraphFuser(Fuser):
     """Builds a graph whose signature has no sizes in it, so that any cohort can use it."""
 
-    def lay_out(self, chunk: Chunk) -> tuple[Layouts, Chunk]:
+    def lay_out(self, chunk: Chunk) -> tuple[_Setting, Chunk]:
         chunk = in_memory(chunk)
-        return tuple(map(_layout, (*chunk.shared, *chunk.inputs), columns_of(chunk))), chunk
+        layouts = tuple(map(_layout, (*chunk.shared, *chunk.inputs), columns_of(chunk)))
+        return _Setting(layouts, usual_rows(chunk)), chunk
 
-    def compile(self, stage: ClientStage, layout: Layouts) -> Program:
+    def compile(self, stage: ClientStage, setting: _Setting) -> Program:
+        layout, rows = setting
+        machine = GraphMachine() if rows is None else SpecializingMachine(rows)
         folds = [step for step in stage.step.all_steps() if isinstance(step.op, Fold)]
         folded = [slot for fold in folds for slot in fold.outputs]
         if any(isinstance(slot.type, SequenceType) for slot in (*stage.step.results, *folded)):
@@ -45,7 +56,7 @@ class GraphFuser(Fuser):
             )
         try:
             with BUILDING, section("build graph"):
-                graph = trace_chunk(stage, layout, lambda x: _RaggedLoop(x, GraphMachine()).run())
+                graph = trace_chunk(stage, layout, lambda x: _RaggedLoop(x, machine).run())
         except (ComputationError, TypeError, ValueError) as error:
             raise NotFusableError(f"TensorFlow cannot build it: {error}") from error
         _log.debug("fuse: built a graph for %s", [type(x).__name__ for x in layout if x])

@@ -70,7 +70,7 @@ def ancestors(
     """The nodes from which these tensors are computed, and with `controls` those they wait for."""
     found, waiting = {}, list(references)
     while waiting:
-        name = _node_name(reference := waiting.pop())
+        name = node_name(reference := waiting.pop())
         if name in nodes and name not in found and (controls or not reference.startswith("^")):
             found[name] = nodes[name]
             waiting += nodes[name].input
@@ -175,12 +175,13 @@ def canonical(graph: GraphDef, roots: Mapping[str, str]) -> tuple[GraphDef, dict
     return stored, places
 
 
-def _node_name(reference: str) -> str:
+def node_name(reference: str) -> str:
+    """The node that an input names."""
     return reference.lstrip("^").partition(":")[0]
 
 
 def _renamed(reference: str, names: Mapping[str, str]) -> str:
-    return reference.replace(_node_name(reference), names[_node_name(reference)], 1)
+    return reference.replace(node_name(reference), names[node_name(reference)], 1)
 
 
 def _rename_node(node: NodeDef, names: Mapping[str, str]) -> None:

@@ -1,7 +1,8 @@
-"""oneDNN's kernels for the backward pass of a convolutional network.
+"""oneDNN's kernels for products of matrices, and for the backward pass of a convolutional network.
 
-TensorFlow ships them, but uses them by itself only on some processors. The forward convolutions
-are left alone: TensorFlow's own are as fast, once it has joined each with its bias and activation.
+TensorFlow ships them, but uses them by itself only on some processors. Its own product first copies
+both matrices, which for a small batch can take longer than multiplying them. Forward convolutions
+are left alone: oneDNN's are hardly faster, and on a batch of one can be a hundred times slower.
 """
 
 from __future__ import annotations
@@ -9,16 +10,19 @@ from __future__ import annotations
 import functools
 import os
 import platform
+from collections.abc import Iterable
 
 import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function import attributes
 from tensorflow.python.framework import kernels
 
-from fedcontract.tensorflow.stored.graphs import GraphDef, NodeDef
+from fedcontract.tensorflow.stored.graphs import GraphDef, NodeDef, all_nodes
 from fedcontract.types.source import explain
 
-_CONVOLUTIONS = ("Conv2DBackpropFilter", "Conv2DBackpropInput")
+_GRADIENTS = ("Conv2DBackpropFilter", "Conv2DBackpropInput")
+_WINDOWED = (*_GRADIENTS, "MaxPool", "MaxPoolGrad")
 _KERNELS = {
-    **{op: f"_MklNative{op}" for op in (*_CONVOLUTIONS, "MaxPool", "MaxPoolGrad")},
+    **{op: f"_MklNative{op}" for op in _WINDOWED},
     "MatMul": "_MklMatMul",
 }
 
@@ -29,9 +33,10 @@ def rewrite(graph: GraphDef) -> bool:
     The graph must then go through `old_memory.exclude`, which checks those kernels' inputs.
     """
     plain = {node.name: node for node in graph.node if _is_plain(node)}
-    if not plain or not _are_available():
+    products = list(filter(_is_product, _outside_xla(graph)))
+    if not (plain or products) or not _are_available():
         return False
-    chosen = [node for node in plain.values() if node.op in _CONVOLUTIONS]
+    chosen = [*products, *(node for node in plain.values() if node.op in _GRADIENTS)]
     for gradient in (node for node in plain.values() if node.op == "MaxPoolGrad"):
         pool = plain.get(gradient.input[1])
         if pool is not None and _is_gradient_of(gradient, pool):
@@ -39,16 +44,21 @@ def rewrite(graph: GraphDef) -> bool:
             gradient.input.insert(3, f"{pool.name}:1")
             pool.attr["workspace_enabled"].b = gradient.attr["workspace_enabled"].b = True
             chosen += pool, gradient
-    if chosen:
-        chosen += filter(_is_transposed_product, graph.node)
     for node in chosen:
         node.op = _KERNELS.get(node.op, node.op)  # A pool with two gradients is chosen twice.
         node.attr["_kernel"].s = b"MklNameChangeOp"
     return bool(chosen)
 
 
+def _outside_xla(graph: GraphDef) -> Iterable[NodeDef]:
+    """The nodes that XLA surely does not compile. It has none of oneDNN's kernels."""
+    owners = *all_nodes(graph), *graph.library.function
+    uses_xla = any(attributes.XLA_COMPILE in owner.attr for owner in owners)
+    return graph.node if uses_xla else all_nodes(graph)
+
+
 def _is_plain(node: NodeDef) -> bool:
-    if node.op not in (*_CONVOLUTIONS, "MaxPool", "MaxPoolGrad"):
+    if node.op not in _WINDOWED:
         return False
     values = dict(node.attr)
     steps = [values[key].list.i for key in ("strides", "ksize") if key in values]
@@ -61,14 +71,8 @@ def _is_plain(node: NodeDef) -> bool:
     )
 
 
-def _is_transposed_product(node: NodeDef) -> bool:
-    """Whether a node is a product with a transposed side, as a dense layer's gradients are."""
-    values = dict(node.attr)
-    return (
-        node.op == "MatMul"
-        and values["T"].type == tf.float32.as_datatype_enum
-        and any(values[key].b for key in ("transpose_a", "transpose_b") if key in values)
-    )
+def _is_product(node: NodeDef) -> bool:
+    return node.op == "MatMul" and node.attr["T"].type == tf.float32.as_datatype_enum
 
 
 def _is_gradient_of(gradient: NodeDef, pool: NodeDef) -> bool:

@@ -126,4 +126,5 @@ _CONDITIONS: dict[str, Callable[..., list[tf.Tensor]]] = {
     "RightShift": _shift,
     "SparseSoftmaxCrossEntropyWithLogits": lambda _, x, labels: _below(labels, tf.shape(x)[1]),
 }
-_ALLOWED = frozenset([*_SAME.split(), *_CONDITIONS])
+EXACT_OPS, GUARDED_OPS = frozenset(_SAME.split()), frozenset(_CONDITIONS)
+_ALLOWED = EXACT_OPS | GUARDED_OPS

@@ -1,0 +1,65 @@
+"""A second copy of each leaf, made for the usual size of a batch. Other batches take the first."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from fedcontract.fusion.loop import Chunk
+from fedcontract.ir.leaves import Leaf
+from fedcontract.tensorflow.fused.machine import GraphMachine
+from fedcontract.tensorflow.leaf import TensorFlowLeaf
+from fedcontract.tensorflow.specialized.leaf import specialized
+from fedcontract.tensorflow.specs import shaped, spec_of
+from fedcontract.types.parts import Rows, is_static, part_types
+
+# The copy takes up to a few seconds. A smaller model, or fewer batches, would not win that back.
+_ENOUGH_WEIGHTS, _ENOUGH_BATCHES = 2**14, 16
+
+_log = logging.getLogger("fedcontract")
+
+
+def usual_rows(chunk: Chunk) -> int | None:
+    """The size of a chunk's batches, if its cohort seems to have enough of them to specialize."""
+    weights = sum(x.size for x in chunk.shared.values() if isinstance(x, np.ndarray))
+    if weights < _ENOUGH_WEIGHTS or tf.config.get_visible_devices("GPU"):
+        return None
+    sequences = [x for column in chunk.inputs.values() for x in column if isinstance(x, Rows)]
+    if len(sizes := {rows.batch_size for rows in sequences}) != 1:
+        return None
+    size = sizes.pop()
+    full = sum(np.count_nonzero(np.diff(rows.bounds) == size) for rows in sequences)
+    # A single batch may be all that a client has, and then each client would need its own copy.
+    return size if size and full > chunk.count and full * chunk.peers >= _ENOUGH_BATCHES else None
+
+
+class SpecializingMachine(GraphMachine):
+    """A graph machine whose leaves branch on whether each unknown first dimension is `rows`."""
+
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+        self._specialized = functools.cache(functools.partial(specialized, rows=rows))
+
+    def leaf(self, leaf: Leaf, parts: Sequence[Any], seed: Any) -> Sequence[Any]:
+        assert isinstance(leaf, TensorFlowLeaf)
+        run = super().leaf
+        if (special := self._specialized(leaf)) is None:
+            return run(leaf, parts, seed)
+        _log.debug("fuse: built a copy of %s for batches of %d", leaf.name, self._rows)
+        assert leaf.type_signature.parameter is not None
+        declared = part_types(leaf.type_signature.parameter)
+        sizes = [
+            tf.shape(x)[0] for x, part in zip(parts, declared, strict=True) if not is_static(part)
+        ]
+        results = tf.cond(
+            tf.reduce_all(tf.equal(sizes, self._rows)),
+            lambda: run(special, parts, seed),
+            lambda: run(leaf, parts, seed),
+        )
+        pairs = zip(tf.nest.flatten(results), part_types(leaf.type_signature.result), strict=True)
+        return [shaped(tensor, spec_of(part).shape) for tensor, part in pairs]

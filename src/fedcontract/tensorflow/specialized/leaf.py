@@ -1,0 +1,65 @@
+"""A leaf remade for one size of batch: its loops unrolled, and its sums and products regrouped."""
+
+from __future__ import annotations
+
+import attrs
+import tensorflow as tf
+
+from fedcontract.tensorflow.leaf import TensorFlowLeaf
+from fedcontract.tensorflow.specialized.unrolling import Unroller
+from fedcontract.tensorflow.specialized.values import UnknownError
+from fedcontract.tensorflow.specs import spec_of
+from fedcontract.tensorflow.stored import graphs, signature
+from fedcontract.types.algebra import TensorType
+
+_PROMISING = frozenset({"BatchMatMulV2", "BroadcastTo", "StatelessWhile", "While"})
+
+
+def specialized(leaf: TensorFlowLeaf, rows: int) -> TensorFlowLeaf | None:
+    """The leaf for arguments whose unknown first dimensions are all `rows`, if that is faster.
+
+    It runs in place of the leaf, and must never be stored.
+    """
+    source = leaf.graph()
+    if _PROMISING.isdisjoint(node.op for node in graphs.all_nodes(source)):
+        return None
+    arguments = signature.arguments_of(leaf.type_signature)
+    results = signature.results_of(leaf.type_signature)
+    if leaf.is_random or not all(isinstance(x, TensorType) for x in (arguments | results).values()):
+        return None
+    specs = {name: spec_of(part) for name, part in arguments.items()}
+    fixed = [x.shape[1:].is_fully_defined() for x in specs.values() if x.shape.rank != 0]
+    if not (results and all(fixed)) or all(x.shape.is_fully_defined() for x in specs.values()):
+        return None
+    try:
+        with tf.Graph().as_default() as graph:
+            inputs = {name: _argument(name, spec, rows) for name, spec in specs.items()}
+            unroller = Unroller(source)
+            outputs = unroller.run(inputs, list(results))
+            roots = _roots(dict(zip(results, outputs, strict=True)), unroller.checks)
+    except (UnknownError, ValueError, tf.errors.OpError):
+        return None  # If the leaf cannot take such a batch, it says so itself.
+    if not unroller.gains:
+        return None
+    names = [*arguments, *(root.name for root in roots)]
+    stored, _ = graphs.canonical(graph.as_graph_def(), dict(zip(names, names, strict=True)))
+    return attrs.evolve(leaf, payload=stored.SerializeToString(deterministic=True))
+
+
+def _argument(name: str, spec: tf.TensorSpec, rows: int) -> tf.Tensor:
+    placeholder = tf.compat.v1.placeholder(spec.dtype, spec.shape, name)
+    if spec.shape.is_fully_defined():
+        return placeholder
+    # From an `EnsureShape`, Grappler would conclude that all batches have this size.
+    return tf.reshape(placeholder, [rows, *spec.shape[1:]])
+
+
+def _roots(results: dict[str, tf.Tensor], checks: list[tf.Operation]) -> list[tf.Operation]:
+    """The nodes of the effects and of the results, none of which is ready before the checks."""
+    with tf.control_dependencies(checks):
+        effects = tf.no_op(graphs.EFFECTS)
+    with tf.control_dependencies([effects]):
+        return [
+            effects,
+            *(tf.raw_ops.Identity(input=x, name=name).op for name, x in results.items()),
+        ]

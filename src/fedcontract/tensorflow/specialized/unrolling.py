@@ -1,0 +1,195 @@
+"""A stored graph run on tensors of known shapes, which leaves only the ops that need their values.
+
+Arithmetic on shapes is done at once, calls are inlined, and a loop is followed turn by turn.
+"""
+
+from __future__ import annotations
+
+import graphlib
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function import attributes
+from tensorflow.python.framework import op_def_registry
+
+from fedcontract.tensorflow.specialized import lists, values
+from fedcontract.tensorflow.specialized.regrouping import regrouped
+from fedcontract.tensorflow.specialized.values import (
+    SMALL,
+    Known,
+    Total,
+    UnknownError,
+    array_of,
+    shape_of,
+    tensor_of,
+)
+from fedcontract.tensorflow.stored import graphs
+from fedcontract.tensorflow.stored.graphs import GraphDef, NodeDef
+from fedcontract.tensorflow.xla.guards import EXACT_OPS, GUARDED_OPS
+
+# Each op takes about a millisecond to add and to optimize.
+_MOST_OPS, _MOST_TURNS = 8000, 2 * lists.LONGEST
+# Regrouping an op on fewer elements than this gains nothing worth a second copy of the graph.
+_LARGE = 2**12
+_HANDLES = (tf.resource, tf.variant)
+
+
+class Unroller:
+    """Adds a graph's ops to the default graph, or raises `UnknownError` or `ValueError`.
+
+    `checks` are the added ops that may fail, which have to run even if only their shape is read.
+    `gains` is whether the added ops are likely to be faster than the graph.
+    """
+
+    def __init__(self, graph: GraphDef) -> None:
+        self.checks: list[tf.Operation] = []
+        self.gains = False
+        self._turns = 0
+        self._nodes = _in_order(graph.node)
+        self._library = {
+            x.signature.name: (x, _in_order(x.node_def)) for x in graph.library.function
+        }
+        self._evaluated: dict[Any, list[Any] | None] = {}
+
+    def run(self, arguments: Mapping[str, tf.Tensor], results: Sequence[str]) -> list[tf.Tensor]:
+        """The tensors of the named nodes, given those of the placeholders."""
+        return list(map(tensor_of, self._run(self._nodes, arguments, results)))
+
+    def _run(
+        self, nodes: Sequence[NodeDef], arguments: Mapping[str, Any], results: Iterable[str]
+    ) -> list[Any]:
+        outputs = {name: [value] for name, value in arguments.items()}
+        kinds = {node.name: node.op for node in nodes}
+
+        def read(reference: str) -> Any:
+            # It is `node`, `node:index`, or in a function `node:output:index`.
+            name, *rest = reference.split(":")
+            index = int(rest[-1]) if rest else 0
+            return outputs[name][index + (_first_of(kinds[name], rest[0]) if rest[1:] else 0)]
+
+        for node in nodes:
+            if node.name not in arguments:
+                inputs = [read(x) for x in node.input if not x.startswith("^")]
+                outputs[node.name] = self._step(node, inputs)
+        return list(map(read, results))
+
+    def _call(self, reference: Any, arguments: Sequence[Any]) -> list[Any]:
+        function, nodes = self._library[reference.name]
+        if attributes.XLA_COMPILE in function.attr:  # It has XLA's own meaning.
+            raise UnknownError
+        names = [argument.name for argument in function.signature.input_arg]
+        results = [function.ret[result.name] for result in function.signature.output_arg]
+        return self._run(nodes, dict(zip(names, arguments, strict=True)), results)
+
+    def _step(self, node: NodeDef, inputs: list[Any]) -> list[Any]:
+        match node.op:
+            case "Identity" | "IdentityN" | "NoOp" | "Snapshot" | "StopGradient":
+                return inputs
+            case "PartitionedCall" | "StatefulPartitionedCall":
+                return self._call(node.attr["f"].func, inputs)
+            case "If" | "StatelessIf" if array_of(inputs[0]).dtype == bool:
+                branch = "then_branch" if inputs[0].array.item() else "else_branch"
+                return self._call(node.attr[branch].func, inputs[1:])
+            case "While" | "StatelessWhile":
+                return self._loop(node, inputs)
+            case op if "TensorList" in op or any(isinstance(x, lists.Items) for x in inputs):
+                return _on_lists(node, inputs)
+        if (outputs := _shortcut(node, inputs)) is not None:
+            return outputs
+        if (outputs := self._folded(node, inputs)) is not None:
+            return outputs
+        if (output := regrouped(node, inputs)) is not None:
+            self.gains |= any(math.prod(shape_of(x)) >= _LARGE for x in inputs)
+            return [output]
+        return self._emitted(node, inputs)
+
+    def _loop(self, node: NodeDef, state: list[Any]) -> list[Any]:
+        while array_of(self._call(node.attr["cond"].func, state)[0]).item():
+            self.gains = True
+            self._turns += 1
+            if self._turns > _MOST_TURNS:
+                raise UnknownError
+            state = self._call(node.attr["body"].func, state)
+        return state
+
+    def _folded(self, node: NodeDef, inputs: list[Any]) -> list[Any] | None:
+        """The outputs of an op on small constants, if they are small too."""
+        is_pure = node.op in EXACT_OPS or node.op in GUARDED_OPS or node.op == "InvertPermutation"
+        if not (is_pure and inputs and all(isinstance(x, Known) for x in inputs)):
+            return None
+        arrays = [x.array for x in inputs]
+        kind = NodeDef(op=node.op, attr=node.attr).SerializeToString(deterministic=True)
+        key = kind, *((x.dtype, x.shape, x.tobytes()) for x in arrays)
+        if key not in self._evaluated:
+            outputs = values.evaluated(node, arrays)
+            is_small = all(x.size <= SMALL and x.dtype.kind in "biuf" for x in outputs)
+            self._evaluated[key] = list(map(Known, outputs)) if is_small else None
+        return self._evaluated[key]
+
+    def _emitted(self, node: NodeDef, inputs: list[Any]) -> list[Any]:
+        definition = op_def_registry.get(node.op)
+        if definition is None or graphs.functions_of(node) or node.op == "FakeParam":
+            raise UnknownError
+        if definition.is_stateful and node.op not in ("Assert", "CheckNumerics"):
+            raise UnknownError
+        op = values.emit(node, list(map(tensor_of, inputs)))
+        if op.graph.version > _MOST_OPS or any(x.dtype in _HANDLES for x in op.outputs):
+            raise UnknownError
+        if not values.cannot_fail(op):
+            self.checks.append(op)
+        return list(op.outputs)
+
+
+def _shortcut(node: NodeDef, inputs: list[Any]) -> list[Any] | None:
+    """The outputs of an op that needs no kernel, now that shapes are known."""
+    match node.op, inputs:
+        case "Const", _:
+            stored = node.attr["value"].tensor
+            is_small = math.prod(x.size for x in stored.tensor_shape.dim) <= SMALL
+            if is_small and (array := tf.make_ndarray(stored)).dtype.kind in "biuf":
+                return [Known(np.asarray(array))]
+        case "Shape" | "ShapeN" | "Size" | "Rank", _:
+            measure = {"Size": math.prod, "Rank": len}.get(node.op, list)
+            dtype = node.attr["out_type"].type if "out_type" in node.attr else tf.int32
+            dtype = tf.as_dtype(dtype).as_numpy_dtype
+            return [Known(np.array(measure(shape_of(x)), dtype)) for x in inputs]
+        case "EnsureShape", [value]:
+            tf.TensorShape(node.attr["shape"].shape).assert_is_compatible_with(shape_of(value))
+            return [value]
+        case "Reshape" | "BroadcastTo", [value, Known(shape)] if shape.tolist() == shape_of(value):
+            return [value]
+        case "Sum", [value, Known(axes)] if not axes.size:
+            return [value]
+        case "AddN", _ if not all(isinstance(x, Known) for x in inputs):
+            return [Total.of(inputs)]
+        case "Assert", [Known(holds), *_] if holds.shape == () and holds:
+            return []
+    return None
+
+
+def _on_lists(node: NodeDef, inputs: list[Any]) -> list[Any]:
+    dtypes = {x.dtype for x in inputs if isinstance(x, lists.Items)}
+    if "element_dtype" in node.attr:
+        dtypes.add(node.attr["element_dtype"].type)
+    if node.op not in lists.RULES or len(dtypes) > 1:
+        raise UnknownError
+    return lists.RULES[node.op](node, *inputs)
+
+
+def _first_of(op: str, output: str) -> int:
+    """The position of an op's named output."""
+    outputs = op_def_registry.get(op).output_arg
+    position = [each.name for each in outputs].index(output)
+    if any(each.number_attr or each.type_list_attr for each in outputs[:position]):
+        raise UnknownError
+    return position
+
+
+def _in_order(nodes: Iterable[NodeDef]) -> list[NodeDef]:
+    """The nodes, each after those that it reads."""
+    by_name = {node.name: node for node in nodes}
+    needs = {name: list(map(graphs.node_name, node.input)) for name, node in by_name.items()}
+    return [by_name[x] for x in graphlib.TopologicalSorter(needs).static_order() if x in by_name]
