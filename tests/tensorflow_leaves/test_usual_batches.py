@@ -155,3 +155,15 @@ def test_many_chunks_take_and_give_any_dtype(fused, dtype):
 
     plain = run_on(fc.framework.LocalExecutor(fuse=False), both, value, [value] * 8)
     fc.testing.assert_values_equal(fused(both, value, [value] * 8), plain)
+
+
+class OnThisThread(fc.framework.CompilingExecutor):
+    def run_stage(self, work):
+        return work.merge(chunk.run() for chunk in work.chunks())
+
+
+def test_many_chunks_flush_denormal_numbers_as_tensorflow_does_but_numpy_does_not(at_clients):
+    square, tiny = fc.tf_computation(lambda x: x * x, np.float32), np.float32(1e-20)
+    with fc.framework.use_context(fc.framework.ExecutionContext(OnThisThread())):
+        assert list(at_clients(square)([tiny] * 8)) == [square(tiny)] * 8
+    assert tiny * tiny > 0

@@ -15,7 +15,7 @@ from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import attributes
 
-from fedcontract.tensorflow.fused.threads import session_without_pools
+from fedcontract.tensorflow.fused.threads import flushing_denormals, session_without_pools
 from fedcontract.tensorflow.leaf import BUILDING
 from fedcontract.tensorflow.specs import viewed
 from fedcontract.types.parts import Array
@@ -75,7 +75,13 @@ def _in_session(function: Any, *, one_thread: bool) -> _Run:
     session = start(graph=graph, config=config)
     call = session._make_callable_from_options(ends)
     weakref.finalize(call, session.close)  # One that is still open at exit prints an error.
-    return lambda count, tensors: list(map(_as_array, call(np.int64(count), *tensors)))
+
+    def run(count: int, tensors: Sequence[Any]) -> list[Array]:
+        with flushing_denormals() if one_thread else contextlib.nullcontext():
+            fetched = call(np.int64(count), *tensors)
+        return list(map(_as_array, fetched))
+
+    return run
 
 
 def _as_array(fetched: Any) -> Array:

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import os
 import pathlib
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -16,7 +17,12 @@ from fedcontract.tensorflow.leaf import BUILDING
 
 # Fewer chunks than this are too uneven to keep even two cores busy.
 _ENOUGH_CHUNKS = 4
-_SHARING_FLAG = "_ZN10tensorflow11LocalDevice22use_global_threadpool_E"
+# Whether a new session takes the process's pool, and so ignores its own number of threads. Python
+# has only an environment variable for that, which is read once for the process.
+_SHARES_POOL = "_ZN10tensorflow11LocalDevice22use_global_threadpool_E"
+# The start and the end of a `ScopedFlushDenormal`.
+_FLUSH = "_ZN3tsl4port19ScopedFlushDenormalC1Ev"
+_RESTORE = "_ZN3tsl4port31ScopedRestoreFlushDenormalStateD1Ev"
 
 
 def are_crowded(chunk: Chunk) -> bool:
@@ -26,15 +32,13 @@ def are_crowded(chunk: Chunk) -> bool:
     """
     threads = tf.config.threading.get_intra_op_parallelism_threads() or _cores()
     is_enough = chunk.peers >= _ENOUGH_CHUNKS and 2 * chunk.peers > threads
-    return is_enough and not tf.config.get_visible_devices("GPU")
+    return is_enough and _library() is not None and not tf.config.get_visible_devices("GPU")
 
 
 def session_without_pools(graph: tf.Graph, config: Any) -> Any:
     """A session that runs each op, and all parts of it, on the thread that calls it."""
-    config.inter_op_parallelism_threads = -1
-    if (shares_pool := _sharing_flag()) is None:
-        return tf.compat.v1.Session(graph=graph, config=config)
-    config.intra_op_parallelism_threads = 1
+    config.inter_op_parallelism_threads, config.intra_op_parallelism_threads = -1, 1
+    shares_pool = ctypes.c_bool.in_dll(_library(), _SHARES_POOL)
     with BUILDING:
         usual, shares_pool.value = shares_pool.value, False
         try:
@@ -43,15 +47,25 @@ def session_without_pools(graph: tf.Graph, config: Any) -> Any:
             shares_pool.value = usual
 
 
-@functools.cache
-def _sharing_flag() -> ctypes.c_bool | None:
-    """Whether a new device takes the process's pool and ignores its session's number of threads.
+@contextlib.contextmanager
+def flushing_denormals() -> Iterator[None]:
+    """Have this thread take denormal numbers for zero, as TensorFlow's own do. They are slow."""
+    saved = ctypes.create_string_buffer(64)
+    getattr(_library(), _FLUSH)(saved)
+    try:
+        yield
+    finally:
+        getattr(_library(), _RESTORE)(saved)
 
-    TensorFlow offers this only as an environment variable, which it reads once for the process.
-    """
-    for library in pathlib.Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.*2*"):
-        with contextlib.suppress(OSError, ValueError):
-            return ctypes.c_bool.in_dll(ctypes.CDLL(str(library)), _SHARING_FLAG)
+
+@functools.cache
+def _library() -> Any:
+    """TensorFlow's C++ library, or None if this build does not export what is needed of it."""
+    for path in pathlib.Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.*2*"):
+        with contextlib.suppress(OSError):
+            library = ctypes.CDLL(str(path))
+            if all(hasattr(library, name) for name in (_SHARES_POOL, _FLUSH, _RESTORE)):
+                return library
     return None
 
 

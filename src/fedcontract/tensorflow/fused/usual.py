@@ -16,7 +16,8 @@ from fedcontract.tensorflow.fused.machine import GraphMachine
 from fedcontract.tensorflow.leaf import TensorFlowLeaf
 from fedcontract.tensorflow.specialized.leaf import specialized
 from fedcontract.tensorflow.specs import shaped, spec_of
-from fedcontract.types.parts import Rows, is_static, part_types
+from fedcontract.tensorflow.stored.signature import arguments_of
+from fedcontract.types.parts import Rows, part_types
 
 # The copy takes up to a few seconds. A smaller model, or fewer batches, would not win that back.
 _ENOUGH_WEIGHTS, _ENOUGH_BATCHES = 2**14, 16
@@ -51,11 +52,9 @@ class SpecializingMachine(GraphMachine):
         if (special := self._specialized(leaf)) is None:
             return run(leaf, parts, seed)
         _log.debug("fuse: built a copy of %s for batches of %d", leaf.name, self._rows)
-        assert leaf.type_signature.parameter is not None
-        declared = part_types(leaf.type_signature.parameter)
-        sizes = [
-            tf.shape(x)[0] for x, part in zip(parts, declared, strict=True) if not is_static(part)
-        ]
+        declared = map(spec_of, arguments_of(leaf.type_signature).values())
+        arguments = zip(parts, declared, strict=True)
+        sizes = [tf.shape(x)[0] for x, spec in arguments if not spec.shape.is_fully_defined()]
         results = tf.cond(
             tf.reduce_all(tf.equal(sizes, self._rows)),
             lambda: run(special, parts, seed),

@@ -37,7 +37,7 @@ def specialized(leaf: TensorFlowLeaf, rows: int) -> TensorFlowLeaf | None:
             unroller = Unroller(source)
             outputs = unroller.run(inputs, list(results))
             roots = _roots(dict(zip(results, outputs, strict=True)), unroller.checks)
-    except (UnknownError, ValueError, tf.errors.OpError):
+    except (UnknownError, TypeError, ValueError, tf.errors.OpError):
         return None  # If the leaf cannot take such a batch, it says so itself.
     if not unroller.gains:
         return None

@@ -22,18 +22,21 @@ from fedcontract.tensorflow.specialized.values import (
     Known,
     Total,
     UnknownError,
-    array_of,
+    holds,
     shape_of,
     tensor_of,
 )
 from fedcontract.tensorflow.stored import graphs
 from fedcontract.tensorflow.stored.graphs import GraphDef, NodeDef
-from fedcontract.tensorflow.xla.guards import EXACT_OPS, GUARDED_OPS
+from fedcontract.tensorflow.stored.simple_ops import SIMPLE_OPS
 
 # Each op takes about a millisecond to add and to optimize.
 _MOST_OPS, _MOST_TURNS = 8000, 2 * lists.LONGEST
 # Regrouping an op on fewer elements than this gains nothing worth a second copy of the graph.
 _LARGE = 2**12
+_ON_SHAPES = "Cast FloorDiv FloorMod GatherV2 InvertPermutation Max Min Slice StridedSlice"
+_FOLDABLE = SIMPLE_OPS.union(_ON_SHAPES.split())
+_MEASURES: dict[str, Any] = {"Shape": list, "ShapeN": list, "Size": math.prod, "Rank": len}
 _HANDLES = (tf.resource, tf.variant)
 
 
@@ -90,8 +93,8 @@ class Unroller:
                 return inputs
             case "PartitionedCall" | "StatefulPartitionedCall":
                 return self._call(node.attr["f"].func, inputs)
-            case "If" | "StatelessIf" if array_of(inputs[0]).dtype == bool:
-                branch = "then_branch" if inputs[0].array.item() else "else_branch"
+            case "If" | "StatelessIf":
+                branch = "then_branch" if holds(inputs[0]) else "else_branch"
                 return self._call(node.attr[branch].func, inputs[1:])
             case "While" | "StatelessWhile":
                 return self._loop(node, inputs)
@@ -107,7 +110,7 @@ class Unroller:
         return self._emitted(node, inputs)
 
     def _loop(self, node: NodeDef, state: list[Any]) -> list[Any]:
-        while array_of(self._call(node.attr["cond"].func, state)[0]).item():
+        while holds(self._call(node.attr["cond"].func, state)[0]):
             self.gains = True
             self._turns += 1
             if self._turns > _MOST_TURNS:
@@ -117,8 +120,7 @@ class Unroller:
 
     def _folded(self, node: NodeDef, inputs: list[Any]) -> list[Any] | None:
         """The outputs of an op on small constants, if they are small too."""
-        is_pure = node.op in EXACT_OPS or node.op in GUARDED_OPS or node.op == "InvertPermutation"
-        if not (is_pure and inputs and all(isinstance(x, Known) for x in inputs)):
+        if not (node.op in _FOLDABLE and inputs and all(isinstance(x, Known) for x in inputs)):
             return None
         arrays = [x.array for x in inputs]
         kind = NodeDef(op=node.op, attr=node.attr).SerializeToString(deterministic=True)
@@ -151,8 +153,8 @@ def _shortcut(node: NodeDef, inputs: list[Any]) -> list[Any] | None:
             is_small = math.prod(x.size for x in stored.tensor_shape.dim) <= SMALL
             if is_small and (array := tf.make_ndarray(stored)).dtype.kind in "biuf":
                 return [Known(np.asarray(array))]
-        case "Shape" | "ShapeN" | "Size" | "Rank", _:
-            measure = {"Size": math.prod, "Rank": len}.get(node.op, list)
+        case op, _ if op in _MEASURES:
+            measure = _MEASURES[node.op]
             dtype = node.attr["out_type"].type if "out_type" in node.attr else tf.int32
             dtype = tf.as_dtype(dtype).as_numpy_dtype
             return [Known(np.array(measure(shape_of(x)), dtype)) for x in inputs]
@@ -165,7 +167,7 @@ def _shortcut(node: NodeDef, inputs: list[Any]) -> list[Any] | None:
             return [value]
         case "AddN", _ if not all(isinstance(x, Known) for x in inputs):
             return [Total.of(inputs)]
-        case "Assert", [Known(holds), *_] if holds.shape == () and holds:
+        case "Assert", [Known() as condition, *_] if holds(condition):
             return []
     return None
 

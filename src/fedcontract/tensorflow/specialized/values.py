@@ -14,7 +14,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context, execute
 
 from fedcontract.tensorflow.stored.graphs import NodeDef
-from fedcontract.tensorflow.xla.guards import EXACT_OPS
+from fedcontract.tensorflow.stored.simple_ops import SIMPLE_OPS
 from fedcontract.types.parts import Array
 
 # The most elements of a constant that is followed. It only has to hold a shape.
@@ -108,6 +108,13 @@ def array_of(value: Any) -> Array:
     return value.array
 
 
+def holds(condition: Any) -> bool:
+    """A condition, which must be a known boolean scalar."""
+    if (array := array_of(condition)).shape or array.dtype != bool:
+        raise UnknownError
+    return bool(array)
+
+
 def shape_of(value: Any) -> list[int]:
     """A value's shape, which must be known."""
     if isinstance(value, Known):
@@ -128,7 +135,7 @@ def cannot_fail(op: tf.Operation) -> bool:
     """Whether an op's shapes have already shown that it will run."""
     if op.type in ("Slice", "Split", "StridedSlice", "StridedSliceGrad"):
         return all(x.op.type == "Const" for x in op.inputs if x.dtype.is_integer)
-    return op.type in EXACT_OPS or op.type in ("Cast", "Einsum")
+    return op.type in SIMPLE_OPS or op.type in ("Cast", "Einsum")
 
 
 def evaluated(node: NodeDef, arrays: Sequence[Array]) -> list[Array]:

@@ -72,7 +72,7 @@ def _is_plain(node: NodeDef) -> bool:
 
 
 def _is_product(node: NodeDef) -> bool:
-    return node.op == "MatMul" and node.attr["T"].type == tf.float32.as_datatype_enum
+    return bool(node.op == "MatMul" and node.attr["T"].type == tf.float32.as_datatype_enum)
 
 
 def _is_gradient_of(gradient: NodeDef, pool: NodeDef) -> bool:

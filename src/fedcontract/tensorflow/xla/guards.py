@@ -15,26 +15,8 @@ import tensorflow as tf
 from fedcontract.fusion.driver import NotFusableError
 from fedcontract.tensorflow.leaf import TensorFlowLeaf
 from fedcontract.tensorflow.stored import graphs
+from fedcontract.tensorflow.stored.simple_ops import SIMPLE_OPS
 
-# Left out on purpose: convolutions and pooling, which XLA runs slower on a CPU, and random ops,
-# which draw other numbers there.
-_SAME = """
-    Const EnsureShape Identity IdentityN NoOp Placeholder PreventGradient Snapshot StopGradient
-
-    Abs Add AddN AddV2 All Any BitwiseAnd BitwiseOr BitwiseXor Ceil ClipByValue Cos DivNoNan Equal
-    Erf Erfc Exp Expm1 Floor Greater GreaterEqual IsFinite IsInf IsNan Less LessEqual Log Log1p
-    LogicalAnd LogicalNot LogicalOr Maximum Mean Minimum Mul MulNoNan Neg NotEqual Prod RealDiv
-    Reciprocal ReciprocalGrad Round Rsqrt RsqrtGrad Select SelectV2 Sigmoid SigmoidGrad Sign Sin
-    Sqrt SqrtGrad Square SquaredDifference Sub Sum Tanh TanhGrad
-
-    Bitcast BroadcastGradientArgs BroadcastTo ConcatOffset ConcatV2 DynamicStitch ExpandDims Fill
-    OneHot OnesLike Pack Range Rank Reshape Shape ShapeN Size Squeeze Tile Transpose Unpack
-    ZerosLike
-
-    BatchMatMulV2 BiasAdd BiasAddGrad Elu EluGrad L2Loss LeakyRelu LeakyReluGrad LogSoftmax MatMul
-    Relu Relu6 Relu6Grad ReluGrad Selu SeluGrad Softmax SoftmaxCrossEntropyWithLogits Softplus
-    SoftplusGrad
-"""
 _DTYPES = (tf.float32, tf.float64, tf.bool)
 
 
@@ -126,5 +108,4 @@ _CONDITIONS: dict[str, Callable[..., list[tf.Tensor]]] = {
     "RightShift": _shift,
     "SparseSoftmaxCrossEntropyWithLogits": lambda _, x, labels: _below(labels, tf.shape(x)[1]),
 }
-EXACT_OPS, GUARDED_OPS = frozenset(_SAME.split()), frozenset(_CONDITIONS)
-_ALLOWED = EXACT_OPS | GUARDED_OPS
+_ALLOWED = SIMPLE_OPS.union(_CONDITIONS)
