@@ -147,6 +147,10 @@ class ClientData(abc.ABC):
         """The dataset for a symbolic id, in a graph that fails if there is no such client."""
         return self._open(self._lookup.checked(client_id))
 
+    def _sliced(self, client_id: str) -> tuple[list[Any], Callable[..., Any]] | None:
+        """A client's tensors and a function from them to its dataset, if it has their rows."""
+        return None
+
     def _only(self, client_ids: list[str]) -> ClientData:
         return _Subset(client_ids, self)
 
@@ -246,10 +250,16 @@ class _Preprocessed(BuiltInClientData):
 
         from fedcontract.data.pipelines import TracedOnce
 
-        dataset = self._source.create_tf_dataset_for_client(client_id)
+        if tf.executing_eagerly() and (sliced := self._source._sliced(client_id)):
+            # Slicing them in the trace takes a fraction of the time that it takes from Python.
+            inputs, opener = sliced
+            specs = tuple(tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in inputs)
+        else:
+            inputs, opener = [self._source.create_tf_dataset_for_client(client_id)], lambda x: x
+            specs = (tf.data.DatasetSpec.from_value(inputs[0]),)
         # A function's clients may differ in their shapes, and each shape needs its own trace.
-        spec = tf.data.DatasetSpec.from_value(dataset)
-        return self._steps.setdefault(spec, TracedOnce(self._function, spec))(dataset)
+        steps = self._steps.setdefault(specs, TracedOnce(self._function, *specs, opener=opener))
+        return steps(*inputs)
 
     def _open_in_graph(self, client_id: Any) -> Any:
         return self._open(client_id)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -84,6 +84,19 @@ class RowClientData(BuiltInClientData):
 
     def _open(self, client_id: str) -> Any:
         return slices_of(self._rows_for(client_id))
+
+    def _sliced(self, client_id: str) -> tuple[list[Any], Callable[..., Any]] | None:
+        openers = "_open", "create_tf_dataset_for_client"
+        if any(getattr(type(self), x) is not getattr(RowClientData, x) for x in openers):
+            return None
+        rows = self._rows_for(client_id)
+        places = containers.map_structure(lambda _: 0, rows)
+
+        def opener(*tensors: Any) -> Any:
+            left = iter(tensors)
+            return slices_of(containers.map_structure(lambda _: next(left), places))
+
+        return list(map(_tensor, containers.flatten(rows))), opener
 
     def _open_in_graph(self, client_id: Any) -> Any:
         columns, offsets = self._all_tensors
@@ -176,9 +189,15 @@ def _tensors(arrays: Any) -> Any:
     if tf.is_tensor(arrays):
         return arrays
     if (fields := containers.fields_of(arrays)) is None:
-        return tf.constant(arrays, tf.string if arrays.dtype == object else None)
+        return _tensor(arrays)
     members = tuple(_tensors(member) for _, member in fields)
     return members if isinstance(arrays, list) else containers.with_members(arrays, members)
+
+
+def _tensor(array: Array) -> Any:
+    import tensorflow as tf
+
+    return tf.constant(array, tf.string if array.dtype == object else None)
 
 
 def _arrays(slices: Any) -> Any:

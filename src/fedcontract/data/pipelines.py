@@ -5,18 +5,23 @@ from __future__ import annotations
 import functools
 import logging
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 import tensorflow as tf
 
 from fedcontract.data.batching import check_batching
 from fedcontract.fingerprints.functions import function_settings
 from fedcontract.fingerprints.settings import is_same
-from fedcontract.tensorflow.leaf import BUILDING
+from fedcontract.tensorflow.data.pipelines import Outline, Traced, outline
+from fedcontract.tensorflow.data.rebuilding import inline_maps, rebuilt
+from fedcontract.tensorflow.specs import BUILDING, call, concrete
 from fedcontract.tensorflow.stored import reseeding
 from fedcontract.types.source import type_error
+
+_variant = tf.data.experimental.to_variant
 
 
 class TracedOnce:
@@ -24,54 +29,90 @@ class TracedOnce:
 
     Called from Python, each `map` in it would be traced again for each client. That takes longer
     than training a small client does. It is traced anew if a number or word that it reads changes.
+
+    A call takes tensors or datasets with these `specs`, which `opener` turns into its argument.
     """
 
-    def __init__(self, function: Callable[[Any], Any], argument: Any) -> None:
-        self._function, self._argument = function, argument
+    def __init__(
+        self,
+        function: Callable[[Any], Any],
+        *specs: Any,
+        opener: Callable[..., Any] = lambda argument: argument,
+    ) -> None:
+        self._function, self._specs, self._opener = function, specs, opener
         self._settings: Any = None
 
-    def __call__(self, argument: Any) -> tf.data.Dataset:
+    def __call__(self, *inputs: Any) -> tf.data.Dataset:
         if not isinstance(self._function, type):
             self._forget_if_changed()
-        if not tf.executing_eagerly() or self._traced is None or self._follows_global_seed():
-            return checked_dataset(self._function(argument), self._function)
-        dataset = (traced := self._traced)(argument)
-        dataset.traced_by = traced  # Tables and Python callbacks live only as long as their trace.
-        return dataset
+        if not tf.executing_eagerly() or (trace := self._traced) is None or _is_frozen(trace):
+            return checked_dataset(self._function(self._opener(*inputs)), self._function)
+        return trace.dataset_for(inputs)
 
     def _forget_if_changed(self) -> None:
         settings = function_settings(self._function, "function")
         if not is_same(self._settings, settings):
             self._settings = settings
-            for name in ("_traced", "_is_random"):
-                vars(self).pop(name, None)
-
-    def _follows_global_seed(self) -> bool:
-        """Whether it is random under a global seed, which a trace would freeze for all clients."""
-        return self._is_random and tf.compat.v1.get_seed(None) != (None, None)
+            vars(self).pop("_traced", None)
 
     @functools.cached_property
-    def _is_random(self) -> bool:
-        return reseeding.is_random(self._traced.graph.as_graph_def())
+    def _traced(self) -> _Trace | None:
+        results = []
 
-    @functools.cached_property
-    def _traced(self) -> Any:
-        def unseeded(argument: Any) -> Any:
+        def unseeded(*inputs: Any) -> list[tf.Tensor]:
             tf.compat.v1.get_default_graph().seed = None
-            return self._function(argument)
+            for source in filter(_is_dataset, inputs):  # Its own steps are added in each call.
+                source.traced_steps = Traced(Outline(), _variant(source))
+            dataset = checked_dataset(self._function(self._opener(*inputs)), self._function)
+            results.append((dataset.element_spec, found := outline(dataset)))
+            if found is None:
+                return [_variant(dataset)]
+            inline_maps(dataset)
+            return [_variant(dataset), rebuilt(dataset).variant]
 
-        function = tf.function(unseeded, autograph=False)
         generators = _global_generators()
         try:
             with BUILDING:
-                traced = function.get_concrete_function(self._argument)
+                function = concrete(unseeded, self._specs)
         except Exception as error:
             # It may need eager tensors. If it is just wrong, the plain call raises this again.
             logging.getLogger("fedcontract").info("Not traceable, so run per client: %s", error)
             return None
         if _global_generators() != generators:  # Every client would get the numbers just drawn.
             return None
-        return traced if isinstance(traced.structured_outputs, tf.data.Dataset) else None
+        return _Trace(function, *results[-1], reseeding.is_random(function.graph.as_graph_def()))
+
+
+@attrs.frozen(eq=False)
+class _Trace:
+    """A function that gives a dataset's variant, and one more if its steps have an outline."""
+
+    function: Any
+    element_spec: Any
+    steps: Outline | None
+    is_random: bool
+
+    def dataset_for(self, inputs: Sequence[Any]) -> tf.data.Dataset:
+        """The function's result for one client."""
+        tensors = [_variant(x) if _is_dataset(x) else tf.convert_to_tensor(x) for x in inputs]
+        variants = call(self.function, tensors)
+        dataset = tf.data.experimental.from_variant(variants[0], self.element_spec)
+        dataset.traced_by = self  # Tables and Python callbacks live only as long as their trace.
+        if self.steps is not None:
+            sources: list[Any] = list(map(outline, filter(_is_dataset, inputs)))
+            if all(sources):
+                whole = functools.reduce(Outline.after, sources, Outline(self.steps.batch_size))
+                dataset.traced_steps = Traced(whole, variants[1])
+        return dataset
+
+
+def _is_frozen(trace: _Trace) -> bool:
+    """Whether it is random under a global seed, which a trace would freeze for all clients."""
+    return trace.is_random and tf.compat.v1.get_seed(None) != (None, None)
+
+
+def _is_dataset(value: Any) -> bool:
+    return isinstance(value, tf.data.Dataset)
 
 
 def _global_generators() -> Any:

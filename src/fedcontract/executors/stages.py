@@ -16,6 +16,7 @@ from fedcontract.executors import code_cache, frozen_cache
 from fedcontract.fusion import driver
 from fedcontract.fusion.backend import backend_of
 from fedcontract.fusion.loop import Chunk
+from fedcontract.fusion.reading import read_ahead
 from fedcontract.types.parts import Array, PerClient
 
 LARGEST_CHUNK = 32
@@ -85,16 +86,17 @@ class StageWork:
     def run(self, *, fuse: bool = True) -> StageResult:
         """Run these clients here, as one compiled program if the stage allows it."""
         kinds = self.stage.step.leaf_kinds
+        chunk = read_ahead(self._as_chunk()) if fuse else self._as_chunk()
         if not fuse:
             note("not fused: fuse=False")
         elif len(kinds) != 1:
             note(f"not fused: it has {' and '.join(sorted(kinds)) or 'no'} leaves")
         elif not (fusers := backend_of(*kinds).fusers(self.stage)):
             note(f"not fused: it has {min(kinds)} leaves")
-        elif (result := self.run_fused(fusers)) is not None:
-            return result
+        elif (result := driver.run_fused(chunk, fusers)) is not None:
+            return self._result_of(result)
         with code_cache.isolated(self.stage):
-            return self._result_of(driver.run_one_by_one(self._as_chunk()))
+            return self._result_of(driver.run_one_by_one(chunk))
 
     def run_fused(self, fusers: Sequence[driver.Fuser]) -> StageResult | None:
         """Run these clients as one program, if one of the fusers can make it."""

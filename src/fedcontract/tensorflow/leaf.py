@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import re
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -19,7 +18,7 @@ from fedcontract.tensorflow.data.datasets import DatasetElements, direct_reading
 from fedcontract.tensorflow.data.layouts import Layout, layout_of
 from fedcontract.tensorflow.data.streams import Stream
 from fedcontract.tensorflow.errors import leaf_error, line_of
-from fedcontract.tensorflow.specs import concrete, spec_of, to_numpy, to_tensor
+from fedcontract.tensorflow.specs import BUILDING, concrete, spec_of, to_numpy, to_tensor
 from fedcontract.tensorflow.stored import (
     first_values,
     graphs,
@@ -32,9 +31,6 @@ from fedcontract.tensorflow.stored import (
 from fedcontract.tensorflow.stored.captures import refuse_python_calls
 from fedcontract.types.algebra import SequenceType, Type
 from fedcontract.types.source import Source
-
-# Building graphs is not safe from several threads at once.
-BUILDING = threading.RLock()
 
 _OUTPUT_OPS = frozenset({"Print", "PrintV2", "WriteFile", "Save", "SaveV2"})
 _CHECK_OPS = frozenset({"Assert", "CheckNumerics", "CheckNumericsV2"})

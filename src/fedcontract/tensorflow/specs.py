@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from fedcontract.fingerprints.arrays import is_sealed
 from fedcontract.types.algebra import TensorType, Type
 from fedcontract.types.dtypes import STRING
 from fedcontract.types.parts import Array, is_bulky
+
+# Building graphs is not safe from several threads at once.
+BUILDING = threading.RLock()
 
 
 def spec_of(part: Type) -> tf.TensorSpec:
@@ -63,3 +67,8 @@ def concrete(function: Any, specs: Any, *, jit_compile: bool | None = None) -> A
     with tf.init_scope():
         traced = tf.function(function, autograph=False, jit_compile=jit_compile)
         return traced.get_concrete_function(*specs)
+
+
+def call(function: Any, tensors: list[tf.Tensor]) -> Any:
+    """Call a `concrete` function directly. Binding arguments by type costs more than a client."""
+    return function._call_flat(tensors, function.captured_inputs)

@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from fedcontract.ir.leaves import check_local
 from fedcontract.tensorflow.data import datasets
-from fedcontract.tensorflow.leaf import BUILDING, TensorFlowLeaf
+from fedcontract.tensorflow.leaf import TensorFlowLeaf
 from fedcontract.tensorflow.lines import line_of_node
-from fedcontract.tensorflow.specs import spec_of, to_tensor
+from fedcontract.tensorflow.specs import BUILDING, spec_of, to_tensor
 from fedcontract.tensorflow.stored import captures, generators, graphs, signature
 from fedcontract.tracing import draws
 from fedcontract.tracing.computation import Computation

@@ -37,6 +37,11 @@ class Elements(abc.ABC):
         """This sequence, with any randomness of its own drawn from a call's seed and its name."""
         return self
 
+    @staticmethod
+    def read_together(sequences: Sequence[Elements]) -> Sequence[Elements]:
+        """Stand-ins that are faster for one whole pass over each of these. One is of this class."""
+        return sequences
+
     def check(self) -> None:  # noqa: B027
         """Raise a `TypeError` now, if only reading would show that the elements do not fit."""
 

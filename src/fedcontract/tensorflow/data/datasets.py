@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedcontract.ir.failures import BrokenElements, LeafError
-from fedcontract.tensorflow.data import pipelines
+from fedcontract.tensorflow.data import pipelines, read_ahead
 from fedcontract.tensorflow.errors import leaf_error
 from fedcontract.tensorflow.specs import spec_of, to_numpy
 from fedcontract.types import containers
@@ -58,15 +58,21 @@ class DatasetElements(Elements):
     def __iter__(self) -> Iterator[Sequence[Array]]:
         pairs = list(zip(self.reading.order, self.reading.parts, strict=True))
         try:
-            for element in lean(self.dataset):
+            for element in pipelines.lean(self.dataset):
                 components = tf.nest.flatten(element)
                 yield [to_batch(to_numpy(components[index]), part) for index, part in pairs]
         except tf.errors.OpError as error:
             raise leaf_error(error) from error
 
+    @staticmethod
+    def read_together(sequences: Sequence[Elements]) -> Sequence[Elements]:
+        return _read_ahead(sequences, only_if_cheaper=True) or sequences
+
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.rows is not None:
-            return Rows, attrs.astuple(self.rows, recurse=False)
+        # As rows, the batches run there as they would here, and so give the same bits.
+        held = [self.rows] if self.rows else _read_ahead([self], only_if_cheaper=False)
+        if held is not None:
+            return type(held[0]), attrs.astuple(held[0], recurse=False)
         # Its graph would not do: a copy shuffles alike each time, and cannot call Python.
         if self.dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
             problem = "An endless dataset cannot go to another process. End it with take."
@@ -87,10 +93,11 @@ def adopt(dataset: Any, expected: SequenceType, where: str = "") -> DatasetEleme
         raise mismatch(expected, type(dataset).__name__, where, "Pass the dataset itself.")
     if not tf.executing_eagerly():  # In a trace, its tensors may have no values yet.
         return DatasetElements(dataset, _reading(dataset.element_spec, expected, where))
-    known = _adopted.get(dataset)
+    # The datasets from one trace are all read in the same way.
+    known = _adopted.get(owner := getattr(dataset, "traced_by", dataset))
     if known is None or known[0] != expected:
         reading = _reading(dataset.element_spec, expected, where)
-        known = _adopted[dataset] = expected, reading, _rows(dataset, reading)
+        known = _adopted[owner] = expected, reading, _rows(dataset, reading)
     return DatasetElements(dataset, *known[1:])
 
 
@@ -109,6 +116,33 @@ def _rows(dataset: tf.data.Dataset, reading: Reading) -> Rows | None:
     if any(x.dtype != part.dtype for x, part in zip(columns, reading.parts, strict=True)):
         return None
     return attrs.evolve(rows, columns=columns)
+
+
+def _read_ahead(sequences: Sequence[Any], *, only_if_cheaper: bool) -> list[Rows | Listed] | None:
+    """One pass over each sequence, if all are datasets that can be read in one call."""
+    reading = sequences[0].reading
+    if not all(isinstance(x, DatasetElements) and x.reading == reading for x in sequences):
+        return None
+    datasets = [sequence.dataset for sequence in sequences]
+    found = read_ahead.read(datasets, reading.specs, only_if_cheaper=only_if_cheaper)
+    try:
+        return None if found is None else [_in_parts(batches, reading) for batches in found]
+    except TypeError:  # It comes up again where its client is named.
+        return None
+
+
+def _in_parts(batches: Rows | Listed, reading: Reading) -> Rows | Listed:
+    def parts(components: Sequence[Array]) -> list[Array]:
+        pairs = (
+            (components[at], x.dtype) for at, x in zip(reading.order, reading.parts, strict=True)
+        )
+        return [
+            x if x.dtype == dtype else to_batch(x, TensorType(dtype, None)) for x, dtype in pairs
+        ]
+
+    if isinstance(batches, Listed):
+        return Listed(list(map(parts, batches)))
+    return attrs.evolve(batches, columns=parts(batches.columns))
 
 
 def to_variant(dataset: tf.data.Dataset, reading: Reading) -> tf.Tensor:
@@ -132,15 +166,6 @@ def direct_reading(sequence: SequenceType) -> Reading:
     """How to read a dataset that a stored graph has made."""
     parts = tuple(tensor_types(sequence.element))
     return Reading(tuple(map(spec_of, parts)), tuple(range(len(parts))), parts)
-
-
-def lean(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """The dataset with no tuning, which would cost more than reading a client's data does."""
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    options.experimental_optimization.apply_default_optimizations = False
-    options.experimental_optimization.inject_prefetch = False
-    return dataset.with_options(options)
 
 
 def unconverted(function: Any) -> Any:

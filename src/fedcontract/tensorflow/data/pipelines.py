@@ -25,6 +25,7 @@ from tensorflow.python.data.ops.prefetch_op import _PrefetchDataset
 from tensorflow.python.data.ops.range_op import _RangeDataset
 from tensorflow.python.data.ops.repeat_op import _RepeatDataset
 from tensorflow.python.data.ops.shard_op import _ShardDataset
+from tensorflow.python.data.ops.shuffle_op import _ShuffleDataset
 from tensorflow.python.data.ops.skip_op import _SkipDataset
 from tensorflow.python.data.ops.take_op import _TakeDataset
 from tensorflow.python.data.ops.unbatch_op import _UnbatchDataset
@@ -38,21 +39,61 @@ from fedcontract.types.parts import Array, Rows
 _MOST_ROWS = 2**20
 _ENDLESS = 2**62
 
-_BATCH = (_BatchDataset, _ParallelBatchDataset)
-_PICKING = (_TakeDataset, _SkipDataset, _RepeatDataset)
+PREFETCH = _PrefetchDataset
+MAP = (_MapDataset, _ParallelMapDataset)
+BATCH = (_BatchDataset, _ParallelBatchDataset)
+# The steps that select elements by a count, and their ops.
+PICKING = {
+    _TakeDataset: tf.raw_ops.TakeDataset,
+    _SkipDataset: tf.raw_ops.SkipDataset,
+    _RepeatDataset: tf.raw_ops.RepeatDataset,
+}
 _REPEATABLE = (
-    *_BATCH,
-    *_PICKING,
+    *MAP,
+    *BATCH,
+    *PICKING,
     *(_RangeDataset, _TensorDataset, _TensorSliceDataset),
     *(_ConcatenateDataset, _ShardDataset, _ZipDataset),
-    *(_FilterDataset, _MapDataset, _ParallelMapDataset, _PaddedBatchDataset, _UnbatchDataset),
+    *(_FilterDataset, _PaddedBatchDataset, _UnbatchDataset),
 )
+
+
+@attrs.frozen
+class Outline:
+    """A pipeline in memory whose only state is that of its shuffles.
+
+    `batch_size` is that of its last batching step, or 0. `functions` counts those of its `map`s and
+    the like, but for those in a trace that all clients share.
+    """
+
+    batch_size: int = 0
+    functions: int = 0
+
+    def after(self, earlier: Outline) -> Outline:
+        """The outline of these steps, when they read from `earlier`."""
+        return Outline(self.batch_size or earlier.batch_size, self.functions + earlier.functions)
+
+
+@attrs.frozen(eq=False)
+class Traced:
+    """What is known of a dataset that a traced function returned, and so shows no steps.
+
+    The dataset has it as `traced_steps`. `variant` gives the same elements, and is cheaper to open.
+    """
+
+    outline: Outline
+    variant: tf.Tensor
+
+
+def trace_of(step: Any) -> Traced | None:
+    """What is known of the steps that a dataset hides."""
+    return getattr(step, "traced_steps", None)
 
 
 def as_rows(dataset: tf.data.Dataset) -> Rows | None:
     """The components as views of the dataset's own tensors, if it only batches slices of them."""
     batching = _source(dataset)
-    if type(batching) not in _BATCH:
+    if type(batching) not in BATCH:
         return None
     slicing, size = _source(batching._input_dataset), int(batching._batch_size)
     if type(slicing) is not _TensorSliceDataset or not all(map(_is_viewable, slicing._tensors)):
@@ -74,28 +115,66 @@ def as_rows(dataset: tf.data.Dataset) -> Rows | None:
 
 def is_repeatable(dataset: tf.data.Dataset) -> bool:
     """Whether every pass gives the same elements, comes to an end, and does nothing else."""
-    steps = _steps(dataset)
-    for step in steps:
-        if not (_is_transparent(step) or type(step) in _REPEATABLE):
-            return False
-        if not all(_is_pure(wrapper.function.graph) for wrapper in step._functions()):
-            return False
+    steps = steps_of(dataset)
+    if not is_plain(dataset) or not all(map(_has_pure_functions, steps)):
+        return False
     is_endless = any(type(step) is _RepeatDataset and step._count < 0 for step in steps)
     return not is_endless or int(dataset.cardinality()) >= 0
 
 
+def is_plain(dataset: tf.data.Dataset) -> bool:
+    """Whether all steps are of classes that give the same elements in every pass."""
+    return all(_is_transparent(step) or type(step) in _REPEATABLE for step in steps_of(dataset))
+
+
+def outline(dataset: tf.data.Dataset) -> Outline | None:
+    """The outline of a pipeline that has one. Its tensors may be symbolic."""
+    found = Outline()
+    for step in steps_of(dataset):
+        if (own := _outline_of_step(step)) is None:
+            return None
+        found = found.after(own)
+    return found
+
+
+def is_native(dtype: tf.DType) -> bool:
+    """Whether NumPy can view the memory of such a tensor."""
+    # bfloat16 has no buffer to view, and NumPy does not count it among these kinds.
+    return bool(dtype.is_numpy_compatible) and np.dtype(dtype.as_numpy_dtype).kind in "biuf"
+
+
+def lean(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """The dataset with no tuning, which would cost more than reading a client's data does."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
+    options.experimental_optimization.inject_prefetch = False
+    return dataset.with_options(options)
+
+
 def sliced_tensors(dataset: tf.data.Dataset) -> list[tf.Tensor]:
     """The tensors in memory from which a pipeline takes its elements."""
-    sources = [x for x in _steps(dataset) if type(x) in (_TensorSliceDataset, _TensorDataset)]
+    sources = [x for x in steps_of(dataset) if type(x) in (_TensorSliceDataset, _TensorDataset)]
     return [tensor for source in sources for tensor in source._tensors]
 
 
-def _steps(dataset: tf.data.Dataset) -> list[Any]:
+def steps_of(dataset: tf.data.Dataset) -> list[Any]:
     """A dataset, and all those that it reads from."""
     steps = [dataset]
     for step in steps:
         steps += step._inputs()
     return steps
+
+
+def _outline_of_step(step: Any) -> Outline | None:
+    if (traced := trace_of(step)) is not None:
+        return traced.outline
+    # Options may ask for a rewrite that shuffles in another way, and only an iterator obeys them.
+    is_known = _is_transparent(step) or type(step) in (*_REPEATABLE, _ShuffleDataset)
+    if not is_known or type(step) is _OptionsDataset or not _has_pure_functions(step):
+        return None
+    size = tf.get_static_value(step._batch_size) if hasattr(step, "_batch_size") else 0
+    return None if size is None else Outline(int(size), len(step._functions()))
 
 
 @attrs.frozen
@@ -108,7 +187,7 @@ class _Selection:
 
 def _source(step: Any) -> Any:
     """The last step of a pipeline that does more than select among its input's elements."""
-    picks = type(step) in _PICKING
+    picks = type(step) in PICKING
     return _source(step._input_dataset) if picks or _is_transparent(step) else step
 
 
@@ -131,14 +210,16 @@ def _selected(step: Any, available: int) -> _Selection:
 
 def _is_transparent(step: Any) -> bool:
     if type(step) is CacheDataset:
-        return not step._filename.numpy()
+        return bool(tf.get_static_value(step._filename) == b"")
     return type(step) in (_PrefetchDataset, _OptionsDataset)
 
 
 def _is_viewable(tensor: tf.Tensor) -> bool:
-    # bfloat16 has no buffer to view, and NumPy does not count it among these kinds.
-    is_native = tensor.dtype.is_numpy_compatible and np.dtype(tensor.dtype.as_numpy_dtype).kind
-    return is_native in ("b", "i", "u", "f") and "CPU" in tensor.backing_device
+    return is_native(tensor.dtype) and "CPU" in tensor.backing_device
+
+
+def _has_pure_functions(step: Any) -> bool:
+    return all(_is_pure(wrapper.function.graph) for wrapper in step._functions())
 
 
 def _is_pure(graph: tf.Graph) -> bool:

@@ -9,7 +9,8 @@ from typing import Any
 import attrs
 import tensorflow as tf
 
-from fedcontract.tensorflow.data.datasets import Reading, lean, to_variant, unconverted
+from fedcontract.tensorflow.data.datasets import Reading, to_variant, unconverted
+from fedcontract.tensorflow.data.pipelines import lean
 from fedcontract.tensorflow.specs import shaped
 
 Tensors = Sequence[tf.Tensor]
@@ -88,7 +89,10 @@ class Iterated(Stream):
         return parts if self.convert is None else self.convert(index, *parts)
 
     def fold(self, carried: Tensors, shapes: Sequence[Any], body: Body) -> Tensors:
-        iterator = iter(lean(self.dataset))
+        # Opening a shuffle moves it on, so a pass must wait for the end of the one before it.
+        graph = tf.compat.v1.get_default_graph()
+        with tf.control_dependencies(getattr(graph, "end_of_last_pass", [])):
+            iterator = iter(lean(self.dataset))
 
         def advance(_: tf.Tensor, index: tf.Tensor, *state: tf.Tensor) -> Tensors:
             def take_in() -> list[tf.Tensor]:
@@ -99,7 +103,9 @@ class Iterated(Stream):
             return [element.has_value(), index + 1, *map(shaped, renewed, shapes)]
 
         start = [tf.constant(True), tf.constant(0, tf.int64), *carried]
-        return _loop(lambda more, *_: more, advance, start, [[], [], *shapes])[2:]
+        more, _, *results = _loop(lambda more, *_: more, advance, start, [[], [], *shapes])
+        graph.end_of_last_pass = [more]
+        return results
 
     def transform(self, body: Body) -> Stream:
         def convert(index: tf.Tensor, *parts: tf.Tensor) -> Tensors:

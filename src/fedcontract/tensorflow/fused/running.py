@@ -16,8 +16,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import attributes
 
 from fedcontract.tensorflow.fused.threads import flushing_denormals, session_without_pools
-from fedcontract.tensorflow.leaf import BUILDING
-from fedcontract.tensorflow.specs import viewed
+from fedcontract.tensorflow.specs import BUILDING, viewed
 from fedcontract.types.parts import Array
 
 _Run = Callable[[int, Sequence[Any]], Sequence[Array]]

@@ -20,8 +20,8 @@ from fedcontract.tensorflow.data.layouts import Layout, Variants, layout_of
 from fedcontract.tensorflow.fused.loop import GraphLoop, Layouts, columns_of, in_memory, trace_chunk
 from fedcontract.tensorflow.fused.machine import GraphMachine
 from fedcontract.tensorflow.fused.usual import SpecializingMachine, usual_rows
-from fedcontract.tensorflow.leaf import BUILDING, TensorFlowLeaf
-from fedcontract.tensorflow.specs import spec_of
+from fedcontract.tensorflow.leaf import TensorFlowLeaf
+from fedcontract.tensorflow.specs import BUILDING, spec_of
 from fedcontract.types.algebra import SequenceType
 from fedcontract.types.parts import BULKY_BYTES, Array, bytes_of
 

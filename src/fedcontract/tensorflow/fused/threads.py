@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from fedcontract.fusion.loop import Chunk
-from fedcontract.tensorflow.leaf import BUILDING
+from fedcontract.tensorflow.specs import BUILDING
 
 # Fewer chunks than this are too uneven to keep even two cores busy.
 _ENOUGH_CHUNKS = 4

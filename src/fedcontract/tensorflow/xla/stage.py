@@ -29,8 +29,8 @@ from fedcontract.tensorflow import arithmetic
 from fedcontract.tensorflow.data.streams import Stream
 from fedcontract.tensorflow.fused.loop import GraphLoop, Layouts, in_memory, trace_chunk
 from fedcontract.tensorflow.fused.machine import GraphMachine, shaped_as
-from fedcontract.tensorflow.leaf import BUILDING, TensorFlowLeaf
-from fedcontract.tensorflow.specs import spec_of
+from fedcontract.tensorflow.leaf import TensorFlowLeaf
+from fedcontract.tensorflow.specs import BUILDING, spec_of
 from fedcontract.tensorflow.xla import guards, trial
 from fedcontract.tensorflow.xla.padding import PaddedRows, fixed, padded_layout, room, shape_of
 from fedcontract.types.parts import Rows
