@@ -93,3 +93,14 @@ def test_the_last_position_of_a_sequence_of_unknown_length():
     for length in (1, 3, 12):
         x = np.arange(8.0 * length).reshape(2, length, 4)
         np.testing.assert_array_equal(last(x, np.eye(4)), x[:, -1])
+
+
+@pytest.mark.parametrize("before", [lambda x: x, lambda x: (x.tanh().detach() + x).transpose(2, 3)])
+def test_the_gradient_of_a_pooled_feature_map_can_be_viewed_flat(before):
+    @fc.torch.computation(fc.TensorType(np.float32, [None, 3, 2, 2]))
+    def saliency(x):
+        (slope,) = fc.torch.gradients((before(x).mean((2, 3)) * torch.arange(3)).sum(), [x])
+        return slope.view(-1, 12)
+
+    expected = [np.repeat([0, 0.25, 0.5], 4)] * 2
+    np.testing.assert_array_equal(saliency(np.ones((2, 3, 2, 2), np.float32)), expected)

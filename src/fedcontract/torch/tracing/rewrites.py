@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from fedcontract.torch.stored.graphs import Node
+
 Tensor = torch.Tensor
 
 _REDUCTIONS = ("sum", "mean", "amax")
@@ -69,6 +71,17 @@ def _pooled_mean(self: Tensor, dim: Any, keepdim: bool = False, dtype: Any = Non
     if self.ndim != 4 or self.dtype != torch.float32 or dtype or len(dim or ()) != 2:
         return NotImplemented
     return self.sum(dim, keepdim) / math.prod(self.shape[axis] for axis in dim)
+
+
+def with_expanded_gradients(nodes: Sequence[Node]) -> set[int]:
+    """The values whose gradients a pooled mean may leave expanded, which `view` would refuse."""
+    found = set[int]()
+    for node in reversed(nodes):
+        is_pool = node.op.name == "sum.dim_IntList" and len(node.arguments["dim"] or ()) == 2
+        passes_on = node.op.viewed or node.op.family in ("add", "cat", "clone", "stack", "sub")
+        if is_pool or (passes_on and found.intersection([*node.outputs, *node.written()])):
+            found.update(node.carriers())
+    return found
 
 
 REWRITES: dict[str, Callable[..., Any]] = {

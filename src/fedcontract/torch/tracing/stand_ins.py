@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from fedcontract.torch.stored import ops
 from fedcontract.torch.stored.shapes import Spec
 from fedcontract.torch.tensors import CPU
+from fedcontract.torch.tracing import rewrites
 from fedcontract.torch.tracing.sizes import SYMBOLS
 from fedcontract.types.source import Source, explain, is_library
 
@@ -179,7 +180,12 @@ def gradients(scalar: StandIn, sources: Sequence[torch.Tensor]) -> list[torch.Te
     forms = [scalar.recorder.traced(source).forms for source in sources]
     given = {"scalar": scalar, "tensors": [form for each in forms for form in each]}
     found = iter(scalar.recorder.record(ops.GRADIENTS, given))
-    return [functools.reduce(torch.add, itertools.islice(found, len(each))) for each in forms]
+    slopes = [functools.reduce(torch.add, itertools.islice(found, len(each))) for each in forms]
+    expanded = rewrites.with_expanded_gradients(scalar.recorder.nodes)
+    return [
+        _contiguous(slope) if any(form.value in expanded for form in each) else slope
+        for slope, each in zip(slopes, forms, strict=True)
+    ]
 
 
 def _autograd(outputs: Any, inputs: Any, **options: Any) -> tuple[torch.Tensor, ...]:
