@@ -204,6 +204,10 @@ def second_derivative(x):
         (lambda x: F.dropout(torch.ones(9)) * x[0], None),
         (written_through_a_reshape, "may be a view or a copy"),
         (lambda x: x + torch.randn(3), "a random op"),
+        (lambda x: x.where(x < 0, x[0].double() / 7) + 1e6 - 1e6, "mixes a scalar"),
+        (lambda x: (x / 7) == x[0].double() / 7, "mixes a scalar"),
+        (lambda x: x.byte().where(x > 0, x[0].long()) * 200, "mixes a scalar"),
+        (lambda x: x.double() * x[0] + x[1].long(), None),
         (lambda x: x[x > 0], "runs client by client"),
         (lambda x: torch.histc(x, 3), "runs client by client"),
     ],
@@ -211,6 +215,16 @@ def second_derivative(x):
 def test_a_leaf_is_vectorized_or_says_why_not(function, note):
     mapped = at_clients(fc.torch.computation(function, ROW), ROW)
     assert_as_one_by_one(lambda: mapped([[1, 2, 3], [-1, 0, 4], [2, -2, 5]]), note)
+
+
+def test_running_out_of_memory_gives_the_result_and_a_warning(monkeypatch, caplog):
+    def too_large(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(torch, "vmap", too_large)
+    mapped = at_clients(fc.torch.computation(lambda x: 2 * x, ROW), ROW)
+    assert_as_one_by_one(lambda: mapped([[1, 2, 3], [4, 5, 6]]), "out of memory")
+    assert "last bits may not repeat" in caplog.text
 
 
 def test_a_mask_is_laid_out_as_for_one_client_since_a_gpu_draws_in_that_order():
@@ -267,6 +281,21 @@ def test_a_bad_index_fails_its_client_and_never_reaches_another(lookup, bad):
     mapped = at_clients(fc.torch.computation(lookup, TABLE, INDICES), TABLE, INDICES)
     clients = [(np.ones((3, 2), np.float32), [0, x]) for x in (1, 2, bad, 0)]
     assert list(failures_of(lambda: mapped(clients))) == ["2"]
+
+
+def test_a_bad_first_client_parts_the_others_alike_at_a_new_shape_and_a_known_one(monkeypatch):
+    monkeypatch.setattr(devices, "memory", lambda: 2**17)
+    lookup = fc.torch.computation(lambda x, at: x[at].repeat(99, 1).sum(), TABLE, INDICES)
+    mapped, widths, vmap = at_clients(lookup, TABLE, INDICES), [], torch.vmap
+    monkeypatch.setattr(torch, "vmap", lambda f: lambda *x: widths.append(len(x[0])) or vmap(f)(*x))
+    seen = []
+    with running(vectorize=True):
+        for first in (7, 0, 7):
+            widths.clear()
+            with contextlib.suppress(fc.framework.ClientError):
+                mapped([(np.ones((3, 2), np.float32), [0, at]) for at in (first, *[1] * 19)])
+            seen.append(widths.copy())
+    assert seen[0] == seen[2] == seen[1] == [8, 8, 4]
 
 
 def test_arithmetic_that_fails_names_its_client():

@@ -64,6 +64,14 @@ def results_of(
     return [values[value] for value in graph.results]
 
 
+def of_values(
+    graph: Graph, inputs: Sequence[torch.Tensor], constants: Sequence[Array]
+) -> list[Any]:
+    """A `Spec` or a number for each value of a graph, at the shapes of some inputs."""
+    whole = Graph(graph.inputs, graph.nodes, range(graph.size), (), graph.sparse_masks)
+    return results_of(whole, [(x.dtype, tuple(x.shape)) for x in inputs], constants)
+
+
 def infer(op: ops.Op, arguments: Mapping[str, Any], *, sparse: bool = False) -> Sequence[Any]:
     """A `Spec` or a number for each output, given one for each argument.
 

@@ -6,8 +6,11 @@ import collections
 import contextlib
 import copy
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+
+import torch
 
 from fedcontract.compiler.plan import Fold, Slot, Step
 from fedcontract.compiler.profiling import note
@@ -22,6 +25,12 @@ from fedcontract.torch.vectorize import arithmetic
 from fedcontract.torch.vectorize.folds import Loop, run_loops
 from fedcontract.torch.vectorize.passes import LaneLeaf
 from fedcontract.torch.vectorize.values import Lanes, Place, gathered, member, picked, uploaded
+
+_log = logging.getLogger("fedcontract")
+_OUT_OF_MEMORY = (
+    "The device ran out of memory, so %s runs client by client, and its last bits may not repeat. "
+    "Free some of the device's memory, or pass vectorize=False."
+)
 
 
 class LaneMachine(DeviceMachine):
@@ -94,6 +103,8 @@ class LaneMachine(DeviceMachine):
             raise
         except Exception as error:  # A client is at fault, or `vmap` is. Steps can run again.
             reason = str(error.__cause__ or error).partition("\n")[0]
+            if isinstance(error.__cause__ or error, torch.OutOfMemoryError):
+                _log.warning(_OUT_OF_MEMORY, step.op.name)
         results = self._in_groups(step, inputs, [[lane] for lane in self.sound_lanes()])
         if len(self.sound_lanes()) == len(self._clients):
             self._refused.add(step)

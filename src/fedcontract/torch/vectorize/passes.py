@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import attrs
 import torch
 from torch import Tensor
 
+from fedcontract.ir.failures import LeafError
 from fedcontract.torch import devices
 from fedcontract.torch.leaf import TorchLeaf
 from fedcontract.torch.running.interpreter import Interpreter
@@ -36,8 +37,8 @@ class Pass(NamedTuple):
 class LaneLeaf:
     """Gives what `leaf.call` gives, for each lane.
 
-    The first lane of each new shape also runs alone. That picks the graph, and makes the checks
-    that depend on how one client's tensors are laid out.
+    The first sound lane of each new shape also runs alone. That picks the graph, and makes the
+    checks that depend on how one client's tensors are laid out.
     """
 
     def __init__(self, leaf: TorchLeaf) -> None:
@@ -60,7 +61,7 @@ class LaneLeaf:
         if key not in self._passes:
             if len(self._passes) >= _MOST_SHAPES:
                 self._passes.clear()
-            self._passes[key] = self._rehearsed([member(part, 0) for part in parts])
+            self._passes[key] = self._first_sound(parts)
         return self._passes[key]
 
     def alone(self, parts: Sequence[Any], seed: Any) -> list[Tensor]:
@@ -82,16 +83,21 @@ class LaneLeaf:
             for at, part in enumerate(parts)
         ]
 
+    def _first_sound(self, parts: Sequence[Any]) -> Pass:
+        """A bad batch in the first lane must not make a new shape run unlike a known one."""
+        count = max((len(x.rows) for x in parts if type(x) is Lanes), default=1)
+        for lane in range(count - 1):
+            with contextlib.suppress(LeafError):
+                return self._rehearsed([member(part, lane) for part in parts])
+        return self._rehearsed([member(part, count - 1) for part in parts])
+
     def _rehearsed(self, parts: Sequence[Any]) -> Pass:
         inputs = [x.contiguous() for x in self._tensors(parts)]
         graph, _ = self._leaf.graph_and_results(inputs, 0)
-        made = [x for node in graph.nodes if not node.op.viewed for x in node.outputs]
-        specs = shapes.results_of(
-            attrs.evolve(graph, results=made, sample_sizes=()),
-            [(x.dtype, tuple(x.shape)) for x in inputs],
-            self._leaf.stored[1],
-        )
-        size = sum(x.dtype.itemsize * math.prod(x.shape) for x in specs if type(x) is shapes.Spec)
+        specs = shapes.of_values(graph, inputs, self._leaf.stored[1])
+        rules.check_promotion(graph, specs)
+        made = [specs[x] for node in graph.nodes if not node.op.viewed for x in node.outputs]
+        size = sum(x.dtype.itemsize * math.prod(x.shape) for x in made if type(x) is shapes.Spec)
         # The backward pass makes about as much again.
         return Pass(graph, layouts_of_masks(graph, self._constants, inputs), 2 * size)
 

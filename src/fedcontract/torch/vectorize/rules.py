@@ -5,7 +5,8 @@ An op that `vmap` itself refuses needs no mention, since its step then runs lane
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -15,6 +16,7 @@ from torch import Tensor
 from fedcontract.torch.stored import listed, ops
 from fedcontract.torch.stored.flow import Flow
 from fedcontract.torch.stored.graphs import Graph, Node
+from fedcontract.torch.stored.shapes import Spec
 from fedcontract.torch.vectorize.mapping import outside, varies
 
 # Whether these copy depends on how a tensor is laid out, which the axis of the lanes changes.
@@ -36,10 +38,32 @@ def obstacles(graph: Graph) -> Iterator[str]:
             yield f"{family}, where a bad index would reach another client"
         elif node.op.name == ops.GRADIENTS and any(map(flow.is_written, node.inputs("tensors"))):
             yield "a gradient for a tensor that is written to"
+        elif node.op.name == ops.SEED and flow.is_written(*node.inputs()):
+            yield "a seed that is written to"
         elif node.written() and any(flow.sharing(node.written(), maybe_copies)):
             yield f"{node.op.name}, which writes to what may be a view or a copy"
         elif family in _MAY_COPY:
             maybe_copies += node.outputs
+
+
+def check_promotion(graph: Graph, specs: Sequence[Any]) -> None:
+    """Refuse an op whose dtype depends on whether an operand has axes, since lanes add one.
+
+    PyTorch computes with a float32 vector and a float64 scalar in float32.
+    """
+    for node in (x for x in graph.nodes if not x.op.is_own):
+        operands = {specs[x] for x in node.inputs() if type(specs[x]) is Spec}
+        for one, other in itertools.permutations(operands, 2):
+            if not one.shape and one.dtype != other.dtype and _is_wider(one.dtype, other.dtype):
+                raise NotImplementedError(
+                    f"{node.op.family} mixes a scalar of {one.dtype} with {other.dtype}."
+                )
+
+
+def _is_wider(one: torch.dtype, other: torch.dtype) -> bool:
+    """Whether it would win among tensors, and loses as a scalar."""
+    scalar, vector = torch.zeros((), dtype=one), torch.zeros(1, dtype=other)
+    return torch.result_type(scalar, vector) != torch.promote_types(one, other)
 
 
 def rewritten(graph: Graph) -> Graph:
