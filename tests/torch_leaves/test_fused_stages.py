@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch_leaves.plain_fed_avg import Apply, clients_of, wrapped
 
 import fedcontract as fc
@@ -18,6 +20,7 @@ from fedcontract.fingerprints.arrays import seal
 from fedcontract.torch import devices
 from fedcontract.torch.fused import machines
 from fedcontract.torch.fused.replay import caller
+from fedcontract.torch.fused.replay.tape import Tape
 from fedcontract.torch.leaf import TorchLeaf
 from fedcontract.torch.tensors import to_tensor
 
@@ -129,10 +132,8 @@ def test_a_replayed_step_takes_in_the_optimizer_and_leaves_the_state_alone(monke
     with running(fuse=False):
         expected = process.next(state, CLIENTS)
     process.next(state, CLIENTS)
-    updates, subtract = [], machines._FOR_EACH["subtract"]
-    monkeypatch.setitem(
-        machines._FOR_EACH, "subtract", lambda *x: updates.append(x) or subtract(*x)
-    )
+    updates, subtract = [], machines.FOR_EACH["subtract"]
+    monkeypatch.setitem(machines.FOR_EACH, "subtract", lambda *x: updates.append(x) or subtract(*x))
     fc.testing.assert_values_equal(process.next(state, CLIENTS), expected)
     assert len(updates) <= len(CLIENTS)  # For each client's change, and none for its batches.
     fc.testing.assert_values_equal(state, process.initialize())
@@ -148,6 +149,67 @@ def test_a_fused_leaf_still_checks_the_sizes_that_it_branches_on(rows):
     with running(workers=1):
         found = mapped([np.ones(size, np.float32) for size in (rows, 1, 2) * 2])
     assert [x[0] for x in found] == [2 if rows == 1 else 3, 2, 3] * 2
+
+
+def mapped_with_gradient(function):
+    types = fc.TensorType(np.float32, [24, 6]), fc.TensorType(np.int64, [24])
+
+    @fc.torch.computation(*types)
+    def step(x, y):
+        return (result := function(x, y)), fc.torch.gradients(result.sum(), [x])
+
+    placed = fc.FederatedType(types, fc.CLIENTS)
+    return fc.federated_computation(lambda xs: fc.federated_map(step, xs), placed)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: F.cross_entropy(x, y, x[0].detach().abs(), label_smoothing=0.1),
+        lambda x, y: x.masked_fill((y < 0)[:, None], x[0, 0]) * x,
+        lambda x, y: (x * (y < 0)[:, None]).view(4, 6, 6) @ x.detach()[None, 0, :, None],
+    ],
+)
+def test_a_replay_adds_in_the_usual_order_also_when_its_first_batch_hid_the_difference(function):
+    rng = np.random.default_rng(0)
+    labels = [np.where(rng.random(24) < x, -100, rng.integers(6, size=24)) for x in [0, 0.4] * 8]
+    clients = [(rng.normal(size=(24, 6)).astype(np.float32), y) for y in [labels[0], *labels]]
+    mapped = mapped_with_gradient(function)
+    with running(fuse=False):
+        expected = mapped(clients)
+    with running(workers=1):
+        fc.testing.assert_values_equal(mapped(clients), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*(Anomaly|Error detected)")
+def test_anomaly_detection_sees_a_step_that_was_replayed_before():
+    mapped = mapped_with_gradient(lambda x, y: x.sqrt())
+    clients = [(np.full((24, 6), -1, np.float32), np.zeros(24, np.int64))] * 3
+    with running(workers=1):
+        mapped(clients)
+        with torch.autograd.detect_anomaly(), pytest.raises(fc.framework.ClientError, match="nan"):
+            mapped(clients)
+
+
+def test_a_recording_sets_no_flag_that_another_thread_could_leave_set():
+    with Tape([]):
+        assert not is_in_torch_dispatch_mode()
+
+
+@pytest.mark.parametrize("options", [{"workers": 1}, {"vectorize": True}])
+def test_a_seed_that_is_written_to_is_read_when_it_is_set(options):
+    @fc.torch.computation(np.int64)
+    def dropped(seed):
+        fc.torch.manual_seed(seed.add_(1))
+        return seed.add_(1), F.dropout(torch.ones(1), 0.1)
+
+    mapped = fc.federated_computation(
+        lambda xs: fc.federated_map(dropped, xs), fc.FederatedType(np.int64, fc.CLIENTS)
+    )
+    seeds = [0, 0, 0, *range(40)]
+    expected = list(map(dropped, seeds))
+    with running(**options):
+        fc.testing.assert_values_equal(mapped(seeds), expected)
 
 
 def test_a_check_of_values_is_made_at_a_known_shape_too():

@@ -12,7 +12,7 @@ from torch_leaves.leaves import ROWS, rows
 import fedcontract as fc
 from fedcontract.ir.failures import LeafError
 from fedcontract.torch import graph_pb2 as pb
-from fedcontract.torch.fused.replay import caller
+from fedcontract.torch.fused.replay import caller, fitness
 from fedcontract.torch.leaf import TorchLeaf
 from fedcontract.torch.stored import ops
 
@@ -50,7 +50,7 @@ def outcome(call, count, seed):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("function", [step, attend])
 def test_a_mutated_graph_gives_the_same_bits_or_is_not_replayed(monkeypatch, function):
-    replayed = [name for name in mutations.OPS if ops.family_of(name) in caller.FAMILIES]
+    replayed = [name for name in mutations.OPS if ops.family_of(name) in fitness.FAMILIES]
     monkeypatch.setattr(mutations, "OPS", replayed)
     monkeypatch.setattr(caller, "USES_BEFORE_RECORDING", 0)
     first = fc.torch.computation(function, ROWS, WEIGHT).body

@@ -19,6 +19,7 @@ from fedcontract.compiler.plan import Block
 from fedcontract.ir import forks
 from fedcontract.ir.failures import LeafError
 from fedcontract.torch.fused import updates
+from fedcontract.torch.fused.replay import fitness
 from fedcontract.torch.fused.replay.script import Script
 from fedcontract.torch.fused.replay.tape import NotReplayableError, Tape
 from fedcontract.torch.leaf import TorchLeaf
@@ -30,21 +31,22 @@ from fedcontract.torch.tensors import CPU, to_tensor
 
 _log = logging.getLogger("fedcontract")
 
-# Which kernels they call follows from the shapes of their arguments, whatever the values.
-FAMILIES = """
-    __and__ __or__ abs adaptive_avg_pool1d adaptive_avg_pool2d add addmm alias any argmax avg_pool1d
-    avg_pool2d batch_norm binary_cross_entropy_with_logits bmm broadcast_tensors cat chunk clamp
-    clone contiguous conv1d conv2d cross_entropy_loss detach div dropout elu embedding eq exp expand
-    feature_dropout flatten ge gelu group_norm gru gt hardsigmoid hardswish hardtanh l1_loss
-    layer_norm le leaky_relu linear log log_softmax lstm lt masked_fill matmul max_pool1d max_pool2d
-    mean mm mse_loss mul ne neg new_full new_zeros nll_loss_nd ones_like permute pow relu repeat
-    reshape rsqrt rsub scaled_dot_product_attention select sigmoid silu slice softmax split sqrt
-    squeeze stack sub sum t tanh to transpose unbind unflatten unsqueeze view where zeros zeros_like
-""".split()  # noqa: SIM905
-_OWN = (ops.CONSTANT, ops.GRADIENTS, ops.SEED)
 USES_BEFORE_RECORDING = 32  # A recording costs about as much as this many replays save.
 _MOST_SHAPES = 256
 _MOST_BYTES = 2**25  # With larger inputs the kernels take all the time.
+_MODES = (
+    torch.is_inference_mode_enabled,
+    torch.is_anomaly_enabled,  # It is autograd that looks for NaN.
+    torch._C._is_any_autocast_enabled,
+)
+# These choose among kernels, and a recording keeps the choice.
+_SETTINGS = (
+    torch.get_default_dtype,
+    torch.get_num_threads,
+    torch._C._get_mkldnn_enabled,
+    torch._C._get_flash_sdp_enabled,
+    torch._C._get_math_sdp_enabled,
+)
 
 
 class Caller:
@@ -63,10 +65,9 @@ class Caller:
 
         That is so for a batch that fails. A leaf is pure, so it can run again to name the cause.
         """
-        if torch.is_inference_mode_enabled() or torch._C._is_any_autocast_enabled():
+        if any(is_on() for is_on in _MODES):
             return None
-        settings = torch.get_default_dtype(), torch.get_num_threads()
-        key = settings, *[(x.shape, x.stride()) for x in inputs]
+        key = *[read() for read in _SETTINGS], *[(x.shape, x.stride()) for x in inputs]
         if key not in self._replays:
             self._count(key, inputs, seed, free)
         if (replay := self._replays.get(key)) is None:
@@ -80,6 +81,8 @@ class Caller:
         self, key: Hashable, inputs: Sequence[Tensor], seed: Any, free: Sequence[Tensor]
     ) -> None:
         with self._lock:
+            if key in self._replays:  # Another thread came first.
+                return
             if len(self._uses) >= 16 * _MOST_SHAPES:
                 self._uses.clear()
             self._uses[key] += 1
@@ -94,6 +97,8 @@ class Caller:
             del self._replays[key]  # The next batch may be sound.
             return
         try:
+            if obstacle := next(fitness.obstacles(graph, inputs, self._leaf.stored[1]), None):
+                raise NotReplayableError(obstacle)
             replay = _Replay(self._leaf, graph, self._update)
             replay.record(inputs, seed, free, results)
             self._replays[key] = replay
@@ -103,13 +108,8 @@ class Caller:
 
 class _Replay:
     def __init__(self, leaf: TorchLeaf, graph: Graph, update: Block | None) -> None:
-        for op in (node.op for node in graph.nodes):
-            if not (op.family in FAMILIES or op.name in _OWN or _is_about_sizes(op)):
-                raise NotReplayableError(f"It calls {op.family}.")
-        seeds = [x for node in graph.nodes if node.op.name == ops.SEED for x in node.inputs()]
-        if seeds and (len(seeds) > 1 or seeds[0] >= graph.inputs or graph.needs_seed):
-            raise NotReplayableError("It draws from more than one seed, or computes its seed.")
-        self._seed_at = seeds[0] if seeds else None
+        seeds = (node.inputs()[0] for node in graph.nodes if node.op.name == ops.SEED)
+        self._seed_at = next(seeds, None)
         self._draws = any(node.op.draws(node.arguments) for node in graph.nodes)
         self._graph = graph.keeping([x for x in graph.nodes if x.op.name != ops.SEED])
         self._constants = [to_tensor(array, CPU) for array in leaf.stored[1]]
@@ -140,10 +140,6 @@ class _Replay:
         if not self._draws:
             return None
         return draws.generator_for(seed if self._seed_at is None else inputs[self._seed_at], CPU)
-
-
-def _is_about_sizes(op: ops.Op) -> bool:
-    return op.is_about_sizes and op.name != ops.FAIL
 
 
 def _have_same_bits(one: Tensor, other: Tensor) -> bool:

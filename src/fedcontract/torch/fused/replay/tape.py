@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import attrs
 import torch
@@ -62,6 +62,15 @@ class Tape(TorchDispatchMode):
         self.inputs = list(map(self._new, inputs))
         if len({x.memory for x in self.inputs}) < len(self.inputs):
             raise NotReplayableError("Two inputs share their memory.")
+
+    # The base class would also save and restore flags of the whole process. Two threads that
+    # overlap would leave those set, and `torch.compile` would take that for a mode of the user's.
+    def __enter__(self) -> Self:
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
