@@ -19,6 +19,9 @@ from fedcontract.tensorflow.specs import shaped, spec_of, to_tensor
 from fedcontract.types.algebra import SequenceType
 from fedcontract.types.parts import Array, part_types
 
+# Grappler would turn the three nodes that fill so few elements back into one constant.
+_SMALL = 1024
+
 
 def shapes_of(slots: Sequence[Slot]) -> list[tf.TensorShape]:
     """The shapes that the types of these slots guarantee."""
@@ -34,7 +37,7 @@ class GraphMachine(Machine):
     """Adds a block's steps to the graph that is being built."""
 
     def constant(self, array: Array) -> tf.Tensor:
-        if array.size > 1 and not any(array.strides):
+        if array.size > _SMALL and not any(array.strides):
             return tf.fill(array.shape, array.flat[0])
         return to_tensor(array)
 
