@@ -67,6 +67,8 @@ def _in_session(function: Any, *, one_thread: bool) -> _Run:
     if _is_compiled(function.inference_fn):
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         config.inter_op_parallelism_threads = -1  # The one op runs on the caller's thread.
+    else:  # As for an eager call. Grappler takes longer over a graph that it has to inline itself.
+        config.graph_options.optimizer_options.do_function_inlining = True
     ends = config_pb2.CallableOptions(
         feed=[x.name for x in inputs], fetch=[x.name for x in outputs]
     )
