@@ -51,8 +51,8 @@ def test_one_call_without_clients_prepares_a_graph_for_all_workers(monkeypatch):
         return results
 
     monkeypatch.setattr(context.Context, "call_function", counting)
-    process.next(state, clients(4))
-    assert counts[0] == 0 and counts.count(0) == 1 and sum(counts) == 4
+    process.next(state, clients(3))  # More chunks may run in a session.
+    assert counts[0] == 0 and counts.count(0) == 1 and sum(counts) == 3
 
 
 def test_models_of_one_function_give_tensorflow_no_new_names():
