@@ -81,7 +81,7 @@ def test_one_or_four_workers_give_the_local_bits(tmp_path):
 def test_quick_stage_in_pieces_that_straddle_subtrees_gives_the_local_bits(
     light, size, monkeypatch
 ):
-    """From its second call, a stage this quick is cut in two: at 4, 5 and 7 chunks."""
+    """From its second call, a stage this quick is cut in two: at 19, 50 and 85 chunks."""
     monkeypatch.setattr("fedcontract.executors.ray.dispatch._QUICK_SECONDS", 3600)
     total, results = noisy_sum(lambda n: None), []
     for executor in (light, fc.framework.LocalExecutor(workers=1)):
