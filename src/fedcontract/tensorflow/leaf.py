@@ -68,11 +68,11 @@ class TensorFlowLeaf(Leaf):
     @property
     def writes_output(self) -> bool:
         """Whether the graph prints or writes a file, so that a second run would show."""
-        return not self._op_names.isdisjoint(_OUTPUT_OPS)
+        return not self.op_names.isdisjoint(_OUTPUT_OPS)
 
     @property
     def has_effects(self) -> bool:
-        return self.writes_output or not self._op_names.isdisjoint(_CHECK_OPS)
+        return self.writes_output or not self.op_names.isdisjoint(_CHECK_OPS)
 
     @functools.cached_property
     def tag(self) -> str:
@@ -154,7 +154,8 @@ class TensorFlowLeaf(Leaf):
         return TensorFlowLeaf, (*fields, lines.get)
 
     @functools.cached_property
-    def _op_names(self) -> set[str]:
+    def op_names(self) -> set[str]:
+        """The kinds of op in the graph and its functions."""
         return {node.op for node in graphs.all_nodes(self.graph())}
 
     @functools.cached_property

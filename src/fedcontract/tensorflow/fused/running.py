@@ -95,9 +95,7 @@ def _eager(function: Any) -> _Run:
 
     def call(count: int, tensors: Sequence[Any]) -> Sequence[tf.Tensor]:
         with _calling_with(options):
-            results: Sequence[tf.Tensor]
-            results = function.inference_fn.call_flat(tf.constant(count, tf.int64), *tensors)
-        return results
+            return list(function.inference_fn.call_flat(tf.constant(count, tf.int64), *tensors))
 
     def run(count: int, tensors: Sequence[Any]) -> list[Array]:
         nonlocal is_prepared

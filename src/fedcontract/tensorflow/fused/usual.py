@@ -14,7 +14,7 @@ from fedcontract.fusion.loop import Chunk
 from fedcontract.ir.leaves import Leaf
 from fedcontract.tensorflow.fused.machine import GraphMachine
 from fedcontract.tensorflow.leaf import TensorFlowLeaf
-from fedcontract.tensorflow.specialized.leaf import specialized
+from fedcontract.tensorflow.specialized.leaf import is_promising, specialized
 from fedcontract.tensorflow.specs import shaped, spec_of
 from fedcontract.tensorflow.stored.signature import arguments_of
 from fedcontract.types.parts import Rows, part_types
@@ -29,6 +29,9 @@ def usual_rows(chunk: Chunk) -> int | None:
     """The size of a chunk's batches, if its cohort seems to have enough of them to specialize."""
     weights = sum(x.size for x in chunk.shared.values() if isinstance(x, np.ndarray))
     if weights < _ENOUGH_WEIGHTS or tf.config.get_visible_devices("GPU"):
+        return None
+    ops = (step.op for step in chunk.stage.step.all_steps())
+    if not any(isinstance(op, TensorFlowLeaf) and is_promising(op) for op in ops):
         return None
     sequences = [x for column in chunk.inputs.values() for x in column if isinstance(x, Rows)]
     if len(sizes := {rows.batch_size for rows in sequences}) != 1:

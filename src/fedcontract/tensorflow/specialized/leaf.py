@@ -15,17 +15,21 @@ from fedcontract.types.algebra import TensorType
 _PROMISING = frozenset({"BatchMatMulV2", "BroadcastTo", "StatelessWhile", "While"})
 
 
+def is_promising(leaf: TensorFlowLeaf) -> bool:
+    """Whether a leaf may gain, as far as the kinds of its ops show."""
+    return not (_PROMISING.isdisjoint(leaf.op_names) or leaf.is_random)
+
+
 def specialized(leaf: TensorFlowLeaf, rows: int) -> TensorFlowLeaf | None:
     """The leaf for arguments whose unknown first dimensions are all `rows`, if that is faster.
 
     It runs in place of the leaf, and must never be stored.
     """
-    source = leaf.graph()
-    if _PROMISING.isdisjoint(node.op for node in graphs.all_nodes(source)):
-        return None
     arguments = signature.arguments_of(leaf.type_signature)
     results = signature.results_of(leaf.type_signature)
-    if leaf.is_random or not all(isinstance(x, TensorType) for x in (arguments | results).values()):
+    if not is_promising(leaf) or not all(
+        isinstance(x, TensorType) for x in (arguments | results).values()
+    ):
         return None
     specs = {name: spec_of(part) for name, part in arguments.items()}
     fixed = [x.shape[1:].is_fully_defined() for x in specs.values() if x.shape.rank != 0]
@@ -34,7 +38,7 @@ def specialized(leaf: TensorFlowLeaf, rows: int) -> TensorFlowLeaf | None:
     try:
         with tf.Graph().as_default() as graph:
             inputs = {name: _argument(name, spec, rows) for name, spec in specs.items()}
-            unroller = Unroller(source)
+            unroller = Unroller(leaf.graph())
             outputs = unroller.run(inputs, list(results))
             roots = _roots(dict(zip(results, outputs, strict=True)), unroller.checks)
     except (UnknownError, TypeError, ValueError, tf.errors.OpError):
