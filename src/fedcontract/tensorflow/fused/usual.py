@@ -21,6 +21,9 @@ from fedcontract.types.parts import Rows, part_types
 
 # The copy takes up to a few seconds. A smaller model, or fewer batches, would not win that back.
 _ENOUGH_WEIGHTS, _ENOUGH_BATCHES = 2**14, 16
+# Each size takes a graph, and clients or rounds may each have their own. To stop after the first
+# few would make a result depend on earlier rounds, so only the sizes that people pick are taken.
+_SIZES = {odd << n for odd in (1, 3, 5, 15, 25) for n in range(10) if odd << n <= 512}
 
 _log = logging.getLogger("fedcontract")
 
@@ -33,13 +36,14 @@ def usual_rows(chunk: Chunk) -> int | None:
     ops = (step.op for step in chunk.stage.step.all_steps())
     if not any(isinstance(op, TensorFlowLeaf) and is_promising(op) for op in ops):
         return None
-    sequences = [x for column in chunk.inputs.values() for x in column if isinstance(x, Rows)]
-    if len(sizes := {rows.batch_size for rows in sequences}) != 1:
+    columns = [x for x in chunk.inputs.values() if all(isinstance(value, Rows) for value in x)]
+    sequences = [rows for column in columns for rows in column]
+    sizes = {rows.batch_size for rows in sequences}
+    if len(sizes) != 1 or (size := sizes.pop()) not in _SIZES:
         return None
-    size = sizes.pop()
     full = sum(np.count_nonzero(np.diff(rows.bounds) == size) for rows in sequences)
     # A single batch may be all that a client has, and then each client would need its own copy.
-    return size if size and full > chunk.count and full * chunk.peers >= _ENOUGH_BATCHES else None
+    return size if full > chunk.count and full * chunk.peers >= _ENOUGH_BATCHES else None
 
 
 class SpecializingMachine(GraphMachine):

@@ -7,12 +7,13 @@ import tensorflow as tf
 
 from fedcontract.tensorflow.leaf import TensorFlowLeaf
 from fedcontract.tensorflow.specialized.unrolling import Unroller
-from fedcontract.tensorflow.specialized.values import UnknownError
 from fedcontract.tensorflow.specs import spec_of
 from fedcontract.tensorflow.stored import graphs, signature
 from fedcontract.types.algebra import TensorType
 
 _PROMISING = frozenset({"BatchMatMulV2", "BroadcastTo", "StatelessWhile", "While"})
+# A loop frees each turn's tensors, but a flat graph may hold those of all turns at once.
+_MOST_BYTES = 2**29
 
 
 def is_promising(leaf: TensorFlowLeaf) -> bool:
@@ -41,9 +42,9 @@ def specialized(leaf: TensorFlowLeaf, rows: int) -> TensorFlowLeaf | None:
             unroller = Unroller(leaf.graph())
             outputs = unroller.run(inputs, list(results))
             roots = _roots(dict(zip(results, outputs, strict=True)), unroller.checks)
-    except (UnknownError, TypeError, ValueError, tf.errors.OpError):
-        return None  # If the leaf cannot take such a batch, it says so itself.
-    if not unroller.gains:
+    except Exception:  # The leaf still runs. If it cannot take such a batch, it says so itself.
+        return None
+    if not unroller.gains or (unroller.turns and _bytes_made_for(roots) > _MOST_BYTES):
         return None
     names = [*arguments, *(root.name for root in roots)]
     stored, _ = graphs.canonical(graph.as_graph_def(), dict(zip(names, names, strict=True)))
@@ -56,6 +57,16 @@ def _argument(name: str, spec: tf.TensorSpec, rows: int) -> tf.Tensor:
         return placeholder
     # From an `EnsureShape`, Grappler would conclude that all batches have this size.
     return tf.reshape(placeholder, [rows, *spec.shape[1:]])
+
+
+def _bytes_made_for(roots: list[tf.Operation]) -> int:
+    """The size of all the tensors that these ops need, as far as it is known."""
+    needed, waiting = set(roots), list(roots)
+    while waiting:
+        op = waiting.pop()
+        waiting += (new := {*op.control_inputs, *(x.op for x in op.inputs)} - needed)
+        needed |= new
+    return sum((x.shape.num_elements() or 0) * x.dtype.size for op in needed for x in op.outputs)
 
 
 def _roots(results: dict[str, tf.Tensor], checks: list[tf.Operation]) -> list[tf.Operation]:

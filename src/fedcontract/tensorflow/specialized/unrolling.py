@@ -32,30 +32,36 @@ from fedcontract.tensorflow.stored.simple_ops import SIMPLE_OPS
 
 # Each op takes about a millisecond to add and to optimize.
 _MOST_OPS, _MOST_TURNS = 8000, 2 * lists.LONGEST
+# A node that adds no op takes time too.
+_MOST_STEPS = 10 * _MOST_OPS
 # Regrouping an op on fewer elements than this gains nothing worth a second copy of the graph.
 _LARGE = 2**12
 _ON_SHAPES = "Cast FloorDiv FloorMod GatherV2 InvertPermutation Max Min Slice StridedSlice"
 _FOLDABLE = SIMPLE_OPS.union(_ON_SHAPES.split())
 _MEASURES: dict[str, Any] = {"Shape": list, "ShapeN": list, "Size": math.prod, "Rank": len}
 _HANDLES = (tf.resource, tf.variant)
+# One leaves its output unset, and the other needs the control inputs, which are not followed.
+_REFUSED = ("FakeParam", "Switch")
 
 
 class Unroller:
     """Adds a graph's ops to the default graph, or raises `UnknownError` or `ValueError`.
 
     `checks` are the added ops that may fail, which have to run even if only their shape is read.
-    `gains` is whether the added ops are likely to be faster than the graph.
+    `gains` is whether the added ops are likely to be faster than the graph, and `turns` counts the
+    turns of all loops.
     """
 
     def __init__(self, graph: GraphDef) -> None:
         self.checks: list[tf.Operation] = []
         self.gains = False
-        self._turns = 0
+        self.turns = self._steps = 0
         self._nodes = _in_order(graph.node)
         self._library = {
             x.signature.name: (x, _in_order(x.node_def)) for x in graph.library.function
         }
         self._evaluated: dict[Any, list[Any] | None] = {}
+        self._constants: dict[int, list[Any]] = {}
 
     def run(self, arguments: Mapping[str, tf.Tensor], results: Sequence[str]) -> list[tf.Tensor]:
         """The tensors of the named nodes, given those of the placeholders."""
@@ -88,7 +94,12 @@ class Unroller:
         return self._run(nodes, dict(zip(names, arguments, strict=True)), results)
 
     def _step(self, node: NodeDef, inputs: list[Any]) -> list[Any]:
+        self._steps += 1
+        if self._steps > _MOST_STEPS or tf.compat.v1.get_default_graph().version > _MOST_OPS:
+            raise UnknownError
         match node.op:
+            case "Const":
+                return self._constant(node)
             case "Identity" | "IdentityN" | "NoOp" | "Snapshot" | "StopGradient":
                 return inputs
             case "PartitionedCall" | "StatefulPartitionedCall":
@@ -109,13 +120,19 @@ class Unroller:
             return [output]
         return self._emitted(node, inputs)
 
+    def _constant(self, node: NodeDef) -> list[Any]:
+        """One copy of a constant, however many turns of a loop read it."""
+        if id(node) not in self._constants:
+            self._constants[id(node)] = _shortcut(node, []) or self._emitted(node, [])
+        return self._constants[id(node)]
+
     def _loop(self, node: NodeDef, state: list[Any]) -> list[Any]:
         while holds(self._call(node.attr["cond"].func, state)[0]):
             self.gains = True
-            self._turns += 1
-            if self._turns > _MOST_TURNS:
+            self.turns += 1
+            if self.turns > _MOST_TURNS:
                 raise UnknownError
-            state = self._call(node.attr["body"].func, state)
+            state = list(map(values.fenced, self._call(node.attr["body"].func, state)))
         return state
 
     def _folded(self, node: NodeDef, inputs: list[Any]) -> list[Any] | None:
@@ -133,12 +150,12 @@ class Unroller:
 
     def _emitted(self, node: NodeDef, inputs: list[Any]) -> list[Any]:
         definition = op_def_registry.get(node.op)
-        if definition is None or graphs.functions_of(node) or node.op == "FakeParam":
+        if definition is None or graphs.functions_of(node) or node.op in _REFUSED:
             raise UnknownError
         if definition.is_stateful and node.op not in ("Assert", "CheckNumerics"):
             raise UnknownError
         op = values.emit(node, list(map(tensor_of, inputs)))
-        if op.graph.version > _MOST_OPS or any(x.dtype in _HANDLES for x in op.outputs):
+        if any(x.dtype in _HANDLES for x in op.outputs):
             raise UnknownError
         if not values.cannot_fail(op):
             self.checks.append(op)

@@ -50,8 +50,10 @@ class Total:
         if len({tuple(shape_of(value)) for value in values}) > 1:
             raise UnknownError
         unread = [x.terms if _is_unread(x) else [tensor_of(x)] for x in values]
-        terms = list(itertools.chain.from_iterable(unread))
-        return Total(tuple([x for x in terms if x.op.type != "ZerosLike"] or terms[:1]))
+        terms = _nonzero(list(itertools.chain.from_iterable(unread)))
+        if len(set(map(id, terms))) < len(terms):  # They could double with each turn of a loop.
+            terms = _nonzero(list(map(tensor_of, values)))
+        return Total(terms)
 
     @functools.cached_property
     def tensor(self) -> tf.Tensor:
@@ -64,8 +66,13 @@ class Total:
             terms += alike if len(alike) < _ENOUGH_PRODUCTS else [_over_all_rows(alike)]
         whole = [x for x in terms if not is_broadcast(x)]
         if whole and (repeated := [x.op.inputs[0] for x in terms if is_broadcast(x)]):
-            return _added(whole) + functools.reduce(tf.add, repeated)
-        return _added(terms)
+            return fenced(_added(whole) + functools.reduce(tf.add, repeated))
+        return fenced(_added(terms))
+
+
+def _nonzero(terms: Sequence[tf.Tensor]) -> tuple[tf.Tensor, ...]:
+    """The terms that are not known to be zero, or else one that is."""
+    return tuple([x for x in terms if x.op.type != "ZerosLike"] or terms[:1])
 
 
 def _added(terms: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -85,6 +92,15 @@ def _sums_over_rows(op: tf.Operation) -> bool:
 def _over_all_rows(terms: Sequence[tf.Tensor]) -> tf.Tensor:
     sides = zip(*(term.op.inputs for term in terms), strict=True)
     return emit(terms[0].op.node_def, [tf.concat(side, 0) for side in sides]).outputs[0]
+
+
+def fenced(value: Any) -> Any:
+    """A value that Grappler does not merge into the sums or products that read it.
+
+    It would list all the operands of a chain, and with `x + x` they double in each turn of a loop.
+    """
+    is_link = tf.is_tensor(value) and value.op.type in ("Add", "AddN", "AddV2", "Mul")
+    return tf.raw_ops.EnsureShape(input=value, shape=value.shape) if is_link else value
 
 
 def is_broadcast(value: Any) -> bool:
@@ -133,6 +149,8 @@ def emit(node: NodeDef, inputs: Sequence[tf.Tensor]) -> tf.Operation:
 
 def cannot_fail(op: tf.Operation) -> bool:
     """Whether an op's shapes have already shown that it will run."""
+    if not all(x.shape.is_fully_defined() for x in (*op.inputs, *op.outputs)):
+        return False
     if op.type in ("Slice", "Split", "StridedSlice", "StridedSliceGrad"):
         return all(x.op.type == "Const" for x in op.inputs if x.dtype.is_integer)
     return op.type in SIMPLE_OPS or op.type in ("Cast", "Einsum")
