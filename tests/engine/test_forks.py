@@ -10,7 +10,7 @@ import pytest
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
 
 PRELUDE = '''
-import json, multiprocessing, os, subprocess, sys, time
+import gc, json, multiprocessing, os, subprocess, sys, time
 import numpy as np
 import fedcontract as fc
 
@@ -118,7 +118,14 @@ def test_a_framework_works_in_a_child_until_the_parent_has_started_it(package, n
         late = in_a_child(lambda: total([1, 2]), define, lambda: double(1), lambda: doubled([1]))
         if "{package}" == "tensorflow":  # The model must not even be built.
             late += in_a_child(lambda: fc.learning.algorithms.build_fed_sgd(sys.exit))
-        assert doubled([3]) == [6]
+        assert doubled([3] * 8) == [6] * 8
+
+        def drop():  # A child may free what it inherited, which has threads of the parent.
+            global double, doubled
+            del double, doubled
+            return gc.collect() + gc.collect()
+
+        in_a_child(drop)
         print(json.dumps([early, late]))
         """
     )

@@ -1,7 +1,9 @@
 """If a library renames a private name that the source uses, that is an error and not a silence."""
 
 import importlib
+import pathlib
 import runpy
+import shutil
 import sys
 
 import numpy as np
@@ -58,17 +60,27 @@ def test_settings_are_not_stored_where_tensorflow_does_not_look(monkeypatch):
         devices.share_cores.__wrapped__()
 
 
-def test_a_missing_kernel_of_onednn_is_named(monkeypatch):
-    if not onednn._are_available():
+def test_a_missing_kernel_of_onednn_is_named(monkeypatch, caplog):
+    is_registered = onednn._are_registered()
+    assert not caplog.messages
+    if not is_registered:
         pytest.skip("This build has no oneDNN.")
     monkeypatch.setitem(onednn._KERNELS, "MatMul", "_MklRenamed")
-    with pytest.raises(RuntimeError, match="_MklRenamed"):
-        onednn._are_registered()
+    assert not onednn._are_registered() and "_MklRenamed" in caplog.text
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere the names may not be exported.")
 def test_a_session_can_still_be_kept_from_the_threads_of_the_process():
     assert threads._library() is not None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The test's library is one of Linux.")
+def test_a_spare_copy_of_tensorflows_library_is_not_loaded(monkeypatch, tmp_path):
+    # Any library that has not been loaded can stand for it.
+    spare = shutil.copy(np.random.mtrand.__file__, tmp_path / "libtensorflow_framework.2")
+    monkeypatch.setattr(tf.sysconfig, "get_lib", lambda: str(tmp_path))
+    assert threads._library.__wrapped__() is None
+    assert str(spare) not in pathlib.Path("/proc/self/maps").read_text()
 
 
 def test_tensorflow_still_marks_graphs_with_the_attributes_that_are_kept():

@@ -15,6 +15,7 @@ from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import attributes
 
+from fedcontract.ir import forks
 from fedcontract.tensorflow.fused.threads import flushing_denormals, session_without_pools
 from fedcontract.tensorflow.specs import BUILDING, viewed
 from fedcontract.types.parts import Array
@@ -76,6 +77,7 @@ def _in_session(function: Any, *, one_thread: bool) -> _Run:
     session = start(graph=graph, config=config)
     call = session._make_callable_from_options(ends)
     weakref.finalize(call, session.close)  # One that is still open at exit prints an error.
+    forks.renew_in_child(session, _abandon)
 
     def run(count: int, tensors: Sequence[Any]) -> list[Array]:
         with flushing_denormals() if one_thread else contextlib.nullcontext():
@@ -83,6 +85,11 @@ def _in_session(function: Any, *, one_thread: bool) -> _Run:
         return list(map(_as_array, fetched))
 
     return run
+
+
+def _abandon(session: Any) -> None:
+    """Leave a session open in a forked child, which would hang on ending the parent's threads."""
+    session._session = None
 
 
 def _as_array(fetched: Any) -> Array:

@@ -51,8 +51,8 @@ def session_without_pools(graph: tf.Graph, config: Any) -> Any:
 def flushing_denormals() -> Iterator[None]:
     """Have this thread take denormal numbers for zero, as TensorFlow's own do. They are slow."""
     saved = ctypes.create_string_buffer(64)
-    getattr(_library(), _FLUSH)(saved)
-    try:
+    try:  # Ctrl-C must not come between the two. Zeros stand for a thread that does not flush.
+        getattr(_library(), _FLUSH)(saved)
         yield
     finally:
         getattr(_library(), _RESTORE)(saved)
@@ -61,9 +61,12 @@ def flushing_denormals() -> Iterator[None]:
 @functools.cache
 def _library() -> Any:
     """TensorFlow's C++ library, or None if this build does not export what is needed of it."""
-    for path in pathlib.Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.*2*"):
+    # A wheel may have copies of it under several names, and loading a second aborts the process.
+    if (only_if_loaded := getattr(os, "RTLD_NOLOAD", None)) is None:
+        return None
+    for path in pathlib.Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.*"):
         with contextlib.suppress(OSError):
-            library = ctypes.CDLL(str(path))
+            library = ctypes.CDLL(str(path), only_if_loaded)
             if all(hasattr(library, name) for name in (_SHARES_POOL, _FLUSH, _RESTORE)):
                 return library
     return None

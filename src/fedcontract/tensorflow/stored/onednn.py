@@ -8,6 +8,7 @@ are left alone: oneDNN's are hardly faster, and on a batch of one can be a hundr
 from __future__ import annotations
 
 import functools
+import logging
 import os
 import platform
 from collections.abc import Iterable
@@ -17,7 +18,6 @@ from tensorflow.python.eager.polymorphic_function import attributes
 from tensorflow.python.framework import kernels
 
 from fedcontract.tensorflow.stored.graphs import GraphDef, NodeDef, all_nodes
-from fedcontract.types.source import explain
 
 _GRADIENTS = ("Conv2DBackpropFilter", "Conv2DBackpropInput")
 _WINDOWED = (*_GRADIENTS, "MaxPool", "MaxPoolGrad")
@@ -25,6 +25,8 @@ _KERNELS = {
     **{op: f"_MklNative{op}" for op in _WINDOWED},
     "MatMul": "_MklMatMul",
 }
+
+_log = logging.getLogger("fedcontract")
 
 
 def rewrite(graph: GraphDef) -> bool:
@@ -95,6 +97,6 @@ def _are_registered() -> bool:
     """Whether this build has the kernels. If only some are missing, a name has changed."""
     missing = [x for x in _KERNELS.values() if not kernels.get_registered_kernels_for_op(x).kernel]
     if 0 < len(missing) < len(_KERNELS):
-        problem = f"TensorFlow {tf.__version__} has oneDNN, but no kernel {missing[0]}."
-        raise RuntimeError(explain(problem, "Upgrade fedcontract, or set TF_ENABLE_ONEDNN_OPTS=0."))
+        problem = "TensorFlow %s has no kernel %s, so oneDNN is not used. Upgrade fedcontract."
+        _log.warning(problem, tf.__version__, missing[0])
     return not missing
