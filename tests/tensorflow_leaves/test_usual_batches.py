@@ -8,6 +8,7 @@ from engine.helpers import run_on
 from keras import layers
 
 import fedcontract as fc
+from fedcontract.tensorflow.data import dataset_cache
 
 BATCH = fc.TensorType(np.float32, [None, 4]), fc.TensorType(np.int32, [None])
 WEIGHTS = np.random.default_rng(0).normal(size=(4, 4096)).astype(np.float32) / 4
@@ -137,6 +138,57 @@ def test_a_loop_is_unrolled_only_if_shapes_decide_its_course(
     plain = run_on(fc.framework.LocalExecutor(fuse=False), sums, WEIGHTS, cohort())
     fc.testing.assert_values_close(found, plain, rtol=1e-5, atol=1e-5)
     assert bool(copies(fusion_log)) == is_copied
+
+
+@pytest.mark.parametrize(
+    ("twice", "result"),
+    [(lambda x: tf.add_n([x, x]), 2**40), (lambda x: x + x, 2**40), (lambda x: x * x, 1)],
+)
+def test_a_loop_that_reads_its_state_twice_builds_at_once(fused, fusion_log, twice, result):
+    def function(weights, x, y):
+        start = 0, tf.cast(y[0] >= 0, tf.float32)
+        return tf.while_loop(lambda n, _: n < 40, lambda n, x: (n + 1, twice(x)), start)[1]
+
+    found = fused(summed(function), WEIGHTS, cohort())
+    assert list(found) == [result * len(client) for client in cohort()] and copies(fusion_log)
+
+
+@pytest.mark.parametrize(
+    ("step", "is_copied"),
+    [
+        (lambda turn, x, y: tf.reduce_sum(x @ np.ones((4, 2**18), np.float32)), False),
+        (lambda turn, x, y: tf.reduce_sum(tf.gather(np.ones((2**20, 2), np.float32), y)), True),
+    ],
+)
+def test_a_flat_graph_is_not_made_if_its_turns_could_fill_memory(fusion_log, step, is_copied):
+    """One step makes a large tensor in each turn. The other reads one, which all turns share."""
+    sums = summed(looped(step, turns=lambda y: 130))
+    run_on(fc.framework.LocalExecutor(), sums, WEIGHTS, cohort()[:1] * 8)
+    assert bool(copies(fusion_log)) == is_copied
+
+
+def test_clients_with_batch_sizes_of_their_own_do_not_each_get_a_graph(fused, fusion_log):
+    arrays = [(np.ones((size, 4), np.float32), np.zeros(size, np.int32)) for size in range(33, 41)]
+    data = [fc.simulation.batches(own, len(own[1]), epochs=2) for own in arrays]
+    fused(summed(looped(lambda turn, x, y: 1.0)), WEIGHTS, data)
+    assert [line.split()[-1] for line in fusion_log() if "a copy" in line] == ["40"]
+
+
+def test_the_bits_do_not_depend_on_whether_there_was_room_to_keep_a_dataset(fused, monkeypatch):
+    def waves(x):
+        """So many rows that TensorFlow's threads would each add a part of them."""
+        return tf.reshape(tf.sin(tf.range(4e5) + x[0, 0]), [-1, 8])
+
+    def data():
+        arrays = np.float32(WEIGHTS[:, :4]), np.zeros(4, np.int32)
+        return [tf.data.Dataset.from_tensors(arrays) for _ in range(8)]
+
+    sums = summed(
+        lambda weights, x, y: tf.reduce_sum(tf.raw_ops.BiasAddGrad(out_backprop=waves(x)))
+    )
+    kept = fused(sums, WEIGHTS, data())
+    monkeypatch.setattr(dataset_cache, "BUDGET_BYTES", 0)
+    fc.testing.assert_values_equal(fused(sums, WEIGHTS, data()), kept)
 
 
 @pytest.mark.parametrize("dtype", [tf.string, tf.bfloat16, tf.float16, tf.complex64, tf.bool])

@@ -29,6 +29,15 @@ def held(sequences: Sequence[Any]) -> Sequence[Any]:
     return found
 
 
+def depends_on_budget(sequences: Sequence[Any]) -> bool:
+    """Whether `held` might have given these in another form, had other rounds run before."""
+    return not {DatasetElements, _Kept}.isdisjoint(map(type, sequences))
+
+
+class _Kept(Listed):
+    """The elements of a dataset for which there was room."""
+
+
 class _Budget:
     """Nothing is evicted: rounds that cycle over more than fits would then never find anything."""
 
@@ -72,7 +81,7 @@ def _read(sequence: DatasetElements) -> Listed | None:
                 return None
             claimed += size
             elements.append(element)
-        kept = Listed(elements)
+        kept = _Kept(elements)
     except (LeafError, TypeError):
         return None
     finally:

@@ -12,7 +12,7 @@ from fedcontract.compiler.plan import ClientStage, Slot
 from fedcontract.compiler.profiling import section
 from fedcontract.fusion.loop import Chunk, ClientLoop, Results
 from fedcontract.ir.leaves import Leaf
-from fedcontract.tensorflow.data.dataset_cache import held
+from fedcontract.tensorflow.data.dataset_cache import depends_on_budget, held
 from fedcontract.tensorflow.data.layouts import Layout
 from fedcontract.tensorflow.data.streams import Indexed, Stream
 from fedcontract.tensorflow.fused.machine import shaped_as
@@ -82,8 +82,10 @@ def trace_chunk(
         with section("pack data"):
             pairs = zip(layouts, columns_of(chunk), strict=True)
             packed = [x.pack(column) if x else convert(column[0]) for x, column in pairs]
+        # A dataset that is not held needs the pools, and holding it must not change the rounding.
+        one_thread = are_crowded(chunk) and not any(map(depends_on_budget, columns_of(chunk)))
         with section("run XLA program" if xla else "run graph"):
-            return graph(chunk.count, packed, are_crowded(chunk))
+            return graph(chunk.count, packed, one_thread)
 
     convert = to_tensor if _may_write_to_inputs(stage) else borrowed
     specs = [x.specs() if x else spec_of(slot.type) for slot, x in by_slot.items()]
