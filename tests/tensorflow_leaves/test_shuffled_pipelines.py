@@ -1,6 +1,7 @@
 """Shuffled datasets are read ahead, and give the elements that `tf.data` gives by itself."""
 
 import gc
+import itertools
 import weakref
 
 import numpy as np
@@ -190,6 +191,55 @@ def test_a_pipeline_that_fails_names_its_client(spoil):
     data = {"good": tutorial(numbers()), "bad": tutorial(numbers()).map(spoil)}
     with pytest.raises(fc.framework.ComputationError, match="bad"):
         run(digests, data)
+
+
+def below(limit):
+    return lambda rows: tf.gather(tf.range(limit, dtype=tf.int64), rows)
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        lambda: tutorial(numbers().map(below(9))),
+        lambda: numbers().map(below(22)).shuffle(1).batch(19, drop_remainder=True),
+        lambda: tutorial(numbers().map(below(1)).repeat().take(9)),
+        lambda: tutorial(numbers(1).map(below(1))),
+    ],
+    ids=["midway", "after the last batch", "without end", "at once"],
+)
+def test_a_pipeline_that_fails_changes_no_order_of_the_others(bad):
+    first, last, twin = (tutorial(numbers()) for _ in range(3))
+    with pytest.raises(fc.framework.ComputationError, match="not in"):
+        run(digests, [first, bad(), last, *[tutorial(numbers())] * 29])
+    read(twin)
+    assert read(first) == read(last) == read(twin)
+
+
+def test_a_pipeline_that_ends_early_changes_no_order_of_the_others():
+    nothing = tutorial(numbers().filter(lambda row: row < 0).repeat().take(5))
+    ours, twin = tutorial(numbers()), tutorial(numbers())
+    found, _ = run(digests, [ours, nothing, *[tutorial(numbers())] * 30])
+    assert found[:2] == [read(twin), 1]
+
+
+@pytest.mark.parametrize(
+    ("table_size", "earlier_traces", "stays"), [(30, 0, True), (2**14, 0, False), (30, 256, False)]
+)
+def test_only_a_few_small_traces_stay_in_memory(table_size, earlier_traces, stays, monkeypatch):
+    def watched(specs, keeps_functions):
+        kept.append(keeps_functions)
+        return reader(specs, keeps_functions)
+
+    def look_up(row):
+        return tf.gather(table, row)
+
+    reader, kept, table = read_ahead._reader, [], np.arange(table_size, dtype=np.int64)
+    monkeypatch.setattr(read_ahead, "_reader", watched)
+    monkeypatch.setattr(rebuilding, "_traces", itertools.count(earlier_traces))
+    looked_up = Clients({"a": np.arange(17)}).preprocess(lambda x: x.map(look_up))
+    ours, theirs = (looked_up.preprocess(tutorial).create_tf_dataset_for_client("a") for _ in "ab")
+    assert run(digests, [ours]) == ([read(theirs)], 1)
+    assert kept == [stays]
 
 
 def test_a_failed_client_changes_no_order_of_the_others():

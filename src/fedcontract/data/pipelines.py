@@ -16,7 +16,7 @@ from fedcontract.data.batching import check_batching
 from fedcontract.fingerprints.functions import function_settings
 from fedcontract.fingerprints.settings import is_same
 from fedcontract.tensorflow.data.pipelines import Outline, Traced, outline
-from fedcontract.tensorflow.data.rebuilding import inline_maps, rebuilt
+from fedcontract.tensorflow.data.rebuilding import inline_maps, may_stay, rebuilt
 from fedcontract.tensorflow.specs import BUILDING, call, concrete
 from fedcontract.tensorflow.stored import reseeding
 from fedcontract.types.source import type_error
@@ -80,7 +80,9 @@ class TracedOnce:
             return None
         if _global_generators() != generators:  # Every client would get the numbers just drawn.
             return None
-        return _Trace(function, *results[-1], reseeding.is_random(function.graph.as_graph_def()))
+        (element_spec, found), graph = results[-1], function.graph.as_graph_def()
+        steps = found and Outline(found.batch_size, may_stay=may_stay(graph))
+        return _Trace(function, element_spec, steps, reseeding.is_random(graph))
 
 
 @attrs.frozen(eq=False)
@@ -101,7 +103,7 @@ class _Trace:
         if self.steps is not None:
             sources: list[Any] = list(map(outline, filter(_is_dataset, inputs)))
             if all(sources):
-                whole = functools.reduce(Outline.after, sources, Outline(self.steps.batch_size))
+                whole = functools.reduce(Outline.after, sources, self.steps)
                 dataset.traced_steps = Traced(whole, variants[1])
         return dataset
 

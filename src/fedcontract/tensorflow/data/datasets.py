@@ -66,13 +66,13 @@ class DatasetElements(Elements):
 
     @staticmethod
     def read_together(sequences: Sequence[Elements]) -> Sequence[Elements]:
-        return _read_ahead(sequences, only_if_cheaper=True) or sequences
+        return _read_ahead(sequences, only_if_cheaper=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # As rows, the batches run there as they would here, and so give the same bits.
-        held = [self.rows] if self.rows else _read_ahead([self], only_if_cheaper=False)
-        if held is not None:
-            return type(held[0]), attrs.astuple(held[0], recurse=False)
+        held = self.rows or _read_ahead([self], only_if_cheaper=False)[0]
+        if isinstance(held, Rows | Listed):
+            return type(held), attrs.astuple(held, recurse=False)
         # Its graph would not do: a copy shuffles alike each time, and cannot call Python.
         if self.dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
             problem = "An endless dataset cannot go to another process. End it with take."
@@ -118,17 +118,21 @@ def _rows(dataset: tf.data.Dataset, reading: Reading) -> Rows | None:
     return attrs.evolve(rows, columns=columns)
 
 
-def _read_ahead(sequences: Sequence[Any], *, only_if_cheaper: bool) -> list[Rows | Listed] | None:
-    """One pass over each sequence, if all are datasets that can be read in one call."""
+def _read_ahead(sequences: Sequence[Any], *, only_if_cheaper: bool) -> Sequence[Elements]:
+    """One pass over each sequence, or else the sequence itself. All are read in one call."""
     reading = sequences[0].reading
     if not all(isinstance(x, DatasetElements) and x.reading == reading for x in sequences):
-        return None
+        return sequences
     datasets = [sequence.dataset for sequence in sequences]
     found = read_ahead.read(datasets, reading.specs, only_if_cheaper=only_if_cheaper)
+    return sequences if found is None else list(map(_in_place_of, sequences, found))
+
+
+def _in_place_of(sequence: DatasetElements, batches: Rows | Listed | None) -> Elements:
     try:
-        return None if found is None else [_in_parts(batches, reading) for batches in found]
+        return sequence if batches is None else _in_parts(batches, sequence.reading)
     except TypeError:  # It comes up again where its client is named.
-        return None
+        return sequence
 
 
 def _in_parts(batches: Rows | Listed, reading: Reading) -> Rows | Listed:

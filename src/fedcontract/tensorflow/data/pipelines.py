@@ -63,15 +63,21 @@ class Outline:
     """A pipeline in memory whose only state is that of its shuffles.
 
     `batch_size` is that of its last batching step, or 0. `functions` counts those of its `map`s and
-    the like, but for those in a trace that all clients share.
+    the like, but for those in a trace that all clients share. `may_stay` says whether the
+    functions of such traces may be left in memory.
     """
 
     batch_size: int = 0
     functions: int = 0
+    may_stay: bool = True
 
     def after(self, earlier: Outline) -> Outline:
         """The outline of these steps, when they read from `earlier`."""
-        return Outline(self.batch_size or earlier.batch_size, self.functions + earlier.functions)
+        return Outline(
+            self.batch_size or earlier.batch_size,
+            self.functions + earlier.functions,
+            self.may_stay and earlier.may_stay,
+        )
 
 
 @attrs.frozen(eq=False)

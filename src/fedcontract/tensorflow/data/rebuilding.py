@@ -9,6 +9,7 @@ built again: it holds the count of its passes, which the user's dataset must go 
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any
 
 import attrs
@@ -22,6 +23,7 @@ _MOST_FUNCTIONS, _MOST_BYTES = 256, 2**16
 
 # Graphs that apply a `map`. Run eagerly, its op would make a new function of it each time.
 _mappers: dict[Any, Any] = {}
+_traces = itertools.count()
 
 
 @attrs.frozen(eq=False)
@@ -52,6 +54,11 @@ def rebuilt(step: Any) -> Rebuilt:
         sizes = {"batch_size": step._batch_size, "drop_remainder": step._drop_remainder}
         return attrs.evolve(inner, variant=tf.raw_ops.BatchDatasetV2(**sizes, **common))
     return attrs.evolve(inner, variant=pipelines.PICKING[kind](count=step._count, **common))
+
+
+def may_stay(trace: Any) -> bool:
+    """Whether there is room for the functions in the graph of a new trace. It takes that room."""
+    return bool(trace.ByteSize() <= _MOST_BYTES and next(_traces) < _MOST_FUNCTIONS)
 
 
 def inline_maps(dataset: Any) -> None:
