@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import math
@@ -100,7 +101,9 @@ class LocalExecutor(CompilingExecutor):
             # The caller's context has its profile, and the notebook cell to print to.
             return self._threads.submit(contextvars.copy_context().run, run, chunk)
 
-        return work.merge(results_in_order(work, size, start, self._workers))
+        # If the merge fails, its traceback would keep the rest of the chunks going.
+        with contextlib.closing(results_in_order(work, size, start, self._workers)) as results:
+            return work.merge(results)
 
 
 def device_of(plan: Plan) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -21,18 +21,21 @@ _PIECES_PER_WORKER = 4
 
 def results_in_order(
     work: StageWork, size: int, start: Callable[[StageWork], Future[StageResult]], workers: int
-) -> Iterator[StageResult]:
+) -> Generator[StageResult, None, None]:
     """The result of each run of `size` clients, with only a few of them under way at a time.
 
     The last ones start with the heaviest, so that the workers end at about the same time.
+    Closing this cancels those that wait.
     """
     chunks, spare = work.chunks(size), _may_wait(work.stage, workers)
     count = math.ceil(len(work.client_ids) / size)
     started: collections.deque[Future[StageResult]] = collections.deque()
+    unordered: dict[StageWork, Future[StageResult]] = {}
     release = heap.release if _total_bytes(work.stage) > _WAITING_BYTES else lambda: None
 
     def until_left(most: int) -> Iterator[StageResult]:
         while len(started) > most:
+            started[0].exception()  # It stays here during the wait, for an interrupt to cancel.
             yield started.popleft().result()
             release()
 
@@ -43,11 +46,12 @@ def results_in_order(
             started.append(start(chunk))
         yield from until_left(workers)
         last = list(chunks)
-        futures = {chunk: start(chunk) for chunk in sorted(last, key=_examples, reverse=True)}
-        started.extend(map(futures.pop, last))
+        for chunk in sorted(last, key=_examples, reverse=True):
+            unordered[chunk] = start(chunk)
+        started.extend(map(unordered.pop, last))
         yield from until_left(0)
     finally:
-        for future in started:
+        for future in (*started, *unordered.values()):
             future.cancel()
 
 
