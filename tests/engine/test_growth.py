@@ -63,6 +63,17 @@ def test_models_of_one_function_give_tensorflow_no_new_names():
     assert [x.path for x in first] != [x.path for x in second]
 
 
+def test_a_variable_outside_a_layer_keeps_its_scope():
+    def model_fn():
+        with tf.name_scope("head"):
+            names.append(tf.Variable(1.0, name="bias").name)
+        return keras_fn()
+
+    names = []
+    fc.learning.blocks.local_model(model_fn)
+    assert names == ["head/bias:0"] * 2
+
+
 def zeroed_unless_finite(computation, count):
     """Each client makes `count` vectors, and sends them only if all are finite."""
     total = computation(

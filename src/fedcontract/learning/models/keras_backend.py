@@ -36,16 +36,18 @@ def check_layers(parts: Iterable[Any]) -> None:
 
 
 def build_unscoped(model_fn: Callable[[], Any]) -> Any:
-    """Call a function, and leave the layers' names out of those of its `tf.Variable`s.
+    """Call a function, and leave the names of Keras layers out of those of their `tf.Variable`s.
 
     TensorFlow keeps a kernel of 35 KiB for each new name, and Keras numbers each new model's
-    layers on from the last. The `path` of a Keras variable stays as it is.
+    layers on from the last. The `path` of a Keras variable stays as it is, and so does the name of
+    a variable outside a layer, by which a model may pick it.
     """
     if (tf := sys.modules.get("tensorflow")) is None:
         return model_fn()
 
     def create(next_creator: Callable[..., Any], **options: Any) -> Any:
-        if not tf.executing_eagerly():
+        scopes = sys.modules.get("keras.src.backend.common.name_scope")
+        if not (tf.executing_eagerly() and scopes and scopes.current_path()):
             return next_creator(**options)
         with tf.name_scope(""):
             return next_creator(**options)
