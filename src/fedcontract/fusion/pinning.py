@@ -31,7 +31,7 @@ class PinningMachine(Machine):
 
     def run_step(self, step: Step, inputs: list[Any], values: Mapping[Slot, Any]) -> Sequence[Any]:
         outputs = super().run_step(step, inputs, values)
-        return [self.pinned(*outputs)] if step.outputs[0] in self._to_pin else outputs
+        return outputs if self._to_pin.isdisjoint(step.outputs) else [self.pinned(*outputs)]
 
     @abc.abstractmethod
     def pinned(self, scalar: Any) -> Any:
