@@ -158,6 +158,21 @@ def test_functions_are_not_kept_without_limit(monkeypatch):
     assert len(rebuilding._mappers) == 1
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: [tutorial(numbers())] * 32,
+        lambda: list(Clients({"a": np.arange(17)}).preprocess(tutorial).datasets()) * 32,
+        lambda: list(map(numbers().shuffle(9, seed=1).batch, range(1, 33))),
+    ],
+)
+def test_clients_that_share_a_seeded_shuffle_read_in_turn_with_many_workers(build):
+    executor = fc.framework.LocalExecutor(workers=4)
+    with fc.framework.use_context(fc.framework.ExecutionContext(executor)):
+        assert digests(build()) == list(map(read, build()))
+    executor.close()
+
+
 def test_two_passes_in_a_stage_have_two_orders():
     def twice(data):
         return fc.sequence_reduce(data, fc.sequence_reduce(data, np.int64(1), take_in), take_in)
@@ -201,7 +216,7 @@ def below(limit):
     "bad",
     [
         lambda: tutorial(numbers().map(below(9))),
-        lambda: numbers().map(below(22)).shuffle(1).batch(19, drop_remainder=True),
+        lambda: tutorial(numbers()).concatenate(numbers(1).map(below(1)).batch(1).skip(1)),
         lambda: tutorial(numbers().map(below(1)).repeat().take(9)),
         lambda: tutorial(numbers(1).map(below(1))),
     ],

@@ -10,9 +10,11 @@ from concurrent.futures import Future
 from typing import Any
 
 from fedcontract.compiler.plan import ClientStage
+from fedcontract.compiler.profiling import note
 from fedcontract.executors import heap
 from fedcontract.executors.stages import LARGEST_CHUNK, StageResult, StageWork
-from fedcontract.types.parts import Listed, Rows, bytes_of
+from fedcontract.types.algebra import SequenceType
+from fedcontract.types.parts import Elements, Listed, Rows, bytes_of
 
 # For each worker, so many chunks may wait for their turn to be merged, with so many bytes in all.
 _MOST_WAITING, _WAITING_BYTES = 16, 2**25
@@ -28,6 +30,9 @@ def results_in_order(
     Closing this cancels those that wait.
     """
     chunks, spare = work.chunks(size), _may_wait(work.stage, workers)
+    if _share_a_shuffle(work):
+        note("one chunk at a time: clients may share a seeded shuffle")
+        workers, spare = 1, 0
     count = math.ceil(len(work.client_ids) / size)
     started: collections.deque[Future[StageResult]] = collections.deque()
     unordered: dict[StageWork, Future[StageResult]] = {}
@@ -65,6 +70,17 @@ def piece_size(work: StageWork, workers: int) -> int:
         return size
     most = min(LARGEST_CHUNK, len(work.client_ids) // (_PIECES_PER_WORKER * workers))
     return size << (max(1, most // size).bit_length() - 1)
+
+
+def _share_a_shuffle(work: StageWork) -> bool:
+    """Whether the order in which the clients read would decide what each of them gets."""
+    if any(part.shuffles() for part in work.broadcasts if isinstance(part, Elements)):
+        return True
+    pairs = zip(work.stage.inputs, work.inputs, strict=True)
+    columns = [column.fetch() for slot, column in pairs if isinstance(slot.type, SequenceType)]
+    sequences = [part for column in columns for part in column if isinstance(part, Elements)]
+    shuffles = [shuffle for sequence in sequences for shuffle in sequence.shuffles()]
+    return len(set(shuffles)) < len(shuffles)
 
 
 def _may_wait(stage: ClientStage, workers: int) -> int:

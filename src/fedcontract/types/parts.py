@@ -37,6 +37,10 @@ class Elements(abc.ABC):
         """This sequence, with any randomness of its own drawn from a call's seed and its name."""
         return self
 
+    def shuffles(self) -> set[object]:
+        """What decides the order of a pass from the passes before it, also for other sequences."""
+        return set()
+
     @staticmethod
     def read_together(sequences: Sequence[Elements]) -> Sequence[Elements]:
         """Stand-ins that are faster for one whole pass over each of these. One is of this class."""

@@ -64,6 +64,9 @@ class DatasetElements(Elements):
         except tf.errors.OpError as error:
             raise leaf_error(error) from error
 
+    def shuffles(self) -> set[object]:
+        return set() if self.rows else set(pipelines.seeded_shuffles(self.dataset))
+
     @staticmethod
     def read_together(sequences: Sequence[Elements]) -> Sequence[Elements]:
         return _read_ahead(sequences, only_if_cheaper=True)

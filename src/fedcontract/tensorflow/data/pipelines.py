@@ -143,6 +143,11 @@ def outline(dataset: tf.data.Dataset) -> Outline | None:
     return found
 
 
+def seeded_shuffles(dataset: tf.data.Dataset) -> list[Any]:
+    """The steps that shuffle with a seed, and the results of traces that may hide such a step."""
+    return list(filter(_may_shuffle_with_seed, steps_of(dataset)))
+
+
 def is_native(dtype: tf.DType) -> bool:
     """Whether NumPy can view the memory of such a tensor."""
     # bfloat16 has no buffer to view, and NumPy does not count it among these kinds.
@@ -218,6 +223,12 @@ def _is_transparent(step: Any) -> bool:
     if type(step) is CacheDataset:
         return bool(tf.get_static_value(step._filename) == b"")
     return type(step) in (_PrefetchDataset, _OptionsDataset)
+
+
+def _may_shuffle_with_seed(step: Any) -> bool:
+    if type(step) is _ShuffleDataset:
+        return any(tf.get_static_value(seed) != 0 for seed in (step._seed, step._seed2))
+    return hasattr(step, "traced_by")
 
 
 def _is_viewable(tensor: tf.Tensor) -> bool:
