@@ -192,11 +192,15 @@ def is_bulky(value: Any) -> bool:
     return type(value) is np.ndarray and value.nbytes >= BULKY_BYTES and value.dtype != object
 
 
+def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """An unset array of numbers, at an address where TensorFlow and XLA can use it in place."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+
+
 def aligned_copy(array: Array) -> Array:
-    """A copy of an array of numbers, at an address where TensorFlow and XLA can use it in place."""
-    room = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-    own = room[-room.ctypes.data % _ALIGNMENT :][: array.nbytes]
-    copy = own.view(array.dtype).reshape(array.shape)
+    """A copy of an array of numbers, aligned as by `aligned_empty`."""
+    copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
 

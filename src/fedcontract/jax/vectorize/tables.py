@@ -17,11 +17,10 @@ import numpy as np
 import xxhash
 
 from fedcontract.jax import devices
-from fedcontract.types.parts import Array
+from fedcontract.types.parts import Array, aligned_empty
 
 WORD = np.dtype(np.uint32)
 _PAGE = 2**18
-_ALIGNMENT = 64  # XLA reads host memory in place only from such a boundary.
 
 _log = logging.getLogger("fedcontract")
 _own = threading.local()
@@ -35,9 +34,7 @@ class Scratch:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = self.size = capacity
-        memory = np.empty(capacity * WORD.itemsize + _ALIGNMENT, np.uint8)
-        start = -memory.ctypes.data % _ALIGNMENT
-        self._words = memory[start : start + capacity * WORD.itemsize].view(WORD)
+        self._words = aligned_empty([capacity], WORD)
 
     def read(self, arrays: Sequence[Array], reader: Reader) -> Any:
         """Put the arrays in the table, which they must fit, and return the reader's result."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import abc
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -21,10 +20,9 @@ from fedcontract.tensorflow.data.streams import Indexed, Iterated, Stream, Tenso
 from fedcontract.tensorflow.specs import shaped, spec_of, to_tensor
 from fedcontract.types.algebra import TensorType, Type
 from fedcontract.types.dtypes import STRING
-from fedcontract.types.parts import Array, Rows, is_static, tensor_types
+from fedcontract.types.parts import Array, Rows, aligned_empty, is_static, tensor_types
 
 _INTEGERS = tf.TensorSpec([None], tf.int64)
-_ALIGNMENT = 64  # TensorFlow uses NumPy's memory in place only from such a boundary.
 
 
 class Layout(abc.ABC):
@@ -194,9 +192,7 @@ def end_to_end(pieces: Sequence[Array], room: int | None = None) -> tf.Tensor:
     dtype, used = pieces[0].dtype, sum(map(len, pieces))
     if dtype.kind == "O":
         return to_tensor(np.concatenate(pieces))
-    shape = [room or used, *pieces[0].shape[1:]]
-    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-    whole: Array = np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    whole = aligned_empty([room or used, *pieces[0].shape[1:]], dtype)
     np.concatenate(pieces, out=whole[:used])
     if dtype.kind not in "iuf" or not whole.size:  # NumPy's DLPack has no bfloat16.
         return to_tensor(whole)
