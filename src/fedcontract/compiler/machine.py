@@ -13,8 +13,10 @@ from fedcontract.compiler.plan import (
     Collect,
     Fold,
     IsMasked,
+    Join,
     Noise,
     Slot,
+    Split,
     Stack,
     Step,
     Transform,
@@ -106,8 +108,13 @@ class EagerMachine(Machine):
     """Runs one step at a time, on NumPy arrays."""
 
     def run_step(self, step: Step, inputs: list[Any], values: Mapping[Slot, Any]) -> Sequence[Any]:
-        if isinstance(step.op, Stack):
-            return stacked(inputs[0], [tensor_types(slot.type)[0] for slot in step.outputs])
+        match step.op:
+            case Stack():
+                return stacked(inputs[0], [tensor_types(slot.type)[0] for slot in step.outputs])
+            case Join():
+                return [np.stack(inputs)]
+            case Split(count):
+                return [inputs[0][row, ...] for row in range(count)]
         return super().run_step(step, inputs, values)
 
     def constant(self, array: Array) -> Array:

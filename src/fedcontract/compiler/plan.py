@@ -64,6 +64,18 @@ class Stack:
 
 
 @attrs.frozen
+class Join:
+    """Tensors of one type, as the rows of one tensor. Only `compiler.stacking` makes this step."""
+
+
+@attrs.frozen
+class Split:
+    """The opposite of `Join`: each of a tensor's `count` rows, in a slot of its own."""
+
+    count: int
+
+
+@attrs.frozen
 class Collect:
     """The clients' values in the input slots, as one sequence at the server."""
 
@@ -87,7 +99,7 @@ class IsMasked:
 
 ServerOp = Collect | Which | Noise | IsMasked
 # A leaf's inputs are the parts of its argument, and then a seed if it is random.
-Op = Constant | Arithmetic | Leaf | Fold | Transform | Unstack | Stack | ServerOp
+Op = Constant | Arithmetic | Leaf | Fold | Transform | Unstack | Stack | Join | Split | ServerOp
 
 
 @attrs.frozen(eq=False)

@@ -123,14 +123,15 @@ def _phases(
         steps = tuple(item for item in members if isinstance(item, Step))
         kept = tuple(slot for step in steps for slot in step.outputs if slot in needed_later)
         aggregates = tuple(item for item in members if isinstance(item, Aggregate))
-        built.append(_stage(steps, aggregates, kept) if phase % 2 else Block((), steps, kept))
+        built.append(stage_of(steps, aggregates, kept) if phase % 2 else Block((), steps, kept))
         needed_later.update(slot for item in members for slot in item.reads)
     return tuple(built[::-1])
 
 
-def _stage(
+def stage_of(
     local: tuple[Step, ...], aggregates: tuple[Aggregate, ...], outputs: tuple[Slot, ...]
 ) -> ClientStage:
+    """The stage that runs these steps and aggregates, and keeps these slots."""
     steps = [aggregate.accumulate for aggregate in aggregates]
     merges = [aggregate.merge for aggregate in aggregates]
     zero = joined([aggregate.zero for aggregate in aggregates], ())

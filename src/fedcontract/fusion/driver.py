@@ -14,6 +14,7 @@ import attrs
 from fedcontract.compiler.machine import EagerMachine
 from fedcontract.compiler.plan import ClientStage
 from fedcontract.compiler.profiling import note, section
+from fedcontract.compiler.stacking import Stacked, stacked
 from fedcontract.fusion.loop import Chunk, ClientLoop, Results
 from fedcontract.fusion.skipping import SkippingMachine
 from fedcontract.ir import forks
@@ -59,6 +60,8 @@ class Fuser(abc.ABC):
     # A profile's notes: the words before the reason for a refusal, and those for a false alarm.
     refusal: ClassVar[str] = "not fused:"
     false_alarm: ClassVar[str] = "a chunk failed, and ran again client by client"
+    # Whether it takes a stage whose small tensors are in stacks, with the steps `Join` and `Split`.
+    stacks: ClassVar[bool] = False
 
     def lay_out(self, chunk: Chunk) -> tuple[Hashable, Chunk]:
         """What the program depends on besides the stage, and the chunk as that program takes it."""
@@ -80,9 +83,7 @@ def run_fused(chunk: Chunk, fusers: Sequence[Fuser]) -> ChunkResult | None:
     reason = None
     for fuser in fusers if chunk.count else ():
         try:
-            with section("pack data"):
-                layout, laid_out = fuser.lay_out(chunk)
-            return _run_program(_program(fuser, chunk.stage, layout), laid_out, chunk, fusers[-1])
+            return _run_program(*_prepared(fuser, chunk), chunk, fusers[-1])
         except NotFusableError as error:
             note(f"{fuser.refusal} {(reason := str(error))}")
         except (ComputationError, LeafError) as error:
@@ -121,6 +122,27 @@ class _Compiled:
 
 
 _cache: weakref.WeakKeyDictionary[ClientStage, _Compiled] = weakref.WeakKeyDictionary()
+_stacked: weakref.WeakKeyDictionary[ClientStage, Stacked | None] = weakref.WeakKeyDictionary()
+
+
+def _prepared(fuser: Fuser, chunk: Chunk) -> tuple[Runner, Chunk]:
+    """A fuser's program for a chunk, and the chunk as that program takes it."""
+    if fuser.stacks and chunk.stage not in _stacked:
+        _stacked.setdefault(chunk.stage, stacked(chunk.stage))
+    stacks = _stacked[chunk.stage] if fuser.stacks else None
+    with section("pack data"):
+        if stacks:
+            values = EagerMachine().run(stacks.before, (), chunk.shared)
+            shared = dict(zip(stacks.stage.broadcasts, values, strict=True))
+            chunk = attrs.evolve(chunk, stage=stacks.stage, shared=shared)
+        layout, laid_out = fuser.lay_out(chunk)
+    program = _program(fuser, chunk.stage, layout)
+    return functools.partial(_unstacking, stacks, program) if stacks else program, laid_out
+
+
+def _unstacking(stacks: Stacked, program: Runner, chunk: Chunk) -> ChunkResult:
+    result = _as_result(program(chunk))
+    return attrs.evolve(result, totals=EagerMachine().run(stacks.after, result.totals, {}))
 
 
 def _program(fuser: Fuser, stage: ClientStage, layout: Hashable) -> Runner:
@@ -210,8 +232,8 @@ def _confirmed(
 def _outputs(fuser: Fuser, chunk: Chunk) -> Sequence[Sequence[Any]] | None:
     """The outputs of a chunk, or None if the fuser refuses it or its program fails."""
     try:
-        layout, laid_out = fuser.lay_out(chunk)
-        result = _as_result(_program(fuser, chunk.stage, layout)(laid_out))
+        program, laid_out = _prepared(fuser, chunk)
+        result = _as_result(program(laid_out))
     except (NotFusableError, ComputationError, LeafError):
         return None
     return None if result.failures else result.outputs

@@ -308,3 +308,11 @@ OPERATIONS: dict[str, Operation] = {
     ),
     "require": Operation(("b", _ANY), _from_scalar(np.bool_, lambda _, value: value), _require),
 }
+# The operations that treat each element by itself, and broadcast their operands.
+ELEMENTWISE = frozenset(
+    [
+        "where",
+        "cast",
+        *(x for x, how in OPERATIONS.items() if how.rule in (_elementwise, _predicate)),
+    ]
+)

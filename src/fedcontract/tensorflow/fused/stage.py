@@ -38,6 +38,8 @@ class _Setting(NamedTuple):
 class GraphFuser(Fuser):
     """Builds a graph whose signature has no sizes in it, so that any cohort can use it."""
 
+    stacks = True
+
     def lay_out(self, chunk: Chunk) -> tuple[_Setting, Chunk]:
         chunk = in_memory(chunk)
         layouts = tuple(map(_layout, (*chunk.shared, *chunk.inputs), columns_of(chunk)))
