@@ -110,7 +110,7 @@ class _Stacker:
 
     def classified(self, steps: Sequence[Step]) -> list[list[Step]]:
         """The steps by the families of their results, in an order in which they can run."""
-        groups: dict[Hashable, list[Step]] = {}
+        groups: dict[object, list[Step]] = {}
         for step in steps:
             self._depths |= dict.fromkeys(step.outputs, len(self._blocks) - 1)
             alike = groups.setdefault(key := self._key(step), [])
@@ -123,7 +123,7 @@ class _Stacker:
             alike.append(step)
         return list(groups.values())
 
-    def _key(self, step: Step) -> Hashable:
+    def _key(self, step: Step) -> object:
         """What the steps of a family have in common. It is the step itself if it must run alone."""
         if not all(map(_is_small, (*step.inputs, *step.outputs))):
             return step
