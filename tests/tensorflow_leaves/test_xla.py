@@ -82,6 +82,23 @@ def test_training_agrees_and_has_the_same_bits_with_any_workers_or_datasets():
     fc.testing.assert_values_close(together, alone, rtol=0, atol=0)
 
 
+def test_large_matrices_train_alike_at_every_size_of_batch_and_with_any_workers():
+    def model_fn():
+        normal = keras.initializers.RandomNormal(stddev=0.1, seed=0)
+        # The large kernels are 512 by 128 and 128 by 512, so one is tall and one is wide.
+        layers = [keras.layers.Dense(x, "tanh", False, normal) for x in (512, 128, 512, 3)]
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model = keras.Sequential([keras.Input((3,)), *layers])
+        return fc.learning.models.from_keras_model(model, loss, BATCH)
+
+    optimizer = fc.learning.optimizers.build_sgdm(0.01, momentum=0.5)
+    process = fc.learning.algorithms.build_weighted_fed_avg(model_fn, optimizer)
+    state, clients = process.initialize(), cohort(7, epochs=2, shuffle_seed=1)
+    assert is_compiled(agrees(process.next, state, clients))
+    alone, together = (run(process.next, state, clients, workers=x)[0] for x in (1, 2))
+    fc.testing.assert_values_close(together, alone, rtol=0, atol=0)
+
+
 def test_padding_reaches_no_result():
     def mixed(x, y):
         doubled = tf.concat([x, 2 * x], 0)

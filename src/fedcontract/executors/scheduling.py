@@ -102,5 +102,5 @@ def _examples(chunk: StageWork) -> int:
 def _length(part: Any) -> int:
     """A sequence's examples, or else its elements, if that shows without reading it."""
     if isinstance(part, Rows):
-        return int(part.bounds[:, 1].sum() - part.bounds[:, 0].sum())
+        return part.examples
     return len(part.elements) if isinstance(part, Listed) else 0

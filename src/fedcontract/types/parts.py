@@ -73,6 +73,12 @@ class Rows(Elements):
     bounds: Array
     batch_size: int = 0
 
+    @property
+    def examples(self) -> int:
+        """How many rows the batches have in all."""
+        starts, stops = self.bounds.T.tolist()  # For a few batches, NumPy takes longer to start.
+        return int(sum(stops) - sum(starts))
+
     def __iter__(self) -> Iterator[Sequence[Array]]:
         for start, stop in self.bounds:
             rows = np.arange(start, stop) if self.order is None else self.order[start:stop]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 import tensorflow as tf
 
 from fedcontract.compiler.plan import ClientStage, Slot
@@ -14,11 +15,12 @@ from fedcontract.fusion.loop import Chunk, ClientLoop, Results
 from fedcontract.ir.leaves import Leaf
 from fedcontract.tensorflow.data.dataset_cache import depends_on_budget, held
 from fedcontract.tensorflow.data.layouts import Layout
-from fedcontract.tensorflow.data.streams import Indexed, Stream
+from fedcontract.tensorflow.data.streams import Body, Indexed, Stream, Tensors
 from fedcontract.tensorflow.fused.machine import shaped_as
 from fedcontract.tensorflow.fused.running import runner
 from fedcontract.tensorflow.fused.threads import are_crowded
 from fedcontract.tensorflow.specs import borrowed, concrete, spec_of, to_tensor
+from fedcontract.types.parts import BULKY_BYTES, Array, bytes_of
 
 # For each broadcast and then each input. A tensor that all clients share is passed as it is.
 Layouts = tuple[Layout | None, ...]
@@ -49,8 +51,12 @@ class GraphLoop(ClientLoop):
         shapes = [None if x in scalars else spec_of(x.type).shape for x in slots]
         shapes += [x.shape if tf.is_tensor(x) else None for x in blanks]
         clients = Indexed(self.chunk.count, lambda _: [])
-        state = clients.fold([*start, *blanks], shapes, advance)
+        state = self.fold(clients, [*start, *blanks], shapes, advance)
         return state[:cut], state[cut:]
+
+    def fold(self, clients: Stream, start: Tensors, shapes: Sequence[Any], body: Body) -> Tensors:
+        """The loop itself."""
+        return clients.fold(start, shapes, body)
 
 
 def in_memory(chunk: Chunk) -> Chunk:
@@ -66,28 +72,35 @@ def columns_of(chunk: Chunk) -> list[Sequence[Any]]:
 
 
 def trace_chunk(
-    stage: ClientStage, layouts: Layouts, run: Callable[[Chunk], Any], *, xla: bool = False
-) -> Callable[[Chunk], Any]:
+    stage: ClientStage, layouts: Layouts, run: Callable[[Chunk], Results], *, xla: bool = False
+) -> Callable[[Chunk], Results]:
     """Trace `run` on a chunk of tensors, and return a function from a chunk to its arrays."""
     by_slot: Mapping[Slot, Layout | None]
     by_slot = dict(zip((*stage.broadcasts, *stage.inputs), layouts, strict=True))
 
-    def traced(count: tf.Tensor, *tensors: Any) -> Any:
+    def traced(count: tf.Tensor, *tensors: Any) -> Results:
         packed = dict(zip(by_slot, map(_Packed, layouts, tensors), strict=True))
         first = tf.constant(0, tf.int64)
         shared = {slot: packed[slot][first] for slot in stage.broadcasts}
         return run(Chunk(stage, count, shared, {slot: packed[slot] for slot in stage.inputs}))
 
-    def run_packed(chunk: Chunk) -> Any:
+    def run_packed(chunk: Chunk) -> Results:
+        columns = columns_of(chunk)
         with section("pack data"):
-            pairs = zip(layouts, columns_of(chunk), strict=True)
+            pairs = zip(layouts, columns, strict=True)
             packed = [x.pack(column) if x else convert(column[0]) for x, column in pairs]
         # A dataset that is not held needs the pools, and holding it must not change the rounding.
-        one_thread = are_crowded(chunk) and not any(map(depends_on_budget, columns_of(chunk)))
+        one_thread = may_be_alone and are_crowded(chunk)
+        one_thread = one_thread and not any(map(depends_on_budget, columns))
         with section("run XLA program" if xla else "run graph"):
-            return graph(chunk.count, packed, one_thread)
+            arrays = graph(chunk.count, packed, one_thread)
+        return arrays[: len(stage.totals)], arrays[len(stage.totals) :]
 
-    convert = to_tensor if _may_write_to_inputs(stage) else borrowed
+    convert: Callable[[Array], Any] = to_tensor if _may_write_to_inputs(stage) else borrowed
+    if xla:  # It runs in a session, which takes arrays as they are.
+        convert = np.asarray
+    # Each worker has to compile for itself then, which pays only if XLA would split up ops.
+    may_be_alone = not xla or any((bytes_of(x.type) or 0) >= BULKY_BYTES for x in stage.broadcasts)
     specs = [x.specs() if x else spec_of(slot.type) for slot, x in by_slot.items()]
     function = concrete(traced, [tf.TensorSpec([], tf.int64), *specs], jit_compile=xla or None)
     graph = runner(function)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import threading
@@ -17,13 +18,13 @@ from tensorflow.python.eager.polymorphic_function import attributes
 
 from fedcontract.ir import forks
 from fedcontract.tensorflow.fused.threads import flushing_denormals, session_without_pools
-from fedcontract.tensorflow.specs import BUILDING, viewed
+from fedcontract.tensorflow.specs import BUILDING, concrete, viewed
 from fedcontract.types.parts import Array
 
 _Run = Callable[[int, Sequence[Any]], Sequence[Array]]
 
 
-def runner(function: Any) -> Callable[[int, Any, bool], Any]:
+def runner(function: Any) -> Callable[[int, Any, bool], Sequence[Array]]:
     """A concrete function of a number of clients and of tensors, as one that returns arrays.
 
     Every function that uses XLA, as a whole or in a part, must be run through this. A call's last
@@ -31,20 +32,22 @@ def runner(function: Any) -> Callable[[int, Any, bool], Any]:
     """
     # A session cannot be fed a dataset.
     takes_datasets = any(x.dtype in (tf.variant, tf.resource) for x in function.inputs)
-    if _uses_xla(function) and not takes_datasets:
-        # With a pool of one thread, all workers would queue for it in XLA.
-        shared, alone = _in_session(function, one_thread=False), None
-    else:
-        shared = _eager(function)
-        prepare = functools.cache(lambda: _in_session(function, one_thread=True))
-        alone = prepare if function.outputs and not takes_datasets else None
-    lock = threading.Lock()
+    uses_xla = _uses_xla(function) and not takes_datasets
+    # With a pool of one thread, all workers would queue for it in the parts that XLA runs.
+    can_be_alone = bool(function.outputs) and not (uses_xla or takes_datasets)
+    is_program = _is_compiled(function.inference_fn)
+    lock, captured = threading.Lock(), function.captured_inputs
 
-    def run_nested(count: int, arguments: Any, one_thread: bool) -> Any:
+    @functools.cache
+    def prepared(one_thread: bool) -> _Run:
+        if one_thread:
+            return _replicated(function) if is_program else _in_session(function, one_thread=True)
+        return _in_session(function, one_thread=False) if uses_xla else _eager(function)
+
+    def run_nested(count: int, arguments: Any, one_thread: bool) -> Sequence[Array]:
         with lock:
-            run = alone() if one_thread and alone else shared
-        results = run(count, [*tf.nest.flatten(arguments), *function.captured_inputs])
-        return tf.nest.pack_sequence_as(function.structured_outputs, results)
+            run = prepared(one_thread and (is_program or can_be_alone))
+        return run(count, [*tf.nest.flatten(arguments), *captured])
 
     return run_nested
 
@@ -57,6 +60,32 @@ def _uses_xla(function: Any) -> bool:
 def _is_compiled(function: Any) -> bool:
     flag = function.cached_definition.attr.get(attributes.XLA_COMPILE)
     return bool(flag and flag.b)
+
+
+def _replicated(program: Any) -> _Run:
+    """An XLA program on one thread. Each call that is under way has a session and a copy of it."""
+    _start_xla()
+    idle: collections.deque[_Run] = collections.deque()
+
+    def run(count: int, tensors: Sequence[Any]) -> Sequence[Array]:
+        try:
+            replica = idle.pop()
+        except IndexError:
+            replica = _in_session(program, one_thread=True)
+        try:
+            return replica(count, tensors)
+        finally:
+            idle.append(replica)
+
+    return run
+
+
+@functools.cache
+def _start_xla() -> None:
+    """XLA splits the loops of all programs for the threads of the first device that it meets."""
+    with BUILDING:
+        nothing = concrete(tf.identity, [tf.TensorSpec([], tf.int64)], jit_compile=True)
+    _in_session(nothing, one_thread=False)(0, [])
 
 
 def _in_session(function: Any, *, one_thread: bool) -> _Run:

@@ -69,10 +69,10 @@ def _run(graph: Callable[[Chunk], Any], layouts: Layouts, chunk: Chunk) -> Resul
     if any(isinstance(layout, Variants) for layout in layouts):
         note("tf.data opens each client's dataset: it may change, or is too large to keep")
     try:
-        totals, outputs = graph(chunk)
+        totals, vectors = graph(chunk)
     except (tf.errors.OpError, TypeError) as error:
         raise ChunkError(str(error)) from error
-    return totals, [_split(*vectors) for vectors in outputs]
+    return totals, [_split(*vectors[at : at + 3]) for at in range(0, len(vectors), 3)]
 
 
 def _layout(slot: Slot, values: Sequence[Any]) -> Layout | None:
@@ -102,8 +102,7 @@ class _RaggedLoop(GraphLoop):
             for dtype in (spec_of(slot.type).dtype, tf.int64, tf.int32)
         ]
         totals, arrays = self.scan_into(totals, blanks, _write, _scalar_zeros(self.chunk.stage))
-        kept = [array.concat() for array in arrays]
-        return totals, [kept[start : start + 3] for start in range(0, len(kept), 3)]
+        return totals, [array.concat() for array in arrays]
 
 
 def _scalar_zeros(stage: ClientStage) -> dict[Slot, tf.Tensor]:

@@ -30,7 +30,7 @@ def are_crowded(chunk: Chunk) -> bool:
 
     This changes the last bits of a result, so the number of workers has no part in it.
     """
-    threads = tf.config.threading.get_intra_op_parallelism_threads() or _cores()
+    threads = _users_threads() or _cores()
     is_enough = chunk.peers >= _ENOUGH_CHUNKS and 2 * chunk.peers > threads
     return is_enough and _library() is not None and not tf.config.get_visible_devices("GPU")
 
@@ -70,6 +70,12 @@ def _library() -> Any:
             if all(hasattr(library, name) for name in (_SHARES_POOL, _FLUSH, _RESTORE)):
                 return library
     return None
+
+
+@functools.cache
+def _users_threads() -> int:
+    """The user's setting, or zero. It is slow to read, and cannot change once an op has run."""
+    return int(tf.config.threading.get_intra_op_parallelism_threads())
 
 
 def _cores() -> int:

@@ -39,8 +39,11 @@ def conditions(operations: Iterable[tf.Operation]) -> list[tf.Tensor]:
     return found
 
 
-def guarded(leaf: TensorFlowLeaf) -> Any:
-    """The leaf as a function with one more result: whether its assertions and conditions hold."""
+def guarded(leaf: TensorFlowLeaf, edit: Callable[[tf.Graph], None]) -> Any:
+    """The leaf as a function with one more result: whether its assertions and conditions hold.
+
+    `edit` may then change its graph, with any of XLA's ops.
+    """
     graph, asserted = leaf.graph(), []
     if leaf.is_random:
         raise NotFusableError("it draws random numbers")
@@ -51,6 +54,7 @@ def guarded(leaf: TensorFlowLeaf) -> Any:
 
     def verdict(built: tf.Graph) -> list[tf.Tensor]:
         needed = conditions(built.get_operations())
+        edit(built)
         return [all_of([*needed, *map(built.get_tensor_by_name, asserted)])]
 
     return leaf.load(graph, verdict)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from fedcontract.tensorflow.data.streams import Indexed, Stream, Tensors
 from fedcontract.tensorflow.specs import spec_of
 from fedcontract.tensorflow.xla.guards import is_compilable
 from fedcontract.types.algebra import TensorType, Type
-from fedcontract.types.parts import Rows, is_static, tensor_types
+from fedcontract.types.parts import Rows, bytes_of, is_static, tensor_types
 
 # Room that is not used costs nothing, since its memory is never touched.
 _LEAST_BYTES = 2**24
@@ -31,23 +30,30 @@ def padded_layout(part: Type, values: Sequence[Any], lanes: int) -> Layout:
         return Stacked(fixed(part), lanes)
     if not all(isinstance(value, Rows) and value.batch_size for value in values):
         raise NotFusableError("its data is not rows of arrays, in batches")
-    if len({tuple(column.shape[1:] for column in value.columns) for value in values}) > 1:
+    shapes = {tuple([column.shape[1:] for column in value.columns]) for value in values}
+    if len(shapes) > 1:
         raise NotFusableError("its clients' examples differ in shape")
-    declared, first = tensor_types(part.children()[0]), values[0].columns
-    rows = tuple(
-        fixed(TensorType(tensor.dtype, column.shape[1:]))
-        for tensor, column in zip(declared, first, strict=True)
-    )
-    row_bytes = sum(column.itemsize * math.prod(column.shape[1:]) for column in first)
+    rows, row_bytes, is_ragged = _examples(part, *shapes)
     width = max(value.batch_size for value in values)
     return PaddedRows(
         rows,
         width,
-        is_ragged=not any(tensor.shape and tensor.shape[0] for tensor in declared),
+        is_ragged,
         most_rows=room(sum(len(x.columns[0]) for x in values), _LEAST_BYTES // max(row_bytes, 1)),
         most_batches=room(sum(len(x.bounds) for x in values), _LEAST_PICKS // width),
         lanes=lanes,
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def _examples(
+    sequence: Type, shapes: tuple[tuple[int, ...], ...]
+) -> tuple[tuple[TensorType, ...], int, bool]:
+    """The types of an example's parts, its bytes, and whether batches may differ in size."""
+    declared = tensor_types(sequence.children()[0])
+    rows = [fixed(TensorType(x.dtype, shape)) for x, shape in zip(declared, shapes, strict=True)]
+    is_ragged = not any(tensor.shape and tensor.shape[0] for tensor in declared)
+    return tuple(rows), sum(bytes_of(row) or 0 for row in rows), is_ragged
 
 
 @functools.lru_cache(maxsize=1024)

@@ -6,10 +6,11 @@ so a run can be repeated.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,22 +18,24 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from fedcontract.compiler.machine import Body
-from fedcontract.compiler.plan import ClientStage, Slot
+from fedcontract.compiler.plan import Block, ClientStage, Slot
 from fedcontract.compiler.profiling import section
 from fedcontract.fusion.driver import ChunkError, Fuser, NotFusableError, Program
 from fedcontract.fusion.loop import Chunk, Results
 from fedcontract.fusion.pinning import PinningMachine
+from fedcontract.ir import forks
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.failures import ComputationError
 from fedcontract.ir.leaves import Leaf
 from fedcontract.tensorflow import arithmetic
-from fedcontract.tensorflow.data.streams import Stream
+from fedcontract.tensorflow.data.streams import Stream, Tensors
 from fedcontract.tensorflow.fused.loop import GraphLoop, Layouts, in_memory, trace_chunk
 from fedcontract.tensorflow.fused.machine import GraphMachine, shaped_as
 from fedcontract.tensorflow.leaf import TensorFlowLeaf
 from fedcontract.tensorflow.specs import BUILDING, spec_of
 from fedcontract.tensorflow.xla import guards, trial
 from fedcontract.tensorflow.xla.padding import PaddedRows, fixed, padded_layout, room, shape_of
+from fedcontract.tensorflow.xla.products import Products
 from fedcontract.types.parts import Rows
 
 # Compiling takes a second or two, which chunks of so many clients, or batches, soon win back.
@@ -62,7 +65,7 @@ class XlaFuser(Fuser):
         layouts = [padded_layout(slot.type, column, lanes) for slot, column in chunk.inputs.items()]
 
         widest = max((x for x in layouts if isinstance(x, PaddedRows)), key=lambda x: x.width)
-        examples = np.diff(np.concatenate([rows.bounds for rows in sequences])).sum()
+        examples = sum(rows.examples for rows in sequences)
         tensors = [*(fixed(slot.type) for slot in chunk.shared), *widest.rows]
         products = sum(math.prod(shape_of(tensor)) for tensor in tensors)
         if (widest.width - examples / max(batches, 1) - _FREE_ROWS) * products > _FREE_PRODUCTS:
@@ -71,22 +74,64 @@ class XlaFuser(Fuser):
 
     def compile(self, stage: ClientStage, layout: Layouts) -> Program:
         lanes = next(x.lanes for x in layout if isinstance(x, PaddedRows))
+        with BUILDING, _compiling():
+            graph = trace_chunk(stage, layout, lambda x: _FlaggedLoop(x, lanes).run(), xla=True)
+        return _OnTrial(graph, layout)
+
+
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
+    """A block in which any error refuses the stage."""
+    try:
+        with section("compile and try"):
+            yield
+    except (ComputationError, tf.errors.OpError, TypeError, ValueError) as error:
+        if isinstance(error.__cause__, NotFusableError):
+            raise error.__cause__ from None
+        problem = str(error).strip().splitlines()[0]
+        raise NotFusableError(f"a trial on made-up clients failed: {problem:.200}") from error
+
+
+class _OnTrial:
+    """A program that gives no result until it has passed its trial.
+
+    The trial waits for the first call, so that workers with their own copies compile side by side.
+    """
+
+    def __init__(self, graph: Program, layouts: Layouts) -> None:
+        self._graph, self._layouts = graph, layouts
+        self._lock = forks.Lock()
+        self._verdict: Program | str | None = None
+
+    def __call__(self, chunk: Chunk) -> Results:
+        if self._verdict is None:
+            self._try(chunk)
+        if not callable(self._verdict):
+            raise NotFusableError(self._verdict)
+        return self._verdict(chunk)
+
+    def _try(self, chunk: Chunk) -> None:
+        with section("compile and try"), contextlib.suppress(tf.errors.OpError):
+            self._graph(chunk.only([0]))  # If it cannot be compiled, the trial says why.
+        with self._lock:
+            if self._verdict is None:
+                self._verdict = self._tried(chunk)
+
+    def _tried(self, chunk: Chunk) -> Program | str:
+        """The program, or the reason to refuse it."""
+        program = functools.partial(_run, self._graph)
         try:
-            with BUILDING, section("compile and try"):
-                graph = trace_chunk(stage, layout, lambda x: _FlaggedLoop(x, lanes).run(), xla=True)
-                program = functools.partial(_run, graph)
-                if not trial.passes(stage, layout, program):
-                    raise NotFusableError("a trial on made-up clients gave other results")
-        except (ComputationError, tf.errors.OpError, TypeError, ValueError) as error:
-            if isinstance(error.__cause__, NotFusableError):
-                raise error.__cause__ from None
-            problem = str(error).strip().splitlines()[0]
-            raise NotFusableError(f"a trial on made-up clients failed: {problem:.200}") from error
-        _log.debug("fuse: built an XLA program for %s", [type(x).__name__ for x in layout if x])
+            with _compiling():
+                if not trial.passes(chunk, self._layouts, program):
+                    return "a trial on made-up clients gave other results"
+        except NotFusableError as error:
+            return str(error)
+        kinds = [type(layout).__name__ for layout in self._layouts if layout]
+        _log.debug("fuse: built an XLA program for %s", kinds)
         return program
 
 
-def _run(graph: Callable[[Chunk], Any], chunk: Chunk) -> Results:
+def _run(graph: Program, chunk: Chunk) -> Results:
     totals, columns = graph(chunk)
     *outputs, is_sound = (column[: chunk.count] for column in columns)
     if not is_sound.all():
@@ -101,7 +146,7 @@ class _FlaggedLoop(GraphLoop):
     machine: _GuardedMachine
 
     def __init__(self, chunk: Chunk, lanes: int) -> None:
-        super().__init__(chunk, _GuardedMachine())
+        super().__init__(chunk, _GuardedMachine(chunk.stage))
         self._lanes = lanes
 
     def scan(self, totals: Sequence[Any]) -> Results:
@@ -114,6 +159,9 @@ class _FlaggedLoop(GraphLoop):
         totals, (*outputs, is_sound) = self.scan_into(totals, blanks, self._write)
         return totals, [*outputs, is_sound & zero_is_sound]
 
+    def fold(self, clients: Stream, start: Tensors, shapes: Sequence[Any], body: Body) -> Tensors:
+        return self.machine.products.fold(clients, start, shapes, body)
+
     def _write(self, columns: Sequence[Any], index: tf.Tensor, outputs: Sequence[Any]) -> list[Any]:
         rows = [*shaped_as(outputs, self.chunk.stage.outputs), self.machine.verdict()]
         return [
@@ -125,9 +173,16 @@ class _FlaggedLoop(GraphLoop):
 class _GuardedMachine(PinningMachine, GraphMachine):
     """A graph machine that gathers the conditions under which XLA computes the usual result."""
 
-    def __init__(self) -> None:
+    def __init__(self, stage: ClientStage) -> None:
         self._conditions: list[tf.Tensor] = []
-        self._functions: dict[Leaf, Any] = {}
+        self.products = Products()
+        ops = [step.op for block in (stage.zero, stage.step) for step in block.all_steps()]
+        leaves = dict.fromkeys(op for op in ops if isinstance(op, TensorFlowLeaf))
+        self._functions = {leaf: guards.guarded(leaf, self.products.remake) for leaf in leaves}
+
+    def run(self, block: Block, arguments: Sequence[Any], outer: Mapping[Slot, Any]) -> list[Any]:
+        captured = {slot: self.products.captured(outer[slot]) for slot in block.free}
+        return super().run(block, arguments, captured)
 
     def verdict(self, *earlier: tf.Tensor) -> tf.Tensor:
         """Whether the `earlier` flags hold, and all conditions gathered since the last verdict."""
@@ -151,8 +206,6 @@ class _GuardedMachine(PinningMachine, GraphMachine):
 
     def leaf(self, leaf: Leaf, parts: Sequence[Any], seed: Any) -> Sequence[Any]:
         assert isinstance(leaf, TensorFlowLeaf)
-        if leaf not in self._functions:
-            self._functions[leaf] = guards.guarded(leaf)
         if any(isinstance(part, Stream) for part in parts):
             raise NotFusableError(f"{leaf.name} takes a whole dataset")
         *results, is_sound = self._functions[leaf](*parts)
@@ -167,7 +220,7 @@ class _GuardedMachine(PinningMachine, GraphMachine):
 
         shapes = [spec_of(fixed(slot.type)).shape for slot in slots]
         start = [*shaped_as(carried, slots), self.verdict()]
-        *results, is_sound = sequence.fold(start, [*shapes, []], advance)
+        *results, is_sound = self.products.fold(sequence, start, [*shapes, []], advance)
         self._conditions.append(is_sound)
         return results
 
