@@ -6,7 +6,6 @@ import contextlib
 import contextvars
 import functools
 import math
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +18,7 @@ from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.executors.workers import shipping, worker
 from fedcontract.executors.workers.pool import WorkerPool
 from fedcontract.fusion.backend import backend_of
+from fedcontract.fusion.cores import usable_cores
 from fedcontract.ir import forks
 
 
@@ -111,10 +111,3 @@ def device_of(plan: Plan) -> str:
     kinds = sorted({kind for stage in plan.stages for kind in stage.step.leaf_kinds})
     names = [backend_of(kind).device_name() for kind in kinds]
     return " and ".join(dict.fromkeys(filter(None, names))) or "CPU"
-
-
-def usable_cores() -> int:
-    """How many cores this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

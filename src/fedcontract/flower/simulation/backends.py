@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fedcontract.executors.interface import Executor
-from fedcontract.executors.local import LocalExecutor, usable_cores
+from fedcontract.executors.local import LocalExecutor
 from fedcontract.executors.ray.budgets import Budgets
 from fedcontract.executors.ray.executor import RayFederatedExecutor
 from fedcontract.extras import require
 from fedcontract.flower.common.logger import logger
+from fedcontract.fusion.cores import usable_cores
 
 _RESOURCE_NAMES = {"num_cpus": "CPU", "num_gpus": "GPU"}
 _THREADS = "OMP_NUM_THREADS"

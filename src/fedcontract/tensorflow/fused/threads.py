@@ -12,6 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from fedcontract.fusion.cores import usable_cores
 from fedcontract.fusion.loop import Chunk
 from fedcontract.tensorflow.specs import BUILDING
 
@@ -30,7 +31,7 @@ def are_crowded(chunk: Chunk) -> bool:
 
     This changes the last bits of a result, so the number of workers has no part in it.
     """
-    threads = _users_threads() or _cores()
+    threads = _users_threads() or usable_cores()
     is_enough = chunk.peers >= _ENOUGH_CHUNKS and 2 * chunk.peers > threads
     return is_enough and _library() is not None and not tf.config.get_visible_devices("GPU")
 
@@ -76,7 +77,3 @@ def _library() -> Any:
 def _users_threads() -> int:
     """The user's setting, or zero. It is slow to read, and cannot change once an op has run."""
     return int(tf.config.threading.get_intra_op_parallelism_threads())
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
