@@ -7,6 +7,7 @@ from engine.helpers import run_on
 from tensorflow.python.framework.test_util import IsMklEnabled
 
 import fedcontract as fc
+from fedcontract.tensorflow.stored import onednn
 
 KERNEL = np.random.default_rng(0).normal(size=(3, 2, 3, 3)).astype(np.float32)
 
@@ -61,3 +62,106 @@ def test_a_dense_layer_after_a_convolution_has_the_same_gradients(fused, at_clie
 def test_an_empty_batch_has_no_gradient(at_clients):
     (results,) = at_clients(gradients)([np.zeros((0, 11, 12, 3), np.float32)])
     assert [(images.size, kernel.any()) for images, kernel in results] == [(0, False)] * 3
+
+
+def on_full_batches(function, kernel, shapes, spoil=lambda arrays: None):
+    """`function(kernel, *batch)` for the last of each client's two batches, fused and not."""
+    batch_type = tuple(fc.TensorType(np.float32, [None, *shape]) for shape in shapes)
+    kernel_type, random = fc.TensorType(np.float32, kernel.shape), np.random.default_rng(4)
+    blank = function(kernel, *(np.zeros((4, *shape), np.float32) for shape in shapes))
+
+    @fc.tf_computation(
+        (kernel_type, [fc.TensorType(np.float32, x.shape) for x in blank]), batch_type
+    )
+    def step(state, batch):
+        results = function(state[0], *batch)
+        return state[0], [tf.reshape(x, like.shape) for x, like in zip(results, blank, strict=True)]
+
+    @fc.federated_computation(
+        fc.FederatedType(kernel_type, fc.SERVER),
+        fc.FederatedType(fc.SequenceType(batch_type), fc.CLIENTS),
+    )
+    def last(kernel, data):
+        def own(kernel, batches):
+            return fc.sequence_reduce(batches, (kernel, [x.numpy() for x in blank]), step)[1]
+
+        return fc.federated_map(own, (fc.federated_broadcast(kernel), data))
+
+    arrays = tuple(random.normal(size=(8, *shape)).astype(np.float32) for shape in shapes)
+    spoil(arrays)
+    data = [fc.simulation.batches(arrays, 4)] * 8
+    executors = fc.framework.LocalExecutor(), fc.framework.LocalExecutor(fuse=False)
+    return [run_on(executor, last, kernel, data)[0] for executor in executors]
+
+
+def forward_and_back(padding, stride=1):
+    def function(kernel, images, upstream):
+        kernel, images = tf.convert_to_tensor(kernel), tf.convert_to_tensor(images)
+        with tf.GradientTape() as tape:
+            tape.watch([kernel, images])
+            outputs = tf.nn.conv2d(images, kernel, stride, padding)
+            loss = tf.reduce_sum(outputs * upstream)
+        return [outputs, *tape.gradient(loss, [kernel, images])]
+
+    return function
+
+
+def kernel_of(*shape):
+    return np.random.default_rng(5).normal(size=shape).astype(np.float32)
+
+
+def assert_near(found, plain):
+    for ours, theirs in zip(found, plain, strict=True):
+        largest = np.abs(theirs[np.isfinite(theirs)]).max()
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5 * largest)
+
+
+needs_onednn = pytest.mark.skipif(not onednn.are_available(), reason="It takes oneDNN's kernels.")
+
+
+@needs_onednn
+@pytest.mark.parametrize(
+    ("kernel", "images", "outputs", "padding", "stride"),
+    [
+        ((3, 3, 64, 128), (18, 17, 64), (16, 15, 128), "VALID", 1),
+        ((4, 3, 64, 128), (16, 15, 64), (16, 15, 128), "SAME", 1),
+        ((5, 5, 128, 128), (12, 12, 128), (12, 12, 128), "SAME", 1),
+        ((8, 7, 3, 128), (27, 26, 3), (14, 13, 128), "SAME", 2),
+    ],
+)
+def test_full_batches_agree_with_the_plain_kernels(
+    fusion_log, kernel, images, outputs, padding, stride
+):
+    function = forward_and_back(padding, stride)
+    assert_near(*on_full_batches(function, kernel_of(*kernel), [images, outputs]))
+    assert any("for batches of 4" in line for line in fusion_log())
+
+
+@needs_onednn
+def test_an_infinity_reaches_no_further_on_a_full_batch(fusion_log):
+    def spoil(arrays):
+        arrays[1][-1, 5, 5, 0] = np.inf
+
+    shapes = [(16, 16, 64), (16, 16, 128)]
+    found, plain = on_full_batches(
+        forward_and_back("SAME"), kernel_of(3, 3, 64, 128), shapes, spoil
+    )
+    assert any("for batches of 4" in line for line in fusion_log())
+    assert np.isinf(found[2]).sum() == 3 * 3 * 64
+    assert_near(found, plain)
+
+
+def test_a_transposed_convolution_keeps_its_exact_zeros():
+    def function(kernel, images):
+        with tf.GradientTape() as tape:
+            tape.watch(kernel := tf.convert_to_tensor(kernel))
+            outputs = tf.nn.conv2d_transpose(images, kernel, [4, 16, 16, 64], 1, "SAME")
+            loss = tf.nn.l2_loss(outputs)
+        return [outputs, tape.gradient(loss, kernel)]
+
+    def blacken(arrays):
+        arrays[0][:, :6] = 0
+
+    found, plain = on_full_batches(function, kernel_of(3, 3, 64, 128), [(16, 16, 128)], blacken)
+    assert not found[0][:, :5].any()
+    assert_near(found, plain)

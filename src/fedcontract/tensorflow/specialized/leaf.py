@@ -11,7 +11,9 @@ from fedcontract.tensorflow.specs import spec_of
 from fedcontract.tensorflow.stored import graphs, signature
 from fedcontract.types.algebra import TensorType
 
-_PROMISING = frozenset({"BatchMatMulV2", "BroadcastTo", "StatelessWhile", "While"})
+_PROMISING = frozenset(
+    {"BatchMatMulV2", "BroadcastTo", "Conv2DBackpropFilter", "StatelessWhile", "While"}
+)
 # A loop frees each turn's tensors, but a flat graph may hold those of all turns at once.
 _MOST_BYTES = 2**29
 

@@ -15,7 +15,7 @@ import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import attributes
 from tensorflow.python.framework import op_def_registry
 
-from fedcontract.tensorflow.specialized import lists, values
+from fedcontract.tensorflow.specialized import convolutions, lists, values
 from fedcontract.tensorflow.specialized.regrouping import regrouped
 from fedcontract.tensorflow.specialized.values import (
     SMALL,
@@ -117,6 +117,9 @@ class Unroller:
             return outputs
         if (output := regrouped(node, inputs)) is not None:
             self.gains |= any(math.prod(shape_of(x)) >= _LARGE for x in inputs)
+            return [output]
+        if (output := convolutions.faster(node, inputs)) is not None:
+            self.gains = True
             return [output]
         return self._emitted(node, inputs)
 

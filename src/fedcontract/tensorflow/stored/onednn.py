@@ -2,7 +2,7 @@
 
 TensorFlow ships them, but uses them by itself only on some processors. Its own product first copies
 both matrices, which for a small batch can take longer than multiplying them. Forward convolutions
-are left alone: oneDNN's are hardly faster, and on a batch of one can be a hundred times slower.
+are left to code that knows their shapes: on a batch of one, oneDNN's can be 100 times slower.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import functools
 import logging
 import os
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import attributes
@@ -20,10 +20,10 @@ from tensorflow.python.framework import kernels
 from fedcontract.tensorflow.stored.graphs import GraphDef, NodeDef, all_nodes
 
 _GRADIENTS = ("Conv2DBackpropFilter", "Conv2DBackpropInput")
-_WINDOWED = (*_GRADIENTS, "MaxPool", "MaxPoolGrad")
+_WINDOWED = (*_GRADIENTS, "Conv2D", "MaxPool", "MaxPoolGrad")
 _KERNELS = {
     **{op: f"_MklNative{op}" for op in _WINDOWED},
-    "MatMul": "_MklMatMul",
+    **{op: f"_Mkl{op}" for op in ("BatchMatMulV2", "MatMul")},
 }
 
 _log = logging.getLogger("fedcontract")
@@ -34,11 +34,12 @@ def rewrite(graph: GraphDef) -> bool:
 
     The graph must then go through `old_memory.exclude`, which checks those kernels' inputs.
     """
-    plain = {node.name: node for node in graph.node if _is_plain(node)}
+    plain = {node.name: node for node in graph.node if is_plain(node)}
     products = list(filter(_is_product, _outside_xla(graph)))
-    if not (plain or products) or not _are_available():
+    emitted = [node for node in graph.node if node.op in _KERNELS.values()]
+    if not (plain or products or emitted) or not are_available():
         return False
-    chosen = [*products, *(node for node in plain.values() if node.op in _GRADIENTS)]
+    chosen = [*emitted, *products, *(node for node in plain.values() if node.op in _GRADIENTS)]
     for gradient in (node for node in plain.values() if node.op == "MaxPoolGrad"):
         pool = plain.get(gradient.input[1])
         if pool is not None and _is_gradient_of(gradient, pool):
@@ -52,6 +53,12 @@ def rewrite(graph: GraphDef) -> bool:
     return bool(chosen)
 
 
+def emit(node: NodeDef, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Add oneDNN's form of a node to the default graph, which must later go through `rewrite`."""
+    graph, op = tf.compat.v1.get_default_graph(), _KERNELS[node.op]
+    return graph._create_op_internal(op, inputs, name=node.op, attrs=dict(node.attr)).outputs[0]
+
+
 def _outside_xla(graph: GraphDef) -> Iterable[NodeDef]:
     """The nodes that XLA surely does not compile. It has none of oneDNN's kernels."""
     owners = *all_nodes(graph), *graph.library.function
@@ -59,7 +66,8 @@ def _outside_xla(graph: GraphDef) -> Iterable[NodeDef]:
     return graph.node if uses_xla else all_nodes(graph)
 
 
-def _is_plain(node: NodeDef) -> bool:
+def is_plain(node: NodeDef) -> bool:
+    """Whether a node is a convolution or a pool with only the usual options."""
     if node.op not in _WINDOWED:
         return False
     values = dict(node.attr)
@@ -83,7 +91,7 @@ def _is_gradient_of(gradient: NodeDef, pool: NodeDef) -> bool:
 
 
 @functools.cache
-def _are_available() -> bool:
+def are_available() -> bool:
     """Whether oneDNN's kernels can be used here. `TF_ENABLE_ONEDNN_OPTS=0` turns them off."""
     return (
         platform.machine().lower() in ("x86_64", "amd64")

@@ -1,0 +1,165 @@
+"""A convolution's gradients with up to a quarter of the products, by Winograd's method.
+
+See Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks". With the images cut into
+overlapping tiles, a convolution is `A'[(G kernel G') * (B' tile B)]A`, where `*` multiplies over
+the channels. Its gradients are that formula's.
+
+A pixel's rounding then depends on its whole tile, so an exact zero may become a tiny number. That
+is harmless in a gradient. It would flip a ReLU, which is why the forward pass is left alone.
+"""
+
+from __future__ import annotations
+
+import math
+
+import attrs
+import numpy as np
+import tensorflow as tf
+
+from fedcontract.tensorflow.stored import onednn
+from fedcontract.tensorflow.stored.graphs import NodeDef
+from fedcontract.types.parts import Array
+
+# Where polynomials are evaluated, besides at infinity. These round less than whole numbers do.
+_POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
+_SIDE = len(_POINTS) + 1
+# Transforming a number of the images, the outputs or the kernel takes as long as so many products.
+_IMAGE_COST, _OUTPUT_COST, _KERNEL_COST = 60, 20, 40
+# The share of the direct kernel's cost below which the gain is sure.
+_WORTHWHILE = 0.75
+_MOST_ELEMENTS = 2**24
+
+
+@attrs.frozen
+class Axis:
+    """The rows or the columns of a convolution."""
+
+    pixels: int
+    window: int
+    is_padded: bool
+
+    @property
+    def outputs(self) -> int:
+        return self.pixels if self.is_padded else self.pixels - self.window + 1
+
+    @property
+    def step(self) -> int:
+        """How many outputs a tile gives."""
+        return _SIDE - self.window + 1
+
+    @property
+    def tiles(self) -> int:
+        return math.ceil(self.outputs / self.step)
+
+    def pixel_places(self) -> Array:
+        """For each place in a tile, and each tile, its pixel. Some may lie outside the image."""
+        return self._places(_SIDE) - self.is_padded * ((self.window - 1) // 2)
+
+    def output_places(self) -> Array:
+        """The same for the outputs."""
+        return self._places(self.step)
+
+    def _places(self, count: int) -> Array:
+        return np.add.outer(np.arange(count), self.step * np.arange(self.tiles))
+
+
+@attrs.frozen
+class Tiling:
+    """A convolution of stride 1, in tiles.
+
+    A transformed tensor has a matrix for each place in a tile, with a row for each tile.
+    """
+
+    batch: int
+    rows: Axis
+    columns: Axis
+    channels: int
+    filters: int
+
+    @property
+    def pays(self) -> bool:
+        """Whether it saves more than the transforms cost, and takes little memory."""
+        if max(x.window for x in self._axes) >= _SIDE:
+            return False
+        tiles, pairs = self._tiles, self.channels * self.filters
+        transforms = _IMAGE_COST * self.channels + _OUTPUT_COST * self.filters
+        cost = _SIDE**2 * (tiles * (pairs + transforms) + _KERNEL_COST * pairs)
+        direct = self.batch * pairs * math.prod(x.outputs * x.window for x in self._axes)
+        largest = _SIDE**2 * max(tiles * self.channels, tiles * self.filters, pairs)
+        return cost < _WORTHWHILE * direct and largest <= _MOST_ELEMENTS
+
+    def kernel_gradient(self, images: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        """The gradient of the kernel, given that of the outputs."""
+        tiles = _transformed(_gathered(images, self._pixels()), _B.T, _B.T)
+        products = _products(tiles, self._of_outputs(outputs), adj_x=True)
+        windows = [x.window for x in self._axes]
+        kernel = _transformed(products, *(_powers(size).T for size in windows))
+        return tf.reshape(kernel, [*windows, self.channels, self.filters])
+
+    def image_gradient(self, kernel: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        """The gradient of the images, given that of the outputs."""
+        matrices = tf.reshape(kernel, [-1, self.channels, self.filters])
+        matrices = _transformed(matrices, *(_powers(x.window) for x in self._axes))
+        products = _products(self._of_outputs(outputs), matrices, adj_y=True)
+        tiles = _transformed(products, _B, _B)
+        pixels = self._pixels().ravel()
+        order = np.argsort(pixels, kind="stable")[np.count_nonzero(pixels < 0) :].astype(np.int32)
+        sums = tf.sparse.segment_sum(tf.reshape(tiles, [-1, self.channels]), order, pixels[order])
+        return tf.reshape(sums, [self.batch, self.rows.pixels, self.columns.pixels, self.channels])
+
+    @property
+    def _axes(self) -> tuple[Axis, Axis]:
+        return self.rows, self.columns
+
+    @property
+    def _tiles(self) -> int:
+        return self.batch * self.rows.tiles * self.columns.tiles
+
+    def _of_outputs(self, outputs: tf.Tensor) -> tf.Tensor:
+        """Both gradients need this, and Grappler sees that it is the same."""
+        places = self._numbered(*((x.output_places(), x.outputs) for x in self._axes))
+        return _transformed(_gathered(outputs, places), *(_powers(x.step) for x in self._axes))
+
+    def _pixels(self) -> Array:
+        return self._numbered(*((x.pixel_places(), x.pixels) for x in self._axes))
+
+    def _numbered(self, rows: tuple[Array, int], columns: tuple[Array, int]) -> Array:
+        """For each place in a tile, and each tile of the batch, its pixel's number, or else -1."""
+        (down, height), (across, width) = rows, columns
+        down, across = down[:, None, None, :, None], across[None, :, None, None, :]
+        numbers = (np.arange(self.batch)[:, None, None] * height + down) * width + across
+        is_inside = (down >= 0) & (down < height) & (across >= 0) & (across < width)
+        return np.where(is_inside, numbers, -1).reshape(-1, self._tiles).astype(np.int32)
+
+
+def _gathered(images: tf.Tensor, numbers: Array) -> tf.Tensor:
+    """The channels of the numbered pixels, with zeros for -1."""
+    pixels = tf.reshape(images, [-1, images.shape[-1]])
+    if numbers.min() < 0:
+        pixels, numbers = tf.concat([tf.zeros([1, images.shape[-1]]), pixels], 0), numbers + 1
+    return tf.gather(pixels, numbers)
+
+
+def _transformed(tiles: tf.Tensor, down: Array, across: Array) -> tf.Tensor:
+    """`down @ tile @ across.T`, for tiles whose places lie along the first axis."""
+    left, right = (tf.constant(matrix, tf.float32) for matrix in (down, across))
+    half = tf.matmul(left, tf.reshape(tiles, [down.shape[1], -1]))
+    whole = _products(right[None], tf.reshape(half, [len(down), across.shape[1], -1]))
+    return tf.reshape(whole, [-1, *tiles.shape[1:]])
+
+
+def _products(
+    left: tf.Tensor, right: tf.Tensor, adj_x: bool = False, adj_y: bool = False
+) -> tf.Tensor:
+    node = NodeDef(op="BatchMatMulV2")
+    node.attr["T"].type = tf.float32.as_datatype_enum
+    node.attr["adj_x"].b, node.attr["adj_y"].b = adj_x, adj_y
+    return onednn.emit(node, [left, right])
+
+
+def _powers(count: int) -> Array:
+    """The matrix from so many coefficients of a polynomial to its values at the points."""
+    return np.vstack([np.vander(_POINTS, count, increasing=True), np.eye(count)[-1]])
+
+
+_B = np.linalg.inv(_powers(_SIDE))
