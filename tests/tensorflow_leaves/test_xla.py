@@ -94,9 +94,12 @@ def test_large_matrices_train_alike_at_every_size_of_batch_and_with_any_workers(
     optimizer = fc.learning.optimizers.build_sgdm(0.01, momentum=0.5)
     process = fc.learning.algorithms.build_weighted_fed_avg(model_fn, optimizer)
     state, clients = process.initialize(), cohort(7, epochs=2, shuffle_seed=1)
-    assert is_compiled(agrees(process.next, state, clients))
-    alone, together = (run(process.next, state, clients, workers=x)[0] for x in (1, 2))
+    together, profile = run(process.next, state, clients, workers=2)
+    assert is_compiled(profile)
+    alone, _ = run(process.next, state, clients, workers=1)
     fc.testing.assert_values_close(together, alone, rtol=0, atol=0)
+    expected, _ = run(process.next, state, clients, fuse=False)
+    fc.testing.assert_values_close(together, expected, rtol=1e-4, atol=1e-6)
 
 
 def test_padding_reaches_no_result():

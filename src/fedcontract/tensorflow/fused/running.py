@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
+import queue
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +17,11 @@ from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import attributes
 
 from fedcontract.ir import forks
-from fedcontract.tensorflow.fused.threads import flushing_denormals, session_without_pools
+from fedcontract.tensorflow.fused.threads import (
+    flushing_denormals,
+    most_replicas,
+    session_without_pools,
+)
 from fedcontract.tensorflow.specs import BUILDING, concrete, viewed
 from fedcontract.types.parts import Array
 
@@ -35,18 +39,20 @@ def runner(function: Any) -> Callable[[int, Any, bool], Sequence[Array]]:
     uses_xla = _uses_xla(function) and not takes_datasets
     # With a pool of one thread, all workers would queue for it in the parts that XLA runs.
     can_be_alone = bool(function.outputs) and not (uses_xla or takes_datasets)
-    is_program = _is_compiled(function.inference_fn)
+    replicas = most_replicas() if _is_compiled(function.inference_fn) else 0
     lock, captured = threading.Lock(), function.captured_inputs
 
     @functools.cache
     def prepared(one_thread: bool) -> _Run:
-        if one_thread:
-            return _replicated(function) if is_program else _in_session(function, one_thread=True)
-        return _in_session(function, one_thread=False) if uses_xla else _eager(function)
+        if one_thread and replicas:
+            return _replicated(function, replicas)
+        if one_thread or uses_xla:
+            return _in_session(function, one_thread=one_thread)
+        return _eager(function)
 
     def run_nested(count: int, arguments: Any, one_thread: bool) -> Sequence[Array]:
         with lock:
-            run = prepared(one_thread and (is_program or can_be_alone))
+            run = prepared(one_thread and (can_be_alone or replicas > 0))
         return run(count, [*tf.nest.flatten(arguments), *captured])
 
     return run_nested
@@ -62,20 +68,20 @@ def _is_compiled(function: Any) -> bool:
     return bool(flag and flag.b)
 
 
-def _replicated(program: Any) -> _Run:
+def _replicated(program: Any, most: int) -> _Run:
     """An XLA program on one thread. Each call that is under way has a session and a copy of it."""
     _start_xla()
-    idle: collections.deque[_Run] = collections.deque()
+    idle = queue.LifoQueue[_Run | None]()  # The last one used is taken first, so few are made.
+    for _ in range(most):
+        idle.put(None)
 
     def run(count: int, tensors: Sequence[Any]) -> Sequence[Array]:
+        replica = idle.get()
         try:
-            replica = idle.pop()
-        except IndexError:
-            replica = _in_session(program, one_thread=True)
-        try:
+            replica = replica or _in_session(program, one_thread=True)
             return replica(count, tensors)
         finally:
-            idle.append(replica)
+            idle.put(replica)
 
     return run
 

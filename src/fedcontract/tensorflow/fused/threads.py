@@ -18,6 +18,8 @@ from fedcontract.tensorflow.specs import BUILDING
 
 # Fewer chunks than this are too uneven to keep even two cores busy.
 _ENOUGH_CHUNKS = 4
+# Compiling takes some 200 MiB, and the copies of a program are compiled at the same time.
+_MOST_REPLICAS = 8
 # Whether a new session takes the process's pool, and so ignores its own number of threads. Python
 # has only an environment variable for that, which is read once for the process.
 _SHARES_POOL = "_ZN10tensorflow11LocalDevice22use_global_threadpool_E"
@@ -34,6 +36,11 @@ def are_crowded(chunk: Chunk) -> bool:
     threads = _users_threads() or usable_cores()
     is_enough = chunk.peers >= _ENOUGH_CHUNKS and 2 * chunk.peers > threads
     return is_enough and _library() is not None and not tf.config.get_visible_devices("GPU")
+
+
+def most_replicas() -> int:
+    """How many copies of an XLA program may run side by side: one for each core, or else none."""
+    return cores if (cores := usable_cores()) <= _MOST_REPLICAS else 0
 
 
 def session_without_pools(graph: tf.Graph, config: Any) -> Any:
