@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import attrs
 
@@ -19,6 +19,8 @@ from fedcontract.ir.nodes import Constant
 from fedcontract.ir.printer import show_arithmetic, show_constant
 from fedcontract.ir.walk import Origin
 from fedcontract.types.algebra import FunctionType, Type
+
+_T = TypeVar("_T")
 
 
 @attrs.frozen(unsafe_hash=False, eq=False)
@@ -142,11 +144,7 @@ class Block:
     @functools.cached_property
     def last_uses(self) -> tuple[tuple[Slot, ...], ...]:
         """For each step, the slots that it reads or writes and that nothing needs after it."""
-        needed, ended = set(self.results), []
-        for step in reversed(self.steps):
-            ended.append(distinct(x for x in (*step.reads, *step.outputs) if x not in needed))
-            needed.update(ended[-1])
-        return tuple(ended[::-1])
+        return last_uses([(*step.reads, *step.outputs) for step in self.steps], self.results)
 
     def __getstate__(self) -> dict[str, Any]:
         # Workers know code by its pickle, which must not depend on what has been cached so far.
@@ -350,6 +348,15 @@ class Plan:
 def distinct(slots: Iterable[Slot]) -> tuple[Slot, ...]:
     """The slots in order, each once."""
     return tuple(dict.fromkeys(slots))
+
+
+def last_uses(uses: Sequence[Iterable[_T]], kept: Iterable[_T]) -> tuple[tuple[_T, ...], ...]:
+    """Of the values that each step uses, those that no later step does, and that are not kept."""
+    needed, ended = set(kept), []
+    for used in reversed(uses):
+        ended.append(tuple(x for x in dict.fromkeys(used) if x not in needed))
+        needed.update(ended[-1])
+    return tuple(ended[::-1])
 
 
 def joined(blocks: Sequence[Block], parameters: Iterable[Slot]) -> Block:

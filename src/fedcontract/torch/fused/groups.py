@@ -5,16 +5,12 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from fedcontract.compiler.plan import Slot, Step
 from fedcontract.ir.arithmetic import Arithmetic
+from fedcontract.torch.fused.exact import is_basic, is_exact
 from fedcontract.types.algebra import TensorType
 from fedcontract.types.parts import bytes_of
 
-# IEEE 754 fixes every bit of these, so PyTorch and NumPy agree.
-_EXACT = ("add", "subtract", "multiply", "divide")
-_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 # Steps are reordered only within a stretch that makes this many bytes, since its terms pile up.
 _STRETCH = 2**24
 
@@ -57,16 +53,12 @@ def _stretches(steps: Sequence[Step]) -> Iterator[list[Step]]:
 
 
 def _never_fails(step: Step) -> bool:
-    if not isinstance(step.op, Arithmetic):
-        return False
-    result = step.outputs[0].type
-    is_float = isinstance(result, TensorType) and result.dtype in _FLOATS
-    return is_float and bytes_of(result) is not None and step.op.name in (*_EXACT, "sqrt")
+    return is_exact(step) or (isinstance(step.op, Arithmetic) and step.op.name == "sqrt")
 
 
 def _pattern(step: Step) -> object:
     """What a step must share with the others of its group."""
-    if not isinstance(step.op, Arithmetic) or step.op.name not in _EXACT or not _never_fails(step):
+    if not isinstance(step.op, Arithmetic) or not is_basic(step):
         return step
     (left, right), (result,) = step.inputs, step.outputs
     if is_scalar(result):

@@ -15,11 +15,10 @@ from torch import Tensor
 from fedcontract.compiler.plan import Slot, Step
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
+from fedcontract.torch.fused.exact import is_basic
 from fedcontract.torch.tensors import to_array
-from fedcontract.types.algebra import TensorType
 from fedcontract.types.parts import bytes_of
 
-_UFUNCS = {"add": np.add, "subtract": np.subtract, "multiply": np.multiply, "divide": np.divide}
 _LEAST_BYTES = 2**20
 
 
@@ -40,7 +39,7 @@ def spare_operands(steps: Sequence[Step], reads: Iterable[Slot]) -> dict[Step, S
 def write_over(op: Arithmetic, position: int, *operands: Any) -> Any:
     """What `op.evaluate` gives, in the memory of one of the operands."""
     left, right = (to_array(x) if type(x) is Tensor else x for x in operands)
-    return _UFUNCS[op.name](left, right, out=(left, right)[position])
+    return getattr(np, op.name)(left, right, out=(left, right)[position])
 
 
 def call_for_own(leaf: Callable[..., Any], positions: Collection[int], *inputs: Any) -> list[Any]:
@@ -57,8 +56,4 @@ def call_for_own(leaf: Callable[..., Any], positions: Collection[int], *inputs: 
 
 
 def _can_write(step: Step) -> bool:
-    if not isinstance(step.op, Arithmetic) or step.op.name not in _UFUNCS:
-        return False
-    result = step.outputs[0].type
-    is_float = isinstance(result, TensorType) and result.dtype in (np.float32, np.float64)
-    return is_float and (bytes_of(result) or 0) >= _LEAST_BYTES
+    return is_basic(step) and (bytes_of(step.outputs[0].type) or 0) >= _LEAST_BYTES

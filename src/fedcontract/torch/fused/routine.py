@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import attrs
 
 from fedcontract.compiler.machine import EagerMachine
-from fedcontract.compiler.plan import Block, Slot, Step
+from fedcontract.compiler.plan import Block, Slot, Step, last_uses
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.failures import blaming
 from fedcontract.ir.nodes import Constant
@@ -50,7 +50,6 @@ class _Call(NamedTuple):
     reads: tuple[int, ...]
     target: int | slice
     origin: Origin
-    last_used: Sequence[int] = ()
 
 
 class _Routine:
@@ -80,19 +79,20 @@ class _Routine:
             for part in [[step] for step in group] if is_apart else [group]:
                 self._add(part, machine, same)
         self._results = [self._register_of[same.get(slot, slot)] for slot in block.results]
-        self._mark_last_uses()
+        self._last_uses = last_uses([call.reads for call in self._calls], self._results)
 
     def __call__(self, arguments: Sequence[Any], outer: Mapping[Slot, Any]) -> list[Any]:
         registers = self._registers.copy()
         registers[: self._given] = [*arguments, *map(outer.__getitem__, self._free)]
         fetch = registers.__getitem__
-        for function, reads, target, origin, last_used in self._calls:
+        for call, ended in zip(self._calls, self._last_uses, strict=True):
+            function, reads, target, origin = call
             try:
                 registers[target] = function(*map(fetch, reads))
             except Exception:
                 with blaming(origin):
                     raise
-            for register in last_used:
+            for register in ended:
                 registers[register] = None
         return list(map(fetch, self._results))
 
@@ -124,12 +124,6 @@ class _Routine:
             reads = [*sides[0], *(sides[1][:1] if _are_scalars(sides[1]) else sides[1])]
         places = tuple(self._register_of[same.get(slot, slot)] for slot in reads)
         self._calls.append(_Call(function, places, target, step.origin))
-
-    def _mark_last_uses(self) -> None:
-        needed = set(self._results)
-        for at, call in reversed(list(enumerate(self._calls))):
-            self._calls[at] = call._replace(last_used=tuple(set(call.reads) - needed))
-            needed.update(call.reads)
 
 
 def _without_repeats(steps: Sequence[Step], same: dict[Slot, Slot]) -> Iterator[Step]:

@@ -3,26 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fedcontract.compiler.machine import EagerMachine
 from fedcontract.compiler.plan import Block, Slot, Step, distinct
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
 from fedcontract.ir.nodes import Constant
 from fedcontract.torch import arithmetic
+from fedcontract.torch.fused.exact import is_exact
 from fedcontract.torch.fused.groups import is_scalar
-from fedcontract.types.algebra import TensorType
-from fedcontract.types.parts import bytes_of
-
-_FLOATS = {"float32", "float64"}
-# For results of these dtypes, PyTorch gives NumPy's bits, and neither can fail.
-_EXACT = {
-    **dict.fromkeys(("add", "subtract", "multiply", "negative"), _FLOATS | {"int32", "int64"}),
-    **dict.fromkeys(("divide", "cast"), _FLOATS),
-    "sqrt": {"float32"},
-}
 
 
 class TrainingStep(NamedTuple):
@@ -48,7 +40,7 @@ def split(block: Block) -> TrainingStep | None:
     for step in later:
         if _is_setting(step) and made.isdisjoint(step.reads):
             before.append(step)
-        elif _is_exact(step):
+        elif is_exact(step):
             update.append(step)
             made.update(step.outputs)
         else:
@@ -63,24 +55,14 @@ def split(block: Block) -> TrainingStep | None:
 
 def run(update: Block, results: Sequence[Tensor], free: Sequence[Tensor]) -> list[Tensor]:
     """What the `update` of a training step gives, computed by PyTorch alone."""
-    values = dict(zip((*update.parameters, *update.free), (*results, *free), strict=True))
-    for step in update.steps:
-        assert isinstance(step.op, Arithmetic)
-        operands = [values[slot] for slot in step.inputs]
-        if step.op.name == "sqrt":  # PyTorch's may be one bit off, but not once it is rounded.
-            values[step.outputs[0]] = operands[0].double().sqrt().float()
-        else:
-            values[step.outputs[0]] = arithmetic.apply(step.op, *operands)
-    return [values[slot] for slot in update.results]
+    return _ExactMachine().run(update, results, dict(zip(update.free, free, strict=True)))
 
 
-def _is_exact(step: Step) -> bool:
-    if not isinstance(step.op, Arithmetic):
-        return False
-    types = [slot.type for slot in (*step.inputs, *step.outputs)]
-    dtypes = [x.dtype.name for x in types if isinstance(x, TensorType) and bytes_of(x) is not None]
-    is_plain = len(dtypes) == len(types) and _EXACT["add"].issuperset(dtypes)
-    return is_plain and dtypes[-1] in _EXACT.get(step.op.name, ())
+class _ExactMachine(EagerMachine):
+    def arithmetic(self, op: Arithmetic, *operands: Any) -> Any:
+        if op.name == "sqrt":  # PyTorch's may be one bit off, but not once it is rounded.
+            return operands[0].double().sqrt().float()
+        return arithmetic.apply(op, *operands)
 
 
 def _is_setting(step: Step) -> bool:

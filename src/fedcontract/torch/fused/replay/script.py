@@ -12,6 +12,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from fedcontract.compiler.plan import last_uses
 from fedcontract.torch.fused.replay.tape import Call, NotReplayableError, Tape, Value
 
 _NATIVE: Any = torch._C
@@ -71,14 +72,14 @@ def _reusing_memory(
     calls: Sequence[Call], inputs: Sequence[Value], results: Sequence[Value]
 ) -> Iterator[Call]:
     """The calls, each writing over an operand that nothing else needs, if it has one."""
-    last_reader: dict[object, Call | None] = {x.memory: call for call in calls for x in call.reads}
-    last_reader.update(dict.fromkeys(x.memory for x in (*inputs, *results)))
-    for call in calls:
+    uses = [[x.memory for x in call.reads] for call in calls]
+    kept = [x.memory for x in (*inputs, *results)]
+    for call, ended in zip(calls, last_uses(uses, kept), strict=True):
         reads, result = call.reads, call.outputs[0] if call.outputs else None
         spare = [
             x
             for x in reads
-            if last_reader[x.memory] is call
+            if x.memory in ended
             and x.fills_memory
             and result is not None
             and x.form == result.form
