@@ -11,8 +11,8 @@ from typing import Any
 
 from fedcontract.compiler.plan import ClientStage
 from fedcontract.compiler.profiling import note
-from fedcontract.executors import heap
 from fedcontract.executors.stages import LARGEST_CHUNK, StageResult, StageWork
+from fedcontract.fusion import heap
 from fedcontract.types.algebra import SequenceType
 from fedcontract.types.parts import Elements, Listed, Rows, bytes_of
 
@@ -41,6 +41,7 @@ def results_in_order(
     def until_left(most: int) -> Iterator[StageResult]:
         while len(started) > most:
             started[0].exception()  # It stays here during the wait, for an interrupt to cancel.
+            release()  # The merge needs room, and cannot use what the worker has freed.
             yield started.popleft().result()
             release()
 

@@ -32,6 +32,9 @@ _GROUPINGS: tuple[Callable[[int, int, int], Hashable], ...] = (
     lambda field, part, axis: axis,
     lambda field, part, axis: (),
 )
+# JAX keeps a trace of `jnp.add` and its like for each shape, for ever. Sizes of two scopes are
+# never equal, so a scope for each leaf would add traces even for shapes that JAX has seen.
+_SCOPE = jax.export.SymbolicScope()
 
 
 class _WideConstantError(Exception):
@@ -90,9 +93,8 @@ def _trace(function: Any, parameter: Type) -> tuple[list[Any], Any]:
 
 
 def _trace_on(function: Any, parameter: Type, shapes: Sequence[str]) -> tuple[list[Any], Any]:
-    scope = jax.export.SymbolicScope()
     arguments = [
-        jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape, scope=scope), tensor.dtype)
+        jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape, scope=_SCOPE), tensor.dtype)
         for shape, tensor in zip(shapes, tensor_types(parameter), strict=True)
     ]
     return arguments, function.trace(*arguments)

@@ -43,7 +43,8 @@ class JaxMachine(PinningMachine):
 
     def arithmetic(self, op: Arithmetic, *operands: Any) -> Any:
         def apply(*arrays: Any) -> tuple[Any, Any]:
-            return arithmetic.evaluate(op, *arrays), arithmetic.fails(op, *arrays)
+            with jax.disable_jit():  # Or JAX keeps a trace of each op for each shape, for ever.
+                return arithmetic.evaluate(op, *arrays), arithmetic.fails(op, *arrays)
 
         if any(isinstance(operand, Padded) for operand in operands):
             (rows,) = jax.export.symbolic_shape("rows")

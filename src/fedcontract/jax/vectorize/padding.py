@@ -105,7 +105,8 @@ class _Evaluator:
         outputs = [self._padding(atom.aval) for atom in equation.outvars]
         if any(inputs) or any(outputs):
             use = masks.Use(equation, operands, params, inputs, outputs)
-            masks.protect(use)
+            with jax.disable_jit():  # Or JAX keeps a trace of each mask's ops, for ever.
+                masks.protect(use)
         if name == "conv_general_dilated":
             return [_convolve(*operands, **params)]
         results = equation.primitive.bind(*operands, **equation.primitive.get_bind_params(params))

@@ -15,6 +15,7 @@ from jax.extend import core
 
 from fedcontract.compiler.machine import EagerMachine
 from fedcontract.compiler.plan import ClientStage, Slot
+from fedcontract.fusion import heap
 from fedcontract.fusion.driver import ChunkError, Fuser, NotFusableError, Program
 from fedcontract.fusion.lanes import budget_of, fitting, longest_first
 from fedcontract.fusion.loop import Chunk, Results
@@ -178,6 +179,7 @@ def _compile(stage: ClientStage, signature: _Signature) -> tuple[Any, int]:
     if not signature.vectorize and totals > budget // _FEWEST_LANES:
         lanes = 1  # A loop over lanes would hold totals of zero while its first client trains.
     compiled = trace(lanes, width).lower().compile()
+    heap.release()  # Each of the compiler's threads would keep the most that it ever needed.
     _log.debug("fuse: compiled a stage for %d lanes, %d at once", lanes, width)
     return compiled, lanes
 
