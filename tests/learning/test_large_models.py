@@ -2,11 +2,14 @@
 
 import contextlib
 import gc
+import itertools
 import re
 import sys
+import weakref
 from pathlib import Path
 
 import jax
+import jax.extend
 import keras
 import numpy as np
 import pytest
@@ -56,6 +59,18 @@ def torch_model(width, module=None):
     return fc.learning.models.from_torch_model(module, loss=loss, input_spec=spec_of(width))
 
 
+def torch_layers(width):
+    """A function that builds as many weights, in 17 tensors that come from glibc's heap."""
+
+    def model_fn():
+        inner = width // 5
+        sizes = [width, inner, *[inner] * 15, width]
+        layers = (torch.nn.Linear(*pair, bias=False) for pair in itertools.pairwise(sizes))
+        return torch_model(width, torch.nn.Sequential(*layers))
+
+    return model_fn
+
+
 def fed_avg(model):
     optimizer = fc.learning.optimizers.build_sgdm(0.01)
     return fc.learning.algorithms.build_weighted_fed_avg(model, optimizer)
@@ -72,9 +87,9 @@ def resident_bytes(field):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads Linux's count of resident memory.")
 @pytest.mark.parametrize(
-    # A PyTorch module may change, so it cannot share its memory with the contract's first weights.
+    # A PyTorch module may change, so the first weights are a copy, and one that is kept counts too.
     ("model_of", "copies"),
-    [(keras_model, 7), (jax_model, 7), (torch_model, 8)],
+    [(keras_model, 7), (jax_model, 7), (torch_model, 8), (torch_layers, 7)],
 )
 def test_training_holds_the_weights_and_gradients_of_each_worker_and_little_else(model_of, copies):
     def train(width):
@@ -99,6 +114,49 @@ def test_first_weights_stay_when_the_keras_model_or_a_state_changes():
     variable.value.assign_add(tf.ones([300, 300]))
     process.initialize().global_model_weights.trainable[0][...] = 7
     np.testing.assert_array_equal(process.initialize().global_model_weights.trainable[0], expected)
+
+
+class Scaled(torch.nn.Linear):
+    """A large layer that notes the batches which it really sees."""
+
+    def __init__(self, scale, seen):
+        super().__init__(2900, 2900)
+        self.scale, self.seen = scale, seen
+
+    def forward(self, x):
+        if type(x) is torch.Tensor:
+            self.seen(len(x))
+        return self.scale * super().forward(x)
+
+
+@pytest.mark.parametrize(("later_scale", "expected"), [(2, [2]), (3, [])])
+def test_a_large_module_is_freed_and_an_eager_run_builds_the_same_or_none(later_scale, expected):
+    scale, built, seen = 2, [], []
+
+    def model_fn():
+        module = Scaled(scale, seen.append)
+        built.append(weakref.ref(module.weight))
+        return torch_model(2900, module)
+
+    process = fc.learning.algorithms.build_fed_eval(model_fn)
+    assert [weight() for weight in built] == [None]
+    state, clients = process.initialize(), [[(np.ones((2, 2900), np.float32),) * 2]]
+    usual, scale = process.next(state, clients), later_scale
+    eager = fc.framework.ExecutionContext(fc.framework.ReferenceExecutor(eager=True))
+    with fc.framework.use_context(eager):
+        fc.testing.assert_values_close(process.next(state, clients).metrics, usual.metrics)
+    assert seen == expected
+
+
+def test_a_sweep_over_known_shapes_adds_no_traces_to_jax():
+    def traces_after_a_process():
+        process = fed_avg(jax_model(3))
+        process.next(process.initialize(), clients_of(3))
+        del process
+        gc.collect()
+        return sum(type(x) is jax.extend.core.Jaxpr for x in gc.get_objects())
+
+    assert traces_after_a_process() >= traces_after_a_process()
 
 
 def test_first_weights_stay_when_the_jax_array_is_donated():

@@ -89,8 +89,14 @@ def local_model(model_fn: Any) -> LocalModel:
         return from_jax(model)
     if is_torch_model(model):
         from fedcontract.learning.models.torch.passes import from_torch
+        from fedcontract.learning.models.torch.rebuilding import without_module
 
-        return from_torch(model)
+        local = from_torch(model)
+        if is_function and _count(local.initial_weights) > _MANY_WEIGHTS:
+            local = without_module(local, lambda: from_torch(model_fn()))
+            del model
+            gc.collect()  # Tracing leaves the module in cycles.
+        return local
     if is_torch_module(model):
         raise type_error(
             f"{type(model).__name__} is a PyTorch module, which has no loss and no type of batch.",
@@ -117,7 +123,7 @@ def local_model(model_fn: Any) -> LocalModel:
             "or a learning.models.VariableModel.",
         )
     _check_distinct(model, build_unscoped(model_fn))
-    if _count_weights(model) > _MANY_WEIGHTS:
+    if _count(ModelWeights.from_model(model)) > _MANY_WEIGHTS:
         gc.collect()  # The second model is in cycles, and might otherwise last for many rounds.
     if isinstance(model, KerasModel):
         return from_keras(model)
@@ -126,9 +132,8 @@ def local_model(model_fn: Any) -> LocalModel:
     return from_keras(KerasModel(model))
 
 
-def _count_weights(model: Any) -> int:
-    variables = containers.flatten(ModelWeights.from_model(model))
-    return sum(math.prod(x.shape) for x in variables)
+def _count(weights: ModelWeights) -> int:
+    return sum(math.prod(x.shape) for x in containers.flatten(weights))
 
 
 def _check_distinct(model: Any, another: Any) -> None:
