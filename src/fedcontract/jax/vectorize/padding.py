@@ -150,6 +150,8 @@ class _Evaluator:
         if len(padded) > 1 or not re.fullmatch(r"[\w*]+", str(size)):
             raise NotFusableError(f"the size {size}, which is no multiple of the padded one")
         others = [factor for factor in str(size).split("*") if factor != padded[0]]
+        if not others:  # A product with 1 would be traced for each operand of each op.
+            return self.counts[padded[0]]
         return self.counts[padded[0]] * math.prod(self.sizes.get(x) or int(x) for x in others)
 
     def _concrete(self, param: Any) -> Any:
