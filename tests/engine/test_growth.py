@@ -126,3 +126,11 @@ def test_xla_does_not_copy_a_check_of_all_tensors_for_each_of_them(framework, pr
     np.testing.assert_array_equal(sums, [[63 * (1 + at)] * 2 for at in range(count)])
     ops = collections.Counter(re.findall(r" ([a-z-]+)\(", programs[-1]()))
     assert count <= ops["is-finite"] <= 2 * count
+
+
+def test_xla_gets_a_check_of_very_many_tensors_in_pieces(programs):
+    """The time to compile one kernel grows with the square of its length."""
+    sums = zeroed_unless_finite(fc.jax.computation, 70)(clients(2))
+    np.testing.assert_array_equal(sums, [[2 * (1 + at)] * 2 for at in range(70)])
+    checks = [kernel.count(" is-finite(") for kernel in programs[-1]().split("\n}\n")]
+    assert max(checks) <= 64 and 70 <= sum(checks) <= 140

@@ -18,10 +18,15 @@ from fedcontract.types.algebra import TensorType
 
 # Up to so many steps, or so many readers, the copies cost little.
 _FEW = 16
+# A chain becomes one kernel, and the time to compile that grows with the square of its length.
+_LONGEST = 64
 
 
 class PinningMachine(Machine):
-    """A machine for XLA, which pins each scalar that takes many steps and has many readers."""
+    """A machine for XLA, which pins each scalar that takes many steps and has many readers.
+
+    It also cuts a long chain of scalars into pieces in that way.
+    """
 
     _to_pin: frozenset[Slot] = frozenset()
 
@@ -51,6 +56,8 @@ def _costly_scalars(block: Block) -> set[Slot]:
                 found.add(slot)
             else:
                 depths[slot] = depth
+                if depth % _LONGEST == 0:
+                    found.add(slot)
     return found
 
 
