@@ -79,6 +79,19 @@ def test_resources_decide_how_many_run_at_once(num_cpus, processes, threads, mon
     assert {x["threads"] for x in seen} == {threads} and "OMP_NUM_THREADS" not in os.environ
 
 
+def test_mean_has_the_same_bits_with_any_number_of_workers():
+    def fit(number, arrays, config, state):
+        return [np.random.default_rng(number).lognormal(0, 3, 64)], number + 1, {}
+
+    def mean(workers):
+        random.seed(0)
+        options = {"engine_options": {"ray_init_args": {"num_cpus": workers}}}
+        first = model(np.zeros(64))
+        return run(virtual, fit, 35, initial_parameters=first, fraction_evaluate=0, **options)[1][1]
+
+    assert mean(1)[0].tobytes() == mean(2)[0].tobytes()
+
+
 def test_mean_is_folded_so_the_server_never_holds_the_cohort():
     def peak(**options):
         first = model(np.zeros(2**16, np.float32))

@@ -63,21 +63,21 @@ def test_a_cohort_has_chunks_for_many_cores_and_the_same_bits_on_few(warm, count
         assert call_on(executor, mean_product, a, b).tobytes() == expected.tobytes()
 
 
-def test_a_merging_function_gets_fewer_chunks():
-    class OneAtATime(fc.framework.CompilingExecutor):
-        def run_stage(self, work):
-            assert len(list(work.chunks())) == 34
-            return work.merge(chunk.run() for chunk in work.chunks())
+def test_a_merging_function_runs_in_the_caller_for_every_chunk(warm):
+    merged = []
 
     @fc.python_computation(I32, I32, result=I32)
     def plus(a, b):
+        merged.append((a, b))
         return a + b
 
     @fc.federated_computation(fc.FederatedType(I32, fc.CLIENTS))
     def total(values):
         return fc.federated_aggregate(values, 0, plus, plus, lambda x: x)
 
-    assert call_on(OneAtATime(), total, list(range(100))) == 4950
+    for executor in warm.values():
+        assert call_on(executor, total, list(range(100))) == 4950
+    assert len(merged) == 99 * len(warm) and merged == merged[:99] * len(warm)
 
 
 def test_the_clients_with_the_most_data_start_first(warm):

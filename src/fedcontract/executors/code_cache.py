@@ -19,32 +19,40 @@ from typing import Any
 
 import attrs
 
-from fedcontract.compiler.plan import Block, ClientStage
+from fedcontract.compiler.plan import Block, ClientStage, Slot, Step
 from fedcontract.executors.context import ExecutionContext
 from fedcontract.executors.pickling import Frames, Packer, unpack
 from fedcontract.executors.reference import ReferenceExecutor
 from fedcontract.ir import forks
+from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
+from fedcontract.ir.nodes import Constant
 from fedcontract.python import generators
 from fedcontract.python.leaf import PythonLeaf
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.context import Context, use_context
+from fedcontract.types.algebra import TensorType
 from fedcontract.types.source import explain
 
 Code = ClientStage | Block
 
 # Fewer entries with Python leaves are kept, because their functions may have captured data.
 _MOST_WITH_PYTHON, _MOST_WITHOUT = 8, 64
+_PLAIN_OPS = Arithmetic, Constant
 _CACHED_FUNCTION = type(functools.cache(print))
 
 
 @attrs.frozen(eq=False)
 class PackedCode:
-    """A pickled stage or block. `cells` has the source of functions from a notebook's cells."""
+    """A pickled stage or block. `cells` has the source of functions from a notebook's cells.
+
+    `fixed` is a pickled list of the parts that `frames` refers to, and that all copies can share.
+    """
 
     digest: bytes
     has_python: bool
     frames: Frames = attrs.field(repr=False)
+    fixed: Frames = attrs.field(repr=False)
     cells: dict[str, Any] = attrs.field(repr=False)
 
 
@@ -55,6 +63,7 @@ class CachedCode:
     packed: PackedCode
     _kept: dict[int, Any] = attrs.field(factory=dict)
     _shared: Code | None = None
+    _fixed: Sequence[Any] | None = None
 
     def load(self) -> Any:
         """The stage or block. If it has Python leaves, each call gives a new copy.
@@ -73,13 +82,15 @@ class CachedCode:
             # Cached functions keep those generators unseeded, to load the same in every worker.
             code, copies = self._unpack(packed)
         for leaf in python_leaves(code):
-            if leaf.implementation is not None:
+            if leaf.implementation is not None and not leaf.implementation.is_pure:
                 copies += generators.named_by(leaf.implementation.definition.function)
         _generators[code] = copies
         return code
 
     def _unpack(self, packed: PackedCode) -> Any:
-        token = _being_loaded.set(self._kept)
+        if self._fixed is None:
+            self._fixed = unpack(packed.fixed)
+        token = _being_loaded.set((self._kept, self._fixed))
         try:
             return unpack(packed.frames)
         finally:
@@ -91,24 +102,26 @@ _packed = weakref.WeakKeyDictionary[Code, PackedCode]()
 _cache: dict[bytes, CachedCode] = {}
 _lock = forks.Lock()
 _generators = weakref.WeakKeyDictionary[Code, list[Any]]()
-_being_loaded = contextvars.ContextVar[dict[int, Any]]("fedcontract_kept_objects")
+_being_loaded = contextvars.ContextVar[tuple[dict[int, Any], Sequence[Any]]]("fedcontract_kept")
 
 
 def pack(code: Code) -> PackedCode:
     """Pickle a stage or block, with the values that its functions' variables have now."""
-    leaves, packer, digest = python_leaves(code), _CodePacker(), hashlib.sha256()
+    leaves, digest = python_leaves(code), hashlib.sha256()
+    packer = _CodePacker(shares=bool(leaves))
     try:
         frames = packer.pack((code, packer.generators))  # The list fills while the code is pickled.
     except Exception as error:
         if not leaves:
             raise
         raise _explained(error, leaves) from error
-    for frame in frames:
+    fixed = Packer().pack(packer.fixed)
+    for frame in (*frames, *fixed):
         digest.update(frame)
     # A notebook's cells are in no file, so errors could not quote their lines.
     files = {leaf.source.file for leaf in leaves if leaf.source} & linecache.cache.keys()
     cells = {file: x for file in files if (x := linecache.cache[file])[1:2] == (None,)}
-    return PackedCode(digest.digest(), bool(leaves), frames, cells)
+    return PackedCode(digest.digest(), bool(leaves), frames, fixed, cells)
 
 
 def pack_or_reuse(code: Code) -> PackedCode:
@@ -176,12 +189,16 @@ class _NestedCalls(Context):
 
 
 class _CodePacker(Packer):
-    def __init__(self) -> None:
+    def __init__(self, *, shares: bool = False) -> None:
         super().__init__()
         self.generators: list[Any] = []
-        self._count = 0
+        self.fixed: list[Any] = []
+        self._count, self._shares = 0, shares
 
     def reducer_override(self, value: Any) -> Any:
+        if self._shares and _is_fixed(value):
+            self.fixed.append(value)
+            return _fixed_part, (len(self.fixed) - 1,)
         if isinstance(value, Leaf) and not isinstance(value, PythonLeaf):
             return self._once(*value.__reduce__())
         if isinstance(value, _CACHED_FUNCTION):
@@ -198,7 +215,24 @@ class _CodePacker(Packer):
 
 
 def _first_copy(number: int, make: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    return _being_loaded.get().setdefault(number, make(*arguments))
+    return _being_loaded.get()[0].setdefault(number, make(*arguments))
+
+
+def _is_fixed(value: Any) -> bool:
+    """Whether this is a part of a plan that holds none of the user's functions or classes."""
+    match value:
+        case Slot():
+            return isinstance(value.type, TensorType)
+        case Step(op, inputs, outputs):
+            is_plain = op.is_pure if isinstance(op, PythonLeaf) else isinstance(op, _PLAIN_OPS)
+            return is_plain and all(map(_is_fixed, (*inputs, *outputs)))
+        case Block(parameters, steps, results):
+            return all(map(_is_fixed, (*parameters, *steps, *results)))
+    return isinstance(value, TensorType)
+
+
+def _fixed_part(position: int) -> Any:
+    return _being_loaded.get()[1][position]
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:

@@ -13,6 +13,8 @@ from fedcontract.compiler.plan import ClientStage
 from fedcontract.compiler.profiling import note
 from fedcontract.executors.stages import LARGEST_CHUNK, StageResult, StageWork
 from fedcontract.fusion import heap
+from fedcontract.ir.leaves import Leaf
+from fedcontract.python.leaf import PythonLeaf
 from fedcontract.types.algebra import SequenceType
 from fedcontract.types.parts import Elements, Listed, Rows, bytes_of
 
@@ -66,8 +68,9 @@ def piece_size(work: StageWork, workers: int) -> int:
 
     A piece has a power of two of chunks, and so is one subtree of the merge.
     """
-    size = work.chunk_size
-    if work.stage.merge.leaf_kinds:  # What a merging function remembers or draws must not move.
+    size, ops = work.chunk_size, (step.op for step in work.stage.merge.all_steps())
+    # What a merging function remembers, prints or draws must not move to another process.
+    if not all(isinstance(op, PythonLeaf) and op.is_pure for op in ops if isinstance(op, Leaf)):
         return size
     most = min(LARGEST_CHUNK, len(work.client_ids) // (_PIECES_PER_WORKER * workers))
     return size << (max(1, most // size).bit_length() - 1)

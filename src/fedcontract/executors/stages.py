@@ -21,8 +21,6 @@ from fedcontract.types.parts import Array, PerClient
 
 LARGEST_CHUNK = 32
 _ENOUGH_PYTHON_CHUNKS = 128
-# If a leaf merges the totals, those of each chunk come back to the caller, which takes time.
-_ENOUGH_CHUNKS_TO_MERGE = 32
 
 # A part of the merge: a number of chunks, and their totals.
 Subtree = tuple[int, Sequence[Any]]
@@ -71,10 +69,7 @@ class StageWork:
         """
         count = len(self.client_ids)
         if "python" in self.stage.step.leaf_kinds:
-            enough = (
-                _ENOUGH_CHUNKS_TO_MERGE if self.stage.merge.leaf_kinds else _ENOUGH_PYTHON_CHUNKS
-            )
-            return max(1, min(LARGEST_CHUNK, count // enough))
+            return max(1, min(LARGEST_CHUNK, count // _ENOUGH_PYTHON_CHUNKS))
         return max(1, min(LARGEST_CHUNK, math.isqrt(count), count // 8))
 
     def chunks(self, size: int | None = None) -> Iterator[StageWork]:

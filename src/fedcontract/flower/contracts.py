@@ -10,7 +10,7 @@ from fedcontract.flower.common.typing import Code, FitRes
 from fedcontract.flower.layouts import Layout, LayoutMismatch
 from fedcontract.flower.messages import MESSAGE, Message
 from fedcontract.flower.updates import RunningMean
-from fedcontract.python.decorator import python_computation
+from fedcontract.python.decorator import pure, python_computation
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import federated_aggregate, federated_map
@@ -59,7 +59,7 @@ def averaging() -> Computation:
 def averaged(zero: Any, replies: Any) -> Any:
     """Inside a contract: the `RunningMean` of the replies' models, and the replies without them."""
     add, merge = (
-        python_computation(function, MESSAGE, MESSAGE, result=MESSAGE, name=name)
+        pure(python_computation(function, MESSAGE, MESSAGE, result=MESSAGE, name=name))
         for function, name in zip((_add_update, _merge_means), AT_SERVER, strict=True)
     )
     mean = federated_aggregate(replies, zero, add, merge, lambda total: total)

@@ -26,6 +26,15 @@ class Definition:
     function: Callable[..., Any]
     parameter: Type | None
     spread: bool = False
+    _takes_names: bool = attrs.field(init=False, repr=False)
+
+    @_takes_names.default
+    def _has_the_fields_names(self) -> bool:
+        """It is worked out once, since reading a signature takes longer than a small function."""
+        whole = self.parameter
+        return (
+            self.spread and isinstance(whole, StructType) and _takes_by_name(self.function, whole)
+        )
 
     @property
     def name(self) -> str:
@@ -52,7 +61,9 @@ class Definition:
         assert isinstance(self.parameter, StructType)
         fields = containers.fields_of(argument)  # A `Value` is no container, but can be unpacked.
         members = list(argument) if fields is None else [member for _, member in fields]
-        args, kwargs = _as_arguments(self.function, self.parameter.field_names, members)
+        if not self._takes_names:
+            return self.function(*members)
+        args, kwargs = _by_name(self.parameter.field_names, members)
         return self.function(*args, **kwargs)
 
 
@@ -74,7 +85,7 @@ def define(function: Callable[..., Any], specs: Sequence[Any]) -> Definition:
 
 def define_spread(function: Callable[..., Any], whole: StructType) -> Definition:
     """Match a function's parameters with the fields of a struct, one each."""
-    if not _accepts(function, *_as_arguments(function, whole.field_names, list(whole))):
+    if not (_takes_by_name(function, whole) or _accepts(function, list(whole), {})):
         raise _arity_error(function, whole)
     if not any(whole.field_names):
         names = [*_positional_names(function), *[None] * len(whole)]
@@ -112,14 +123,18 @@ def _accepts(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[
     return True
 
 
-def _as_arguments(
-    function: Callable[..., Any], names: Sequence[str | None], members: Sequence[Any]
+def _takes_by_name(function: Callable[..., Any], whole: StructType) -> bool:
+    return _accepts(function, *_by_name(whole.field_names, list(whole)))
+
+
+def _by_name(
+    names: Sequence[str | None], members: Sequence[Any]
 ) -> tuple[list[Any], dict[str, Any]]:
-    """Named members as keywords if the function has those names, and otherwise by position."""
+    """Named members as keywords, and the others by position."""
     fields = list(zip(names, members, strict=True))
     args = [member for name, member in fields if name is None]
     kwargs = {name: member for name, member in fields if name is not None}
-    return (args, kwargs) if _accepts(function, args, kwargs) else (list(members), {})
+    return args, kwargs
 
 
 def _arity_error(function: Callable[..., Any], declared: Type) -> TypeError:

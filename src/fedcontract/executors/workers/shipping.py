@@ -36,7 +36,7 @@ class Shipment:
 
     def for_worker(self, *, has_code: bool) -> Shipment:
         """The shipment for a worker that has the frozen arrays, and perhaps the code."""
-        code = attrs.evolve(self.code, frames=(), cells={}) if has_code else self.code
+        code = attrs.evolve(self.code, frames=(), fixed=(), cells={}) if has_code else self.code
         return attrs.evolve(self, code=code, broadcasts=self.broadcasts._replace(arrays={}))
 
 
