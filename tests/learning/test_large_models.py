@@ -126,7 +126,7 @@ class Scaled(torch.nn.Linear):
     def forward(self, x):
         if type(x) is torch.Tensor:
             self.seen(len(x))
-        return self.scale * super().forward(x)
+        return self.scale * torch.nn.functional.dropout(super().forward(x))
 
 
 @pytest.mark.parametrize(("later_scale", "expected"), [(2, [2]), (3, [])])
@@ -134,17 +134,19 @@ def test_a_large_module_is_freed_and_an_eager_run_builds_the_same_or_none(later_
     scale, built, seen = 2, [], []
 
     def model_fn():
-        module = Scaled(scale, seen.append)
+        module = Scaled(scale, seen.append)  # Its first weights must not use up the run's draws.
         built.append(weakref.ref(module.weight))
         return torch_model(2900, module)
 
     process = fc.learning.algorithms.build_fed_eval(model_fn)
     assert [weight() for weight in built] == [None]
     state, clients = process.initialize(), [[(np.ones((2, 2900), np.float32),) * 2]]
-    usual, scale = process.next(state, clients), later_scale
-    eager = fc.framework.ExecutionContext(fc.framework.ReferenceExecutor(eager=True))
-    with fc.framework.use_context(eager):
-        fc.testing.assert_values_close(process.next(state, clients).metrics, usual.metrics)
+    scale, metrics = later_scale, []
+    for eager in (False, True):
+        executor = fc.framework.ReferenceExecutor(eager=eager)
+        with fc.framework.use_context(fc.framework.ExecutionContext(executor, seed=1)):
+            metrics.append(process.next(state, clients).metrics)
+    fc.testing.assert_values_close(*metrics)
     assert seen == expected
 
 

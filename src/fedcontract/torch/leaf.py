@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -29,12 +29,14 @@ class TorchLeaf(Leaf):
     """Graphs of ATen ops, with an argument and a result for each part.
 
     A leaf that was traced here keeps its `function` of the parts, and the `lines` of its nodes.
+    If that function would hold too much memory, it has a way to `retrace` itself instead.
     """
 
     kind: ClassVar[str] = "torch"
     _is_type_safe: ClassVar[bool] = True  # `call` checks its results.
     lines: Sequence[Sequence[Source | None]] = attrs.field(default=(), repr=False)
     function: Any = attrs.field(default=None, repr=False)
+    retrace: Callable[[], TorchLeaf] | None = attrs.field(default=None, repr=False)
 
     @functools.cached_property
     def stored(self) -> tuple[list[Graph], list[Array]]:
@@ -83,6 +85,9 @@ class TorchLeaf(Leaf):
         ]
 
     def run_eagerly(self, parts: Sequence[Any], seed: Any) -> list[Any]:
+        # By now the user's code may give another graph, as when it reads a loop's variable.
+        if self.retrace is not None and (again := self.retrace()).payload == self.payload:
+            return again.run_eagerly(parts, seed)
         if self.function is not None:
             with contextlib.suppress(eager.NotEagerError):
                 return eager.run(self.function, self.stored[0], parts, seed)

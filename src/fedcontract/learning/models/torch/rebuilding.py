@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import attrs
 
 from fedcontract.learning.models.local import LocalModel
 from fedcontract.torch.leaf import TorchLeaf
-from fedcontract.torch.running.eager import NotEagerError
 from fedcontract.tracing.computation import Computation
 
 
@@ -18,24 +16,16 @@ def without_module(model: LocalModel, build: Callable[[], LocalModel]) -> LocalM
     """The same model, which keeps no module until its first eager run calls `build` for one."""
     built = functools.cache(build)
 
-    def detached(leaf: TorchLeaf, rebuilt: Callable[[], Computation]) -> Computation:
-        payload = leaf.payload
+    def detached(name: str) -> Computation:
+        def retrace() -> TorchLeaf:
+            return _leaf_of(built(), name)
 
-        def function(parts: Sequence[Any]) -> Any:
-            # By now `model_fn` may give another model, as one does that reads a loop's variable.
-            if (again := _leaf_of(rebuilt())).payload != payload:
-                raise NotEagerError
-            return again.function(parts)
+        return Computation(attrs.evolve(_leaf_of(model, name), function=None, retrace=retrace))
 
-        return Computation(attrs.evolve(leaf, function=function))
-
-    return attrs.evolve(
-        model,
-        train=detached(_leaf_of(model.train), lambda: built().train),
-        evaluate=detached(_leaf_of(model.evaluate), lambda: built().evaluate),
-    )
+    return attrs.evolve(model, train=detached("train"), evaluate=detached("evaluate"))
 
 
-def _leaf_of(computation: Computation) -> TorchLeaf:
-    assert isinstance(computation.body, TorchLeaf)
-    return computation.body
+def _leaf_of(model: LocalModel, name: str) -> TorchLeaf:
+    leaf = getattr(model, name).body
+    assert isinstance(leaf, TorchLeaf)
+    return leaf
