@@ -155,7 +155,7 @@ def test_a_client_that_fails_in_a_stacked_stage_is_named(steps):
 
 
 def test_one_tensor_that_is_stacked_many_times_is_the_right_one(fused, steps):
-    """Grappler takes an op's first output in its place, if it may."""
+    """Grappler's arithmetic pass would take an op's first output in its place."""
     twice = fc.tf_computation(lambda x: tf.stack([x, x]), VECTOR)
     second_row = fc.tf_computation(lambda x: [tf.unstack(x)[1]] * COUNT, (np.float32, [2, 2]))
 

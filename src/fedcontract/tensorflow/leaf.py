@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 
 from fedcontract.ir.intrinsics import SEED
 from fedcontract.ir.leaves import Leaf, Reach
+from fedcontract.tensorflow import grappler
 from fedcontract.tensorflow.data.datasets import DatasetElements, direct_reading
 from fedcontract.tensorflow.data.layouts import Layout, layout_of
 from fedcontract.tensorflow.data.streams import Stream
@@ -128,7 +129,9 @@ class TensorFlowLeaf(Leaf):
             x.pack([part]) if x else to_tensor(part) for x, part in zip(layouts, parts, strict=True)
         ]
         try:
-            results = self._runner(layouts)(*packed, *([to_tensor(seed)] if self.is_random else []))
+            runner = self._runner(layouts)
+            with grappler.calling_with(grappler.options()):
+                results = runner(*packed, *([to_tensor(seed)] if self.is_random else []))
         except tf.errors.OpError as error:
             raise leaf_error(error, self.line_in(error.message) or self.source) from error
         return [_from_graph(*pair) for pair in zip(results, self._results.values(), strict=True)]

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedcontract.fingerprints.arrays import is_sealed
+from fedcontract.tensorflow import grappler
 from fedcontract.types.algebra import TensorType, Type
 from fedcontract.types.dtypes import STRING
 from fedcontract.types.parts import Array, is_bulky
@@ -71,4 +72,5 @@ def concrete(function: Any, specs: Any, *, jit_compile: bool | None = None) -> A
 
 def call(function: Any, tensors: list[tf.Tensor]) -> Any:
     """Call a `concrete` function directly. Binding arguments by type costs more than a client."""
-    return function._call_flat(tensors, function.captured_inputs)
+    with grappler.calling_with(grappler.options()):
+        return function._call_flat(tensors, function.captured_inputs)

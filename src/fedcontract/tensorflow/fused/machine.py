@@ -33,26 +33,15 @@ def shaped_as(tensors: Sequence[tf.Tensor], slots: Sequence[Slot]) -> list[tf.Te
     return [shaped(*pair) for pair in zip(tensors, shapes_of(slots), strict=True)]
 
 
-def _kept(tensor: tf.Tensor) -> tf.Tensor:
-    """Keep Grappler from replacing the op that makes a tensor.
-
-    Some of its rewrites mistake an op's later output for its first, such as the one for a stack of
-    equal tensors. So none may rewrite our stacks, or see that a tensor is a later row of one.
-    """
-    tensor.op._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
-    return tensor
-
-
 class GraphMachine(Machine):
     """Adds a block's steps to the graph that is being built."""
 
     def run_step(self, step: Step, inputs: list[Any], values: Mapping[Slot, Any]) -> Sequence[Any]:
         match step.op:
             case Join():
-                return [_kept(tf.raw_ops.Pack(values=inputs))]
+                return [tf.raw_ops.Pack(values=inputs)]
             case Split(count):
-                rows = tf.raw_ops.Unpack(value=inputs[0], num=count)
-                return [_kept(tf.raw_ops.Identity(input=row)) for row in rows]
+                return list(tf.raw_ops.Unpack(value=inputs[0], num=count))
         return super().run_step(step, inputs, values)
 
     def constant(self, array: Array) -> tf.Tensor:

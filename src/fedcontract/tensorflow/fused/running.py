@@ -7,7 +7,7 @@ import functools
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import attributes
 
 from fedcontract.ir import forks
+from fedcontract.tensorflow import grappler
 from fedcontract.tensorflow.fused.threads import (
     flushing_denormals,
     most_replicas,
@@ -136,7 +137,7 @@ def _eager(function: Any) -> _Run:
     is_prepared = False
 
     def call(count: int, tensors: Sequence[Any]) -> Sequence[tf.Tensor]:
-        with _calling_with(options):
+        with grappler.calling_with(options):
             return list(function.inference_fn.call_flat(tf.constant(count, tf.int64), *tensors))
 
     def run(count: int, tensors: Sequence[Any]) -> list[Array]:
@@ -151,21 +152,9 @@ def _eager(function: Any) -> _Run:
     return run
 
 
-@contextlib.contextmanager
-def _calling_with(options: Any) -> Iterator[None]:
-    """Set the options of this thread's calls."""
-    own = context.context().function_call_options
-    context.context().function_call_options = options
-    try:
-        yield
-    finally:
-        context.context().function_call_options = own
-
-
 def _config() -> Any:
-    """TensorFlow's settings as the user has made them, less the passes that do not pay on a CPU."""
-    usual = context.context().function_call_options.config_proto_serialized
-    config = config_pb2.ConfigProto.FromString(usual)
+    """The settings of a leaf, less the passes that do not pay on a CPU."""
+    config = grappler.config()
     if not tf.config.get_visible_devices("GPU"):
         # These are over half of the time that preparing takes, and remove one op in a hundred.
         passes = config.graph_options.rewrite_options

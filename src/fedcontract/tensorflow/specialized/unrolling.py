@@ -135,7 +135,7 @@ class Unroller:
             self.turns += 1
             if self.turns > _MOST_TURNS:
                 raise UnknownError
-            state = list(map(values.fenced, self._call(node.attr["body"].func, state)))
+            state = self._call(node.attr["body"].func, state)
         return state
 
     def _folded(self, node: NodeDef, inputs: list[Any]) -> list[Any] | None:

@@ -66,8 +66,8 @@ class Total:
             terms += alike if len(alike) < _ENOUGH_PRODUCTS else [_over_all_rows(alike)]
         whole = [x for x in terms if not is_broadcast(x)]
         if whole and (repeated := [x.op.inputs[0] for x in terms if is_broadcast(x)]):
-            return fenced(_added(whole) + functools.reduce(tf.add, repeated))
-        return fenced(_added(terms))
+            return _added(whole) + functools.reduce(tf.add, repeated)
+        return _added(terms)
 
 
 def _nonzero(terms: Sequence[tf.Tensor]) -> tuple[tf.Tensor, ...]:
@@ -92,15 +92,6 @@ def _sums_over_rows(op: tf.Operation) -> bool:
 def _over_all_rows(terms: Sequence[tf.Tensor]) -> tf.Tensor:
     sides = zip(*(term.op.inputs for term in terms), strict=True)
     return emit(terms[0].op.node_def, [tf.concat(side, 0) for side in sides]).outputs[0]
-
-
-def fenced(value: Any) -> Any:
-    """A value that Grappler does not merge into the sums or products that read it.
-
-    It would list all the operands of a chain, and with `x + x` they double in each turn of a loop.
-    """
-    is_link = tf.is_tensor(value) and value.op.type in ("Add", "AddN", "AddV2", "Mul")
-    return tf.raw_ops.EnsureShape(input=value, shape=value.shape) if is_link else value
 
 
 def is_broadcast(value: Any) -> bool:
