@@ -123,7 +123,7 @@ needs_onednn = pytest.mark.skipif(not onednn.are_available(), reason="It takes o
 @pytest.mark.parametrize(
     ("kernel", "images", "outputs", "padding", "stride"),
     [
-        ((3, 3, 64, 128), (18, 17, 64), (16, 15, 128), "VALID", 1),
+        ((3, 3, 64, 128), (34, 33, 64), (32, 31, 128), "VALID", 1),
         ((4, 3, 64, 128), (16, 15, 64), (16, 15, 128), "SAME", 1),
         ((5, 5, 128, 128), (12, 12, 128), (12, 12, 128), "SAME", 1),
         ((8, 7, 3, 128), (27, 26, 3), (14, 13, 128), "SAME", 2),

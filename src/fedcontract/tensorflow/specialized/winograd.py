@@ -1,4 +1,4 @@
-"""A convolution's gradients with up to a quarter of the products, by Winograd's method.
+"""A convolution's gradients with as few as a quarter of the products, by Winograd's method.
 
 See Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks". With the images cut into
 overlapping tiles, a convolution is `A'[(G kernel G') * (B' tile B)]A`, where `*` multiplies over
@@ -11,6 +11,7 @@ is harmless in a gradient. It would flip a ReLU, which is why the forward pass i
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import attrs
 import numpy as np
@@ -25,9 +26,11 @@ _POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
 _SIDE = len(_POINTS) + 1
 # Transforming a number of the images, the outputs or the kernel takes as long as so many products.
 _IMAGE_COST, _OUTPUT_COST, _KERNEL_COST = 60, 20, 40
-# The share of the direct kernel's cost below which the gain is sure.
+# The share of the direct kernel's cost below which a gain is likely.
 _WORTHWHILE = 0.75
-_MOST_ELEMENTS = 2**24
+_FEW_ELEMENTS, _MOST_ELEMENTS = 2**19, 2**24
+# Each adds about 25 ops to the graph.
+_MOST_TURNS = 10
 
 
 @attrs.frozen
@@ -85,13 +88,12 @@ class Tiling:
         transforms = _IMAGE_COST * self.channels + _OUTPUT_COST * self.filters
         cost = _SIDE**2 * (tiles * (pairs + transforms) + _KERNEL_COST * pairs)
         direct = self.batch * pairs * math.prod(x.outputs * x.window for x in self._axes)
-        largest = _SIDE**2 * max(tiles * self.channels, tiles * self.filters, pairs)
+        largest = max(self._elements, _SIDE**2 * pairs)
         return cost < _WORTHWHILE * direct and largest <= _MOST_ELEMENTS
 
     def kernel_gradient(self, images: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         """The gradient of the kernel, given that of the outputs."""
-        tiles = _transformed(_gathered(images, self._pixels()), _B.T, _B.T)
-        products = _products(tiles, self._of_outputs(outputs), adj_x=True)
+        products = tf.add_n(self._in_turns(Tiling._kernel_products, images, outputs))
         windows = [x.window for x in self._axes]
         kernel = _transformed(products, *(_powers(size).T for size in windows))
         return tf.reshape(kernel, [*windows, self.channels, self.filters])
@@ -100,8 +102,29 @@ class Tiling:
         """The gradient of the images, given that of the outputs."""
         matrices = tf.reshape(kernel, [-1, self.channels, self.filters])
         matrices = _transformed(matrices, *(_powers(x.window) for x in self._axes))
-        products = _products(self._of_outputs(outputs), matrices, adj_y=True)
-        tiles = _transformed(products, _B, _B)
+        return tf.concat(self._in_turns(lambda part, x: part._images(matrices, x), outputs), 0)
+
+    def _in_turns(self, compute: Callable[..., tf.Tensor], *batches: tf.Tensor) -> list[tf.Tensor]:
+        """`compute` for one part of the batch after another.
+
+        A whole batch's tiles would be the largest tensors of a step. The allocator would give their
+        pages back each time, and to get them again takes as long as the method saves.
+        """
+        most = min(_MOST_TURNS, self._tiles // min(self.channels, self.filters))
+        counts = [n for n in range(1, max(1, most) + 1) if self.batch % n == 0]
+        turns = next((n for n in counts if self._elements <= n * _FEW_ELEMENTS), counts[-1])
+        part, results = attrs.evolve(self, batch=self.batch // turns), list[tf.Tensor]()
+        for tensors in zip(*(tf.split(x, turns) for x in batches), strict=True):
+            with tf.control_dependencies(results[-1:]):
+                results.append(compute(part, *tensors))
+        return results
+
+    def _kernel_products(self, images: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        tiles = _transformed(_gathered(images, self._pixels()), _B.T, _B.T)
+        return _products(tiles, self._of_outputs(outputs), adj_x=True)
+
+    def _images(self, matrices: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        tiles = _transformed(_products(self._of_outputs(outputs), matrices, adj_y=True), _B, _B)
         pixels = self._pixels().ravel()
         order = np.argsort(pixels, kind="stable")[np.count_nonzero(pixels < 0) :].astype(np.int32)
         sums = tf.sparse.segment_sum(tf.reshape(tiles, [-1, self.channels]), order, pixels[order])
@@ -115,8 +138,12 @@ class Tiling:
     def _tiles(self) -> int:
         return self.batch * self.rows.tiles * self.columns.tiles
 
+    @property
+    def _elements(self) -> int:
+        """The size of the larger of the transformed images and outputs."""
+        return _SIDE**2 * self._tiles * max(self.channels, self.filters)
+
     def _of_outputs(self, outputs: tf.Tensor) -> tf.Tensor:
-        """Both gradients need this, and Grappler sees that it is the same."""
         places = self._numbered(*((x.output_places(), x.outputs) for x in self._axes))
         return _transformed(_gathered(outputs, places), *(_powers(x.step) for x in self._axes))
 
