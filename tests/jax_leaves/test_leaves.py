@@ -101,3 +101,20 @@ def test_the_executor_suite_knows_jax_as_a_feature():
     case = Suite("test_what_is_unsupported_is_refused_by_name_before_anything_runs")
     result = unittest.TestSuite([case]).run(unittest.TestResult())
     assert (result.testsRun, result.failures, result.errors, result.skipped) == (1, [], [], [])
+
+
+@pytest.mark.parametrize("size", [None, 2])
+def test_a_body_that_was_traced_before_reads_the_present_value(size):
+    def scale(x):
+        return x * factor
+
+    def turn(_, x):
+        return scale(x)
+
+    def ways(x):
+        looped, branched = jax.lax.fori_loop(0, 1, turn, x), jax.lax.cond(True, scale, scale, x)
+        return looped, branched, jax.checkpoint(scale)(x)
+
+    for factor in (2.0, 3.0):
+        scaled = fc.jax.computation(ways, fc.TensorType(F32, [size]))
+        np.testing.assert_array_equal(scaled([1.0, 2.0]), [[factor, 2 * factor]] * 3)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -35,6 +36,11 @@ _GROUPINGS: tuple[Callable[[int, int, int], Hashable], ...] = (
 # JAX keeps a trace of `jnp.add` and its like for each shape, for ever. Sizes of two scopes are
 # never equal, so a scope for each leaf would add traces even for shapes that JAX has seen.
 _SCOPE = jax.export.SymbolicScope()
+# Where JAX keeps its traces of the functions that it is given for a loop, a branch or a checkpoint.
+_BODY_CACHES = {
+    "jax._src.interpreters.partial_eval": "trace_to_jaxpr",
+    "jax._src.ad_checkpoint": "_trace_to_jaxpr",
+}
 
 
 class _WideConstantError(Exception):
@@ -43,12 +49,22 @@ class _WideConstantError(Exception):
 
 def trace_jax(definition: Definition) -> JaxLeaf:
     """Run a function on abstract arrays, and keep its StableHLO as a leaf."""
+    _forget_bodies()
     try:
         return _to_leaf(definition)
     except _WideConstantError:
         pass
     with jax.enable_x64(True):
         return _to_leaf(definition)
+
+
+def _forget_bodies() -> None:
+    """Have JAX run the body of a loop or a branch again, since a value that it reads may be new."""
+    try:
+        for module, name in _BODY_CACHES.items():
+            getattr(importlib.import_module(module), name).cache_clear()
+    except (ImportError, AttributeError):  # The public way also drops all compiled programs.
+        jax.clear_caches()
 
 
 def _to_leaf(definition: Definition) -> JaxLeaf:
