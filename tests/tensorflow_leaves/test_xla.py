@@ -1,5 +1,7 @@
 """Large cohorts of small models are compiled by XLA, where that keeps their meaning."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -96,6 +98,7 @@ def test_large_matrices_train_alike_at_every_size_of_batch_and_with_any_workers(
     state, clients = process.initialize(), cohort(7, epochs=2, shuffle_seed=1)
     together, profile = run(process.next, state, clients, workers=2)
     assert is_compiled(profile)
+    assert re.search(r"compile and try .* 1x", profile)  # The workers share the program.
     alone, _ = run(process.next, state, clients, workers=1)
     fc.testing.assert_values_close(together, alone, rtol=0, atol=0)
     expected, _ = run(process.next, state, clients, fuse=False)

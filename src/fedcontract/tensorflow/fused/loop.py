@@ -20,7 +20,7 @@ from fedcontract.tensorflow.fused.machine import shaped_as
 from fedcontract.tensorflow.fused.running import runner
 from fedcontract.tensorflow.fused.threads import are_crowded
 from fedcontract.tensorflow.specs import borrowed, concrete, spec_of, to_tensor
-from fedcontract.types.parts import BULKY_BYTES, Array, bytes_of
+from fedcontract.types.parts import Array
 
 # For each broadcast and then each input. A tensor that all clients share is passed as it is.
 Layouts = tuple[Layout | None, ...]
@@ -90,8 +90,7 @@ def trace_chunk(
             pairs = zip(layouts, columns, strict=True)
             packed = [x.pack(column) if x else convert(column[0]) for x, column in pairs]
         # A dataset that is not held needs the pools, and holding it must not change the rounding.
-        one_thread = may_be_alone and are_crowded(chunk)
-        one_thread = one_thread and not any(map(depends_on_budget, columns))
+        one_thread = are_crowded(chunk) and not any(map(depends_on_budget, columns))
         with section("run XLA program" if xla else "run graph"):
             arrays = graph(chunk.count, packed, one_thread)
         return arrays[: len(stage.totals)], arrays[len(stage.totals) :]
@@ -99,8 +98,6 @@ def trace_chunk(
     convert: Callable[[Array], Any] = to_tensor if _may_write_to_inputs(stage) else borrowed
     if xla:  # It runs in a session, which takes arrays as they are.
         convert = np.asarray
-    # Each worker has to compile for itself then, which pays only if XLA would split up ops.
-    may_be_alone = not xla or any((bytes_of(x.type) or 0) >= BULKY_BYTES for x in stage.broadcasts)
     specs = [x.specs() if x else spec_of(slot.type) for slot, x in by_slot.items()]
     function = concrete(traced, [tf.TensorSpec([], tf.int64), *specs], jit_compile=xla or None)
     graph = runner(function)

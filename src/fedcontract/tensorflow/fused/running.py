@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import queue
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -20,10 +19,10 @@ from fedcontract.ir import forks
 from fedcontract.tensorflow import grappler
 from fedcontract.tensorflow.fused.threads import (
     flushing_denormals,
-    most_replicas,
+    ops_on_one_thread,
     session_without_pools,
 )
-from fedcontract.tensorflow.specs import BUILDING, concrete, viewed
+from fedcontract.tensorflow.specs import BUILDING, viewed
 from fedcontract.types.parts import Array
 
 _Run = Callable[[int, Sequence[Any]], Sequence[Array]]
@@ -33,28 +32,25 @@ def runner(function: Any) -> Callable[[int, Any, bool], Sequence[Array]]:
     """A concrete function of a number of clients and of tensors, as one that returns arrays.
 
     Every function that uses XLA, as a whole or in a part, must be run through this. A call's last
-    argument asks that all its ops run on the caller's thread.
+    argument asks that it keep to one thread.
     """
     # A session cannot be fed a dataset.
     takes_datasets = any(x.dtype in (tf.variant, tf.resource) for x in function.inputs)
     uses_xla = _uses_xla(function) and not takes_datasets
     # With a pool of one thread, all workers would queue for it in the parts that XLA runs.
     can_be_alone = bool(function.outputs) and not (uses_xla or takes_datasets)
-    replicas = most_replicas() if _is_compiled(function.inference_fn) else 0
+    is_program = _is_compiled(function.inference_fn)
     lock, captured = threading.Lock(), function.captured_inputs
 
     @functools.cache
-    def prepared(one_thread: bool) -> _Run:
-        if one_thread and replicas:
-            return _replicated(function, replicas)
-        if one_thread or uses_xla:
-            return _in_session(function, one_thread=one_thread)
-        return _eager(function)
+    def prepared(alone: bool) -> _Run:
+        return _in_session(function, one_thread=alone) if alone or uses_xla else _eager(function)
 
     def run_nested(count: int, arguments: Any, one_thread: bool) -> Sequence[Array]:
         with lock:
-            run = prepared(one_thread and (can_be_alone or replicas > 0))
-        return run(count, [*tf.nest.flatten(arguments), *captured])
+            run = prepared(one_thread and can_be_alone)
+        with ops_on_one_thread() if one_thread and is_program else contextlib.nullcontext():
+            return run(count, [*tf.nest.flatten(arguments), *captured])
 
     return run_nested
 
@@ -67,32 +63,6 @@ def _uses_xla(function: Any) -> bool:
 def _is_compiled(function: Any) -> bool:
     flag = function.cached_definition.attr.get(attributes.XLA_COMPILE)
     return bool(flag and flag.b)
-
-
-def _replicated(program: Any, most: int) -> _Run:
-    """An XLA program on one thread. Each call that is under way has a session and a copy of it."""
-    _start_xla()
-    idle = queue.LifoQueue[_Run | None]()  # The last one used is taken first, so few are made.
-    for _ in range(most):
-        idle.put(None)
-
-    def run(count: int, tensors: Sequence[Any]) -> Sequence[Array]:
-        replica = idle.get()
-        try:
-            replica = replica or _in_session(program, one_thread=True)
-            return replica(count, tensors)
-        finally:
-            idle.put(replica)
-
-    return run
-
-
-@functools.cache
-def _start_xla() -> None:
-    """XLA splits the loops of all programs for the threads of the first device that it meets."""
-    with BUILDING:
-        nothing = concrete(tf.identity, [tf.TensorSpec([], tf.int64)], jit_compile=True)
-    _in_session(nothing, one_thread=False)(0, [])
 
 
 def _in_session(function: Any, *, one_thread: bool) -> _Run:
@@ -116,7 +86,7 @@ def _in_session(function: Any, *, one_thread: bool) -> _Run:
     forks.renew_in_child(session, _abandon)
 
     def run(count: int, tensors: Sequence[Any]) -> list[Array]:
-        with flushing_denormals() if one_thread else contextlib.nullcontext():
+        with flushing_denormals():  # The ops may run on this thread.
             fetched = call(np.int64(count), *tensors)
         return list(map(_as_array, fetched))
 

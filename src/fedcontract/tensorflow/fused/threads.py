@@ -18,14 +18,16 @@ from fedcontract.tensorflow.specs import BUILDING
 
 # Fewer chunks than this are too uneven to keep even two cores busy.
 _ENOUGH_CHUNKS = 4
-# Compiling takes some 200 MiB, and the copies of a program are compiled at the same time.
-_MOST_REPLICAS = 8
 # Whether a new session takes the process's pool, and so ignores its own number of threads. Python
 # has only an environment variable for that, which is read once for the process.
 _SHARES_POOL = "_ZN10tensorflow11LocalDevice22use_global_threadpool_E"
 # The start and the end of a `ScopedFlushDenormal`.
 _FLUSH = "_ZN3tsl4port19ScopedFlushDenormalC1Ev"
 _RESTORE = "_ZN3tsl4port31ScopedRestoreFlushDenormalStateD1Ev"
+# Among how many of the pool's threads an op that this thread starts may divide its work.
+_GET_MOST = "_ZN10tensorflow26GetPerThreadMaxParallelismEv"
+_SET_MOST = "_ZN10tensorflow26SetPerThreadMaxParallelismEi"
+_NEEDED = _SHARES_POOL, _FLUSH, _RESTORE, _GET_MOST, _SET_MOST
 
 
 def are_crowded(chunk: Chunk) -> bool:
@@ -36,11 +38,6 @@ def are_crowded(chunk: Chunk) -> bool:
     threads = _users_threads() or usable_cores()
     is_enough = chunk.peers >= _ENOUGH_CHUNKS and 2 * chunk.peers > threads
     return is_enough and _library() is not None and not tf.config.get_visible_devices("GPU")
-
-
-def most_replicas() -> int:
-    """How many copies of an XLA program may run side by side: one for each core, or else none."""
-    return cores if (cores := usable_cores()) <= _MOST_REPLICAS else 0
 
 
 def session_without_pools(graph: tf.Graph, config: Any) -> Any:
@@ -56,8 +53,26 @@ def session_without_pools(graph: tf.Graph, config: Any) -> Any:
 
 
 @contextlib.contextmanager
+def ops_on_one_thread() -> Iterator[None]:
+    """Have the ops that this thread starts leave their products whole, in a session with pools.
+
+    This suits an XLA program, which is one op. It hands parts of itself to its session's pool even
+    if that has one thread, and a session for each worker would compile it again.
+    """
+    usual = getattr(_library(), _GET_MOST)()
+    try:
+        getattr(_library(), _SET_MOST)(1)
+        yield
+    finally:
+        getattr(_library(), _SET_MOST)(usual)
+
+
+@contextlib.contextmanager
 def flushing_denormals() -> Iterator[None]:
     """Have this thread take denormal numbers for zero, as TensorFlow's own do. They are slow."""
+    if _library() is None:
+        yield
+        return
     saved = ctypes.create_string_buffer(64)
     try:  # Ctrl-C must not come between the two. Zeros stand for a thread that does not flush.
         getattr(_library(), _FLUSH)(saved)
@@ -75,7 +90,7 @@ def _library() -> Any:
     for path in pathlib.Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.*"):
         with contextlib.suppress(OSError):
             library = ctypes.CDLL(str(path), only_if_loaded)
-            if all(hasattr(library, name) for name in (_SHARES_POOL, _FLUSH, _RESTORE)):
+            if all(hasattr(library, name) for name in _NEEDED):
                 return library
     return None
 

@@ -6,11 +6,10 @@ so a run can be repeated.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,6 @@ from fedcontract.compiler.profiling import section
 from fedcontract.fusion.driver import ChunkError, Fuser, NotFusableError, Program
 from fedcontract.fusion.loop import Chunk, Results
 from fedcontract.fusion.pinning import PinningMachine
-from fedcontract.ir import forks
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.failures import ComputationError
 from fedcontract.ir.leaves import Leaf
@@ -74,60 +72,18 @@ class XlaFuser(Fuser):
 
     def compile(self, stage: ClientStage, layout: Layouts) -> Program:
         lanes = next(x.lanes for x in layout if isinstance(x, PaddedRows))
-        with BUILDING, _compiling():
-            graph = trace_chunk(stage, layout, lambda x: _FlaggedLoop(x, lanes).run(), xla=True)
-        return _OnTrial(graph, layout)
-
-
-@contextlib.contextmanager
-def _compiling() -> Iterator[None]:
-    """A block in which any error refuses the stage."""
-    try:
-        with section("compile and try"):
-            yield
-    except (ComputationError, tf.errors.OpError, TypeError, ValueError) as error:
-        if isinstance(error.__cause__, NotFusableError):
-            raise error.__cause__ from None
-        problem = str(error).strip().splitlines()[0]
-        raise NotFusableError(f"a trial on made-up clients failed: {problem:.200}") from error
-
-
-class _OnTrial:
-    """A program that gives no result until it has passed its trial.
-
-    The trial waits for the first call, so that workers with their own copies compile side by side.
-    """
-
-    def __init__(self, graph: Program, layouts: Layouts) -> None:
-        self._graph, self._layouts = graph, layouts
-        self._lock = forks.Lock()
-        self._verdict: Program | str | None = None
-
-    def __call__(self, chunk: Chunk) -> Results:
-        if self._verdict is None:
-            self._try(chunk)
-        if not callable(self._verdict):
-            raise NotFusableError(self._verdict)
-        return self._verdict(chunk)
-
-    def _try(self, chunk: Chunk) -> None:
-        with section("compile and try"), contextlib.suppress(tf.errors.OpError):
-            self._graph(chunk.only([0]))  # If it cannot be compiled, the trial says why.
-        with self._lock:
-            if self._verdict is None:
-                self._verdict = self._tried(chunk)
-
-    def _tried(self, chunk: Chunk) -> Program | str:
-        """The program, or the reason to refuse it."""
-        program = functools.partial(_run, self._graph)
         try:
-            with _compiling():
-                if not trial.passes(chunk, self._layouts, program):
-                    return "a trial on made-up clients gave other results"
-        except NotFusableError as error:
-            return str(error)
-        kinds = [type(layout).__name__ for layout in self._layouts if layout]
-        _log.debug("fuse: built an XLA program for %s", kinds)
+            with BUILDING, section("compile and try"):
+                graph = trace_chunk(stage, layout, lambda x: _FlaggedLoop(x, lanes).run(), xla=True)
+                program = functools.partial(_run, graph)
+                if not trial.passes(stage, layout, program):
+                    raise NotFusableError("a trial on made-up clients gave other results")
+        except (ComputationError, tf.errors.OpError, TypeError, ValueError) as error:
+            if isinstance(error.__cause__, NotFusableError):
+                raise error.__cause__ from None
+            problem = str(error).strip().splitlines()[0]
+            raise NotFusableError(f"a trial on made-up clients failed: {problem:.200}") from error
+        _log.debug("fuse: built an XLA program for %s", [type(x).__name__ for x in layout if x])
         return program
 
 

@@ -10,12 +10,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 import tensorflow as tf
 
 from fedcontract.compiler.machine import EagerMachine
-from fedcontract.compiler.plan import Slot
+from fedcontract.compiler.plan import ClientStage, Slot
 from fedcontract.fusion.driver import ChunkError, Program
 from fedcontract.fusion.loop import Chunk, ClientLoop
 from fedcontract.tensorflow.data.layouts import Layout
@@ -27,18 +26,15 @@ _CLIENTS = 3
 _TOLERANCE = 1e-3
 
 
-def passes(like: Chunk, layouts: Sequence[Layout | None], program: Program) -> bool:
-    """Whether the program agrees with the steps. It raises what the steps raise.
-
-    The made-up chunk takes its stage from `like`, and its cohort, so that it runs as that one does.
-    """
-    stage, random = like.stage, np.random.default_rng(0)
+def passes(stage: ClientStage, layouts: Sequence[Layout | None], program: Program) -> bool:
+    """Whether the program agrees with the steps. It raises what the steps raise."""
+    random = np.random.default_rng(0)
     shared = {slot: _value(random, slot, None, 0) for slot in stage.broadcasts}
     inputs = {
         slot: [_value(random, slot, layout, client) for client in range(_CLIENTS)]
         for slot, layout in zip(stage.inputs, layouts[len(shared) :], strict=True)
     }
-    chunk = attrs.evolve(like, count=_CLIENTS, shared=shared, inputs=inputs)
+    chunk = Chunk(stage, _CLIENTS, shared, inputs)
     expected = ClientLoop(chunk, EagerMachine()).run()
     try:
         found = program(chunk)
