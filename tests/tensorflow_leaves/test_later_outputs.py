@@ -31,18 +31,29 @@ def test_a_leaf_reads_the_right_output(fuse, clients, at_clients):
     np.testing.assert_array_equal(found, [EXPECTED] * clients)
 
 
-def test_a_leaf_in_a_dataset_reads_the_right_output_of_another(fused):
+@pytest.mark.parametrize("clients", [1, 200])
+def test_the_steps_in_a_dataset_read_the_right_outputs_of_a_leaf(clients, fused):
     first = fc.tf_computation(later_outputs, MATRIX, ROWS)
     second = fc.tf_computation(uses, first.type_signature.result)
     only = fc.tf_computation(
-        lambda data: data.get_single_element(), fc.SequenceType(second.type_signature.result)
+        lambda data: next(iter(data)),
+        fc.SequenceType((second.type_signature.result, np.float32)),
     )
 
-    def client_step(data):
-        return only(fc.sequence_map(lambda both: second(first(both)), data))
+    def steps(both):
+        return second(first(both)), fc.arrays.max(-first(both[0], 3 * both[1])[1])
 
     run = fc.federated_computation(
-        lambda data: fc.federated_map(client_step, data),
+        lambda data: fc.federated_map(lambda own: only(fc.sequence_map(steps, own)), data),
         fc.FederatedType(fc.SequenceType((MATRIX, ROWS)), fc.CLIENTS),
     )
-    np.testing.assert_array_equal(fused(run, [[(VALUE, VALUE)]] * 200), [EXPECTED] * 200)
+    found = fused(run, [[(VALUE, VALUE)]] * clients)
+    np.testing.assert_array_equal([[*x, y] for x, y in found], [[*EXPECTED, -6]] * clients)
+
+
+def test_a_leafs_own_loop_over_a_dataset_reads_the_right_output():
+    leaf = fc.tf_computation(
+        lambda data: data.reduce(tf.zeros(3), lambda x, both: x + uses(*later_outputs(*both))),
+        fc.SequenceType((MATRIX, ROWS)),
+    )
+    np.testing.assert_array_equal(leaf([(VALUE, VALUE)]), EXPECTED)

@@ -191,6 +191,7 @@ class TensorFlowLeaf(Leaf):
             graph.node.add(name=reseeding.SEED)
             specs[reseeding.SEED] = spec_of(SEED)
         old_memory.exclude(graph)
+        grappler.protect(graph)
         # All graphs share one namespace of functions, and every stored graph has an `f0`.
         graphs.rename_functions(graph, lambda name: f"{name}_{self.tag}{mark}")
         for function in graph.library.function:
