@@ -41,14 +41,14 @@ def test_the_steps_in_a_dataset_read_the_right_outputs_of_a_leaf(clients, fused)
     )
 
     def steps(both):
-        return second(first(both)), fc.arrays.max(-first(both[0], 3 * both[1])[1])
+        return second(first(both)), 1 + fc.arrays.max(-first(both[0], 3 * both[1])[1])
 
     run = fc.federated_computation(
         lambda data: fc.federated_map(lambda own: only(fc.sequence_map(steps, own)), data),
         fc.FederatedType(fc.SequenceType((MATRIX, ROWS)), fc.CLIENTS),
     )
     found = fused(run, [[(VALUE, VALUE)]] * clients)
-    np.testing.assert_array_equal([[*x, y] for x, y in found], [[*EXPECTED, -6]] * clients)
+    np.testing.assert_array_equal([[*x, y] for x, y in found], [[*EXPECTED, -5]] * clients)
 
 
 def test_a_leafs_own_loop_over_a_dataset_reads_the_right_output():

@@ -13,11 +13,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from tensorflow.core.framework import attr_value_pb2
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.eager import context
 
-_MARK = "_grappler_do_not_remove"
 _EXTREMES = frozenset(
     {
         *(
@@ -64,13 +62,7 @@ def protect(graph: Any) -> None:
     """Mark the nodes of a GraphDef at which those rewrites start."""
     for nodes in (graph.node, *(function.node_def for function in graph.library.function)):
         for node in _at_risk(nodes):
-            node.attr[_MARK].b = True
-
-
-def protect_built(graph: Any) -> None:
-    """Do the same for the ops of a graph that is being built."""
-    for node in _at_risk([op.node_def for op in graph.get_operations()]):
-        graph.get_operation_by_name(node.name)._set_attr(_MARK, attr_value_pb2.AttrValue(b=True))
+            node.attr["_grappler_do_not_remove"].b = True
 
 
 def _at_risk(nodes: Sequence[Any]) -> Iterator[Any]:

@@ -9,7 +9,6 @@ from typing import Any
 import attrs
 import tensorflow as tf
 
-from fedcontract.tensorflow import grappler
 from fedcontract.tensorflow.data.datasets import Reading, to_variant, unconverted
 from fedcontract.tensorflow.data.pipelines import lean
 from fedcontract.tensorflow.specs import shaped
@@ -31,17 +30,6 @@ def _loop(
             parallel_iterations=1,
         )
     )
-
-
-def _mapped(dataset: tf.data.Dataset, body: Body) -> tf.Tensor:
-    """The variant of a dataset with our own steps as a function over its elements."""
-
-    def element(*arguments: Any) -> Tensors:
-        parts = tuple(body(*arguments))
-        grappler.protect_built(tf.compat.v1.get_default_graph())
-        return parts
-
-    return tf.data.experimental.to_variant(dataset.map(unconverted(element)))
 
 
 class Stream(abc.ABC):
@@ -79,7 +67,8 @@ class Indexed(Stream):
         return Indexed(self.count, lambda index: body(index, *self.element_at(index)))
 
     def variant(self) -> tf.Tensor:
-        return _mapped(tf.data.Dataset.range(self.count), self.element_at)
+        element_at = unconverted(lambda index: tuple(self.element_at(index)))
+        return tf.data.experimental.to_variant(tf.data.Dataset.range(self.count).map(element_at))
 
 
 @attrs.frozen(eq=False)
@@ -127,4 +116,5 @@ class Iterated(Stream):
     def variant(self) -> tf.Tensor:
         if self.convert is None:
             return to_variant(self.dataset, self.reading)
-        return _mapped(self.dataset.enumerate(), self._element)
+        element = unconverted(lambda index, components: tuple(self._element(index, components)))
+        return tf.data.experimental.to_variant(self.dataset.enumerate().map(element))
