@@ -64,8 +64,8 @@ def test_an_empty_batch_has_no_gradient(at_clients):
     assert [(images.size, kernel.any()) for images, kernel in results] == [(0, False)] * 3
 
 
-def on_full_batches(function, kernel, shapes, spoil=lambda arrays: None):
-    """`function(kernel, *batch)` for the last of each client's two batches, fused and not."""
+def on_full_batches(function, kernel, shapes):
+    """Runs `function(kernel, *batch)` on the last of each client's two batches, fused and not."""
     batch_type = tuple(fc.TensorType(np.float32, [None, *shape]) for shape in shapes)
     kernel_type, random = fc.TensorType(np.float32, kernel.shape), np.random.default_rng(4)
     blank = function(kernel, *(np.zeros((4, *shape), np.float32) for shape in shapes))
@@ -87,11 +87,14 @@ def on_full_batches(function, kernel, shapes, spoil=lambda arrays: None):
 
         return fc.federated_map(own, (fc.federated_broadcast(kernel), data))
 
-    arrays = tuple(random.normal(size=(8, *shape)).astype(np.float32) for shape in shapes)
-    spoil(arrays)
-    data = [fc.simulation.batches(arrays, 4)] * 8
-    executors = fc.framework.LocalExecutor(), fc.framework.LocalExecutor(fuse=False)
-    return [run_on(executor, last, kernel, data)[0] for executor in executors]
+    def run(kernel=kernel, spoil=lambda *arrays: None):
+        arrays = tuple(random.normal(size=(8, *shape)).astype(np.float32) for shape in shapes)
+        spoil(*arrays)
+        data = [fc.simulation.batches(arrays, 4)] * 8
+        executors = fc.framework.LocalExecutor(), fc.framework.LocalExecutor(fuse=False)
+        return [run_on(executor, last, kernel, data)[0] for executor in executors]
+
+    return run
 
 
 def forward_and_back(padding, stride=1):
@@ -133,19 +136,18 @@ def test_full_batches_agree_with_the_plain_kernels(
     fusion_log, kernel, images, outputs, padding, stride
 ):
     function = forward_and_back(padding, stride)
-    assert_near(*on_full_batches(function, kernel_of(*kernel), [images, outputs]))
+    assert_near(*on_full_batches(function, kernel_of(*kernel), [images, outputs])())
     assert any("for batches of 4" in line for line in fusion_log())
 
 
 @needs_onednn
 def test_an_infinity_reaches_no_further_on_a_full_batch(fusion_log):
-    def spoil(arrays):
-        arrays[1][-1, 5, 5, 0] = np.inf
+    def spoil(images, upstream):
+        upstream[-1, 5, 5, 0] = np.inf
 
     shapes = [(16, 16, 64), (16, 16, 128)]
-    found, plain = on_full_batches(
-        forward_and_back("SAME"), kernel_of(3, 3, 64, 128), shapes, spoil
-    )
+    run = on_full_batches(forward_and_back("SAME"), kernel_of(3, 3, 64, 128), shapes)
+    found, plain = run(spoil=spoil)
     assert any("for batches of 4" in line for line in fusion_log())
     assert np.isinf(found[2]).sum() == 3 * 3 * 64
     assert_near(found, plain)
@@ -159,9 +161,46 @@ def test_a_transposed_convolution_keeps_its_exact_zeros():
             loss = tf.nn.l2_loss(outputs)
         return [outputs, tape.gradient(loss, kernel)]
 
-    def blacken(arrays):
-        arrays[0][:, :6] = 0
+    def blacken(images):
+        images[:, :6] = 0
 
-    found, plain = on_full_batches(function, kernel_of(3, 3, 64, 128), [(16, 16, 128)], blacken)
+    found, plain = on_full_batches(function, kernel_of(3, 3, 64, 128), [(16, 16, 128)])(
+        spoil=blacken
+    )
     assert not found[0][:, :5].any()
     assert_near(found, plain)
+
+
+def few_outputs(images, upstream):
+    upstream[np.random.default_rng(6).random(upstream.shape[:3]) < 0.9] = 0
+
+
+def rare_channels(images, upstream):
+    images[..., :3] *= np.random.default_rng(7).random(images[..., :3].shape) < 0.03
+    upstream[..., :3] *= np.random.default_rng(8).random(upstream[..., :3].shape) < 0.03
+
+
+def ignored_huge_pixels(images, upstream):
+    images[:, :5], upstream[:, :7] = -1e9, 0
+
+
+def faint_outputs(images, upstream):
+    upstream[:, 6:] *= 1e-9
+
+
+@needs_onednn
+@pytest.mark.parametrize(
+    ("window", "padding", "size"), [((4, 3), "SAME", (16, 16)), ((3, 3), "VALID", (18, 18))]
+)
+def test_zeros_and_faint_gradients_survive_their_neighbours(fusion_log, window, padding, size):
+    """Adam, or a sign, would make a whole step out of the rounding in such a gradient."""
+    kernel = kernel_of(*window, 64, 128)
+    masked = kernel * (np.arange(window[0]) < 2)[:, None, None, None]
+    spoilers = few_outputs, rare_channels, ignored_huge_pixels, faint_outputs
+    run = on_full_batches(forward_and_back(padding), kernel, [(*size, 64), (16, 16, 128)])
+    for weights, spoil in [*((kernel, x) for x in spoilers), (masked, few_outputs)]:
+        found, plain = run(weights, spoil)
+        for ours, theirs, axis in zip(found[1:], plain[1:], [(0, 1), 3], strict=True):
+            np.testing.assert_array_equal(ours == 0, theirs == 0)
+            assert (abs(ours - theirs) <= 1e-3 * abs(theirs).max(axis, keepdims=True)).all()
+    assert any("for batches of 4" in line for line in fusion_log())

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from fedcontract.tensorflow.specialized.values import Known, emit, shape_of, tensor_of
+from fedcontract.tensorflow.specialized.values import Known, shape_of, tensor_of
 from fedcontract.tensorflow.specialized.winograd import Axis, Tiling
 from fedcontract.tensorflow.stored import onednn
 from fedcontract.tensorflow.stored.graphs import NodeDef
@@ -29,12 +30,13 @@ def faster(node: NodeDef, inputs: list[Any]) -> tf.Tensor | None:
             return onednn.emit(node, list(map(tensor_of, inputs)))
         case "Conv2DBackpropFilter", [images, Known(sizes), outputs]:
             if tiling := _tiling(node, shape_of(images), sizes.tolist(), shape_of(outputs)):
-                fast = tiling.kernel_gradient(tensor_of(images), tensor_of(outputs))
-                return _if_finite(fast, node, inputs)
+                return _kernel_gradient(tiling, node, *map(tensor_of, inputs))
         # With no convolution before it, this op is the forward pass of a transposed one.
         case "Conv2DBackpropInput", [Known(sizes), kernel, outputs] if _has_been_used(kernel):
             if tiling := _tiling(node, sizes.tolist(), shape_of(kernel), shape_of(outputs)):
-                return _if_finite(tiling.image_gradient(kernel, tensor_of(outputs)), node, inputs)
+                fast, is_sure = tiling.image_gradient(kernel, tensor_of(outputs))
+                direct = functools.partial(onednn.emit, node, list(map(tensor_of, inputs)))
+                return tf.ensure_shape(tf.cond(is_sure, lambda: fast, direct), fast.shape)
     return None
 
 
@@ -66,8 +68,34 @@ def _tiling(node: NodeDef, images: Any, kernel: Any, outputs: list[int]) -> Tili
     return tiling if fits and tiling.pays else None
 
 
-def _if_finite(fast: tf.Tensor, node: NodeDef, inputs: list[Any]) -> tf.Tensor:
-    """An infinity or a NaN spreads over its tile, and then the op itself has to run."""
-    tensors, is_finite = list(map(tensor_of, inputs)), tf.math.is_finite(tf.reduce_sum(fast))
-    output = tf.cond(is_finite, lambda: fast, lambda: emit(node, tensors).outputs[0])
+def _kernel_gradient(
+    tiling: Tiling, node: NodeDef, images: tf.Tensor, sizes: tf.Tensor, outputs: tf.Tensor
+) -> tf.Tensor:
+    """Winograd's gradient, with direct sums for the pairs of channel and filter in doubt."""
+    fast, is_sure = tiling.kernel_gradient(images, outputs)
+    pairs = tf.where(~is_sure)
+    count = tf.shape(pairs)[0]
+
+    def picked(batch: tf.Tensor, channels: tf.Tensor) -> tf.Tensor:
+        """One image with these channels of all, since the kernel is slow on few channels."""
+        chosen = tf.transpose(tf.gather(batch, channels, axis=3), [1, 2, 0, 3])
+        return tf.reshape(chosen, [1, *batch.shape[1:3], -1])
+
+    def mended() -> tf.Tensor:
+        each = tf.raw_ops.DepthwiseConv2dNativeBackpropFilter(
+            input=picked(images, pairs[:, 0]),
+            filter_sizes=[*fast.shape[:2], tiling.batch * count, 1],
+            out_backprop=picked(outputs, pairs[:, 1]),
+            strides=[1, 1, 1, 1],
+            padding=node.attr["padding"].s,
+        )
+        sums = tf.reduce_sum(tf.reshape(each, [*fast.shape[:2], tiling.batch, count]), 2)
+        ours, theirs = tf.transpose(fast, [2, 3, 0, 1]), tf.transpose(sums, [2, 0, 1])
+        return tf.transpose(tf.tensor_scatter_nd_update(ours, pairs, theirs), [2, 3, 0, 1])
+
+    output = tf.cond(
+        count <= min(tiling.channels, tiling.filters),
+        lambda: tf.cond(count > 0, mended, lambda: fast),
+        lambda: onednn.emit(node, [images, sizes, outputs]),
+    )
     return tf.ensure_shape(output, fast.shape)

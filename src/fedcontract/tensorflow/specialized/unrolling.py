@@ -32,6 +32,8 @@ from fedcontract.tensorflow.stored.simple_ops import SIMPLE_OPS
 
 # Each op takes about a millisecond to add and to optimize.
 _MOST_OPS, _MOST_TURNS = 8000, 2 * lists.LONGEST
+# Faster convolutions have their own allowance, so that they never cost a deep network its copy.
+_MOST_FOR_CONVOLUTIONS = 1000
 # A node that adds no op takes time too.
 _MOST_STEPS = 10 * _MOST_OPS
 # Regrouping an op on fewer elements than this gains nothing worth a second copy of the graph.
@@ -55,7 +57,7 @@ class Unroller:
     def __init__(self, graph: GraphDef) -> None:
         self.checks: list[tf.Operation] = []
         self.gains = False
-        self.turns = self._steps = 0
+        self.turns = self._steps = self._for_convolutions = 0
         self._nodes = _in_order(graph.node)
         self._library = {
             x.signature.name: (x, _in_order(x.node_def)) for x in graph.library.function
@@ -95,7 +97,7 @@ class Unroller:
 
     def _step(self, node: NodeDef, inputs: list[Any]) -> list[Any]:
         self._steps += 1
-        if self._steps > _MOST_STEPS or tf.compat.v1.get_default_graph().version > _MOST_OPS:
+        if self._steps > _MOST_STEPS or _op_count() - self._for_convolutions > _MOST_OPS:
             raise UnknownError
         match node.op:
             case "Const":
@@ -118,10 +120,17 @@ class Unroller:
         if (output := regrouped(node, inputs)) is not None:
             self.gains |= any(math.prod(shape_of(x)) >= _LARGE for x in inputs)
             return [output]
-        if (output := convolutions.faster(node, inputs)) is not None:
-            self.gains = True
-            return [output]
-        return self._emitted(node, inputs)
+        return self._faster_convolution(node, inputs) or self._emitted(node, inputs)
+
+    def _faster_convolution(self, node: NodeDef, inputs: list[Any]) -> list[Any] | None:
+        if self._for_convolutions > _MOST_FOR_CONVOLUTIONS:
+            return None
+        before = _op_count()
+        if (output := convolutions.faster(node, inputs)) is None:
+            return None
+        self.gains = True
+        self._for_convolutions += _op_count() - before
+        return [output]
 
     def _constant(self, node: NodeDef) -> list[Any]:
         """One copy of a constant, however many turns of a loop read it."""
@@ -163,6 +172,10 @@ class Unroller:
         if not values.cannot_fail(op):
             self.checks.append(op)
         return list(op.outputs)
+
+
+def _op_count() -> int:
+    return int(tf.compat.v1.get_default_graph().version)
 
 
 def _shortcut(node: NodeDef, inputs: list[Any]) -> list[Any] | None:

@@ -4,8 +4,9 @@ See Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks". With th
 overlapping tiles, a convolution is `A'[(G kernel G') * (B' tile B)]A`, where `*` multiplies over
 the channels. Its gradients are that formula's.
 
-A pixel's rounding then depends on its whole tile, so an exact zero may become a tiny number. That
-is harmless in a gradient. It would flip a ReLU, which is why the forward pass is left alone.
+A number's rounding then depends on its whole tile. An exact zero would become a tiny number, which
+Adam or a sign makes into a whole step, and a huge pixel would drown its neighbours. So each
+gradient comes with a test of whether it can be trusted. The forward pass is left alone.
 """
 
 from __future__ import annotations
@@ -25,10 +26,13 @@ from fedcontract.types.parts import Array
 _POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
 _SIDE = len(_POINTS) + 1
 # Transforming a number of the images, the outputs or the kernel takes as long as so many products.
-_IMAGE_COST, _OUTPUT_COST, _KERNEL_COST = 60, 20, 40
+_IMAGE_COST, _OUTPUT_COST, _KERNEL_COST = 60, 20, 60
 # The share of the direct kernel's cost below which a gain is likely.
 _WORTHWHILE = 0.75
 _FEW_ELEMENTS, _MOST_ELEMENTS = 2**19, 2**24
+# Rounding reaches a few millionths of the largest term. Below these shares of it, a weight's
+# gradient may have the wrong sign, and a pixel's has fewer than three good digits.
+_FAINT_WEIGHT, _FAINT_PIXEL = 2**-18, 2**-12
 # Each adds about 25 ops to the graph.
 _MOST_TURNS = 10
 
@@ -54,9 +58,14 @@ class Axis:
     def tiles(self) -> int:
         return math.ceil(self.outputs / self.step)
 
+    @property
+    def margin(self) -> int:
+        """How far the first window starts before the image."""
+        return self.is_padded * ((self.window - 1) // 2)
+
     def pixel_places(self) -> Array:
         """For each place in a tile, and each tile, its pixel. Some may lie outside the image."""
-        return self._places(_SIDE) - self.is_padded * ((self.window - 1) // 2)
+        return self._places(_SIDE) - self.margin
 
     def output_places(self) -> Array:
         """The same for the outputs."""
@@ -91,18 +100,35 @@ class Tiling:
         largest = max(self._elements, _SIDE**2 * pairs)
         return cost < _WORTHWHILE * direct and largest <= _MOST_ELEMENTS
 
-    def kernel_gradient(self, images: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        """The gradient of the kernel, given that of the outputs."""
+    def kernel_gradient(self, images: tf.Tensor, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The kernel's gradient, and for each channel and filter whether it can be trusted."""
         products = tf.add_n(self._in_turns(Tiling._kernel_products, images, outputs))
         windows = [x.window for x in self._axes]
         kernel = _transformed(products, *(_powers(size).T for size in windows))
-        return tf.reshape(kernel, [*windows, self.channels, self.filters])
+        least = _FAINT_WEIGHT * _largest(products, 0)
+        is_sure = tf.reduce_all(tf.math.is_finite(kernel) & (tf.abs(kernel) >= least), 0)
+        return tf.reshape(kernel, [*windows, self.channels, self.filters]), is_sure
 
-    def image_gradient(self, kernel: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        """The gradient of the images, given that of the outputs."""
+    def image_gradient(self, kernel: tf.Tensor, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The images' gradient, and whether all of it can be trusted."""
         matrices = tf.reshape(kernel, [-1, self.channels, self.filters])
         matrices = _transformed(matrices, *(_powers(x.window) for x in self._axes))
-        return tf.concat(self._in_turns(lambda part, x: part._images(matrices, x), outputs), 0)
+        images = tf.concat(self._in_turns(lambda part, x: part._images(matrices, x), outputs), 0)
+        sizes = self._reaching(outputs)
+        least = _FAINT_PIXEL * tf.reduce_max(sizes, [1, 2], keepdims=True)
+        is_even = tf.reduce_all(tf.equal(sizes, 0) | (sizes >= least))
+        # A masked or pruned kernel leaves zeros in more places than those that nothing reaches.
+        is_dense = tf.reduce_min(tf.abs(kernel)) > 0
+        images *= tf.sign(sizes)[..., None]
+        return images, is_even & is_dense & tf.math.is_finite(tf.reduce_sum(images))
+
+    def _reaching(self, outputs: tf.Tensor) -> tf.Tensor:
+        """For each pixel, the size of the largest output that it feeds."""
+        edges = [(x.window - 1 - x.margin, x.pixels - x.outputs + x.margin) for x in self._axes]
+        sizes = tf.pad(_largest(outputs, 3), [(0, 0), *edges])
+        # The batch takes the place of the channels, along which a pool is fast.
+        sizes, windows = tf.transpose(sizes, [1, 2, 0])[None], [x.window for x in self._axes]
+        return tf.transpose(tf.nn.max_pool2d(sizes, windows, 1, "VALID")[0], [2, 0, 1])
 
     def _in_turns(self, compute: Callable[..., tf.Tensor], *batches: tf.Tensor) -> list[tf.Tensor]:
         """`compute` for one part of the batch after another.
@@ -167,6 +193,11 @@ def _gathered(images: tf.Tensor, numbers: Array) -> tf.Tensor:
     return tf.gather(pixels, numbers)
 
 
+def _largest(tensor: tf.Tensor, axis: int) -> tf.Tensor:
+    """The largest magnitudes along an axis, without the copy that `tf.abs` would make."""
+    return tf.maximum(tf.reduce_max(tensor, axis), -tf.reduce_min(tensor, axis))
+
+
 def _transformed(tiles: tf.Tensor, down: Array, across: Array) -> tf.Tensor:
     """`down @ tile @ across.T`, for tiles whose places lie along the first axis."""
     left, right = (tf.constant(matrix, tf.float32) for matrix in (down, across))
@@ -189,4 +220,5 @@ def _powers(count: int) -> Array:
     return np.vstack([np.vander(_POINTS, count, increasing=True), np.eye(count)[-1]])
 
 
-_B = np.linalg.inv(_powers(_SIDE))
+# It is rounded so that its zeros are exact.
+_B = np.linalg.inv(_powers(_SIDE)).round(12)

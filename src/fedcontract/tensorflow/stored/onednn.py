@@ -36,7 +36,7 @@ def rewrite(graph: GraphDef) -> bool:
     """
     plain = {node.name: node for node in graph.node if is_plain(node)}
     products = list(filter(_is_product, _outside_xla(graph)))
-    emitted = [node for node in graph.node if node.op in _KERNELS.values()]
+    emitted = [node for node in all_nodes(graph) if node.op in _KERNELS.values()]
     if not (plain or products or emitted) or not are_available():
         return False
     chosen = [*emitted, *products, *(node for node in plain.values() if node.op in _GRADIENTS)]
