@@ -102,7 +102,7 @@ class Tiling:
 
     def kernel_gradient(self, images: tf.Tensor, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The kernel's gradient, and for each channel and filter whether it can be trusted."""
-        products = tf.add_n(self._in_turns(Tiling._kernel_products, images, outputs))
+        products = tf.add_n(self._in_turns(Tiling._kernel_products, outputs, images))
         windows = [x.window for x in self._axes]
         kernel = _transformed(products, *(_powers(size).T for size in windows))
         least = _FAINT_WEIGHT * _largest(products, 0)
@@ -130,8 +130,10 @@ class Tiling:
         sizes, windows = tf.transpose(sizes, [1, 2, 0])[None], [x.window for x in self._axes]
         return tf.transpose(tf.nn.max_pool2d(sizes, windows, 1, "VALID")[0], [2, 0, 1])
 
-    def _in_turns(self, compute: Callable[..., tf.Tensor], *batches: tf.Tensor) -> list[tf.Tensor]:
-        """`compute` for one part of the batch after another.
+    def _in_turns(
+        self, compute: Callable[..., tf.Tensor], outputs: tf.Tensor, *others: tf.Tensor
+    ) -> list[tf.Tensor]:
+        """`compute` for one part of the batch after another, given its transformed outputs.
 
         A whole batch's tiles would be the largest tensors of a step. The allocator would give their
         pages back each time, and to get them again takes as long as the method saves.
@@ -140,17 +142,21 @@ class Tiling:
         counts = [n for n in range(1, max(1, most) + 1) if self.batch % n == 0]
         turns = next((n for n in counts if self._elements <= n * _FEW_ELEMENTS), counts[-1])
         part, results = attrs.evolve(self, batch=self.batch // turns), list[tf.Tensor]()
-        for tensors in zip(*(tf.split(x, turns) for x in batches), strict=True):
+        # Both gradients need the same ones, so the graph keeps them for the second.
+        transformed = outputs.graph.get_collection_ref((self, outputs.name))
+        for own, *rest in zip(*(tf.split(x, turns) for x in (outputs, *others)), strict=True):
             with tf.control_dependencies(results[-1:]):
-                results.append(compute(part, *tensors))
+                if len(transformed) < turns:
+                    transformed.append(part._of_outputs(own))
+                results.append(compute(part, transformed[len(results)], *rest))
         return results
 
-    def _kernel_products(self, images: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+    def _kernel_products(self, outputs: tf.Tensor, images: tf.Tensor) -> tf.Tensor:
         tiles = _transformed(_gathered(images, self._pixels()), _B.T, _B.T)
-        return _products(tiles, self._of_outputs(outputs), adj_x=True)
+        return _products(tiles, outputs, adj_x=True)
 
     def _images(self, matrices: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        tiles = _transformed(_products(self._of_outputs(outputs), matrices, adj_y=True), _B, _B)
+        tiles = _transformed(_products(outputs, matrices, adj_y=True), _B, _B)
         pixels = self._pixels().ravel()
         order = np.argsort(pixels, kind="stable")[np.count_nonzero(pixels < 0) :].astype(np.int32)
         sums = tf.sparse.segment_sum(tf.reshape(tiles, [-1, self.channels]), order, pixels[order])
