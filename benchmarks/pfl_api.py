@@ -18,7 +18,9 @@ from pfl.model.pytorch import PyTorchModel
 from workloads import TIMED_ROUNDS, named, report
 
 workload, rounds = named(*sys.argv[1:]), 1 + TIMED_ROUNDS
-clients = [list(map(torch.from_numpy, examples)) for examples in torch_models.clients(workload)]
+# On a GPU, pfl is at its fastest if all clients' data is there from the start.
+device = "cuda" if torch.cuda.is_available() else "cpu"
+clients = [[torch.from_numpy(x).to(device) for x in own] for own in torch_models.clients(workload)]
 sampled = iter([client for number in range(rounds + 1) for client in workload.cohort(number)])
 population = FederatedDataset(lambda client: Dataset(clients[client]), lambda: next(sampled))
 model = torch_models.build(workload)
@@ -30,6 +32,7 @@ class Stopwatch(TrainingProcessCallback):
         self.laps = [time.perf_counter()]
 
     def after_central_iteration(self, aggregate_metrics, model, *, central_iteration):
+        getattr(torch, device).synchronize()
         self.laps.append(time.perf_counter())
         return False, Metrics()
 
@@ -49,4 +52,5 @@ FederatedAveraging().run(
     callbacks=[stopwatch],
     send_metrics_to_platform=False,
 )
-report("pfl", workload, np.diff(stopwatch.laps).tolist(), torch_models.test_loss(workload, model))
+seconds = np.diff(stopwatch.laps).tolist()
+report("pfl", workload, seconds, torch_models.test_loss(workload, model.cpu()))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -365,18 +366,21 @@ def test_a_small_device_takes_fewer_clients_at_a_time(monkeypatch, memory):
     assert largest(calls_of(process, clients)) <= memory // 4
 
 
-def test_on_an_accelerator_it_is_the_default_and_no_batch_waits_for_the_device(monkeypatch):
+def test_on_an_accelerator_it_is_the_default_and_a_step_waits_once_for_all_its_clients(monkeypatch):
     """The meta device stands in. It has no values, so only the calls can be checked."""
     loaded, state = reloaded(everyday_process().next), everyday_process().initialize()
     monkeypatch.setattr(devices, "device", lambda: torch.device("meta"))
     monkeypatch.setattr(devices, "device_name", lambda: "GPU:0")
     monkeypatch.setattr(draws, "generator_for", lambda seed, device: torch.manual_seed(int(seed)))
     monkeypatch.setattr(values, "to_array", lambda x: torch.zeros_like(x, device="cpu").numpy())
+    with running(), Calls():
+        for count in (4, 40):
+            loaded(state, [CLIENTS[0][:1]] * count)
     reads = []
-    for epochs in (1, 2):
+    for count, steps in itertools.product((4, 40), (2, 3)):
         with running(), fc.framework.Profile() as profile, Calls() as calls:
-            loaded(state, [batches * epochs for batches in CLIENTS])
+            loaded(state, [CLIENTS[0][:1] * steps] * count)
         assert "run many clients at once" in str(profile) and not profile.notes
         assert all(len({x.device for x in taken if x.ndim}) <= 1 for _, taken, _ in calls.seen)
         reads.append(sum(op is READ and taken[0].is_meta for op, taken, _ in calls.seen))
-    assert reads[0] == reads[1]
+    assert reads[1] - reads[0] == reads[3] - reads[2] == 1  # That is for the check of the labels.

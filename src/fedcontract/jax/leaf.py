@@ -15,7 +15,7 @@ from jax.interpreters import mlir
 
 from fedcontract.ir.failures import LeafError
 from fedcontract.ir.leaves import Leaf, Reach
-from fedcontract.jax import ops, programs
+from fedcontract.jax import devices, ops, programs
 from fedcontract.types.algebra import StructType, TensorType, Type
 from fedcontract.types.parts import part_types, tensor_types
 from fedcontract.types.values import infer_type
@@ -79,7 +79,7 @@ class JaxLeaf(Leaf):
 
     @functools.cached_property
     def _compiled(self) -> Any:
-        return jax.jit(self.exported.call)
+        return jax.jit(self.exported.call, compiler_options=devices.compiler_options())
 
     def _check_sizes(self, parts: Sequence[Any]) -> None:
         sizes: dict[str, int] = {}

@@ -14,7 +14,7 @@ import torch
 from fedcontract.ir.failures import LeafError
 from fedcontract.ir.leaves import Leaf, Reach
 from fedcontract.torch import devices, tensors
-from fedcontract.torch.running import draws, eager
+from fedcontract.torch.running import draws, eager, repeating
 from fedcontract.torch.running.interpreter import Interpreter, NodeError
 from fedcontract.torch.stored import ops, payloads, shapes
 from fedcontract.torch.stored.graphs import Graph
@@ -105,9 +105,12 @@ class TorchLeaf(Leaf):
         for number, interpreter in enumerate(self._interpreters):
             generator = draws.generator_for(seed, devices.device()) if self.is_random else None
             try:
-                return self.stored[0][number], self.checked_tensors(interpreter(inputs, generator))
+                with self.repeatably():
+                    results = interpreter(inputs, generator)
+                return self.stored[0][number], self.checked_tensors(results)
             except NodeError as error:
-                cause = error.__cause__
+                if self._kernels.make_do(cause := error.__cause__):
+                    return self.graph_and_results(inputs, seed)
                 line = (self.lines and self.lines[number][error.position]) or self.source
                 if not isinstance(cause, ops.OtherBranchError):
                     op = self.stored[0][number].nodes[error.position].op
@@ -120,8 +123,16 @@ class TorchLeaf(Leaf):
         way_out = "Declare the size, or choose with torch.where."
         raise LeafError("\n  ".join(map(str, filter(None, (problem, branch, way_out)))))
 
+    def repeatably(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which this leaf's graphs must run."""
+        return self._kernels.chosen() if devices.is_accelerator() else contextlib.nullcontext()
+
     def __reduce__(self) -> tuple[Any, ...]:
         return TorchLeaf, (self.name, self.type_signature, self.payload, self.source, self.lines)
+
+    @functools.cached_property
+    def _kernels(self) -> repeating.Kernels:
+        return repeating.Kernels()
 
     @functools.cached_property
     def _is_listed(self) -> bool:

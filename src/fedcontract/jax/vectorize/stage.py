@@ -178,7 +178,7 @@ def _compile(stage: ClientStage, signature: _Signature) -> tuple[Any, int]:
     totals = sum(map(_bytes, one.out_avals[: len(stage.step.parameters)]))
     if not signature.vectorize and totals > budget // _FEWEST_LANES:
         lanes = 1  # A loop over lanes would hold totals of zero while its first client trains.
-    compiled = trace(lanes, width).lower().compile()
+    compiled = trace(lanes, width).lower().compile(devices.compiler_options())
     heap.release()  # Each of the compiler's threads would keep the most that it ever needed.
     _log.debug("fuse: compiled a stage for %d lanes, %d at once", lanes, width)
     return compiled, lanes

@@ -5,18 +5,23 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 import torch
 
-from fedcontract.torch.running import draws
-from fedcontract.torch.stored import conditions, ops
+from fedcontract.torch import devices
+from fedcontract.torch.running import bounds, draws
+from fedcontract.torch.stored import conditions, listed, ops
 from fedcontract.torch.stored.flow import Flow
 from fedcontract.torch.stored.graphs import Graph, Node, Ref
 
 Tensor = torch.Tensor
+
+# cuDNN copies a recurrent layer's weights into one block. They are new at each step, so it must.
+warnings.filterwarnings("ignore", "RNN module weights are not part", module=r"fedcontract\.")
 
 
 class NodeError(Exception):
@@ -152,11 +157,14 @@ class Interpreter:
             function = functools.partial(differentiate, keep=keep, nest=node in self._nested)
         elif op.draws(node.arguments):
             function, given["generator"] = draws.seeded(op), Ref(self._generator)
+        elif op.family in listed.RECURRENT and self._with_grad and self._device.type == "cuda":
+            given |= {"train": True, "dropout": 0.0}  # Else cuDNN would refuse to go back.
         positional = [name for name, x in op.parameters.items() if not x.kwarg_only]
         reads = [self._slot_of(given.pop(name, op.defaults.get(name))) for name in positional]
-        if conditions.applies_to(op):
-            fixed = {**op.defaults, **node.arguments}
-            function = functools.partial(_conditioned, function, op, positional, fixed)
+        for kind in [bounds, conditions] if devices.is_accelerator() else [conditions]:
+            if kind.applies_to(op):
+                check, fixed = functools.partial(kind.check, op), {**op.defaults, **node.arguments}
+                function = functools.partial(_checked, function, check, positional, fixed)
         if varying := [name for name in given if name == "generator" or node.inputs(name)]:
             reads += [self._slot_of(given.pop(name)) for name in varying]
             function = functools.partial(_by_keyword, function, varying)
@@ -217,10 +225,10 @@ def _listed(*items: Any) -> list[Any]:
     return list(items)
 
 
-def _conditioned(
-    function: Any, op: ops.Op, names: Sequence[str], fixed: Any, /, *arguments: Any, **named: Any
+def _checked(
+    function: Any, check: Any, names: Sequence[str], fixed: Any, /, *arguments: Any, **named: Any
 ) -> Any:
-    conditions.check(op, fixed | dict(zip(names, arguments, strict=True)) | named)
+    check(fixed | dict(zip(names, arguments, strict=True)) | named)
     return function(*arguments, **named)
 
 

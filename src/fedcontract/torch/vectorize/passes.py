@@ -75,7 +75,8 @@ class LaneLeaf:
             results = self._interpreters[rehearsed.graph](inputs, Masks(rehearsed.masks, seed))
             return self._leaf.checked_tensors(results)
 
-        return mapped(run, [seed if seed is None else _as_it_is(seed), *self._tensors(parts)])
+        with self._leaf.repeatably():
+            return mapped(run, [seed if seed is None else _as_it_is(seed), *self._tensors(parts)])
 
     def _tensors(self, parts: Sequence[Any]) -> list[Any]:
         return [
