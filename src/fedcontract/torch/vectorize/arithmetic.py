@@ -8,18 +8,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fedcontract.ir.arithmetic import Arithmetic
+from fedcontract.ir.arithmetic import ELEMENTWISE, Arithmetic
 from fedcontract.torch import arithmetic
 from fedcontract.torch.fused.machines import FOR_EACH
 from fedcontract.torch.vectorize.mapping import mapped
 from fedcontract.torch.vectorize.values import Lanes, upload, uploaded
 
 # These treat each element apart, so they can take the lanes as one more axis.
-_ELEMENTWISE = """
-    abs add cast divide equal exp floor floor_divide isfinite less less_equal log logical_and
-    logical_not logical_or maximum minimum mix_seed multiply negative power remainder round sign
-    sqrt subtract where
-""".split()  # noqa: SIM905
+_ELEMENTWISE = ELEMENTWISE | {"mix_seed"}
 
 
 def apply(op: Arithmetic, operands: Sequence[Any]) -> Any:
