@@ -96,8 +96,8 @@ def programs(monkeypatch):
     """The text of each program that XLA has optimized, for JAX or for TensorFlow."""
     texts, compile_jax, trace = [], jax.stages.Lowered.compile, tf.function
 
-    def compiling(lowered):
-        texts.append((compiled := compile_jax(lowered)).as_text)
+    def compiling(lowered, *options):
+        texts.append((compiled := compile_jax(lowered, *options)).as_text)
         return compiled
 
     def tracing(function, **options):

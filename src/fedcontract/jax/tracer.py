@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -62,8 +62,8 @@ def _forget_bodies() -> None:
     """Have JAX run the body of a loop or a branch again, since a value that it reads may be new."""
     try:
         for module, name in _BODY_CACHES.items():
-            getattr(importlib.import_module(module), name).cache_clear()
-    except (ImportError, AttributeError):  # The public way also drops all compiled programs.
+            getattr(sys.modules[module], name).cache_clear()
+    except (KeyError, AttributeError):  # The public way also drops all compiled programs.
         jax.clear_caches()
 
 
