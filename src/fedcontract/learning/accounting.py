@@ -1,4 +1,4 @@
-"""The privacy that rounds spend, by the Rényi accountant of the `dp-accounting` package.
+"""The privacy that rounds spend when the server adds the noise, counted by `audit.epsilon`.
 
 Two populations are neighbours if one has a client that the other lacks. Under Poisson sampling,
 that client adds at most one clipping norm to a round's sum. Under any other it may take the place
@@ -8,20 +8,26 @@ of another client, which moves the sum by up to two, so the noise counts for hal
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
-import logging
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
 import numpy as np
 
 from fedcontract.aggregators.mechanism import GaussianMechanism
-from fedcontract.extras import require
-from fedcontract.types.dtypes import is_real_number
+from fedcontract.audit.epsilon import (
+    accounting,
+    calibrated,
+    checked_multiplier,
+    checked_rate,
+    checked_rounds,
+    composed,
+    divergences_of,
+    orders,
+)
 from fedcontract.types.parts import Array
 from fedcontract.types.source import type_error
 
@@ -33,16 +39,6 @@ class _Round:
     noise_multiplier: float
     sampling_rate: float | None
     rate_from: tuple[int, int] | None = None
-
-    def event(self) -> Any:
-        dp = _dp_accounting()
-        if self.noise_multiplier == 0:
-            return dp.NonPrivateDpEvent()
-        if self.sampling_rate is None:
-            return dp.GaussianDpEvent(self.noise_multiplier / 2)
-        return dp.PoissonSampledDpEvent(
-            self.sampling_rate, dp.GaussianDpEvent(self.noise_multiplier)
-        )
 
 
 class PrivacyAccountant:
@@ -61,7 +57,7 @@ class PrivacyAccountant:
     """
 
     def __init__(self, ledger: Iterable[Mapping[str, Any]] = ()) -> None:
-        _dp_accounting()  # A missing extra should stop a run before its first round.
+        accounting()  # A missing extra should stop a run before its first round.
         if not isinstance(ledger, Iterable):
             raise type_error(
                 f"Expected a ledger but got {ledger!r:.100}.",
@@ -73,9 +69,11 @@ class PrivacyAccountant:
                 raise ValueError(
                     f"A ledger's entry has the keys {_FIELDS}, but got {entry!r:.200}."
                 )
-            multiplier, rate = _multiplier(entry["noise_multiplier"]), _rate(entry["sampling_rate"])
-            kind = _Round(multiplier, rate, _fraction(entry.get("rate_from")))
-            self._rounds[kind] += _count(entry["rounds"])
+            multiplier = checked_multiplier(entry["noise_multiplier"])
+            kind = _Round(
+                multiplier, _rate(entry["sampling_rate"]), _fraction(entry.get("rate_from"))
+            )
+            self._rounds[kind] += checked_rounds(entry["rounds"])
 
     @property
     def ledger(self) -> list[dict[str, Any]]:
@@ -117,39 +115,24 @@ def noise_multiplier_for(
     epsilon: float, delta: float, *, rounds: int, sampling_rate: float | None = None
 ) -> float:
     """The least noise multiplier, to within 1e-4, with which that many rounds keep to a budget."""
-    if not (_is_number(epsilon) and 0 < epsilon < math.inf):
-        raise ValueError(f"epsilon must be positive and finite, but is {epsilon!r}.")
-    dp, count, rate = _dp_accounting(), _count(rounds), _rate(sampling_rate)
-    with _without_convergence_warnings():
-        multiplier = dp.calibrate_dp_mechanism(
-            dp.rdp.RdpAccountant,
-            lambda multiplier: dp.SelfComposedDpEvent(_Round(multiplier, rate).event(), count),
-            epsilon,
-            _delta(delta),
-            tol=1e-4,
-        )
-    return float(multiplier)
+    rate, reach = _rate_and_reach(_rate(sampling_rate))
+    return calibrated(epsilon, delta, checked_rounds(rounds), rate, reach)
 
 
 def _epsilon(rounds: Mapping[_Round, int], delta: float) -> float:
-    delta = _delta(delta)
-    if not rounds:
-        return 0.0
-    divergences = sum(count * _divergences(kind) for kind, count in rounds.items())
-    return float(_dp_accounting().rdp.compute_epsilon(_orders(), divergences, delta)[0])
+    return composed(((_divergences(kind), count) for kind, count in rounds.items()), delta)
 
 
-@functools.cache
-def _orders() -> Array:
-    return np.asarray(_dp_accounting().rdp.RdpAccountant().orders)
+def _rate_and_reach(sampling_rate: float | None) -> tuple[float, int]:
+    """The rate that earns credit, and by how many clipping norms a neighbour moves the sum."""
+    return (1.0, 2) if sampling_rate is None else (sampling_rate, 1)
 
 
 @functools.lru_cache(maxsize=1024)
-def _divergences(kind: _Round) -> Any:
-    """One round's Rényi divergences, by order. They are slow to compute, so they are cached."""
-    with _without_convergence_warnings():
-        of_the_sum = _dp_accounting().rdp.RdpAccountant().compose(kind.event()).rdp
-    return of_the_sum + (_of_a_changed_rate(*kind.rate_from) if kind.rate_from else 0)
+def _divergences(kind: _Round) -> Array:
+    rate, reach = _rate_and_reach(kind.sampling_rate)
+    of_the_sum = divergences_of(rate, kind.noise_multiplier / reach)
+    return of_the_sum + _of_a_changed_rate(*kind.rate_from) if kind.rate_from else of_the_sum
 
 
 def _of_a_changed_rate(expected: int, population: int) -> Array:
@@ -159,37 +142,18 @@ def _of_a_changed_rate(expected: int, population: int) -> Array:
     that. The first is a coin for each of them, whose bias differs between the two populations.
     A population of just `expected` clients is never run, and so is no neighbour.
     """
-    orders = _orders()
+    alpha = orders()
 
     def of_a_coin(one: float, other: float) -> Any:
-        heads = orders * math.log(one) + (1 - orders) * math.log(other)
-        tails = orders * math.log1p(-one) + (1 - orders) * math.log1p(-other)
-        return np.logaddexp(heads, tails) / (orders - 1)
+        heads = alpha * math.log(one) + (1 - alpha) * math.log(other)
+        tails = alpha * math.log1p(-one) + (1 - alpha) * math.log1p(-other)
+        return np.logaddexp(heads, tails) / (alpha - 1)
 
-    bounds = [np.zeros_like(orders)]
+    bounds = [np.zeros_like(alpha)]
     for shared in range(max(population - 1, expected + 1), population + 1):
         chances = expected / shared, expected / (shared + 1)
         bounds += [shared * of_a_coin(*chances), shared * of_a_coin(*reversed(chances))]
     return np.asarray(np.max(bounds, axis=0))
-
-
-@contextlib.contextmanager
-def _without_convergence_warnings() -> Iterator[None]:
-    """The accountant warns of each Rényi order that it leaves out. Its bound holds without them."""
-
-    def keep(record: logging.LogRecord) -> bool:
-        return "Excluding this order" not in str(record.msg)
-
-    logger = logging.getLogger("absl")
-    logger.addFilter(keep)
-    try:
-        yield
-    finally:
-        logger.removeFilter(keep)
-
-
-def _dp_accounting() -> Any:
-    return require("dp_accounting", "privacy")
 
 
 def _round_of(mechanism: GaussianMechanism | None, sampling_rate: Any, rate_from: Any) -> _Round:
@@ -202,20 +166,8 @@ def _round_of(mechanism: GaussianMechanism | None, sampling_rate: Any, rate_from
     return _Round(multiplier, _rate(sampling_rate), _fraction(rate_from))
 
 
-def _is_number(value: Any) -> bool:
-    return is_real_number(value) and not isinstance(value, bool)
-
-
-def _multiplier(value: Any) -> float:
-    if not (_is_number(value) and 0 <= value < math.inf):
-        raise ValueError(f"noise_multiplier must be finite and at least 0, but is {value!r}.")
-    return float(value)
-
-
 def _rate(value: Any) -> float | None:
-    if value is not None and not (_is_number(value) and 0 < value <= 1):
-        raise ValueError(f"sampling_rate must be above 0 and at most 1, or None, but is {value!r}.")
-    return None if value is None else float(value)
+    return None if value is None else checked_rate(value)
 
 
 def _fraction(value: Any) -> tuple[int, int] | None:
@@ -225,15 +177,3 @@ def _fraction(value: Any) -> tuple[int, int] | None:
         case [numbers.Integral() as m, numbers.Integral() as n] if 0 < int(m) < int(n) < 2**53:
             return int(m), int(n)
     raise ValueError(f"rate_from must be whole numbers m and n with 0 < m < n, not {value!r:.100}.")
-
-
-def _count(value: Any) -> int:
-    if not (_is_number(value) and isinstance(value, numbers.Integral) and int(value) > 0):
-        raise ValueError(f"rounds must be a positive integer, but is {value!r}.")
-    return int(value)
-
-
-def _delta(value: Any) -> float:
-    if not (_is_number(value) and 0 < value < 1):
-        raise ValueError(f"delta must be above 0 and below 1, but is {value!r}.")
-    return float(value)
