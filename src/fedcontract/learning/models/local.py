@@ -41,6 +41,8 @@ class LocalModel:
 
     - `train` and `evaluate` map `(weights, totals, batch, seed)` to a `BatchResult`. If the model
       has a `loss_scale`, `train` also takes the highest scale to try.
+    - `example_gradient()` traces the computation from `(weights, example)` to that one example's
+      gradients. It raises for a layer that is known to mix examples.
     - `differentiate(term, *types)` is the computation of the gradient of `term(apply, w, inputs)`
       in `w`. It passes the framework's `apply(op, *operands)`, which does the IR's arithmetic.
     - `report` turns a client's totals into what is added up, and `finalize` that sum into metrics.
@@ -62,6 +64,7 @@ class LocalModel:
     train: Computation
     evaluate: Computation
     finalize: Computation
+    example_gradient: Callable[[], Computation]
     differentiate: Callable[..., Computation]
     changing: tuple[int, ...] = ()
     changing_in_evaluation: tuple[int, ...] = ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 from fedcontract import arrays
 from fedcontract.fingerprints.arrays import lent
 from fedcontract.jax import arithmetic, computation
+from fedcontract.learning.models.examples import example_type
 from fedcontract.learning.models.jax.model import JaxModel
 from fedcontract.learning.models.local import (
     BatchResult,
@@ -22,6 +24,7 @@ from fedcontract.learning.models.local import (
     check_metric_names,
 )
 from fedcontract.learning.models.weights import ModelWeights
+from fedcontract.tracing import intrinsics
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.value import unpacked
@@ -58,6 +61,7 @@ def from_jax(model: JaxModel) -> LocalModel:
         train=_counting(train, types),
         evaluate=_counting(evaluate, types),
         finalize=federated_computation(finalize, types[1]),
+        example_gradient=functools.partial(_example_gradient, model, types[0], batch_type),
         differentiate=_gradient_of,
         changing=tuple(written),
         statistics={at: jax.tree_util.keystr(paths[at]) for at in written},
@@ -92,22 +96,17 @@ def _leaf(
 
     Nothing of its own has 64 bits, which would change JAX's defaults.
     """
-    wanted = inspect.signature(model.loss_fn).parameters
     written: list[int] = []
 
     def objective(trainable: Any, fixed: Any, batch: Any, key: Any) -> tuple[Any, Any]:
-        weights = ModelWeights(trainable, fixed)
-        offered = {"key": key, "training": training, "state": model.state_of(weights)}
-        keywords = {name: value for name, value in offered.items() if name in wanted}
-        loss, metrics, state = _returned(model.loss_fn(model.params_of(weights), batch, **keywords))
+        loss, metrics, state = _called(model, ModelWeights(trainable, fixed), batch, key, training)
         means = [(name, jnp.mean(x, dtype=np.float32)) for name, x in metrics.items()]
         renewed = _new_state(model, state, fixed) if training else []
         written[:] = [at for at, new in enumerate(renewed) if new is not fixed[at]]
         return jnp.mean(loss), (collections.OrderedDict(means), [renewed[at] for at in written])
 
     def run(weights: Any, batch: Any, seed: Any) -> Any:
-        key = jax.random.wrap_key_data(jnp.stack(seed), impl="threefry2x32")
-        arguments = *weights, batch, key
+        arguments = *weights, batch, _key(seed)
         if training:
             (loss, rest), gradients = jax.value_and_grad(objective, has_aux=True)(*arguments)
         else:
@@ -118,6 +117,49 @@ def _leaf(
     run.__name__ = "train" if training else "evaluate"
     leaf: Computation = computation(run, infer_type(first), batch_type, (np.uint32, np.uint32))
     return leaf, written
+
+
+def _example_gradient(model: JaxModel, weights_type: Type, batch_type: Type) -> Computation:
+    types = weights_type, example_type(batch_type)
+
+    def example_gradient(weights: Any, example: Any, seed: Any = None) -> Any:
+        batch = arrays.map_structure(lambda x: x[None], example)
+        key = None if seed is None else _key(seed)
+
+        def loss(trainable: Any) -> Any:
+            return jnp.mean(
+                _called(model, ModelWeights(trainable, weights[1]), batch, key, True)[0]
+            )
+
+        return jax.grad(loss)(weights[0])
+
+    gradient: Computation
+    if "key" in inspect.signature(model.loss_fn).parameters:
+        leaf = computation(example_gradient, *types, (np.uint32, np.uint32))
+        gradient = federated_computation(
+            lambda w, x: leaf(w, x, _halves(intrinsics.local_seed())), *types
+        )
+    else:
+        gradient = computation(lambda weights, example: example_gradient(weights, example), *types)
+    return gradient
+
+
+def _called(
+    model: JaxModel, weights: ModelWeights, batch: Any, key: Any, training: bool
+) -> tuple[Any, Mapping[str, Any], Any]:
+    """The loss, metrics and state from `loss_fn`, which gets only the keywords that it names."""
+    wanted = inspect.signature(model.loss_fn).parameters
+    offered = {"key": key, "training": training, "state": model.state_of(weights)}
+    keywords = {name: value for name, value in offered.items() if name in wanted}
+    return _returned(model.loss_fn(model.params_of(weights), batch, **keywords))
+
+
+def _halves(seed: Any) -> tuple[Any, ...]:
+    return tuple(arrays.cast(x, np.uint32) for x in (seed, arrays.mix_seed(seed, 0)))
+
+
+def _key(halves: Any) -> Any:
+    return jax.random.wrap_key_data(jnp.stack(halves), impl="threefry2x32")
 
 
 def _gradient_of(term: Callable[..., Any], *types: Type) -> Computation:
@@ -161,8 +203,7 @@ def _counting(leaf: Computation, types: tuple[Any, ...]) -> Computation:
     """A pass as algorithms call it: with an int64 seed, and running totals."""
 
     def on_batch(weights: Any, totals: Any, batch: Any, seed: Any) -> BatchResult:
-        halves = tuple(arrays.cast(x, np.uint32) for x in (seed, arrays.mix_seed(seed, 0)))
-        loss, count, means, gradients, state = unpacked(leaf(weights, batch, halves))
+        loss, count, means, gradients, state = unpacked(leaf(weights, batch, _halves(seed)))
         sums, seen = unpacked(totals)
         count = arrays.cast(count, np.int64)
         sums = arrays.map_structure(lambda total, mean: total + mean * count, sums, means)

@@ -10,18 +10,20 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from fedcontract.learning.models import normalization
+from fedcontract.learning.models import examples, normalization
 from fedcontract.learning.models.keras import checks, compiling, counting, state
 from fedcontract.learning.models.keras.model import KerasModel
 from fedcontract.learning.models.keras.settings import settings_of
 from fedcontract.learning.models.local import BatchResult, LocalModel
 from fedcontract.learning.models.tensorflow import passes
+from fedcontract.learning.models.tensorflow.interfaces import split_batch
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.tensorflow import computation
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.value import unpacked
 from fedcontract.types import containers
+from fedcontract.types.parts import in_containers, part_types
 from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import infer_type
 
@@ -76,8 +78,15 @@ def from_keras(wrapper: KerasModel) -> LocalModel:
     weights = ModelWeights(trainable, passes.values_of(variables.non_trainable))
     loss_scale = compiling.loss_scale(model)
     fields = passes.traced_passes(run, weights, first, wrapper.batch_type, loss_scale)
+    trace_example_gradient = fields.pop("example_gradient")
+
+    def example_gradient() -> Any:
+        _check_for_examples(wrapper, [variables.non_trainable[at] for at in changing[True]])
+        return trace_example_gradient()
+
     return LocalModel(
         **fields,
+        example_gradient=example_gradient,
         report=federated_computation(report, infer_type(first)) if first[len(totals) :] else None,
         finalize=computation(finalize, infer_type(totals)),
         changing=changing[True],
@@ -89,6 +98,20 @@ def from_keras(wrapper: KerasModel) -> LocalModel:
         cannot_train=checks.why_not_trained(variables.trainable),
         cannot_evaluate=_why_not_evaluated(model),
     )
+
+
+def _check_for_examples(wrapper: KerasModel, written: list[keras.Variable]) -> None:
+    """Refuse what would mean something else in a batch of one. Training changes the `written`."""
+    model, batch = wrapper.keras_model, wrapper.batch_type
+    for layer in state.layers_in(model):
+        is_batch_norm = isinstance(layer, keras.layers.BatchNormalization)
+        is_mixing = is_batch_norm and any(x is layer.moving_mean for x in written)
+        if is_mixing or (isinstance(layer, keras.layers.RNN) and layer.stateful):
+            examples.refuse_layer(layer, layer.name)
+    has_weights = split_batch(in_containers(batch, part_types(batch)))[2] is not None
+    for loss in keras.tree.flatten(model.loss) if has_weights else ():
+        if getattr(loss, "reduction", None) == "mean_with_sample_weight":
+            examples.refuse_weighted_mean(loss.name, "sum_over_batch_size")
 
 
 def _why_not_evaluated(model: keras.Model) -> str:

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from fedcontract import arrays
 from fedcontract.fingerprints.arrays import lent
+from fedcontract.learning.models.examples import example_type
 from fedcontract.learning.models.local import BatchResult
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.learning.optimizers.loss_scale import LossScale
@@ -88,12 +89,24 @@ def traced_passes(
         training = _until_finite(computation(train_scaled, *types, np.float32))
     else:
         training = computation(train, *types)
+
+    def example_gradient(weights: Any, example: Any) -> Any:
+        batch = containers.map_structure(lambda x: tf.expand_dims(x, 0), example)
+        start = containers.map_structure(tf.constant, totals)
+        seed = tf.random.uniform([], 0, 2**62, tf.int64)  # The runtime gives each record its own.
+        if is_mixed:
+            return training(weights, start, batch, seed, loss_scale.first_state()[0]).gradients
+        return train(weights, start, batch, seed).gradients
+
     return {
         "initial_weights": weights,
         "batch_type": batch_type,
         "zero_totals": totals,
         "train": training,
         "evaluate": evaluation,
+        "example_gradient": lambda: computation(
+            example_gradient, types[0], example_type(batch_type)
+        ),
         "differentiate": _gradient_of,
         "idle": tuple(idle),
         "loss_scale": loss_scale if is_mixed else None,

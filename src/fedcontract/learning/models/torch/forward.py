@@ -27,14 +27,15 @@ class Outcome(NamedTuple):
     """What a pass gives.
 
     `objective` is what is minimised, and `loss` its mean over the `rows`. `measures` has a sum and
-    a count for each metric. `renewed` has the new values of the weights that the pass wrote to, and
-    `changes` what it did to Python objects.
+    a count for each metric. `losses` are the calls of PyTorch's own losses. `renewed` has the new
+    values of the weights that the pass wrote to, and `changes` what it did to Python objects.
     """
 
     objective: torch.Tensor
     loss: torch.Tensor
     rows: torch.Tensor
     measures: list[tuple[torch.Tensor, torch.Tensor]]
+    losses: list[LossCall]
     renewed: dict[Weight, torch.Tensor]
     changes: list[Change]
 
@@ -74,7 +75,7 @@ def run_forward(
         original.restore()
 
 
-def _compute(model: TorchModel, batch: Any, watch: Watch) -> tuple[Any, Any, Any, Any]:
+def _compute(model: TorchModel, batch: Any, watch: Watch) -> tuple[Any, Any, Any, Any, Any]:
     tensors = [x.requires_grad_(False) for x in containers.flatten(batch)]
     output, y = batches.output_and_labels(model.module, batch)
     rows = tensors[0].new_full((), batches.count_examples(tensors[0], y), dtype=torch.int64)
@@ -93,7 +94,7 @@ def _compute(model: TorchModel, batch: Any, watch: Watch) -> tuple[Any, Any, Any
             metrics.measured(name, metric, output, y, losses, rows)
             for name, metric in model.metrics.items()
         ]
-        return objective, loss / rows if is_sum else loss, rows, measures
+        return objective, loss / rows if is_sum else loss, rows, measures, losses
 
 
 def _is_sum(loss: Any, objective: torch.Tensor, calls: Sequence[LossCall]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from fedcontract import arrays
 from fedcontract.ir import files
 from fedcontract.learning.models.local import BatchResult, LocalModel
+from fedcontract.learning.models.torch.examples import trace_example_gradient
 from fedcontract.learning.models.torch.forward import run_forward
 from fedcontract.learning.models.torch.model import TorchModel
 from fedcontract.learning.models.torch.python_state import Change
@@ -86,6 +88,7 @@ def from_torch(model: TorchModel) -> LocalModel:
         train=train,
         evaluate=evaluate,
         finalize=federated_computation(finalize, types[1]),
+        example_gradient=functools.partial(trace_example_gradient, model, layout, types[0]),
         differentiate=_gradient_of,
         changing=changing,
         changing_in_evaluation=tuple(sorted(in_evaluation.written)),

@@ -1,4 +1,4 @@
-"""Letting go of a large module that a `model_fn` built. Only an eager run needs it again."""
+"""Letting go of a large module that a `model_fn` built. Few things need it again."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from fedcontract.tracing.computation import Computation
 
 
 def without_module(model: LocalModel, build: Callable[[], LocalModel]) -> LocalModel:
-    """The same model, which keeps no module until its first eager run calls `build` for one."""
+    """The same model, which keeps no module until an eager run or a new trace needs one."""
     built = functools.cache(build)
 
     def detached(name: str) -> Computation:
@@ -22,7 +22,12 @@ def without_module(model: LocalModel, build: Callable[[], LocalModel]) -> LocalM
 
         return Computation(attrs.evolve(_leaf_of(model, name), function=None, retrace=retrace))
 
-    return attrs.evolve(model, train=detached("train"), evaluate=detached("evaluate"))
+    return attrs.evolve(
+        model,
+        train=detached("train"),
+        evaluate=detached("evaluate"),
+        example_gradient=lambda: built().example_gradient(),
+    )
 
 
 def _leaf_of(model: LocalModel, name: str) -> TorchLeaf:

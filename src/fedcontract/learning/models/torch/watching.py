@@ -96,6 +96,12 @@ def is_classifying(call: LossCall) -> bool:
     return call.function in _CLASSIFYING
 
 
+def divides_by_weights(call: LossCall) -> bool:
+    """Whether a loss is a mean in which each label counts for its class's weight."""
+    is_weighted = call.function in _IGNORING and call.arguments["weight"] is not None
+    return is_weighted and call.arguments["reduction"] == "mean"
+
+
 def _by_name(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()

@@ -1,0 +1,57 @@
+"""The gradient of a PyTorch model on one example."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedcontract.learning.models import examples
+from fedcontract.learning.models.torch.forward import run_forward
+from fedcontract.learning.models.torch.model import TorchModel
+from fedcontract.learning.models.torch.watching import LossCall, divides_by_weights
+from fedcontract.learning.models.torch_layout import Layout
+from fedcontract.torch import computation, gradients
+from fedcontract.tracing.computation import Computation
+from fedcontract.types import containers
+from fedcontract.types.algebra import Type
+
+
+def trace_example_gradient(model: TorchModel, layout: Layout, weights_type: Type) -> Computation:
+    """The leaf from weights and an example to gradients. Dropout draws from the leaf's own seed."""
+
+    def example_gradient(weights: Any, example: Any) -> Any:
+        trainable, others = map(list, weights)
+        stand_ins = dict(zip(layout.trainable + layout.others, trainable + others, strict=False))
+        batch = containers.map_structure(lambda x: x.detach().unsqueeze(0), example)
+        outcome = run_forward(model, stand_ins, batch, training=True)
+        _check_losses(outcome.losses)
+        return gradients(
+            outcome.objective, [x if x.requires_grad else x.detach() for x in trainable]
+        )
+
+    # Only a call shows a layer's mode, since a module's own `train` may keep it in evaluation.
+    with contextlib.ExitStack() as hooks:
+        for name, layer in model.module.named_modules():
+            if isinstance(layer, _BatchNorm):
+                hooks.enter_context(
+                    layer.register_forward_pre_hook(functools.partial(_check, name))
+                )
+        leaf: Computation = computation(
+            example_gradient, weights_type, examples.example_type(model.input_spec)
+        )
+    return leaf
+
+
+def _check(name: str, layer: nn.Module, _: Any) -> None:
+    if layer.training or layer.running_mean is None:
+        examples.refuse_layer(layer, name)
+
+
+def _check_losses(calls: list[LossCall]) -> None:
+    for call in filter(divides_by_weights, calls):
+        if call.arguments["target"].numel() == 1:
+            examples.refuse_weighted_mean(call.function.__name__, "sum")
