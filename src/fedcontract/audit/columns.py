@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from fedcontract.compiler.plan import Block, Fold, Plan, Slot, Stack, Step, Transform
+from fedcontract.compiler.plan import (
+    Block,
+    Fold,
+    Loop,
+    Plan,
+    RecordSum,
+    Slot,
+    Stack,
+    Step,
+    Transform,
+)
 from fedcontract.ir.leaves import Leaf
 from fedcontract.types.algebra import SequenceType, StructType, Type
 from fedcontract.types.parts import part_types, parts_by_path
@@ -38,7 +48,7 @@ def columns_read(plan: Plan) -> tuple[str, ...]:
 
 def _used_whole(step: Step) -> Sequence[Slot]:
     match step.op:
-        case Fold(body) | Transform(body):
+        case Fold(body) | Transform(body) | RecordSum(body):
             return (*step.inputs[1:], *body.results)
         case Stack():
             return ()
@@ -50,7 +60,7 @@ def _used_whole(step: Step) -> Sequence[Slot]:
 
 def _opened_as(step: Step) -> Sequence[Slot]:
     """For a step that takes a sequence apart, the slot that each of its columns goes to."""
-    if isinstance(step.op, Fold | Transform):
+    if isinstance(step.op, Loop):
         (element,) = step.inputs[0].type.children()
         return step.op.body.parameters[1 : 1 + len(part_types(element))]
     return step.outputs if isinstance(step.op, Stack) else ()

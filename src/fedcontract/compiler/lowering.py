@@ -18,6 +18,8 @@ from fedcontract.compiler.plan import (
     Kind,
     Label,
     Noise,
+    RecordSum,
+    SiteSlots,
     Slot,
     Stack,
     Transform,
@@ -29,6 +31,8 @@ from fedcontract.ir import secure, sums
 from fedcontract.ir.arithmetic import extremes
 from fedcontract.ir.intrinsics import KEY_OUT_OF_RANGE, SEED, mean_dtype
 from fedcontract.ir.leaves import Leaf
+from fedcontract.ir.mechanism import Mechanism
+from fedcontract.ir.noise import KEY_BYTES
 from fedcontract.ir.walk import Closure, Site
 from fedcontract.types.algebra import CLIENTS, FederatedType, SequenceType, TensorType, Type
 from fedcontract.types.dtypes import dtype_name
@@ -45,6 +49,9 @@ class Lowering(Recorder):
         (self.seed,) = self.slots([SEED])
         (self.client_seeds,) = self.slots([SEED], at_clients=True)
         self.labels: list[Label] = []
+        # The slots of the clients (True) and of the server, once they take a record sum.
+        self.sites: dict[bool, SiteSlots] = {}
+        self._maps: dict[Slot, tuple[Site, Closure, Slot]] = {}
 
     def _intrinsic(self, site: Site, name: str, result: Type, inputs: Sequence[Any]) -> Any:
         """Lower an intrinsic, and keep the names of its fields and function, which slots lack."""
@@ -211,7 +218,35 @@ class Lowering(Recorder):
             return parts_of(self.call(self.within(site, index), function, assemble(element, parts)))
 
         body = self.block([SEED, *part_types(element)], convert)
-        return self.record(site.origin, Transform(body), [sequence], [result])[0]
+        (mapped,) = self.record(site.origin, Transform(body), [sequence], [result])
+        self._maps[mapped] = site, function, sequence
+        return mapped
+
+    def sequence_record_sum(
+        self, site: Site, result: Type, sequence: Slot, function: Closure, *numbers: float
+    ) -> Any:
+        # The maps that made the records become part of the function, and so fail as it does.
+        chain = [(site, function)]
+        while sequence in self._maps and sequence.at_clients == self.at_clients:
+            self.absorbed.add(sequence)
+            there, earlier, sequence = self._maps[sequence]
+            chain.insert(0, (there, earlier))
+        (element,) = sequence.type.children()
+
+        def share(seed: Slot, *parts: Slot) -> list[Slot]:
+            return parts_of(self.call_in_turn(chain, seed, assemble(element, parts)))
+
+        if self.at_clients not in self.sites:
+            types = TensorType(np.uint8, [KEY_BYTES]), TensorType(np.int64)
+            self.sites[self.at_clients] = SiteSlots(*self.slots(types))
+        own, body = self.sites[self.at_clients], self.block([SEED, *part_types(element)], share)
+        op = RecordSum(body, Mechanism.of(numbers), site.path)
+        inputs = sequence, own.key, own.min_records, *site.turns
+        return assemble(result, self.record(site.origin, op, inputs, part_types(result)))
+
+    def sequence_range(self, site: Site, result: Type, count: float) -> Slot:
+        rows = self.constant(site, np.arange(int(count), dtype=np.int32))
+        return self.record(site.origin, Unstack(), [rows], [result])[0]
 
     def sequence_reduce(
         self, site: Site, result: Type, sequence: Slot, zero: Any, step: Closure

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fedcontract.compiler import mapping
 from fedcontract.compiler.plan import (
     Block,
     Collect,
@@ -15,6 +16,7 @@ from fedcontract.compiler.plan import (
     IsMasked,
     Join,
     Noise,
+    RecordSum,
     Slot,
     Split,
     Stack,
@@ -23,7 +25,7 @@ from fedcontract.compiler.plan import (
     Unstack,
     Which,
 )
-from fedcontract.ir import noise
+from fedcontract.ir import noise, records
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.failures import blaming
 from fedcontract.ir.leaves import Leaf
@@ -115,6 +117,15 @@ class EagerMachine(Machine):
                 return [np.stack(inputs)]
             case Split(count):
                 return [inputs[0][row, ...] for row in range(count)]
+            case RecordSum(body, mechanism, path) as op:
+                sequence, key, min_records, *turns = inputs
+                one_by_one = records.OneByOne(lambda *record: self.run(body, record, values))
+                function = mapping.in_groups(op, values, self.run_step) or one_by_one
+                tensors = [tensor_types(slot.type)[0] for slot in step.outputs]
+                own_key = records.sum_key(key, path, turns)
+                return records.record_sum(
+                    sequence, function, tensors, mechanism, own_key, int(min_records)
+                )
         return super().run_step(step, inputs, values)
 
     def constant(self, array: Array) -> Array:

@@ -15,6 +15,7 @@ import attrs
 
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
+from fedcontract.ir.mechanism import Mechanism
 from fedcontract.ir.nodes import Constant
 from fedcontract.ir.printer import show_arithmetic, show_constant
 from fedcontract.ir.walk import Origin
@@ -53,6 +54,18 @@ class Transform:
     """Maps each element of its input sequence to `body(index, *element)`."""
 
     body: Block
+
+
+@attrs.frozen(eq=False)
+class RecordSum:
+    """The sum of `body(seed, *record)` over a sequence, as `ir.records` defines it.
+
+    Its inputs are the sequence, the two `SiteSlots`, and the `turns` of the site where it runs.
+    """
+
+    body: Block
+    mechanism: Mechanism
+    path: tuple[int, ...]
 
 
 @attrs.frozen
@@ -99,9 +112,10 @@ class IsMasked:
     """Whether the executor hides the terms of secure sums from the server."""
 
 
+Loop = Fold | Transform | RecordSum
 ServerOp = Collect | Which | Noise | IsMasked
 # A leaf's inputs are the parts of its argument, and then a seed if it is random.
-Op = Constant | Arithmetic | Leaf | Fold | Transform | Unstack | Stack | Join | Split | ServerOp
+Op = Constant | Arithmetic | Leaf | Loop | Unstack | Stack | Join | Split | ServerOp
 
 
 @attrs.frozen(eq=False)
@@ -116,7 +130,7 @@ class Step:
     @property
     def reads(self) -> tuple[Slot, ...]:
         """The inputs, and the outer slots that a body uses."""
-        if isinstance(self.op, Fold | Transform):
+        if isinstance(self.op, Loop):
             return (*self.inputs, *self.op.body.free)
         return self.inputs
 
@@ -142,20 +156,25 @@ class Block:
         return frozenset(step.op.kind for step in self.all_steps() if isinstance(step.op, Leaf))
 
     @functools.cached_property
+    def sums_records(self) -> bool:
+        """Whether there is a record sum among `all_steps`."""
+        return any(isinstance(step.op, RecordSum) for step in self.all_steps())
+
+    @functools.cached_property
     def last_uses(self) -> tuple[tuple[Slot, ...], ...]:
         """For each step, the slots that it reads or writes and that nothing needs after it."""
         return last_uses([(*step.reads, *step.outputs) for step in self.steps], self.results)
 
     def __getstate__(self) -> dict[str, Any]:
         # Workers know code by its pickle, which must not depend on what has been cached so far.
-        names = "parameters", "steps", "results", "free", "leaf_kinds", "last_uses"
-        return {name: getattr(self, name) for name in names}
+        cached = "free", "leaf_kinds", "sums_records", "last_uses"
+        return {name: getattr(self, name) for name in ("parameters", "steps", "results", *cached)}
 
     def all_steps(self) -> Iterator[Step]:
         """The steps, with those of nested bodies."""
         for step in self.steps:
             yield step
-            if isinstance(step.op, Fold | Transform):
+            if isinstance(step.op, Loop):
                 yield from step.op.body.all_steps()
             if isinstance(step.op, Fold) and step.op.widen and step.op.narrow:
                 yield from (*step.op.widen.steps, *step.op.narrow.steps)
@@ -258,6 +277,14 @@ class ClientState:
     result_positions: range
 
 
+@attrs.frozen
+class SiteSlots:
+    """What the place that runs a record sum supplies itself. No other step reads these slots."""
+
+    key: Slot
+    min_records: Slot
+
+
 @attrs.frozen(eq=False)
 class Label:
     """A value's slots, with its type's field names and the name of the function that made it.
@@ -277,6 +304,7 @@ class Plan:
 
     Before it starts, an executor fills `parameters` with the parts of the argument, `seed` with the
     call's seed, and `client_seeds`, if there is such a slot, with the seed of each client's id.
+    If the clients or the server take record sums, it also fills `site` or `server_site`.
 
     `secrets` has the salt of each random leaf's seed, and the results of `federated_secret_seeds`.
     A deployed client does not compute those among its steps, but draws them itself.
@@ -287,6 +315,8 @@ class Plan:
     parameters: tuple[Slot, ...]
     seed: Slot
     client_seeds: Slot | None
+    site: SiteSlots | None
+    server_site: SiteSlots | None
     secrets: frozenset[Slot]
     schedule: tuple[Block | Exchange, ...]
     results: tuple[Slot, ...]
@@ -390,6 +420,8 @@ def _steps(steps: Iterable[Step]) -> Iterator[str]:
                 text = show_constant(step.op)
             case Arithmetic():
                 text = show_arithmetic(step.op, [str(slot) for slot in step.inputs])
+            case RecordSum(_, mechanism):
+                text = f"record_sum({step.inputs[0]}) {mechanism}".strip()
             case Leaf():
                 text = f"{step.op.kind} {step.op.name}({_names(step.inputs)})"
             case _:
@@ -397,7 +429,7 @@ def _steps(steps: Iterable[Step]) -> Iterator[str]:
         yield f"{_typed(step.outputs)} = {text}"
         if isinstance(step.op, Fold) and step.op.widen:
             yield from _block("widen", step.op.widen)
-        if isinstance(step.op, Fold | Transform):
+        if isinstance(step.op, Loop):
             yield from _block("each", step.op.body)
         if isinstance(step.op, Fold) and step.op.narrow:
             yield from _block("narrow", step.op.narrow)

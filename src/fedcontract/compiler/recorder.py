@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any, TypeVar
 
 from fedcontract.compiler import plan
-from fedcontract.compiler.plan import Aggregate, Block, Fold, Slot, Step, Transform
+from fedcontract.compiler.plan import Aggregate, Block, Loop, Slot, Step
 from fedcontract.ir.arithmetic import Arithmetic
+from fedcontract.ir.intrinsics import SEED
 from fedcontract.ir.leaves import Leaf
 from fedcontract.ir.nodes import MAX_NODES, Constant
 from fedcontract.ir.walk import Origin, Site, Walker
@@ -23,16 +24,22 @@ def has_effects(item: Step | Aggregate) -> bool:
     """Whether a step or aggregate runs a leaf that may print or assert."""
     if isinstance(item, Aggregate):
         return any(map(has_effects, (*item.accumulate.steps, *item.merge.steps)))
-    if isinstance(item.op, Fold | Transform):
+    if isinstance(item.op, Loop):
         return any(map(has_effects, item.op.body.steps))
     return isinstance(item.op, Leaf) and item.op.has_effects
 
 
-def live(items: Sequence[Item], results: Iterable[Slot]) -> list[Item]:
-    """The steps and aggregates that the results or an effect depend on, in order."""
+def live(
+    items: Sequence[Item], results: Iterable[Slot], absorbed: Set[Slot] = frozenset()
+) -> list[Item]:
+    """The steps and aggregates that the results or an effect depend on, in order.
+
+    The map that makes an `absorbed` sequence has its effects inside a record sum.
+    """
     needed, kept = set(results), []
     for item in reversed(items):
-        if not needed.isdisjoint(item.outputs) or has_effects(item):
+        outputs = item.outputs
+        if not needed.isdisjoint(outputs) or (has_effects(item) and absorbed.isdisjoint(outputs)):
             needed.update(item.reads)
             kept.append(item)
     return kept[::-1]
@@ -45,6 +52,7 @@ class Recorder(Walker):
         self.items: list[Step | Aggregate] = []
         self.at_clients = False
         self.secrets: set[Slot] = set()
+        self.absorbed: set[Slot] = set()
         self._numbers = itertools.count()
 
     def slots(self, types: Iterable[Type], *, at_clients: bool | None = None) -> tuple[Slot, ...]:
@@ -77,7 +85,9 @@ class Recorder(Walker):
         outer, self.items = self.items, []
         parameters = self.slots(types)
         results = tuple(body(*parameters))
-        steps = [step for step in live(self.items, results) if isinstance(step, Step)]
+        steps = [
+            step for step in live(self.items, results, self.absorbed) if isinstance(step, Step)
+        ]
         self.items = outer
         return Block(parameters, tuple(steps), results)
 
@@ -96,10 +106,13 @@ class Recorder(Walker):
 
     def leaf(self, site: Site, leaf: Leaf, parts: Sequence[Any]) -> Sequence[Slot]:
         if leaf.is_random:
-            self.secrets.add(salt := self.constant(site, site.salt))
-            parts = [*parts, self.apply(site, "mix_seed", site.seed, salt)]
+            parts = [*parts, self.local_seed(site, SEED)]
         return self.record(site.origin, leaf, parts, part_types(leaf.type_signature.result))
+
+    def local_seed(self, site: Site, result: Type) -> Slot:
+        self.secrets.add(salt := self.constant(site, site.salt))
+        return self.apply(site, "mix_seed", site.seed, salt)
 
     def within(self, site: Site, salt: Slot) -> Site:
         """The site of a local function, with a seed of its own for one client or element."""
-        return site.locally(self.apply(site, "mix_seed", site.seed, salt))
+        return site.locally(self.apply(site, "mix_seed", site.seed, salt), salt)

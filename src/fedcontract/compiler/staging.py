@@ -57,7 +57,7 @@ def _compile(body: nodes.Body) -> Plan:
     site = Site(lowering.seed)
     results = tuple(parts_of(lowering.call(site, Closure(body), assemble(parameter, parameters))))
     _log.debug("inline and lower: %s has %d steps", body.name, len(lowering.items))
-    items = live(lowering.items, results)
+    items = live(lowering.items, results, lowering.absorbed)
     _log.debug("drop dead code: %s has %d steps", body.name, len(items))
     needs_ids = any(lowering.client_seeds in item.reads for item in items)
     state = exchanges.client_state(signature, parameters, results)
@@ -69,6 +69,8 @@ def _compile(body: nodes.Body) -> Plan:
         parameters=parameters,
         seed=lowering.seed,
         client_seeds=lowering.client_seeds if needs_ids else None,
+        site=lowering.sites.get(True),
+        server_site=lowering.sites.get(False),
         secrets=frozenset(lowering.secrets),
         schedule=exchanges.schedule(phases, parameters, results, state, lowering.client_seeds),
         results=results,

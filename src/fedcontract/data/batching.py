@@ -10,7 +10,7 @@ import numpy as np
 
 from fedcontract.types import containers
 from fedcontract.types.algebra import TensorType, to_type
-from fedcontract.types.parts import Array, Batches, Rows
+from fedcontract.types.parts import Array, Batches, Examples, Rows
 from fedcontract.types.pytorch import from_tensor, is_torch, is_torch_tensor, tensors_in
 from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import to_array
@@ -95,10 +95,9 @@ def row_count(arrays: Any, name: str = "The arrays") -> int:
     return int(shapes[0][0])
 
 
-def rows_of(arrays: Any) -> list[Any]:
-    """Each example of containers of arrays, in containers like them."""
-    rows = range(row_count(arrays))
-    return [containers.map_structure(operator.itemgetter(row), arrays) for row in rows]
+def rows_of(arrays: Any) -> Examples:
+    """Each example of containers of arrays, in containers like them. Nothing is copied."""
+    return Examples(arrays, row_count(arrays))
 
 
 def to_columns(arrays: Any) -> Any:

@@ -12,10 +12,9 @@ from fedcontract.compiler.plan import (
     Block,
     ClientStage,
     Exchange,
-    Fold,
+    Loop,
     Plan,
     Slot,
-    Transform,
     distinct,
 )
 from fedcontract.deploy import federation_pb2 as pb
@@ -126,7 +125,7 @@ def _without(slots: frozenset[Slot], block: Block) -> Block:
     """The block without the steps that compute these slots, which become its free slots."""
     steps = [
         attrs.evolve(step, op=attrs.evolve(step.op, body=_without(slots, step.op.body)))
-        if isinstance(step.op, Fold | Transform)
+        if isinstance(step.op, Loop)
         else step
         for step in block.steps
         if slots.isdisjoint(step.outputs)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any
 
 import attrs
+import numpy as np
 
 from fedcontract.audit import admission
 from fedcontract.audit.policy import Policy
@@ -32,6 +33,7 @@ from fedcontract.executors.arguments import Cohort, from_python
 from fedcontract.executors.stages import StageWork
 from fedcontract.fingerprints.arrays import sealed_if_large
 from fedcontract.ir import seeds
+from fedcontract.ir.noise import KEY_BYTES
 from fedcontract.python import generators
 from fedcontract.types.algebra import StructType, Type
 from fedcontract.types.parts import Array, Elements, PerClient, parts_of
@@ -240,6 +242,9 @@ class Participant:
         """
         drawn = {plan.seed, *plan.secrets.intersection(stage.inputs).difference(values)}
         values = values | {slot: _secret_seed() for slot in drawn}
+        if plan.site is not None:
+            values[plan.site.key] = np.frombuffer(secrets.token_bytes(KEY_BYTES), np.uint8)
+            values[plan.site.min_records] = np.asarray(_MIN_RECORDS, np.int64)
         broadcasts = [values[slot] for slot in stage.broadcasts]
         inputs = [PerClient([values[slot]]) for slot in stage.inputs]
         with generators.in_secret():
@@ -261,6 +266,9 @@ class Participant:
             )
             buffers += encoded.buffers
         return Payload(buffers)
+
+
+_MIN_RECORDS = 3
 
 
 def _secret_seed() -> Array:

@@ -9,7 +9,7 @@ import attrs
 
 from fedcontract.compiler.disclosure.clipping import Clipping
 from fedcontract.compiler.disclosure.crossings import Crossing, Way, grouped
-from fedcontract.compiler.plan import Fold, Step, Transform
+from fedcontract.compiler.plan import Loop, Step
 from fedcontract.display.text import counted, total_size
 from fedcontract.ir.intrinsics import RULES
 from fedcontract.ir.nodes import Constant
@@ -110,7 +110,7 @@ def work(steps: Iterable[Step]) -> Card:
 
 def _count(steps: Iterable[Step]) -> int:
     return sum(
-        1 + (_count(step.op.body.steps) if isinstance(step.op, Fold | Transform) else 0)
+        1 + (_count(step.op.body.steps) if isinstance(step.op, Loop) else 0)
         for step in steps
         if not isinstance(step.op, Constant)
     )
@@ -132,7 +132,7 @@ def _function_name(path: Sequence[str]) -> str:
 
 
 def _loop_name(step: Step) -> str | None:
-    if not isinstance(step.op, Fold | Transform):
+    if not isinstance(step.op, Loop):
         return None
     depth = len(step.origin.names)
     inner = (name for x in step.op.body.steps for name in x.origin.names[depth : depth + 1])

@@ -16,6 +16,7 @@ from fedcontract.executors.remote import Remote, Roster, roster_covered_by
 from fedcontract.fingerprints.arrays import is_shared
 from fedcontract.fusion.backend import backends
 from fedcontract.ir.failures import ClientError, ClientTypeError, blaming
+from fedcontract.ir.intrinsics import sequence_stack
 from fedcontract.ir.walk import Origin
 from fedcontract.types import containers
 from fedcontract.types.algebra import FederatedType, SequenceType, StructType, TensorType, Type
@@ -24,7 +25,9 @@ from fedcontract.types.parts import (
     Array,
     Batches,
     Elements,
+    Examples,
     Listed,
+    Records,
     Rows,
     aligned_copy,
     assemble,
@@ -218,6 +221,11 @@ def _elements(value: Any, expected: SequenceType, path: str) -> Elements:
             if columns[position].dtype != tensor.dtype:
                 columns[position] = to_batch(columns[position], tensor, _where(path))
         return Rows(columns, value.rows.order, value.rows.bounds, value.rows.batch_size)
+    if isinstance(value, Examples):
+        with contextlib.suppress(TypeError):  # Row by row, the message is about one example.
+            whole = sequence_stack("sequence_stack", expected)
+            columns = parts_of(from_python(value.arrays, whole, Cohort(), path, to_batch))
+            return Records(columns, value.count)
     if isinstance(value, LazySequence):
         order = column_order(expected, value.element_spec, _where(path))
         return LazyElements(value, list(zip(order, _column_types(expected), strict=True)))

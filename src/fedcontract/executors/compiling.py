@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 from fedcontract.compiler.machine import ServerMachine
 from fedcontract.compiler.plan import Block, ClientStage, Collect, Plan, Slot, Which
@@ -17,7 +18,7 @@ from fedcontract.executors.remote import terms_of
 from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.executors.turnout import KeepsTurnout, RoundInvocation, Turnout
 from fedcontract.fingerprints.arrays import check_unchanged, sealed_if_large
-from fedcontract.ir import seeds
+from fedcontract.ir import records, seeds
 from fedcontract.ir.failures import ClientError
 from fedcontract.types.parts import PerClient, assemble, parts_of, varying_parts
 
@@ -63,6 +64,7 @@ class CompilingExecutor(InProcessExecutor, KeepsTurnout):
             first[slot] = sealed_if_large(first[slot])
         if plan.client_seeds is not None:
             first[plan.client_seeds] = PerClient([seeds.from_text(client) for client in invited])
+        first |= _site_values(plan, invocation)
         parts = turnout.run(lambda: self._walk(plan, invocation, dict(first), turnout))
         if len(turnout.left) == len(invited):
             return parts
@@ -111,6 +113,19 @@ class CompilingExecutor(InProcessExecutor, KeepsTurnout):
                 f"{type(result).__name__}. Return work.merge(...) of the chunks' results."
             )
         return result
+
+
+def _site_values(plan: Plan, invocation: Invocation) -> dict[Slot, Any]:
+    """The keys and the rule for record sums. A deployed site never gets these, and has its own."""
+    values: dict[Slot, Any] = {}
+    key, clients = invocation.noise_key, invocation.client_ids
+    min_records = np.asarray(invocation.min_records, np.int64)
+    if site := plan.site:
+        values[site.key] = PerClient([records.site_key(key, client) for client in clients])
+        values[site.min_records] = PerClient([min_records] * len(clients))
+    if site := plan.server_site:
+        values |= {site.key: records.site_key(key, None), site.min_records: min_records}
+    return values
 
 
 def _without_the_failed(

@@ -40,7 +40,10 @@ class ExecutionContext(Context):
     ops give the same numbers for the same series of calls; without one, they never repeat.
 
     No seed repeats `federated_noise`, whose key comes from the operating system for each call. A
-    `noise_key` makes it repeat, for experiments, and then no privacy holds.
+    `noise_key` makes it repeat, for experiments, and then no privacy holds. The same goes for the
+    sampling and the noise of record sums.
+
+    With `min_records`, simulated clients withhold small cells of record sums as deployed sites do.
     """
 
     def __init__(
@@ -50,6 +53,7 @@ class ExecutionContext(Context):
         default_num_clients: int = 0,
         seed: int | None = None,
         noise_key: NoiseKey | None = None,
+        min_records: int = 1,
     ) -> None:
         if not isinstance(executor, Executor):
             raise type_error(f"Expected an Executor but got {executor!r:.100}.")
@@ -58,19 +62,26 @@ class ExecutionContext(Context):
                 f"default_num_clients cannot be negative, but is {default_num_clients}."
             )
         self.executor = executor
+        self.min_records = _checked_min_records(min_records)
         self.default_num_clients = default_num_clients
         self._fixed_key: bytes | None = None
         self._start(seed, noise_key)
 
     def derive(
-        self, *, seed: int | None = None, noise_key: NoiseKey | None = None
+        self,
+        *,
+        seed: int | None = None,
+        noise_key: NoiseKey | None = None,
+        min_records: int | None = None,
     ) -> ExecutionContext:
         """A context on the same executor, with another seed, that counts its calls from zero.
 
-        Without a `noise_key` it keeps this context's, if there is one.
+        Without a `noise_key` or `min_records` it keeps this context's.
         """
         derived = copy.copy(self)
         derived._start(seed, noise_key)
+        if min_records is not None:
+            derived.min_records = _checked_min_records(min_records)
         return derived
 
     @property
@@ -152,9 +163,9 @@ class ExecutionContext(Context):
         fields = body, cohort.ids(), seed, self._noise_key(call)
         # Any other executor may copy its invocation, and would then record failures in the copy.
         if turnout is not None and isinstance(executor, KeepsTurnout):
-            invocation: Invocation = RoundInvocation(*fields, turnout)
+            invocation: Invocation = RoundInvocation(*fields, turnout, min_records=self.min_records)
         else:
-            invocation = Invocation(*fields)
+            invocation = Invocation(*fields, min_records=self.min_records)
         result = executor.create_call(executor.create_value(invocation, signature), embedded)
         with section("copy results"):
             return to_python(result.compute(), signature.result, cohort)
@@ -179,6 +190,12 @@ class ExecutionContext(Context):
 def set_default_executor(executor: Executor) -> None:
     """Run computations on this executor from now on, in every thread."""
     set_default_context(ExecutionContext(executor))
+
+
+def _checked_min_records(count: int) -> int:
+    if operator.index(count) < 1:
+        raise ValueError(f"min_records must be at least 1, but is {count}.")
+    return operator.index(count)
 
 
 def _hashed(key: NoiseKey) -> bytes:

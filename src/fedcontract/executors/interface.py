@@ -23,12 +23,14 @@ class Invocation:
     """A computation as an executor is given it: with the clients and the seed of one call.
 
     `noise_key` is the call's secret. It must stay at the server, and be neither logged nor stored.
+    `min_records` is the rule for small cells that simulated clients apply to their record sums.
     """
 
     body: nodes.Body
     client_ids: Sequence[str]
     seed: Array
     noise_key: bytes = attrs.field(repr=False)
+    min_records: int = attrs.field(default=1, kw_only=True)
 
 
 @attrs.frozen(eq=False)

@@ -11,7 +11,7 @@ from fedcontract.ir.walk import Origin
 from fedcontract.types.algebra import FunctionType, Type
 from fedcontract.types.dtypes import kind_of
 from fedcontract.types.mismatch import fields_by_path
-from fedcontract.types.parts import Listed, Rows, parts_of
+from fedcontract.types.parts import Listed, Records, Rows, parts_of
 
 Result = TypeVar("Result")
 
@@ -33,7 +33,7 @@ class NanError(ComputationError):
 
 def holds_nan(value: Any) -> bool:
     """Whether a value has a NaN. A dataset is not read to find out."""
-    if isinstance(value, tuple | list | Listed | Rows):
+    if isinstance(value, tuple | list | Listed | Records | Rows):
         return any(map(holds_nan, value))
     is_number = isinstance(value, np.ndarray | np.generic) and kind_of(value.dtype) in "fc"
     return is_number and bool(np.isnan(value).any())

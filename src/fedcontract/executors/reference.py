@@ -5,18 +5,20 @@ from __future__ import annotations
 import bdb
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from fedcontract.executors.interface import InProcessExecutor, Invocation
 from fedcontract.executors.nans import NanError, holds_nan, refuse_nan
-from fedcontract.ir import noise, secure, seeds, sums
+from fedcontract.ir import nodes, noise, records, secure, seeds, sums
 from fedcontract.ir.arithmetic import Arithmetic, by_name, extremes
 from fedcontract.ir.failures import ClientError, ComputationError, blaming
-from fedcontract.ir.intrinsics import KEY_OUT_OF_RANGE, mean_dtype
+from fedcontract.ir.intrinsics import KEY_OUT_OF_RANGE, SEED, mean_dtype
 from fedcontract.ir.leaves import Leaf
+from fedcontract.ir.mechanism import Mechanism
 from fedcontract.ir.walk import Closure, Site, Walker
 from fedcontract.types.algebra import CLIENTS, FederatedType, Type
 from fedcontract.types.parts import (
@@ -24,6 +26,7 @@ from fedcontract.types.parts import (
     Elements,
     Listed,
     PerClient,
+    Records,
     assemble,
     at_clients,
     filled,
@@ -52,10 +55,26 @@ class ReferenceExecutor(InProcessExecutor):
         return interpreter.call(Site(invocation.seed), Closure(invocation.body), argument)
 
 
+@attrs.frozen(eq=False)
+class _Mapped(Elements):
+    """The result of `sequence_map`, left for later because a record sum may take the map over."""
+
+    source: Elements
+    call: tuple[Site, Closure]
+    client: str | None
+    read: Callable[[], Elements]
+
+    def __iter__(self) -> Iterator[Sequence[Array]]:
+        return iter(self.read())
+
+
 class _Interpreter(Walker):
     def __init__(self, invocation: Invocation, *, eager: bool) -> None:
         self._client_ids = invocation.client_ids
         self._noise_key = invocation.noise_key
+        self._min_records = invocation.min_records
+        self._sums_records = "sequence_record_sum" in nodes.intrinsics_in(invocation.body)
+        self._client: str | None = None  # Whose work is being done, if not the server's.
         self._eager = eager
         self._has_aggregated = self._has_sent_since = False
 
@@ -77,14 +96,17 @@ class _Interpreter(Walker):
     def leaf(self, site: Site, leaf: Leaf, parts: Sequence[Any]) -> Sequence[Any]:
         run = leaf.run_eagerly if self._eager else leaf.run
         with blaming(site.origin):
-            seed = seeds.mix(site.seed, site.salt) if leaf.is_random else None
+            seed = self.local_seed(site, SEED) if leaf.is_random else None
             return leaf.checked(run(parts, seed))
+
+    def local_seed(self, site: Site, result: Type) -> Array:
+        return seeds.mix(site.seed, site.salt)
 
     def _each_client(self, site: Site, value: Any, work: Callable[[Site, Any], Any]) -> list[Any]:
         """What `work` gives for each client's member of a value."""
         results, failures = [], list[tuple[str, Exception]]()
         for position, client in enumerate(self._client_ids):
-            here = _within(site, seeds.from_text(client))
+            here, self._client = _within(site, seeds.from_text(client)), client
             try:
                 results.append(work(here, member_at_position(value, position)))
             except NanError as error:
@@ -93,6 +115,7 @@ class _Interpreter(Walker):
                 if isinstance(error.__cause__, bdb.BdbQuit):  # The user left the debugger.
                     raise
                 failures.append((client, error))
+        self._client = None
         if failures:
             failure = ClientError(failures)
             failure.follows_an_aggregate = self._has_sent_since
@@ -213,12 +236,43 @@ class _Interpreter(Walker):
     def sequence_map(
         self, site: Site, result: Type, function: Closure, sequence: Elements
     ) -> Elements:
-        element = function.body.type_signature.children()[0]
+        element, client = function.body.type_signature.children()[0], self._client
+
+        def read() -> Elements:
+            reader, self._client = self._client, client
+            try:
+                with blaming(site.origin):
+                    items = enumerate(assemble(element, parts) for parts in sequence)
+                    calls = (self.call(_within(site, at), function, item) for at, item in items)
+                    return Listed([parts_of(value) for value in calls])
+            finally:
+                self._client = reader
+
+        if self._sums_records:
+            return _Mapped(sequence, (site, function), client, functools.cache(read))
+        return read()
+
+    def sequence_record_sum(
+        self, site: Site, result: Type, sequence: Elements, function: Closure, *numbers: float
+    ) -> Any:
+        chain = [(site, function)]
+        while isinstance(sequence, _Mapped) and sequence.client == self._client:
+            chain.insert(0, sequence.call)
+            sequence = sequence.source
+        element = chain[0][1].body.type_signature.children()[0]
+
+        def share(seed: Array, *parts: Any) -> list[Array]:
+            return parts_of(self.call_in_turn(chain, seed, assemble(element, parts)))
+
+        key = records.sum_key(
+            records.site_key(self._noise_key, self._client), site.path, site.turns
+        )
         with blaming(site.origin):
-            items = enumerate(assemble(element, parts) for parts in sequence)
-            return Listed(
-                [parts_of(self.call(_within(site, index), function, item)) for index, item in items]
-            )
+            rules = tensor_types(result), Mechanism.of(numbers), key, self._min_records
+            return assemble(result, records.record_sum(sequence, records.OneByOne(share), *rules))
+
+    def sequence_range(self, site: Site, result: Type, count: float) -> Elements:
+        return Records([np.arange(int(count), dtype=np.int32)], int(count))
 
     def sequence_reduce(
         self, site: Site, result: Type, sequence: Elements, value: Any, step: Closure
@@ -263,7 +317,7 @@ class _CheckingInterpreter(_Interpreter):
 
 
 def _within(site: Site, salt: Any) -> Site:
-    return site.locally(seeds.mix(site.seed, salt))
+    return site.locally(seeds.mix(site.seed, salt), salt)
 
 
 def _summed(

@@ -16,7 +16,7 @@ from fedcontract.fusion import heap
 from fedcontract.ir.leaves import Leaf
 from fedcontract.python.leaf import PythonLeaf
 from fedcontract.types.algebra import SequenceType
-from fedcontract.types.parts import Elements, Listed, Rows, bytes_of
+from fedcontract.types.parts import Elements, Listed, Records, Rows, bytes_of
 
 # For each worker, so many chunks may wait for their turn to be merged, with so many bytes in all.
 _MOST_WAITING, _WAITING_BYTES = 16, 2**25
@@ -107,4 +107,6 @@ def _length(part: Any) -> int:
     """A sequence's examples, or else its elements, if that shows without reading it."""
     if isinstance(part, Rows):
         return part.examples
+    if isinstance(part, Records):
+        return part.count
     return len(part.elements) if isinstance(part, Listed) else 0

@@ -89,6 +89,8 @@ class StageWork:
         chunk = read_ahead(self._as_chunk()) if fuse else self._as_chunk()
         if not fuse:
             note("not fused: fuse=False")
+        elif self.stage.step.sums_records:
+            note("not fused: it has a record sum")
         elif len(kinds) != 1:
             note(f"not fused: it has {' and '.join(sorted(kinds)) or 'no'} leaves")
         elif not (fusers := backend_of(*kinds).fusers(self.stage)):
@@ -100,6 +102,8 @@ class StageWork:
 
     def run_fused(self, fusers: Sequence[driver.Fuser]) -> StageResult | None:
         """Run these clients as one program, if one of the fusers can make it."""
+        if self.stage.step.sums_records:
+            return None
         result = driver.run_fused(self._as_chunk(), fusers)
         return None if result is None else self._result_of(result)
 

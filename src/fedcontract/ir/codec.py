@@ -130,8 +130,9 @@ class _Encoder:
                 entry.function = self._positions[body]
             case nodes.Call():
                 entry.call.SetInParent()
-            case nodes.Intrinsic(name, placement):
+            case nodes.Intrinsic(name, placement, numbers):
                 entry.intrinsic.name, entry.intrinsic.placement = name, _PLACEMENT_CODES[placement]
+                entry.intrinsic.numbers.extend(numbers)
             case Arithmetic(name, integers, text):
                 entry.arithmetic.CopyFrom(
                     pb.Node.Arithmetic(name=name, integers=integers, text=text)
@@ -214,7 +215,9 @@ def _decode_op(
         case "call":
             return nodes.Call()
         case "intrinsic":
-            return nodes.Intrinsic(node.intrinsic.name, _PLACEMENTS.get(node.intrinsic.placement))
+            stored = node.intrinsic
+            placement = _PLACEMENTS.get(stored.placement)
+            return nodes.Intrinsic(stored.name, placement, tuple(stored.numbers))
         case "arithmetic":
             op = node.arithmetic
             return Arithmetic(op.name, tuple(op.integers), op.text)

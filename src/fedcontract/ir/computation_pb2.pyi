@@ -143,12 +143,14 @@ class Node(_message.Message):
         __slots__ = ()
         def __init__(self) -> None: ...
     class Intrinsic(_message.Message):
-        __slots__ = ("name", "placement")
+        __slots__ = ("name", "placement", "numbers")
         NAME_FIELD_NUMBER: _ClassVar[int]
         PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+        NUMBERS_FIELD_NUMBER: _ClassVar[int]
         name: str
         placement: Placement
-        def __init__(self, name: _Optional[str] = ..., placement: _Optional[_Union[Placement, str]] = ...) -> None: ...
+        numbers: _containers.RepeatedScalarFieldContainer[float]
+        def __init__(self, name: _Optional[str] = ..., placement: _Optional[_Union[Placement, str]] = ..., numbers: _Optional[_Iterable[float]] = ...) -> None: ...
     class Arithmetic(_message.Message):
         __slots__ = ("name", "integers", "text")
         NAME_FIELD_NUMBER: _ClassVar[int]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
+from fedcontract.ir.mechanism import Mechanism
 from fedcontract.types.algebra import (
     CLIENTS,
     SERVER,
@@ -21,15 +23,23 @@ from fedcontract.types.algebra import (
 )
 from fedcontract.types.dtypes import STRING, kind_of
 from fedcontract.types.mismatch import expect, mismatch
-from fedcontract.types.parts import is_static, part_types
+from fedcontract.types.parts import is_static, part_types, tensor_types
 
 Rule = TypeVar("Rule", bound=Callable[..., Type])
 RULES: dict[str, Callable[..., Type]] = {}
 SEED = TensorType(np.int64)
 SECURE_SUMS = ("federated_secure_sum", "federated_secure_sum_bitwidth")
 KEY_OUT_OF_RANGE = "A key of federated_select is negative or above max_key."
+MAX_RANGE = 1_000_000
 
-_KINDS = {"numeric": "iufc", "real": "iuf", "floating-point": "fc", "float": "f", "integer": "iu"}
+_KINDS = {
+    "numeric": "iufc",
+    "real": "iuf",
+    "real or bool": "biuf",
+    "floating-point": "fc",
+    "float": "f",
+    "integer": "iu",
+}
 
 
 def intrinsic(rule: Rule) -> Rule:
@@ -253,6 +263,35 @@ def sequence_reduce(name: str, value: Type, zero: Type, step: Type) -> Type:
 @intrinsic
 def sequence_sum(name: str, value: Type) -> Type:
     return _numbers(element_of(value, name), "numeric", name)
+
+
+@intrinsic
+def sequence_record_sum(
+    name: str, value: Type, function: Type, *, numbers: Sequence[float]
+) -> Type:
+    def total(share: Type) -> Type:
+        assert isinstance(share, TensorType)
+        is_narrow_float = kind_of(share.dtype) == "f" and share.dtype.itemsize <= 4
+        return TensorType(np.float32 if is_narrow_float else np.float64, share.shape)
+
+    shares = _numbers(_result(function, element_of(value, name), name), "real or bool", name)
+    if not (tensors := tensor_types(shares)):
+        raise mismatch("with a tensor", shares, f"from {name}'s function")
+    if (mechanism := Mechanism.of(numbers)).is_noisy:
+        mechanism.grid(sum(math.prod(size or 0 for size in x.shape or ()) for x in tensors))
+    return _map_fields(total, shares)
+
+
+@intrinsic
+def sequence_range(name: str, *, numbers: Sequence[float]) -> Type:
+    if len(numbers) != 1 or not 0 <= numbers[0] <= MAX_RANGE or numbers[0] % 1:
+        raise ValueError(f"{name} takes one whole number from 0 to {MAX_RANGE:,}.")
+    return SequenceType(np.int32)
+
+
+@intrinsic
+def local_seed(name: str) -> Type:
+    return SEED
 
 
 @intrinsic

@@ -13,6 +13,7 @@ import cloudpickle
 import numpy as np
 
 from fedcontract.ir import forks
+from fedcontract.ir.shares import Shares
 from fedcontract.types.algebra import FederatedType, FunctionType, TensorType, Type, contains
 from fedcontract.types.dtypes import STRING
 from fedcontract.types.mismatch import fields_by_path, mismatch
@@ -85,6 +86,16 @@ class Leaf(abc.ABC):
     def run_eagerly(self, parts: Sequence[Any], seed: Any) -> list[Any]:
         """Like `run`, but for a debugger: it runs the Python function, if the leaf has kept it."""
         return self.run(parts, seed)
+
+    def for_records(
+        self, varying: tuple[bool, ...], count: int
+    ) -> Callable[[Sequence[Any], Any], Sequence[Shares]] | None:
+        """Like `run`, but for `count` records at once, or None if they must run one by one.
+
+        The `varying` parts, the seeds and all results have a first axis with a row for each record.
+        No record may affect another's result. This is asked for each sum, so keep what is compiled.
+        """
+        return None
 
     def checked(self, results: Sequence[Any]) -> Sequence[Any]:
         """What `run` returned, or a `TypeError` if that is not the declared result."""

@@ -109,17 +109,17 @@ class Call:
 
 @attrs.frozen
 class Intrinsic:
-    """A federated or sequence operator."""
+    """A federated or sequence operator. `numbers` are constants that no value can change."""
 
     name: str
     placement: Placement | None = None
+    numbers: tuple[float, ...] = ()
 
     def infer(self, *inputs: Type) -> Type:
         if self.name not in RULES:
             raise ValueError(f"Unknown intrinsic {self.name!r}.")
-        if self.placement is None:
-            return RULES[self.name](self.name, *inputs)
-        return RULES[self.name](self.name, *inputs, placement=self.placement)
+        options = {"placement": self.placement, "numbers": self.numbers}
+        return RULES[self.name](self.name, *inputs, **{k: x for k, x in options.items() if x})
 
 
 Op = Parameter | Capture | Constant | Pack | Select | Function | Call | Intrinsic | Arithmetic

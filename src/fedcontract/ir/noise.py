@@ -1,4 +1,4 @@
-"""Secret Gaussian noise: what `federated_noise` means, on every executor."""
+"""Random numbers from a secret key, such as the Gaussian noise of `federated_noise`."""
 
 from __future__ import annotations
 
@@ -23,6 +23,11 @@ def standard_normal(key: bytes, path: tuple[int, ...], tensor: TensorType) -> Ar
         stream = hashlib.shake_128(key + repr((*path, start)).encode())
         block[:] = _box_muller(stream.digest(16 * math.ceil(len(block) / 2)))[: len(block)]
     return values.reshape(shape)
+
+
+def secret_words(key: bytes, label: tuple[str, int], count: int) -> Array:
+    """The first `count` uint64 numbers of the SHAKE-128 stream that a key has for this label."""
+    return np.frombuffer(hashlib.shake_128(key + repr(label).encode()).digest(8 * count), "<u8")
 
 
 def _box_muller(random_bytes: bytes) -> Array:

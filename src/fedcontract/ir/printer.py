@@ -59,7 +59,8 @@ def _show_node(node: nodes.Node, names: Mapping[nodes.Body, str]) -> str:
             return names[body] + (f" capturing {', '.join(inputs)}" if inputs else "")
         case nodes.Call():
             return f"{inputs[0]}({', '.join(inputs[1:])})"
-        case nodes.Intrinsic(name, placement):
-            return f"{name}({', '.join(inputs + [str(placement)] * bool(placement))})"
+        case nodes.Intrinsic(name, placement, numbers):
+            options = [str(placement)] * bool(placement) + [f"{x:g}" for x in numbers]
+            return f"{name}({', '.join(inputs + options)})"
         case Arithmetic():
             return show_arithmetic(node.op, inputs)

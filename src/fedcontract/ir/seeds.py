@@ -41,9 +41,12 @@ def _mix_one(seed: int, salt: int) -> Array:
 
 
 def uniform(seed: Any, shape: tuple[int, ...], xp: Any = np) -> Array:
-    """float32 numbers in [0, 1), from the top 24 bits of each element of a seed's stream."""
+    """float32 numbers in [0, 1), from the top 24 bits of each element of a seed's stream.
+
+    A column of seeds gives a row of such numbers for each.
+    """
     bits = mix(seed, xp.arange(math.prod(shape)), xp).view(np.uint64) >> np.uint64(40)
-    return (bits.astype(np.float32) * np.float32(2.0**-24)).reshape(shape)
+    return (bits.astype(np.float32) * np.float32(2.0**-24)).reshape((*bits.shape[:-1], *shape))
 
 
 def from_text(text: str) -> Array:

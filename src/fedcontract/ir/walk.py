@@ -17,7 +17,7 @@ from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
 from fedcontract.types.algebra import FederatedType, Type, contains
 from fedcontract.types.parts import Array, assemble, part_types, parts_of
-from fedcontract.types.source import Source
+from fedcontract.types.source import Source, explain
 
 
 @attrs.frozen
@@ -44,13 +44,15 @@ class Site:
     """One place in a walk.
 
     `seed` differs by call, client and element of a sequence, and `path` by node, so together they
-    give each run of a leaf a seed of its own.
+    give each run of a leaf a seed of its own. `turns` has the client and the elements themselves,
+    so that a secret key can tell the runs apart whatever the seed is.
     """
 
     seed: Any
     path: tuple[int, ...] = ()
     origin: Origin = Origin()
     is_local: bool = False
+    turns: tuple[Any, ...] = ()
 
     @property
     def salt(self) -> Array:
@@ -60,20 +62,23 @@ class Site:
     def named(self, name: str) -> Site:
         """This site with a name added to its origin."""
         origin = Origin((*self.origin.names, name), self.origin.source)
-        return Site(self.seed, self.path, origin, self.is_local)
+        return Site(self.seed, self.path, origin, self.is_local, self.turns)
 
     def at(self, index: int, source: Source | None = None) -> Site:
         """The place of one of the nodes or functions here."""
         origin = Origin(self.origin.names, source or self.origin.source)
-        return Site(self.seed, (*self.path, index), origin, self.is_local)
+        return Site(self.seed, (*self.path, index), origin, self.is_local, self.turns)
 
-    def locally(self, seed: Any) -> Site:
+    def locally(self, seed: Any, *turn: Any) -> Site:
         """This site, marked as inside a function that runs at one client or at the server."""
-        return Site(seed, self.path, self.origin, is_local=True)
+        return Site(seed, self.path, self.origin, is_local=True, turns=(*self.turns, *turn))
 
 
 class Walker(abc.ABC):
-    """Walks programs. An intrinsic goes to the method of its name, as `(site, type, *inputs)`."""
+    """Walks programs. An intrinsic goes to the method of its name, as `(site, type, *inputs)`.
+
+    Its `numbers`, if it has any, follow the inputs.
+    """
 
     def call(self, site: Site, function: Closure, argument: Any = ()) -> Any:
         """Apply a function value."""
@@ -101,16 +106,26 @@ class Walker(abc.ABC):
                     value = self.constant(site, array)
                 case Arithmetic() as op:
                     value = self.arithmetic(site.at(index, node.source).named(op.name), op, *inputs)
-                case nodes.Intrinsic(name):
+                case nodes.Intrinsic(name, _, numbers):
                     here = site.at(index, node.source).named(name)
-                    value = self._intrinsic(here, name, node.type, inputs)
+                    value = self._intrinsic(here, name, node.type, [*inputs, *numbers])
             values.append(value)
         return values[body.result]
+
+    def call_in_turn(self, chain: Sequence[tuple[Site, Closure]], seed: Any, value: Any) -> Any:
+        """Pass a record through several local functions, each at its own site."""
+        for site, function in chain:
+            value = self.call(site.locally(seed, seed), function, value)
+        return value
 
     def _intrinsic(self, site: Site, name: str, result: Type, inputs: Sequence[Any]) -> Any:
         if site.is_local and contains(result, FederatedType):
             # No rule takes a placement off a value, so a local function cannot use this one.
             return assemble(result, [None] * len(part_types(result)))
+        if name == "sequence_record_sum" and "federated_aggregate" in site.origin.names:
+            problem = "The functions of federated_aggregate cannot use sequence_record_sum."
+            way_out = "They may run at the server. Take the sum in federated_map, before it."
+            raise TypeError(explain(problem, way_out, site.origin.source))
         return getattr(self, name)(site, result, *inputs)
 
     def federated_value(self, site: Site, result: Type, value: Any) -> Any:

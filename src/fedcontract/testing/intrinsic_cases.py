@@ -152,6 +152,37 @@ class IntrinsicCases(Harness):
         expected = [([-1, -2, -3], 123, 6, 3, [1, 2, 3]), ([], 0, 0, 0, []), ([-4], 4, 4, 1, [4])]
         assert_values_equal(self._call(summary, [[1, 2, 3], [], [4]]), expected)
 
+    def test_record_sums_clip_each_record(self) -> None:
+        total = federated(
+            lambda data: ops.sequence_record_sum(data, lambda x: (3 * x, 4 * x), clip=10.0),
+            clients(SequenceType(np.float32)),
+        )
+        result = self._call(total, [[1.0, 100.0], [], [-3.0]])
+        assert_values_close(result, [(9, 12), (0, 0), (-6, -8)])
+
+    def test_record_sums_have_new_noise_for_each_client_and_turn_of_a_loop(self) -> None:
+        def twice(records: Any) -> Any:
+            def noisy(_: Any) -> Any:
+                zeros = np.zeros(1000, np.float32)
+                return ops.sequence_record_sum(
+                    records, lambda x: x * zeros, clip=2.0, noise_multiplier=1.5
+                )
+
+            return ops.sequence_map(noisy, ops.sequence_range(2))
+
+        noises = federated(
+            lambda data: ops.federated_map(twice, data), clients(SequenceType(np.float32))
+        )
+        draws = np.reshape(self._call(noises, [[1.0], [1.0]]), (4, 1000))
+        assert_values_close(np.cov(draws) / 9, np.eye(4), atol=0.35)
+
+    def test_local_seeds_differ_by_client_and_element(self) -> None:
+        drawn = federated(
+            lambda data: ops.sequence_map(lambda _: ops.local_seed(), data),
+            clients(SequenceType(np.int32)),
+        )
+        self.assertEqual(len(np.unique(self._call(drawn, [[0, 0], [0, 0]]))), 4)
+
     def test_sequences_given_as_batches(self) -> None:
         sums = federated(
             lambda data: ops.sequence_map(arrays.sum, data),

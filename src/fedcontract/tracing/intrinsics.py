@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from fedcontract.ir import intrinsics as rules
 from fedcontract.ir import nodes
+from fedcontract.ir.mechanism import Mechanism
 from fedcontract.tracing import signatures
 from fedcontract.tracing.computation import Computation, Polymorphic
 from fedcontract.tracing.undecorated import trace_undecorated
@@ -216,6 +218,57 @@ def sequence_sum(value: Any) -> Value:
     return _of_sequence("sequence_sum", value)
 
 
+def sequence_record_sum(
+    records: Any,
+    fn: Any,
+    *,
+    clip: float | None = None,
+    noise_multiplier: float = 0.0,
+    sampling_rate: float = 1.0,
+) -> Value:
+    """Add up `fn(record)` over a sequence, which may be placed, in a way that a site can trust.
+
+    The site takes each record with chance `sampling_rate`, scales its result down to an L2 norm of
+    `clip`, adds up, and adds Gaussian noise with deviation `noise_multiplier * clip`. The sampling
+    and the noise come from the site's own secret. The total is float32 if `fn` gives float32 or a
+    narrower float, and float64 otherwise.
+
+    With noise, a record on which `fn` fails or is not finite adds nothing. Without, an element to
+    which some records, but fewer than the site's `min_records`, added something is withheld as NaN.
+
+    >>> @fc.federated_computation(fc.SequenceType(np.float32))
+    ... def total(records):
+    ...     return fc.sequence_record_sum(records, lambda x: 2 * x, clip=5.0)
+    >>> print(total([1.0, 2.0, 100.0]))
+    11.0
+    """
+    name = "sequence_record_sum"
+    numbers = Mechanism(
+        None if clip is None else _constant(clip, "clip"),
+        _constant(noise_multiplier, "noise_multiplier"),
+        _constant(sampling_rate, "sampling_rate"),
+    ).numbers
+
+    def summed(sequence: Any) -> Value:
+        sequence = to_value(sequence)
+        function = _function(fn, rules.element_of(sequence.type_signature, name))
+        return _record(name, sequence, function, numbers=numbers)
+
+    value = _start(name, records)
+    is_placed = isinstance(value.type_signature, FederatedType)
+    return federated_map(lambda sequence: summed(sequence), value) if is_placed else summed(value)
+
+
+def sequence_range(count: int) -> Value:
+    """The sequence 0, 1, ... of `count` numbers, for a loop whose length the audit can see."""
+    return _record("sequence_range", numbers=(_constant(count, "count"),))
+
+
+def local_seed() -> Value:
+    """An int64 seed that differs by call, client and element of a sequence, as a leaf's does."""
+    return _record("local_seed")
+
+
 def sequence_length(value: Any) -> Value:
     """Count the elements of a sequence, which may be placed: `T* -> int32`."""
     return _of_sequence("sequence_length", value)
@@ -243,8 +296,18 @@ def _of_sequence(name: str, value: Any) -> Value:
     return _record(name, value)
 
 
-def _record(name: str, *operands: Any, placement: Placement | None = None) -> Value:
-    return active_trace(name).emit(nodes.Intrinsic(name, placement), *map(to_value, operands))
+def _record(
+    name: str, *operands: Any, placement: Placement | None = None, numbers: tuple[float, ...] = ()
+) -> Value:
+    op = nodes.Intrinsic(name, placement, numbers)
+    return active_trace(name).emit(op, *map(to_value, operands))
+
+
+def _constant(number: Any, name: str) -> float:
+    if isinstance(number, bool) or not isinstance(number, Real):
+        way_out = "It is fixed in the contract, so that a site can check it before anything runs."
+        raise mismatch("of a Python number", describe(number), f"as {name}", way_out)
+    return float(number)
 
 
 def _start(name: str, operand: Any) -> Value:

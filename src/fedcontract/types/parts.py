@@ -61,6 +61,38 @@ class Listed(Elements):
 
 
 @attrs.frozen(eq=False)
+class Records(Elements):
+    """A sequence of `count` single rows, held as one array for each part."""
+
+    columns: Sequence[Array]
+    count: int
+
+    def __iter__(self) -> Iterator[Sequence[Array]]:
+        return ([column[row, ...] for column in self.columns] for row in range(self.count))
+
+
+@attrs.frozen(eq=False, repr=False)
+class Examples:
+    """The `count` rows of containers of arrays, as the user sees them. `rows_of` makes one."""
+
+    _is_opaque: ClassVar[bool] = True
+    arrays: Any
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, row: int) -> Any:
+        return containers.map_structure(lambda column: column[row], self.arrays)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(self.count))
+
+    def __repr__(self) -> str:
+        return f"<{self.count} examples>"
+
+
+@attrs.frozen(eq=False)
 class Rows(Elements):
     """Batches of rows. For each `(start, stop)` of `bounds`, a batch has those rows of each column.
 

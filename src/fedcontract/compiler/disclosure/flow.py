@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from fedcontract.compiler.plan import Aggregate, Block, Fold, Plan, Slot, Step, Transform
+from fedcontract.compiler.plan import Aggregate, Block, Loop, Plan, Slot, Step
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
 from fedcontract.ir.nodes import Constant
@@ -81,7 +81,7 @@ def private_slots(plan: Plan) -> set[Slot]:
     for stage in plan.stages:
         for step in stage.local:
             # A Python leaf can read a site's data without being given any.
-            loops_a_leaf = isinstance(step.op, Fold | Transform) and step.op.body.leaf_kinds
+            loops_a_leaf = isinstance(step.op, Loop) and step.op.body.leaf_kinds
             if isinstance(step.op, Leaf) or loops_a_leaf or not private.isdisjoint(step.reads):
                 private.update(step.outputs)
     return private

@@ -1,0 +1,90 @@
+"""What a group of records adds to one tensor of a record sum: their norms, total and counts.
+
+All of it is worked out in float64, so that rounding cannot carry one record past its clip.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedcontract.types.parts import Array
+
+_CACHED = 1 << 16  # Numbers that are converted to float64 at a time.
+# More than the squares of a factor can lose by underflow, which the other factor may magnify.
+_UNDERFLOW = 1e-300
+
+
+@attrs.frozen(eq=False)
+class Outer:
+    """For each record, the matrix `left[record, :, None] * right[record, None, :]`.
+
+    The gradient of a dense layer has this form, and so has a row's term of X'WX. Its norm and its
+    sum come from the factors, without a matrix for each record (Goodfellow, 2015).
+    """
+
+    left: Array
+    right: Array
+
+    def __getitem__(self, records: Any) -> Outer:
+        return Outer(self.left[records], self.right[records])
+
+
+# An array has a row for each record.
+Shares = Array | Outer
+
+
+def dense(shares: Shares) -> Array:
+    """The shares as one array."""
+    if not isinstance(shares, Outer):
+        return shares
+    with np.errstate(all="ignore"):
+        product: Array = shares.left[:, :, None] * shares.right[:, None, :]
+    return product
+
+
+def squared_norms(shares: Shares) -> Array:
+    """The square of each record's L2 norm. It is not finite if the record's share is not."""
+    if isinstance(shares, Outer):
+        left, right = squared_norms(shares.left), squared_norms(shares.right)
+        return (left + _UNDERFLOW) * (right + _UNDERFLOW)
+    norms = np.empty(len(shares))
+    for records, rows in _in_float64(shares):
+        norms[records] = np.einsum("ij,ij->i", rows, rows)
+    return norms
+
+
+def total(shares: Shares, weights: Array) -> Array:
+    """The sum of the shares with a weight for each, as a vector."""
+    if isinstance(shares, Outer):
+        product: Array = (shares.left * weights[:, None]).T @ shares.right.astype(np.float64)
+        return product.reshape(-1)
+    result = np.zeros(math.prod(shares.shape[1:]))
+    for records, rows in _in_float64(shares):
+        result += weights[records] @ rows
+    return result
+
+
+def contributors(shares: Shares) -> Array:
+    """For each element of the total, how many records add something other than zero to it."""
+    if isinstance(shares, Outer):
+        if np.isfinite(shares.left).all() and np.isfinite(shares.right).all():
+            return total(Outer(shares.left != 0, shares.right != 0), np.ones(len(shares.left)))
+        shares = dense(shares)
+    return np.count_nonzero(_as_rows(shares), axis=0)
+
+
+def _in_float64(shares: Array) -> Iterator[tuple[slice, Array]]:
+    rows = _as_rows(shares)
+    step = max(1, _CACHED // max(1, rows.shape[1]))
+    for start in range(0, len(rows), step):
+        records = slice(start, start + step)
+        yield records, rows[records].astype(np.float64, copy=False)
+
+
+def _as_rows(shares: Array) -> Array:
+    return shares.reshape(len(shares), math.prod(shares.shape[1:]))
