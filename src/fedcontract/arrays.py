@@ -38,6 +38,7 @@ __all__ = [
     "cast",
     "clip",
     "concatenate",
+    "cumsum",
     "equal",
     "exp",
     "flatten",
@@ -56,6 +57,7 @@ __all__ = [
     "require",
     "reshape",
     "round",
+    "searchsorted",
     "sign",
     "sort",
     "sqrt",
@@ -157,6 +159,7 @@ round = _unary(
 isfinite = _unary("isfinite", "Elementwise, whether a float is neither infinite nor NaN.")
 argmin = _unary("argmin", "The int32 position of the least element along the last axis.")
 sort = _unary("sort", "The tensor sorted along its first axis.")
+cumsum = _unary("cumsum", "The running totals of floats along the first axis.")
 length = _unary("length", "The size of the first axis, as int32.")
 transpose = _unary("transpose", "A matrix with its axes swapped.")
 arange = _unary("arange", "The int32 numbers from 0 up to, and without, an int32 scalar.")
@@ -179,6 +182,11 @@ def take(x: Any, indices: Any) -> Any:
 def concatenate(x: Any, y: Any) -> Any:
     """The rows of `x`, followed by those of `y`."""
     return _apply("concatenate", x, y)
+
+
+def searchsorted(ordered: Any, values: Any) -> Any:
+    """For each of a vector's values, how many of a sorted vector's are less, as int32."""
+    return _apply("searchsorted", ordered, values)
 
 
 def mix_seed(seed: Any, salt: Any) -> Any:

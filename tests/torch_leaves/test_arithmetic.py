@@ -43,6 +43,9 @@ def cases(name, dtype):
             return [(op, matrix, np.array(at, np.int8)) for at in (2, [[0, 2]], [], [3], [-1])]
         case "matmul":
             return [(op, small, small.T)]
+        case "searchsorted" if dtype.kind != "c":
+            ordered = x[np.argsort(x.astype(object if dtype.kind in "iu" else float))]
+            return [(op, ordered, x), (op, ordered[:0], x)]
         case "arange":
             return [(op, np.asarray(count, np.int32)) for count in (-1, 3)]
         case "mix_seed":

@@ -135,8 +135,14 @@ def _argmin(op: Arithmetic, tensor: TensorType) -> TensorType:
     return TensorType(np.int32, _dimensions(op, tensor, (0,))[:-1])
 
 
-def _sort(op: Arithmetic, tensor: TensorType) -> TensorType:
+def _along_rows(op: Arithmetic, tensor: TensorType) -> TensorType:
     return TensorType(tensor.dtype, _dimensions(op, tensor, (0,)))
+
+
+def _searchsorted(op: Arithmetic, ordered: TensorType, values: TensorType) -> TensorType:
+    for vector in ordered, values:
+        expect(TensorType(ordered.dtype, [None]), vector, "in searchsorted")
+    return TensorType(np.int32, values.shape)
 
 
 def _length(op: Arithmetic, tensor: TensorType) -> TensorType:
@@ -237,6 +243,11 @@ def _take_rows(_: Arithmetic, array: Array, indices: Array) -> Any:
     return array[indices]
 
 
+def _count_below(_: Arithmetic, ordered: Array, values: Array) -> Any:
+    wide = np.float64 if is_float(ordered.dtype) else np.int64  # bfloat16 has no order for NaN.
+    return np.searchsorted(np.asarray(ordered, wide), np.asarray(values, wide)).astype(np.int32)
+
+
 def _require(op: Arithmetic, condition: Array, value: Array) -> Array:
     if not condition:
         raise ValueError(op.text)
@@ -279,7 +290,11 @@ OPERATIONS: dict[str, Operation] = {
     "max": _reducer(np.maximum, _REAL, lambda dtype: extremes(dtype)[0]),
     "all": _reducer(np.logical_and, "b", lambda _: True),
     "argmin": Operation((_REAL,), _argmin, lambda _, array: array.argmin(-1).astype(np.int32)),
-    "sort": Operation(("if",), _sort, lambda _, array: np.sort(array, axis=0)),
+    "sort": Operation(("if",), _along_rows, lambda _, array: np.sort(array, axis=0)),
+    "cumsum": Operation(
+        ("f",), _along_rows, lambda _, array: array.cumsum(0, np.float64).astype(array.dtype)
+    ),
+    "searchsorted": Operation(("if", "if"), _searchsorted, _count_below),
     "length": Operation((_ANY,), _length, lambda _, array: np.int32(len(array))),
     "reshape": Operation((_ANY,), _reshape, lambda op, array: array.reshape(op.integers)),
     "take": Operation((_ANY, "i"), _take, _take_rows),

@@ -81,6 +81,8 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
     "all": lambda op, x: jnp.all(x, op.integers or None),
     "argmin": lambda _, x: jnp.argmin(x, -1).astype(np.int32),
     "sort": lambda _, x: jnp.sort(x, axis=0),
+    "cumsum": lambda _, x: jnp.cumsum(x, 0, np.promote_types(x.dtype, np.float32)).astype(x.dtype),
+    "searchsorted": lambda _, *both: jnp.searchsorted(*both).astype(np.int32),
     "length": lambda _, x: jnp.asarray(x.shape[0], np.int32),
     "reshape": lambda op, x: x.reshape(op.integers),
     "take": lambda _, x, indices: jnp.take(x, indices, axis=0, mode="clip"),

@@ -62,6 +62,14 @@ def _floor_divide(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.raw_ops.FloorDiv(x=tf.cast(x, wide), y=tf.cast(y, wide)), x.dtype)
 
 
+def _searchsorted(ordered: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    if not ordered.dtype.is_floating:
+        return tf.searchsorted(tf.cast(ordered, tf.int64), tf.cast(values, tf.int64))
+    ordered, values = tf.cast(ordered, tf.float64), tf.cast(values, tf.float64)
+    numbers = tf.math.count_nonzero(~tf.math.is_nan(ordered), dtype=tf.int32)  # NaN sorts last.
+    return tf.where(tf.math.is_nan(values), numbers, tf.searchsorted(ordered, values))
+
+
 def _reducer(reduce: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
     return lambda op, tensor: reduce(tensor, op.integers or None)
 
@@ -76,6 +84,8 @@ _OTHER_NAMES: dict[str, Callable[..., tf.Tensor]] = {
     "where": tf.where,
     "argmin": lambda tensor: tf.argmin(tensor, -1, tf.int32),
     "sort": lambda tensor: tf.sort(tensor, axis=0),
+    "cumsum": lambda tensor: tf.cast(tf.cumsum(tf.cast(tensor, tf.float64)), tensor.dtype),
+    "searchsorted": _searchsorted,
     "length": lambda tensor: tf.shape(tensor, tf.int32)[0],
     "take": lambda tensor, indices: tf.gather(tensor, tf.cast(indices, tf.int64)),
     "concatenate": lambda *both: tf.concat(both, 0),

@@ -106,6 +106,14 @@ def _power(base: Tensor, exponent: Tensor) -> Tensor:
     return base.pow(exponent)
 
 
+def _searchsorted(ordered: Tensor, values: Tensor) -> Tensor:
+    # PyTorch's search takes a NaN for the least of all, although its sort puts it last.
+    is_number = ~ordered.isnan()
+    ends = ordered.nan_to_num(torch.inf, torch.inf, -torch.inf).contiguous()
+    found = torch.searchsorted(ends, values.contiguous())
+    return torch.where(values.isnan(), is_number.sum(), found).int()
+
+
 def _take(tensor: Tensor, indices: Tensor) -> Tensor:
     indices = indices.long()
     _check(((indices >= 0) & (indices < tensor.shape[0])).all(), "An index is out of bounds.")
@@ -181,6 +189,8 @@ _OTHER_NAMES: dict[str, Callable[..., Tensor]] = {
     "equal": torch.eq,
     "argmin": lambda x: x.argmin(-1).int(),
     "sort": lambda x: x.sort(dim=0, stable=True).values,
+    "cumsum": lambda x: x.cumsum(0, dtype=torch.float64).to(x.dtype),
+    "searchsorted": _searchsorted,
     "length": lambda x: x.new_full((), x.shape[0], dtype=torch.int32),
     "take": _take,
     "concatenate": lambda *both: torch.cat(both),
