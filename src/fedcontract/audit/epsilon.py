@@ -1,30 +1,20 @@
-"""The epsilon of Gaussian noise, by the Rényi accountant of the `dp-accounting` package.
-
-An *event* is a pair `(sampling_rate, noise_multiplier)`: a sum of bounded terms, each taken with
-that chance, plus noise of that many times the bound. Neighbours differ by one term more or less.
-"""
+"""The epsilon of noisy record sums, for adding or removing one record."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import logging
-import math
-import numbers
-import sys
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
-import numpy as np
+from fedcontract.ir.accountant import (
+    calibrated,
+    checked_multiplier,
+    checked_rate,
+    checked_rounds,
+    composed,
+    divergences_of,
+)
 
-from fedcontract.extras import require
-from fedcontract.types.dtypes import is_real_number
-from fedcontract.types.parts import Array
-
+# A kind of noisy sum: its sampling rate and its noise multiplier.
 Event = tuple[float, float]
-
-# The accountant squares a multiplier. Less noise than this counts as none, and more as this much.
-_LEAST_NOISE, _MOST_NOISE = 1e-50, 1e50
 
 
 def epsilon_of(events: Mapping[Event, int], delta: float) -> float:
@@ -45,109 +35,3 @@ def noise_multiplier_of(
 ) -> float:
     """The least noise multiplier, to within 1e-4, with which that many sums keep to a budget."""
     return calibrated(epsilon, delta, checked_rounds(count, "count"), checked_rate(sampling_rate))
-
-
-def calibrated(epsilon: float, delta: float, count: int, rate: float, reach: int = 1) -> float:
-    """The same for checked numbers, where a neighbour moves the sum by `reach` times the bound."""
-    if not (_is_number(epsilon) and 0 < epsilon < math.inf):
-        raise ValueError(f"epsilon must be positive and finite, but is {epsilon!r}.")
-    dp = accounting()
-    with _without_convergence_warnings():
-        multiplier = dp.calibrate_dp_mechanism(
-            dp.rdp.RdpAccountant,
-            lambda multiplier: dp.SelfComposedDpEvent(_event(rate, multiplier / reach), count),
-            epsilon,
-            checked_delta(delta),
-            tol=1e-4,
-        )
-    return float(multiplier)
-
-
-def composed(kinds: Iterable[tuple[Array, int]], delta: float) -> float:
-    """The epsilon of several releases, from the divergences of each kind and how often it runs."""
-    delta, kinds = checked_delta(delta), list(kinds)
-    if not kinds:
-        return 0.0
-    if any(count > sys.float_info.max for _, count in kinds):
-        return math.inf
-    with np.errstate(over="ignore"):
-        total = sum(float(count) * divergences for divergences, count in kinds)
-    return float(accounting().rdp.compute_epsilon(orders(), total, delta)[0])
-
-
-@functools.lru_cache(maxsize=1024)
-def divergences_of(rate: float, multiplier: float) -> Array:
-    """One event's Rényi divergences, by order. They are slow to compute, so they are cached."""
-    if multiplier < _LEAST_NOISE:
-        return np.full(orders().shape, np.inf)
-    multiplier = min(multiplier, _MOST_NOISE)
-    with _without_convergence_warnings(), np.errstate(all="ignore"):
-        found = accounting().rdp.RdpAccountant().compose(_event(rate, multiplier)).rdp
-    # Extreme numbers round to a divergence that is negative or NaN, for which the accountant gives
-    # an epsilon of zero. The divergence without sampling is a bound that always holds.
-    return np.where(found > 0, found, orders() / (2 * multiplier**2))
-
-
-@functools.cache
-def orders() -> Array:
-    """The Rényi orders at which divergences are computed."""
-    return np.asarray(accounting().rdp.RdpAccountant().orders)
-
-
-def accounting() -> Any:
-    """The `dp_accounting` package, or an `ImportError` that names the extra."""
-    return require("dp_accounting", "privacy")
-
-
-def checked_delta(value: Any) -> float:
-    """A delta, or a `ValueError`."""
-    if not (_is_number(value) and 0 < value < 1):
-        raise ValueError(f"delta must be above 0 and below 1, but is {value!r}.")
-    return float(value)
-
-
-def checked_rounds(value: Any, name: str = "rounds") -> int:
-    """A number of rounds or of sums, or a `ValueError`."""
-    if not (_is_number(value) and isinstance(value, numbers.Integral) and int(value) > 0):
-        raise ValueError(f"{name} must be a positive integer, but is {value!r}.")
-    return int(value)
-
-
-def checked_rate(value: Any) -> float:
-    """A sampling rate, or a `ValueError`."""
-    if not (_is_number(value) and 0 < value <= 1):
-        raise ValueError(f"sampling_rate must be above 0 and at most 1, but is {value!r}.")
-    return float(value)
-
-
-def checked_multiplier(value: Any) -> float:
-    """A noise multiplier, or a `ValueError`."""
-    if not (_is_number(value) and 0 <= value < math.inf):
-        raise ValueError(f"noise_multiplier must be finite and at least 0, but is {value!r}.")
-    return float(value)
-
-
-def _is_number(value: Any) -> bool:
-    return is_real_number(value) and not isinstance(value, bool)
-
-
-def _event(rate: float, multiplier: float) -> Any:
-    dp = accounting()
-    if multiplier == 0:
-        return dp.NonPrivateDpEvent()
-    return dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(multiplier))
-
-
-@contextlib.contextmanager
-def _without_convergence_warnings() -> Iterator[None]:
-    """The accountant warns of each Rényi order that it leaves out. Its bound holds without them."""
-
-    def keep(record: logging.LogRecord) -> bool:
-        return "Excluding this order" not in str(record.msg)
-
-    logger = logging.getLogger("absl")
-    logger.addFilter(keep)
-    try:
-        yield
-    finally:
-        logger.removeFilter(keep)

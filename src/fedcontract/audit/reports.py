@@ -7,6 +7,7 @@ import os
 import pathlib
 
 from fedcontract.audit.columns import columns_read
+from fedcontract.audit.proof import prove
 from fedcontract.audit.unrolling import check_unrolled_size
 from fedcontract.audit.views import Op, PythonFunction, Report
 from fedcontract.compiler.disclosure.crossings import place_named, stages_of
@@ -74,6 +75,7 @@ def examine(data: bytes) -> tuple[nodes.Body, Report]:
             for leaf, place in at_clients.items()
             if isinstance(leaf, PythonLeaf)
         ),
+        proof=prove(plan),
     )
 
 

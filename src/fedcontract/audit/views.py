@@ -7,18 +7,25 @@ unless it is a single word, so that it cannot pass for something that the audit 
 from __future__ import annotations
 
 import collections
+import contextlib
 import html
 import json
+import math
 from collections.abc import Iterator, Sequence
 
 import attrs
 
+from fedcontract.audit.proof import Proof
+from fedcontract.audit.verdict import epsilon_proved, verdict
 from fedcontract.compiler.disclosure.clipping import Clipping
 from fedcontract.compiler.disclosure.crossings import Crossing, Stage, Way, grouped
 from fedcontract.compiler.disclosure.noise import AddedNoise
 from fedcontract.escaping import as_word, printable
 from fedcontract.ir.leaves import Reach
+from fedcontract.ir.mechanism import Mechanism
 
+# The delta at which a report states epsilon, unless it is given another.
+USUAL_DELTA = 1e-5
 WAYS: dict[Way, str] = {
     "broadcast": "broadcast",
     "sum": "plain sum",
@@ -52,6 +59,7 @@ _THEN = {
     "encoded": "The client then encodes or rescales it, by steps that read no other data.",
     "weighted": "The client then multiplies it by a weight of its own, which has no known bound.",
 }
+_VERDICT = "Privacy of each record"
 _WIDEST_COLUMN = 40
 
 
@@ -85,18 +93,39 @@ class Report:
     client_state: tuple[str, ...]
     ops: tuple[Op, ...]
     python_leaves: tuple[PythonFunction, ...]
+    proof: Proof
 
     @property
     def uploads(self) -> tuple[Crossing, ...]:
         """Every value that leaves a client, over all stages."""
         return tuple(value for stage in self.stages for value in stage.up)
 
-    def to_json(self) -> str:
-        """The report as a JSON object, with a key for each attribute and one for its `remarks`."""
-        return json.dumps(attrs.asdict(self) | {"remarks": _remarks(self)}, indent=2)
+    def epsilon(self, delta: float, *, rounds: int = 1) -> float:
+        """The epsilon of that many calls for one record at one client, or `math.inf` if unproved.
 
-    def __repr__(self) -> str:
+        >>> @fc.federated_computation(fc.FederatedType(fc.SequenceType(np.float32), fc.CLIENTS))
+        ... def count(readings):
+        ...     own = fc.sequence_record_sum(readings, lambda _: 1.0, clip=1, noise_multiplier=5)
+        ...     return fc.federated_sum(own)
+        >>> round(fc.audit.report(count).epsilon(1e-5), 2)
+        0.79
+        """
+        return epsilon_proved(self.proof, delta, rounds)
+
+    def to_json(self, *, delta: float = USUAL_DELTA, rounds: int = 1) -> str:
+        """The report as a JSON object, with a key for each attribute and one for its `remarks`.
+
+        Its `proof` also has the `epsilon` of that many calls, or null if there is none to give.
+        """
+        fields = attrs.asdict(self, filter=lambda field, x: field.name != "record_sums" or bool(x))
+        fields["proof"] |= _proof_as_json(self.proof, delta, rounds)
+        return json.dumps(fields | {"remarks": _remarks(self)}, indent=2)
+
+    def to_text(self, *, delta: float = USUAL_DELTA, rounds: int = 1) -> str:
+        """The report as it prints, but with the epsilon of that many calls at that delta."""
+        result, sentences = verdict(self.proof, delta, rounds)
         lines = [f"Contract {as_word(self.name)}", f"SHA-256 {self.sha256}", ""]
+        lines += [f"{_VERDICT}: {result}", *(f"  {printable(x)}" for x in sentences), ""]
         for section in _sections(self):
             table = [list(map(printable, row.cells)) for row in section.rows]
             widths = [min(max(map(len, x)), _WIDEST_COLUMN) for x in zip(*table, strict=True)]
@@ -106,6 +135,9 @@ class Report:
                 lines += [f"    {finding}" for finding in row.findings]
         remarks = _remarks(self)
         return "\n".join([*lines, "", *remarks] if remarks else lines)
+
+    def __repr__(self) -> str:
+        return self.to_text()
 
     def _repr_html_(self) -> str:
         """For a notebook. The classes keep MathJax from reading `$...$` as a formula."""
@@ -119,6 +151,8 @@ class Report:
             yield from (f"<tr>{tag('td', finding, style, span)}</tr>" for finding in row.findings)
 
         parts = [f"<p>{tag('b', as_word(self.name))}<br>SHA-256 <code>{self.sha256}</code></p>"]
+        result, sentences = verdict(self.proof, USUAL_DELTA, 1)
+        parts += [f"<p>{tag('b', f'{_VERDICT}: {result}')}</p>", tag("p", " ".join(sentences))]
         for section in _sections(self):
             rows = "".join(line for row in section.rows for line in table_rows(row))
             summary = tag("summary", section.heading, "display:list-item;cursor:pointer")
@@ -145,15 +179,34 @@ class _Section:
         return self.title if self.rows else f"{self.title}: {self.if_empty}"
 
 
+def _proof_as_json(proof: Proof, delta: float, rounds: int) -> dict[str, object]:
+    epsilon = math.inf
+    with contextlib.suppress(ImportError):  # The sentences then name the extra.
+        epsilon = epsilon_proved(proof, delta, rounds)
+    return {
+        "noisy_sums": [
+            {"sampling_rate": rate, "noise_multiplier": multiplier, "count": count}
+            for (rate, multiplier), count in proof.noisy_sums.items()
+        ],
+        "epsilon": epsilon if math.isfinite(epsilon) else None,
+        "delta": float(delta),
+        "rounds": int(rounds),
+        "sentences": verdict(proof, delta, rounds)[1],
+    }
+
+
 def _sections(report: Report) -> Iterator[_Section]:
     for number, stage in enumerate(report.stages, 1):
         if stage.frozen:
             yield _values(f"Stage {number}, frozen values sent down once", stage.frozen)
         yield _values(f"Stage {number}, values sent down", stage.down)
         yield _values(f"Stage {number}, values that leave each client", stage.up)
-    if report.uploads and not any(value.clipping for value in report.uploads):
+    sums = [mechanism for value in report.uploads for mechanism in value.record_sums]
+    is_clipped = any(x.clipping for x in report.uploads) or any(x.clip is not None for x in sums)
+    is_noisy = any(x.noise for x in report.uploads) or any(x.noise_multiplier for x in sums)
+    if report.uploads and not is_clipped:
         yield _Section("Clipping", [], "none found")
-    if report.uploads and not any(value.noise for value in report.uploads):
+    if report.uploads and not is_noisy:
         unused = "the server draws some, but is not seen to add it to a value that leaves"
         yield _Section("Noise", [], unused if report.draws_noise else "none found")
     yield _Section("Columns read", [_Row([_in_full(name)]) for name in report.columns])
@@ -181,7 +234,8 @@ def _values(title: str, values: Sequence[Crossing]) -> _Section:
     for name, group in grouped(values):
         first, counts = group[0], collections.Counter(_in_full(x.type) for x in group)
         types = ", ".join(each if n == 1 else f"{n:,} x {each}" for each, n in counts.items())
-        findings = [line for found in first.clipping for line in _clipping(found)]
+        findings = [line for mechanism in first.record_sums for line in _record_sum(mechanism)]
+        findings += [line for found in first.clipping for line in _clipping(found)]
         findings += _noise(first.noise) if first.noise else []
         size = "sent once" if first.is_repeat else _size(group)
         rows.append(_Row([WAYS[first.how], size, name, types], findings))
@@ -193,6 +247,18 @@ def _size(values: Sequence[Crossing]) -> str:
     if all(value.bytes is not None for value in values):
         return f"{known:,} B"
     return f"at least {known:,} B" if known else "any size"
+
+
+def _record_sum(mechanism: Mechanism) -> list[str]:
+    """What the client's own runtime does. Unlike the server's noise, none of it is a claim."""
+    clip, multiplier, rate = mechanism.clip, mechanism.noise_multiplier, mechanism.sampling_rate
+    records = "each record" if rate == 1 else f"each record with a chance of {rate:g}"
+    share = "has no bound" if clip is None else f"is held to an L2 norm of {clip:g}"
+    noise = f"Gaussian noise of {multiplier:g} times that bound" if multiplier else "no noise"
+    return [
+        f"Record sum: it takes {records}, and a record's share {share}.",
+        f"  The client adds {noise}.",
+    ]
 
 
 def _clipping(found: Clipping) -> list[str]:

@@ -9,6 +9,7 @@ import sys
 
 from fedcontract import audit
 from fedcontract.audit.admission import admit
+from fedcontract.audit.views import USUAL_DELTA
 from fedcontract.escaping import printable
 from fedcontract.ir import files
 
@@ -27,6 +28,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help=f"a policy in TOML; the exit status is {_REFUSED} if it refuses the computation",
     )
+    parser.add_argument(
+        "--delta",
+        type=float,
+        metavar="NUMBER",
+        help=f"state epsilon at this delta (default: the policy's, or else {USUAL_DELTA:g})",
+    )
+    parser.add_argument(
+        "--rounds", type=int, default=1, metavar="N", help="state the epsilon of N calls"
+    )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -36,12 +46,14 @@ def run(options: argparse.Namespace) -> int:
         policy = None if options.policy is None else audit.Policy.from_toml(options.policy)
         data = files.contents(options.file)
         report = audit.report(data)
+        usual = getattr(policy, "delta", None) or USUAL_DELTA
+        view = report.to_json if options.json else report.to_text
+        text = view(delta=usual if options.delta is None else options.delta, rounds=options.rounds)
     except (OSError, ValueError) as error:
         print(f"fedcontract audit: {printable(str(error))}", file=sys.stderr)
         return _UNREADABLE
     # The file's names may not fit the terminal's encoding, and a crash would pass for a refusal.
     encoding = sys.stdout.encoding or "utf-8"
-    text = report.to_json() if options.json else str(report)
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     if policy is not None:
         try:

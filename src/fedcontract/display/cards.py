@@ -71,6 +71,8 @@ def _value(name: str, group: Sequence[Crossing]) -> Iterator[Row]:
     """A row for a value, and one for each thing that is done to protect it."""
     first = group[0]
     yield Row(name, f"{len(group):,} tensors" if group[1:] else first.type)
+    for mechanism in first.record_sums:
+        yield Row("└ record sum", str(mechanism))
     for found in first.clipping:
         limits = ["unless NaN"] * found.skips_nan + [f"then {found.then}"] * found.is_changed_later
         yield Row(f"└ {_clipping(found)}", ", ".join(limits))

@@ -1,4 +1,4 @@
-"""The privacy that rounds spend when the server adds the noise, counted by `audit.epsilon`.
+"""The privacy that rounds spend when the server adds the noise, counted by `ir.accountant`.
 
 Two populations are neighbours if one has a client that the other lacks. Under Poisson sampling,
 that client adds at most one clipping norm to a round's sum. Under any other it may take the place
@@ -18,7 +18,7 @@ import attrs
 import numpy as np
 
 from fedcontract.aggregators.mechanism import GaussianMechanism
-from fedcontract.audit.epsilon import (
+from fedcontract.ir.accountant import (
     accounting,
     calibrated,
     checked_multiplier,

@@ -12,9 +12,11 @@ from fedcontract.compiler.disclosure import flow
 from fedcontract.compiler.disclosure.clipping import Clipping, clippings_of
 from fedcontract.compiler.disclosure.names import names_of, paths, without_indices
 from fedcontract.compiler.disclosure.noise import AddedNoise, noise_of
+from fedcontract.compiler.disclosure.record_sums import record_sums_of
 from fedcontract.compiler.plan import Aggregate, Block, Exchange, Kind, Plan, Slot, Step, Which
 from fedcontract.escaping import as_word
 from fedcontract.ir.arithmetic import Arithmetic
+from fedcontract.ir.records import Mechanism
 from fedcontract.types.algebra import TensorType
 from fedcontract.types.parts import bytes_of
 
@@ -26,7 +28,8 @@ class Crossing:
     """One tensor or sequence on its way. `bytes` is None if the type does not fix its size.
 
     A value that the server uses in two ways is listed under each. It is sent once, so the later
-    entry `is_repeat` and has no bytes.
+    entry `is_repeat` and has no bytes. If `record_sums` lists any, the value has the client's data
+    only through record sums of those kinds.
     """
 
     name: str
@@ -37,6 +40,7 @@ class Crossing:
     is_repeat: bool = False
     clipping: tuple[Clipping, ...] = ()
     noise: AddedNoise | None = None
+    record_sums: tuple[Mechanism, ...] = ()
 
 
 @attrs.frozen
@@ -54,11 +58,12 @@ class Stage:
 def stages_of(plan: Plan) -> tuple[Stage, ...]:
     """A description of each of the plan's exchanges."""
     names, clippings, noise = names_of(plan), clippings_of(plan), noise_of(plan)
+    record_sums = record_sums_of(plan)
     places, uses = _places_of_server_values(plan), _uses_without_an_aggregate(plan)
 
     def crossing(slot: Slot, how: Way, place: str, *, is_repeat: bool = False) -> Crossing:
         size = 0 if is_repeat else bytes_of(slot.type)
-        safeguards = clippings.get(slot, ()), noise.get(slot)
+        safeguards = clippings.get(slot, ()), noise.get(slot), record_sums.get(slot, ())
         return Crossing(names[slot], how, str(slot.type), size, place, is_repeat, *safeguards)
 
     def up(exchange: Exchange) -> Iterator[Crossing]:
@@ -97,7 +102,8 @@ def grouped(values: Iterable[Crossing]) -> list[tuple[str, list[Crossing]]]:
     """
     groups = collections.defaultdict[object, list[Crossing]](list)
     for x in values:
-        groups[without_indices(x.name), x.how, x.is_repeat, x.clipping, x.noise].append(x)
+        findings = x.clipping, x.noise, x.record_sums
+        groups[without_indices(x.name), x.how, x.is_repeat, findings].append(x)
     return [
         (without_indices(group[0].name) if group[1:] else group[0].name, group)
         for group in groups.values()

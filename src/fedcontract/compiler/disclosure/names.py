@@ -54,12 +54,7 @@ def names_of(plan: Plan) -> dict[Slot, str]:
     """The name of each value that crosses in one of the plan's exchanges."""
     fields, functions = _labels(plan)
     private = flow.private_slots(plan)
-    names = {plan.seed: _Name("seed of the call")}
-    parameters = zip(plan.parameters, paths(plan.signature.parameter), strict=True)
-    for slot, path in parameters:
-        path = path if path and path[0].startswith(".") else (".argument", *path)
-        last_field = max(at for at, level in enumerate(path) if level.startswith("."))
-        names[slot] = _Name(_field_in(path), (_field_in(path[last_field:]),), is_parameter=True)
+    names = {plan.seed: _Name("seed of the call"), **dict(_parameters(plan))}
     for item in flow.items_of(plan):
         inherited = _inherited(item, names, private)
         for slot in item.outputs:
@@ -85,6 +80,11 @@ def names_of(plan: Plan) -> dict[Slot, str]:
     return found
 
 
+def parameter_names(plan: Plan) -> dict[Slot, str]:
+    """The name of each part of the plan's argument."""
+    return {slot: str(name) for slot, name in _parameters(plan)}
+
+
 def paths(whole: Type | None, path: Path = ()) -> Iterator[Path]:
     """The path to each part of a value, as in `(".weights", "[0]")`. A deep one is shortened."""
     if len(path) > _MOST_LEVELS:
@@ -101,6 +101,13 @@ def paths(whole: Type | None, path: Path = ()) -> Iterator[Path]:
 def without_indices(name: str) -> str:
     """The name that all the tensors of a list share."""
     return _INDEX.sub("", name) if "[" in name else name
+
+
+def _parameters(plan: Plan) -> Iterator[tuple[Slot, _Name]]:
+    for slot, path in zip(plan.parameters, paths(plan.signature.parameter), strict=True):
+        path = path if path and path[0].startswith(".") else (".argument", *path)
+        last_field = max(at for at, level in enumerate(path) if level.startswith("."))
+        yield slot, _Name(_field_in(path), (_field_in(path[last_field:]),), is_parameter=True)
 
 
 def _labels(plan: Plan) -> tuple[dict[Slot, str], dict[Slot, str]]:
