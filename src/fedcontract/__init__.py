@@ -70,7 +70,7 @@ from fedcontract.types.algebra import CLIENTS, SERVER
 from fedcontract.version import __version__
 
 if _typing.TYPE_CHECKING:
-    from fedcontract import audit, deploy, flower, testing
+    from fedcontract import analytics, audit, deploy, flower, testing
 
 __all__ = [
     "CLIENTS",
@@ -86,6 +86,7 @@ __all__ = [
     "Value",
     "__version__",
     "aggregators",
+    "analytics",
     "arrays",
     "audit",
     "backends",
@@ -137,11 +138,13 @@ __all__ = [
     "version",
 ]
 
-# Without its extra, it would make `import *` raise.
+# Without its extra, either would make `import *` raise.
 if _importlib_util.find_spec("cryptography") is None:
     __all__.remove("deploy")
+if _importlib_util.find_spec("pandas") is None:
+    __all__.remove("analytics")
 
-_LAZY = ("audit", "deploy", "flower", "testing")
+_LAZY = ("analytics", "audit", "deploy", "flower", "testing")
 
 
 def __getattr__(name: str) -> object:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from fedcontract.types import containers
-from fedcontract.types.algebra import TensorType, to_type
-from fedcontract.types.parts import Array, Batches, Examples, Rows
+from fedcontract.types.algebra import SequenceType, TensorType, Type, to_type
+from fedcontract.types.parts import Array, Batches, Examples, Rows, tensor_types
 from fedcontract.types.pytorch import from_tensor, is_torch, is_torch_tensor, tensors_in
 from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import to_array
@@ -98,6 +98,16 @@ def row_count(arrays: Any, name: str = "The arrays") -> int:
 def rows_of(arrays: Any) -> Examples:
     """Each example of containers of arrays, in containers like them. Nothing is copied."""
     return Examples(arrays, row_count(arrays))
+
+
+def as_member(arrays: Any, declared: Type, batch_size: int, shuffle_seed: int | None) -> Any:
+    """A client's examples as a type takes them: one by one, in batches, or as whole arrays."""
+    if not isinstance(declared, SequenceType):
+        return arrays
+    column, wanted = containers.flatten(arrays)[0], tensor_types(declared.element)[0]
+    if wanted.shape is not None and len(wanted.shape) == column.ndim - 1:
+        return rows_of(arrays)
+    return batches(arrays, batch_size, shuffle_seed=shuffle_seed)
 
 
 def to_columns(arrays: Any) -> Any:

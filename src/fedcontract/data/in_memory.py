@@ -11,10 +11,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedcontract.data.batching import batches, row_count, rows_of
+from fedcontract.data.batching import as_member, batches, row_count, rows_of
 from fedcontract.data.client_data import BuiltInClientData
 from fedcontract.types import containers
-from fedcontract.types.algebra import TensorType, Type, to_type
+from fedcontract.types.algebra import SequenceType, TensorType, Type, to_type
 from fedcontract.types.dtypes import is_float, kind_of
 from fedcontract.types.parts import Array
 from fedcontract.types.pytorch import from_tensor, is_torch_tensor
@@ -22,6 +22,7 @@ from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import to_array
 
 _BLOCK = 2048
+_BATCH_SIZE = 32
 
 
 class RowClientData(BuiltInClientData):
@@ -131,6 +132,17 @@ class ArrayClientData(RowClientData):
         if sys.modules.get("tensorflow"):  # Its leaves read a dataset faster than a list.
             return super().sequence_for_client(client_id)
         return rows_of(self.arrays_for_client(client_id))
+
+    def _as_argument(self, member: Type) -> dict[str, Any]:
+        """Each client's data as a member of this type. Batches have as many rows as a site's."""
+        own = self._fitted(member.element if isinstance(member, SequenceType) else member)
+        return {
+            client: as_member(arrays, member, _BATCH_SIZE, None) for client, arrays in own.items()
+        }
+
+    def _fitted(self, element: Type) -> dict[str, Any]:
+        """Each client's arrays for elements of this type."""
+        return {client: self.arrays_for_client(client) for client in self.client_ids}
 
     def blocks(self) -> Iterator[Any]:
         """The clients' sizes, and then all their rows, a few thousand at a time."""

@@ -13,17 +13,17 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedcontract.data.batching import batches, rows_of
+from fedcontract.data.batching import as_member
 from fedcontract.data.spellings import column_named, find_name, listed
+from fedcontract.data.tables.binding import array_as, field_of, is_text
 from fedcontract.data.tables.clients import Table
 from fedcontract.data.tables.columns import conformed
 from fedcontract.data.tables.sources import TableSource
 from fedcontract.deploy import column_orders
 from fedcontract.deploy.file_versions import FileVersion
-from fedcontract.types import containers
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
-from fedcontract.types.dtypes import BFLOAT16, STRING, is_float
-from fedcontract.types.parts import Array, tensor_types
+from fedcontract.types.dtypes import BFLOAT16
+from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
 
 
@@ -71,7 +71,7 @@ class DataFile:
             raise ValueError(explain("An .npz file takes no fill or reader options."))
         # A DataFrame may be changed later as well.
         self._source = (
-            FileVersion(Path(source), is_read_later=x is None and not is_npz)
+            FileVersion(Path(source), is_read_later=not is_npz)
             if is_path
             else copy.deepcopy(source)
         )
@@ -79,8 +79,9 @@ class DataFile:
         self._batch_size, self._shuffle = batch_size, shuffle
         self._arrays: Mapping[str, Array] | None = None
         # A contract's type shows where a table's header is, and which columns are text.
-        self._tables: dict[Type, dict[str, Array]] = {}
+        self._tables: dict[Type, dict[str, Any]] = {}
         self._pairs: tuple[Array, Array] | None = None
+        self._offered: list[str] = []
         self._order = ""
         if is_npz:
             self._arrays = self._source.read(_arrays_in)
@@ -100,17 +101,12 @@ class DataFile:
             self._source.check()
         element = expected.element if isinstance(expected, SequenceType) else expected
         arrays = self._arrays_for(element)
-        if not isinstance(expected, SequenceType):
-            return arrays
-        column, wanted = containers.flatten(arrays)[0], tensor_types(element)[0]
-        if wanted.shape is not None and len(wanted.shape) == column.ndim - 1:
-            return rows_of(arrays)
         seed = secrets.randbits(64) if self._shuffle else None
-        return batches(arrays, self._batch_size, shuffle_seed=seed)
+        return as_member(arrays, expected, self._batch_size, seed)
 
     def _arrays_for(self, element: Type) -> Any:
         names = element.field_names if isinstance(element, StructType) else ()
-        if self._pairs is not None:
+        if self._pairs is not None and not self._names_own_columns(names):
             return _pair(*self._pairs, element)
         if names and all(names):
             fields = dict(zip(map(str, names), element.children(), strict=True))
@@ -125,29 +121,26 @@ class DataFile:
         way_out = "For a table, give x and y. In an .npz file, name the two arrays x and y."
         raise TypeError(explain(problem, way_out))
 
+    def _names_own_columns(self, names: Sequence[str | None]) -> bool:
+        """Whether a contract asks by name for columns of `x` and `y`, as an analysis does."""
+        is_pair = not names or set(names) == {"x", "y"}
+        return not is_pair and all(name and find_name(name, self._offered) for name in names)
+
     def _table(self, wanted: Sequence[str]) -> TableSource:
         if isinstance(self._source, FileVersion):
             return self._source.read(lambda path: TableSource.read(path, wanted, self._options))
         return TableSource.read(self._source, wanted, self._options)
 
-    def _columns(self, fields: Mapping[str, Type]) -> dict[str, Array]:
+    def _columns(self, fields: Mapping[str, Type]) -> dict[str, Any]:
         if (arrays := self._arrays) is not None:
             return {
-                name: _as_declared(arrays[column_named(name, list(arrays))], field)
+                name: array_as(arrays[column_named(name, list(arrays))], field)
                 for name, field in fields.items()
             }
         table, columns = self._table(list(fields)), {}
         for name, field in fields.items():
-            found = column_named(name, table.chosen_names)
-            values = table.column(found, as_text=_is_text(field)).values
-            columns[name] = values = _as_declared(values, field)
-            if isinstance(field, TensorType) and field.dtype.kind in "biu":
-                if is_float(values.dtype) and (gaps := np.isnan(values)).any():
-                    problem = (
-                        f"Column {name!r} has a gap in {table.place(int(gaps.argmax()))}, "
-                        f"which the contract's {field.dtype} cannot hold."
-                    )
-                    raise TypeError(explain(problem, "Declare a float, in which a gap is NaN."))
+            column = table.column(column_named(name, table.chosen_names), as_text=is_text(field))
+            columns[name] = field_of(name, column, field, table.place)
         return columns
 
     def _examples(
@@ -161,10 +154,10 @@ class DataFile:
         wanted = [*targets, *x, *(name.partition("=")[0] for name in x)] or [""]
         source = self._table(wanted)
         features = [_feature(name, source.chosen_names) for name in x]
-        is_text = {name: value is not None for name, value in features}
-        is_text |= dict.fromkeys(targets, classes is not None)
+        are_text = {name: value is not None for name, value in features}
+        are_text |= dict.fromkeys(targets, classes is not None)
         columns = {}
-        for name, as_text in is_text.items():
+        for name, as_text in are_text.items():
             column = source.column(column_named(name, source.chosen_names), as_text=as_text)
             values = conformed(column.values, np.dtype(object)) if as_text else column.values
             columns[name] = attrs.evolve(column, values=values)
@@ -176,6 +169,7 @@ class DataFile:
                     else f"Give x an entry '{name}=VALUE' for each value, as all sites do."
                 )
                 raise ValueError(explain(problem, way_out))
+        self._offered = list(columns)
         feature_columns = list(dict.fromkeys(name for name, _ in features))
         own = Table(columns).examples(feature_columns, y, fill=fill)
         agreed = attrs.evolve(
@@ -245,15 +239,7 @@ def _label(y: Array, features: Type, declared: Type) -> Array:
     match features, declared:
         case TensorType(shape=(*rows, _)), TensorType(shape=(*same, 1)) if len(rows) == len(same):
             y = y[:, None] if y.ndim == 1 else y
-    return _as_declared(y, declared)
-
-
-def _is_text(declared: Type) -> bool:
-    return isinstance(declared, TensorType) and declared.dtype == STRING
-
-
-def _as_declared(column: Array, declared: Type) -> Array:
-    return conformed(column, declared.dtype) if isinstance(declared, TensorType) else column
+    return array_as(y, declared)
 
 
 def _arrays_in(path: Path) -> dict[str, Array]:

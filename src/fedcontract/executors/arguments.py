@@ -75,6 +75,8 @@ class Cohort:
 
     def members(self, value: Any, expected: FederatedType, path: str) -> Sequence[Any]:
         """The clients' members of one argument, in the cohort's order."""
+        if hasattr(type(value), "_as_argument"):  # Clients held in arrays, such as a table's.
+            value = value._as_argument(expected.member)
         if isinstance(value, Roster):  # It may change at any moment, so it is read once.
             value = value.whole() if self.keys is None else {x: value[x] for x in self.ids()}
         if (roster := roster_covered_by(value)) is not None:

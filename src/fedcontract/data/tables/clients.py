@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,13 +11,15 @@ import numpy as np
 
 from fedcontract.data.in_memory import ArrayClientData
 from fedcontract.data.spellings import column_named, find_name, listed, usual_spellings, value_key
+from fedcontract.data.tables.binding import field_of
 from fedcontract.data.tables.codes import Coding, Examples
 from fedcontract.data.tables.columns import MOST_CATEGORIES, NO_ANSWER, Column, conformed
 from fedcontract.data.tables.sources import TableSource
 from fedcontract.extras import require
+from fedcontract.types.algebra import StructType, Type
 from fedcontract.types.dtypes import is_float
 from fedcontract.types.parts import Array
-from fedcontract.types.source import explain
+from fedcontract.types.source import explain, type_error
 
 
 def from_table(frame_or_path: Any, client_column: str, **reader_options: Any) -> Table:
@@ -92,6 +95,26 @@ class Table(ArrayClientData):
         examples = Examples(pairs, coding, like=self)
         examples._deal = self._deal
         return examples
+
+    def _fitted(self, element: Type) -> dict[str, Any]:
+        """The columns that the type names, as a site's file would give them."""
+        if not isinstance(element, StructType) or not all(element.field_names) or not len(element):
+            problem = f"The computation takes {element}, which does not name the table's columns."
+            raise type_error(problem, "Name them in its type, or pass table.examples(x, y).")
+        if (own := self._last_fitted.get(element)) is None:
+            fields = {}
+            for name, declared in zip(map(str, element.field_names), element, strict=True):
+                column = self._named[column_named(name, list(self._named))]
+                fields[name] = field_of(name, column, declared, lambda row: f"row {row + 1}")
+            own = ArrayClientData(fields, like=self)._fitted(element)
+            self._last_fitted.clear()
+            self._last_fitted[element] = own
+        return own
+
+    @functools.cached_property
+    def _last_fitted(self) -> dict[Type, dict[str, Any]]:
+        """The rounds of one analysis ask for the same columns again and again."""
+        return {}
 
     def _like(self, other: Table) -> Table:
         """This table with the other's column names, order, dtypes and spellings, where possible."""
