@@ -9,7 +9,7 @@ from scipy import stats
 import fedcontract as fc
 from fedcontract import arrays
 from fedcontract.data.batching import rows_of
-from fedcontract.ir import discrete_gaussian
+from fedcontract.ir import discrete_gaussian, leaves
 
 EXECUTORS = {
     "compiled": fc.backends.native.LocalExecutor,
@@ -237,3 +237,47 @@ def test_an_aggregate_cannot_take_a_record_sum(executor):
 
     with pytest.raises(TypeError, match="cannot use sequence_record_sum"):
         call(total, [[1.0]], executor=executor)
+
+
+def test_a_record_that_is_added_or_fails_moves_no_other_to_another_row(monkeypatch):
+    class RowNumbers(fc.framework.Leaf):
+        """The worst rounding that a kernel could have: its result is the row that it computes."""
+
+        kind = "rows"
+
+        def verify(self):
+            pass
+
+        def run(self, parts, seed):
+            raise AssertionError("The records were to run in groups.")
+
+        def for_records(self, varying, count):
+            def run(parts, seeds):
+                if (parts[0] < 0).any():
+                    raise ValueError("negative")
+                return [(parts[0] * np.arange(1, count + 1)).astype(np.float32)]
+
+            return run
+
+    class Rows(fc.framework.Backend):
+        kind = "rows"
+
+        def load(self, name, type_signature, payload):
+            return RowNumbers(name, type_signature, payload)
+
+    monkeypatch.setitem(leaves.KINDS, "rows", Rows())
+    leaf = fc.Computation(RowNumbers("rows", fc.FunctionType(np.float32, np.float32), b""))
+    total = summing(leaf, clip=1000.0, noise_multiplier=1e-9)
+    with_zero, with_failure = (
+        call(total, [[1.0] * 20 + [odd] + [1.0] * 50], noise_key=0) for odd in (0.0, -1.0)
+    )
+    assert with_zero == with_failure
+    # In the order of the sequence, the one record that counts would always have the same row.
+    rows = {round(call(total, [[0.0, 0.0, 1.0]], noise_key=key)[0]) for key in range(8)}
+    assert len(rows) > 3
+
+
+@pytest.mark.parametrize("count", [-1, 0.5, 10**6 + 1, np.nan])
+def test_a_range_needs_a_whole_count_within_its_limit(count):
+    with pytest.raises(ValueError, match="whole number from 0 to 1,000,000"):
+        fc.federated_computation(lambda _: fc.sequence_range(count), np.int32)

@@ -29,14 +29,15 @@ from fedcontract.compiler.plan import (
 from fedcontract.compiler.recorder import Recorder
 from fedcontract.ir import secure, sums
 from fedcontract.ir.arithmetic import extremes
-from fedcontract.ir.intrinsics import KEY_OUT_OF_RANGE, SEED, mean_dtype
+from fedcontract.ir.intrinsics import KEY_OUT_OF_RANGE, MAX_RANGE, SEED, mean_dtype
 from fedcontract.ir.leaves import Leaf
 from fedcontract.ir.mechanism import Mechanism
+from fedcontract.ir.nodes import MAX_NODES, Program
 from fedcontract.ir.noise import KEY_BYTES
 from fedcontract.ir.walk import Closure, Site
 from fedcontract.types.algebra import CLIENTS, FederatedType, SequenceType, TensorType, Type
 from fedcontract.types.dtypes import dtype_name
-from fedcontract.types.parts import assemble, filled, part_types, parts_of, tensor_types
+from fedcontract.types.parts import Array, assemble, filled, part_types, parts_of, tensor_types
 
 _COMBINE: dict[Kind, str] = {"sum": "add", "min": "minimum", "max": "maximum"}
 
@@ -51,7 +52,12 @@ class Lowering(Recorder):
         self.labels: list[Label] = []
         # The slots of the clients (True) and of the server, once they take a record sum.
         self.sites: dict[bool, SiteSlots] = {}
-        self._maps: dict[Slot, tuple[Site, Closure, Slot]] = {}
+        self._maps: dict[Slot, tuple[Site, Closure, Slot, int]] = {}
+        self._walked = self._walked_again = 0
+
+    def call(self, site: Site, function: Closure, argument: Any = ()) -> Any:
+        self._walked += len(function.body.nodes) if isinstance(function.body, Program) else 1
+        return super().call(site, function, argument)
 
     def _intrinsic(self, site: Site, name: str, result: Type, inputs: Sequence[Any]) -> Any:
         """Lower an intrinsic, and keep the names of its fields and function, which slots lack."""
@@ -217,9 +223,10 @@ class Lowering(Recorder):
         def convert(index: Slot, *parts: Slot) -> list[Slot]:
             return parts_of(self.call(self.within(site, index), function, assemble(element, parts)))
 
+        before = self._walked
         body = self.block([SEED, *part_types(element)], convert)
         (mapped,) = self.record(site.origin, Transform(body), [sequence], [result])
-        self._maps[mapped] = site, function, sequence
+        self._maps[mapped] = site, function, sequence, self._walked - before
         return mapped
 
     def sequence_record_sum(
@@ -229,12 +236,15 @@ class Lowering(Recorder):
         chain = [(site, function)]
         while sequence in self._maps and sequence.at_clients == self.at_clients:
             self.absorbed.add(sequence)
-            there, earlier, sequence = self._maps[sequence]
-            chain.insert(0, (there, earlier))
+            there, earlier, sequence, size = self._maps[sequence]
+            chain.append((there, earlier))
+            self._walked_again += size
+        if self._walked_again > MAX_NODES:
+            raise ValueError(f"The maps before record sums come to over {MAX_NODES:,} nodes.")
         (element,) = sequence.type.children()
 
         def share(seed: Slot, *parts: Slot) -> list[Slot]:
-            return parts_of(self.call_in_turn(chain, seed, assemble(element, parts)))
+            return parts_of(self.call_in_turn(chain[::-1], seed, assemble(element, parts)))
 
         if self.at_clients not in self.sites:
             types = TensorType(np.uint8, [KEY_BYTES]), TensorType(np.int64)
@@ -245,7 +255,7 @@ class Lowering(Recorder):
         return assemble(result, self.record(site.origin, op, inputs, part_types(result)))
 
     def sequence_range(self, site: Site, result: Type, count: float) -> Slot:
-        rows = self.constant(site, np.arange(int(count), dtype=np.int32))
+        rows = self.constant(site, _numbers_in_order()[: int(count)])
         return self.record(site.origin, Unstack(), [rows], [result])[0]
 
     def sequence_reduce(
@@ -349,6 +359,12 @@ class Lowering(Recorder):
         totals = self.slots(types)
         self.items.append(Aggregate(kind, (part,), totals, zero, step, merge, bounds))
         return wide.narrowed(apply, totals) if wide else totals[0]
+
+
+@functools.cache
+def _numbers_in_order() -> Array:
+    """One array for every `sequence_range`, so that a short file cannot ask for much memory."""
+    return np.broadcast_to(np.arange(MAX_RANGE, dtype=np.int32), MAX_RANGE)
 
 
 def _parameter(function: Closure) -> Type:

@@ -135,11 +135,12 @@ class Turnout:
         """How other clients may have brought about one of these failures, if they may have."""
         for rule in map(rule_of, failures.values()):
             # A secure sum that starts again uses up another round at each client that is left.
-            if rule == "min_cohort" or (rule == "max_rounds" and self.is_secure):
+            is_used_up = rule in ("max_rounds", "max_epsilon")
+            if rule == "min_cohort" or (is_used_up and self.is_secure):
                 return f"A client refuses by {rule}, which other clients can bring about."
             # How often a site was drawn depends on who took its place in earlier rounds.
-            if rule == "max_rounds" and self.terms.has_fixed_size:
-                return "A site has used up its max_rounds, in cohorts of a fixed size."
+            if is_used_up and self.terms.has_fixed_size:
+                return f"A site has used up its {rule}, in cohorts of a fixed size."
         if failures and self.follows_an_aggregate:
             return "A client failed after it was sent an aggregate of the others' values."
         return None

@@ -157,8 +157,8 @@ class IntrinsicCases(Harness):
             lambda data: ops.sequence_record_sum(data, lambda x: (3 * x, 4 * x), clip=10.0),
             clients(SequenceType(np.float32)),
         )
-        result = self._call(total, [[1.0, 100.0], [], [-3.0]])
-        assert_values_close(result, [(9, 12), (0, 0), (-6, -8)])
+        result = self._call(total, [[1.0, 100.0, -1.0], [], [-3.0] * 3])
+        assert_values_close(result, [(6, 8), (0, 0), (-18, -24)])
 
     def test_record_sums_have_new_noise_for_each_client_and_turn_of_a_loop(self) -> None:
         def twice(records: Any) -> Any:
