@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
-import io
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,6 +11,7 @@ import numpy as np
 
 from fedcontract.data.client_data import ClientData
 from fedcontract.data.tables.codes import Examples
+from fedcontract.display import figures
 from fedcontract.display.labels import label_counts, label_position
 from fedcontract.display.text import counted, fitted
 from fedcontract.extras import require
@@ -27,8 +26,6 @@ if TYPE_CHECKING:
 _PANELS_IN_A_ROW = 3
 _DEFAULT_CLIENTS, _MAX_CLIENTS = 30, 200
 _MAX_COLOURS, _MAX_LABELS = 20, 1000
-# Without these, matplotlib reads users' text between dollar signs as a formula.
-_AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def plot_learning_curves(
@@ -48,7 +45,7 @@ def plot_learning_curves(
 
     columns = min(len(panels), _PANELS_IN_A_ROW)
     rows = math.ceil(len(panels) / columns)
-    figure, colours = _figure(4.2 * columns, 3.1 * rows), dict[str, str]()
+    figure, colours = figures.new(4.2 * columns, 3.1 * rows), dict[str, str]()
     for index, (title, names) in enumerate(panels.items(), 1):
         axes, labels = figure.add_subplot(rows, columns, index), []
         for run_name, run in runs.items():
@@ -58,13 +55,13 @@ def plot_learning_curves(
                 marker = "." if len(series) <= 30 else ""
                 axes.plot(list(series), list(series.values()), marker=marker, color=colour)
                 labels.append(label)
-        axes.set_title(fitted(title, 40), **_AS_TEXT)
+        axes.set_title(fitted(title, 40), **figures.AS_TEXT)
         axes.set_xlabel("round")
         axes.locator_params("x", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10])
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
         if any(labels):
-            _legend(axes, axes.lines, labels)
+            figures.legend(axes, axes.lines, labels)
     return figure
 
 
@@ -110,13 +107,13 @@ def plot_labels_by_client(
         raise ValueError(explain(problem, "Pass the field that holds the class as label."))
     table = np.array([[own.get(x, 0) for x in labels] for own in counts])
 
-    figure = _figure(7, 1.6 + 0.22 * max(len(ids), min(len(labels), 10)))
+    figure = figures.new(7, 1.6 + 0.22 * max(len(ids), min(len(labels), 10)))
     axes = figure.add_subplot()
     draw = _stacked_bars if len(labels) <= _MAX_COLOURS else _heat_map
     if isinstance(client_data, Examples) and client_data.class_names is not None and position == 1:
         labels = [client_data.class_names[code] for code in labels]
     draw(axes, table, [_label_text(x) for x in labels])
-    axes.set_yticks(range(len(ids)), [fitted(client, 30) for client in ids], **_AS_TEXT)
+    axes.set_yticks(range(len(ids)), [fitted(client, 30) for client in ids], **figures.AS_TEXT)
     axes.set_ylim(len(ids) - 0.5, -0.5)
     axes.set_ylabel("client")
     everyone = len(client_data.client_ids)
@@ -137,14 +134,16 @@ def _stacked_bars(axes: Axes, table: Array, labels: Sequence[str]) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     if labels:
         beside = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
-        _legend(axes, bars, labels, title="label", ncols=math.ceil(len(labels) / 10), **beside)
+        figures.legend(
+            axes, bars, labels, title="label", ncols=math.ceil(len(labels) / 10), **beside
+        )
 
 
 def _heat_map(axes: Axes, table: Array, labels: Sequence[str]) -> None:
     image = axes.imshow(table, aspect="auto", cmap="Blues", vmin=0, interpolation="nearest")
     axes.figure.colorbar(image, ax=axes, label="examples")
     marked = range(0, len(labels), math.ceil(len(labels) / 25))
-    axes.set_xticks(marked, [labels[at] for at in marked], rotation=90, **_AS_TEXT)
+    axes.set_xticks(marked, [labels[at] for at in marked], rotation=90, **figures.AS_TEXT)
     axes.set_xlabel("label")
 
 
@@ -152,24 +151,3 @@ def _label_text(label: Any) -> str:
     if isinstance(label, bytes):
         label = label.decode(errors="backslashreplace")
     return "(missing)" if label is None else fitted(str(label), 30)
-
-
-def _legend(axes: Axes, handles: Sequence[Any], labels: Sequence[str], **options: Any) -> None:
-    # The labels are set afterwards, because a legend drops any that starts with an underscore.
-    legend = axes.legend(handles, ["-"] * len(labels), frameon=False, **options)
-    for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set(text=fitted(label, 40), **_AS_TEXT)
-
-
-def _figure(across: float, down: float) -> Figure:
-    """A figure made outside pyplot, which would show it a second time and keep it alive."""
-    figure = require("matplotlib.figure", "plots").Figure((across, down), layout="constrained")
-    figure.get_layout_engine().set(w_pad=0.1, h_pad=0.1)
-    figure._repr_png_ = functools.partial(_png, figure)
-    return figure  # type: ignore[no-any-return]
-
-
-def _png(figure: Figure) -> bytes:
-    file = io.BytesIO()
-    figure.savefig(file, format="png")
-    return file.getvalue()
