@@ -18,10 +18,9 @@ from torch_leaves.plain_fed_avg import Apply, clients_of, wrapped
 import fedcontract as fc
 from fedcontract.fingerprints.arrays import seal
 from fedcontract.torch import devices
-from fedcontract.torch.fused import machines
-from fedcontract.torch.fused.replay import caller
-from fedcontract.torch.fused.replay.tape import Tape
+from fedcontract.torch.fused import caller, machines
 from fedcontract.torch.leaf import TorchLeaf
+from fedcontract.torch.replay.tape import Tape
 from fedcontract.torch.tensors import to_tensor
 
 SIZES = [(4, 3), (2,), (), (3, 3, 2)] * 4  # A chunk has two of these clients.

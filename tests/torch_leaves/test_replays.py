@@ -12,8 +12,9 @@ from torch_leaves.leaves import ROWS, rows
 import fedcontract as fc
 from fedcontract.ir.failures import LeafError
 from fedcontract.torch import graph_pb2 as pb
-from fedcontract.torch.fused.replay import caller, fitness
+from fedcontract.torch.fused import caller
 from fedcontract.torch.leaf import TorchLeaf
+from fedcontract.torch.replay import fitness
 from fedcontract.torch.stored import ops
 
 WEIGHT = fc.TensorType(np.float32, [4, 4])

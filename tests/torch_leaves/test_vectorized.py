@@ -17,8 +17,8 @@ from torch_leaves.plain_fed_avg import clients_of, wrapped
 
 import fedcontract as fc
 from fedcontract.torch import devices
+from fedcontract.torch.lanes import values
 from fedcontract.torch.running import draws
-from fedcontract.torch.vectorize import values
 
 pytestmark = pytest.mark.filterwarnings("error")
 

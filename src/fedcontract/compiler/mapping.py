@@ -26,9 +26,9 @@ RunStep = Callable[[Step, list[Any], Mapping[Slot, Any]], Sequence[Any]]
 _Lifted = Callable[[list[Any]], Sequence[Shares]]
 
 # The most records in a group, and the most bytes that one tensor may take for all of them.
-_WITH_LEAVES = 32, 2**28
 _WITH_NOISE = 256, 2**23  # A failure takes several runs to find, so these groups are small too.
 _PLAIN = 4096, 2**23
+_BYTES_WITH_LEAVES = 2**28  # The leaves themselves say how many records they take.
 
 
 @attrs.frozen(eq=False)
@@ -83,7 +83,9 @@ def in_groups(
         if not varying.isdisjoint(step.reads):
             varying.update(step.outputs)
             steps.append(step)
-    limits = _WITH_LEAVES if body.leaf_kinds else _WITH_NOISE if op.mechanism.is_noisy else _PLAIN
+    limits = _WITH_NOISE if op.mechanism.is_noisy else _PLAIN
+    if leaves := [step.op for step in steps if isinstance(step.op, Leaf)]:
+        limits = min(leaf.records_at_once for leaf in leaves), _BYTES_WITH_LEAVES
     size, lifted = _group_size(varying, *limits), {}
     if size == 1:
         return None

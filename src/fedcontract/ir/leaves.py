@@ -87,6 +87,14 @@ class Leaf(abc.ABC):
         """Like `run`, but for a debugger: it runs the Python function, if the leaf has kept it."""
         return self.run(parts, seed)
 
+    @property
+    def records_at_once(self) -> int:
+        """The greatest `count` for `for_records`: a power of two, which no record may influence.
+
+        More records share the cost of a call, but a noisy sum then leaves more of its rows empty.
+        """
+        return 32
+
     def for_records(
         self, varying: tuple[bool, ...], count: int
     ) -> Callable[[Sequence[Any], Any], Sequence[Shares]] | None:

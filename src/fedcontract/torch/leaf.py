@@ -11,9 +11,12 @@ from typing import Any, ClassVar
 import attrs
 import torch
 
+from fedcontract.compiler.profiling import note
 from fedcontract.ir.failures import LeafError
 from fedcontract.ir.leaves import Leaf, Reach
 from fedcontract.torch import devices, tensors
+from fedcontract.torch.lanes import records
+from fedcontract.torch.replay import fitness
 from fedcontract.torch.running import draws, eager, repeating
 from fedcontract.torch.running.interpreter import Interpreter, NodeError
 from fedcontract.torch.stored import ops, payloads, shapes
@@ -93,6 +96,19 @@ class TorchLeaf(Leaf):
                 return eager.run(self.function, self.stored[0], parts, seed)
         return self.run(parts, seed)
 
+    @property
+    def records_at_once(self) -> int:
+        return records.lanes()
+
+    def for_records(self, varying: tuple[bool, ...], count: int) -> records.RecordLeaf | None:
+        key = varying, count, devices.is_accelerator(), fitness.settings()
+        if key not in self._for_records:
+            self._for_records[key] = records.mapped_leaf(self, self._parameters, varying, count)
+        if isinstance(found := self._for_records[key], str):
+            note(f"not vectorized: {self.name} runs record by record. {found}")
+            return None
+        return found
+
     def call(self, inputs: Sequence[torch.Tensor], seed: Any) -> list[torch.Tensor]:
         """Like `run`, on tensors of the leaves' device. A result may share an input's memory."""
         return self.graph_and_results(inputs, seed)[1]
@@ -129,6 +145,10 @@ class TorchLeaf(Leaf):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TorchLeaf, (self.name, self.type_signature, self.payload, self.source, self.lines)
+
+    @functools.cached_property
+    def _for_records(self) -> dict[object, records.RecordLeaf | str]:
+        return {}
 
     @functools.cached_property
     def _kernels(self) -> repeating.Kernels:

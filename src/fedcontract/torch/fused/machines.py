@@ -17,7 +17,7 @@ from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
 from fedcontract.torch import arithmetic
 from fedcontract.torch.fused import updates
-from fedcontract.torch.fused.replay.caller import Caller
+from fedcontract.torch.fused.caller import Caller
 from fedcontract.torch.fused.routine import RoutineMachine
 from fedcontract.torch.leaf import TorchLeaf
 from fedcontract.torch.tensors import to_array, to_tensor

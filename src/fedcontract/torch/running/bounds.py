@@ -6,17 +6,17 @@ that is divided by zero gives a number. So the values are checked before such a 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedcontract.torch.stored import ops
+from fedcontract.torch.stored.conditions import Given
 from fedcontract.torch.stored.graphs import map_items
 from fedcontract.torch.stored.ops import Op
 
-Given = Mapping[str, Any]
 # For some arguments of an op, which of their elements it can take.
 Verdicts = Iterable[Tensor]
 

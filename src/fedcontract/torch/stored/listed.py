@@ -95,6 +95,14 @@ DRAWS = frozenset(_DRAWS.split())
 DROPOUT = frozenset(_DROPOUT.split())
 RECURRENT = frozenset({"gru", "lstm", "rnn_relu", "rnn_tanh"})
 
+# With any other op, what `vmap` gives one lane may depend on the values of another. The gradient of
+# a product or of a determinant, for one, takes another formula for all lanes if one has a zero.
+_INSEPARABLE = """
+    argwhere cdist cumprod embedding_renorm histc index_fill masked_scatter masked_select nonzero
+    nonzero_numpy prod take
+"""
+SEPARABLE = PURE - DRAWS - {*_MATRICES.split(), *_INSEPARABLE.split()}
+
 # These may return their argument or a view of it, though their schemas do not say so.
 _UNDECLARED_VIEWS = """
     alpha_dropout atleast_1d atleast_2d atleast_3d broadcast_tensors diff dropout einsum

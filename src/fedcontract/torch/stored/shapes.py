@@ -29,6 +29,11 @@ class Spec(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
 
+    @property
+    def nbytes(self) -> int:
+        """The memory that such a tensor takes."""
+        return self.dtype.itemsize * math.prod(self.shape)
+
 
 class NeedsValuesError(Exception):
     """The shape of an op's result depends on what its arguments hold."""

@@ -11,8 +11,8 @@ from torch import Tensor
 from fedcontract.ir.arithmetic import ELEMENTWISE, Arithmetic
 from fedcontract.torch import arithmetic
 from fedcontract.torch.fused.machines import FOR_EACH
-from fedcontract.torch.vectorize.mapping import mapped
-from fedcontract.torch.vectorize.values import Lanes, upload, uploaded
+from fedcontract.torch.lanes.mapping import mapped
+from fedcontract.torch.lanes.values import Lanes, upload, uploaded
 
 # These treat each element apart, so they can take the lanes as one more axis.
 _ELEMENTWISE = ELEMENTWISE | {"mix_seed"}

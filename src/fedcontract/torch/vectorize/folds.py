@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcontract.torch.vectorize.values import Place, gathered, stacked
+from fedcontract.torch.lanes.values import Place, gathered, stacked
 from fedcontract.types.parts import Elements, Listed, Rows
 
 # Given some lanes and their index, element and carried values, it gives the next carried values.

@@ -20,11 +20,11 @@ from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.failures import ComputationError, blaming
 from fedcontract.ir.leaves import Leaf
 from fedcontract.torch.fused.machines import DeviceMachine
+from fedcontract.torch.lanes.passes import LaneLeaf
+from fedcontract.torch.lanes.values import Lanes, Place, gathered, member, picked, uploaded
 from fedcontract.torch.leaf import TorchLeaf
 from fedcontract.torch.vectorize import arithmetic
 from fedcontract.torch.vectorize.folds import Loop, run_loops
-from fedcontract.torch.vectorize.passes import LaneLeaf
-from fedcontract.torch.vectorize.values import Lanes, Place, gathered, member, picked, uploaded
 
 _log = logging.getLogger("fedcontract")
 _OUT_OF_MEMORY = (

@@ -24,10 +24,8 @@ from fedcontract.fusion.loop import Chunk
 from fedcontract.ir.nodes import Constant
 from fedcontract.torch import devices
 from fedcontract.torch.fused.machines import on_device
-from fedcontract.torch.leaf import TorchLeaf
-from fedcontract.torch.vectorize import arithmetic, rules
-from fedcontract.torch.vectorize.machine import LaneMachine
-from fedcontract.torch.vectorize.values import (
+from fedcontract.torch.lanes import rules
+from fedcontract.torch.lanes.values import (
     Lanes,
     download,
     downloaded_members,
@@ -36,6 +34,9 @@ from fedcontract.torch.vectorize.values import (
     rows_of,
     stacked,
 )
+from fedcontract.torch.leaf import TorchLeaf
+from fedcontract.torch.vectorize import arithmetic
+from fedcontract.torch.vectorize.machine import LaneMachine
 from fedcontract.types.parts import Rows, bytes_of
 
 Values = Mapping[Slot, Any]

@@ -12,9 +12,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedcontract.torch.vectorize.values import Lanes
+from fedcontract.ir import forks
+from fedcontract.torch.lanes.values import Lanes
 
 _VMAP: Any = torch._C._functorch
+
+
+class _WithoutFallback:
+    """The setting belongs to the process, so the last thread to leave puts it back."""
+
+    def __init__(self) -> None:
+        self._lock, self._inside, self._was_on = forks.Lock(), 0, True
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._was_on = _VMAP._is_vmap_fallback_enabled()
+                _VMAP._set_vmap_fallback_enabled(False)
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                _VMAP._set_vmap_fallback_enabled(self._was_on)
+
+
+_WITHOUT_FALLBACK = _WithoutFallback()
 
 
 def mapped(function: Callable[..., Sequence[Tensor]], values: Sequence[Any]) -> list[Any]:
@@ -31,12 +55,8 @@ def mapped(function: Callable[..., Sequence[Tensor]], values: Sequence[Any]) -> 
         results.extend(None if varies(x) else x for x in found)
         return list(filter(varies, found))
 
-    did_loop = _VMAP._is_vmap_fallback_enabled()
-    _VMAP._set_vmap_fallback_enabled(False)
-    try:
+    with _WITHOUT_FALLBACK:
         varying = iter(torch.vmap(run)(*(values[at].rows for at in positions)))
-    finally:
-        _VMAP._set_vmap_fallback_enabled(did_loop)
     return [Lanes(_detached(next(varying))) if x is None else x for x in results]
 
 

@@ -4,33 +4,50 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from fedcontract.ir.failures import LeafError
 from fedcontract.torch import devices
-from fedcontract.torch.leaf import TorchLeaf
+from fedcontract.torch.lanes import rules
+from fedcontract.torch.lanes.mapping import mapped, outside, underlying, varies
+from fedcontract.torch.lanes.masks import Layout, Masks, layouts_of_masks
+from fedcontract.torch.lanes.values import Lanes, member, upload
 from fedcontract.torch.running.interpreter import Interpreter
 from fedcontract.torch.stored import ops, shapes
 from fedcontract.torch.stored.graphs import Graph, Node
 from fedcontract.torch.tensors import CPU, to_tensor
-from fedcontract.torch.vectorize import rules
-from fedcontract.torch.vectorize.mapping import mapped, outside, underlying, varies
-from fedcontract.torch.vectorize.masks import Layout, Masks, layouts_of_masks
-from fedcontract.torch.vectorize.values import Lanes, member, upload
+from fedcontract.types.parts import Array
 
 _MOST_SHAPES = 256
 
 
+class StoredLeaf(Protocol):
+    """What lanes need of a `TorchLeaf`, which in turn needs them to map itself over records."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def stored(self) -> tuple[list[Graph], list[Array]]: ...
+    def graph_and_results(
+        self, inputs: Sequence[Tensor], seed: Any
+    ) -> tuple[Graph, list[Tensor]]: ...
+    def checked_tensors(self, results: list[Tensor]) -> list[Tensor]: ...
+    def repeatably(self) -> contextlib.AbstractContextManager[None]: ...
+
+
 class Pass(NamedTuple):
-    """How a leaf runs at some shapes, and the bytes that it then makes for each lane."""
+    """How a leaf runs at some shapes.
+
+    `specs` has each value's dtype and shape, and `size` is the bytes that are made for each lane.
+    """
 
     graph: Graph
     masks: Sequence[Layout]
+    specs: Sequence[Any]
     size: int
 
 
@@ -41,14 +58,11 @@ class LaneLeaf:
     checks that depend on how one client's tensors are laid out.
     """
 
-    def __init__(self, leaf: TorchLeaf) -> None:
+    def __init__(self, leaf: StoredLeaf) -> None:
         self._leaf = leaf
         graphs, arrays = leaf.stored
-        self._constants = [to_tensor(array) for array in arrays]
-        self._interpreters = {
-            graph: _LaneInterpreter(rules.rewritten(graph), self._constants, devices.device())
-            for graph in graphs
-        }
+        self.constants = [to_tensor(array) for array in arrays]
+        self._interpreters: dict[Graph, Interpreter] = {}
         # Only the host reads a seed, and to fetch it back would wait for the device.
         nodes = [node for graph in graphs for node in graph.nodes if node.op.name != ops.SEED]
         self._on_device = {value for node in nodes for value in node.inputs()}
@@ -66,14 +80,33 @@ class LaneLeaf:
 
     def alone(self, parts: Sequence[Any], seed: Any) -> list[Tensor]:
         """The results for one client."""
-        return self._leaf.call([x.contiguous() for x in self._tensors(parts)], seed)
+        return self._leaf.graph_and_results([x.contiguous() for x in self._tensors(parts)], seed)[1]
 
     def together(self, rehearsed: Pass, parts: Sequence[Any], seed: Any) -> list[Any]:
         """The results for all lanes, given the pass for their shapes."""
+        if (graph := rehearsed.graph) not in self._interpreters:
+            self._interpreters[graph] = self.interpreter_of(graph)
+
+        def checked(inputs: Sequence[Tensor], masks: Masks) -> list[Tensor]:
+            return self._leaf.checked_tensors(self._interpreters[graph](inputs, masks))
+
+        return self.in_lanes(checked, rehearsed.masks, parts, seed)
+
+    def interpreter_of(self, graph: Graph) -> Interpreter:
+        """What `in_lanes` can run for one of the leaf's graphs, or for a rewritten one."""
+        return _LaneInterpreter(rules.rewritten(graph), self.constants, devices.device())
+
+    def in_lanes(
+        self,
+        interpreter: Callable[[Sequence[Tensor], Masks], list[Tensor]],
+        layouts: Sequence[Layout],
+        parts: Sequence[Any],
+        seed: Any,
+    ) -> list[Any]:
+        """An interpreter's results for all lanes, with each lane's own masks."""
 
         def run(seed: Any, *inputs: Tensor) -> list[Tensor]:
-            results = self._interpreters[rehearsed.graph](inputs, Masks(rehearsed.masks, seed))
-            return self._leaf.checked_tensors(results)
+            return interpreter(inputs, Masks(layouts, seed))
 
         with self._leaf.repeatably():
             return mapped(run, [seed if seed is None else _as_it_is(seed), *self._tensors(parts)])
@@ -89,18 +122,19 @@ class LaneLeaf:
         count = max((len(x.rows) for x in parts if type(x) is Lanes), default=1)
         for lane in range(count - 1):
             with contextlib.suppress(LeafError):
-                return self._rehearsed([member(part, lane) for part in parts])
-        return self._rehearsed([member(part, count - 1) for part in parts])
+                return self.rehearsed([member(part, lane) for part in parts])
+        return self.rehearsed([member(part, count - 1) for part in parts])
 
-    def _rehearsed(self, parts: Sequence[Any]) -> Pass:
+    def rehearsed(self, parts: Sequence[Any]) -> Pass:
+        """The pass for the shapes of one lane's parts, which it finds by running them."""
         inputs = [x.contiguous() for x in self._tensors(parts)]
         graph, _ = self._leaf.graph_and_results(inputs, 0)
         specs = shapes.of_values(graph, inputs, self._leaf.stored[1])
         rules.check_promotion(graph, specs)
         made = [specs[x] for node in graph.nodes if not node.op.viewed for x in node.outputs]
-        size = sum(x.dtype.itemsize * math.prod(x.shape) for x in made if type(x) is shapes.Spec)
+        size = sum(x.nbytes for x in made if type(x) is shapes.Spec)
         # The backward pass makes about as much again.
-        return Pass(graph, layouts_of_masks(graph, self._constants, inputs), 2 * size)
+        return Pass(graph, layouts_of_masks(graph, self.constants, inputs), specs, 2 * size)
 
 
 class _LaneInterpreter(Interpreter):

@@ -19,10 +19,10 @@ from fedcontract.compiler.plan import Block
 from fedcontract.ir import forks
 from fedcontract.ir.failures import LeafError
 from fedcontract.torch.fused import updates
-from fedcontract.torch.fused.replay import fitness
-from fedcontract.torch.fused.replay.script import Script
-from fedcontract.torch.fused.replay.tape import NotReplayableError, Tape
 from fedcontract.torch.leaf import TorchLeaf
+from fedcontract.torch.replay import fitness
+from fedcontract.torch.replay.script import Script
+from fedcontract.torch.replay.tape import NotReplayableError, Tape
 from fedcontract.torch.running import draws
 from fedcontract.torch.running.interpreter import Interpreter
 from fedcontract.torch.stored import ops
@@ -38,14 +38,6 @@ _MODES = (
     torch.is_inference_mode_enabled,
     torch.is_anomaly_enabled,  # It is autograd that looks for NaN.
     torch._C._is_any_autocast_enabled,
-)
-# These choose among kernels, and a recording keeps the choice.
-_SETTINGS = (
-    torch.get_default_dtype,
-    torch.get_num_threads,
-    torch._C._get_mkldnn_enabled,
-    torch._C._get_flash_sdp_enabled,
-    torch._C._get_math_sdp_enabled,
 )
 
 
@@ -67,7 +59,7 @@ class Caller:
         """
         if any(is_on() for is_on in _MODES):
             return None
-        key = *[read() for read in _SETTINGS], *[(x.shape, x.stride()) for x in inputs]
+        key = *fitness.settings(), *[(x.shape, x.stride()) for x in inputs]
         if key not in self._replays:
             self._count(key, inputs, seed, free)
         if (replay := self._replays.get(key)) is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from fedcontract.torch.stored import ops, shapes
@@ -24,6 +25,19 @@ FAMILIES = """
 """.split()  # noqa: SIM905
 _OWN = (ops.CONSTANT, ops.GRADIENTS, ops.SEED)
 _PRODUCTS = ("matmul", "scaled_dot_product_attention")
+# These choose among kernels, and a recording keeps the choice.
+_SETTINGS = (
+    torch.get_default_dtype,
+    torch.get_num_threads,
+    torch._C._get_mkldnn_enabled,
+    torch._C._get_flash_sdp_enabled,
+    torch._C._get_math_sdp_enabled,
+)
+
+
+def settings() -> tuple[object, ...]:
+    """What must be as it was for a recording, besides the shapes."""
+    return tuple([read() for read in _SETTINGS])
 
 
 def obstacles(graph: Graph, inputs: Sequence[Tensor], constants: Sequence[Array]) -> Iterator[str]:

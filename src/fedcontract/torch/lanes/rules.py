@@ -6,18 +6,18 @@ An op that `vmap` itself refuses needs no mention, since its step then runs lane
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
 
+from fedcontract.torch.lanes.mapping import outside, varies
 from fedcontract.torch.stored import listed, ops
 from fedcontract.torch.stored.flow import Flow
 from fedcontract.torch.stored.graphs import Graph, Node
 from fedcontract.torch.stored.shapes import Spec
-from fedcontract.torch.vectorize.mapping import outside, varies
 
 # Whether these copy depends on how a tensor is laid out, which the axis of the lanes changes.
 _MAY_COPY = frozenset(
@@ -25,10 +25,13 @@ _MAY_COPY = frozenset(
 )
 
 
-def obstacles(graph: Graph) -> Iterator[str]:
-    """What keeps a graph from running on lanes, as a profile words it."""
+def obstacles(graph: Graph, *, replaced: Container[str] = ()) -> Iterator[str]:
+    """What keeps a graph from running on lanes, as a profile words it.
+
+    `replaced` has the ops for which the caller has a rule of its own.
+    """
     flow, maybe_copies = Flow(graph), list[int]()
-    for node in graph.nodes:
+    for node in (x for x in graph.nodes if x.op.family not in replaced):
         family = node.op.family
         if family in listed.RECURRENT:
             yield f"{family}, whose fused kernel takes one client's weights"
@@ -146,6 +149,8 @@ _RULES: dict[str, Callable[..., Any]] = {
     "batch_norm": _batch_norm,
     "embedding": _embedding,
     "linear": _linear,
+    "max": Tensor.amax,  # `vmap` would give all of the gradient to the first of equal elements.
+    "min": Tensor.amin,
     "one_hot": _one_hot,
     "scaled_dot_product_attention": _attention,
     "view": Tensor.reshape,

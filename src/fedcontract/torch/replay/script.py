@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fedcontract.compiler.plan import last_uses
-from fedcontract.torch.fused.replay.tape import Call, NotReplayableError, Tape, Value
+from fedcontract.torch.replay.tape import Call, NotReplayableError, Tape, Value
 
 _NATIVE: Any = torch._C
 _ATEN = torch.ops.aten

@@ -1,0 +1,1 @@
+"""A stored graph for many clients or many records at once, each in a lane."""
