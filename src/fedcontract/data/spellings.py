@@ -11,6 +11,19 @@ from fedcontract.types.source import explain
 _TYPED_MARKS = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 
 
+class MissingColumn(ValueError):
+    """A table lacks the column `name`. The message may quote the table, but the name does not."""
+
+    name = ""
+
+    @classmethod
+    def named(cls, name: object, message: str) -> MissingColumn:
+        """The error for one name."""
+        error = cls(message)
+        error.name = str(name)
+        return error
+
+
 def value_key(text: str) -> str:
     """A value without its case, stray spaces, typographic marks and final full stop."""
     plain = unicodedata.normalize("NFKC", text).translate(_TYPED_MARKS).casefold()
@@ -38,7 +51,8 @@ def find_name(name: object, names: Iterable[str]) -> str | None:
 def column_named(name: object, names: Sequence[str]) -> str:
     """As `find_name`, but a name that the table lacks is refused."""
     if (found := find_name(name, names)) is None:
-        raise ValueError(explain(f"There is no column {name!r} among {list(names)!r:.300}."))
+        problem = f"There is no column {name!r} among {list(names)!r:.300}."
+        raise MissingColumn.named(name, explain(problem))
     return found
 
 

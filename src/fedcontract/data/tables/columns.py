@@ -72,6 +72,12 @@ def to_column(
     )
 
 
+def each_date_as_text(column: Any) -> Any:
+    """A Series with each date spelled by itself. pandas leaves out a time that no row needs."""
+    column, kind = _plain(column)
+    return column.map(str, na_action="ignore") if kind in _TEXT - {"string"} else column
+
+
 def to_owners(name: str, column: Any, *, verbatim: bool, is_text: bool) -> tuple[list[str], Array]:
     """The sorted ids in a client column, and each row's position among them."""
     column, kind = _plain(column)

@@ -104,6 +104,9 @@ def _sniffed(sample: Sequence[str], wanted: Sequence[str]) -> tuple[str, str]:
         for mark, rows in cells.items()
         if any(name_key(cell.strip(" \r\n\"'")) in keys for row in rows for cell in row)
     ] or [mark for mark, rows in cells.items() if len(rows) == len(sample) > 0]
+    if not wanted:  # Titles and empty lines have no separator.
+        written = sum(bool(line.strip()) for line in sample)
+        marks = [mark for mark, rows in cells.items() if 2 * len(rows) > written]
     # CleverCSV takes no zero bytes, with which some exports pad their text.
     text = "".join(sample)[:_SAMPLE_CHARACTERS].replace("\0", "")
     if marks in ([], [","]) and not text.startswith("'"):

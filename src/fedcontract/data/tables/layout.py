@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcontract.data.spellings import name_key
+from fedcontract.data.spellings import MissingColumn, name_key
 from fedcontract.data.tables.footers import ends_in_totals
 from fedcontract.data.tables.formula_errors import without_errors
 from fedcontract.data.tables.numbers import is_number
@@ -49,7 +49,9 @@ def find_header(
     if header is None or (header == "infer" and names is not None):
         widest = max((len(cells) for _, cells in head), default=0)
         return 0, [str(name) for name in (range(widest) if names is None else names)]
-    if header == "infer":
+    if header == "infer" and not wanted:
+        at = _first_full_row([cells for _, cells in head])
+    elif header == "infer":
         at = _row_that_names(wanted, [cells for _, cells in head])
         at = None if at is None else _below_titles(wanted, head, at)
     else:
@@ -63,15 +65,14 @@ def find_header(
 def no_header(source: object, head: Sequence[Row], wanted: Sequence[str]) -> ValueError:
     """The error for a file in which `find_header` finds none."""
     fullest = max((cells for _, cells in head), key=_filled, default=[])
-    if not _filled(fullest):
+    if not _filled(fullest) or not wanted:
         return ValueError(explain(f"{source} has no header and no rows."))
-    return ValueError(
-        explain(
-            f"There is no column {wanted[0]!r} among {fullest!r:.300}.",
-            "Check the name. If the file has no header, pass names=[...]. "
-            "If these are not its columns, pass skiprows=, sep= or encoding=.",
-        )
+    problem = f"There is no column {wanted[0]!r} among {fullest!r:.300}."
+    way_out = (
+        "Check the name. If the file has no header, pass names=[...]. "
+        "If these are not its columns, pass skiprows=, sep= or encoding=."
     )
+    return MissingColumn.named(wanted[0], explain(problem, way_out))
 
 
 def columns_of(
@@ -127,7 +128,7 @@ def cells_of(
         filled[frame.index.searchsorted(headers.index)] = False
     kept = filled.sum(axis=1) > 0
     if options.get("skipfooter") != 0 and kept.any():
-        is_key = [name_key(name) == name_key(wanted[0]) for name in names]
+        is_key = [name_key(name) in map(name_key, wanted[:1]) for name in names]
         # The option settles what is in doubt, but sure totals may be left above a skipped note.
         with contextlib.suppress(*[ValueError] if "skipfooter" in options else []):
             kept[np.flatnonzero(kept)[-1]] = not ends_in_totals(frame, filled, is_key)
@@ -138,6 +139,12 @@ def cells_of(
 
 def _filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
+
+
+def _first_full_row(rows: Sequence[list[str]]) -> int | None:
+    """The position of the header, if no name is known. A title fills few cells."""
+    most = max(map(_filled, rows), default=0)
+    return next((at for at, cells in enumerate(rows) if 2 * _filled(cells) > most), None)
 
 
 def _row_that_names(wanted: Sequence[str], rows: Sequence[list[str]]) -> int | None:

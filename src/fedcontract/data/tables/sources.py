@@ -14,7 +14,7 @@ import numpy as np
 from fedcontract.data.spellings import column_named
 from fedcontract.data.tables import csv_files, workbooks
 from fedcontract.data.tables.cells import Cells, tidied
-from fedcontract.data.tables.columns import Column, to_column, to_owners
+from fedcontract.data.tables.columns import Column, each_date_as_text, to_column, to_owners
 from fedcontract.data.tables.numbers import Unreadable
 from fedcontract.data.tables.options import verbatim_columns
 from fedcontract.extras import require
@@ -22,6 +22,7 @@ from fedcontract.types.dtypes import is_float
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain, type_error
 
+_UNCHANGED: dict[str, Any] = {"verbatim": True, "dates": False, "dayfirst": None}
 _FOR_ANY_TABLE = {"dayfirst", "verbatim"}
 _FOR_CELLS = _FOR_ANY_TABLE | {
     *("header", "names", "nrows", "on_bad_lines", "skipfooter", "skiprows", "usecols"),
@@ -48,7 +49,10 @@ class TableSource:
 
     @classmethod
     def read(cls, source: Any, wanted: Sequence[str], options: Mapping[str, Any]) -> TableSource:
-        """Read a file or a DataFrame. A file's header is the row with the `wanted` names."""
+        """Read a file or a DataFrame. A file's header is the row with the `wanted` names.
+
+        If no names are wanted, it is the first row below any titles.
+        """
         pandas = require("pandas", "tables")
         others = {name: x for name, x in options.items() if name not in _FOR_ANY_TABLE}
         if isinstance(source, pandas.DataFrame):
@@ -72,7 +76,8 @@ class TableSource:
             _check_options("A CSV file", options, _FOR_CSV)
             frame, separator = csv_files.read_cells(Path(source), wanted, options)
             table = cls(frame, options, Cells(frame, options, separator))
-        column_named(wanted[0], table.all_names)
+        if wanted:
+            column_named(wanted[0], table.all_names)
         if table._frame.empty:
             raise ValueError(explain("The table has no rows."))
         return table
@@ -106,6 +111,35 @@ class TableSource:
             if words.dtype == object and words.any():
                 return attrs.evolve(column, words=words)
         return column
+
+    def as_written(self, name: str) -> Column:
+        """A column with no spelling or date rewritten. A file's cells stay text."""
+        values = self._frame[name]
+        if self._cells is not None and name not in self._verbatim:
+            options = {**self._options, "parse_dates": None}
+            values = attrs.evolve(self._cells, options=options).typed(name, as_text=True)
+        return to_column(name, each_date_as_text(values), **_UNCHANGED)
+
+    def is_verbatim(self, name: str) -> bool:
+        """Whether the options make each spelling in a column a value of its own."""
+        return name in self._verbatim
+
+    def cells_of(self, name: str) -> Any:
+        """A column's cells as a Series of text, or None if the source has types of its own."""
+        return None if self._cells is None else self._frame[name]
+
+    def of_rows(self, rows: Array) -> TableSource:
+        """The table that has only the rows in this mask."""
+        frame = self._frame[rows]
+        cells = self._cells and attrs.evolve(self._cells, frame=frame)
+        return TableSource(frame, self._options, cells)
+
+    def with_a_decimal_mark(self) -> TableSource:
+        """The table with a point as its decimal mark, unless the options say what the mark is."""
+        if self._cells is None or self._options.get("decimal") or self._options.get("thousands"):
+            return self
+        options = {**self._options, "decimal": "."}
+        return TableSource(self._frame, options, attrs.evolve(self._cells, options=options))
 
     def owners(self, name: str) -> tuple[list[str], Array]:
         """The sorted ids in a client column, and each row's position among them."""
