@@ -64,6 +64,44 @@ def test_the_default_refuses_raw_values_and_python(data, rule):
         admit(Policy(), data)
 
 
+def record_sum(element=F32, fn=lambda x: x, **mechanism):
+    def total(data):
+        return fc.federated_sum(fc.sequence_record_sum(data, fn, **mechanism))
+
+    return saved(fc.federated_computation(total, clients(fc.SequenceType(element))))
+
+
+EXACT, FAINT, NOISY = (record_sum(clip=1.0, noise_multiplier=x) for x in (0.0, 0.01, 2.0))
+
+
+@pytest.mark.parametrize(
+    ("rules", "refused"),
+    [
+        ({}, [None, None, None, None]),
+        ({"max_epsilon": 3, "delta": 1e-6}, ["max_epsilon", "max_epsilon", "max_epsilon", None]),
+        ({"max_epsilon": 2, "delta": 1e-6}, ["max_epsilon"] * 4),
+        ({"only_record_sums": True}, ["only_record_sums", None, "min_records", None]),
+        ({"only_record_sums": True, "min_records": 1}, ["only_record_sums", None, None, None]),
+    ],
+)
+def test_a_budget_needs_a_proof_and_small_cells_need_record_sums(rules, refused):
+    def rule_against(data):
+        try:
+            admit(Policy(**rules), data)
+        except PolicyError as refusal:
+            return refusal.rule
+        return None
+
+    assert list(map(rule_against, [TOTAL, EXACT, FAINT, NOISY])) == refused
+
+
+def test_a_listed_column_covers_its_fields_and_no_other_column():
+    policy = Policy(columns=["phone"])
+    admit(policy, record_sum({"phone": {"number": F32}}, lambda row: row.phone.number))
+    with pytest.raises(PolicyError, match=r"column phone\.number"):
+        admit(policy, record_sum({"phone.number": F32}, lambda row: row["phone.number"]))
+
+
 def test_what_is_admitted_runs():
     assert admit(Policy.open(), RAW)([{"age": [0] * 250, "income": 2.0}]) == {"incomes": [2.0]}
     secure = admit(Policy(require_secure_aggregation=True), SECURE)
@@ -108,8 +146,10 @@ def test_a_refusal_is_one_short_line_whatever_the_file_names():
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
 def test_a_policy_is_read_from_toml(tmp_path, start, newline):
     lines = ["# Site", "max_rounds = 1_000", 'columns = ["âge"]', "allow_as_is = true"]
+    lines += ["max_epsilon = 3", "delta = 1e-6", "min_records = 5", "only_record_sums = true"]
     (tmp_path / "policy.toml").write_bytes(start + newline.join(map(str.encode, lines)))
-    wanted = Policy(max_rounds=1000, columns=["âge"], allow_as_is=True)
+    privacy = {"max_epsilon": 3.0, "delta": 1e-6, "min_records": 5, "only_record_sums": True}
+    wanted = Policy(max_rounds=1000, columns=["âge"], allow_as_is=True, **privacy)
     assert Policy.from_toml(tmp_path / "policy.toml") == wanted
 
 
@@ -123,6 +163,15 @@ def test_a_policy_is_read_from_toml(tmp_path, start, newline):
         (b"max_rounds = true", "whole number"),
         (b"max_rounds = 1.000", "whole number"),
         (b"max_rounds = -1", "negative"),
+        (b"max_epsilon = 3", "both max_epsilon and delta"),
+        (b"delta = 1e-6", "both max_epsilon and delta"),
+        (b"epsilon = 3", "Did you mean max_epsilon?"),
+        (b'max_epsilon = 3\ndelta = "1e-6"', "delta must be a number"),
+        (b"max_epsilon = true\ndelta = 1e-6", "max_epsilon must be a number"),
+        (b"max_epsilon = nan\ndelta = 1e-6", "above 0 and finite"),
+        (b"max_epsilon = 0x" + b"f" * 5000, "above 0 and finite"),
+        (b"max_epsilon = 3\ndelta = 1e6", "above 0 and below 1"),
+        (b"min_records = 0", "at least 1"),
         (b'max_upload_bytes = "1 MB"', "whole number"),
         (b'allow_as_is = "false"', "true or false"),
         (b'columns = "age"', "list of strings"),

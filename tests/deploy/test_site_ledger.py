@@ -96,7 +96,7 @@ def test_a_sum_is_unmasked_once_though_the_log_is_gone(federation, tmp_path, mon
         (lambda text: "", "is damaged"),
         (lambda text: "[1]", "is damaged"),
         (lambda text: text.replace('"rounds": 1', '"rounds": 0'), "is damaged"),
-        (lambda text: '{"format_version": 2}', "has a newer format"),
+        (lambda text: '{"format_version": 3}', "has a newer format"),
     ],
 )
 def test_a_spoilt_ledger_stops_the_site(federation, tmp_path, spoil, message):

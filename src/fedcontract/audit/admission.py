@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Collection, Iterator, Mapping
 
+from fedcontract.audit.epsilon import Event, epsilon_of
 from fedcontract.audit.policy import ANY, Policy, PolicyError
+from fedcontract.audit.proof import Proof
 from fedcontract.audit.reports import examine
 from fedcontract.audit.views import WAYS, Report
-from fedcontract.compiler.disclosure.crossings import Way
+from fedcontract.compiler.disclosure.crossings import Way, place_named
+from fedcontract.compiler.plan import Block, Plan, RecordSum
+from fedcontract.compiler.staging import plan_of
 from fedcontract.ir import files
 from fedcontract.tracing.computation import Computation
+from fedcontract.types.algebra import SequenceType, StructType, Type
+from fedcontract.types.parts import parts_by_path
+
+# With this much, rounding a noisy count gives the wrong number about one time in three.
+_LEAST_NOISE = 0.5
 
 
 def admit(policy: Policy, data: bytes) -> Computation:
@@ -19,7 +29,10 @@ def admit(policy: Policy, data: bytes) -> Computation:
         raise PolicyError("hashes", "the file", f"Its SHA-256, {sha256}, is not pinned.")
     try:
         body, report = examine(data)
-        _check(policy, report)
+        _check(policy, report, plan := plan_of(body))
+        _check_proof(policy, report.proof, report.name)
+        if policy.only_record_sums and policy.min_records > 1 and not policy.has_budget:
+            _check_noise(plan)
         files.verify(body)
     except files.FormatError as error:
         raise PolicyError("format", "the file", str(error)) from error
@@ -32,6 +45,22 @@ def admit_round(policy: Policy, *, rounds_run: int, cohort_size: int, place: str
         reason = f"This client has run {rounds_run:,} of the {policy.max_rounds:,} rounds allowed."
         raise PolicyError("max_rounds", place, reason)
     admit_cohort(policy.min_cohort, size=cohort_size, place=place)
+
+
+def admit_spending(
+    policy: Policy, *, spent: Mapping[Event, int], more: Mapping[Event, int], place: str
+) -> None:
+    """Refuse noisy sums that would pass the budget, together with those that have run."""
+    if policy.max_epsilon is None or policy.delta is None or not more:
+        return
+    total = {event: spent.get(event, 0) + more.get(event, 0) for event in {**spent, **more}}
+    if not (epsilon := epsilon_of(total, policy.delta)) <= policy.max_epsilon:
+        before = f" from {epsilon_of(spent, policy.delta):.4g}" if spent else ""
+        reason = (
+            f"One round would raise epsilon{before} to {epsilon:.4g}, "
+            f"and the budget is {policy.max_epsilon:g} at a delta of {policy.delta:g}."
+        )
+        raise PolicyError("max_epsilon", place, reason)
 
 
 def admit_cohort(min_cohort: int, *, size: int, place: str) -> None:
@@ -48,7 +77,7 @@ def admit_upload(policy: Policy, *, total_bytes: int, place: str) -> None:
         raise PolicyError("max_upload_bytes", place, reason)
 
 
-def _check(policy: Policy, report: Report) -> None:
+def _check(policy: Policy, report: Report, plan: Plan) -> None:
     for op in report.ops:
         if policy.extra_ops.isdisjoint((op.name, ANY)):
             is_known = op.reach != "unknown"
@@ -58,9 +87,11 @@ def _check(policy: Policy, report: Report) -> None:
         if policy.python_leaves.isdisjoint((leaf.name, ANY)):
             reason = f"The Python leaf {leaf.name!r} is not among those that may run."
             raise PolicyError("python_leaves", leaf.place, reason)
-    for column in report.columns:
-        if policy.columns is not None and column not in policy.columns:
-            raise PolicyError("columns", f"column {column}", "It is read, and is not listed.")
+    if policy.columns is not None:
+        unlisted = _unlisted(plan.signature.parameter or StructType([]), policy.columns)
+        for column in report.columns:
+            if column not in policy.columns and unlisted.get(column, True):
+                raise PolicyError("columns", f"column {column}", "It is read, and is not listed.")
     total = 0
     for number, stage in enumerate(report.stages, 1):
         for value in stage.up:
@@ -72,6 +103,50 @@ def _check(policy: Policy, report: Report) -> None:
                 reason = f"A value of type {value.type} would leave, and its size is not fixed."
                 raise PolicyError("allow_variable_size", place, reason)
             admit_upload(policy, total_bytes=total, place=place)
+
+
+def _unlisted(parameter: Type, listed: Collection[str]) -> dict[str, bool]:
+    """For each column's name, whether it may mean one that is no part of a listed column.
+
+    The name alone cannot tell the field `key` of `sex` from a column that is called `sex.key`.
+    """
+    found = dict[str, bool]()
+    for path in _field_paths(parameter):
+        is_part = any(".".join(path[:end]) in listed for end in range(1, len(path)))
+        name = ".".join(path)
+        found[name] = found.get(name, False) or not is_part
+    return found
+
+
+def _field_paths(whole: Type) -> Iterator[tuple[str, ...]]:
+    if isinstance(whole, StructType):
+        yield from (path for parameter in whole for path in _field_paths(parameter))
+        return
+    for path, part in parts_by_path(whole):
+        row = part.element if isinstance(part, SequenceType) else part
+        yield from (each for each, _ in parts_by_path(row, path))
+
+
+def _check_proof(policy: Policy, proof: Proof, name: str) -> None:
+    if policy.has_budget and (leak := proof.leak):
+        raise PolicyError("max_epsilon", leak.place, str(leak))
+    if policy.only_record_sums and (leak := proof.beyond_record_sums):
+        raise PolicyError("only_record_sums", leak.place, str(leak))
+    admit_spending(policy, spent={}, more=proof.noisy_sums, place=name)
+
+
+def _check_noise(plan: Plan) -> None:
+    """A noisy sum withholds nothing, so noise that hides nothing would get round `min_records`."""
+    for number, exchange in enumerate(plan.exchanges, 1):
+        for step in Block((), exchange.stage.local, ()).all_steps():
+            if isinstance(step.op, RecordSum):
+                if 0 < (noise := step.op.mechanism.noise_multiplier) < _LEAST_NOISE:
+                    reason = (
+                        f"A noise multiplier of {noise:g} hides no small cell. Without a budget, "
+                        f"a record sum must have none, or {_LEAST_NOISE} or more."
+                    )
+                    place = f"stage {number}, {place_named(step.origin.names)}"
+                    raise PolicyError("min_records", place, reason)
 
 
 def _rule_against(policy: Policy, how: Way) -> str | None:

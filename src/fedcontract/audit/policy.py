@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 import os
 import pathlib
 import re
@@ -13,6 +14,7 @@ import attrs
 
 from fedcontract.escaping import printable
 from fedcontract.executors.remote import Refusal
+from fedcontract.types.dtypes import is_real_number
 
 ANY = "*"
 _MAX_FILE = 1_000_000
@@ -60,6 +62,31 @@ def _count(_: Any, rule: Any, given: Any) -> None:
         raise ValueError(f"{rule.name} must be below 2**63, and not negative.")
 
 
+def _not_zero(_: Any, rule: Any, given: int) -> None:
+    if not given:
+        raise ValueError(f"{rule.name} must be at least 1, which withholds nothing.")
+
+
+def _as_float(given: Any) -> Any:
+    if isinstance(given, bool) or not is_real_number(given):
+        return given
+    try:
+        return float(given)
+    except OverflowError:
+        return math.inf
+
+
+def _between_zero_and(limit: float) -> Any:
+    def check(_: Any, rule: Any, given: Any) -> None:
+        if type(given) is not float:
+            raise TypeError(f"{rule.name} must be a number, but is {given!r:.100}.")
+        if not 0 < given < limit:
+            upper = "finite" if limit == math.inf else f"below {limit:g}"
+            raise ValueError(f"{rule.name} must be above 0 and {upper}, but is {given:g}.")
+
+    return check
+
+
 def _switch(_: Any, rule: Any, given: Any) -> None:
     if type(given) is not bool:
         raise TypeError(f"{rule.name} must be true or false, but is {given!r:.100}.")
@@ -74,6 +101,9 @@ class Policy:
 
     The defaults accept the library's algorithms. They refuse values that leave as they are, custom
     aggregates, uploads whose size can vary, ops that are not known to be pure, and Python leaves.
+
+    `max_epsilon` and `delta` are a *budget*: only contracts with a proved epsilon may run, and only
+    until all their rounds together reach it.
     """
 
     hashes: frozenset[str] | None = attrs.field(
@@ -91,13 +121,30 @@ class Policy:
     )
     python_leaves: frozenset[str] = attrs.field(default=(), converter=_as_set, validator=_names)
     extra_ops: frozenset[str] = attrs.field(default=(), converter=_as_set, validator=_names)
+    max_epsilon: float | None = attrs.field(
+        default=None, converter=_as_float, validator=_optional(_between_zero_and(math.inf))
+    )
+    delta: float | None = attrs.field(
+        default=None, converter=_as_float, validator=_optional(_between_zero_and(1))
+    )
+    min_records: int = attrs.field(default=3, validator=[_count, _not_zero])
+    only_record_sums: bool = attrs.field(default=False, validator=_switch)
+
+    def __attrs_post_init__(self) -> None:
+        if (self.max_epsilon is None) != (self.delta is None):
+            raise ValueError("A budget needs both max_epsilon and delta, such as 3.0 and 1e-6.")
+
+    @property
+    def has_budget(self) -> bool:
+        """Whether the policy limits epsilon."""
+        return self.max_epsilon is not None
 
     @classmethod
     def open(cls, **rules: Any) -> Policy:
         """A policy for tests. It allows all but Python leaves, unless keywords say otherwise."""
         switches = ("allow_as_is", "allow_custom_aggregates", "allow_variable_size")
         anything: dict[str, Any] = {**dict.fromkeys(switches, True), "extra_ops": [ANY]}
-        return cls(**anything | rules)
+        return cls(**anything | {"min_records": 1} | rules)
 
     @classmethod
     def from_toml(cls, path: str | os.PathLike[str]) -> Policy:

@@ -14,6 +14,8 @@ from fedcontract.cli import shared
 
 SUMMARY = "take part in a federation, with data that stays here"
 
+_FOLDER_PREFIX = "fedcontract-client-"
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the subcommand's flags."""
@@ -94,8 +96,7 @@ def run(options: argparse.Namespace) -> None:
     ):
         flags = "--x, --y, --classes, --alias, --fill and --reader-option"
         raise ValueError(f"{flags} describe a file, so give --data.")
-    is_limited = bool(policy and policy.max_rounds)
-    folder = options.work_dir or _default_folder(client_id, options.policy, is_limited)
+    folder = options.work_dir or _default_folder(client_id, options.policy, policy or Policy())
     logging.getLogger("fedcontract").info("The work folder is %s", folder.absolute())
     deploy.run_client(
         options.address,
@@ -110,19 +111,40 @@ def run(options: argparse.Namespace) -> None:
     )
 
 
-def _default_folder(client_id: str, policy: pathlib.Path | None, is_limited: bool) -> pathlib.Path:
+def _default_folder(client_id: str, file: pathlib.Path | None, policy: Policy) -> pathlib.Path:
     """The work folder that exists, or a new one here.
 
-    Under `max_rounds`, a new one goes beside the policy, so that its count is found from anywhere.
+    Under `max_rounds` or a budget, a new one goes beside the policy's file, so that its ledger is
+    found from anywhere.
     """
-    here = pathlib.Path(f"fedcontract-client-{urllib.parse.quote(client_id, '')}")
-    beside = here if policy is None else policy.parent / here
+    here = pathlib.Path(f"{_FOLDER_PREFIX}{urllib.parse.quote(client_id, '')}")
+    beside = here if file is None else file.parent / here
     if here.exists() and beside.exists() and not here.samefile(beside):
         raise ValueError(
             f"This client has two work folders, {here.absolute()} and {beside.absolute()}, each "
-            "with its own states and count of rounds. Choose one with --work-dir."
+            "with its own states and ledger. Choose one with --work-dir."
         )
+    if policy.has_budget and not beside.exists():
+        _refuse_a_second_budget(here, beside)
+    is_limited = policy.max_rounds or policy.has_budget
     return beside if beside.exists() or (is_limited and not here.exists()) else here
+
+
+def _refuse_a_second_budget(here: pathlib.Path, beside: pathlib.Path) -> None:
+    """Neither another id nor another current folder may give the same data a fresh budget."""
+    from fedcontract.deploy import ledger
+
+    if here.exists():
+        raise ValueError(
+            f"A budget's ledger must be found from wherever the client starts. Move "
+            f"{here.absolute()} to {beside.absolute()}, or always give it as --work-dir."
+        )
+    for path in sorted(beside.parent.glob(f"{_FOLDER_PREFIX}*/{ledger.FILE_NAME}")):
+        if ledger.read(path).noisy_sums:
+            raise ValueError(
+                f"{path.parent.absolute()} has spent some of a budget. If this client serves the "
+                "same people's data, give that folder as --work-dir. If not, give a new one."
+            )
 
 
 def _option(text: str) -> tuple[str, Any]:

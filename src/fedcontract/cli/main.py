@@ -12,7 +12,7 @@ from absl import app
 from absl.flags import argparse_flags
 
 from fedcontract.audit.policy import PolicyError
-from fedcontract.cli import audit, certs, client, demo, serve, status
+from fedcontract.cli import audit, budget, certs, client, demo, serve, status
 from fedcontract.executors.interface import UnsupportedError
 from fedcontract.ir.failures import ComputationError
 from fedcontract.simulation.storage import CheckpointError
@@ -57,7 +57,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (demo, audit, certs, serve, client, status):
+    for command in (demo, audit, certs, serve, client, status, budget):
         name, summary = command.__name__.rpartition(".")[2], command.SUMMARY
         subparser = commands.add_parser(name, help=summary, description=summary)
         subparser.set_defaults(run=command.run, prog=subparser.prog)

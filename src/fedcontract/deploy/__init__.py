@@ -7,6 +7,7 @@ _require("cryptography", "deploy")
 
 # ruff: noqa: E402
 from fedcontract.deploy.authority import Authority
+from fedcontract.deploy.budgets import BudgetStatus, budget_status
 from fedcontract.deploy.client import run_client, server_status
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.data_files import DataFile
@@ -17,12 +18,14 @@ from fedcontract.executors.remote import QuorumError
 
 __all__ = [
     "Authority",
+    "BudgetStatus",
     "Credentials",
     "DataFile",
     "Limits",
     "QuorumError",
     "Server",
     "Status",
+    "budget_status",
     "run_client",
     "server_status",
 ]

@@ -19,6 +19,7 @@ import grpc
 from fedcontract.audit.policy import Policy
 from fedcontract.deploy import failures, protocol, work_folder
 from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.deploy.budgets import BudgetStatus
 from fedcontract.deploy.connection import Connection, Withdrawn
 from fedcontract.deploy.credentials import Credentials, chosen
 from fedcontract.deploy.data_files import DataFile
@@ -29,6 +30,7 @@ from fedcontract.deploy.payloads import Payload
 from fedcontract.deploy.protocol import Limits
 from fedcontract.deploy.states import States
 from fedcontract.deploy.status import Status, status_in
+from fedcontract.extras import require
 from fedcontract.python import registry
 
 _TICK_SECONDS = 0.2
@@ -64,15 +66,22 @@ def run_client(
     client_id = own_id(client_id, credentials)
     if not isinstance(policy, Policy | None):
         raise TypeError(f"Expected a Policy but got {policy!r:.100}. Use Policy.from_toml(path).")
-    if policy is not None and policy.max_rounds and work_dir is None:
+    policy = policy or Policy()
+    if policy.has_budget:
+        _check_budget_can_hold(work_dir, share_errors)
+    if policy.max_rounds and work_dir is None:
         _log.warning("Without a work_dir, the count for max_rounds ends with this client.")
     folder = None if work_dir is None else Path(work_dir).absolute()
-    ledger = Ledger(None) if folder is None else work_folder.claim(folder, client_id)
-    states = States(folder and folder / "states", limits.max_payload_bytes)
+    ledger, states_folder = Ledger(None), None
+    if folder is not None:
+        ledger, states_folder = work_folder.claim(folder, client_id, has_budget=policy.has_budget)
+    if policy.has_budget:
+        status = BudgetStatus.of(ledger.read(), policy)
+        _log.log(logging.WARNING if status.unproved_rounds else logging.INFO, "%s", status)
+    states = States(states_folder, limits.max_payload_bytes)
     logbook = Logbook(folder and folder / "log.jsonl", client_id)
     data = DataFile(data) if isinstance(data, str | os.PathLike) else data
     order = data._order if isinstance(data, DataFile) else ""
-    connection = Connection(address, credentials, client_id, limits, patience, order)
 
     def download(sha256: str) -> bytes:
         with connection.fetch(pb.Wanted(contract=sha256)) as file:
@@ -82,7 +91,7 @@ def run_client(
     participant = Participant(
         client_id=client_id,
         data=data,
-        policy=policy or Policy(),
+        policy=policy,
         credentials=credentials,
         states=states,
         ledger=ledger,
@@ -90,8 +99,17 @@ def run_client(
         max_payload_bytes=limits.max_payload_bytes,
         download=download,
     )
+    connection = Connection(address, credentials, client_id, limits, patience, order)
     with contextlib.nullcontext() if functions is None else registry.using(functions):
         _Client(connection, participant, share_errors).run(stop or threading.Event())
+
+
+def _check_budget_can_hold(work_dir: Folder | None, share_errors: bool) -> None:
+    if work_dir is None:
+        raise ValueError("A budget needs a work_dir, or each start would renew it.")
+    if share_errors:
+        raise ValueError("A budget cannot go with share_errors, since an error may quote a record.")
+    require("dp_accounting", "privacy")  # Or else each round would fail for the lack of it.
 
 
 def server_status(

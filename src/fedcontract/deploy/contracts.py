@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import threading
 from collections.abc import Iterable
 
+from fedcontract.audit.proof import Proof, prove
 from fedcontract.compiler.plan import Plan
 from fedcontract.compiler.staging import plan_of
 from fedcontract.deploy import exchanges
@@ -23,6 +25,11 @@ class Contract:
         self.messages = tuple(exchanges.messages(plan, self.parameters))
         self.site_stages = tuple(exchanges.site_stage(plan, each) for each in plan.exchanges)
         self.weights = exchanges.weights(plan)
+
+    @functools.cached_property
+    def proof(self) -> Proof:
+        """What one call is proved to disclose of a site's records."""
+        return prove(self.plan)
 
     @classmethod
     def of(cls, body: nodes.Body) -> Contract:

@@ -6,18 +6,19 @@ import copy
 import os
 import secrets
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 import numpy as np
 
-from fedcontract.data.batching import as_member
+from fedcontract.data.batching import as_member, row_count, to_columns
 from fedcontract.data.spellings import column_named, find_name, listed
 from fedcontract.data.tables.binding import array_as, field_of, is_text
 from fedcontract.data.tables.clients import Table
 from fedcontract.data.tables.columns import conformed
+from fedcontract.data.tables.single_cells import SingleCells
 from fedcontract.data.tables.sources import TableSource
 from fedcontract.deploy import column_orders
 from fedcontract.deploy.file_versions import FileVersion
@@ -25,6 +26,9 @@ from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
 from fedcontract.types.dtypes import BFLOAT16
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
+
+_KEY = StructType([("key", TensorType(np.int64))])
+_TYPES_KEPT = 4
 
 
 class DataFile:
@@ -83,6 +87,7 @@ class DataFile:
         self._pairs: tuple[Array, Array] | None = None
         self._offered: list[str] = []
         self._order = ""
+        self._listed = [] if x is None or y is None else _wanted(listed(x), listed(y))
         if is_npz:
             self._arrays = self._source.read(_arrays_in)
         if x is not None and y is not None:
@@ -96,9 +101,34 @@ class DataFile:
             else:
                 _check_named(self._arrays, listed(x))
 
-    def _bound_to(self, expected: Type) -> Any:
+    def _check(self) -> None:
         if isinstance(self._source, FileVersion):
             self._source.check()
+
+    def _settled(self, only: Collection[str] | None) -> Callable[[Type], Any]:
+        """Read the file with no regard to a contract. The result gives the columns for a type.
+
+        That function converts no value, so it cannot fail because of one.
+        """
+        if self._arrays is not None:
+            row_count(arrays := to_columns(self._arrays))
+            return lambda element: _with_keys(_chosen(arrays, element), element)
+        # If a contract's names showed where the header is, it could search the rows for a name.
+        cells = SingleCells(self._table(self._listed), self._offered or only)
+        if self._pairs is None:
+            return cells.fields
+        # A label's dtype follows from its whole column, and decides whether -0 keeps its sign.
+        x, y = (column.astype(np.float32) + 0 for column in self._pairs)
+
+        def columns_for(element: Type) -> Any:
+            if isinstance(element, StructType) and self._names_own_columns(element.field_names):
+                return cells.fields(element)
+            return _chosen({"x": x, "y": y}, element)
+
+        return columns_for
+
+    def _bound_to(self, expected: Type) -> Any:
+        self._check()
         element = expected.element if isinstance(expected, SequenceType) else expected
         arrays = self._arrays_for(element)
         seed = secrets.randbits(64) if self._shuffle else None
@@ -110,16 +140,10 @@ class DataFile:
             return _pair(*self._pairs, element)
         if names and all(names):
             fields = dict(zip(map(str, names), element.children(), strict=True))
-            if element not in self._tables:
-                self._tables[element] = self._columns(fields)
-            return self._tables[element]
-        if self._arrays is not None and len(self._arrays) == 1 and not names:
-            return next(iter(self._arrays.values()))
-        if self._arrays is not None and self._arrays.keys() == {"x", "y"}:
-            return self._arrays["x"], self._arrays["y"]
-        problem = f"The contract takes {element}, which does not name the file's columns."
-        way_out = "For a table, give x and y. In an .npz file, name the two arrays x and y."
-        raise TypeError(explain(problem, way_out))
+            columns = self._tables.pop(element, None) or self._columns(fields)
+            self._tables = dict([*self._tables.items(), (element, columns)][-_TYPES_KEPT:])
+            return columns
+        return _chosen(self._arrays or {}, element)
 
     def _names_own_columns(self, names: Sequence[str | None]) -> bool:
         """Whether a contract asks by name for columns of `x` and `y`, as an analysis does."""
@@ -151,8 +175,7 @@ class DataFile:
         fill: float | Mapping[str, float] | None,
     ) -> tuple[Array, Array]:
         targets = listed(y)
-        wanted = [*targets, *x, *(name.partition("=")[0] for name in x)] or [""]
-        source = self._table(wanted)
+        source = self._table(self._listed)
         features = [_feature(name, source.chosen_names) for name in x]
         are_text = {name: value is not None for name, value in features}
         are_text |= dict.fromkeys(targets, classes is not None)
@@ -191,6 +214,36 @@ def for_a_round(data: Any, expected: Type) -> Any:
     if isinstance(data, DataFile):
         return data._bound_to(expected)
     return data() if callable(data) else data
+
+
+def _wanted(x: Sequence[str], y: Sequence[str]) -> list[str]:
+    """The names that may be columns, since an entry of x may be one or stand for a value of one."""
+    return [*y, *x, *(name.partition("=")[0] for name in x)] or [""]
+
+
+def _chosen(arrays: Mapping[str, Array], element: Type) -> Any:
+    """The arrays that a type names, or else the only one, or else x and y."""
+    names = element.field_names if isinstance(element, StructType) else ()
+    if names and all(names):
+        if len(names) != 2 or arrays.keys() != {"x", "y"} or set(names) == {"x", "y"}:
+            return {name: arrays[column_named(name, list(arrays))] for name in names}
+    elif len(arrays) == 1 and not names:
+        return next(iter(arrays.values()))
+    if arrays.keys() == {"x", "y"}:
+        return arrays["x"], arrays["y"]
+    problem = f"The contract takes {element}, which does not name the file's columns."
+    way_out = "For a table, give x and y. In an .npz file, name the two arrays x and y."
+    raise TypeError(explain(problem, way_out))
+
+
+def _with_keys(arrays: Any, element: Type) -> Any:
+    """Give the keys of the arrays that are declared so. Other aspects depend on a whole column."""
+    if not (isinstance(arrays, dict) and isinstance(element, StructType)):
+        return arrays
+    return {
+        name: array_as(arrays[name], field) if field == _KEY else arrays[name]
+        for name, field in element.items()
+    }
 
 
 def _as_agreed(lists: Sequence[Sequence[str]], aliases: Mapping[str, str]) -> list[list[str]]:

@@ -102,7 +102,10 @@ def site_stage(plan: Plan, exchange: Exchange) -> ClientStage:
 
 
 def weights(plan: Plan) -> frozenset[Slot]:
-    """The clients' scalars by whose sum the server divides another aggregate."""
+    """The clients' scalars by whose sum the server divides another aggregate.
+
+    What comes from a record sum is left out: noise can make it negative, and it may be withheld.
+    """
     sums, aggregated, found = dict[Slot, Slot](), set[Slot](), set[Slot]()
     for aggregate in (x for exchange in plan.exchanges for x in exchange.aggregates):
         aggregated.update(aggregate.outputs)
@@ -118,7 +121,16 @@ def weights(plan: Plan) -> frozenset[Slot]:
             found.add(sums[step.inputs[1]])
         if not aggregated.isdisjoint(step.reads):
             aggregated.update(step.outputs)
-    return frozenset(found)
+    return frozenset(found - _from_record_sums(plan))
+
+
+def _from_record_sums(plan: Plan) -> set[Slot]:
+    """The clients' slots that depend on a record sum, which are those that depend on its key."""
+    slots = set() if plan.site is None else {plan.site.key}
+    for step in (step for exchange in plan.exchanges for step in exchange.stage.local):
+        if not slots.isdisjoint(step.reads):
+            slots.update(step.outputs)
+    return slots
 
 
 def _without(slots: frozenset[Slot], block: Block) -> Block:

@@ -1,20 +1,23 @@
-"""A client's count of rounds and unmasked sums, which is on the disk before any data leaves."""
+"""What a client has spent: rounds, noisy sums and unmasked sums. It is saved before data leaves."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import attrs
 import filelock
 
+from fedcontract.audit.epsilon import Event
 from fedcontract.safe_files import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+FILE_NAME = "ledger.json"
 _UNMASKED = re.compile(rb'{"event": "unmasked", .*"sum": "(\w+)"')
 
 
@@ -24,10 +27,16 @@ class LedgerError(ValueError):
 
 @attrs.define
 class Spent:
-    """The rounds that a client has begun, and the secure sums that it has helped to unmask."""
+    """The rounds that a client has begun, and the secure sums that it has helped to unmask.
+
+    It counts noisy sums by their kind and holds no epsilon, since epsilons do not add up, and a
+    policy's delta may change. No epsilon covers the `unproved_rounds`, which ran with no budget.
+    """
 
     rounds: int = 0
     unmasked: list[str] = attrs.field(factory=list)
+    noisy_sums: collections.Counter[Event] = attrs.field(factory=collections.Counter)
+    unproved_rounds: int = 0
 
 
 class Ledger:
@@ -46,15 +55,18 @@ class Ledger:
         spent = Spent()
         with contextlib.suppress(FileNotFoundError), log.open("rb") as file:
             for line in file:
+                if line.startswith(b'{"event": "spent"'):  # A log may have lost other such lines.
+                    raise lost(self._path, "missing")
                 spent.rounds += line.startswith(b'{"event": "round"')
                 if match := _UNMASKED.match(line):
                     spent.unmasked.append(match[1].decode())
+        spent.unproved_rounds = spent.rounds
         _write(self._path, spent)
 
     def read(self) -> Spent:
         """What has been spent so far."""
         with self.lock:
-            return self._in_memory if self._path is None else _read(self._path)
+            return self._in_memory if self._path is None else read(self._path)
 
     @contextlib.contextmanager
     def spending(self) -> Iterator[Spent]:
@@ -65,35 +77,54 @@ class Ledger:
                 _write(self._path, spent)
 
 
-def _write(path: Path, spent: Spent) -> None:
-    entries = {"format_version": FORMAT_VERSION, **attrs.asdict(spent, recurse=False)}
-    with replacing(path, private=True) as file:
-        file.write(json.dumps(entries | {"sha256": _digest(entries)}).encode())
-
-
-def _read(path: Path) -> Spent:
+def read(path: Path) -> Spent:
+    """The record in a file. Reading needs no lock, since the file is only ever replaced whole."""
     try:
         entries = dict(json.loads(path.read_bytes()))
         is_newer = entries["format_version"] > FORMAT_VERSION
         is_whole = entries.pop("sha256", None) == _digest(entries)
     except FileNotFoundError:
-        raise _lost(path, "missing") from None
-    except (KeyError, TypeError, ValueError):
-        raise _lost(path, "damaged") from None
+        raise lost(path, "missing") from None
+    except (KeyError, RecursionError, TypeError, ValueError):
+        raise lost(path, "damaged") from None
     if is_newer:
         raise LedgerError(f"The ledger {path} has a newer format. Upgrade fedcontract.")
     if not is_whole:
-        raise _lost(path, "damaged")
-    return Spent(entries["rounds"], entries["unmasked"])
+        raise lost(path, "damaged")
+    if entries["format_version"] == 1:
+        entries |= {"noisy_sums": [], "unproved_rounds": entries["rounds"]}
+    sums = {(x["sampling_rate"], x["noise_multiplier"]): x["count"] for x in entries["noisy_sums"]}
+    return Spent(
+        entries["rounds"],
+        entries["unmasked"],
+        collections.Counter(sums),
+        entries["unproved_rounds"],
+    )
+
+
+def as_json(noisy_sums: Mapping[Event, int]) -> list[dict[str, float]]:
+    """Noisy sums as the ledger and the log list them."""
+    return [
+        {"sampling_rate": rate, "noise_multiplier": multiplier, "count": count}
+        for (rate, multiplier), count in noisy_sums.items()
+    ]
+
+
+def lost(path: Path, how: str) -> LedgerError:
+    """The error for a ledger that is missing or damaged."""
+    return LedgerError(
+        f"The ledger {path} is {how}, so this client cannot tell what it has spent. Restore its "
+        "latest version. Only a site that has never had a budget or run a noisy sum may instead "
+        "delete ledger.json and id.txt there, which counts the rounds in log.jsonl again."
+    )
+
+
+def _write(path: Path, spent: Spent) -> None:
+    entries = {"format_version": FORMAT_VERSION, **attrs.asdict(spent, recurse=False)}
+    entries["noisy_sums"] = as_json(spent.noisy_sums)
+    with replacing(path, private=True) as file:
+        file.write(json.dumps(entries | {"sha256": _digest(entries)}).encode())
 
 
 def _digest(entries: object) -> str:
     return hashlib.sha256(json.dumps(entries, sort_keys=True).encode()).hexdigest()
-
-
-def _lost(path: Path, how: str) -> LedgerError:
-    return LedgerError(
-        f"The ledger {path} is {how}, so this client cannot tell how many rounds it has run. "
-        "Restore the file. Or, to count again from what log.jsonl still holds, delete ledger.json "
-        "and id.txt there, which keeps the states."
-    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any
@@ -16,18 +17,20 @@ from fedcontract.compiler.plan import ClientStage, Exchange, Plan, Slot
 from fedcontract.compiler.staging import plan_of
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import payloads
+from fedcontract.deploy.budgets import BudgetStatus
 from fedcontract.deploy.contracts import Contract
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.data_files import for_a_round
 from fedcontract.deploy.exchanges import Parameter
 from fedcontract.deploy.failures import TaskRefused
 from fedcontract.deploy.frozen import FrozenValues
-from fedcontract.deploy.ledger import Ledger, Spent
+from fedcontract.deploy.ledger import Ledger, Spent, as_json
 from fedcontract.deploy.logbook import Logbook
 from fedcontract.deploy.payloads import Payload
 from fedcontract.deploy.secure import crypto
 from fedcontract.deploy.secure.layout import Layout
 from fedcontract.deploy.secure.masker import Masker
+from fedcontract.deploy.single_records import SingleRecords
 from fedcontract.deploy.states import States
 from fedcontract.executors.arguments import Cohort, from_python
 from fedcontract.executors.stages import StageWork
@@ -39,6 +42,8 @@ from fedcontract.types.algebra import StructType, Type
 from fedcontract.types.parts import Array, Elements, PerClient, parts_of
 
 _CONTRACTS_KEPT = 8
+
+_log = logging.getLogger("fedcontract")
 
 
 @attrs.define(eq=False)
@@ -69,6 +74,10 @@ class Participant:
     _frozen: FrozenValues = attrs.field(factory=FrozenValues, init=False)
     _round: _Round | None = attrs.field(default=None, init=False)
     _masker: Masker | None = attrs.field(default=None, init=False)
+
+    def __attrs_post_init__(self) -> None:
+        if self.policy.has_budget and self.data is not None:
+            self.data = SingleRecords(self.data, self.policy.columns)
 
     def vet(self, sha256: str) -> None:
         """Check a contract against the policy, and the client's data against the contract."""
@@ -110,6 +119,8 @@ class Participant:
         values.update(zip(received, payloads.decode(payload, _types(received)), strict=True))
         self._frozen.keep(work, exchange, values)
         values |= self._own_values(contract, bound)
+        if index == 0:  # Only now, so that a misspelt column costs no privacy.
+            self._spend(contract, work.call)
         values |= self._run(contract.plan, contract.site_stages[index], values)
         answer = self._outgoing(current, exchange.up, f"stage {index + 1}")
         if exchange.masked:
@@ -127,8 +138,10 @@ class Participant:
         answer: pb.Keys | pb.Letters | pb.Shares
         match task.WhichOneof("kind"):
             case "advertise":
-                self.admitted(task.advertise.contract)
-                _new_sum(task.advertise, self.ledger.read())
+                contract, spent = self.admitted(task.advertise.contract), self.ledger.read()
+                _new_sum(task.advertise, spent)
+                if task.advertise.exchange == 0:  # A later refusal could cost the others their sum.
+                    self._check_budget(contract, spent)
                 self._masker = Masker(
                     task.advertise,
                     self.client_id,
@@ -195,13 +208,34 @@ class Participant:
                 cohort_size=work.cohort_size,
                 place=contract.plan.name,
             )
+            self._check_budget(contract, spent)
             spent.rounds += 1
+            spent.unproved_rounds += contract.proof.leak is not None
         self.logbook.write("round", contract=work.contract, call=work.call, sources=sources)
         self.states.delete(work.obsolete)
         current = _Round(work.call, contract)
         if contract.plan.client_seeds is not None:
             current.values[contract.plan.client_seeds] = seeds.from_text(self.client_id)
         return current
+
+    def _check_budget(self, contract: Contract, spent: Spent) -> None:
+        more, place = contract.proof.noisy_sums, contract.plan.name
+        admission.admit_spending(self.policy, spent=spent.noisy_sums, more=more, place=place)
+
+    def _spend(self, contract: Contract, call: str) -> None:
+        """Save all the noisy sums of a call in the ledger, before the first of them runs.
+
+        They count without a budget too, since the site may set one later.
+        """
+        if not (noisy_sums := contract.proof.noisy_sums):
+            return
+        with self.ledger.spending() as spent:
+            self._check_budget(contract, spent)  # Another process may have spent meanwhile.
+            spent.noisy_sums.update(noisy_sums)
+        self.logbook.write("spent", call=call, noisy_sums=as_json(noisy_sums))
+        if self.policy.has_budget:
+            status = BudgetStatus.of(spent, self.policy)
+            _log.info("Client %r: %s", self.client_id, status.summary)
 
     def _own_values(
         self, contract: Contract, bound: Sequence[tuple[Parameter, pb.Binding]]
@@ -218,7 +252,9 @@ class Participant:
             if binding.HasField("state"):
                 if parameter.in_state is None:
                     raise TaskRefused("The task binds the client's state to a parameter for data.")
-                state = self.states.load(binding.state, _types(contract.plan.state.parameters))
+                # Whether a stored size fits another type would tell the server that size.
+                types, exactly = _types(contract.plan.state.parameters), self.policy.has_budget
+                state = self.states.load(binding.state, types, exactly=exactly)
                 values.update(
                     zip(parameter.slots, (state[at] for at in parameter.in_state), strict=True)
                 )
@@ -231,9 +267,12 @@ class Participant:
             [(x.name, x.member) if x.name else x.member for x in parameters]
         )
         expected = parameters[0].member if len(parameters) == 1 else expected
-        value = for_a_round(self.data, expected)
-        parts = parts_of(from_python(value, expected, Cohort(), "data"))
-        return dict(zip((slot for x in parameters for slot in x.slots), parts, strict=True))
+        if isinstance(self.data, SingleRecords):
+            value = self.data.bound_to(expected)
+        else:
+            value = from_python(for_a_round(self.data, expected), expected, Cohort(), "data")
+        slots = (slot for x in parameters for slot in x.slots)
+        return dict(zip(slots, parts_of(value), strict=True))
 
     def _run(self, plan: Plan, stage: ClientStage, values: dict[Slot, Any]) -> dict[Slot, Any]:
         """Run a stage with seeds that the client draws itself, so that the server chooses none.
@@ -244,7 +283,7 @@ class Participant:
         values = values | {slot: _secret_seed() for slot in drawn}
         if plan.site is not None:
             values[plan.site.key] = np.frombuffer(secrets.token_bytes(KEY_BYTES), np.uint8)
-            values[plan.site.min_records] = np.asarray(_MIN_RECORDS, np.int64)
+            values[plan.site.min_records] = np.asarray(self.policy.min_records, np.int64)
         broadcasts = [values[slot] for slot in stage.broadcasts]
         inputs = [PerClient([values[slot]]) for slot in stage.inputs]
         with generators.in_secret():
@@ -266,9 +305,6 @@ class Participant:
             )
             buffers += encoded.buffers
         return Payload(buffers)
-
-
-_MIN_RECORDS = 3
 
 
 def _secret_seed() -> Array:

@@ -73,8 +73,8 @@ class States:
             with contextlib.suppress(OSError):  # A state that cannot be read may need any array.
                 self._files.keep_only(_named_by(self._folder.glob("*.state")))
 
-    def load(self, token: str, types: Sequence[Type]) -> list[Any]:
-        """The parts of a state, which must have these types."""
+    def load(self, token: str, types: Sequence[Type], *, exactly: bool = False) -> list[Any]:
+        """The parts of a state, which must fit these types, or be stored as `exactly` these."""
         content = self._read(token)
         content, digest = content[:-_DIGEST_BYTES], content[-_DIGEST_BYTES:]
         if hashlib.sha256(content).digest() != digest:
@@ -82,6 +82,8 @@ class States:
         line, _, payload = content.partition(b"\n")
         if (header := json.loads(line))["format_version"] > FORMAT_VERSION:
             raise StateError(f"The state {token!r} has a newer format. Upgrade fedcontract.")
+        if exactly and header["types"] != [str(each) for each in types]:
+            raise StateError(f"The state {token!r} is of another algorithm.")
         frozen = {int(at): self._frozen(token, x) for at, x in header.get("frozen", {}).items()}
         for at, array in frozen.items():
             if at >= len(types) or not types[at].is_assignable_from(infer_type(array)):

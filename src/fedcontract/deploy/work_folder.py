@@ -3,40 +3,53 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import stat
 from collections.abc import Iterable
 from pathlib import Path
 
-from fedcontract.deploy.ledger import Ledger
+from fedcontract.deploy.ledger import FILE_NAME, Ledger, lost
 from fedcontract.safe_files import replacing, restrict
 
 # A second line of id.txt, which tells a deleted ledger from one that was never made.
 _HAS_LEDGER = "\nThis folder has a ledger.\n"
 
 
-def claim(folder: Path, client_id: str) -> Ledger:
-    """Make or open a client's folder, and return its ledger.
+def claim(folder: Path, client_id: str, *, has_budget: bool) -> tuple[Ledger, Path]:
+    """Make or open a client's folder, and return its ledger and the folder for its states.
 
-    All clients store a round's state under one token, so two must never share a folder.
+    All clients store a round's state under one token, so a folder belongs to one id. But a budget
+    belongs to the data, which two federations may know by two ids. Those share the ledger alone.
     """
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    ledger, path = Ledger(folder / "ledger.json"), folder / "id.txt"
+    file, path, states = folder / FILE_NAME, folder / "id.txt", folder / "states"
+    ledger = Ledger(file)
     with ledger.lock:
+        if has_budget and not (path.exists() or file.exists()) and _has_been_used(folder):
+            raise lost(file, "missing")
         text = path.read_text(encoding="utf-8") if path.exists() else client_id
-        if (owner := text.partition("\n")[0]) != client_id:
+        if (owner := text.partition("\n")[0]) != client_id and not has_budget:
             raise ValueError(
                 f"By its {path.name}, {folder} belongs to the client {owner!r:.100}. "
                 f"Give {client_id!r} a work_dir (--work-dir) of its own."
             )
-        if text == owner:
+        if owner and text == owner:
             ledger.create(log=folder / "log.jsonl")
-            with replacing(path, private=True) as file:
-                file.write((client_id + _HAS_LEDGER).encode())
-        (folder / "states").mkdir(mode=0o700, exist_ok=True)
-        _restrict_own(folder / "states", ["*.state", "*.state.partial", "*.npy", "*.npy.partial"])
-        _restrict_own(folder, ["id.txt", "ledger.json*", "log.jsonl*"], but=folder / "states")
+            with replacing(path, private=True) as written:
+                written.write((owner + _HAS_LEDGER).encode())
+        states.mkdir(mode=0o700, exist_ok=True)
+        _restrict_own(states, ["*.state", "*.state.partial", "*.npy", "*.npy.partial"])
+        _restrict_own(folder, ["id.txt", "ledger.json*", "log.jsonl*"], but=states)
     ledger.read()
-    return ledger
+    if owner != client_id:
+        states /= hashlib.sha256(client_id.encode()).hexdigest()[:32]
+        states.mkdir(mode=0o700, exist_ok=True)
+    return ledger, states
+
+
+def _has_been_used(folder: Path) -> bool:
+    """Whether the folder holds something that a client makes only after its ledger."""
+    return (folder / "states").exists() or any(folder.glob("log.jsonl*"))
 
 
 def _restrict_own(folder: Path, patterns: Iterable[str], but: Path | None = None) -> None:

@@ -1,0 +1,166 @@
+"""A site's data under a privacy budget: one record for each element, and no error for a record.
+
+The proof covers what a contract does with its records, but the server also chooses their type. If
+an age of 200 made `int8` fail, that failure would disclose it. So the data is put into columns
+with no regard to any contract. A type is refused only for the columns' names and shapes, and a
+record with a value that does not fit is left out.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fedcontract.data.batching import are_examples, row_count, to_columns
+from fedcontract.deploy.data_files import DataFile
+from fedcontract.deploy.failures import TaskRefused
+from fedcontract.types import containers
+from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
+from fedcontract.types.dtypes import STRING, is_float, kind_of
+from fedcontract.types.parts import Array, Batches, Examples, Records, tensor_types
+from fedcontract.types.pytorch import is_torch
+from fedcontract.types.source import explain
+from fedcontract.types.values import paired_parts, struct_members
+
+_TYPES_KEPT = 2
+_LARGEST_EXACT_FLOAT = 2**53
+_ONE_BY_ONE = "Give a file, an array with a row for each record, or a list of single records."
+
+_log = logging.getLogger("fedcontract")
+
+
+class SingleRecords:
+    """The data that a client was given. Of a table, it reads `only` these columns, or all.
+
+    A fault in the data is raised here, to the operator, unless the data comes from a function.
+    """
+
+    def __init__(self, data: Any, only: Collection[str] | None) -> None:
+        self._file = data if isinstance(data, DataFile) else None
+        self._load: Callable[[], Any]
+        if callable(data):
+            self._load = lambda: _collected(data())
+        else:
+            held = _collected(data) if self._file is None else _Source(self._file._settled(only))
+            self._load = lambda: held
+
+    def bound_to(self, expected: Type) -> Any:
+        """One round's data of this type, as an executor holds it."""
+        if self._file is not None:
+            self._file._check()
+        return _bound(self._load(), expected)
+
+
+class _Source:
+    """The records of one sequence. `columns_for` gives containers of columns for their type."""
+
+    def __init__(self, columns_for: Callable[[Type], Any]) -> None:
+        self.records = functools.lru_cache(_TYPES_KEPT)(lambda x: _records(columns_for(x), x))
+
+
+def _collected(data: Any) -> Any:
+    """A value from Python as a source, or as a dict of them for several parameters."""
+    if isinstance(data, Mapping):
+        return {name: _collected(member) for name, member in data.items()}
+    is_batched = isinstance(data, Batches) or is_torch(data, "DataLoader")
+    if isinstance(data, Examples):
+        columns = to_columns(data.arrays)
+    elif len(getattr(data, "shape", ())):
+        columns = to_columns(data)
+    elif is_batched or (isinstance(data, tuple) and are_examples(data)):
+        raise TypeError(explain("A budget needs single records, and not batches.", _ONE_BY_ONE))
+    elif isinstance(data, str | bytes) or not (isinstance(data, Iterable) or are_examples(data)):
+        problem = f"A budget needs records, but the data is of type {type(data).__name__}."
+        raise TypeError(explain(problem, _ONE_BY_ONE))
+    elif not (records := [to_columns(record) for record in data]):
+        return _Source(_no_rows)
+    else:
+        columns = containers.map_structure(_stacked, *records)
+    row_count(columns)
+    return _Source(lambda _: columns)
+
+
+def _stacked(*cells: Array) -> Array:
+    """One field of all records. No record may change another's value by widening the dtype."""
+    if len(kinds := {(cell.shape, cell.dtype == object) for cell in cells}) > 1:
+        found = sorted(f"{'text' if is_text else 'numbers'} {shape}" for shape, is_text in kinds)
+        problem = f"Under a budget all records must be alike, but a field holds {found!r:.200}."
+        raise TypeError(explain(problem, _ONE_BY_ONE))
+    column = np.stack(cells)
+    whole = (x for x in cells if x.dtype != column.dtype and x.dtype.kind in "iu")
+    if any((abs(x.astype(np.float64)) >= _LARGEST_EXACT_FLOAT).any() for x in whole):
+        problem = "A field holds large integers beside other numbers, which would round them."
+        raise TypeError(explain(problem, "Give it the same dtype in all records."))
+    return column
+
+
+def _no_rows(element: Type) -> Any:
+    if isinstance(element, StructType):
+        return tuple(map(_no_rows, element))
+    (tensor,) = tensor_types(element)
+    dtype = object if tensor.dtype == STRING else tensor.dtype
+    return np.zeros([0, *(size or 0 for size in tensor.shape or ())], dtype)
+
+
+def _bound(held: Any, expected: Type) -> Any:
+    if isinstance(held, _Source) and isinstance(expected, SequenceType):
+        return held.records(expected.element)
+    if isinstance(held, dict) and isinstance(expected, StructType):
+        return tuple(map(_bound, struct_members(held, expected), expected))
+    raise TaskRefused(
+        "Under its budget, this client gives its data once, as a sequence of single records. "
+        f"The contract takes {expected}."
+    )
+
+
+def _records(arrays: Any, element: Type) -> Records:
+    """The records that fit a type. Whether one does depends on that record alone."""
+    columns, fits = [], []
+    for column, declared in paired_parts(arrays, element):
+        converted, fit = _converted(column, declared)
+        columns.append(converted)
+        fits.append(fit.all(axis=tuple(range(1, fit.ndim))))
+    if not columns:
+        raise TaskRefused("The contract's records have no fields.")
+    if not (kept := np.logical_and.reduce(fits)).all():
+        _log.warning(
+            "%d of %d records have a gap or a value that the contract's %s cannot hold. They are "
+            "left out, and the server is not told.",
+            *(len(kept) - kept.sum(), len(kept), element),
+        )
+        columns = [column[kept] for column in columns]
+    return Records(columns, len(columns[0]))
+
+
+def _converted(column: Any, declared: Type) -> tuple[Array, Array]:
+    """A column in the declared dtype, and a mask of the entries that it holds."""
+    if not (isinstance(column, np.ndarray) and isinstance(declared, TensorType)):
+        raise TaskRefused(
+            f"This client's records have other fields than the contract's {declared}."
+        )
+    if column.ndim == 1 and declared.shape == (1,):
+        column = column[:, None]
+    dtype, kinds = declared.dtype, {kind_of(column.dtype), kind_of(declared.dtype)}
+    is_same = column.dtype == (object if dtype == STRING else dtype)
+    if column.shape[1:] != declared.shape or not (is_same or kinds <= set("biuf")):
+        raise TaskRefused(
+            f"Under its budget, this client gives one record at a time, and none is a {declared}."
+        )
+    if is_same:
+        return column, np.ones(len(column), bool)
+    with np.errstate(all="ignore"):
+        if is_float(dtype):
+            converted = column.astype(dtype)
+            return converted, np.isinf(converted) == np.isinf(column)
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if is_float(column.dtype):
+            column = column.astype(np.float64)
+            fit = (column >= low) & (column < float(high + 1)) & (column == np.round(column))
+        else:
+            column = column.astype(np.uint8) if column.dtype == bool else column
+            fit = (column >= low) & (column <= high)
+        return np.where(fit, column, 0).astype(dtype), fit
