@@ -1,8 +1,10 @@
-"""The privacy that rounds spend when the server adds the noise, counted by `ir.accountant`.
+"""The privacy that rounds spend, counted by `ir.accountant`.
 
 Two populations are neighbours if one has a client that the other lacks. Under Poisson sampling,
 that client adds at most one clipping norm to a round's sum. Under any other it may take the place
 of another client, which moves the sum by up to two, so the noise counts for half.
+
+Noise that the clients add to record sums protects one record instead, and a ledger marks it so.
 """
 
 from __future__ import annotations
@@ -32,6 +34,7 @@ from fedcontract.types.parts import Array
 from fedcontract.types.source import type_error
 
 _FIELDS = ("noise_multiplier", "sampling_rate", "rounds")
+_OPTIONAL = {"rate_from", "protects"}
 
 
 @attrs.frozen
@@ -39,6 +42,7 @@ class _Round:
     noise_multiplier: float
     sampling_rate: float | None
     rate_from: tuple[int, int] | None = None
+    protects: str = "client"
 
 
 class PrivacyAccountant:
@@ -65,14 +69,13 @@ class PrivacyAccountant:
             )
         self._rounds: collections.Counter[_Round] = collections.Counter()
         for entry in ledger:
-            if not isinstance(entry, Mapping) or set(entry) - {"rate_from"} != set(_FIELDS):
+            if not isinstance(entry, Mapping) or set(entry) - _OPTIONAL != set(_FIELDS):
                 raise ValueError(
                     f"A ledger's entry has the keys {_FIELDS}, but got {entry!r:.200}."
                 )
             multiplier = checked_multiplier(entry["noise_multiplier"])
-            kind = _Round(
-                multiplier, _rate(entry["sampling_rate"]), _fraction(entry.get("rate_from"))
-            )
+            rate, fraction = _rate(entry["sampling_rate"]), _fraction(entry.get("rate_from"))
+            kind = _Round(multiplier, rate, fraction, _unit(entry.get("protects", "client")))
             self._rounds[kind] += checked_rounds(entry["rounds"])
 
     @property
@@ -81,6 +84,7 @@ class PrivacyAccountant:
         return [
             dict(zip(_FIELDS, (kind.noise_multiplier, kind.sampling_rate, count), strict=True))
             | ({"rate_from": list(kind.rate_from)} if kind.rate_from else {})
+            | ({"protects": kind.protects} if kind.protects != "client" else {})
             for kind, count in self._rounds.items()
         ]
 
@@ -94,8 +98,14 @@ class PrivacyAccountant:
         """Count one round, even an empty or repeated one. Without noise, epsilon is infinite."""
         self._rounds[_round_of(mechanism, sampling_rate, rate_from)] += 1
 
+    def record_noisy_sums(self, noisy_sums: Mapping[tuple[float, float], int]) -> None:
+        """Count a round that protects single records, given the `noisy_sums` of its proof."""
+        for (rate, multiplier), count in noisy_sums.items():
+            kind = _Round(checked_multiplier(multiplier), checked_rate(rate), protects="record")
+            self._rounds[kind] += checked_rounds(count)
+
     def epsilon(self, delta: float) -> float:
-        """The epsilon of all the recorded rounds together."""
+        """The epsilon of all the rounds, or infinity if some protect clients and others records."""
         return _epsilon(self._rounds, delta)
 
     def epsilon_after(
@@ -120,7 +130,8 @@ def noise_multiplier_for(
 
 
 def _epsilon(rounds: Mapping[_Round, int], delta: float) -> float:
-    return composed(((_divergences(kind), count) for kind, count in rounds.items()), delta)
+    epsilon = composed(((_divergences(kind), count) for kind, count in rounds.items()), delta)
+    return epsilon if len({kind.protects for kind in rounds}) < 2 else math.inf
 
 
 def _rate_and_reach(sampling_rate: float | None) -> tuple[float, int]:
@@ -168,6 +179,12 @@ def _round_of(mechanism: GaussianMechanism | None, sampling_rate: Any, rate_from
 
 def _rate(value: Any) -> float | None:
     return None if value is None else checked_rate(value)
+
+
+def _unit(value: Any) -> str:
+    if value not in ("client", "record"):
+        raise ValueError(f"protects must be 'client' or 'record', but is {value!r:.100}.")
+    return str(value)
 
 
 def _fraction(value: Any) -> tuple[int, int] | None:

@@ -2,6 +2,7 @@
 
 from fedcontract.compat.missing import explain_missing
 from fedcontract.learning.algorithms.ditto import build_ditto
+from fedcontract.learning.algorithms.dp_sgd import build_dp_sgd_fed_avg
 from fedcontract.learning.algorithms.fed_avg import build_unweighted_fed_avg, build_weighted_fed_avg
 from fedcontract.learning.algorithms.fed_dyn import build_fed_dyn
 from fedcontract.learning.algorithms.fed_eval import build_fed_eval
@@ -21,6 +22,7 @@ from fedcontract.learning.algorithms.scaffold import build_scaffold
 
 __all__ = [
     "build_ditto",
+    "build_dp_sgd_fed_avg",
     "build_fed_dyn",
     "build_fed_eval",
     "build_fed_kmeans",

@@ -23,8 +23,10 @@ from fedcontract.learning.blocks.training import (
     Trained,
     evaluate,
     mean_gradient,
+    take_steps,
     train,
 )
+from fedcontract.learning.models.examples import example_gradient
 from fedcontract.learning.models.loading import local_model
 from fedcontract.learning.models.local import LocalModel
 
@@ -44,8 +46,10 @@ __all__ = [
     "build_evaluation",
     "build_process",
     "evaluate",
+    "example_gradient",
     "local_model",
     "mean_gradient",
     "measure_beside",
+    "take_steps",
     "train",
 ]

@@ -129,6 +129,8 @@ class Algorithm:
       none, the aggregated update goes straight to the server's optimizer.
     - `client_state` and `server_state` are the first values of the two states, if there are any.
     - The weights of `local_layers` never leave a client, and the server's copies never change.
+    - With `on_examples`, a client's data is a sequence of single examples and not of batches. The
+      round then sends no metrics and no count of examples.
     - `settings` name what the steps were built with. A checkpoint compares them, and the `name`.
     """
 
@@ -139,6 +141,7 @@ class Algorithm:
     client_state: Any = attrs.field(default=None, kw_only=True)
     server_state: Any = attrs.field(default=None, kw_only=True)
     local_layers: LocalLayers | None = attrs.field(default=None, kw_only=True)
+    on_examples: bool = attrs.field(default=False, kw_only=True)
     settings: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True)
 
     @property

@@ -28,8 +28,11 @@ from fedcontract.types.parts import Array, assemble, part_types, parts_by_path, 
 # These combine no two clients. Any intrinsic that the walk does not name counts as an aggregate.
 _LOCAL = frozenset(
     [f"federated_{name}" for name in ("eval", "is_masked", "select")]
-    + ["federated_client_seeds", "federated_secret_seeds"]
-    + [f"sequence_{name}" for name in ("map", "reduce", "sum", "length", "stack")]
+    + ["federated_client_seeds", "federated_secret_seeds", "local_seed"]
+    + [
+        f"sequence_{name}"
+        for name in ("map", "reduce", "sum", "length", "stack", "range", "record_sum")
+    ]
 )
 # A mean is not among them, since it divides by an exact count.
 _SUMS = ("federated_sum", "federated_aggregate", *SECURE_SUMS)

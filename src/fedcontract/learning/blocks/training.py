@@ -6,12 +6,14 @@ framework, and the executor fuses it with the rest of the client's step.
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedcontract import arrays
+from fedcontract.aggregators.building import cast_to
 from fedcontract.aggregators.norms import widened
 from fedcontract.learning import trees
 from fedcontract.learning.blocks.loss_terms import call_hook, gradient_function
@@ -24,6 +26,7 @@ from fedcontract.tracing.intrinsics import (
     federated_broadcast,
     federated_map,
     federated_secret_seeds,
+    sequence_range,
     sequence_reduce,
 )
 from fedcontract.tracing.value import to_value, unpacked
@@ -42,8 +45,9 @@ class RoundInfo(NamedTuple):
 class Client(NamedTuple):
     """What a client has at the start of a round.
 
-    `weights` are the server's `ModelWeights`, and `data` is a sequence of batches. `state` is what
-    this client kept from its last round. Of `server_state`, only the parts that are read are sent.
+    `weights` are the server's `ModelWeights`, and `data` is a sequence of batches, or of examples
+    if the algorithm is `on_examples`. `state` is what this client kept from its last round. Of
+    `server_state`, only the parts that are read are sent.
     """
 
     weights: Any
@@ -121,17 +125,17 @@ def train(
             taken, left = (own, trees.picked(moved, group)), (kept, trees.picked(trainable, group))
             group_slots[at], moved = trees.choose(is_used, taken, left)
             stepped = trees.replaced(stepped, group, moved)
-        if model.constrain is not None:
-            stepped = model.constrain(stepped)
-        # As in `fit`, neither decay nor a constraint moves a weight that has no gradient.
-        stepped = trees.replaced(stepped, model.idle, trees.picked(trainable, model.idle))
-        after = slots, stepped, *group_slots
+        after = slots, _constrained(model, trainable, stepped), *group_slots
         if scaling:  # A step whose float16 gradient overflowed may be skipped.
             scale, skip = scaling.next(scale, result.scale, client.round.number)
             after = trees.choose(skip, before, after)
         return after, result.state, scale, counted(tally, result)
 
-    slots = _first_state(optimizer, start, client, epochs) if fixed_optimizer_state is None else ()
+    def count_steps() -> Any:
+        return epochs * sequence_reduce(client.data, np.int64(0), lambda count, _: count + 1)
+
+    is_fixed = fixed_optimizer_state is not None
+    slots = () if is_fixed else _first_state(optimizer, start, client, count_steps)
     progress: Any = (
         (slots, start.trainable, *[slots] * len(groups)),
         trees.picked(start.non_trainable, model.changing),
@@ -142,6 +146,29 @@ def train(
         progress = sequence_reduce(client.data, progress, train_on_batch)
     (_, trainable, *_), statistics, _, tally = unpacked(progress)
     return Trained(to_value(_renewed(model, start, trainable, statistics)), tally)
+
+
+def take_steps(
+    model: LocalModel, optimizer: Any, client: Client, steps: int, gradient_at: Callable[[Any], Any]
+) -> Trained:
+    """Take a number of steps from the server's weights, each against `gradient_at(weights)`.
+
+    Only that function reads the client's data, so nothing is counted, and the tally stays empty.
+    """
+    if not isinstance(steps, numbers.Integral) or isinstance(steps, bool) or steps < 1:
+        raise ValueError(f"Clients must take a whole number of steps, at least 1, not {steps!r}.")
+    optimizer, start = optimizers.to_optimizer(optimizer), _weights_of(model, client, None)
+
+    def step(progress: Any, _: Any) -> Any:
+        slots, trainable = unpacked(progress)
+        gradient = gradient_at(ModelWeights(trainable, start.non_trainable))
+        gradient = cast_to(infer_type(trainable), arrays.flatten(gradient))
+        slots, stepped = optimizers.step(optimizer, slots, trainable, gradient, client.round.number)
+        return slots, _constrained(model, trainable, stepped)
+
+    first = _first_state(optimizer, start, client, lambda: np.int64(steps)), start.trainable
+    _, trainable = unpacked(sequence_reduce(sequence_range(int(steps)), first, step))
+    return Trained(to_value(start._replace(trainable=trainable)), Tally(model.zero_totals))
 
 
 def mean_gradient(model: LocalModel, client: Client, *, weights: Any = None) -> tuple[Any, Trained]:
@@ -201,14 +228,21 @@ def _weights_of(model: LocalModel, client: Client, given: Any) -> ModelWeights:
     return ModelWeights(*(x for _, x in fields))
 
 
-def _first_state(optimizer: Any, weights: ModelWeights, client: Client, epochs: int) -> Any:
+def _first_state(optimizer: Any, weights: ModelWeights, client: Client, count_steps: Any) -> Any:
     state = optimizers.first_state(optimizer, weights.trainable)
     if warm_up := warm_up_steps(optimizer):
         # Started afresh in each round, a warm-up would never end on a small client.
-        steps = epochs * sequence_reduce(client.data, np.int64(0), lambda count, _: count + 1)
-        number = arrays.cast(client.round.number, np.int64)
+        steps, number = count_steps(), arrays.cast(client.round.number, np.int64)
         return optimizers.counted_on(state, arrays.where(steps <= warm_up, number * steps, 0))
     return state
+
+
+def _constrained(model: LocalModel, before: Any, stepped: Any) -> list[Any]:
+    """The trainable weights after a step, within the model's constraints."""
+    if model.constrain is not None:
+        stepped = model.constrain(stepped)
+    # As in `fit`, neither decay nor a constraint moves a weight that has no gradient.
+    return trees.replaced(stepped, model.idle, trees.picked(before, model.idle))
 
 
 def _renewed(model: LocalModel, old: ModelWeights, trainable: Any, statistics: Any) -> ModelWeights:

@@ -28,6 +28,7 @@ from fedcontract.learning.blocks.guards.protection import Defence, Guards, aggre
 from fedcontract.learning.blocks.parts import ClientResult, ClientWorkOutput, ClientWorkProcess
 from fedcontract.learning.blocks.training import Client, RoundInfo, train_clients
 from fedcontract.learning.metrics import asks_for_secure_sums
+from fedcontract.learning.models.examples import example_type
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import federated_map, federated_value, federated_zip
 from fedcontract.tracing.value import unpacked
@@ -59,7 +60,8 @@ class AlgorithmWork(ClientWorkProcess):
 
         own = algorithm.client_state
         self._first_shared = () if algorithm.server_state is None else algorithm.server_state
-        members = [model.weights_type, SequenceType(model.batch_type)]
+        element = example_type(model.batch_type) if algorithm.on_examples else model.batch_type
+        members = [model.weights_type, SequenceType(element)]
         members += [] if own is None else [infer_type(own)]
         self._on_client = self._traced_client_step(*members)
         outcome_type = self._on_client.type_signature.result
@@ -196,21 +198,21 @@ class AlgorithmWork(ClientWorkProcess):
     def _statistics(self, outcome: Outcome, outliers: Mapping[str, Any]) -> tuple[Any, ...]:
         """The measurements, the extra values, whether to skip, and the non-trainable changes."""
         model, weight = self._algorithm.model, outcome.update_weight
-        summed = federated_zip((outcome.metrics, outcome.extra_sum))
+        reports = federated_value((), CLIENTS) if self._algorithm.on_examples else outcome.metrics
+        summed = federated_zip((reports, outcome.extra_sum))
         averaged = federated_zip((outcome.non_trainable_change, outcome.extra_mean))
         (tally, extra_sum), means, left_out = statistics.sums_and_means(
             summed, averaged, weight, outcome.is_not_finite, is_secure=self._is_secure
         )
         if self._guards.defence is Defence.COHORT and arrays.flatten(averaged):
             means = statistics.median(averaged, weight)
-        metrics = statistics.metrics(model, outcome.metrics, tally, is_secure=self._is_secure)
-        is_empty = federated_map(lambda count: count == 0, tally.num_examples)
-        measured = {
-            "train": statistics.unless_all_left_out(metrics, tally, left_out),
-            **left_out,
-            **outliers,
-            "skipped": federated_map(lambda skip: arrays.where(skip, NO_EXAMPLES, ""), is_empty),
-        }
+        measured, is_empty = {**left_out, **outliers}, ()
+        if not self._algorithm.on_examples:
+            metrics = statistics.metrics(model, reports, tally, is_secure=self._is_secure)
+            is_empty = federated_map(lambda count: count == 0, tally.num_examples)
+            train = statistics.unless_all_left_out(metrics, tally, left_out)
+            skipped = federated_map(lambda skip: arrays.where(skip, NO_EXAMPLES, ""), is_empty)
+            measured = {"train": train, **measured, "skipped": skipped}
         non_trainable = federated_map(self._non_trainable, means[0]) if self._averaged else ()
         declared = outcome.extra_mean.type_signature.member
         extra_mean = federated_map(lambda mean: cast_to(declared, arrays.flatten(mean)), means[1])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NoReturn
 
 from fedcontract.aggregators.mechanism import has_noise
-from fedcontract.learning.blocks.algorithm import Algorithm, Options
+from fedcontract.learning.blocks.algorithm import Algorithm, ClientWeighting, Options
 from fedcontract.learning.blocks.guards.protection import Defence, Guards, plain_aggregates_in
 from fedcontract.templates import AggregationProcess
 from fedcontract.types.algebra import StructType
@@ -35,6 +35,8 @@ def check(
                 "Leave out metrics_aggregator, or make layers such as BatchNorm local.",
             )
     name = algorithm.name
+    if algorithm.on_examples:
+        _check_nothing_counted(name, options)
     has_sum, has_mean = (bool(part_types(outcome[x])) for x in ("extra_sum", "extra_mean"))
     if (has_sum or has_mean) and algorithm.server_step is None:
         refuse(
@@ -55,6 +57,20 @@ def check(
         )
     if has_mean:
         _check_mean(name, guards, aggregation)
+
+
+def _check_nothing_counted(name: str, options: Options) -> None:
+    if options.client_weighting is not ClientWeighting.UNIFORM:
+        refuse(
+            f"The clients of {name} do not count their examples, so they cannot be weighted.",
+            "Pass client_weighting=ClientWeighting.UNIFORM.",
+        )
+    for option in ("report_client_metrics", "release_statistics"):
+        if getattr(options, option):
+            refuse(
+                f"The clients of {name} keep no metrics, so {option} has nothing to show.",
+                "Leave it out, and measure the model with train's central_evaluation.",
+            )
 
 
 def _check_mean(name: str, guards: Guards, aggregation: AggregationProcess | None) -> None:

@@ -24,9 +24,9 @@ from fedcontract.learning.models.local import (
     check_metric_names,
 )
 from fedcontract.learning.models.weights import ModelWeights
-from fedcontract.tracing import intrinsics
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.federated import federated_computation
+from fedcontract.tracing.intrinsics import local_seed
 from fedcontract.tracing.value import unpacked
 from fedcontract.types.algebra import Type, to_type
 from fedcontract.types.dtypes import is_float
@@ -136,9 +136,7 @@ def _example_gradient(model: JaxModel, weights_type: Type, batch_type: Type) -> 
     gradient: Computation
     if "key" in inspect.signature(model.loss_fn).parameters:
         leaf = computation(example_gradient, *types, (np.uint32, np.uint32))
-        gradient = federated_computation(
-            lambda w, x: leaf(w, x, _halves(intrinsics.local_seed())), *types
-        )
+        gradient = federated_computation(lambda w, x: leaf(w, x, _halves(local_seed())), *types)
     else:
         gradient = computation(lambda weights, example: example_gradient(weights, example), *types)
     return gradient

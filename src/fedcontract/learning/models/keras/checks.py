@@ -113,9 +113,11 @@ def _check_classes(output: tf.Tensor, label: tf.Tensor, ignored: int | None) -> 
     outside = f"A label is outside the {classes} classes of the model, 0 to {classes - 1}:"
     checks = [_assert(low >= 0, outside, low), _assert(high < classes, outside, high)]
     if label.dtype.is_floating:
-        fractional = tf.boolean_mask(label, tf.not_equal(tf.floor(label), label))
-        message = "A sparse loss needs whole labels, but these are fractional:"
-        checks.append(_assert(tf.equal(tf.size(fractional), 0), message, fractional))
+        # No shape here depends on the values, so the check can be mapped over examples.
+        is_whole = tf.equal(tf.floor(label), label)
+        message = "A sparse loss needs whole labels, but this one is fractional:"
+        culprit = tf.reduce_max(tf.where(is_whole, low, label))
+        checks.append(_assert(tf.reduce_all(is_whole), message, culprit))
     return checks
 
 
