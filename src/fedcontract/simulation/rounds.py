@@ -7,12 +7,13 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import attrs
 
-from fedcontract.data.batching import are_examples, batches
+from fedcontract.data.batching import are_examples, batches, rows_of, to_columns
 from fedcontract.data.client_data import ClientData
+from fedcontract.data.in_memory import ArrayClientData
 from fedcontract.executors.context import ExecutionContext
 from fedcontract.executors.lazy_data import LazyData, OpensData
 from fedcontract.executors.remote import (
@@ -25,6 +26,7 @@ from fedcontract.executors.remote import (
     roster_covered_by,
     terms_of,
 )
+from fedcontract.executors.terms import Terms
 from fedcontract.executors.turnout import Turnout
 from fedcontract.ir.failures import ClientError, ClientTypeError
 from fedcontract.learning.templates import LearningProcess
@@ -33,19 +35,28 @@ from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.context import current_context
 from fedcontract.types.algebra import CLIENTS, FederatedType, StructType
 from fedcontract.types.parts import Batches, part_types
-from fedcontract.types.pytorch import is_torch
+from fedcontract.types.pytorch import is_torch, tensors_in
 from fedcontract.types.source import explain, type_error
+
+_NO_BATCHES = (
+    "The process takes single examples, and no batches. Give each client arrays with a row for "
+    "each example, or a dataset that is not batched."
+)
 
 _log = logging.getLogger("fedcontract")
 
 
 @attrs.frozen(eq=False, slots=False)
 class Source:
-    """Clients' data in any form that `train` takes, and how to cut it into batches."""
+    """Clients' data in any form that `train` takes, and how to cut it into batches.
+
+    A process that trains `on_examples` gets them one by one.
+    """
 
     data: ClientData | Mapping[str, Any]
     batch_size: int | None
     epochs: int = 1
+    on_examples: bool = False
 
     def __attrs_post_init__(self) -> None:
         if self.epochs < 1 or (self.epochs > 1 and self.batch_size is None):
@@ -142,14 +153,23 @@ class Source:
         if not isinstance(self.data, ClientData):
             own = self.data[client]
             if self.batch_size is None:
-                return own
+                return _one_by_one(own) if self.on_examples else own
             seed = None if is_torch(own, "IterableDataset") else shuffle_seed
             return batches(own, self.batch_size, epochs=self.epochs, shuffle_seed=seed)
+        if self.on_examples and isinstance(self.data, ArrayClientData):
+            return rows_of(self.data.arrays_for_client(client))  # A record sum reads columns.
         if self.batch_size is None:
             return self.data.sequence_for_client(client)
         return self.data.batches_for_client(
             client, self.batch_size, epochs=self.epochs, shuffle_seed=shuffle_seed
         )
+
+
+def _one_by_one(own: Any) -> Any:
+    """Arrays with a row for each example as a sequence of examples. Any other data is one."""
+    columns = tensors_in(own) or own
+    is_read = isinstance(own, Remote) or is_torch(columns, "Dataset", "DataLoader")
+    return own if is_read or not are_examples(columns) else rows_of(to_columns(columns))
 
 
 def holds_examples(data: Any) -> bool:
@@ -174,6 +194,16 @@ class Outcome:
     attendance: Attendance | None = None
 
 
+class _WatchedTurnout(Turnout):
+    def __init__(self, invited: Sequence[str], terms: Terms, before_repeat: Callable[[], None]):
+        super().__init__(invited, terms)
+        self._before_repeat = before_repeat
+
+    def start_again(self) -> NoReturn:
+        self._before_repeat()
+        super().start_again()
+
+
 def run_round(
     computation: Computation,
     argument_of: Callable[[dict[str, Any]], Any],
@@ -186,10 +216,12 @@ def run_round(
     is_private: bool = False,
     has_fixed_size: bool = False,
     name: str = "Round",
+    before_repeat: Callable[[], None] = lambda: None,
 ) -> Outcome:
     """Call a computation on the data of a cohort, which maps each client to its shuffle seed.
 
-    The round goes on without the clients that fail, as far as its `Turnout` allows.
+    The round goes on without the clients that fail, as far as its `Turnout` allows. If it has to
+    start again for that, `before_repeat` is called first.
     """
     context, data, unreadable = source.runs_in(context), {}, dict[str, Exception]()
     for client, shuffle_seed in cohort.items():
@@ -206,7 +238,7 @@ def run_round(
     terms = terms_of(context.executor if server is None else server.executor).of_a_round(
         is_private=is_private, has_fixed_size=has_fixed_size, may_be_empty=not raise_if_all_fail
     )
-    turnout = Turnout(list(cohort), terms)
+    turnout = _WatchedTurnout(list(cohort), terms, before_repeat)
     try:
         if unreadable:
             turnout.leave_out(unreadable)
@@ -223,6 +255,8 @@ def run_round(
             raise
         if raise_if_all_fail and terms.is_simulated and not turnout.left:
             everyone = _error_of_all(errors, f"{name.lower()} {round_number}")
+            if source.on_examples and all(map(_is_about_a_type, errors.values())):
+                everyone.add_note(_NO_BATCHES)
             raise everyone from everyone.__cause__
         if raise_if_all_fail:
             raise
@@ -238,6 +272,10 @@ def run_round(
 def _roster_in(members: Iterable[Any]) -> Roster | None:
     """The roster of the server that the handles among these values belong to."""
     return next((x.roster for x in members if isinstance(x, Remote)), None)
+
+
+def _is_about_a_type(error: Exception) -> bool:
+    return isinstance(error, TypeError) or isinstance(error.__cause__, TypeError)
 
 
 def _error_of_all(errors: Mapping[str, Exception], round_name: str) -> ClientError:

@@ -9,7 +9,7 @@ import math
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 
@@ -22,8 +22,10 @@ from fedcontract.fingerprints.settings import Settings, digest
 from fedcontract.learning.accounting import PrivacyAccountant
 from fedcontract.learning.client_states import ClientStates
 from fedcontract.learning.templates import LearningProcess
+from fedcontract.simulation.accounts import Accounts, OverBudgetError
 from fedcontract.simulation.checkpoints import Checkpoints, Snapshot
 from fedcontract.simulation.evaluation import Evaluated, Evaluation
+from fedcontract.simulation.guarantees import Guarantee
 from fedcontract.simulation.history import History, Round, metrics_of
 from fedcontract.simulation.ledgers import Ledger, including, without_credit, without_noise
 from fedcontract.simulation.private_sampling import PrivateSampler
@@ -53,18 +55,12 @@ _BY_POSITION = "release.rounds_by_position"
 _log = logging.getLogger("fedcontract")
 
 
-class _Accounts(NamedTuple):
-    """The privacy that a private run has spent, and the record of what each state has cost."""
-
-    accountant: PrivacyAccountant
-    provenance: Provenance
-
-
 @attrs.define(kw_only=True, eq=False)
 class Run:
     """Carries a history forward, one round at a time."""
 
     process: LearningProcess
+    guarantee: Guarantee
     source: Source
     sampler: Sampler
     context: ExecutionContext
@@ -79,7 +75,7 @@ class Run:
     history: History = attrs.field(init=False)
     _traffic: Traffic = attrs.field(init=False)
     _checkpoints: Checkpoints | None = attrs.field(default=None, init=False)
-    _accounts: _Accounts | None = attrs.field(default=None, init=False)
+    _accounts: Accounts | None = attrs.field(default=None, init=False)
     _absent: dict[str, str] = attrs.field(factory=dict, init=False)
     _settings: Settings = attrs.field(factory=dict, init=False)
 
@@ -98,12 +94,11 @@ class Run:
                 self._settings = self._first_settings(has_given_state=is_given)
                 if saved is not None:
                     self._resume(checkpoints.folder, saved)
-            if process.privacy is not None:
-                provenance = Provenance(first_weights, has_fixed_noise=self.context.has_fixed_noise)
+            if self.guarantee.holds:
+                provenance = Provenance(first_weights, has_fixed_noise=self._has_fixed_noise)
                 if saved is None:
                     spent = provenance.spent(process, self.history, spent, is_given=is_given)
-                accountant = self._accountant(saved, [] if spent is None else spent)
-                self._accounts = _Accounts(accountant, provenance)
+                self._accounts = self._open_accounts(saved, spent or [], provenance)
             self._note_cost(len(self.history))
             self._traffic = Traffic(process)
             self._traffic.recall(self.history, self.evaluation)
@@ -122,13 +117,8 @@ class Run:
 
     def reason_to_stop(self) -> str | None:
         """Why the next round should not run, or None."""
-        if self._accounts is not None and self.max_epsilon is not None:
-            accountant, terms = self._accounts.accountant, self._accounted_as(len(self.history) + 1)
-            epsilon = accountant.epsilon_after(self.process.privacy, self.delta, **terms)
-            if epsilon > self.max_epsilon:
-                return (
-                    f"another round would bring epsilon to {epsilon:.4g}, above {self.max_epsilon}"
-                )
+        if self._accounts and (reason := self._accounts.over_budget(len(self.history) + 1)):
+            return reason
         is_measured = len(self.history) >= self.evaluation.every
         return (
             self.early_stopping.reason(self.history)
@@ -136,26 +126,32 @@ class Run:
             else None
         )
 
-    def advance(self) -> None:
-        """Run the next round, and add it to the history."""
+    def advance(self) -> bool:
+        """Run the next round, and add it to the history. It is false if the budget ran out."""
         number, started = len(self.history) + 1, time.perf_counter()
         cohort, dropped = self.sampler.cohort(number)
         if not isinstance(self.sampler.scheme, str):
             self.source.check_known([*cohort, *dropped])
-        epsilon, context = self._spend(number), self._context(number)
-        with use_context(context):
-            with self._without_weights():
-                outcome = self._train(cohort, number)
+        if self._accounts is not None:
+            self._accounts.spend(number)
+        with use_context(context := self._context(number)):
+            try:
+                with self._without_weights():
+                    outcome = self._train(cohort, number)
+            except OverBudgetError as error:
+                self.history.stop_reason = f"round {number} had to start again, but {error}"
+                self._note_cost(number)
+                return False
             self._note_cost(number)
             metrics = metrics_of(outcome.output, self.process.withheld)
-            if self.process.why_not_private:
-                metrics["epsilon"] = math.inf
-            if epsilon is None:
+            if self._accounts is not None or self.guarantee.gap:
+                metrics["epsilon"] = self._accounts.epsilon if self._accounts else math.inf
+            # Who took part, and even how many or for how long, is what such noise hides.
+            if self.guarantee.covers_clients:
+                outcome, dropped = attrs.evolve(outcome, clients=[]), []
+            else:
                 metrics |= self._counts(outcome, [*cohort, *dropped])
                 metrics["seconds"] = time.perf_counter() - started
-            else:  # Who took part, and even how many or for how long, is what the noise hides.
-                metrics["epsilon"] = epsilon
-                outcome, dropped = attrs.evolve(outcome, clients=[]), []
             record = Round(
                 number, metrics, outcome.clients, dropped, outcome.failures, {}, self._absent
             )
@@ -165,6 +161,7 @@ class Run:
                 )
         _warn_of_clients_left_out(number, record.metrics)
         self.history.rounds.append(record)
+        return True
 
     def save(self) -> None:
         """Write a checkpoint, if the run keeps any."""
@@ -178,22 +175,34 @@ class Run:
             )
 
     @property
-    def _journal(self) -> Checkpoints | None:
-        """Where a private round is noted before it runs.
+    def _has_fixed_noise(self) -> bool:
+        """Whether a `noise_key` decides the noise. No key of a server's decides a site's."""
+        is_sites_own = bool(self.guarantee.noisy_sums) and self.source.server is not None
+        return self.context.has_fixed_noise and not is_sites_own
 
-        A round that is lost when the process is killed has drawn its noise, and may have been seen.
-        So it is counted again when it is run again, unless a fixed noise key makes both the same.
-        """
-        return None if self.context.has_fixed_noise else self._checkpoints
-
-    def _accountant(self, saved: Snapshot | None, spent: Ledger) -> PrivacyAccountant:
-        """An accountant that starts from all that is known to be spent."""
-        assert isinstance(self.sampler, PrivateSampler)
-        noted = self._journal and self._journal.noted_privacy()
-        stored = [noted or [], saved.privacy if saved else []]
-        if saved and _drew_by_position(saved) and not self.sampler.is_secret:
+    def _open_accounts(self, saved: Snapshot | None, spent: Ledger, costs: Provenance) -> Accounts:
+        """Accounts that start from all that is known to be spent."""
+        # A round that is lost when the process is killed has drawn its noise, and may have been
+        # seen. So it counts again when it is run again, unless a fixed key makes both the same.
+        journal = None if self._has_fixed_noise else self._checkpoints
+        stored = [(journal and journal.noted_privacy()) or [], saved.privacy if saved else []]
+        is_open = isinstance(self.sampler, PrivateSampler) and not self.sampler.is_secret
+        if saved and _drew_by_position(saved) and is_open:
             stored = list(map(without_credit, stored))  # Such runs took it regardless.
-        return PrivacyAccountant(functools.reduce(including, [*stored, spent]))
+        return Accounts(
+            accountant=PrivacyAccountant(functools.reduce(including, [*stored, spent])),
+            provenance=costs,
+            count=self._count,
+            journal=journal,
+            delta=self.delta,
+            max_epsilon=self.max_epsilon,
+        )
+
+    def _count(self, accountant: PrivacyAccountant, number: int) -> None:
+        if isinstance(self.sampler, PrivateSampler):
+            accountant.record(self.process.privacy, **self.sampler.accounted_as(number))
+        else:  # The server sees who is drawn, so every round counts in full for every client.
+            accountant.record_noisy_sums(self.guarantee.noisy_sums)
 
     def _note_cost(self, rounds: int) -> None:
         """Record the privacy that the present state has cost, for a run that starts from it."""
@@ -205,20 +214,6 @@ class Run:
 
     def _context(self, step: object) -> ExecutionContext:
         return self.context.derive(seed=seed_of("context", self.sampler.seed, step))
-
-    def _accounted_as(self, number: int) -> dict[str, Any]:
-        assert isinstance(self.sampler, PrivateSampler)
-        return self.sampler.accounted_as(number)
-
-    def _spend(self, number: int) -> float | None:
-        """Count a private round that is about to run, and return the epsilon with it."""
-        if self._accounts is None:
-            return None
-        accountant = self._accounts.accountant
-        accountant.record(self.process.privacy, **self._accounted_as(number))
-        if self._journal is not None:
-            self._journal.note_privacy(accountant.ledger)
-        return accountant.epsilon(self.delta)
 
     def _set_state(self, state: Any) -> None:
         self.history.state, self.history.weights = state, self.process.get_model_weights(state)
@@ -238,7 +233,7 @@ class Run:
     def _first_settings(self, *, has_given_state: bool) -> Settings:
         """All that decides the run's numbers. The history must still hold the first state."""
         process, history, source = self.process, self.history, self.source
-        data = data_settings(source, "client_data", is_private=process.privacy is not None)
+        data = data_settings(source, "client_data", is_private=self.guarantee.holds)
         settings = {
             **release_settings(),
             "rounds": plain(self.rounds),
@@ -254,8 +249,9 @@ class Run:
             settings |= first_weights_settings(history.weights)
         if source.batch_size is not None:
             settings["shuffle"] = bool(self.shuffle)
-        if process.privacy is not None:
+        if self.guarantee.holds:
             settings["delta"] = plain(self.delta)
+            settings["noise_key"] = "fixed" if self._has_fixed_noise else "secret"
         if self.context.has_fixed_noise:
             settings["noise_key.value"] = digest([self.context.derive(seed=0).secret()])
         choices = {"sampling": self.sampler.scheme, "clients_per_round": self.sampler.size}
@@ -272,7 +268,7 @@ class Run:
                 for name, value in training_data.items():
                     settings[name.replace("client", "evaluation", 1)] = value
             else:
-                is_private = self.process.privacy is not None
+                is_private = self.guarantee.holds
                 settings |= data_settings(source, "evaluation_data", is_private=is_private)
         if evaluation.centrally is not None:  # What it reads is often a clock or a best score.
             path = "central_evaluation.code"
@@ -284,8 +280,8 @@ class Run:
         return self._settings | cohorts | column_settings(self.source)
 
     def _resume(self, folder: Path, saved: Snapshot) -> None:
-        is_other_kind = bool(saved.privacy) != (self.process.privacy is not None)
-        if saved.rounds and is_other_kind and not self.process.why_not_private:
+        is_other_kind = bool(saved.privacy) != self.guarantee.holds
+        if saved.rounds and is_other_kind and not self.guarantee.gap:
             raise CheckpointError(
                 "The checkpoint and this run differ in whether they are private."
                 " Use another folder."
@@ -316,6 +312,11 @@ class Run:
         argument_of = functools.partial(
             round_argument, process, history.state, history.client_states
         )
+
+        def before_repeat() -> None:
+            if self._accounts and self.guarantee.noisy_sums and self.source.server is not None:
+                self._accounts.spend_again(number)
+
         shuffle_seeds = {
             client: seed_of("shuffle", sampler.seed, number, client) if self.shuffle else None
             for client in cohort
@@ -330,8 +331,9 @@ class Run:
             raise_if_all_fail=self.raise_if_all_fail,
             is_private=isinstance(sampler, PrivateSampler),
             has_fixed_size=isinstance(sampler, PrivateSampler) and sampler.displaces,
+            before_repeat=before_repeat,
         )
-        if outcome.output is None and self._accounts is not None:  # It still has to add its noise.
+        if outcome.output is None and self.guarantee.covers_clients:  # It still adds its noise.
             context = self.source.runs_in(self._context(number))
             outcome = attrs.evolve(outcome, output=context.invoke(process.next, argument_of({})))
         if outcome.output is not None:
@@ -351,7 +353,7 @@ class Run:
         }
 
     def _evaluation_counts(self, evaluated: Evaluated) -> dict[str, float]:
-        if self._accounts is not None:  # The bytes would show who has trained.
+        if self.guarantee.covers_clients:  # The bytes would show who has trained.
             return {}
         return self._traffic.of_evaluation(evaluated, self.history.state)
 
@@ -364,7 +366,8 @@ def _cohort_settings(sampling: Any, rounds: int) -> Settings:
 
 
 def _drew_by_position(saved: Snapshot) -> bool:
-    return bool(saved.privacy) and "lots" not in saved.sampler
+    protects_clients = any("protects" not in entry for entry in saved.privacy)
+    return protects_clients and "lots" not in saved.sampler
 
 
 def _warn_of_clients_left_out(number: int, metrics: Mapping[str, Any]) -> None:

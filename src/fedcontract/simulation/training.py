@@ -22,6 +22,7 @@ from fedcontract.executors.context import ExecutionContext, NoiseKey
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.checkpoints import Checkpoints
 from fedcontract.simulation.evaluation import Evaluation
+from fedcontract.simulation.guarantees import Guarantee, takes_examples
 from fedcontract.simulation.history import History
 from fedcontract.simulation.ledgers import Ledger
 from fedcontract.simulation.logs import Logs
@@ -94,13 +95,20 @@ def train(
         evaluation_data is None or evaluation is not None,
         "evaluation_data needs an evaluation process.",
     )
+    guarantee, on_examples = Guarantee.of(process), takes_examples(process)
     _check(
-        (max_epsilon is None and privacy_spent is None) or process.privacy is not None,
-        process.why_not_private
-        or "max_epsilon or privacy_spent is set, but the process adds no noise.",
+        not on_examples or (epochs == 1 and (batch_size is None or evaluation is not None)),
+        "The process takes single examples, and draws its own batches from them. "
+        "Leave out epochs, and give batch_size only for an evaluation.",
     )
-    if process.why_not_private:
-        _log.warning("Epsilon is infinite. %s", process.why_not_private)
+    _check(
+        (max_epsilon is None and privacy_spent is None) or guarantee.holds,
+        guarantee.gap or "max_epsilon or privacy_spent is set, but the process adds no noise.",
+    )
+    if guarantee.gap:
+        _log.warning("Epsilon is infinite. %s", guarantee.gap)
+    if guarantee.noisy_sums and evaluation is not None:
+        _log.warning("Epsilon does not cover the evaluation, whose metrics have no noise.")
     if process.privacy is not None and callable(sampling):
         _log.warning(
             "Epsilon takes the cohorts of your function as given. If one more client would change "
@@ -117,7 +125,7 @@ def train(
     seed = operator.index(seed)
     if isinstance(clients_per_round, np.integer):
         clients_per_round = int(clients_per_round)
-    source = Source(client_data, batch_size, epochs)
+    source = Source(client_data, None if on_examples else batch_size, epochs, on_examples)
     is_deployed = source.server is not None
     _check(
         not (is_deployed and process.initialize_client and checkpoint_dir and checkpoint_every > 1),
@@ -155,6 +163,7 @@ def train(
     )
     run = Run(
         process=process,
+        guarantee=guarantee,
         source=source,
         sampler=sampler,
         context=context,
@@ -197,7 +206,8 @@ def train(
             history.stop_reason = run.reason_to_stop()
             if history.stop_reason is not None:
                 break
-            run.advance()
+            if not run.advance():
+                break
             if len(history) % checkpoint_every == 0:
                 run.save()
                 saved = len(history)
