@@ -252,10 +252,10 @@ def test_a_record_that_is_added_or_fails_moves_no_other_to_another_row(monkeypat
             raise AssertionError("The records were to run in groups.")
 
         def for_records(self, varying, count):
-            def run(parts, seeds):
-                if (parts[0] < 0).any():
-                    raise ValueError("negative")
-                return [(parts[0] * np.arange(1, count + 1)).astype(np.float32)]
+            def run(parts, seeds, rows):
+                if (parts[0] < 0).any() or (parts[0][::2] == 7).any():
+                    raise ValueError("negative, or 7 in an even row")
+                return [(parts[0] * np.arange(1, count + 1)).astype(np.float32)[rows]]
 
             return run
 
@@ -275,6 +275,12 @@ def test_a_record_that_is_added_or_fails_moves_no_other_to_another_row(monkeypat
     # In the order of the sequence, the one record that counts would always have the same row.
     rows = {round(call(total, [[0.0, 0.0, 1.0]], noise_key=key)[0]) for key in range(8)}
     assert len(rows) > 3
+    # A record that filled the empty rows would fail there, but only if it were first in its group.
+    alone, in_company = (
+        [call(total, [[7.0] + [0.0] * others], noise_key=key)[0] for key in range(8)]
+        for others in (0, 200)
+    )
+    assert alone == in_company and min(alone) < 1 < max(alone)
 
 
 @pytest.mark.parametrize("count", [-1, 0.5, 10**6 + 1, np.nan])

@@ -132,7 +132,7 @@ class Study:
         """What the leaf gives for the first records, in one call."""
         shared, own = containers.flatten(self.weights), containers.flatten(examples)
         mapped = self.gradient.body.for_records((False,) * len(shared) + (True,) * len(own), LANES)
-        return mapped([*shared, *(x[:LANES] for x in own)], np.arange(LANES))
+        return mapped([*shared, *(x[:LANES] for x in own)], *[np.arange(LANES)] * 2)
 
 
 study_of = functools.cache(Study)

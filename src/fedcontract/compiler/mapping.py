@@ -6,6 +6,7 @@ change them, it could change how the others' results are rounded, and so reach p
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,14 +17,16 @@ import numpy as np
 from fedcontract.compiler.plan import Block, RecordSum, Slot, Step
 from fedcontract.ir import lifting, records
 from fedcontract.ir.arithmetic import Arithmetic
-from fedcontract.ir.failures import blaming
+from fedcontract.ir.failures import ComputationError, blaming
 from fedcontract.ir.leaves import Leaf
 from fedcontract.ir.shares import Outer, Shares, dense
 from fedcontract.types.algebra import TensorType
-from fedcontract.types.parts import bytes_of, is_static
+from fedcontract.types.dtypes import STRING
+from fedcontract.types.parts import Array, bytes_of, is_static, tensor_types
 
 RunStep = Callable[[Step, list[Any], Mapping[Slot, Any]], Sequence[Any]]
-_Lifted = Callable[[list[Any]], Sequence[Shares]]
+# From the inputs for all rows to the results for some. Arithmetic is always asked for all.
+_Lifted = Callable[[list[Any], Array], Sequence[Shares]]
 
 # The most records in a group, and the most bytes that one tensor may take for all of them.
 _WITH_NOISE = 256, 2**23  # A failure takes several runs to find, so these groups are small too.
@@ -33,40 +36,51 @@ _BYTES_WITH_LEAVES = 2**28  # The leaves themselves say how many records they ta
 
 @attrs.frozen(eq=False)
 class _InGroups(records.Function):
+    """In a noisy sum, `filler` has a made-up record for each row that no real one takes."""
+
     body: Block
     outer: Mapping[Slot, Any]
     run_step: RunStep
     lifted: Mapping[Step, _Lifted]
     size: int
-    is_noisy: bool
+    filler: records.Group | None = None
 
     def __call__(self, group: records.Group) -> Sequence[Shares]:
-        rows = group.lanes(self.size) if self.is_noisy else slice(len(group))
-        full = group
-        if self.is_noisy or (self.body.leaf_kinds and len(group) < self.size):
-            sources = np.zeros(self.size, np.intp)  # The first record fills the empty rows.
-            sources[rows] = np.arange(len(group))
-            full = group[sources]
+        if self.filler is not None:
+            rows = group.lanes(self.size)
+            return self.run(group.placed(rows, self.filler), rows)
+        if self.body.leaf_kinds and len(group) < self.size:
+            rows = np.arange(len(group))
+            return self.run(group[np.resize(rows, self.size)], rows)
+        return self.run(group, np.arange(len(group)))
+
+    def run(self, full: records.Group, rows: Array) -> Sequence[Shares]:
+        """The shares of some rows of a group."""
         arguments = zip(self.body.parameters, (full.seeds, *full.columns), strict=True)
         values = {**self.outer, **dict(arguments)}
-        varying = set(self.body.parameters)
+        varying, picked = set(self.body.parameters), set[Slot]()
         for step, ended in zip(self.body.steps, self.body.last_uses, strict=True):
             with blaming(step.origin):
                 if step in self.lifted:
                     values.update({slot: dense(values[slot]) for slot in step.inputs})
-                    outputs = self.lifted[step]([values[slot] for slot in step.inputs])
+                    inputs, wanted = [values[slot] for slot in step.inputs], np.arange(len(full))
+                    if isinstance(step.op, Leaf) and step is self.body.steps[-1]:
+                        wanted = rows  # No later step needs the others, so it may skip them.
+                        picked.update(step.outputs)
+                    outputs = self.lifted[step](inputs, wanted)
                     varying.update(step.outputs)
                 else:
                     outputs = self.run_step(step, [values[slot] for slot in step.inputs], values)
             values.update(zip(step.outputs, outputs, strict=True))
             for slot in ended:
                 del values[slot]
-        return [
-            values[slot][rows]
-            if slot in varying
-            else np.broadcast_to(values[slot], (len(group), *values[slot].shape))
-            for slot in self.body.results
-        ]
+        in_order = self.filler is None  # A slice copies nothing.
+        for slot in set(self.body.results) - picked:
+            if slot in varying:
+                values[slot] = values[slot][slice(len(rows)) if in_order else rows]
+            else:
+                values[slot] = np.broadcast_to(values[slot], (len(rows), *values[slot].shape))
+        return [values[slot] for slot in self.body.results]
 
 
 def in_groups(
@@ -94,7 +108,26 @@ def in_groups(
             return None
         lifted[step] = way
     outer = {slot: values[slot] for slot in body.free}
-    return _InGroups(body, outer, run_step, lifted, size, op.mechanism.is_noisy)
+    function = _InGroups(body, outer, run_step, lifted, size)
+    return _with_filler(function) if op.mechanism.is_noisy else function
+
+
+def _with_filler(function: _InGroups) -> _InGroups | None:
+    """The function with made-up records that fail in no row, if zeros or ones are such.
+
+    A real record would not do. It might fail in another's row, and be left out for that.
+    """
+    size, tensors = function.size, [tensor_types(x.type)[0] for x in function.body.parameters]
+    for number in (0, 1):
+        seeds, *columns = (
+            np.full((size, *(x.shape or ())), b"" if x.dtype == STRING else number, x.dtype)
+            for x in tensors
+        )
+        filler = records.Group(columns, seeds)
+        with contextlib.suppress(ComputationError), np.errstate(all="ignore"):
+            function.run(filler, np.arange(size))
+            return attrs.evolve(function, filler=filler)
+    return None
 
 
 def _group_size(slots: set[Slot], most: int, budget: int) -> int:
@@ -107,7 +140,7 @@ def _group_size(slots: set[Slot], most: int, budget: int) -> int:
 def _lifted(step: Step, varying: tuple[bool, ...], size: int) -> _Lifted | None:
     match step.op:
         case Arithmetic() as op if lifting.can_lift(op):
-            return lambda inputs: [lifting.lifted(op, inputs, varying)]
+            return lambda inputs, _: [lifting.lifted(op, inputs, varying)]
         case Leaf() as leaf:
             mapped = leaf.for_records(varying[: len(varying) - leaf.is_random], size)
             return mapped and functools.partial(_run_leaf, step, leaf, mapped, size)
@@ -115,16 +148,21 @@ def _lifted(step: Step, varying: tuple[bool, ...], size: int) -> _Lifted | None:
 
 
 def _run_leaf(
-    step: Step, leaf: Leaf, mapped: Callable[..., Sequence[Shares]], size: int, inputs: list[Any]
+    step: Step,
+    leaf: Leaf,
+    mapped: Callable[..., Sequence[Shares]],
+    size: int,
+    inputs: list[Any],
+    rows: Array,
 ) -> Sequence[Shares]:
     seeds = np.broadcast_to(inputs.pop(), size) if leaf.is_random else None
-    results = mapped(inputs, seeds)
+    results = mapped(inputs, seeds, rows)
     for slot, result in zip(step.outputs, results, strict=True):
         if isinstance(result, Outer):
             count, *shape = (*result.left.shape, result.right.shape[1])
         else:
             count, *shape = result.shape
         dtype = result.left.dtype if isinstance(result, Outer) else result.dtype
-        if count != size or not slot.type.is_assignable_from(TensorType(dtype, shape)):
-            raise TypeError(f"{leaf.name} did not give a {slot.type} for each of {size} records.")
+        if count != len(rows) or not slot.type.is_assignable_from(TensorType(dtype, shape)):
+            raise TypeError(f"{leaf.name} did not give a {slot.type} for each of its records.")
     return results

@@ -97,10 +97,11 @@ class Leaf(abc.ABC):
 
     def for_records(
         self, varying: tuple[bool, ...], count: int
-    ) -> Callable[[Sequence[Any], Any], Sequence[Shares]] | None:
+    ) -> Callable[[Sequence[Any], Any, Any], Sequence[Shares]] | None:
         """Like `run`, but for `count` records at once, or None if they must run one by one.
 
-        The `varying` parts, the seeds and all results have a first axis with a row for each record.
+        The function takes `(parts, seeds, rows)`. The `varying` parts and the seeds have `count`
+        rows, and each result has one for each of the indices in `rows`. The others are filling.
         No record may affect another's result. This is asked for each sum, so keep what is compiled.
         """
         return None

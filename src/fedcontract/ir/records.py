@@ -52,6 +52,13 @@ class Group:
         """
         return self.seeds % size
 
+    def placed(self, rows: Array, filler: Group) -> Group:
+        """A copy of `filler` that has these records in some rows."""
+        seeds, *columns = full = [x.copy() for x in (filler.seeds, *filler.columns)]
+        for column, own in zip(full, (self.seeds, *self.columns), strict=True):
+            column[rows] = own
+        return Group(columns, seeds)
+
 
 class Function(abc.ABC):
     """The function of a record sum, which takes groups of up to `size` records.

@@ -19,15 +19,17 @@ from fedcontract.torch.lanes import rules
 from fedcontract.torch.lanes.factors import factored
 from fedcontract.torch.lanes.passes import LaneLeaf, Pass, StoredLeaf
 from fedcontract.torch.lanes.sharing import with_shared_weights
-from fedcontract.torch.lanes.values import Lanes, download, rows_of
+from fedcontract.torch.lanes.values import Lanes, rows_of
 from fedcontract.torch.replay import fitness
 from fedcontract.torch.replay.script import Script
 from fedcontract.torch.replay.tape import NotReplayableError, Tape
 from fedcontract.torch.running import draws
 from fedcontract.torch.stored import listed, ops, shapes
 from fedcontract.torch.stored.graphs import Graph
-from fedcontract.torch.tensors import CPU, numpy_dtype, to_tensor
+from fedcontract.torch.tensors import CPU, numpy_dtype, to_array, to_tensor
 from fedcontract.types.parts import Array
+
+_ALIGNMENT = 64
 
 _log = logging.getLogger("fedcontract")
 
@@ -89,7 +91,7 @@ class RecordLeaf:
         except Exception as error:  # This uses private parts of PyTorch, which may refuse anything.
             _log.debug("%s is not replayed for records: %r", leaf.name, error.__cause__ or error)
 
-    def __call__(self, parts: Sequence[Array], seeds: Array | None) -> list[Shares]:
+    def __call__(self, parts: Sequence[Array], seeds: Array | None, rows: Array) -> list[Shares]:
         # `vmap` needs something that varies, even if the leaf reads nothing of a record.
         seeds = np.zeros(self._count, np.int64) if seeds is None else seeds
         with _usual_modes():
@@ -101,10 +103,10 @@ class RecordLeaf:
             except Exception as error:
                 self._name_the_cause(parts, seeds)
                 raise LeafError(str(error.__cause__ or error)) from error
-        rows = list(map(download, tensors))
-        results: list[Shares] = rows[: len(self._pass.graph.results)]
+        arrays = [to_array(tensor)[rows] for tensor in tensors]
+        results: list[Shares] = list(arrays[: len(self._pass.graph.results)])
         for position, pair in self._factors.items():
-            results[position] = Outer(*(rows[at].reshape(self._count, -1) for at in pair))
+            results[position] = Outer(*(arrays[at].reshape(len(rows), -1) for at in pair))
         return results
 
     def _name_the_cause(self, parts: Sequence[Array], seeds: Array) -> None:
@@ -114,7 +116,7 @@ class RecordLeaf:
             self._leaf.alone([x[lane, ...] if own else x for x, own in pairs], seed)
 
     def _interpreted(self, parts: Sequence[Array], seeds: Array) -> list[Tensor]:
-        return self._in_lanes(self._interpreter, parts, Lanes(seeds))
+        return self._in_lanes(self._interpreter, list(map(_placed, parts)), Lanes(seeds))
 
     def _in_lanes(self, interpreter: Any, parts: Sequence[Any], seeds: Any) -> list[Tensor]:
         """The results with a row for each lane. Any parts after the leaf's own vary."""
@@ -155,12 +157,21 @@ class RecordLeaf:
         return script
 
     def _replay_inputs(self, parts: Sequence[Array], seeds: Array) -> list[Tensor]:
-        # NumPy gives an axis of one any stride, from which a convolution would guess a layout.
-        tensors = [to_tensor(part, CPU).view(-1).view(part.shape) for part in parts]
+        tensors = list(map(_placed, parts))
         if self._pass.masks:
             generators = [draws.generator_for(seed, CPU) for seed in seeds]
             tensors += [layout.drawn(generators, CPU) for layout in self._pass.masks]
         return tensors + self._leaf.constants
+
+
+def _placed(part: Array) -> Tensor:
+    """A tensor that is laid out the same way in every call, since the kernels go by that.
+
+    Their rounding depends on its address. And NumPy gives an axis of one any stride, from which a
+    convolution would guess the order of the axes.
+    """
+    tensor = to_tensor(part).view(-1).view(part.shape)
+    return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
 
 
 @contextlib.contextmanager
