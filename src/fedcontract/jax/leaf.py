@@ -15,7 +15,7 @@ from jax.interpreters import mlir
 
 from fedcontract.ir.failures import LeafError
 from fedcontract.ir.leaves import Leaf, Reach
-from fedcontract.jax import devices, ops, programs
+from fedcontract.jax import devices, ops, programs, records
 from fedcontract.types.algebra import StructType, TensorType, Type
 from fedcontract.types.parts import part_types, tensor_types
 from fedcontract.types.values import infer_type
@@ -33,6 +33,7 @@ class JaxLeaf(Leaf):
     _is_type_safe: ClassVar[bool] = True
     function: Any = attrs.field(default=None, repr=False)
     jaxpr: Any = attrs.field(default=None, repr=False)
+    _mapped: dict[tuple[bool, ...], Any] = attrs.field(factory=dict, init=False, repr=False)
 
     @functools.cached_property
     def exported(self) -> jax.export.Exported:
@@ -73,6 +74,13 @@ class JaxLeaf(Leaf):
             results = self.function(*map(jnp.asarray, parts))
             pairs = zip(results, self.exported.out_avals, strict=True)
             return [np.asarray(result, aval.dtype) for result, aval in pairs]
+
+    def for_records(self, varying: tuple[bool, ...], count: int) -> Any:
+        if varying not in self._mapped:
+            self._mapped[varying] = records.over_records(
+                self.name, self.exported, self.jaxpr, varying
+            )
+        return self._mapped[varying]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return JaxLeaf, (self.name, self.type_signature, self.payload, self.source)

@@ -19,6 +19,7 @@ from fedcontract.tensorflow.data.datasets import DatasetElements, direct_reading
 from fedcontract.tensorflow.data.layouts import Layout, layout_of
 from fedcontract.tensorflow.data.streams import Stream
 from fedcontract.tensorflow.errors import leaf_error, line_of
+from fedcontract.tensorflow.records.running import over_records
 from fedcontract.tensorflow.specs import BUILDING, concrete, spec_of, to_numpy, to_tensor
 from fedcontract.tensorflow.stored import (
     first_values,
@@ -30,7 +31,7 @@ from fedcontract.tensorflow.stored import (
     signature,
 )
 from fedcontract.tensorflow.stored.captures import refuse_python_calls
-from fedcontract.types.algebra import SequenceType, Type
+from fedcontract.types.algebra import FunctionType, SequenceType, Type
 from fedcontract.types.source import Source
 
 _OUTPUT_OPS = frozenset({"Print", "PrintV2", "WriteFile", "Save", "SaveV2"})
@@ -57,6 +58,7 @@ class TensorFlowLeaf(Leaf):
     _runners: dict[tuple[Layout | None, ...], Any] = attrs.field(
         factory=dict, init=False, repr=False
     )
+    _mapped: dict[Any, Any] = attrs.field(factory=dict, init=False, repr=False)
 
     def graph(self) -> graphs.GraphDef:
         """A new copy of the stored graph."""
@@ -144,6 +146,16 @@ class TensorFlowLeaf(Leaf):
         except Exception as error:
             raise leaf_error(error, line_of(error)) from error
         return list(map(_from_graph, results, self._results.values()))
+
+    def for_records(self, varying: tuple[bool, ...], count: int) -> Any:
+        with BUILDING:
+            if (varying, count) not in self._mapped:
+                self._mapped[varying, count] = over_records(self, varying, count)
+            return self._mapped[varying, count]
+
+    def remade(self, type_signature: FunctionType, payload: bytes) -> TensorFlowLeaf:
+        """A leaf that runs in place of this one, and must never be stored."""
+        return TensorFlowLeaf(self.name, type_signature, payload, self.source)
 
     def line_in(self, text: str) -> Source | None:
         """The user's line for the innermost of the loaded graph's nodes that a text mentions."""

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedcontract.fusion.driver import NotFusableError
-from fedcontract.jax.vectorize.padding import Padded
+from fedcontract.jax.padded.padding import Padded
 from fedcontract.jax.vectorize.tables import WORD
 from fedcontract.types.algebra import SequenceType, TensorType, Type
 from fedcontract.types.dtypes import STRING

@@ -17,9 +17,9 @@ from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.leaves import Leaf
 from fedcontract.jax import arithmetic
 from fedcontract.jax.leaf import JaxLeaf
-from fedcontract.jax.vectorize import padding
+from fedcontract.jax.padded import padding
+from fedcontract.jax.padded.padding import Padded
 from fedcontract.jax.vectorize.layouts import Stream
-from fedcontract.jax.vectorize.padding import Padded
 from fedcontract.types.parts import Array
 
 

@@ -13,8 +13,8 @@ import tensorflow as tf
 from fedcontract.fusion.loop import Chunk
 from fedcontract.ir.leaves import Leaf
 from fedcontract.tensorflow.fused.machine import GraphMachine
+from fedcontract.tensorflow.fused.specializing import is_promising, specialized
 from fedcontract.tensorflow.leaf import TensorFlowLeaf
-from fedcontract.tensorflow.specialized.leaf import is_promising, specialized
 from fedcontract.tensorflow.specs import shaped, spec_of
 from fedcontract.tensorflow.stored.signature import arguments_of
 from fedcontract.types.parts import Rows, part_types

@@ -54,7 +54,8 @@ class Unroller:
     turns of all loops.
     """
 
-    def __init__(self, graph: GraphDef) -> None:
+    def __init__(self, graph: GraphDef, *, tunes_convolutions: bool = True) -> None:
+        self._tunes_convolutions = tunes_convolutions
         self.checks: list[tf.Operation] = []
         self.gains = False
         self.turns = self._steps = self._for_convolutions = 0
@@ -123,7 +124,7 @@ class Unroller:
         return self._faster_convolution(node, inputs) or self._emitted(node, inputs)
 
     def _faster_convolution(self, node: NodeDef, inputs: list[Any]) -> list[Any] | None:
-        if self._for_convolutions > _MOST_FOR_CONVOLUTIONS:
+        if not self._tunes_convolutions or self._for_convolutions > _MOST_FOR_CONVOLUTIONS:
             return None
         before = _op_count()
         if (output := convolutions.faster(node, inputs)) is None:

@@ -6,9 +6,10 @@ import attrs
 import tensorflow as tf
 
 from fedcontract.tensorflow.leaf import TensorFlowLeaf
+from fedcontract.tensorflow.specialized.storing import bytes_in, needed, payload_of
 from fedcontract.tensorflow.specialized.unrolling import Unroller
 from fedcontract.tensorflow.specs import spec_of
-from fedcontract.tensorflow.stored import graphs, signature
+from fedcontract.tensorflow.stored import signature
 from fedcontract.types.algebra import TensorType
 
 _PROMISING = frozenset(
@@ -39,18 +40,18 @@ def specialized(leaf: TensorFlowLeaf, rows: int) -> TensorFlowLeaf | None:
     if not (results and all(fixed)) or all(x.shape.is_fully_defined() for x in specs.values()):
         return None
     try:
-        with tf.Graph().as_default() as graph:
+        with tf.Graph().as_default():
             inputs = {name: _argument(name, spec, rows) for name, spec in specs.items()}
             unroller = Unroller(leaf.graph())
             outputs = unroller.run(inputs, list(results))
-            roots = _roots(dict(zip(results, outputs, strict=True)), unroller.checks)
+            payload = payload_of(
+                arguments, dict(zip(results, outputs, strict=True)), unroller.checks
+            )
     except Exception:  # The leaf still runs. If it cannot take such a batch, it says so itself.
         return None
-    if not unroller.gains or (unroller.turns and _bytes_made_for(roots) > _MOST_BYTES):
-        return None
-    names = [*arguments, *(root.name for root in roots)]
-    stored, _ = graphs.canonical(graph.as_graph_def(), dict(zip(names, names, strict=True)))
-    return attrs.evolve(leaf, payload=stored.SerializeToString(deterministic=True))
+    made = needed([*(x.op for x in outputs), *unroller.checks])
+    is_large = unroller.turns and bytes_in(x for op in made for x in op.outputs) > _MOST_BYTES
+    return attrs.evolve(leaf, payload=payload) if unroller.gains and not is_large else None
 
 
 def _argument(name: str, spec: tf.TensorSpec, rows: int) -> tf.Tensor:
@@ -59,24 +60,3 @@ def _argument(name: str, spec: tf.TensorSpec, rows: int) -> tf.Tensor:
         return placeholder
     # From an `EnsureShape`, Grappler would conclude that all batches have this size.
     return tf.reshape(placeholder, [rows, *spec.shape[1:]])
-
-
-def _bytes_made_for(roots: list[tf.Operation]) -> int:
-    """The size of all the tensors that these ops need, as far as it is known."""
-    needed, waiting = set(roots), list(roots)
-    while waiting:
-        op = waiting.pop()
-        waiting += (new := {*op.control_inputs, *(x.op for x in op.inputs)} - needed)
-        needed |= new
-    return sum((x.shape.num_elements() or 0) * x.dtype.size for op in needed for x in op.outputs)
-
-
-def _roots(results: dict[str, tf.Tensor], checks: list[tf.Operation]) -> list[tf.Operation]:
-    """The nodes of the effects and of the results, none of which is ready before the checks."""
-    with tf.control_dependencies(checks):
-        effects = tf.no_op(graphs.EFFECTS)
-    with tf.control_dependencies([effects]):
-        return [
-            effects,
-            *(tf.raw_ops.Identity(input=x, name=name).op for name, x in results.items()),
-        ]

@@ -18,7 +18,7 @@ import numpy as np
 from jax.extend import core
 
 from fedcontract.fusion.driver import NotFusableError
-from fedcontract.jax.vectorize import masks
+from fedcontract.jax.padded import masks
 
 _CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"})
 

@@ -1,0 +1,1 @@
+"""A jaxpr with unknown sizes, evaluated at fixed ones."""

@@ -1,0 +1,144 @@
+"""A JAX leaf applied to many records, each as if it were alone.
+
+A leaf that was traced here may run under `vmap`. StableHLO cannot, so a loaded one runs in a loop.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import jax
+import numpy as np
+from jax.extend import core
+
+from fedcontract.fusion.records import as_shares, lanes_pay, replaced
+from fedcontract.ir.shares import Shares
+from fedcontract.jax import devices, ops
+from fedcontract.jax.padded import padding
+from fedcontract.types.parts import Array
+
+# Under `vmap`, a loop runs in lanes that would never reach it, a custom rule may do anything, and
+# a convolution's gradient gains less than the padding costs.
+_NOT_MAPPED = frozenset({"while", "custom_vmap_call", "conv_general_dilated"})
+# Under `vmap`, all lanes would draw from the first one's key.
+_ONE_KEY = "stablehlo.rng_bit_generator"
+# With arguments and results of so few bytes, a call takes longer than the program.
+_LIGHT = 2**16
+
+_log = logging.getLogger("fedcontract")
+
+
+def over_records(name: str, exported: Any, jaxpr: Any, varying: Sequence[bool]) -> Any:
+    """The fastest way that a leaf's program and types allow, or None if it must run by itself."""
+    ends, reaches = [*exported.in_avals, *exported.out_avals], ops.ops_in(exported)
+    is_static = all(isinstance(size, int) for aval in ends for size in aval.shape)
+    if not (is_static and any(varying) and set(reaches.values()) == {"pure"}):
+        return None
+    function, widths, has_lanes = exported.call, [1] * len(exported.out_avals), False
+    if jaxpr is not None:
+        function, widths, own_bytes = _factored(jaxpr)
+        shared = itertools.compress(exported.in_avals, np.logical_not(varying))
+        can_map = _NOT_MAPPED.isdisjoint(_primitives(jaxpr.jaxpr)) and _ONE_KEY not in reaches
+        has_lanes = can_map and lanes_pay(own_bytes, _bytes_in(shared))
+    _log.debug("records: %s runs %s", name, "in lanes" if has_lanes else "in a loop")
+
+    def for_all(*parts: Any) -> Any:
+        def for_one(own: Sequence[Any]) -> Any:
+            return function(*replaced(parts, varying, own))
+
+        columns = list(itertools.compress(parts, varying))
+        return jax.vmap(for_one)(columns) if has_lanes else jax.lax.map(for_one, columns)
+
+    takes_all = has_lanes or _bytes_in(ends) <= _LIGHT
+    compiled = functools.partial(jax.jit, compiler_options=devices.compiler_options())
+    return _OverRecords(compiled(for_all if takes_all else function), takes_all, varying, widths)
+
+
+@attrs.frozen(eq=False)
+class _OverRecords:
+    """Calls a program once for all rows, or else for each record."""
+
+    program: Any
+    takes_all: bool
+    varying: Sequence[bool]
+    widths: Sequence[int]
+
+    def __call__(self, parts: Sequence[Array], seeds: Any, rows: Any = None) -> list[Shares]:
+        rows = slice(None) if rows is None else rows
+        with jax.enable_x64(True):
+            if self.takes_all:
+                results = [np.asarray(result)[rows] for result in self.program(*parts)]
+            else:
+                results = self._one_by_one(parts, rows)
+        return as_shares(results, self.widths)
+
+    def _one_by_one(self, parts: Sequence[Array], rows: Any) -> list[Array]:
+        columns = [column[rows] for column in itertools.compress(parts, self.varying)]
+        pairs = zip(parts, self.varying, strict=True)
+        shared = [None if varies else jax.device_put(part) for part, varies in pairs]
+        count, results = len(columns[0]), list[Array]()
+        for at, own in enumerate(zip(*columns, strict=True)):
+            outputs = self.program(*replaced(shared, self.varying, own))
+            results = results or [np.empty((count, *x.shape), x.dtype) for x in outputs]
+            for result, output in zip(results, outputs, strict=True):
+                result[at] = output
+        return results
+
+
+def _factored(traced: Any) -> tuple[Callable[..., Any], list[int], int]:
+    """A closed jaxpr as a function that gives each outer product as its two factors.
+
+    Also returns the number of arrays for each result, and the bytes of all that it computes.
+    """
+    with jax.enable_x64(True):  # This evaluation inlines the calls, which may hide a product.
+        closed = jax.make_jaxpr(lambda *x: padding.evaluate(traced, x, True)[0])(*traced.in_avals)
+    makers = {id(x): equation for equation in closed.jaxpr.eqns for x in equation.outvars}
+    groups = [_factors(result, makers) or [result] for result in closed.jaxpr.outvars]
+    results = [atom for group in groups for atom in group]
+    live, kept = set(map(id, results)), []
+    for equation in reversed(closed.jaxpr.eqns):
+        if not live.isdisjoint(map(id, equation.outvars)):
+            live.update(map(id, equation.invars))
+            kept.append(equation)
+    jaxpr = core.ClosedJaxpr(closed.jaxpr.replace(eqns=kept[::-1], outvars=results), closed.consts)
+    are_factors = [len(group) == 2 for group in groups for _ in group]
+
+    def function(*parts: Any) -> list[Any]:
+        outputs = zip(core.jaxpr_as_fun(jaxpr)(*parts), are_factors, strict=True)
+        return [output.ravel() if is_factor else output for output, is_factor in outputs]
+
+    return function, list(map(len, groups)), _bytes_in(x.aval for y in kept for x in y.outvars)
+
+
+def _factors(result: Any, makers: dict[int, Any]) -> list[Any] | None:
+    """The two arrays of which a matrix is the outer product, as a dense layer's gradient is."""
+    equation, shape, dtype = makers.get(id(result)), result.aval.shape, result.aval.dtype
+    if equation is None or len(shape) != 2 or 0 in shape or dtype not in (np.float32, np.float64):
+        return None
+    if equation.primitive.name == "transpose":
+        factors = _factors(equation.invars[0], makers)
+        return factors and [factors[axis] for axis in equation.params["permutation"]]
+    if equation.primitive.name != "dot_general":
+        return None
+    contracted, (batched, _) = equation.params["dimension_numbers"]
+    is_outer = not batched and all(
+        (x.aval.ndim, x.aval.size, x.aval.dtype) == (len(axes) + 1, size, dtype)
+        for x, axes, size in zip(equation.invars, contracted, shape, strict=True)
+    )
+    return list(equation.invars) if is_outer else None
+
+
+def _primitives(jaxpr: Any) -> Iterator[str]:
+    yield from (equation.primitive.name for equation in jaxpr.eqns)
+    for inner in core.subjaxprs(jaxpr):
+        yield from _primitives(inner)
+
+
+def _bytes_in(avals: Iterable[Any]) -> int:
+    return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in avals)
