@@ -16,7 +16,7 @@ from fedcontract.compiler.disclosure.record_sums import record_sums_of
 from fedcontract.compiler.plan import Aggregate, Block, Exchange, Kind, Plan, Slot, Step, Which
 from fedcontract.escaping import as_word
 from fedcontract.ir.arithmetic import Arithmetic
-from fedcontract.ir.records import Mechanism
+from fedcontract.ir.mechanism import Mechanism
 from fedcontract.types.algebra import TensorType
 from fedcontract.types.parts import bytes_of
 
