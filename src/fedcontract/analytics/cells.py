@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike
 
 from fedcontract import arrays
 
+_FEW = 16
+
 
 def is_known(x: Any) -> Any:
     """Elementwise, whether a float is not NaN, which stands for a gap or a withheld sum."""
@@ -67,16 +69,24 @@ def looked_up(table: dict[Any, int], x: Any, default: int) -> Any:
 class Tally:
     """Counts of records in `size` cells.
 
-    The cells are laid out as a square, so that a record's mark takes only two short vectors.
+    Many cells are laid out as a square, so that a record's mark takes only two short vectors.
     """
 
     size: int
 
     def mark(self, cell: Any) -> Any:
         """A record's term, which counts it in one cell, or in none if `cell` is negative."""
+        if self.size <= _FEW:
+            return one_hot(cell, self.size)
         width = math.isqrt(self.size - 1) + 1
         return outer(one_hot(cell // width, -(-self.size // width)), one_hot(cell % width, width))
 
+    def mark_in(self, group: Any, place: Any, places: int) -> Any:
+        """A record's term, if each group has so many places. A negative one counts nowhere."""
+        return self.mark(arrays.where(arrays.minimum(group, place) < 0, -1, group * places + place))
+
     def counts(self, marks: Any) -> Any:
         """The sum of the marks, as a vector with a count for each cell."""
+        if self.size <= _FEW:
+            return marks
         return arrays.take(arrays.reshape(marks, [-1]), np.arange(self.size, dtype=np.int32))

@@ -42,12 +42,14 @@ class Coverage:
 
     sites: tuple[str, ...]
     rows: int
+    # "over" if some rows were withheld from the count, and "about" if it has noise.
+    qualifier: str = ""
 
     def __str__(self) -> str:
         more = len(self.sites) - _MOST_LISTED
         names = ", ".join(self.sites[:_MOST_LISTED]) + f" and {more:,} more" * (more > 0)
         count = f"{len(self.sites):,} site" + "s" * (len(self.sites) != 1)
-        return f"{self.rows:,} rows at {count}: {names}"
+        return f"{self.qualifier} {self.rows:,} rows at {count}: {names}".lstrip()
 
 
 @attrs.frozen(eq=False)
@@ -171,7 +173,7 @@ class Query:
     def _added(self, answers: Any) -> dict[str, Any]:
         if not self._secure:
             totals = federated_sum(answers)
-            withholders = federated_which(federated_map(_withholds, answers["withheld"]))
+            withholders = federated_which(federated_map(withholds_any, answers["withheld"]))
             return {"sums": totals.sums, "withheld": totals.withheld, "withholders": withholders}
         scaled = federated_map(lambda own: _scaled(own, _SCALE), answers["sums"])
         total = secure_total_of_digits(scaled, _DIGITS, "A site's sum, times 2**128,")
@@ -189,7 +191,7 @@ def _scaled(sums: Any, factor: float) -> Any:
     return arrays.map_structure(lambda x: x * factor, sums)
 
 
-def _withholds(flags: Any) -> Any:
+def withholds_any(flags: Any) -> Any:
     return arrays.max(stacked(arrays.flatten(flags))) > 0
 
 

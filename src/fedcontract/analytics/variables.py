@@ -14,10 +14,11 @@ from fedcontract import arrays
 from fedcontract.analytics.cells import is_known, looked_up
 from fedcontract.data.spellings import value_key
 from fedcontract.data.tables.aspects import key_of
-from fedcontract.types.source import explain
+from fedcontract.types.source import explain, type_error
 
 GAP, RARE = -1, -2
 OTHER = "(other)"
+_MOST_CELLS = 1_000_000
 
 
 @attrs.frozen
@@ -84,6 +85,29 @@ class Aspects:
 Variable = Numeric | Factor
 
 
+def named(columns: Any, argument: str) -> list[str]:
+    """An argument that names one column or several, as a list."""
+    names = list(columns) if isinstance(columns, list | tuple) or _is_index(columns) else [columns]
+    if not all(isinstance(name, str) for name in names):
+        raise type_error(f"{argument} takes the names of columns, but got {columns!r:.100}.")
+    if not names or len(set(names)) < len(names):
+        raise ValueError(explain(f"{argument} must name each column once, unlike {names!r:.200}."))
+    return names
+
+
+def _is_index(columns: Any) -> bool:
+    """Whether this is an array or a pandas Index. A Series is a column's values, not its name."""
+    return getattr(columns, "ndim", 0) == 1 and not hasattr(columns, "iloc")
+
+
+def check_cells(count: int) -> int:
+    """Refuse an analysis that would make each site work out more numbers than it should."""
+    if count > _MOST_CELLS:
+        problem = f"This needs {count:,} cells, and the limit is {_MOST_CELLS:,}."
+        raise ValueError(explain(problem, "Ask for fewer groups, bins or columns at a time."))
+    return count
+
+
 def factor_with(name: str, levels: Any) -> Factor:
     """A factor with the levels that a user gave, in their order."""
     given = () if isinstance(levels, str) else levels
@@ -101,6 +125,12 @@ class Groups:
     """Every combination of the levels of some factors. Rare values share the level `OTHER`."""
 
     factors: Sequence[Factor] = ()
+
+    def __attrs_post_init__(self) -> None:
+        for factor, labels in zip(self.factors, self.labels, strict=True):
+            if not labels:
+                raise ValueError(explain(f"Column {factor.name!r} has nothing but gaps."))
+        check_cells(math.prod(map(len, self.labels)))
 
     @property
     def labels(self) -> list[list[Any]]:

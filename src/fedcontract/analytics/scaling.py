@@ -1,0 +1,79 @@
+"""The means and scales that standardise a model's features."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedcontract import arrays
+from fedcontract.analytics.cells import is_known
+from fedcontract.analytics.frames import pandas, shown
+from fedcontract.analytics.moments import moments_of
+from fedcontract.analytics.noise import DELTA, Bounds, Noise, range_of, refuse_unused
+from fedcontract.analytics.noisy_summaries import OfNumbers, summarised
+from fedcontract.analytics.queries import Coverage
+from fedcontract.analytics.study import Study
+from fedcontract.analytics.variables import Groups, Numeric, Variable, factor_with, named
+
+_Feature = tuple[Variable, Callable[[Any], Any]]
+_ROUNDING = 16 * np.finfo(np.float64).eps
+
+
+def scales(
+    data: Any,
+    features: str | Sequence[str],
+    *,
+    fill: float | Mapping[str, float] | None = None,
+    secure: bool = False,
+    epsilon: float | None = None,
+    delta: float = DELTA,
+    bounds: Bounds | None = None,
+) -> Any:
+    """A row for each feature, with the `mean` and the `scale` for `(x - mean) / scale`.
+
+    The features are named as in `feature_names`: a numeric column, or `column=value` for a one-hot
+    entry. A gap is left out, or counts as `fill`. The scale is the standard deviation about the
+    mean of all rows, or 1 where that is zero. With an `epsilon`, each site adds noise, and the
+    numeric columns need `bounds`.
+    """
+    study, names = Study.of(data, secure=secure), named(features, "features")
+    fills = fill if isinstance(fill, Mapping) else dict.fromkeys(names, fill)
+    variables, readers = zip(*(_feature(name, fills.get(name)) for name in names), strict=True)
+    facts: dict[str, Any] = {}
+    if epsilon is None:
+        refuse_unused(bounds)
+        study.numbers(x.name for x in variables if isinstance(x, Numeric))
+        moments = moments_of(study, variables, readers, Groups())
+        mean, scale, withheld = moments.mean[0], moments.deviation(0)[0], moments.is_withheld[0]
+        is_partial = moments.are_rows_withheld[0]
+        coverage = Coverage(study.sites, int(moments.rows[0]), "over" * int(is_partial))
+    else:
+        summaries = [
+            OfNumbers(x, read, *range_of(name, bounds if isinstance(x, Numeric) else (0, 1)))
+            for name, x, read in zip(names, variables, readers, strict=True)
+        ]
+        found, facts = summarised(study, summaries, Groups(), Noise(epsilon, delta, len(names)))
+        count, mean, scale = (np.array([x[y][0] for x in found]) for y in ("count", "mean", "std"))
+        # Noise can take a deviation to nothing, and dividing by that would blow a feature up.
+        halves = np.array([(x.high - x.low) / 2 for x in summaries])
+        scale = np.maximum(scale, halves * np.sqrt(facts["noise"] / np.maximum(2 * count, 1)))
+        withheld, coverage = (
+            np.zeros(len(names), bool),
+            Coverage(study.sites, int(max(count)), "about"),
+        )
+    scale = np.where(scale <= _ROUNDING * abs(mean), 1.0, scale)
+    table = pandas.DataFrame({"mean": mean, "scale": scale}, names)
+    return shown(table, pandas.DataFrame(dict.fromkeys(table, withheld), names), coverage, **facts)
+
+
+def _feature(name: str, fill: float | None) -> _Feature:
+    column, equals, value = name.partition("=")
+    if equals:
+        factor = factor_with(column, [value])
+        return factor, lambda row: arrays.cast(arrays.equal(factor.read(row), 0), np.float64)
+    numeric = Numeric(name)
+    if fill is None:
+        return numeric, numeric.read
+    return numeric, lambda row: arrays.where(is_known(x := numeric.read(row)), x, float(fill))
