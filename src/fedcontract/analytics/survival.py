@@ -1,0 +1,230 @@
+"""Kaplan-Meier curves on a grid of times, from counts of events and censorings between them."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import numpy as np
+
+from fedcontract import arrays
+from fedcontract.analytics import gathering
+from fedcontract.analytics.cells import Tally, position_among
+from fedcontract.analytics.formulas import Design
+from fedcontract.analytics.gathering import Gatherer, WithheldError
+from fedcontract.analytics.hazards import FollowUp
+from fedcontract.analytics.model_rows import ModelRows
+from fedcontract.analytics.results import normal_quantile
+from fedcontract.analytics.study import Coverage, Study
+from fedcontract.analytics.variables import Groups
+from fedcontract.display import figures
+from fedcontract.escaping import printable
+from fedcontract.extras import require
+from fedcontract.ir.failures import ClientError
+from fedcontract.types.parts import Array
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_CELLS = 100_000
+_COLUMNS = ["Surv prob", "Surv prob SE", "num at risk", "num events"]
+
+
+@attrs.frozen(eq=False, repr=False)
+class SurvivalCurves:
+    """Kaplan-Meier curves. `table` has a row for each group and time, which is NaN if withheld."""
+
+    table: Any
+    duration: str
+    coverage: Coverage
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        """The ids of the sites that the curves cover."""
+        return self.coverage.sites
+
+    @property
+    def rows(self) -> int:
+        """The number of rows that the curves cover, which are those without a gap."""
+        return self.coverage.rows
+
+    @property
+    def surv_prob(self) -> Any:
+        """The chance of surviving beyond each time."""
+        return self.table["Surv prob"]
+
+    @property
+    def surv_prob_se(self) -> Any:
+        """Its standard error, by Greenwood's formula."""
+        return self.table["Surv prob SE"]
+
+    @property
+    def withheld(self) -> Any:
+        """Whether each row of the table is withheld."""
+        return self.surv_prob.isna().rename("withheld")
+
+    def conf_int(self, alpha: float = 0.05) -> Any:
+        """Pointwise intervals on the scale of log(-log), with the ends in the columns 0 and 1."""
+        survival = self.surv_prob
+        with np.errstate(all="ignore"):
+            spread = self.surv_prob_se / (survival * np.log(survival))
+            power = np.exp(normal_quantile(alpha) * spread.fillna(0))
+        ends = {0: survival ** (1 / power), 1: survival**power}
+        return require("pandas", "analytics").DataFrame(ends)
+
+    def summary(self) -> SurvivalCurves:
+        """The curves themselves, which print as a table."""
+        return self
+
+    def plot(self, *, alpha: float | None = 0.05) -> Figure:
+        """The curves as steps, each in a band of confidence unless `alpha` is None."""
+        figure = figures.new(5.5, 3.6)
+        axes, table = figure.add_subplot(), self.table.join(self.conf_int(alpha or 0.05))
+        by = list(range(table.index.nlevels - 1))
+        groups = table.groupby(level=by if by[1:] else 0, sort=False) if by else [("", table)]
+        labels = []
+        for group, rows in groups:
+            rows = rows[rows["num at risk"] > 0]
+            times = [0, *rows.index.get_level_values(-1)]
+            (line,) = axes.step(times, [1, *rows["Surv prob"]], where="post")
+            if alpha is not None:
+                band = {"step": "post", "alpha": 0.15, "color": line.get_color(), "linewidth": 0}
+                axes.fill_between(times, [1, *rows[0]], [1, *rows[1]], **band)
+            labels.append(", ".join(map(str, group)) if isinstance(group, tuple) else str(group))
+        hidden = f"; times withheld: {self.withheld.sum()}" * bool(self.withheld.any())
+        axes.set_title(f"{self.coverage}{hidden}", fontsize="small", wrap=True, **figures.AS_TEXT)
+        axes.set_xlabel(self.duration, **figures.AS_TEXT)
+        axes.set(ylabel="survival", ylim=(0, 1.02), xlim=(0, None))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        if by:
+            figures.legend(axes, axes.lines, labels)
+        return figure
+
+    def _shown(self, write: Callable[..., str]) -> str:
+        formats = dict(zip(_COLUMNS, ["{:.4f}".format] * 2 + ["{:.0f}".format] * 2, strict=True))
+        return write(na_rep="withheld", formatters=formats)
+
+    def __repr__(self) -> str:
+        return f"{self._shown(self.table.to_string)}\n{printable(str(self.coverage))}"
+
+    def _repr_html_(self) -> str:
+        return f"{self._shown(self.table.to_html)}<p>{html.escape(str(self.coverage))}</p>"
+
+
+def kaplan_meier(
+    data: Any,
+    *,
+    duration: str,
+    event: str,
+    times: Sequence[float],
+    by: str | Sequence[str] | None = None,
+    secure: bool = False,
+) -> SurvivalCurves:
+    """Kaplan and Meier's estimate for the pooled rows, with each duration rounded up to the grid.
+
+    A time is withheld if too few rows are at risk then, or had the event since the time before.
+    Those events count at the next time that is shown.
+    """
+    grid, follow_up = _grid(times), FollowUp.of(duration, event)
+    names = [] if by is None else [by] if isinstance(by, str) else list(by)
+    study = Study.of(data, secure=secure)
+    groups = Groups(study.factors(names))
+    # A group has a pair of cells for each time, and one for those who outlast the grid.
+    shape = (len(groups), len(grid) + 1, 2)
+    if len(groups) * len(grid) > _MOST_CELLS:
+        size = f"{len(groups):,} groups at {len(grid):,} times"
+        raise ValueError(f"{size} are too many: the limit is {_MOST_CELLS:,} in all.")
+    if not len(groups):
+        raise ValueError(f"No row has a value in all of {', '.join(names)}.")
+    design = Design.of(study, [()], [follow_up.duration, follow_up.event])
+    model = ModelRows.surveyed(study, design, follow_up.numbers, follow_up.marks)
+
+    def cell_of(rows: Any) -> Any:
+        values, group = design.values(design.reader.at_site(rows)), groups.read(rows)
+        numbers = follow_up.numbers(values)
+        interval = len(grid) - position_among(-grid[::-1], -numbers["duration"])
+        has_event = arrays.cast((numbers["event"] == 1) & (interval < len(grid)), np.int32)
+        cell = (group * shape[1] + interval) * 2 + has_event
+        return arrays.where(design.is_complete(values) & (group >= 0), cell, -1)
+
+    variables = {**design.reader.variables, **{x.name: x for x in groups.factors}}
+    counts, least = _counted(model, Gatherer(study, variables), cell_of, shape)
+    pandas = require("pandas", "analytics")
+    index = pandas.MultiIndex.from_product([*groups.labels, grid], names=[*names, "Time"])
+    table = pandas.DataFrame(
+        np.concatenate([_curve(own, least) for own in counts]),
+        index if names else index.get_level_values(0),
+        _COLUMNS,
+    )
+    return SurvivalCurves(table, duration, Coverage(study.sites, round(counts.sum())))
+
+
+def _grid(times: Any) -> Array:
+    try:
+        grid = np.array(times, np.float64)
+    except (TypeError, ValueError):
+        grid = np.zeros(0)
+    is_vector = grid.ndim == 1 and len(grid) and np.isfinite(grid).all()
+    if not is_vector or grid[0] < 0 or (np.diff(grid) <= 0).any():
+        raise ValueError(f"times must rise from 0 or more, as in [6, 12, 24], not {times!r:.200}.")
+    return grid
+
+
+def _counted(
+    model: ModelRows, gatherer: Gatherer, cell_of: Callable[[Any], Any], shape: tuple[int, int, int]
+) -> tuple[Array, float]:
+    """The pooled count of each cell, and the least count that may be shown."""
+    size = shape[0] * shape[1] * shape[2]
+    tally = Tally(size)
+
+    def survival_counts(row: Any) -> dict[str, Any]:
+        return {"counts": tally.mark(cell_of(row))}
+
+    def has_small_cells(rows: Any) -> Any:
+        return arrays.sum(gathering.by_record(survival_counts)(rows).counts) * 0
+
+    def pooled_survival_counts(rows: Any) -> dict[str, Any]:
+        below = arrays.searchsorted(arrays.sort(cell_of(rows)), np.arange(size + 1, dtype=np.int32))
+        cells = np.arange(size)
+        return {"counts": arrays.take(below, cells + 1) - arrays.take(below, cells)}
+
+    found = gatherer.study.query(has_small_cells, gatherer.variables.values())()
+    if found.is_complete:
+        return tally.counts(gatherer.query(survival_counts)()["counts"]).reshape(shape), 1
+
+    problem = f"Too few rows end between two of the times at {gathering.sites_in(found)}."
+    if len(gatherer.study.sites) == 1:
+        raise WithheldError(f"{problem} No other site's rows can hide them. Use fewer times.")
+    try:
+        least, (coverage, means) = gathering.least_count(gatherer), model.means("event")
+        events = round(means["event"] * coverage.rows)
+        if (shape[1] - 1) * least > events:
+            raise WithheldError(
+                f"{problem} With {events:,} events, so fine a grid would tell when single ones "
+                f"occur. Use at most {events // least:.0f} times."
+            )
+        counts = attrs.evolve(gatherer, is_pooled=True).query(pooled_survival_counts)()["counts"]
+    except ClientError as error:
+        raise WithheldError(
+            f"{problem} {gathering.unable_to_pool(error)} Use fewer times."
+        ) from error
+    return counts.reshape(shape), least
+
+
+def _curve(counts: Array, least: float) -> Array:
+    """One group's rows of the table, from its counts of censorings and of events."""
+    rows = np.full((len(counts) - 1, len(_COLUMNS)), np.nan)
+    at_risk, censored, events, survival, greenwood = counts.sum(), 0.0, 0.0, 1.0, 0.0
+    for row, (more_censored, more_events) in zip(rows, counts, strict=False):
+        censored, events = censored + more_censored, events + more_events
+        if 0 < events < least or 0 < at_risk < least:
+            continue
+        if events:
+            survival *= 1 - events / at_risk
+            greenwood += events / (at_risk * (at_risk - events)) if survival else 0
+        row[:] = survival, survival * np.sqrt(greenwood), at_risk, events
+        at_risk, censored, events = at_risk - censored - events, 0.0, 0.0
+    return rows

@@ -1,0 +1,133 @@
+"""A model never gets round a site's `min_records`: it uses secure sums, or it is refused."""
+
+import contextlib
+import threading
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+
+import fedcontract as fc
+from fedcontract.analytics import Study, WithheldError, cox, glm, kaplan_meier
+from fedcontract.analytics.queries import Query
+
+ENDS = {"duration": "time", "event": "event"}
+
+
+def with_rare(pooled, **counts):
+    """A column `rare` that is 1 in so many rows of each site, and `kind`, which says so in text."""
+    rare = pooled.groupby("site").cumcount() < pooled.site.map(counts).fillna(0)
+    return pooled.assign(rare=1 * rare, kind=np.where(rare, "odd", "usual"))
+
+
+def study_of(frame, min_records=3, **options):
+    table = fc.simulation.datasets.from_table(frame, "site")
+    return Study(table, min_records=min_records, **options)
+
+
+@pytest.fixture
+def ways(monkeypatch):
+    """For each contract that is run, by name, the ways in which the audit finds values to leave."""
+    found, run = {}, Query.__call__
+
+    def spy(query, *given):
+        contract = query.contract(*given)
+        if contract.body.name not in found:
+            found[contract.body.name] = {x.how for x in fc.audit.report(contract).stages[0].up}
+        return run(query, *given)
+
+    monkeypatch.setattr(Query, "__call__", spy)
+    return found
+
+
+@contextlib.contextmanager
+def federation(frame, folder, **policies):
+    threads = []
+    with fc.deploy.Server("127.0.0.1:0", insecure=True) as server:
+        for site, rows in frame.groupby("site"):
+            rows.to_csv(path := folder / f"{site}.csv", index=False)
+            options = {"insecure": True, "client_id": site, "work_dir": folder / site}
+            options["policy"] = fc.audit.Policy(**policies.get(site, {}))
+            arguments = server.address, path
+            threads.append(threading.Thread(None, fc.deploy.run_client, None, arguments, options))
+            threads[-1].start()
+        server.wait_for(list(frame.site.unique()), timeout=60)
+        yield server.clients
+    for thread in threads:
+        thread.join()
+
+
+def test_a_level_that_is_small_at_one_site_leaves_it_only_in_secure_sums(pooled, ways):
+    frame = with_rare(pooled, east=2, north=9)
+    found = glm(study_of(frame), "visits ~ age + kind")
+    pd.testing.assert_series_equal(found.bse, smf.glm("visits ~ age + kind", frame).fit().bse)
+    cox(study_of(frame), "kind", **ENDS)
+    for name in "rows_in_cells", "column_totals", "null_model_step", "glm_step", "cox_step":
+        assert ways[name] == {"secure_sum"}
+
+
+@pytest.mark.parametrize(
+    ("terms", "named"),
+    [
+        ("rare", "rare"),
+        ("I(rare - 0.5)", "rare"),
+        ("kind", r"kind\[odd\]"),
+        ("C(kind, Sum)", r"C\(kind, Sum\)\[odd\]"),
+        ("np.where(kind == 'odd', 1, 2)", r"kind\[odd\]"),
+    ],
+)
+def test_no_way_of_writing_a_term_discloses_a_level_of_two_rows(pooled, terms, named, ways):
+    study = study_of(with_rare(pooled, south=2), levels={"kind": ["odd", "usual"]})
+    with pytest.raises(WithheldError, match=f"Too few rows have {named} at the site south"):
+        glm(study, f"visits ~ age + {terms}")
+    assert "column_totals" not in ways
+
+
+def test_two_terms_that_share_one_row_are_refused(pooled):
+    frame = with_rare(pooled, east=10)
+    frame["other"] = 1 * frame.index.isin(range(9, 20))
+    with pytest.raises(WithheldError, match="have rare and other at the site east"):
+        glm(study_of(frame), "age ~ rare + other")
+
+
+def test_a_level_that_no_site_may_name_is_not_dropped_in_silence(pooled):
+    frame = with_rare(pooled, east=2, west=2)
+    with pytest.raises(ValueError, match=r"Study\(data, levels=...\).* at the sites east, west"):
+        glm(study_of(frame), "age ~ kind")
+    found = glm(study_of(frame, levels={"kind": ["odd", "usual"]}), "age ~ kind")
+    pd.testing.assert_series_equal(found.params, smf.glm("age ~ kind", frame).fit().params)
+
+
+def test_a_site_with_two_events_is_not_asked_for_its_own_likelihood(pooled, ways):
+    frame = with_rare(pooled, east=1000, north=1000, south=1000, west=2)
+    cox(study_of(frame), "age", duration="time", event="rare")
+    assert ways["cox_step"] == {"secure_sum"}
+
+
+def test_each_real_site_has_its_own_rules_kept(pooled, tmp_path):
+    frame = with_rare(pooled, east=2, north=3)
+    rules = {"west": {"only_record_sums": True}, "south": {"min_records": 6}}
+    with federation(frame, tmp_path, **rules) as clients:
+        with pytest.raises(WithheldError, match=r"(?s)rare at the site east.*only_record_sums"):
+            glm(clients, "age ~ rare")
+        with pytest.raises(WithheldError, match=r"(?s)between two of the times.*only_record_sums"):
+            kaplan_meier(clients, **ENDS, times=range(2, 60, 2))
+        with pytest.raises(WithheldError, match="All the sites together have too few"):
+            glm(clients.of(["east", "north", "south"]), "age ~ rare")
+
+        # The sites go on, and one that admits only record sums takes part in an ordinary model.
+        found = glm(clients, "age ~ sex")
+        pd.testing.assert_series_equal(found.bse, smf.glm("age ~ sex", frame).fit().bse)
+        found = glm(clients.of(["east", "north"]), "age ~ rare")
+        expected = smf.glm("age ~ rare", frame[frame.site < "o"]).fit()
+        pd.testing.assert_series_equal(found.bse, expected.bse)
+
+
+def test_sites_that_require_secure_sums_take_part_in_every_model(pooled, tmp_path):
+    frame = with_rare(pooled[pooled.site < "o"], east=2, north=9)
+    rules = {site: {"require_secure_aggregation": True} for site in frame.site}
+    with federation(frame, tmp_path, **rules) as clients:
+        study = Study(clients, secure=True)
+        assert glm(study, "age ~ rare").rows == len(frame)
+        assert kaplan_meier(study, **ENDS, times=[10, 20]).rows == len(frame)
