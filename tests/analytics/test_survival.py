@@ -29,7 +29,7 @@ def assert_same_hazards(found, frame, terms):
 
 def assert_same_curve(found, frame):
     """Compare with the estimate from durations that are rounded up to the times that are shown."""
-    found = found.dropna()
+    found = pd.DataFrame(found).dropna()
     rounded = np.append(found.index, 1e9)[np.searchsorted(found.index, frame.time)]
     expected = sm.SurvfuncRight(rounded, frame.event).summary().drop(1e9, errors="ignore")
     shown = found[found["num events"] > 0]

@@ -14,11 +14,11 @@ from fedcontract.analytics import formulas, newton
 from fedcontract.analytics.expressions import Category, Expression
 from fedcontract.analytics.families import BINOMIAL, GAUSSIAN, POISSON, Family, family_of
 from fedcontract.analytics.formulas import Design, Values
+from fedcontract.analytics.frames import pandas
 from fedcontract.analytics.gathering import Marks
 from fedcontract.analytics.model_rows import ModelRows
 from fedcontract.analytics.results import Estimates
 from fedcontract.analytics.study import Study
-from fedcontract.extras import require
 from fedcontract.types.parts import Array
 
 
@@ -127,7 +127,6 @@ class GLMResults(Estimates):
         """
         if which not in ("mean", "linear"):
             raise ValueError(f'which must be "mean" or "linear", but is {which!r:.100}.')
-        pandas = require("pandas", "analytics")
         table = pandas.DataFrame(exog)
         design = attrs.evolve(self._design, others=self._response.added)
         with np.errstate(all="ignore"):

@@ -12,9 +12,9 @@ from typing import Any
 import attrs
 import numpy as np
 
+from fedcontract.analytics.frames import pandas
 from fedcontract.analytics.study import Coverage
 from fedcontract.escaping import printable
-from fedcontract.extras import require
 from fedcontract.types.parts import Array
 
 _STAYS = "has a value for each row, and rows stay at the sites."
@@ -132,18 +132,17 @@ class Estimates:
 
     def cov_params(self) -> Any:
         """The covariance of the coefficients, as a DataFrame."""
-        pandas = require("pandas", "analytics")
         return pandas.DataFrame(self._covariance, self._names, self._names, copy=True)
 
     def conf_int(self, alpha: float = 0.05) -> Any:
         """Confidence intervals, with the lower ends in the column 0 and the upper ends in 1."""
         margin = normal_quantile(alpha) * self.bse
         ends = {0: self.params - margin, 1: self.params + margin}
-        return require("pandas", "analytics").DataFrame(ends)
+        return pandas.DataFrame(ends)
 
     def summary(self, alpha: float = 0.05) -> Summary:
         """The fit as a table, with the sites and rows that it covers."""
-        table = require("pandas", "analytics").DataFrame(self._columns(alpha))
+        table = pandas.DataFrame(self._columns(alpha))
         return Summary(*self._heading(), table, self.coverage)
 
     def _heading(self) -> tuple[str, dict[str, Any]]:
@@ -159,7 +158,7 @@ class Estimates:
         return {f"[{alpha / 2:g}": ends[0], f"{1 - alpha / 2:g}]": ends[1]}
 
     def _series(self, values: Any) -> Any:
-        return require("pandas", "analytics").Series(values, self._names, copy=True)
+        return pandas.Series(values, self._names, copy=True)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(

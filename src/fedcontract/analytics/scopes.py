@@ -10,10 +10,10 @@ import numpy as np
 
 from fedcontract import arrays
 from fedcontract.analytics.expressions import Category, Expression, Scope
+from fedcontract.analytics.frames import pandas
 from fedcontract.analytics.gathering import Gatherer
 from fedcontract.analytics.study import Study
 from fedcontract.analytics.variables import GAP, RARE, Factor, Numeric
-from fedcontract.extras import require
 
 
 @attrs.frozen(eq=False)
@@ -79,7 +79,7 @@ class Reader:
 
 def _column(values: Any, variable: Numeric | Factor) -> Any:
     if not isinstance(variable, Factor):
-        numbers = require("pandas", "analytics").to_numeric(values)
+        numbers = pandas.to_numeric(values)
         return numbers.to_numpy(np.float64, na_value=np.nan)
     positions, is_given = np.full(len(values), GAP, np.int32), values.notna().to_numpy()
     known = {level: position for position, level in enumerate(variable.levels)}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ from fedcontract import arrays
 from fedcontract.analytics import gathering
 from fedcontract.analytics.cells import Tally, position_among
 from fedcontract.analytics.formulas import Design
+from fedcontract.analytics.frames import pandas, shown
 from fedcontract.analytics.gathering import Gatherer, WithheldError
 from fedcontract.analytics.hazards import FollowUp
 from fedcontract.analytics.model_rows import ModelRows
@@ -20,8 +20,6 @@ from fedcontract.analytics.results import normal_quantile
 from fedcontract.analytics.study import Coverage, Study
 from fedcontract.analytics.variables import Groups
 from fedcontract.display import figures
-from fedcontract.escaping import printable
-from fedcontract.extras import require
 from fedcontract.ir.failures import ClientError
 from fedcontract.types.parts import Array
 
@@ -34,11 +32,16 @@ _COLUMNS = ["Surv prob", "Surv prob SE", "num at risk", "num events"]
 
 @attrs.frozen(eq=False, repr=False)
 class SurvivalCurves:
-    """Kaplan-Meier curves. `table` has a row for each group and time, which is NaN if withheld."""
+    """Kaplan-Meier curves. A figure that is withheld is NaN, and is printed as withheld."""
 
-    table: Any
+    _cells: Any
     duration: str
     coverage: Coverage
+
+    @property
+    def table(self) -> Any:
+        """A row for each group and time, with the columns of statsmodels' `SurvfuncRight`."""
+        return self._shown(self._cells)
 
     @property
     def sites(self) -> tuple[str, ...]:
@@ -53,35 +56,35 @@ class SurvivalCurves:
     @property
     def surv_prob(self) -> Any:
         """The chance of surviving beyond each time."""
-        return self.table["Surv prob"]
+        return self._shown(self._cells["Surv prob"])
 
     @property
     def surv_prob_se(self) -> Any:
         """Its standard error, by Greenwood's formula."""
-        return self.table["Surv prob SE"]
+        return self._shown(self._cells["Surv prob SE"])
 
     @property
     def withheld(self) -> Any:
         """Whether each row of the table is withheld."""
-        return self.surv_prob.isna().rename("withheld")
+        return self._cells["Surv prob"].isna().rename("withheld")
 
     def conf_int(self, alpha: float = 0.05) -> Any:
         """Pointwise intervals on the scale of log(-log), with the ends in the columns 0 and 1."""
-        survival = self.surv_prob
+        survival, error = self._cells["Surv prob"], self._cells["Surv prob SE"]
         with np.errstate(all="ignore"):
-            spread = self.surv_prob_se / (survival * np.log(survival))
+            spread = error / (survival * np.log(survival))
             power = np.exp(normal_quantile(alpha) * spread.fillna(0))
         ends = {0: survival ** (1 / power), 1: survival**power}
-        return require("pandas", "analytics").DataFrame(ends)
+        return self._shown(pandas.DataFrame(ends))
 
-    def summary(self) -> SurvivalCurves:
-        """The curves themselves, which print as a table."""
-        return self
+    def summary(self) -> Any:
+        """The `table`."""
+        return self.table
 
     def plot(self, *, alpha: float | None = 0.05) -> Figure:
         """The curves as steps, each in a band of confidence unless `alpha` is None."""
         figure = figures.new(5.5, 3.6)
-        axes, table = figure.add_subplot(), self.table.join(self.conf_int(alpha or 0.05))
+        axes, table = figure.add_subplot(), self._cells.join(self.conf_int(alpha or 0.05))
         by = list(range(table.index.nlevels - 1))
         groups = table.groupby(level=by if by[1:] else 0, sort=False) if by else [("", table)]
         labels = []
@@ -103,15 +106,14 @@ class SurvivalCurves:
             figures.legend(axes, axes.lines, labels)
         return figure
 
-    def _shown(self, write: Callable[..., str]) -> str:
-        formats = dict(zip(_COLUMNS, ["{:.4f}".format] * 2 + ["{:.0f}".format] * 2, strict=True))
-        return write(na_rep="withheld", formatters=formats)
+    def _shown(self, cells: Any) -> Any:
+        return shown(cells, cells.isna(), self.coverage)
 
     def __repr__(self) -> str:
-        return f"{self._shown(self.table.to_string)}\n{printable(str(self.coverage))}"
+        return repr(self.table)
 
-    def _repr_html_(self) -> str:
-        return f"{self._shown(self.table.to_html)}<p>{html.escape(str(self.coverage))}</p>"
+    def _repr_html_(self) -> Any:
+        return self.table._repr_html_()
 
 
 def kaplan_meier(
@@ -152,7 +154,6 @@ def kaplan_meier(
 
     variables = {**design.reader.variables, **{x.name: x for x in groups.factors}}
     counts, least = _counted(model, Gatherer(study, variables), cell_of, shape)
-    pandas = require("pandas", "analytics")
     index = pandas.MultiIndex.from_product([*groups.labels, grid], names=[*names, "Time"])
     table = pandas.DataFrame(
         np.concatenate([_curve(own, least) for own in counts]),
