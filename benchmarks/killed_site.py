@@ -24,6 +24,7 @@ import fedcontract as fc
 
 MAX_EPSILON, DELTA = 2.0, 1e-6
 ANSWERS_FOR_EACH_KILL = 12
+WORK = "fedcontract-client-site"
 ROWS = fc.FederatedType(fc.SequenceType({"age": np.float64}), fc.CLIENTS)
 
 
@@ -66,12 +67,12 @@ class Study:
             except fc.deploy.QuorumError as error:
                 self.is_refused = "rule max_epsilon" in str(error)
 
-    def serve(self, folder, kills, moments):
-        """Run the site's process. Kill it this often, and then let it use up the budget."""
+    def kill(self, folder, kills, moments):
+        """Start the site's process this often, and kill it soon after a few of its answers."""
         command = [sys.executable, "-m", "fedcontract", "client", self.server.address, "--insecure"]
-        command += ["--id", "site", "--data", "rows.csv", "--policy", "policy.toml"]
-        while not self.is_refused:
-            enough = self.answers + moments.randint(1, 3) if self.kills < kills else np.inf
+        command += ["--id", "site", "--data", "rows.npz", "--policy", "policy.toml"]
+        while self.kills < kills and not self.is_refused:
+            enough = self.answers + moments.randint(1, 3)
             with subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL) as process:
                 try:
                     while self.answers < enough and not self.is_refused:
@@ -83,8 +84,7 @@ class Study:
                     process.kill()
             self.kills += not self.is_refused
             with contextlib.suppress(OSError):  # The other study may have rotated it just now.
-                log = folder / "fedcontract-client-site/log.jsonl"
-                log.replace(log.with_suffix(".jsonl.1"))
+                (folder / WORK / "log.jsonl").replace(folder / WORK / "log.jsonl.1")
 
 
 def epsilon_of(counts):
@@ -97,8 +97,9 @@ def epsilon_of(counts):
 
 def run(folder, kills, seed):
     """The kills made, the answers received by kind, and the status that the site's ledger gives."""
-    (folder / "rows.csv").write_text("age\n" + "50\n" * 100)
+    np.savez(folder / "rows.npz", age=np.full(100, 50.0))
     (folder / "policy.toml").write_text(f"max_epsilon = {MAX_EPSILON}\ndelta = {DELTA}\n")
+    policy = fc.audit.Policy.from_toml(folder / "policy.toml")
     noise = 2.4 * (ANSWERS_FOR_EACH_KILL * kills) ** 0.5  # The budget lasts for so many answers.
     with contextlib.ExitStack() as stack:
         threads, over = stack.enter_context(ThreadPoolExecutor(4)), threading.Event()
@@ -107,15 +108,21 @@ def run(folder, kills, seed):
         stack.callback(over.set)
         studies = Study(first, 1, (1.0, noise)), Study(second, 2, (0.5, noise / 2))
         asking = [threads.submit(study.ask, over) for study in studies]
-        sites = [
-            threads.submit(study.serve, folder, kills // 2, random.Random(2 * seed + number))
+        killing = [
+            threads.submit(study.kill, folder, kills // 2, random.Random(2 * seed + number))
             for number, study in enumerate(studies)
         ]
-        for each in (*sites, *asking):
+        for each in killing:
             each.result()
+        # The site then stays up, until both studies have used up what is left.
+        own = {"client_id": "site", "policy": policy, "work_dir": folder / WORK, "stop": over}
+        for study in studies:
+            address, data = study.server.address, folder / "rows.npz"
+            threads.submit(fc.deploy.run_client, address, data, insecure=True, **own)
+        for each in asking:
+            each.result(timeout=600)
         received = {study.event: study.answers for study in studies}
-    policy = fc.audit.Policy.from_toml(folder / "policy.toml")
-    status = fc.deploy.budget_status(folder / "fedcontract-client-site", policy)
+    status = fc.deploy.budget_status(folder / WORK, policy)
     return sum(study.kills for study in studies), received, status
 
 

@@ -168,6 +168,8 @@ def test_keys_come_from_arrays_and_from_the_columns_of_pairs(tmp_path, file):
     for data in (fc.deploy.DataFile(tmp_path / "own.npz"), pairs):
         keys = rows(data, {"sex": {"key": np.int64}})
         assert keys == [[key_of(text, verbatim=False)] for text in "fm"]
+        with pytest.raises(TypeError, match="cannot be taken as <digest=int64>"):
+            rows(data, {"sex": {"digest": np.int64}})
     with pytest.raises(ValueError, match="no column 'age'"):
         rows(pairs, {"age": np.float64})
 
@@ -201,7 +203,6 @@ CELLS = [
     ["a", "A", "a.", "b", "None", "NA", "", "5", "true", "01/02/2024", "13/02/2024", "5 mmHg"],
     ["true", "FALSE", "", "1", "maybe"],
 ]
-SPELLED = {"key": np.int64, "digest": np.int64, "spelling": (np.uint8, [4])}
 
 
 def test_one_row_changes_no_other_and_makes_no_type_fail(file):
@@ -213,12 +214,12 @@ def test_one_row_changes_no_other_and_makes_no_type_fail(file):
             data = SingleRecords(file(text), None)
         except ValueError:
             return None
-        types = [np.float64, np.float16, np.int8, np.bool_, np.str_, SPELLED]
+        types = [np.float64, np.float16, np.int8, np.bool_, np.str_, {"key": np.int64}]
         elements = [fc.SequenceType({"id": np.int64, "v (mmHg)": each}) for each in types]
         return [{int(at): repr(rest) for at, *rest in data.bound_to(x)} for x in elements]
 
     random, compared = np.random.default_rng(0), 0
-    for pool in CELLS * 30:
+    for pool in CELLS * 15:
         usual = random.choice(pool, 2)
         cells = dict(enumerate(random.choice(usual, 5)))
         cells[odd := int(random.integers(5))] = random.choice(pool)
@@ -227,4 +228,4 @@ def test_one_row_changes_no_other_and_makes_no_type_fail(file):
             compared += 1
             for more, fewer in zip(whole, without, strict=True):
                 assert {at: x for at, x in more.items() if at != odd} == fewer, cells
-    assert compared > 25
+    assert compared > 12

@@ -144,7 +144,8 @@ class Policy:
         """A policy for tests. It allows all but Python leaves, unless keywords say otherwise."""
         switches = ("allow_as_is", "allow_custom_aggregates", "allow_variable_size")
         anything: dict[str, Any] = {**dict.fromkeys(switches, True), "extra_ops": [ANY]}
-        return cls(**anything | {"min_records": 1} | rules)
+        anything["min_records"] = 1
+        return cls(**anything | rules)
 
     @classmethod
     def from_toml(cls, path: str | os.PathLike[str]) -> Policy:

@@ -15,10 +15,11 @@ import numpy as np
 
 from fedcontract.data.batching import as_member, row_count, to_columns
 from fedcontract.data.spellings import column_named, find_name, listed
+from fedcontract.data.tables.aspects import are_aspects
 from fedcontract.data.tables.binding import array_as, field_of, is_text
 from fedcontract.data.tables.clients import Table
 from fedcontract.data.tables.columns import conformed
-from fedcontract.data.tables.single_cells import SingleCells
+from fedcontract.data.tables.single_cells import SingleCells, check_aspects
 from fedcontract.data.tables.sources import TableSource
 from fedcontract.deploy import column_orders
 from fedcontract.deploy.file_versions import FileVersion
@@ -27,7 +28,6 @@ from fedcontract.types.dtypes import BFLOAT16
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
 
-_KEY = StructType([("key", TensorType(np.int64))])
 _TYPES_KEPT = 4
 
 
@@ -84,6 +84,7 @@ class DataFile:
         self._arrays: Mapping[str, Array] | None = None
         # A contract's type shows where a table's header is, and which columns are text.
         self._tables: dict[Type, dict[str, Any]] = {}
+        self._parsed: TableSource | None = None
         self._pairs: tuple[Array, Array] | None = None
         self._offered: list[str] = []
         self._order = ""
@@ -161,7 +162,9 @@ class DataFile:
                 name: array_as(arrays[column_named(name, list(arrays))], field)
                 for name, field in fields.items()
             }
-        table, columns = self._table(list(fields)), {}
+        table, columns = self._parsed, {}
+        if table is None or not all(find_name(name, table.chosen_names) for name in fields):
+            table = self._parsed = self._table(list(fields))
         for name, field in fields.items():
             column = table.column(column_named(name, table.chosen_names), as_text=is_text(field))
             columns[name] = field_of(name, column, field, table.place)
@@ -237,13 +240,13 @@ def _chosen(arrays: Mapping[str, Array], element: Type) -> Any:
 
 
 def _with_keys(arrays: Any, element: Type) -> Any:
-    """Give the keys of the arrays that are declared so. Other aspects depend on a whole column."""
-    if not (isinstance(arrays, dict) and isinstance(element, StructType)):
-        return arrays
-    return {
-        name: array_as(arrays[name], field) if field == _KEY else arrays[name]
-        for name, field in element.items()
-    }
+    """The arrays, with keys in the place of those that the type takes as keys."""
+    if isinstance(arrays, dict) and isinstance(element, StructType):
+        for name, field in element.items():
+            if isinstance(field, StructType) and are_aspects(field):
+                check_aspects(field)
+                arrays = arrays | {name: array_as(arrays[name], field)}
+    return arrays
 
 
 def _as_agreed(lists: Sequence[Sequence[str]], aliases: Mapping[str, str]) -> list[list[str]]:
@@ -292,7 +295,8 @@ def _label(y: Array, features: Type, declared: Type) -> Array:
     match features, declared:
         case TensorType(shape=(*rows, _)), TensorType(shape=(*same, 1)) if len(rows) == len(same):
             y = y[:, None] if y.ndim == 1 else y
-    return array_as(y, declared)
+    label: Array = array_as(y, declared)
+    return label
 
 
 def _arrays_in(path: Path) -> dict[str, Array]:

@@ -52,21 +52,10 @@ class SingleCells:
 
     def _field(self, name: str, declared: Type) -> Any:
         if isinstance(declared, StructType) and are_aspects(declared):
-            return {
-                aspect: self._aspect(name, aspect, member) for aspect, member in declared.items()
-            }
+            check_aspects(declared)
+            column = Column(self._texts(name), is_verbatim=self._table.is_verbatim(name))
+            return aspects_of(column, declared)
         return self._texts(name) if is_text(declared) else self._numbers[name]
-
-    def _aspect(self, name: str, aspect: str | None, declared: Type) -> Array:
-        numbers = self._numbers[name]
-        if aspect == "number":
-            return numbers
-        if aspect == "kind":  # Whether "NA" is a word or a gap depends on the other rows.
-            raise TypeError("Under a privacy budget, a contract cannot ask what a column holds.")
-        # Any other spelling would be the most frequent one, but a key is the same for them all.
-        is_verbatim = aspect != "key" or self._table.is_verbatim(name)
-        column = Column(self._texts(name), is_verbatim=is_verbatim)
-        return aspects_of(column, StructType([(aspect, declared)]))[str(aspect)]
 
     def _texts(self, name: str) -> Array:
         """A column as it is written, in UTF-8 bytes, with `b""` for a gap."""
@@ -79,6 +68,12 @@ class SingleCells:
             for x in distinct.tolist()
         )
         return np.array([text.encode() for text in texts], object)[codes]
+
+
+def check_aspects(declared: StructType) -> None:
+    """Refuse any aspect but a cell's key. The others follow from its whole column."""
+    if declared.field_names != ("key",):
+        raise TypeError(f"Under a privacy budget, a column cannot be taken as {declared}.")
 
 
 def _as_float64(values: Array) -> Array:
