@@ -2,6 +2,7 @@
 
 import copy
 import math
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from keras.optimizers.schedules import CosineDecay
 from torch import nn
 
 import fedcontract as fc
-from fedcontract.learning import algorithms, models, optimizers
+from fedcontract.learning import algorithms, blocks, models, optimizers
 
 RANDOM = np.random.default_rng(0)
 X = (RANDOM.normal(size=(12, 4)) * RANDOM.uniform(0.05, 2, (12, 1))).astype(np.float32)
@@ -211,6 +212,9 @@ WRONG = {
         lambda: keras.layers.SimpleRNN(3, stateful=True, name="memory"),
         batch_size=2,
     ),
+    r"'1.self_attn' \(MultiheadAttention\) mixes(?s:.*)batch_first": lambda: from_torch(
+        nn.Unflatten(1, (2, 2)), nn.TransformerEncoderLayer(2, 1, 2), nn.Flatten(), TorchLayer()
+    ),
     r"state \['norm'\]\['mean'\]": lambda: models.JaxModel(
         with_statistics, KERNEL, SPEC, state={"norm": {"mean": np.zeros(4, np.float32)}}
     ),
@@ -236,6 +240,16 @@ WRONG = {
 def test_a_model_that_would_mean_something_else_on_one_example_is_refused(message):
     with pytest.raises((TypeError, ValueError), match=message):
         build(WRONG[message]())
+
+
+def test_a_traced_model_pickles_with_its_gradient_or_its_refusal():
+    fit, unfit = (
+        pickle.loads(pickle.dumps(blocks.local_model(from_keras(*first, keras_layer()))))
+        for first in ([], [keras.layers.BatchNormalization])
+    )
+    np.testing.assert_allclose(trained(build(fit), (X, Y)).trainable[0], by_hand(X, Y), atol=1e-6)
+    with pytest.raises(ValueError, match="BatchNormalization"):
+        build(unfit)
 
 
 def test_frozen_batch_normalisation_is_allowed():

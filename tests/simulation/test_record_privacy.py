@@ -154,7 +154,7 @@ def test_sites_train_under_masks_with_noise_that_no_key_of_the_servers_fixes(
 ):
     for name, (x, y) in DATA.items():
         np.savez(tmp_path / name, x=x, y=y)
-        policy = fc.audit.Policy(require_secure_aggregation=True)
+        policy = fc.audit.Policy(max_epsilon=20, delta=1e-5, require_secure_aggregation=True)
         data = {name: fc.deploy.DataFile(tmp_path / f"{name}.npz")}
         federation.join(data, policy=policy, work_dir=tmp_path / name)
     one, other = (train(secure, federation.server.clients, noise_key=1) for _ in range(2))
@@ -165,9 +165,20 @@ def test_sites_train_under_masks_with_noise_that_no_key_of_the_servers_fixes(
 
 def test_a_deployed_round_that_starts_again_counts_again(federation, secure):
     rows = {name: list(zip(*DATA[name], strict=True)) for name in "ab"}
-    federation.join(rows | dict.fromkeys("cd", ["no examples"]))
+    federation.join(rows | {name: ["no examples"] for name in "cd"})
     clients = federation.server.clients
     assert epsilons(train(secure, clients, rounds=1)) == after(2)
     stopped = train(secure, clients, max_epsilon=fc.audit.report(secure.next).epsilon(1e-5))
     assert len(stopped) == 0 and "had to start again" in stopped.stop_reason
     assert [entry["rounds"] for entry in stopped.privacy_spent] == [2]
+
+
+def test_a_run_keeps_its_model_when_the_sites_budgets_end(federation, private, tmp_path):
+    budget = fc.audit.report(private.next).epsilon(1e-5, rounds=2)
+    policy = fc.audit.Policy(max_epsilon=budget + 0.01, delta=1e-5)
+    federation.join({"a": list(zip(*DATA["a"], strict=True))}, policy=policy, work_dir=tmp_path)
+    history = train(private, federation.server.clients, rounds=5)
+    assert epsilons(history) == after(1, 2) and history.weights is not None
+    assert history.stop_reason == "round 3 would pass the budget of ['a']"
+    with pytest.raises(fc.deploy.QuorumError, match="max_epsilon"):
+        train(private, federation.server.clients)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import attrs
 
+from fedcontract.executors.remote import QuorumError, rule_of
 from fedcontract.learning.accounting import PrivacyAccountant
 from fedcontract.simulation.checkpoints import Checkpoints
 from fedcontract.simulation.provenance import Provenance
@@ -13,6 +14,17 @@ from fedcontract.simulation.provenance import Provenance
 
 class OverBudgetError(Exception):
     """A round would have to start again, and the budget has no room for that."""
+
+
+def spent_budget(error: OverBudgetError | QuorumError, number: int) -> str | None:
+    """The reason to end a run with its history, if a round failed for lack of a budget.
+
+    A model that the sites have spent their budgets on cannot be trained a second time.
+    """
+    if isinstance(error, OverBudgetError):
+        return f"round {number} had to start again, but {error}"
+    sites = [site for site, x in error.failures.items() if rule_of(x) == "max_epsilon"]
+    return f"round {number} would pass the budget of {sites}" if sites and number > 1 else None
 
 
 @attrs.frozen(kw_only=True, eq=False)

@@ -17,12 +17,13 @@ from fedcontract.compiler.staging import plan_of
 from fedcontract.executors.context import ExecutionContext
 from fedcontract.executors.local import LocalExecutor, device_of
 from fedcontract.executors.reference import ReferenceExecutor
+from fedcontract.executors.remote import QuorumError
 from fedcontract.fingerprints.functions import function_settings, plain
 from fedcontract.fingerprints.settings import Settings, digest
 from fedcontract.learning.accounting import PrivacyAccountant
 from fedcontract.learning.client_states import ClientStates
 from fedcontract.learning.templates import LearningProcess
-from fedcontract.simulation.accounts import Accounts, OverBudgetError
+from fedcontract.simulation.accounts import Accounts, OverBudgetError, spent_budget
 from fedcontract.simulation.checkpoints import Checkpoints, Snapshot
 from fedcontract.simulation.evaluation import Evaluated, Evaluation
 from fedcontract.simulation.guarantees import Guarantee
@@ -138,8 +139,11 @@ class Run:
             try:
                 with self._without_weights():
                     outcome = self._train(cohort, number)
-            except OverBudgetError as error:
-                self.history.stop_reason = f"round {number} had to start again, but {error}"
+            except (OverBudgetError, QuorumError) as error:
+                if not (reason := spent_budget(error, number)):
+                    raise
+                _log.warning("The run ends, because %s.", reason)
+                self.history.stop_reason = reason
                 self._note_cost(number)
                 return False
             self._note_cost(number)

@@ -42,8 +42,8 @@ def example_gradient(model: LocalModel) -> Computation:
         raise ValueError(
             explain(
                 "The model mixes examples: its loss on a batch is no sum of a term for each one.",
-                "Look for a layer that works along the first axis, such as an LSTM without "
-                "batch_first, or a loss that is no mean, such as a contrastive one or an RMSE.",
+                "Look for a layer that works along the first axis, or for a loss that is no mean, "
+                "such as a contrastive one or an RMSE.",
             )
         )
     return gradient
@@ -63,13 +63,13 @@ def example_type(batch_type: Type) -> Type:
     return to_type(in_containers(batch_type, rows))
 
 
-def refuse_layer(layer: object, name: str) -> NoReturn:
+def refuse_layer(layer: object, name: str, way_out: str = _NORMALISE_ALONE) -> NoReturn:
     """Refuse a layer through which the examples of a batch affect each other."""
     problem = (
         f"The layer {name!r} ({type(layer).__name__}) mixes examples, "
         "so an example has no gradient of its own."
     )
-    raise ValueError(explain(problem, _NORMALISE_ALONE))
+    raise ValueError(explain(problem, way_out))
 
 
 def refuse_weighted_mean(loss: str, reduction: str) -> NoReturn:
@@ -111,7 +111,7 @@ def _mixes_examples(model: LocalModel) -> bool:
     except Exception:  # A model may refuse made-up values in any way, which shows nothing.
         return False
     is_half = np.array_equal(losses, losses.astype(np.float16))
-    rounding = (2**-5 if is_half else 2**-17) * np.abs(losses).max()
+    rounding = (2**-5 if is_half else 2**-15) * np.abs(losses).max() + 0.01 * np.ptp(losses)
     return bool(abs(losses @ [1, -1, -1, 1]) > rounding)
 
 

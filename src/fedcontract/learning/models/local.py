@@ -35,6 +35,31 @@ class BatchResult(NamedTuple):
     used: Any = ()
 
 
+@attrs.frozen(eq=False)
+class OnDemand:
+    """A computation that is traced only if it is needed, since few algorithms need it.
+
+    `trace` holds the user's model, which may not pickle. So a pickle holds what came of it.
+    """
+
+    trace: Callable[[], Computation] | Computation | Exception
+
+    def __call__(self) -> Computation:
+        if isinstance(self.trace, Exception):
+            raise self.trace
+        return self.trace if isinstance(self.trace, Computation) else self.trace()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            return OnDemand, (self(),)
+        except Exception as error:  # The model may be fit for every other algorithm.
+            return OnDemand, (ValueError(str(error)),)
+
+
+def _on_demand(trace: Callable[[], Computation]) -> OnDemand:
+    return trace if isinstance(trace, OnDemand) else OnDemand(trace)
+
+
 @attrs.frozen(kw_only=True, eq=False)
 class LocalModel:
     """Pure computations over a model's weights.
@@ -64,7 +89,7 @@ class LocalModel:
     train: Computation
     evaluate: Computation
     finalize: Computation
-    example_gradient: Callable[[], Computation]
+    example_gradient: OnDemand = attrs.field(converter=_on_demand)
     differentiate: Callable[..., Computation]
     changing: tuple[int, ...] = ()
     changing_in_evaluation: tuple[int, ...] = ()

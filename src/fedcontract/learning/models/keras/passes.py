@@ -105,9 +105,10 @@ def _check_for_examples(wrapper: KerasModel, written: list[keras.Variable]) -> N
     model, batch = wrapper.keras_model, wrapper.batch_type
     for layer in state.layers_in(model):
         is_batch_norm = isinstance(layer, keras.layers.BatchNormalization)
-        is_mixing = is_batch_norm and any(x is layer.moving_mean for x in written)
-        if is_mixing or (isinstance(layer, keras.layers.RNN) and layer.stateful):
+        if is_batch_norm and any(x is layer.moving_mean for x in written):
             examples.refuse_layer(layer, layer.name)
+        if isinstance(layer, keras.layers.RNN) and layer.stateful:
+            examples.refuse_layer(layer, layer.name, "Give it stateful=False.")
     has_weights = split_batch(in_containers(batch, part_types(batch)))[2] is not None
     for loss in keras.tree.flatten(model.loss) if has_weights else ():
         if getattr(loss, "reduction", None) == "mean_with_sample_weight":

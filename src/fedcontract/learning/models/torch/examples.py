@@ -33,22 +33,27 @@ def trace_example_gradient(model: TorchModel, layout: Layout, weights_type: Type
             outcome.objective, [x if x.requires_grad else x.detach() for x in trainable]
         )
 
-    # Only a call shows a layer's mode, since a module's own `train` may keep it in evaluation.
+    # Only a call shows a layer's input and its mode, which a module's own `train` may set.
     with contextlib.ExitStack() as hooks:
         for name, layer in model.module.named_modules():
-            if isinstance(layer, _BatchNorm):
-                hooks.enter_context(
-                    layer.register_forward_pre_hook(functools.partial(_check, name))
-                )
+            if isinstance(layer, _BatchNorm | nn.RNNBase | nn.MultiheadAttention):
+                check = functools.partial(_check_layer, name)
+                hooks.enter_context(layer.register_forward_pre_hook(check))
         leaf: Computation = computation(
             example_gradient, weights_type, examples.example_type(model.input_spec)
         )
     return leaf
 
 
-def _check(name: str, layer: nn.Module, _: Any) -> None:
-    if layer.training or layer.running_mean is None:
-        examples.refuse_layer(layer, name)
+def _check_layer(name: str, layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+    if isinstance(layer, _BatchNorm):
+        if layer.training or layer.running_mean is None:
+            examples.refuse_layer(layer, name)
+    elif inputs and not layer.batch_first and getattr(inputs[0], "ndim", 0) == 3:
+        steps, rows, _ = inputs[0].shape
+        if steps == 1 and rows > 1:
+            way_out = "It takes the examples of a batch for steps. Give it batch_first=True."
+            examples.refuse_layer(layer, name, way_out)
 
 
 def _check_losses(calls: list[LossCall]) -> None:
