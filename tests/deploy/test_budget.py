@@ -17,6 +17,7 @@ import fedcontract as fc
 from fedcontract.audit import Policy
 from fedcontract.cli import budget, client
 from fedcontract.deploy import ledger
+from fedcontract.executors.remote import Remote
 
 SAVED = Path(__file__).with_name("saved")
 NUMBERS = contracts.clients(fc.SequenceType(np.float64))
@@ -156,6 +157,34 @@ def test_a_lost_ledger_is_never_made_again(federation, tmp_path, deleted, policy
     for _ in range(2):
         with pytest.raises(ValueError, match=r"ledger\.json is missing"):
             federation.start("a", DATA, work_dir=tmp_path, policy=policy).result(30)
+
+
+def test_the_size_of_an_earlier_state_cannot_be_tried_out(federation, tmp_path):
+    """Without a budget, the right size is the only one that does not fail."""
+
+    def keeping(size, change):
+        @fc.federated_computation(NUMBERS, contracts.clients((np.float64, [size])))
+        def step(data, client_states):
+            sums = fc.sequence_record_sum(data, lambda x: x, clip=1.0, noise_multiplier=50.0)
+            return {"total": fc.federated_sum(sums), "client_states": change(client_states)}
+
+        return step
+
+    site = start(federation, tmp_path, Policy())
+    store = keeping(None, lambda own: fc.federated_map(lambda x: x + 1, own))
+    token = store(site, {"a": np.zeros(3)})["client_states"]["a"].token
+
+    def fits(site, size):
+        try:
+            return bool(keeping(size, lambda own: own)(site, {"a": Remote(token)}))
+        except fc.deploy.QuorumError as error:
+            if "StateError" not in str(error):
+                raise
+            return False
+
+    assert [fits(site, 2), fits(site, 3)] == [False, True]
+    site = start(federation, tmp_path)
+    assert [fits(site, 2), fits(site, 3)] == [False, False]
 
 
 def test_a_lowered_count_stops_the_site(federation, tmp_path):

@@ -62,6 +62,17 @@ def test_a_missing_column_is_named_and_costs_nothing(site, file, tmp_path):
     assert fc.deploy.budget_status(tmp_path / "work", GENEROUS).epsilon == 0
 
 
+def test_an_analysis_with_an_epsilon_runs_and_an_exact_one_is_refused(site, file, tmp_path):
+    handles = site(file("sex,ill\n" + "F,TRUE\n" * 3 + "m,FALSE\n" * 4 + "m,\n"))
+    with pytest.raises(fc.deploy.QuorumError, match="has no proved epsilon"):
+        fc.analytics.crosstab(handles, "sex", "ill")
+    noisy = {"levels": {"sex": ["f", "m"], "ill": [False, True]}, "epsilon": 1000, "delta": 1e-6}
+    table = fc.analytics.crosstab(handles, "sex", "ill", **noisy)
+    assert table.to_numpy().tolist() == [[0, 3], [4, 0]]
+    spent = fc.deploy.budget_status(tmp_path / "work", GENEROUS).epsilon
+    assert spent == pytest.approx(1000, rel=0.01)
+
+
 def test_a_value_in_a_row_cannot_be_found_by_asking_for_it_as_a_column(file):
     text = "name,town\nAda,Leeds\nSmith,York\n1,2\nBo,Hull\nCy,Bath\n"
     with pytest.raises(ValueError, match="There is no column 'Smith'"):

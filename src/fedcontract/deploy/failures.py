@@ -13,6 +13,7 @@ from fedcontract.ir.failures import ComputationError, remote_error, stand_in
 _LONGEST_NAME = 200
 _LONGEST_TEXT = 20_000
 _MAY_BE_OLDER = "its release may be older than the server's"
+_NO_EPSILON = "The contract has no proved epsilon, or costs more than the site has left. "
 NEVER_CONNECTED, NOT_BACK, REVOKED = "never connected", "not back since the restart", "revoked"
 _WORDS = {"Disconnected": "left", "DeadlinePassed": "late", "Revoked": REVOKED}
 
@@ -51,7 +52,9 @@ def from_message(failure: pb.Failure) -> ComputationError:
     )
     if rule:
         hint = f", and {_MAY_BE_OLDER}" if rule == "format" else ""
-        return blamed(PolicyError(rule, place, f"The client's own log has the details{hint}."))
+        cause = _NO_EPSILON if rule == "max_epsilon" else ""
+        reason = f"{cause}The client's own log has the details{hint}."
+        return blamed(PolicyError(rule, place, reason))
     message = message or f"It raised {kind}. The message is in the client's own log."
     return remote_error(message, stand_in(kind, message), trace)
 

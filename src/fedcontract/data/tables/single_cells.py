@@ -25,7 +25,7 @@ from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
 
 _WHY = "Under a privacy budget, no row may decide how the others are read."
-_OPEN_TO_BOTH_MARKS = r"\d[.,]\d{3}(?:\D|$)"
+_OPEN_TO_BOTH_MARKS = r"(?:^|[^\d.,])\d{1,3}[.,]\d{3}(?:[^\d.,]|$)"
 
 
 class SingleCells:
