@@ -112,6 +112,22 @@ def unpooled(op, axes):
     return op, local
 
 
+def image_gradient(op, axes, window, filters):
+    """The gradient is empty, and the images are not."""
+
+    def local(x):
+        places = [max(0, 5 - window)] * (axes - 2)
+        return getattr(ops, op)(
+            input_sizes=[1, *[4] * (axes - 2), 1],
+            filter=unknown(x, *[window] * (axes - 2), 1, filters),
+            out_backprop=unknown(x, 1, *places, filters),
+            strides=[1] * axes,
+            padding="VALID",
+        )
+
+    return op, local
+
+
 COUNTED = {"values": [0, 1, 2], "size": 3}
 TOO_LITTLE = [
     ("TensorListStack", lambda x: stacked(scattered(x))),
@@ -158,6 +174,9 @@ TOO_LITTLE = [
         "DepthwiseConv2dNativeBackpropFilter",
         filter_gradient(ops.DepthwiseConv2dNativeBackpropFilter, [0, 4, 4, 1]),
     ),
+    image_gradient("DepthwiseConv2dNativeBackpropInput", 4, window=3, filters=0),
+    image_gradient("DepthwiseConv2dNativeBackpropInput", 4, window=5, filters=1),
+    image_gradient("Conv3DBackpropInputV2", 5, window=3, filters=0),
     ("RaggedBincount", lambda x: ops.RaggedBincount(splits=[0, 3], weights=[x], **COUNTED)),
     (
         "SparseBincount",
@@ -172,6 +191,25 @@ TOO_LITTLE = [
 def test_an_op_fails_on_inputs_for_which_it_would_show_old_memory(op, local):
     with pytest.raises(Exception, match=f"{op} needs"):
         run(local)
+
+
+@pytest.mark.parametrize("rate", [np.nan, np.inf, 1e12])
+def test_a_poisson_draw_fails_where_it_would_never_end(rate):
+    assert 800 < run(lambda x: tf.random.poisson([], 1000 * x)) < 1200
+    with pytest.raises(Exception, match="needs a rate well within"):
+        run(lambda x: tf.random.poisson([], rate * x, tf.int32))
+
+
+@pytest.mark.parametrize(("convolve", "axes"), [(tf.nn.depthwise_conv2d, 4), (tf.nn.conv3d, 5)])
+def test_a_convolution_that_fits_has_its_usual_gradient_for_the_images(convolve, axes):
+    def local(x):
+        images = tf.fill([3] * axes, x)
+        with tf.GradientTape() as tape:
+            tape.watch(images)
+            features = convolve(images, tf.ones([2] * (axes - 2) + [3, 1]), [1] * axes, "VALID")
+        return tape.gradient(features, images)
+
+    np.testing.assert_array_equal(run(local), local(1.0))
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])

@@ -69,8 +69,7 @@ class _OverRecords:
     varying: Sequence[bool]
     widths: Sequence[int]
 
-    def __call__(self, parts: Sequence[Array], seeds: Any, rows: Any = None) -> list[Shares]:
-        rows = slice(None) if rows is None else rows
+    def __call__(self, parts: Sequence[Array], seeds: Any, rows: Array) -> list[Shares]:
         with jax.enable_x64(True):
             if self.takes_all:
                 results = [np.asarray(result)[rows] for result in self.program(*parts)]
@@ -78,7 +77,7 @@ class _OverRecords:
                 results = self._one_by_one(parts, rows)
         return as_shares(results, self.widths)
 
-    def _one_by_one(self, parts: Sequence[Array], rows: Any) -> list[Array]:
+    def _one_by_one(self, parts: Sequence[Array], rows: Array) -> list[Array]:
         columns = [column[rows] for column in itertools.compress(parts, self.varying)]
         pairs = zip(parts, self.varying, strict=True)
         shared = [None if varies else jax.device_put(part) for part, varies in pairs]

@@ -109,8 +109,7 @@ class OverRecords:
     count: int
     widths: Sequence[int]
 
-    def __call__(self, parts: Sequence[Any], seeds: Any, rows: Any = None) -> list[Shares]:
-        rows = np.arange(self.count) if rows is None else rows
+    def __call__(self, parts: Sequence[Any], seeds: Any, rows: Array) -> list[Shares]:
         inputs = [*parts, np.zeros(self.count, np.int64) if seeds is None else seeds]
         if not self.has_lanes:
             return as_shares(self._run(self._picked(inputs, rows)), self.widths)

@@ -1,6 +1,7 @@
 """Ops that ordinary programs need, kept from returning memory that their kernels never wrote.
 
 Such memory may hold data that the contract was not given. `ops.py` refuses the rarer ops.
+The same checks stop the inputs on which a kernel is known to end the process, or never to return.
 """
 
 from __future__ import annotations
@@ -140,6 +141,18 @@ def _weights_fit(_: Any, __: tf.Tensor, values: tf.Tensor, *rest: tf.Tensor) -> 
     return tf.equal(tf.size(rest[-1]), 0) | tf.equal(tf.size(rest[-1]), tf.size(values))
 
 
+def _have_gradients(_: Any, sizes: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
+    # A depthwise kernel would leave its result unset, and one in three dimensions divides by zero.
+    is_empty = tf.reduce_any(tf.equal(sizes, 0))
+    return [tf.size(tensors[0], tf.int64) > 0, is_empty | (tf.size(tensors[1], tf.int64) > 0)]
+
+
+def _rate_fits(attrs: Any, *inputs: tf.Tensor) -> tf.Tensor:
+    # The kernel draws again until its result fits the dtype, which that of a NaN never does.
+    return tf.cast(inputs[-1], tf.float64) <= float(tf.as_dtype(attrs["dtype"].type).max) / 2
+
+
+_SPREAD = "a filter and a gradient that are not empty"
 _POOLED = "a gradient of the pool's shape"
 _TABLE: list[tuple[str, Callable[..., Any], str]] = [
     ("TensorListConcatV2 TensorListGather TensorListStack", _elements_fit, "its declared shape"),
@@ -148,6 +161,8 @@ _TABLE: list[tuple[str, Callable[..., Any], str]] = [
     ("MaxPool3DGrad MaxPoolGrad", _are_max_pooled, _POOLED),
     ("Conv2DBackpropFilter", _not_empty(slice(1, None)), "images that are not empty"),
     ("DepthwiseConv2dNativeBackpropFilter", _not_empty(slice(None)), "at least one image"),
+    ("Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput", _have_gradients, _SPREAD),
+    ("StatelessRandomPoisson", _rate_fits, "a rate well within the range of its dtype"),
     ("IRFFT RFFT", _not_empty(slice(-1, None)), "a signal that is not empty"),
     ("IRFFT2D MatrixSolveLs RFFT2D", _not_empty(slice(-2, None)), "a matrix that is not empty"),
     ("RaggedBincount SparseBincount", _weights_fit, "a weight for each value, or none"),
