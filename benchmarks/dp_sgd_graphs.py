@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 
 import fedcontract as fc
+from fedcontract.data.batching import rows_of
 
 EXAMPLES = 15_000
 SGD = fc.learning.optimizers.build_sgdm(0.1)
@@ -66,7 +67,7 @@ def entrants_for(model, options):
     random = np.random.default_rng(0)
     x = random.random((EXAMPLES, 28, 28, 1), np.float32)
     y = random.integers(10, size=EXAMPLES, dtype=np.int32)
-    used = options.batch * options.steps
+    examples, used = rows_of((x, y)), options.batch * options.steps
     batches = fc.simulation.batches((x[:used], y[:used]), options.batch)
     ordinary = fc.learning.algorithms.build_weighted_fed_avg(model, SGD)
     private = fc.learning.algorithms.build_dp_sgd_fed_avg(
@@ -85,12 +86,12 @@ def entrants_for(model, options):
         with contextlib.ExitStack() as stack:
             for kind in fc.framework.Leaf.__subclasses__():
                 stack.enter_context(mock.patch.object(kind, "for_records", return_value=None))
-            private.next(state, [(x, y)])
+            private.next(state, [examples])
 
     return {
         "ordinary": lambda: ordinary.next(start, [batches]),
-        "DP-SGD": lambda: private.next(state, [(x, y)]),
-        "DP-SGD, loaded": lambda: loaded(state, [(x, y)]),
+        "DP-SGD": lambda: private.next(state, [examples]),
+        "DP-SGD, loaded": lambda: loaded(state, [examples]),
         "DP-SGD, record by record": record_by_record,
     }
 
