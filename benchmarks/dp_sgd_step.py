@@ -1,12 +1,12 @@
 """The time of a whole step of DP-SGD, beside Opacus': sampling, gradients, clip, noise and update.
 
-fedcontract runs rounds of `build_dp_sgd_fed_avg` with one client, and a round's own cost is shared
-among its steps. All entrants run in one process and take turns, because a machine's speed drifts.
+fedcontract trains one client with `simulation.train`, and a round's own cost is shared among its
+steps. Opacus takes as many steps after each round, because a machine's speed drifts.
 """
 
 import argparse
+import copy
 import os
-import statistics
 import time
 import warnings
 
@@ -33,6 +33,7 @@ from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 from torch import nn  # noqa: E402
 
 import fedcontract as fc  # noqa: E402
+from fedcontract.ir import discrete_gaussian  # noqa: E402
 
 EXAMPLES, CLIP, NOISE_MULTIPLIER, LEARNING_RATE = 15_000, 1.0, 1.0, 0.1
 SAMPLING_RATE = options.batch / EXAMPLES
@@ -73,47 +74,45 @@ def with_opacus(module, x, y, *, ghost=False):
     return take_steps
 
 
-def with_fedcontract(module, x, y, *, noise_multiplier=NOISE_MULTIPLIER):
+def compare(name):
+    random, module = np.random.default_rng(0), MODELS[name]()
+    x, y = random.random((EXAMPLES, 1, 28, 28), np.float32), random.integers(10, size=EXAMPLES)
     process = fc.learning.algorithms.build_dp_sgd_fed_avg(
         fc.learning.models.from_torch_model(
             module, loss=nn.CrossEntropyLoss(), input_spec=(x[:1], y[:1])
         ),
         fc.learning.optimizers.build_sgdm(LEARNING_RATE),
         clip=CLIP,
-        noise_multiplier=noise_multiplier,
+        noise_multiplier=NOISE_MULTIPLIER,
         sampling_rate=SAMPLING_RATE,
         steps_per_round=options.steps,
         expected_batch_size=options.batch,
     )
-    state, clients = process.initialize(), [(x, y)]
-
-    def take_steps():
-        nonlocal state
-        state = process.next(state, clients).state
-
-    return take_steps
-
-
-def compare(name):
-    random = np.random.default_rng(0)
-    data = random.random((EXAMPLES, 1, 28, 28), np.float32), random.integers(10, size=EXAMPLES)
-    entrants = {
-        "Opacus": with_opacus(MODELS[name](), *data),
-        "Opacus, ghost clipping": with_opacus(MODELS[name](), *data, ghost=True),
-        "fedcontract": with_fedcontract(MODELS[name](), *data),
-        "fedcontract, no noise": with_fedcontract(MODELS[name](), *data, noise_multiplier=0.0),
+    size = sum(weight.numel() for weight in module.parameters())
+    others = {
+        "Opacus": with_opacus(copy.deepcopy(module), x, y),
+        "Opacus with ghost clipping": with_opacus(copy.deepcopy(module), x, y, ghost=True),
+        "fedcontract's noise alone": lambda: [
+            discrete_gaussian.sample(os.urandom(32), size) for _ in range(options.steps)
+        ],
     }
-    seconds = {entrant: [] for entrant in entrants}
-    for turn in range(1 + options.turns):
-        for entrant in np.roll(list(entrants), turn):
-            start = time.perf_counter()
-            entrants[entrant]()
-            if turn:  # The first one holds tracing and compilation.
-                seconds[entrant].append((time.perf_counter() - start) / options.steps)
-    for entrant, times in seconds.items():
-        ratios = np.divide(times, seconds["Opacus"])
+    ends = [time.perf_counter()]
+
+    def after_round(*_):
+        ends.append(time.perf_counter())
+        for take_steps in others.values():
+            take_steps()
+            ends.append(time.perf_counter())
+
+    fc.simulation.train(
+        process, {"site": (x, y)}, rounds=1 + options.turns, callbacks=[after_round], progress=False
+    )
+    # The first turn holds tracing and compilation.
+    seconds = np.diff(ends).reshape(1 + options.turns, -1)[1:].T / options.steps
+    for entrant, times in zip(["fedcontract", *others], seconds, strict=True):
+        ratios = times / seconds[1]
         print(
-            f"{name}, {entrant}: {1000 * statistics.median(times):.1f} ms a step, "
+            f"{name}, {entrant}: {1000 * np.median(times):.1f} ms a step, "
             f"{np.median(ratios):.2f} times Opacus' ({ratios.min():.2f} to {ratios.max():.2f})"
         )
 
