@@ -17,7 +17,9 @@ parser.add_argument("--steps", type=int, default=10, help="steps of each turn (%
 parser.add_argument("--turns", type=int, default=7, help="timed turns of each (%(default)s)")
 parser.add_argument("--threads", type=int, default=1, help="for PyTorch and NumPy (%(default)s)")
 parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+parser.add_argument("--processor-time", action="store_true", help="for a machine that is busy")
 options = parser.parse_args()
+clock = time.process_time if options.processor_time else time.perf_counter
 
 # The libraries read these when they are imported.
 os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(options.threads))
@@ -96,13 +98,13 @@ def compare(name):
             discrete_gaussian.sample(os.urandom(32), size) for _ in range(options.steps)
         ],
     }
-    ends = [time.perf_counter()]
+    ends = [clock()]
 
     def after_round(*_):
-        ends.append(time.perf_counter())
+        ends.append(clock())
         for take_steps in others.values():
             take_steps()
-            ends.append(time.perf_counter())
+            ends.append(clock())
 
     fc.simulation.train(
         process, {"site": (x, y)}, rounds=1 + options.turns, callbacks=[after_round], progress=False

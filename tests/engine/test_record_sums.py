@@ -122,6 +122,12 @@ def test_the_noise_is_gaussian_on_whole_numbers():
     assert stats.chisquare(np.bincount(noise.astype(np.int64) % 64)).pvalue > 0.01
 
 
+def test_the_samplers_shortcut_chooses_the_blocks_of_its_table():
+    table = discrete_gaussian._table()
+    words = np.concatenate([table - 1, table, np.arange(2**16, dtype=np.uint64) * (2**48 + 2**31)])
+    assert (discrete_gaussian._blocks(words) == np.searchsorted(table, words, side="right")).all()
+
+
 def test_a_difference_below_the_grid_leaves_no_trace_in_the_bits(executor):
     total = summing(lambda x: x, np.float64, clip=1.0, noise_multiplier=1.0)
     one, same, other = (

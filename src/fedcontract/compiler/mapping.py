@@ -30,7 +30,7 @@ _Lifted = Callable[[list[Any], Array], Sequence[Shares]]
 
 # The most records in a group, and the most bytes that one tensor may take for all of them.
 _WITH_NOISE = 256, 2**23  # A failure takes several runs to find, so these groups are small too.
-_PLAIN = 4096, 2**23
+_PLAIN = 16384, 2**23
 _BYTES_WITH_LEAVES = 2**28  # The leaves themselves say how many records they take.
 
 
@@ -125,7 +125,7 @@ def _with_filler(function: _InGroups) -> _InGroups | None:
         )
         filler = records.Group(columns, seeds)
         with contextlib.suppress(ComputationError), np.errstate(all="ignore"):
-            function.run(filler, np.arange(size))
+            function.run(filler, np.arange(1))  # What cannot skip the other rows runs them too.
             return attrs.evolve(function, filler=filler)
     return None
 

@@ -42,7 +42,7 @@ def _accepted(key: bytes, attempt: int, tries: int) -> Array:
     words = secret_words(key, ("noise", attempt), 2 * tries + (tries + 1) // 2)
     choices, coins = words[:tries], words[tries : 2 * tries]
     bits = words[2 * tries :].view("<u4")[:tries]
-    start = np.searchsorted(_table(), choices, side="right") * float(_WIDTH)
+    start = _blocks(choices) * float(_WIDTH)
     offset, is_negative = bits % _WIDTH, bits >= 2**31
     magnitude = start + offset
     chance = np.exp(offset * (start + magnitude) * (-0.5 / DEVIATION**2))
@@ -50,6 +50,22 @@ def _accepted(key: bytes, attempt: int, tries: int) -> Array:
     keep &= ~(is_negative & (magnitude == 0))  # Zero has only one sign.
     accepted: Array = np.where(is_negative, -magnitude, magnitude)[keep]
     return accepted
+
+
+def _blocks(words: Array) -> Array:
+    """The block that each word chooses. Its first 16 bits nearly always decide, with no search."""
+    blocks: Array = _by_prefix()[(words >> 48).view(np.int64)]
+    undecided = np.flatnonzero(blocks < 0)
+    blocks[undecided] = np.searchsorted(_table(), words[undecided], side="right")
+    return blocks
+
+
+@functools.cache
+def _by_prefix() -> Array:
+    """The block of all words that begin with the same 16 bits, or -1 if they choose several."""
+    least = np.arange(2**16, dtype=np.uint64) << 48
+    first, last = np.searchsorted(_table(), [least, least + (2**48 - 1)], side="right")
+    return np.where(first == last, first, -1).astype(np.int8)
 
 
 @functools.cache

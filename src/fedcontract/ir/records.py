@@ -185,7 +185,7 @@ def _add_and_withhold(
         weights = _weights(results, mechanism.clip)
         for total, count, result in zip(totals, counts, results, strict=True):
             total += shares.total(result, weights)
-            if min_records > 1:
+            if min_records > 1 and (count < min_records).any():
                 count += shares.contributors(result)
     for total, count in zip(totals, counts, strict=True):
         total[(count > 0) & (count < min_records)] = np.nan
@@ -196,17 +196,22 @@ def _add_what_is_sound(
 ) -> None:
     """Leave out each record that fails or is not finite, since an error or a NaN would show it."""
     errors: list[str] = []
-    left_out = 0
-    for group in groups:
-        left_out += len(group)
-        for results in _surviving(group, function, errors):
-            weights = _weights(results, mechanism.clip)
-            if not (is_finite := np.isfinite(weights)).all():
-                results, weights = [x[is_finite] for x in results], weights[is_finite]
-            for total, result in zip(totals, results, strict=True):
-                total += shares.total(result, weights)
-            left_out -= len(weights)
-    if left_out:
+    sizes: list[int] = []
+
+    def surviving() -> Iterator[Sequence[Shares]]:
+        for group in groups:
+            sizes.append(len(group))
+            yield from _surviving(group, function, errors)
+
+    added = 0
+    for results in shares.joined(surviving()):
+        weights = _weights(results, mechanism.clip)
+        if not (is_finite := np.isfinite(weights)).all():
+            results, weights = [x[is_finite] for x in results], weights[is_finite]
+        for total, result in zip(totals, results, strict=True):
+            total += shares.total(result, weights)
+        added += len(weights)
+    if left_out := sum(sizes) - added:
         cause = errors[0] if errors else "Their results were not finite."
         _log.warning("%d of the records added nothing to a noisy sum. %s", left_out, cause)
 

@@ -6,7 +6,7 @@ All of it is worked out in float64, so that rounding cannot carry one record pas
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -15,6 +15,7 @@ import numpy as np
 from fedcontract.types.parts import Array
 
 _CACHED = 1 << 16  # Numbers that are converted to float64 at a time.
+_JOINED = 1 << 18  # Numbers that are enough for one group.
 # More than the squares of a factor can lose by underflow, which the other factor may magnify.
 _UNDERFLOW = 1e-300
 
@@ -76,6 +77,30 @@ def contributors(shares: Shares) -> Array:
             return total(Outer(shares.left != 0, shares.right != 0), np.ones(len(shares.left)))
         shares = dense(shares)
     return np.count_nonzero(_as_rows(shares), axis=0)
+
+
+def joined(groups: Iterable[Sequence[Shares]]) -> Iterator[Sequence[Shares]]:
+    """The same shares in fewer groups, since each total costs a pass over the whole tensor."""
+    held, size = list[Sequence[Shares]](), 0
+    for group in groups:
+        held.append(group)
+        size += sum(x.left.size + x.right.size if isinstance(x, Outer) else x.size for x in group)
+        if size >= _JOINED:
+            yield list(map(_concatenated, zip(*held, strict=True)))
+            held, size = [], 0
+    if held:
+        yield list(map(_concatenated, zip(*held, strict=True)))
+
+
+def _concatenated(pieces: Sequence[Any]) -> Shares:
+    """The pieces come from one function, so either all are `Outer` or none is."""
+    if len(pieces) == 1:
+        only: Shares = pieces[0]
+        return only
+    if isinstance(pieces[0], Outer):
+        lefts, rights = [x.left for x in pieces], [x.right for x in pieces]
+        return Outer(np.concatenate(lefts), np.concatenate(rights))
+    return np.concatenate(pieces)
 
 
 def _in_float64(shares: Array) -> Iterator[tuple[slice, Array]]:

@@ -62,15 +62,20 @@ class _Window:
         return self.stride, self.padding, self.dilation, False, [0] * len(self.stride), self.groups
 
     def patches(self, images: Tensor, sizes: Sequence[int]) -> Tensor:
-        """What each filter reads, with the axes image, channel, *position, *offset."""
+        """For each image and group, a matrix with what the filters read at each position."""
         if any(self.padding):
             sides = [width for width in reversed(self.padding) for _ in range(2)]
             images = torch.constant_pad_nd(images, sides)
-        for axis, (size, step, gap) in enumerate(
-            zip(sizes, self.stride, self.dilation, strict=True), 2
-        ):
-            images = images.unfold(axis, gap * (size - 1) + 1, step)[..., ::gap]
-        return images
+        # To look the numbers up is several times as fast as to copy a view of the windows.
+        pixels, rank = images.movedim(1, -1), len(sizes)
+        places = torch.arange(pixels[0].numel(), device=images.device)
+        places = places.view(*pixels.shape[1:-1], self.groups, -1)
+        for axis, size in enumerate(sizes):
+            gap = self.dilation[axis]
+            places = places.unfold(axis, gap * (size - 1) + 1, self.stride[axis])[..., ::gap]
+        places = places.movedim(rank, 0).flatten(rank + 1).flatten(1, rank)
+        found = pixels.flatten(1).index_select(1, places.flatten())
+        return found.view(-1, *places.shape[1:])
 
 
 class _Convolution(torch.autograd.Function):
@@ -100,10 +105,8 @@ class _Convolution(torch.autograd.Function):
 
 def _filter_slopes(images: Tensor, slope: Tensor, shape: Sequence[int], window: _Window) -> Tensor:
     """One product of matrices for each image and group, so no lane's numbers meet another's."""
-    lanes, outputs, channels, *sizes = shape
-    products, positions = len(images) * window.groups, slope[0, 0].numel()
-    # With the channels last, the copy that makes the patches moves long runs of numbers.
-    patches = torch.unflatten(window.patches(images, sizes), 1, (window.groups, -1)).movedim(2, -1)
-    each = slope.reshape(products, -1, positions) @ patches.reshape(products, positions, -1)
-    each = each.view(lanes, -1, outputs, *sizes, channels).movedim(-1, 3)
-    return each[:, 0] if len(images) == lanes else each.sum(1)
+    patches = window.patches(images, shape[3:])
+    each = slope.reshape(len(patches), -1, patches.shape[1]) @ patches
+    if len(images) == shape[0]:
+        return each.view(shape)
+    return each.view(shape[0], -1, *shape[1:]).sum(1)
