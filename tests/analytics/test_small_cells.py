@@ -93,9 +93,9 @@ def test_two_terms_that_share_one_row_are_refused(pooled):
 
 def test_a_level_that_no_site_may_name_is_not_dropped_in_silence(pooled):
     frame = with_rare(pooled, east=2, west=2)
-    with pytest.raises(ValueError, match=r"Study\(data, levels=...\).* at the sites east, west"):
+    with pytest.raises(ValueError, match=r"list it in levels=.* at the sites east, west"):
         glm(study_of(frame), "age ~ kind")
-    found = glm(study_of(frame, levels={"kind": ["odd", "usual"]}), "age ~ kind")
+    found = glm(study_of(frame), "age ~ kind", levels={"kind": ["odd", "usual"]})
     pd.testing.assert_series_equal(found.params, smf.glm("age ~ kind", frame).fit().params)
 
 

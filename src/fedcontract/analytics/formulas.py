@@ -240,6 +240,6 @@ def _fault_of(code: str, value: Any) -> tuple[str, Any]:
         return f"{code} is infinite", ~arrays.isfinite(value)
     return (
         f"{code} has a level other than {list(value.levels)!r:.300}. A level that is rare at every "
-        "site is not named to you, so list it in Study(data, levels=...). The level occurs",
+        "site is not named to you, so list it in levels=. The level occurs",
         value.position == RARE,
     )

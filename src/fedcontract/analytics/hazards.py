@@ -6,7 +6,7 @@ time leaves it. That takes all of a site's rows at once, so these sums are not r
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -84,7 +84,14 @@ class CoxResults(Estimates):
 
 
 def cox(
-    data: Any, formula: str, *, duration: str, event: str, maxiter: int = 100, secure: bool = False
+    data: Any,
+    formula: str,
+    *,
+    duration: str,
+    event: str,
+    maxiter: int = 100,
+    levels: Mapping[str, Sequence[Any]] | None = None,
+    secure: bool = False,
 ) -> CoxResults:
     """Fit a Cox model that is stratified by site, with Efron's method for ties.
 
@@ -96,7 +103,7 @@ def cox(
     if outcome is not None and outcome.code != follow_up.duration.code:
         raise ValueError(f'Only the duration may come before ~. Write "age + sex": {formula:.200}')
     newton.check_maxiter(maxiter)
-    study = Study.of(data, secure=secure)
+    study = Study.of(data, secure=secure, levels=levels)
     # The baseline hazard takes the intercept's place, so factors are coded as if there were one.
     design = Design.of(study, [(), *filter(None, terms)], [follow_up.duration, follow_up.event])
     model = ModelRows.surveyed(study, design, follow_up.numbers, follow_up.marks)

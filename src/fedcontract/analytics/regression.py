@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -166,6 +166,7 @@ def glm(
     exposure: str | None = None,
     cov_type: str = "nonrobust",
     maxiter: int = 100,
+    levels: Mapping[str, Sequence[Any]] | None = None,
     secure: bool = False,
 ) -> GLMResults:
     """Fit a Gaussian, binomial or Poisson model, as statsmodels would on the pooled rows.
@@ -188,7 +189,7 @@ def glm(
     if exposure is not None and response.family is not POISSON:
         raise ValueError("An exposure needs the Poisson family. Other families take an offset.")
 
-    study = Study.of(data, secure=secure)
+    study = Study.of(data, secure=secure, levels=levels)
     design = Design.of(study, terms, [outcome, *response.added])
     name = response.name_in(design.values(design.reader.sample))
     rows = ModelRows.surveyed(study, design, response.numbers, response.marks)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -123,6 +123,7 @@ def kaplan_meier(
     event: str,
     times: Sequence[float],
     by: str | Sequence[str] | None = None,
+    levels: Mapping[str, Sequence[Any]] | None = None,
     secure: bool = False,
 ) -> SurvivalCurves:
     """Kaplan and Meier's estimate for the pooled rows, with each duration rounded up to the grid.
@@ -132,7 +133,7 @@ def kaplan_meier(
     """
     grid, follow_up = _grid(times), FollowUp.of(duration, event)
     names = [] if by is None else [by] if isinstance(by, str) else list(by)
-    study = Study.of(data, secure=secure)
+    study = Study.of(data, secure=secure, levels=levels)
     groups = Groups(study.factors(names))
     # A group has a pair of cells for each time, and one for those who outlast the grid.
     shape = (len(groups), len(grid) + 1, 2)
