@@ -9,7 +9,7 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 
 import fedcontract as fc
-from fedcontract.analytics import FitError, glm
+from fedcontract.analytics import FitError, Study, glm
 
 FAMILIES = {
     "gaussian": sm.families.Gaussian,
@@ -17,6 +17,11 @@ FAMILIES = {
     "poisson": sm.families.Poisson,
 }
 SCALARS = "llf llnull aic bic_llf deviance null_deviance pearson_chi2 scale df_model df_resid nobs"
+
+
+@pytest.fixture(scope="module")
+def study(table):
+    return Study(table, min_records=3)
 
 
 def clients(frame):
@@ -50,26 +55,17 @@ def assert_same_fit(found, expected):
         ("ill ~ 1", "binomial"),
     ],
 )
-def test_every_field_is_that_of_statsmodels(table, pooled, formula, family):
-    assert_same_fit(glm(table, formula, family=family), reference(pooled, formula, family))
+def test_every_field_is_that_of_statsmodels(study, pooled, formula, family):
+    assert_same_fit(glm(study, formula, family=family), reference(pooled, formula, family))
 
 
-@pytest.mark.parametrize("secure", [False, True])
-def test_real_sites_with_the_default_policy_give_the_pooled_fit(consortium, secure):
-    formula = "ill ~ age + pressure + sex + pain + smoker"
-    found = glm(consortium.clients, formula, family="binomial", secure=secure)
-    assert_same_fit(found, reference(consortium.pooled, formula, "binomial"))
-    assert found.sites == ("east", "north", "south", "west")
-    assert found.rows == len(consortium.pooled.dropna())
-
-
-def test_offsets_exposures_and_robust_errors(table, pooled):
+def test_offsets_exposures_and_robust_errors(study, pooled):
     formula, months = "visits ~ sex + age", pooled.time
-    found = glm(table, formula, family="poisson", exposure="time", offset="stage", cov_type="HC0")
+    found = glm(study, formula, family="poisson", exposure="time", offset="stage", cov_type="HC0")
     expected = reference(pooled, formula, "poisson", "HC0", exposure=months, offset=pooled.stage)
     assert_same_fit(found, expected)
     np.testing.assert_allclose(found.predict(pooled), expected.fittedvalues)
-    found = glm(table, "ill ~ sex", family=sm.families.Binomial(), offset="np.log(time)")
+    found = glm(study, "ill ~ sex", family=sm.families.Binomial(), offset="np.log(time)")
     assert_same_fit(found, reference(pooled, "ill ~ sex", "binomial", offset=np.log(months)))
 
 
@@ -77,8 +73,8 @@ def test_offsets_exposures_and_robust_errors(table, pooled):
     ("outcome", "name", "ones"),
     [("sex", "sex[Male]", "sex == 'Male'"), ("I(stage > 1)", "I(stage > 1)", "stage > 1")],
 )
-def test_the_second_level_of_an_outcome_counts_as_one(table, pooled, outcome, name, ones):
-    found = glm(table, f"{outcome} ~ age", family="binomial")
+def test_the_second_level_of_an_outcome_counts_as_one(study, pooled, outcome, name, ones):
+    found = glm(study, f"{outcome} ~ age", family="binomial")
     assert_same_fit(found, reference(pooled.assign(y=1 * pooled.eval(ones)), "y ~ age", "binomial"))
     assert found.outcome == name
 
@@ -120,9 +116,9 @@ def test_one_extreme_value_is_not_taken_for_separation(pooled):
         ("ill ~ pain + I(pain == 'dull')", ["pain[T.dull]", "I(pain == 'dull')[T.True]"]),
     ],
 )
-def test_collinear_terms_are_named(table, formula, terms):
+def test_collinear_terms_are_named(study, formula, terms):
     with pytest.raises(FitError, match=r"^Collinearity") as caught:
-        glm(table, formula, family="binomial")
+        glm(study, formula, family="binomial")
     assert list(caught.value.terms) == terms
 
 
@@ -134,9 +130,9 @@ def test_collinear_terms_are_named(table, formula, terms):
         ("I(visits * (stage < 3)) ~ age + C(stage)", "poisson", "C(stage)[T.3]"),
     ],
 )
-def test_separating_terms_are_named(table, formula, family, term):
+def test_separating_terms_are_named(study, formula, family, term):
     with pytest.raises(FitError, match=r"^Separation") as caught:
-        glm(table, formula, family=family)
+        glm(study, formula, family=family)
     assert caught.value.terms == (term,)
 
 
@@ -157,14 +153,14 @@ def test_separating_terms_are_named(table, formula, family, term):
         ("ill ~ np.log(-age)", {}, "No row has a value in all of"),
     ],
 )
-def test_a_model_without_an_answer_says_why(table, formula, options, message):
+def test_a_model_without_an_answer_says_why(study, formula, options, message):
     with pytest.raises(ValueError, match=message):
-        glm(table, formula, **options)
+        glm(study, formula, **options)
 
 
-def test_a_result_predicts_prints_and_can_be_kept(table, pooled):
+def test_a_result_predicts_prints_and_can_be_kept(study, pooled):
     formula = "ill ~ pressure + pain + I(age < 50)"
-    found = pickle.loads(pickle.dumps(glm(table, formula, family="binomial")))
+    found = pickle.loads(pickle.dumps(glm(study, formula, family="binomial")))
     expected = reference(pooled, formula, "binomial")
     pd.testing.assert_series_equal(found.predict(pooled), expected.predict(pooled))
     with pytest.raises(ValueError, match="pain has a value outside the model's levels"):

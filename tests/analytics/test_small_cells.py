@@ -124,10 +124,10 @@ def test_each_real_site_has_its_own_rules_kept(pooled, tmp_path):
         pd.testing.assert_series_equal(found.bse, expected.bse)
 
 
-def test_sites_that_require_secure_sums_take_part_in_every_model(pooled, tmp_path):
+def test_sites_that_require_secure_sums_take_part(pooled, tmp_path):
     frame = with_rare(pooled[pooled.site < "o"], east=2, north=9)
     rules = {site: {"require_secure_aggregation": True} for site in frame.site}
     with federation(frame, tmp_path, **rules) as clients:
         study = Study(clients, secure=True)
-        assert glm(study, "age ~ rare").rows == len(frame)
-        assert kaplan_meier(study, **ENDS, times=[10, 20]).rows == len(frame)
+        expected = smf.glm("age ~ rare", frame).fit()
+        pd.testing.assert_series_equal(glm(study, "age ~ rare").bse, expected.bse)

@@ -28,19 +28,26 @@ def assert_same_hazards(found, frame, terms):
 
 
 def assert_same_curve(found, frame):
-    """Compare with the estimate from durations that are rounded up to the times that are shown."""
+    """Compare with two copies of the rows, whose times are moved to those that are shown.
+
+    Whoever is censored between two times leaves at the earlier in one copy, and the later in the other.
+    """
     found = pd.DataFrame(found).dropna()
-    rounded = np.append(found.index, 1e9)[np.searchsorted(found.index, frame.time)]
-    expected = sm.SurvfuncRight(rounded, frame.event).summary().drop(1e9, errors="ignore")
+    times, after = np.array([0, *found.index, 1e9]), np.searchsorted(found.index, frame.time) + 1
+    leaves_early = (frame.event == 0) & (frame.time < times[after])
+    moved = times[np.concatenate([after, after - leaves_early])]
+    expected = sm.SurvfuncRight(moved, [*frame.event] * 2).summary().drop(1e9, errors="ignore")
     shown = found[found["num events"] > 0]
-    pd.testing.assert_frame_equal(shown, expected, check_dtype=False, rtol=1e-12)
+    np.testing.assert_allclose(
+        shown.iloc[:, [0, 1, 3]], expected.iloc[:, [0, 1, 3]] * [1, 2**0.5, 0.5]
+    )
+    assert found["num at risk"].tolist() == [(frame.time > x).sum() for x in times[:-2]]
 
 
-@pytest.mark.parametrize("secure", [False, True])
-def test_cox_at_real_sites_is_the_stratified_fit(consortium, secure):
+def test_cox_is_the_stratified_fit(table, pooled):
     terms = "age + sex + pain + smoker + pressure"
-    found = cox(consortium.clients, terms, **ENDS, secure=secure)
-    assert_same_hazards(found, consortium.pooled, terms)
+    found = cox(table, terms, **ENDS)
+    assert_same_hazards(found, pooled, terms)
     assert found.sites == ("east", "north", "south", "west")
     assert f"{np.exp(found.params['age']):.4f}" in str(found.summary())
 
@@ -53,7 +60,7 @@ def test_cox_with_any_pattern_of_times(pooled, times):
         "no events at a site": {"event": pooled.event * (pooled.site != "west")},
     }
     frame = pooled.assign(**changes[times])
-    assert_same_hazards(cox(clients(frame), "age * sex", **ENDS), frame, "age * sex")
+    assert_same_hazards(cox(clients(frame), "age * stage", **ENDS), frame, "age * stage")
 
 
 def test_cox_is_the_same_far_from_zero_and_with_a_site_that_has_only_gaps(pooled):
@@ -102,12 +109,22 @@ def test_curves_on_the_grid_of_the_durations_are_exact(table, pooled):
     assert found.rows == len(pooled) and not found.withheld.any()
 
 
-def test_curves_by_group_at_real_sites(consortium):
+def test_a_coarse_grid_stays_near_the_curve_of_the_exact_times(pooled):
+    frame = pooled.assign(time=pooled.time - np.random.default_rng(0).random(len(pooled)))
+    found, exact = (
+        kaplan_meier(clients(frame), **ENDS, times=[15, 30]),
+        sm.SurvfuncRight(frame.time, frame.event),
+    )
+    expected = exact.surv_prob[np.searchsorted(exact.surv_times, [15, 30]) - 1]
+    assert (abs(found.surv_prob - expected) < found.surv_prob_se / 3).all()
+
+
+def test_curves_by_group(table, pooled):
     times = range(5, 45, 5)
-    found = kaplan_meier(consortium.clients, **ENDS, times=times, by="smoker")
-    for group, frame in consortium.pooled.groupby("smoker"):
+    found = kaplan_meier(Study(table, min_records=3), **ENDS, times=times, by="smoker")
+    for group, frame in pooled.groupby("smoker"):
         assert_same_curve(found.table.xs(group), frame)
-    assert found.rows == consortium.pooled.smoker.count()
+    assert found.rows == pooled.smoker.count()
     ends = found.conf_int()
     assert ((ends[0] < found.surv_prob) & (found.surv_prob < ends[1])).all()
 

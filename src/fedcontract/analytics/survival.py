@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_CELLS = 100_000
+_ENDINGS = 3
+_CENSORED_BEFORE, _CENSORED_THEN, _EVENT = np.arange(_ENDINGS, dtype=np.int32)
 _COLUMNS = ["Surv prob", "Surv prob SE", "num at risk", "num events"]
 
 
@@ -126,7 +128,10 @@ def kaplan_meier(
     levels: Mapping[str, Sequence[Any]] | None = None,
     secure: bool = False,
 ) -> SurvivalCurves:
-    """Kaplan and Meier's estimate for the pooled rows, with each duration rounded up to the grid.
+    """Kaplan and Meier's estimate for the pooled rows, at some times.
+
+    It is exact if the grid has every duration. Otherwise, as in a life table, someone who is
+    censored between two times counts as half a person at risk between them.
 
     A time is withheld if too few rows are at risk then, or had the event since the time before.
     Those events count at the next time that is shown.
@@ -135,8 +140,8 @@ def kaplan_meier(
     names = [] if by is None else [by] if isinstance(by, str) else list(by)
     study = Study.of(data, secure=secure, levels=levels)
     groups = Groups(study.factors(names))
-    # A group has a pair of cells for each time, and one for those who outlast the grid.
-    shape = (len(groups), len(grid) + 1, 2)
+    # A group has cells for each time, and for those who outlast the grid.
+    shape = (len(groups), len(grid) + 1, _ENDINGS)
     if len(groups) * len(grid) > _MOST_CELLS:
         size = f"{len(groups):,} groups at {len(grid):,} times"
         raise ValueError(f"{size} are too many: the limit is {_MOST_CELLS:,} in all.")
@@ -149,8 +154,10 @@ def kaplan_meier(
         values, group = design.values(design.reader.at_site(rows)), groups.read(rows)
         numbers = follow_up.numbers(values)
         interval = len(grid) - position_among(-grid[::-1], -numbers["duration"])
-        has_event = arrays.cast((numbers["event"] == 1) & (interval < len(grid)), np.int32)
-        cell = (group * shape[1] + interval) * 2 + has_event
+        is_at_time = numbers["duration"] == arrays.take(np.append(grid, np.inf), interval)
+        ending = arrays.where(is_at_time, _CENSORED_THEN, _CENSORED_BEFORE)
+        ending = arrays.where((numbers["event"] == 1) & (interval < len(grid)), _EVENT, ending)
+        cell = (group * shape[1] + interval) * _ENDINGS + ending
         return arrays.where(design.is_complete(values) & (group >= 0), cell, -1)
 
     variables = {**design.reader.variables, **{x.name: x for x in groups.factors}}
@@ -217,16 +224,18 @@ def _counted(
 
 
 def _curve(counts: Array, least: float) -> Array:
-    """One group's rows of the table, from its counts of censorings and of events."""
+    """One group's rows of the table, from its count of each ending at each time."""
     rows = np.full((len(counts) - 1, len(_COLUMNS)), np.nan)
-    at_risk, censored, events, survival, greenwood = counts.sum(), 0.0, 0.0, 1.0, 0.0
-    for row, (more_censored, more_events) in zip(rows, counts, strict=False):
-        censored, events = censored + more_censored, events + more_events
+    at_risk, ended, survival, greenwood = counts.sum(), np.zeros(_ENDINGS), 1.0, 0.0
+    for row, own in zip(rows, counts, strict=False):
+        ended += own
+        events = ended[_EVENT]
         if 0 < events < least or 0 < at_risk < least:
             continue
         if events:
-            survival *= 1 - events / at_risk
-            greenwood += events / (at_risk * (at_risk - events)) if survival else 0
+            exposed = at_risk - (ended.sum() - events - own[_CENSORED_THEN]) / 2
+            survival *= 1 - events / exposed
+            greenwood += events / (exposed * (exposed - events)) if survival else 0
         row[:] = survival, survival * np.sqrt(greenwood), at_risk, events
-        at_risk, censored, events = at_risk - censored - events, 0.0, 0.0
+        at_risk, ended = at_risk - ended.sum(), np.zeros(_ENDINGS)
     return rows
