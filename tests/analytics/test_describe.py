@@ -30,6 +30,7 @@ def test_it_equals_pandas_with_gaps_and_far_from_zero(table, pooled):
     assert found.at["mean", "stamp"] == pytest.approx(expected.at["mean", "stamp"], abs=1e-6)
     assert (found.error.loc[QUARTILES] < 0.015 * found.loc["std"]).all(axis=None)
     assert found.loc[QUARTILES, "age"].tolist() == expected.loc[QUARTILES, "age"].tolist()
+    assert not found.error["age"].any()
     assert (found.sites, found.rows) == (("east", "north", "south", "west"), 720)
     assert "Covers 720 rows at 4 sites: east, north, south, west." in repr(found)
 
@@ -56,7 +57,7 @@ RANDOM = np.random.default_rng(1)
 SHAPES = {
     "long tail": np.exp(4 * RANDOM.normal(size=400)),
     "one outlier": np.r_[RANDOM.normal(size=399), 1e9],
-    "mostly zero": np.where(RANDOM.random(400) < 0.8, 0, RANDOM.exponential(size=400)),
+    "mostly zero": np.where(RANDOM.random(400) < 0.8, 0, RANDOM.poisson(9, size=400)),
     "tiny": 1e-20 * RANDOM.normal(size=400),
     "constant": np.full(400, 0.1),
 }

@@ -100,7 +100,7 @@ def _exactly(
     """The figures, and the number of rows in each group."""
     variables = study.variables(names, flags=False).values()
     texts = [x for x in variables if isinstance(x, Factor) and x.is_text]
-    numbers = [Numeric(x.name) for x in variables if x not in texts]
+    numbers = list(study.numbers(x.name for x in variables if x not in texts).values())
     parts = [_of_texts(study, texts, groups)] if texts else []
     parts += [_of_numbers(study, numbers, groups, shares)] if numbers else []
     return {key: x for figures, _ in parts for key, x in figures.items()}, parts[0][1]

@@ -40,7 +40,7 @@ def kinds_of(ask: Ask, names: Sequence[str]) -> dict[str, Kind]:
 
 def _pooled_kind(name: str, counts: Any) -> Kind:
     found = {kind for kind in Kind if counts[kind]}
-    words, numbers = counts[list(TEXT)].sum(), counts[[Kind.INTEGER, Kind.FLOAT]].sum()
+    words, numbers = counts[list(TEXT)].sum(), counts[Kind.INTEGER : Kind.FRACTION + 1].sum()
     if Kind.INFINITE in found:
         problem = f"Column {name!r} holds an infinite number."
         raise ValueError(explain(problem, "Correct it, or read it as a gap with na_values."))
@@ -55,7 +55,9 @@ def _pooled_kind(name: str, counts: Any) -> Kind:
         return max(found)
     if found - {Kind.GAP} == {Kind.FLAG}:
         return Kind.FLAG
-    return Kind.INTEGER if found <= {Kind.INTEGER, Kind.FLAG} else Kind.FLOAT
+    if found <= {Kind.INTEGER, Kind.FLAG}:
+        return Kind.INTEGER
+    return Kind.FRACTION if Kind.FRACTION in found else Kind.WHOLE_FLOAT
 
 
 def factors_of(ask: Ask, kinds: Mapping[str, Kind]) -> list[Factor]:

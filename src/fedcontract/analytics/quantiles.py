@@ -51,7 +51,7 @@ def quantiles_of(
 
     while True:
         sums = study.query(count_rows_below, [*columns, *groups.factors])()
-        curves = _curves(ranges, sums.disclosed)
+        curves = _curves(ranges, sums.disclosed, np.repeat([x.is_whole for x in columns], len(groups)))
         crowded = [(at, *part) for at, curve in enumerate(curves) for part in curve.crowded(levels)]
         if not crowded:
             break
@@ -87,6 +87,7 @@ class _Curve:
     at_least: Array
     guess: Array
     at_most: Array
+    is_whole: bool
 
     def quantile(self, level: float) -> tuple[float, float]:
         """A quantile as pandas defines it and a bound on its error, or NaN if there is no bound."""
@@ -111,7 +112,7 @@ class _Curve:
         for end in ends[4:]:
             low, high = self.points[end - 1 : end + 1]
             depth = round(-math.log2(self.shares[end] - self.shares[end - 1]))
-            finest = max(resolution, 2**_FURTHER_DEPTH * math.ulp(high))
+            finest = max(resolution, self.is_whole, 2**_FURTHER_DEPTH * math.ulp(high))
             is_wide = finest < high - low < math.inf and depth + _FURTHER_DEPTH <= _DEEPEST
             if is_wide and self.guess[end] - self.guess[end - 1] >= _CROWDED:
                 found.add((depth, int(self.shares[end - 1] * 2**depth)))
@@ -128,20 +129,23 @@ class _Curve:
     def _ranked(self, rank: int) -> tuple[float, float, float]:
         """A lower bound on the value that has this rank, a guess at it, and an upper bound."""
         end = self._end_of(rank)
-        return (
-            self.points[np.searchsorted(self.at_most, rank + 0.5) - 1],
-            _roundest(*self.points[end - 1 : end + 1].tolist()),
-            self.points[np.searchsorted(self.at_least, rank + 0.5)],
-        )
+        low = self.points[np.searchsorted(self.at_most, rank + 0.5) - 1]
+        high = self.points[np.searchsorted(self.at_least, rank + 0.5)]
+        guess = _roundest(*self.points[end - 1 : end + 1].tolist())
+        if self.is_whole and abs(guess) < 2**52:
+            low, high = np.ceil(low), np.ceil(high) - 1
+            guess = np.clip(np.rint(guess), low, high)
+        return low, guess, high
 
 
-def _curves(ranges: Ranges, sums: Mapping[str, Array]) -> list[_Curve]:
+def _curves(ranges: Ranges, sums: Mapping[str, Array], are_whole: Array) -> list[_Curve]:
     owners, shares = ranges.points()
     points = ranges.start[owners] + ranges.width[owners] * shares
     points = np.select([shares == 0, shares == 1], [-np.inf, np.inf], points)
     fields = shares, points, sums["at_least"], sums["guess"], sums["at_most"]
     ends = np.flatnonzero(shares == 0)[1:]
-    return [_Curve(*own) for own in zip(*(np.split(x, ends) for x in fields), strict=True)]
+    pieces = (np.split(x, ends) for x in fields)
+    return [_Curve(*own) for own in zip(*pieces, are_whole.tolist(), strict=True)]
 
 
 def _roundest(low: float, high: float) -> float:

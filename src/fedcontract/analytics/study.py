@@ -110,7 +110,7 @@ class Study:
         for name, kind in kinds.items():
             if kind in discovery.TEXT:
                 raise ValueError(explain(f"Column {name!r} is text, where numbers are needed."))
-        return {name: Numeric(name) for name in kinds}
+        return {name: Numeric(name, kind is not Kind.FRACTION) for name, kind in kinds.items()}
 
     def _kinds_of(self, names: Sequence[str]) -> dict[str, Kind]:
         if unknown := [name for name in names if name not in self._kinds]:

@@ -23,9 +23,10 @@ _MOST_CELLS = 1_000_000
 
 @attrs.frozen
 class Numeric:
-    """A column of numbers."""
+    """A column of numbers. If it `is_whole`, it is known to hold no fractions."""
 
     name: str
+    is_whole: bool = attrs.field(default=False, eq=False)
 
     @property
     def declared(self) -> Any:

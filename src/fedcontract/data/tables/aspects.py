@@ -35,11 +35,12 @@ class Kind(enum.IntEnum):
 
     GAP = 0
     INTEGER = 1
-    FLOAT = 2
-    INFINITE = 3
-    FLAG = 4
-    TEXT = 5
-    VERBATIM = 6
+    WHOLE_FLOAT = 2
+    FRACTION = 3
+    INFINITE = 4
+    FLAG = 5
+    TEXT = 6
+    VERBATIM = 7
 
 
 def are_aspects(declared: Type) -> bool:
@@ -115,9 +116,10 @@ def _kinds(column: Column) -> Array:
         gaps = np.array([text in NO_ANSWER for text in distinct], bool)[codes]
         kinds = np.where(gaps, Kind.GAP, Kind.VERBATIM if column.is_verbatim else Kind.TEXT)
     else:
-        usual = Kind.FLAG if column.is_flag else Kind.FLOAT
+        usual = Kind.FLAG if column.is_flag else Kind.WHOLE_FLOAT
         usual = Kind.INTEGER if values.dtype.kind in "iu" else usual
-        kinds = np.select([np.isnan(values), np.isinf(values)], [Kind.GAP, Kind.INFINITE], usual)
+        tests = np.isnan(values), np.isinf(values), values != np.floor(values)
+        kinds = np.select(tests, [Kind.GAP, Kind.INFINITE, Kind.FRACTION], usual)
     return kinds.astype(np.int32)
 
 
