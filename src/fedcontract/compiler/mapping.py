@@ -100,7 +100,8 @@ def in_groups(
     limits = _WITH_NOISE if op.mechanism.is_noisy else _PLAIN
     if leaves := [step.op for step in steps if isinstance(step.op, Leaf)]:
         limits = min(leaf.records_at_once for leaf in leaves), _BYTES_WITH_LEAVES
-    size, lifted = _group_size(varying, *limits), {}
+    held = varying if op.mechanism.is_noisy else varying - _kept_as_factors(body)
+    size, lifted = _group_size(held, *limits), {}
     if size == 1:
         return None
     for step in steps:
@@ -128,6 +129,17 @@ def _with_filler(function: _InGroups) -> _InGroups | None:
             function.run(filler, np.arange(1))  # What cannot skip the other rows runs them too.
             return attrs.evolve(function, filler=filler)
     return None
+
+
+def _kept_as_factors(body: Block) -> set[Slot]:
+    """The results that are a column times a row, and so are never formed for each record."""
+    read = {slot for step in body.steps for slot in step.reads}
+    return {
+        step.outputs[0]
+        for step in body.steps
+        if isinstance(step.op, Arithmetic) and step.outputs[0] not in read
+        if lifting.is_outer(step.op, [tensor_types(x.type)[0] for x in step.inputs])
+    }
 
 
 def _group_size(slots: set[Slot], most: int, budget: int) -> int:

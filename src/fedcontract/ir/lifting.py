@@ -14,12 +14,21 @@ import numpy as np
 from fedcontract.ir import seeds
 from fedcontract.ir.arithmetic import ELEMENTWISE, Arithmetic
 from fedcontract.ir.shares import Outer, Shares
+from fedcontract.types.algebra import TensorType
 from fedcontract.types.parts import Array
 
 
 def can_lift(op: Arithmetic) -> bool:
     """Whether `lifted` takes this operation. `arange` gives each record a size of its own."""
     return op.name in _RULES
+
+
+def is_outer(op: Arithmetic, operands: Sequence[TensorType]) -> bool:
+    """Whether `lifted` is sure to give an `Outer` for operands of these types."""
+    match op.name, [operand.shape for operand in operands]:
+        case "multiply" | "matmul", [(_, 1), (1, _)]:
+            return operands[0].dtype.kind == "f"
+    return False
 
 
 @np.errstate(all="ignore")
@@ -71,6 +80,8 @@ def _take(_: Arithmetic, rows: Array, indices: Array) -> Array:
         raise IndexError(f"index {indices.min()} is negative")
     if np.any(indices >= rows.shape[1]):
         raise IndexError(f"index {indices.max()} is out of bounds for size {rows.shape[1]}")
+    if rows.strides[0] == 0:  # One table for all.
+        return rows[0].take(indices, axis=0)
     own = np.expand_dims(np.arange(len(rows)), tuple(range(1, indices.ndim)))
     taken: Array = rows[own, indices]
     return taken

@@ -73,9 +73,12 @@ def total(shares: Shares, weights: Array) -> Array:
 def contributors(shares: Shares) -> Array:
     """For each element of the total, how many records add something other than zero to it."""
     if isinstance(shares, Outer):
-        if np.isfinite(shares.left).all() and np.isfinite(shares.right).all():
-            return total(Outer(shares.left != 0, shares.right != 0), np.ones(len(shares.left)))
-        shares = dense(shares)
+        is_finite = np.isfinite(shares.left).all(axis=1) & np.isfinite(shares.right).all(axis=1)
+        usual = shares if is_finite.all() else shares[is_finite]
+        counts = total(Outer(usual.left != 0, usual.right != 0), np.ones(len(usual.left)))
+        for record in np.flatnonzero(~is_finite):  # Zero times such a number is not zero.
+            counts += contributors(dense(shares[record : record + 1]))
+        return counts
     return np.count_nonzero(_as_rows(shares), axis=0)
 
 
