@@ -10,19 +10,28 @@ from fedcontract.analytics import Study, crosstab, describe, queries
 from_table = fc.simulation.datasets.from_table
 
 
-def levels_of(values, sites="a", min_records=None, **options):
-    table = from_table(pd.DataFrame({"site": sites, "x": values}), "site", **options)
+def levels_of(values, sites="a", min_records=None):
+    table = from_table(pd.DataFrame({"site": sites, "x": values}), "site")
     (factor,) = Study(table, min_records=min_records).factors(["x"])
     return factor.levels, factor.has_rare
 
 
-def test_levels_are_those_of_the_pooled_table():
+@pytest.mark.parametrize("min_records", [1, 3])
+def test_levels_are_those_of_the_pooled_table(min_records):
     long = "é" * 100
-    assert levels_of(["b", long, None, "a, b"]) == (("a, b", "b", long), False)
-    assert levels_of(["AA", "Aa"] * 2, verbatim=["x"]) == (("AA", "Aa"), False)
-    assert repr(levels_of([2, 10, -1])) == "((-1, 2, 10), False)"
-    assert repr(levels_of([2, None, -0.0, 0.0, 0.1])) == "((0.0, 0.1, 2.0), False)"
-    assert repr(levels_of([True, None, False])) == "((False, True), False)"
+    columns = {
+        "text": ["b", long, None, "a, b"],
+        "genes": ["AA", "Aa", "AA", "Aa"],
+        "whole": [2, 10, -1, 2],
+        "floats": [2, None, -0.0, 0.1],
+        "flags": [True, None, False, True],
+    }
+    frame = pd.concat([pd.DataFrame(columns | {"site": "a"})] * 3)
+    study = Study(from_table(frame, "site", verbatim=["genes"]), min_records=min_records)
+    factors = study.factors(list(columns))
+    expected = [("a, b", "b", long), ("AA", "Aa"), (-1, 2, 10), (0.0, 0.1, 2.0), (False, True)]
+    assert repr([factor.levels for factor in factors]) == repr(expected)
+    assert not any(factor.has_rare for factor in factors)
 
 
 def test_what_leaves_a_site_does_not_depend_on_its_rare_values(monkeypatch):

@@ -51,7 +51,9 @@ def quantiles_of(
 
     while True:
         sums = study.query(count_rows_below, [*columns, *groups.factors])()
-        curves = _curves(ranges, sums.disclosed, np.repeat([x.is_whole for x in columns], len(groups)))
+        curves = _curves(
+            ranges, sums.disclosed, np.repeat([x.is_whole for x in columns], len(groups))
+        )
         crowded = [(at, *part) for at, curve in enumerate(curves) for part in curve.crowded(levels)]
         if not crowded:
             break

@@ -83,6 +83,8 @@ class Sites:
     def __init__(self, data: Any, min_records: int | None) -> None:
         self._data: Table | dict[str, Remote] = _pinned(data)
         self._min_records, self._has_answered = min_records, False
+        if min_records is not None and min_records < 1:
+            raise ValueError(explain(f"min_records must be at least 1, but is {min_records}."))
         if min_records is not None and not isinstance(data, Table):
             problem = "min_records is for a simulation. A real site sets it in its own policy."
             raise ValueError(explain(problem))
@@ -91,6 +93,13 @@ class Sites:
     def ids(self) -> tuple[str, ...]:
         """The sites' ids."""
         return tuple(self._data.client_ids if isinstance(self._data, Table) else self._data)
+
+    def in_view(self, columns: Iterable[Aspects]) -> list[dict[str, Any]] | None:
+        """Each site's columns, if they are a table's and a simulation would withhold nothing."""
+        fewest = self._min_records or getattr(current_context(), "min_records", None)
+        if not isinstance(self._data, Table) or fewest != 1:
+            return None
+        return list(self._data._fitted(to_type({x.name: x.declared for x in columns})).values())
 
     def call(self, contract: Callable[..., Any], declared: Type, *others: Any) -> Any:
         """Run a contract whose first parameter is the sites' rows."""

@@ -125,7 +125,8 @@ def _kinds(column: Column) -> Array:
 
 def _texts(values: Array, *, is_word: bool) -> tuple[Array, list[str]]:
     """Each cell's position among the distinct texts, and those texts. A gap's is empty."""
-    codes, distinct = require("pandas", "tables").factorize(values, use_na_sentinel=False)
+    factorize = require("pandas", "tables").factorize
+    codes, distinct = factorize(values, use_na_sentinel=values.dtype == object)  # Text has no NaN.
 
     def text(value: bytes | float) -> str:
         if isinstance(value, bytes):

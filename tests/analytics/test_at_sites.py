@@ -1,0 +1,91 @@
+"""The descriptive statistics at real sites, each with a file and a policy of its own."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from deploy.support import Federation
+
+import fedcontract as fc
+from fedcontract.analytics import Study, crosstab, describe, histogram, scales
+
+
+@pytest.fixture
+def federation():
+    with Federation() as federation:
+        yield federation
+
+
+def written(folder, **texts):
+    for site, text in texts.items():
+        (folder / f"{site}.csv").write_text(text)
+    return {site: folder / f"{site}.csv" for site in texts}
+
+
+def test_four_site_processes_give_what_pandas_and_a_simulation_give(consortium):
+    pooled, study = consortium.pooled, Study(consortium.clients)
+    simulated = Study(consortium.table, min_records=3)
+    found, expected = describe(study, ["pressure", "stamp"]), pooled.describe()
+    expected = expected.loc[found.index, found.columns]
+    assert (abs(found - expected) <= found.error + 1e-6).all(axis=None)
+    assert (found.sites, found.rows) == (("east", "north", "south", "west"), 720)
+    pd.testing.assert_frame_equal(
+        crosstab(study, "pain", "sex"), pd.crosstab(pooled.pain, pooled.sex)
+    )
+    bins = histogram(study, "age")
+    assert bins.withheld.any() and repr(bins) == repr(histogram(simulated, "age"))
+
+
+def test_sites_that_spell_and_type_a_column_in_their_own_ways_agree(federation, tmp_path):
+    files = written(
+        tmp_path,
+        a="Grade;Ill\n" + "mild;TRUE\n" * 3 + "None;FALSE\n" * 4 + "007;TRUE\nbad;TRUE\n" * 3,
+        b="ill,grade\n" + "1,MILD.\n" * 3 + "0,mild\n" * 4,
+        c="grade,ill\n" + "None,0\n" * 3,
+        d="grade,ill\n" + "007,0\n" * 3 + "007,\n",
+    )
+    federation.serve(quorum=None)
+    strict = fc.audit.Policy(
+        only_record_sums=True, require_secure_aggregation=True, columns=["grade", "ill"]
+    )
+    found = crosstab(federation.join(files, policy=strict), "grade", "ill", secure=True)
+    assert found.T.to_dict("list") == {"007": [3, 3], "None": [7, 0], "bad": [0, 3], "mild": [4, 6]}
+
+
+def test_words_for_numbers_at_one_site_are_refused(federation, tmp_path):
+    federation.serve()
+    clients = federation.join(written(tmp_path, a="x\n1\n2\n3\n4\n", b="x\n?\n?\n?\n"))
+    with pytest.raises(ValueError, match="'x' is mostly numbers, but is text at some site"):
+        describe(clients, "x")
+
+
+def test_a_result_names_only_the_sites_that_every_round_covered(federation, tmp_path):
+    federation.serve()
+    federation.join(written(tmp_path, a="x,y\n" + "1,2\n" * 3, b="x\n" + "3\n" * 3))
+    assert scales(federation.server.clients, "y").sites == ("a",)
+    study = Study(federation.server.clients)
+    assert scales(study, "x").loc["x"].tolist() == [2, 1]
+    with pytest.raises(fc.deploy.QuorumError, match=r"(?s)the same sites.*'b'.*no column 'y'"):
+        scales(study, "y")
+
+
+def test_a_site_with_a_budget_admits_only_what_has_an_epsilon(federation, tmp_path, pooled):
+    federation.serve(quorum=None)
+    policy = fc.audit.Policy(max_epsilon=60, delta=1e-6, only_record_sums=True)
+    clients = federation.join({"a": fc.deploy.DataFile(pooled)}, policy=policy, work_dir=tmp_path)
+    settings = {"epsilon": 50, "bounds": (20, 100), "levels": {"sex": ["Female", "Male"]}}
+    with pytest.raises(fc.deploy.QuorumError, match="max_epsilon"):
+        describe(clients, "age")
+    found = describe(clients, "age", by="sex", **settings)
+    np.testing.assert_allclose(found["mean"], pooled.groupby("sex").age.mean(), atol=1)
+    with pytest.raises(fc.deploy.QuorumError, match="max_epsilon"):
+        describe(clients, "age", by="sex", **settings)
+
+
+def test_a_site_that_trains_gives_its_features_scales_and_no_others(federation, pooled):
+    federation.serve(quorum=None)
+    features = ["age", "sex=Female", "sex=Male"]
+    clients = federation.join({"a": fc.deploy.DataFile(pooled, x=features, y="ill")})
+    expected = [pooled.age.mean(), *(pooled.sex.value_counts(normalize=True).sort_index())]
+    np.testing.assert_allclose(scales(clients, features)["mean"], expected)
+    with pytest.raises(fc.deploy.QuorumError):
+        scales(clients, "visits")
