@@ -17,6 +17,7 @@ import fedcontract as fc
 from fedcontract.data.batching import rows_of
 from fedcontract.ir.shares import Outer, dense
 from fedcontract.torch import devices
+from fedcontract.torch.lanes import convolutions
 from fedcontract.types import containers
 
 COUNT, LANES = 21, 16
@@ -37,7 +38,7 @@ def cnn():
     module = nn.Sequential(
         *(nn.Conv2d(1, 4, 3, stride=2, padding=2), nn.ReLU(inplace=True), nn.GroupNorm(2, 4)),
         nn.Conv2d(4, 6, (3, 1), padding="same", dilation=2, groups=2, bias=False),
-        *(nn.MaxPool2d(2), nn.Conv2d(6, 2, 2, padding="valid"), nn.Flatten()),
+        *(nn.MaxPool2d(2), nn.Conv2d(6, 2, 4, padding=1), nn.Flatten()),
         *(nn.Linear(8, 5), nn.ReLU(inplace=True), nn.Linear(5, 3)),
     )
     return module, CROSS_ENTROPY, classified(1, 9, 9)
@@ -51,7 +52,10 @@ def video():
         return self.all(self.frozen(frames)).flatten(1)
 
     module = Apply(
-        forward, each=nn.Conv2d(2, 2, 2), frozen=nn.Conv3d(3, 2, 1), all=nn.Conv3d(2, 3, 2)
+        forward,
+        each=nn.Conv2d(2, 2, 2),
+        frozen=nn.Conv3d(3, 2, 1),
+        all=nn.Conv3d(2, 3, 2, 1, "valid"),
     )
     module.frozen.weight.requires_grad_(False)
     return module, CROSS_ENTROPY, classified(3, 2, 3, 3)
@@ -180,6 +184,14 @@ def test_each_record_drops_what_it_would_alone(architecture, on_accelerator, mon
     monkeypatch.setattr(devices, "is_accelerator", lambda: on_accelerator)
     study = study_of(architecture)
     assert_as_one_by_one(study.summing(clip=0.5), study.weights, rows_of(study.examples()))
+
+
+@pytest.mark.parametrize("limit", ["_SMALL", "_MOST_IN_PATCHES"])
+def test_larger_convolutions_take_other_kernels_to_the_same_result(limit, monkeypatch):
+    monkeypatch.setattr(convolutions, limit, 0)
+    study = Study(cnn)
+    found = run(study.summing(clip=0.5), study.weights, rows_of(study.examples()))
+    assert_close(list(found), study.clipped_by_pytorch(0.5))
 
 
 def test_a_loaded_contract_is_vectorized_too():
