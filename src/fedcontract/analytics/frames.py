@@ -60,7 +60,10 @@ class _Result:
         return (pandas.DataFrame, pandas.Series) if is_plain else (Frame, Series)
 
     def __repr__(self) -> str:
-        return "\n".join([repr(self._worded()), *self._footer()])
+        text = repr(worded := self._worded())
+        if worded.ndim == 1:  # The words are no part of the data.
+            text = text.removesuffix(str(worded.dtype)) + str(self.dtype)
+        return "\n".join([text, *self._footer()])
 
     def _repr_html_(self) -> str | None:
         table = pandas.DataFrame(self._worded())._repr_html_()

@@ -29,7 +29,6 @@ _INSTEAD = {
     "utils": "use templates.IterativeProcess and the aggregators package",
     "program": "use simulation.train, which runs rounds and keeps checkpoints and logs",
     "test": "use the assertions of the testing package",
-    "analytics": "use federated_sum or federated_aggregate, as examples/analytics.py does",
     "backends.test": f"{_LOCAL}, which also runs secure sums",
     "backends.mapreduce": "use framework.compile, whose plan has the stages of a round",
     "backends.xla": _LOCAL,
