@@ -23,6 +23,7 @@ import fedcontract as fc
 from fedcontract.ir.shares import Outer, dense
 
 BATCH = fc.TensorType(np.float32, [None, 2, 3]), fc.TensorType(np.int32, [None])
+NEGATE = fc.jax.computation(lambda x: -x, TYPES[1])
 
 
 def mlp(params, batch):
@@ -89,7 +90,11 @@ def drawing(w, x, label):
     return jax.random.uniform(jax.random.key(label, impl="rbg"))
 
 
-@pytest.mark.parametrize("function", [indexing, convolving, doubling, drawing])
+def calling(w, x, label):
+    return loaded(NEGATE)(x)
+
+
+@pytest.mark.parametrize("function", [indexing, convolving, doubling, drawing, calling])
 def test_a_bad_index_or_a_nan_stays_with_its_record(function, ways):
     x, labels = X.copy(), np.arange(COUNT, dtype=np.int32) - 3
     x[1] = np.nan

@@ -50,7 +50,7 @@ def mlp():
             1,
         ),
         (lambda: classifier(WORDS, layers.Embedding(9, 2)), WORDS, "in a loop", 1),
-        (lambda: classifier(X, layers.LSTM(2), layers.LayerNormalization()), X, "in lanes", 1),
+        (lambda: classifier(X, layers.SimpleRNN(2)), X, "in lanes", 1),
     ],
     ids=["dropout", "convolution", "embedding", "recurrent"],
 )

@@ -44,8 +44,9 @@ def over_records(name: str, exported: Any, jaxpr: Any, varying: Sequence[bool]) 
     if jaxpr is not None:
         function, widths, own_bytes = _factored(jaxpr)
         shared = itertools.compress(exported.in_avals, np.logical_not(varying))
-        can_map = _NOT_MAPPED.isdisjoint(_primitives(jaxpr.jaxpr)) and _ONE_KEY not in reaches
-        has_lanes = can_map and lanes_pay(own_bytes, _bytes_in(shared))
+        is_sound = _NOT_MAPPED.isdisjoint(_primitives(jaxpr.jaxpr)) and _ONE_KEY not in reaches
+        pays = is_sound and lanes_pay(own_bytes, _bytes_in(shared))
+        has_lanes = pays and _has_rules(function, exported.in_avals, varying)
     _log.debug("records: %s runs %s", name, "in lanes" if has_lanes else "in a loop")
 
     def for_all(*parts: Any) -> Any:
@@ -131,6 +132,18 @@ def _factors(result: Any, makers: dict[int, Any]) -> list[Any] | None:
         for x, axes, size in zip(equation.invars, contracted, shape, strict=True)
     )
     return list(equation.invars) if is_outer else None
+
+
+def _has_rules(function: Callable[..., Any], avals: Sequence[Any], varying: Sequence[bool]) -> bool:
+    """Whether `vmap` has a rule for each primitive. It has none for the call of a loaded leaf."""
+    pairs = zip(avals, varying, strict=True)
+    parts = [jax.ShapeDtypeStruct((1,) * varies + x.shape, x.dtype) for x, varies in pairs]
+    try:
+        with jax.enable_x64(True):
+            jax.eval_shape(jax.vmap(function, [0 if x else None for x in varying]), *parts)
+    except NotImplementedError:
+        return False
+    return True
 
 
 def _primitives(jaxpr: Any) -> Iterator[str]:
