@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,21 +17,17 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from fedcontract.compiler.machine import Body
-from fedcontract.compiler.plan import Block, ClientStage, Slot
+from fedcontract.compiler.plan import ClientStage
 from fedcontract.compiler.profiling import section
 from fedcontract.fusion.driver import ChunkError, Fuser, NotFusableError, Program
 from fedcontract.fusion.loop import Chunk, Results
-from fedcontract.fusion.pinning import PinningMachine
-from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.failures import ComputationError
-from fedcontract.ir.leaves import Leaf
-from fedcontract.tensorflow import arithmetic
 from fedcontract.tensorflow.data.streams import Stream, Tensors
 from fedcontract.tensorflow.fused.loop import GraphLoop, Layouts, in_memory, trace_chunk
-from fedcontract.tensorflow.fused.machine import GraphMachine, shaped_as
-from fedcontract.tensorflow.leaf import TensorFlowLeaf
+from fedcontract.tensorflow.fused.machine import shaped_as
 from fedcontract.tensorflow.specs import BUILDING, spec_of
-from fedcontract.tensorflow.xla import guards, trial
+from fedcontract.tensorflow.xla import trial
+from fedcontract.tensorflow.xla.machine import GuardedMachine
 from fedcontract.tensorflow.xla.padding import PaddedRows, fixed, padded_layout, room, shape_of
 from fedcontract.tensorflow.xla.products import Products
 from fedcontract.types.parts import Rows
@@ -99,11 +95,11 @@ def _run(graph: Program, chunk: Chunk) -> Results:
 class _FlaggedLoop(GraphLoop):
     """Keeps a row of each output for each lane, and last whether the lane's conditions held."""
 
-    machine: _GuardedMachine
+    machine: GuardedMachine
 
     def __init__(self, chunk: Chunk, lanes: int) -> None:
-        super().__init__(chunk, _GuardedMachine(chunk.stage))
-        self._lanes = lanes
+        self._lanes, self._products = lanes, Products()
+        super().__init__(chunk, GuardedMachine(chunk.stage, self._products))
 
     def scan(self, totals: Sequence[Any]) -> Results:
         for slot in self.chunk.stage.step.parameters:
@@ -116,7 +112,7 @@ class _FlaggedLoop(GraphLoop):
         return totals, [*outputs, is_sound & zero_is_sound]
 
     def fold(self, clients: Stream, start: Tensors, shapes: Sequence[Any], body: Body) -> Tensors:
-        return self.machine.products.fold(clients, start, shapes, body)
+        return self._products.fold(clients, start, shapes, body)
 
     def _write(self, columns: Sequence[Any], index: tf.Tensor, outputs: Sequence[Any]) -> list[Any]:
         rows = [*shaped_as(outputs, self.chunk.stage.outputs), self.machine.verdict()]
@@ -124,61 +120,3 @@ class _FlaggedLoop(GraphLoop):
             xla.dynamic_update_slice(column, row[None], tf.stack([index, *[0] * row.shape.rank]))
             for column, row in zip(columns, rows, strict=True)
         ]
-
-
-class _GuardedMachine(PinningMachine, GraphMachine):
-    """A graph machine that gathers the conditions under which XLA computes the usual result."""
-
-    def __init__(self, stage: ClientStage) -> None:
-        self._conditions: list[tf.Tensor] = []
-        self.products = Products()
-        ops = [step.op for block in (stage.zero, stage.step) for step in block.all_steps()]
-        leaves = dict.fromkeys(op for op in ops if isinstance(op, TensorFlowLeaf))
-        self._functions = {leaf: guards.guarded(leaf, self.products.remake) for leaf in leaves}
-
-    def run(self, block: Block, arguments: Sequence[Any], outer: Mapping[Slot, Any]) -> list[Any]:
-        captured = {slot: self.products.captured(outer[slot]) for slot in block.free}
-        return super().run(block, arguments, captured)
-
-    def verdict(self, *earlier: tf.Tensor) -> tf.Tensor:
-        """Whether the `earlier` flags hold, and all conditions gathered since the last verdict."""
-        conditions, self._conditions = self._conditions, []
-        return guards.all_of([*earlier, *conditions])
-
-    def arithmetic(self, op: Arithmetic, *operands: Any) -> tf.Tensor:
-        if op.name == "require":
-            self._conditions.append(operands[0])
-            return operands[1]
-        if op.name == "sum":
-            return arithmetic.add_up(op, operands[0], self.arithmetic)
-        graph = tf.compat.v1.get_default_graph()
-        before = len(graph.get_operations())
-        result = super().arithmetic(op, *operands)
-        self._conditions += guards.conditions(graph.get_operations()[before:])
-        return result
-
-    def pinned(self, scalar: tf.Tensor) -> tf.Tensor:
-        return xla.sort(tf.stack([scalar, scalar]))[0]
-
-    def leaf(self, leaf: Leaf, parts: Sequence[Any], seed: Any) -> Sequence[Any]:
-        assert isinstance(leaf, TensorFlowLeaf)
-        if any(isinstance(part, Stream) for part in parts):
-            raise NotFusableError(f"{leaf.name} takes a whole dataset")
-        *results, is_sound = self._functions[leaf](*parts)
-        self._conditions.append(is_sound)
-        return list(results)
-
-    def fold(
-        self, slots: Sequence[Slot], sequence: Stream, carried: Sequence[Any], body: Body
-    ) -> Sequence[Any]:
-        def advance(*arguments: Any) -> list[tf.Tensor]:
-            return [*shaped_as(body(*arguments[:-1]), slots), self.verdict(arguments[-1])]
-
-        shapes = [spec_of(fixed(slot.type)).shape for slot in slots]
-        start = [*shaped_as(carried, slots), self.verdict()]
-        *results, is_sound = self.products.fold(sequence, start, [*shapes, []], advance)
-        self._conditions.append(is_sound)
-        return results
-
-    def unstack(self, tensor: tf.Tensor) -> Stream:
-        raise NotFusableError("it loops over the rows of a tensor")
