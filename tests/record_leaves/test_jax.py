@@ -45,10 +45,10 @@ def test_each_example_gets_its_gradient_from_a_traced_or_a_loaded_leaf(width, wa
         return jax.grad(lambda params: mlp(params, (x, y[None])).sum())(params)
 
     found = assert_as_alone(gradient, weights, [X, LABELS])
-    assert all(isinstance(shares, Outer) for shares in found)
     some = mapped(loaded(gradient), weights, [X, LABELS], [3, 1])
     for shares, expected in zip(some, found, strict=True):
-        np.testing.assert_allclose(shares, dense(expected)[[3, 1]], atol=1e-5)
+        assert isinstance(shares, Outer) and isinstance(expected, Outer)
+        np.testing.assert_allclose(dense(shares), dense(expected)[[3, 1]], atol=1e-5)
     assert ways() == ["in lanes", "in a loop"]
 
 
@@ -64,6 +64,19 @@ def test_a_noisy_sum_draws_for_each_example_and_leaves_out_a_nan(ways):
     expected = noisy_sum(gradient, weights, good, fc.framework.ReferenceExecutor())
     assert ways() == ["in a loop"]
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_only_an_outer_product_is_given_as_factors():
+    def products(w, x, label):
+        row, wide = x[:1], x.astype(np.float64)
+        outer = row.T @ w[:1], (x[:, :1] @ row).T, jnp.einsum("i,j", wide[0], wide[1])
+        return *outer, x.T @ x, x[:, :1] @ row + 1, x[:, None, :1] @ x[:, :1, None], x, label
+
+    with jax.enable_x64(True):
+        leaf = fc.jax.computation(products, *TYPES)
+    for each in leaf, loaded(leaf):
+        found = assert_as_alone(each, [W], [X, LABELS])
+        assert [isinstance(x, Outer) for x in found] == [True] * 3 + [False] * 5
 
 
 def indexing(w, x, label):

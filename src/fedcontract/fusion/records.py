@@ -26,4 +26,8 @@ def replaced(parts: Sequence[Any], varying: Sequence[bool], own: Iterable[Any]) 
 def as_shares(arrays: Iterable[Array], widths: Sequence[int]) -> list[Shares]:
     """A leaf's results, each from one array or, if its width is 2, from two factors."""
     rest = iter(arrays)
-    return [next(rest) if width == 1 else Outer(next(rest), next(rest)) for width in widths]
+    return [next(rest) if width == 1 else _outer(next(rest), next(rest)) for width in widths]
+
+
+def _outer(left: Array, right: Array) -> Outer:
+    return Outer(left.reshape(len(left), -1), right.reshape(len(right), -1))

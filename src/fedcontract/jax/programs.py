@@ -19,10 +19,15 @@ def write(exported: jax.export.Exported) -> bytes:
     """The payload of an exported function."""
     with module_of(exported) as module:
         passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
-        oldest = stablehlo.StablehloCompatibilityRequirement.WEEK_12
-        version = stablehlo.get_version_from_compatibility_requirement(oldest)
-        stripped = stablehlo.serialize_portable_artifact(module, version, True)
+        stripped = serialized(module)
     return bytes(dataclasses.replace(exported, mlir_module_serialized=stripped).serialize())
+
+
+def serialized(module: Any) -> bytes:
+    """StableHLO as the bytes that an exported function holds."""
+    oldest = stablehlo.StablehloCompatibilityRequirement.WEEK_12
+    version = stablehlo.get_version_from_compatibility_requirement(oldest)
+    return bytes(stablehlo.serialize_portable_artifact(module, version, True))
 
 
 def read(payload: bytes) -> jax.export.Exported:

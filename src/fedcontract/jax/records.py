@@ -19,8 +19,7 @@ from jax.extend import core
 
 from fedcontract.fusion.records import as_shares, lanes_pay, replaced
 from fedcontract.ir.shares import Shares
-from fedcontract.jax import devices, ops
-from fedcontract.jax.padded import padding
+from fedcontract.jax import devices, factors, ops
 from fedcontract.types.parts import Array
 
 # Under `vmap`, a loop runs in lanes that would never reach it, a custom rule may do anything, and
@@ -40,13 +39,20 @@ def over_records(name: str, exported: Any, jaxpr: Any, varying: Sequence[bool]) 
     is_static = all(isinstance(size, int) for aval in ends for size in aval.shape)
     if not (is_static and any(varying) and set(reaches.values()) == {"pure"}):
         return None
-    function, widths, has_lanes = exported.call, [1] * len(exported.out_avals), False
-    if jaxpr is not None:
-        function, widths, own_bytes = _factored(jaxpr)
-        shared = itertools.compress(exported.in_avals, np.logical_not(varying))
-        is_sound = _NOT_MAPPED.isdisjoint(_primitives(jaxpr.jaxpr)) and _ONE_KEY not in reaches
-        pays = is_sound and lanes_pay(own_bytes, _bytes_in(shared))
-        has_lanes = pays and _has_rules(function, exported.in_avals, varying)
+    if jaxpr is None:
+        stored, widths = factors.of_stablehlo(exported)
+        function, results, has_lanes = stored.call, stored.out_avals, False
+    else:
+        flat, widths = factors.of_jaxpr(jaxpr)
+        function, results = core.jaxpr_as_fun(flat), flat.out_avals
+        own_bytes = _bytes_in(x.aval for equation in flat.eqns for x in equation.outvars)
+        shared_bytes = _bytes_in(itertools.compress(exported.in_avals, np.logical_not(varying)))
+        has_lanes = (
+            _NOT_MAPPED.isdisjoint(_primitives(jaxpr.jaxpr))
+            and _ONE_KEY not in reaches
+            and lanes_pay(own_bytes, shared_bytes)
+            and _has_rules(function, exported.in_avals, varying)
+        )
     _log.debug("records: %s runs %s", name, "in lanes" if has_lanes else "in a loop")
 
     def for_all(*parts: Any) -> Any:
@@ -56,7 +62,7 @@ def over_records(name: str, exported: Any, jaxpr: Any, varying: Sequence[bool]) 
         columns = list(itertools.compress(parts, varying))
         return jax.vmap(for_one)(columns) if has_lanes else jax.lax.map(for_one, columns)
 
-    takes_all = has_lanes or _bytes_in(ends) <= _LIGHT
+    takes_all = has_lanes or _bytes_in([*exported.in_avals, *results]) <= _LIGHT
     compiled = functools.partial(jax.jit, compiler_options=devices.compiler_options())
     return _OverRecords(compiled(for_all if takes_all else function), takes_all, varying, widths)
 
@@ -89,49 +95,6 @@ class _OverRecords:
             for result, output in zip(results, outputs, strict=True):
                 result[at] = output
         return results
-
-
-def _factored(traced: Any) -> tuple[Callable[..., Any], list[int], int]:
-    """A closed jaxpr as a function that gives each outer product as its two factors.
-
-    Also returns the number of arrays for each result, and the bytes of all that it computes.
-    """
-    with jax.enable_x64(True):  # This evaluation inlines the calls, which may hide a product.
-        closed = jax.make_jaxpr(lambda *x: padding.evaluate(traced, x, True)[0])(*traced.in_avals)
-    makers = {id(x): equation for equation in closed.jaxpr.eqns for x in equation.outvars}
-    groups = [_factors(result, makers) or [result] for result in closed.jaxpr.outvars]
-    results = [atom for group in groups for atom in group]
-    live, kept = set(map(id, results)), []
-    for equation in reversed(closed.jaxpr.eqns):
-        if not live.isdisjoint(map(id, equation.outvars)):
-            live.update(map(id, equation.invars))
-            kept.append(equation)
-    jaxpr = core.ClosedJaxpr(closed.jaxpr.replace(eqns=kept[::-1], outvars=results), closed.consts)
-    are_factors = [len(group) == 2 for group in groups for _ in group]
-
-    def function(*parts: Any) -> list[Any]:
-        outputs = zip(core.jaxpr_as_fun(jaxpr)(*parts), are_factors, strict=True)
-        return [output.ravel() if is_factor else output for output, is_factor in outputs]
-
-    return function, list(map(len, groups)), _bytes_in(x.aval for y in kept for x in y.outvars)
-
-
-def _factors(result: Any, makers: dict[int, Any]) -> list[Any] | None:
-    """The two arrays of which a matrix is the outer product, as a dense layer's gradient is."""
-    equation, shape, dtype = makers.get(id(result)), result.aval.shape, result.aval.dtype
-    if equation is None or len(shape) != 2 or 0 in shape or dtype not in (np.float32, np.float64):
-        return None
-    if equation.primitive.name == "transpose":
-        factors = _factors(equation.invars[0], makers)
-        return factors and [factors[axis] for axis in equation.params["permutation"]]
-    if equation.primitive.name != "dot_general":
-        return None
-    contracted, (batched, _) = equation.params["dimension_numbers"]
-    is_outer = not batched and all(
-        (x.aval.ndim, x.aval.size, x.aval.dtype) == (len(axes) + 1, size, dtype)
-        for x, axes, size in zip(equation.invars, contracted, shape, strict=True)
-    )
-    return list(equation.invars) if is_outer else None
 
 
 def _has_rules(function: Callable[..., Any], avals: Sequence[Any], varying: Sequence[bool]) -> bool:

@@ -64,10 +64,10 @@ def placeholders(specs: Sequence[tf.TensorSpec]) -> list[tf.Tensor]:
 
 
 def _factors(result: tf.Tensor) -> list[tf.Tensor]:
-    """Two vectors if a result is their outer product, as a dense layer's gradient is."""
+    """Two rows or columns if a result is their outer product, as a dense layer's gradient is."""
     op = result.op
     if op.type != "MatMul" or result.dtype not in (tf.float32, tf.float64):
         return [result]
     if [x.shape.num_elements() for x in op.inputs] != result.shape.as_list() or 0 in result.shape:
         return [result]
-    return [tf.reshape(x, [-1]) for x in op.inputs]
+    return list(op.inputs)
