@@ -97,7 +97,7 @@ def _mixes_examples(model: LocalModel) -> bool:
     ]
     weights = ModelWeights(trainable, model.initial_weights.non_trainable)
     inputs = [_made_up(first, rows, random) for _ in range(2)]
-    rest = [np.ones((rows, *(x.shape or ())[1:]), x.dtype) for x in others]  # type: ignore[arg-type]
+    rest = [np.ones(_shape(x, rows), x.dtype) for x in others]
     scale = [np.float32(1)] if model.loss_scale else []
 
     def loss(head: Array, tail: Array) -> float:
@@ -116,8 +116,11 @@ def _mixes_examples(model: LocalModel) -> bool:
 
 
 def _made_up(tensor: TensorType, rows: int, random: np.random.Generator) -> Array:
-    shape: Any = rows, *(tensor.shape or ())[1:]
-    if is_float(tensor.dtype):
-        return random.uniform(0, 1, shape).astype(tensor.dtype)
-    # These are tokens of any vocabulary, apart from 0, which often stands for padding.
-    return random.integers(1, 3, shape).astype(tensor.dtype)
+    shape = _shape(tensor, rows)
+    # Integers must be tokens of any vocabulary, apart from 0, which often stands for padding.
+    values = random.uniform(0, 1, shape) if is_float(tensor.dtype) else random.integers(1, 3, shape)
+    return np.asarray(values, tensor.dtype)
+
+
+def _shape(tensor: TensorType, rows: int) -> list[int]:
+    return [rows, *(size or 0 for size in (tensor.shape or ())[1:])]

@@ -206,7 +206,8 @@ class AlgorithmWork(ClientWorkProcess):
         )
         if self._guards.defence is Defence.COHORT and arrays.flatten(averaged):
             means = statistics.median(averaged, weight)
-        measured, is_empty = {**left_out, **outliers}, ()
+        measured = {**left_out, **outliers}
+        is_empty: Any = ()
         if not self._algorithm.on_examples:
             metrics = statistics.metrics(model, reports, tally, is_secure=self._is_secure)
             is_empty = federated_map(lambda count: count == 0, tally.num_examples)

@@ -120,25 +120,26 @@ def _leaf(
 
 
 def _example_gradient(model: JaxModel, weights_type: Type, batch_type: Type) -> Computation:
+    """The gradient on one example. Only a model that takes a `key` is given a seed."""
     types = weights_type, example_type(batch_type)
+    is_random = "key" in inspect.signature(model.loss_fn).parameters
 
-    def example_gradient(weights: Any, example: Any, seed: Any = None) -> Any:
+    def example_gradient(weights: Any, example: Any, seed: Any) -> Any:
         batch = arrays.map_structure(lambda x: x[None], example)
-        key = None if seed is None else _key(seed)
+        key = _key(seed) if is_random else None
 
         def loss(trainable: Any) -> Any:
-            return jnp.mean(
-                _called(model, ModelWeights(trainable, weights[1]), batch, key, True)[0]
-            )
+            losses, _, _ = _called(model, ModelWeights(trainable, weights[1]), batch, key, True)
+            return jnp.mean(losses)
 
         return jax.grad(loss)(weights[0])
 
-    gradient: Computation
-    if "key" in inspect.signature(model.loss_fn).parameters:
-        leaf = computation(example_gradient, *types, (np.uint32, np.uint32))
-        gradient = federated_computation(lambda w, x: leaf(w, x, _halves(local_seed())), *types)
-    else:
-        gradient = computation(lambda weights, example: example_gradient(weights, example), *types)
+    leaf = computation(example_gradient, *types, (np.uint32, np.uint32) if is_random else ())
+
+    def seeded(weights: Any, example: Any) -> Any:
+        return leaf(weights, example, _halves(local_seed()) if is_random else ())
+
+    gradient: Computation = federated_computation(seeded, *types)
     return gradient
 
 
