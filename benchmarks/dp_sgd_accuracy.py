@@ -14,6 +14,7 @@ from torch import nn
 import fedcontract as fc
 
 SITES, ROUNDS, STEPS_PER_ROUND = 4, 50, 5
+STEPS = ROUNDS * STEPS_PER_ROUND
 SAMPLING_RATE, CLIP, LEARNING_RATE, DELTA = 0.02, 1.0, 2.0, 1e-5
 
 
@@ -36,16 +37,12 @@ def train_pooled(module, x, y, noise_multiplier, seed):
         max_grad_norm=CLIP,
         expected_batch_size=SAMPLING_RATE * len(x),
     )
-    for _ in range(ROUNDS * STEPS_PER_ROUND):
+    for _ in range(STEPS):
         drawn = torch.rand(len(x)) < SAMPLING_RATE
         optimizer.zero_grad()
         nn.functional.cross_entropy(wrapped(x[drawn]), y[drawn]).backward()
         optimizer.step()
-    accountant = fc.learning.PrivacyAccountant()
-    mechanism = fc.aggregators.GaussianMechanism(noise_multiplier, 1)
-    for _ in range(ROUNDS * STEPS_PER_ROUND):
-        accountant.record(mechanism, sampling_rate=SAMPLING_RATE)
-    return accountant.epsilon(DELTA)
+    return fc.audit.epsilon_of({(SAMPLING_RATE, noise_multiplier): STEPS}, DELTA)
 
 
 def train_at_sites(module, x, y, noise_multiplier, seed):
@@ -83,8 +80,8 @@ options = parser.parse_args()
 
 train, test = (prepared(*x) for x in fc.simulation.datasets.load_idx(options.folder))
 for epsilon in options.epsilons:
-    multiplier = fc.learning.noise_multiplier_for(
-        epsilon, DELTA, rounds=ROUNDS * STEPS_PER_ROUND, sampling_rate=SAMPLING_RATE
+    multiplier = fc.audit.noise_multiplier_of(
+        epsilon, DELTA, count=STEPS, sampling_rate=SAMPLING_RATE
     )
     for side in options.sides:
         for seed in options.seeds:

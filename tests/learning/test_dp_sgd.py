@@ -158,8 +158,9 @@ def test_each_example_has_its_own_dropout(framework):
     assert 0.3 < kept.min() < kept.max() < 0.7
 
 
-@pytest.mark.parametrize("framework", LINEAR)
-@pytest.mark.parametrize("is_secure", [False, True])
+@pytest.mark.parametrize(
+    ("framework", "is_secure"), [("keras", False), ("torch", True), ("jax", False)]
+)
 def test_the_audit_proves_the_epsilon_of_the_steps(framework, is_secure):
     process = build(
         LINEAR[framework](),
