@@ -2,7 +2,7 @@
 
 The model has 20 terms besides the intercept: 15 numbers, a text column of five levels and one of
 two. Both start from a DataFrame in memory and end with standard errors. The sites are simulated
-with `min_records=3`, so their time adds up, and includes splitting the table.
+with `min_records=3`, and the time includes splitting the table and finding the columns' levels.
 """
 
 import argparse
@@ -46,9 +46,10 @@ def pooled(table, family):
 
 
 def timed(fit, *arguments):
-    start = time.perf_counter()
+    """The seconds on the clock, those of the processor, and the fit."""
+    clock, processor = time.perf_counter(), time.process_time()
     result = fit(*arguments)
-    return time.perf_counter() - start, result
+    return time.perf_counter() - clock, time.process_time() - processor, result
 
 
 def main():
@@ -64,13 +65,10 @@ def main():
         runs = [
             [timed(x, table, family) for x in (federated, pooled)] for _ in range(options.repeats)
         ]
-        ours, theirs = (statistics.median(run[side][0] for run in runs) for side in (0, 1))
-        difference = np.abs(runs[0][0][1] - runs[0][1][1]).max()
-        print(
-            f"{family}: {ours:.1f} s, statsmodels {theirs:.1f} s, ratio {ours / theirs:.2f}, "
-            f"largest difference {difference:.0e}",
-            flush=True,
-        )
+        print(f"{family}: largest difference {np.abs(runs[0][0][2] - runs[0][1][2]).max():.0e}")
+        for at, kind in enumerate(["clock", "processor"]):
+            ours, theirs = (statistics.median(run[side][at] for run in runs) for side in (0, 1))
+            print(f"  {kind}: {ours:.1f} s, statsmodels {theirs:.1f} s, ratio {ours / theirs:.2f}")
 
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ class SurvivalCurves:
         for group, rows in groups:
             rows = rows[rows["num at risk"] > 0]
             times = [0, *rows.index.get_level_values(-1)]
-            (line,) = axes.step(times, [1, *rows["Surv prob"]], where="post")
+            (line,) = axes.step(times, [1, *rows["Surv prob"]], where="post", marker=".")
             if alpha is not None:
                 band = {"step": "post", "alpha": 0.15, "color": line.get_color(), "linewidth": 0}
                 axes.fill_between(times, [1, *rows[0]], [1, *rows[1]], **band)
