@@ -52,7 +52,7 @@ def of_jaxpr(traced: Any) -> tuple[Any, list[int]]:
 def of_stablehlo(exported: jax.export.Exported) -> tuple[jax.export.Exported, list[int]]:
     """For a leaf that was loaded: another exported function."""
     with programs.module_of(exported) as module:
-        main = ir.SymbolTable(module.operation)["main"]
+        main: Any = ir.SymbolTable(module.operation)["main"]
         end = list(main.body.blocks[0])[-1]
         groups = [_factors(result) or [result] for result in end.operands]
         if (widths := list(map(len, groups))) == [1] * len(groups):

@@ -24,7 +24,7 @@ from fedcontract.tensorflow.specs import borrowed, call, concrete, spec_of, view
 from fedcontract.tensorflow.stored.graphs import GraphDef
 from fedcontract.tensorflow.stored.signature import arguments_of, results_of
 from fedcontract.types.algebra import FunctionType, TensorType
-from fedcontract.types.parts import Array, is_static
+from fedcontract.types.parts import Array
 from fedcontract.types.source import Source
 
 _log = logging.getLogger("fedcontract")
@@ -51,9 +51,10 @@ def over_records(leaf: GraphLeaf, varying: Sequence[bool], count: int) -> OverRe
     arguments, results = arguments_of(leaf.type_signature), results_of(leaf.type_signature)
     if not results or not all(isinstance(x, TensorType) for x in (arguments | results).values()):
         return None
+    is_known = all(spec_of(x).shape.is_fully_defined() for x in results.values())
     # A graph with an effect could leave something for the next record, and would repeat it if the
     # call had to be made again.
-    if not all(map(is_static, results.values())) or set(leaf.ops().values()) != {"pure"}:
+    if not is_known or set(leaf.ops().values()) != {"pure"}:
         return None
     body, widths, has_lanes, varying = leaf, [1] * len(results), False, [*varying, True]
     # Where a step fails, the leaf still runs in the way that was reached before it.
