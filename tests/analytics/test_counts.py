@@ -86,6 +86,8 @@ def test_scales_standardise_the_features_of_examples(table):
     found = scales(table, examples.feature_names, fill=130)
     standard = (x - found["mean"].to_numpy()) / found["scale"].to_numpy()
     np.testing.assert_allclose([standard.mean(0), standard.std(0)], [[0] * 5, [1] * 5], atol=1e-6)
+    with pytest.raises(ValueError, match="'presure', which is none of the features"):
+        scales(table, "pressure", fill={"presure": 0})
 
 
 def test_a_constant_feature_has_the_scale_one():

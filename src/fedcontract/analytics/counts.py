@@ -132,10 +132,9 @@ def _counted(
 
     sums = (query := study.query(count_rows, variables))()
     counts = np.maximum(np.rint(sums.disclosed["counts"]), 0).astype(np.int64)
-    tables = (
-        pandas.DataFrame(x, index_of(groups), places) for x in (counts, sums.withheld["counts"] > 0)
-    )
-    return _Counts(*tables, sites=study.sites, facts=noise.facts(study, query) if noise else {})
+    disclosed = pandas.DataFrame(counts, index_of(groups), places)
+    withheld = pandas.DataFrame(sums.withheld["counts"] > 0, disclosed.index, places)
+    return _Counts(disclosed, withheld, study.sites, noise.facts(study, query) if noise else {})
 
 
 def _given_edges(column: str, bins: Any, bounds: Bounds | None, *, needs_bounds: bool) -> Any:

@@ -161,7 +161,8 @@ def _of_texts(study: Study, factors: Sequence[Factor], groups: Groups) -> tuple[
             "values": {name: tallies[name].counts(marks["values"][name]) for name in values},
         }
 
-    sums, figures = study.query(count_values, [*factors, *groups.factors])(), {}
+    sums = study.query(count_values, [*factors, *groups.factors])()
+    figures: _Figures = {}
     for factor in factors:
         count = _Figure(
             sums.disclosed["known"][factor.name], sums.withheld["known"][factor.name] > 0

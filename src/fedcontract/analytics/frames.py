@@ -66,7 +66,7 @@ class _Result:
         return "\n".join([text, *self._footer()])
 
     def _repr_html_(self) -> str | None:
-        table = pandas.DataFrame(self._worded())._repr_html_()
+        table: str | None = pandas.DataFrame(self._worded())._repr_html_()
         return table and table + "".join(f"<p>{html.escape(x)}</p>" for x in self._footer())
 
     def _worded(self: Any) -> Any:
@@ -134,6 +134,6 @@ def _tidy(cell: Any) -> Any:
     """A column that holds a word gets no number format from pandas."""
     if not isinstance(cell, float | np.floating):
         return cell
-    if 0 < abs(cell) < 1e-3:
+    if 0 < abs(float(cell)) < 1e-3:
         return f"{cell:.3e}"
     return np.format_float_positional(cell, pandas.get_option("display.precision"), trim="-")

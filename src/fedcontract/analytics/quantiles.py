@@ -59,7 +59,7 @@ def quantiles_of(
             break
         for owner, depth, place in crowded:
             ranges.halve(depth, np.array([owner * 2**depth + place]), _FURTHER_DEPTH)
-    value, error = np.moveaxis([list(map(curve.quantile, levels)) for curve in curves], 2, 0)
+    value, error = np.moveaxis(np.array([list(map(x.quantile, levels)) for x in curves]), 2, 0)
     has_rows, is_partial = (x["count"][:, None] > 0 for x in (sums.disclosed, sums.withheld))
     is_withheld = is_partial | (np.isnan(value) & has_rows)
     fields = value, np.where(is_withheld, np.nan, error), is_withheld

@@ -16,6 +16,7 @@ from fedcontract.analytics.noisy_summaries import OfNumbers, summarised
 from fedcontract.analytics.queries import Coverage
 from fedcontract.analytics.study import Study
 from fedcontract.analytics.variables import Groups, Numeric, Variable, factor_with, named
+from fedcontract.types.source import explain
 
 _Feature = tuple[Variable, Callable[[Any], Any]]
 _ROUNDING = 16 * np.finfo(np.float64).eps
@@ -40,6 +41,8 @@ def scales(
     """
     study, names = Study.of(data, secure=secure), named(features, "features")
     fills = fill if isinstance(fill, Mapping) else dict.fromkeys(names, fill)
+    if unknown := [name for name in fills if name not in names]:
+        raise ValueError(explain(f"fill names {unknown[0]!r}, which is none of the features."))
     variables, readers = zip(*(_feature(name, fills.get(name)) for name in names), strict=True)
     facts: dict[str, Any] = {}
     if epsilon is None:
