@@ -6,7 +6,7 @@ compute something other than what its author wrote.
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
