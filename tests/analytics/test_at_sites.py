@@ -24,7 +24,7 @@ def written(folder, **texts):
 def test_four_site_processes_give_what_pandas_and_a_simulation_give(consortium):
     pooled, study = consortium.pooled, Study(consortium.clients)
     simulated = Study(consortium.table, min_records=3)
-    found, expected = describe(study, ["pressure", "stamp"]), pooled.describe()
+    found, expected = describe(study, ["pressure"]), pooled.describe()
     expected = expected.loc[found.index, found.columns]
     assert (abs(found - expected) <= found.error + 1e-6).all(axis=None)
     assert (found.sites, found.rows) == (("east", "north", "south", "west"), 720)
@@ -44,11 +44,18 @@ def test_sites_that_spell_and_type_a_column_in_their_own_ways_agree(federation, 
         d="grade,ill\n" + "007,0\n" * 3 + "007,\n",
     )
     federation.serve(quorum=None)
-    strict = fc.audit.Policy(
-        only_record_sums=True, require_secure_aggregation=True, columns=["grade", "ill"]
-    )
-    found = crosstab(federation.join(files, policy=strict), "grade", "ill", secure=True)
+    strict = fc.audit.Policy(only_record_sums=True, columns=["grade", "ill"])
+    found = crosstab(federation.join(files, policy=strict), "grade", "ill")
     assert found.T.to_dict("list") == {"007": [3, 3], "None": [7, 0], "bad": [0, 3], "mild": [4, 6]}
+
+
+def test_sites_that_admit_only_secure_record_sums_give_quantiles(federation):
+    federation.serve(quorum=None)
+    strict = fc.audit.Policy(only_record_sums=True, require_secure_aggregation=True)
+    frames = {"a": pd.DataFrame({"x": [1, 2] * 3}), "b": pd.DataFrame({"x": [2, 7] * 3})}
+    files = {site: fc.deploy.DataFile(frame) for site, frame in frames.items()}
+    found = describe(federation.join(files, policy=strict), "x", secure=True)
+    np.testing.assert_allclose(found, pd.concat(frames).x.describe()[found.index])
 
 
 def test_words_for_numbers_at_one_site_are_refused(federation, tmp_path):

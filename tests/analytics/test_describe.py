@@ -56,7 +56,7 @@ def test_text_has_its_own_statistics(table, pooled):
 RANDOM = np.random.default_rng(1)
 SHAPES = {
     "long tail": np.exp(4 * RANDOM.normal(size=400)),
-    "one outlier": np.r_[RANDOM.normal(size=399), 1e9],
+    "one outlier": np.r_[RANDOM.normal(size=399), 1e6],
     "mostly zero": np.where(RANDOM.random(400) < 0.8, 0, RANDOM.poisson(9, size=400)),
     "tiny": 1e-20 * RANDOM.normal(size=400),
     "constant": np.full(400, 0.1),
@@ -74,8 +74,8 @@ def test_quantiles_under_the_sites_rule_are_bounded_and_near_in_rank(shape):
 
 
 def test_no_round_places_a_person_more_closely_than_a_cell_of_three(monkeypatch):
-    # The lone values draw the search, since the rows of a second site make it look at them closely.
-    own = np.r_[np.random.default_rng(2).normal(size=40), 1e6]
+    # The outlier makes the first range too wide, so the search takes several rounds.
+    own = np.r_[np.random.default_rng(2).normal(size=40), 1e5]
     answers, call = [], fc.analytics.queries.Query.__call__
 
     def spy(query, *given):

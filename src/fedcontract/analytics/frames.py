@@ -134,6 +134,8 @@ def _tidy(cell: Any) -> Any:
     """A column that holds a word gets no number format from pandas."""
     if not isinstance(cell, float | np.floating):
         return cell
+    if np.isnan(cell):
+        return "NaN"
     if 0 < abs(float(cell)) < 1e-3:
         return f"{cell:.3e}"
     return np.format_float_positional(cell, pandas.get_option("display.precision"), trim="-")
