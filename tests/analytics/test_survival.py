@@ -30,7 +30,7 @@ def assert_same_hazards(found, frame, terms):
 def assert_same_curve(found, frame):
     """Compare with two copies of the rows, whose times are moved to those that are shown.
 
-    Whoever is censored between two times leaves at the earlier in one copy, and the later in the other.
+    Whoever is censored between two times leaves at the earlier time in one of the copies.
     """
     found = pd.DataFrame(found).dropna()
     times, after = np.array([0, *found.index, 1e9]), np.searchsorted(found.index, frame.time) + 1
@@ -77,7 +77,7 @@ def test_cox_is_the_same_far_from_zero_and_with_a_site_that_has_only_gaps(pooled
         ("age + size", "Collinearity: size does not vary"),
         ("age + I(age / 3)", "Collinearity: age, I"),
         ("age + I((event == 0) & (stage == 1))", r"Separation: .* by I\(\(event == 0\)"),
-        ("np.log(time)", "(?i)separation"),
+        ("I(1 / time)", "(?i)separation"),
     ],
 )
 def test_cox_names_terms_that_have_no_estimate(pooled, terms, message):

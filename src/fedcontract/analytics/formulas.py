@@ -128,8 +128,8 @@ class Design:
 
         def names(code: str, by_level: Array | None = None) -> list[str]:
             every = [name for name, _ in _cells_of(code, values[code])]
-            is_indicator = by_level is not None and np.count_nonzero(by_level) == 1
-            return [every[np.flatnonzero(by_level)[0]]] if is_indicator else every
+            marked = [] if by_level is None else list(itertools.compress(every, by_level))
+            return marked if len(marked) == 1 else every
 
         def cells(products: Iterable[Iterable[list[str]]]) -> frozenset[str]:
             return frozenset(":".join(x) for each in products for x in itertools.product(*each))

@@ -137,7 +137,7 @@ def cox(
         llf=-float(fit.last["deviance"]) / 2,
         llnull=-float(fit.first["deviance"]) / 2,
         duration=duration,
-        events=round(fit.first["weight"]),
+        events=round(float(fit.first["weight"])),
     )
 
 

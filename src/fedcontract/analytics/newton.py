@@ -80,7 +80,8 @@ def solve(
     such as `year ** 3`. So the sites are sent a basis in which the information is nearly the
     identity, and the result is as exact as one from a QR decomposition.
     """
-    basis, point = np.eye(len(terms.names)), np.zeros(len(terms.names))
+    basis: Array = np.eye(len(terms.names))
+    point: Array = np.zeros(len(terms.names))
     sums = evaluate(basis, point)
     spreads = np.sqrt(np.maximum(np.diag(sums["information"]), 0) / sums["weight"])
     while True:

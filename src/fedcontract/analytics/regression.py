@@ -208,7 +208,7 @@ def _fitted(
         raise newton.FitError(f"{count} rows are too few for {len(names)} coefficients.")
 
     # The model with only an intercept is the yardstick of the fit, and its start.
-    level = family.link(float(means["y"])) - means.get("offset", 0.0)
+    level = family.link(float(means["y"])) - float(means.get("offset", 0))
     constant = newton.Terms(["Intercept"], np.ones(1), np.zeros(1))
     null = newton.solve(_null_sums(rows, family, level), constant, is_linear=is_linear)
     level = level + null.params[0] if design.has_intercept else 0.0

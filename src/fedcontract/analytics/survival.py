@@ -95,8 +95,8 @@ class SurvivalCurves:
             times = [0, *rows.index.get_level_values(-1)]
             (line,) = axes.step(times, [1, *rows["Surv prob"]], where="post", marker=".")
             if alpha is not None:
-                band = {"step": "post", "alpha": 0.15, "color": line.get_color(), "linewidth": 0}
-                axes.fill_between(times, [1, *rows[0]], [1, *rows[1]], **band)
+                low, high, colour = [1, *rows[0]], [1, *rows[1]], line.get_color()
+                axes.fill_between(times, low, high, step="post", alpha=0.15, color=colour, lw=0)
             labels.append(", ".join(map(str, group)) if isinstance(group, tuple) else str(group))
         hidden = f"; times withheld: {self.withheld.sum()}" * bool(self.withheld.any())
         axes.set_title(f"{self.coverage}{hidden}", fontsize="small", wrap=True, **figures.AS_TEXT)
@@ -209,7 +209,7 @@ def _counted(
         raise WithheldError(f"{problem} No other site's rows can hide them. Use fewer times.")
     try:
         least, (coverage, means) = gathering.least_count(gatherer), model.means("event")
-        events = round(means["event"] * coverage.rows)
+        events = round(float(means["event"]) * coverage.rows)
         if (shape[1] - 1) * least > events:
             raise WithheldError(
                 f"{problem} With {events:,} events, so fine a grid would tell when single ones "
