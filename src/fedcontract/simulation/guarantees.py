@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 import attrs
 
-from fedcontract.audit import report
 from fedcontract.ir.nodes import intrinsics_in
 from fedcontract.learning.templates import LearningProcess
 from fedcontract.templates.processes import parameters_of
@@ -31,6 +30,8 @@ class Guarantee:
         """The guarantee that follows from a process's contract."""
         if process.privacy is not None or not _has_record_sum(process):
             return cls(process.privacy is not None, gap=process.why_not_private)
+        from fedcontract.audit import report  # Importing the library does not import the audit.
+
         proof = report(process.next).proof
         return cls(gap=str(proof.leak)) if proof.leak else cls(noisy_sums=proof.noisy_sums)
 
