@@ -49,7 +49,7 @@ def of_jaxpr(traced: Any) -> tuple[Any, list[int]]:
     return core.ClosedJaxpr(jaxpr, closed.consts), list(map(len, groups))
 
 
-def of_stablehlo(exported: jax.export.Exported) -> tuple[jax.export.Exported, list[int]]:
+def of_stablehlo(exported: jax.export.Exported) -> tuple[Any, list[int]]:
     """For a leaf that was loaded: another exported function."""
     with programs.module_of(exported) as module:
         main: Any = ir.SymbolTable(module.operation)["main"]

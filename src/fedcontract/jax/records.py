@@ -39,7 +39,7 @@ def over_records(name: str, exported: Any, jaxpr: Any, varying: Sequence[bool]) 
     is_static = all(isinstance(size, int) for aval in ends for size in aval.shape)
     if not (is_static and any(varying) and set(reaches.values()) == {"pure"}):
         return None
-    function: Callable[..., Any]
+    function: Any
     if jaxpr is None:
         stored, widths = factors.of_stablehlo(exported)
         function, results, has_lanes = stored.call, stored.out_avals, False
