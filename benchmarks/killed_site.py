@@ -68,23 +68,28 @@ class Study:
                 self.is_refused = "rule max_epsilon" in str(error)
 
     def kill(self, folder, kills, moments):
-        """Start the site's process this often, and kill it soon after a few of its answers."""
+        """Start the site's process this often, and kill it at any moment of its next few rounds."""
         command = [sys.executable, "-m", "fedcontract", "client", self.server.address, "--insecure"]
         command += ["--id", "site", "--data", "rows.npz", "--policy", "policy.toml"]
         while self.kills < kills and not self.is_refused:
-            enough = self.answers + moments.randint(1, 3)
             with subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL) as process:
                 try:
-                    while self.answers < enough and not self.is_refused:
-                        if process.poll() is not None:
-                            raise RuntimeError(f"The site ended with status {process.returncode}.")
-                        time.sleep(0.002)
-                    time.sleep(moments.uniform(0, 0.03))
+                    self._wait_for_an_answer(process)
+                    # The pace depends on the machine, so it is measured.
+                    time.sleep(self._wait_for_an_answer(process) * moments.uniform(0, 3))
                 finally:
                     process.kill()
             self.kills += not self.is_refused
             with contextlib.suppress(OSError):  # The other study may have rotated it just now.
                 (folder / WORK / "log.jsonl").replace(folder / WORK / "log.jsonl.1")
+
+    def _wait_for_an_answer(self, process):
+        before, start = self.answers, time.monotonic()
+        while self.answers == before and not self.is_refused:
+            if process.poll() is not None:
+                raise RuntimeError(f"The site ended with status {process.returncode}.")
+            time.sleep(0.002)
+        return time.monotonic() - start
 
 
 def epsilon_of(counts):
@@ -128,7 +133,7 @@ def run(folder, kills, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--kills", type=int, default=60)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     logging.disable(logging.WARNING)
