@@ -81,7 +81,7 @@ def _take(_: Arithmetic, rows: Array, indices: Array) -> Array:
     if np.any(indices >= rows.shape[1]):
         raise IndexError(f"index {indices.max()} is out of bounds for size {rows.shape[1]}")
     if rows.strides[0] == 0:  # One table for all.
-        return rows[0].take(indices, axis=0)
+        return np.asarray(rows[0].take(indices, axis=0))
     own = np.expand_dims(np.arange(len(rows)), tuple(range(1, indices.ndim)))
     taken: Array = rows[own, indices]
     return taken

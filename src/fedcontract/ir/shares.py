@@ -75,7 +75,7 @@ def contributors(shares: Shares) -> Array:
     if isinstance(shares, Outer):
         is_finite = np.isfinite(shares.left).all(axis=1) & np.isfinite(shares.right).all(axis=1)
         usual = shares if is_finite.all() else shares[is_finite]
-        counts = total(Outer(usual.left != 0, usual.right != 0), np.ones(len(usual.left)))
+        counts: Array = total(Outer(usual.left != 0, usual.right != 0), np.ones(len(usual.left)))
         for record in np.flatnonzero(~is_finite):  # Zero times such a number is not zero.
             counts += contributors(dense(shares[record : record + 1]))
         return counts
