@@ -75,11 +75,11 @@ def contributors(shares: Shares) -> Array:
     if isinstance(shares, Outer):
         is_finite = np.isfinite(shares.left).all(axis=1) & np.isfinite(shares.right).all(axis=1)
         usual = shares if is_finite.all() else shares[is_finite]
-        counts: Array = total(Outer(usual.left != 0, usual.right != 0), np.ones(len(usual.left)))
+        counts = total(Outer(usual.left != 0, usual.right != 0), np.ones(len(usual.left)))
         for record in np.flatnonzero(~is_finite):  # Zero times such a number is not zero.
             counts += contributors(dense(shares[record : record + 1]))
         return counts
-    return np.count_nonzero(_as_rows(shares), axis=0)
+    return np.asarray(np.count_nonzero(_as_rows(shares), axis=0))
 
 
 def joined(groups: Iterable[Sequence[Shares]]) -> Iterator[Sequence[Shares]]:
