@@ -75,28 +75,37 @@ class Summary:
 
 
 @attrs.frozen(eq=False, kw_only=True, repr=False)
-class Estimates:
+class Covering:
+    """A result that says which sites and how many rows it rests on."""
+
+    coverage: Coverage
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        """The ids of the sites that the result covers."""
+        return self.coverage.sites
+
+    @property
+    def rows(self) -> int:
+        """The number of rows that the result covers, which are those without a gap."""
+        return self.coverage.rows
+
+
+@attrs.frozen(eq=False, kw_only=True, repr=False)
+class Estimates(Covering):
     """A fitted model's coefficients. Tests and intervals use the normal distribution."""
 
     _names: Sequence[str]
     _estimates: Array
     _covariance: Array
-    coverage: Coverage
     iterations: int
     llf: float
     llnull: float
 
     @property
-    def sites(self) -> tuple[str, ...]:
-        """The ids of the sites that the fit covers."""
-        return self.coverage.sites
-
-    @property
-    def rows(self) -> int:
-        """The number of rows that the fit covers, which are those without a gap."""
-        return self.coverage.rows
-
-    nobs = rows
+    def nobs(self) -> int:
+        """statsmodels' name for `rows`."""
+        return self.rows
 
     @property
     def params(self) -> Any:

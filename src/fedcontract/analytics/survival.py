@@ -16,7 +16,7 @@ from fedcontract.analytics.frames import pandas, shown
 from fedcontract.analytics.gathering import Gatherer, WithheldError
 from fedcontract.analytics.hazards import FollowUp
 from fedcontract.analytics.model_rows import ModelRows
-from fedcontract.analytics.results import normal_quantile
+from fedcontract.analytics.results import Covering, normal_quantile
 from fedcontract.analytics.study import Coverage, Study
 from fedcontract.analytics.variables import Groups
 from fedcontract.display import figures
@@ -33,27 +33,16 @@ _COLUMNS = ["Surv prob", "Surv prob SE", "num at risk", "num events"]
 
 
 @attrs.frozen(eq=False, repr=False)
-class SurvivalCurves:
+class SurvivalCurves(Covering):
     """Kaplan-Meier curves. A figure that is withheld is NaN, and is printed as withheld."""
 
     _cells: Any
     duration: str
-    coverage: Coverage
 
     @property
     def table(self) -> Any:
         """A row for each group and time, with the columns of statsmodels' `SurvfuncRight`."""
         return self._shown(self._cells)
-
-    @property
-    def sites(self) -> tuple[str, ...]:
-        """The ids of the sites that the curves cover."""
-        return self.coverage.sites
-
-    @property
-    def rows(self) -> int:
-        """The number of rows that the curves cover, which are those without a gap."""
-        return self.coverage.rows
 
     @property
     def surv_prob(self) -> Any:
@@ -168,7 +157,7 @@ def kaplan_meier(
         index if names else index.get_level_values(0),
         _COLUMNS,
     )
-    return SurvivalCurves(table, duration, Coverage(study.sites, round(counts.sum())))
+    return SurvivalCurves(table, duration, coverage=Coverage(study.sites, round(counts.sum())))
 
 
 def _grid(times: Any) -> Array:
