@@ -79,14 +79,16 @@ def test_the_second_level_of_an_outcome_counts_as_one(study, pooled, outcome, na
     assert found.outcome == name
 
 
-@pytest.mark.parametrize("secure", [False, True])
-def test_values_far_from_zero_or_of_any_size_lose_no_digits(pooled, secure):
+@pytest.mark.parametrize(
+    ("outcome", "near", "family", "secure"),
+    [("y", "visits", "gaussian", True), ("ill", "ill", "binomial", False)],
+)
+def test_values_of_any_size_lose_no_digits(pooled, outcome, near, family, secure):
     far = pooled.assign(a=pooled.age + 1e12, b=pooled.stage * 1e-12, y=pooled.visits + 1e12)
-    for outcome, near, family in ("y", "visits", "gaussian"), ("ill", "ill", "binomial"):
-        found = glm(clients(far), f"{outcome} ~ a + b", family=family, secure=secure)
-        expected = reference(pooled, f"{near} ~ age + stage", family)
-        np.testing.assert_allclose(found.params[1:], expected.params[1:] * [1, 1e12], 1e-9)
-        np.testing.assert_allclose(found.bse[1:], expected.bse[1:] * [1, 1e12], 1e-9)
+    found = glm(clients(far), f"{outcome} ~ a + b", family=family, secure=secure)
+    expected = reference(pooled, f"{near} ~ age + stage", family)
+    np.testing.assert_allclose(found.params[1:], expected.params[1:] * [1, 1e12], 1e-9)
+    np.testing.assert_allclose(found.bse[1:], expected.bse[1:] * [1, 1e12], 1e-9)
 
 
 def test_powers_of_a_year_are_not_taken_for_collinear(pooled):

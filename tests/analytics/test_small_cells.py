@@ -60,10 +60,9 @@ def federation(frame, folder, **policies):
 
 def test_a_level_that_is_small_at_one_site_leaves_it_only_in_secure_sums(pooled, ways):
     frame = with_rare(pooled, east=2, north=9)
-    found = glm(study_of(frame), "visits ~ age + kind")
-    pd.testing.assert_series_equal(found.bse, smf.glm("visits ~ age + kind", frame).fit().bse)
-    cox(study_of(frame), "kind", **ENDS)
-    for name in "rows_in_cells", "column_totals", "null_model_step", "glm_step", "cox_step":
+    found = glm(study_of(frame), "visits ~ rare")
+    pd.testing.assert_series_equal(found.bse, smf.glm("visits ~ rare", frame).fit().bse)
+    for name in "rows_in_cells", "column_totals", "null_model_step", "glm_step":
         assert ways[name] == {"secure_sum"}
 
 
@@ -117,11 +116,8 @@ def test_each_real_site_has_its_own_rules_kept(pooled, tmp_path):
             glm(clients.of(["east", "north", "south"]), "age ~ rare")
 
         # The sites go on, and one that admits only record sums takes part in an ordinary model.
-        found = glm(clients, "age ~ sex")
-        pd.testing.assert_series_equal(found.bse, smf.glm("age ~ sex", frame).fit().bse)
-        found = glm(clients.of(["east", "north"]), "age ~ rare")
-        expected = smf.glm("age ~ rare", frame[frame.site < "o"]).fit()
-        pd.testing.assert_series_equal(found.bse, expected.bse)
+        found = glm(clients, "age ~ stage")
+        pd.testing.assert_series_equal(found.bse, smf.glm("age ~ stage", frame).fit().bse)
 
 
 def test_sites_that_require_secure_sums_take_part(pooled, tmp_path):

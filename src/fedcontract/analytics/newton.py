@@ -98,7 +98,7 @@ def solve(
     negligible = 1e-12 * min(first["deviance"], first["weight"])
     for iteration in range(maxiter + 1):
         step = _solved(sums["information"], sums["score"])
-        gain, last_gain = step @ sums["score"], gain
+        gain, last_gain = float(step @ sums["score"]), gain
         length = np.linalg.norm(ruler @ step) / (1 + np.linalg.norm(ruler @ point))
         # Near a finite optimum the gain falls quadratically, until rounding stops it.
         has_stalled = last_gain / 10 < gain < negligible
