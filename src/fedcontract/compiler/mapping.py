@@ -120,15 +120,17 @@ def _with_filler(function: _InGroups) -> _InGroups | None:
     """
     size, tensors = function.size, [tensor_types(x.type)[0] for x in function.body.parameters]
     for number in (0, 1):
-        seeds, *columns = (
-            np.full((size, *(x.shape or ())), b"" if x.dtype == STRING else number, x.dtype)
-            for x in tensors
-        )
+        seeds, *columns = (_filled(size, tensor, number) for tensor in tensors)
         filler = records.Group(columns, seeds)
         with contextlib.suppress(ComputationError), np.errstate(all="ignore"):
             function.run(filler, np.arange(1))  # What cannot skip the other rows runs them too.
             return attrs.evolve(function, filler=filler)
     return None
+
+
+def _filled(count: int, tensor: TensorType, number: int) -> Array:
+    shape = [count, *(size or 0 for size in tensor.shape or ())]
+    return np.full(shape, b"" if tensor.dtype == STRING else number, tensor.dtype)
 
 
 def _kept_as_factors(body: Block) -> set[Slot]:
