@@ -209,6 +209,21 @@ def test_a_misstated_shape_is_not_spread_over_the_records(ways):
     assert ways() == ["in a loop"]
 
 
+def test_hidden_axes_of_a_shared_tensor_do_not_move_the_lanes(ways):
+    def function(w, x, label):
+        # The cast wraps 2**32 to 0 when the graph runs, but not when shapes are inferred.
+        sizes = tf.stack([tf.constant(2**32, tf.int64), tf.cast(w[0, 0], tf.int64)])
+        empty = raw.Fill(dims=tf.cast(sizes[:1], tf.int32), value=w[0, 0])[:1]
+        scalar = tf.squeeze(empty[:, None] + empty)
+        matrix = tf.stack([tf.stack([scalar] * 2)] * 2, -1)
+        zero = tf.reduce_sum(matrix, [0, 1, -2, -1], keepdims=True)  # It really has four axes.
+        return tf.reshape(tf.cumsum(x[:1] + zero), [3])
+
+    leaf = loaded(fc.tensorflow.computation(function, *TYPES))
+    np.testing.assert_array_equal(mapped(leaf, [W], [X, LABELS])[0], X[:, 0])
+    assert ways() == ["in a loop"]
+
+
 def test_a_leaf_that_prints_runs_by_itself():
     def function(x):
         tf.print(x)

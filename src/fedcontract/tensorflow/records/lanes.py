@@ -48,7 +48,7 @@ def in_lanes(flat: Flat, varying: Sequence[bool], lanes: int) -> Flat:
                 made[op] = list(RULES[op.type][0](use))
                 checks += [x.op for x in made[op] if op in may_fail]
             else:
-                made[op] = (copy := emit(op.node_def, inputs)).outputs
+                made[op] = _as_inferred(copy := emit(op.node_def, inputs))
                 checks += [copy] * (op in may_fail)
             shapes = [x.shape for x in map(spec_for_all, op.outputs)]
             if [x.shape for x in made[op]] != shapes or graph.version > _MOST_OPS:
@@ -59,11 +59,20 @@ def in_lanes(flat: Flat, varying: Sequence[bool], lanes: int) -> Flat:
         return Flat(arguments, [*results, tf.reduce_all(flags, 0)], checks, flat.widths)
 
 
+def _as_inferred(shared: tf.Operation) -> list[tf.Tensor]:
+    """An op's outputs, which fail unless they really have the shapes that were inferred.
+
+    A graph can mislead that inference, and an axis that no rule knows of would move the lanes.
+    """
+    if shared.type == "Const":
+        return list(shared.outputs)
+    return [tf.ensure_shape(x, x.shape) for x in shared.outputs]
+
+
 def _varying_ops(ops: Sequence[tf.Operation], own: Sequence[tf.Operation]) -> set[tf.Operation]:
     """The ops that depend on a record's own arguments. It raises unless each has a rule."""
     varies = set(own)
     for op in (op for op in ops if op.type not in _SOURCES):
-        # Even an op that all records share must be listed, since some misstate their shapes.
         if op.type not in RULES:
             raise UnknownError
         if positions := {at for at, x in enumerate(op.inputs) if x.op in varies}:
