@@ -77,7 +77,7 @@ EXACT, FAINT, NOISY = (record_sum(clip=1.0, noise_multiplier=x) for x in (0.0, 0
 @pytest.mark.parametrize(
     ("rules", "refused"),
     [
-        ({}, [None, None, None, None]),
+        ({}, [None, None, "min_records", None]),
         ({"max_epsilon": 3, "delta": 1e-6}, ["max_epsilon", "max_epsilon", "max_epsilon", None]),
         ({"max_epsilon": 2, "delta": 1e-6}, ["max_epsilon"] * 4),
         ({"only_record_sums": True}, ["only_record_sums", None, "min_records", None]),
@@ -93,6 +93,13 @@ def test_a_budget_needs_a_proof_and_small_cells_need_record_sums(rules, refused)
         return None
 
     assert list(map(rule_against, [TOTAL, EXACT, FAINT, NOISY])) == refused
+
+
+def test_sampling_stands_in_for_half_of_the_least_noise_at_most():
+    admit(Policy(), record_sum(clip=1.0, noise_multiplier=0.3, sampling_rate=0.01))
+    for noise, rate in (0.3, 0.9), (0.2, 0.01):
+        with pytest.raises(PolicyError, match="hides no small cell"):
+            admit(Policy(), record_sum(clip=1.0, noise_multiplier=noise, sampling_rate=rate))
 
 
 def test_a_listed_column_covers_its_fields_and_no_other_column():

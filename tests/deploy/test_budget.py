@@ -1,6 +1,7 @@
 """A site holds all its studies to one budget, whatever becomes of its process and its files."""
 
 import argparse
+import collections
 import contextlib
 import json
 import runpy
@@ -15,6 +16,7 @@ from deploy.support import TESTS, causes, events, eventually, tampering
 
 import fedcontract as fc
 from fedcontract.audit import Policy
+from fedcontract.audit.budget import Budget
 from fedcontract.cli import budget, client
 from fedcontract.deploy import ledger
 from fedcontract.executors.remote import Remote
@@ -32,9 +34,9 @@ def noisy_total(noise_multiplier, sampling_rate=1.0):
     )
 
 
-def epsilon(*sums):
+def epsilon(*sums, orders=None):
     """By the accountant itself, for sums that are each `(rate, multiplier, count)`."""
-    accountant = dp_accounting.rdp.RdpAccountant()
+    accountant = dp_accounting.rdp.RdpAccountant(orders)
     for rate, noise, count in sums:
         event = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise))
         accountant.compose(event, count)
@@ -64,7 +66,7 @@ def answers(site, contract=TOTAL):
 
 
 def test_two_studies_share_the_budget_and_stop_before_it_is_passed(federation, tmp_path):
-    policy, sampled = enough_for((1.0, 5.0, 2), (0.1, 2.0, 2)), noisy_total(2.0, 0.1)
+    policy, sampled = enough_for((1.0, 5.0, 2), (0.1, 4.0, 2)), noisy_total(4.0, 0.1)
     first = start(federation, tmp_path, policy)
     assert [answers(first), answers(first, sampled)] == [True, True]
     (tmp_path / "log.jsonl").unlink()
@@ -72,9 +74,35 @@ def test_two_studies_share_the_budget_and_stop_before_it_is_passed(federation, t
     assert [answers(second), answers(second), answers(first)] == [True, False, False]
     assert [answers(second, sampled), answers(second, sampled)] == [True, False]
     status = fc.deploy.budget_status(tmp_path, policy)
-    assert status.noisy_sums == {(1.0, 5.0): 2, (0.1, 2.0): 2}
-    assert status.epsilon == pytest.approx(epsilon((1.0, 5.0, 2), (0.1, 2.0, 2)), rel=1e-12)
+    assert status.noisy_sums == {(1.0, 5.0): 2, (0.1, 4.0): 2}
+    assert status.epsilon == pytest.approx(epsilon((1.0, 5.0, 2), (0.1, 4.0, 2)), rel=1e-12)
     assert (status.rounds, status.unproved_rounds) == (4, 0)
+
+
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [
+        ({(0.01, 0.8): 70}, {(0.01, 0.8): 630}),
+        ({(0.01, 0.8): 70, (1.0, 30.0): 1}, {(0.01, 0.8): 630, (1.0, 30.0): 9}),
+        ({(1.0, 900.0): 1}, {(1.0, 2.0): 1, (1.0, 7.0): 3}),
+    ],
+)
+def test_repeats_and_sums_without_sampling_stop_where_the_accountant_does(first, later):
+    sums = collections.Counter(first) + collections.Counter(later)
+    exact = epsilon(*((*event, count) for event, count in sums.items()))
+    assert Budget(exact + 1e-12, DELTA, first).allows(sums)
+    assert not Budget(exact - 1e-12, DELTA, first).allows(sums)
+    assert Budget(exact, DELTA, first).used(sums) == pytest.approx(1)
+
+
+def test_a_server_cannot_move_the_order_after_it_has_seen_an_answer(federation, tmp_path):
+    """Each contract fits as the first, but the second needs a lower order than the first fixes."""
+    policy, steep = Policy(max_epsilon=3.0, delta=DELTA), noisy_total(0.7, 0.01)
+    assert epsilon((1.0, 5.0, 1), (0.01, 0.7, 1)) < 3 < epsilon((0.01, 0.7, 1), orders=[8.9])
+    assert answers(start(federation, tmp_path / "one", policy))
+    assert not answers(start(federation, tmp_path / "one", policy), steep)
+    site = start(federation, tmp_path / "other", policy)
+    assert [answers(site, steep), answers(site)] == [True, True]
 
 
 def test_a_contract_without_a_proof_is_refused_and_costs_nothing(federation, tmp_path):
@@ -227,7 +255,8 @@ def test_the_commands_keep_one_budget_and_show_it(federation, tmp_path, monkeypa
 
     folder, spent = policy.with_name("fedcontract-client-a"), epsilon((1.0, 5.0, 1))
     command(budget, folder, "--policy", policy)
-    summary = f"Epsilon spent: {spent:.4g} of 3, at a delta of 1e-06. Left: {3 - spent:.4g}."
+    used = (fc.audit.noise_multiplier_of(3, DELTA, count=1) / 5) ** 2
+    summary = f"Epsilon spent: {spent:.4g} of 3, at a delta of 1e-06. Budget used: {used:.1%}."
     assert capsys.readouterr().out.startswith(summary)
     command(budget, folder, "--policy", policy, "--json")
     assert json.loads(capsys.readouterr().out)["noisy_sums"] == [

@@ -116,8 +116,10 @@ def test_only_record_sums_gets_no_batches_either(federation, file):
         ((np.ones(4), np.ones(4)), "and not batches"),
         ([np.ones(2), np.ones(1)], "all records must be alike"),
         ([{"a": 1.0}, {"a": "x"}], "all records must be alike"),
+        ([1.0, 2j], "all records must be alike"),
         ([2**60 + 1, 0.5], "would round them"),
         (3.0, "needs records"),
+        ([], "an empty list has none"),
     ],
 )
 def test_python_data_that_is_no_list_of_like_records_is_refused_at_the_start(data, message):
@@ -128,7 +130,7 @@ def test_python_data_that_is_no_list_of_like_records_is_refused_at_the_start(dat
 def test_python_data_binds_record_by_record():
     records = [{"n": 1, "s": "a"}, {"n": 300, "s": "b"}, {"n": 2.0, "s": "c"}, {"n": -1, "s": "d"}]
     assert rows(lambda: records, {"s": np.str_, "n": np.uint8}) == [[b"a", 1], [b"c", 2]]
-    assert rows([], {"s": np.str_, "n": np.uint8}) == []
+    assert rows(np.zeros((0, 2)), ROW) == []
     assert rows(np.array([1e30, np.inf, 2.0]), np.float16) == [[np.inf], [2.0]]
     assert rows(np.array([2.0**63, 1.0, np.nan]), np.int64) == [[1]]
     two = fc.to_type({"train": fc.SequenceType(np.bool_), "test": fc.SequenceType(np.int8)})
@@ -190,7 +192,7 @@ def test_a_frames_dates_and_numbers_are_spelled_one_by_one():
     frame = pd.DataFrame({"day": days, "n": [1, 2.5], "flag": [True, False]})
     element = dict.fromkeys(frame, np.str_)
     first = [[b"2024-01-02 00:00:00", b"1", b"True"]]
-    assert rows(fc.deploy.DataFile(frame), element)[:1] == first
+    assert rows(frame, element)[:1] == first
     assert rows(fc.deploy.DataFile(frame[:1].astype({"n": int})), element) == first
 
 

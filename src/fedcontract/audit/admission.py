@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import hashlib
 from collections.abc import Collection, Iterator, Mapping
 
+from fedcontract.audit.budget import Budget
 from fedcontract.audit.epsilon import Event, epsilon_of
 from fedcontract.audit.policy import ANY, Policy, PolicyError
 from fedcontract.audit.proof import Proof
@@ -18,7 +20,8 @@ from fedcontract.tracing.computation import Computation
 from fedcontract.types.algebra import SequenceType, StructType, Type
 from fedcontract.types.parts import parts_by_path
 
-# With this much, rounding a noisy count gives the wrong number about one time in three.
+# With this much, rounding a noisy count gives the wrong number about one time in three. Sampling
+# hides a record too, so it may stand in for up to half of the noise.
 _LEAST_NOISE = 0.5
 
 
@@ -31,7 +34,7 @@ def admit(policy: Policy, data: bytes) -> Computation:
         body, report = examine(data)
         _check(policy, report, plan := plan_of(body))
         _check_proof(policy, report.proof, report.name)
-        if policy.only_record_sums and policy.min_records > 1 and not policy.has_budget:
+        if policy.min_records > 1 and not policy.has_budget:
             _check_noise(plan)
         files.verify(body)
     except files.FormatError as error:
@@ -48,18 +51,27 @@ def admit_round(policy: Policy, *, rounds_run: int, cohort_size: int, place: str
 
 
 def admit_spending(
-    policy: Policy, *, spent: Mapping[Event, int], more: Mapping[Event, int], place: str
+    policy: Policy,
+    *,
+    first: Mapping[Event, int],
+    spent: Mapping[Event, int],
+    more: Mapping[Event, int],
+    place: str,
 ) -> None:
-    """Refuse noisy sums that would pass the budget, together with those that have run."""
+    """Refuse `more` noisy sums if they would pass the budget, together with those `spent`.
+
+    `first` are those of the site's first round with noise, if it has run one.
+    """
     if policy.max_epsilon is None or policy.delta is None or not more:
         return
-    total = {event: spent.get(event, 0) + more.get(event, 0) for event in {**spent, **more}}
-    if not (epsilon := epsilon_of(total, policy.delta)) <= policy.max_epsilon:
-        before = f" from {epsilon_of(spent, policy.delta):.4g}" if spent else ""
+    budget = Budget(policy.max_epsilon, policy.delta, first or more)
+    if not budget.allows(collections.Counter(spent) + collections.Counter(more)):
         reason = (
-            f"One round would raise epsilon{before} to {epsilon:.4g}, "
+            f"One round has an epsilon of {epsilon_of(more, policy.delta):.4g}, "
             f"and the budget is {policy.max_epsilon:g} at a delta of {policy.delta:g}."
         )
+        if spent:
+            reason += f" It needs {budget.used(more):.1%}, and {budget.used(spent):.1%} is used."
         raise PolicyError("max_epsilon", place, reason)
 
 
@@ -132,7 +144,7 @@ def _check_proof(policy: Policy, proof: Proof, name: str) -> None:
         raise PolicyError("max_epsilon", leak.place, str(leak))
     if policy.only_record_sums and (leak := proof.beyond_record_sums):
         raise PolicyError("only_record_sums", leak.place, str(leak))
-    admit_spending(policy, spent={}, more=proof.noisy_sums, place=name)
+    admit_spending(policy, first={}, spent={}, more=proof.noisy_sums, place=name)
 
 
 def _check_noise(plan: Plan) -> None:
@@ -140,10 +152,11 @@ def _check_noise(plan: Plan) -> None:
     for number, exchange in enumerate(plan.exchanges, 1):
         for step in Block((), exchange.stage.local, ()).all_steps():
             if isinstance(step.op, RecordSum):
-                if 0 < (noise := step.op.mechanism.noise_multiplier) < _LEAST_NOISE:
+                _, noise, rate = step.op.mechanism.numbers
+                if 0 < noise < (least := _LEAST_NOISE * max(rate, 0.5)):
                     reason = (
                         f"A noise multiplier of {noise:g} hides no small cell. Without a budget, "
-                        f"a record sum must have none, or {_LEAST_NOISE} or more."
+                        f"this record sum must have none, or {least:g} or more."
                     )
                     place = f"stage {number}, {place_named(step.origin.names)}"
                     raise PolicyError("min_records", place, reason)

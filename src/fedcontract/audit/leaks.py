@@ -121,7 +121,10 @@ class Tracer:
                 return Leak(self._names[slot], self._place(fault), self._reason(fault), way)
         reason = self._reason(fault := faults[0])
         if fault.step and fault.cause in ("read", "exact"):
-            reason += " The result does not leave, but the server sees whether that step fails."
+            reason += (
+                " Nothing that leaves is computed from that. But the server sees whether that step"
+                " fails, and the proof does not rule that out."
+            )
         return Leak(None, self._place(fault), reason)
 
     @functools.cached_property

@@ -27,5 +27,5 @@ def run(options: argparse.Namespace) -> None:
 
     status = budget_status(options.folder, Policy.from_toml(options.policy))
     fields = attrs.asdict(status, recurse=False)
-    fields |= {"noisy_sums": ledger.as_json(status.noisy_sums), "left": status.left}
+    fields["noisy_sums"] = ledger.as_json(status.noisy_sums)
     print(json.dumps(fields, indent=2) if options.json else status)

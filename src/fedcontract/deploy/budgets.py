@@ -8,6 +8,7 @@ from pathlib import Path
 
 import attrs
 
+from fedcontract.audit.budget import Budget
 from fedcontract.audit.epsilon import Event, epsilon_of
 from fedcontract.audit.policy import Policy
 from fedcontract.deploy import ledger
@@ -17,13 +18,15 @@ from fedcontract.deploy import ledger
 class BudgetStatus:
     """The `epsilon` that a site has spent, over all its studies, at the `delta` of its policy.
 
-    `noisy_sums` counts them by `(sampling_rate, noise_multiplier)`. Of the `rounds`, the
+    `used` is the share of the budget that is gone, and the site stops before it passes 1.
+    `noisy_sums` counts the sums by `(sampling_rate, noise_multiplier)`. Of the `rounds`, the
     `unproved_rounds` ran while the site had no budget, and the epsilon does not cover them.
     """
 
     epsilon: float
     max_epsilon: float
     delta: float
+    used: float
     noisy_sums: Mapping[Event, int] = attrs.field(hash=False)
     rounds: int
     unproved_rounds: int
@@ -37,21 +40,17 @@ class BudgetStatus:
             epsilon=epsilon_of(spent.noisy_sums, policy.delta),
             max_epsilon=policy.max_epsilon,
             delta=policy.delta,
+            used=Budget(policy.max_epsilon, policy.delta, spent.first_sums).used(spent.noisy_sums),
             noisy_sums=dict(spent.noisy_sums),
             rounds=spent.rounds,
             unproved_rounds=spent.unproved_rounds,
         )
 
     @property
-    def left(self) -> float:
-        """How far epsilon may still rise."""
-        return max(self.max_epsilon - self.epsilon, 0.0)
-
-    @property
     def summary(self) -> str:
-        """One line on what is spent and left."""
+        """One line on what is spent."""
         spent = f"Epsilon spent: {self.epsilon:.4g} of {self.max_epsilon:g}"
-        return f"{spent}, at a delta of {self.delta:g}. Left: {self.left:.4g}."
+        return f"{spent}, at a delta of {self.delta:g}. Budget used: {self.used:.1%}."
 
     def __str__(self) -> str:
         lines = [

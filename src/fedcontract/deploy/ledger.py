@@ -31,11 +31,13 @@ class Spent:
 
     It counts noisy sums by their kind and holds no epsilon, since epsilons do not add up, and a
     policy's delta may change. No epsilon covers the `unproved_rounds`, which ran with no budget.
+    `first_sums` are those of the first round with noise, which fix how a budget counts the rest.
     """
 
     rounds: int = 0
     unmasked: list[str] = attrs.field(factory=list)
     noisy_sums: collections.Counter[Event] = attrs.field(factory=collections.Counter)
+    first_sums: Mapping[Event, int] = attrs.field(factory=dict)
     unproved_rounds: int = 0
 
 
@@ -92,12 +94,16 @@ def read(path: Path) -> Spent:
     if not is_whole:
         raise lost(path, "damaged")
     if entries["format_version"] == 1:
-        entries |= {"noisy_sums": [], "unproved_rounds": entries["rounds"]}
-    sums = {(x["sampling_rate"], x["noise_multiplier"]): x["count"] for x in entries["noisy_sums"]}
+        entries |= {"noisy_sums": [], "first_sums": [], "unproved_rounds": entries["rounds"]}
+    sums, first = (
+        {(x["sampling_rate"], x["noise_multiplier"]): x["count"] for x in entries[name]}
+        for name in ("noisy_sums", "first_sums")
+    )
     return Spent(
         entries["rounds"],
         entries["unmasked"],
         collections.Counter(sums),
+        first,
         entries["unproved_rounds"],
     )
 
@@ -121,7 +127,7 @@ def lost(path: Path, how: str) -> LedgerError:
 
 def _write(path: Path, spent: Spent) -> None:
     entries = {"format_version": FORMAT_VERSION, **attrs.asdict(spent, recurse=False)}
-    entries["noisy_sums"] = as_json(spent.noisy_sums)
+    entries |= {"noisy_sums": as_json(spent.noisy_sums), "first_sums": as_json(spent.first_sums)}
     with replacing(path, private=True) as file:
         file.write(json.dumps(entries | {"sha256": _digest(entries)}).encode())
 

@@ -219,8 +219,13 @@ class Participant:
         return current
 
     def _check_budget(self, contract: Contract, spent: Spent) -> None:
-        more, place = contract.proof.noisy_sums, contract.plan.name
-        admission.admit_spending(self.policy, spent=spent.noisy_sums, more=more, place=place)
+        admission.admit_spending(
+            self.policy,
+            first=spent.first_sums,
+            spent=spent.noisy_sums,
+            more=contract.proof.noisy_sums,
+            place=contract.plan.name,
+        )
 
     def _spend(self, contract: Contract, call: str) -> None:
         """Save all the noisy sums of a call in the ledger, before the first of them runs.
@@ -232,6 +237,7 @@ class Participant:
         with self.ledger.spending() as spent:
             self._check_budget(contract, spent)  # Another process may have spent meanwhile.
             spent.noisy_sums.update(noisy_sums)
+            spent.first_sums = spent.first_sums or noisy_sums
         self.logbook.write("spent", call=call, noisy_sums=as_json(noisy_sums))
         if self.policy.has_budget:
             status = BudgetStatus.of(spent, self.policy)

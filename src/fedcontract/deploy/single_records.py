@@ -21,14 +21,17 @@ from fedcontract.deploy.failures import TaskRefused
 from fedcontract.types import containers
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
 from fedcontract.types.dtypes import STRING, is_float, kind_of
-from fedcontract.types.parts import Array, Batches, Examples, Records, tensor_types
+from fedcontract.types.parts import Array, Batches, Examples, Records
 from fedcontract.types.pytorch import is_torch
 from fedcontract.types.source import explain
 from fedcontract.types.values import paired_parts, struct_members
 
 _TYPES_KEPT = 2
 _LARGEST_EXACT_FLOAT = 2**53
-_ONE_BY_ONE = "Give a file, an array with a row for each record, or a list of single records."
+_ONE_BY_ONE = (
+    "Give a file, a DataFrame, an array with a row for each record, or a list of single records, "
+    "such as list(zip(x, y))."
+)
 
 _log = logging.getLogger("fedcontract")
 
@@ -43,9 +46,9 @@ class SingleRecords:
         self._file = data if isinstance(data, DataFile) else None
         self._load: Callable[[], Any]
         if callable(data):
-            self._load = lambda: _collected(data())
+            self._load = lambda: _collected(data(), only)
         else:
-            held = _collected(data) if self._file is None else _Source(self._file._settled(only))
+            held = _collected(data, only)
             self._load = lambda: held
 
     def bound_to(self, expected: Type) -> Any:
@@ -62,10 +65,14 @@ class _Source:
         self.records = functools.lru_cache(_TYPES_KEPT)(lambda x: _records(columns_for(x), x))
 
 
-def _collected(data: Any) -> Any:
-    """A value from Python as a source, or as a dict of them for several parameters."""
+def _collected(data: Any, only: Collection[str] | None) -> Any:
+    """The data as a source, or as a dict of them for several parameters."""
+    if hasattr(data, "iloc") and hasattr(data, "columns"):
+        data = DataFile(data)
+    if isinstance(data, DataFile):
+        return _Source(data._settled(only))
     if isinstance(data, Mapping):
-        return {name: _collected(member) for name, member in data.items()}
+        return {name: _collected(member, only) for name, member in data.items()}
     is_batched = isinstance(data, Batches) or is_torch(data, "DataLoader")
     if isinstance(data, Examples):
         columns = to_columns(data.arrays)
@@ -77,7 +84,9 @@ def _collected(data: Any) -> Any:
         problem = f"A budget needs records, but the data is of type {type(data).__name__}."
         raise TypeError(explain(problem, _ONE_BY_ONE))
     elif not (records := [to_columns(record) for record in data]):
-        return _Source(_no_rows)
+        # It would fit every type, and a list with one record does not.
+        problem = "Under a budget the data must show its fields, and an empty list has none."
+        raise TypeError(explain(problem, "Give a file or arrays, which may have no rows."))
     else:
         columns = containers.map_structure(_stacked, *records)
     row_count(columns)
@@ -86,8 +95,8 @@ def _collected(data: Any) -> Any:
 
 def _stacked(*cells: Array) -> Array:
     """One field of all records. No record may change another's value by widening the dtype."""
-    if len(kinds := {(cell.shape, cell.dtype == object) for cell in cells}) > 1:
-        found = sorted(f"{'text' if is_text else 'numbers'} {shape}" for shape, is_text in kinds)
+    kinds = {(cell.shape, cell.dtype) for cell in cells}
+    if len(found := sorted({f"{_sort_of(dtype)} {shape}" for shape, dtype in kinds})) > 1:
         problem = f"Under a budget all records must be alike, but a field holds {found!r:.200}."
         raise TypeError(explain(problem, _ONE_BY_ONE))
     column = np.stack(cells)
@@ -98,12 +107,8 @@ def _stacked(*cells: Array) -> Array:
     return column
 
 
-def _no_rows(element: Type) -> Any:
-    if isinstance(element, StructType):
-        return tuple(map(_no_rows, element))
-    (tensor,) = tensor_types(element)
-    dtype = object if tensor.dtype == STRING else tensor.dtype
-    return np.zeros([0, *(size or 0 for size in tensor.shape or ())], dtype)
+def _sort_of(dtype: np.dtype[Any]) -> str:
+    return "text" if dtype.kind == "O" else "numbers" if kind_of(dtype) in "biuf" else str(dtype)
 
 
 def _bound(held: Any, expected: Type) -> Any:

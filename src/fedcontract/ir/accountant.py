@@ -46,11 +46,16 @@ def composed(kinds: Iterable[tuple[Array, int]], delta: float) -> float:
     delta, kinds = checked_delta(delta), list(kinds)
     if not kinds:
         return 0.0
-    if any(count > sys.float_info.max for _, count in kinds):
-        return math.inf
+    return float(accounting().rdp.compute_epsilon(orders(), total_divergences(kinds), delta)[0])
+
+
+def total_divergences(kinds: Iterable[tuple[Array, int]]) -> Array:
+    """The divergences of several releases together, by order."""
+    total = np.zeros(orders().shape)
     with np.errstate(over="ignore"):
-        total = sum(float(count) * divergences for divergences, count in kinds)
-    return float(accounting().rdp.compute_epsilon(orders(), total, delta)[0])
+        for divergences, count in kinds:
+            total += (math.inf if count > sys.float_info.max else float(count)) * divergences
+    return total
 
 
 @functools.lru_cache(maxsize=1024)
