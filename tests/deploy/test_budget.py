@@ -112,6 +112,12 @@ def test_a_contract_without_a_proof_is_refused_and_costs_nothing(federation, tmp
     assert fc.deploy.budget_status(tmp_path, THREE_ROUNDS).epsilon == 0
 
 
+@pytest.mark.parametrize("policy", [Policy(), THREE_ROUNDS])
+def test_a_site_answers_with_noise_if_all_its_records_fail(federation, tmp_path, policy):
+    federation.serve()
+    assert answers(federation.join({"a": [np.nan]}, work_dir=tmp_path, policy=policy))
+
+
 def test_a_repeated_call_has_new_noise_and_counts_again(federation, tmp_path, monkeypatch):
     tampering(monkeypatch, "a", "work", lambda work: setattr(work, "call", "same"))
     site = start(federation, tmp_path)

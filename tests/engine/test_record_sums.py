@@ -9,7 +9,7 @@ from scipy import stats
 import fedcontract as fc
 from fedcontract import arrays
 from fedcontract.data.batching import rows_of
-from fedcontract.ir import discrete_gaussian, leaves
+from fedcontract.ir import discrete_gaussian, leaves, records
 
 EXECUTORS = {
     "compiled": fc.backends.native.LocalExecutor,
@@ -149,6 +149,15 @@ def test_with_noise_a_record_that_fails_or_is_not_finite_adds_nothing(executor, 
     assert "4 of the records added nothing" in caplog.text
 
 
+@pytest.mark.parametrize(("bad", "cause"), [(500.0, "too large"), (-1.0, "not finite")])
+def test_a_simulation_fails_if_no_record_can_add_to_a_noisy_sum(executor, bad, cause):
+    total = summing(checked, clip=5.0, noise_multiplier=1e-6, sampling_rate=0.2)
+    with pytest.raises(fc.framework.ClientError, match=f"(?s)only noise.*{cause}"):
+        call(total, [[bad] * 30], executor=executor, noise_key=0)
+    sums = call(total, [[bad] * 30 + [2.0]] * 3 + [[]], executor=executor, noise_key=0)
+    assert sorted(np.round(sums, 3))[:2] == [0, 0]  # Some sample lacks the one good record.
+
+
 def test_a_map_before_the_sum_fails_as_its_function_does(executor):
     @fc.federated_computation(fc.FederatedType(fc.SequenceType(np.float32), fc.CLIENTS))
     def total(data):
@@ -282,6 +291,7 @@ def test_a_record_that_is_added_or_fails_moves_no_other_to_another_row(monkeypat
     rows = {round(call(total, [[0.0, 0.0, 1.0]], noise_key=key)[0]) for key in range(8)}
     assert len(rows) > 3
     # A record that filled the empty rows would fail there, but only if it were first in its group.
+    monkeypatch.setattr(records, "_any_is_sound", lambda *_: True)  # A site answers regardless.
     alone, in_company = (
         [call(total, [[7.0] + [0.0] * others], noise_key=key)[0] for key in range(8)]
         for others in (0, 200)

@@ -61,7 +61,7 @@ def prove(plan: Plan) -> Proof:
     """Check the rule for each step that a client runs, and each value that it sends or keeps."""
     own = [slot for slot in plan.parameters if slot.at_clients]
     data = set(own).difference(plan.state.parameters)
-    secret = [plan.site.key, plan.site.min_records] if plan.site else []
+    secret = attrs.astuple(plan.site, recurse=False) if plan.site else ()
     check = _Check(raw={*own, *secret}, records=set(filter(_holds_records, data)))
     for exchange in plan.exchanges:
         check.steps(exchange.stage.local, times=1)
@@ -129,7 +129,7 @@ class _Check:
         self.faults += [Fault(cause, step, slot) for slot in slots if slot in self.raw]
 
     def _record_sum(self, step: Step, op: RecordSum, times: int | None) -> None:
-        (sequence, _key, _min_records, *turns), mechanism = step.inputs, op.mechanism
+        (sequence, _key, _min_records, _may_fail, *turns), mechanism = step.inputs, op.mechanism
         # A record sum inside the function reads the site's key, and so is refused here too.
         self.unread(step, [*turns, *op.body.free], "captured")
         self.steps(op.body.steps, times=None)

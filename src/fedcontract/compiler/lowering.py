@@ -247,11 +247,11 @@ class Lowering(Recorder):
             return parts_of(self.call_in_turn(chain[::-1], seed, assemble(element, parts)))
 
         if self.at_clients not in self.sites:
-            types = TensorType(np.uint8, [KEY_BYTES]), TensorType(np.int64)
+            types = TensorType(np.uint8, [KEY_BYTES]), TensorType(np.int64), TensorType(np.bool_)
             self.sites[self.at_clients] = SiteSlots(*self.slots(types))
         own, body = self.sites[self.at_clients], self.block([SEED, *part_types(element)], share)
         op = RecordSum(body, Mechanism.of(numbers), site.path)
-        inputs = sequence, own.key, own.min_records, *site.turns
+        inputs = sequence, own.key, own.min_records, own.may_fail, *site.turns
         return assemble(result, self.record(site.origin, op, inputs, part_types(result)))
 
     def sequence_range(self, site: Site, result: Type, count: float) -> Slot:

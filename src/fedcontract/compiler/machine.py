@@ -118,13 +118,19 @@ class EagerMachine(Machine):
             case Split(count):
                 return [inputs[0][row, ...] for row in range(count)]
             case RecordSum(body, mechanism, path) as op:
-                sequence, key, min_records, *turns = inputs
+                sequence, key, min_records, may_fail, *turns = inputs
                 one_by_one = records.OneByOne(lambda *record: self.run(body, record, values))
                 function = mapping.in_groups(op, values, self.run_step) or one_by_one
                 tensors = [tensor_types(slot.type)[0] for slot in step.outputs]
                 own_key = records.sum_key(key, path, turns)
                 return records.record_sum(
-                    sequence, function, tensors, mechanism, own_key, int(min_records)
+                    sequence,
+                    function,
+                    tensors,
+                    mechanism,
+                    own_key,
+                    int(min_records),
+                    bool(may_fail),
                 )
         return super().run_step(step, inputs, values)
 

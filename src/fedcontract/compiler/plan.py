@@ -60,7 +60,7 @@ class Transform:
 class RecordSum:
     """The sum of `body(seed, *record)` over a sequence, as `ir.records` defines it.
 
-    Its inputs are the sequence, the two `SiteSlots`, and the `turns` of the site where it runs.
+    Its inputs are the sequence, the three `SiteSlots`, and the `turns` of the site where it runs.
     """
 
     body: Block
@@ -279,10 +279,14 @@ class ClientState:
 
 @attrs.frozen
 class SiteSlots:
-    """What the place that runs a record sum supplies itself. No other step reads these slots."""
+    """What the place that runs a record sum supplies itself. No other step reads these slots.
+
+    Only where `may_fail` is true does a noisy sum raise an error if all its records fail.
+    """
 
     key: Slot
     min_records: Slot
+    may_fail: Slot
 
 
 @attrs.frozen(eq=False)

@@ -290,6 +290,7 @@ class Participant:
         if plan.site is not None:
             values[plan.site.key] = np.frombuffer(secrets.token_bytes(KEY_BYTES), np.uint8)
             values[plan.site.min_records] = np.asarray(self.policy.min_records, np.int64)
+            values[plan.site.may_fail] = np.asarray(False)
         broadcasts = [values[slot] for slot in stage.broadcasts]
         inputs = [PerClient([values[slot]]) for slot in stage.inputs]
         with generators.in_secret():

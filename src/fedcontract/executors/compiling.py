@@ -116,15 +116,17 @@ class CompilingExecutor(InProcessExecutor, KeepsTurnout):
 
 
 def _site_values(plan: Plan, invocation: Invocation) -> dict[Slot, Any]:
-    """The keys and the rule for record sums. A deployed site never gets these, and has its own."""
+    """The keys and the rules for record sums. A deployed site never gets these, and has its own."""
     values: dict[Slot, Any] = {}
     key, clients = invocation.noise_key, invocation.client_ids
-    min_records = np.asarray(invocation.min_records, np.int64)
+    min_records, may_fail = np.asarray(invocation.min_records, np.int64), np.asarray(True)
     if site := plan.site:
         values[site.key] = PerClient([records.site_key(key, client) for client in clients])
         values[site.min_records] = PerClient([min_records] * len(clients))
+        values[site.may_fail] = PerClient([may_fail] * len(clients))
     if site := plan.server_site:
-        values |= {site.key: records.site_key(key, None), site.min_records: min_records}
+        values[site.key] = records.site_key(key, None)
+        values |= {site.min_records: min_records, site.may_fail: may_fail}
     return values
 
 

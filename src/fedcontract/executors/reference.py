@@ -269,7 +269,8 @@ class _Interpreter(Walker):
         )
         with blaming(site.origin):
             rules = tensor_types(result), Mechanism.of(numbers), key, self._min_records
-            return assemble(result, records.record_sum(sequence, records.OneByOne(share), *rules))
+            totals = records.record_sum(sequence, records.OneByOne(share), *rules, may_fail=True)
+        return assemble(result, totals)
 
     def sequence_range(self, site: Site, result: Type, count: float) -> Elements:
         return Records([np.arange(int(count), dtype=np.int32)], int(count))

@@ -102,15 +102,21 @@ def record_sum(
     mechanism: Mechanism,
     key: bytes,
     min_records: int,
+    may_fail: bool,
 ) -> list[Array]:
-    """The parts of a record sum, which have the types `tensors`."""
+    """The parts of a record sum, which have the types `tensors`.
+
+    `may_fail` is for simulations. At a site, whether a noisy sum fails must not depend on a record.
+    """
     shapes = [[size or 0 for size in tensor.shape or ()] for tensor in tensors]
     size, rate = function.size, mechanism.sampling_rate
     totals = [np.zeros(math.prod(shape)) for shape in shapes]
     with np.errstate(all="ignore"):
         if mechanism.is_noisy:
             groups = _in_lanes(records, size, rate, key)
-            _add_what_is_sound(totals, groups, function, mechanism)
+            added, cause = _add_what_is_sound(totals, groups, function, mechanism)
+            if may_fail and cause and not added and not _any_is_sound(records, function, key):
+                raise ValueError(f"No record can add to this sum, so it is only noise. {cause}")
             _add_noise(totals, mechanism, key)
         else:
             groups = _groups(records, size, rate, key)
@@ -193,8 +199,11 @@ def _add_and_withhold(
 
 def _add_what_is_sound(
     totals: list[Array], groups: Iterator[Group], function: Function, mechanism: Mechanism
-) -> None:
-    """Leave out each record that fails or is not finite, since an error or a NaN would show it."""
+) -> tuple[int, str | None]:
+    """Leave out each record that fails or is not finite, since an error or a NaN would show it.
+
+    Return how many records were added and, if any were left out, why.
+    """
     errors: list[str] = []
     sizes: list[int] = []
 
@@ -211,9 +220,18 @@ def _add_what_is_sound(
         for total, result in zip(totals, results, strict=True):
             total += shares.total(result, weights)
         added += len(weights)
-    if left_out := sum(sizes) - added:
-        cause = errors[0] if errors else "Their results were not finite."
-        _log.warning("%d of the records added nothing to a noisy sum. %s", left_out, cause)
+    if not (left_out := sum(sizes) - added):
+        return added, None
+    cause = errors[0] if errors else "The results were not finite."
+    _log.warning("%d of the records added nothing to a noisy sum. %s", left_out, cause)
+    return added, cause
+
+
+def _any_is_sound(records: Elements, function: Function, key: bytes) -> bool:
+    """Whether any record can add to a sum, for a small sample may hold only the bad ones."""
+    groups = _in_lanes(records, function.size, 1.0, key)
+    results = (each for group in groups for each in _surviving(group, function, []))
+    return any(np.isfinite(_weights(each, 1.0)).any() for each in results)
 
 
 def _surviving(group: Group, function: Function, errors: list[str]) -> Iterator[Sequence[Shares]]:
