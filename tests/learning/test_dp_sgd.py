@@ -135,6 +135,17 @@ def test_the_noise_is_the_multiplier_times_the_clip_in_each_step():
     assert weights.std() == pytest.approx(0.5 * 2.0 * 3.0 * math.sqrt(4) / 5, rel=0.04)
 
 
+def test_a_label_outside_the_classes_adds_nothing_in_jax_too(caplog):
+    def loss(kernel, batch):
+        scores = batch[0] @ kernel
+        return jax.nn.logsumexp(scores, 1) - jnp.take_along_axis(scores, batch[1][:, None], 1)[:, 0]
+
+    process = build(models.JaxModel(loss, KERNEL, SPEC), noise_multiplier=1e-9)
+    (kernel,) = trained(process, (np.vstack([X, X[:1]]), np.append(Y, 3))).trainable
+    np.testing.assert_allclose(kernel, by_hand(X, Y), atol=1e-5)
+    assert "1 of the records added nothing" in caplog.text
+
+
 def dropped_in_jax(w, batch, key):
     return (2 * jax.random.bernoulli(key, 0.5, batch[0].shape) * batch[0] @ w).sum(1)
 
@@ -231,6 +242,10 @@ WRONG = {
         loss=keras.losses.Hinge(reduction="mean_with_sample_weight"),
         spec=(SPEC[0], fc.TensorType(np.float32, [None, 3]), fc.TensorType(np.float32, [None])),
     ),
+    r"batch of one.*squeeze\(-1\)": lambda: from_torch(
+        nn.Linear(4, 1),
+        loss=lambda scores, y: nn.BCEWithLogitsLoss()(scores.squeeze(), y.float()),
+    ),
     "Pad the examples": lambda: models.JaxModel(
         lambda w, batch: (batch @ w).sum(), KERNEL, fc.TensorType(np.float32, [None, None, 4])
     ),
@@ -277,6 +292,7 @@ def test_frozen_batch_normalisation_is_allowed():
         {"release_statistics": True},
         {"report_client_metrics": True},
         {"client_epochs": 2},
+        {"client_weighting": blocks.ClientWeighting.NUM_EXAMPLES},
     ],
     ids=str,
 )

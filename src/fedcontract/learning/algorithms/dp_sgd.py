@@ -52,6 +52,5 @@ def build_dp_sgd_fed_avg(
     return blocks.build_process(
         blocks.Algorithm("DP-SGD", model, client_step, on_examples=True, settings=settings),
         server_optimizer_fn,
-        ClientWeighting.UNIFORM,  # A client's number of examples is private.
-        **options,
+        **{"client_weighting": ClientWeighting.UNIFORM} | options,  # No client counts its examples.
     )

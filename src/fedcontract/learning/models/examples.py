@@ -26,6 +26,10 @@ _NORMALISE_ALONE = (
 )
 
 
+class MixingError(ValueError):
+    """A layer makes an example's gradient depend on the rest of its batch."""
+
+
 def example_gradient(model: LocalModel) -> Computation:
     """The computation from `(weights, example)` to the gradient of that one example's loss.
 
@@ -69,7 +73,7 @@ def refuse_layer(layer: object, name: str, way_out: str = _NORMALISE_ALONE) -> N
         f"The layer {name!r} ({type(layer).__name__}) mixes examples, "
         "so an example has no gradient of its own."
     )
-    raise ValueError(explain(problem, way_out))
+    raise MixingError(explain(problem, way_out))
 
 
 def refuse_weighted_mean(loss: str, reduction: str) -> NoReturn:

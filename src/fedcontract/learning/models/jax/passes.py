@@ -130,7 +130,9 @@ def _example_gradient(model: JaxModel, weights_type: Type, batch_type: Type) -> 
 
         def loss(trainable: Any) -> Any:
             losses, _, _ = _called(model, ModelWeights(trainable, weights[1]), batch, key, True)
-            return jnp.mean(losses)
+            # A label outside the classes makes the loss NaN, but leaves a finite, wrong gradient.
+            mean = jnp.mean(losses)
+            return mean * jnp.where(jnp.isfinite(mean), 1, jnp.nan).astype(mean.dtype)
 
         return jax.grad(loss)(weights[0])
 

@@ -19,6 +19,11 @@ from fedcontract.tracing.computation import Computation
 from fedcontract.types import containers
 from fedcontract.types.algebra import Type
 
+_BATCH_OF_ONE = (
+    "The model gets each example as a batch of one. If it calls squeeze(), which drops that axis "
+    "too, name the axis, as in squeeze(-1)."
+)
+
 
 def trace_example_gradient(model: TorchModel, layout: Layout, weights_type: Type) -> Computation:
     """The leaf from weights and an example to gradients. Dropout draws from the leaf's own seed."""
@@ -27,7 +32,12 @@ def trace_example_gradient(model: TorchModel, layout: Layout, weights_type: Type
         trainable, others = map(list, weights)
         stand_ins = dict(zip(layout.trainable + layout.others, trainable + others, strict=False))
         batch = containers.map_structure(lambda x: x.detach().unsqueeze(0), example)
-        outcome = run_forward(model, stand_ins, batch, training=True)
+        try:
+            outcome = run_forward(model, stand_ins, batch, training=True)
+        except Exception as error:
+            if not isinstance(error, examples.MixingError):
+                error.add_note(_BATCH_OF_ONE)
+            raise
         _check_losses(outcome.losses)
         return gradients(
             outcome.objective, [x if x.requires_grad else x.detach() for x in trainable]
