@@ -4,6 +4,7 @@ import math
 
 import dp_accounting
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from deploy.support import Federation
@@ -115,11 +116,30 @@ def test_examples_may_come_in_any_container(private):
     expected = train(private, {"a": (x, y)}, noise_key=1).weights
     for data in (
         {"a": list(zip(x, y, strict=True))},
+        {"a": [x, y]},
         {"a": tensors},
         {"a": torch.utils.data.ConcatDataset([tensors])},
         fc.simulation.datasets.TestClientData({"a": (x, y)}),
     ):
         np.testing.assert_equal(train(private, data, noise_key=1).weights, expected)
+
+
+def test_a_round_that_is_called_directly_takes_arrays_and_frames(model):
+    (x, y), process = DATA["a"], build(model, noise_multiplier=0, sampling_rate=1.0)
+    frames = fc.simulation.datasets.partition((pd.DataFrame(x, columns=["u", "v"]), y), 1)
+    expected, state = train(process, {"a": (x, y)}, rounds=1).weights, process.initialize()
+    found = [process.get_model_weights(process.next(state, d).state) for d in ([(x, y)], frames)]
+    for weights in (*found, train(process, frames, rounds=1).weights):
+        np.testing.assert_allclose(weights.trainable[0], expected.trainable[0], atol=1e-6)
+    with pytest.raises(fc.framework.ClientError, match=r"\[19, 20\] rows"):
+        process.next(state, [(x, y[1:])])
+
+
+def test_labels_of_another_shape_are_not_blamed_on_batches(private):
+    x, y = DATA["a"]
+    with pytest.raises(fc.framework.ClientError, match=r"float32\[1\] but got") as caught:
+        train(private, {"a": (x, y[:, 0])})
+    assert "batches" not in "".join([str(caught.value), *caught.value.__notes__])
 
 
 @pytest.mark.parametrize("size", [1, 5])
@@ -137,7 +157,10 @@ def test_batches_are_never_taken_for_examples(private, size):
 
 
 def test_batch_size_is_for_an_evaluation_which_epsilon_does_not_cover(model, private, caplog):
-    history = train(private, evaluation=algorithms.build_fed_eval(model), batch_size=8)
+    evaluation = algorithms.build_fed_eval(model)
+    with pytest.raises(ValueError, match="evaluation reads batches"):
+        train(private, evaluation=evaluation)
+    history = train(private, evaluation=evaluation, batch_size=8)
     assert history[-1].metrics["eval/num_batches"] == 4 * 3
     assert epsilons(history) == after(1, 2) and "does not cover the evaluation" in caplog.text
 

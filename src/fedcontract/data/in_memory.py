@@ -16,7 +16,7 @@ from fedcontract.data.client_data import BuiltInClientData
 from fedcontract.types import containers
 from fedcontract.types.algebra import SequenceType, TensorType, Type, to_type
 from fedcontract.types.dtypes import is_float, kind_of
-from fedcontract.types.parts import Array
+from fedcontract.types.parts import Array, Examples
 from fedcontract.types.pytorch import from_tensor, is_torch_tensor
 from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import to_array
@@ -131,6 +131,9 @@ class ArrayClientData(RowClientData):
     def sequence_for_client(self, client_id: str) -> Any:
         if sys.modules.get("tensorflow"):  # Its leaves read a dataset faster than a list.
             return super().sequence_for_client(client_id)
+        return self._examples_of(client_id)
+
+    def _examples_of(self, client_id: str) -> Examples:
         return rows_of(self.arrays_for_client(client_id))
 
     def _as_argument(self, member: Type) -> dict[str, Any]:

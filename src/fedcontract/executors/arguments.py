@@ -34,6 +34,7 @@ from fedcontract.types.parts import (
     at_clients,
     in_containers,
     is_bulky,
+    is_static,
     member_at_position,
     parts_of,
     tensor_types,
@@ -224,10 +225,11 @@ def _elements(value: Any, expected: SequenceType, path: str) -> Elements:
                 columns[position] = to_batch(columns[position], tensor, _where(path))
         return Rows(columns, value.rows.order, value.rows.bounds, value.rows.batch_size)
     if isinstance(value, Examples):
+        value = value.shaped_for(expected.element)
         with contextlib.suppress(TypeError):  # Row by row, the message is about one example.
-            whole = sequence_stack("sequence_stack", expected)
-            columns = parts_of(from_python(value.arrays, whole, Cohort(), path, to_batch))
-            return Records(columns, value.count)
+            return _records(value.arrays, expected, path)
+    if _are_columns(value, expected.element):
+        return _records(value, expected, path)
     if isinstance(value, LazySequence):
         order = column_order(expected, value.element_spec, _where(path))
         return LazyElements(value, list(zip(order, _column_types(expected), strict=True)))
@@ -251,6 +253,31 @@ def _elements(value: Any, expected: SequenceType, path: str) -> Elements:
     if isinstance(value, Iterator):
         _note_use(value, is_empty=not elements, path=path)
     return Listed([parts_of(element) for element in elements])
+
+
+def _are_columns(value: Any, element: Type) -> bool:
+    """Whether a value is a struct of arrays with a row for each element, as `(x, y)` is.
+
+    It cannot be a list of elements, since no array is a struct.
+    """
+    if not (isinstance(element, StructType) and isinstance(value, tuple | list | dict)):
+        return False
+    if not (isinstance(value, dict) or any(hasattr(member, "shape") for member in value)):
+        return False
+    tensors = tensor_types(element)
+    ranks = [len(getattr(leaf, "shape", ())) - 1 for leaf in containers.flatten(value)]
+    wanted = [len(x.shape or ()) for x in tensors]
+    is_alike = len(ranks) == len(wanted) and max(ranks, default=-1) == max(wanted, default=0)
+    return is_alike and all(map(is_static, tensors))
+
+
+def _records(arrays: Any, expected: SequenceType, path: str) -> Records:
+    whole = sequence_stack("sequence_stack", expected)
+    columns = parts_of(from_python(arrays, whole, Cohort(), path, to_batch))
+    if len(counts := set(map(len, columns))) > 1:
+        problem = f"The arrays {_where(path) or 'given'} have {sorted(counts)} rows."
+        raise ValueError(explain(problem, "Each needs one row for each example."))
+    return Records(columns, max(counts, default=0))
 
 
 def _note_use(iterator: Iterator[Any], *, is_empty: bool, path: str) -> None:

@@ -34,7 +34,7 @@ from fedcontract.simulation.history import Failure
 from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.context import current_context
 from fedcontract.types.algebra import CLIENTS, FederatedType, StructType
-from fedcontract.types.parts import Batches, part_types
+from fedcontract.types.parts import Batches, Examples, part_types
 from fedcontract.types.pytorch import is_torch, tensors_in
 from fedcontract.types.source import explain, type_error
 
@@ -157,7 +157,7 @@ class Source:
             seed = None if is_torch(own, "IterableDataset") else shuffle_seed
             return batches(own, self.batch_size, epochs=self.epochs, shuffle_seed=seed)
         if self.on_examples and isinstance(self.data, ArrayClientData):
-            return rows_of(self.data.arrays_for_client(client))  # A record sum reads columns.
+            return self.data._examples_of(client)  # A record sum reads columns.
         if self.batch_size is None:
             return self.data.sequence_for_client(client)
         return self.data.batches_for_client(
@@ -255,7 +255,8 @@ def run_round(
             raise
         if raise_if_all_fail and terms.is_simulated and not turnout.left:
             everyone = _error_of_all(errors, f"{name.lower()} {round_number}")
-            if source.on_examples and all(map(_is_about_a_type, errors.values())):
+            may_be_batches = not any(isinstance(own, Examples) for own in data.values())
+            if source.on_examples and may_be_batches and all(map(_is_about_type, errors.values())):
                 everyone.add_note(_NO_BATCHES)
             raise everyone from everyone.__cause__
         if raise_if_all_fail:
@@ -274,7 +275,7 @@ def _roster_in(members: Iterable[Any]) -> Roster | None:
     return next((x.roster for x in members if isinstance(x, Remote)), None)
 
 
-def _is_about_a_type(error: Exception) -> bool:
+def _is_about_type(error: Exception) -> bool:
     return isinstance(error, TypeError) or isinstance(error.__cause__, TypeError)
 
 

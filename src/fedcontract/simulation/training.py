@@ -138,6 +138,12 @@ def train(
     )
     tested = client_data if evaluation_data is None else matched(evaluation_data, client_data)
     held_out = Source(tested, batch_size if batch_size and holds_examples(tested) else None)
+    if on_examples and evaluation and tested is client_data and not is_deployed:
+        _check(  # The evaluation would fail only when a round's privacy has been spent.
+            held_out.batch_size is not None or takes_examples(evaluation),
+            "The evaluation reads batches, but client_data has single examples. "
+            "Pass batch_size if they are in arrays, and otherwise evaluation_data in batches.",
+        )
     context = context.derive(seed=seed, noise_key=noise_key)
     make_sampler: Callable[..., Sampler] = Sampler
     if process.privacy is not None:

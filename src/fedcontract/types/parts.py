@@ -79,6 +79,10 @@ class Examples:
     arrays: Any
     count: int
 
+    def shaped_for(self, element: Type) -> Examples:
+        """These rows, fitted to a computation's element type. Only subclasses change them."""
+        return self
+
     def __len__(self) -> int:
         return self.count
 

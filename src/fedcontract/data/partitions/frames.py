@@ -14,7 +14,7 @@ from fedcontract.data.tables.columns import to_column
 from fedcontract.types import containers
 from fedcontract.types.algebra import StructType, TensorType, Type
 from fedcontract.types.dtypes import is_float, kind_of
-from fedcontract.types.parts import Array, Batches, in_containers
+from fedcontract.types.parts import Array, Batches, Examples, in_containers
 from fedcontract.types.source import explain
 
 
@@ -46,6 +46,20 @@ class FrameClientData(ArrayClientData):
     def batches_for_client(self, client_id: str, batch_size: int, **options: Any) -> FrameBatches:
         own = super().batches_for_client(client_id, batch_size, **options)
         return FrameBatches(own.element_type, own.rows)
+
+    def _examples_of(self, client_id: str) -> FrameExamples:
+        own = super()._examples_of(client_id)
+        return FrameExamples(own.arrays, own.count)
+
+    def _fitted(self, element: Type) -> dict[str, Any]:
+        return {client: _stacked(own, element) for client, own in super()._fitted(element).items()}
+
+
+class FrameExamples(Examples):
+    """Single examples whose DataFrame columns can also be read as one vector."""
+
+    def shaped_for(self, element: Type) -> Examples:
+        return Examples(_stacked(self.arrays, element), self.count)
 
 
 @attrs.frozen(eq=False, repr=False)
