@@ -49,8 +49,9 @@ def build_dp_sgd_fed_avg(
         "steps_per_round": steps_per_round,
         "expected_batch_size": expected_batch_size,
     }
+    options.setdefault("client_weighting", ClientWeighting.UNIFORM)  # No examples are counted.
     return blocks.build_process(
         blocks.Algorithm("DP-SGD", model, client_step, on_examples=True, settings=settings),
         server_optimizer_fn,
-        **{"client_weighting": ClientWeighting.UNIFORM} | options,  # No client counts its examples.
+        **options,
     )
