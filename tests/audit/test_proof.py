@@ -223,3 +223,11 @@ def test_the_command_states_epsilon_for_a_delta_and_rounds(tmp_path, capsys):
     assert proof["noisy_sums"] == [{"sampling_rate": 1.0, "noise_multiplier": 2.0, "count": 1}]
     assert audit("--delta", "2") == 2
     assert "delta must be above 0 and below 1" in capsys.readouterr().err
+
+
+def test_a_noisy_sum_may_be_kept_as_state():
+    @fc.federated_computation(VISITS, clients(F32))
+    def keeping(visits, client_states):
+        return {"total": fc.federated_sum(own := noisy(visits)), "client_states": own}
+
+    assert fc.audit.report(keeping).proof.noisy_sums == {(1.0, 2.0): 1}

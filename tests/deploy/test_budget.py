@@ -163,7 +163,7 @@ def test_what_ran_before_the_budget_was_set_is_counted_or_named(federation, tmp_
     assert [answers(site), answers(site), answers(site, noisy_total(0.0))] == [True] * 3
     site = start(federation, tmp_path)
     assert [answers(site), answers(site)] == [True, False]
-    assert "Rounds that ran without a proof or a budget: 1." in caplog.text
+    assert "Rounds that ran without a budget: 3." in caplog.text
 
 
 @pytest.mark.parametrize(("version", "sums", "unproved"), [(1, 0, 3), (2, 2, 1)])

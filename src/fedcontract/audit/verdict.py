@@ -34,7 +34,7 @@ def verdict(proof: Proof, delta: float, rounds: int) -> tuple[str, list[str]]:
         *_bound(proof, delta, rounds),
         *(f"One record is one element of {x.name}: {_quoted(x.record)}." for x in proof.records),
         "A person with several records, here or at other sites, is protected less.",
-        "The server need not be trusted. The time that a client takes to answer is not covered.",
+        "A site with a budget need not trust the server. Its time to answer is not covered.",
     ]
 
 

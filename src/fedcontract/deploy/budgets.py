@@ -20,7 +20,7 @@ class BudgetStatus:
 
     `used` is the share of the budget that is gone, and the site stops before it passes 1.
     `noisy_sums` counts the sums by `(sampling_rate, noise_multiplier)`. Of the `rounds`, the
-    `unproved_rounds` ran while the site had no budget, and the epsilon does not cover them.
+    `unproved_rounds` ran while the site had no budget, and may have disclosed more than epsilon.
     """
 
     epsilon: float
@@ -63,8 +63,8 @@ class BudgetStatus:
         ]
         if self.unproved_rounds:
             lines.append(
-                f"Rounds that ran without a proof or a budget: {self.unproved_rounds:,}. "
-                "The epsilon does not cover what they disclosed."
+                f"Rounds that ran without a budget: {self.unproved_rounds:,}. "
+                "The epsilon counts their noisy sums, and nothing else that they disclosed."
             )
         return "\n".join(lines)
 

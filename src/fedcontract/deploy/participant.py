@@ -210,7 +210,8 @@ class Participant:
             )
             self._check_budget(contract, spent)
             spent.rounds += 1
-            spent.unproved_rounds += contract.proof.leak is not None
+            # Without a budget even a proved contract may fail for a record, as its data is read.
+            spent.unproved_rounds += not self.policy.has_budget
         self.logbook.write("round", contract=work.contract, call=work.call, sources=sources)
         self.states.delete(work.obsolete)
         current = _Round(work.call, contract)
