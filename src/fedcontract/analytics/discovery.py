@@ -6,18 +6,16 @@ import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 
 from fedcontract import arrays
 from fedcontract.analytics.cells import Tally, looked_up, one_hot, or_zero, outer
-from fedcontract.analytics.queries import Query, Sites
+from fedcontract.analytics.queries import Query
 from fedcontract.analytics.variables import RARE, Aspects, Factor, Variable
 from fedcontract.data.spellings import usual_spellings
 from fedcontract.data.tables.aspects import DIGEST_BITS, Kind, digest_of
 from fedcontract.data.tables.columns import MOST_CATEGORIES
 from fedcontract.tracing.intrinsics import sequence_record_sum
-from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
 
 TEXT = (Kind.TEXT, Kind.VERBATIM)
@@ -25,24 +23,11 @@ _BITS_A_ROUND = 8
 _WIDTHS = 32, 1024  # The bytes of a level that are asked for at first, and at most.
 
 
-@attrs.frozen
-class Asker:
-    """Asks the sites. A table that would withhold nothing is read instead, which is quicker."""
-
-    sites: Sites
-    secure: bool
-
-    def __call__(self, at_site: Callable[..., Any], columns: Iterable[Variable | Aspects]) -> Query:
-        return Query(self.sites, at_site, columns, secure=self.secure)
-
-    def read(self, columns: Iterable[Aspects], aspect: str) -> dict[str, Array] | None:
-        """An aspect of all cells of each column, or None if the sites must be asked."""
-        if (tables := self.sites.in_view(columns)) is None:
-            return None
-        return {name: np.concatenate([own[name][aspect] for own in tables]) for name in tables[0]}
+# Makes a contract from what each site does and the columns that it reads, as `Study.query` does.
+Ask = Callable[[Callable[..., Any], Iterable[Variable | Aspects]], Query]
 
 
-def kinds_of(ask: Asker, names: Sequence[str]) -> dict[str, Kind]:
+def kinds_of(ask: Ask, names: Sequence[str]) -> dict[str, Kind]:
     """What each column would hold in the pooled table."""
 
     def count_kinds_of_cells(rows: Any) -> Any:
@@ -51,8 +36,6 @@ def kinds_of(ask: Asker, names: Sequence[str]) -> dict[str, Kind]:
         )
 
     columns = [Aspects(name, {"kind": np.int32}) for name in names]
-    if (read := ask.read(columns, "kind")) is not None:
-        return {x: _pooled_kind(x, np.bincount(read[x], minlength=len(Kind))) for x in names}
     sums = ask(count_kinds_of_cells, columns)()
     # A site that withholds a count has at least one such cell.
     return {name: _pooled_kind(name, sums.disclosed[name] + sums.withheld[name]) for name in names}
@@ -80,7 +63,7 @@ def _pooled_kind(name: str, counts: Any) -> Kind:
     return Kind.FRACTION if Kind.FRACTION in found else Kind.WHOLE_FLOAT
 
 
-def factors_of(ask: Asker, kinds: Mapping[str, Kind]) -> list[Factor]:
+def factors_of(ask: Ask, kinds: Mapping[str, Kind]) -> list[Factor]:
     """Each column with the levels that at least one site has often enough to name."""
     digests = _frequent_digests(ask, kinds)
     for width in _WIDTHS:
@@ -92,7 +75,7 @@ def factors_of(ask: Asker, kinds: Mapping[str, Kind]) -> list[Factor]:
     raise ValueError(explain(problem, "Give the column's levels."))
 
 
-def have_other_values(ask: Asker, factors: Sequence[Factor]) -> list[bool]:
+def have_other_values(ask: Ask, factors: Sequence[Factor]) -> list[bool]:
     """For each factor, whether any row has a value that is none of its levels."""
 
     def count_other_values(rows: Any) -> Any:
@@ -104,14 +87,12 @@ def have_other_values(ask: Asker, factors: Sequence[Factor]) -> list[bool]:
     return [bool(totals[factor.name][0] != 0) for factor in factors]
 
 
-def _frequent_digests(ask: Asker, kinds: Mapping[str, Kind]) -> dict[str, list[int]]:
+def _frequent_digests(ask: Ask, kinds: Mapping[str, Kind]) -> dict[str, list[int]]:
     """The digests of frequent values, found a byte at a time.
 
     Only a prefix that a site has disclosed is followed, so a rare value is lost as soon as its
     digest parts from those of the others.
     """
-    if (read := ask.read(map(_column, kinds, kinds.values()), "digest")) is not None:
-        return {name: _few(name, np.setdiff1d(digests, 0)) for name, digests in read.items()}
     prefixes = {name: [0] for name in kinds}
     for left in reversed(range(0, DIGEST_BITS, _BITS_A_ROUND)):
         if followed := {name: known for name, known in prefixes.items() if known}:
@@ -120,7 +101,7 @@ def _frequent_digests(ask: Asker, kinds: Mapping[str, Kind]) -> dict[str, list[i
 
 
 def _longer_prefixes(
-    ask: Asker, kinds: Mapping[str, Kind], prefixes: Mapping[str, list[int]], left: int
+    ask: Ask, kinds: Mapping[str, Kind], prefixes: Mapping[str, list[int]], left: int
 ) -> dict[str, list[int]]:
     base = 2**_BITS_A_ROUND
     tallies = {name: Tally(len(known) * base) for name, known in prefixes.items()}
@@ -141,20 +122,16 @@ def _longer_prefixes(
     counts = ask(count_digests, [_column(name, kinds[name]) for name in prefixes])().total
     found = {}
     for name, known in prefixes.items():
-        cells = _few(name, np.flatnonzero(counts[name]))
+        cells = np.flatnonzero(counts[name]).tolist()
+        if len(cells) > MOST_CATEGORIES:
+            problem = f"Column {name!r} has more than {MOST_CATEGORIES:,} different values."
+            raise ValueError(explain(problem, "That is too many for categories."))
         found[name] = [known[cell // base] * base + cell % base for cell in cells]
     return found
 
 
-def _few(name: str, values: Array) -> list[int]:
-    if len(values) > MOST_CATEGORIES:
-        problem = f"Column {name!r} has more than {MOST_CATEGORIES:,} different values."
-        raise ValueError(explain(problem, "That is too many for categories."))
-    return list(values.tolist())
-
-
 def _spellings(
-    ask: Asker, kinds: Mapping[str, Kind], digests: Mapping[str, list[int]], width: int
+    ask: Ask, kinds: Mapping[str, Kind], digests: Mapping[str, list[int]], width: int
 ) -> dict[str, dict[str, float]]:
     """The text behind each digest, with its count: the mean of its rows' bytes."""
     names = [name for name in kinds if digests[name]]

@@ -94,13 +94,6 @@ class Sites:
         """The sites' ids."""
         return tuple(self._data.client_ids if isinstance(self._data, Table) else self._data)
 
-    def in_view(self, columns: Iterable[Aspects]) -> list[dict[str, Any]] | None:
-        """Each site's columns, if they are a table's and a simulation would withhold nothing."""
-        fewest = self._min_records or getattr(current_context(), "min_records", None)
-        if not isinstance(self._data, Table) or fewest != 1:
-            return None
-        return list(self._data._fitted(to_type({x.name: x.declared for x in columns})).values())
-
     def call(self, contract: Callable[..., Any], declared: Type, *others: Any) -> Any:
         """Run a contract whose first parameter is the sites' rows."""
         if isinstance(self._data, Table):

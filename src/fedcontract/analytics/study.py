@@ -88,11 +88,11 @@ class Study:
         # A factor with given levels is remembered under those, since another call may give others.
         keys = {x: self._given.get(x, x) for x in names if x in sought or x in self._given}
         unknown = {name: kind for name, kind in sought.items() if name not in self._factors}
-        new = discovery.factors_of(self._ask, unknown) if unknown else []
+        new = discovery.factors_of(self.query, unknown) if unknown else []
         new += [
             key for key in keys.values() if isinstance(key, Factor) and key not in self._factors
         ]
-        others = discovery.have_other_values(self._ask, new) if new else []
+        others = discovery.have_other_values(self.query, new) if new else []
         for factor, has_rare in zip(new, others, strict=True):
             self._factors[keys[factor.name]] = attrs.evolve(factor, has_rare=has_rare)
         return {
@@ -112,13 +112,9 @@ class Study:
                 raise ValueError(explain(f"Column {name!r} is text, where numbers are needed."))
         return {name: Numeric(name, kind is not Kind.FRACTION) for name, kind in kinds.items()}
 
-    @property
-    def _ask(self) -> discovery.Asker:
-        return discovery.Asker(self._sites, self.secure)
-
     def _kinds_of(self, names: Sequence[str]) -> dict[str, Kind]:
         if unknown := [name for name in names if name not in self._kinds]:
-            self._kinds.update(discovery.kinds_of(self._ask, unknown))
+            self._kinds.update(discovery.kinds_of(self.query, unknown))
         return {name: self._kinds[name] for name in names}
 
     def __repr__(self) -> str:

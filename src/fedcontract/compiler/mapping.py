@@ -19,7 +19,7 @@ from fedcontract.ir import lifting, records
 from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.failures import ComputationError, blaming
 from fedcontract.ir.leaves import Leaf
-from fedcontract.ir.shares import Outer, Shares, dense
+from fedcontract.ir.shares import Marks, Outer, Shares, dense
 from fedcontract.types.algebra import TensorType
 from fedcontract.types.dtypes import STRING
 from fedcontract.types.parts import Array, bytes_of, is_static, tensor_types
@@ -61,7 +61,10 @@ class _InGroups(records.Function):
         varying, picked = set(self.body.parameters), set[Slot]()
         for step, ended in zip(self.body.steps, self.body.last_uses, strict=True):
             with blaming(step.origin):
-                if step in self.lifted:
+                if (marks := self._marks(step, values, varying)) is not None:
+                    outputs: Sequence[Any] = [marks]
+                    varying.update(step.outputs)
+                elif step in self.lifted:
                     values.update({slot: dense(values[slot]) for slot in step.inputs})
                     inputs, wanted = [values[slot] for slot in step.inputs], np.arange(len(full))
                     if isinstance(step.op, Leaf) and step is self.body.steps[-1]:
@@ -81,6 +84,13 @@ class _InGroups(records.Function):
             else:
                 values[slot] = np.broadcast_to(values[slot], (len(rows), *values[slot].shape))
         return [values[slot] for slot in self.body.results]
+
+    def _marks(self, step: Step, values: Mapping[Slot, Any], varying: set[Slot]) -> Marks | None:
+        """A step's one-hot result. Values decide whether it has one, so a noisy sum never does."""
+        if self.filler is not None or not isinstance(step.op, Arithmetic):
+            return None
+        inputs, result = [values[x] for x in step.inputs], tensor_types(step.outputs[0].type)[0]
+        return lifting.marked(step.op, inputs, [x in varying for x in step.inputs], result)
 
 
 def in_groups(

@@ -13,7 +13,7 @@ import numpy as np
 
 from fedcontract.ir import seeds
 from fedcontract.ir.arithmetic import ELEMENTWISE, Arithmetic
-from fedcontract.ir.shares import Outer, Shares
+from fedcontract.ir.shares import Marks, Outer, Shares
 from fedcontract.types.algebra import TensorType
 from fedcontract.types.parts import Array
 
@@ -41,6 +41,25 @@ def lifted(op: Arithmetic, operands: Sequence[Array], varying: Sequence[bool]) -
         for x, varies in zip(operands, varying, strict=True)
     ]
     return _RULES[op.name](op, *rows)
+
+
+def marked(
+    op: Arithmetic, operands: Sequence[Shares], varying: Sequence[bool], result: TensorType
+) -> Marks | None:
+    """The result as `Marks`, if the operation makes one-hot tensors or keeps them so."""
+    match op.name, operands, varying:
+        case "equal", [np.ndarray() as places, np.ndarray(ndim=1) as own], [False, True]:
+            if not np.array_equal(places, np.arange(places.size)) or own.dtype.kind != "i":
+                return None
+            index = np.where((own >= 0) & (own < places.size), own.astype(np.intp), -1)
+        case "cast" | "reshape", [Marks() as marks], _:
+            index = marks.index
+        case "multiply", [Marks(shape=(_, 1)) as down, Marks(shape=(1, width)) as across], _:
+            index = down.index * width + across.index
+            index[np.minimum(down.index, across.index) < 0] = -1
+        case _:
+            return None
+    return Marks(index, tuple(size or 0 for size in result.shape or ()), result.dtype)
 
 
 def _elementwise(op: Arithmetic, *rows: Array) -> Array:

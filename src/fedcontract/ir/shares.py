@@ -35,12 +35,33 @@ class Outer:
         return Outer(self.left[records], self.right[records])
 
 
-# An array has a row for each record.
-Shares = Array | Outer
+@attrs.frozen(eq=False)
+class Marks:
+    """For each record, a tensor of zeros with a 1 at a flat `index`, or with none if that is -1.
+
+    A record's term in a table of counts has this form. Its sum takes no pass over the zeros.
+    """
+
+    index: Array
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, records: Any) -> Marks:
+        return attrs.evolve(self, index=self.index[records])
+
+
+# An array has a row for each record. A noisy sum has no `Marks`.
+Shares = Array | Outer | Marks
 
 
 def dense(shares: Shares) -> Array:
     """The shares as one array."""
+    if isinstance(shares, Marks):
+        rows = np.arange(math.prod(shares.shape)) == shares.index[:, None]
+        return np.asarray(rows, shares.dtype).reshape(len(shares), *shares.shape)
     if not isinstance(shares, Outer):
         return shares
     with np.errstate(all="ignore"):
@@ -53,6 +74,8 @@ def squared_norms(shares: Shares) -> Array:
     if isinstance(shares, Outer):
         left, right = squared_norms(shares.left), squared_norms(shares.right)
         return (left + _UNDERFLOW) * (right + _UNDERFLOW)
+    if isinstance(shares, Marks):
+        return np.where(shares.index < 0, 0.0, 1.0)
     norms = np.empty(len(shares))
     for records, rows in _in_float64(shares):
         norms[records] = np.einsum("ij,ij->i", rows, rows)
@@ -64,6 +87,8 @@ def total(shares: Shares, weights: Array) -> Array:
     if isinstance(shares, Outer):
         product: Array = (shares.left * weights[:, None]).T @ shares.right.astype(np.float64)
         return product.reshape(-1)
+    if isinstance(shares, Marks):
+        return np.bincount(shares.index + 1, weights, math.prod(shares.shape) + 1)[1:]
     result = np.zeros(math.prod(shares.shape[1:]))
     for records, rows in _in_float64(shares):
         result += weights[records] @ rows
@@ -79,6 +104,8 @@ def contributors(shares: Shares) -> Array:
         for record in np.flatnonzero(~is_finite):  # Zero times such a number is not zero.
             counts += contributors(dense(shares[record : record + 1]))
         return counts
+    if isinstance(shares, Marks):
+        return total(shares, np.ones(len(shares)))
     return np.asarray(np.count_nonzero(_as_rows(shares), axis=0))
 
 
@@ -87,12 +114,16 @@ def joined(groups: Iterable[Sequence[Shares]]) -> Iterator[Sequence[Shares]]:
     held, size = list[Sequence[Shares]](), 0
     for group in groups:
         held.append(group)
-        size += sum(x.left.size + x.right.size if isinstance(x, Outer) else x.size for x in group)
+        size += sum(map(_size, group))
         if size >= _JOINED:
             yield list(map(_concatenated, zip(*held, strict=True)))
             held, size = [], 0
     if held:
         yield list(map(_concatenated, zip(*held, strict=True)))
+
+
+def _size(shares: Any) -> int:
+    return int(shares.left.size + shares.right.size if isinstance(shares, Outer) else shares.size)
 
 
 def _concatenated(pieces: Sequence[Any]) -> Shares:
