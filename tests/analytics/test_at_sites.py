@@ -94,5 +94,57 @@ def test_a_site_that_trains_gives_its_features_scales_and_no_others(federation, 
     clients = federation.join({"a": fc.deploy.DataFile(pooled, x=features, y="ill")})
     expected = [pooled.age.mean(), *(pooled.sex.value_counts(normalize=True).sort_index())]
     np.testing.assert_allclose(scales(clients, features)["mean"], expected)
-    with pytest.raises(fc.deploy.QuorumError):
+    with pytest.raises(fc.deploy.QuorumError, match="no column 'visits'"):
         scales(clients, "visits")
+
+
+def own_words(folder, **options):
+    """A site's file in which "Age" and "AGE" are other columns than the study's age."""
+    text = "Alter,Age,AGE,Geschlecht,krank\n" + "30,7,8,m,ja\n50,7,8,W,nein\n" * 3
+    aliases = {"Alter": "age", "Geschlecht=m": "sex=Male", "Geschlecht=w": "sex=Female"}
+    if options:
+        aliases |= {"krank": "ill", "nein": "0", "ja": "1"}
+    else:
+        aliases |= {"krank=nein": "ill=0", "krank=ja": "ill=1"}
+    return fc.deploy.DataFile(written(folder, own=text)["own"], aliases=aliases, **options)
+
+
+TRAINING = {"x": ["Alter", "Geschlecht=w", "Geschlecht=m"], "y": "krank", "classes": ["nein", "ja"]}
+
+
+@pytest.mark.parametrize("options", [{}, TRAINING], ids=["table", "pairs"])
+@pytest.mark.parametrize("epsilon", [None, 1e4])
+def test_an_analysis_uses_a_sites_aliases(federation, tmp_path, options, epsilon):
+    federation.serve(quorum=None)
+    policy = fc.audit.Policy(**{"max_epsilon": 1e6, "delta": 1e-6} if epsilon else {})
+    site = {"a": own_words(tmp_path, **options)}
+    clients = federation.join(site, policy=policy, work_dir=tmp_path / "work")
+    noise = {"epsilon": epsilon, "bounds": {"age": (20, 60), "ill": (0, 1)}} if epsilon else {}
+    found = scales(clients, ["age", "sex=Male", "ill"], **noise)
+    np.testing.assert_allclose(found["mean"], [40, 0.5, 0.5], rtol=0.1)
+    if epsilon is None:
+        assert crosstab(clients, "sex", "ill").to_dict() == {
+            0: {"Female": 3, "Male": 0},
+            1: {"Female": 0, "Male": 3},
+        }
+
+
+def test_another_spelling_does_not_reach_a_column_that_is_not_offered(federation):
+    federation.serve(quorum=None)
+    frame = pd.DataFrame({"x": [1.0] * 3, "X": 99.0, "y": 2})
+    clients = federation.join({"a": fc.deploy.DataFile(frame, x=["x"], y="y")})
+    assert scales(clients, ["X", "y"])["mean"].tolist() == [1, 2]
+    assert scales(clients, ["x", "y"])["mean"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("aliases", "message"),
+    [
+        ({"agee": "years"}, "no column 'agee'"),
+        ({"age": "x", "visits": "x"}, "do not match 'age' with one column"),
+        ({"pain=dull": "pain=1"}, "make numbers of the column 'pain', but not of"),
+    ],
+)
+def test_aliases_that_do_not_fit_the_file_stop_the_site(pooled, aliases, message):
+    with pytest.raises(ValueError, match=message):
+        fc.deploy.DataFile(pooled, aliases=aliases)

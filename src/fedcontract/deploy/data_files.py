@@ -19,6 +19,7 @@ from fedcontract.data.tables.aspects import are_aspects
 from fedcontract.data.tables.binding import array_as, field_of, is_text
 from fedcontract.data.tables.clients import Table
 from fedcontract.data.tables.columns import conformed
+from fedcontract.data.tables.offers import Entry, Offer
 from fedcontract.data.tables.single_cells import SingleCells, check_aspects
 from fedcontract.data.tables.sources import TableSource
 from fedcontract.deploy import column_orders
@@ -41,9 +42,12 @@ class DataFile:
     `batch_size` rows, shuffled anew for each round. A change to the file takes effect when the
     client starts again.
 
-    All sites must list the same `x`, `y` and `classes`. `aliases` maps a name that this file spells
-    in its own way to the study's. For an `.npz` file, the three lists say what its arrays x and y
-    hold, so that they are compared too.
+    All sites must list the same `x`, `y` and `classes`. For an `.npz` file, the three lists say
+    what its arrays x and y hold, so that they are compared too. An analysis can ask a table for
+    the columns of `x` and `y` by name, and for no others.
+
+    `aliases` maps a name that this file spells in its own way to the study's: a column's, a
+    class's, or a value's, as in `{"Geschlecht=m": "sex=Male"}`.
     """
 
     def __init__(
@@ -68,11 +72,11 @@ class DataFile:
             raise ValueError(explain("fill is for gaps in the columns of x, so give x and y."))
         if classes is not None and y is None:
             raise ValueError(explain("classes lists the values of y, so give x and y."))
-        if aliases and x is None:
-            raise ValueError(explain("aliases are for x, y and classes, so give x and y."))
         is_npz = is_path and Path(source).suffix.lower() == ".npz"
         if is_npz and (fill is not None or reader_options):
             raise ValueError(explain("An .npz file takes no fill or reader options."))
+        if is_npz and aliases and x is None:
+            raise ValueError(explain("An .npz file's aliases are for x and y, so give those."))
         # A DataFrame may be changed later as well.
         self._source = (
             FileVersion(Path(source), is_read_later=not is_npz)
@@ -86,7 +90,7 @@ class DataFile:
         self._tables: dict[Type, dict[str, Any]] = {}
         self._parsed: TableSource | None = None
         self._pairs: tuple[Array, Array] | None = None
-        self._offered: list[str] = []
+        self._offer = Offer()
         self._order = ""
         self._listed = [] if x is None or y is None else _wanted(listed(x), listed(y))
         if is_npz:
@@ -98,9 +102,19 @@ class DataFile:
             is_plain = labels == list(map(str, range(len(labels))))
             self._order = column_orders.declared(*columns, [] if is_plain else labels)
             if self._arrays is None:
-                self._pairs = self._examples(listed(x), y, classes, fill)
+                table = self._table(self._listed)
+                self._pairs = _examples(table, listed(x), y, classes, fill)
+                entries = [_feature(name, table.chosen_names) for name in listed(x)]
+                entries += [(name, None) for name in listed(y)]
+                entries += [(listed(y)[0], str(value)) for value in lists[2]]
+                agreed = [*columns[0], *columns[1], *(f"{columns[1][0]}={z}" for z in labels)]
+                self._offer = Offer.of(table, zip(entries, agreed, strict=True), closed=True)
             else:
                 _check_named(self._arrays, listed(x))
+        elif aliases:
+            table = self._table([])
+            pairs = [(_feature(own, table.chosen_names), agreed) for own, agreed in aliases.items()]
+            self._offer = Offer.of(table, pairs, closed=False)
 
     def _check(self) -> None:
         if isinstance(self._source, FileVersion):
@@ -115,14 +129,14 @@ class DataFile:
             row_count(arrays := to_columns(self._arrays))
             return lambda element: _with_keys(_chosen(arrays, element), element)
         # If a contract's names showed where the header is, it could search the rows for a name.
-        cells = SingleCells(self._table(self._listed), self._offered or only)
+        cells = SingleCells(self._table(self._listed), self._offer, only)
         if self._pairs is None:
             return cells.fields
         # A label's dtype follows from its whole column, and decides whether -0 keeps its sign.
         x, y = (column.astype(np.float32) + 0 for column in self._pairs)
 
         def columns_for(element: Type) -> Any:
-            if isinstance(element, StructType) and self._names_own_columns(element.field_names):
+            if _is_a_row_of_cells(element):
                 return cells.fields(element)
             return _chosen({"x": x, "y": y}, element)
 
@@ -137,7 +151,7 @@ class DataFile:
 
     def _arrays_for(self, element: Type) -> Any:
         names = element.field_names if isinstance(element, StructType) else ()
-        if self._pairs is not None and not self._names_own_columns(names):
+        if self._pairs is not None and not _is_a_row_of_cells(element):
             return _pair(*self._pairs, element)
         if names and all(names):
             fields = dict(zip(map(str, names), element.children(), strict=True))
@@ -145,11 +159,6 @@ class DataFile:
             self._tables = dict([*self._tables.items(), (element, columns)][-_TYPES_KEPT:])
             return columns
         return _chosen(self._arrays or {}, element)
-
-    def _names_own_columns(self, names: Sequence[str | None]) -> bool:
-        """Whether a contract asks by name for columns of `x` and `y`, as an analysis does."""
-        is_pair = not names or set(names) == {"x", "y"}
-        return not is_pair and all(name and find_name(name, self._offered) for name in names)
 
     def _table(self, wanted: Sequence[str]) -> TableSource:
         if isinstance(self._source, FileVersion):
@@ -162,54 +171,15 @@ class DataFile:
                 name: array_as(arrays[column_named(name, list(arrays))], field)
                 for name, field in fields.items()
             }
-        table, columns = self._parsed, {}
-        if table is None or not all(find_name(name, table.chosen_names) for name in fields):
-            table = self._parsed = self._table(list(fields))
+        table, offer, columns = self._parsed, self._offer, {}
+        wanted = self._listed or list(map(offer.spelled, fields))
+        if table is None or not (offer.is_closed or _has_all(table, wanted)):
+            table = self._parsed = self._table(wanted)
         for name, field in fields.items():
-            column = table.column(column_named(name, table.chosen_names), as_text=is_text(field))
+            own = offer.column(name, table.chosen_names)
+            column = offer.recoded.get(own) or table.column(own, as_text=is_text(field))
             columns[name] = field_of(name, column, field, table.place)
         return columns
-
-    def _examples(
-        self,
-        x: Sequence[str],
-        y: str | Sequence[str],
-        classes: Sequence[str] | None,
-        fill: float | Mapping[str, float] | None,
-    ) -> tuple[Array, Array]:
-        targets = listed(y)
-        source = self._table(self._listed)
-        features = [_feature(name, source.chosen_names) for name in x]
-        are_text = {name: value is not None for name, value in features}
-        are_text |= dict.fromkeys(targets, classes is not None)
-        columns = {}
-        for name, as_text in are_text.items():
-            column = source.column(column_named(name, source.chosen_names), as_text=as_text)
-            values = conformed(column.values, np.dtype(object)) if as_text else column.values
-            columns[name] = attrs.evolve(column, values=values)
-            if values.dtype == object and not as_text:
-                problem = f"Column {name!r} is text, which each client would number in its own way."
-                way_out = (
-                    "List its values in classes, as all sites do."
-                    if name in targets
-                    else f"Give x an entry '{name}=VALUE' for each value, as all sites do."
-                )
-                raise ValueError(explain(problem, way_out))
-        self._offered = list(columns)
-        feature_columns = list(dict.fromkeys(name for name, _ in features))
-        own = Table(columns).examples(feature_columns, y, fill=fill)
-        agreed = attrs.evolve(
-            own._coding,
-            features=tuple(features),
-            classes=None if classes is None else tuple(map(str, classes)),
-        )
-        seen: dict[Any, str | None] = {}
-        for name, value in [*features, *((targets[0], value) for value in agreed.classes or ())]:
-            if (twin := seen.setdefault(agreed._key(name, value), value)) != value:
-                problem = f"{twin!r} and {value!r} are one value of {name!r}."
-                raise ValueError(explain(problem, f"To tell them apart, pass verbatim=[{name!r}]."))
-        pairs: tuple[Array, Array] = own._coded(agreed).arrays_for_client("")
-        return pairs
 
 
 def for_a_round(data: Any, expected: Type) -> Any:
@@ -217,6 +187,59 @@ def for_a_round(data: Any, expected: Type) -> Any:
     if isinstance(data, DataFile):
         return data._bound_to(expected)
     return data() if callable(data) else data
+
+
+def _examples(
+    source: TableSource,
+    x: Sequence[str],
+    y: str | Sequence[str],
+    classes: Sequence[str] | None,
+    fill: float | Mapping[str, float] | None,
+) -> tuple[Array, Array]:
+    targets = listed(y)
+    features = [_feature(name, source.chosen_names) for name in x]
+    are_text = {name: value is not None for name, value in features}
+    are_text |= dict.fromkeys(targets, classes is not None)
+    columns = {}
+    for name, as_text in are_text.items():
+        column = source.column(column_named(name, source.chosen_names), as_text=as_text)
+        values = conformed(column.values, np.dtype(object)) if as_text else column.values
+        columns[name] = attrs.evolve(column, values=values)
+        if values.dtype == object and not as_text:
+            problem = f"Column {name!r} is text, which each client would number in its own way."
+            way_out = (
+                "List its values in classes, as all sites do."
+                if name in targets
+                else f"Give x an entry '{name}=VALUE' for each value, as all sites do."
+            )
+            raise ValueError(explain(problem, way_out))
+    feature_columns = list(dict.fromkeys(name for name, _ in features))
+    own = Table(columns).examples(feature_columns, y, fill=fill)
+    agreed = attrs.evolve(
+        own._coding,
+        features=tuple(features),
+        classes=None if classes is None else tuple(map(str, classes)),
+    )
+    seen: dict[Any, str | None] = {}
+    for name, value in [*features, *((targets[0], value) for value in agreed.classes or ())]:
+        if (twin := seen.setdefault(agreed._key(name, value), value)) != value:
+            problem = f"{twin!r} and {value!r} are one value of {name!r}."
+            raise ValueError(explain(problem, f"To tell them apart, pass verbatim=[{name!r}]."))
+    pairs: tuple[Array, Array] = own._coded(agreed).arrays_for_client("")
+    return pairs
+
+
+def _is_a_row_of_cells(element: Type) -> bool:
+    """Whether a type names single cells, as an analysis does. In a pair, x is a vector."""
+    return (
+        isinstance(element, StructType)
+        and all(element.field_names)
+        and all(are_aspects(x) or (isinstance(x, TensorType) and x.shape == ()) for x in element)
+    )
+
+
+def _has_all(table: TableSource, names: Sequence[str]) -> bool:
+    return all(find_name(name, table.chosen_names) for name in names)
 
 
 def _wanted(x: Sequence[str], y: Sequence[str]) -> list[str]:
@@ -274,7 +297,7 @@ def _check_named(arrays: Mapping[str, Array], x: Sequence[str]) -> None:
         raise ValueError(explain(problem, "It needs an array x with these columns, and one y."))
 
 
-def _feature(name: str, columns: Sequence[str]) -> tuple[str, str | None]:
+def _feature(name: str, columns: Sequence[str]) -> Entry:
     """An entry of x as a column and, if it is one-hot, the value for which it stands."""
     column, equals, value = name.partition("=")
     return (column, value) if equals and find_name(name, columns) is None else (name, None)

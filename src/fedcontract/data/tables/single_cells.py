@@ -14,10 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from fedcontract.data.spellings import column_named, find_name
+from fedcontract.data.spellings import find_name
 from fedcontract.data.tables.aspects import are_aspects, aspects_of
 from fedcontract.data.tables.binding import is_text
 from fedcontract.data.tables.columns import Column
+from fedcontract.data.tables.offers import Offer
 from fedcontract.data.tables.sources import TableSource
 from fedcontract.extras import require
 from fedcontract.types.algebra import StructType, Type
@@ -29,16 +30,23 @@ _OPEN_TO_BOTH_MARKS = r"(?:^|[^\d.,])\d{1,3}[.,]\d{3}(?:[^\d.,]|$)"
 
 
 class SingleCells:
-    """The columns of a table, or `only` some of them. Each can be had as numbers or as text."""
+    """The columns on offer, or `only` some of them. Each can be had as numbers or as text."""
 
-    def __init__(self, table: TableSource, only: Collection[str] | None = None) -> None:
+    def __init__(self, table: TableSource, offer: Offer, only: Collection[str] | None) -> None:
         # A column without a name is there only if some row has a value in it.
         names = [name for name in table.chosen_names if not name.startswith("Unnamed: ")]
-        if only is not None:
+        if offer.is_closed:
+            names = []
+        elif only is not None:
             found = {find_name(x, names) for name in only for x in (name, name.rpartition(".")[0])}
             names = [name for name in names if name in found]
-        self._table = table
-        self._numbers = {name: _checked_numbers(table, name) for name in names}
+        self._table, self._offer = table, offer
+        self._numbers = {
+            name: _numbers_in(offer.recoded[name].values)
+            if name in offer.recoded
+            else _checked_numbers(table, name)
+            for name in dict.fromkeys([*names, *offer.own.values()])
+        }
 
     def fields(self, element: Type) -> dict[str, Any]:
         """The columns that a row's type names. Numbers are float64, with NaN for a gap or text."""
@@ -46,7 +54,7 @@ class SingleCells:
             problem = f"The contract takes {element}, which does not name the file's columns."
             raise TypeError(explain(problem, "Give x and y."))
         return {
-            str(name): self._field(column_named(name, list(self._numbers)), declared)
+            str(name): self._field(self._offer.column(str(name), list(self._numbers)), declared)
             for name, declared in element.items()
         }
 
@@ -59,7 +67,7 @@ class SingleCells:
 
     def _texts(self, name: str) -> Array:
         """A column as it is written, in UTF-8 bytes, with `b""` for a gap."""
-        column = self._table.as_written(name)
+        column = self._offer.recoded.get(name) or self._table.as_written(name)
         if column.values.dtype == object:
             return column.values
         distinct, codes = np.unique(_as_float64(column.values), return_inverse=True)
@@ -83,6 +91,10 @@ def _as_float64(values: Array) -> Array:
     return numbers
 
 
+def _numbers_in(values: Array) -> Array:
+    return np.broadcast_to(np.nan, len(values)) if values.dtype == object else _as_float64(values)
+
+
 def _checked_numbers(table: TableSource, name: str) -> Array:
     values = table.column(name).values
     if values.dtype != object:
@@ -90,7 +102,7 @@ def _checked_numbers(table: TableSource, name: str) -> Array:
         return numbers
     _check_is_text(table, name)
     _check_spellings(table, name, values)
-    return np.broadcast_to(np.nan, len(values))
+    return _numbers_in(values)
 
 
 def _check_marks(table: TableSource, name: str, numbers: Array) -> None:
