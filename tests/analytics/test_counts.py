@@ -1,5 +1,8 @@
 """`crosstab`, `histogram` and `scales` against pandas and NumPy on the pooled rows."""
 
+import copy
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -44,6 +47,23 @@ def test_a_sum_never_takes_a_withheld_cell_for_zero(withheld):
     assert withheld.attrs == {"sites": ["a", "b"], "rows": 9}
 
 
+def test_a_copy_or_a_part_still_says_withheld(withheld):
+    for same in withheld.copy(), copy.deepcopy(withheld), pickle.loads(pickle.dumps(withheld)):
+        assert repr(same) == repr(withheld) and same.attrs == withheld.attrs
+    for part in withheld.T, withheld.head(1), withheld["x"], withheld.round(), withheld.sum():
+        assert repr(part).count("withheld") > 1 and "NaN" not in repr(part)
+    assert withheld.to_csv().splitlines()[1] == "<b>,withheld (>5),0.0"
+    assert repr(withheld.reindex(["c", "new"])).count("NaN") == 2
+    with pytest.raises(ValueError, match="would count the withheld cells of this result as zero"):
+        withheld.groupby(["u", "u", "v"])
+
+
+def test_a_rare_true_is_named():
+    frame = pd.DataFrame({"s": "a", "ill": [False] * 5 + [True]})
+    study = Study(fc.simulation.datasets.from_table(frame, "s"), min_records=3)
+    assert crosstab(study, "ill", "s").withheld.a.to_dict() == {False: False, True: True}
+
+
 def test_given_levels_set_the_order_and_the_rest_is_other(table, pooled):
     found = crosstab(table, "pain", "ill", levels={"pain": ["SHARP", "dull"]})
     assert list(found.index) == ["SHARP", "dull", "(other)"]
@@ -64,6 +84,7 @@ def test_chosen_bins_are_round_and_hold_every_value(table, pooled):
         counts, _ = np.histogram(pressure, [*found.index.left, np.inf])
         assert found[sex].tolist() == counts.tolist()
     assert histogram(table, "stamp").max() < 0.25 * len(pooled)
+    assert histogram(table, "stage").index.left[1:].tolist() == list(range(-3, 6))
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,15 @@ def test_quantiles_under_the_sites_rule_are_bounded_and_near_in_rank(shape):
     assert np.all((low <= found[QUARTILES]) & (found[QUARTILES] <= high))
 
 
+def test_small_groups_have_quartiles_within_their_bounds():
+    x = np.random.default_rng(3).normal(1e9, 5, 600)
+    frame = pd.DataFrame({"s": "a", "g": np.arange(600) // 10, "x": x, "whole": x.round()})
+    study = Study(fc.simulation.datasets.from_table(frame, "s"), min_records=3)
+    found = describe(study, ["x", "whole"], by="g")
+    expected = frame.groupby("g")[["x", "whole"]].describe()[found.columns]
+    assert (abs(found - expected) <= found.error + 1e-6).all(axis=None)
+
+
 def test_no_round_places_a_person_more_closely_than_a_cell_of_three(monkeypatch):
     # The outlier makes the first range too wide, so the search takes several rounds.
     own = np.r_[np.random.default_rng(2).normal(size=40), 1e5]

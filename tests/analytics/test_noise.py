@@ -52,6 +52,15 @@ def test_with_little_noise_the_figures_are_those_of_pandas(table, pooled):
     )
 
 
+def test_rows_with_none_of_the_given_levels_do_not_vanish(table):
+    settings = {"epsilon": 5, "levels": LEVELS | {"sex": ["Female", "M"]}}
+    found = crosstab(table, "sex", "pain", **settings)
+    assert (list(found.index), list(found)) == (["Female", "M", "(other)"], LEVELS["pain"])
+    assert found.loc["(other)"].sum() == pytest.approx(420, abs=20)
+    found = describe(table, "sex", by="sex", **settings)
+    np.testing.assert_allclose(found["count"], [300, 0, 420], atol=20)
+
+
 def test_the_stated_noise_is_the_noise_in_the_counts():
     x = np.repeat(np.arange(400.0), 100)
     table = fc.simulation.datasets.from_table(

@@ -41,7 +41,20 @@ def column(x):
     return arrays.reshape(x, [-1, 1])
 
 
+def marks(x):
+    """Two one-hot vectors, whose 1 is often outside them, alone and combined."""
+    places = (arrays.cast(2 * arrays.take(x, np.int32(at)), np.int32) for at in (0, 1))
+    down, across = (
+        arrays.equal(np.arange(size), arrays.cast(at, np.int64))
+        for size, at in zip((2, 3), places, strict=True)
+    )
+    down, across = arrays.cast(down, np.float32), arrays.cast(across, np.float32)
+    return down, column(down) * arrays.reshape(across, [1, -1]), column(down) * x, across + 1
+
+
 FUNCTIONS = {
+    "one-hot": marks,
+    "nearly one-hot": lambda x: arrays.equal(np.int32([0, 0, 2]), arrays.argmin(x)),
     "elementwise": lambda x: arrays.where(x > 0, arrays.exp(x), x * TABLE),
     "constant": lambda x: 1.0,
     "bool": lambda x: x > 0,
@@ -78,7 +91,7 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize(
-    "mechanism", [{}, {"clip": 2.0, "noise_multiplier": 0.5, "sampling_rate": 0.6}]
+    "mechanism", [{}, {"clip": 2.0}, {"clip": 2.0, "noise_multiplier": 0.5, "sampling_rate": 0.6}]
 )
 def test_groups_of_records_give_what_single_records_give(name, mechanism):
     total = summing(FUNCTIONS[name], VECTOR, **mechanism)

@@ -12,7 +12,7 @@ import numpy as np
 
 from fedcontract import arrays
 from fedcontract.analytics.cells import Tally, position_among
-from fedcontract.analytics.frames import index_of, pandas, shown
+from fedcontract.analytics.frames import index_of, pandas, shown, stand_out
 from fedcontract.analytics.moments import moments_of
 from fedcontract.analytics.noise import DELTA, Bounds, Noise, factors_of, range_of
 from fedcontract.analytics.queries import Coverage
@@ -20,7 +20,7 @@ from fedcontract.analytics.study import Study
 from fedcontract.analytics.variables import Groups, Numeric, Variable, check_cells, named
 from fedcontract.tracing.intrinsics import sequence_record_sum
 from fedcontract.types.parts import Array
-from fedcontract.types.source import explain
+from fedcontract.types.source import explain, type_error
 
 
 def crosstab(
@@ -44,9 +44,7 @@ def crosstab(
     groups = Groups(factors[: len(down)]), Groups(factors[len(down) :])
     noise = None if epsilon is None else Noise(epsilon, delta)
     counts = _counted(study, groups[0], groups[1].read, index_of(groups[1]), factors, noise)
-    if noise is None:
-        counts = counts.without_empty_rows().transposed().without_empty_rows().transposed()
-    return counts.shown()
+    return counts.without_empty_rows().transposed().without_empty_rows().transposed().shown()
 
 
 def histogram(
@@ -68,10 +66,12 @@ def histogram(
     neither edges nor bounds, round edges are chosen about the mean, and the outer bins are open.
     With an `epsilon`, each site adds noise, and edges or bounds are needed, and `levels` for `by`.
     """
+    if not isinstance(column, str):
+        raise type_error(f"column takes the name of one column, but got {column!r:.100}.")
     study, variable = Study.of(data, secure=secure, levels=levels), Numeric(column)
     edges = _given_edges(column, bins, bounds, needs_bounds=epsilon is not None)
     if epsilon is None:
-        study.numbers([column])
+        variable = study.numbers([column])[column]
     groups = Groups(factors_of(study, [] if by is None else named(by, "by"), epsilon))
     edges = _round_edges(study, variable, bins) if edges is None else edges
 
@@ -84,7 +84,7 @@ def histogram(
     counts = _counted(study, groups, bin_of, index, [variable, *groups.factors], noise)
     if by is None:
         return counts.changed(lambda table: table.iloc[0].rename("count")).shown()
-    return (counts if noise else counts.without_empty_rows()).transposed().shown()
+    return counts.without_empty_rows().transposed().shown()
 
 
 @attrs.frozen(eq=False)
@@ -101,7 +101,11 @@ class _Counts:
         return self.changed(lambda table: table.T)
 
     def without_empty_rows(self) -> _Counts:
-        is_used = (self.withheld | (self.disclosed > 0)).any(axis="columns").to_numpy()
+        most = self.disclosed.to_numpy().max(axis=1, initial=0)
+        if self.facts:
+            is_used = stand_out(self.disclosed.index, most, self.facts["noise"])
+        else:
+            is_used = self.withheld.to_numpy().any(axis=1) | (most > 0)
         return self.changed(lambda table: table.loc[is_used])
 
     def shown(self) -> Any:
@@ -159,7 +163,10 @@ def _round_edges(study: Study, variable: Numeric, bins: Any) -> Array:
     if math.isnan(mean):
         problem = f"Column {variable.name!r} has too few values to choose bins from."
         raise ValueError(explain(problem, "Give the edges of the bins, or bounds."))
-    wanted = max(5 * deviation / bins, abs(mean) * 1e-12) or 1.0
+    is_constant = deviation <= abs(mean) * 1e-15
+    wanted = abs(mean) / 10 if is_constant else 5 * deviation / bins
+    # Bins must differ as floats, and none should lie between two whole numbers.
+    wanted = max(wanted, abs(mean) * 1e-14, variable.is_whole)
     power = math.floor(math.log10(wanted))
     step = min((1, 2, 5, 10), key=lambda digit: abs(math.log(digit * 10.0**power / wanted)))
     first = round(mean / (step * 10.0**power) - (bins - 2) / 2)

@@ -12,7 +12,7 @@ import numpy as np
 from fedcontract import arrays
 from fedcontract.analytics import noisy_summaries
 from fedcontract.analytics.cells import Tally
-from fedcontract.analytics.frames import index_of, pandas, shown
+from fedcontract.analytics.frames import index_of, pandas, shown, stand_out
 from fedcontract.analytics.moments import moments_of
 from fedcontract.analytics.noise import DELTA, Bounds, Noise, factors_of, refuse_unused
 from fedcontract.analytics.quantiles import quantiles_of
@@ -44,7 +44,7 @@ def describe(
     columns: str | Sequence[str],
     *,
     by: str | Sequence[str] | None = None,
-    percentiles: Sequence[float] = (0.25, 0.5, 0.75),
+    percentiles: Sequence[float] | None = None,
     levels: Mapping[str, Sequence[Any]] | None = None,
     secure: bool = False,
     epsilon: float | None = None,
@@ -74,8 +74,9 @@ def describe(
     else:
         noise = Noise(epsilon, delta, count=len(names))
         figures, facts = _with_noise(study, names, groups, shares, bounds, noise)
-        rows = max(figures[name, "count"].disclosed.sum() for name in names)
-        is_used, coverage = np.ones(len(groups), bool), Coverage(study.sites, int(rows), "about")
+        counts = np.array([figures[name, "count"].disclosed for name in names])
+        is_used = stand_out(index_of(groups), counts.max(axis=0), facts["noise"])
+        coverage = Coverage(study.sites, int(counts[:, is_used].sum(axis=1).max()), "about")
     statistics = [*_ORDER, *map(_label, shares)]
     order = [(name, x) for name in names for x in statistics if (name, x) in figures]
 
@@ -220,7 +221,8 @@ def _with_noise(
     return {(name, x): _Figure(own[x]) for name, own in pairs for x in own}, facts
 
 
-def _checked(percentiles: Sequence[float]) -> list[float]:
+def _checked(percentiles: Sequence[float] | None) -> list[float]:
+    percentiles = [0.25, 0.5, 0.75] if percentiles is None else np.ravel(percentiles).tolist()
     for share in percentiles:
         if not (is_real_number(share) and 1e-6 <= share <= 1 - 1e-6):
             problem = f"A percentile must lie between 0 and 1, unlike {share!r}."

@@ -65,10 +65,13 @@ def _pooled_kind(name: str, counts: Any) -> Kind:
 
 def factors_of(ask: Ask, kinds: Mapping[str, Kind]) -> list[Factor]:
     """Each column with the levels that at least one site has often enough to name."""
-    digests = _frequent_digests(ask, kinds)
+    # True and false need no search, and the rarer of them is named even if no site discloses it.
+    digests = _frequent_digests(
+        ask, {x: kind for x, kind in kinds.items() if kind is not Kind.FLAG}
+    )
     for width in _WIDTHS:
         counts = _spellings(ask, kinds, digests, width)
-        cut = [name for name in kinds if list(map(digest_of, counts[name])) != digests[name]]
+        cut = [name for name in digests if list(map(digest_of, counts[name])) != digests[name]]
         if not cut:
             return [_factor(name, kind, counts[name]) for name, kind in kinds.items()]
     problem = f"Column {cut[0]!r} has a value that is too long for a level, at {width:,} bytes."
@@ -134,7 +137,7 @@ def _spellings(
     ask: Ask, kinds: Mapping[str, Kind], digests: Mapping[str, list[int]], width: int
 ) -> dict[str, dict[str, float]]:
     """The text behind each digest, with its count: the mean of its rows' bytes."""
-    names = [name for name in kinds if digests[name]]
+    names = [name for name in digests if digests[name]]
 
     def term(name: str, cell: Any) -> dict[str, Any]:
         level = looked_up(_positions(digests[name]), cell["digest"], -1)
@@ -160,7 +163,7 @@ def _factor(name: str, kind: Kind, counts: Mapping[str, Any]) -> Factor:
     if kind is Kind.TEXT:
         levels = usual_spellings(list(counts), counts.values()).values()
     elif kind is Kind.FLAG:
-        levels = (text == "1" for text in counts)
+        levels = False, True
     elif kind is not Kind.VERBATIM:
         levels = map(int if kind is Kind.INTEGER else float, counts)
     if kind is Kind.INTEGER and any(abs(int(text)) > 2**53 for text in counts):

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
 from fedcontract.analytics.queries import Coverage
-from fedcontract.analytics.variables import Groups
+from fedcontract.analytics.variables import OTHER, Groups
 from fedcontract.extras import require
+from fedcontract.types.parts import Array
+from fedcontract.types.source import explain
 
 pandas = require("pandas", "tables")
+
+
+_BEYOND_NOISE = 5  # Standard deviations.
+# A withheld cell is a NaN with bits of its own, as a gap is in R. pandas takes it for any NaN, and
+# it stays what it is wherever a copy, a selection or a sum takes it.
+_MARK = 0x7FF8_0057_4845_4C44
+_WITHHELD = np.uint64(_MARK).view(np.float64).item()
 
 
 @attrs.frozen(eq=False)
@@ -25,13 +34,18 @@ class _Facts:
     notes: Sequence[str]
     more: Mapping[str, Any]
 
-    @property
-    def is_complete(self) -> bool:
-        return not self.withheld.to_numpy().any()
+
+def _in_words(name: str) -> Callable[..., Any]:
+    """A method of pandas that writes a table out, which then writes withheld cells as such."""
+
+    def method(self: Any, *args: Any, **options: Any) -> Any:
+        return getattr(self._worded(tidy=name in ("to_string", "to_html")), name)(*args, **options)
+
+    return method
 
 
 class _Result:
-    """What a `Frame` and a `Series` share. One that pandas derives from another has no facts."""
+    """What a `Frame` and a `Series` share. Of what pandas derives, only a copy has the facts."""
 
     _facts: _Facts | None = None
 
@@ -43,6 +57,12 @@ class _Result:
                 return own[name]
         return super().__getattr__(name)  # type: ignore[misc]
 
+    def copy(self, deep: bool = True) -> Any:
+        return _with_facts(self._plain().copy(deep), self._facts)
+
+    def __reduce__(self) -> Any:
+        return _with_facts, (self._plain(), self._facts)
+
     # pandas would skip a NaN, and so count a withheld cell as zero.
     def sum(self, *args: Any, skipna: bool = False, **options: Any) -> Any:
         return super().sum(*args, skipna=skipna, **options)  # type: ignore[misc]
@@ -53,10 +73,20 @@ class _Result:
     def mean(self, *args: Any, skipna: bool = False, **options: Any) -> Any:
         return super().mean(*args, skipna=skipna, **options)  # type: ignore[misc]
 
+    def groupby(self, *args: Any, **options: Any) -> Any:
+        if self._has_withheld():
+            problem = "pandas would count the withheld cells of this result as zero in each group."
+            way_out = "Ask the sites for the larger groups, or group the result's `disclosed`."
+            raise ValueError(explain(problem, way_out))
+        return self._plain().groupby(*args, **options)
+
+    to_csv, to_excel, to_string = map(_in_words, ["to_csv", "to_excel", "to_string"])
+    to_latex, to_markdown = map(_in_words, ["to_latex", "to_markdown"])
+
     @property
     def _classes(self) -> tuple[Any, Any]:
         """The classes of what is derived from this. They are plain if nothing is withheld."""
-        is_plain = self._facts is not None and self._facts.is_complete
+        is_plain = self._facts is not None and not self._facts.withheld.to_numpy().any()
         return (pandas.DataFrame, pandas.Series) if is_plain else (Frame, Series)
 
     def __repr__(self) -> str:
@@ -69,22 +99,33 @@ class _Result:
         table: str | None = pandas.DataFrame(self._worded())._repr_html_()
         return table and table + "".join(f"<p>{html.escape(x)}</p>" for x in self._footer())
 
-    def _worded(self: Any) -> Any:
-        """A plain copy, with words in the withheld cells."""
+    def _plain(self: Any) -> Any:
         plain = (pandas.DataFrame if self.ndim == 2 else pandas.Series)(self)
-        if (facts := self._facts) is None or facts.is_complete:
-            return plain
-        is_withheld = facts.withheld.reindex_like(plain).eq(True) & plain.isna()
-        words = facts.disclosed.map(
-            lambda x: f"withheld (>{x:.0f})" if facts.are_counts and x > 0 else "withheld"
+        plain.attrs = self.attrs
+        return plain
+
+    def _has_withheld(self) -> bool:
+        return any(map(_is_withheld, self._plain().to_numpy().flat))
+
+    def _worded(self, *, tidy: bool = True) -> Any:
+        """A plain copy, with words in the withheld cells."""
+        if not self._has_withheld():
+            return self._plain()
+        cells, words = self._plain().astype(object), "withheld"
+        if (facts := self._facts) is not None and facts.are_counts:
+            axes = zip(cells.axes, facts.disclosed.axes, strict=True)
+            if all(own.equals(first) for own, first in axes):  # A copy may have been relabelled.
+                words = facts.disclosed.map(lambda x: f"withheld (>{x:.0f})" if x else "withheld")
+        return (cells.map(_tidy).astype(object) if tidy else cells).mask(
+            cells.map(_is_withheld), words
         )
-        return plain.astype(object).map(_tidy).mask(is_withheld, words)
 
     def _footer(self) -> list[str]:
+        withheld = ["A site withheld the cells that rest on too few of its rows."]
+        withheld *= self._has_withheld()
         if (facts := self._facts) is None:
-            return []
-        withheld = "A site withheld the cells that rest on too few of its rows."
-        return [f"Covers {facts.coverage}.", *[withheld] * (not facts.is_complete), *facts.notes]
+            return withheld
+        return [f"Covers {facts.coverage}.", *withheld, *facts.notes]
 
 
 class Frame(_Result, pandas.DataFrame):  # type: ignore[misc, name-defined]
@@ -96,6 +137,7 @@ class Frame(_Result, pandas.DataFrame):  # type: ignore[misc, name-defined]
 
     _constructor = property(lambda self: self._classes[0])
     _constructor_sliced = property(lambda self: self._classes[1])
+    to_html = _in_words("to_html")
 
 
 class Series(_Result, pandas.Series):  # type: ignore[misc, name-defined]
@@ -116,10 +158,31 @@ def shown(
 ) -> Any:
     """A result from a DataFrame or Series and a mask like it. `more` are further attributes."""
     facts = _Facts(disclosed, withheld, coverage, are_counts, notes, more)
-    result = (Frame if disclosed.ndim == 2 else Series)(disclosed.mask(withheld))
-    object.__setattr__(result, "_facts", facts)
+    result = _with_facts(_marked(disclosed, withheld), facts)
     result.attrs.update(sites=list(coverage.sites), rows=coverage.rows)
     return result
+
+
+def _with_facts(plain: Any, facts: _Facts | None) -> Any:
+    result = (Frame if plain.ndim == 2 else Series)(plain)
+    result.attrs = plain.attrs
+    object.__setattr__(result, "_facts", facts)
+    return result
+
+
+def _marked(disclosed: Any, withheld: Any) -> Any:
+    """The figures with the mark in each withheld cell. pandas's `mask` would write its own NaN."""
+    if disclosed.ndim == 2:
+        columns = {name: _marked(disclosed[name], withheld[name]) for name in disclosed}
+        return pandas.DataFrame(columns, disclosed.index, disclosed.columns)
+    if not withheld.any():
+        return disclosed.copy()
+    cells = np.where(withheld, _WITHHELD, disclosed.to_numpy())
+    return pandas.Series(cells, disclosed.index, cells.dtype, disclosed.name)
+
+
+def _is_withheld(cell: Any) -> bool:
+    return isinstance(cell, float) and np.float64(abs(cell)).view(np.uint64) == _MARK
 
 
 def index_of(groups: Groups) -> Any:
@@ -128,6 +191,12 @@ def index_of(groups: Groups) -> Any:
     if len(names) > 1:
         return pandas.MultiIndex.from_product(groups.labels, names=names)
     return pandas.Index(groups.labels[0], name=names[0]) if names else pandas.RangeIndex(1)
+
+
+def stand_out(index: Any, counts: Array, noise: float) -> Array:
+    """Which groups of a noisy result to show: those with `OTHER` only if they surely have rows."""
+    is_other = index.to_frame().isin([OTHER]).any(axis="columns").to_numpy()
+    return np.asarray(~is_other | (counts > _BEYOND_NOISE * noise))
 
 
 def _tidy(cell: Any) -> Any:

@@ -57,7 +57,7 @@ def factors_of(study: Study, names: Sequence[str], epsilon: float | None) -> lis
         if name not in study.given:
             problem = f"With an epsilon, the sites cannot be asked what {name!r} holds."
             raise ValueError(explain(problem, f"Pass levels={{{name!r}: [...]}}."))
-    return [study.given[name] for name in names]
+    return [attrs.evolve(study.given[name], has_rare=True) for name in names]
 
 
 def range_of(name: str, bounds: Bounds | None) -> Range:

@@ -14,7 +14,7 @@ from fedcontract import arrays
 from fedcontract.analytics.cells import is_known, one_hot, or_zero, outer, position_among, stacked
 from fedcontract.analytics.noise import Bounds, Noise, range_of
 from fedcontract.analytics.study import Study
-from fedcontract.analytics.variables import Factor, Groups, Numeric, Variable, check_cells
+from fedcontract.analytics.variables import GAP, Factor, Groups, Numeric, Variable, check_cells
 from fedcontract.types.parts import Array
 
 _BINS = 128
@@ -72,15 +72,15 @@ class OfNumbers:
 
 @attrs.frozen(eq=False)
 class OfText:
-    """The count of a text column's given levels, and the most frequent."""
+    """The count of a text column's values, and the most frequent of its given levels."""
 
     variable: Factor
     norm = math.sqrt(2)
 
     def term(self, row: Any) -> Any:
-        """A row's vector, which is zero for a gap or another value."""
-        which = one_hot(self.variable.read(row), len(self.variable.levels))
-        return stacked([arrays.sum(which), which])
+        """A row's vector, which is zero for a gap."""
+        level = self.variable.read(row)
+        return stacked([1 - one_hot(level - GAP, 1), one_hot(level, len(self.variable.levels))])
 
     def figures(self, sums: Array) -> dict[str, Array]:
         """Each statistic, from a row of sums for each group."""

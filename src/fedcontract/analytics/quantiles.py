@@ -51,9 +51,7 @@ def quantiles_of(
 
     while True:
         sums = study.query(count_rows_below, [*columns, *groups.factors])()
-        curves = _curves(
-            ranges, sums.disclosed, np.repeat([x.is_whole for x in columns], len(groups))
-        )
+        curves = _curves(ranges, sums.disclosed, columns, moments)
         crowded = [(at, *part) for at, curve in enumerate(curves) for part in curve.crowded(levels)]
         if not crowded:
             break
@@ -90,6 +88,9 @@ class _Curve:
     guess: Array
     at_most: Array
     is_whole: bool
+    # Those of the same rows, or NaN if a site withheld them.
+    mean: float
+    deviation: float
 
     def quantile(self, level: float) -> tuple[float, float]:
         """A quantile as pandas defines it and a bound on its error, or NaN if there is no bound."""
@@ -134,20 +135,31 @@ class _Curve:
         low = self.points[np.searchsorted(self.at_most, rank + 0.5) - 1]
         high = self.points[np.searchsorted(self.at_least, rank + 0.5)]
         guess = _roundest(*self.points[end - 1 : end + 1].tolist())
+        # A site's outermost cells have no end, but the moments bound every rank (Cantelli).
+        count, rounding = self.guess[-1], 1e-9 * self.deviation + 8 * math.ulp(self.mean)
+        below, above = math.sqrt((count - 1 - rank) / (rank + 1)), math.sqrt(rank / (count - rank))
+        low = np.fmax(low, self.mean - below * self.deviation - rounding)
+        high = np.fmin(high, self.mean + above * self.deviation + rounding)
+        guess = np.clip(guess, low, high)
         if self.is_whole and abs(guess) < 2**52:
             low, high = np.ceil(low), np.ceil(high) - 1
             guess = np.clip(np.rint(guess), low, high)
         return low, guess, high
 
 
-def _curves(ranges: Ranges, sums: Mapping[str, Array], are_whole: Array) -> list[_Curve]:
+def _curves(
+    ranges: Ranges, sums: Mapping[str, Array], columns: Sequence[Numeric], moments: Moments
+) -> list[_Curve]:
     owners, shares = ranges.points()
     points = ranges.start[owners] + ranges.width[owners] * shares
     points = np.select([shares == 0, shares == 1], [-np.inf, np.inf], points)
     fields = shares, points, sums["at_least"], sums["guess"], sums["at_most"]
     ends = np.flatnonzero(shares == 0)[1:]
     pieces = (np.split(x, ends) for x in fields)
-    return [_Curve(*own) for own in zip(*pieces, are_whole.tolist(), strict=True)]
+    are_whole = np.repeat([x.is_whole for x in columns], len(moments.rows)).tolist()
+    both = np.where(moments.is_withheld, np.nan, [moments.mean, moments.deviation(0)])
+    means, deviations = (x.T.ravel() for x in both)
+    return [_Curve(*own) for own in zip(*pieces, are_whole, means, deviations, strict=True)]
 
 
 def _roundest(low: float, high: float) -> float:
