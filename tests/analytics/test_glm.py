@@ -70,13 +70,19 @@ def test_offsets_exposures_and_robust_errors(study, pooled):
 
 
 @pytest.mark.parametrize(
-    ("outcome", "name", "ones"),
-    [("sex", "sex[Male]", "sex == 'Male'"), ("I(stage > 1)", "I(stage > 1)", "stage > 1")],
+    ("outcome", "column", "test"),
+    [("smoker", "smoker", "== True"), ("I(pressure > 130)", "pressure", "> 130")],
 )
-def test_the_second_level_of_an_outcome_counts_as_one(study, pooled, outcome, name, ones):
-    found = glm(study, f"{outcome} ~ age", family="binomial")
-    assert_same_fit(found, reference(pooled.assign(y=1 * pooled.eval(ones)), "y ~ age", "binomial"))
-    assert found.outcome == name
+def test_true_counts_as_one_and_an_unknown_outcome_as_a_gap(study, pooled, outcome, column, test):
+    found, known = glm(study, f"{outcome} ~ age", family="binomial"), pooled.dropna(subset=column)
+    ones = known.assign(y=1 * known.eval(f"{column} {test}"))
+    assert_same_fit(found, reference(ones, "y ~ age", "binomial"))
+    assert found.outcome == f"{outcome}[True]"
+
+
+def test_a_gap_can_be_the_outcome(study, pooled):
+    found = glm(study, "np.isnan(pressure) ~ 1")
+    assert found.params.item() == pytest.approx(pooled.pressure.isna().mean())
 
 
 @pytest.mark.parametrize(
@@ -145,8 +151,8 @@ def test_separating_terms_are_named(study, formula, family, term):
         ("I(age > 0) ~ sex", {"family": "binomial"}, r"I\(age > 0\) is 1 in every row"),
         ("stage ~ age", {"family": "binomial"}, "from 0 to 1.* at the sites east, north"),
         ("I(2 - stage) ~ age", {"family": "poisson"}, "is negative at the site east."),
-        ("pain ~ age", {"family": "binomial"}, "only with two"),
-        ("sex ~ age", {}, "Only the binomial family"),
+        ("sex ~ age", {"family": "binomial"}, r"which one counts as 1, as in I\(sex == 'Female'\)"),
+        ("C(ill) ~ age", {"family": "binomial"}, r"as in I\(ill == 0\)"),
         ("visits ~ age", {"family": "poisson", "exposure": "stage"}, "stage is not above zero"),
         ("visits ~ age", {"offset": "sex"}, "Cannot use sex: it needs numbers"),
         ("visits ~ age", {"exposure": "time"}, "needs the Poisson family"),

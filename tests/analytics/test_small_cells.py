@@ -48,6 +48,7 @@ def federation(frame, folder, **policies):
         for site, rows in frame.groupby("site"):
             rows.to_csv(path := folder / f"{site}.csv", index=False)
             options = {"insecure": True, "client_id": site, "work_dir": folder / site}
+            options["patience"] = 5
             options["policy"] = fc.audit.Policy(**policies.get(site, {}))
             arguments = server.address, path
             threads.append(threading.Thread(None, fc.deploy.run_client, None, arguments, options))
@@ -78,15 +79,52 @@ def test_a_level_that_is_small_at_one_site_leaves_it_only_in_secure_sums(pooled,
 )
 def test_no_way_of_writing_a_term_discloses_a_level_of_two_rows(pooled, terms, named, ways):
     study = study_of(with_rare(pooled, south=2), levels={"kind": ["odd", "usual"]})
-    with pytest.raises(WithheldError, match=f"Too few rows have {named} at the site south"):
+    with pytest.raises(WithheldError, match=f"Too few rows have {named} at all the sites"):
         glm(study, f"visits ~ age + {terms}")
     assert "column_totals" not in ways
+
+
+def test_the_server_learns_nothing_of_someone_who_is_alone_in_a_cell(
+    pooled, monkeypatch
+):
+    """The person is east's first. Whatever else they are, the server gets the same answers."""
+    answers, run = [], Query.__call__
+
+    def spy(query, *given):
+        sums = run(query, *given)
+        answers[-1].append(repr(sums))
+        return sums
+
+    monkeypatch.setattr(Query, "__call__", spy)
+    frame = with_rare(pooled, east=1)
+    # Swapping with another of the site's rows keeps the size of every cell.
+    other = frame.index[(frame.ill != frame.ill[0]) & (frame.event != frame.event[0])][0]
+    for person in 0, other:
+        answers.append([])
+        with pytest.raises(WithheldError, match="have rare at all the sites"):
+            glm(study_of(frame.assign(rare=1 * (frame.index == person))), "ill ~ event + rare")
+    assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_a_site_with_a_few_rows_sends_only_secure_sums(pooled, ways, count):
+    frame = pooled[(pooled.site != "west") | (pooled.groupby("site").cumcount() < count)]
+    formula = "stamp ~ center(age) + time"
+    found = glm(study_of(frame), formula)
+    pd.testing.assert_series_equal(found.bse, smf.glm(formula, frame).fit().bse, rtol=1e-4)
+    assert ways["moments"] == ways["glm_step"] == {"secure_sum"}
+
+
+def test_a_single_site_has_no_others_to_hide_a_cell_among(pooled):
+    study = study_of(with_rare(pooled[pooled.site == "east"], east=2))
+    with pytest.raises(WithheldError, match=r"rare at the site east.*No other site"):
+        glm(study, "age ~ rare")
 
 
 def test_two_terms_that_share_one_row_are_refused(pooled):
     frame = with_rare(pooled, east=10)
     frame["other"] = 1 * frame.index.isin(range(9, 20))
-    with pytest.raises(WithheldError, match="have rare and other at the site east"):
+    with pytest.raises(WithheldError, match="have rare and other at all the sites"):
         glm(study_of(frame), "age ~ rare + other")
 
 
@@ -112,7 +150,7 @@ def test_each_real_site_has_its_own_rules_kept(pooled, tmp_path):
             glm(clients, "age ~ rare")
         with pytest.raises(WithheldError, match=r"(?s)between two of the times.*only_record_sums"):
             kaplan_meier(clients, **ENDS, times=range(2, 60, 2))
-        with pytest.raises(WithheldError, match="All the sites together have too few"):
+        with pytest.raises(WithheldError, match="rare at all the sites together"):
             glm(clients.of(["east", "north", "south"]), "age ~ rare")
 
         # The sites go on, and one that admits only record sums takes part in an ordinary model.

@@ -41,7 +41,7 @@ def assert_same_curve(found, frame):
     np.testing.assert_allclose(
         shown.iloc[:, [0, 1, 3]], expected.iloc[:, [0, 1, 3]] * [1, 2**0.5, 0.5]
     )
-    assert found["num at risk"].tolist() == [(frame.time > x).sum() for x in times[:-2]]
+    assert found["num at risk"].tolist() == [(frame.time >= x).sum() for x in found.index]
 
 
 def test_cox_is_the_stratified_fit(table, pooled):
@@ -74,7 +74,7 @@ def test_cox_is_the_same_far_from_zero_and_with_a_site_that_has_only_gaps(pooled
 @pytest.mark.parametrize(
     ("terms", "message"),
     [
-        ("age + size", "Collinearity: size does not vary"),
+        ("age + size", "Collinearity: size does not vary within the sites"),
         ("age + I(age / 3)", "Collinearity: age, I"),
         ("age + I((event == 0) & (stage == 1))", r"Separation: .* by I\(\(event == 0\)"),
         ("I(1 / time)", "(?i)separation"),
@@ -119,6 +119,13 @@ def test_a_coarse_grid_stays_near_the_curve_of_the_exact_times(pooled):
     assert (abs(found.surv_prob - expected) < found.surv_prob_se / 3).all()
 
 
+def test_a_row_whose_status_is_unknown_is_left_out_and_not_censored(pooled):
+    frame = pooled.assign(status=pooled.event.map({0: "alive", 1: "dead"}).mask(pooled.stage == 1))
+    ends = {"duration": "time", "event": "status == 'dead'"}
+    found = kaplan_meier(clients(frame), **ends, times=[10, 20])
+    assert_same_curve(found.table, frame.dropna(subset="status"))
+
+
 def test_curves_by_group(table, pooled):
     times = range(5, 45, 5)
     found = kaplan_meier(Study(table, min_records=3), **ENDS, times=times, by="smoker")
@@ -146,8 +153,8 @@ def test_a_time_with_too_few_events_is_withheld_and_the_later_ones_are_still_rig
 
 
 def test_a_grid_that_would_disclose_the_times_of_events_is_refused(table, pooled):
-    with pytest.raises(WithheldError, match=f"Use at most {pooled.event.sum() // 3} times"):
-        kaplan_meier(Study(table, min_records=3), **ENDS, times=range(365))
+    with pytest.raises(WithheldError, match=f"events for {pooled.event.sum() // 3} times.* 200"):
+        kaplan_meier(Study(table, min_records=3), **ENDS, times=range(100), by="sex")
 
 
 @pytest.mark.parametrize("times", [[], [3, 2], [-1, 2], [1, np.nan], 12, "soon"])

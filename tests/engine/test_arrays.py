@@ -95,6 +95,15 @@ def test_arrays_tensors_and_values_agree(name):
     assert_same(reloaded(traced)(*operands), result)
 
 
+@pytest.mark.parametrize("name", ["cumsum", "searchsorted", "searchsorted in nothing"])
+def test_running_totals_and_searches_agree_in_the_leaves_of_every_framework(executor, name):
+    function, operands, expected = CASES[name]
+    types = [arrays.type_of(x) for x in operands]
+    for framework in fc.tensorflow, fc.jax, fc.torch:
+        leaf = framework.computation(function, *types)
+        assert_same(mapped(reloaded(leaf))([operands if operands[1:] else operands[0]]), [expected])
+
+
 @pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.parametrize("operands", [(X, Y), (N, I32([2, -2, 3]))], ids=["floats", "integers"])
 def test_operators_agree_with_numpy_alone_and_in_a_fused_stage(executor, name, operands):

@@ -11,7 +11,7 @@ import functools
 import inspect
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import attrs
@@ -23,6 +23,7 @@ from fedcontract.extras import require
 
 _CONTRASTS = ("Treatment", "Sum", "Helmert", "Diff", "Poly")
 _SCALINGS = ("center", "standardize", "scale")
+_ISNAN = ("np.isnan",)
 _CONSTANTS = {"np.pi": math.pi, "np.e": math.e, "np.nan": math.nan}
 
 
@@ -54,16 +55,21 @@ class Category:
 
 @attrs.frozen
 class Scope:
-    """What an expression can refer to: the columns, and the pooled mean and deviation of a text."""
+    """The columns by themselves and as `C` takes them, and the moments of what is scaled."""
 
     columns: Mapping[str, Any]
+    categories: Mapping[str, Any]
     moments: Mapping[str, tuple[float, float]]
 
 
 class Expression:
-    """One factor of a formula, or an argument that names a column."""
+    """One factor of a formula, or an argument that names a column.
 
-    def __init__(self, code: str) -> None:
+    A comparison with a gap is false. But an unknown outcome is not a "no", so an expression that
+    `keeps_gaps` is a gap wherever one of its columns is, unless it asks with `np.isnan`.
+    """
+
+    def __init__(self, code: str, *, keeps_gaps: bool = False) -> None:
         self.code = code
         try:
             self._tree = ast.parse(code.strip(), mode="eval").body
@@ -72,6 +78,7 @@ class Expression:
         self.columns = tuple(dict.fromkeys(self._columns_in(self._tree)))
         if not self.columns:
             self._refuse("it reads no column")
+        self._keeps_gaps = keeps_gaps and not (_column_named(self._tree) or self._calls(_ISNAN))
 
     @classmethod
     def of_argument(cls, text: Any, argument: str) -> Expression:
@@ -79,7 +86,7 @@ class Expression:
         if not isinstance(text, str):
             raise TypeError(f"{argument} must be a column's name, but is {text!r:.100}.")
         is_code = text.startswith(("np.", "I(", "Q(")) or any(sign in text for sign in "<>=")
-        return cls(text if is_code or text.isidentifier() else f"Q({text!r})")
+        return cls(text if is_code or text.isidentifier() else f"Q({text!r})", keeps_gaps=True)
 
     @property
     def categorical(self) -> list[str]:
@@ -97,9 +104,15 @@ class Expression:
         """A `Category`, or a float64 that is NaN for a gap."""
         try:
             value = self._value(self._tree, scope)
-            return _as_category(value) if _is_condition(value) else _checked(value)
+            value = _as_category(value) if _is_condition(value) else _checked(value)
         except _Unsupported as error:
             self._refuse(str(error))
+        if not self._keeps_gaps:
+            return value
+        is_given = all_given(scope.columns[name] for name in self.columns)
+        if isinstance(value, Category):
+            return attrs.evolve(value, position=arrays.where(is_given, value.position, GAP))
+        return arrays.where(is_given, value, np.nan)
 
     def number_in(self, values: Mapping[str, Any]) -> Any:
         """This expression's entry as a float64, where True and False are 1 and 0."""
@@ -151,6 +164,8 @@ class Expression:
                 return _OPERATORS[type(op)](value(left), value(right))
             case ast.Compare(left, [comparison], [right]) if type(comparison) in _COMPARISONS:
                 return _compared(_COMPARISONS[type(comparison)], value(left), value(right))
+            case ast.BinOp(op=ast.BitXor()):
+                raise _Unsupported("write a power as I(x**2)")
             case ast.Call():
                 return self._call(node, scope)
             case ast.BoolOp() | ast.Compare() | ast.UnaryOp(ast.Not()):
@@ -173,6 +188,8 @@ class Expression:
         elif isinstance(call.func, ast.Attribute):
             function, first, others = _METHODS[call.func.attr], [call.func.value], call.args
         arguments = [*map(value, first), *map(option, others)]
+        if name == "C" and first and (column := _column_named(first[0])):
+            arguments[0] = scope.categories[column]
         keywords = {str(keyword.arg): option(keyword.value) for keyword in call.keywords}
         try:
             inspect.signature(function).bind(*arguments, **keywords)
@@ -182,6 +199,12 @@ class Expression:
 
     def _refuse(self, reason: str) -> NoReturn:
         raise ValueError(f"Cannot use {self.code:.200}: {reason}.") from None
+
+
+def all_given(values: Iterable[Any]) -> Any:
+    """Whether a row has no gap in any of some values."""
+    each = [x.position != GAP if isinstance(x, Category) else x == x for x in values]
+    return functools.reduce(operator.and_, each) if each else np.True_
 
 
 class _Unsupported(Exception):
@@ -203,6 +226,10 @@ def _column_named(node: ast.AST) -> str | None:
 def _unknown_function(name: str) -> str:
     if name == "offset":
         return "give an offset as the argument offset="
+    if name == "strata":
+        return "the strata of a Cox model are the sites. Make it a term"
+    if name in ("pd.cut", "cut"):
+        return "write bands as C(1 * (x > 50) + (x > 65), levels=[0, 1, 2])"
     if name in ("bs", "cr", "cc", "te"):
         return f"the spline {name} is not supported. A knot can be written np.maximum(x - 50, 0)"
     if f"np.{name}" in _FUNCTIONS:

@@ -17,10 +17,10 @@ import attrs
 import numpy as np
 
 from fedcontract import arrays
-from fedcontract.analytics.expressions import Category, Expression, Scope
+from fedcontract.analytics.expressions import Category, Expression, Scope, all_given
 from fedcontract.analytics.scopes import Reader
 from fedcontract.analytics.study import Study
-from fedcontract.analytics.variables import GAP, RARE
+from fedcontract.analytics.variables import RARE
 from fedcontract.extras import require
 from fedcontract.types.parts import Array
 
@@ -47,7 +47,7 @@ def parse(formula: Any) -> tuple[Expression | None, list[Term]]:
     )
     if [len(term) for term in left] not in ([], [1]):
         raise ValueError(f"A formula can have only one outcome before its ~: {formula:.200}")
-    return left[0][0] if left else None, right
+    return Expression(left[0][0].code, keeps_gaps=True) if left else None, right
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -96,8 +96,7 @@ class Design:
 
     def is_complete(self, values: Values) -> Any:
         """Whether a row has no gap in anything that the model needs."""
-        each = (x.position != GAP if isinstance(x, Category) else x == x for x in values.values())
-        return functools.reduce(operator.and_, each) if values else np.True_
+        return all_given(values.values())
 
     def columns(self, values: Values, one: Any) -> list[Any]:
         """Each column's value. `one` is the intercept's, and a gap gives NaN."""

@@ -1,7 +1,7 @@
 """Cox's proportional hazards, with a baseline hazard for each site.
 
 A risk set then never spans two sites. So each site computes its own partial likelihood, and no
-time leaves it. That takes all of a site's rows at once, so these sums are not record sums.
+time leaves it. That takes all of a site's rows at once, so these are secure sums, not record sums.
 """
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ from fedcontract import arrays
 from fedcontract.analytics import formulas, newton
 from fedcontract.analytics.expressions import Expression
 from fedcontract.analytics.formulas import Design, Values
-from fedcontract.analytics.gathering import Marks
 from fedcontract.analytics.model_rows import ModelRows
 from fedcontract.analytics.results import Estimates
+from fedcontract.analytics.small_cells import Marks
 from fedcontract.analytics.study import Study
 from fedcontract.types.parts import Array
 
@@ -127,7 +127,8 @@ def cox(
         return sums | {"deviance": np.asarray(np.inf)} if sums["underflows"] else sums
 
     sizes = np.sqrt(means["squares"][1:])
-    fit = newton.solve(evaluate, newton.Terms(names, sizes, np.zeros(len(names))), maxiter=maxiter)
+    columns = newton.Terms(names, sizes, np.zeros(len(names)), within="within the sites")
+    fit = newton.solve(evaluate, columns, maxiter=maxiter)
     return CoxResults(
         names=names,
         estimates=fit.params,

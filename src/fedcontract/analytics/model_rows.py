@@ -11,7 +11,8 @@ import numpy as np
 from fedcontract import arrays
 from fedcontract.analytics.expressions import Scope
 from fedcontract.analytics.formulas import Design, Values
-from fedcontract.analytics.gathering import Gatherer, Marks, matrix, survey
+from fedcontract.analytics.gathering import Gatherer, matrix
+from fedcontract.analytics.small_cells import Marks, survey
 from fedcontract.analytics.study import Coverage, Study
 from fedcontract.types.parts import Array
 

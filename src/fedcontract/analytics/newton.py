@@ -37,6 +37,7 @@ class Terms:
     sizes: Array
     center: Array
     has_intercept: bool = False
+    within: str = "in the rows that the model uses"
 
     def uncentered(self, directions: Array) -> Array:
         """Coefficients of the columns as they are, from those of the centred ones."""
@@ -170,7 +171,7 @@ def _refuse_collinear(terms: Terms, directions: Array, spreads: Array) -> None:
         names = terms.involved(np.where(is_needed, 1, shares))
         fault = "does not vary" if len(names) == 1 else "are linearly dependent"
         raise FitError(
-            f"Collinearity: {_listed(names)} {fault} in the rows that the model uses, so there "
+            f"Collinearity: {_listed(names)} {fault} {terms.within}, so there "
             "is no single estimate. Leave a term out.",
             names,
         )

@@ -15,9 +15,9 @@ from fedcontract.analytics.expressions import Category, Expression
 from fedcontract.analytics.families import BINOMIAL, GAUSSIAN, POISSON, Family, family_of
 from fedcontract.analytics.formulas import Design, Values
 from fedcontract.analytics.frames import pandas
-from fedcontract.analytics.gathering import Marks
 from fedcontract.analytics.model_rows import ModelRows
 from fedcontract.analytics.results import Estimates
+from fedcontract.analytics.small_cells import Marks
 from fedcontract.analytics.study import Study
 from fedcontract.types.parts import Array
 
@@ -36,25 +36,22 @@ class _Response:
         return [x for x in (self.offset, self.exposure) if x is not None]
 
     def name_in(self, sample: Values) -> str:
-        """The outcome's name. That of a categorical one says which level counts as 1."""
+        """The outcome's name. That of a condition says that True counts as 1."""
         value, code = sample[self.outcome.code], self.outcome.code
-        if not self._is_text(value):
+        if not isinstance(value, Category):
             return code
-        if self.family is not BINOMIAL or len(value.levels) != 2:
+        if code.startswith("C(") or any(isinstance(x, str) for x in value.levels):
+            # statsmodels would take the first level, and R the second.
+            column = next(iter(self.outcome.categorical), code)
+            column = column if column.isidentifier() or column == code else f"Q({column!r})"
             raise ValueError(
-                f"The outcome {code} has the levels {list(value.levels)!r:.300}. Only the binomial "
-                f"family takes such an outcome, and only with two. Write I({code} == ...)."
+                f"The outcome {code} has the levels {list(value.levels)!r:.300}. Say which one "
+                f"counts as 1, as in I({column} == {(*value.levels, ...)[0]!r:.100}) ~ ..."
             )
-        return f"{code}[{value.levels[1]}]"
+        return f"{code}[True]" if value.is_boolean else code
 
     def numbers(self, values: Values) -> dict[str, Any]:
-        y = values[self.outcome.code]
-        y = (
-            arrays.cast(y.position, np.float64)
-            if self._is_text(y)
-            else self.outcome.number_in(values)
-        )
-        return {"y": y, **self.offsets(values)}
+        return {"y": self.outcome.number_in(values), **self.offsets(values)}
 
     def offsets(self, values: Values) -> dict[str, Any]:
         parts = [self.offset.number_in(values)] if self.offset else []
@@ -76,11 +73,6 @@ class _Response:
             fault = f"The exposure {self.exposure.code} is not above zero"
             faults[fault] = ~arrays.isfinite(numbers["offset"])
         return Marks(cells, faults, frozenset([f"{code} other than 1"]))
-
-    def _is_text(self, value: Any) -> bool:
-        if not isinstance(value, Category):
-            return False
-        return self.outcome.code.startswith("C(") or any(isinstance(x, str) for x in value.levels)
 
 
 @attrs.frozen(eq=False, kw_only=True, repr=False)
@@ -171,8 +163,8 @@ def glm(
 ) -> GLMResults:
     """Fit a Gaussian, binomial or Poisson model, as statsmodels would on the pooled rows.
 
-    `offset` and `exposure` name columns. `cov_type="HC0"` gives robust standard errors. Of an
-    outcome with two levels, the second counts as 1: True, or the later text.
+    `offset` and `exposure` name columns. `cov_type="HC0"` gives robust standard errors. An
+    outcome is a number or a condition, of which True counts as 1.
     """
     outcome, terms = formulas.parse(formula)
     if outcome is None or not terms:
@@ -199,11 +191,11 @@ def glm(
 def _fitted(
     rows: ModelRows, response: _Response, name: str, cov_type: str, maxiter: int
 ) -> GLMResults:
-    family, design = response.family, rows.design
+    family, code, design = response.family, response.outcome.code, rows.design
     coverage, means = rows.means("y", *["offset"] * bool(response.added))
     count, names, is_linear = coverage.rows, design.names, family is GAUSSIAN
     if not family.lowest < means["y"] < family.highest:
-        raise newton.FitError(f"Separation: {name} is {means['y']:g} in every row.")
+        raise newton.FitError(f"Separation: {code} is {means['y']:g} in every row.")
     if count < len(names) + is_linear:
         raise newton.FitError(f"{count} rows are too few for {len(names)} coefficients.")
 

@@ -13,22 +13,23 @@ from fedcontract.analytics import gathering
 from fedcontract.analytics.cells import Tally, position_among
 from fedcontract.analytics.formulas import Design
 from fedcontract.analytics.frames import pandas, shown
-from fedcontract.analytics.gathering import Gatherer, WithheldError
+from fedcontract.analytics.gathering import CannotPool, Gatherer, WithheldError
 from fedcontract.analytics.hazards import FollowUp
 from fedcontract.analytics.model_rows import ModelRows
 from fedcontract.analytics.results import Covering, normal_quantile
+from fedcontract.analytics.small_cells import least_count
 from fedcontract.analytics.study import Coverage, Study
 from fedcontract.analytics.variables import Groups
 from fedcontract.display import figures
-from fedcontract.ir.failures import ClientError
 from fedcontract.types.parts import Array
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_CELLS = 100_000
-_ENDINGS = 3
-_CENSORED_BEFORE, _CENSORED_THEN, _EVENT = np.arange(_ENDINGS, dtype=np.int32)
+# How follow-up ends: by censoring or by the event, before the next time of the grid or just then.
+_ENDINGS = 4
+_CENSORED, _EVENTS, _THEN = [0, 1], [2, 3], [1, 3]
 _COLUMNS = ["Surv prob", "Surv prob SE", "num at risk", "num events"]
 
 
@@ -80,7 +81,7 @@ class SurvivalCurves(Covering):
         groups = table.groupby(level=by if by[1:] else 0, sort=False) if by else [("", table)]
         labels = []
         for group, rows in groups:
-            rows = rows[rows["num at risk"] > 0]
+            rows = rows[rows["num at risk"] + rows["num events"] > 0]
             times = [0, *rows.index.get_level_values(-1)]
             (line,) = axes.step(times, [1, *rows["Surv prob"]], where="post", marker=".")
             if alpha is not None:
@@ -120,7 +121,8 @@ def kaplan_meier(
     """Kaplan and Meier's estimate for the pooled rows, at some times.
 
     It is exact if the grid has every duration. Otherwise, as in a life table, someone who is
-    censored between two times counts as half a person at risk between them.
+    censored between two times counts as half a person at risk between them. The table counts
+    those at risk at each time, and the events since the time before.
 
     A time is withheld if too few rows are at risk then, or had the event since the time before.
     Those events count at the next time that is shown.
@@ -144,8 +146,8 @@ def kaplan_meier(
         numbers = follow_up.numbers(values)
         interval = len(grid) - position_among(-grid[::-1], -numbers["duration"])
         is_at_time = numbers["duration"] == arrays.take(np.append(grid, np.inf), interval)
-        ending = arrays.where(is_at_time, _CENSORED_THEN, _CENSORED_BEFORE)
-        ending = arrays.where((numbers["event"] == 1) & (interval < len(grid)), _EVENT, ending)
+        has_event = (numbers["event"] == 1) & (interval < len(grid))
+        ending = 2 * arrays.cast(has_event, np.int32) + arrays.cast(is_at_time, np.int32)
         cell = (group * shape[1] + interval) * _ENDINGS + ending
         return arrays.where(design.is_complete(values) & (group >= 0), cell, -1)
 
@@ -194,37 +196,34 @@ def _counted(
         return tally.counts(gatherer.query(survival_counts)()["counts"]).reshape(shape), 1
 
     problem = f"Too few rows end between two of the times at {gathering.sites_in(found)}."
-    if len(gatherer.study.sites) == 1:
-        raise WithheldError(f"{problem} No other site's rows can hide them. Use fewer times.")
     try:
-        least, (coverage, means) = gathering.least_count(gatherer), model.means("event")
-        events = round(float(means["event"]) * coverage.rows)
-        if (shape[1] - 1) * least > events:
-            raise WithheldError(
-                f"{problem} With {events:,} events, so fine a grid would tell when single ones "
-                f"occur. Use at most {events // least:.0f} times."
-            )
-        counts = attrs.evolve(gatherer, is_pooled=True).query(pooled_survival_counts)()["counts"]
-    except ClientError as error:
-        raise WithheldError(
-            f"{problem} {gathering.unable_to_pool(error)} Use fewer times."
-        ) from error
-    return counts.reshape(shape), least
+        with gatherer.pooling() as pooled:
+            least, (coverage, means) = least_count(gatherer), model.means("event")
+            most = round(float(means["event"]) * coverage.rows) // least
+            if (asked := shape[0] * (shape[1] - 1)) > most:
+                raise WithheldError(
+                    f"{problem} So fine a grid would tell when single events occur. There are "
+                    f"events for {most:,.0f} times in all groups together, and this has {asked:,}."
+                )
+            return pooled.query(pooled_survival_counts)()["counts"].reshape(shape), least
+    except CannotPool as reason:
+        raise WithheldError(f"{problem} {reason} Use fewer times.") from reason.__cause__
 
 
 def _curve(counts: Array, least: float) -> Array:
     """One group's rows of the table, from its count of each ending at each time."""
     rows = np.full((len(counts) - 1, len(_COLUMNS)), np.nan)
-    at_risk, ended, survival, greenwood = counts.sum(), np.zeros(_ENDINGS), 1.0, 0.0
+    entered, ended, survival, greenwood = counts.sum(), np.zeros(_ENDINGS), 1.0, 0.0
     for row, own in zip(rows, counts, strict=False):
         ended += own
-        events = ended[_EVENT]
-        if 0 < events < least or 0 < at_risk < least:
+        events, at_risk = ended[_EVENTS].sum(), entered - ended.sum() + own[_THEN].sum()
+        if any(0 < count < least for count in (events, entered, at_risk)):
             continue
         if events:
-            exposed = at_risk - (ended.sum() - events - own[_CENSORED_THEN]) / 2
+            censored_between = ended[_CENSORED].sum() - own[_CENSORED[-1]]
+            exposed = entered - censored_between / 2
             survival *= 1 - events / exposed
             greenwood += events / (exposed * (exposed - events)) if survival else 0
         row[:] = survival, survival * np.sqrt(greenwood), at_risk, events
-        at_risk, ended = at_risk - ended.sum(), np.zeros(_ENDINGS)
+        entered, ended = entered - ended.sum(), np.zeros(_ENDINGS)
     return rows
