@@ -84,9 +84,7 @@ def test_no_way_of_writing_a_term_discloses_a_level_of_two_rows(pooled, terms, n
     assert "column_totals" not in ways
 
 
-def test_the_server_learns_nothing_of_someone_who_is_alone_in_a_cell(
-    pooled, monkeypatch
-):
+def test_the_server_learns_nothing_of_someone_who_is_alone_in_a_cell(pooled, monkeypatch):
     """The person is east's first. Whatever else they are, the server gets the same answers."""
     answers, run = [], Query.__call__
 
