@@ -41,16 +41,18 @@ def serve(monkeypatch, capsys):
 
 # Every package but these is missing for this client. The other three come with those listed.
 SMALL_DEVICE = """
-import sys
+import importlib.machinery, sys
 allowed = {"fedcontract", "cffi", "_cffi_backend", "typing_extensions", *sys.argv[2:]}
 
-class OnlyThose:
+finders = list(sys.meta_path)
+
+class OnlyThose(importlib.machinery.PathFinder):
     def find_spec(name, path, target=None):
         is_standard = name in sys.stdlib_module_names or name.startswith("_sysconfigdata")
-        if path is None and not is_standard and name not in allowed:
-            raise ModuleNotFoundError(name, name=name)
+        if path is not None or is_standard or name in allowed:
+            return next(filter(None, (x.find_spec(name, path, target) for x in finders)), None)
 
-sys.meta_path.insert(0, OnlyThose)
+sys.meta_path[:] = [OnlyThose]
 import fedcontract.flower as fl
 
 class Client(fl.client.NumPyClient):
