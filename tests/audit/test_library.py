@@ -16,6 +16,9 @@ from fedcontract.learning import algorithms, optimizers
 
 SGD, ADAM = optimizers.build_sgdm(0.1, 0.9), optimizers.build_adam(lambda number: 1 / (1 + number))
 
+DP_SGD = {"clip": 1.0, "noise_multiplier": 1.0, "sampling_rate": 0.5}
+DP_SGD |= {"steps_per_round": 2, "expected_batch_size": 2}
+
 
 def two_layers():
     stack = [keras.Input((3,)), layers.Dense(2, name="body"), layers.Dense(1, name="head")]
@@ -35,10 +38,12 @@ ALGORITHMS = {
     "build_ditto": (linear_model, SGD),
     "build_weighted_mime_lite": (linear_model, ADAM),
     "build_unweighted_mime_lite": (linear_model, SGD),
+    "build_dp_sgd_fed_avg": (linear_model, SGD),
     "build_fed_eval": (linear_model,),
     "build_fed_kmeans": (2, [3]),
 }
 KEYWORDS = {
+    "build_dp_sgd_fed_avg": DP_SGD,
     "build_fed_dyn": {"alpha": 0.1, "num_clients": 3},
     "build_ditto": {"proximal_strength": 0.1},
     "build_scaffold": {"num_clients": 3},

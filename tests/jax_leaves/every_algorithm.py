@@ -84,6 +84,22 @@ for name, factory in AGGREGATORS.items():
     )
     check(name, build(LINEAR, SGD, model_aggregator=factory))
 
+# Its lanes are examples and not clients, and its data is not in batches.
+private = algorithms.build_dp_sgd_fed_avg(
+    FLAX,
+    SGD,
+    clip=0.5,
+    noise_multiplier=0,
+    sampling_rate=1,
+    steps_per_round=2,
+    expected_batch_size=4,
+)
+arguments = private.initialize(), [examples(9, 0), examples(4, 1)]
+with on(fc.framework.ReferenceExecutor()):
+    expected = private.next(*arguments)
+fc.testing.assert_values_close(private.next(*arguments), expected, atol=1e-5)
+print("build_dp_sgd_fed_avg")
+
 clients = fc.simulation.datasets.partition(examples(24, 0), 3)
 history = fc.simulation.train(
     algorithms.build_weighted_fed_avg(LINEAR, SGD), clients, rounds=2, batch_size=4, progress=False

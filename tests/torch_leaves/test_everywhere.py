@@ -118,7 +118,8 @@ def losses(history):
 
 
 def test_no_builder_is_left_out():
-    others = {"fed_kmeans", "personalized_fed_avg"}  # One takes no model, and the other is below.
+    # The first takes no model, and the others have tests of their own below.
+    others = {"fed_kmeans", "personalized_fed_avg", "dp_sgd_fed_avg"}
     assert {f"build_{name}" for name in BUILDERS.keys() | others} == set(algorithms.__all__)
 
 
@@ -138,6 +139,17 @@ def test_each_aggregator_gives_what_it_gives_in_jax(name, in_torch, in_jax):
     expected = train(build(in_jax), BATCHES, noise_key=1)
     found = train(build(in_torch), LOADERS, fc.framework.LocalExecutor(), noise_key=1)
     assert_close(found.weights, expected.weights)
+
+
+def test_dp_sgd_gives_what_it_gives_in_jax(in_torch, in_jax):
+    def weights(model, executor=None):
+        privacy = {"clip": 0.5, "noise_multiplier": 1.0, "sampling_rate": 0.5}
+        process = algorithms.build_dp_sgd_fed_avg(
+            model, MOMENTUM, **privacy, steps_per_round=2, expected_batch_size=2
+        )
+        return train(process, EXAMPLES, executor, noise_key=1).weights
+
+    assert_close(weights(in_torch, fc.framework.LocalExecutor()), weights(in_jax))
 
 
 def test_every_epoch_is_shuffled_anew_and_alike_on_each_executor(in_torch):
