@@ -1,3 +1,4 @@
+import os
 import sys
 import tempfile
 
@@ -28,6 +29,15 @@ def _hide_the_developers_ray():
         patch.delenv("RAY_ADDRESS", raising=False)
         patch.setenv("RAY_TMPDIR", folder.name)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _keep_tensorflows_kernels():
+    """Commands turn oneDNN off. A later test's workers would then round unlike this process."""
+    was_set = "TF_ENABLE_ONEDNN_OPTS" in os.environ
+    yield
+    if not was_set:
+        os.environ.pop("TF_ENABLE_ONEDNN_OPTS", None)
 
 
 @pytest.fixture(autouse=True)
