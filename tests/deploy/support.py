@@ -119,7 +119,7 @@ class ByHand:
         self._notices = None
 
     def listen(self):
-        self._notices = self.connection.call("Listen", pb.Nothing(), timeout=120)
+        self._notices = self.connection.call("Listen", pb.Hello(), timeout=120)
         assert next(self._notices).HasField("welcome")
         return self
 

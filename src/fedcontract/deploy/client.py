@@ -200,7 +200,7 @@ class _Client:
         try:
             if self._connection.call("Describe", pb.Nothing()) != self._vetted:
                 raise _OtherContracts
-            for notice in self._connection.call("Listen", pb.Nothing()):
+            for notice in self._connection.call("Listen", pb.Hello()):
                 match notice.WhichOneof("kind"):
                     case "welcome":
                         was_open = True

@@ -70,6 +70,7 @@ class Connection:
         limits: Limits,
         patience: float | None,
         order: str = "",
+        service: Any = protocol.SERVICE,
     ) -> None:
         self._address = "{}:{}".format(*protocol.host_and_port(address))
         self._limits, self._patience = limits, math.inf if patience is None else patience
@@ -83,14 +84,7 @@ class Connection:
         if order:
             self._metadata.append((protocol.ORDER_KEY, order))
         self._channel = self._new_channel()
-        self._methods = {
-            method.name: getattr(self._channel, protocol.arity(method))(
-                f"/{protocol.SERVICE.full_name}/{method.name}",
-                protocol.message_class(method.input_type).SerializeToString,
-                protocol.message_class(method.output_type).FromString,
-            )
-            for method in protocol.SERVICE.methods
-        }
+        self._methods = protocol.methods_of(service, self._channel)
 
     def call(self, method: str, request: Any, timeout: float | None = None) -> Any:
         """Call a method of the service once, without retrying."""

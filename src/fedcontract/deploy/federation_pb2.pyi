@@ -54,33 +54,89 @@ class Description(_message.Message):
     contracts: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, contracts: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class Hello(_message.Message):
+    __slots__ = ("serves_studies", "wants_offers")
+    SERVES_STUDIES_FIELD_NUMBER: _ClassVar[int]
+    WANTS_OFFERS_FIELD_NUMBER: _ClassVar[int]
+    serves_studies: bool
+    wants_offers: bool
+    def __init__(self, serves_studies: bool = ..., wants_offers: bool = ...) -> None: ...
+
 class Notice(_message.Message):
-    __slots__ = ("welcome", "task", "dismissal", "replacement")
+    __slots__ = ("welcome", "task", "dismissal", "replacement", "closed")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     DISMISSAL_FIELD_NUMBER: _ClassVar[int]
     REPLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_FIELD_NUMBER: _ClassVar[int]
     welcome: Nothing
     task: Task
     dismissal: Nothing
     replacement: Nothing
-    def __init__(self, welcome: _Optional[_Union[Nothing, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., dismissal: _Optional[_Union[Nothing, _Mapping]] = ..., replacement: _Optional[_Union[Nothing, _Mapping]] = ...) -> None: ...
+    closed: str
+    def __init__(self, welcome: _Optional[_Union[Nothing, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., dismissal: _Optional[_Union[Nothing, _Mapping]] = ..., replacement: _Optional[_Union[Nothing, _Mapping]] = ..., closed: _Optional[str] = ...) -> None: ...
 
 class Task(_message.Message):
-    __slots__ = ("id", "payload_bytes", "work", "advertise", "share", "unmask")
+    __slots__ = ("id", "payload_bytes", "work", "advertise", "share", "unmask", "offer", "keep", "study", "reading")
     ID_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
     WORK_FIELD_NUMBER: _ClassVar[int]
     ADVERTISE_FIELD_NUMBER: _ClassVar[int]
     SHARE_FIELD_NUMBER: _ClassVar[int]
     UNMASK_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    STUDY_FIELD_NUMBER: _ClassVar[int]
+    READING_FIELD_NUMBER: _ClassVar[int]
     id: str
     payload_bytes: int
     work: Work
     advertise: SumId
     share: Share
     unmask: Unmask
-    def __init__(self, id: _Optional[str] = ..., payload_bytes: _Optional[int] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., advertise: _Optional[_Union[SumId, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., unmask: _Optional[_Union[Unmask, _Mapping]] = ...) -> None: ...
+    offer: Offer
+    keep: Keep
+    study: Study
+    reading: Reading
+    def __init__(self, id: _Optional[str] = ..., payload_bytes: _Optional[int] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., advertise: _Optional[_Union[SumId, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., unmask: _Optional[_Union[Unmask, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., reading: _Optional[_Union[Reading, _Mapping]] = ...) -> None: ...
+
+class Study(_message.Message):
+    __slots__ = ("id", "name", "analyst")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ANALYST_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    name: str
+    analyst: str
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., analyst: _Optional[str] = ...) -> None: ...
+
+class Reading(_message.Message):
+    __slots__ = ("data_set", "schema", "batch_size", "shuffle")
+    DATA_SET_FIELD_NUMBER: _ClassVar[int]
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    SHUFFLE_FIELD_NUMBER: _ClassVar[int]
+    data_set: str
+    schema: str
+    batch_size: int
+    shuffle: bool
+    def __init__(self, data_set: _Optional[str] = ..., schema: _Optional[str] = ..., batch_size: _Optional[int] = ..., shuffle: bool = ...) -> None: ...
+
+class Offer(_message.Message):
+    __slots__ = ("contract",)
+    CONTRACT_FIELD_NUMBER: _ClassVar[int]
+    contract: str
+    def __init__(self, contract: _Optional[str] = ...) -> None: ...
+
+class Keep(_message.Message):
+    __slots__ = ("file_name", "round", "sha256")
+    FILE_NAME_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    SHA256_FIELD_NUMBER: _ClassVar[int]
+    file_name: str
+    round: int
+    sha256: str
+    def __init__(self, file_name: _Optional[str] = ..., round: _Optional[int] = ..., sha256: _Optional[str] = ...) -> None: ...
 
 class Work(_message.Message):
     __slots__ = ("contract", "call", "bindings", "exchange", "cohort_size", "letters", "obsolete", "frozen", "server")
@@ -288,18 +344,20 @@ class Head(_message.Message):
     def __init__(self, task: _Optional[str] = ..., payload_bytes: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("type", "rule", "place", "message", "traceback")
+    __slots__ = ("type", "rule", "place", "message", "traceback", "is_pending")
     TYPE_FIELD_NUMBER: _ClassVar[int]
     RULE_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
+    IS_PENDING_FIELD_NUMBER: _ClassVar[int]
     type: str
     rule: str
     place: str
     message: str
     traceback: str
-    def __init__(self, type: _Optional[str] = ..., rule: _Optional[str] = ..., place: _Optional[str] = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ...) -> None: ...
+    is_pending: bool
+    def __init__(self, type: _Optional[str] = ..., rule: _Optional[str] = ..., place: _Optional[str] = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., is_pending: bool = ...) -> None: ...
 
 class Receipt(_message.Message):
     __slots__ = ("verdict", "reason")
@@ -322,9 +380,9 @@ class Receipt(_message.Message):
     def __init__(self, verdict: _Optional[_Union[Receipt.Verdict, str]] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("clients", "rounds_started", "rounds_finished", "bytes_down", "bytes_up", "incidents")
+    __slots__ = ("clients", "rounds_started", "rounds_finished", "bytes_down", "bytes_up", "incidents", "studies", "warnings")
     class Client(_message.Message):
-        __slots__ = ("id", "is_connected", "is_working", "answers", "failures", "bytes_down", "bytes_up")
+        __slots__ = ("id", "is_connected", "is_working", "answers", "failures", "bytes_down", "bytes_up", "state", "reason", "certificate_ends")
         ID_FIELD_NUMBER: _ClassVar[int]
         IS_CONNECTED_FIELD_NUMBER: _ClassVar[int]
         IS_WORKING_FIELD_NUMBER: _ClassVar[int]
@@ -332,6 +390,9 @@ class Status(_message.Message):
         FAILURES_FIELD_NUMBER: _ClassVar[int]
         BYTES_DOWN_FIELD_NUMBER: _ClassVar[int]
         BYTES_UP_FIELD_NUMBER: _ClassVar[int]
+        STATE_FIELD_NUMBER: _ClassVar[int]
+        REASON_FIELD_NUMBER: _ClassVar[int]
+        CERTIFICATE_ENDS_FIELD_NUMBER: _ClassVar[int]
         id: str
         is_connected: bool
         is_working: bool
@@ -339,28 +400,68 @@ class Status(_message.Message):
         failures: int
         bytes_down: int
         bytes_up: int
-        def __init__(self, id: _Optional[str] = ..., is_connected: bool = ..., is_working: bool = ..., answers: _Optional[int] = ..., failures: _Optional[int] = ..., bytes_down: _Optional[int] = ..., bytes_up: _Optional[int] = ...) -> None: ...
+        state: str
+        reason: str
+        certificate_ends: int
+        def __init__(self, id: _Optional[str] = ..., is_connected: bool = ..., is_working: bool = ..., answers: _Optional[int] = ..., failures: _Optional[int] = ..., bytes_down: _Optional[int] = ..., bytes_up: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., certificate_ends: _Optional[int] = ...) -> None: ...
     class Incident(_message.Message):
-        __slots__ = ("client", "round", "type", "message")
+        __slots__ = ("client", "round", "type", "message", "study")
         CLIENT_FIELD_NUMBER: _ClassVar[int]
         ROUND_FIELD_NUMBER: _ClassVar[int]
         TYPE_FIELD_NUMBER: _ClassVar[int]
         MESSAGE_FIELD_NUMBER: _ClassVar[int]
+        STUDY_FIELD_NUMBER: _ClassVar[int]
         client: str
         round: int
         type: str
         message: str
-        def __init__(self, client: _Optional[str] = ..., round: _Optional[int] = ..., type: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+        study: str
+        def __init__(self, client: _Optional[str] = ..., round: _Optional[int] = ..., type: _Optional[str] = ..., message: _Optional[str] = ..., study: _Optional[str] = ...) -> None: ...
     CLIENTS_FIELD_NUMBER: _ClassVar[int]
     ROUNDS_STARTED_FIELD_NUMBER: _ClassVar[int]
     ROUNDS_FINISHED_FIELD_NUMBER: _ClassVar[int]
     BYTES_DOWN_FIELD_NUMBER: _ClassVar[int]
     BYTES_UP_FIELD_NUMBER: _ClassVar[int]
     INCIDENTS_FIELD_NUMBER: _ClassVar[int]
+    STUDIES_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     clients: _containers.RepeatedCompositeFieldContainer[Status.Client]
     rounds_started: int
     rounds_finished: int
     bytes_down: int
     bytes_up: int
     incidents: _containers.RepeatedCompositeFieldContainer[Status.Incident]
-    def __init__(self, clients: _Optional[_Iterable[_Union[Status.Client, _Mapping]]] = ..., rounds_started: _Optional[int] = ..., rounds_finished: _Optional[int] = ..., bytes_down: _Optional[int] = ..., bytes_up: _Optional[int] = ..., incidents: _Optional[_Iterable[_Union[Status.Incident, _Mapping]]] = ...) -> None: ...
+    studies: _containers.RepeatedCompositeFieldContainer[StudyStatus]
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, clients: _Optional[_Iterable[_Union[Status.Client, _Mapping]]] = ..., rounds_started: _Optional[int] = ..., rounds_finished: _Optional[int] = ..., bytes_down: _Optional[int] = ..., bytes_up: _Optional[int] = ..., incidents: _Optional[_Iterable[_Union[Status.Incident, _Mapping]]] = ..., studies: _Optional[_Iterable[_Union[StudyStatus, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class StudyStatus(_message.Message):
+    __slots__ = ("id", "name", "analyst", "state", "reason", "round", "target", "metrics", "undecided", "is_submitted")
+    class MetricsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ANALYST_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    UNDECIDED_FIELD_NUMBER: _ClassVar[int]
+    IS_SUBMITTED_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    name: str
+    analyst: str
+    state: str
+    reason: str
+    round: int
+    target: int
+    metrics: _containers.ScalarMap[str, float]
+    undecided: _containers.RepeatedScalarFieldContainer[str]
+    is_submitted: bool
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., analyst: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., round: _Optional[int] = ..., target: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., undecided: _Optional[_Iterable[str]] = ..., is_submitted: bool = ...) -> None: ...

@@ -6,6 +6,8 @@ import re
 from typing import Any
 
 import attrs
+import grpc
+from google.protobuf.message_factory import GetMessageClass
 
 from fedcontract.deploy import federation_pb2 as pb
 
@@ -61,15 +63,35 @@ def checked_id(client_id: str) -> str:
     return client_id
 
 
-def arity(method: Any) -> str:
+def handler_of(service: Any, target: object) -> Any:
+    """A service as a gRPC server takes it. The method `GetStudy` is `target._get_study`."""
+    handlers = {
+        method.name: getattr(grpc, f"{_arity(method)}_rpc_method_handler")(
+            getattr(target, re.sub("(?=[A-Z])", "_", method.name).lower()),
+            GetMessageClass(method.input_type).FromString,
+            GetMessageClass(method.output_type).SerializeToString,
+        )
+        for method in service.methods
+    }
+    return grpc.method_handlers_generic_handler(service.full_name, handlers)
+
+
+def methods_of(service: Any, channel: Any) -> dict[str, Any]:
+    """Each method of a service by its name, to be called over a channel."""
+    return {
+        method.name: getattr(channel, _arity(method))(
+            f"/{service.full_name}/{method.name}",
+            GetMessageClass(method.input_type).SerializeToString,
+            GetMessageClass(method.output_type).FromString,
+        )
+        for method in service.methods
+    }
+
+
+def _arity(method: Any) -> str:
     """gRPC's name for the shape of a method, such as `unary_stream`."""
     sides = method.client_streaming, method.server_streaming
     return "_".join("stream" if is_stream else "unary" for is_stream in sides)
-
-
-def message_class(descriptor: Any) -> Any:
-    """The class of a method's request or response."""
-    return getattr(pb, descriptor.name)
 
 
 def host_and_port(address: str) -> tuple[str, int]:

@@ -41,15 +41,7 @@ class Service:
 
     def handler(self) -> Any:
         """The service as gRPC takes it."""
-        handlers = {
-            method.name: getattr(grpc, f"{protocol.arity(method)}_rpc_method_handler")(
-                getattr(self, f"_{method.name.lower()}"),
-                protocol.message_class(method.input_type).FromString,
-                protocol.message_class(method.output_type).SerializeToString,
-            )
-            for method in protocol.SERVICE.methods
-        }
-        return grpc.method_handlers_generic_handler(protocol.SERVICE.full_name, handlers)
+        return protocol.handler_of(protocol.SERVICE, self)
 
     def status(self) -> pb.Status:
         """The server's clients, rounds, bytes and failures."""
@@ -90,7 +82,7 @@ class Service:
             self._members.note_refusal(client, why, error)
             return pb.Nothing()
 
-    def _listen(self, _: pb.Nothing, context: Any) -> Iterator[pb.Notice]:
+    def _listen(self, _: pb.Hello, context: Any) -> Iterator[pb.Notice]:
         with self._caller(context) as client:
             order = dict(context.invocation_metadata()).get(protocol.ORDER_KEY, "")
             try:
