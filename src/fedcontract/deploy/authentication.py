@@ -1,4 +1,4 @@
-"""Identifying a caller: the id that it declares is checked against its certificate."""
+"""Identifying a caller, and its role, by its certificate."""
 
 from __future__ import annotations
 
@@ -7,17 +7,22 @@ import logging
 import urllib.parse
 from typing import Any
 
+import attrs
 import grpc
 
 from fedcontract.deploy import protocol
 from fedcontract.deploy.credentials import (
     Credentials,
     Holder,
+    Role,
     check_certificate_in_date,
     check_in_date,
     holder_of,
     is_revoked,
 )
+
+# The name of an analyst or an operator where callers have no certificates.
+LOCAL_NAME = "local"
 
 _log = logging.getLogger("fedcontract")
 
@@ -36,19 +41,38 @@ class Authenticator:
         except ValueError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         holder = self._holder(context)
-        if holder is not None and (holder.is_server or holder.name != client):
-            owner = "the server" if holder.is_server else repr(holder.name)
+        if holder is not None and (holder.role, holder.name) != ("site", client):
+            owner = repr(holder.name) if holder.role == "site" else holder
             problem = f"The certificate is that of {owner}, and not of the client {client!r}."
             context.abort(grpc.StatusCode.PERMISSION_DENIED, problem)
         return client
 
-    def check_operator(self, context: Any) -> None:
-        """Abort the call of anyone but the server's operator."""
+    def caller(self, context: Any, *roles: Role) -> Holder:
+        """The calling analyst or operator. The call is aborted unless it has one of the roles.
+
+        The server's own certificate is an operator's. Where callers have no certificates, one on
+        the server's machine has both roles. A stream should ask again now and then, since a
+        certificate may end or be revoked while it is open.
+        """
         _checked_metadata(context)
-        holder = self._holder(context)
-        if not (_is_loopback(context.peer()) if holder is None else holder.is_server):
-            problem = "The status needs the server's credentials or, without any, its machine."
+        holder, needed = self._holder(context), " or ".join(f"an {role}" for role in roles)
+        if holder is None:
+            if not _is_loopback(context.peer()):
+                problem = f"Without mutual TLS, only a caller on the server's machine is {needed}."
+                context.abort(grpc.StatusCode.PERMISSION_DENIED, problem)
+            return Holder(LOCAL_NAME, 0, "operator" if "operator" in roles else "analyst")
+        caller = attrs.evolve(holder, role="operator") if holder.is_server else holder
+        if caller.role not in roles or not (caller.name or holder.is_server):
+            problem = (
+                f"Only {needed} may do this, and the certificate is that of {holder}. "
+                f"To have one issued: fedcontract certs FOLDER --{roles[0]} NAME"
+            )
             context.abort(grpc.StatusCode.PERMISSION_DENIED, problem)
+        return caller
+
+    def check_operator(self, context: Any) -> None:
+        """Abort the call of anyone but an operator."""
+        self.caller(context, "operator")
 
     def _holder(self, context: Any) -> Holder | None:
         if self._credentials is None:

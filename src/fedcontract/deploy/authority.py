@@ -21,10 +21,12 @@ from fedcontract.deploy.credentials import (
     CERTIFICATE_FILE,
     KEY_FILE,
     REVOKED_FILE,
+    ROLE_MARKS,
     SERVER_NAME,
     SIGNED_LIST,
     Credentials,
     Holder,
+    Role,
     holder_of,
     private_key,
 )
@@ -33,6 +35,7 @@ from fedcontract.safe_files import open_private, replacing
 _AUTHORITY_DAYS = 3650
 _CLOCK_SKEW = datetime.timedelta(days=1)
 _OWN_FILES = AUTHORITY_FILE, KEY_FILE, REVOKED_FILE, "issued"
+_FOLDERS = {"site": "clients", "analyst": "analysts", "operator": "operators"}
 
 
 class Authority:
@@ -40,7 +43,7 @@ class Authority:
 
     If the folder has none, a new one is made unless `create` is False, and `is_new` is then True.
     `authority/` holds its key and a copy of every certificate issued, and should stay offline. Copy
-    `server/` and each folder in `clients/` to the machine that it is for.
+    `server/`, and each folder in `clients/`, `analysts/` and `operators/`, to whom it is for.
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, create: bool = True) -> None:
@@ -80,14 +83,15 @@ class Authority:
 
     def issue_client(self, client_id: str, *, days: int = 365) -> Path:
         """Issue credentials to a client, and return their folder. Earlier ones stay valid."""
-        name = urllib.parse.quote(protocol.checked_id(client_id), safe="")
-        folder = self._folder / "clients" / (name if name.strip(".") else "%2E" * len(name))
-        if (folder / CERTIFICATE_FILE).exists():
-            other = holder_of((folder / CERTIFICATE_FILE).read_bytes()).name
-            if other != client_id:
-                raise ValueError(f"On this disk, {client_id!r} and {other!r} would share a folder.")
-        usage = x509.ExtendedKeyUsage([x509.oid.ExtendedKeyUsageOID.CLIENT_AUTH])
-        return self._issue(_name(client_id), [usage], days, folder)
+        return self._issue_caller("site", client_id, days)
+
+    def issue_analyst(self, name: str, *, days: int = 365) -> Path:
+        """Issue credentials with which to run studies, and return their folder."""
+        return self._issue_caller("analyst", name, days)
+
+    def issue_operator(self, name: str, *, days: int = 365) -> Path:
+        """Issue credentials with which to see and stop every study, and return their folder."""
+        return self._issue_caller("operator", name, days)
 
     def revoke(self, client_id: str) -> Path:
         """Revoke all of a client's certificates, and return the file to copy to the server."""
@@ -129,6 +133,19 @@ class Authority:
         _write_key(self._own, key)
         (self._own / AUTHORITY_FILE).write_bytes(_pem(certificate))
 
+    def _issue_caller(self, role: Role, name: str, days: int) -> Path:
+        quoted = urllib.parse.quote(protocol.checked_id(name), safe="")
+        folder = self._folder / _FOLDERS[role] / (quoted if name.strip(".") else "%2E" * len(name))
+        if (folder / CERTIFICATE_FILE).exists():
+            other = holder_of((folder / CERTIFICATE_FILE).read_bytes()).name
+            if other != name:
+                raise ValueError(f"On this disk, {name!r} and {other!r} would share a folder.")
+        subject = _name(name)
+        if role in ROLE_MARKS:
+            subject = x509.Name([ROLE_MARKS[role], x509.NameAttribute(x509.NameOID.USER_ID, name)])
+        usage = x509.ExtendedKeyUsage([x509.oid.ExtendedKeyUsageOID.CLIENT_AUTH])
+        return self._issue(subject, [usage], days, folder)
+
     def _issue(self, name: Any, extensions: Sequence[Any], days: int, folder: Path) -> Path:
         if not 1 <= days <= _AUTHORITY_DAYS:
             raise ValueError(f"A certificate holds for 1 to {_AUTHORITY_DAYS} days, not {days}.")
@@ -153,7 +170,7 @@ class Authority:
         for name in os.listdir(issued):  # noqa: PTH208
             if name not in self._holders and name.endswith(".pem"):
                 self._holders[name] = holder_of((issued / name).read_bytes())
-        return [holder for holder in list(self._holders.values()) if not holder.is_server]
+        return [holder for holder in list(self._holders.values()) if holder.role == "site"]
 
     def _publish(self) -> Path:
         published = self._folder / "server" / REVOKED_FILE

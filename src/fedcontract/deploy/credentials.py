@@ -7,7 +7,7 @@ import functools
 import logging
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import grpc
@@ -23,6 +23,14 @@ SERVER_NAME = "fedcontract server"
 # In a server's certificate, this says that its list is signed. An emptied file is then noticed.
 SIGNED_LIST = x509.NameAttribute(x509.NameOID.ORGANIZATIONAL_UNIT_NAME, "signed revocations")
 
+Role = Literal["server", "site", "analyst", "operator"]
+# A person's certificate has one of these, and the person's name as its user id. It has no common
+# name, since that is a site's id: a party that knows nothing of roles then finds no site in it.
+ROLE_MARKS: dict[Role, Any] = {
+    "analyst": x509.NameAttribute(x509.NameOID.ORGANIZATIONAL_UNIT_NAME, "fedcontract analyst"),
+    "operator": x509.NameAttribute(x509.NameOID.ORGANIZATIONAL_UNIT_NAME, "fedcontract operator"),
+}
+
 _MINUTE = "%Y-%m-%d %H:%M UTC"
 # A server looks at its callers' certificates and its own for each request.
 _parsed = functools.lru_cache(maxsize=4096)(x509.load_pem_x509_certificates)
@@ -32,11 +40,19 @@ _log = logging.getLogger("fedcontract")
 
 @attrs.frozen
 class Holder:
-    """The party that a certificate names. A server and a client cannot use each other's."""
+    """The party that a certificate names. One name in two roles is two parties."""
 
     name: str
     serial: int
-    is_server: bool
+    role: Role
+
+    def __str__(self) -> str:
+        return "the server" if self.is_server else f"the {self.role} {self.name!r}"
+
+    @property
+    def is_server(self) -> bool:
+        """Whether the certificate is one with which to run a server."""
+        return self.role == "server"
 
 
 @attrs.frozen(kw_only=True)
@@ -161,7 +177,7 @@ def vouched_key(credentials: Credentials, client_id: str, certificate: bytes) ->
     check_certificate_in_date(certificate)
     _check_issued(own, credentials.authority or b"")
     holder = holder_of(certificate)
-    if holder.is_server or holder.name != client_id or is_revoked(credentials, holder):
+    if (holder.role, holder.name) != ("site", client_id) or is_revoked(credentials, holder):
         raise ValueError("The certificate is another party's, or is revoked.")
     return own.public_key()
 
@@ -210,10 +226,13 @@ def enrolled(credentials: Credentials | None) -> list[str] | None:
 def holder_of(certificate: bytes) -> Holder:
     """The party that a certificate in PEM names."""
     own = _certificates(certificate, "certificate")[0]
-    names = own.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
     usages = [x.value for x in own.extensions if isinstance(x.value, x509.ExtendedKeyUsage)]
-    is_server = any(x509.oid.ExtendedKeyUsageOID.SERVER_AUTH in usage for usage in usages)
-    return Holder(str(names[0].value) if len(names) == 1 else "", own.serial_number, is_server)
+    role: Role = next((role for role, mark in ROLE_MARKS.items() if mark in own.subject), "site")
+    if any(x509.oid.ExtendedKeyUsageOID.SERVER_AUTH in usage for usage in usages):
+        role = "server"
+    field = x509.NameOID.USER_ID if role in ROLE_MARKS else x509.NameOID.COMMON_NAME
+    names = own.subject.get_attributes_for_oid(field)
+    return Holder(str(names[0].value) if len(names) == 1 else "", own.serial_number, role)
 
 
 def _certificates(pem: bytes, name: str) -> Any:
