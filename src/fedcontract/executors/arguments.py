@@ -191,7 +191,8 @@ def _members(value: Any, expected: FederatedType, cohort: Cohort, path: str) -> 
 def _handle(value: Remote, expected: Type, cohort: Cohort) -> Any:
     if value.roster is not None:
         if cohort.roster is not None and cohort.roster is not value.roster:
-            raise ValueError(explain("The arguments have the clients of two servers."))
+            problem = "The arguments have the clients of two servers, or of two data sets."
+            raise ValueError(explain(problem))
         cohort.roster = value.roster
     cohort.has_handles = True
     return assemble(expected, itertools.repeat(value))

@@ -25,7 +25,7 @@ from fedcontract.tracing.context import Context, set_default_context
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.types.algebra import FunctionType, StructType, Type, contains
 from fedcontract.types.parts import Array
-from fedcontract.types.source import type_error
+from fedcontract.types.source import explain, type_error
 from fedcontract.types.values import struct_members
 
 NoiseKey = int | str | bytes
@@ -158,6 +158,9 @@ class ExecutionContext(Context):
                 value = from_python(argument, signature.parameter, cohort)
             executor = self._executor_for(cohort)
             embedded = executor.create_value(value, signature.parameter)
+        if self.has_fixed_noise and getattr(executor, "draws_noise_key", False):
+            problem = "A federation's server draws the noise itself, so noise_key cannot be fixed."
+            raise ValueError(explain(problem, "Leave it out, or run the experiment in simulation."))
         if cohort.count is None:
             cohort.count = self.default_num_clients
         fields = body, cohort.ids(), seed, self._noise_key(call)

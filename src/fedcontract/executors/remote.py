@@ -20,6 +20,8 @@ class ReachesClients:
     """An executor that takes a `Remote` as an argument. It goes on without clients on `terms`."""
 
     terms: Terms
+    # Whether the key of a call's noise is drawn on another machine, whatever the invocation has.
+    draws_noise_key = False
 
 
 def terms_of(executor: Executor) -> Terms:
@@ -75,13 +77,13 @@ class QuorumError(ClientError):
     """A call has no result, because too many clients failed. `failures` says why each did."""
 
     def __init__(self, failures: Sequence[tuple[str, Exception]], reason: str) -> None:
-        self.failures, self._reason = {}, reason
+        self.failures, self.reason = {}, reason
         if failures:
             super().__init__(failures)
         self.args = (f"{reason} {self}" if failures else reason,)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (list(self.failures.items()), self._reason)
+        return type(self), (list(self.failures.items()), self.reason)
 
 
 class LoneClientError(QuorumError):
@@ -100,6 +102,8 @@ class Roster(Mapping[str, Remote]):
     """
 
     executor: Executor
+    # Whether the clients can be told how to cut their data, with `in_batches`.
+    cuts_batches = False
 
     def __getitem__(self, client_id: str) -> Remote:
         return Remote(roster=self)
@@ -131,6 +135,10 @@ class Roster(Mapping[str, Remote]):
             return {client: self[client] for client in connected}
         drawn = np.random.default_rng(seed).permutation(len(connected))[: max(count, 0)]
         return self.of(connected[position] for position in sorted(drawn))
+
+    def in_batches(self, batch_size: int, *, shuffle: bool) -> Roster:
+        """The roster whose clients read this data in such batches. It is the same each time."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def whole(self, present: Collection[str] | None = None) -> dict[str, Remote]:

@@ -15,11 +15,13 @@ class Terms:
 
     `quorum` is the share of the cohort that must be left. With None, the call needs every client.
     `min_clients` is how many connected clients a round needs, not counting those that refuse it.
+    `min_cohort` is the fewest clients that a result may cover, by the server's policy.
     A private round `has_fixed_size` if one more client in the population can take another's place.
     """
 
     quorum: float | None
     min_clients: int | None = None
+    min_cohort: int = 1
     is_simulated: bool = False
     is_round: bool = False
     is_private: bool = False

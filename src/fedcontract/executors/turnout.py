@@ -70,6 +70,7 @@ class Turnout:
         """
         while True:
             try:
+                self._check_min_cohort()
                 return attempt()
             except _StartAgain:
                 pass
@@ -130,6 +131,15 @@ class Turnout:
             invited -= sum(isinstance(x.__cause__, Revoked) for x in self._failures.values())
         if reason := self.terms.shortfall(len(self.left), invited):
             self._fail(reason)
+        self._check_min_cohort()
+
+    def _check_min_cohort(self) -> None:
+        left, fewest = len(self.left), self.terms.min_cohort
+        # A secure sum refuses a lone client by itself, in a way that a private run accounts for.
+        if 0 < left < fewest and not (self.is_secure and left == 1):
+            self.break_off(
+                f"The server's min_cohort is {fewest}, and the result would cover only {left}."
+            )
 
     def _caused_by_others(self, failures: Mapping[str, Exception]) -> str | None:
         """How other clients may have brought about one of these failures, if they may have."""

@@ -81,6 +81,9 @@ class Source:
         if self.batch_size is not None and not holds_examples(self.data):
             holder = "Clients cut their own" if self.is_live else "The mapping holds each client's"
             raise ValueError(explain(f"{holder} batches, so leave out batch_size."))
+        if self.epochs > 1 and self.server is not None:
+            problem = "Sites read their data once in a round, so leave out epochs."
+            raise ValueError(explain(problem, "Use the algorithm's client_epochs."))
 
     @functools.cached_property
     def server(self) -> Roster | None:
@@ -133,7 +136,7 @@ class Source:
 
     @functools.cached_property
     def _can_travel(self) -> bool:
-        if isinstance(self.data, dict):
+        if isinstance(self.data, dict) and self.server is None:
             return self.batch_size is not None or all(
                 isinstance(own, Batches) or is_torch(own, "DataLoader", "Dataset")
                 for own in self.data.values()
@@ -154,6 +157,9 @@ class Source:
             own = self.data[client]
             if self.batch_size is None:
                 return _one_by_one(own) if self.on_examples else own
+            if isinstance(own, Remote) and own.roster is not None:  # A site draws its own order.
+                roster = own.roster.in_batches(self.batch_size, shuffle=shuffle_seed is not None)
+                return attrs.evolve(own, roster=roster)
             seed = None if is_torch(own, "IterableDataset") else shuffle_seed
             return batches(own, self.batch_size, epochs=self.epochs, shuffle_seed=seed)
         if self.on_examples and isinstance(self.data, ArrayClientData):
@@ -174,11 +180,16 @@ def _one_by_one(own: Any) -> Any:
 
 def holds_examples(data: Any) -> bool:
     """Whether clients' data is in single examples, which a `batch_size` applies to."""
-    if isinstance(data, Roster) or not isinstance(data, Mapping):
+    if isinstance(data, Roster):
+        return data.cuts_batches
+    if not isinstance(data, Mapping):
         return isinstance(data, ClientData)
     # Any other mapping may have to load a value to show it.
     known = data.values() if isinstance(data, dict) else itertools.islice(data.values(), 1)
-    return all(not isinstance(own, Remote) and are_examples(own) for own in known)
+    return all(
+        holds_examples(own.roster) if isinstance(own, Remote) else are_examples(own)
+        for own in known
+    )
 
 
 @attrs.frozen(eq=False)
