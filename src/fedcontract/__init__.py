@@ -21,6 +21,7 @@ from fedcontract import (
     version,
 )
 from fedcontract.compat.missing import explain_missing
+from fedcontract.data.schema import Schema
 from fedcontract.python.decorator import python_computation
 from fedcontract.tensorflow import computation as tf_computation
 from fedcontract.tracing.computation import Computation
@@ -78,6 +79,7 @@ __all__ = [
     "Computation",
     "FederatedType",
     "FunctionType",
+    "Schema",
     "SequenceType",
     "StructType",
     "StructWithPythonType",

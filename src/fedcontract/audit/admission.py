@@ -7,6 +7,7 @@ import hashlib
 from collections.abc import Collection, Iterator, Mapping
 
 from fedcontract.audit.budget import Budget
+from fedcontract.audit.columns import AnySchema, SchemaMisfit
 from fedcontract.audit.epsilon import Event, epsilon_of
 from fedcontract.audit.policy import ANY, Policy, PolicyError
 from fedcontract.audit.proof import Proof
@@ -25,20 +26,27 @@ from fedcontract.types.parts import parts_by_path
 _LEAST_NOISE = 0.5
 
 
-def admit(policy: Policy, data: bytes) -> Computation:
-    """The computation in a file, or a `PolicyError`. No leaf is loaded until the policy is met."""
+def admit(policy: Policy, data: bytes, schema: AnySchema | None = None) -> Computation:
+    """The computation in a file, or a `PolicyError`. No leaf is loaded until the policy is met.
+
+    A contract that is admitted under one `schema`, or under none, may be refused under another.
+    """
     sha256 = hashlib.sha256(data).hexdigest()
     if policy.hashes is not None and sha256 not in map(str.lower, policy.hashes):
         raise PolicyError("hashes", "the file", f"Its SHA-256, {sha256}, is not pinned.")
     try:
-        body, report = examine(data)
-        _check(policy, report, plan := plan_of(body))
+        body, report = examine(data, schema)
+        plan = plan_of(body)
+        # A schema's column is one name, even if it has a dot, so no listed column covers it.
+        _check(policy, report, plan.signature.parameter if schema is None else None)
         _check_proof(policy, report.proof, report.name)
         if policy.min_records > 1 and not policy.has_budget:
             _check_noise(plan)
         files.verify(body)
     except files.FormatError as error:
         raise PolicyError("format", "the file", str(error)) from error
+    except SchemaMisfit as error:
+        raise PolicyError("schema", "the contract's data", str(error)) from error
     return Computation(body)
 
 
@@ -89,7 +97,7 @@ def admit_upload(policy: Policy, *, total_bytes: int, place: str) -> None:
         raise PolicyError("max_upload_bytes", place, reason)
 
 
-def _check(policy: Policy, report: Report, plan: Plan) -> None:
+def _check(policy: Policy, report: Report, parameter: Type | None) -> None:
     for op in report.ops:
         if policy.extra_ops.isdisjoint((op.name, ANY)):
             is_known = op.reach != "unknown"
@@ -100,7 +108,7 @@ def _check(policy: Policy, report: Report, plan: Plan) -> None:
             reason = f"The Python leaf {leaf.name!r} is not among those that may run."
             raise PolicyError("python_leaves", leaf.place, reason)
     if policy.columns is not None:
-        unlisted = _unlisted(plan.signature.parameter or StructType([]), policy.columns)
+        unlisted = _unlisted(parameter or StructType([]), policy.columns)
         for column in report.columns:
             if column not in policy.columns and unlisted.get(column, True):
                 raise PolicyError("columns", f"column {column}", "It is read, and is not listed.")

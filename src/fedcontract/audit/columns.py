@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 from fedcontract.compiler.plan import (
     Block,
@@ -20,8 +21,22 @@ from fedcontract.types.algebra import SequenceType, StructType, Type
 from fedcontract.types.parts import part_types, parts_by_path
 
 
-def columns_read(plan: Plan) -> tuple[str, ...]:
-    """The names of the columns that are read from the clients' data, leaving out their state."""
+class AnySchema(Protocol):
+    """What the audit needs of `fc.Schema`, which is in a higher layer."""
+
+    def columns_for(self, element: Type) -> Sequence[str]:
+        """All the columns that a site opens for a sequence of these elements."""
+
+
+class SchemaMisfit(ValueError):
+    """A contract takes data that its schema does not give."""
+
+
+def columns_read(plan: Plan, schema: AnySchema | None = None) -> tuple[str, ...]:
+    """The names of the columns that are read from the clients' data, leaving out their state.
+
+    Under a schema, a column counts even if no step uses it, since a site may refuse its values.
+    """
     blocks = [phase if isinstance(phase, Block) else phase.step for phase in plan.phases]
     steps = [step for block in blocks for step in block.all_steps()]
     used = {
@@ -37,12 +52,17 @@ def columns_read(plan: Plan) -> tuple[str, ...]:
     }
     data = {slot for slot in plan.parameters if slot.at_clients}.difference(plan.state.parameters)
     parameter = plan.signature.parameter or StructType([])
-    names = (
-        name
-        for slot, columns in zip(plan.parameters, _columns(parameter, "data"), strict=True)
-        for position, name in enumerate(columns)
-        if slot in data and (slot in used or (slot, position) in opened)
-    )
+    names: list[str] = []
+    for slot, columns in zip(plan.parameters, _columns(parameter, "data"), strict=True):
+        if slot not in data:
+            continue
+        if schema is not None and isinstance(slot.type, SequenceType):
+            try:
+                names += schema.columns_for(slot.type.element)
+            except ValueError as error:
+                raise SchemaMisfit(str(error)) from None
+        else:
+            names += (x for at, x in enumerate(columns) if slot in used or (slot, at) in opened)
     return tuple(dict.fromkeys(names))
 
 

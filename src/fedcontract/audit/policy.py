@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 import os
-import pathlib
 import re
-import tomllib
 from typing import Any
 
 import attrs
 
+from fedcontract.audit.toml_files import read_toml, refuse_unknown
 from fedcontract.escaping import printable
 from fedcontract.executors.remote import Refusal
 from fedcontract.types.dtypes import is_real_number
 
 ANY = "*"
-_MAX_FILE = 1_000_000
 _MAX_MESSAGE = 1000
 
 
@@ -151,31 +148,11 @@ class Policy:
     def from_toml(cls, path: str | os.PathLike[str]) -> Policy:
         """The policy in a file, with a key for each rule. Any mistake in it is a `ValueError`."""
         try:
-            rules = tomllib.loads(_text_of(pathlib.Path(path)))
+            rules = read_toml(path)
             if not rules:  # A file that was emptied by accident must not lift a site's limits.
                 raise ValueError("It has no rules. For the defaults, give no file.")
-            _refuse_unknown(rules)
+            refuse_unknown(rules, attrs.fields_dict(cls), "rule")
             return cls(**rules)
         except (TypeError, ValueError, RecursionError) as error:
             cause = "It is nested too deeply." if isinstance(error, RecursionError) else str(error)
             raise ValueError(f"Cannot read the policy in {path}: {_short(cause)}") from error
-
-
-def _text_of(path: pathlib.Path) -> str:
-    with path.open("rb") as file:
-        data = file.read(_MAX_FILE + 1)
-    if len(data) > _MAX_FILE:
-        raise ValueError(f"It is too large: the limit is {_MAX_FILE:,} bytes.")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"TOML must be saved as UTF-8, and byte {error.start} is not.") from error
-
-
-def _refuse_unknown(rules: dict[str, Any]) -> None:
-    known = list(attrs.fields_dict(Policy))
-    for key in rules:
-        if key not in known:
-            close = difflib.get_close_matches(key[:100], known, 1)
-            hint = f"Did you mean {close[0]}?" if close else f"The rules are {', '.join(known)}."
-            raise ValueError(f"There is no rule {key!r:.100}. {hint}")

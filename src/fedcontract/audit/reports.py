@@ -6,7 +6,7 @@ import hashlib
 import os
 import pathlib
 
-from fedcontract.audit.columns import columns_read
+from fedcontract.audit.columns import AnySchema, columns_read
 from fedcontract.audit.proof import prove
 from fedcontract.audit.unrolling import check_unrolled_size
 from fedcontract.audit.views import Op, PythonFunction, Report
@@ -23,9 +23,12 @@ from fedcontract.tracing.computation import Computation, serialize_computation
 
 def report(
     computation: Computation | computation_pb2.Computation | bytes | str | os.PathLike[str],
+    *,
+    schema: AnySchema | None = None,
 ) -> Report:
     """The report on a computation, on the bytes of its file, or on the file at a path.
 
+    With a study's `schema`, its columns are the table's, and not `x` and `y`.
     Raises `framework.FormatError` if the file is damaged or ill-typed.
 
     >>> @fc.federated_computation(fc.FederatedType((np.int32, [250]), fc.CLIENTS))
@@ -43,10 +46,10 @@ def report(
         data = computation.SerializeToString()
     else:
         data = serialize_computation(computation).SerializeToString()
-    return examine(data)[1]
+    return examine(data, schema)[1]
 
 
-def examine(data: bytes) -> tuple[nodes.Body, Report]:
+def examine(data: bytes, schema: AnySchema | None = None) -> tuple[nodes.Body, Report]:
     """The computation in a file, with its leaves not yet verified, and the report on it."""
     body = files.decode(data)
     with files.reading():
@@ -61,7 +64,7 @@ def examine(data: bytes) -> tuple[nodes.Body, Report]:
         sha256=hashlib.sha256(data).hexdigest(),
         stages=stages_of(plan),
         draws_noise=draws_noise(plan),
-        columns=columns_read(plan),
+        columns=columns_read(plan, schema),
         client_state=tuple(str(slot.type) for slot in plan.state.results),
         ops=tuple(
             Op(name, reach, places[leaf])

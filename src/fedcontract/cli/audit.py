@@ -10,6 +10,7 @@ import sys
 from fedcontract import audit
 from fedcontract.audit.admission import admit
 from fedcontract.audit.views import USUAL_DELTA
+from fedcontract.data.schema import Schema
 from fedcontract.escaping import printable
 from fedcontract.ir import files
 
@@ -29,6 +30,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help=f"a policy in TOML; the exit status is {_REFUSED} if it refuses the computation",
     )
     parser.add_argument(
+        "--schema",
+        type=pathlib.Path,
+        metavar="FILE",
+        help="the study's schema in TOML, which shows the columns behind x and y",
+    )
+    parser.add_argument(
         "--delta",
         type=float,
         metavar="NUMBER",
@@ -44,8 +51,9 @@ def run(options: argparse.Namespace) -> int:
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     try:
         policy = None if options.policy is None else audit.Policy.from_toml(options.policy)
+        schema = None if options.schema is None else Schema.from_toml(options.schema)
         data = files.contents(options.file)
-        report = audit.report(data)
+        report = audit.report(data, schema=schema)
         usual = getattr(policy, "delta", None) or USUAL_DELTA
         view = report.to_json if options.json else report.to_text
         text = view(delta=usual if options.delta is None else options.delta, rounds=options.rounds)
@@ -57,7 +65,7 @@ def run(options: argparse.Namespace) -> int:
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     if policy is not None:
         try:
-            admit(policy, data)
+            admit(policy, data, schema)
         except audit.PolicyError as refusal:
             print(refusal, file=sys.stderr)
             return _REFUSED
