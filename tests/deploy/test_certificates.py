@@ -199,9 +199,9 @@ def test_a_server_folder_with_an_unsigned_list_still_works(
 @pytest.mark.parametrize(
     ("file", "cause"),
     [
-        ("certs/clients/a/cert.pem", r"of 'a' expired on .*certs --client"),
-        ("served/cert.pem", r"of the server expired on .*certs --server"),
-        ("served/ca.pem", r"authority's certificate expired on .*make a new authority"),
+        ("certs/clients/a/cert.pem", r"of the site 'a' expired on .*certs FOLDER --renew"),
+        ("served/cert.pem", r"of the server expired on .*certs FOLDER --renew"),
+        ("served/ca.pem", r"authority's certificate expired on .*certs FOLDER --renew"),
     ],
 )
 def test_a_certificate_that_expires_ends_an_open_connection(
@@ -229,7 +229,7 @@ def test_a_client_stops_dialling_when_its_certificate_expires(
     server.wait_for(1, timeout=30)
     server.close(dismiss=False)
     let_a_day_pass()
-    with pytest.raises(PermissionError, match=r"of 'a' expired on .*certs --client"):
+    with pytest.raises(PermissionError, match=r"of the site 'a' expired on .*certs FOLDER --renew"):
         end.result(30)
 
 

@@ -103,7 +103,7 @@ def test_clients_outlast_a_list_of_revocations_that_cannot_be_read(secured, auth
 def test_only_the_operator_sees_the_status(secured, authority):
     address = secured.server.address
     assert fc.deploy.server_status(address, credentials=secured.credentials).rounds_started == 0
-    with pytest.raises(PermissionError, match="Only an operator .* the site 'a'"):
+    with pytest.raises(PermissionError, match=r"Only an operator .* the site 'a'"):
         fc.deploy.server_status(address, credentials=authority.issue_client("a"))
 
 

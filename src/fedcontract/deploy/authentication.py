@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 import grpc
 
+from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import protocol
 from fedcontract.deploy.credentials import (
     Credentials,
@@ -17,8 +18,11 @@ from fedcontract.deploy.credentials import (
     Role,
     check_certificate_in_date,
     check_in_date,
+    end_of,
+    endings,
     holder_of,
     is_revoked,
+    own_ends,
 )
 
 # The name of an analyst or an operator where callers have no certificates.
@@ -74,6 +78,18 @@ class Authenticator:
         """Abort the call of anyone but an operator."""
         self.caller(context, "operator")
 
+    def warnings(self, status: pb.Status, context: Any = None) -> list[str]:
+        """Which certificates end soon: the server's, its authority's, a site's or the caller's."""
+        if self._credentials is None:
+            return []
+        ends = own_ends(self._credentials)
+        for site in status.clients:
+            if site.certificate_ends and site.state != "revoked":
+                ends[f"the site {site.id!r}"] = site.certificate_ends
+        if context is not None and (certificate := certificate_of(context)):
+            ends.setdefault(str(holder_of(certificate)), end_of(certificate))
+        return endings(ends)
+
     def _holder(self, context: Any) -> Holder | None:
         if self._credentials is None:
             return None
@@ -94,7 +110,7 @@ class Authenticator:
             _log.error("No client is let in until this is mended: %s", error)
             context.abort(grpc.StatusCode.UNAVAILABLE, "The server cannot read its revocations.")
         if is_shut_out:
-            problem = f"The certificate of {holder.name!r} is revoked. Ask the server's operator."
+            problem = f"The certificate of {holder} is revoked. Ask the server's operator."
             context.abort(grpc.StatusCode.PERMISSION_DENIED, problem)
         return holder
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
 import filelock
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -24,11 +25,9 @@ from fedcontract.deploy.credentials import (
     ROLE_MARKS,
     SERVER_NAME,
     SIGNED_LIST,
-    Credentials,
     Holder,
     Role,
     holder_of,
-    private_key,
 )
 from fedcontract.safe_files import open_private, replacing
 
@@ -36,6 +35,19 @@ _AUTHORITY_DAYS = 3650
 _CLOCK_SKEW = datetime.timedelta(days=1)
 _OWN_FILES = AUTHORITY_FILE, KEY_FILE, REVOKED_FILE, "issued"
 _FOLDERS = {"site": "clients", "analyst": "analysts", "operator": "operators"}
+
+
+@attrs.frozen
+class _Issued:
+    """A certificate in the authority's records. Its `order` is greater than an earlier one's."""
+
+    holder: Holder
+    certificate: Any
+    order: tuple[datetime.datetime, int]
+
+    @property
+    def party(self) -> tuple[Role, str]:
+        return self.holder.role, "server" if self.holder.is_server else self.holder.name
 
 
 class Authority:
@@ -58,14 +70,19 @@ class Authority:
             raise ValueError(f"{self._own} lacks {', '.join(missing)}. Restore it from a backup.")
         self._pem = (self._own / AUTHORITY_FILE).read_bytes()
         try:
+            self._certificate = x509.load_pem_x509_certificate(self._pem)
             key = (self._own / KEY_FILE).read_bytes()
-            self._key = private_key(
-                Credentials(authority=self._pem, certificate=self._pem, key=key)
-            )
-        except ValueError as error:
+            self._key: Any = serialization.load_pem_private_key(key, None)
+            if self._key.public_key() != self._certificate.public_key():
+                raise ValueError("The key does not belong to the certificate.")
+        except (TypeError, ValueError) as error:
             raise ValueError(f"Cannot use the authority in {self._own}: {error}") from error
-        self._certificate = x509.load_pem_x509_certificate(self._pem)
-        self._holders: dict[str, Holder] = {}
+        self._records: dict[str, _Issued] = {}
+
+    @property
+    def ends(self) -> datetime.datetime:
+        """When the authority's own certificate ends. It is extended to outlast all it issues."""
+        return self._certificate.not_valid_after_utc
 
     def issue_server(self, hosts: Sequence[str], *, days: int = 365) -> Path:
         """Issue credentials to the server that has these host names, and return their folder."""
@@ -93,18 +110,38 @@ class Authority:
         """Issue credentials with which to see and stop every study, and return their folder."""
         return self._issue_caller("operator", name, days)
 
-    def revoke(self, client_id: str) -> Path:
-        """Revoke all of a client's certificates, and return the file to copy to the server."""
-        serials = [x.serial for x in self._clients() if x.name == client_id]
-        if not serials:
-            raise ValueError(f"This authority has issued no certificate to {client_id!r}.")
+    def renew(
+        self, *names: str, role: Role | None = None, days: int | None = None
+    ) -> dict[Holder, Path]:
+        """Issue new credentials to these parties, or to all that are not revoked.
+
+        The server is named "server", and keeps its host names. Without `days`, a certificate holds
+        for as long as the party's last one did. It returns each party's folder.
+        """
+        revoked = self._revoked()
+        latest = {x.party: x for x in self._issued() if x.holder.serial not in revoked}
+        parties = [self._party(name, role) for name in names]
+        for party in parties:
+            if party not in latest:
+                raise ValueError(f"The {party[0]} {party[1]!r} is revoked, so it is not renewed.")
+        parties = parties or sorted(party for party in latest if role in (None, party[0]))
+        return dict(self._renewed(latest[party], days) for party in dict.fromkeys(parties))
+
+    def revoke(self, client_id: str, *, role: Role | None = None) -> Path:
+        """Revoke all of a party's certificates, and return the file to copy to the server.
+
+        A name that parties of different roles have needs the `role`.
+        """
+        party = self._party(client_id, role)
+        serials = [x.holder.serial for x in self._issued() if x.party == party]
         with (self._own / REVOKED_FILE).open("a", encoding="utf-8") as file:
             # The first break ends a last line that lacks one, whose comment would hide a serial.
             file.writelines(["\n", *(f"{serial:x}  # {client_id}\n" for serial in serials)])
         return self._publish()
 
     def _check_may_create(self, create: bool) -> None:
-        for sign in (AUTHORITY_FILE, f"server/{AUTHORITY_FILE}", f"clients/*/{AUTHORITY_FILE}"):
+        callers = (f"{folder}/*/{AUTHORITY_FILE}" for folder in _FOLDERS.values())
+        for sign in (AUTHORITY_FILE, f"server/{AUTHORITY_FILE}", *callers):
             if any(self._folder.glob(sign)):
                 raise ValueError(
                     f"{self._folder} holds certificates, but not their authority. "
@@ -118,20 +155,34 @@ class Authority:
 
     def _create(self) -> None:
         key = ec.generate_private_key(ec.SECP256R1())
-        name = _name(f"fedcontract authority {os.urandom(4).hex()}")
-        signs = dict.fromkeys(("key_cert_sign", "crl_sign"), True)
-        others = "digital_signature content_commitment key_encipherment data_encipherment"
-        others += " key_agreement encipher_only decipher_only"
-        certificate = (
-            _builder(name, name, key, _AUTHORITY_DAYS)
-            .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-            .add_extension(x509.KeyUsage(**signs, **dict.fromkeys(others.split(), False)), True)
-            .sign(key, hashes.SHA256())
-        )
+        certificate = _self_signed(_name(f"fedcontract authority {os.urandom(4).hex()}"), key)
         (self._own / "issued").mkdir(parents=True, exist_ok=True)
         (self._own / REVOKED_FILE).touch()
         _write_key(self._own, key)
         (self._own / AUTHORITY_FILE).write_bytes(_pem(certificate))
+
+    def _party(self, name: str, role: Role | None) -> tuple[Role, str]:
+        roles = sorted({x.party[0] for x in self._issued() if x.party[1] == name})
+        if not roles or role not in (None, *roles):
+            whom = f"the {role} {name!r}" if role else repr(name)
+            raise ValueError(f"This authority has issued no certificate to {whom}.")
+        if role is None and len(roles) > 1:
+            raise ValueError(
+                f"{name!r} is a name in more than one role: {', '.join(roles)}. "
+                "Say which with --role, or role= in Python."
+            )
+        return role or roles[0], name
+
+    def _renewed(self, last: _Issued, days: int | None) -> tuple[Holder, Path]:
+        old, holder = last.certificate, last.holder
+        if days is None:
+            days = max((old.not_valid_after_utc - old.not_valid_before_utc - _CLOCK_SKEW).days, 1)
+        if holder.is_server:
+            hosts = old.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+            folder = self.issue_server([str(host.value) for host in hosts], days=days)
+        else:
+            folder = self._issue_caller(holder.role, holder.name, days)
+        return holder_of((folder / CERTIFICATE_FILE).read_bytes()), folder
 
     def _issue_caller(self, role: Role, name: str, days: int) -> Path:
         quoted = urllib.parse.quote(protocol.checked_id(name), safe="")
@@ -155,6 +206,8 @@ class Authority:
         for extension in (x509.BasicConstraints(ca=False, path_length=None), issuer, *extensions):
             builder = builder.add_extension(extension, critical=False)
         certificate = builder.sign(self._key, hashes.SHA256())
+        if certificate.not_valid_after_utc > self.ends:
+            self._extend()
         with replacing(self._own / "issued" / f"{certificate.serial_number:x}.pem") as file:
             file.write(_pem(certificate))
         folder.mkdir(parents=True, exist_ok=True)
@@ -164,25 +217,49 @@ class Authority:
         self._publish()
         return folder
 
-    def _clients(self) -> list[Holder]:
-        """The holder of every certificate issued to a client, by this process or by another."""
+    def _extend(self) -> None:
+        """Sign the authority's certificate anew. With one key and name, old and new both serve."""
+        with filelock.FileLock(self._own / "lock"), replacing(self._own / AUTHORITY_FILE) as file:
+            self._certificate = _self_signed(self._certificate.subject, self._key)
+            self._pem = _pem(self._certificate)
+            file.write(self._pem)
+
+    def _issued(self) -> list[_Issued]:
+        """Every certificate issued, by this process or by another, with the latest last."""
         issued = self._own / "issued"
         for name in os.listdir(issued):  # noqa: PTH208
-            if name not in self._holders and name.endswith(".pem"):
-                self._holders[name] = holder_of((issued / name).read_bytes())
-        return [holder for holder in list(self._holders.values()) if holder.role == "site"]
+            if name not in self._records and name.endswith(".pem"):
+                pem, written = (issued / name).read_bytes(), (issued / name).stat().st_mtime_ns
+                own = x509.load_pem_x509_certificate(pem)
+                order = own.not_valid_before_utc, written  # A certificate knows only the second.
+                self._records[name] = _Issued(holder_of(pem), own, order)
+        return sorted(self._records.copy().values(), key=lambda record: record.order)
+
+    def _revoked(self) -> frozenset[int]:
+        return revocations.read(self._own / REVOKED_FILE, self._pem).revoked
 
     def _publish(self) -> Path:
         published = self._folder / "server" / REVOKED_FILE
         published.parent.mkdir(exist_ok=True)
         with filelock.FileLock(self._own / "lock"), replacing(published) as file:
-            revoked = revocations.read(self._own / REVOKED_FILE, self._pem).revoked
-            names = {holder.serial: holder.name for holder in self._clients()}
-            enrolled = {name for serial, name in names.items() if serial not in revoked}
-            file.write(
-                revocations.signed([(x, names.get(x, "")) for x in revoked], enrolled, self._key)
-            )
+            revoked, parties = self._revoked(), {x.holder.serial: x.party for x in self._issued()}
+            valid = (party for serial, party in parties.items() if serial not in revoked)
+            enrolled = {name for role, name in valid if role == "site"}
+            named = [(serial, *parties.get(serial, ("site", ""))) for serial in revoked]
+            file.write(revocations.signed(named, enrolled, self._key))
         return published
+
+
+def _self_signed(name: Any, key: Any) -> Any:
+    signs = dict.fromkeys(("key_cert_sign", "crl_sign"), True)
+    others = "digital_signature content_commitment key_encipherment data_encipherment"
+    others += " key_agreement encipher_only decipher_only"
+    return (
+        _builder(name, name, key, _AUTHORITY_DAYS)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .add_extension(x509.KeyUsage(**signs, **dict.fromkeys(others.split(), False)), True)
+        .sign(key, hashes.SHA256())
+    )
 
 
 def _builder(subject: Any, issuer: Any, key: Any, days: int) -> Any:

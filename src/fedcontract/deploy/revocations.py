@@ -1,11 +1,13 @@
-"""The file `revoked.txt`: which of an authority's clients are revoked, and which are enrolled.
+"""The file `revoked.txt`: which certificates are revoked, and which clients are enrolled.
 
     # Signed by the federation's authority. Change it only with: fedcontract certs
     7c01e5  # south
+    9b44d2  #analyst ada
     # enrolled: north
     # signature: 3045...
 
 A line that is no comment is a revoked serial number in hex, and an unsigned list has only those.
+Its comment names the holder, after the role unless that is a site's.
 Both facts are in one file so that no copy can bring one without the other.
 """
 
@@ -33,15 +35,22 @@ _SCHEME = ec.ECDSA(hashes.SHA256())
 
 @attrs.frozen
 class ClientLists:
-    """The revoked serial numbers and the enrolled ids. An unsigned file has no `enrolled`."""
+    """The revoked serial numbers and the enrolled ids. An unsigned file has no `enrolled`.
+
+    The `former` clients are those whose certificates are all revoked.
+    """
 
     revoked: frozenset[int]
     enrolled: tuple[str, ...] | None
+    former: frozenset[str] = frozenset()
 
 
-def signed(revoked: Iterable[tuple[int, str]], enrolled: Iterable[str], key: Any) -> bytes:
-    """The file for these revoked serial numbers, each with its client, and these enrolled ids."""
-    lines = [f"{serial:x}  # {client}\n" for serial, client in sorted(revoked)]
+def signed(revoked: Iterable[tuple[int, str, str]], enrolled: Iterable[str], key: Any) -> bytes:
+    """The file for these revoked serial numbers, each with its role and name, and enrolled ids."""
+    lines = [
+        f"{serial:x}  #{'' if role == 'site' else role} {name}\n"
+        for serial, role, name in sorted(revoked)
+    ]
     lines += [f"{_ENROLLED}{client}\n" for client in sorted(enrolled)]
     body = "".join([_HEADING, *lines]).encode()
     return body + f"{_SIGNATURE}{key.sign(body, _SCHEME).hex()}\n".encode()
@@ -70,7 +79,9 @@ def _read(path: Path, authority: bytes, stamp: object) -> ClientLists:
     if not _is_signed(f"{body}\n", rest.partition("\n")[0], authority):
         raise ValueError(f"{path} is cut short, edited, or from another authority.")
     lines = (line for line in body.split("\n") if line.startswith(_ENROLLED))
-    return ClientLists(frozenset(revoked), tuple(line.removeprefix(_ENROLLED) for line in lines))
+    enrolled = tuple(line.removeprefix(_ENROLLED) for line in lines)
+    named = frozenset(re.findall("^[0-9a-f]+  # (.+)", body, re.MULTILINE))
+    return ClientLists(frozenset(revoked), enrolled, named.difference(enrolled))
 
 
 def _is_signed(body: str, signature: str, authority: bytes) -> bool:

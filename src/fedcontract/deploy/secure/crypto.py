@@ -70,10 +70,11 @@ def sign(keys: pb.Keys, context: bytes, credentials: Credentials | None) -> None
     """Add the client's certificate and signature, if it has a certificate."""
     if credentials is None or credentials.certificate is None:
         return
+    credentials = credentials.current()
     key = private_key(credentials)
     if not isinstance(key, ec.EllipticCurvePrivateKey):
         raise TypeError("A secure sum needs a certificate with an elliptic-curve key.")
-    keys.certificate = credentials.certificate
+    keys.certificate = credentials.certificate or b""
     keys.signature = key.sign(_statement(keys, context), ec.ECDSA(hashes.SHA256()))
 
 
