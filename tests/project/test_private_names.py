@@ -31,6 +31,7 @@ DATA, FUNCTIONS = "tensorflow.python.data.ops", "tensorflow.python.eager.polymor
             "keras.src.random.seed_generator",
             "global_seed_generator",
         ),
+        ("learning.models.keras.naming", "keras.src.saving.saving_lib", "_save_state"),
         ("executors.ray.connection", "ray._raylet", "AuthenticationTokenLoader"),
     ],
 )

@@ -75,6 +75,7 @@ def build_federated_averaging_process(
         *weight_accessors(state_type, weights_type, ServerState),
         privacy=process.privacy,
         settings=process.settings,
+        weight_names=process.weight_names,
     )
 
 

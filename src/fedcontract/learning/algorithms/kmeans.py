@@ -11,6 +11,7 @@ import numpy as np
 from fedcontract import arrays
 from fedcontract.aggregators import SumFactory, UnweightedAggregationFactory
 from fedcontract.learning import blocks, trees
+from fedcontract.learning.models.files import WeightNames
 from fedcontract.learning.templates import (
     ClientResult,
     ClientWorkProcess,
@@ -62,6 +63,7 @@ def build_fed_kmeans(
         privacy=factory.privacy,
     )
     process.settings |= {"algorithm": "k-means", "random_seed": random_seed, "aggregator": factory}
+    process.weight_names = WeightNames.by_paths(["centroids"])
     return process
 
 

@@ -117,7 +117,13 @@ def build_evaluation(
         evaluate, state_type, *(FederatedType(x, CLIENTS) for x in members)
     )
     accessors = weight_accessors(state_type, model.weights_type)
-    return LearningProcess(initialize, next_fn, *accessors, initialize_client_fn=initialize_client)
+    return LearningProcess(
+        initialize,
+        next_fn,
+        *accessors,
+        initialize_client_fn=initialize_client,
+        weight_names=model.weight_names,
+    )
 
 
 def _added(before: Any, now: Any) -> Any:

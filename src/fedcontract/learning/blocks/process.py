@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedcontract.aggregators.mechanism import GaussianMechanism
 from fedcontract.ir.intrinsics import member_at
 from fedcontract.learning.blocks.coverage import Coverage, coverage_of
+from fedcontract.learning.models.files import WeightNames
 from fedcontract.learning.models.roles import with_same_roles
+from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.templates.processes import IterativeProcess, check_placed, output_of, parameters_of
 from fedcontract.tracing.computation import Computation, closed_body
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.types.algebra import CLIENTS, SERVER, FederatedType, FunctionType, StructType, Type
 from fedcontract.types.mismatch import expect, mismatch
+from fedcontract.types.values import infer_type
 
 
 class LearningAlgorithmState(NamedTuple):
@@ -58,6 +63,8 @@ class LearningProcess(IterativeProcess):
 
     `settings` names what the process was built with, such as `{"client_rate": 0.1}`. A checkpoint
     compares them, also after an upgrade, when the contract's code is no longer comparable.
+
+    `weight_names` are what `save_model` calls the weights: by default, the paths of their type.
     """
 
     def __init__(
@@ -72,6 +79,7 @@ class LearningProcess(IterativeProcess):
         release_statistics: bool = False,
         release_reports: bool = False,
         settings: Mapping[str, Any] | None = None,
+        weight_names: WeightNames | None = None,
     ) -> None:
         self._claim, self.settings = privacy, dict(settings or {})
         self._is_released = {
@@ -106,6 +114,7 @@ class LearningProcess(IterativeProcess):
         )
         self._getter, self._setter = get_model_weights, set_model_weights
         self.initialize_client = initialize_client_fn
+        self.weight_names = weight_names or WeightNames.of_type(getter.result)
 
     @functools.cached_property
     def _coverage(self) -> Coverage:
@@ -135,6 +144,23 @@ class LearningProcess(IterativeProcess):
     def set_model_weights(self) -> Computation:
         """The computation from a state and weights to the state with those weights."""
         return self._setter
+
+    def save_model(self, source: Any, path: str | os.PathLike[str]) -> Path:
+        """Save the model of a `History`, a state or `ModelWeights`, for its framework to open.
+
+        That is a `.weights.h5` file for Keras, and a `.safetensors` file for any other model. The
+        suffix is added if `path` has none, and the whole path is returned.
+        """
+        path, getter = self.weight_names.path_for(path), self._getter.type_signature
+        if hasattr(source, "rounds") and hasattr(source, "weights"):
+            weights = source.weights
+        elif isinstance(source, ModelWeights) and getter.parameter != getter.result:
+            weights = source
+        else:
+            weights = self._getter(source)
+        expect(getter.result, infer_type(weights), "as the weights of this process's model")
+        self.weight_names.write(path, weights)
+        return path
 
 
 def round_output(state: Any, metrics: Any, client_states: Any, client_reports: Any) -> Any:

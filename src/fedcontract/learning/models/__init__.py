@@ -1,6 +1,7 @@
 """Models: from Keras, PyTorch or JAX, or written by hand."""
 
 from fedcontract.compat.missing import explain_missing
+from fedcontract.learning.models.files import WeightNames
 from fedcontract.learning.models.jax.model import JaxModel
 from fedcontract.learning.models.loading import (
     from_keras_model,
@@ -20,6 +21,7 @@ __all__ = [
     "JaxModel",
     "ModelWeights",
     "VariableModel",
+    "WeightNames",
     "from_keras_model",
     "from_torch_model",
     "functional_model_from_keras",

@@ -158,4 +158,5 @@ def from_functions(model: FunctionalModel) -> LocalModel:
     return LocalModel(
         **passes.traced_passes(run, weights, totals, to_type(model.input_spec), loss_scale),
         finalize=computation(lambda summed: model.finalize_metrics(summed), infer_type(totals)),
+        weight_names=model.weight_names if isinstance(model, KerasFunctions) else None,
     )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from fedcontract.fingerprints.arrays import sealed_if_large
+from fedcontract.learning.models.files import WeightNames
 from fedcontract.learning.models.weights import ModelWeights
 from fedcontract.learning.optimizers.loss_scale import LossScale
 from fedcontract.tracing.computation import Computation
@@ -79,6 +80,7 @@ class LocalModel:
     - `occasional` has groups of positions of those that have one for only some batches.
     - `constrain` projects the trainable weights after each step.
     - `layers` has, for each weight, the names and class names of the layers that it belongs to.
+    - `weight_names` are those of the model's own file, if it has a framework that gives any.
     - `settings` describe the model, for a checkpoint to compare.
     - `cannot_train` and `cannot_evaluate` say why a pass would not give the right result.
     """
@@ -101,6 +103,7 @@ class LocalModel:
     aggregate: Computation | None = None
     constrain: Computation | None = None
     layers: ModelWeights | None = None
+    weight_names: WeightNames | None = None
     settings: Mapping[str, Any] = attrs.field(factory=dict)
     cannot_train: str = ""
     cannot_evaluate: str = ""

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from fedcontract.fingerprints.arrays import sealed_if_large
+from fedcontract.learning.models.files import WeightNames
 from fedcontract.learning.models.roles import ends_with_roles
 from fedcontract.torch import tensors
 from fedcontract.types import containers
@@ -75,6 +76,18 @@ class Layout:
 
         others = [sealed_if_large(array(x).copy()) for x in self.others]
         return [array(x).copy() for x in self.trainable], others + self.roles
+
+    def names_in(self, module: nn.Module) -> WeightNames:
+        """The keys of the module's `state_dict`, each with its position in the two lists."""
+        place = {id(x.tensor): at for at, x in enumerate([*self.trainable, *self.others])}
+        state = module.state_dict(keep_vars=True)
+        positions = {name: place[id(x)] for name, x in state.items() if id(x) in place}
+        # A hook of `state_dict` may put copies in the place of weights.
+        for weight in self.weights:
+            for name in weight.names:
+                if name in state and not weight.is_of_loss:
+                    positions.setdefault(name, place[id(weight.tensor)])
+        return WeightNames("torch", positions)
 
     def read(self, state_dict: Mapping[str, Any], *, strict: bool) -> dict[Weight, torch.Tensor]:
         """The values that a `state_dict` has for these weights."""

@@ -52,6 +52,7 @@ class AlgorithmWork(ClientWorkProcess):
         self._algorithm, self.options, self._guards = algorithm, options, guards
         self._is_secure = asks_for_secure_sums(options.metrics_aggregator) or guards.is_secure
         model, local = algorithm.model, algorithm.local_layers
+        self.model = model
         kept = local.positions.non_trainable if local else ()
         self._averaged = [at for at in model.changing if at not in kept and not guards.is_private]
         self.private_statistics = (

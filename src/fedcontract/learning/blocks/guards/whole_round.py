@@ -111,15 +111,19 @@ def guarded_process(
         return round_output(renewed, metrics, work.client_states, work.client_reports)
 
     state_type = initialize.type_signature.result
+    weights_type = closed_body(initial_weights).type_signature.result
+    model = client_work.model if isinstance(client_work, AlgorithmWork) else None
     return LearningProcess(
         initialize,
         federated_computation(run_round, state_type, *list(parameters_of(client_work))[2:]),
-        *weight_accessors(state_type, closed_body(initial_weights).type_signature.result),
+        *weight_accessors(state_type, weights_type),
         initialize_client_fn=client_work.initialize_client,
         privacy=privacy,
         release_statistics=release_statistics,
         release_reports=isinstance(client_work, AlgorithmWork),  # It reports only if asked to.
         settings=client_work.settings | parts.finalizer.settings,
+        # A distributor may make the clients' model from weights of another kind.
+        weight_names=model.weight_names if model and model.weights_type == weights_type else None,
     )
 
 

@@ -16,6 +16,7 @@ from fedcontract import arrays
 from fedcontract.fingerprints.arrays import lent
 from fedcontract.jax import arithmetic, computation
 from fedcontract.learning.models.examples import example_type
+from fedcontract.learning.models.files import WeightNames
 from fedcontract.learning.models.jax.model import JaxModel
 from fedcontract.learning.models.local import (
     BatchResult,
@@ -66,6 +67,7 @@ def from_jax(model: JaxModel) -> LocalModel:
         changing=tuple(written),
         statistics={at: jax.tree_util.keystr(paths[at]) for at in written},
         layers=ModelWeights(_path_names(model.params), _path_names(model.state)),
+        weight_names=_weight_names(model),
     )
 
 
@@ -212,6 +214,13 @@ def _counting(leaf: Computation, types: tuple[Any, ...]) -> Computation:
 
     counting: Computation = federated_computation(on_batch, *types)
     return counting
+
+
+def _weight_names(model: JaxModel) -> WeightNames:
+    leaves = jax.tree.leaves_with_path({"params": model.params, "state": model.state})
+    return WeightNames.by_paths(
+        jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves
+    )
 
 
 def _path_names(tree: Any) -> list[set[str]]:

@@ -11,8 +11,10 @@ import keras
 import tensorflow as tf
 
 from fedcontract.learning.models import normalization
+from fedcontract.learning.models.files import WeightNames
 from fedcontract.learning.models.keras import checks, compiling, counting, state
 from fedcontract.learning.models.keras.model import KerasModel
+from fedcontract.learning.models.keras.naming import weight_names
 from fedcontract.learning.models.keras.passes import check_additive
 from fedcontract.learning.models.keras.structures import as_keras
 from fedcontract.learning.models.tensorflow import passes
@@ -34,9 +36,10 @@ _unconverted = tf.autograph.experimental.do_not_convert
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class KerasFunctions(FunctionalModel):
-    """A `FunctionalModel` that knows how `fit` would scale its loss."""
+    """A `FunctionalModel` that knows how `fit` would scale its loss, and Keras name its weights."""
 
     loss_scale: LossScale
+    weight_names: WeightNames
 
 
 def as_functions(
@@ -95,6 +98,7 @@ def as_functions(
         metrics_fns=_metric_functions(_metrics(metrics_constructor)),
         input_spec=input_spec,
         loss_scale=compiling.loss_scale(model),
+        weight_names=weight_names(model),
     )
 
 

@@ -13,6 +13,7 @@ import tensorflow as tf
 from fedcontract.learning.models import examples, normalization
 from fedcontract.learning.models.keras import checks, compiling, counting, state
 from fedcontract.learning.models.keras.model import KerasModel
+from fedcontract.learning.models.keras.naming import weight_names
 from fedcontract.learning.models.keras.settings import settings_of
 from fedcontract.learning.models.local import BatchResult, LocalModel
 from fedcontract.learning.models.tensorflow import passes
@@ -95,6 +96,7 @@ def from_keras(wrapper: KerasModel) -> LocalModel:
         constrain=_projection(variables.trainable),
         settings=settings_of(model),
         layers=_layer_names(model, variables),
+        weight_names=weight_names(model),
         cannot_train=checks.why_not_trained(variables.trainable),
         cannot_evaluate=_why_not_evaluated(model),
     )

@@ -96,6 +96,7 @@ def from_torch(model: TorchModel) -> LocalModel:
         idle=tuple(sorted(set(range(len(weights.trainable))) - in_training.ever_reached)),
         occasional=in_training.occasional,
         layers=ModelWeights(layers[0], layers[1] + [set() for _ in layout.roles]),
+        weight_names=layout.names_in(model.module),
         settings=settings_of(model),
         cannot_train=_why_not_trained(layout, in_training),
     )
