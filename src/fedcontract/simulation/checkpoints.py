@@ -20,11 +20,12 @@ from fedcontract.executors.remote import Remote
 from fedcontract.fingerprints.arrays import content_hash, is_shared
 from fedcontract.fingerprints.frozen_files import FrozenFiles
 from fedcontract.learning.accounting import PrivacyAccountant
+from fedcontract.learning.templates import LearningProcess
 from fedcontract.safe_files import replacing
 from fedcontract.simulation.entries import Reader, entries_of, tensors_by_path, write_entry
 from fedcontract.simulation.history import Failure, Round
 from fedcontract.simulation.storage import CheckpointError, locked
-from fedcontract.types.algebra import StructType, Type
+from fedcontract.types.algebra import StructType
 from fedcontract.types.parts import Array
 
 FORMAT_VERSION = 2
@@ -67,13 +68,17 @@ class Snapshot:
 
 
 class Checkpoints:
-    """The folder of one run, whose server and clients have states of the given types."""
+    """The folder of one run of a process."""
 
-    def __init__(self, folder: Path, state_type: Type, client_type: Type | None) -> None:
+    # Whether the caller gets the run's states, and may start other runs from them.
+    shares_states = True
+
+    def __init__(self, folder: Path, process: LearningProcess) -> None:
         self.folder = folder
+        (state_type,), own = process.state_type.children(), process.initialize_client
         self._types = {
             "state": state_type,
-            "client_state": StructType([]) if client_type is None else client_type,
+            "client_state": StructType([]) if own is None else own.type_signature.result,
         }
         self._history: list[bytes] = []
         self._whole: list[Path] = []
@@ -90,10 +95,6 @@ class Checkpoints:
 
     def save(self, snapshot: Snapshot) -> None:
         """Write a checkpoint, and delete older ones except the last that is known to be intact."""
-        # Rounds do not change once they are over, so each is encoded once.
-        self._history += [
-            json.dumps(attrs.asdict(x)).encode() for x in snapshot.rounds[len(self._history) :]
-        ]
         states = snapshot.client_states
         tokens = {client: own.token for client, own in states.items() if isinstance(own, Remote)}
         held = {client: own for client, own in states.items() if client not in tokens}
@@ -118,12 +119,13 @@ class Checkpoints:
         path = self.folder / f"round-{len(snapshot.rounds):06}.ckpt"
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
             archive.writestr("manifest.json", json.dumps(manifest, indent=1))
-            archive.writestr("history.jsonl", b"\n".join(self._history))
+            self._write_rounds(archive, snapshot.rounds)
             for name, array in entries.items():
                 write_entry(archive, name, array)
-        _handles[self.folder.resolve()] = [states[client] for client in tokens]
+        if self.shares_states:
+            _handles[self.folder.resolve()] = [states[client] for client in tokens]
         self._whole = [*(x for x in self._whole if x != path), path][-_KEPT:]
-        for older in self._paths():
+        for older in _paths(self.folder):
             if _number(older) < _number(self._whole[0]):
                 older.unlink()
         self._prune(frozen)
@@ -135,7 +137,7 @@ class Checkpoints:
         """
         damaged = []
         first = {} if first_state is None else entries_of("", self._types["state"], first_state)
-        for path in self._paths():
+        for path in _paths(self.folder):
             try:
                 snapshot = self._read(path, first.values())
             except _DAMAGE as error:
@@ -150,6 +152,10 @@ class Checkpoints:
                 "To start afresh, use another folder."
             )
         return None
+
+    def first_rounds(self, saved: Snapshot | None) -> Any:
+        """The list of rounds that a run starts from, and appends its own to."""
+        return [] if saved is None else list(saved.rounds)
 
     def note_privacy(self, ledger: Sequence[Mapping[str, Any]]) -> None:
         """Record a private round before it runs, so that it counts even if the run is killed."""
@@ -170,9 +176,14 @@ class Checkpoints:
                 "record, which leaves out any round that was lost."
             ) from error
 
-    def _paths(self) -> list[Path]:
-        found = [path for path in self.folder.iterdir() if _NAME.fullmatch(path.name)]
-        return sorted(found, key=_number, reverse=True)
+    def _write_rounds(self, archive: zipfile.ZipFile, rounds: Sequence[Round]) -> None:
+        # Rounds do not change once they are over, so each is encoded once.
+        self._history += map(line_of, rounds[len(self._history) :])
+        archive.writestr("history.jsonl", b"\n".join(self._history))
+
+    def _read_rounds(self, archive: zipfile.ZipFile) -> Sequence[Round]:
+        lines = archive.read("history.jsonl").splitlines()
+        return [round_in(line, number) for number, line in enumerate(lines, 1)]
 
     def _prune(self, in_use: Collection[str]) -> None:
         """Delete each frozen array that no checkpoint names, not even a copy that a user made."""
@@ -194,8 +205,7 @@ class Checkpoints:
             manifest = _manifest(archive, path)
             for name, layout in self._layouts.items():
                 _compare(path, manifest[name], layout)
-            lines = archive.read("history.jsonl").splitlines()
-            rounds = [_round(json.loads(line), number) for number, line in enumerate(lines, 1)]
+            rounds = self._read_rounds(archive)
             if len(rounds) != manifest["round"] or len(rounds) != _number(path):
                 raise ValueError(f"it holds {len(rounds)} rounds")
             reader = Reader(archive, self._frozen, _hashes(manifest), own)
@@ -209,6 +219,16 @@ class Checkpoints:
         sampler, ledger = _typed(dict, manifest["sampler"]), _ledger(manifest["privacy"])
         settings = _typed(dict, manifest.get("settings", {}))
         return Snapshot(state, rounds, client_states, sampler, ledger, settings)
+
+
+def last_round(folder: Path) -> int:
+    """The round of a folder's newest checkpoint, which is not read, or 0."""
+    return max(map(_number, _paths(folder)), default=0)
+
+
+def _paths(folder: Path) -> list[Path]:
+    found = [path for path in folder.glob("*.ckpt") if _NAME.fullmatch(path.name)]
+    return sorted(found, key=_number, reverse=True)
 
 
 def _number(path: Path) -> int:
@@ -245,7 +265,14 @@ def _compare(path: Path, saved: Mapping[str, str], wanted: Mapping[str, str]) ->
             )
 
 
-def _round(fields: Any, number: int) -> Round:
+def line_of(record: Round) -> bytes:
+    """A round as one line of JSON, without the line's end."""
+    return json.dumps(attrs.asdict(record)).encode()
+
+
+def round_in(line: bytes, number: int) -> Round:
+    """The round with this number, from its line."""
+    fields = json.loads(line)
     if _typed(int, fields["number"]) != number:
         raise ValueError(f"round {number} has another number")
     failures = [Failure(**failure) for failure in _typed(list, fields["failures"])]

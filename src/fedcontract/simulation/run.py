@@ -95,6 +95,7 @@ class Run:
                 self._settings = self._first_settings(has_given_state=is_given)
                 if saved is not None:
                     self._resume(checkpoints.folder, saved)
+                self.history.rounds = checkpoints.first_rounds(saved)
             if self.guarantee.holds:
                 provenance = Provenance(first_weights, has_fixed_noise=self._has_fixed_noise)
                 if saved is None:
@@ -214,7 +215,8 @@ class Run:
             self.history.privacy_spent = without_noise(rounds)
         else:
             self.history.privacy_spent = self._accounts.accountant.ledger
-            self._accounts.provenance.remember(self.history)
+            if self._checkpoints is None or self._checkpoints.shares_states:
+                self._accounts.provenance.remember(self.history)
 
     def _context(self, step: object) -> ExecutionContext:
         return self.context.derive(seed=seed_of("context", self.sampler.seed, step))
@@ -306,7 +308,6 @@ class Run:
                 "whether a client sent its update or zeros, but not its presence.",
                 *(count, folder),
             )
-        self.history.rounds = list(saved.rounds)
         if self.history.client_states is not None:
             self.history.client_states.update(saved.client_states)
         self._set_state(state)

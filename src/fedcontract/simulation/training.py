@@ -48,7 +48,7 @@ def train(
     rounds: int,
     clients_per_round: int | Callable[[int], int] | None = None,
     seed: int = 0,
-    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_dir: str | os.PathLike[str] | Checkpoints | None = None,
     checkpoint_every: int = 1,
     allow_changes: Collection[str] = (),
     batch_size: int | None = None,
@@ -191,7 +191,7 @@ def train(
     with contextlib.ExitStack() as stack:
         checkpoints = None
         if checkpoint_dir is not None:
-            checkpoints = _checkpoints(process, Path(checkpoint_dir))
+            checkpoints = _checkpoints(process, checkpoint_dir)
             stack.enter_context(checkpoints.lock())
         if log_dir is not None:
             stack.enter_context(locked(Path(log_dir, "logs.lock")))
@@ -229,9 +229,11 @@ def train(
     return history
 
 
-def _checkpoints(process: LearningProcess, folder: Path) -> Checkpoints:
-    (state_type,), own = process.state_type.children(), process.initialize_client
-    return Checkpoints(folder, state_type, own.type_signature.result if own else None)
+def _checkpoints(
+    process: LearningProcess, folder: str | os.PathLike[str] | Checkpoints
+) -> Checkpoints:
+    """The checkpoints in a folder. A standing server brings its own kind."""
+    return folder if isinstance(folder, Checkpoints) else Checkpoints(Path(folder), process)
 
 
 def _check(holds: bool, problem: str) -> None:
