@@ -209,7 +209,7 @@ def _with_noise(
     bounds: Bounds | None,
     noise: Noise,
 ) -> tuple[_Figures, dict[str, Any]]:
-    given = {name: factor for name, factor in study.given.items() if factor.is_text}
+    given = {name: factor for name in names if (factor := study.given(name)) and factor.is_text}
     summaries = [
         noisy_summaries.OfText(given[name])
         if name in given

@@ -53,11 +53,13 @@ def factors_of(study: Study, names: Sequence[str], epsilon: float | None) -> lis
     """Columns as categories. With an epsilon, the sites cannot be asked for their levels."""
     if epsilon is None:
         return study.factors(names)
+    factors = []
     for name in names:
-        if name not in study.given:
+        if (factor := study.given(name)) is None:
             problem = f"With an epsilon, the sites cannot be asked what {name!r} holds."
             raise ValueError(explain(problem, f"Pass levels={{{name!r}: [...]}}."))
-    return [attrs.evolve(study.given[name], has_rare=True) for name in names]
+        factors.append(attrs.evolve(factor, has_rare=True))
+    return factors
 
 
 def range_of(name: str, bounds: Bounds | None) -> Range:

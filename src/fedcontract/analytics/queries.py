@@ -13,6 +13,8 @@ from fedcontract import arrays
 from fedcontract.aggregators.fixed_point import secure_total_of_digits
 from fedcontract.analytics.cells import is_known, or_zero, stacked
 from fedcontract.analytics.variables import Aspects, Variable
+from fedcontract.data.schema import Schema
+from fedcontract.data.schema.clients import SchemaClients
 from fedcontract.data.tables.clients import Table
 from fedcontract.executors.context import ExecutionContext
 from fedcontract.executors.remote import QuorumError, Remote, Roster, roster_covered_by
@@ -34,6 +36,8 @@ from fedcontract.types.values import infer_type
 # A secure sum has a fixed point. With these, it keeps 16 digits of numbers from 1e-35 to 1e50.
 _DIGITS, _SCALE = 8, 2.0**128
 _MOST_LISTED = 10
+
+_Simulated = Table | SchemaClients
 
 
 @attrs.frozen
@@ -81,22 +85,29 @@ class Sites:
     """A table's clients or a federation's, which stay the same from one round to the next."""
 
     def __init__(self, data: Any, min_records: int | None) -> None:
-        self._data: Table | dict[str, Remote] = _pinned(data)
+        self._data: _Simulated | dict[str, Remote] = _pinned(data)
         self._min_records, self._has_answered = min_records, False
         if min_records is not None and min_records < 1:
             raise ValueError(explain(f"min_records must be at least 1, but is {min_records}."))
-        if min_records is not None and not isinstance(data, Table):
+        if min_records is not None and not isinstance(data, _Simulated):
             problem = "min_records is for a simulation. A real site sets it in its own policy."
             raise ValueError(explain(problem))
 
     @property
     def ids(self) -> tuple[str, ...]:
         """The sites' ids."""
-        return tuple(self._data.client_ids if isinstance(self._data, Table) else self._data)
+        return tuple(self._data.client_ids if isinstance(self._data, _Simulated) else self._data)
+
+    @property
+    def schema(self) -> Schema | None:
+        """The schema under which the sites read their tables, if their study has one."""
+        data = self._data
+        holder = data if isinstance(data, _Simulated) else next(iter(data.values())).roster
+        return getattr(holder, "schema", None)
 
     def call(self, contract: Callable[..., Any], declared: Type, *others: Any) -> Any:
         """Run a contract whose first parameter is the sites' rows."""
-        if isinstance(self._data, Table):
+        if isinstance(self._data, _Simulated):
             with self._simulation():
                 return contract(self._data, *others)
         try:
@@ -197,8 +208,8 @@ def withholds_any(flags: Any) -> Any:
     return arrays.max(stacked(arrays.flatten(flags))) > 0
 
 
-def _pinned(data: Any) -> Table | dict[str, Remote]:
-    if isinstance(data, Table):
+def _pinned(data: Any) -> _Simulated | dict[str, Remote]:
+    if isinstance(data, _Simulated):
         return data
     if (roster := data if isinstance(data, Roster) else roster_covered_by(data)) is not None:
         data = roster.whole()

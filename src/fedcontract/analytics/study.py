@@ -11,6 +11,7 @@ import attrs
 from fedcontract.analytics import discovery
 from fedcontract.analytics.queries import Coverage, Query, Sites, Sums
 from fedcontract.analytics.variables import Aspects, Factor, Numeric, Variable, factor_with
+from fedcontract.data.schema import Schema
 from fedcontract.data.tables.aspects import Kind
 from fedcontract.types.source import explain
 
@@ -24,7 +25,8 @@ class Study:
     only once what a column holds, and all its results cover the same sites.
 
     With `secure`, the server sees only totals. `levels` maps a column to its categories, in the
-    order in which results list them, so that the sites are not asked. With `min_records`, a table's
+    order in which results list them, so that the sites are not asked. Clients that have a
+    `Schema` are asked for no types or levels that it declares. With `min_records`, a table's
     clients withhold what deployed sites with that rule would.
     """
 
@@ -41,6 +43,7 @@ class Study:
         self._given = {name: factor_with(name, x) for name, x in (levels or {}).items()}
         self._kinds: dict[str, Kind] = {}
         self._factors: dict[str | Factor, Factor] = {}
+        self._schema = self._sites.schema
 
     @classmethod
     def of(
@@ -59,10 +62,13 @@ class Study:
         """The ids of the sites that the study covers."""
         return self._sites.ids
 
-    @property
-    def given(self) -> Mapping[str, Factor]:
-        """The columns whose levels were given."""
-        return self._given
+    def given(self, name: str) -> Factor | None:
+        """A column's levels, if they were given or the schema declares them."""
+        if name in self._given or self._schema is None:
+            return self._given.get(name)
+        declared = self._schema.columns[self._schema.column_named(name)]
+        levels = (False, True) if declared.type == "flag" else declared.categories
+        return Factor(name, levels) if levels else None
 
     def query(
         self,
@@ -85,6 +91,10 @@ class Study:
         kinds = self._kinds_of([name for name in names if name not in self._given])
         coded = {*discovery.TEXT, Kind.FLAG} if flags else discovery.TEXT
         sought = {x: kind for x, kind in kinds.items() if kind in coded or x in categorical}
+        for name in kinds:
+            # A site refuses a value outside the schema, so there is nothing to ask.
+            if (declared := self.given(name)) and (name in sought or kinds[name] is not Kind.FLAG):
+                self._factors[name], sought[name] = declared, kinds[name]
         # A factor with given levels is remembered under those, since another call may give others.
         keys = {x: self._given.get(x, x) for x in names if x in sought or x in self._given}
         unknown = {name: kind for name, kind in sought.items() if name not in self._factors}
@@ -113,9 +123,19 @@ class Study:
         return {name: Numeric(name, kind is not Kind.FRACTION) for name, kind in kinds.items()}
 
     def _kinds_of(self, names: Sequence[str]) -> dict[str, Kind]:
+        if self._schema is not None:
+            return {name: _kind_of(self._schema, name) for name in names}
         if unknown := [name for name in names if name not in self._kinds]:
             self._kinds.update(discovery.kinds_of(self.query, unknown))
         return {name: self._kinds[name] for name in names}
 
     def __repr__(self) -> str:
         return f"<Study of {len(self.sites):,} sites>"
+
+
+def _kind_of(schema: Schema, name: str) -> Kind:
+    declared = schema.columns[schema.column_named(name)]
+    if declared.categories and not declared.is_text:
+        return Kind.FRACTION if any(x % 1 for x in declared.categories) else Kind.INTEGER
+    kinds = {"category": Kind.TEXT, "flag": Kind.FLAG, "integer": Kind.INTEGER}
+    return kinds.get(declared.type, Kind.FRACTION)

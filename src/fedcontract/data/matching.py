@@ -6,8 +6,10 @@ from typing import Any
 
 from fedcontract.data.client_data import _Preprocessed, _Subset
 from fedcontract.data.in_memory import RowClientData
+from fedcontract.data.schema.clients import SchemaClients
 from fedcontract.data.tables.clients import Table
 from fedcontract.data.tables.codes import CodedBatches, Examples
+from fedcontract.types.source import explain
 
 
 def matched(data: Any, reference: Any) -> Any:
@@ -26,6 +28,10 @@ def matched(data: Any, reference: Any) -> Any:
         return source.preprocess(data._function)
     if isinstance(data, RowClientData):
         data = data._dealt_like(origin)
+    if all(isinstance(x, SchemaClients | Examples) for x in (data, origin)):
+        if getattr(data, "schema", None) != getattr(origin, "schema", None):
+            problem = "The evaluation data has another schema than the training data, or none."
+            raise ValueError(explain(problem, "Read both with from_schema and the same schema."))
     if all(getattr(x, "_is_coded_by_folder", False) for x in (data, origin)):
         return data.coded_like(origin)
     if isinstance(data, Table) and isinstance(origin, Table):

@@ -5,23 +5,45 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from typing import Self
 
 from fedcontract.types.source import explain
 
 _TYPED_MARKS = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 
 
-class MissingColumn(ValueError):
-    """A table lacks the column `name`. The message may quote the table, but the name does not."""
+class ColumnFault(ValueError):
+    """A fault in the column `name`. The message may quote the table, but the name does not."""
 
     name = ""
+    _told = "{}"
 
     @classmethod
-    def named(cls, name: object, message: str) -> MissingColumn:
+    def named(cls, name: object, message: str) -> Self:
         """The error for one name."""
         error = cls(message)
         error.name = str(name)
         return error
+
+    @property
+    def for_server(self) -> str:
+        """All that a server may learn of the fault."""
+        return self._told.format(f"{self.name!r:.200}")
+
+
+class MissingColumn(ColumnFault):
+    """A table lacks a column."""
+
+    _told = "Its data has no column {}."
+
+
+class OutsideSchema(ColumnFault):
+    """A column has a value that the study's schema does not allow."""
+
+    _told = (
+        "Its column {} has a value outside the schema, or a gap with no fill. "
+        "The client's own log has the value."
+    )
 
 
 def value_key(text: str) -> str:

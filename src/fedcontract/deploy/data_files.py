@@ -6,35 +6,42 @@ import copy
 import os
 import secrets
 import zipfile
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import attrs
 import numpy as np
 
 from fedcontract.data.batching import as_member, row_count, to_columns
-from fedcontract.data.spellings import column_named, find_name, listed
+from fedcontract.data.schema import Schema
+from fedcontract.data.schema.coding import SchemaTable
+from fedcontract.data.spellings import MissingColumn, column_named, find_name, listed
 from fedcontract.data.tables.aspects import are_aspects
 from fedcontract.data.tables.binding import array_as, field_of, is_text
-from fedcontract.data.tables.clients import Table
-from fedcontract.data.tables.columns import conformed
-from fedcontract.data.tables.offers import Entry, Offer
+from fedcontract.data.tables.offers import Offer, entry_of
 from fedcontract.data.tables.single_cells import SingleCells, check_aspects
 from fedcontract.data.tables.sources import TableSource
 from fedcontract.deploy import column_orders
+from fedcontract.deploy.column_lists import as_agreed, examples_in
+from fedcontract.deploy.failures import TaskRefused
 from fedcontract.deploy.file_versions import FileVersion
+from fedcontract.deploy.recent import Recent
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
 from fedcontract.types.dtypes import BFLOAT16
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
 
-_TYPES_KEPT = 4
+# Containers of columns for the records of a type, under a study's schema or under none.
+ColumnsFor = Callable[[Type, Schema | None], Any]
+
+NO_TABLE = "The study has a schema, and this client's data is no table that could follow it."
+_TYPES_KEPT = 8
 
 
 class DataFile:
     """A client's data in a file: a table, read as `from_table` reads it, or an `.npz` file.
 
+    If a study has a `Schema`, that says how the table is coded, and `x` and `y` are not needed.
     With `x` and `y`, each row is a pair as in `Table.examples`. So that all sites code text alike,
     `x` names each one-hot entry, as in `"pain=dull"`, and `classes` lists the values of `y`: they
     are a simulation's `feature_names` and `class_names`. Without `x` and `y`, the contract gets the
@@ -86,9 +93,9 @@ class DataFile:
         self._options = reader_options
         self._batch_size, self._shuffle = batch_size, shuffle
         self._arrays: Mapping[str, Array] | None = None
-        # A contract's type shows where a table's header is, and which columns are text.
-        self._tables: dict[Type, dict[str, Any]] = {}
-        self._parsed: TableSource | None = None
+        self._schema: Schema | None = None
+        # Every study's view shares these: the parsed table, and the arrays for some types.
+        self._parsed, self._made = Recent(1), Recent(_TYPES_KEPT)
         self._pairs: tuple[Array, Array] | None = None
         self._offer = Offer()
         self._order = ""
@@ -97,14 +104,14 @@ class DataFile:
             self._arrays = self._source.read(_arrays_in)
         if x is not None and y is not None:
             lists = [listed(x), listed(y), () if classes is None else classes]
-            *columns, labels = _as_agreed(lists, aliases or {})
+            *columns, labels = as_agreed(lists, aliases or {})
             # The classes 0, 1, 2 and so on code a label as no classes do.
             is_plain = labels == list(map(str, range(len(labels))))
             self._order = column_orders.declared(*columns, [] if is_plain else labels)
             if self._arrays is None:
                 table = self._table(self._listed)
-                self._pairs = _examples(table, listed(x), y, classes, fill)
-                entries = [_feature(name, table.chosen_names) for name in listed(x)]
+                self._pairs = examples_in(table, listed(x), y, classes, fill)
+                entries = [entry_of(name, table.chosen_names) for name in listed(x)]
                 entries += [(name, None) for name in listed(y)]
                 entries += [(listed(y)[0], str(value)) for value in lists[2]]
                 agreed = [*columns[0], *columns[1], *(f"{columns[1][0]}={z}" for z in labels)]
@@ -112,58 +119,86 @@ class DataFile:
             else:
                 _check_named(self._arrays, listed(x))
         elif aliases:
-            table = self._table([])
-            pairs = [(_feature(own, table.chosen_names), agreed) for own, agreed in aliases.items()]
-            self._offer = Offer.of(table, pairs, closed=False)
+            self._offer = Offer.with_aliases(self._table_with([]), aliases)
+
+    def for_study(
+        self,
+        schema: Schema | None = None,
+        batch_size: int | None = None,
+        shuffle: bool | None = None,
+    ) -> DataFile:
+        """This file as one study reads it. None keeps a setting, and the file is not read again."""
+        view = copy.copy(self)
+        view._schema, view._batch_size = schema or self._schema, batch_size or self._batch_size
+        view._shuffle = self._shuffle if shuffle is None else shuffle
+        return view
+
+    def check(self, schema: Schema, columns: Iterable[str] | None = None) -> list[str]:
+        """A message for each of a schema's columns, or of these, that the file does not fit.
+
+        The messages quote the file, so they are for its owner alone.
+        """
+        if self._arrays is not None:
+            return [NO_TABLE]
+        names = list(schema.columns if columns is None else columns)
+        try:
+            return self._under(schema, names).faults(names)
+        except MissingColumn:  # The names did not show the header, so take the usual one.
+            return self._under(schema, []).faults(names)
+
+    def own_columns(self, names: Iterable[str]) -> dict[str, str]:
+        """The file's name for each of a study's columns that has an alias."""
+        return {name: own for name in names if (own := self._offer.spelled(name)) != name}
 
     def _check(self) -> None:
         if isinstance(self._source, FileVersion):
             self._source.check()
 
-    def _settled(self, only: Collection[str] | None) -> Callable[[Type], Any]:
-        """Read the file with no regard to a contract. The result gives the columns for a type.
+    def _settled(self, only: Collection[str] | None) -> ColumnsFor:
+        """Read the file with no regard to a study. The result gives the columns for a type.
 
-        That function converts no value, so it cannot fail because of one.
+        That function cannot fail because of a value.
         """
         if self._arrays is not None:
             row_count(arrays := to_columns(self._arrays))
-            return lambda element: _with_keys(_chosen(arrays, element), element)
+            return without_schema(lambda element: _with_keys(_chosen(arrays, element), element))
         # If a contract's names showed where the header is, it could search the rows for a name.
         cells = SingleCells(self._table(self._listed), self._offer, only)
-        if self._pairs is None:
-            return cells.fields
         # A label's dtype follows from its whole column, and decides whether -0 keeps its sign.
-        x, y = (column.astype(np.float32) + 0 for column in self._pairs)
+        pairs = [column.astype(np.float32) + 0 for column in self._pairs or ()]
 
-        def columns_for(element: Type) -> Any:
-            if _is_a_row_of_cells(element):
+        def columns_for(element: Type, schema: Schema | None) -> Any:
+            if schema is not None:
+                table = SchemaTable(schema, cells.table, cells.offer, cells.values)
+                if not isinstance(arrays := table.arrays_for(element), tuple):
+                    return arrays
+            elif not (arrays := pairs) or _is_a_row_of_cells(element):
                 return cells.fields(element)
-            return _chosen({"x": x, "y": y}, element)
+            return _chosen(dict(zip("xy", arrays, strict=True)), element)
 
         return columns_for
 
     def _bound_to(self, expected: Type) -> Any:
         self._check()
         element = expected.element if isinstance(expected, SequenceType) else expected
-        arrays = self._arrays_for(element)
+        if self._schema is not None and not isinstance(expected, SequenceType):
+            raise TaskRefused(
+                f"Under a schema, data is one sequence. The contract takes {expected!s:.300}."
+            )
+        arrays = self._made.get((self._schema, element), lambda: self._arrays_for(element))
         seed = secrets.randbits(64) if self._shuffle else None
         return as_member(arrays, expected, self._batch_size, seed)
 
     def _arrays_for(self, element: Type) -> Any:
         names = element.field_names if isinstance(element, StructType) else ()
+        if (schema := self._schema) is not None:
+            arrays = self._under(schema, schema.columns_for(element)).arrays_for(element)
+            return _pair(arrays[0], arrays[1], element) if isinstance(arrays, tuple) else arrays
         if self._pairs is not None and not _is_a_row_of_cells(element):
             return _pair(*self._pairs, element)
         if names and all(names):
-            fields = dict(zip(map(str, names), element.children(), strict=True))
-            columns = self._tables.pop(element, None) or self._columns(fields)
-            self._tables = dict([*self._tables.items(), (element, columns)][-_TYPES_KEPT:])
-            return columns
+            return self._columns(dict(zip(map(str, names), element.children(), strict=True)))
         return _chosen(self._arrays or {}, element)
-
-    def _table(self, wanted: Sequence[str]) -> TableSource:
-        if isinstance(self._source, FileVersion):
-            return self._source.read(lambda path: TableSource.read(path, wanted, self._options))
-        return TableSource.read(self._source, wanted, self._options)
 
     def _columns(self, fields: Mapping[str, Type]) -> dict[str, Any]:
         if (arrays := self._arrays) is not None:
@@ -171,62 +206,68 @@ class DataFile:
                 name: array_as(arrays[column_named(name, list(arrays))], field)
                 for name, field in fields.items()
             }
-        table, offer, columns = self._parsed, self._offer, {}
-        wanted = self._listed or list(map(offer.spelled, fields))
-        if table is None or not (offer.is_closed or _has_all(table, wanted)):
-            table = self._parsed = self._table(wanted)
+        table, offer, columns = self._table_with(fields), self._offer, {}
         for name, field in fields.items():
             own = offer.column(name, table.chosen_names)
             column = offer.recoded.get(own) or table.column(own, as_text=is_text(field))
             columns[name] = field_of(name, column, field, table.place)
         return columns
 
+    def _under(self, schema: Schema, names: Iterable[str]) -> SchemaTable:
+        if self._arrays is not None:
+            raise TaskRefused(NO_TABLE)
+        return SchemaTable(schema, self._table_with(names), self._offer)
+
+    def _table_with(self, names: Iterable[str]) -> TableSource:
+        """The parsed table. The names that a contract asks for show where its header is."""
+        wanted = self._listed or list(map(self._offer.spelled, names))
+        return self._parsed.get(
+            None,
+            lambda: self._table(wanted),
+            lambda x: self._offer.is_closed or _has_all(x, wanted),
+        )
+
+    def _table(self, wanted: Sequence[str]) -> TableSource:
+        if isinstance(self._source, FileVersion):
+            return self._source.read(lambda path: TableSource.read(path, wanted, self._options))
+        return TableSource.read(self._source, wanted, self._options)
+
+
+def for_study(
+    data: Any, schema: Schema | None, batch_size: int | None, shuffle: bool | None
+) -> Any:
+    """A client's data as one study reads it. Only a table can be read under a schema."""
+    if schema is not None and is_data_frame(data):
+        data = DataFile(data)
+    if hasattr(data, "for_study"):
+        return data.for_study(schema, batch_size, shuffle)
+    if callable(data):
+        return lambda: for_study(data(), schema, batch_size, shuffle)
+    if schema is not None and data is not None:
+        raise TaskRefused(NO_TABLE)
+    return data
+
 
 def for_a_round(data: Any, expected: Type) -> Any:
     """One round's data of this type, from a `DataFile`, a loader function or a plain value."""
-    if isinstance(data, DataFile):
-        return data._bound_to(expected)
-    return data() if callable(data) else data
+    data = data() if callable(data) else data
+    return data._bound_to(expected) if isinstance(data, DataFile) else data
 
 
-def _examples(
-    source: TableSource,
-    x: Sequence[str],
-    y: str | Sequence[str],
-    classes: Sequence[str] | None,
-    fill: float | Mapping[str, float] | None,
-) -> tuple[Array, Array]:
-    targets = listed(y)
-    features = [_feature(name, source.chosen_names) for name in x]
-    are_text = {name: value is not None for name, value in features}
-    are_text |= dict.fromkeys(targets, classes is not None)
-    columns = {}
-    for name, as_text in are_text.items():
-        column = source.column(column_named(name, source.chosen_names), as_text=as_text)
-        values = conformed(column.values, np.dtype(object)) if as_text else column.values
-        columns[name] = attrs.evolve(column, values=values)
-        if values.dtype == object and not as_text:
-            problem = f"Column {name!r} is text, which each client would number in its own way."
-            way_out = (
-                "List its values in classes, as all sites do."
-                if name in targets
-                else f"Give x an entry '{name}=VALUE' for each value, as all sites do."
-            )
-            raise ValueError(explain(problem, way_out))
-    feature_columns = list(dict.fromkeys(name for name, _ in features))
-    own = Table(columns).examples(feature_columns, y, fill=fill)
-    agreed = attrs.evolve(
-        own._coding,
-        features=tuple(features),
-        classes=None if classes is None else tuple(map(str, classes)),
-    )
-    seen: dict[Any, str | None] = {}
-    for name, value in [*features, *((targets[0], value) for value in agreed.classes or ())]:
-        if (twin := seen.setdefault(agreed._key(name, value), value)) != value:
-            problem = f"{twin!r} and {value!r} are one value of {name!r}."
-            raise ValueError(explain(problem, f"To tell them apart, pass verbatim=[{name!r}]."))
-    pairs: tuple[Array, Array] = own._coded(agreed).arrays_for_client("")
-    return pairs
+def without_schema(columns_for: Callable[[Type], Any]) -> ColumnsFor:
+    """The columns of data that is no table."""
+
+    def checked(element: Type, schema: Schema | None) -> Any:
+        if schema is not None:
+            raise TaskRefused(NO_TABLE)
+        return columns_for(element)
+
+    return checked
+
+
+def is_data_frame(data: Any) -> bool:
+    """Whether this is a DataFrame, without importing pandas."""
+    return hasattr(data, "iloc") and hasattr(data, "columns")
 
 
 def _is_a_row_of_cells(element: Type) -> bool:
@@ -272,35 +313,11 @@ def _with_keys(arrays: Any, element: Type) -> Any:
     return arrays
 
 
-def _as_agreed(lists: Sequence[Sequence[str]], aliases: Mapping[str, str]) -> list[list[str]]:
-    """Replace names by their aliases. A column's alias applies to its one-hot entries too."""
-    unused = set(aliases)
-
-    def agreed(name: str) -> str:
-        for own, equals, value in ((name, "", ""), name.partition("=")):
-            if (found := find_name(own, aliases)) is not None:
-                unused.discard(found)
-                return aliases[found] + equals + value
-        return name
-
-    renamed = [[agreed(str(name)) for name in names] for names in lists]
-    if unused:
-        problem = f"{min(unused)!r} has an alias, but is not in x, y or classes."
-        raise ValueError(explain(problem, "Give the file's own name first, and then the study's."))
-    return renamed
-
-
 def _check_named(arrays: Mapping[str, Array], x: Sequence[str]) -> None:
     if arrays.keys() != {"x", "y"} or arrays["x"].shape[1:] != (len(x),):
         shapes = {name: array.shape for name, array in arrays.items()}
         problem = f"x names {len(x)} columns, but the .npz file holds {shapes!r:.200}."
         raise ValueError(explain(problem, "It needs an array x with these columns, and one y."))
-
-
-def _feature(name: str, columns: Sequence[str]) -> Entry:
-    """An entry of x as a column and, if it is one-hot, the value for which it stands."""
-    column, equals, value = name.partition("=")
-    return (column, value) if equals and find_name(name, columns) is None else (name, None)
 
 
 def _pair(x: Array, y: Array, element: Type) -> Any:

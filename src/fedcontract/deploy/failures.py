@@ -5,7 +5,7 @@ from __future__ import annotations
 import traceback
 
 from fedcontract.audit.policy import PolicyError
-from fedcontract.data.spellings import MissingColumn
+from fedcontract.data.spellings import ColumnFault
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.escaping import printable
 from fedcontract.ir.failures import ComputationError, remote_error, stand_in
@@ -34,8 +34,8 @@ def to_message(error: Exception, *, in_full: bool) -> pb.Failure:
         failure.rule, failure.place = error.rule, _as_utf8(error.place)
     if in_full or isinstance(error, TaskRefused):
         failure.message = _as_utf8(str(error)[:_LONGEST_TEXT])
-    elif isinstance(error, MissingColumn):
-        failure.message = _as_utf8(f"Its data has no column {error.name!r:.{_LONGEST_NAME}}.")
+    elif isinstance(error, ColumnFault):
+        failure.message = _as_utf8(error.for_server)
     if in_full:
         failure.traceback = _as_utf8("".join(traceback.format_exception(error))[-_LONGEST_TEXT:])
     return failure

@@ -3,12 +3,13 @@
 The proof covers what a contract does with its records, but the server also chooses their type. If
 an age of 200 made `int8` fail, that failure would disclose it. So the data is put into columns
 with no regard to any contract. A type is refused only for the columns' names and shapes, and a
-record with a value that does not fit is left out.
+record with a value that does not fit is left out. The server chooses a schema too, so a record
+with a value outside it fails nothing either: see `SchemaTable`.
 """
 
 from __future__ import annotations
 
-import functools
+import copy
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
@@ -16,8 +17,10 @@ from typing import Any
 import numpy as np
 
 from fedcontract.data.batching import are_examples, row_count, to_columns
-from fedcontract.deploy.data_files import DataFile
+from fedcontract.data.schema import Schema
+from fedcontract.deploy.data_files import ColumnsFor, DataFile, is_data_frame, without_schema
 from fedcontract.deploy.failures import TaskRefused
+from fedcontract.deploy.recent import Recent
 from fedcontract.types import containers
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
 from fedcontract.types.dtypes import STRING, is_float, kind_of
@@ -26,7 +29,7 @@ from fedcontract.types.pytorch import is_torch
 from fedcontract.types.source import explain
 from fedcontract.types.values import paired_parts, struct_members
 
-_TYPES_KEPT = 2
+_TYPES_KEPT = 4
 _LARGEST_EXACT_FLOAT = 2**53
 _ONE_BY_ONE = (
     "Give a file, a DataFrame, an array with a row for each record, or a list of single records, "
@@ -44,6 +47,7 @@ class SingleRecords:
 
     def __init__(self, data: Any, only: Collection[str] | None) -> None:
         self._file = data if isinstance(data, DataFile) else None
+        self._schema = None if self._file is None else self._file._schema
         self._load: Callable[[], Any]
         if callable(data):
             self._load = lambda: _collected(data(), only)
@@ -51,23 +55,40 @@ class SingleRecords:
             held = _collected(data, only)
             self._load = lambda: held
 
+    def for_study(
+        self,
+        schema: Schema | None = None,
+        batch_size: int | None = None,
+        shuffle: bool | None = None,
+    ) -> SingleRecords:
+        """The same records under a study's schema. They come one by one, in their own order."""
+        del batch_size, shuffle
+        view = copy.copy(self)
+        view._schema = schema or self._schema
+        return view
+
     def bound_to(self, expected: Type) -> Any:
         """One round's data of this type, as an executor holds it."""
         if self._file is not None:
             self._file._check()
-        return _bound(self._load(), expected)
+        return _bound(self._load(), expected, self._schema)
 
 
 class _Source:
     """The records of one sequence. `columns_for` gives containers of columns for their type."""
 
-    def __init__(self, columns_for: Callable[[Type], Any]) -> None:
-        self.records = functools.lru_cache(_TYPES_KEPT)(lambda x: _records(columns_for(x), x))
+    def __init__(self, columns_for: ColumnsFor) -> None:
+        self._columns_for, self._made = columns_for, Recent(_TYPES_KEPT)
+
+    def records(self, element: Type, schema: Schema | None) -> Records:
+        return self._made.get(
+            (schema, element), lambda: _records(self._columns_for(element, schema), element)
+        )
 
 
 def _collected(data: Any, only: Collection[str] | None) -> Any:
     """The data as a source, or as a dict of them for several parameters."""
-    if hasattr(data, "iloc") and hasattr(data, "columns"):
+    if is_data_frame(data):
         data = DataFile(data)
     if isinstance(data, DataFile):
         return _Source(data._settled(only))
@@ -90,7 +111,7 @@ def _collected(data: Any, only: Collection[str] | None) -> Any:
     else:
         columns = containers.map_structure(_stacked, *records)
     row_count(columns)
-    return _Source(lambda _: columns)
+    return _Source(without_schema(lambda _: columns))
 
 
 def _stacked(*cells: Array) -> Array:
@@ -111,11 +132,14 @@ def _sort_of(dtype: np.dtype[Any]) -> str:
     return "text" if dtype.kind == "O" else "numbers" if kind_of(dtype) in "biuf" else str(dtype)
 
 
-def _bound(held: Any, expected: Type) -> Any:
+def _bound(held: Any, expected: Type, schema: Schema | None) -> Any:
     if isinstance(held, _Source) and isinstance(expected, SequenceType):
-        return held.records(expected.element)
+        return held.records(expected.element, schema)
     if isinstance(held, dict) and isinstance(expected, StructType):
-        return tuple(map(_bound, struct_members(held, expected), expected))
+        return tuple(
+            _bound(member, declared, schema)
+            for member, declared in zip(struct_members(held, expected), expected, strict=True)
+        )
     raise TaskRefused(
         "Under its budget, this client gives its data once, as a sequence of single records. "
         f"The contract takes {expected}."

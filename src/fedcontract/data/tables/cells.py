@@ -26,7 +26,7 @@ from fedcontract.types.parts import Array
 
 _GAPS = ["#N/A", "#NA", "<NA>", "N/A", "NA", "NULL", "NaN", "None", "n/a", "nan", "null"]
 # Among numbers, a word's case and a formula's failure leave no doubt that the value is missing.
-_NO_NUMBER = [
+NO_NUMBER = [
     *map(str.lower, [*_GAPS, *FORMULA_ERRORS]),
     *("-nan", "#n/a n/a", "1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan"),
 ]
@@ -100,7 +100,7 @@ class Cells:
     ) -> Any:
         """A column's distinct values as a pandas array, or None if they are text."""
         pandas, lower = require("pandas", "tables"), values.str.lower()
-        known = ~(gaps | (lower.isin(_NO_NUMBER).to_numpy(bool) & has_usual_gaps(self.options)))
+        known = ~(gaps | (lower.isin(NO_NUMBER).to_numpy(bool) & has_usual_gaps(self.options)))
         true, false = (
             (lower.eq(word) | values.isin(self.options.get(f"{word}_values") or [])).to_numpy(bool)
             for word in ("true", "false")

@@ -56,6 +56,12 @@ class Offer:
         }
         return cls(own, recoded, closed)
 
+    @classmethod
+    def with_aliases(cls, table: TableSource, aliases: Mapping[str, str]) -> Offer:
+        """An offer of all columns, some of whose names and values have aliases."""
+        pairs = [(entry_of(own, table.chosen_names), agreed) for own, agreed in aliases.items()]
+        return cls.of(table, pairs, closed=False)
+
     def spelled(self, name: str) -> str:
         """What the file may call a column that a contract names."""
         return self.own.get(find_name(name, self.own) or "", name)
@@ -65,6 +71,12 @@ class Offer:
         if self.is_closed or find_name(name, self.own) is not None:
             return self.own[column_named(name, list(self.own))]
         return column_named(name, [x for x in columns if x not in self.own.values()])
+
+
+def entry_of(name: str, columns: Sequence[str]) -> Entry:
+    """A name as a column and, if it is like `sex=Male`, the value for which it stands."""
+    column, equals, value = name.partition("=")
+    return (column, value) if equals and find_name(name, columns) is None else (name, None)
 
 
 def _recoded(table: TableSource, name: str, aliases: Mapping[str, str]) -> Column:

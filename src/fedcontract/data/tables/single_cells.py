@@ -40,11 +40,10 @@ class SingleCells:
         elif only is not None:
             found = {find_name(x, names) for name in only for x in (name, name.rpartition(".")[0])}
             names = [name for name in names if name in found]
-        self._table, self._offer = table, offer
-        self._numbers = {
-            name: _numbers_in(offer.recoded[name].values)
-            if name in offer.recoded
-            else _checked_numbers(table, name)
+        self.table, self.offer = table, offer
+        # Numbers or text, as each column was found to be.
+        self.values = {
+            name: offer.recoded[name].values if name in offer.recoded else _checked(table, name)
             for name in dict.fromkeys([*names, *offer.own.values()])
         }
 
@@ -54,28 +53,33 @@ class SingleCells:
             problem = f"The contract takes {element}, which does not name the file's columns."
             raise TypeError(explain(problem, "Give x and y."))
         return {
-            str(name): self._field(self._offer.column(str(name), list(self._numbers)), declared)
+            str(name): self._field(self.offer.column(str(name), list(self.values)), declared)
             for name, declared in element.items()
         }
 
     def _field(self, name: str, declared: Type) -> Any:
         if isinstance(declared, StructType) and are_aspects(declared):
             check_aspects(declared)
-            column = Column(self._texts(name), is_verbatim=self._table.is_verbatim(name))
+            column = Column(
+                texts_in(self.table, self.offer, name), is_verbatim=self.table.is_verbatim(name)
+            )
             return aspects_of(column, declared)
-        return self._texts(name) if is_text(declared) else self._numbers[name]
+        if is_text(declared):
+            return texts_in(self.table, self.offer, name)
+        return _numbers_in(self.values[name])
 
-    def _texts(self, name: str) -> Array:
-        """A column as it is written, in UTF-8 bytes, with `b""` for a gap."""
-        column = self._offer.recoded.get(name) or self._table.as_written(name)
-        if column.values.dtype == object:
-            return column.values
-        distinct, codes = np.unique(_as_float64(column.values), return_inverse=True)
-        texts = (
-            "" if np.isnan(x) else str(bool(x) if column.is_flag else x).removesuffix(".0")
-            for x in distinct.tolist()
-        )
-        return np.array([text.encode() for text in texts], object)[codes]
+
+def texts_in(table: TableSource, offer: Offer, name: str) -> Array:
+    """A column as it is written, in UTF-8 bytes, with `b""` for a gap."""
+    column = offer.recoded.get(name) or table.as_written(name)
+    if column.values.dtype == object:
+        return column.values
+    distinct, codes = np.unique(as_float64(column.values), return_inverse=True)
+    texts = (
+        "" if np.isnan(x) else str(bool(x) if column.is_flag else x).removesuffix(".0")
+        for x in distinct.tolist()
+    )
+    return np.array([text.encode() for text in texts], object)[codes]
 
 
 def check_aspects(declared: StructType) -> None:
@@ -84,7 +88,7 @@ def check_aspects(declared: StructType) -> None:
         raise TypeError(f"Under a privacy budget, a column cannot be taken as {declared}.")
 
 
-def _as_float64(values: Array) -> Array:
+def as_float64(values: Array) -> Array:
     """Numbers with no trace of their column's dtype, which decides whether -0 keeps its sign."""
     numbers = values.astype(np.float64) + 0.0
     numbers[np.isnan(numbers)] = np.nan
@@ -92,17 +96,17 @@ def _as_float64(values: Array) -> Array:
 
 
 def _numbers_in(values: Array) -> Array:
-    return np.broadcast_to(np.nan, len(values)) if values.dtype == object else _as_float64(values)
+    return np.broadcast_to(np.nan, len(values)) if values.dtype == object else as_float64(values)
 
 
-def _checked_numbers(table: TableSource, name: str) -> Array:
+def _checked(table: TableSource, name: str) -> Array:
     values = table.column(name).values
     if values.dtype != object:
-        _check_marks(table, name, numbers := _as_float64(values))
+        _check_marks(table, name, numbers := as_float64(values))
         return numbers
     _check_is_text(table, name)
     _check_spellings(table, name, values)
-    return _numbers_in(values)
+    return values
 
 
 def _check_marks(table: TableSource, name: str, numbers: Array) -> None:
@@ -112,7 +116,7 @@ def _check_marks(table: TableSource, name: str, numbers: Array) -> None:
         return
     with contextlib.suppress(ValueError):
         fixed = table.with_a_decimal_mark().column(name).values
-        if fixed.dtype != object and np.array_equal(_as_float64(fixed), numbers, equal_nan=True):
+        if fixed.dtype != object and np.array_equal(as_float64(fixed), numbers, equal_nan=True):
             return
     row = int(doubtful.argmax())
     problem = f"In column {name!r}, {cells.iloc[row]!r:.60} in {table.place(row)} can be read in"

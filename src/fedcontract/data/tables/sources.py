@@ -82,6 +82,9 @@ class TableSource:
             raise ValueError(explain("The table has no rows."))
         return table
 
+    def __len__(self) -> int:
+        return len(self._frame)
+
     @functools.cached_property
     def all_names(self) -> list[str]:
         """The columns' names."""

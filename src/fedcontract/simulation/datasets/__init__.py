@@ -6,6 +6,7 @@ from fedcontract.data.files import FilePerUserClientData
 from fedcontract.data.idx import load_idx, read_idx
 from fedcontract.data.in_memory import TestClientData
 from fedcontract.data.partitions.partitioning import partition
+from fedcontract.data.schema.clients import from_schema
 from fedcontract.data.sql import (
     SqlClientData,
     load_and_parse_sql_client_data,
@@ -21,6 +22,7 @@ __all__ = [
     "TestClientData",
     "cifar100",
     "emnist",
+    "from_schema",
     "from_table",
     "load_and_parse_sql_client_data",
     "load_idx",
