@@ -16,12 +16,13 @@ from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.exchanges import Parameter
 from fedcontract.deploy.folding import Folding
 from fedcontract.deploy.frozen import hashes_of
+from fedcontract.deploy.gathering import Gatherer
 from fedcontract.deploy.lineage import Lineages
 from fedcontract.deploy.payloads import Payload
 from fedcontract.deploy.secure.coordinator import Coordinator
 from fedcontract.deploy.secure.graph import SMALLEST_COHORT
 from fedcontract.deploy.secure.layout import Layout
-from fedcontract.deploy.tasks import Assignment, TaskQueue
+from fedcontract.deploy.tasks import Assignment
 from fedcontract.executors.remote import Remote
 from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.executors.turnout import Turnout
@@ -41,7 +42,7 @@ class Call:
         turnout: Turnout,
         arguments: Sequence[Any],
         *,
-        tasks: TaskQueue,
+        tasks: Gatherer,
         credentials: Credentials | None,
         lineages: Lineages,
         max_payload_bytes: int,
@@ -117,7 +118,7 @@ class Call:
                 cohort_size=len(self._turnout.left),
                 letters=sums.letters_to(client) if exchange.masked else None,
                 frozen=hashes,
-                server=self._tasks.server_id,
+                server=self._tasks.record.server_id,
             )
             payload = down + self._begin(client, work) if exchange.index == 0 else down
             assignments[client] = Assignment(pb.Task(work=work), payload, limit, frozen)

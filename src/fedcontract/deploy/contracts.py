@@ -5,7 +5,10 @@ from __future__ import annotations
 import functools
 import hashlib
 import threading
+import weakref
 from collections.abc import Iterable
+
+import attrs
 
 from fedcontract.audit.proof import Proof, prove
 from fedcontract.compiler.plan import Plan
@@ -13,14 +16,14 @@ from fedcontract.compiler.staging import plan_of
 from fedcontract.deploy import exchanges
 from fedcontract.ir import files, nodes
 
-_RECENT = 16
-
 
 class Contract:
     """A computation's file, the file's hash, and its plan, which each end compiles for itself."""
 
-    def __init__(self, file: bytes, sha256: str, plan: Plan) -> None:
-        self.file, self.sha256, self.plan = file, sha256, plan
+    def __init__(
+        self, file: bytes, sha256: str, plan: Plan, shared: SharedFile | None = None
+    ) -> None:
+        self.file, self.sha256, self.plan, self._shared = file, sha256, plan, shared
         self.parameters = tuple(exchanges.client_parameters(plan))
         self.messages = tuple(exchanges.messages(plan, self.parameters))
         self.site_stages = tuple(exchanges.site_stage(plan, each) for each in plan.exchanges)
@@ -38,29 +41,56 @@ class Contract:
         return cls(file, hashlib.sha256(file).hexdigest(), plan_of(body))
 
 
+@attrs.frozen(eq=False)
+class SharedFile:
+    """A file that clients can fetch by its hash, for as long as the server holds this object."""
+
+    file: bytes
+    sha256: str
+
+
 class Contracts:
-    """The contracts that a server announces to new clients, and the ones it has lately called."""
+    """The contracts that a server announces to new clients, and the files that clients can fetch.
+
+    A contract lasts as long as the computation that it was made from. It is thread-safe.
+    """
 
     def __init__(self, announced: Iterable[nodes.Body]) -> None:
-        self._announced = {body: Contract.of(body) for body in announced}
-        self._recent: dict[nodes.Body, Contract] = {}
         self._lock = threading.Lock()
+        self._contracts = weakref.WeakKeyDictionary[nodes.Body, Contract]()
+        self._uploads = weakref.WeakKeyDictionary[nodes.Body, bytes]()
+        self._files = weakref.WeakValueDictionary[str, SharedFile]()
+        self._announced = {body: self.of(body) for body in announced}
 
     @property
     def announced(self) -> list[str]:
         """The hashes of the announced contracts."""
         return [contract.sha256 for contract in self._announced.values()]
 
+    def note_file(self, body: nodes.Body, file: bytes) -> None:
+        """Have clients get the very file that a computation was read from, which they may pin."""
+        with self._lock:
+            self._uploads[body] = file
+
     def of(self, body: nodes.Body) -> Contract:
         """The contract of a computation, which clients can then fetch."""
-        contract = self._announced.get(body) or self._recent.get(body) or Contract.of(body)
         with self._lock:
-            self._recent.pop(body, None)
-            self._recent = dict([*self._recent.items(), (body, contract)][-_RECENT:])
+            contract, file = self._contracts.get(body), self._uploads.get(body)
+        if contract is None:
+            shared = self.share(file or files.write(body).SerializeToString())
+            contract = Contract(shared.file, shared.sha256, plan_of(body), shared)
+            with self._lock:
+                contract = self._contracts.setdefault(body, contract)
         return contract
+
+    def share(self, file: bytes) -> SharedFile:
+        """Let clients fetch a file."""
+        shared = SharedFile(file, hashlib.sha256(file).hexdigest())
+        with self._lock:
+            return self._files.setdefault(shared.sha256, shared)
 
     def file(self, sha256: str) -> bytes | None:
         """The file that has this hash."""
         with self._lock:
-            known = [*self._announced.values(), *self._recent.values()]
-        return next((contract.file for contract in known if contract.sha256 == sha256), None)
+            shared = self._files.get(sha256)
+        return None if shared is None else shared.file

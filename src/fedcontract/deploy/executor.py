@@ -4,48 +4,53 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from fedcontract.compiler.plan import Plan
 from fedcontract.deploy.calls import Call
-from fedcontract.deploy.contracts import Contracts
+from fedcontract.deploy.contracts import Contract, Contracts, SharedFile
 from fedcontract.deploy.credentials import Credentials
+from fedcontract.deploy.gathering import Gatherer
 from fedcontract.deploy.lineage import Lineages
-from fedcontract.deploy.members import Members
+from fedcontract.deploy.offers import Offers
 from fedcontract.deploy.protocol import Limits
-from fedcontract.deploy.tasks import TaskQueue
 from fedcontract.executors.compiling import CompilingExecutor
 from fedcontract.executors.interface import Invocation
 from fedcontract.executors.remote import Attendance, QuorumError, ReachesClients, rule_of
 from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.executors.terms import Terms
 from fedcontract.executors.turnout import Turnout
-from fedcontract.ir import forks
+from fedcontract.ir import forks, nodes
 
 
 class DeployedExecutor(CompilingExecutor, ReachesClients):
-    """The executor of a `Server`. Calls that need clients run one at a time."""
+    """The executor of a study on a server. Its calls that need clients take a `turn` each."""
 
     # This holds for a call with no clients too, or a private round would show that it was empty.
     masks_secure_sums = True
 
     def __init__(
         self,
-        members: Members,
-        tasks: TaskQueue,
+        gatherer: Gatherer,
+        *,
         contracts: Contracts,
+        schema_file: SharedFile | None,
         terms: Terms,
+        turn: threading.RLock,
+        lineages: Lineages,
         limits: Limits,
         credentials: Credentials | None,
     ) -> None:
-        self._members, self._tasks, self._contracts = members, tasks, contracts
+        self.gatherer, self._members, self._record = gatherer, gatherer.members, gatherer.record
+        self._contracts, self._offers = contracts, Offers(gatherer)
+        self._schema_file = schema_file  # Clients can fetch it for as long as it is held.
         self.terms, self._limits, self._credentials = terms, limits, credentials
-        self._turn = threading.Lock()
+        self._turn, self._lineages = turn, lineages
         self._this_thread = threading.local()
         self._pid = os.getpid()
-        self._lineages = Lineages()
-        self._refusals: dict[str, dict[str, Exception]] = {}
+        self._refusals = weakref.WeakKeyDictionary[Contract, dict[str, Exception]]()
 
     def run_stage(self, work: StageWork) -> StageResult:
         if not work.client_ids:
@@ -63,6 +68,17 @@ class DeployedExecutor(CompilingExecutor, ReachesClients):
             self._this_thread.attendance = Attendance(absent)
             raise QuorumError(list(absent.items()), reason)
 
+    def offer(self, body: nodes.Body, clients: Sequence[str], *, has_run: bool) -> None:
+        """Put a contract before the sites' officers, ahead of its first call, and do not wait.
+
+        A contract that `has_run` on an earlier server will wait only for a quorum of them.
+        """
+        contract = self._contracts.of(body)
+        with self._turn:
+            self._offers.make(contract, clients)
+            if has_run:
+                self._offers.take_as_settled(contract)
+
     def _run_plan(
         self, plan: Plan, invocation: Invocation, arguments: Sequence[Any], turnout: Turnout
     ) -> list[Any]:
@@ -77,28 +93,31 @@ class DeployedExecutor(CompilingExecutor, ReachesClients):
                 contract,
                 turnout,
                 arguments,
-                tasks=self._tasks,
+                tasks=self.gatherer,
                 credentials=self._credentials,
                 lineages=self._lineages,
                 max_payload_bytes=self._limits.max_payload_bytes,
             )
-            down_before, up_before = self._members.traffic()
+            self.gatherer.bytes_down = self.gatherer.bytes_up = 0
+            self._record.calls, self._record.is_calling = self._record.calls + 1, True
             self._members.count_round(started=1)
             try:
+                self._offers.settle(contract, turnout)
                 parts = super()._run_plan(call.plan, invocation, arguments, turnout)
                 parts = call.with_states(parts)
             finally:
                 # The call holds handles, and clients keep a state for as long as its handle lives.
                 del self._this_thread.call
-                down, up = self._members.traffic()
+                self._record.is_calling = False
+                self._offers.ask_again(contract, turnout.failures)
                 self._this_thread.attendance = Attendance(
-                    turnout.failures, down - down_before, up - up_before
+                    turnout.failures, self.gatherer.bytes_down, self.gatherer.bytes_up
                 )
-            self._check_willing(contract.sha256, invocation.client_ids, turnout)
+            self._check_willing(contract, invocation.client_ids, turnout)
             self._members.count_round(finished=1)
         return parts
 
-    def _check_willing(self, sha256: str, asked: Collection[str], turnout: Turnout) -> None:
+    def _check_willing(self, contract: Contract, asked: Collection[str], turnout: Turnout) -> None:
         """Refuse a round if fewer than `min_clients` connected clients accept its contract.
 
         A client counts as refusing if it refused when it was last asked.
@@ -106,10 +125,10 @@ class DeployedExecutor(CompilingExecutor, ReachesClients):
         if not turnout.terms.is_round or (fewest := turnout.terms.min_clients) is None:
             return
         connected = set(self._members.connected())
-        before, not_asked = self._refusals.get(sha256, {}), connected.difference(asked)
+        before, not_asked = self._refusals.get(contract, {}), connected.difference(asked)
         refusals = {x: error for x, error in before.items() if x in not_asked}
         refusals |= {x: error for x, error in turnout.failures.items() if rule_of(error)}
-        self._refusals[sha256] = refusals
+        self._refusals[contract] = refusals
         if refusals and (willing := len(connected - refusals.keys())) < fewest:
             reason = f"The run needs {fewest} clients that accept the contract, and has {willing}."
             raise QuorumError(list(refusals.items()), reason)

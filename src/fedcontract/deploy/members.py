@@ -18,6 +18,7 @@ from fedcontract.deploy.credentials import Credentials, has_expired
 from fedcontract.deploy.enrolment import Enrolment
 from fedcontract.deploy.failures import REVOKED
 from fedcontract.deploy.protocol import Limits
+from fedcontract.deploy.study_record import StudyRecord
 
 _BURST_SECONDS = 5
 _REQUESTS_FOR_A_TASK = 4
@@ -45,6 +46,7 @@ class Member:
     last_request: float = attrs.field(factory=time.monotonic)
     open_requests: int = 0
     notices: NoticeQueue | None = None
+    hello: pb.Hello = attrs.field(factory=pb.Hello)
     orders: Orders = attrs.field(factory=dict)
     has_connected: bool = False
     refusal: str | None = None
@@ -70,7 +72,7 @@ class Members:
         self._members: dict[str, Member] = {}
         self._totals = pb.Status()
         self._incidents = collections.deque[pb.Status.Incident](maxlen=_INCIDENTS_KEPT)
-        self._opened_at = time.monotonic()
+        self.opened_at = time.monotonic()
         self._enrolment, self._agreement = Enrolment(credentials), Agreement()
         self.is_closed = False
 
@@ -98,8 +100,11 @@ class Members:
             return self._enrolment.revoked.difference(connected)
 
     @contextlib.contextmanager
-    def request(self, client: str) -> Iterator[None]:
-        """Count a request against a client's limits while the block runs, or raise `Busy`."""
+    def request(self, client: str, tasks: int) -> Iterator[None]:
+        """Count a request against a client's limits while the block runs, or raise `Busy`.
+
+        A client may have one more request open for each of the `tasks` that it can owe at once.
+        """
         rate = self._limits.requests_per_second
         with self._changed:
             member, now = self._members.get(client) or self._enrol(client), time.monotonic()
@@ -108,8 +113,9 @@ class Members:
             member.last_request = now
             if member.allowance < 1:
                 raise Busy(f"A client may make {rate:g} requests a second beyond its tasks.")
-            if member.open_requests >= _MOST_OPEN_REQUESTS:
-                raise Busy(f"A client may have {_MOST_OPEN_REQUESTS} requests open at once.")
+            most = _MOST_OPEN_REQUESTS + tasks
+            if member.open_requests >= most:
+                raise Busy(f"A client may have {most} requests open at once.")
             member.allowance -= 1
             member.open_requests += 1
         try:
@@ -118,13 +124,15 @@ class Members:
             with self._changed:
                 member.open_requests -= 1
 
-    def connect(self, client: str, orders: Orders, certificate: bytes) -> NoticeQueue:
+    def connect(
+        self, client: str, hello: pb.Hello, orders: Orders, certificate: bytes
+    ) -> NoticeQueue:
         """Open a queue of notices to a client. It replaces any other, which may be dead."""
         with self._changed:
             member = self._members[client]
             self._check_columns(client, orders)
             member.orders, member.has_connected, member.refusal = orders, True, None
-            member.certificate = certificate
+            member.hello, member.certificate = hello, certificate
             if member.notices is not None:
                 member.notices.put(pb.Notice(replacement={}))
             member.notices = notices = NoticeQueue()
@@ -132,6 +140,11 @@ class Members:
             self._changed.notify_all()
         _log.info("Client %r is connected.", client)
         return notices
+
+    def hello_of(self, client: str) -> pb.Hello:
+        """What a client said that it can do, when it last connected."""
+        member = self._members.get(client)
+        return pb.Hello() if member is None else member.hello
 
     def agreed(self) -> Orders:
         """The study's x, y and classes: the settled lists, or else a connected client's."""
@@ -220,7 +233,7 @@ class Members:
             member = self._members.get(client)
             if member is not None and member.notices is not None:
                 return 0.0
-            return time.monotonic() - (self._opened_at if member is None else member.left_at)
+            return time.monotonic() - (self.opened_at if member is None else member.left_at)
 
     def count(self, client: str, *, down: int = 0, up: int = 0, answers: int = 0) -> None:
         """Add to a client's bytes and answers."""
@@ -240,33 +253,38 @@ class Members:
             self._totals.rounds_started += started
             self._totals.rounds_finished += finished
 
-    def record_incident(self, client: str, error: Exception) -> None:
+    def record_incident(
+        self, client: str, error: Exception, study: StudyRecord | None = None
+    ) -> None:
         """Record a client's failure as an incident."""
         kind = type(error.__cause__ or error).__name__
+        incident = pb.Status.Incident(client=client, type=kind, message=str(error))
+        if study is not None:
+            incident.study, incident.round = study.study.id, study.current_round
         with self._changed:
-            number = self._totals.rounds_started
-            self._incidents.append(
-                pb.Status.Incident(client=client, round=number, type=kind, message=str(error))
-            )
+            self._incidents.append(incident)
             if member := self._members.get(client):
                 member.record.failures += 1
         _log.info("Client %r: %s", client, error)
-
-    def traffic(self) -> tuple[int, int]:
-        """The total bytes sent down and up so far."""
-        with self._changed:
-            return self._totals.bytes_down, self._totals.bytes_up
 
     def status(self) -> pb.Status:
         """A copy of the counts, the clients' records and the latest incidents."""
         with self._changed:
             status = pb.Status(incidents=self._incidents)
             status.MergeFrom(self._totals)
-            records = {x: pb.Status.Client(id=x) for x in self.enrolled() or ()}
-            for client, member in self._members.items():
-                member.record.is_connected = member.notices is not None
-                records[client] = member.record
-            status.clients.extend(records[client] for client in sorted(records))
+            revoked, reasons = self.revoked(), self.absence_reasons()
+            for client in sorted({*(self.enrolled() or ()), *self._members, *revoked}):
+                shown, member = status.clients.add(id=client), self._members.get(client)
+                if member is not None:
+                    shown.MergeFrom(member.record)
+                    shown.is_connected = member.notices is not None
+                if client in revoked:
+                    shown.state = "revoked"
+                elif shown.is_connected:
+                    shown.state = "idle"
+                else:
+                    shown.state = "refusing" if member and member.refusal else "away"
+                    shown.reason = reasons.get(client, "")
         return status
 
     @property

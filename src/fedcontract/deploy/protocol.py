@@ -20,6 +20,7 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Federation"]
 
 _LARGEST_CHUNK = 2**20
 _LONGEST_ID = 64  # A certificate's common name holds no more.
+_LONGEST_NAME = 100
 
 _positive: Any = attrs.validators.gt(0)
 
@@ -29,6 +30,7 @@ class Limits:
     """Limits on sizes, clients and requests. See `docs/reference/server-and-client.md`."""
 
     max_payload_bytes: int = attrs.field(default=8 * 2**30, validator=_positive)
+    max_studies: int = attrs.field(default=32, validator=_positive)
     max_clients: int = attrs.field(default=2000, validator=_positive)
     requests_per_second: float = attrs.field(default=10.0, validator=_positive)
     chunk_bytes: int = attrs.field(
@@ -64,6 +66,15 @@ def checked_id(client_id: str) -> str:
             f"A client's id is printable text of 1 to {_LONGEST_ID} bytes, not {client_id!r:.100}."
         )
     return client_id
+
+
+def checked_name(name: str) -> str:
+    """Return the name of a study or a data set, or raise a `ValueError` if it is not valid."""
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_NAME):
+        raise ValueError(
+            f"A name is printable text of 1 to {_LONGEST_NAME} characters, not {name!r:.100}."
+        )
+    return name
 
 
 def handler_of(service: Any, target: object) -> Any:

@@ -7,13 +7,14 @@ import logging
 import math
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
+from fedcontract.data.schema import Schema
 from fedcontract.deploy import failures
-from fedcontract.deploy.column_orders import Order, Orders
+from fedcontract.deploy.column_orders import Order, Orders, clash
 from fedcontract.deploy.executor import DeployedExecutor
 from fedcontract.deploy.failures import NEVER_CONNECTED, NOT_BACK, REVOKED
-from fedcontract.deploy.members import Members
-from fedcontract.deploy.tasks import TICK_SECONDS
+from fedcontract.deploy.gathering import TICK_SECONDS
 from fedcontract.executors.remote import Attendance, Disconnected, Remote, Roster, listed
 
 _REMINDER_SECONDS = 60.0
@@ -24,27 +25,48 @@ _log = logging.getLogger("fedcontract")
 
 
 class Clients(Roster):
-    """A server's roster. It expects each client that is enrolled or that it has heard from."""
+    """A study's roster. It expects each client that is enrolled or that the server has heard from.
 
-    def __init__(self, executor: DeployedExecutor, members: Members, grace: float) -> None:
+    A study that `shares_sites` with others has no say in who may connect.
+    """
+
+    def __init__(
+        self,
+        executor: DeployedExecutor,
+        schema: Schema | None,
+        in_batches: Callable[[int, bool], Roster],
+        *,
+        shares_sites: bool,
+    ) -> None:
         self.executor: DeployedExecutor = executor
-        self._members, self._grace = members, grace
-        self._has_begun = False
+        self.schema, self._in_batches, self._shares_sites = schema, in_batches, shares_sites
+        self._gatherer = gatherer = executor.gatherer
+        self._members, self._record, self._grace = gatherer.members, gatherer.record, gatherer.grace
+        self._held: Orders = {}
         self._last_told: Mapping[str, str] = {}
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._members.connected())
+        chosen = self._record.sites
+        return (x for x in self._members.connected() if chosen is None or x in chosen)
+
+    def in_batches(self, batch_size: int, *, shuffle: bool) -> Roster:
+        return self._in_batches(batch_size, shuffle)
 
     def absent(self, present: Collection[str] | None = None) -> dict[str, str]:
         here = set(self if present is None else present)
-        return {
-            x: why for x, why in sorted(self._members.absence_reasons().items()) if x not in here
-        }
+        reasons = self._members.absence_reasons()
+        if (chosen := self._record.sites) is not None:
+            reasons = {x: reasons.get(x, NEVER_CONNECTED) for x in chosen}
+            reasons |= dict.fromkeys(self._members.revoked() & chosen, REVOKED)
+        return {x: why for x, why in sorted(reasons.items()) if x not in here}
 
     def whole(self, present: Collection[str] | None = None) -> dict[str, Remote]:
         if present is None:
             needs_all = self.executor.terms.quorum is None
-            present = self._wait(self._expected_back) if needs_all else list(self)
+            # Just after a standing server has started again, its sites are still dialling.
+            until = self._members.opened_at + self._grace if self._shares_sites else 0.0
+            expected = functools.partial(self._expected_back, newcomers_until=until)
+            present = self._wait(expected) if needs_all else list(self)
         absent = {
             client: failures.blamed(Disconnected(f"It is absent: {why}."))
             for client, why in self._missed(present).items()
@@ -53,25 +75,27 @@ class Clients(Roster):
         return dict.fromkeys(present, Remote(roster=self, absent=absent, is_chosen=True))
 
     def ready(self) -> list[str]:
-        terms, enrolled = self.executor.terms, self._members.enrolled()
-        if not (self._has_begun or terms.min_clients or self._members.absence_reasons()):
+        terms, enrolled = self.executor.terms, self._listed()
+        if not (self._record.has_begun or terms.min_clients or self.absent(())):
             raise ValueError(
                 "No client is connected, and the server has no list of those to wait for.\n"
                 "  Call server.wait_for first, or give Server(min_clients=N)."
             )
         while True:
             self._wait(self._too_few)
-            until = time.monotonic() + (0 if self._has_begun else self._grace)
+            until = time.monotonic() + (0 if self._record.has_begun else self._grace)
             present = self._wait(functools.partial(self._expected_back, newcomers_until=until))
             if not self._too_few(present):
                 break
-        if not self._has_begun and enrolled is None and terms.min_clients:
+        if not self._record.has_begun and enrolled is None and terms.min_clients:
             _log.warning(
                 "The run starts with %d clients. With no list of enrolled sites, the server cannot "
                 "name one that never connects.",
                 len(present),
             )
-        self._has_begun = True
+        if self._held and clash(self._members.agreed(), self._held):
+            raise ValueError("The sites now list other x, y or classes than in the earlier rounds.")
+        self._record.has_begun = True
         if (absent := self.absent(present)) and absent != self._last_told:
             _log.warning("The run goes on without %s.", listed(absent))
         self._last_told = absent
@@ -91,16 +115,29 @@ class Clients(Roster):
         return self._wait(lacking, timeout)
 
     def columns(self) -> Orders:
-        return self._members.agreed()
+        return self._members.agreed() | self._held
 
     def hold_to(self, columns: Mapping[str, Sequence[str]]) -> None:
-        self._members.agree_on({name: Order(*order) for name, order in columns.items()})
+        orders = {name: Order(*order) for name, order in columns.items()}
+        if self._shares_sites:
+            self._held = orders
+        else:
+            self._members.agree_on(orders)
 
     def expect(self, client_ids: Iterable[str]) -> None:
-        self._members.expect(client_ids)
+        if not self._shares_sites:
+            self._members.expect(client_ids)
+
+    def note_progress(self, done: int, target: int, metrics: Mapping[str, Any]) -> None:
+        self._record.note_progress(done, target, metrics)
 
     def attendance(self) -> Attendance:
         return self.executor.attendance()
+
+    def _listed(self) -> list[str] | None:
+        """The sites that the study has chosen, or else those that are enrolled."""
+        chosen = self._record.sites
+        return self._members.enrolled() if chosen is None else sorted(chosen)
 
     def _missed(self, present: Collection[str]) -> dict[str, str]:
         """The absent clients that are still expected."""
@@ -113,8 +150,8 @@ class Clients(Roster):
             return f"{listed(disputing)}. Start the site that is wrong again, with the right lists."
         if terms.min_clients is not None:
             return _shortfall(terms.min_clients, present, absent)
-        if not self._has_begun:
-            missing = {x: absent[x] for x in self._members.enrolled() or () if x in absent}
+        if not self._record.has_begun:
+            missing = {x: absent[x] for x in self._listed() or () if x in absent}
             if missing:
                 return f"{listed(missing)}. {_FEWER}"
         needed = terms.of_a_round().needed(len(present) + len(absent))
@@ -142,14 +179,18 @@ class Clients(Roster):
         """
         ends_at = time.monotonic() + (math.inf if timeout is None else timeout)
         told, told_at = "", time.monotonic()
-        while missing := lacking(present := list(self)):
-            self._members.check_open()
-            if (now := time.monotonic()) >= ends_at:
-                raise TimeoutError(f"After {timeout:g} s, the server still lacks {missing}")
-            if now - told_at >= (_REMINDER_SECONDS if missing == told else _QUIET_SECONDS):
-                told, told_at = missing, now
-                _log.warning("The server is waiting for %s", missing)
-            self._members.wait_for_change(TICK_SECONDS)
+        try:
+            while missing := lacking(present := list(self)):
+                self._gatherer.check_going()
+                self._record.waiting_for = missing
+                if (now := time.monotonic()) >= ends_at:
+                    raise TimeoutError(f"After {timeout:g} s, the server still lacks {missing}")
+                if now - told_at >= (_REMINDER_SECONDS if missing == told else _QUIET_SECONDS):
+                    told, told_at = missing, now
+                    _log.warning("The server is waiting for %s", missing)
+                self._members.wait_for_change(TICK_SECONDS)
+        finally:
+            self._record.waiting_for = ""
         return present
 
 

@@ -5,56 +5,57 @@ from __future__ import annotations
 import contextlib
 import logging
 import queue
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import attrs
 import grpc
 
 from fedcontract.deploy import failures, payloads, protocol
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.authentication import Authenticator, certificate_of
 from fedcontract.deploy.column_orders import Disputed, OutOfOrder, orders_in
-from fedcontract.deploy.contracts import Contracts
-from fedcontract.deploy.members import Busy, Members
+from fedcontract.deploy.gathering import Undecided
+from fedcontract.deploy.members import Busy
 from fedcontract.deploy.payloads import Payload, PayloadError
-from fedcontract.deploy.protocol import Limits
-from fedcontract.deploy.tasks import TaskQueue
+from fedcontract.deploy.site_pool import SitePool
 from fedcontract.executors.remote import UpdateRefused, rule_of
 
 # A larger answer waits for its turn on the disk, so memory does not grow with the cohort.
 _IN_MEMORY_BYTES = 2**18
 _REVOCATION_CHECK_SECONDS = 2.0
+_UPGRADE = (
+    "This server runs several studies at once, which the client's release cannot serve. "
+    "Upgrade fedcontract there. Its credentials, policy and work folder stay as they are."
+)
 
 _log = logging.getLogger("fedcontract")
 
 
-@attrs.frozen(eq=False)
 class Service:
     """Authenticates and rate-limits each request, and passes it on to the server's other parts."""
 
-    _authenticator: Authenticator
-    _members: Members
-    _tasks: TaskQueue
-    _contracts: Contracts
-    _limits: Limits
+    def __init__(
+        self,
+        pool: SitePool,
+        authenticator: Authenticator,
+        status: Callable[[], pb.Status],
+        *,
+        is_standing: bool,
+    ) -> None:
+        self._members, self._tasks, self._contracts = pool.members, pool.tasks, pool.contracts
+        self._limits, self._authenticator = pool.limits, authenticator
+        self._status, self._is_standing = status, is_standing
 
     def handler(self) -> Any:
         """The service as gRPC takes it."""
         return protocol.handler_of(protocol.SERVICE, self)
 
-    def status(self) -> pb.Status:
-        """The server's clients, rounds, bytes and failures."""
-        status = self._members.status()
-        for client in status.clients:
-            client.is_working = self._tasks.is_working(client.id)
-        return status
-
     @contextlib.contextmanager
     def _caller(self, context: Any) -> Iterator[str]:
         try:
             client = self._authenticator.client(context)
-            with self._members.request(client):
+            with self._members.request(client, self._limits.max_studies * self._is_standing):
                 yield client
         except Busy as error:
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
@@ -82,25 +83,33 @@ class Service:
             self._members.note_refusal(client, why, error)
             return pb.Nothing()
 
-    def _listen(self, _: pb.Hello, context: Any) -> Iterator[pb.Notice]:
+    def _listen(self, hello: pb.Hello, context: Any) -> Iterator[pb.Notice]:
         with self._caller(context) as client:
+            if self._is_standing and not hello.serves_studies:
+                self._members.note_refusal(client, "must upgrade", ConnectionError(_UPGRADE))
+                context.abort(grpc.StatusCode.FAILED_PRECONDITION, _UPGRADE)
             order = dict(context.invocation_metadata()).get(protocol.ORDER_KEY, "")
             try:
-                notices = self._tasks.connect(client, orders_in(order), certificate_of(context))
+                notices = self._tasks.connect(
+                    client, hello, orders_in(order), certificate_of(context)
+                )
             except Disputed as error:
                 context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
             except OutOfOrder as error:
                 context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
             try:
                 context.add_callback(lambda: notices.put(pb.Notice()))
+                checked_at = time.monotonic()
                 while context.is_active():
+                    if time.monotonic() - checked_at >= _REVOCATION_CHECK_SECONDS:
+                        self._authenticator.client(context)
+                        checked_at = time.monotonic()
                     try:
                         notice = notices.get(timeout=_REVOCATION_CHECK_SECONDS)
                     except queue.Empty:
-                        self._authenticator.client(context)
                         continue
                     yield notice
-                    if notice.WhichOneof("kind") not in ("welcome", "task"):
+                    if notice.WhichOneof("kind") not in ("welcome", "task", "closed"):
                         return
             finally:
                 self._members.disconnect(client, notices)
@@ -108,13 +117,16 @@ class Service:
     def _fetch(self, wanted: pb.Wanted, context: Any) -> Iterator[pb.Chunk]:
         with self._caller(context) as client:
             if file := self._contracts.file(wanted.contract):
-                payload = Payload([file])
+                payload, owed = Payload([file]), self._tasks.all_owed(client)
+                assignment = next((x for x in owed if x.names(wanted.contract)), None)
             elif assignment := self._tasks.owed(client, wanted.task):
                 payload = assignment.payload_without(wanted.held)
             else:
                 context.abort(grpc.StatusCode.NOT_FOUND, "There is no such contract or open task.")
             for data in payload.chunks(self._limits.chunk_bytes):
                 self._members.count(client, down=len(data))
+                if assignment is not None:
+                    assignment.bytes_down += len(data)
                 yield pb.Chunk(data=data)
 
     def _submit(self, pieces: Iterator[pb.Piece], context: Any) -> pb.Receipt:
@@ -123,6 +135,9 @@ class Service:
             assignment = self._tasks.owed(client, head.task)
             if assignment is None:
                 return self._tasks.reject(client, head.task)
+            if head.failure.is_pending:
+                undecided = Undecided("The contract is waiting for its officer's approval.")
+                return self._tasks.deliver(client, head.task, undecided)
             if head.HasField("failure"):
                 return self._tasks.deliver(client, head.task, failures.from_message(head.failure))
             try:
@@ -133,6 +148,7 @@ class Service:
                 return self._tasks.deliver(client, head.task, UpdateRefused(str(error)))
             with answer:
                 self._members.count(client, up=answer.tell())
+                assignment.bytes_up += answer.tell()
                 if answer.tell() < head.payload_bytes:
                     # gRPC may report a cut connection as an end, so the client may try again.
                     context.abort(grpc.StatusCode.UNAVAILABLE, "The answer was cut off.")
@@ -140,4 +156,4 @@ class Service:
 
     def _inspect(self, _: pb.Nothing, context: Any) -> pb.Status:
         self._authenticator.check_operator(context)
-        return self.status()
+        return self._status()

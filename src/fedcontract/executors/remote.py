@@ -102,6 +102,8 @@ class Roster(Mapping[str, Remote]):
     """
 
     executor: Executor
+    # The `Schema` by which the clients read their data, if the study has one.
+    schema: Any = None
     # Whether the clients can be told how to cut their data, with `in_batches`.
     cuts_batches = False
 
@@ -173,6 +175,12 @@ class Roster(Mapping[str, Remote]):
     @abc.abstractmethod
     def attendance(self) -> Attendance:
         """Who was left out of this thread's last call on the server, and the bytes it moved."""
+
+    def note_progress(self, done: int, target: int, metrics: Mapping[str, Any]) -> None:
+        """Tell the server how far a training has come, for its status."""
+
+    def conclude(self, process: Any, history: Any) -> None:
+        """Tell the server that a training has ended with this history."""
 
 
 def roster_covered_by(handles: object) -> Roster | None:

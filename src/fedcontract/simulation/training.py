@@ -197,6 +197,8 @@ def train(
             stack.enter_context(locked(Path(log_dir, "logs.lock")))
         run.start(checkpoints, initial_state, privacy_spent)
         history = run.history
+        _tell_server(source, history, rounds)
+        stack.callback(lambda: _tell_server(source, history, len(history)))  # However it ends.
         if on_start is not None:
             on_start(history)
         if len(history) > rounds > 0:
@@ -219,6 +221,7 @@ def train(
                 saved = len(history)
             if logs is not None:
                 logs.add(history)
+            _tell_server(source, history, rounds)
             bar.set_postfix(_headline(history), refresh=False)
             bar.update()
             answers = [callback(history) for callback in callbacks]
@@ -226,7 +229,14 @@ def train(
                 history.stop_reason = "a callback asked to stop"
         if len(history) > saved:
             run.save()
+        if source.server is not None:
+            source.server.conclude(process, history)
     return history
+
+
+def _tell_server(source: Source, history: History, target: int) -> None:
+    if source.server is not None:
+        source.server.note_progress(len(history), target, history[-1].metrics if history else {})
 
 
 def _checkpoints(
