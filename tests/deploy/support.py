@@ -42,14 +42,14 @@ def causes(failures):
 
 def tampering(monkeypatch, client, step, change):
     """Make the server change a client's task in one step."""
-    post = TaskQueue._post
+    post = TaskQueue.post
 
     def tampered(queue, assignments):
         if client in assignments and assignments[client].task.HasField(step):
             change(getattr(assignments[client].task, step))
         post(queue, assignments)
 
-    monkeypatch.setattr(TaskQueue, "_post", tampered)
+    monkeypatch.setattr(TaskQueue, "post", tampered)
 
 
 class Federation(contextlib.ExitStack):

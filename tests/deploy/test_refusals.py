@@ -169,7 +169,7 @@ def skip_an_exchange(work):
 
 @pytest.mark.parametrize("tamper", [swap_the_bindings, ask_for_another_slot, skip_an_exchange])
 def test_a_task_that_does_not_fit_the_contract_is_refused(federation, monkeypatch, tamper):
-    post = TaskQueue._post
+    post = TaskQueue.post
 
     def tampered(queue, assignments):
         tamper(assignments["a"].task.work)
@@ -177,7 +177,7 @@ def test_a_task_that_does_not_fit_the_contract_is_refused(federation, monkeypatc
             assignments["a"].payload.buffers.clear()
         post(queue, assignments)
 
-    monkeypatch.setattr(TaskQueue, "_post", tampered)
+    monkeypatch.setattr(TaskQueue, "post", tampered)
     federation.serve()
     with pytest.raises(fc.deploy.QuorumError) as caught:
         contracts.ledger().next(0, federation.join({"a": 1}), {"a": 0})

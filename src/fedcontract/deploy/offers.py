@@ -65,6 +65,8 @@ class Offers:
         """Offer a contract once to the sites that have yet to accept. It returns who did not."""
         accepted, members = self._accepted.setdefault(contract, set()), self._gatherer.members
         asked = [x for x in clients if x not in accepted and members.hello_of(x).wants_offers]
+        if not asked:
+            return {}
         offer = pb.Offer(contract=contract.sha256)
         failed = self._gatherer.gather({x: Assignment(pb.Task(offer=offer)) for x in asked})
         accepted.update(client for client in asked if client not in failed)

@@ -7,22 +7,22 @@ import os
 import threading
 from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import TracebackType
 
 import grpc
 
+from fedcontract.audit.policy import Policy
+from fedcontract.data.schema import Schema
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import protocol
 from fedcontract.deploy.authentication import Authenticator
-from fedcontract.deploy.contracts import Contracts
 from fedcontract.deploy.credentials import Credentials, chosen, for_server
-from fedcontract.deploy.executor import DeployedExecutor
-from fedcontract.deploy.members import Members
 from fedcontract.deploy.protocol import Limits
-from fedcontract.deploy.roster import Clients
 from fedcontract.deploy.service import Service
+from fedcontract.deploy.site_pool import SitePool
+from fedcontract.deploy.standing import AnalystServices
 from fedcontract.deploy.status import Status, status_in
-from fedcontract.deploy.tasks import TaskQueue
 from fedcontract.executors.interface import Executor
 from fedcontract.executors.remote import Roster
 from fedcontract.executors.terms import Terms
@@ -48,6 +48,7 @@ class Server:
 
     Pass `server.clients` in the place of the clients' data, to a computation or to
     `simulation.train`, and the call runs on them. Use the server in a `with` block, or `close` it.
+    With a `work_dir` it is a standing server, which also runs analysts' studies.
     `docs/reference/server-and-client.md` describes each argument.
     """
 
@@ -63,19 +64,41 @@ class Server:
         deadline: float = 3600.0,
         grace: float = 60.0,
         limits: Limits | None = None,
+        schema: Schema | str | os.PathLike[str] | None = None,
+        work_dir: str | os.PathLike[str] | None = None,
+        policy: Policy | None = None,
     ) -> None:
         credentials, limits = chosen(credentials, insecure), limits or Limits()
         if quorum is not None and not 0 < quorum <= 1:
             raise ValueError(f"quorum is a share of the cohort, above 0 and up to 1, not {quorum}.")
         if not (deadline > 0 and grace >= 0 and (min_clients is None or min_clients >= 1)):
             raise ValueError("deadline and min_clients must be positive, and grace not negative.")
-        known, self._members = Contracts(map(closed_body, contracts)), Members(limits, credentials)
-        tasks = TaskQueue(self._members, deadline, grace)
-        terms = Terms(quorum=quorum, min_clients=min_clients)
-        self._executor = DeployedExecutor(self._members, tasks, known, terms, limits, credentials)
-        self._clients = Clients(self._executor, self._members, grace)
-        self._service = Service(Authenticator(credentials), self._members, tasks, known, limits)
-        self._listen(address, credentials, limits)
+        if not isinstance(policy, Policy | None):
+            raise TypeError(f"Expected a Policy but got {policy!r:.100}. Use Policy.from_toml.")
+        if policy is not None and work_dir is None:
+            raise ValueError("A server's policy is for analysts' contracts, so give a work_dir.")
+        self._pool = pool = SitePool(
+            credentials=credentials,
+            limits=limits,
+            policy=policy or Policy(),
+            announced=map(closed_body, contracts),
+            deadline=deadline,
+            grace=grace,
+        )
+        self._members = pool.members
+        self._study = pool.own_study(Terms(quorum=quorum, min_clients=min_clients))
+        schema = Schema.from_toml(schema) if isinstance(schema, str | os.PathLike) else schema
+        self._clients = self._study.clients(schema=schema)
+        authenticator = Authenticator(credentials)
+        self._analysts = None
+        if work_dir is not None:
+            self._analysts = AnalystServices(pool, authenticator, Path(work_dir).absolute())
+        service = Service(pool, authenticator, self._status, is_standing=work_dir is not None)
+        try:
+            self._listen(address, credentials, limits, service)
+        except BaseException:
+            self._stop_studies()
+            raise
         _open.add(self)
         forks.renew_in_child(self, Server._disown)
 
@@ -95,7 +118,7 @@ class Server:
     @property
     def executor(self) -> Executor:
         """The executor that runs a computation on the clients that its arguments name."""
-        return self._executor
+        return self._clients.executor
 
     def wait_for(self, clients: int | Collection[str], timeout: float | None = None) -> list[str]:
         """Wait for a number of clients, or for some by id. It returns the connected ids."""
@@ -104,24 +127,42 @@ class Server:
         return self._clients.wait_for(clients, timeout)
 
     def status(self) -> Status:
-        """The server's clients, and its counts of rounds, bytes and failures so far."""
-        return status_in(self._service.status())
+        """The server's studies and clients, and its counts of calls, bytes and failures."""
+        return status_in(self._status())
+
+    def _status(self) -> pb.Status:
+        status = self._pool.status(self._study)
+        if self._analysts is not None:
+            studies = {x.id: x for x in (*status.studies, *self._analysts.submitted())}
+            del status.studies[:]
+            status.studies.extend(studies.values())
+        return status
 
     def _disown(self) -> None:
         """Mark a forked process's copy as closed, so that its end leaves the server running."""
         self._members.is_closed = True
 
     def close(self, *, dismiss: bool = True) -> None:
-        """Stop. Connected clients end too, or with `dismiss=False` wait for the next server."""
+        """Stop. Connected clients end too, or with `dismiss=False` wait for the next server.
+
+        A standing server dismisses nobody, and its submitted studies go on when it starts again.
+        """
         if self._members.is_closed:
             return
-        self._members.is_closed = True
+        self._health.enter_graceful_shutdown()
+        self._stop_studies()
         _open.discard(self)
+        dismiss = dismiss and self._analysts is None
         for client in self._members.connected() if dismiss else ():
             self._members.tell(client, pb.Notice(dismissal={}))
         self._server.stop(_FAREWELL_SECONDS if dismiss else None).wait()
         self._threads.shutdown()
-        self._executor.close()
+        self.executor.close()
+
+    def _stop_studies(self) -> None:
+        if self._analysts is not None:  # First, or a closed server would look like their failure.
+            self._analysts.close()
+        self._members.is_closed = True
 
     def __enter__(self) -> Server:
         return self
@@ -132,18 +173,27 @@ class Server:
         # After an exception the run may be resumed, so its clients should stay.
         self.close(dismiss=kind is None)
 
-    def _listen(self, address: str | None, credentials: Credentials | None, limits: Limits) -> None:
+    def _listen(
+        self, address: str | None, credentials: Credentials | None, limits: Limits, service: Service
+    ) -> None:
+        # A site needs no health service, so it need not have this package.
+        from grpc_health.v1 import health, health_pb2_grpc
+
         knows_clients = credentials is not None and credentials.is_mutual
         address = address or f"{'[::]' if knows_clients else '127.0.0.1'}:{protocol.DEFAULT_PORT}"
         host, port = protocol.host_and_port(address)
-        most = _THREADS_FOR_A_CLIENT * limits.max_clients + 8
+        most, handlers = _THREADS_FOR_A_CLIENT * limits.max_clients + 8, [service.handler()]
+        if self._analysts is not None:
+            most, handlers = most + self._analysts.most_requests, handlers + self._analysts.handlers
         self._threads = ThreadPoolExecutor(most, thread_name_prefix="fedcontract-server")
         self._server = grpc.server(
             self._threads,
-            [self._service.handler()],
+            handlers,
             options=[*protocol.transport_options(limits), *_OPTIONS],
             maximum_concurrent_rpcs=most,
         )
+        self._health = health.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         tls = None if credentials is None else for_server(credentials)
         try:
             if tls is None:

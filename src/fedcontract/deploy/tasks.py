@@ -6,7 +6,7 @@ import collections
 import queue
 import secrets
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from typing import IO
 

@@ -197,7 +197,7 @@ def train(
             stack.enter_context(locked(Path(log_dir, "logs.lock")))
         run.start(checkpoints, initial_state, privacy_spent)
         history = run.history
-        _tell_server(source, history, rounds)
+        _tell_server(source, history, rounds, latest=evaluate_every)
         stack.callback(lambda: _tell_server(source, history, len(history)))  # However it ends.
         if on_start is not None:
             on_start(history)
@@ -234,9 +234,11 @@ def train(
     return history
 
 
-def _tell_server(source: Source, history: History, target: int) -> None:
+def _tell_server(source: Source, history: History, target: int, latest: int = 1) -> None:
+    """Give a server's status the count of rounds, and the metrics of the `latest` ones."""
     if source.server is not None:
-        source.server.note_progress(len(history), target, history[-1].metrics if history else {})
+        metrics = {name: x for done in history.rounds[-latest:] for name, x in done.metrics.items()}
+        source.server.note_progress(len(history), target, metrics)
 
 
 def _checkpoints(

@@ -1,0 +1,27 @@
+"""What a standing server offers to analysts, beside what every server offers to sites."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.deploy.authentication import Authenticator
+from fedcontract.deploy.site_pool import SitePool
+
+
+class AnalystServices:
+    """The services for notebooks and for submitted studies, whose files are in `work_dir`."""
+
+    # The most requests of analysts that hold a thread of the server at once.
+    most_requests = 256
+
+    def __init__(self, pool: SitePool, authenticator: Authenticator, work_dir: Path) -> None:
+        self.handlers: list[Any] = []
+        with contextlib.ExitStack() as opened:
+            self.close = opened.pop_all().close
+
+    def submitted(self) -> list[pb.StudyStatus]:
+        """The status of each submitted study, whether it is running or not."""
+        return []
