@@ -1,0 +1,173 @@
+"""`fedcontract serve`: train a learning process on the clients that connect."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import pathlib
+from typing import Any
+
+from fedcontract import simulation
+from fedcontract.cli import shared
+from fedcontract.executors.remote import PrivateRoundError, QuorumError
+from fedcontract.executors.terms import Terms
+from fedcontract.learning.templates import LearningProcess
+from fedcontract.safe_files import replacing
+from fedcontract.simulation.history import History
+from fedcontract.types import containers, npy
+
+SUMMARY = "train a learning process on the clients that connect"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Declare the subcommand's flags."""
+    add, path = parser.add_argument, pathlib.Path
+    add("process", metavar="MODULE:NAME", help="a LearningProcess, or a function that builds one")
+    shared.add_trust(parser, "the server's")
+    add("--address", help="default: [::]:7878, or 127.0.0.1:7878 with --insecure")
+    add("--rounds", type=int, required=True, metavar="N")
+    add("--clients-per-round", type=int, metavar="N", help="default: all that are connected")
+    add("--sampling-rate", type=float, metavar="CHANCE", help="with which each client is drawn")
+    add("--wait-for", type=int, metavar="N", help="clients before the first round (all enrolled)")
+    add("--min-clients", type=int, metavar="N", help="clients for any round (the quorum of all)")
+    add(
+        "--quorum",
+        type=float,
+        metavar="SHARE",
+        help="of a round's clients that must be left (half)",
+    )
+    add("--deadline", type=float, default=3600, metavar="SECONDS", help="for an answer (3600)")
+    add("--grace", type=float, default=60, metavar="SECONDS", help="for a client to return (60)")
+    add("--seed", type=int, default=0)
+    add("--checkpoint-dir", type=path, metavar="FOLDER", help="the same command resumes from it")
+    add(
+        "--allow-changes",
+        nargs="+",
+        default=(),
+        choices=("process", "client_data", "clients_per_round", "sampling_rate", "seed"),
+        help="resume although these differ from the checkpoint's",
+    )
+    add("--log-dir", type=path, metavar="FOLDER", help="for CSV and TensorBoard files")
+    add(
+        "--output",
+        type=path,
+        default=path("weights.npz"),
+        metavar="FILE",
+        help="for the final weights, the trainable ones first (%(default)s)",
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    """Serve until the last round, and write the weights."""
+    from fedcontract import deploy
+    from fedcontract.cli.absences import summary_of
+    from fedcontract.deploy.credentials import enrolled
+
+    if not options.output.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {options.output.parent} for the weights.")
+    sites = enrolled(options.credentials and deploy.Credentials.load(options.credentials))
+    fewest = _fewest(options, sites)
+    process = _process(options.process)
+    with deploy.Server(
+        options.address,
+        credentials=options.credentials,
+        insecure=options.insecure,
+        contracts=[process.next],
+        min_clients=fewest,
+        quorum=options.quorum,
+        deadline=options.deadline,
+        grace=options.grace,
+    ) as server:
+        history, done = _train(process, server, options)
+        with replacing(options.output) as file:
+            npy.write_archive(file, containers.flatten(history.weights))
+        print(summary_of(history))
+        print(f"The weights are in {options.output}", flush=True)
+        if done >= options.rounds:  # Sites that missed their dismissal may still be dialling.
+            with contextlib.suppress(TimeoutError):
+                server.wait_for(sites or options.wait_for or fewest or 1, timeout=options.grace)
+
+
+def _train(
+    process: LearningProcess, server: Any, options: argparse.Namespace
+) -> tuple[History, int]:
+    """Run the rounds. Returns their history, and how many of them came from the checkpoint."""
+    done = 0
+
+    # This runs after the checkpoint is checked, so no site waits for a run that is refused.
+    def on_start(history: History) -> None:
+        nonlocal done
+        print(f"Listening on {server.address}", flush=True)
+        if done := len(history):
+            print(f"{options.checkpoint_dir} holds rounds 1 to {done}.", flush=True)
+        if options.wait_for and done < options.rounds:
+            server.wait_for(options.wait_for)
+
+    try:
+        history = simulation.train(
+            process,
+            server.clients,
+            rounds=options.rounds,
+            clients_per_round=options.clients_per_round,
+            sampling_rate=options.sampling_rate,
+            seed=options.seed,
+            checkpoint_dir=options.checkpoint_dir,
+            allow_changes=options.allow_changes,
+            log_dir=options.log_dir,
+            on_start=on_start,
+            callbacks=[_print_round],
+            progress=False,
+        )
+    except simulation.CheckpointError as error:
+        hint = " Here that is the flag --allow-changes." * bool(error.changes)
+        raise simulation.CheckpointError(f"{error}{hint}") from error
+    except QuorumError as error:
+        if isinstance(error, PrivateRoundError) or options.checkpoint_dir is None:
+            raise
+        hint = f"The same command resumes from {options.checkpoint_dir}."
+        raise ConnectionError(f"{error}\n  {hint}") from error
+    return history, done
+
+
+def _fewest(options: argparse.Namespace, sites: list[str] | None) -> int | None:
+    """The clients that each round needs, or None if the server's list of sites decides."""
+    if options.min_clients is not None:
+        return int(options.min_clients)
+    if options.wait_for is not None:
+        return Terms(quorum=options.quorum).of_a_round().needed(options.wait_for)
+    if not sites:
+        way_out = "Say how many with --wait-for N."
+        if options.credentials:
+            way_out += (
+                " Or write the list with `fedcontract certs FOLDER --server HOST --client ID ...`, "
+                "and copy FOLDER/server here again."
+            )
+        raise ValueError(
+            "The server has no list of enrolled sites, so it cannot tell when all have connected."
+            f"\n  {way_out}"
+        )
+    return None
+
+
+def _process(name: str) -> LearningProcess:
+    found: Any = shared.imported(name)
+    process = found() if callable(found) else found
+    if not isinstance(process, LearningProcess):
+        raise TypeError(f"Expected a LearningProcess from {name} but got {process!r:.100}.")
+    return process
+
+
+def _print_round(history: History) -> None:
+    from fedcontract.cli.absences import missing_from
+
+    shown = ("loss", "accuracy", "epsilon", "clients", "failed")
+    metrics = [
+        f"{name} {value:.4g}"
+        for name, value in history[-1].metrics.items()
+        if name.endswith(shown) and isinstance(value, int | float)
+    ]
+    missing = missing_from(history[-1])
+    print(
+        f"Round {len(history)}: {', '.join(metrics)}{missing and f'. Missing: {missing}'}",
+        flush=True,
+    )
