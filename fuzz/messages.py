@@ -13,11 +13,10 @@ with atheris.instrument_imports(include=["fedcontract"], enable_loader_override=
     from fedcontract.deploy import failures, payloads
     from fedcontract.deploy import federation_pb2 as pb
     from fedcontract.deploy.contracts import Contract
-    from fedcontract.deploy.ledger import Ledger
-    from fedcontract.deploy.logbook import Logbook
     from fedcontract.deploy.participant import Participant
+    from fedcontract.deploy.premises import Charter, Premises
     from fedcontract.deploy.secure.masker import Masker
-    from fedcontract.deploy.states import StateError, States
+    from fedcontract.deploy.states import StateError
     from fedcontract.tracing.computation import closed_body
 
 LIMIT = 2**20
@@ -65,22 +64,13 @@ BOUNDS = encoded([np.full(x.shape, 9, x.dtype) for x in DOWN], DOWN)
 
 def answer_all(tasks):
     """A client takes the four steps of a secure sum."""
-    client = Participant(
-        client_id="a",
-        data=7,
-        policy=fc.audit.Policy(),
-        credentials=None,
-        states=States(None, LIMIT),
-        logbook=Logbook(None, "a"),
-        ledger=Ledger(None),
-        max_payload_bytes=LIMIT,
-        download=lambda _: CONTRACT.file,
+    charter = Charter.fixed(fc.audit.Policy(), 7)
+    premises = Premises.open(
+        None, "a", lambda: charter, policy=charter.policy, max_payload_bytes=LIMIT
     )
+    client = Participant(premises, pb.Study(), lambda _: CONTRACT.file)
     for task in tasks:
-        if task.HasField("work"):
-            client.work(task.work, io.BytesIO(BOUNDS))
-        else:
-            client.take_step(task)
+        client.answer(task, lambda _: io.BytesIO(BOUNDS))
 
 
 def check(data):

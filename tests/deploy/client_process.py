@@ -9,12 +9,12 @@ from pathlib import Path
 from deploy import contracts
 
 import fedcontract as fc
-from fedcontract.deploy.client import _Client
+from fedcontract.deploy.participant import Participant
 
 options = json.loads(sys.argv[1])
 number, is_vector = options.pop("number"), options.pop("is_vector", False)
 gate, plan = options.pop("gate", None), options.pop("plan", None)
-answer = _Client._answer
+answer = Participant.answer
 
 
 def load():
@@ -24,13 +24,13 @@ def load():
     return contracts.vector_of(number) if is_vector else number
 
 
-def answer_or_die(client, task):
+def answer_or_die(participant, task, fetch):
     """The file `plan` names the step at which the process dies."""
     if plan and Path(plan).exists() and Path(plan).read_text() == task.WhichOneof("kind"):
         os._exit(1)
-    return answer(client, task)
+    return answer(participant, task, fetch)
 
 
-_Client._answer = answer_or_die
+Participant.answer = answer_or_die
 limits = fc.deploy.Limits(keepalive_seconds=options.pop("keepalive", 20))
 fc.deploy.run_client(data=load, insecure="credentials" not in options, limits=limits, **options)

@@ -14,6 +14,7 @@ _LONGEST_NAME = 200
 _LONGEST_TEXT = 20_000
 _MAY_BE_OLDER = "its release may be older than the server's"
 _NO_EPSILON = "The contract has no proved epsilon, or costs more than the site has left. "
+APPROVAL = "approval"
 NEVER_CONNECTED, NOT_BACK, REVOKED = "never connected", "not back since the restart", "revoked"
 _WORDS = {"Disconnected": "left", "DeadlinePassed": "late", "Revoked": REVOKED}
 
@@ -26,13 +27,23 @@ class TaskRefused(Exception):
     """A task does not fit the contract, or what the client has done so far."""
 
 
+class NotApproved(PolicyError):
+    """A site's officer has rejected a contract, or if it `is_pending`, has yet to decide."""
+
+    def __init__(self, place: str, reason: str, is_pending: bool = False) -> None:
+        super().__init__(APPROVAL, place, reason)
+        self.is_pending = is_pending
+
+
 def to_message(error: Exception, *, in_full: bool) -> pb.Failure:
     """An error as the server is told it. Text may hold data, so it is left out unless `in_full`."""
     cause = (error.__cause__ if isinstance(error, ComputationError) else None) or error
     failure = pb.Failure(type=type(cause).__name__)
     if isinstance(error, PolicyError):
         failure.rule, failure.place = error.rule, _as_utf8(error.place)
-    if in_full or isinstance(error, TaskRefused):
+    if isinstance(error, NotApproved):
+        failure.message, failure.is_pending = _as_utf8(error.reason), error.is_pending
+    elif in_full or isinstance(error, TaskRefused):
         failure.message = _as_utf8(str(error)[:_LONGEST_TEXT])
     elif isinstance(error, ColumnFault):
         failure.message = _as_utf8(error.for_server)
@@ -50,6 +61,8 @@ def from_message(failure: pb.Failure) -> ComputationError:
         "\n  ".join(map(printable, text[:_LONGEST_TEXT].splitlines()))
         for text in (failure.message, failure.traceback)
     )
+    if rule == APPROVAL:
+        return blamed(PolicyError(rule, place, message))
     if rule:
         hint = f", and {_MAY_BE_OLDER}" if rule == "format" else ""
         cause = _NO_EPSILON if rule == "max_epsilon" else ""

@@ -20,10 +20,10 @@ def hashes_of(exchange: Exchange, values: Mapping[Slot, Array]) -> dict[int, byt
 
 
 class FrozenValues:
-    """The latest frozen values of the last few contracts, all from one server.
+    """The latest frozen values of the last few contracts, all from one study at one server.
 
-    Only what that server has sent is here. So a hash reaches none of the site's own values, and
-    tells a server nothing of what another has sent.
+    Only what was sent for that study is here. So a hash reaches none of the site's own values, and
+    tells nothing of what another study or server has sent.
     """
 
     def __init__(self) -> None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 import hashlib
 import json
 import re
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -46,9 +48,16 @@ class Ledger:
 
     def __init__(self, path: Path | None) -> None:
         self._path, self._in_memory = path, Spent()
-        self.lock = (
+        self._threads = threading.RLock()
+        self._processes = (
             filelock.FileLock(f"{path}.lock", mode=0o600) if path else contextlib.nullcontext()
         )
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep others out. Threads queue on a lock of their own, since the file's is polled."""
+        with self._threads, self._processes:
+            yield
 
     def create(self, log: Path) -> None:
         """Create the file if there is none, counting any rounds that the folder's log records."""
@@ -67,14 +76,14 @@ class Ledger:
 
     def read(self) -> Spent:
         """What has been spent so far."""
-        with self.lock:
-            return self._in_memory if self._path is None else read(self._path)
+        with self.locked():
+            return copy.deepcopy(self._in_memory) if self._path is None else read(self._path)
 
     @contextlib.contextmanager
     def spending(self) -> Iterator[Spent]:
-        """Lock the record against other processes, yield it to be changed, and then save it."""
-        with self.lock:
-            yield (spent := self.read())
+        """Lock the record, yield it to be changed, and then save it."""
+        with self.locked():
+            yield (spent := self._in_memory if self._path is None else read(self._path))
             if self._path is not None:
                 _write(self._path, spent)
 

@@ -2,37 +2,31 @@
 
 from __future__ import annotations
 
-import hashlib
+import contextlib
 import logging
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import IO, Any
 
 import attrs
 import numpy as np
 
 from fedcontract.audit import admission
-from fedcontract.audit.policy import Policy
-from fedcontract.compiler.plan import ClientStage, Exchange, Plan, Slot
-from fedcontract.compiler.staging import plan_of
+from fedcontract.compiler.plan import ClientStage, Exchange, Slot
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import payloads
 from fedcontract.deploy.budgets import BudgetStatus
-from fedcontract.deploy.contracts import Contract
-from fedcontract.deploy.credentials import Credentials
-from fedcontract.deploy.data_files import for_a_round
+from fedcontract.deploy.data_sets import DataSet
 from fedcontract.deploy.exchanges import Parameter
 from fedcontract.deploy.failures import TaskRefused
 from fedcontract.deploy.frozen import FrozenValues
-from fedcontract.deploy.ledger import Ledger, Spent, as_json
-from fedcontract.deploy.logbook import Logbook
+from fedcontract.deploy.ledger import Spent, as_json
 from fedcontract.deploy.payloads import Payload
+from fedcontract.deploy.permits import Permit, Permits
+from fedcontract.deploy.premises import Premises
 from fedcontract.deploy.secure import crypto
 from fedcontract.deploy.secure.layout import Layout
 from fedcontract.deploy.secure.masker import Masker
-from fedcontract.deploy.single_records import SingleRecords
-from fedcontract.deploy.states import States
-from fedcontract.executors.arguments import Cohort, from_python
 from fedcontract.executors.stages import StageWork
 from fedcontract.fingerprints.arrays import sealed_if_large
 from fedcontract.ir import seeds
@@ -41,7 +35,8 @@ from fedcontract.python import generators
 from fedcontract.types.algebra import StructType, Type
 from fedcontract.types.parts import Array, Elements, PerClient, parts_of
 
-_CONTRACTS_KEPT = 8
+# It opens a task's payload, less the frozen values at these positions.
+Fetch = Callable[[Sequence[int]], IO[bytes]]
 
 _log = logging.getLogger("fedcontract")
 
@@ -51,77 +46,78 @@ class _Round:
     """A call that is under way: the exchange that comes next, and the client's slots so far."""
 
     call: str
-    contract: Contract
+    permit: Permit
     values: dict[Slot, Any] = attrs.field(factory=dict)
     next_exchange: int = 0
     bytes_sent: int = 0
 
 
-@attrs.define(kw_only=True, eq=False)
 class Participant:
-    """Runs a client's tasks. It has no network code: `download` fetches a contract by its hash."""
+    """Runs one study's tasks in turn. It has no network code: `download` gets a file by hash."""
 
-    client_id: str
-    data: Any
-    policy: Policy
-    credentials: Credentials | None
-    states: States
-    ledger: Ledger
-    logbook: Logbook
-    max_payload_bytes: int
-    download: Callable[[str], bytes]
-    _admitted: dict[str, Contract] = attrs.field(factory=dict, init=False)
-    _frozen: FrozenValues = attrs.field(factory=FrozenValues, init=False)
-    _round: _Round | None = attrs.field(default=None, init=False)
-    _masker: Masker | None = attrs.field(default=None, init=False)
-
-    def __attrs_post_init__(self) -> None:
-        if self.policy.has_budget and self.data is not None:
-            self.data = SingleRecords(self.data, self.policy.columns)
+    def __init__(
+        self, premises: Premises, study: pb.Study, download: Callable[[str], bytes]
+    ) -> None:
+        self.study, self.logbook = study, premises.logbook.of_study(study)
+        self.last_task: str | None = None
+        self._premises, self._ledger = premises, premises.ledger
+        self._permits = Permits(study, premises.charter, download, self.logbook)
+        self._frozen = FrozenValues()
+        self._round: _Round | None = None
+        self._sum: tuple[Masker, Permit] | None = None
+        # A fit over several calls would be wrong if the data changed between them.
+        self._data_sets: dict[str, DataSet] = {}
 
     def vet(self, sha256: str) -> None:
         """Check a contract against the policy, and the client's data against the contract."""
-        own = [x for x in self.admitted(sha256).parameters if x.in_state is None]
+        permit = self._permits.grant(sha256, pb.Reading())
+        own = [x for x in permit.contract.parameters if x.in_state is None]
         # Of several parameters, only a task says which are the client's data.
-        if len(own) == 1 and self.data is not None:
-            for part in self._from_data(own).values():
+        if len(own) == 1 and self._data_set(permit).source is not None:
+            for part in self._from_data(permit, own).values():
                 if isinstance(part, Elements):
                     part.check()
 
-    def admitted(self, sha256: str) -> Contract:
-        """The contract with this hash, if the policy allows it."""
-        contract = self._admitted.pop(sha256, None)
-        if contract is None:
-            file = self.download(sha256)
-            if hashlib.sha256(file).hexdigest() != sha256:
-                raise TaskRefused("The contract's file does not have the hash that was asked for.")
-            contract = Contract(file, sha256, plan_of(admission.admit(self.policy, file).body))
-            self.logbook.write("admitted", contract=sha256, name=contract.plan.name)
-        self._admitted = dict([*self._admitted.items(), (sha256, contract)][-_CONTRACTS_KEPT:])
-        return contract
+    def answer(self, task: pb.Task, fetch: Fetch) -> Payload:
+        """Do a task, and return all that leaves the client."""
+        match task.WhichOneof("kind"):
+            case "work":
+                return self._work(task, fetch)
+            case "offer":
+                permit = self._permits.grant(task.offer.contract, task.reading)
+                _check_budget(permit, self._ledger.read())
+                return Payload()
+            case "advertise":
+                return Payload([self._advertise(task).SerializeToString()])
+            case "share":
+                letters = self._masker_of(task.share.sum).share(task.share)
+                return Payload([letters.SerializeToString()])
+            case "unmask":
+                return Payload([self._unmask(task.unmask).SerializeToString()])
+        raise TaskRefused("This client knows no such task. Upgrade fedcontract.")
 
-    def held(self, work: pb.Work) -> dict[int, Array]:
-        """The frozen values of a task that the client has already, by their positions."""
-        return self._frozen.held(work, self._checked(work).plan.exchanges[work.exchange.index])
-
-    def work(
-        self, work: pb.Work, payload: IO[bytes], held: Mapping[int, Array] | None = None
-    ) -> Payload:
-        """Run one exchange, and return all that leaves the client. The payload lacks `held`."""
-        current, self._round = self._enter(work), None  # After an error, the call cannot go on.
-        contract, values, index = current.contract, current.values, work.exchange.index
-        exchange = contract.plan.exchanges[index]
+    def _work(self, task: pb.Task, fetch: Fetch) -> Payload:
+        work, index = task.work, task.work.exchange.index
+        permit = self._permit_for(task)
+        contract, exchange = permit.contract, permit.contract.plan.exchanges[index]
+        held = self._frozen.held(work, exchange)
         bound = list(zip(contract.parameters, work.bindings, strict=False)) if index == 0 else []
         sent = [slot for x, binding in bound if binding.HasField("sent") for slot in x.slots]
-        own = {exchange.down[at]: value for at, value in (held or {}).items()}
+        own = {exchange.down[at]: value for at, value in held.items()}
         received = [*(slot for slot in exchange.down if slot not in own), *sent]
-        values |= own
-        values.update(zip(received, payloads.decode(payload, _types(received)), strict=True))
+        with fetch(list(held)) as payload:
+            # After an error, the call cannot go on.
+            current, self._round = (self._round if index else None), None
+            current = current or self._begin(work, permit)
+            values = current.values
+            values |= own
+            values.update(zip(received, payloads.decode(payload, _types(received)), strict=True))
         self._frozen.keep(work, exchange, values)
-        values |= self._own_values(contract, bound)
+        values |= self._own_values(permit, bound, task.reading)
         if index == 0:  # Only now, so that a misspelt column costs no privacy.
-            self._spend(contract, work.call)
-        values |= self._run(contract.plan, contract.site_stages[index], values)
+            self._spend(permit, work.call)
+        values |= self._run(permit, contract.site_stages[index], values)
+        current.permit = self._permits.renew(permit)  # A stage may have run for an hour.
         answer = self._outgoing(current, exchange.up, f"stage {index + 1}")
         if exchange.masked:
             answer += self._masked(work, exchange, current)
@@ -130,122 +126,109 @@ class Participant:
         elif kept := contract.plan.state.results:
             unchanged = set(contract.plan.state.parameters)  # Such as a personal model's base.
             state = [sealed_if_large(values[x]) if x in unchanged else values[x] for x in kept]
-            self.states.store(work.call, state, _types(kept))
+            self._premises.states.store(work.call, state, _types(kept))
         return answer
 
-    def take_step(self, task: pb.Task) -> Payload:
-        """The answer to one of the steps of a secure sum that come before and after the work."""
-        answer: pb.Keys | pb.Letters | pb.Shares
-        match task.WhichOneof("kind"):
-            case "advertise":
-                contract, spent = self.admitted(task.advertise.contract), self.ledger.read()
-                _new_sum(task.advertise, spent)
-                if task.advertise.exchange == 0:  # A later refusal could cost the others their sum.
-                    self._check_budget(contract, spent)
-                self._masker = Masker(
-                    task.advertise,
-                    self.client_id,
-                    self.credentials,
-                    min_cohort=self.policy.min_cohort,
-                )
-                answer = self._masker.keys()
-            case "share":
-                answer = self._masker_of(task.share.sum).share(task.share)
-            case "unmask":
-                answer = self._masker_of(task.unmask.sum).unmask(task.unmask)
-                self._masker = None
-                with self.ledger.spending() as spent:
-                    spent.unmasked.append(name := _new_sum(task.unmask.sum, spent))
-                self.logbook.write(
-                    "unmasked",
-                    sum=name,
-                    survivors=list(task.unmask.survivors),
-                    dropped=list(task.unmask.dropped),
-                )
-            case _:
-                raise TaskRefused("This client knows no such task. Upgrade fedcontract.")
-        return Payload([answer.SerializeToString()])
+    def _advertise(self, task: pb.Task) -> pb.Keys:
+        sum_id, premises = task.advertise, self._premises
+        permit, spent = self._permits.grant(sum_id.contract, task.reading), self._ledger.read()
+        _new_sum(sum_id, spent)
+        if sum_id.exchange == 0:  # A later refusal could cost the others their sum.
+            _check_budget(permit, spent)
+        masker = Masker(sum_id, premises.client_id, premises.credentials, permit.policy.min_cohort)
+        self._sum = masker, permit
+        return masker.keys()
+
+    def _unmask(self, task: pb.Unmask) -> pb.Shares:
+        shares, self._sum = self._masker_of(task.sum).unmask(task), None
+        with self._ledger.spending() as spent:
+            spent.unmasked.append(name := _new_sum(task.sum, spent))
+        self.logbook.write(
+            "unmasked", sum=name, survivors=list(task.survivors), dropped=list(task.dropped)
+        )
+        return shares
 
     def _masker_of(self, sum_id: pb.SumId) -> Masker:
-        if self._masker is None or self._masker.sum_id != sum_id:
+        if self._sum is None or self._sum[0].sum_id != sum_id:
             raise TaskRefused("This client has no keys for this secure sum.")
-        return self._masker
+        masker, permit = self._sum
+        self._permits.renew(permit)
+        return masker
 
     def _masked(self, work: pb.Work, exchange: Exchange, current: _Round) -> Payload:
         sum_id = pb.SumId(contract=work.contract, call=work.call, exchange=work.exchange.index)
-        masker = self._masker_of(sum_id)
+        masker, policy = self._masker_of(sum_id), current.permit.policy
         layout = Layout(exchange.masked, current.values, masker.cohort_size)
         vector = layout.vector(current.values)
         current.bytes_sent += vector.nbytes
-        admission.admit_upload(self.policy, total_bytes=current.bytes_sent, place="a secure sum")
+        admission.admit_upload(policy, total_bytes=current.bytes_sent, place="a secure sum")
         masker.mask(vector, work.letters)
-        return payloads.encode(layout.packed(vector), layout.types, self.max_payload_bytes)
+        limit = self._premises.max_payload_bytes
+        return payloads.encode(layout.packed(vector), layout.types, limit)
 
-    def _checked(self, work: pb.Work) -> Contract:
-        contract, index = self.admitted(work.contract), work.exchange.index
-        if index >= len(contract.messages) or work.exchange != contract.messages[index]:
+    def _permit_for(self, task: pb.Task) -> Permit:
+        """Check a work task before its payload is fetched."""
+        work, index, current = task.work, task.work.exchange.index, self._round
+        expected = current and (current.call, current.permit.contract.sha256, current.next_exchange)
+        goes_on = expected == (work.call, work.contract, index)
+        if current is not None and goes_on:
+            permit = self._permits.renew(current.permit)
+        else:
+            permit = self._permits.grant(work.contract, task.reading)
+        messages = permit.contract.messages
+        if index >= len(messages) or work.exchange != messages[index]:
             raise TaskRefused(
                 "The task is not what this client compiles from the contract. "
                 "Use the same release of fedcontract at both ends."
             )
-        return contract
+        if index > 0 and not goes_on:
+            raise TaskRefused("This client has not run the exchange before this one.")
+        return permit
 
-    def _enter(self, work: pb.Work) -> _Round:
-        contract, index = self._checked(work), work.exchange.index
-        if index > 0:
-            current = self._round
-            expected = current and (current.call, current.contract, current.next_exchange)
-            if current is None or expected != (work.call, contract, index):
-                raise TaskRefused("This client has not run the exchange before this one.")
-            return current
+    def _begin(self, work: pb.Work, permit: Permit) -> _Round:
+        contract, policy = permit.contract, permit.policy
         sources = [binding.WhichOneof("source") for binding in work.bindings]
         if len(sources) != len(contract.parameters) or None in sources:
             raise TaskRefused("The task does not bind each of the contract's parameters.")
-        with self.ledger.spending() as spent:
+        with self._ledger.spending() as spent:
             admission.admit_round(
-                self.policy,
+                policy,
                 rounds_run=spent.rounds,
                 cohort_size=work.cohort_size,
                 place=contract.plan.name,
             )
-            self._check_budget(contract, spent)
+            _check_budget(permit, spent)
             spent.rounds += 1
             # Without a budget even a proved contract may fail for a record, as its data is read.
-            spent.unproved_rounds += not self.policy.has_budget
-        self.logbook.write("round", contract=work.contract, call=work.call, sources=sources)
-        self.states.delete(work.obsolete)
-        current = _Round(work.call, contract)
+            spent.unproved_rounds += not policy.has_budget
+        facts = permit.request.facts | {"approval": permit.approval}
+        self.logbook.write("round", call=work.call, sources=sources, **facts)
+        self._premises.states.delete(work.obsolete)
+        current = _Round(work.call, permit)
         if contract.plan.client_seeds is not None:
-            current.values[contract.plan.client_seeds] = seeds.from_text(self.client_id)
+            current.values[contract.plan.client_seeds] = seeds.from_text(self._premises.client_id)
         return current
 
-    def _check_budget(self, contract: Contract, spent: Spent) -> None:
-        admission.admit_spending(
-            self.policy,
-            first=spent.first_sums,
-            spent=spent.noisy_sums,
-            more=contract.proof.noisy_sums,
-            place=contract.plan.name,
-        )
-
-    def _spend(self, contract: Contract, call: str) -> None:
+    def _spend(self, permit: Permit, call: str) -> None:
         """Save all the noisy sums of a call in the ledger, before the first of them runs.
 
         They count without a budget too, since the site may set one later.
         """
+        contract = permit.contract
         if not (noisy_sums := contract.proof.noisy_sums):
             return
-        with self.ledger.spending() as spent:
-            self._check_budget(contract, spent)  # Another process may have spent meanwhile.
+        with self._ledger.spending() as spent:
+            _check_budget(permit, spent)  # Another study or process may have spent meanwhile.
             spent.noisy_sums.update(noisy_sums)
             spent.first_sums = spent.first_sums or noisy_sums
-        self.logbook.write("spent", call=call, noisy_sums=as_json(noisy_sums))
-        if self.policy.has_budget:
-            status = BudgetStatus.of(spent, self.policy)
-            _log.info("Client %r: %s", self.client_id, status.summary)
+        sums = as_json(noisy_sums)
+        self.logbook.write("spent", contract=contract.sha256, call=call, noisy_sums=sums)
+        if permit.policy.has_budget:
+            status = BudgetStatus.of(spent, permit.policy)
+            _log.info("Client %r: %s", self._premises.client_id, status.summary)
 
     def _own_values(
-        self, contract: Contract, bound: Sequence[tuple[Parameter, pb.Binding]]
+        self, permit: Permit, bound: Sequence[tuple[Parameter, pb.Binding]], reading: pb.Reading
     ) -> dict[Slot, Any]:
         """Read the parameters that are bound to the client's own data or state.
 
@@ -254,48 +237,55 @@ class Participant:
         from_data = [parameter for parameter, binding in bound if binding.HasField("data")]
         if any(parameter.in_state is not None for parameter in from_data):
             raise TaskRefused("The task binds the client's data to a parameter for state.")
-        values = self._from_data(from_data) if from_data else {}
+        values = self._from_data(permit, from_data) if from_data else {}
         for parameter, binding in bound:
             if binding.HasField("state"):
                 if parameter.in_state is None:
                     raise TaskRefused("The task binds the client's state to a parameter for data.")
                 # Whether a stored size fits another type would tell the server that size.
-                types, exactly = _types(contract.plan.state.parameters), self.policy.has_budget
-                state = self.states.load(binding.state, types, exactly=exactly)
+                types = _types(permit.contract.plan.state.parameters)
+                exactly = permit.policy.has_budget
+                state = self._premises.states.load(binding.state, types, exactly=exactly)
                 values.update(
                     zip(parameter.slots, (state[at] for at in parameter.in_state), strict=True)
                 )
         return values
 
-    def _from_data(self, parameters: Sequence[Parameter]) -> dict[Slot, Any]:
-        if self.data is None:
-            raise TaskRefused("The contract reads data, and this client was started without any.")
+    def _data_set(self, permit: Permit) -> DataSet:
+        name = permit.request.data_set
+        return self._data_sets.get(name) or permit.charter.data_sets[name]()
+
+    def _from_data(self, permit: Permit, parameters: Sequence[Parameter]) -> dict[Slot, Any]:
         expected: Type = StructType(
             [(x.name, x.member) if x.name else x.member for x in parameters]
         )
         expected = parameters[0].member if len(parameters) == 1 else expected
-        if isinstance(self.data, SingleRecords):
-            value = self.data.bound_to(expected)
-        else:
-            value = from_python(for_a_round(self.data, expected), expected, Cohort(), "data")
+        data_set = self._data_set(permit)
+        with self._own_code(callable(data_set.source)):
+            value = data_set.bound_to(expected, permit.policy)
+        self._data_sets[permit.request.data_set] = data_set
         slots = (slot for x in parameters for slot in x.slots)
         return dict(zip(slots, parts_of(value), strict=True))
 
-    def _run(self, plan: Plan, stage: ClientStage, values: dict[Slot, Any]) -> dict[Slot, Any]:
+    def _own_code(self, will_run: bool) -> contextlib.AbstractContextManager[Any]:
+        return self._premises.own_code if will_run else contextlib.nullcontext()
+
+    def _run(self, permit: Permit, stage: ClientStage, values: dict[Slot, Any]) -> dict[Slot, Any]:
         """Run a stage with seeds that the client draws itself, so that the server chooses none.
 
         Each leaf has a secret of its own, so that one that gives its seed away betrays no other.
         """
+        plan = permit.contract.plan
         drawn = {plan.seed, *plan.secrets.intersection(stage.inputs).difference(values)}
         values = values | {slot: _secret_seed() for slot in drawn}
         if plan.site is not None:
             values[plan.site.key] = np.frombuffer(secrets.token_bytes(KEY_BYTES), np.uint8)
-            values[plan.site.min_records] = np.asarray(self.policy.min_records, np.int64)
+            values[plan.site.min_records] = np.asarray(permit.policy.min_records, np.int64)
             values[plan.site.may_fail] = np.asarray(False)
         broadcasts = [values[slot] for slot in stage.broadcasts]
         inputs = [PerClient([values[slot]]) for slot in stage.inputs]
-        with generators.in_secret():
-            result = StageWork(stage, [self.client_id], broadcasts, inputs).run()
+        with self._own_code("python" in stage.step.leaf_kinds), generators.in_secret():
+            result = StageWork(stage, [self._premises.client_id], broadcasts, inputs).run()
         for _, error in result.failures:
             raise error
         return {slot: x.fetch()[0] for slot, x in zip(stage.outputs, result.outputs, strict=True)}
@@ -303,16 +293,26 @@ class Participant:
     def _outgoing(self, current: _Round, slots: Sequence[Slot], place: str) -> Payload:
         buffers: list[payloads.Buffer] = []
         for slot in slots:
-            value = current.values[slot]
-            encoded = payloads.encode([value], [slot.type], self.max_payload_bytes)
+            value, policy = current.values[slot], current.permit.policy
+            encoded = payloads.encode([value], [slot.type], self._premises.max_payload_bytes)
             # Where the type leaves sizes open, they can carry data too.
             is_fixed = payloads.fixed_size([slot.type]) is not None
             current.bytes_sent += value.nbytes if is_fixed else encoded.size
             admission.admit_upload(
-                self.policy, total_bytes=current.bytes_sent, place=f"{place}, a {slot.type}"
+                policy, total_bytes=current.bytes_sent, place=f"{place}, a {slot.type}"
             )
             buffers += encoded.buffers
         return Payload(buffers)
+
+
+def _check_budget(permit: Permit, spent: Spent) -> None:
+    admission.admit_spending(
+        permit.policy,
+        first=spent.first_sums,
+        spent=spent.noisy_sums,
+        more=permit.contract.proof.noisy_sums,
+        place=permit.contract.plan.name,
+    )
 
 
 def _secret_seed() -> Array:

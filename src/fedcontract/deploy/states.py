@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import io
 import json
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,7 @@ class States:
         self._files = None if folder is None else FrozenFiles(folder, private=True)
         self._in_memory: dict[str, tuple[bytes, Mapping[str, Array]]] = {}
         self._latest: Mapping[str, Array] = {}
+        self._sweeping = threading.Lock()  # No thread deletes an array that another is adding.
 
     def store(self, token: str, values: Sequence[Any], types: Sequence[Type]) -> None:
         """Keep a state. In a folder, it is on the disk when this returns."""
@@ -61,7 +63,8 @@ class States:
         # The state comes first, so that another process does not take its arrays for unused.
         with replacing(self._path(self._folder, token), private=True) as file:
             file.write(content)
-        self._files.add(frozen)
+        with self._sweeping if frozen else contextlib.nullcontext():
+            self._files.add(frozen)
 
     def delete(self, tokens: Sequence[str]) -> None:
         """Delete the states with these tokens, ignoring any that the client does not have."""
@@ -70,7 +73,8 @@ class States:
             if self._folder is not None:
                 self._path(self._folder, token).unlink(missing_ok=True)
         if tokens and self._folder and self._files and self._files.others(()):
-            with contextlib.suppress(OSError):  # A state that cannot be read may need any array.
+            # A state that cannot be read may need any array.
+            with self._sweeping, contextlib.suppress(OSError):
                 self._files.keep_only(_named_by(self._folder.glob("*.state")))
 
     def load(self, token: str, types: Sequence[Type], *, exactly: bool = False) -> list[Any]:
@@ -97,8 +101,8 @@ class States:
     def _frozen(self, token: str, name: str) -> Array:
         if self._files is None:
             return self._in_memory[token][1][name]
-        if name in self._latest:
-            return self._latest[name]
+        if (array := self._latest.get(name)) is not None:
+            return array
         if (array := sealed_with(name)) is not None:  # The server's model may have it too.
             return array
         try:

@@ -24,7 +24,7 @@ def claim(folder: Path, client_id: str, *, has_budget: bool) -> tuple[Ledger, Pa
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     file, path, states = folder / FILE_NAME, folder / "id.txt", folder / "states"
     ledger = Ledger(file)
-    with ledger.lock:
+    with ledger.locked():
         if has_budget and not (path.exists() or file.exists()) and _has_been_used(folder):
             raise lost(file, "missing")
         text = path.read_text(encoding="utf-8") if path.exists() else client_id

@@ -1,0 +1,106 @@
+"""Whether a study may run a contract on a data set, by the client's rules as they are now."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+
+import attrs
+
+from fedcontract.audit import admission
+from fedcontract.audit.columns import columns_read
+from fedcontract.audit.policy import Policy
+from fedcontract.compiler.staging import plan_of
+from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.deploy.contracts import Contract
+from fedcontract.deploy.failures import TaskRefused
+from fedcontract.deploy.logbook import Logbook
+from fedcontract.deploy.premises import Charter, Request
+
+_CONTRACTS_KEPT = 8
+
+
+@attrs.frozen(eq=False)
+class Permit:
+    """A request that the `charter` allows. `approval` says by whose decision, or which waiver."""
+
+    request: Request
+    charter: Charter
+    approval: str
+
+    @property
+    def contract(self) -> Contract:
+        """The contract that may run."""
+        return self.request.contract
+
+    @property
+    def policy(self) -> Policy:
+        """The policy under which it may run."""
+        return self.charter.policy
+
+
+class Permits:
+    """Checks one study's requests. Each study compiles for itself, so none waits for another."""
+
+    def __init__(
+        self,
+        study: pb.Study,
+        charter: Callable[[], Charter],
+        download: Callable[[str], bytes],
+        logbook: Logbook,
+    ) -> None:
+        self._study, self._charter = study, charter
+        self._download, self._logbook = download, logbook
+        # By the hashes of a contract and a schema, with the policy that last admitted them.
+        self._admitted: dict[tuple[str, str], tuple[Request, Policy]] = {}
+
+    def grant(self, sha256: str, reading: pb.Reading) -> Permit:
+        """The permit for a contract with this hash, or the error that refuses it."""
+        charter = self._charter()
+        data_set = charter.data_set_named(reading.data_set)
+        key = sha256, reading.schema
+        request, policy = self._admitted.get(key, (None, None))
+        if request is None or policy != charter.policy:
+            request = self._admit(key, charter.policy, request)
+        self._admitted.pop(key, None)
+        kept = [*self._admitted.items(), (key, (request, charter.policy))]
+        self._admitted = dict(kept[-_CONTRACTS_KEPT:])
+        request = attrs.evolve(request, data_set=data_set)
+        return Permit(request, charter, charter.approve(request))
+
+    def renew(self, permit: Permit) -> Permit:
+        """The same permit for the next step of a call, if the rules as they are now allow that."""
+        old = permit.request
+        new = self.grant(old.contract.sha256, pb.Reading(data_set=old.data_set, schema=old.schema))
+        if _is_stricter(new.policy, permit.policy):
+            raise TaskRefused("This site's policy has become stricter since the call began.")
+        return attrs.evolve(new, request=old)
+
+    def _admit(self, key: tuple[str, str], policy: Policy, known: Request | None) -> Request:
+        sha256, schema_hash = key
+        file = known.contract.file if known else self._fetched(sha256, "contract")
+        if schema_hash:
+            raise TaskRefused("This client cannot read a schema. Upgrade fedcontract.")
+        body = admission.admit(policy, file).body
+        if known is not None:  # Its plan is compiled, and may be in the middle of a call.
+            return known
+        contract = Contract(file, sha256, plan_of(body))
+        self._logbook.write("admitted", contract=sha256, name=contract.plan.name)
+        return Request(self._study, contract, "", schema_hash, columns_read(contract.plan))
+
+    def _fetched(self, sha256: str, what: str) -> bytes:
+        file = self._download(sha256)
+        if hashlib.sha256(file).hexdigest() != sha256:
+            raise TaskRefused(f"The {what}'s file does not have the hash that was asked for.")
+        return file
+
+
+def _is_stricter(new: Policy, old: Policy) -> bool:
+    """Whether what a call has done so far under the old policy might break the new one.
+
+    These rules act while a call runs. The others are checked against the contract for each step.
+    """
+    has_less_budget = new.max_epsilon is not None and (
+        old.max_epsilon is None or new.max_epsilon < old.max_epsilon or new.delta != old.delta
+    )
+    return has_less_budget or new.min_records > old.min_records or new.min_cohort > old.min_cohort

@@ -1,0 +1,119 @@
+"""What all the studies at one client share: its rules, its data and its records."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from fedcontract.audit.policy import Policy
+from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.deploy import work_folder
+from fedcontract.deploy.budgets import BudgetStatus
+from fedcontract.deploy.contracts import Contract
+from fedcontract.deploy.credentials import Credentials
+from fedcontract.deploy.data_sets import DataSet
+from fedcontract.deploy.failures import TaskRefused
+from fedcontract.deploy.ledger import Ledger
+from fedcontract.deploy.logbook import Logbook
+from fedcontract.deploy.states import States
+
+_log = logging.getLogger("fedcontract")
+
+
+@attrs.frozen(eq=False)
+class Request:
+    """What a study asks of a client: to run a contract on some columns of a data set."""
+
+    study: pb.Study
+    contract: Contract
+    data_set: str
+    schema: str
+    columns: tuple[str, ...]
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """The request as the log has it."""
+        contract = {"contract": self.contract.sha256, "name": self.contract.plan.name}
+        reading = {"data_set": self.data_set, "schema": self.schema, "columns": self.columns}
+        return contract | reading
+
+
+@attrs.frozen(eq=False)
+class Charter:
+    """What a client offers at one moment, and under which rules.
+
+    `data_sets` has a function for each name, which gives that data set's latest version. `approve`
+    raises for a request that lacks a person's approval, or else says on what grounds it may run.
+    """
+
+    policy: Policy
+    data_sets: Mapping[str, Callable[[], DataSet]]
+    default_data: str = ""
+    approve: Callable[[Request], str] = lambda _: "not_required"
+
+    @classmethod
+    def fixed(cls, policy: Policy, data: Any) -> Charter:
+        """The charter of a client that has one data set, with no name, and asks nobody."""
+        data_set = DataSet(data)
+        data_set.prepare(policy)
+        return cls(policy, {"": lambda: data_set})
+
+    def data_set_named(self, wanted: str) -> str:
+        """The name of the data set that a task means."""
+        if (name := wanted or self.default_data) in self.data_sets:
+            return name
+        if "" in self.data_sets:
+            raise TaskRefused(
+                f"This client has no data set {name!r:.100}, but only one without a name. "
+                "A site names its data sets in the file for fedcontract site."
+            )
+        lacking = f"no data set {name!r:.100}" if name else "no default data set"
+        raise TaskRefused(f"This site has {lacking}. It has {sorted(self.data_sets)}.")
+
+
+@attrs.define(kw_only=True, eq=False)
+class Premises:
+    """The parts of a client that outlast a study. Several threads may use each at once."""
+
+    client_id: str
+    charter: Callable[[], Charter]
+    max_payload_bytes: int
+    ledger: Ledger
+    states: States
+    logbook: Logbook
+    credentials: Credentials | None = None
+    share_errors: bool = False
+    # Loaders and Python leaves take turns. They were not written for threads, and they share the
+    # global random generators, so one could reseed those under another's noise.
+    own_code: threading.Lock = attrs.field(factory=threading.Lock, init=False)
+
+    @classmethod
+    def open(
+        cls,
+        folder: Path | None,
+        client_id: str,
+        charter: Callable[[], Charter],
+        *,
+        policy: Policy,
+        max_payload_bytes: int,
+    ) -> Premises:
+        """Claim a work folder. Without one, all is kept in memory and nothing is logged."""
+        ledger, states = Ledger(None), None
+        if folder is not None:
+            ledger, states = work_folder.claim(folder, client_id, has_budget=policy.has_budget)
+        if policy.has_budget:
+            status = BudgetStatus.of(ledger.read(), policy)
+            _log.log(logging.WARNING if status.unproved_rounds else logging.INFO, "%s", status)
+        return cls(
+            client_id=client_id,
+            charter=charter,
+            max_payload_bytes=max_payload_bytes,
+            ledger=ledger,
+            states=States(states, max_payload_bytes),
+            logbook=Logbook(folder and folder / "log.jsonl", client_id),
+        )
