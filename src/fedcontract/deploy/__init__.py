@@ -11,9 +11,12 @@ from fedcontract.deploy.budgets import BudgetStatus, budget_status
 from fedcontract.deploy.client import run_client, server_status
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.data_files import DataFile
+from fedcontract.deploy.federation import Federation, connect
 from fedcontract.deploy.protocol import Limits
 from fedcontract.deploy.server import Server
+from fedcontract.deploy.site_pool import LimitReached
 from fedcontract.deploy.status import Status
+from fedcontract.deploy.study_record import StudyStopped
 from fedcontract.executors.remote import QuorumError
 
 __all__ = [
@@ -21,11 +24,15 @@ __all__ = [
     "BudgetStatus",
     "Credentials",
     "DataFile",
+    "Federation",
+    "LimitReached",
     "Limits",
     "QuorumError",
     "Server",
     "Status",
+    "StudyStopped",
     "budget_status",
+    "connect",
     "run_client",
     "server_status",
 ]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.deploy.analysts.service import CallService
 from fedcontract.deploy.authentication import Authenticator
 from fedcontract.deploy.site_pool import SitePool
 
@@ -20,6 +21,8 @@ class AnalystServices:
     def __init__(self, pool: SitePool, authenticator: Authenticator, work_dir: Path) -> None:
         self.handlers: list[Any] = []
         with contextlib.ExitStack() as opened:
+            calls = opened.enter_context(contextlib.closing(CallService(pool, authenticator)))
+            self.handlers.append(calls.handler())
             self.close = opened.pop_all().close
 
     def submitted(self) -> list[pb.StudyStatus]:

@@ -104,6 +104,8 @@ class Roster(Mapping[str, Remote]):
     executor: Executor
     # The `Schema` by which the clients read their data, if the study has one.
     schema: Any = None
+    # The name of the data set that the clients read, or empty for their default one.
+    data_set = ""
     # Whether the clients can be told how to cut their data, with `in_batches`.
     cuts_batches = False
 

@@ -27,6 +27,15 @@ class Terms:
     is_private: bool = False
     has_fixed_size: bool = False
 
+    @classmethod
+    def chosen(cls, quorum: float | None, min_clients: int | None) -> Terms:
+        """The terms that a user has asked for, or a `ValueError`."""
+        if quorum is not None and not 0 < quorum <= 1:
+            raise ValueError(f"quorum is a share of the cohort, above 0 and up to 1, not {quorum}.")
+        if min_clients is not None and min_clients < 1:
+            raise ValueError(f"min_clients must be positive, but is {min_clients}.")
+        return cls(quorum=quorum, min_clients=min_clients)
+
     def of_a_round(
         self, *, is_private: bool = False, has_fixed_size: bool = False, may_be_empty: bool = False
     ) -> Terms:

@@ -38,11 +38,14 @@ class Turnout:
     an error where the `terms` allow neither.
 
     The walk of the plan reports its progress in `has_counted` and `follows_an_aggregate`. A
-    deployment also sets `absent`, `is_secure` and `could_be_subtracted`.
+    deployment also sets `absent`, `is_secure` and `could_be_subtracted`. `before_repeat` is called
+    before the call starts again, and may end it by raising.
     """
 
-    def __init__(self, invited: Sequence[str], terms: Terms) -> None:
-        self.terms, self.left = terms, invited
+    def __init__(
+        self, invited: Sequence[str], terms: Terms, before_repeat: Callable[[], None] = lambda: None
+    ) -> None:
+        self.terms, self.left, self.before_repeat = terms, invited, before_repeat
         # The clients that a call on a whole roster should cover, but that are not connected.
         self.absent: Mapping[str, Exception] = {}
         # Whether the call has a sum whose terms are masked.
@@ -94,6 +97,7 @@ class Turnout:
 
     def start_again(self) -> NoReturn:
         """Drop the attempt under way, so that `run` makes a new one."""
+        self.before_repeat()
         raise _StartAgain
 
     def check_secure_cohort(self, fewest: int) -> None:

@@ -7,7 +7,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import attrs
 
@@ -26,7 +26,6 @@ from fedcontract.executors.remote import (
     roster_covered_by,
     terms_of,
 )
-from fedcontract.executors.terms import Terms
 from fedcontract.executors.turnout import Turnout
 from fedcontract.ir.failures import ClientError, ClientTypeError
 from fedcontract.learning.templates import LearningProcess
@@ -205,16 +204,6 @@ class Outcome:
     attendance: Attendance | None = None
 
 
-class _WatchedTurnout(Turnout):
-    def __init__(self, invited: Sequence[str], terms: Terms, before_repeat: Callable[[], None]):
-        super().__init__(invited, terms)
-        self._before_repeat = before_repeat
-
-    def start_again(self) -> NoReturn:
-        self._before_repeat()
-        super().start_again()
-
-
 def run_round(
     computation: Computation,
     argument_of: Callable[[dict[str, Any]], Any],
@@ -249,7 +238,7 @@ def run_round(
     terms = terms_of(context.executor if server is None else server.executor).of_a_round(
         is_private=is_private, has_fixed_size=has_fixed_size, may_be_empty=not raise_if_all_fail
     )
-    turnout = _WatchedTurnout(list(cohort), terms, before_repeat)
+    turnout = Turnout(list(cohort), terms, before_repeat)
     try:
         if unreadable:
             turnout.leave_out(unreadable)

@@ -34,8 +34,8 @@ def data_settings(source: Source, path: str, *, is_private: bool) -> Settings:
     A private run gets a single digest, since a client's own could be used to guess its data.
     """
     if source.is_live:
-        return {}
-    settings = _settings(source.data, path)
+        return _reading_settings(source, path)
+    settings = _settings(source.data, path) | _reading_settings(source, path)
     if not is_private:
         return settings
     digests = {key: settings.pop(key) for key in list(settings) if ".preprocess" not in key}
@@ -70,6 +70,14 @@ def restore_server(source: Source, saved: Snapshot) -> None:
     if source.is_live:
         named = (client for record in saved.rounds for client in record.clients)
         source.server.expect(settings.get(_SITES, named))
+
+
+def _reading_settings(source: Source, path: str) -> Settings:
+    """Which data set a server's clients read, and by which schema, if the study can say so."""
+    if (roster := source.server) is None or not roster.cuts_batches:
+        return {}
+    schema = None if roster.schema is None else digest([roster.schema.to_json()])
+    return {f"{path}.data_set": roster.data_set, f"{path}.schema": schema}
 
 
 def _settings(data: _Data, path: str) -> Settings:
