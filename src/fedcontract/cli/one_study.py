@@ -1,10 +1,11 @@
-"""`fedcontract serve`: train a learning process on the clients that connect."""
+"""`fedcontract serve MODULE:NAME`: train one learning process on the clients that connect."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import pathlib
+from collections.abc import Mapping
 from typing import Any
 
 from fedcontract import simulation
@@ -16,16 +17,18 @@ from fedcontract.safe_files import replacing
 from fedcontract.simulation.history import History
 from fedcontract.types import containers, npy
 
-SUMMARY = "train a learning process on the clients that connect"
+_OPENED_BY_NAME = (".safetensors", ".h5")
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    """Declare the subcommand's flags."""
-    add, path = parser.add_argument, pathlib.Path
-    add("process", metavar="MODULE:NAME", help="a LearningProcess, or a function that builds one")
-    shared.add_trust(parser, "the server's")
-    add("--address", help="default: [::]:7878, or 127.0.0.1:7878 with --insecure")
-    add("--rounds", type=int, required=True, metavar="N")
+def configure(parser: argparse.ArgumentParser) -> list[argparse.Action]:
+    """Declare the flags that only a server of one study has, and return them."""
+    group, path, flags = parser.add_argument_group("with MODULE:NAME"), pathlib.Path, []
+
+    def add(*names: str, **options: Any) -> None:
+        flags.append(group.add_argument(*names, **options))
+
+    add("--rounds", type=int, metavar="N", help="required")
+    add("--schema", type=path, metavar="FILE", help="by which the sites read their tables, in TOML")
     add("--clients-per-round", type=int, metavar="N", help="default: all that are connected")
     add("--sampling-rate", type=float, metavar="CHANCE", help="with which each client is drawn")
     add("--wait-for", type=int, metavar="N", help="clients before the first round (all enrolled)")
@@ -36,8 +39,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         help="of a round's clients that must be left (half)",
     )
-    add("--deadline", type=float, default=3600, metavar="SECONDS", help="for an answer (3600)")
-    add("--grace", type=float, default=60, metavar="SECONDS", help="for a client to return (60)")
     add("--seed", type=int, default=0)
     add("--checkpoint-dir", type=path, metavar="FOLDER", help="the same command resumes from it")
     add(
@@ -53,34 +54,35 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=path,
         default=path("weights.npz"),
         metavar="FILE",
-        help="for the final weights, the trainable ones first (%(default)s)",
+        help="for the weights: by name in .weights.h5 or .safetensors, else in order (%(default)s)",
     )
+    return flags
 
 
-def run(options: argparse.Namespace) -> None:
+def run(options: argparse.Namespace, server_options: Mapping[str, Any]) -> None:
     """Serve until the last round, and write the weights."""
     from fedcontract import deploy
     from fedcontract.cli.absences import summary_of
     from fedcontract.deploy.credentials import enrolled
 
+    if options.rounds is None:
+        raise ValueError(f"Say how long to train {options.process} with --rounds N.")
     if not options.output.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {options.output.parent} for the weights.")
     sites = enrolled(options.credentials and deploy.Credentials.load(options.credentials))
     fewest = _fewest(options, sites)
     process = _process(options.process)
+    if options.output.suffix in _OPENED_BY_NAME:
+        process.weight_names.path_for(options.output)  # It refuses another framework's suffix.
     with deploy.Server(
-        options.address,
-        credentials=options.credentials,
-        insecure=options.insecure,
+        **server_options,
+        schema=options.schema,
         contracts=[process.next],
         min_clients=fewest,
         quorum=options.quorum,
-        deadline=options.deadline,
-        grace=options.grace,
     ) as server:
         history, done = _train(process, server, options)
-        with replacing(options.output) as file:
-            npy.write_archive(file, containers.flatten(history.weights))
+        _write(process, history.weights, options.output)
         print(summary_of(history))
         print(f"The weights are in {options.output}", flush=True)
         if done >= options.rounds:  # Sites that missed their dismissal may still be dialling.
@@ -91,18 +93,27 @@ def run(options: argparse.Namespace) -> None:
 def _train(
     process: LearningProcess, server: Any, options: argparse.Namespace
 ) -> tuple[History, int]:
-    """Run the rounds. Returns their history, and how many of them came from the checkpoint."""
-    done = 0
+    """Run the rounds. Returns their history, and how many of them came from the checkpoint.
+
+    If they break off, the weights of the last whole round are written under a name of their own.
+    """
+    done, last = 0, (0, None)
+
+    def on_round(history: History) -> None:
+        nonlocal last
+        last = len(history), history.state
 
     # This runs after the checkpoint is checked, so no site waits for a run that is refused.
     def on_start(history: History) -> None:
         nonlocal done
+        on_round(history)
         print(f"Listening on {server.address}", flush=True)
         if done := len(history):
             print(f"{options.checkpoint_dir} holds rounds 1 to {done}.", flush=True)
         if options.wait_for and done < options.rounds:
             server.wait_for(options.wait_for)
 
+    history = None
     try:
         history = simulation.train(
             process,
@@ -115,7 +126,7 @@ def _train(
             allow_changes=options.allow_changes,
             log_dir=options.log_dir,
             on_start=on_start,
-            callbacks=[_print_round],
+            callbacks=[on_round, _print_round],
             progress=False,
         )
     except simulation.CheckpointError as error:
@@ -126,7 +137,21 @@ def _train(
             raise
         hint = f"The same command resumes from {options.checkpoint_dir}."
         raise ConnectionError(f"{error}\n  {hint}") from error
+    finally:
+        if history is None and last[0]:
+            stem, dot, suffixes = options.output.name.partition(".")
+            path = options.output.with_name(f"{stem}-round-{last[0]}{dot}{suffixes}")
+            _write(process, process.get_model_weights(last[1]), path)
+            print(f"The weights of round {last[0]} are in {path}", flush=True)
     return history, done
+
+
+def _write(process: LearningProcess, weights: Any, path: pathlib.Path) -> None:
+    if path.suffix in _OPENED_BY_NAME:
+        process.weight_names.write(path, weights)
+    else:
+        with replacing(path) as file:
+            npy.write_archive(file, containers.flatten(weights))
 
 
 def _fewest(options: argparse.Namespace, sites: list[str] | None) -> int | None:

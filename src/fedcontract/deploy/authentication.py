@@ -74,10 +74,6 @@ class Authenticator:
             context.abort(grpc.StatusCode.PERMISSION_DENIED, problem)
         return caller
 
-    def check_operator(self, context: Any) -> None:
-        """Abort the call of anyone but an operator."""
-        self.caller(context, "operator")
-
     def warnings(self, status: pb.Status, context: Any = None) -> list[str]:
         """Which certificates end soon: the server's, its authority's, a site's or the caller's."""
         if self._credentials is None:

@@ -14,7 +14,7 @@ import attrs
 
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.column_orders import Agreement, Disputed, Orders, clash
-from fedcontract.deploy.credentials import Credentials, has_expired
+from fedcontract.deploy.credentials import Credentials, end_of, has_expired
 from fedcontract.deploy.enrolment import Enrolment
 from fedcontract.deploy.failures import REVOKED
 from fedcontract.deploy.protocol import Limits
@@ -133,6 +133,7 @@ class Members:
             self._check_columns(client, orders)
             member.orders, member.has_connected, member.refusal = orders, True, None
             member.hello, member.certificate = hello, certificate
+            member.record.certificate_ends = end_of(certificate) if certificate else 0
             if member.notices is not None:
                 member.notices.put(pb.Notice(replacement={}))
             member.notices = notices = NoticeQueue()
@@ -272,7 +273,8 @@ class Members:
         with self._changed:
             status = pb.Status(incidents=self._incidents)
             status.MergeFrom(self._totals)
-            revoked, reasons = self.revoked(), self.absence_reasons()
+            revoked = self.revoked() | self._enrolment.former.difference(self.connected())
+            reasons = self.absence_reasons()
             for client in sorted({*(self.enrolled() or ()), *self._members, *revoked}):
                 shown, member = status.clients.add(id=client), self._members.get(client)
                 if member is not None:

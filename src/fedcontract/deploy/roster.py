@@ -149,13 +149,13 @@ class Clients(Roster):
         if disputing := {x: why for x, why in absent.items() if self._members.disputes(x)}:
             return f"{listed(disputing)}. Start the site that is wrong again, with the right lists."
         if terms.min_clients is not None:
-            return _shortfall(terms.min_clients, present, absent)
+            return _shortfall(max(terms.min_clients, terms.min_cohort), present, absent)
         if not self._record.has_begun:
             missing = {x: absent[x] for x in self._listed() or () if x in absent}
             if missing:
                 return f"{listed(missing)}. {_FEWER}"
         needed = terms.of_a_round().needed(len(present) + len(absent))
-        shortfall = _shortfall(needed, present, absent)
+        shortfall = _shortfall(max(needed, terms.min_cohort), present, absent)
         return shortfall and f"{shortfall} {_FEWER}"
 
     def _expected_back(self, present: Collection[str], newcomers_until: float = 0.0) -> str:

@@ -89,7 +89,7 @@ class Server:
         self._study = pool.own_study(Terms(quorum=quorum, min_clients=min_clients))
         schema = Schema.from_toml(schema) if isinstance(schema, str | os.PathLike) else schema
         self._clients = self._study.clients(schema=schema)
-        authenticator = Authenticator(credentials)
+        self._authenticator = authenticator = Authenticator(credentials)
         self._analysts = None
         if work_dir is not None:
             self._analysts = AnalystServices(pool, authenticator, Path(work_dir).absolute())
@@ -130,12 +130,13 @@ class Server:
         """The server's studies and clients, and its counts of calls, bytes and failures."""
         return status_in(self._status())
 
-    def _status(self) -> pb.Status:
+    def _status(self, context: Any = None) -> pb.Status:
         status = self._pool.status(self._study)
         if self._analysts is not None:
             studies = {x.id: x for x in (*status.studies, *self._analysts.submitted())}
             del status.studies[:]
             status.studies.extend(studies.values())
+        status.warnings.extend(self._authenticator.warnings(status, context))
         return status
 
     def _disown(self) -> None:

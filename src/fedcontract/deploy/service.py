@@ -39,7 +39,7 @@ class Service:
         self,
         pool: SitePool,
         authenticator: Authenticator,
-        status: Callable[[], pb.Status],
+        status: Callable[[Any], pb.Status],
         *,
         is_standing: bool,
     ) -> None:
@@ -155,5 +155,5 @@ class Service:
                 return self._tasks.deliver(client, head.task, answer)
 
     def _inspect(self, _: pb.Nothing, context: Any) -> pb.Status:
-        self._authenticator.check_operator(context)
-        return self._status()
+        self._authenticator.caller(context, "operator")
+        return self._status(context)
