@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import logging
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -40,6 +41,8 @@ def _run(options: argparse.Namespace) -> int:
     """Run a subcommand and return its exit status. An expected error is printed, and gives 1."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # A service manager's request to stop is then as orderly as Ctrl-C.
+    on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return options.run(options) or 0
     except KeyboardInterrupt:
@@ -48,6 +51,8 @@ def _run(options: argparse.Namespace) -> int:
         logging.getLogger("fedcontract").debug("The traceback:", exc_info=True)
         print(f"{options.prog}: {error}", file=sys.stderr)
         return 1
+    finally:
+        signal.signal(signal.SIGTERM, on_sigterm)
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

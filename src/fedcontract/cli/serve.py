@@ -58,14 +58,13 @@ def run(options: argparse.Namespace) -> None:
         name: getattr(options, name)
         for name in ("address", "credentials", "insecure", "deadline", "grace")
     } | {"limits": _limits(options.limit)}
-    with shared.sigterm_as_interrupt():
-        if options.process is None:
-            why = "is for one study, so give MODULE:NAME. A standing server's studies set their own"
-            _refuse(options, options.one_study_flags, why)
-            _stand(options, server_options)
-        else:
-            _refuse(options, options.standing_flags, "is for a server with no MODULE:NAME")
-            one_study.run(options, server_options)
+    if options.process is None:
+        why = "is for one study, so give MODULE:NAME. A standing server's studies set their own"
+        _refuse(options, options.one_study_flags, why)
+        _stand(options, server_options)
+    else:
+        _refuse(options, options.standing_flags, "is for a server with no MODULE:NAME")
+        one_study.run(options, server_options)
 
 
 def _stand(options: argparse.Namespace, server_options: Mapping[str, Any]) -> None:

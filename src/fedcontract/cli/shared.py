@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import pathlib
 import pkgutil
-import signal
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 
@@ -34,13 +31,3 @@ def imported(name: str) -> Any:
         raise ImportError(
             f"Cannot import {name}: {error}. For `build` in model.py here, write model:build."
         ) from error
-
-
-@contextlib.contextmanager
-def sigterm_as_interrupt() -> Iterator[None]:
-    """Within the block, a service manager's request to stop acts as Ctrl-C does."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
