@@ -2,9 +2,12 @@
 
 import datetime
 import shutil
+import socket
+import ssl
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import pytest
@@ -298,3 +301,103 @@ def test_an_authority_is_neither_made_in_a_party_s_folder_nor_opened_with_anothe
     shutil.copy(served / "key.pem", tmp_path / "certs/authority")
     with pytest.raises(ValueError, match="does not belong"):
         fc.deploy.Authority(tmp_path / "certs")
+
+
+def renewed(authority, *names, **options):
+    return sorted(map(str, authority.renew(*names, **options)))
+
+
+def certificate_in(folder):
+    return x509.load_pem_x509_certificate((folder / "cert.pem").read_bytes())
+
+
+def hosts_and_days(folder):
+    own = certificate_in(folder)
+    hosts = [x.value for x in own.extensions if isinstance(x.value, x509.SubjectAlternativeName)]
+    left = own.not_valid_after_utc - datetime.datetime.now(datetime.UTC)
+    return [str(host.value) for names in hosts for host in names], left.days + 1
+
+
+def test_a_renewal_keeps_hosts_and_lengths_and_revives_nobody(authority, served, tmp_path):
+    server = authority.issue_server(["zoë.example", "::1"], days=100)
+    guest, before = authority.issue_analyst("a", days=40), certificate_in(server)
+    assert renewed(authority) == ["the analyst 'a'", "the server", "the site 'a'"]
+    assert certificate_in(server).public_key() != before.public_key()
+    assert hosts_and_days(server) == (["xn--zo-ija.example", "::1"], 100)
+    assert hosts_and_days(guest) == ([], 40)
+    assert renewed(authority, role="analyst", days=50) == ["the analyst 'a'"]
+    assert hosts_and_days(guest) == ([], 50)
+    files = contents(tmp_path)
+    for name, cause in [("b", "is revoked"), ("c", "no certificate"), ("a", "analyst, site")]:
+        with pytest.raises(ValueError, match=cause):
+            authority.renew("server", name)
+    assert contents(tmp_path) == files
+    assert enrolled(Credentials.load(server)) == ["a"]
+
+
+def test_the_records_of_an_earlier_release_are_renewed(authority, tmp_path):
+    saved = Path(__file__).parent / "saved/authority_records"
+    shutil.copytree(saved, tmp_path / "certs/authority", dirs_exist_ok=True)
+    assert renewed(authority) == ["the server", "the site 'north'", "the site 'west'"]
+    assert hosts_and_days(tmp_path / "certs/server") == (["127.0.0.1", "localhost", "::1"], 365)
+    assert enrolled(Credentials.load(tmp_path / "certs/server")) == ["north", "west"]
+
+
+def test_the_command_renews_and_revokes_by_role(certs, tmp_path):
+    certs("certs --server localhost --client a --analyst a --operator o")
+    assert "more than one role" in certs("certs --revoke a")[1]
+    assert "Revoked a" in certs("certs --revoke a --role analyst")[1]
+    assert "Renewed 3." in certs("certs --renew")[1]
+    assert "Renewed 2." in certs("certs --renew server o --days 9")[1]
+    assert hosts_and_days(tmp_path / "certs/operators/o") == ([], 9)
+    assert "--role is for" in certs("certs --client b --role analyst")[1]
+
+
+def shown_by(server, own):
+    """The serial number of the certificate that a server shows to a new connection."""
+    context = ssl.create_default_context(cafile=own / "ca.pem")
+    context.load_cert_chain(own / "cert.pem", own / "key.pem")
+    context.set_alpn_protocols(["h2"])
+    host, port = server.address.split(":")
+    with context.wrap_socket(socket.create_connection((host, port)), server_hostname=host) as tls:
+        return int(tls.getpeercert()["serialNumber"], 16)
+
+
+def test_a_running_server_takes_its_renewal_once_it_is_whole(
+    federation, authority, served, reissue, let_a_day_pass, tmp_path, caplog
+):
+    reissue(served / "cert.pem")
+    server, site = federation.serve(credentials=served), tmp_path / "certs/clients/a"
+    clients, first = federation.join({"a": 3}, credentials=site), shown_by(server, site)
+    ((holder, new),) = authority.renew("server").items()
+    shutil.copy(new / "cert.pem", served)
+    assert shown_by(server, site) == first and "stay in use: The key does not" in caplog.text
+    shutil.copy(new / "key.pem", served)
+    assert shown_by(server, site) == holder.serial != first
+    let_a_day_pass()
+    assert contracts.total(clients) == 3
+
+
+def test_a_folder_is_followed_only_to_its_own_party_and_authority(authority, tmp_path, caplog):
+    folder = shutil.copytree(authority.issue_client("a"), tmp_path / "own")
+    own, foreign = Credentials.load(folder), fc.deploy.Authority(tmp_path / "other")
+    for wrong in (
+        authority.issue_analyst("a"),
+        authority.issue_client("b"),
+        foreign.issue_client("a"),
+    ):
+        shutil.copytree(wrong, folder, dirs_exist_ok=True)
+        assert own.current() is own.current() is own
+    assert caplog.text.count("stay in use") == 3
+    shutil.copytree(authority.issue_client("a"), folder, dirs_exist_ok=True)
+    assert own.current() == Credentials.load(folder) != own
+
+
+@pytest.mark.parametrize("end", [HOUR, -HOUR])
+def test_the_authority_outlasts_what_it_issues(federation, served, reissue, certs, tmp_path, end):
+    reissue(tmp_path / "certs/authority/ca.pem", -2 * HOUR, end)
+    assert "The authority now holds until" in certs("certs --renew server")[1]
+    new = Credentials.load(tmp_path / "certs/server")
+    assert credentials.end_of(new.authority) > credentials.end_of(new.certificate)
+    federation.serve(credentials=new)
+    assert answer_to(federation, "a", tmp_path) == "OK"  # It has yet to get a new folder.

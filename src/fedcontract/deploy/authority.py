@@ -21,6 +21,7 @@ from fedcontract.deploy.credentials import (
     AUTHORITY_FILE,
     CERTIFICATE_FILE,
     KEY_FILE,
+    NOTICE,
     REVOKED_FILE,
     ROLE_MARKS,
     SERVER_NAME,
@@ -206,7 +207,7 @@ class Authority:
         for extension in (x509.BasicConstraints(ca=False, path_length=None), issuer, *extensions):
             builder = builder.add_extension(extension, critical=False)
         certificate = builder.sign(self._key, hashes.SHA256())
-        if certificate.not_valid_after_utc > self.ends:
+        if certificate.not_valid_after_utc + NOTICE > self.ends:
             self._extend()
         with replacing(self._own / "issued" / f"{certificate.serial_number:x}.pem") as file:
             file.write(_pem(certificate))

@@ -33,7 +33,7 @@ _FINAL_CODES = {
     "UNIMPLEMENTED",
 }
 # gRPC gives these the code of a server that is down, but trying again will not help.
-_RENEW = "Its operator must renew it with fedcontract certs --server, unless a clock is wrong"
+_RENEW = "Its operator must renew it with fedcontract certs --renew, unless a clock is wrong"
 _TLS_FAULTS = {
     "certificate has expired": f"its certificate has expired. {_RENEW}",
     "certificate is not yet valid": "its certificate does not hold yet. Check both ends' clocks",
@@ -83,11 +83,16 @@ class Connection:
             self._metadata.append((protocol.CLIENT_KEY, client_id.encode()))
         if order:
             self._metadata.append((protocol.ORDER_KEY, order))
-        self._channel = self._new_channel()
-        self._methods = protocol.methods_of(service, self._channel)
+        self._service, self._dialling = service, threading.Lock()
+        self._channels: list[Any] = []
+        self._dial()
 
     def call(self, method: str, request: Any, timeout: float | None = None) -> Any:
         """Call a method of the service once, without retrying."""
+        if self._credentials is not None and self._credentials.current() is not self._dialled_with:
+            with self._dialling:
+                if not self.stop.is_set() and self._credentials.current() is not self._dialled_with:
+                    self._dial()
         return self._methods[method](request, metadata=self._metadata, timeout=timeout)
 
     def retrying(self, attempt: Callable[[], _Result]) -> _Result:
@@ -173,7 +178,16 @@ class Connection:
     def close(self) -> None:
         """End every call, and every pause between tries."""
         self.stop.set()
-        self._channel.close()
+        with self._dialling:
+            for channel in self._channels:
+                channel.close()
+
+    def _dial(self) -> None:
+        """Send new calls with the current certificate. Those under way keep their own channel."""
+        current = self._credentials and self._credentials.current()
+        self._channels.append(self._new_channel())
+        self._methods = protocol.methods_of(self._service, self._channels[-1])
+        self._dialled_with = current
 
     def _transfer(self, attempt: Callable[[], _Result]) -> _Result:
         """Like `retrying`, with a few more tries if this machine is short of disk or memory."""

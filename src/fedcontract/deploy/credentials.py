@@ -24,6 +24,7 @@ REVOKED_FILE = "revoked.txt"
 SERVER_NAME = "fedcontract server"
 # In a server's certificate, this says that its list is signed. An emptied file is then noticed.
 SIGNED_LIST = x509.NameAttribute(x509.NameOID.ORGANIZATIONAL_UNIT_NAME, "signed revocations")
+NOTICE = datetime.timedelta(days=30)  # How long before its end a certificate is warned of.
 
 Role = Literal["server", "site", "analyst", "operator"]
 # A person's certificate has one of these, and the person's name as its user id. It has no common
@@ -35,7 +36,6 @@ ROLE_MARKS: dict[Role, Any] = {
 
 _MINUTE = "%Y-%m-%d %H:%M UTC"
 _EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
-_NOTICE = datetime.timedelta(days=30)
 _RENEW = "renew it with `fedcontract certs FOLDER --renew`, and copy the new folder over the old"
 # A server looks at its callers' certificates and its own for each request.
 _parsed = functools.lru_cache(maxsize=4096)(x509.load_pem_x509_certificates)
@@ -283,7 +283,7 @@ def endings(ends: Mapping[str, int]) -> list[str]:
     now, warnings = datetime.datetime.now(datetime.UTC), []
     for party in sorted(ends, key=ends.__getitem__):
         end = _EPOCH + datetime.timedelta(seconds=ends[party])
-        if end - now <= _NOTICE:
+        if end - now <= NOTICE:
             fact = f"{'ends' if now <= end else 'ended'} on {end:{_MINUTE}}"
             warnings.append(f"The certificate of {party} {fact}. Renew it with certs --renew.")
     return warnings
