@@ -1,4 +1,4 @@
-"""An analyst's line to the server: questions and their answers, over a connection that may break."""
+"""An analyst's line to the server: questions and answers, over a connection that may break."""
 
 from __future__ import annotations
 
