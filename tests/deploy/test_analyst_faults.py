@@ -109,8 +109,8 @@ def test_the_analyst_sees_what_the_server_waits_for(consortium, caplog, monkeypa
 
 def test_a_study_that_is_stopped_stays_so_and_frees_its_place(consortium):
     with consortium.connect() as far:
-        stop = lambda: next(iter(consortium.server._pool.studies.values())).stop("Enough.")  # noqa: E731
-        consortium.gate.when_reached(stop)
+        pool = consortium.server._pool
+        consortium.gate.when_reached(lambda: [x.stop("Enough.") for x in pool.studies.values()])
         for _ in range(2):
             with pytest.raises(fc.deploy.StudyStopped, match="Enough"):
                 contracts.total(far.clients)
@@ -157,7 +157,9 @@ def test_a_server_of_one_study_and_a_sites_certificate_are_named(consortium, fed
     with pytest.raises(ConnectionError, match="takes no analysts"):
         fc.deploy.connect(federation.serve().address, insecure=True)
     with pytest.raises(PermissionError, match="Only an analyst"):
-        fc.deploy.connect(consortium.server.address, credentials=consortium.folder / "certs/clients/a")
+        fc.deploy.connect(
+            consortium.server.address, credentials=consortium.folder / "certs/clients/a"
+        )
 
 
 def by_hand(consortium, analyst):
@@ -192,7 +194,7 @@ def test_malformed_questions_are_refused_and_the_next_one_is_answered(consortium
         ({"roll": {}, "study": {"name": "a\nb"}}, "printable text"),
         ({"roll": {}, "study": {"quorum": np.nan}}, "quorum is a share"),
         ({"roll": {}, "study": {"min_clients": 0}}, "must be positive"),
-        ({"roll": {}, "study": {"schema": "["}}, "JSON"),
+        ({"roll": {}, "study": {"schema": "["}}, "Cannot read the schema"),
         ({"roll": {}, "reading": {"data_set": "\x1b"}}, "printable text"),
         ({}, "does not know this question"),
         (call_with(contract="0" * 64), "stated SHA-256"),

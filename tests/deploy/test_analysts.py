@@ -194,7 +194,7 @@ def test_no_error_quotes_what_a_site_has_sent(tmp_path):
     def quote(number):
         raise KeyError(int(number))
 
-    quoting = fc.python_computation(quote, np.int64, result_type=np.int64, name="quote")
+    quoting = fc.python_computation(quote, np.int64, result=np.int64, name="quote")
 
     @fc.federated_computation(clients(np.int64))
     def at_the_server(numbers):
@@ -238,7 +238,8 @@ def test_a_training_resumes_from_its_checkpoint_on_a_new_connection(consortium, 
             shown = consortium.studies()[far.name]
     assert history.state == train(NUMBERS, 4).state == 1110
     assert (shown.analyst, shown.round, shown.metrics["added"]) == ("ann", 4, 444)
-    with consortium.connect() as far, pytest.raises(ValueError, match=r"client_data\.data_set"):
+    refusal = pytest.raises(fc.simulation.CheckpointError, match=r"client_data\.data_set")
+    with consortium.connect() as far, refusal:
         train(far.data("other").of(NUMBERS), 5, checkpoint_dir=tmp_path)
 
 
