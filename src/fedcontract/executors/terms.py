@@ -68,7 +68,7 @@ class Terms:
             )
         return (
             f"The result would cover only {left} of {invited} clients. To go on without the "
-            "others, name the clients with server.clients.of, or give the Server a quorum."
+            "others, name the rest with clients.of, or give a quorum to the Server or to connect."
         )
 
 
