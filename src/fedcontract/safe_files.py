@@ -23,7 +23,7 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
-            _sync_folder(path.parent)
+            sync_folder(path.parent)
     finally:
         with contextlib.suppress(OSError):  # It must not hide why the write failed.
             partial.unlink()
@@ -41,7 +41,7 @@ def restrict(path: Path) -> None:
             path.chmod(mode & 0o700)
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """Flush a folder to disk, so that a file's new name survives a power cut."""
     with contextlib.suppress(OSError):  # Windows and some network drives cannot.
         descriptor = os.open(folder, os.O_RDONLY)

@@ -1,4 +1,4 @@
-"""What `fedcontract serve` prints about the sites that are missing from rounds."""
+"""What the commands print about rounds, and about the sites that are missing from them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import collections
 import re
 
 from fedcontract.deploy.failures import reason_for
+from fedcontract.escaping import printable
 from fedcontract.executors.remote import listed
 from fedcontract.simulation.history import Failure, History, Round
 
@@ -15,6 +16,18 @@ _LEFT_OUT = {
     "outlier": "outlier",
     "non_finite": "update not finite",
 }
+
+
+def line_for(record: Round) -> str:
+    """A round's main metrics, and the sites that it lacks."""
+    shown = ("loss", "accuracy", "epsilon", "clients", "failed")
+    metrics = ", ".join(
+        f"{name} {value:.4g}"
+        for name, value in record.metrics.items()
+        if name.endswith(shown) and isinstance(value, int | float)
+    )
+    missing = missing_from(record)
+    return printable(f"Round {record.number}: {metrics}{missing and f'. Missing: {missing}'}")
 
 
 def missing_from(record: Round) -> str:

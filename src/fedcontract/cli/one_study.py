@@ -71,7 +71,7 @@ def run(options: argparse.Namespace, server_options: Mapping[str, Any]) -> None:
         raise FileNotFoundError(f"There is no folder {options.output.parent} for the weights.")
     sites = enrolled(options.credentials and deploy.Credentials.load(options.credentials))
     fewest = _fewest(options, sites)
-    process = _process(options.process)
+    process = shared.process_named(options.process)
     if options.output.suffix in _OPENED_BY_NAME:
         process.weight_names.path_for(options.output)  # It refuses another framework's suffix.
     with deploy.Server(
@@ -174,25 +174,7 @@ def _fewest(options: argparse.Namespace, sites: list[str] | None) -> int | None:
     return None
 
 
-def _process(name: str) -> LearningProcess:
-    found: Any = shared.imported(name)
-    process = found() if callable(found) else found
-    if not isinstance(process, LearningProcess):
-        raise TypeError(f"Expected a LearningProcess from {name} but got {process!r:.100}.")
-    return process
-
-
 def _print_round(history: History) -> None:
-    from fedcontract.cli.absences import missing_from
+    from fedcontract.cli.absences import line_for
 
-    shown = ("loss", "accuracy", "epsilon", "clients", "failed")
-    metrics = [
-        f"{name} {value:.4g}"
-        for name, value in history[-1].metrics.items()
-        if name.endswith(shown) and isinstance(value, int | float)
-    ]
-    missing = missing_from(history[-1])
-    print(
-        f"Round {len(history)}: {', '.join(metrics)}{missing and f'. Missing: {missing}'}",
-        flush=True,
-    )
+    print(line_for(history[-1]), flush=True)

@@ -8,6 +8,8 @@ import pkgutil
 import sys
 from typing import Any
 
+from fedcontract.learning.templates import LearningProcess
+
 
 def add_trust(parser: argparse.ArgumentParser, whose: str) -> None:
     """Declare `--credentials` and `--insecure`, of which a command needs exactly one."""
@@ -31,3 +33,12 @@ def imported(name: str) -> Any:
         raise ImportError(
             f"Cannot import {name}: {error}. For `build` in model.py here, write model:build."
         ) from error
+
+
+def process_named(name: str) -> LearningProcess:
+    """The process that `module:attribute` is, or that it builds."""
+    found = imported(name)
+    process = found() if callable(found) else found
+    if not isinstance(process, LearningProcess):
+        raise TypeError(f"Expected a LearningProcess from {name} but got {process!r:.100}.")
+    return process

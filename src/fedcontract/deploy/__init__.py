@@ -16,6 +16,7 @@ from fedcontract.deploy.protocol import Limits
 from fedcontract.deploy.server import Server
 from fedcontract.deploy.site_pool import LimitReached
 from fedcontract.deploy.status import Status
+from fedcontract.deploy.studies.client import Studies, StudyFailed, SubmittedStudy
 from fedcontract.deploy.study_record import StudyStopped
 from fedcontract.executors.remote import QuorumError
 
@@ -30,7 +31,10 @@ __all__ = [
     "QuorumError",
     "Server",
     "Status",
+    "Studies",
+    "StudyFailed",
     "StudyStopped",
+    "SubmittedStudy",
     "budget_status",
     "connect",
     "run_client",

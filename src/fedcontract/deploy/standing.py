@@ -10,6 +10,7 @@ from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.analysts.service import CallService
 from fedcontract.deploy.authentication import Authenticator
 from fedcontract.deploy.site_pool import SitePool
+from fedcontract.deploy.studies.service import StudyService
 
 
 class AnalystServices:
@@ -23,8 +24,11 @@ class AnalystServices:
         with contextlib.ExitStack() as opened:
             calls = opened.enter_context(contextlib.closing(CallService(pool, authenticator)))
             self.handlers.append(calls.handler())
+            self._studies = StudyService(pool, authenticator, work_dir / "studies")
+            opened.callback(self._studies.close)
+            self.handlers.append(self._studies.handler())
             self.close = opened.pop_all().close
 
     def submitted(self) -> list[pb.StudyStatus]:
         """The status of each submitted study, whether it is running or not."""
-        return []
+        return self._studies.statuses()

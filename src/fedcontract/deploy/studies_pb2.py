@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from fedcontract.deploy import federation_pb2 as fedcontract_dot_deploy_dot_federation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n fedcontract/deploy/studies.proto\x12\x13\x66\x65\x64\x63ontract.studies\x1a#fedcontract/deploy/federation.proto\"\x15\n\x07StudyId\x12\n\n\x02id\x18\x01 \x01(\t\"Q\n\x06Upload\x12/\n\x04head\x18\x01 \x01(\x0b\x32\x1f.fedcontract.studies.SubmissionH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"J\n\nSubmission\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12/\n\x08training\x18\x02 \x01(\x0b\x32\x1d.fedcontract.studies.Training\"\x9c\x05\n\x08Training\x12\x0c\n\x04name\x18\x01 \x01(\t\x12-\n\x07process\x18\x02 \x01(\x0b\x32\x1c.fedcontract.studies.Process\x12\x30\n\nevaluation\x18\x03 \x01(\x0b\x32\x1c.fedcontract.studies.Process\x12\x14\n\x0cweight_names\x18\x04 \x01(\t\x12\x12\n\nkeep_every\x18\x05 \x01(\x04\x12\x0e\n\x06schema\x18\x06 \x01(\t\x12\x10\n\x08\x64\x61ta_set\x18\x07 \x01(\t\x12\x1b\n\x13\x65valuation_data_set\x18\x08 \x01(\t\x12\x17\n\nbatch_size\x18\t \x01(\rH\x00\x88\x01\x01\x12\x14\n\x07shuffle\x18\n \x01(\x08H\x01\x88\x01\x01\x12\r\n\x05sites\x18\x0b \x03(\t\x12\x13\n\x06quorum\x18\x0c \x01(\x01H\x02\x88\x01\x01\x12\x18\n\x0bmin_clients\x18\r \x01(\rH\x03\x88\x01\x01\x12\x0e\n\x06rounds\x18\x0e \x01(\x04\x12\x1e\n\x11\x63lients_per_round\x18\x0f \x01(\rH\x04\x88\x01\x01\x12\x10\n\x08sampling\x18\x10 \x01(\t\x12\x1a\n\rsampling_rate\x18\x11 \x01(\x01H\x05\x88\x01\x01\x12\x0c\n\x04seed\x18\x12 \x01(\x12\x12\x16\n\x0e\x65valuate_every\x18\x13 \x01(\x04\x12\x19\n\x11raise_if_all_fail\x18\x14 \x01(\x08\x12\r\n\x05\x64\x65lta\x18\x15 \x01(\x01\x12\x18\n\x0bmax_epsilon\x18\x16 \x01(\x01H\x06\x88\x01\x01\x12\x15\n\rprivacy_spent\x18\x17 \x01(\tB\r\n\x0b_batch_sizeB\n\n\x08_shuffleB\t\n\x07_quorumB\x0e\n\x0c_min_clientsB\x14\n\x12_clients_per_roundB\x10\n\x0e_sampling_rateB\x0e\n\x0c_max_epsilon\"\x87\x01\n\x07Process\x12\x16\n\x0e\x63ontract_bytes\x18\x01 \x03(\x04\x12/\n\x07privacy\x18\x02 \x01(\x0b\x32\x1e.fedcontract.studies.Mechanism\x12\x1a\n\x12release_statistics\x18\x03 \x01(\x08\x12\x17\n\x0frelease_reports\x18\x04 \x01(\x08\"N\n\tMechanism\x12\x18\n\x10noise_multiplier\x18\x01 \x01(\x01\x12\x19\n\x11\x63lients_per_round\x18\x02 \x01(\x01\x12\x0c\n\x04\x63lip\x18\x03 \x01(\x01\"9\n\tFollowing\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\x04\x12\x11\n\tonly_past\x18\x03 \x01(\x08\"p\n\x06Update\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\x35\n\x06status\x18\x02 \x01(\x0b\x32#.fedcontract.federation.StudyStatusH\x00\x12\x17\n\rprivacy_spent\x18\x03 \x01(\tH\x00\x42\x06\n\x04kind\"G\n\x0bModelWanted\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\x05round\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x0e\n\x06\x61s_npz\x18\x03 \x01(\x08\x42\x08\n\x06_round\"R\n\x08\x44ownload\x12.\n\x04head\x18\x01 \x01(\x0b\x32\x1e.fedcontract.studies.ModelFileH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"@\n\tModelFile\x12\r\n\x05round\x18\x01 \x01(\x04\x12\x14\n\x0cweight_names\x18\x02 \x01(\t\x12\x0e\n\x06sha256\x18\x03 \x01(\t2\x9d\x04\n\x07Studies\x12L\n\x06Submit\x12\x1b.fedcontract.studies.Upload\x1a#.fedcontract.federation.StudyStatus(\x01\x12N\n\x04List\x12\x1f.fedcontract.federation.Nothing\x1a#.fedcontract.federation.StudyStatus0\x01\x12G\n\x06\x46ollow\x12\x1e.fedcontract.studies.Following\x1a\x1b.fedcontract.studies.Update0\x01\x12J\n\x05\x46\x65tch\x12 .fedcontract.studies.ModelWanted\x1a\x1d.fedcontract.studies.Download0\x01\x12I\n\x04Stop\x12\x1c.fedcontract.studies.StudyId\x1a#.fedcontract.federation.StudyStatus\x12K\n\x06Resume\x12\x1c.fedcontract.studies.StudyId\x1a#.fedcontract.federation.StudyStatus\x12G\n\x06\x44\x65lete\x12\x1c.fedcontract.studies.StudyId\x1a\x1f.fedcontract.federation.Nothingb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n fedcontract/deploy/studies.proto\x12\x13\x66\x65\x64\x63ontract.studies\x1a#fedcontract/deploy/federation.proto\"\x15\n\x07StudyId\x12\n\n\x02id\x18\x01 \x01(\t\"Q\n\x06Upload\x12/\n\x04head\x18\x01 \x01(\x0b\x32\x1f.fedcontract.studies.SubmissionH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"J\n\nSubmission\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12/\n\x08training\x18\x02 \x01(\x0b\x32\x1d.fedcontract.studies.Training\"\x8b\x05\n\x08Training\x12\x0c\n\x04name\x18\x01 \x01(\t\x12-\n\x07process\x18\x02 \x01(\x0b\x32\x1c.fedcontract.studies.Process\x12\x30\n\nevaluation\x18\x03 \x01(\x0b\x32\x1c.fedcontract.studies.Process\x12\x14\n\x0cweight_names\x18\x04 \x01(\t\x12\x12\n\nkeep_every\x18\x05 \x01(\x04\x12\x0e\n\x06schema\x18\x06 \x01(\t\x12\x10\n\x08\x64\x61ta_set\x18\x07 \x01(\t\x12\x1b\n\x13\x65valuation_data_set\x18\x08 \x01(\t\x12\x17\n\nbatch_size\x18\t \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07shuffle\x18\n \x01(\x08\x12\r\n\x05sites\x18\x0b \x03(\t\x12\x13\n\x06quorum\x18\x0c \x01(\x01H\x01\x88\x01\x01\x12\x18\n\x0bmin_clients\x18\r \x01(\rH\x02\x88\x01\x01\x12\x0e\n\x06rounds\x18\x0e \x01(\x04\x12\x1e\n\x11\x63lients_per_round\x18\x0f \x01(\rH\x03\x88\x01\x01\x12\x10\n\x08sampling\x18\x10 \x01(\t\x12\x1a\n\rsampling_rate\x18\x11 \x01(\x01H\x04\x88\x01\x01\x12\x0c\n\x04seed\x18\x12 \x01(\x12\x12\x16\n\x0e\x65valuate_every\x18\x13 \x01(\x04\x12\x19\n\x11raise_if_all_fail\x18\x14 \x01(\x08\x12\r\n\x05\x64\x65lta\x18\x15 \x01(\x01\x12\x18\n\x0bmax_epsilon\x18\x16 \x01(\x01H\x05\x88\x01\x01\x12\x15\n\rprivacy_spent\x18\x17 \x01(\tB\r\n\x0b_batch_sizeB\t\n\x07_quorumB\x0e\n\x0c_min_clientsB\x14\n\x12_clients_per_roundB\x10\n\x0e_sampling_rateB\x0e\n\x0c_max_epsilon\"\x87\x01\n\x07Process\x12\x16\n\x0e\x63ontract_bytes\x18\x01 \x03(\x04\x12/\n\x07privacy\x18\x02 \x01(\x0b\x32\x1e.fedcontract.studies.Mechanism\x12\x1a\n\x12release_statistics\x18\x03 \x01(\x08\x12\x17\n\x0frelease_reports\x18\x04 \x01(\x08\"N\n\tMechanism\x12\x18\n\x10noise_multiplier\x18\x01 \x01(\x01\x12\x19\n\x11\x63lients_per_round\x18\x02 \x01(\x01\x12\x0c\n\x04\x63lip\x18\x03 \x01(\x01\"9\n\tFollowing\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\x04\x12\x11\n\tonly_past\x18\x03 \x01(\x08\"p\n\x06Update\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\x35\n\x06status\x18\x02 \x01(\x0b\x32#.fedcontract.federation.StudyStatusH\x00\x12\x17\n\rprivacy_spent\x18\x03 \x01(\tH\x00\x42\x06\n\x04kind\"G\n\x0bModelWanted\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\x05round\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x0e\n\x06\x61s_npz\x18\x03 \x01(\x08\x42\x08\n\x06_round\"R\n\x08\x44ownload\x12.\n\x04head\x18\x01 \x01(\x0b\x32\x1e.fedcontract.studies.ModelFileH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"@\n\tModelFile\x12\r\n\x05round\x18\x01 \x01(\x04\x12\x14\n\x0cweight_names\x18\x02 \x01(\t\x12\x0e\n\x06sha256\x18\x03 \x01(\t2\x9d\x04\n\x07Studies\x12L\n\x06Submit\x12\x1b.fedcontract.studies.Upload\x1a#.fedcontract.federation.StudyStatus(\x01\x12N\n\x04List\x12\x1f.fedcontract.federation.Nothing\x1a#.fedcontract.federation.StudyStatus0\x01\x12G\n\x06\x46ollow\x12\x1e.fedcontract.studies.Following\x1a\x1b.fedcontract.studies.Update0\x01\x12J\n\x05\x46\x65tch\x12 .fedcontract.studies.ModelWanted\x1a\x1d.fedcontract.studies.Download0\x01\x12I\n\x04Stop\x12\x1c.fedcontract.studies.StudyId\x1a#.fedcontract.federation.StudyStatus\x12K\n\x06Resume\x12\x1c.fedcontract.studies.StudyId\x1a#.fedcontract.federation.StudyStatus\x12G\n\x06\x44\x65lete\x12\x1c.fedcontract.studies.StudyId\x1a\x1f.fedcontract.federation.Nothingb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,21 +39,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SUBMISSION']._serialized_start=200
   _globals['_SUBMISSION']._serialized_end=274
   _globals['_TRAINING']._serialized_start=277
-  _globals['_TRAINING']._serialized_end=945
-  _globals['_PROCESS']._serialized_start=948
-  _globals['_PROCESS']._serialized_end=1083
-  _globals['_MECHANISM']._serialized_start=1085
-  _globals['_MECHANISM']._serialized_end=1163
-  _globals['_FOLLOWING']._serialized_start=1165
-  _globals['_FOLLOWING']._serialized_end=1222
-  _globals['_UPDATE']._serialized_start=1224
-  _globals['_UPDATE']._serialized_end=1336
-  _globals['_MODELWANTED']._serialized_start=1338
-  _globals['_MODELWANTED']._serialized_end=1409
-  _globals['_DOWNLOAD']._serialized_start=1411
-  _globals['_DOWNLOAD']._serialized_end=1493
-  _globals['_MODELFILE']._serialized_start=1495
-  _globals['_MODELFILE']._serialized_end=1559
-  _globals['_STUDIES']._serialized_start=1562
-  _globals['_STUDIES']._serialized_end=2103
+  _globals['_TRAINING']._serialized_end=928
+  _globals['_PROCESS']._serialized_start=931
+  _globals['_PROCESS']._serialized_end=1066
+  _globals['_MECHANISM']._serialized_start=1068
+  _globals['_MECHANISM']._serialized_end=1146
+  _globals['_FOLLOWING']._serialized_start=1148
+  _globals['_FOLLOWING']._serialized_end=1205
+  _globals['_UPDATE']._serialized_start=1207
+  _globals['_UPDATE']._serialized_end=1319
+  _globals['_MODELWANTED']._serialized_start=1321
+  _globals['_MODELWANTED']._serialized_end=1392
+  _globals['_DOWNLOAD']._serialized_start=1394
+  _globals['_DOWNLOAD']._serialized_end=1476
+  _globals['_MODELFILE']._serialized_start=1478
+  _globals['_MODELFILE']._serialized_end=1542
+  _globals['_STUDIES']._serialized_start=1545
+  _globals['_STUDIES']._serialized_end=2086
 # @@protoc_insertion_point(module_scope)

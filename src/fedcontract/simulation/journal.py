@@ -23,7 +23,7 @@ JOURNAL = "history.jsonl"
 
 
 class Journal(Sequence[Round]):
-    """The rounds in a file's first `size` bytes. Any after them have no checkpoint, and are void."""
+    """The rounds in a file's first `size` bytes. Later ones have no checkpoint, and are void."""
 
     def __init__(self, path: Path, size: int = 0) -> None:
         self._path, self._ends, self.crc32 = path, array.array("Q", [0]), 0

@@ -24,6 +24,7 @@ from fedcontract.deploy import failures, protocol
 from fedcontract.deploy.analysts import errors
 from fedcontract.deploy.analysts.dialogue import Dialogue
 from fedcontract.deploy.analysts.values import Lacking, Layout, States, frozen_in
+from fedcontract.deploy.discretion import discreet, discreet_failure
 from fedcontract.deploy.gathering import TICK_SECONDS
 from fedcontract.deploy.live_study import LiveStudy
 from fedcontract.deploy.payloads import Payload
@@ -145,7 +146,7 @@ class ConnectedStudy:
             if not isinstance(error, ClientError):
                 _log.warning("A step of study %s failed: %s", self.study.id, printable(str(error)))
             # With no site, there is nothing in it that the analyst did not send.
-            raise errors.discreet(error) if cohort else error from None
+            raise discreet(error) if cohort else error from None
         answer.result.CopyFrom(value)
         self._arrays = arrays | frozen_in(result) or self._arrays
         self._states |= layout.states_in(result)
@@ -235,7 +236,7 @@ def _roll(roster: Clients, present: Sequence[str]) -> pb.Roll:
 
 
 def _record(attendance: Attendance, answer: pb.Answer) -> None:
-    told = {site: errors.discreet_failure(error) for site, error in attendance.failures.items()}
+    told = {site: discreet_failure(error) for site, error in attendance.failures.items()}
     answer.attendance.CopyFrom(
         pb.Attendance(
             failures=errors.failures_to_messages(told),
