@@ -12,19 +12,19 @@ import numpy as np
 from fedcontract import arrays
 from fedcontract.analytics import noisy_summaries
 from fedcontract.analytics.cells import Tally
-from fedcontract.analytics.frames import index_of, pandas, shown, stand_out
+from fedcontract.analytics.frames import BEYOND_NOISE, index_of, pandas, shown, stand_out
 from fedcontract.analytics.moments import moments_of
 from fedcontract.analytics.noise import DELTA, Bounds, Noise, factors_of, refuse_unused
 from fedcontract.analytics.quantiles import quantiles_of
 from fedcontract.analytics.queries import Coverage
 from fedcontract.analytics.study import Study
-from fedcontract.analytics.variables import Factor, Groups, Numeric, check_cells, named
+from fedcontract.analytics.variables import OTHER, Factor, Groups, Numeric, check_cells, named
 from fedcontract.tracing.intrinsics import sequence_record_sum
 from fedcontract.types.dtypes import is_real_number
 from fedcontract.types.parts import Array
 from fedcontract.types.source import explain
 
-_ORDER = "count", "unique", "top", "freq", "mean", "std"
+_ORDER = "count", "unique", "top", "freq", OTHER, "mean", "std"
 
 
 @attrs.frozen(eq=False)
@@ -217,8 +217,16 @@ def _with_noise(
         for name in names
     ]
     found, facts = noisy_summaries.summarised(study, summaries, groups, noise)
-    pairs = zip(names, found, strict=True)
-    return {(name, x): _Figure(own[x]) for name, own in pairs for x in own}, facts
+    figures = {}
+    for name, own in zip(names, found, strict=True):
+        if name in given:
+            # It is the count less each level's, so it has the noise of them all.
+            other, spread = own.pop(OTHER), np.sqrt(1 + len(given[name].levels)) * facts["noise"]
+            own[OTHER] = np.where(other >= BEYOND_NOISE * spread, other, 0)
+            if not own[OTHER].any():
+                del own[OTHER]
+        figures |= {(name, x): _Figure(own[x]) for x in own}
+    return figures, facts
 
 
 def _checked(percentiles: Sequence[float] | None) -> list[float]:

@@ -95,6 +95,16 @@ class Expression:
         return [name for node in given if (name := _column_named(node))]
 
     @property
+    def compared(self) -> Iterator[tuple[str, str]]:
+        """Each column in a comparison or an `isin`, with each text in it."""
+        for node in ast.walk(self._tree):
+            match node:
+                case ast.Compare() | ast.Call(ast.Attribute(attr="isin")):
+                    constants = [x.value for x in ast.walk(node) if isinstance(x, ast.Constant)]
+                    for column in self._columns_in(node):
+                        yield from ((column, x) for x in constants if isinstance(x, str))
+
+    @property
     def scaled(self) -> list[Expression]:
         """What is centred or standardised, with the innermost first."""
         return [Expression(ast.unparse(call.args[0])) for call in self._calls(_SCALINGS)][::-1]

@@ -18,7 +18,7 @@ from fedcontract.types.source import explain
 pandas = require("pandas", "tables")
 
 
-_BEYOND_NOISE = 5  # Standard deviations.
+BEYOND_NOISE = 5  # Standard deviations.
 # A withheld cell is a NaN with bits of its own, as a gap is in R. pandas takes it for any NaN, and
 # it stays what it is wherever a copy, a selection or a sum takes it.
 _MARK = 0x7FF8_0057_4845_4C44
@@ -196,7 +196,7 @@ def index_of(groups: Groups) -> Any:
 def stand_out(index: Any, counts: Array, noise: float) -> Array:
     """Which groups of a noisy result to show: those with `OTHER` only if they surely have rows."""
     is_other = index.to_frame().isin([OTHER]).any(axis="columns").to_numpy()
-    return np.asarray(~is_other | (counts > _BEYOND_NOISE * noise))
+    return np.asarray(~is_other | (counts > BEYOND_NOISE * noise))
 
 
 def _tidy(cell: Any) -> Any:

@@ -14,7 +14,15 @@ from fedcontract import arrays
 from fedcontract.analytics.cells import is_known, one_hot, or_zero, outer, position_among, stacked
 from fedcontract.analytics.noise import Bounds, Noise, range_of
 from fedcontract.analytics.study import Study
-from fedcontract.analytics.variables import GAP, Factor, Groups, Numeric, Variable, check_cells
+from fedcontract.analytics.variables import (
+    GAP,
+    OTHER,
+    Factor,
+    Groups,
+    Numeric,
+    Variable,
+    check_cells,
+)
 from fedcontract.types.parts import Array
 
 _BINS = 128
@@ -86,7 +94,8 @@ class OfText:
         """Each statistic, from a row of sums for each group."""
         counts = np.maximum(np.rint(sums), 0)
         top = np.array(self.variable.levels, object)[sums[:, 1:].argmax(axis=1)]
-        return {"count": counts[:, 0], "top": top, "freq": counts[:, 1:].max(axis=1)}
+        found = {"count": counts[:, 0], "top": top, "freq": counts[:, 1:].max(axis=1)}
+        return found | {OTHER: np.rint(sums[:, 0] - sums[:, 1:].sum(axis=1))}
 
 
 def summarised(

@@ -15,7 +15,8 @@ from fedcontract.analytics.noise import DELTA, Bounds, Noise, range_of, refuse_u
 from fedcontract.analytics.noisy_summaries import OfNumbers, summarised
 from fedcontract.analytics.queries import Coverage
 from fedcontract.analytics.study import Study
-from fedcontract.analytics.variables import Groups, Numeric, Variable, factor_with, named
+from fedcontract.analytics.variables import Factor, Groups, Numeric, Variable, factor_with, named
+from fedcontract.analytics.vocabularies import check_words
 from fedcontract.types.source import explain
 
 _Feature = tuple[Variable, Callable[[Any], Any]]
@@ -43,11 +44,15 @@ def scales(
     fills = fill if isinstance(fill, Mapping) else dict.fromkeys(names, fill)
     if unknown := [name for name in fills if name not in names]:
         raise ValueError(explain(f"fill names {unknown[0]!r}, which is none of the features."))
-    variables, readers = zip(*(_feature(name, fills.get(name)) for name in names), strict=True)
+    variables, readers = zip(
+        *(_feature(study, name, fills.get(name)) for name in names), strict=True
+    )
     facts: dict[str, Any] = {}
     if epsilon is None:
         refuse_unused(bounds)
         study.numbers(x.name for x in variables if isinstance(x, Numeric))
+        for factor in _one_hot_columns(variables):
+            check_words(study, factor)
         moments = moments_of(study, variables, readers, Groups())
         mean, scale, withheld = moments.mean[0], moments.deviation(0)[0], moments.is_withheld[0]
         is_partial = moments.are_rows_withheld[0]
@@ -71,10 +76,24 @@ def scales(
     return shown(table, pandas.DataFrame(dict.fromkeys(table, withheld), names), coverage, **facts)
 
 
-def _feature(name: str, fill: float | None) -> _Feature:
+def _one_hot_columns(variables: Sequence[Variable]) -> list[Factor]:
+    """Each column with all the values for which it has an entry."""
+    values: dict[str, list[str]] = {}
+    for x in variables:
+        if isinstance(x, Factor):
+            values.setdefault(x.name, []).extend(x.levels)
+    return [Factor(name, tuple(levels)) for name, levels in values.items()]
+
+
+def _feature(study: Study, name: str, fill: float | None) -> _Feature:
     column, equals, value = name.partition("=")
     if equals:
-        factor = factor_with(column, [value])
+        levels = [value]
+        if study.schema is not None:
+            declared = study.schema.columns[study.schema.column_named(column)].categories
+            if not (levels := [x for x in declared if str(x) == value]):
+                raise ValueError(explain(f"The schema has no category {value!r} in {column!r}."))
+        factor = factor_with(column, levels)
         return factor, lambda row: arrays.cast(arrays.equal(factor.read(row), 0), np.float64)
     numeric = Numeric(name)
     if fill is None:

@@ -16,6 +16,7 @@ from fedcontract.analytics.gathering import Gatherer
 from fedcontract.analytics.small_cells import Marks, survey
 from fedcontract.analytics.study import Study
 from fedcontract.analytics.variables import GAP, RARE, Factor, Numeric
+from fedcontract.analytics.vocabularies import check_words
 
 
 @attrs.frozen(eq=False)
@@ -34,6 +35,11 @@ class Reader:
         categorical = list(dict.fromkeys(name for x in expressions for name in x.categorical))
         variables, bare = study.variables(names, categorical=categorical), study.variables(names)
         reader = cls(variables, frozenset(x for x in categorical if isinstance(bare[x], Numeric)))
+        compared = {pair for x in expressions for pair in x.compared}
+        for name, known in variables.items():
+            if isinstance(known, Factor):
+                if named := tuple(x for x in known.levels if (name, x) in compared):
+                    check_words(study, Factor(name, named), known)
         for inner in (inner for x in expressions for inner in x.scaled):
             if inner.code not in reader.moments:
                 found = {inner.code: reader._moments(study, inner)}

@@ -43,7 +43,7 @@ class Study:
         self._given = {name: factor_with(name, x) for name, x in (levels or {}).items()}
         self._kinds: dict[str, Kind] = {}
         self._factors: dict[str | Factor, Factor] = {}
-        self._schema = self._sites.schema
+        self.schema = self._sites.schema
 
     @classmethod
     def of(
@@ -64,9 +64,9 @@ class Study:
 
     def given(self, name: str) -> Factor | None:
         """A column's levels, if they were given or the schema declares them."""
-        if name in self._given or self._schema is None:
+        if name in self._given or self.schema is None:
             return self._given.get(name)
-        declared = self._schema.columns[self._schema.column_named(name)]
+        declared = self.schema.columns[self.schema.column_named(name)]
         levels = (False, True) if declared.type == "flag" else declared.categories
         return Factor(name, levels) if levels else None
 
@@ -123,8 +123,8 @@ class Study:
         return {name: Numeric(name, kind is not Kind.FRACTION) for name, kind in kinds.items()}
 
     def _kinds_of(self, names: Sequence[str]) -> dict[str, Kind]:
-        if self._schema is not None:
-            return {name: _kind_of(self._schema, name) for name in names}
+        if self.schema is not None:
+            return {name: _kind_of(self.schema, name) for name in names}
         if unknown := [name for name in names if name not in self._kinds]:
             self._kinds.update(discovery.kinds_of(self.query, unknown))
         return {name: self._kinds[name] for name in names}

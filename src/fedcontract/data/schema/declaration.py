@@ -14,6 +14,7 @@ import numpy as np
 
 from fedcontract.audit.toml_files import read_toml, refuse_unknown
 from fedcontract.data.schema.columns import DeclaredColumn, checked_text
+from fedcontract.data.schema.drafts import drafted
 from fedcontract.data.spellings import name_key
 from fedcontract.data.tables.aspects import are_aspects
 from fedcontract.types.algebra import StructType, TensorType, Type, to_type
@@ -81,6 +82,18 @@ class Schema:
         except (ValueError, RecursionError) as error:
             cause = "It is nested too deeply." if isinstance(error, RecursionError) else error
             raise ValueError(f"Cannot read the schema: {cause}") from error
+
+    @classmethod
+    def draft(
+        cls,
+        table: Any,
+        columns: Sequence[str] | None = None,
+        *,
+        label: str | Sequence[str] | None = None,
+        **reader_options: Any,
+    ) -> Schema:
+        """The types and categories in a sample table, to be written with `to_toml` and edited."""
+        return cls(drafted(table, columns, reader_options), label=label)
 
     def to_json(self) -> str:
         """The schema as ASCII text, which is the same for equal schemas."""
