@@ -165,7 +165,8 @@ def test_the_audit_and_the_policy_see_the_columns_behind_x_and_y(tmp_path, capsy
     (tmp_path / "policy").write_text('columns = ["age", "ill"]')
     contract, schema, policy = (str(tmp_path / x) for x in ("contract", "schema", "policy"))
     monkeypatch.setattr("sys.argv", ["", "audit", contract, "--schema", schema, "--policy", policy])
-    assert main() == 1
+    with pytest.raises(SystemExit, match="1"):
+        main()
     printed = capsys.readouterr()
     assert "Columns read\n  age\n  sex\n  ill\n" in printed.out
     assert "at column sex" in printed.err

@@ -191,10 +191,10 @@ def test_a_model_trains_on_its_schema_and_is_evaluated_on_no_other(schema, writt
         model, fc.learning.optimizers.build_sgdm(0.1)
     )
     clients = from_schema(schema, path := written(CSV), "site")
-    history = fc.simulation.train(process, clients, rounds=2)
+    history = fc.simulation.train(process, clients, rounds=2, batch_size=2)
     first, last = history.series("train/loss").values()
     assert last < first
     unscaled = from_table(path, "site").examples(["Age"], "ill")
     held_out = {"evaluation": process, "evaluation_data": unscaled}
     with pytest.raises(ValueError, match="another schema"):
-        fc.simulation.train(process, clients, rounds=1, **held_out)
+        fc.simulation.train(process, clients, rounds=1, batch_size=2, **held_out)

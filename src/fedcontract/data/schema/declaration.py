@@ -62,8 +62,8 @@ class Schema:
         """The schema in a file, with a key for each argument. Any mistake is a `ValueError`."""
         try:
             return cls._from_keys(read_toml(path))
-        except ValueError as error:
-            raise ValueError(f"Cannot read the schema in {path}: {error}") from error
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"Cannot read the schema in {path}: {_cause(error)}") from error
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Schema:
@@ -80,8 +80,7 @@ class Schema:
                 )
             return cls._from_keys(keys)
         except (ValueError, RecursionError) as error:
-            cause = "It is nested too deeply." if isinstance(error, RecursionError) else error
-            raise ValueError(f"Cannot read the schema: {cause}") from error
+            raise ValueError(f"Cannot read the schema: {_cause(error)}") from error
 
     @classmethod
     def draft(
@@ -251,6 +250,10 @@ def _declared(columns: Any) -> dict[str, DeclaredColumn]:
             hint = f" The schema's {name} goes above [columns]." * (name == "label")
             raise ValueError(f"In column {name!r}: {error}{hint}") from None
     return found
+
+
+def _cause(error: Exception) -> str:
+    return "It is nested too deeply." if isinstance(error, RecursionError) else str(error)
 
 
 def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
