@@ -14,8 +14,17 @@ _MAX_FILE = 1_000_000
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The tables in a file. Anything but a fault of the disk is a `ValueError`."""
+    return tables_in(contents(path))
+
+
+def contents(path: str | os.PathLike[str]) -> bytes:
+    """A file's bytes, or enough of them for `tables_in` to see that there are too many."""
     with Path(path).open("rb") as file:
-        data = file.read(_MAX_FILE + 1)
+        return file.read(_MAX_FILE + 1)
+
+
+def tables_in(data: bytes) -> dict[str, Any]:
+    """The tables in a file's bytes, or a `ValueError`."""
     if len(data) > _MAX_FILE:
         raise ValueError(f"It is too large: the limit is {_MAX_FILE:,} bytes.")
     try:

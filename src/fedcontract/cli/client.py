@@ -6,15 +6,12 @@ import argparse
 import ast
 import logging
 import pathlib
-import urllib.parse
 from typing import Any
 
 from fedcontract.audit.policy import Policy
 from fedcontract.cli import shared
 
 SUMMARY = "take part in a federation, with data that stays here"
-
-_FOLDER_PREFIX = "fedcontract-client-"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -117,7 +114,9 @@ def _default_folder(client_id: str, file: pathlib.Path | None, policy: Policy) -
     Under `max_rounds` or a budget, a new one goes beside the policy's file, so that its ledger is
     found from anywhere.
     """
-    here = pathlib.Path(f"{_FOLDER_PREFIX}{urllib.parse.quote(client_id, '')}")
+    from fedcontract.deploy import work_folder
+
+    here = pathlib.Path(work_folder.usual_name(client_id))
     beside = here if file is None else file.parent / here
     if here.exists() and beside.exists() and not here.samefile(beside):
         raise ValueError(
@@ -125,26 +124,14 @@ def _default_folder(client_id: str, file: pathlib.Path | None, policy: Policy) -
             "with its own states and ledger. Choose one with --work-dir."
         )
     if policy.has_budget and not beside.exists():
-        _refuse_a_second_budget(here, beside)
+        if here.exists():
+            raise ValueError(
+                f"A budget's ledger must be found from wherever the client starts. Move "
+                f"{here.absolute()} to {beside.absolute()}, or always give it as --work-dir."
+            )
+        work_folder.refuse_a_second_budget(beside)
     is_limited = policy.max_rounds or policy.has_budget
     return beside if beside.exists() or (is_limited and not here.exists()) else here
-
-
-def _refuse_a_second_budget(here: pathlib.Path, beside: pathlib.Path) -> None:
-    """Neither another id nor another current folder may give the same data a fresh budget."""
-    from fedcontract.deploy import ledger
-
-    if here.exists():
-        raise ValueError(
-            f"A budget's ledger must be found from wherever the client starts. Move "
-            f"{here.absolute()} to {beside.absolute()}, or always give it as --work-dir."
-        )
-    for path in sorted(beside.parent.glob(f"{_FOLDER_PREFIX}*/{ledger.FILE_NAME}")):
-        if ledger.read(path).noisy_sums:
-            raise ValueError(
-                f"{path.parent.absolute()} has spent some of a budget. If this client serves the "
-                "same people's data, give that folder as --work-dir. If not, give a new one."
-            )
 
 
 def _option(text: str) -> tuple[str, Any]:

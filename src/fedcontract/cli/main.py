@@ -13,7 +13,18 @@ from absl import app
 from absl.flags import argparse_flags
 
 from fedcontract.audit.policy import PolicyError
-from fedcontract.cli import audit, budget, certs, client, demo, serve, status, studies
+from fedcontract.cli import (
+    approvals,
+    audit,
+    budget,
+    certs,
+    client,
+    demo,
+    serve,
+    site,
+    status,
+    studies,
+)
 from fedcontract.executors.interface import UnsupportedError
 from fedcontract.ir.failures import ComputationError
 from fedcontract.simulation.storage import CheckpointError
@@ -62,7 +73,18 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (demo, audit, certs, serve, client, status, budget, *studies.COMMANDS):
+    for command in (
+        demo,
+        audit,
+        certs,
+        serve,
+        client,
+        site,
+        approvals,
+        status,
+        budget,
+        *studies.COMMANDS,
+    ):
         name, summary = command.__name__.rpartition(".")[2], command.SUMMARY
         subparser = commands.add_parser(name, help=summary, description=summary)
         subparser.set_defaults(run=command.run, prog=subparser.prog)

@@ -14,6 +14,8 @@ from fedcontract.deploy.data_files import DataFile
 from fedcontract.deploy.federation import Federation, connect
 from fedcontract.deploy.protocol import Limits
 from fedcontract.deploy.server import Server
+from fedcontract.deploy.site.approvals import Approvals
+from fedcontract.deploy.site.running import run_site
 from fedcontract.deploy.site_pool import LimitReached
 from fedcontract.deploy.status import Status
 from fedcontract.deploy.studies.client import Studies, StudyFailed, SubmittedStudy
@@ -21,6 +23,7 @@ from fedcontract.deploy.study_record import StudyStopped
 from fedcontract.executors.remote import QuorumError
 
 __all__ = [
+    "Approvals",
     "Authority",
     "BudgetStatus",
     "Credentials",
@@ -38,5 +41,6 @@ __all__ = [
     "budget_status",
     "connect",
     "run_client",
+    "run_site",
     "server_status",
 ]

@@ -10,7 +10,7 @@ import queue
 import threading
 import traceback
 from collections.abc import Callable, Sequence
-from typing import IO
+from typing import IO, Any
 
 import grpc
 
@@ -27,6 +27,7 @@ from fedcontract.escaping import printable
 
 _TICK_SECONDS = 0.2
 _DECLINE_SECONDS = 10.0
+_RENEWED = "its certificate has been renewed"
 
 _log = logging.getLogger("fedcontract")
 
@@ -56,6 +57,8 @@ class Attendant:
         self._tasks = queue.SimpleQueue[pb.Task]()
         self._fault: BaseException | None = None
         self._vetted = pb.Description()
+        self._stream: Any = None
+        self._shown: bytes | None = None  # The certificate with which that stream was opened.
         self.is_connected = self.has_connected = False
 
     def run(self, connection: Connection, should_end: Callable[[], bool]) -> None:
@@ -91,6 +94,12 @@ class Attendant:
         while not self._connection.stop.wait(_TICK_SECONDS):
             if should_end():
                 self._connection.close()
+            elif (stream := self._stream) is not None and self._certificate() != self._shown:
+                stream.cancel()  # The server would end it when the old certificate expires.
+
+    def _certificate(self) -> bytes | None:
+        credentials = self._premises.credentials
+        return credentials and credentials.current().certificate
 
     def _join(self) -> None:
         connection = self._connection
@@ -128,10 +137,12 @@ class Attendant:
         Only a stream that never opened raises, and so counts against the patience.
         """
         client_id = self._premises.client_id
+        self._stream, self._shown = None, self._certificate()
         try:
             if self._connection.call("Describe", pb.Nothing()) != self._vetted:
                 raise _OtherContracts
-            for notice in self._connection.call("Listen", self._hello):
+            self._stream = self._connection.call("Listen", self._hello)
+            for notice in self._stream:
                 match notice.WhichOneof("kind"):
                     case "welcome":
                         self.is_connected = self.has_connected = True
@@ -152,7 +163,8 @@ class Attendant:
         except grpc.RpcError as error:
             if not self.is_connected or self._connection.stop.is_set():
                 raise
-            reason = self._connection.reason_to_retry(error)
+            is_renewed = self._certificate() != self._shown
+            reason = _RENEWED if is_renewed else self._connection.reason_to_retry(error)
             self._logbook.write("disconnected", reason=reason)
             _log.warning(
                 "Client %r has lost its connection, and dials again: %s", client_id, reason
@@ -218,6 +230,7 @@ def _record(logbook: Logbook, error: Exception, failure: pb.Failure, **about: st
         "refused" if failure.rule else "failed",
         **about,
         **({"rule": failure.rule, "place": failure.place} if failure.rule else {}),
+        **({"request": error.request} if isinstance(error, failures.NotApproved) else {}),
         type=failure.type,
         message=str(error),
         traceback="".join(traceback.format_exception(error)),

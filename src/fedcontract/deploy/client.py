@@ -89,7 +89,7 @@ def check_budget_can_hold(policy: Policy, work_dir: Folder | None, share_errors:
 def server_status(
     address: str, *, credentials: Credentials | Folder | None = None, insecure: bool = False
 ) -> Status:
-    """Ask a server in another process for its status, with that server's own credentials."""
+    """Ask a running server for its status, as an operator or with its own credentials."""
     connection = Connection(address, chosen(credentials, insecure), None, Limits(), patience=0)
     with contextlib.closing(connection):
         ask = lambda: connection.call("Inspect", pb.Nothing(), _STATUS_SECONDS)  # noqa: E731
@@ -99,8 +99,8 @@ def server_status(
 def own_id(declared: str | None, credentials: Credentials | None) -> str:
     """The id that a client declares, or else the name in its certificate."""
     holder = None if credentials is None else credentials.holder
-    if holder is not None and holder.is_server:
-        raise ValueError("These are the server's credentials. A client needs its own.")
+    if holder is not None and holder.role != "site":
+        raise ValueError(f"These are the credentials of {holder}. A client needs its own.")
     if declared is None:
         if holder is None:
             raise ValueError("A client with no certificate needs a client_id (--id).")

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 from fedcontract.audit.policy import Policy
-from fedcontract.deploy.data_files import for_a_round
+from fedcontract.data.schema import Schema
+from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.deploy.data_files import DataFile, for_a_round, for_study
 from fedcontract.deploy.failures import TaskRefused
 from fedcontract.deploy.single_records import SingleRecords
 from fedcontract.executors.arguments import Cohort, from_python
@@ -18,7 +21,7 @@ class DataSet:
 
     def __init__(self, source: Any) -> None:
         self.source = source
-        self._lock = threading.Lock()  # A file parses its columns when they are first asked for.
+        self._lock = threading.Lock()
         self._single: tuple[frozenset[str] | None, SingleRecords] | None = None
 
     def prepare(self, policy: Policy) -> None:
@@ -26,16 +29,24 @@ class DataSet:
         if policy.has_budget and self.source is not None:
             self._single_records(policy)
 
-    def bound_to(self, expected: Type, policy: Policy) -> Any:
+    def bound_to(
+        self, expected: Type, policy: Policy, schema: Schema | None, reading: pb.Reading
+    ) -> Any:
         """One round's data of this type, as an executor holds it."""
         if self.source is None:
             raise TaskRefused("The contract reads data, and this client was started without any.")
-        with self._lock:
-            if policy.has_budget:
-                return self._single_records(policy).bound_to(expected)
-            return from_python(for_a_round(self.source, expected), expected, Cohort(), "data")
+        if policy.has_budget:
+            return self._single_records(policy).for_study(schema).bound_to(expected)
+        shuffle = reading.shuffle if reading.HasField("shuffle") else None
+        data = for_study(self.source, schema, reading.batch_size, shuffle)
+        return from_python(for_a_round(data, expected), expected, Cohort(), "data")
+
+    def own_columns(self, names: Iterable[str]) -> dict[str, str]:
+        """The file's name for each of a study's columns that it calls otherwise."""
+        return self.source.own_columns(names) if isinstance(self.source, DataFile) else {}
 
     def _single_records(self, policy: Policy) -> SingleRecords:
-        if self._single is None or self._single[0] != policy.columns:
-            self._single = policy.columns, SingleRecords(self.source, policy.columns)
-        return self._single[1]
+        with self._lock:
+            if self._single is None or self._single[0] != policy.columns:
+                self._single = policy.columns, SingleRecords(self.source, policy.columns)
+            return self._single[1]

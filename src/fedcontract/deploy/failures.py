@@ -30,9 +30,9 @@ class TaskRefused(Exception):
 class NotApproved(PolicyError):
     """A site's officer has rejected a contract, or if it `is_pending`, has yet to decide."""
 
-    def __init__(self, place: str, reason: str, is_pending: bool = False) -> None:
-        super().__init__(APPROVAL, place, reason)
-        self.is_pending = is_pending
+    def __init__(self, request: str, place: str, reason: str, is_pending: bool = False) -> None:
+        super().__init__(APPROVAL, place, reason.strip())
+        self.request, self.is_pending = request, is_pending
 
 
 def to_message(error: Exception, *, in_full: bool) -> pb.Failure:

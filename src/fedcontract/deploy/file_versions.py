@@ -61,8 +61,8 @@ class FileVersion:
         if not self._has_warned:
             self._has_warned = True
             _log.warning(
-                "%s has changed. The client keeps to the version that it started with, until it "
-                "starts again.",
+                "%s has changed. Work that has begun keeps to the earlier version. A site reads "
+                "the new one for its next study, and any other client when it starts again.",
                 self._path,
             )
 

@@ -14,6 +14,8 @@ from typing import Any
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.safe_files import open_private, restrict
 
+LONGEST_NAME = 200
+
 _log = logging.getLogger("fedcontract")
 
 
@@ -34,7 +36,8 @@ class Logbook:
         """The same log, which names the study in each line, since earlier lines may be deleted."""
         logbook = copy.copy(self)
         if study.id:
-            logbook._facts = {"study": study.id, "study_name": study.name, "analyst": study.analyst}
+            facts = {"study": study.id, "study_name": study.name, "analyst": study.analyst}
+            logbook._facts = {key: text[:LONGEST_NAME] for key, text in facts.items()}
         return logbook
 
     def write(self, event: str, **facts: Any) -> None:

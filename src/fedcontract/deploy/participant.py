@@ -74,7 +74,7 @@ class Participant:
         own = [x for x in permit.contract.parameters if x.in_state is None]
         # Of several parameters, only a task says which are the client's data.
         if len(own) == 1 and self._data_set(permit).source is not None:
-            for part in self._from_data(permit, own).values():
+            for part in self._from_data(permit, own, pb.Reading()).values():
                 if isinstance(part, Elements):
                     part.check()
 
@@ -94,6 +94,9 @@ class Participant:
                 return Payload([letters.SerializeToString()])
             case "unmask":
                 return Payload([self._unmask(task.unmask).SerializeToString()])
+            case "keep":
+                self._keep(task, fetch)
+                return Payload()
         raise TaskRefused("This client knows no such task. Upgrade fedcontract.")
 
     def _work(self, task: pb.Task, fetch: Fetch) -> Payload:
@@ -127,7 +130,25 @@ class Participant:
             unchanged = set(contract.plan.state.parameters)  # Such as a personal model's base.
             state = [sealed_if_large(values[x]) if x in unchanged else values[x] for x in kept]
             self._premises.states.store(work.call, state, _types(kept))
+        if self._premises.archive is not None:
+            self._premises.archive.note_work(self.study.id)
         return answer
+
+    def _keep(self, task: pb.Task, fetch: Fetch) -> None:
+        keep, archive, folder = task.keep, self._premises.archive, self._premises.folder
+        if archive is None or folder is None:
+            raise TaskRefused("This client has no work folder in which to keep a model.")
+        archive.check_model(self.study.id, keep, task.payload_bytes)
+        with fetch(()) as payload:
+            path = archive.keep_model(self.study.id, keep, payload)
+        self.logbook.write(
+            "kept",
+            file=path.relative_to(folder).as_posix(),
+            file_name=keep.file_name,
+            round=keep.round,
+            sha256=keep.sha256,
+            bytes=path.stat().st_size,
+        )
 
     def _advertise(self, task: pb.Task) -> pb.Keys:
         sum_id, premises = task.advertise, self._premises
@@ -186,10 +207,15 @@ class Participant:
         return permit
 
     def _begin(self, work: pb.Work, permit: Permit) -> _Round:
-        contract, policy = permit.contract, permit.policy
+        contract, policy, request = permit.contract, permit.policy, permit.request
         sources = [binding.WhichOneof("source") for binding in work.bindings]
         if len(sources) != len(contract.parameters) or None in sources:
             raise TaskRefused("The task does not bind each of the contract's parameters.")
+        own_columns = self._data_set(permit).own_columns(request.columns)
+        if (archive := self._premises.archive) is not None:
+            archive.keep_contract(contract.sha256, contract.file)
+            if request.schema is not None:
+                archive.keep_schema(request.schema.sha256, request.schema.file)
         with self._ledger.spending() as spent:
             admission.admit_round(
                 policy,
@@ -201,8 +227,8 @@ class Participant:
             spent.rounds += 1
             # Without a budget even a proved contract may fail for a record, as its data is read.
             spent.unproved_rounds += not policy.has_budget
-        facts = permit.request.facts | {"approval": permit.approval}
-        self.logbook.write("round", call=work.call, sources=sources, **facts)
+        facts = request.facts | {"own_columns": own_columns, "approval": permit.approval}
+        self.logbook.write("round", call=work.call, sources=sources, request=request.id, **facts)
         self._premises.states.delete(work.obsolete)
         current = _Round(work.call, permit)
         if contract.plan.client_seeds is not None:
@@ -237,7 +263,7 @@ class Participant:
         from_data = [parameter for parameter, binding in bound if binding.HasField("data")]
         if any(parameter.in_state is not None for parameter in from_data):
             raise TaskRefused("The task binds the client's data to a parameter for state.")
-        values = self._from_data(permit, from_data) if from_data else {}
+        values = self._from_data(permit, from_data, reading) if from_data else {}
         for parameter, binding in bound:
             if binding.HasField("state"):
                 if parameter.in_state is None:
@@ -255,14 +281,16 @@ class Participant:
         name = permit.request.data_set
         return self._data_sets.get(name) or permit.charter.data_sets[name]()
 
-    def _from_data(self, permit: Permit, parameters: Sequence[Parameter]) -> dict[Slot, Any]:
+    def _from_data(
+        self, permit: Permit, parameters: Sequence[Parameter], reading: pb.Reading
+    ) -> dict[Slot, Any]:
         expected: Type = StructType(
             [(x.name, x.member) if x.name else x.member for x in parameters]
         )
         expected = parameters[0].member if len(parameters) == 1 else expected
-        data_set = self._data_set(permit)
+        data_set, schema = self._data_set(permit), permit.request.schema
         with self._own_code(callable(data_set.source)):
-            value = data_set.bound_to(expected, permit.policy)
+            value = data_set.bound_to(expected, permit.policy, schema and schema.parsed, reading)
         self._data_sets[permit.request.data_set] = data_set
         slots = (slot for x in parameters for slot in x.slots)
         return dict(zip(slots, parts_of(value), strict=True))

@@ -11,11 +11,12 @@ from fedcontract.audit import admission
 from fedcontract.audit.columns import columns_read
 from fedcontract.audit.policy import Policy
 from fedcontract.compiler.staging import plan_of
+from fedcontract.data.schema import Schema
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.contracts import Contract
 from fedcontract.deploy.failures import TaskRefused
 from fedcontract.deploy.logbook import Logbook
-from fedcontract.deploy.premises import Charter, Request
+from fedcontract.deploy.premises import Charter, Request, SchemaFile
 
 _CONTRACTS_KEPT = 8
 
@@ -60,8 +61,11 @@ class Permits:
         data_set = charter.data_set_named(reading.data_set)
         key = sha256, reading.schema
         request, policy = self._admitted.get(key, (None, None))
-        if request is None or policy != charter.policy:
-            request = self._admit(key, charter.policy, request)
+        if request is None:
+            request = self._admit(*key, charter.policy)
+        elif policy != charter.policy:
+            schema = request.schema and request.schema.parsed
+            admission.admit(charter.policy, request.contract.file, schema)
         self._admitted.pop(key, None)
         kept = [*self._admitted.items(), (key, (request, charter.policy))]
         self._admitted = dict(kept[-_CONTRACTS_KEPT:])
@@ -70,23 +74,25 @@ class Permits:
 
     def renew(self, permit: Permit) -> Permit:
         """The same permit for the next step of a call, if the rules as they are now allow that."""
-        old = permit.request
-        new = self.grant(old.contract.sha256, pb.Reading(data_set=old.data_set, schema=old.schema))
+        new = self.grant(permit.contract.sha256, permit.request.reading)
         if _is_stricter(new.policy, permit.policy):
             raise TaskRefused("This site's policy has become stricter since the call began.")
-        return attrs.evolve(new, request=old)
+        return attrs.evolve(new, request=permit.request)
 
-    def _admit(self, key: tuple[str, str], policy: Policy, known: Request | None) -> Request:
-        sha256, schema_hash = key
-        file = known.contract.file if known else self._fetched(sha256, "contract")
-        if schema_hash:
-            raise TaskRefused("This client cannot read a schema. Upgrade fedcontract.")
-        body = admission.admit(policy, file).body
-        if known is not None:  # Its plan is compiled, and may be in the middle of a call.
-            return known
-        contract = Contract(file, sha256, plan_of(body))
+    def _admit(self, sha256: str, schema_sha256: str, policy: Policy) -> Request:
+        file = self._fetched(sha256, "contract")
+        schema = self._schema(schema_sha256) if schema_sha256 else None
+        parsed = schema and schema.parsed
+        contract = Contract(file, sha256, plan_of(admission.admit(policy, file, parsed).body))
         self._logbook.write("admitted", contract=sha256, name=contract.plan.name)
-        return Request(self._study, contract, "", schema_hash, columns_read(contract.plan))
+        return Request(self._study, contract, "", schema, columns_read(contract.plan, parsed))
+
+    def _schema(self, sha256: str) -> SchemaFile:
+        file = self._fetched(sha256, "schema")
+        try:
+            return SchemaFile(Schema.from_json(file), file, sha256)
+        except ValueError as error:
+            raise TaskRefused(f"This client cannot read the study's schema. {error}") from error
 
     def _fetched(self, sha256: str, what: str) -> bytes:
         file = self._download(sha256)

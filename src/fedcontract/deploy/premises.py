@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import logging
 import threading
 from collections.abc import Callable, Mapping
@@ -11,8 +13,10 @@ from typing import Any
 import attrs
 
 from fedcontract.audit.policy import Policy
+from fedcontract.data.schema import Schema
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import work_folder
+from fedcontract.deploy.archive import Archive
 from fedcontract.deploy.budgets import BudgetStatus
 from fedcontract.deploy.contracts import Contract
 from fedcontract.deploy.credentials import Credentials
@@ -26,21 +30,50 @@ _log = logging.getLogger("fedcontract")
 
 
 @attrs.frozen(eq=False)
+class SchemaFile:
+    """A study's schema, with the JSON in which it came and the hash of that."""
+
+    parsed: Schema
+    file: bytes
+    sha256: str
+
+
+@attrs.frozen(eq=False)
 class Request:
     """What a study asks of a client: to run a contract on some columns of a data set."""
 
     study: pb.Study
     contract: Contract
     data_set: str
-    schema: str
+    schema: SchemaFile | None
     columns: tuple[str, ...]
+
+    @property
+    def reading(self) -> pb.Reading:
+        """The data set and the schema, as a task names them."""
+        return pb.Reading(data_set=self.data_set, schema=self.schema and self.schema.sha256)
+
+    @property
+    def id(self) -> str:
+        """The name under which an officer decides on it."""
+        names = self.contract.sha256, self.study.analyst, self.data_set
+        return request_id(*names, self.reading.schema)
 
     @property
     def facts(self) -> dict[str, Any]:
         """The request as the log has it."""
-        contract = {"contract": self.contract.sha256, "name": self.contract.plan.name}
-        reading = {"data_set": self.data_set, "schema": self.schema, "columns": self.columns}
-        return contract | reading
+        return {
+            "contract": self.contract.sha256,
+            "name": self.contract.plan.name,
+            "data_set": self.data_set,
+            "schema": self.reading.schema,
+            "columns": self.columns,
+        }
+
+
+def request_id(contract: str, analyst: str, data_set: str, schema: str) -> str:
+    """The hash of all that a decision covers."""
+    return hashlib.sha256(json.dumps([contract, analyst, data_set, schema]).encode()).hexdigest()
 
 
 @attrs.frozen(eq=False)
@@ -86,6 +119,8 @@ class Premises:
     ledger: Ledger
     states: States
     logbook: Logbook
+    folder: Path | None
+    archive: Archive | None
     credentials: Credentials | None = None
     share_errors: bool = False
     # Loaders and Python leaves take turns. They were not written for threads, and they share the
@@ -116,4 +151,6 @@ class Premises:
             ledger=ledger,
             states=States(states, max_payload_bytes),
             logbook=Logbook(folder and folder / "log.jsonl", client_id),
+            folder=folder,
+            archive=folder and Archive(folder),
         )

@@ -131,7 +131,7 @@ def studies_table(studies: Iterable[StudyStatus]) -> str:
             undecided += f" and {others:,} more"
         notes = {"metrics": metrics, "still to decide": undecided, "reason": _first_line(x.reason)}
         rows.append(([x.id, x.name, x.analyst, x.state, progress], notes))
-    return _table(["study", "name", "analyst", "state", "round"], "<<<<>", rows)
+    return table(["study", "name", "analyst", "state", "round"], "<<<<>", rows)
 
 
 def as_json(record: Status | StudyStatus) -> str:
@@ -160,7 +160,7 @@ def _clients_table(clients: Sequence[ClientStatus]) -> str:
         counts = (f"{count:,}" for count in (x.answers, x.failures, x.bytes_down, x.bytes_up))
         rows.append(([x.id, x.state, *counts], {"reason": _first_line(x.reason)}))
     heading = ["client", "state", "answers", "failures", "bytes down", "bytes up"]
-    return _table(heading, "<<>>>>", rows)
+    return table(heading, "<<>>>>", rows)
 
 
 def _failure_line(incident: Incident) -> str:
@@ -169,7 +169,7 @@ def _failure_line(incident: Incident) -> str:
     return f"  {place}: {incident.type}: {_first_line(incident.message)}"
 
 
-def _table(heading: list[str], sides: str, rows: Sequence[tuple[list[str], dict[str, str]]]) -> str:
+def table(heading: list[str], sides: str, rows: Sequence[tuple[list[str], dict[str, str]]]) -> str:
     """Aligned rows, each with its notes below it. Without rows, there is no heading either."""
     escaped = [([*map(printable, cells)], notes) for cells, notes in [(heading, {}), *rows]]
     widths = [max(len(cells[at]) for cells, _ in escaped) for at in range(len(heading))]

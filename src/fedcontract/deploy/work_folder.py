@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import stat
+import urllib.parse
 from collections.abc import Iterable
 from pathlib import Path
 
-from fedcontract.deploy.ledger import FILE_NAME, Ledger, lost
+from fedcontract.deploy.ledger import FILE_NAME, Ledger, lost, read
 from fedcontract.safe_files import replacing, restrict
 
 # A second line of id.txt, which tells a deleted ledger from one that was never made.
 _HAS_LEDGER = "\nThis folder has a ledger.\n"
+_SUBFOLDERS = ("states", "archive", "approvals")
+_PREFIX = "fedcontract-client-"
 
 
 def claim(folder: Path, client_id: str, *, has_budget: bool) -> tuple[Ledger, Path]:
@@ -39,7 +42,7 @@ def claim(folder: Path, client_id: str, *, has_budget: bool) -> tuple[Ledger, Pa
                 written.write((owner + _HAS_LEDGER).encode())
         states.mkdir(mode=0o700, exist_ok=True)
         _restrict_own(states, ["*.state", "*.state.partial", "*.npy", "*.npy.partial"])
-        _restrict_own(folder, ["id.txt", "ledger.json*", "log.jsonl*"], but=states)
+        _restrict_own(folder, ["id.txt", "ledger.json*", "log.jsonl*", *_SUBFOLDERS])
     ledger.read()
     if owner != client_id:
         states /= hashlib.sha256(client_id.encode()).hexdigest()[:32]
@@ -47,12 +50,28 @@ def claim(folder: Path, client_id: str, *, has_budget: bool) -> tuple[Ledger, Pa
     return ledger, states
 
 
+def usual_name(client_id: str) -> str:
+    """The name of a client's folder, unless its operator gives one."""
+    return f"{_PREFIX}{urllib.parse.quote(client_id, '')}"
+
+
+def refuse_a_second_budget(new: Path) -> None:
+    """Another id must not give the same data a fresh budget, in a folder of the usual name."""
+    for path in sorted(new.parent.glob(f"{_PREFIX}*/{FILE_NAME}")):
+        if read(path).noisy_sums:
+            raise ValueError(
+                f"{path.parent.absolute()} has spent some of a budget. If this client serves the "
+                "same people's data, give that folder as --work-dir (work_dir in a site's file). "
+                "If not, give a new one."
+            )
+
+
 def _has_been_used(folder: Path) -> bool:
     """Whether the folder holds something that a client makes only after its ledger."""
     return (folder / "states").exists() or any(folder.glob("log.jsonl*"))
 
 
-def _restrict_own(folder: Path, patterns: Iterable[str], but: Path | None = None) -> None:
+def _restrict_own(folder: Path, patterns: Iterable[str]) -> None:
     """Restrict the client's files, and the folder too unless it serves for other things."""
     own = {path for pattern in patterns for path in folder.glob(pattern)}
     for path in own:
@@ -61,6 +80,6 @@ def _restrict_own(folder: Path, patterns: Iterable[str], but: Path | None = None
     with contextlib.suppress(RuntimeError):  # A container's user may have no home.
         usual.append(Path.home().resolve())
     is_shared = folder.stat().st_mode & stat.S_ISVTX or folder.resolve() in usual
-    if not is_shared and own.union([but]).issuperset(folder.iterdir()):
+    if not is_shared and own.issuperset(folder.iterdir()):
         with contextlib.suppress(PermissionError):  # A mounted folder may be another user's.
             folder.chmod(0o700)

@@ -1,0 +1,76 @@
+"""`fedcontract site`: serve a federation by a site's file, or check that file."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import pathlib
+import signal
+import sys
+import threading
+import time
+
+from fedcontract.escaping import printable
+
+SUMMARY = "run a site that stays up, with the data, policy and approvals in its TOML file"
+
+_STOP_SECONDS = 20.0
+# A thread that has waited for the network or the disk waits this long for a busy one. A query
+# does so dozens of times, and Python's default is 5 ms.
+_SWITCH_SECONDS = 0.0002
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Declare the subcommand's flags."""
+    add, path = parser.add_argument, pathlib.Path
+    add("file", type=path, metavar="FILE", help="the site's settings, in TOML")
+    add("--check", action="store_true", help="check the file and read the data, with no server")
+    add("--schema", type=path, metavar="FILE", help="check the data against this schema, in TOML")
+
+
+def run(options: argparse.Namespace) -> int:
+    """Serve until SIGTERM or Ctrl-C. A check exits with 1 if it finds a fault."""
+    from fedcontract import deploy
+
+    if options.check or options.schema:
+        return _check(options.file, options.schema)
+    stop = threading.Event()
+
+    def on_signal(*_: object) -> None:
+        # It may interrupt this very thread while that holds the event's lock.
+        threading.Thread(target=_stop, args=[stop], daemon=True).start()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, on_signal)
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    deploy.run_site(options.file, stop)
+    return 0
+
+
+def _stop(stop: threading.Event) -> None:
+    log, is_repeated = logging.getLogger("fedcontract"), stop.is_set()
+    log.info("The site is stopping.")
+    stop.set()
+    time.sleep(0 if is_repeated else _STOP_SECONDS)
+    # Nothing can interrupt a framework's step. Every file is replaced whole, so this loses nothing.
+    log.warning("The site leaves a task unfinished. Nothing of it is sent.")
+    os._exit(0)
+
+
+def _check(file: pathlib.Path, schema_file: pathlib.Path | None) -> int:
+    from fedcontract.data.schema import Schema
+    from fedcontract.deploy.site import checking, running
+    from fedcontract.deploy.site.settings import Settings
+
+    settings, schema = Settings.read(file), schema_file and Schema.from_toml(schema_file)
+    running.ready(settings)
+    print(*map(printable, checking.summary(settings)), sep="\n")
+    faults = {name: checking.faults_of(settings, name, schema) for name in settings.data}
+    for name, found in faults.items():
+        verdict = "has faults" if found else "fits the schema" if schema else "can be read"
+        default = " (the default)" if name == settings.default_data else ""
+        print(f"The data set {name}{default} {verdict}.")
+        for line in "\n".join(found).splitlines():
+            print(f"  {printable(line)}")
+    return int(any(faults.values()))
