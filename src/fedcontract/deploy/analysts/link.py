@@ -10,7 +10,7 @@ import os
 import queue
 import time
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import grpc
 
@@ -33,6 +33,7 @@ _TRUSTED_SECONDS = 1.0
 _NO_DATA = Payload()
 
 _log = logging.getLogger("fedcontract")
+_Result = TypeVar("_Result")
 
 
 class _CutOff(Exception):
@@ -118,7 +119,7 @@ class Link:
         finally:
             self._connection.close()
 
-    def _retrying(self, attempt: Callable[[], Any]) -> Any:
+    def _retrying(self, attempt: Callable[[], _Result]) -> _Result:
         forks.check_process(self._pid, "this connection")
         try:
             result = self._connection.retrying(attempt)

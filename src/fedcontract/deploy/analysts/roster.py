@@ -89,7 +89,7 @@ class FarClients(Roster):
         return list(self._call_roll(pb.Question(wait_for=wait)).present)
 
     def columns(self) -> Orders:
-        return _orders_in(self._fresh_roll()) | self._held
+        return {**_orders_in(self._fresh_roll()), **self._held}
 
     def hold_to(self, columns: Mapping[str, Sequence[str]]) -> None:
         self._held = {name: Order(*order) for name, order in columns.items()}
@@ -101,7 +101,7 @@ class FarClients(Roster):
         return self._caller.attendance()
 
     def note_progress(self, done: int, target: int, metrics: Mapping[str, Any]) -> None:
-        plain = {name: x for name, x in metrics.items() if isinstance(x, numbers.Real)}
+        plain = {name: float(x) for name, x in metrics.items() if isinstance(x, numbers.Real)}
         progress = pb.Progress(round=done, target=target, metrics=plain)
         self._caller.link.tell(pb.Question(progress=progress))
 
