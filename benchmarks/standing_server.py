@@ -63,7 +63,7 @@ class Consortium(contextlib.ExitStack):
             authority.issue_client(site)
         self.analysts = {name: authority.issue_analyst(name) for name in ("first", "second")}
         credentials = authority.issue_server(["127.0.0.1"])
-        line = ["serve", "--credentials", credentials, "--address", "127.0.0.1:0"]
+        line = ["--verbosity=-1", "serve", "--credentials", credentials, "--address", "127.0.0.1:0"]
         self.server = self.start("-m", "fedcontract", *line, stdout=subprocess.PIPE)
         self.address = self.server.stdout.readline().split()[-1]
 
@@ -115,10 +115,11 @@ def keras_model(width):
 def with_keras(width):
     import keras
 
-    model = keras_model(width)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     return fed_avg(
-        fc.learning.models.from_keras_model(model, loss=loss, input_spec=SCHEMA.input_spec)
+        lambda: fc.learning.models.from_keras_model(
+            keras_model(width), loss=loss, input_spec=SCHEMA.input_spec
+        )
     )
 
 
@@ -228,11 +229,13 @@ def memory(options):
         for number in range(10):
             studies.submit(process, rounds=options.rounds, name=f"study {number}")
         server, samples, started = psutil.Process(own.server.pid), {}, time.perf_counter()
+        listed = studies.list()
         for mark in range(options.rounds // 10, options.rounds + 1, options.rounds // 10):
-            while sum(study.round for study in (listed := studies.list())) < mark:
+            while sum(study.round for study in listed) < mark:
                 if failed := [study for study in listed if study.state == "failed"]:
                     sys.exit(failed[0].reason)
                 time.sleep(0.5)
+                listed = studies.list()
             samples[mark] = server.memory_info().rss // 2**20
             print(mark, samples[mark], server.num_threads(), file=sys.stderr, flush=True)
         histories = [studies.get(study.id).history() for study in listed]
