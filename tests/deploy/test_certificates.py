@@ -401,3 +401,19 @@ def test_the_authority_outlasts_what_it_issues(federation, served, reissue, cert
     assert credentials.end_of(new.authority) > credentials.end_of(new.certificate)
     federation.serve(credentials=new)
     assert answer_to(federation, "a", tmp_path) == "OK"  # It has yet to get a new folder.
+
+
+def test_a_site_and_an_analyst_outlast_their_first_certificates(
+    federation, authority, served, reissue, let_a_day_pass, tmp_path
+):
+    site, analyst = tmp_path / "certs/clients/a", authority.issue_analyst("ann")
+    for folder in site, analyst:
+        reissue(folder / "cert.pem")
+    server = federation.serve(credentials=served, work_dir=tmp_path / "work")
+    federation.join({"a": 3}, credentials=site)
+    with fc.deploy.connect(server.address, credentials=analyst) as connection:
+        assert contracts.total(connection.clients) == 3 and server.status().warnings
+        authority.renew("a", "ann")
+        eventually(lambda: not server.status().warnings)
+        let_a_day_pass()
+        assert contracts.total(connection.clients) == 3

@@ -2,6 +2,8 @@
 
 import json
 
+from deploy.support import eventually
+
 import fedcontract as fc
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.status import as_json, status_in
@@ -81,6 +83,8 @@ def test_an_operator_is_warned_of_each_certificate_that_ends_within_30_days(
 
     assert warned_of() == ["the operator 'olga'", "the server", "the site 'a'"]
     assert "the site 'a' ends on" in caplog.text and "the site 'b' ends" not in caplog.text
+    authority.renew(days=365)
+    eventually(lambda: not warned_of())
 
 
 def test_a_site_that_was_revoked_before_the_server_started_is_shown(federation, authority):

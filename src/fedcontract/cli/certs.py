@@ -59,6 +59,8 @@ def run(options: argparse.Namespace) -> None:
     for name in options.revoke:
         authority.revoke(name, role=options.role)
         print(f"Revoked {name}.")
+        if name == "server" and options.role in (None, "server"):
+            print("Sites still trust a revoked server. If its key is stolen, make a new authority.")
     if options.renew is not None:
         renewed = authority.renew(*options.renew, role=options.role, days=options.days)
         for holder, folder in renewed.items():
