@@ -410,7 +410,8 @@ def test_a_site_and_an_analyst_outlast_their_first_certificates(
     for folder in site, analyst:
         reissue(folder / "cert.pem")
     server = federation.serve(credentials=served, work_dir=tmp_path / "work")
-    federation.join({"a": 3}, credentials=site)
+    federation.join({"a": 1}, credentials=site)
+    federation.join({"c": 2}, credentials=authority.issue_client("c"))
     with fc.deploy.connect(server.address, credentials=analyst) as connection:
         assert contracts.total(connection.clients) == 3 and server.status().warnings
         authority.renew("a", "ann")

@@ -18,7 +18,7 @@ def test_one_name_in_three_roles_is_three_parties(federation, authority):
     server, operator = federation.serve(credentials=own), authority.issue_operator("a")
     analyst = authority.issue_analyst("a")
     assert enrolled(load(own)) == [] and not server.clients.absent()
-    with pytest.raises((PermissionError, ValueError), match="of the analyst 'a'"):
+    with pytest.raises(ValueError, match="of the analyst 'a'"):
         federation.start("a", 1, credentials=analyst).result(30)
     clients = federation.join({"a": 2}, credentials=authority.issue_client("a"))
     authority.revoke("a", role="analyst")
