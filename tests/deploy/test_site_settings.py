@@ -64,6 +64,7 @@ def test_another_way_to_type_it_gives_the_same(read, clean, typed):
     [
         ("data/training", r"data\training", "which is no path.*single quotes"),
         ("data/training", r"C:\Users\training", "line 6.*single quotes"),
+        ("= true", "=\xa0true", r"line 2.*=\\xa0true"),
         ("true", "True", "line 2.*lower case"),
         ("true", '"false"', "insecure must be true or false"),
         ("insecure = true", "", "either credentials"),
@@ -79,6 +80,7 @@ def test_another_way_to_type_it_gives_the_same(read, clean, typed):
         ("= 3", '= 3\n[approval]\nwaive = ["record_sum"]', "Did you mean record_sums"),
         ("= 3", "= 3\n[approval]\nrequired = 0", "required must be true or false"),
         ("[data.training]", "[data]", "a table for each data set"),
+        ("columns =", 'reader = { x = ["age"] }\ncolumns =', "x is no reader option"),
         ("path =", "loader =", "describe a file"),
         ("{ Geschlecht =", "{ Ge.schlecht =", "A word with a dot goes in quotes"),
         ("insecure", 'default_data = "train"\ninsecure', "Did you mean training"),

@@ -1,5 +1,6 @@
 """A site serves several studies at once, keeps them apart, and follows its file and its data."""
 
+import argparse
 import hashlib
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from deploy.standing_sites import EXACT, GATED, NOISY, UNASKED, Site, age_total
 from deploy.support import eventually, tampering
 
 import fedcontract as fc
+from fedcontract.cli import budget
 from fedcontract.deploy import lanes, ledger
 from fedcontract.deploy.site import running
 
@@ -55,11 +57,15 @@ def test_threads_lose_nothing_of_the_ledger(federation, tmp_path, in_memory):
     assert record.read().rounds == 8
 
 
-def test_only_one_of_several_studies_gets_the_last_of_a_budget(federation, open_site, notebook):
+def test_only_one_of_several_studies_gets_the_last_of_a_budget(
+    federation, open_site, notebook, capsys
+):
     site = open_site(UNASKED + ONE_NOISY_SUM)
     calls = [federation.threads.submit(NOISY, x) for x in [notebook().clients for _ in range(4)]]
     assert [call.exception() for call in calls].count(None) == 1
     assert [x["rule"] for x in site.events("refused")] == ["max_epsilon"] * 3
+    budget.run(argparse.Namespace(folder=site.file, policy=None, json=False))
+    assert "sampling rate of 1: 1\n" in capsys.readouterr().out
 
 
 def test_a_study_finds_no_frozen_values_but_its_own_and_loses_them_when_crowded_out(
@@ -222,7 +228,7 @@ def test_a_site_shows_its_renewed_certificate_and_stops_on_sigterm(federation, t
     process = federation.spawn("-m", "fedcontract", "site", site.file, stderr=subprocess.DEVNULL)
     server.wait_for(1)
     assert any("north" in warning for warning in server.status().warnings)
-    authority.renew("north")
+    authority.renew("north", days=365)
     eventually(lambda: "north" in server.clients and not server.status().warnings)
     process.send_signal(signal.SIGTERM)
     assert process.wait(10) == 0

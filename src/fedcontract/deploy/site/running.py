@@ -116,8 +116,8 @@ class _Site:
                     time.sleep(_QUIET_SECONDS)
                 if contents != self._adopted:
                     self._adopt(contents)
-            except (ImportError, OSError, ValueError) as error:
-                if (problem := str(error)) != self._problem:
+            except Exception as error:  # Whatever it is, the rules are not known.
+                if (problem := str(error) or repr(error)) != self._problem:
                     _log.error("The site refuses all work until this is put right. %s", problem)
             self._problem = problem
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -22,10 +23,13 @@ WITHIN_BUDGET, RECORD_SUMS = WAIVERS = "within_budget", "record_sums"
 
 _SETTINGS = {
     **dict.fromkeys(["address", "credentials", "id", "work_dir", "default_data"], str),
-    "insecure": bool, "import": list, "max_archive_bytes": int,
+    "insecure": bool,
+    "import": list,
+    "max_archive_bytes": int,
     **dict.fromkeys(["data", "policy", "approval"], dict),
 }
 _OF_DATA = {"path": str, "loader": str, "reader": dict, "columns": dict, "spellings": dict}
+_CODING = {"x", "y", "classes", "fill", "aliases"}
 _OF_APPROVAL = {"required": bool, "waive": list, "max_waiting": int, "max_waiting_bytes": int}
 _KINDS = {
     str: "text in quotes",
@@ -90,9 +94,17 @@ class Settings:
         try:
             return _settings(toml_files.tables_in(contents), file.absolute().parent)
         except (TypeError, ValueError) as error:
-            hint = f". {_SYNTAX}" if isinstance(error, tomllib.TOMLDecodeError) else ""
+            hint = _hint(error, contents) if isinstance(error, tomllib.TOMLDecodeError) else ""
             cause = printable(f"{error!s:.1000}{hint}")
             raise ValueError(f"Cannot use the site's file {file}: {cause}") from error
+
+
+def _hint(error: tomllib.TOMLDecodeError, contents: bytes) -> str:
+    """Quote the line, which shows what an editor hides, such as a no-break space."""
+    if (number := re.search(r"at line (\d+)", str(error))) is None:
+        return "."
+    line = contents.decode("utf-8-sig").split("\n")[int(number[1]) - 1]
+    return f", which is {line.rstrip()!r:.100}. {_SYNTAX}"
 
 
 def _settings(given: dict[str, Any], folder: Path) -> Settings:
@@ -162,6 +174,8 @@ def _source(table: dict[str, Any], folder: Path) -> Source:
         raise ValueError("Give either path or loader.")
     if "loader" in table and len(table) > 1:
         raise ValueError("reader, columns and spellings describe a file, so give its path.")
+    if coding := sorted(table.get("reader", {}).keys() & _CODING):
+        raise ValueError(f"{coding[0]} is no reader option. A study's schema says how to code.")
     columns = _texts(table.get("columns", {}), 'columns = { Alter = "age" }')
     aliases, own_names = dict(columns), {agreed: own for own, agreed in columns.items()}
     for name, spellings in table.get("spellings", {}).items():
