@@ -10,7 +10,7 @@ from fedcontract.audit.proof import Proof
 from fedcontract.ir.accountant import checked_delta, checked_rounds
 
 # Past this epsilon, the odds that it allows are too long to mean anything.
-_WEAKEST = 10
+WEAKEST = 10
 
 
 def epsilon_proved(proof: Proof, delta: float, rounds: int) -> float:
@@ -46,7 +46,7 @@ def _bound(proof: Proof, delta: float, rounds: int) -> Iterator[str]:
         return
     calls = "one call. Each further call adds to it" if rounds == 1 else f"{rounds:,} calls"
     yield f"Epsilon is {_rounded_up(epsilon)}, with a delta of {delta:g}, for {calls}."
-    if epsilon > _WEAKEST:
+    if epsilon > WEAKEST:
         yield "That is too large to promise a person anything useful."
     else:
         odds = _rounded_up(math.exp(epsilon))

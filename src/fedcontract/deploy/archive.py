@@ -51,6 +51,10 @@ class Archive:
         """The schema's JSON with this hash, or None if it is not kept or has been changed."""
         return self._read(sha256, ".json")
 
+    def models(self) -> list[Path]:
+        """The files of the models that are kept."""
+        return sorted(self._models.glob("*"))
+
     def note_work(self, study_id: str) -> None:
         """Record that the site has worked for a study, and so may be given its model."""
         if study_id and not (mark := self._mark(study_id)).exists():

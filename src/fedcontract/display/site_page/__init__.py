@@ -1,0 +1,1 @@
+"""The page on which a site's data protection officer reads what the site has done."""
