@@ -143,7 +143,8 @@ def largest_difference(first, second):
 
 def consortium(options):
     """One analyst submits Keras and fits a GLM. The other trains PyTorch from a notebook."""
-    formula, training = "ill ~ age + sex + pressure", {"batch_size": 32, "shuffle": False}
+    formula = "I(ill == 'yes') ~ age + sex + pressure"
+    training = {"batch_size": 32, "shuffle": False}
     keras_process, torch_process = with_keras(16), with_torch(16)
     with Consortium(["east", "north", "south", "west"]) as own, ThreadPoolExecutor() as threads:
         tables = own.start_sites([300, 500, 700, 900])
