@@ -61,6 +61,11 @@ class SitePool:
         with self._lock:
             return dict(self._studies)
 
+    @property
+    def min_cohort(self) -> int:
+        """The fewest sites that a result for an analyst may cover."""
+        return max(self.policy.min_cohort, 1 if self.policy.allow_as_is else _SMALLEST_COHORT)
+
     def admit(self, file: bytes, schema: Schema | None = None) -> nodes.Body:
         """The computation in an analyst's file, or a `PolicyError` if the server refuses it."""
         body = admission.admit(self.policy, file, schema).body
@@ -99,7 +104,6 @@ class SitePool:
         study = pb.Study(
             id=study_id or secrets.token_hex(8), name=protocol.checked_name(name), analyst=analyst
         )
-        fewest = max(self.policy.min_cohort, 1 if self.policy.allow_as_is else _SMALLEST_COHORT)
         with self._lock:
             self.members.check_open()
             if study.id in self._studies:
@@ -112,7 +116,7 @@ class SitePool:
             self._studies[study.id] = opened = LiveStudy(
                 attrs.evolve(self._shared, is_standing=True),
                 StudyRecord(study, None if sites is None else frozenset(sites)),
-                attrs.evolve(terms, min_cohort=fewest),
+                attrs.evolve(terms, min_cohort=self.min_cohort),
                 on_close=lambda: self._forget(study.id),
             )
         return opened

@@ -101,6 +101,7 @@ class Registry:
                     training, lambda name: draft.contract(name).read_bytes(), self._pool.admit
                 )
                 recipe.rehearse()
+                recipe.check_cohorts(len(sites), self._pool.min_cohort)
                 self._reserve(study_id, reserved := recipe.foreseen_bytes(sites))
                 own = Head(analyst=analyst, submitted_at=time.time(), reserved_bytes=reserved)
                 draft.write_training(own, training)

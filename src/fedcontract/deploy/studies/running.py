@@ -183,4 +183,5 @@ def _reason_for(error: Exception, folder: Path) -> str:
         return f"The server cannot use the study's files: {error.strerror}."
     shown = error if isinstance(error, CheckpointError | LimitReached) else discreet(error)
     text = "\n".join([str(shown) or type(shown).__name__, *getattr(shown, "__notes__", ())])
-    return text.replace(str(folder), folder.name)[:_LONGEST_REASON]
+    text = text.replace(str(folder), folder.name)[:_LONGEST_REASON]
+    return text.encode(errors="backslashreplace").decode()

@@ -129,7 +129,9 @@ class StudyService:
             while True:
                 request.check()
                 with study.changed:
-                    if (status := study.status()) == told:
+                    status = study.status()
+                    # As bytes, since a metric that is NaN would never equal itself.
+                    if (now := status.SerializeToString(deterministic=True)) == told:
                         study.changed.wait(_TICK_SECONDS)
                         continue
                     has_ended, spent = study.has_ended, study.standing.privacy_spent
@@ -144,7 +146,8 @@ class StudyService:
                     raise Conflict(f"The server has lost the history after round {sent}.")
                 if has_ended:
                     yield pb.Update(privacy_spent=json.dumps(spent))
-                yield pb.Update(status=(told := status))
+                yield pb.Update(status=status)
+                told = now
                 if has_ended or wanted.only_past:
                     return
 
