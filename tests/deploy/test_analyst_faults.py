@@ -109,10 +109,11 @@ def test_the_analyst_sees_what_the_server_waits_for(consortium, caplog, monkeypa
 
 def test_a_study_that_is_stopped_stays_so_and_frees_its_place(consortium):
     with consortium.connect() as far:
-        pool = consortium.server._pool
-        consortium.gate.when_reached(lambda: [x.stop("Enough.") for x in pool.studies.values()])
+        credentials = consortium.authority.issue_operator("olga")
+        operator = fc.deploy.Studies(consortium.server.address, credentials=credentials)
+        consortium.gate.when_reached(lambda: operator.get("notebook").stop())
         for _ in range(2):
-            with pytest.raises(fc.deploy.StudyStopped, match="Enough"):
+            with pytest.raises(fc.deploy.StudyStopped, match="by the operator 'olga'"):
                 contracts.total(far.clients)
             eventually(lambda: not consortium.studies())
     with pytest.raises(RuntimeError, match="connection is closed"):

@@ -219,6 +219,16 @@ def test_no_error_quotes_what_a_site_has_sent(tmp_path):
             assert "7313" not in "".join(x for e in shown for x in traceback.format_exception(e))
 
 
+def test_an_error_in_the_contracts_own_words_is_shown(far):
+    @fc.federated_computation(clients(np.int8))
+    def small_total(numbers):
+        return fc.federated_sum(numbers)
+
+    there = fc.framework.use_context(fc.framework.ExecutionContext(far.executor))
+    with there, pytest.raises(fc.framework.ComputationError, match=r"overflow.*int8"):
+        small_total({"a": 100, "b": 100})
+
+
 def test_sites_keep_the_states_that_an_analyst_holds_and_few_others(far, consortium, tmp_path):
     sites = far.clients.of(["b", "c"])
     files = consortium.folder / "c" / "states"

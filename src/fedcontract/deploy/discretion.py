@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from fedcontract.compiler.plan import Plan
 from fedcontract.deploy import failures
 from fedcontract.executors.remote import QuorumError, UpdateRefused
+from fedcontract.ir.arithmetic import Arithmetic
 from fedcontract.ir.failures import ClientError, ComputationError, remote_error, stand_in
 
 _WITHHELD = "The details could quote what a site has sent, so they stay at the server."
@@ -12,10 +14,11 @@ REFUSED_ANSWER = (
 )
 
 
-def discreet(error: Exception) -> Exception:
+def discreet(error: Exception, plan: Plan | None = None) -> Exception:
     """The error of a call on sites, without any value that a site has sent.
 
-    The text of a step that fails at the server may have an answer or an aggregate in it.
+    The text of a step that fails at the server may have an answer or an aggregate in it. It is
+    shown only if the call's `plan` has that very text, as it does for a sum that overflows.
     """
     if isinstance(error, ClientError):
         own = [(site, discreet_failure(x)) for site, x in error.failures.items()]
@@ -23,6 +26,11 @@ def discreet(error: Exception) -> Exception:
             type(error)(own, error.reason) if isinstance(error, QuorumError) else ClientError(own)
         )
     if not isinstance(error, ComputationError):
+        return error
+    operations = (step.op for step in (() if plan is None else plan.server_steps))
+    if str(error.__cause__) in {
+        op.text for op in operations if isinstance(op, Arithmetic) and op.text
+    }:
         return error
     step, kind = str(error).partition(": ")[0], type(error.__cause__ or error).__name__
     message = f"{step}: It raised {kind} at the server. {_WITHHELD}"

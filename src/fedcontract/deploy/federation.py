@@ -17,6 +17,7 @@ from fedcontract.deploy.analysts.link import KEY_BYTES, Link
 from fedcontract.deploy.analysts.roster import FarClients
 from fedcontract.deploy.credentials import Credentials, chosen
 from fedcontract.deploy.protocol import Limits
+from fedcontract.deploy.studies.client import Studies
 from fedcontract.executors.interface import Executor
 from fedcontract.executors.remote import Roster
 from fedcontract.executors.terms import Terms
@@ -56,7 +57,8 @@ def connect(
     except BaseException:
         link.close()
         raise
-    return Federation(Caller(link, terms), analyst, name, schema)
+    studies = Studies(address, credentials=credentials, insecure=insecure)
+    return Federation(Caller(link, terms), analyst, name, schema, studies)
 
 
 class Federation:
@@ -65,8 +67,10 @@ class Federation:
     `connect` makes one. `studies` has the analyst's submitted trainings.
     """
 
-    def __init__(self, caller: Caller, analyst: str, name: str, schema: Schema | None) -> None:
-        self.analyst, self.name, self.schema = analyst, name, schema
+    def __init__(
+        self, caller: Caller, analyst: str, name: str, schema: Schema | None, studies: Studies
+    ) -> None:
+        self.analyst, self.name, self.schema, self.studies = analyst, name, schema, studies
         self._caller, self._link = caller, caller.link
         self._clients = FarClients(caller, schema, pb.Reading())
         self._data_sets: dict[str, Roster] = {}

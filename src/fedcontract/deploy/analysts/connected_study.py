@@ -18,6 +18,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from fedcontract.compiler.staging import plan_of
 from fedcontract.data.schema import Schema
 from fedcontract.deploy import analysts_pb2 as pb
 from fedcontract.deploy import failures, protocol
@@ -146,7 +147,7 @@ class ConnectedStudy:
             if not isinstance(error, ClientError):
                 _log.warning("A step of study %s failed: %s", self.study.id, printable(str(error)))
             # With no site, there is nothing in it that the analyst did not send.
-            raise discreet(error) if cohort else error from None
+            raise discreet(error, plan_of(body)) if cohort else error from None
         answer.result.CopyFrom(value)
         self._arrays = arrays | frozen_in(result) or self._arrays
         self._states |= layout.states_in(result)
