@@ -29,7 +29,7 @@ def smoothing(batch_type, *, learns):
 
     def at_site(weight, batches):
         def step(mean, batch):
-            return (mean + fc.arrays.mean(batch[0])) / 2
+            return (mean + fc.arrays.sum(batch[0])) / 2
 
         return fc.sequence_reduce(batches, weight, step)
 
