@@ -217,7 +217,7 @@ def _with_noise(
         for name in names
     ]
     found, facts = noisy_summaries.summarised(study, summaries, groups, noise)
-    figures = {}
+    figures: _Figures = {}
     for name, own in zip(names, found, strict=True):
         if name in given:
             # It is the count less each level's, so it has the noise of them all.

@@ -62,7 +62,7 @@ class SchemaClients(ArrayClientData):
         self._group(list(tables), [len(own.table) for own in tables.values()], None)
 
     @functools.cached_property
-    def _columns(self) -> Any:  # type: ignore[override]
+    def _columns(self) -> Any:
         """Not made before a model asks, since an analysis needs no fill and no label."""
         return self._joined(self.schema.input_spec)
 
