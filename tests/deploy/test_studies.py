@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 from deploy.consortium import Consortium
 from deploy.contracts import clients, ledger, server
-from deploy.support import eventually
+from deploy.standing_sites import AGES, Site
+from deploy.support import Federation, eventually
 from safetensors.numpy import load_file
 
 import fedcontract as fc
@@ -134,7 +135,7 @@ def test_a_study_is_followed_and_each_round_s_model_fetched(hospitals, tmp_path)
 def test_a_restart_resumes_a_study_and_its_status_is_right_at_once(hospitals, tmp_path):
     here = hospitals()
     go_on = here.held_after(3)
-    study = here.of().submit(LEDGER, rounds=6, min_clients=1)
+    study = here.of().submit(LEDGER, rounds=6)
     followed = here.threads.submit(lambda: list(study.follow()))
     reaches(study, 3)
     with pytest.raises(OSError, match="Another server is using the folder"):
@@ -147,6 +148,56 @@ def test_a_restart_resumes_a_study_and_its_status_is_right_at_once(hospitals, tm
         (n, 3) for n in range(1, 7)
     ]
     assert fetched(study, tmp_path) == total_after(6)
+
+
+def test_after_a_restart_no_round_lacks_a_site_that_is_slow_to_dial(hospitals):
+    here, leave, gate = hospitals(grace=0), threading.Event(), Gate(100, 1)
+    here.enrol({"north": 1, "south": 10})
+    here.enrol({"west": gate}, stop=leave)
+    here.callback(leave.set)
+    here.callback(gate.open.set)
+    study = here.of().submit(LEDGER, rounds=2, min_clients=2)
+    reaches(study, 1)
+    here.server.close()
+    leave.set()
+    gate.open.set()
+    here.restart()
+    eventually(lambda: study.status().reason == "'west' (never connected).")
+    here.enrol({"west": 100})
+    assert study.wait().series("added") == {1: 111, 2: 222}
+
+
+def test_officers_get_both_contracts_at_the_start_and_the_evaluation_is_held_out(tmp_path):
+    def summing(name):
+        def next_round(state, rows):
+            total = fc.federated_sum(fc.sequence_record_sum(rows, lambda row: row["age"]))
+            return measured(state, **{name: total})
+
+        return process_of(np.int64(0), next_round, AGES.member)
+
+    with Federation() as federation:
+        address = federation.serve(work_dir=tmp_path / "server").address
+        held_out = '[data.later]\npath = "later.csv"\n'
+        sites = [Site(federation, tmp_path, name, held_out) for name in ("north", "south")]
+        for site in sites:
+            (site.folder / "later.csv").write_text("age\n1\n2\n3\n")
+            site.start()
+        study = fc.deploy.Studies(address, insecure=True).submit(
+            summing("ages"),
+            rounds=3,
+            sites=["north", "south"],
+            evaluation=summing("held"),
+            evaluation_data_set="later",
+            evaluate_every=2,
+        )
+        for undecided, site in zip([("north", "south"), ("south",)], sites, strict=True):
+            eventually(lambda names=undecided: study.status().undecided == names)
+            assert (study.status().round, len(site.approvals.waiting())) == (0, 2)
+            for request in site.approvals.waiting():
+                site.approvals.approve(request.id)
+        history = study.wait()
+    assert history.series("ages") == {1: 240, 2: 240, 3: 240}
+    assert history.series("eval/held") == {2: 12, 3: 12}
 
 
 def test_a_submission_that_is_cut_off_or_repeated_gives_one_study(hospitals, tmp_path):
@@ -310,10 +361,11 @@ def test_a_site_that_is_away_at_the_end_gets_the_model_from_a_later_server(hospi
 def test_a_study_waits_for_sites_that_leave_in_a_round(hospitals, tmp_path):
     here, leave, gate = hospitals(grace=0), threading.Event(), Gate(10, 2)
     here.enrol({"north": 1, "elsewhere": 5})
+    here.enrol({"east": 1000}, policy=fc.audit.Policy(max_rounds=0))
     here.enrol({"south": gate}, stop=leave)
     here.callback(leave.set)
     here.callback(gate.open.set)
-    study = here.of().submit(LEDGER, rounds=4, quorum=1, sites=["north", "south"])
+    study = here.of().submit(LEDGER, rounds=4, sites=["east", "north", "south"])
     reaches(study, 2)
     eventually(lambda: any(x.is_working for x in here.server.status().clients if x.id == "south"))
     leave.set()

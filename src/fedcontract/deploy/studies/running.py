@@ -105,7 +105,7 @@ class _Training:
         pool.members.expect(study.standing.expects)
 
     def run(self) -> History:
-        """Train to the end. A round that fails only because sites are away is run again."""
+        """Train to the end. A round that fails because sites have left is run again."""
         recipe, folder = self._recipe, self._study.folder.checkpoints
         while True:
             try:
@@ -117,15 +117,12 @@ class _Training:
                     callbacks=[self._after_checkpoint],
                 )
             except QuorumError as error:
-                causes = [failure.__cause__ for failure in error.failures.values()]
-                are_away = all(isinstance(cause, Disconnected) for cause in causes)
-                present, expected = len(self._sites), len(self._expected())
-                if isinstance(error, PrivateRoundError) or not are_away:
-                    raise
-                if not causes and present >= expected:
+                have_left = [isinstance(x.__cause__, Disconnected) for x in error.failures.values()]
+                if isinstance(error, PrivateRoundError) or not any(have_left):
                     raise
                 _log.warning("The study %s will run its round again. %s", self._study.id, error)
-            if not causes:  # The same sites would fail in the same way.
+            # Sites that failed otherwise would fail again, so the round needs one to come back.
+            if not all(have_left) and (present := len(self._sites)) < len(self._expected()):
                 self._sites.wait_for(present + 1, None)
 
     def _roster(self, trained: LearningProcess | None, data_set: str, shuffle: bool) -> Clients:
