@@ -63,7 +63,8 @@ def _check(file: pathlib.Path, schema_file: pathlib.Path | None) -> int:
     from fedcontract.deploy.site import checking, running
     from fedcontract.deploy.site.settings import Settings
 
-    settings, schema = Settings.read(file), schema_file and Schema.from_toml(schema_file)
+    settings = Settings.read(file)
+    schema = Schema.from_toml(schema_file) if schema_file else None
     running.ready(settings)
     print(*map(printable, checking.summary(settings)), sep="\n")
     faults = {name: checking.faults_of(settings, name, schema) for name in settings.data}

@@ -99,7 +99,7 @@ class Attendant:
 
     def _certificate(self) -> bytes | None:
         credentials = self._premises.credentials
-        return credentials and credentials.current().certificate
+        return credentials.current().certificate if credentials else None
 
     def _join(self) -> None:
         connection = self._connection

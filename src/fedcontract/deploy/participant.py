@@ -214,8 +214,8 @@ class Participant:
         own_columns = self._data_set(permit).own_columns(request.columns)
         if (archive := self._premises.archive) is not None:
             archive.keep_contract(contract.sha256, contract.file)
-            if request.schema is not None:
-                archive.keep_schema(request.schema.sha256, request.schema.file)
+            if request.schema_file is not None:
+                archive.keep_schema(request.schema_file.sha256, request.schema_file.file)
         with self._ledger.spending() as spent:
             admission.admit_round(
                 policy,
@@ -290,7 +290,7 @@ class Participant:
         expected = parameters[0].member if len(parameters) == 1 else expected
         data_set, schema = self._data_set(permit), permit.request.schema
         with self._own_code(callable(data_set.source)):
-            value = data_set.bound_to(expected, permit.policy, schema and schema.parsed, reading)
+            value = data_set.bound_to(expected, permit.policy, schema, reading)
         self._data_sets[permit.request.data_set] = data_set
         slots = (slot for x in parameters for slot in x.slots)
         return dict(zip(slots, parts_of(value), strict=True))

@@ -64,8 +64,7 @@ class Permits:
         if request is None:
             request = self._admit(*key, charter.policy)
         elif policy != charter.policy:
-            schema = request.schema and request.schema.parsed
-            admission.admit(charter.policy, request.contract.file, schema)
+            admission.admit(charter.policy, request.contract.file, request.schema)
         self._admitted.pop(key, None)
         kept = [*self._admitted.items(), (key, (request, charter.policy))]
         self._admitted = dict(kept[-_CONTRACTS_KEPT:])
@@ -82,7 +81,7 @@ class Permits:
     def _admit(self, sha256: str, schema_sha256: str, policy: Policy) -> Request:
         file = self._fetched(sha256, "contract")
         schema = self._schema(schema_sha256) if schema_sha256 else None
-        parsed = schema and schema.parsed
+        parsed = schema.parsed if schema else None
         contract = Contract(file, sha256, plan_of(admission.admit(policy, file, parsed).body))
         self._logbook.write("admitted", contract=sha256, name=contract.plan.name)
         return Request(self._study, contract, "", schema, columns_read(contract.plan, parsed))

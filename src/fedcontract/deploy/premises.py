@@ -45,13 +45,19 @@ class Request:
     study: pb.Study
     contract: Contract
     data_set: str
-    schema: SchemaFile | None
+    schema_file: SchemaFile | None
     columns: tuple[str, ...]
+
+    @property
+    def schema(self) -> Schema | None:
+        """The schema under which the data is read, if the study has one."""
+        return self.schema_file.parsed if self.schema_file else None
 
     @property
     def reading(self) -> pb.Reading:
         """The data set and the schema, as a task names them."""
-        return pb.Reading(data_set=self.data_set, schema=self.schema and self.schema.sha256)
+        schema = self.schema_file.sha256 if self.schema_file else ""
+        return pb.Reading(data_set=self.data_set, schema=schema)
 
     @property
     def id(self) -> str:
@@ -152,5 +158,5 @@ class Premises:
             states=States(states, max_payload_bytes),
             logbook=Logbook(folder and folder / "log.jsonl", client_id),
             folder=folder,
-            archive=folder and Archive(folder),
+            archive=Archive(folder) if folder else None,
         )

@@ -127,7 +127,7 @@ class RequestFolder:
         study, rules = request.study, settings.approval
         if max(map(len, (study.id, study.name, study.analyst))) > LONGEST_NAME:
             raise TaskRefused(f"A study's names are limited to {LONGEST_NAME} characters.")
-        files = {x.sha256: x.file for x in (request.contract, request.schema) if x is not None}
+        files = {x.sha256: x.file for x in (request.contract, request.schema_file) if x}
         new = ApprovalRequest(
             **request.facts,
             analyst=study.analyst,

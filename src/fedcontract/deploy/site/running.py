@@ -45,7 +45,7 @@ def run_site(file: str | os.PathLike[str], stop: threading.Event | None = None) 
 
 def ready(settings: Settings) -> tuple[Credentials | None, dict[str, LatestVersion]]:
     """Check all that a site needs besides its file, and import its code. No data is read."""
-    credentials = settings.credentials and Credentials.load(settings.credentials)
+    credentials = Credentials.load(settings.credentials) if settings.credentials else None
     own_id(settings.client_id, credentials)
     check_budget_can_hold(settings.policy, settings.work_dir, share_errors=False)
     if settings.policy.has_budget and not (settings.names_work_dir or settings.work_dir.exists()):

@@ -8,7 +8,7 @@ import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 
@@ -42,8 +42,6 @@ _SYNTAX = (
     "Text goes in straight quotes, true and false are in lower case, and a Windows path goes in "
     "single quotes, as in 'C:\\data\\ward.csv'."
 )
-
-_Value = TypeVar("_Value")
 
 
 @attrs.frozen(kw_only=True)
@@ -202,12 +200,13 @@ def _texts(table: Any, example: str) -> dict[str, str]:
 def _path(table: dict[str, Any], key: str, folder: Path) -> Path | None:
     if key not in table:
         return None
-    if not table[key].isprintable():  # In double quotes, "data\training.csv" holds a tab.
-        raise ValueError(f"{key} is {table[key]!r:.200}, which is no path. {_SYNTAX}")
-    return folder / os.path.expanduser(table[key].strip().replace("\\", "/"))  # noqa: PTH111
+    text: str = table[key]
+    if not text.isprintable():  # In double quotes, "data\training.csv" holds a tab.
+        raise ValueError(f"{key} is {text!r:.200}, which is no path. {_SYNTAX}")
+    return folder / os.path.expanduser(text.strip().replace("\\", "/"))  # noqa: PTH111
 
 
-def _check(table: dict[str, _Value], kinds: Mapping[str, type]) -> dict[str, _Value]:
+def _check(table: dict[str, Any], kinds: Mapping[str, type]) -> dict[str, Any]:
     """The table, if each of its keys is known and has a value of its kind."""
     _refuse_unknown(table, kinds, "setting")
     for key, value in table.items():
@@ -223,7 +222,7 @@ def _check(table: dict[str, _Value], kinds: Mapping[str, type]) -> dict[str, _Va
 
 def _refuse_unknown(table: Mapping[str, Any], known: Mapping[str, Any], what: str) -> None:
     """A line belongs to the heading above it, so a known key may be in the wrong place."""
-    places = {
+    places: dict[str, Mapping[str, Any]] = {
         "above the first [heading]": _SETTINGS,
         "under [policy]": attrs.fields_dict(Policy),
         "under [approval]": _OF_APPROVAL,
