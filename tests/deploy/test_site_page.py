@@ -138,7 +138,9 @@ def test_names_and_messages_stay_text(tmp_path, said, shown):
         facts = {field: f"{field}={word};" for field in fields.split()}
         facts |= {"contract": word, "columns": [word], "own_columns": {word: f"own={word};"}}
         kinds = "round", "sent", "approved", "waiting", "refused", "failed", "kept"
-        lines = (line(kind, day, types=[word], **facts) for day, kind in enumerate(kinds, 1))
+        lines = (
+            line(kind, day, types=[word], bytes=1, **facts) for day, kind in enumerate(kinds, 1)
+        )
         (parent := tmp_path / str(len(word))).mkdir()
         return Page(folder_with(parent, *lines))
 
@@ -179,11 +181,11 @@ def test_rotated_copied_and_cut_files_count_each_line_once(tmp_path):
     sent = [line("sent", day, bytes=10**day, contract="c") for day in range(1, 6)]
     folder = folder_with(tmp_path, *sent[3:], sent[0][:30], "\n[]\n", line("round", contract=[1]))
     (folder / "log.jsonl.bak").write_text(sent[3])
-    (folder / "log.jsonl.1").write_text(sent[2])
+    (folder / "log.jsonl.1").write_text(sent[2] + line("sent", bytes="7"))
     (folder / "log.jsonl.2.gz").write_bytes(gzip.compress("".join(sent[:2]).encode())[:-4])
     (folder / "log.jsonl.3.zst").write_bytes(b"\x28\xb5\x2f\xfd")
     text = Page(folder).text
-    assert "111,110 bytes" in text and "2 lines of the log could not be read" in text
+    assert "111,110 bytes" in text and "3 lines of the log could not be read" in text
     assert "not to their end: log.jsonl.2.gz, log.jsonl.3.zst." in text
     assert "110,000 bytes" in Page(folder, "--since", "2027-01-04").text
 

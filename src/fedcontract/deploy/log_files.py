@@ -61,6 +61,8 @@ def _event(line: bytes) -> Event | None:
         # Rotating by truncation can leave zeros before the first line.
         event: Event = json.loads(line.lstrip(b"\0").decode("utf-8-sig"))
         event["time"] = datetime.datetime.fromisoformat(event["time"]).astimezone(datetime.UTC)
-        return event if isinstance(event["event"], str) else None
+        # A size that cannot be read must show as a gap, and not count as 0.
+        has_size = event["event"] != "sent" or type(event["bytes"]) is int
+        return event if has_size and isinstance(event["event"], str) else None
     except (KeyError, OverflowError, RecursionError, TypeError, ValueError):
         return None
