@@ -95,17 +95,18 @@ def run(options: argparse.Namespace) -> None:
         raise ValueError(f"{flags} describe a file, so give --data.")
     folder = options.work_dir or _default_folder(client_id, options.policy, policy or Policy())
     logging.getLogger("fedcontract").info("The work folder is %s", folder.absolute())
-    deploy.run_client(
-        options.address,
-        data,
-        credentials=credentials,
-        insecure=options.insecure,
-        client_id=client_id,
-        policy=policy,
-        work_dir=folder,
-        share_errors=options.share_errors,
-        patience=options.patience,
-    )
+    with shared.quick_thread_switches():
+        deploy.run_client(
+            options.address,
+            data,
+            credentials=credentials,
+            insecure=options.insecure,
+            client_id=client_id,
+            policy=policy,
+            work_dir=folder,
+            share_errors=options.share_errors,
+            patience=options.patience,
+        )
 
 
 def _default_folder(client_id: str, file: pathlib.Path | None, policy: Policy) -> pathlib.Path:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import pathlib
 import pkgutil
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from fedcontract.learning.templates import LearningProcess
@@ -21,6 +23,20 @@ def add_trust(parser: argparse.ArgumentParser, whose: str) -> None:
         help=f"{whose} folder from `fedcontract certs`",
     )
     trust.add_argument("--insecure", action="store_true", help="plain text, with ids on trust")
+
+
+@contextlib.contextmanager
+def quick_thread_switches() -> Iterator[None]:
+    """Keep one study's Python code from slowing another study's query.
+
+    After each wait for the network or the disk, a thread waits for a busy one for 5 ms by default.
+    """
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(0.0002)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def imported(name: str) -> Any:

@@ -7,18 +7,15 @@ import logging
 import os
 import pathlib
 import signal
-import sys
 import threading
 import time
 
+from fedcontract.cli import shared
 from fedcontract.escaping import printable
 
 SUMMARY = "run a site that stays up, with the data, policy and approvals in its TOML file"
 
 _STOP_SECONDS = 20.0
-# A thread that has waited for the network or the disk waits this long for a busy one. A query
-# does so dozens of times, and Python's default is 5 ms.
-_SWITCH_SECONDS = 0.0002
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -43,8 +40,8 @@ def run(options: argparse.Namespace) -> int:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, on_signal)
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    deploy.run_site(options.file, stop)
+    with shared.quick_thread_switches():
+        deploy.run_site(options.file, stop)
     return 0
 
 
