@@ -143,16 +143,22 @@ def largest_difference(first, second):
 
 def consortium(options):
     """One analyst submits Keras and fits a GLM. The other trains PyTorch from a notebook."""
-    formula = "I(ill == 'yes') ~ age + sex + pressure"
+    rounds, formula = options.rounds or 100, "I(ill == 'yes') ~ age + sex + pressure"
     training = {"batch_size": 32, "shuffle": False}
     keras_process, torch_process = with_keras(16), with_torch(16)
     with Consortium(["east", "north", "south", "west"]) as own, ThreadPoolExecutor() as threads:
         tables = own.start_sites([300, 500, 700, 900])
         first, second = own.connect("first", schema=SCHEMA), own.connect("second", schema=SCHEMA)
-        submitted = first.studies.submit(
-            keras_process, rounds=options.rounds, schema=SCHEMA, **training
-        )
-        training |= {"rounds": options.rounds, "progress": False}
+        # One round of each loads the frameworks, so that neither training gets far ahead.
+        simulated, after_one_round = fc.simulation.datasets.from_schema(SCHEMA, tables), {}
+        for name, process in {"keras": keras_process, "torch": torch_process}.items():
+            real, expected = (
+                fc.simulation.train(process, data, rounds=1, progress=False, **training).weights
+                for data in (second.clients, simulated)
+            )
+            after_one_round[name] = largest_difference(real, expected)
+        submitted = first.studies.submit(keras_process, rounds=rounds, schema=SCHEMA, **training)
+        training |= {"rounds": rounds, "progress": False}
         next(submitted.follow())
         torch_rounds = []
         trained = threads.submit(
@@ -172,11 +178,11 @@ def consortium(options):
         fit = fc.analytics.glm(first.clients, formula, family="binomial")
         after = rounds_so_far()
         submitted.wait()
-        simulated = fc.simulation.datasets.from_schema(SCHEMA, tables)
         expected = fc.analytics.glm(simulated, formula, family="binomial")
         keras_weights = fc.simulation.train(keras_process, simulated, **training).weights
         torch_weights = fc.simulation.train(torch_process, simulated, **training).weights
         return {
+            "after_one_round": after_one_round,
             "rounds_before_the_glm": before,
             "rounds_after_the_glm": after,
             "glm": float(np.abs(fit.params - expected.params).max()),
@@ -222,16 +228,17 @@ def run_clients(address, names):
 
 def memory(options):
     """The sites are threads of two processes. The rounds are counted over all the studies."""
+    rounds = options.rounds or 1000
     with Consortium([f"site-{number}" for number in range(options.sites)]) as own:
         for half in (own.sites[::2], own.sites[1::2]):
             own.start(Path(__file__).resolve(), "--clients", json.dumps([own.address, half]))
         studies, process = own.connect("first").studies, mean_of_steps()
         # Each has rounds to spare, so that all ten are still running at the last sample.
         for number in range(10):
-            studies.submit(process, rounds=options.rounds, name=f"study {number}")
+            studies.submit(process, rounds=rounds, name=f"study {number}")
         server, samples, started = psutil.Process(own.server.pid), {}, time.perf_counter()
         listed = studies.list()
-        for mark in range(options.rounds // 10, options.rounds + 1, options.rounds // 10):
+        for mark in range(rounds // 10, rounds + 1, rounds // 10):
             while sum(study.round for study in listed) < mark:
                 if failed := [study for study in listed if study.state == "failed"]:
                     sys.exit(failed[0].reason)
@@ -288,7 +295,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     measures = {each.__name__: each for each in (consortium, memory, query)}
     parser.add_argument("measure", nargs="?", choices=measures)
-    parser.add_argument("--rounds", type=int, default=1000)
+    parser.add_argument("--rounds", type=int, help="default: 100, and 1,000 for memory")
     parser.add_argument("--sites", type=int, default=200, help="for memory")
     parser.add_argument("--rows", type=int, default=50_000, help="for query")
     parser.add_argument("--repeats", type=int, default=40, help="for query")
