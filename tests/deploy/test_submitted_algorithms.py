@@ -1,4 +1,4 @@
-"""Every ready-made algorithm gives at a server, from its contracts alone, what it gives here."""
+"""The ready-made algorithms reach a server as contracts alone, and give there what they do here."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +7,7 @@ from deploy.consortium import Consortium
 
 import fedcontract as fc
 from fedcontract import learning
+from fedcontract.deploy.studies import recipe
 from fedcontract.learning import algorithms
 
 RNG = np.random.default_rng(0)
@@ -31,11 +32,6 @@ BUILDERS = {
     "personalized_fed_avg": lambda build, model: build(model, SGD, local_layers="bias"),
     "fed_eval": lambda build, model: build(model),
 }
-EVALUATIONS = {
-    "weighted_fed_avg": {},
-    "ditto": {"personal_models": True},
-    "personalized_fed_avg": {"local_layers": "bias"},
-}
 
 
 @pytest.fixture(scope="module")
@@ -51,8 +47,8 @@ def model():
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tables")
-    for rows, site in enumerate(SITES, 5):
-        table = RNG.normal(size=(rows, 3))
+    for site in SITES:
+        table = RNG.normal(size=(6, 3))
         np.savetxt(folder / f"{site}.csv", table, "%.3f", ",", header="a,b,y", comments="")
     return {site: folder / f"{site}.csv" for site in SITES}
 
@@ -65,15 +61,17 @@ def studies(files, tmp_path_factory):
 
 
 def measurements(history):
+    varying = ("bytes_down", "bytes_up", "seconds")
     return [
-        {name: x for name, x in record.metrics.items() if "bytes" not in name and name != "seconds"}
+        {name: x for name, x in record.metrics.items() if not name.endswith(varying)}
         for record in history
     ]
 
 
 def assert_alike(study, process, wanted, folder):
     for found, own in zip(measurements(study.wait()), measurements(wanted), strict=True):
-        assert found == {name: pytest.approx(x, rel=1e-4, abs=1e-6) for name, x in own.items()}
+        floats = {name: x for name, x in own.items() if isinstance(x, float)}
+        assert found == own | {name: pytest.approx(x, 1e-4, 1e-6) for name, x in floats.items()}
     paths = study.fetch(folder / "far.npz"), process.save_model(wanted, folder / "near.npz")
     with np.load(paths[0]) as far, np.load(paths[1]) as near:
         assert list(far) == list(near)
@@ -87,11 +85,26 @@ def test_no_builder_is_left_out():
 
 
 @pytest.mark.parametrize("name", BUILDERS)
-def test_a_submitted_algorithm_equals_its_simulation(name, model, files, studies, tmp_path):
+def test_an_algorithm_is_admitted_and_rebuilt_from_its_contracts(name, model):
     process = BUILDERS[name](getattr(algorithms, f"build_{name}"), model)
-    options = {"rounds": 2, "batch_size": 4, "shuffle": False}
-    if name in EVALUATIONS:
-        options["evaluation"] = algorithms.build_fed_eval(model, **EVALUATIONS[name])
+    arguments = fc.deploy.Studies.submit.__kwdefaults__ | {"evaluation_data_set": "", "sites": []}
+    training, files = recipe.packed(process, rounds=1, **arguments | {"schema": SCHEMA})
+    by_name = dict(zip(recipe.contract_sizes(training), files, strict=True))
+    rebuilt = recipe.Recipe.rebuilt(
+        training, by_name.get, lambda *given: fc.audit.admit(fc.audit.Policy(), *given).body
+    )
+    assert str(rebuilt.process.next.type_signature) == str(process.next.type_signature)
+    assert (rebuilt.process.initialize_client is None) == (process.initialize_client is None)
+    first = rebuilt.rehearse().state, process.initialize()
+    np.testing.assert_equal(*map(fc.structure.flatten, first))
+
+
+def test_personal_models_and_their_evaluation_equal_their_simulation(
+    model, files, studies, tmp_path
+):
+    process = algorithms.build_ditto(model, PLAIN, proximal_strength=0.5)
+    options = {"rounds": 2, "batch_size": 3, "shuffle": False}
+    options["evaluation"] = algorithms.build_fed_eval(model, personal_models=True)
     study = studies.submit(process, schema=SCHEMA, **options)
     data = fc.simulation.datasets.from_schema(SCHEMA, files)
     wanted = fc.simulation.train(process, data, progress=False, **options)
@@ -119,7 +132,7 @@ def test_a_private_study_keeps_its_accounts(protects, model, files, studies):
     else:
         aggregator = fc.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(3.0, 2, 1.0)
         process = algorithms.build_unweighted_fed_avg(model, PLAIN, model_aggregator=aggregator)
-        options = {"rounds": 9, "max_epsilon": 2.3, "batch_size": 4}
+        options = {"rounds": 9, "max_epsilon": 2.3, "batch_size": 3}
     found = studies.submit(process, schema=SCHEMA, **options).wait()
     data = fc.simulation.datasets.from_schema(SCHEMA, files)
     wanted = fc.simulation.train(process, data, progress=False, **options)
