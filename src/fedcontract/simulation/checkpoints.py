@@ -25,7 +25,7 @@ from fedcontract.safe_files import replacing
 from fedcontract.simulation.entries import Reader, entries_of, tensors_by_path, write_entry
 from fedcontract.simulation.history import Failure, Round
 from fedcontract.simulation.storage import CheckpointError, locked
-from fedcontract.types.algebra import StructType
+from fedcontract.types.algebra import StructType, Type
 from fedcontract.types.parts import Array
 
 FORMAT_VERSION = 2
@@ -68,17 +68,16 @@ class Snapshot:
 
 
 class Checkpoints:
-    """The folder of one run of a process."""
+    """The folder of one run, whose server and clients have states of the given types."""
 
     # Whether the caller gets the run's states, and may start other runs from them.
     shares_states = True
 
-    def __init__(self, folder: Path, process: LearningProcess) -> None:
+    def __init__(self, folder: Path, state_type: Type, client_type: Type | None) -> None:
         self.folder = folder
-        (state_type,), own = process.state_type.children(), process.initialize_client
         self._types = {
             "state": state_type,
-            "client_state": StructType([]) if own is None else own.type_signature.result,
+            "client_state": StructType([]) if client_type is None else client_type,
         }
         self._history: list[bytes] = []
         self._whole: list[Path] = []
@@ -219,6 +218,12 @@ class Checkpoints:
         sampler, ledger = _typed(dict, manifest["sampler"]), _ledger(manifest["privacy"])
         settings = _typed(dict, manifest.get("settings", {}))
         return Snapshot(state, rounds, client_states, sampler, ledger, settings)
+
+
+def state_types(process: LearningProcess) -> tuple[Type, Type | None]:
+    """The types of the server's state and of a client's, as `Checkpoints` takes them."""
+    (state_type,), own = process.state_type.children(), process.initialize_client
+    return state_type, own.type_signature.result if own else None
 
 
 def last_round(folder: Path) -> int:

@@ -20,7 +20,7 @@ from fedcontract.data.client_data import ClientData
 from fedcontract.data.matching import matched
 from fedcontract.executors.context import ExecutionContext, NoiseKey
 from fedcontract.learning.templates import LearningProcess
-from fedcontract.simulation.checkpoints import Checkpoints
+from fedcontract.simulation.checkpoints import Checkpoints, state_types
 from fedcontract.simulation.evaluation import Evaluation
 from fedcontract.simulation.guarantees import Guarantee, takes_examples
 from fedcontract.simulation.history import History
@@ -245,7 +245,9 @@ def _checkpoints(
     process: LearningProcess, folder: str | os.PathLike[str] | Checkpoints
 ) -> Checkpoints:
     """The checkpoints in a folder. A standing server brings its own kind."""
-    return folder if isinstance(folder, Checkpoints) else Checkpoints(Path(folder), process)
+    if isinstance(folder, Checkpoints):
+        return folder
+    return Checkpoints(Path(folder), *state_types(process))
 
 
 def _check(holds: bool, problem: str) -> None:

@@ -19,7 +19,7 @@ from fedcontract.deploy.studies.recipe import Recipe, arguments_in
 from fedcontract.deploy.studies.stored import StoredStudy
 from fedcontract.executors.remote import Disconnected, PrivateRoundError, QuorumError
 from fedcontract.learning.templates import LearningProcess
-from fedcontract.simulation.checkpoints import Snapshot
+from fedcontract.simulation.checkpoints import Snapshot, state_types
 from fedcontract.simulation.guarantees import takes_examples
 from fedcontract.simulation.history import History
 from fedcontract.simulation.journal import JournaledCheckpoints
@@ -77,7 +77,7 @@ class _Checkpoints(JournaledCheckpoints):
     """Calls `before` ahead of each checkpoint, so that no round is done without its model."""
 
     def __init__(self, folder: Path, process: LearningProcess, before: Callable[[], None]) -> None:
-        super().__init__(folder, process)
+        super().__init__(folder, *state_types(process))
         self._before = before
 
     def save(self, snapshot: Snapshot) -> None:
