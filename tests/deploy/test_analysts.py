@@ -13,7 +13,9 @@ from deploy.support import causes, events, eventually
 import fedcontract as fc
 from fedcontract.deploy.analysts.link import Link
 from fedcontract.executors.remote import LoneClientError, PrivateRoundError, rule_of
+from fedcontract.fingerprints.settings import digest
 from fedcontract.simulation.rounds import Source, run_round
+from fedcontract.simulation.settings.data import data_settings
 from fedcontract.tracing.context import current_context
 
 NUMBERS = {"a": 1, "b": 10, "c": 100}
@@ -251,6 +253,12 @@ def test_a_training_resumes_from_its_checkpoint_on_a_new_connection(consortium, 
     refusal = pytest.raises(fc.simulation.CheckpointError, match=r"client_data\.data_set")
     with consortium.connect() as far, refusal:
         train(far.data("other").of(NUMBERS), 5, checkpoint_dir=tmp_path)
+
+
+def test_a_checkpoints_digest_of_handles_asks_the_server_nothing(far, asked):
+    settings = data_settings(Source(far.clients.of(["a"]), None), "d", is_private=False)
+    assert asked == []
+    assert settings["d.content"] == digest([""])  # Earlier releases have stored this.
 
 
 def test_a_connection_says_what_it_is_and_closes_when_it_is_dropped(consortium):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import numpy as np
@@ -37,6 +37,8 @@ class Remote:
     A handle `is_chosen` if it was picked on purpose, with no claim to cover the others.
     """
 
+    # A walk over containers would go from a handle to its roster, and from there to more handles.
+    _is_opaque: ClassVar[bool] = True
     token: str | None = None
     roster: Roster | None = attrs.field(default=None, eq=False, repr=False)
     absent: Mapping[str, Exception] = attrs.field(factory=dict, eq=False, repr=False)

@@ -8,8 +8,10 @@ import io
 import logging
 import os
 import queue
+import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import IO, Any, TypeVar
 
 import grpc
@@ -138,9 +140,11 @@ class Link:
             yield from (pb.Request(data=x) for x in payload.chunks(self.limits.chunk_bytes))
             yield from iter(later.get, None)
 
-        replies, is_heard = self._connection.call("Ask", requests()), False
+        stream, is_heard = Future[Any](), False
         try:
-            for reply in replies:
+            # If Ctrl-C struck while gRPC starts a call, nothing could cancel that call.
+            threading.Thread(target=self._start, args=(requests(), stream), daemon=True).start()
+            for reply in (replies := stream.result()):
                 is_heard = True
                 if reply.HasField("answer"):
                     return reply.answer, self._data(reply.answer, replies)
@@ -156,8 +160,14 @@ class Link:
                 raise
             raise _CutOff(self._connection.reason_to_retry(error)) from None
         finally:
-            replies.cancel()  # This is also how Ctrl-C reaches the server.
+            stream.add_done_callback(lambda done: done.exception() or done.result().cancel())
             later.put(None)
+
+    def _start(self, requests: Iterator[pb.Request], stream: Future[Any]) -> None:
+        try:
+            stream.set_result(self._connection.call("Ask", requests))
+        except Exception as error:
+            stream.set_exception(error)
 
     def _data(self, answer: pb.Answer, replies: Iterator[pb.Reply]) -> IO[bytes]:
         if not answer.payload_bytes:

@@ -11,6 +11,7 @@ import numpy as np
 from fedcontract.data.client_data import ClientData, _Preprocessed
 from fedcontract.data.in_memory import ArrayClientData
 from fedcontract.data.partitions.sparse_rows import SparseClientData
+from fedcontract.executors.remote import Remote
 from fedcontract.fingerprints.functions import function_settings
 from fedcontract.fingerprints.settings import Settings, digest
 from fedcontract.simulation.checkpoints import Snapshot
@@ -97,6 +98,8 @@ def _settings(data: _Data, path: str) -> Settings:
 
 def _content(value: Any) -> str:
     """A digest of arrays and lists, and of the tensors from which a dataset is sliced."""
+    if isinstance(value, Remote):
+        return ""
     if isinstance(value, Batches):
         value = value.rows.columns, value.rows.order, value.rows.bounds
     elif hasattr(value, "as_numpy_iterator"):
