@@ -341,7 +341,7 @@ def _collected(updates: Iterator[Round | StudyStatus | Ledger]) -> tuple[History
         elif isinstance(update, StudyStatus):
             last = update
         else:
-            history.privacy_spent = list(update)
+            history.privacy_spent = [dict(entry) for entry in update]
     assert last is not None
     if last.state in ("finished", "stopped", "failed"):
         history.stop_reason = last.reason or None

@@ -33,6 +33,19 @@ from fedcontract.types.source import type_error
 
 # The contracts of a process, in the order in which they travel. The last is optional.
 _PARTS = ("initialize", "next", "get_model_weights", "set_model_weights", "initialize_client")
+_OF_TRAIN = (
+    "rounds",
+    "clients_per_round",
+    "sampling",
+    "sampling_rate",
+    "seed",
+    "batch_size",
+    "shuffle",
+    "evaluate_every",
+    "raise_if_all_fail",
+    "delta",
+    "max_epsilon",
+)
 _COUNTS = ("rounds", "keep_every", "evaluate_every", "batch_size", "clients_per_round")
 # What a file takes beyond its arrays' data, and a round's line beyond its sites' ids.
 _FILE_BYTES, _ARRAY_BYTES, _ROUND_BYTES = 4096, 512, 1024
@@ -85,7 +98,7 @@ def packed(
 def _described(process: LearningProcess, sizes: Iterable[int]) -> pb.Process:
     return pb.Process(
         contract_bytes=sizes,
-        privacy=process._claim and pb.Mechanism(**attrs.asdict(process._claim)),
+        privacy=None if process._claim is None else attrs.asdict(process._claim),
         release_statistics=process._is_released["metrics"],
         release_reports=process._is_released["client_reports"],
     )
@@ -93,7 +106,7 @@ def _described(process: LearningProcess, sizes: Iterable[int]) -> pb.Process:
 
 def contract_sizes(training: pb.Training) -> dict[str, int]:
     """The size of each of a training's contracts, in order, by a name such as `process.next`."""
-    sizes = {}
+    sizes: dict[str, int] = {}
     for role in ("process", "evaluation")[: 1 + training.HasField("evaluation")]:
         given = getattr(training, role).contract_bytes
         if len(given) not in (len(_PARTS) - 1, len(_PARTS)):
@@ -175,9 +188,7 @@ class Recipe:
     def train(self, sites: Roster, held_out: Roster, **more: Any) -> History:
         """Call `simulation.train`."""
         given = arguments_in(self.training)
-        names = ("rounds", "clients_per_round", "sampling", "sampling_rate", "seed", "batch_size")
-        names += ("shuffle", "evaluate_every", "raise_if_all_fail", "delta", "max_epsilon")
-        arguments = {name: given[name] for name in names}
+        arguments = {name: given[name] for name in _OF_TRAIN}
         if self.evaluation is not None:
             arguments |= {"evaluation": self.evaluation, "evaluation_data": held_out}
         if self.training.privacy_spent:
