@@ -281,6 +281,7 @@ def test_a_study_is_its_analyst_s_own_and_an_operator_stops_any(hospitals, tmp_p
     here.held_after(1)
     study, operator = here.of().submit(LEDGER, rounds=5), here.of_operator()
     notebook = here.connect("bob", name="notebook")
+    notebook.wait_for(3)
     reaches(study, 1)
     calls = {
         "history": (),

@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import attrs
+
 from fedcontract.deploy import studies_pb2 as pb
 from fedcontract.deploy.failures import REVOKED
 from fedcontract.deploy.live_study import LiveStudy
@@ -253,7 +255,8 @@ class Registry:
                     return
                 except (OSError, ValueError) as error:
                     _log.error("The study %s cannot start: %s", study.id, error)
-                    study.standing = Standing(state="failed", reason=str(error))
+                    study.standing = attrs.evolve(study.standing, state="failed", reason=str(error))
+                    self._not_before[study.id] = time.monotonic() + _PAUSE_SECONDS
                 room -= study.is_training
 
     def _start(self, study: StoredStudy) -> None:
