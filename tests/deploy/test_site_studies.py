@@ -14,7 +14,7 @@ from deploy.support import eventually, tampering
 
 import fedcontract as fc
 from fedcontract.cli import budget
-from fedcontract.deploy import lanes, ledger
+from fedcontract.deploy import ledger, study_queues
 from fedcontract.deploy.site import running
 
 REFUSED = fc.framework.ComputationError
@@ -72,7 +72,7 @@ def test_a_study_finds_no_frozen_values_but_its_own_and_loses_them_when_crowded_
     federation, open_site, notebook, gate, monkeypatch
 ):
     gate.value, training = np.float32(1), frozen_rounds.process()
-    monkeypatch.setattr(lanes, "MOST_STUDIES", 2)
+    monkeypatch.setattr(study_queues, "MOST_STUDIES", 2)
     tampering(monkeypatch, "north", "work", lambda work: setattr(work, "server", "the same"))
     site, studies = open_site(GATED + UNASKED), [notebook() for _ in range(3)]
 

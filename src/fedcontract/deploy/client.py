@@ -13,11 +13,11 @@ from typing import Any
 from fedcontract.audit.policy import Policy
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import protocol
-from fedcontract.deploy.attendant import Attendant
+from fedcontract.deploy.client_context import ClientContext, Rules
+from fedcontract.deploy.client_loop import ClientLoop
 from fedcontract.deploy.connection import Connection
 from fedcontract.deploy.credentials import Credentials, chosen
 from fedcontract.deploy.data_files import DataFile
-from fedcontract.deploy.premises import Charter, Premises
 from fedcontract.deploy.protocol import Limits
 from fedcontract.deploy.status import Status, status_in
 from fedcontract.extras import require
@@ -59,20 +59,20 @@ def run_client(
     check_budget_can_hold(policy, work_dir, share_errors)
     if policy.max_rounds and work_dir is None:
         _log.warning("Without a work_dir, the count for max_rounds ends with this client.")
-    premises = Premises.open(
+    context = ClientContext.open(
         None if work_dir is None else Path(work_dir).absolute(),
         client_id,
-        lambda: charter,
+        lambda: rules,
         policy=policy,
         max_payload_bytes=limits.max_payload_bytes,
     )
-    premises.credentials, premises.share_errors = credentials, share_errors
+    context.credentials, context.share_errors = credentials, share_errors
     data = DataFile(data) if isinstance(data, str | os.PathLike) else data
-    charter = Charter.fixed(policy, data)
+    rules = Rules.fixed(policy, data)
     order = data._order if isinstance(data, DataFile) else ""
     connection = Connection(address, credentials, client_id, limits, patience, order)
     with contextlib.nullcontext() if functions is None else registry.using(functions):
-        Attendant(premises).run(connection, (stop or threading.Event()).is_set)
+        ClientLoop(context).run(connection, (stop or threading.Event()).is_set)
 
 
 def check_budget_can_hold(policy: Policy, work_dir: Folder | None, share_errors: bool) -> None:

@@ -25,7 +25,7 @@ from fedcontract.deploy import column_orders
 from fedcontract.deploy.column_lists import as_agreed, examples_in
 from fedcontract.deploy.failures import TaskRefused
 from fedcontract.deploy.file_versions import FileVersion
-from fedcontract.deploy.recent import Recent
+from fedcontract.deploy.lru_cache import LruCache
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
 from fedcontract.types.dtypes import BFLOAT16
 from fedcontract.types.parts import Array
@@ -95,7 +95,7 @@ class DataFile:
         self._arrays: Mapping[str, Array] | None = None
         self._schema: Schema | None = None
         # Every study's view shares these: the parsed table, and the arrays for some types.
-        self._parsed, self._made = Recent(1), Recent(_TYPES_KEPT)
+        self._parsed, self._made = LruCache(1), LruCache(_TYPES_KEPT)
         self._pairs: tuple[Array, Array] | None = None
         self._offer = Offer()
         self._order = ""

@@ -15,15 +15,15 @@ from fedcontract.audit import admission
 from fedcontract.compiler.plan import ClientStage, Exchange, Slot
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import payloads
+from fedcontract.deploy.authorization import Authorizer, Grant
 from fedcontract.deploy.budgets import BudgetStatus
+from fedcontract.deploy.client_context import ClientContext
 from fedcontract.deploy.data_sets import DataSet
 from fedcontract.deploy.exchanges import Parameter
 from fedcontract.deploy.failures import TaskRefused
 from fedcontract.deploy.frozen import FrozenValues
 from fedcontract.deploy.ledger import Spent, as_json
 from fedcontract.deploy.payloads import Payload
-from fedcontract.deploy.permits import Permit, Permits
-from fedcontract.deploy.premises import Premises
 from fedcontract.deploy.secure import crypto
 from fedcontract.deploy.secure.layout import Layout
 from fedcontract.deploy.secure.masker import Masker
@@ -46,7 +46,7 @@ class _Round:
     """A call that is under way: the exchange that comes next, and the client's slots so far."""
 
     call: str
-    permit: Permit
+    grant: Grant
     values: dict[Slot, Any] = attrs.field(factory=dict)
     next_exchange: int = 0
     bytes_sent: int = 0
@@ -56,25 +56,25 @@ class Participant:
     """Runs one study's tasks in turn. It has no network code: `download` gets a file by hash."""
 
     def __init__(
-        self, premises: Premises, study: pb.Study, download: Callable[[str], bytes]
+        self, context: ClientContext, study: pb.Study, download: Callable[[str], bytes]
     ) -> None:
-        self.study, self.logbook = study, premises.logbook.of_study(study)
+        self.study, self.logbook = study, context.logbook.of_study(study)
         self.last_task: str | None = None
-        self._premises, self._ledger = premises, premises.ledger
-        self._permits = Permits(study, premises.charter, download, self.logbook)
+        self._context, self._ledger = context, context.ledger
+        self._authorizer = Authorizer(study, context.rules, download, self.logbook)
         self._frozen = FrozenValues()
         self._round: _Round | None = None
-        self._sum: tuple[Masker, Permit] | None = None
+        self._sum: tuple[Masker, Grant] | None = None
         # A fit over several calls would be wrong if the data changed between them.
         self._data_sets: dict[str, DataSet] = {}
 
     def vet(self, sha256: str) -> None:
         """Check a contract against the policy, and the client's data against the contract."""
-        permit = self._permits.grant(sha256, pb.Reading())
-        own = [x for x in permit.contract.parameters if x.in_state is None]
+        grant = self._authorizer.grant(sha256, pb.Reading())
+        own = [x for x in grant.contract.parameters if x.in_state is None]
         # Of several parameters, only a task says which are the client's data.
-        if len(own) == 1 and self._data_set(permit).source is not None:
-            for part in self._from_data(permit, own, pb.Reading()).values():
+        if len(own) == 1 and self._data_set(grant).source is not None:
+            for part in self._from_data(grant, own, pb.Reading()).values():
                 if isinstance(part, Elements):
                     part.check()
 
@@ -84,8 +84,8 @@ class Participant:
             case "work":
                 return self._work(task, fetch)
             case "offer":
-                permit = self._permits.grant(task.offer.contract, task.reading)
-                _check_budget(permit, self._ledger.read())
+                grant = self._authorizer.grant(task.offer.contract, task.reading)
+                _check_budget(grant, self._ledger.read())
                 return Payload()
             case "advertise":
                 return Payload([self._advertise(task).SerializeToString()])
@@ -101,8 +101,8 @@ class Participant:
 
     def _work(self, task: pb.Task, fetch: Fetch) -> Payload:
         work, index = task.work, task.work.exchange.index
-        permit = self._permit_for(task)
-        contract, exchange = permit.contract, permit.contract.plan.exchanges[index]
+        grant = self._grant_for(task)
+        contract, exchange = grant.contract, grant.contract.plan.exchanges[index]
         held = self._frozen.held(work, exchange)
         bound = list(zip(contract.parameters, work.bindings, strict=False)) if index == 0 else []
         sent = [slot for x, binding in bound if binding.HasField("sent") for slot in x.slots]
@@ -111,16 +111,16 @@ class Participant:
         with fetch(list(held)) as payload:
             # After an error, the call cannot go on.
             current, self._round = (self._round if index else None), None
-            current = current or self._begin(work, permit)
+            current = current or self._begin(work, grant)
             values = current.values
             values |= own
             values.update(zip(received, payloads.decode(payload, _types(received)), strict=True))
         self._frozen.keep(work, exchange, values)
-        values |= self._own_values(permit, bound, task.reading)
+        values |= self._own_values(grant, bound, task.reading)
         if index == 0:  # Only now, so that a misspelt column costs no privacy.
-            self._spend(permit, work.call)
-        values |= self._run(permit, contract.site_stages[index], values)
-        current.permit = self._permits.renew(permit)  # A stage may have run for an hour.
+            self._spend(grant, work.call)
+        values |= self._run(grant, contract.site_stages[index], values)
+        current.grant = self._authorizer.renew(grant)  # A stage may have run for an hour.
         answer = self._outgoing(current, exchange.up, f"stage {index + 1}")
         if exchange.masked:
             answer += self._masked(work, exchange, current)
@@ -129,13 +129,13 @@ class Participant:
         elif kept := contract.plan.state.results:
             unchanged = set(contract.plan.state.parameters)  # Such as a personal model's base.
             state = [sealed_if_large(values[x]) if x in unchanged else values[x] for x in kept]
-            self._premises.states.store(work.call, state, _types(kept))
-        if self._premises.archive is not None:
-            self._premises.archive.note_work(self.study.id)
+            self._context.states.store(work.call, state, _types(kept))
+        if self._context.archive is not None:
+            self._context.archive.note_work(self.study.id)
         return answer
 
     def _keep(self, task: pb.Task, fetch: Fetch) -> None:
-        keep, archive, folder = task.keep, self._premises.archive, self._premises.folder
+        keep, archive, folder = task.keep, self._context.archive, self._context.folder
         if archive is None or folder is None:
             raise TaskRefused("This client has no work folder in which to keep a model.")
         archive.check_model(self.study.id, keep, task.payload_bytes)
@@ -151,13 +151,13 @@ class Participant:
         )
 
     def _advertise(self, task: pb.Task) -> pb.Keys:
-        sum_id, premises = task.advertise, self._premises
-        permit, spent = self._permits.grant(sum_id.contract, task.reading), self._ledger.read()
+        sum_id, context = task.advertise, self._context
+        grant, spent = self._authorizer.grant(sum_id.contract, task.reading), self._ledger.read()
         _new_sum(sum_id, spent)
         if sum_id.exchange == 0:  # A later refusal could cost the others their sum.
-            _check_budget(permit, spent)
-        masker = Masker(sum_id, premises.client_id, premises.credentials, permit.policy.min_cohort)
-        self._sum = masker, permit
+            _check_budget(grant, spent)
+        masker = Masker(sum_id, context.client_id, context.credentials, grant.policy.min_cohort)
+        self._sum = masker, grant
         return masker.keys()
 
     def _unmask(self, task: pb.Unmask) -> pb.Shares:
@@ -172,31 +172,31 @@ class Participant:
     def _masker_of(self, sum_id: pb.SumId) -> Masker:
         if self._sum is None or self._sum[0].sum_id != sum_id:
             raise TaskRefused("This client has no keys for this secure sum.")
-        masker, permit = self._sum
-        self._permits.renew(permit)
+        masker, grant = self._sum
+        self._authorizer.renew(grant)
         return masker
 
     def _masked(self, work: pb.Work, exchange: Exchange, current: _Round) -> Payload:
         sum_id = pb.SumId(contract=work.contract, call=work.call, exchange=work.exchange.index)
-        masker, policy = self._masker_of(sum_id), current.permit.policy
+        masker, policy = self._masker_of(sum_id), current.grant.policy
         layout = Layout(exchange.masked, current.values, masker.cohort_size)
         vector = layout.vector(current.values)
         current.bytes_sent += vector.nbytes
         admission.admit_upload(policy, total_bytes=current.bytes_sent, place="a secure sum")
         masker.mask(vector, work.letters)
-        limit = self._premises.max_payload_bytes
+        limit = self._context.max_payload_bytes
         return payloads.encode(layout.packed(vector), layout.types, limit)
 
-    def _permit_for(self, task: pb.Task) -> Permit:
+    def _grant_for(self, task: pb.Task) -> Grant:
         """Check a work task before its payload is fetched."""
         work, index, current = task.work, task.work.exchange.index, self._round
-        expected = current and (current.call, current.permit.contract.sha256, current.next_exchange)
+        expected = current and (current.call, current.grant.contract.sha256, current.next_exchange)
         goes_on = expected == (work.call, work.contract, index)
         if current is not None and goes_on:
-            permit = self._permits.renew(current.permit)
+            grant = self._authorizer.renew(current.grant)
         else:
-            permit = self._permits.grant(work.contract, task.reading)
-        messages = permit.contract.messages
+            grant = self._authorizer.grant(work.contract, task.reading)
+        messages = grant.contract.messages
         if index >= len(messages) or work.exchange != messages[index]:
             raise TaskRefused(
                 "The task is not what this client compiles from the contract. "
@@ -204,15 +204,15 @@ class Participant:
             )
         if index > 0 and not goes_on:
             raise TaskRefused("This client has not run the exchange before this one.")
-        return permit
+        return grant
 
-    def _begin(self, work: pb.Work, permit: Permit) -> _Round:
-        contract, policy, request = permit.contract, permit.policy, permit.request
+    def _begin(self, work: pb.Work, grant: Grant) -> _Round:
+        contract, policy, request = grant.contract, grant.policy, grant.request
         sources = [binding.WhichOneof("source") for binding in work.bindings]
         if len(sources) != len(contract.parameters) or None in sources:
             raise TaskRefused("The task does not bind each of the contract's parameters.")
-        own_columns = self._data_set(permit).own_columns(request.columns)
-        if (archive := self._premises.archive) is not None:
+        own_columns = self._data_set(grant).own_columns(request.columns)
+        if (archive := self._context.archive) is not None:
             archive.keep_contract(contract.sha256, contract.file)
             if request.schema_file is not None:
                 archive.keep_schema(request.schema_file.sha256, request.schema_file.file)
@@ -223,38 +223,38 @@ class Participant:
                 cohort_size=work.cohort_size,
                 place=contract.plan.name,
             )
-            _check_budget(permit, spent)
+            _check_budget(grant, spent)
             spent.rounds += 1
             # Without a budget even a proved contract may fail for a record, as its data is read.
             spent.unproved_rounds += not policy.has_budget
-        facts = request.facts | {"own_columns": own_columns, "approval": permit.approval}
+        facts = request.facts | {"own_columns": own_columns, "approval": grant.approval}
         self.logbook.write("round", call=work.call, sources=sources, request=request.id, **facts)
-        self._premises.states.delete(work.obsolete)
-        current = _Round(work.call, permit)
+        self._context.states.delete(work.obsolete)
+        current = _Round(work.call, grant)
         if contract.plan.client_seeds is not None:
-            current.values[contract.plan.client_seeds] = seeds.from_text(self._premises.client_id)
+            current.values[contract.plan.client_seeds] = seeds.from_text(self._context.client_id)
         return current
 
-    def _spend(self, permit: Permit, call: str) -> None:
+    def _spend(self, grant: Grant, call: str) -> None:
         """Save all the noisy sums of a call in the ledger, before the first of them runs.
 
         They count without a budget too, since the site may set one later.
         """
-        contract = permit.contract
+        contract = grant.contract
         if not (noisy_sums := contract.proof.noisy_sums):
             return
         with self._ledger.spending() as spent:
-            _check_budget(permit, spent)  # Another study or process may have spent meanwhile.
+            _check_budget(grant, spent)  # Another study or process may have spent meanwhile.
             spent.noisy_sums.update(noisy_sums)
             spent.first_sums = spent.first_sums or noisy_sums
         sums = as_json(noisy_sums)
         self.logbook.write("spent", contract=contract.sha256, call=call, noisy_sums=sums)
-        if permit.policy.has_budget:
-            status = BudgetStatus.of(spent, permit.policy)
-            _log.info("Client %r: %s", self._premises.client_id, status.summary)
+        if grant.policy.has_budget:
+            status = BudgetStatus.of(spent, grant.policy)
+            _log.info("Client %r: %s", self._context.client_id, status.summary)
 
     def _own_values(
-        self, permit: Permit, bound: Sequence[tuple[Parameter, pb.Binding]], reading: pb.Reading
+        self, grant: Grant, bound: Sequence[tuple[Parameter, pb.Binding]], reading: pb.Reading
     ) -> dict[Slot, Any]:
         """Read the parameters that are bound to the client's own data or state.
 
@@ -263,57 +263,57 @@ class Participant:
         from_data = [parameter for parameter, binding in bound if binding.HasField("data")]
         if any(parameter.in_state is not None for parameter in from_data):
             raise TaskRefused("The task binds the client's data to a parameter for state.")
-        values = self._from_data(permit, from_data, reading) if from_data else {}
+        values = self._from_data(grant, from_data, reading) if from_data else {}
         for parameter, binding in bound:
             if binding.HasField("state"):
                 if parameter.in_state is None:
                     raise TaskRefused("The task binds the client's state to a parameter for data.")
                 # Whether a stored size fits another type would tell the server that size.
-                types = _types(permit.contract.plan.state.parameters)
-                exactly = permit.policy.has_budget
-                state = self._premises.states.load(binding.state, types, exactly=exactly)
+                types = _types(grant.contract.plan.state.parameters)
+                exactly = grant.policy.has_budget
+                state = self._context.states.load(binding.state, types, exactly=exactly)
                 values.update(
                     zip(parameter.slots, (state[at] for at in parameter.in_state), strict=True)
                 )
         return values
 
-    def _data_set(self, permit: Permit) -> DataSet:
-        name = permit.request.data_set
-        return self._data_sets.get(name) or permit.charter.data_sets[name]()
+    def _data_set(self, grant: Grant) -> DataSet:
+        name = grant.request.data_set
+        return self._data_sets.get(name) or grant.rules.data_sets[name]()
 
     def _from_data(
-        self, permit: Permit, parameters: Sequence[Parameter], reading: pb.Reading
+        self, grant: Grant, parameters: Sequence[Parameter], reading: pb.Reading
     ) -> dict[Slot, Any]:
         expected: Type = StructType(
             [(x.name, x.member) if x.name else x.member for x in parameters]
         )
         expected = parameters[0].member if len(parameters) == 1 else expected
-        data_set, schema = self._data_set(permit), permit.request.schema
+        data_set, schema = self._data_set(grant), grant.request.schema
         with self._own_code(callable(data_set.source)):
-            value = data_set.bound_to(expected, permit.policy, schema, reading)
-        self._data_sets[permit.request.data_set] = data_set
+            value = data_set.bound_to(expected, grant.policy, schema, reading)
+        self._data_sets[grant.request.data_set] = data_set
         slots = (slot for x in parameters for slot in x.slots)
         return dict(zip(slots, parts_of(value), strict=True))
 
     def _own_code(self, will_run: bool) -> contextlib.AbstractContextManager[Any]:
-        return self._premises.own_code if will_run else contextlib.nullcontext()
+        return self._context.own_code if will_run else contextlib.nullcontext()
 
-    def _run(self, permit: Permit, stage: ClientStage, values: dict[Slot, Any]) -> dict[Slot, Any]:
+    def _run(self, grant: Grant, stage: ClientStage, values: dict[Slot, Any]) -> dict[Slot, Any]:
         """Run a stage with seeds that the client draws itself, so that the server chooses none.
 
         Each leaf has a secret of its own, so that one that gives its seed away betrays no other.
         """
-        plan = permit.contract.plan
+        plan = grant.contract.plan
         drawn = {plan.seed, *plan.secrets.intersection(stage.inputs).difference(values)}
         values = values | {slot: _secret_seed() for slot in drawn}
         if plan.site is not None:
             values[plan.site.key] = np.frombuffer(secrets.token_bytes(KEY_BYTES), np.uint8)
-            values[plan.site.min_records] = np.asarray(permit.policy.min_records, np.int64)
+            values[plan.site.min_records] = np.asarray(grant.policy.min_records, np.int64)
             values[plan.site.may_fail] = np.asarray(False)
         broadcasts = [values[slot] for slot in stage.broadcasts]
         inputs = [PerClient([values[slot]]) for slot in stage.inputs]
         with self._own_code("python" in stage.step.leaf_kinds), generators.in_secret():
-            result = StageWork(stage, [self._premises.client_id], broadcasts, inputs).run()
+            result = StageWork(stage, [self._context.client_id], broadcasts, inputs).run()
         for _, error in result.failures:
             raise error
         return {slot: x.fetch()[0] for slot, x in zip(stage.outputs, result.outputs, strict=True)}
@@ -321,8 +321,8 @@ class Participant:
     def _outgoing(self, current: _Round, slots: Sequence[Slot], place: str) -> Payload:
         buffers: list[payloads.Buffer] = []
         for slot in slots:
-            value, policy = current.values[slot], current.permit.policy
-            encoded = payloads.encode([value], [slot.type], self._premises.max_payload_bytes)
+            value, policy = current.values[slot], current.grant.policy
+            encoded = payloads.encode([value], [slot.type], self._context.max_payload_bytes)
             # Where the type leaves sizes open, they can carry data too.
             is_fixed = payloads.fixed_size([slot.type]) is not None
             current.bytes_sent += value.nbytes if is_fixed else encoded.size
@@ -333,13 +333,13 @@ class Participant:
         return Payload(buffers)
 
 
-def _check_budget(permit: Permit, spent: Spent) -> None:
+def _check_budget(grant: Grant, spent: Spent) -> None:
     admission.admit_spending(
-        permit.policy,
+        grant.policy,
         first=spent.first_sums,
         spent=spent.noisy_sums,
-        more=permit.contract.proof.noisy_sums,
-        place=permit.contract.plan.name,
+        more=grant.contract.proof.noisy_sums,
+        place=grant.contract.plan.name,
     )
 
 

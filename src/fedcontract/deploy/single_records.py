@@ -20,7 +20,7 @@ from fedcontract.data.batching import are_examples, row_count, to_columns
 from fedcontract.data.schema import Schema
 from fedcontract.deploy.data_files import ColumnsFor, DataFile, is_data_frame, without_schema
 from fedcontract.deploy.failures import TaskRefused
-from fedcontract.deploy.recent import Recent
+from fedcontract.deploy.lru_cache import LruCache
 from fedcontract.types import containers
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
 from fedcontract.types.dtypes import STRING, is_float, kind_of
@@ -78,7 +78,7 @@ class _Source:
     """The records of one sequence. `columns_for` gives containers of columns for their type."""
 
     def __init__(self, columns_for: ColumnsFor) -> None:
-        self._columns_for, self._made = columns_for, Recent(_TYPES_KEPT)
+        self._columns_for, self._made = columns_for, LruCache(_TYPES_KEPT)
 
     def records(self, element: Type, schema: Schema | None) -> Records:
         return self._made.get(

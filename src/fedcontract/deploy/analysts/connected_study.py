@@ -25,10 +25,10 @@ from fedcontract.deploy import failures, protocol
 from fedcontract.deploy.analysts import errors
 from fedcontract.deploy.analysts.dialogue import Dialogue
 from fedcontract.deploy.analysts.values import Lacking, Layout, States, frozen_in
-from fedcontract.deploy.discretion import discreet, discreet_failure
 from fedcontract.deploy.gathering import TICK_SECONDS
 from fedcontract.deploy.live_study import LiveStudy
 from fedcontract.deploy.payloads import Payload
+from fedcontract.deploy.redaction import redacted, redacted_failure
 from fedcontract.deploy.roster import Clients
 from fedcontract.deploy.site_pool import LimitReached, SitePool
 from fedcontract.deploy.study_record import StudyStopped
@@ -147,7 +147,7 @@ class ConnectedStudy:
             if not isinstance(error, ClientError):
                 _log.warning("A step of study %s failed: %s", self.study.id, printable(str(error)))
             # With no site, there is nothing in it that the analyst did not send.
-            raise discreet(error, plan_of(body)) if cohort else error from None
+            raise redacted(error, plan_of(body)) if cohort else error from None
         answer.result.CopyFrom(value)
         self._arrays = arrays | frozen_in(result) or self._arrays
         self._states |= layout.states_in(result)
@@ -237,7 +237,7 @@ def _roll(roster: Clients, present: Sequence[str]) -> pb.Roll:
 
 
 def _record(attendance: Attendance, answer: pb.Answer) -> None:
-    told = {site: discreet_failure(error) for site, error in attendance.failures.items()}
+    told = {site: redacted_failure(error) for site, error in attendance.failures.items()}
     answer.attendance.CopyFrom(
         pb.Attendance(
             failures=errors.failures_to_messages(told),

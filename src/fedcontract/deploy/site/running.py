@@ -12,12 +12,12 @@ from pathlib import Path
 
 from fedcontract.audit import toml_files
 from fedcontract.deploy import work_folder
-from fedcontract.deploy.attendant import Attendant, Replaced
 from fedcontract.deploy.client import check_budget_can_hold, own_id
+from fedcontract.deploy.client_context import ClientContext, Rules
+from fedcontract.deploy.client_loop import ClientLoop, Replaced
 from fedcontract.deploy.connection import Connection
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.failures import TaskRefused
-from fedcontract.deploy.premises import Charter, Premises
 from fedcontract.deploy.protocol import Limits
 from fedcontract.deploy.site.checking import as_json, changes
 from fedcontract.deploy.site.requests import RequestFolder
@@ -66,32 +66,32 @@ class _Site:
         self._settings = settings = Settings.parse(self._seen, file)
         self._credentials, self._data = ready(settings)
         _log.info("The work folder is %s", settings.work_dir)
-        self._premises = Premises.open(
+        self._context = ClientContext.open(
             settings.work_dir,
             settings.client_id,
-            self._current_charter,
+            self._current_rules,
             policy=settings.policy,
             max_payload_bytes=Limits().max_payload_bytes,
         )
-        self._attendant = Attendant(self._premises, wants_offers=True)
+        self._loop = ClientLoop(self._context, wants_offers=True)
         self._enact(settings, self._seen)
 
     def serve(self, stop: threading.Event) -> float:
         """Serve over one connection, and return how long to wait before the next."""
         self._refresh()
-        attendant, dialled = self._attendant, self._dialling()
-        address, self._premises.credentials = dialled
+        loop, dialled = self._loop, self._dialling()
+        address, self._context.credentials = dialled
 
         def should_end() -> bool:
             self._refresh()  # So that a mistake is reported at once, and not at the next task.
-            return stop.is_set() or (not attendant.is_connected and self._dialling() != dialled)
+            return stop.is_set() or (not loop.is_connected and self._dialling() != dialled)
 
         client_id = self._settings.client_id
         try:
-            attendant.run(Connection(address, dialled[1], client_id, Limits(), None), should_end)
+            loop.run(Connection(address, dialled[1], client_id, Limits(), None), should_end)
         except (ConnectionError, PermissionError) as error:
             # At first it is a mistake in the setup. Later, a certificate may yet be renewed.
-            if isinstance(error, Replaced) or not attendant.has_connected:
+            if isinstance(error, Replaced) or not loop.has_connected:
                 raise
             _log.warning("%s\n  The site will try again.", error)
             return _AFTER_REFUSAL_SECONDS
@@ -100,11 +100,11 @@ class _Site:
     def _dialling(self) -> tuple[str, Credentials | None]:
         return self._settings.address, self._credentials
 
-    def _current_charter(self) -> Charter:
+    def _current_rules(self) -> Rules:
         self._refresh()
         if self._problem:
             raise TaskRefused("This site cannot use its own settings. Its log has the cause.")
-        return self._charter
+        return self._rules
 
     def _refresh(self) -> None:
         """Follow the file. The old rules may be the looser ones, so a broken file stops work."""
@@ -146,19 +146,19 @@ class _Site:
         _log.info("The site has read %s again%s.", self._file, news)
 
     def _enact(self, settings: Settings, contents: bytes) -> None:
-        premises = self._premises
+        context = self._context
         approve = functools.partial(
             RequestFolder(settings.work_dir).approval_of,
             settings=settings,
-            logbook=premises.logbook,
+            logbook=context.logbook,
         )
-        premises.logbook.write(
+        context.logbook.write(
             "settings",
             sha256=hashlib.sha256(contents).hexdigest(),
             policy=as_json(settings.policy),
             approval=as_json(settings.approval),
         )
-        if premises.archive is not None:
-            premises.archive.max_bytes = settings.max_archive_bytes
-        self._charter = Charter(settings.policy, self._data, settings.default_data, approve)
+        if context.archive is not None:
+            context.archive.max_bytes = settings.max_archive_bytes
+        self._rules = Rules(settings.policy, self._data, settings.default_data, approve)
         self._settings, self._adopted = settings, contents

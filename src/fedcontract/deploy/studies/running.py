@@ -9,9 +9,9 @@ from pathlib import Path
 
 import attrs
 
-from fedcontract.deploy.discretion import discreet
 from fedcontract.deploy.failures import NEVER_CONNECTED, REVOKED
 from fedcontract.deploy.live_study import LiveStudy
+from fedcontract.deploy.redaction import redacted
 from fedcontract.deploy.roster import Clients
 from fedcontract.deploy.site_pool import LimitReached, SitePool
 from fedcontract.deploy.studies.models import ModelWriter
@@ -178,7 +178,7 @@ def _reason_for(error: Exception, folder: Path) -> str:
     """Why a study failed, for its analyst, who learns neither a site's values nor server paths."""
     if isinstance(error, OSError) and error.errno:
         return f"The server cannot use the study's files: {error.strerror}."
-    shown = error if isinstance(error, CheckpointError | LimitReached) else discreet(error)
+    shown = error if isinstance(error, CheckpointError | LimitReached) else redacted(error)
     text = "\n".join([str(shown) or type(shown).__name__, *getattr(shown, "__notes__", ())])
     text = text.replace(str(folder), folder.name)[:_LONGEST_REASON]
     return text.encode(errors="backslashreplace").decode()

@@ -21,9 +21,9 @@ from fedcontract.deploy import protocol
 from fedcontract.deploy import studies_pb2 as pb
 from fedcontract.deploy.authentication import Authenticator
 from fedcontract.deploy.credentials import Holder, Role
-from fedcontract.deploy.discretion import REFUSED_ANSWER
 from fedcontract.deploy.federation_pb2 import Nothing, StudyStatus
 from fedcontract.deploy.payloads import Payload
+from fedcontract.deploy.redaction import REFUSED_ANSWER
 from fedcontract.deploy.site_pool import LimitReached, SitePool
 from fedcontract.deploy.studies.registry import NotYet, Registry
 from fedcontract.deploy.studies.stored import Conflict, StoredStudy
@@ -140,7 +140,7 @@ class StudyService:
                 for line, end in study.folder.lines(status.round - sent, start=start, skip=skip):
                     request.check()
                     sent, start, skip = sent + 1, end, 0
-                    for data in Payload([_discreet(line, sent)]).chunks(self._chunk_bytes):
+                    for data in Payload([_redacted(line, sent)]).chunks(self._chunk_bytes):
                         yield pb.Update(data=data)
                 if sent < status.round:
                     raise Conflict(f"The server has lost the history after round {sent}.")
@@ -233,7 +233,7 @@ class StudyService:
                 self._open -= collections.Counter([key])
 
 
-def _discreet(line: bytes, number: int) -> bytes:
+def _redacted(line: bytes, number: int) -> bytes:
     """A round's line without the text about refused answers, which may quote a site's values."""
     if UpdateRefused.__name__.encode() not in line:
         return line

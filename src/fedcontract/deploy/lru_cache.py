@@ -17,7 +17,7 @@ class _Entry:
     value: Any = None
 
 
-class Recent:
+class LruCache:
     """The values of the last few keys. Only threads that need the same new value wait for it."""
 
     def __init__(self, size: int) -> None:
@@ -44,4 +44,4 @@ class Recent:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A lock cannot go to another process, so a copy starts empty."""
-        return Recent, (self._size,)
+        return LruCache, (self._size,)

@@ -14,14 +14,14 @@ REFUSED_ANSWER = (
 )
 
 
-def discreet(error: Exception, plan: Plan | None = None) -> Exception:
+def redacted(error: Exception, plan: Plan | None = None) -> Exception:
     """The error of a call on sites, without any value that a site has sent.
 
     The text of a step that fails at the server may have an answer or an aggregate in it. It is
     shown only if the call's `plan` has that very text, as it does for a sum that overflows.
     """
     if isinstance(error, ClientError):
-        own = [(site, discreet_failure(x)) for site, x in error.failures.items()]
+        own = [(site, redacted_failure(x)) for site, x in error.failures.items()]
         return (
             type(error)(own, error.reason) if isinstance(error, QuorumError) else ClientError(own)
         )
@@ -37,7 +37,7 @@ def discreet(error: Exception, plan: Plan | None = None) -> Exception:
     return remote_error(message, stand_in(kind, _WITHHELD))
 
 
-def discreet_failure(error: Exception) -> Exception:
+def redacted_failure(error: Exception) -> Exception:
     """Why a site was left out of a call, without anything that was in its answer."""
     if not isinstance(error.__cause__, UpdateRefused):
         return error

@@ -16,13 +16,13 @@ import grpc
 
 from fedcontract.deploy import failures
 from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.deploy.client_context import ClientContext
 from fedcontract.deploy.connection import Connection, Withdrawn
-from fedcontract.deploy.lanes import Lanes
 from fedcontract.deploy.ledger import LedgerError
 from fedcontract.deploy.logbook import Logbook
 from fedcontract.deploy.participant import Participant
 from fedcontract.deploy.payloads import Payload
-from fedcontract.deploy.premises import Premises
+from fedcontract.deploy.study_queues import StudyQueues
 from fedcontract.escaping import printable
 
 _TICK_SECONDS = 0.2
@@ -40,8 +40,8 @@ class _OtherContracts(Exception):
     """The server announces other contracts than those that the client has vetted."""
 
 
-class Attendant:
-    """Runs the tasks of a server of one study on the caller's thread, and others in `Lanes`.
+class ClientLoop:
+    """Runs the tasks of a server of one study on the caller's thread, and others in `StudyQueues`.
 
     Another thread listens, and reconnects meanwhile. A client that `wants_offers` vets no contract
     when it joins, since that would read its data before anyone has approved.
@@ -49,10 +49,10 @@ class Attendant:
 
     _connection: Connection
 
-    def __init__(self, premises: Premises, *, wants_offers: bool = False) -> None:
-        self._premises, self._logbook = premises, premises.logbook
+    def __init__(self, context: ClientContext, *, wants_offers: bool = False) -> None:
+        self._context, self._logbook = context, context.logbook
         self._hello = pb.Hello(serves_studies=True, wants_offers=wants_offers)
-        self._lanes = Lanes(self._new_participant, self._do)
+        self._queues = StudyQueues(self._new_participant, self._do)
         self._only_study = self._new_participant(pb.Study())
         self._tasks = queue.SimpleQueue[pb.Task]()
         self._fault: BaseException | None = None
@@ -66,7 +66,7 @@ class Attendant:
         self._connection, self._fault = connection, None
         threads = [threading.Thread(target=self._watch, args=[should_end], daemon=True)]
         threads[0].start()
-        with self._lanes.running():
+        with self._queues.running():
             try:
                 with contextlib.suppress(Withdrawn):
                     # The listener also ends for new contracts, since only this thread may vet them.
@@ -83,7 +83,7 @@ class Attendant:
             raise self._fault
 
     def _new_participant(self, study: pb.Study) -> Participant:
-        return Participant(self._premises, study, self._download)
+        return Participant(self._context, study, self._download)
 
     def _download(self, sha256: str) -> bytes:
         with self._connection.fetch(pb.Wanted(contract=sha256)) as file:
@@ -98,7 +98,7 @@ class Attendant:
                 stream.cancel()  # The server would end it when the old certificate expires.
 
     def _certificate(self) -> bytes | None:
-        credentials = self._premises.credentials
+        credentials = self._context.credentials
         return credentials.current().certificate if credentials else None
 
     def _join(self) -> None:
@@ -136,7 +136,7 @@ class Attendant:
 
         Only a stream that never opened raises, and so counts against the patience.
         """
-        client_id = self._premises.client_id
+        client_id = self._context.client_id
         self._stream, self._shown = None, self._certificate()
         try:
             if self._connection.call("Describe", pb.Nothing()) != self._vetted:
@@ -149,9 +149,9 @@ class Attendant:
                         self._logbook.write("connected")
                         _log.info("Client %r is connected.", client_id)
                     case "task":
-                        (self._lanes if notice.task.study.id else self._tasks).put(notice.task)
+                        (self._queues if notice.task.study.id else self._tasks).put(notice.task)
                     case "closed":
-                        if participant := self._lanes.close(notice.closed):
+                        if participant := self._queues.close(notice.closed):
                             participant.logbook.write("closed")
                     case "dismissal":
                         self._logbook.write("dismissed")
@@ -212,7 +212,7 @@ class Attendant:
                 _record(logbook, error, head.failure, **about)
                 what = "this round" if sends_data else f"this {step}"
                 text = "\n".join(map(printable, str(error).splitlines()))
-                _log.warning("Client %r leaves out %s: %s", self._premises.client_id, what, text)
+                _log.warning("Client %r leaves out %s: %s", self._context.client_id, what, text)
         else:
             if sends_data:
                 logbook.write("sent", **about, step=step, **_described(task, answer))
@@ -222,7 +222,7 @@ class Attendant:
             logbook.write("receipt", task=task.id, verdict=verdict, reason=receipt.reason)
 
     def _failure(self, error: Exception) -> pb.Failure:
-        return failures.to_message(error, in_full=self._premises.share_errors)
+        return failures.to_message(error, in_full=self._context.share_errors)
 
 
 def _record(logbook: Logbook, error: Exception, failure: pb.Failure, **about: str) -> None:

@@ -83,7 +83,7 @@ def request_id(contract: str, analyst: str, data_set: str, schema: str) -> str:
 
 
 @attrs.frozen(eq=False)
-class Charter:
+class Rules:
     """What a client offers at one moment, and under which rules.
 
     `data_sets` has a function for each name, which gives that data set's latest version. `approve`
@@ -96,8 +96,8 @@ class Charter:
     approve: Callable[[Request], str] = lambda _: "not_required"
 
     @classmethod
-    def fixed(cls, policy: Policy, data: Any) -> Charter:
-        """The charter of a client that has one data set, with no name, and asks nobody."""
+    def fixed(cls, policy: Policy, data: Any) -> Rules:
+        """The rules of a client that has one data set, with no name, and asks nobody."""
         data_set = DataSet(data)
         data_set.prepare(policy)
         return cls(policy, {"": lambda: data_set})
@@ -116,11 +116,11 @@ class Charter:
 
 
 @attrs.define(kw_only=True, eq=False)
-class Premises:
+class ClientContext:
     """The parts of a client that outlast a study. Several threads may use each at once."""
 
     client_id: str
-    charter: Callable[[], Charter]
+    rules: Callable[[], Rules]
     max_payload_bytes: int
     ledger: Ledger
     states: States
@@ -138,11 +138,11 @@ class Premises:
         cls,
         folder: Path | None,
         client_id: str,
-        charter: Callable[[], Charter],
+        rules: Callable[[], Rules],
         *,
         policy: Policy,
         max_payload_bytes: int,
-    ) -> Premises:
+    ) -> ClientContext:
         """Claim a work folder. Without one, all is kept in memory and nothing is logged."""
         ledger, states = Ledger(None), None
         if folder is not None:
@@ -152,7 +152,7 @@ class Premises:
             _log.log(logging.WARNING if status.unproved_rounds else logging.INFO, "%s", status)
         return cls(
             client_id=client_id,
-            charter=charter,
+            rules=rules,
             max_payload_bytes=max_payload_bytes,
             ledger=ledger,
             states=States(states, max_payload_bytes),

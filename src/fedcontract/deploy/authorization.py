@@ -13,20 +13,20 @@ from fedcontract.audit.policy import Policy
 from fedcontract.compiler.staging import plan_of
 from fedcontract.data.schema import Schema
 from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.deploy.client_context import Request, Rules, SchemaFile
 from fedcontract.deploy.contracts import Contract
 from fedcontract.deploy.failures import TaskRefused
 from fedcontract.deploy.logbook import Logbook
-from fedcontract.deploy.premises import Charter, Request, SchemaFile
 
 _CONTRACTS_KEPT = 8
 
 
 @attrs.frozen(eq=False)
-class Permit:
-    """A request that the `charter` allows. `approval` says by whose decision, or which waiver."""
+class Grant:
+    """A request that the `rules` allow. `approval` says by whose decision, or which waiver."""
 
     request: Request
-    charter: Charter
+    rules: Rules
     approval: str
 
     @property
@@ -37,46 +37,46 @@ class Permit:
     @property
     def policy(self) -> Policy:
         """The policy under which it may run."""
-        return self.charter.policy
+        return self.rules.policy
 
 
-class Permits:
+class Authorizer:
     """Checks one study's requests. Each study compiles for itself, so none waits for another."""
 
     def __init__(
         self,
         study: pb.Study,
-        charter: Callable[[], Charter],
+        rules: Callable[[], Rules],
         download: Callable[[str], bytes],
         logbook: Logbook,
     ) -> None:
-        self._study, self._charter = study, charter
+        self._study, self._rules = study, rules
         self._download, self._logbook = download, logbook
         # By the hashes of a contract and a schema, with the policy that last admitted them.
         self._admitted: dict[tuple[str, str], tuple[Request, Policy]] = {}
 
-    def grant(self, sha256: str, reading: pb.Reading) -> Permit:
-        """The permit for a contract with this hash, or the error that refuses it."""
-        charter = self._charter()
-        data_set = charter.data_set_named(reading.data_set)
+    def grant(self, sha256: str, reading: pb.Reading) -> Grant:
+        """The grant for a contract with this hash, or the error that refuses it."""
+        rules = self._rules()
+        data_set = rules.data_set_named(reading.data_set)
         key = sha256, reading.schema
         request, policy = self._admitted.get(key, (None, None))
         if request is None:
-            request = self._admit(*key, charter.policy)
-        elif policy != charter.policy:
-            admission.admit(charter.policy, request.contract.file, request.schema)
+            request = self._admit(*key, rules.policy)
+        elif policy != rules.policy:
+            admission.admit(rules.policy, request.contract.file, request.schema)
         self._admitted.pop(key, None)
-        kept = [*self._admitted.items(), (key, (request, charter.policy))]
+        kept = [*self._admitted.items(), (key, (request, rules.policy))]
         self._admitted = dict(kept[-_CONTRACTS_KEPT:])
         request = attrs.evolve(request, data_set=data_set)
-        return Permit(request, charter, charter.approve(request))
+        return Grant(request, rules, rules.approve(request))
 
-    def renew(self, permit: Permit) -> Permit:
-        """The same permit for the next step of a call, if the rules as they are now allow that."""
-        new = self.grant(permit.contract.sha256, permit.request.reading)
-        if _is_stricter(new.policy, permit.policy):
+    def renew(self, grant: Grant) -> Grant:
+        """The same grant for the next step of a call, if the rules as they are now allow that."""
+        new = self.grant(grant.contract.sha256, grant.request.reading)
+        if _is_stricter(new.policy, grant.policy):
             raise TaskRefused("This site's policy has become stricter since the call began.")
-        return attrs.evolve(new, request=permit.request)
+        return attrs.evolve(new, request=grant.request)
 
     def _admit(self, sha256: str, schema_sha256: str, policy: Policy) -> Request:
         file = self._fetched(sha256, "contract")

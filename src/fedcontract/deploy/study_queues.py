@@ -19,13 +19,13 @@ MOST_STUDIES = 64
 
 
 @attrs.define(eq=False)
-class _Lane:
+class _Queue:
     participant: Participant
     owed: pb.Task | None = None
     is_busy: bool = False
 
 
-class Lanes:
+class StudyQueues:
     """A participant for each study. `do` runs one task, on some thread, and must not raise."""
 
     def __init__(
@@ -34,10 +34,10 @@ class Lanes:
         do: Callable[[Participant, pb.Task], None],
     ) -> None:
         self._new_participant, self._do = new_participant, do
-        self._lanes: dict[str, _Lane] = {}
+        self._queues: dict[str, _Queue] = {}
         self._lock = threading.Lock()
         self._threads: ThreadPoolExecutor | None = None
-        self._context = contextvars.copy_context()  # It has the functions of Python leaves.
+        self._variables = contextvars.copy_context()  # It has the functions of Python leaves.
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -52,33 +52,33 @@ class Lanes:
     def put(self, task: pb.Task) -> None:
         """Take a task, in the place of any of its study's that has not begun."""
         with self._lock:
-            lane = self._lanes.pop(task.study.id, None)
-            if lane is None or lane.participant.study != task.study:
-                lane = _Lane(self._new_participant(task.study))
-            self._lanes[task.study.id], lane.owed = lane, task
-            if len(self._lanes) > MOST_STUDIES:
-                self._lanes.pop(next(iter(self._lanes))).owed = None
-            if not lane.is_busy:
-                self._start(lane)
+            queue = self._queues.pop(task.study.id, None)
+            if queue is None or queue.participant.study != task.study:
+                queue = _Queue(self._new_participant(task.study))
+            self._queues[task.study.id], queue.owed = queue, task
+            if len(self._queues) > MOST_STUDIES:
+                self._queues.pop(next(iter(self._queues))).owed = None
+            if not queue.is_busy:
+                self._start(queue)
 
     def close(self, study_id: str) -> Participant | None:
         """Forget a study, and return its participant if it had one."""
         with self._lock:
-            if (lane := self._lanes.pop(study_id, None)) is None:
+            if (queue := self._queues.pop(study_id, None)) is None:
                 return None
-            lane.owed = None
-            return lane.participant
+            queue.owed = None
+            return queue.participant
 
-    def _start(self, lane: _Lane) -> None:
-        lane.is_busy = False
-        if lane.owed is not None and self._threads is not None:
-            self._threads.submit(self._context.copy().run, self._run, lane)
-            lane.is_busy = True
+    def _start(self, queue: _Queue) -> None:
+        queue.is_busy = False
+        if queue.owed is not None and self._threads is not None:
+            self._threads.submit(self._variables.copy().run, self._run, queue)
+            queue.is_busy = True
 
-    def _run(self, lane: _Lane) -> None:
+    def _run(self, queue: _Queue) -> None:
         with self._lock:
-            task, lane.owed = lane.owed if self._threads else None, None
+            task, queue.owed = queue.owed if self._threads else None, None
         if task is not None:
-            self._do(lane.participant, task)
+            self._do(queue.participant, task)
         with self._lock:  # The next task joins the queue, so that no study keeps a thread.
-            self._start(lane)
+            self._start(queue)
