@@ -12,9 +12,9 @@ with atheris.instrument_imports(include=["fedcontract"], enable_loader_override=
     import fedcontract as fc
     from fedcontract.deploy import failures, payloads
     from fedcontract.deploy import federation_pb2 as pb
+    from fedcontract.deploy.client_context import ClientContext, Rules
     from fedcontract.deploy.contracts import Contract
     from fedcontract.deploy.participant import Participant
-    from fedcontract.deploy.premises import Charter, Premises
     from fedcontract.deploy.secure.masker import Masker
     from fedcontract.deploy.states import StateError
     from fedcontract.tracing.computation import closed_body
@@ -64,11 +64,11 @@ BOUNDS = encoded([np.full(x.shape, 9, x.dtype) for x in DOWN], DOWN)
 
 def answer_all(tasks):
     """A client takes the four steps of a secure sum."""
-    charter = Charter.fixed(fc.audit.Policy(), 7)
-    premises = Premises.open(
-        None, "a", lambda: charter, policy=charter.policy, max_payload_bytes=LIMIT
+    rules = Rules.fixed(fc.audit.Policy(), 7)
+    context = ClientContext.open(
+        None, "a", lambda: rules, policy=rules.policy, max_payload_bytes=LIMIT
     )
-    client = Participant(premises, pb.Study(), lambda _: CONTRACT.file)
+    client = Participant(context, pb.Study(), lambda _: CONTRACT.file)
     for task in tasks:
         client.answer(task, lambda _: io.BytesIO(BOUNDS))
 
