@@ -20,10 +20,8 @@ from fedcontract.ir import files, nodes
 class Contract:
     """A computation's file, the file's hash, and its plan, which each end compiles for itself."""
 
-    def __init__(
-        self, file: bytes, sha256: str, plan: Plan, shared: SharedFile | None = None
-    ) -> None:
-        self.file, self.sha256, self.plan, self._shared = file, sha256, plan, shared
+    def __init__(self, file: bytes, sha256: str, plan: Plan) -> None:
+        self.file, self.sha256, self.plan = file, sha256, plan
         self.parameters = tuple(exchanges.client_parameters(plan))
         self.messages = tuple(exchanges.messages(plan, self.parameters))
         self.site_stages = tuple(exchanges.site_stage(plan, each) for each in plan.exchanges)
@@ -58,7 +56,7 @@ class Contracts:
     def __init__(self, announced: Iterable[nodes.Body]) -> None:
         self._lock = threading.Lock()
         self._contracts = weakref.WeakKeyDictionary[nodes.Body, Contract]()
-        self._uploads = weakref.WeakKeyDictionary[nodes.Body, bytes]()
+        self._sources = weakref.WeakKeyDictionary[nodes.Body, SharedFile]()
         self._files = weakref.WeakValueDictionary[str, SharedFile]()
         self._announced = {body: self.of(body) for body in announced}
 
@@ -67,18 +65,19 @@ class Contracts:
         """The hashes of the announced contracts."""
         return [contract.sha256 for contract in self._announced.values()]
 
-    def note_file(self, body: nodes.Body, file: bytes) -> None:
+    def note_file(self, body: nodes.Body, file: bytes) -> SharedFile:
         """Have clients get the very file that a computation was read from, which they may pin."""
+        shared = self.share(file)
         with self._lock:
-            self._uploads[body] = file
+            return self._sources.setdefault(body, shared)
 
     def of(self, body: nodes.Body) -> Contract:
         """The contract of a computation, which clients can then fetch."""
         with self._lock:
-            contract, file = self._contracts.get(body), self._uploads.get(body)
+            contract, source = self._contracts.get(body), self._sources.get(body)
         if contract is None:
-            shared = self.share(file or files.write(body).SerializeToString())
-            contract = Contract(shared.file, shared.sha256, plan_of(body), shared)
+            source = source or self.note_file(body, files.write(body).SerializeToString())
+            contract = Contract(source.file, source.sha256, plan_of(body))
             with self._lock:
                 contract = self._contracts.setdefault(body, contract)
         return contract

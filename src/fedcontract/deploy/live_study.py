@@ -88,10 +88,11 @@ class LiveStudy:
         file = None if schema is None else shared.contracts.share(schema.to_json().encode())
         reading = pb.Reading(
             data_set=data_set and checked_name(data_set),
-            schema=file and file.sha256,
+            schema=None if file is None else file.sha256,
             batch_size=batch_size,
-            shuffle=shuffle,
         )
+        if shuffle is not None:
+            reading.shuffle = shuffle
         with self._lock:
             key = reading.SerializeToString()
             if (roster := self._rosters.pop(key, None)) is None:

@@ -70,10 +70,9 @@ class Server:
         policy: Policy | None = None,
     ) -> None:
         credentials, limits = chosen(credentials, insecure), limits or Limits()
-        if quorum is not None and not 0 < quorum <= 1:
-            raise ValueError(f"quorum is a share of the cohort, above 0 and up to 1, not {quorum}.")
-        if not (deadline > 0 and grace >= 0 and (min_clients is None or min_clients >= 1)):
-            raise ValueError("deadline and min_clients must be positive, and grace not negative.")
+        terms = Terms.chosen(quorum, min_clients)
+        if not (deadline > 0 and grace >= 0):
+            raise ValueError("deadline must be positive, and grace not negative.")
         if not isinstance(policy, Policy | None):
             raise TypeError(f"Expected a Policy but got {policy!r:.100}. Use Policy.from_toml.")
         if policy is not None and work_dir is None:
@@ -87,7 +86,7 @@ class Server:
             grace=grace,
         )
         self._members = pool.members
-        self._study = pool.own_study(Terms(quorum=quorum, min_clients=min_clients))
+        self._study = pool.own_study(terms)
         schema = Schema.from_toml(schema) if isinstance(schema, str | os.PathLike) else schema
         self._clients = self._study.clients(schema=schema)
         self._authenticator = authenticator = Authenticator(credentials)
