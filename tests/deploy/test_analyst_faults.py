@@ -100,6 +100,21 @@ def test_a_training_goes_on_under_its_id_after_the_server_restarts(consortium):
     assert len(ids) == 3 and len(set(ids)) == 1
 
 
+def test_with_no_list_of_sites_a_call_after_a_restart_still_needs_them_all(federation, tmp_path):
+    address, leave = federation.serve(work_dir=tmp_path).address, threading.Event()
+    federation.callback(leave.set)
+    federation.join({"a": 1, "b": 10})
+    federation.join({"slow": 100}, stop=leave)
+    with fc.deploy.connect(address, insecure=True) as far:
+        assert contracts.total(far.clients) == 111
+        leave.set()
+        eventually(lambda: "slow" not in federation.server.clients)
+        federation.server.close()
+        federation.serve(address, work_dir=tmp_path, grace=0).wait_for(2)
+        with pytest.raises(fc.deploy.QuorumError, match=r"(?s)only 2 of 3.*not back since"):
+            contracts.total(far.clients)
+
+
 def test_the_analyst_sees_what_the_server_waits_for(consortium, caplog, monkeypatch):
     monkeypatch.setattr(dialogue, "_TICK_SECONDS", 0.01)
     with consortium.connect() as far, pytest.raises(TimeoutError):

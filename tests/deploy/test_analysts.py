@@ -91,8 +91,10 @@ def test_values_of_every_form_arrive_and_come_back(far):
 
     own, lists = ("é", np.ones((3, 2), np.float32)), {"a": [1, 2], "b": [], "c": [4]}
     expected = mixed(own, NUMBERS, lists, True)
-    fc.testing.assert_values_equal(mixed(own, far.clients.of(NUMBERS), lists, True), expected)
+    with fc.framework.use_context(fc.framework.ExecutionContext(far.executor)):
+        fc.testing.assert_values_equal(mixed(own, NUMBERS, lists, True), expected)
     assert expected[0] == 403
+    assert mixed(own, far.clients.of(NUMBERS), {x: [1, 2] for x in NUMBERS}, True)[0] == 333
 
 
 def test_a_query_on_all_sites_takes_two_round_trips_and_sends_its_contract_once(consortium, asked):
@@ -173,6 +175,40 @@ def test_no_result_covers_one_site_alone(consortium, sites):
             contracts.total(far.clients.of(sites))
         with pytest.raises(PrivateRoundError, match="min_cohort is 2"):
             round_on(contracts.total, far.clients.of(sites), is_private=True)
+
+
+def test_no_argument_singles_a_site_out(far):
+    mean = fc.federated_computation(
+        lambda x, weights: fc.federated_mean(x, weights), clients(np.float32), clients(np.float32)
+    )
+    sites = far.clients.of(["a", "b"])
+    assert mean(sites, {"a": 2.0, "b": 2.0}) == 5.5
+    states = LEDGER.next(0, sites, {"a": 0, "b": 0}).client_states
+    assert LEDGER.next(0, sites, states | {"b": 0}).state == 2 + 10  # As if b were new.
+    for call in (
+        lambda: mean(sites, {"a": 1.0, "b": 0.0}),
+        lambda: contracts.total(sites | {"b": 0}),
+        lambda: LEDGER.next(0, sites, {"a": 0, "b": -1}),
+        lambda: LEDGER.next(0, sites | {"b": 0}, states),
+    ):
+        with pytest.raises(fc.audit.PolicyError, match="single one site out"):
+            call()
+
+
+def test_a_contract_that_needs_enormous_tensors_at_the_server_is_refused(far):
+    def spread(count, size):
+        def at_the_server(seed):
+            drawn = [fc.arrays.random_uniform(seed + n, [size]) for n in range(count)]
+            return [fc.arrays.max(x) for x in drawn]
+
+        return fc.federated_computation(
+            lambda x: fc.federated_map(at_the_server, fc.federated_sum(x)), clients(np.int64)
+        )
+
+    assert len(spread(5, 10)(far.clients.of(NUMBERS))) == 5
+    for call in (spread(1, 2**50), spread(2**6, 2**30)):
+        with pytest.raises(fc.deploy.LimitReached, match="max_working_bytes"):
+            call(far.clients.of(NUMBERS))
 
 
 def test_the_server_draws_the_noise(far):

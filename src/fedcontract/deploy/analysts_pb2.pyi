@@ -65,18 +65,20 @@ class Question(_message.Message):
     def __init__(self, study: _Optional[_Union[Study, _Mapping]] = ..., reading: _Optional[_Union[Reading, _Mapping]] = ..., payload_bytes: _Optional[int] = ..., roll: _Optional[_Union[Nothing, _Mapping]] = ..., whole: _Optional[_Union[Whole, _Mapping]] = ..., ready: _Optional[_Union[Nothing, _Mapping]] = ..., wait_for: _Optional[_Union[WaitFor, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., close: _Optional[_Union[Nothing, _Mapping]] = ...) -> None: ...
 
 class Study(_message.Message):
-    __slots__ = ("key", "name", "schema", "quorum", "min_clients")
+    __slots__ = ("key", "name", "schema", "quorum", "min_clients", "expects")
     KEY_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     QUORUM_FIELD_NUMBER: _ClassVar[int]
     MIN_CLIENTS_FIELD_NUMBER: _ClassVar[int]
+    EXPECTS_FIELD_NUMBER: _ClassVar[int]
     key: bytes
     name: str
     schema: str
     quorum: float
     min_clients: int
-    def __init__(self, key: _Optional[bytes] = ..., name: _Optional[str] = ..., schema: _Optional[str] = ..., quorum: _Optional[float] = ..., min_clients: _Optional[int] = ...) -> None: ...
+    expects: Sites
+    def __init__(self, key: _Optional[bytes] = ..., name: _Optional[str] = ..., schema: _Optional[str] = ..., quorum: _Optional[float] = ..., min_clients: _Optional[int] = ..., expects: _Optional[_Union[Sites, _Mapping]] = ...) -> None: ...
 
 class Reading(_message.Message):
     __slots__ = ("data_set", "batch_size", "shuffle")

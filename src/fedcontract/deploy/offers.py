@@ -54,7 +54,7 @@ class Offers:
                     break
                 if (names := sorted(undecided)) != record.undecided:
                     record.undecided = names
-                    _log.warning("%s waits for approval at %s.", contract.plan.name, names)
+                    _log.warning("%s is waiting for approval at %s.", record.subject, names)
                 self._sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
         finally:
@@ -95,4 +95,4 @@ def _may_return(error: Exception) -> bool:
 def _can_do_without(turnout: Turnout, undecided: Mapping[str, Exception]) -> bool:
     terms, left = turnout.terms, len(turnout.left) - len(undecided)
     invited = len(turnout.left) + len(turnout.failures)
-    return terms.is_round and not terms.shortfall(left, invited)
+    return terms.is_round and left >= terms.min_cohort and not terms.shortfall(left, invited)

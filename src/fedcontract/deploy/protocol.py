@@ -38,6 +38,7 @@ class Limits:
     )
     keepalive_seconds: float = attrs.field(default=20.0, validator=attrs.validators.ge(0.1))
     max_contract_bytes: int = attrs.field(default=2**28, validator=_positive)
+    max_working_bytes: int = attrs.field(default=8 * 2**30, validator=_positive)
     max_analyst_connections: int = attrs.field(default=8, validator=_positive)
     max_idle_seconds: float = attrs.field(default=900.0, validator=_positive)
     max_running_trainings: int = attrs.field(default=10, validator=_positive)

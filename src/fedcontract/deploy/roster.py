@@ -19,7 +19,6 @@ from fedcontract.executors.remote import Attendance, Disconnected, Remote, Roste
 
 _REMINDER_SECONDS = 60.0
 _QUIET_SECONDS = 1.0
-_FEWER = "To go on with fewer, give min_clients (--min-clients)."
 
 _log = logging.getLogger("fedcontract")
 
@@ -55,6 +54,8 @@ class Clients(Roster):
     def absent(self, present: Collection[str] | None = None) -> dict[str, str]:
         here = set(self if present is None else present)
         reasons = self._members.absence_reasons()
+        if self._record.expects and self._members.enrolled() is None:
+            reasons = dict.fromkeys(self._record.expects, NOT_BACK) | reasons
         if (chosen := self._record.sites) is not None:
             reasons = {x: reasons.get(x, NEVER_CONNECTED) for x in chosen}
             reasons |= dict.fromkeys(self._members.revoked() & chosen, REVOKED)
@@ -79,7 +80,7 @@ class Clients(Roster):
         if not (self._record.has_begun or terms.min_clients or self.absent(())):
             raise ValueError(
                 "No client is connected, and the server has no list of those to wait for.\n"
-                "  Call server.wait_for first, or give Server(min_clients=N)."
+                "  Call wait_for first, or give min_clients."
             )
         while True:
             self._wait(self._too_few)
@@ -97,7 +98,8 @@ class Clients(Roster):
             raise ValueError("The sites now list other x, y or classes than in the earlier rounds.")
         self._record.has_begun = True
         if (absent := self.absent(present)) and absent != self._last_told:
-            _log.warning("The run goes on without %s.", listed(absent))
+            subject = self._record.subject if self._shares_sites else "The run"
+            _log.warning("%s goes on without %s.", subject, listed(absent))
         self._last_told = absent
         return present
 
@@ -115,7 +117,7 @@ class Clients(Roster):
         return self._wait(lacking, timeout)
 
     def columns(self) -> Orders:
-        return self._members.agreed() | self._held
+        return {**self._members.agreed(), **self._held}
 
     def hold_to(self, columns: Mapping[str, Sequence[str]]) -> None:
         orders = {name: Order(*order) for name, order in columns.items()}
@@ -150,13 +152,20 @@ class Clients(Roster):
             return f"{listed(disputing)}. Start the site that is wrong again, with the right lists."
         if terms.min_clients is not None:
             return _shortfall(max(terms.min_clients, terms.min_cohort), present, absent)
+        fewer = "To go on with fewer, " + (
+            "its analyst can start it again with min_clients or with some sites."
+            if self._shares_sites
+            else "give min_clients (--min-clients)."
+        )
         if not self._record.has_begun:
             missing = {x: absent[x] for x in self._listed() or () if x in absent}
             if missing:
-                return f"{listed(missing)}. {_FEWER}"
+                return f"{listed(missing)}. {fewer}"
         needed = terms.of_a_round().needed(len(present) + len(absent))
         shortfall = _shortfall(max(needed, terms.min_cohort), present, absent)
-        return shortfall and f"{shortfall} {_FEWER}"
+        if terms.min_cohort > 1 and terms.min_cohort >= needed:
+            return shortfall and f"{shortfall} That is the server's min_cohort."
+        return shortfall and f"{shortfall} {fewer}"
 
     def _expected_back(self, present: Collection[str], newcomers_until: float = 0.0) -> str:
         """Names the absent clients that still have time to return. One that refused has none."""
@@ -187,7 +196,7 @@ class Clients(Roster):
                     raise TimeoutError(f"After {timeout:g} s, the server still lacks {missing}")
                 if now - told_at >= (_REMINDER_SECONDS if missing == told else _QUIET_SECONDS):
                     told, told_at = missing, now
-                    _log.warning("The server is waiting for %s", missing)
+                    _log.warning("%s is waiting for %s", self._record.subject, missing)
                 self._members.wait_for_change(TICK_SECONDS)
         finally:
             self._record.waiting_for = ""

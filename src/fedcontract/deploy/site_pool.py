@@ -10,11 +10,13 @@ import attrs
 
 from fedcontract.audit import admission
 from fedcontract.audit.policy import Policy
+from fedcontract.compiler.staging import plan_of
 from fedcontract.data.schema import Schema
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import protocol
 from fedcontract.deploy.contracts import Contracts
 from fedcontract.deploy.credentials import Credentials
+from fedcontract.deploy.footprint import server_bytes
 from fedcontract.deploy.live_study import LiveStudy, Shared
 from fedcontract.deploy.members import Members
 from fedcontract.deploy.protocol import Limits
@@ -67,8 +69,13 @@ class SitePool:
         return max(self.policy.min_cohort, 1 if self.policy.allow_as_is else _SMALLEST_COHORT)
 
     def admit(self, file: bytes, schema: Schema | None = None) -> nodes.Body:
-        """The computation in an analyst's file, or a `PolicyError` if the server refuses it."""
+        """The computation in an analyst's file, or else a `PolicyError` or `LimitReached`."""
         body = admission.admit(self.policy, file, schema).body
+        if (needed := server_bytes(plan_of(body))) > (most := self.limits.max_working_bytes):
+            raise LimitReached(
+                f"The contract would hold {needed:,} bytes of tensors at the server at once, "
+                f"but max_working_bytes is {most:,}."
+            )
         self.contracts.note_file(body, file)
         return body
 

@@ -27,6 +27,8 @@ class StudyRecord:
     study: pb.Study
     # The only sites that the study asks, if it has chosen some.
     sites: frozenset[str] | None = None
+    # The sites that it knew of on an earlier server. They matter only if none are enrolled.
+    expects: frozenset[str] = frozenset()
     # Clients keep frozen values under this id, so no study can look for another's.
     server_id: str = attrs.field(factory=lambda: secrets.token_hex(16))
     round: int = 0
@@ -41,6 +43,11 @@ class StudyRecord:
     refusals: Mapping[str, str] = attrs.field(factory=dict)
     stopped_because: str = ""
     cancelled: threading.Event = attrs.field(factory=threading.Event)
+
+    @property
+    def subject(self) -> str:
+        """What the server's log calls the study."""
+        return f"The study {self.study.id}" if self.study.id else "The server"
 
     @property
     def current_round(self) -> int:

@@ -137,7 +137,7 @@ class Roster(Mapping[str, Remote]):
         connected = list(self)
         if count > len(connected):
             if not connected:
-                raise QuorumError([], "No client is connected. Wait for them with server.wait_for.")
+                raise QuorumError([], "No client is connected. Wait for them with wait_for.")
             return {client: self[client] for client in connected}
         drawn = np.random.default_rng(seed).permutation(len(connected))[: max(count, 0)]
         return self.of(connected[position] for position in sorted(drawn))

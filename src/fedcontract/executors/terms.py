@@ -60,7 +60,7 @@ class Terms:
         if left >= (needed := self.needed(invited)):
             return None
         if not invited:
-            return "No client is connected. Wait for them with server.wait_for."
+            return "No client is connected. Wait for them with wait_for."
         if self.quorum is not None:
             return (
                 f"Only {left} of {invited} clients are left, and the quorum is {needed}. "

@@ -23,6 +23,7 @@ from fedcontract.data.schema import Schema
 from fedcontract.deploy import analysts_pb2 as pb
 from fedcontract.deploy import failures, protocol
 from fedcontract.deploy.analysts import errors
+from fedcontract.deploy.analysts.arguments import check_alike
 from fedcontract.deploy.analysts.dialogue import Dialogue
 from fedcontract.deploy.analysts.values import Lacking, Layout, States, frozen_in
 from fedcontract.deploy.gathering import TICK_SECONDS
@@ -69,6 +70,7 @@ class ConnectedStudy:
         if question.HasField("progress"):
             self._note(question.progress)
             return Payload()
+        self.study.record.expects = frozenset(self._ids(question.study.expects))
         reading = question.reading
         shuffle = reading.shuffle if reading.HasField("shuffle") else None
         roster = self.study.clients(reading.data_set, self._schema, reading.batch_size, shuffle)
@@ -139,6 +141,8 @@ class ConnectedStudy:
         own_data = Remote(roster=roster, absent=self._absent(call, roster), is_chosen=True)
         with dialogue.read(size) as data:
             parts = layout.unpack(call.argument, data, self._arrays, own_data, dict(self._states))
+        if not self._pool.policy.allow_as_is:
+            check_alike(layout.declared, parts)
         arrays, layout = frozen_in(parts), attrs.evolve(layout, declared=signature.result)
         try:
             result = self._run(call, body, parts, roster, dialogue, answer)

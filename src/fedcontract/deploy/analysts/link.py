@@ -56,6 +56,7 @@ class Link:
         self.address, self.limits, self._study = address, limits, study
         self._connection = Connection(address, credentials, None, limits, patience, service=SERVICE)
         self._pid, self._has_asked, self._heard_at = os.getpid(), False, 0.0
+        self.known_sites = frozenset[str]()
         atexit.register(self.close)
 
     @property
@@ -90,6 +91,7 @@ class Link:
         if is_call and time.monotonic() - self._heard_at > _TRUSTED_SECONDS:
             self.greet()
         question.study.CopyFrom(self._study)
+        question.study.expects.ids.extend(self.known_sites)
         question.payload_bytes, self._has_asked = payload.size, True
         while True:
             try:

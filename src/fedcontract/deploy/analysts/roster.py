@@ -95,7 +95,7 @@ class FarClients(Roster):
         self._held = {name: Order(*order) for name, order in columns.items()}
 
     def expect(self, client_ids: Iterable[str]) -> None:
-        """A standing server knows its sites, and no analyst adds to them."""
+        self._caller.link.known_sites |= set(client_ids)
 
     def attendance(self) -> Attendance:
         return self._caller.attendance()
@@ -130,6 +130,7 @@ class FarClients(Roster):
     def _call_roll(self, question: pb.Question) -> pb.Roll:
         question.reading.CopyFrom(self._reading)
         roll = self._caller.ask(question)[0].roll
+        self.expect([*roll.present, *roll.reasons])
         self._roll, self._called_at = roll, time.monotonic()
         return roll
 
