@@ -153,14 +153,17 @@ def test_a_restart_resumes_a_study_and_its_status_is_right_at_once(hospitals, tm
 def test_after_a_restart_no_round_lacks_a_site_that_is_slow_to_dial(hospitals):
     here, leave, gate = hospitals(grace=0), threading.Event(), Gate(100, 1)
     here.enrol({"north": 1, "south": 10})
-    here.enrol({"west": gate}, stop=leave)
+    own = {"credentials": here.authority.issue_client("west"), "work_dir": here.folder / "west"}
+    west = here.start("west", gate, stop=leave, **own)
     here.callback(leave.set)
     here.callback(gate.open.set)
+    here.server.wait_for(3)
     study = here.of().submit(LEDGER, rounds=2, min_clients=2)
     reaches(study, 1)
     here.server.close()
     leave.set()
     gate.open.set()
+    west.result(60)
     here.restart()
     eventually(lambda: study.status().reason == "'west' (never connected).")
     here.enrol({"west": 100})
