@@ -177,6 +177,12 @@ def test_no_result_covers_one_site_alone(consortium, sites):
             round_on(contracts.total, far.clients.of(sites), is_private=True)
 
 
+def test_a_training_that_is_likely_to_draw_one_site_alone_does_not_begin(far, asked):
+    with pytest.raises(ValueError, match=r"chance of 61%.*min_cohort of 2"):
+        train(far.clients.of(NUMBERS), 2, sampling_rate=0.5)
+    assert "call" not in [kind for kind, *_ in asked]
+
+
 def test_no_argument_singles_a_site_out(far):
     mean = fc.federated_computation(
         lambda x, weights: fc.federated_mean(x, weights), clients(np.float32), clients(np.float32)

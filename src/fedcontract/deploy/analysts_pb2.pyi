@@ -223,7 +223,7 @@ class Answer(_message.Message):
     def __init__(self, error: _Optional[_Union[Error, _Mapping]] = ..., is_lacking: bool = ..., roll: _Optional[_Union[Roll, _Mapping]] = ..., result: _Optional[_Union[Value, _Mapping]] = ..., payload_bytes: _Optional[int] = ..., attendance: _Optional[_Union[Attendance, _Mapping]] = ..., reached: _Optional[_Union[Sites, _Mapping]] = ...) -> None: ...
 
 class Roll(_message.Message):
-    __slots__ = ("present", "reasons", "columns")
+    __slots__ = ("present", "reasons", "columns", "min_cohort")
     class ReasonsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -241,10 +241,12 @@ class Roll(_message.Message):
     PRESENT_FIELD_NUMBER: _ClassVar[int]
     REASONS_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    MIN_COHORT_FIELD_NUMBER: _ClassVar[int]
     present: _containers.RepeatedScalarFieldContainer[str]
     reasons: _containers.ScalarMap[str, str]
     columns: _containers.MessageMap[str, Order]
-    def __init__(self, present: _Optional[_Iterable[str]] = ..., reasons: _Optional[_Mapping[str, str]] = ..., columns: _Optional[_Mapping[str, Order]] = ...) -> None: ...
+    min_cohort: int
+    def __init__(self, present: _Optional[_Iterable[str]] = ..., reasons: _Optional[_Mapping[str, str]] = ..., columns: _Optional[_Mapping[str, Order]] = ..., min_cohort: _Optional[int] = ...) -> None: ...
 
 class Order(_message.Message):
     __slots__ = ("digest", "text")

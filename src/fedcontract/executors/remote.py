@@ -180,6 +180,10 @@ class Roster(Mapping[str, Remote]):
     def attendance(self) -> Attendance:
         """Who was left out of this thread's last call on the server, and the bytes it moved."""
 
+    def min_cohort(self) -> int:
+        """The fewest clients that a server on another machine lets a result cover."""
+        return 1
+
     def note_progress(self, done: int, target: int, metrics: Mapping[str, Any]) -> None:
         """Tell the server how far a training has come, for its status."""
 

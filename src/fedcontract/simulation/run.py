@@ -13,6 +13,7 @@ from typing import Any
 
 import attrs
 
+from fedcontract.aggregators.building import is_secure
 from fedcontract.compiler.staging import plan_of
 from fedcontract.executors.context import ExecutionContext
 from fedcontract.executors.local import LocalExecutor, device_of
@@ -116,6 +117,9 @@ class Run:
         self._absent = self.source.absent(present)
         if self.source.is_live and present is not None:
             self.sampler = attrs.evolve(self.sampler, population=present, absent=len(self._absent))
+        if not self.history and (self.raise_if_all_fail or self.process.privacy is not None):
+            fewest = self.source.server.min_cohort()
+            self.sampler.check_draws(self.rounds, fewest, is_secure=is_secure(self.process))
 
     def reason_to_stop(self) -> str | None:
         """Why the next round should not run, or None."""

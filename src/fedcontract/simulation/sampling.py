@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from fedcontract.types.source import explain
 
 # By what factor a cohort may differ from the number by which the aggregator divides.
 _LEEWAY_BY_DEFAULT, _LEEWAY_IF_CHOSEN = 1.25, 2.0
+_ACCEPTED_RISK = 0.01
 
 
 def generator(*keys: object) -> np.random.Generator:
@@ -26,6 +28,26 @@ def seed_of(*keys: object) -> int:
     """A 128-bit seed for these keys. A NumPy scalar counts as the Python value that it holds."""
     keys = tuple(key.item() if isinstance(key, np.generic) else key for key in keys)
     return int.from_bytes(hashlib.sha256(repr(keys).encode()).digest()[:16], "little")
+
+
+def check_draws(population: int, rate: float, rounds: int, fewest: int, *, is_secure: bool) -> None:
+    """Refuse Poisson sampling that is likely to draw fewer sites than a server's `min_cohort`."""
+    if not 0 < rate < 1:
+        return
+    # A round with no site is empty, and so is a secure one with a single site.
+    counts = range(1 + is_secure, min(fewest, population + 1))
+    chance = sum(_binomial(population, rate, count) for count in counts)
+    if (risk := 1 - max(1 - chance, 0) ** rounds) > _ACCEPTED_RISK:
+        raise ValueError(
+            f"With a chance of {risk:.0%}, some round would draw fewer of the {population} "
+            f"sites than the server's min_cohort of {fewest}, and the study would fail. "
+            "Draw more sites, or a fixed number of them with clients_per_round."
+        )
+
+
+def _binomial(trials: int, rate: float, count: int) -> float:
+    ways = math.log(math.comb(trials, count))
+    return math.exp(ways + count * math.log(rate) + (trials - count) * math.log1p(-rate))
 
 
 @attrs.frozen(eq=False, slots=False, kw_only=True)
@@ -93,6 +115,11 @@ class Sampler:
             return sampled, []
         drops = self._dropout_lots(sampled, round_number) < self.dropout_rate
         return list(itertools.compress(sampled, ~drops)), list(itertools.compress(sampled, drops))
+
+    def check_draws(self, rounds: int, fewest: int, *, is_secure: bool) -> None:
+        """As the function `check_draws`, with the rate of the first round."""
+        if self.scheme == "poisson":
+            check_draws(len(self.population), self._chance(1), rounds, fewest, is_secure=is_secure)
 
     def _drawn(self, round_number: int) -> list[str]:
         """Draw a cohort, in a time that does not grow with the population."""

@@ -237,7 +237,8 @@ class ConnectedStudy:
 
 def _roll(roster: Clients, present: Sequence[str]) -> pb.Roll:
     columns = {name: pb.Order(digest=x[0], text=x[1]) for name, x in roster.columns().items()}
-    return pb.Roll(present=present, reasons=roster.absent(()), columns=columns)
+    reasons, fewest = roster.absent(()), roster.executor.terms.min_cohort
+    return pb.Roll(present=present, reasons=reasons, columns=columns, min_cohort=fewest)
 
 
 def _record(attendance: Attendance, answer: pb.Answer) -> None:

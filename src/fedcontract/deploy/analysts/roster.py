@@ -100,6 +100,9 @@ class FarClients(Roster):
     def attendance(self) -> Attendance:
         return self._caller.attendance()
 
+    def min_cohort(self) -> int:
+        return self._fresh_roll().min_cohort
+
     def note_progress(self, done: int, target: int, metrics: Mapping[str, Any]) -> None:
         plain = {name: float(x) for name, x in metrics.items() if isinstance(x, numbers.Real)}
         progress = pb.Progress(round=done, target=target, metrics=plain)
