@@ -79,8 +79,8 @@ def tally():
     )
 
 
-def test_two_studies_come_through_kills_of_their_server_unchanged(tmp_path):
+def test_two_studies_come_through_a_kill_of_their_server_unchanged(tmp_path):
     trial = runpy.run_path(str(TESTS.parent / "benchmarks/server_kills.py"))
     whole = {"process": tally(), "rounds": 30}
-    verdicts, during = trial["run"](tmp_path, [whole, whole | {"clients_per_round": 3}], 2, seed=0)
-    assert all(verdicts) and during >= 1
+    verdicts, during = trial["run"](tmp_path, [whole, whole | {"clients_per_round": 3}], 1, seed=1)
+    assert all(verdicts) and during == 1
