@@ -198,7 +198,7 @@ def test_a_revocation_ends_the_calls_that_are_open(scene):
     ]
     for stream in streams:
         next(stream)
-    for role in "analyst", "operator":
+    for role in "operator", "analyst":  # The latter's revocation also stops the study.
         authority.revoke("leaver", role=role)
     for stream in streams:
         with pytest.raises(grpc.RpcError, match=r"(?s)PERMISSION_DENIED.* is revoked"):

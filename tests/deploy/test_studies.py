@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from deploy.consortium import Consortium
 from deploy.contracts import clients, ledger, server
-from deploy.standing_sites import AGES, Site
+from deploy.standing_sites import AGES, UNASKED, Site
 from deploy.support import Federation, eventually
 from safetensors.numpy import load_file
 
@@ -316,6 +316,43 @@ def test_a_study_is_its_analyst_s_own_and_an_operator_stops_any(hospitals, tmp_p
     assert operator.get("training").stop().reason == "It was stopped by the operator 'ann'."
     operator.get("training").delete()
     assert not here.files(study).exists() and not here.of().list()
+
+
+def test_revoking_an_analyst_stops_the_study_and_a_new_certificate_resumes_it(hospitals):
+    here = hospitals()
+    go_on = here.held_after(1)
+    study, operator = here.of().submit(LEDGER, rounds=3), here.of_operator()
+    reaches(study, 1)
+    here.authority.revoke("ann", role="analyst")
+    eventually(lambda: operator.list()[0].state == "stopped")
+    assert operator.list()[0].reason == "Its analyst's certificate is revoked."
+    go_on.set()
+    renewed = here.authority.issue_analyst("ann")
+    study = fc.deploy.Studies(here.server.address, credentials=renewed).get(study.id)
+    study.resume()
+    assert study.wait().series("added") == {1: 111, 2: 222, 3: 333}
+
+
+def test_a_study_waits_for_an_officer_whose_site_it_cannot_do_without(
+    federation, open_site, tmp_path
+):
+    def next_round(state, rows):
+        total = fc.federated_sum(fc.sequence_record_sum(rows, lambda row: row["age"]))
+        return measured(state, ages=total)
+
+    federation.server.close()  # It has an open policy, and so no min_cohort.
+    address = federation.serve(work_dir=tmp_path / "strict").address
+    _, south = open_site(UNASKED), open_site(UNASKED, "south")
+    process = process_of(np.int64(0), next_round, AGES.member)
+    study = fc.deploy.Studies(address, insecure=True).submit(process, rounds=10**4)
+    eventually(lambda: study.status().round)
+    south.write("")
+    eventually(lambda: study.status().undecided == ("south",))
+    done, (request,) = study.status().round, south.approvals.waiting()
+    south.approvals.approve(request.id)
+    eventually(lambda: study.status().round > done)
+    study.stop()
+    assert set(study.history().series("ages").values()) == {240}
 
 
 def test_a_stopped_study_keeps_its_models_and_can_go_on(hospitals, tmp_path):

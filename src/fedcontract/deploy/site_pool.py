@@ -15,7 +15,7 @@ from fedcontract.data.schema import Schema
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import protocol
 from fedcontract.deploy.contracts import Contracts
-from fedcontract.deploy.credentials import Credentials
+from fedcontract.deploy.credentials import Credentials, Holder, is_revoked
 from fedcontract.deploy.footprint import server_bytes
 from fedcontract.deploy.live_study import LiveStudy, Shared
 from fedcontract.deploy.members import Members
@@ -78,6 +78,14 @@ class SitePool:
             )
         self.contracts.note_file(body, file)
         return body
+
+    def is_revoked(self, holder: Holder) -> bool:
+        """Whether a certificate is revoked. While the list cannot be read, this is false."""
+        credentials = self._shared.credentials
+        try:
+            return credentials is not None and is_revoked(credentials, holder)
+        except ValueError:
+            return False
 
     def status(self, own: LiveStudy) -> pb.Status:
         """The sites and the open studies. The server's `own` study is shown once it has begun."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-from attrs.validators import deep_iterable, deep_mapping, in_, instance_of
+from attrs.validators import deep_iterable, deep_mapping, in_, instance_of, matches_re
 from google.protobuf import json_format
 
 from fedcontract.deploy import studies_pb2 as pb
@@ -41,11 +41,13 @@ class Standing:
     """What changes about a study, apart from its rounds.
 
     It `expects` the sites that it has known of. `helpers` has each site that has trained, with the
-    round of the model that it has been given since, or 0.
+    round of the model that it has been given since, or 0. `serial` is that of the certificate
+    with which the study was submitted or last resumed, in hex.
     """
 
     state: str = attrs.field(default="unfinished", validator=in_(("unfinished", *ENDED)))
     reason: str = attrs.field(default="", validator=instance_of(str))
+    serial: str = attrs.field(default="0", validator=matches_re("[0-9a-f]+"))
     expects: list[str] = attrs.field(factory=list, validator=_texts)
     helpers: Mapping[str, int] = attrs.field(
         factory=dict, validator=deep_mapping(instance_of(str), instance_of(int), instance_of(dict))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,6 +23,7 @@ from fedcontract.learning.templates import LearningProcess
 from fedcontract.simulation.guarantees import Guarantee
 from fedcontract.simulation.history import History
 from fedcontract.simulation.ledgers import Ledger
+from fedcontract.simulation.sampling import check_draws
 from fedcontract.simulation.training import train
 from fedcontract.tracing.computation import Computation, serialize_computation
 from fedcontract.tracing.context import use_context
@@ -50,7 +50,6 @@ _COUNTS = ("rounds", "keep_every", "evaluate_every", "batch_size", "clients_per_
 # What a file takes beyond its arrays' data, and a round's line beyond its sites' ids.
 _FILE_BYTES, _ARRAY_BYTES, _ROUND_BYTES = 4096, 512, 1024
 _CHECKPOINTS_AT_ONCE = 3
-_ACCEPTED_RISK = 0.01
 _LARGEST_HEAD = 4_000_000  # It travels in one message.
 
 Admit = Callable[[bytes, Schema | None], nodes.Body]
@@ -222,17 +221,8 @@ class Recipe:
                 raise ValueError(f"The server's min_cohort is {fewest}, but {name} gives {count}.")
         rate = given.sampling_rate or given.clients_per_round / max(population, 1)
         may_be_empty = not given.raise_if_all_fail and self.process.privacy is None
-        if may_be_empty or not (is_poisson and 0 < rate < 1):
-            return
-        # A round with no site is empty, and so is a secure one with a single site.
-        counts = range(1 + is_secure(self.process), min(fewest, population + 1))
-        chance = sum(_binomial(population, rate, count) for count in counts)
-        if (risk := 1 - max(1 - chance, 0) ** given.rounds) > _ACCEPTED_RISK:
-            raise ValueError(
-                f"With a chance of {risk:.0%}, some round would draw fewer of the {population} "
-                f"sites than the server's min_cohort of {fewest}, and the study would fail. "
-                "Draw more sites, or a fixed number of them with clients_per_round."
-            )
+        if is_poisson and not may_be_empty:
+            check_draws(population, rate, given.rounds, fewest, is_secure=is_secure(self.process))
 
     def foreseen_bytes(self, sites: Collection[str]) -> int:
         """About how many bytes the study will have stored when it is finished."""
@@ -252,11 +242,6 @@ class Recipe:
     @property
     def _weights_type(self) -> Type:
         return self.process.get_model_weights.type_signature.result
-
-
-def _binomial(trials: int, rate: float, count: int) -> float:
-    ways = math.log(math.comb(trials, count))
-    return math.exp(ways + count * math.log(rate) + (trials - count) * math.log1p(-rate))
 
 
 def _size(parts: Iterable[Type]) -> int:

@@ -15,6 +15,7 @@ from pathlib import Path
 import attrs
 
 from fedcontract.deploy import studies_pb2 as pb
+from fedcontract.deploy.credentials import Holder
 from fedcontract.deploy.failures import REVOKED
 from fedcontract.deploy.live_study import LiveStudy
 from fedcontract.deploy.site_pool import LimitReached, SitePool
@@ -30,6 +31,7 @@ _TICK_SECONDS = 0.2
 # After a hand-over has failed for a site that is still connected.
 _PAUSE_SECONDS = 60.0
 _DELETE_ONE = "`fedcontract delete` frees the bytes of a study that has ended."
+_REVOKED = "Its analyst's certificate is revoked."
 
 _log = logging.getLogger("fedcontract")
 
@@ -74,12 +76,12 @@ class Registry:
         return self._studies.get(study_id)
 
     def submit(
-        self, analyst: str, head: pb.Submission, read: Callable[[int], bytes]
+        self, analyst: Holder, head: pb.Submission, read: Callable[[int], bytes]
     ) -> StoredStudy:
         """Admit and store a study, whose contracts come from `read`, or find it stored already."""
         if not 16 <= len(head.key) <= 64:
             raise ValueError("A submission's key has from 16 to 64 bytes.")
-        study_id = hashlib.sha256(f"{head.key.hex()} {analyst}".encode()).hexdigest()[:16]
+        study_id = hashlib.sha256(f"{head.key.hex()} {analyst.name}".encode()).hexdigest()[:16]
         training, sizes = head.training, contract_sizes(head.training)
         if (uploaded := sum(sizes.values())) > self._limits.max_payload_bytes:
             raise LimitReached(
@@ -105,9 +107,9 @@ class Registry:
                 recipe.rehearse()
                 recipe.check_cohorts(len(sites), self._pool.min_cohort)
                 self._reserve(study_id, reserved := recipe.foreseen_bytes(sites))
-                own = Head(analyst=analyst, submitted_at=time.time(), reserved_bytes=reserved)
+                own = Head(analyst=analyst.name, submitted_at=time.time(), reserved_bytes=reserved)
                 draft.write_training(own, training)
-                draft.write_standing(Standing(expects=sites))
+                draft.write_standing(Standing(serial=f"{analyst.serial:x}", expects=sites))
             study = StoredStudy(folder)
             with self._changed:
                 del self._uploads[study_id]
@@ -128,7 +130,7 @@ class Registry:
                 if study.live is not None and study.is_training:
                     study.live.stop(reason)
 
-    def resume(self, study: StoredStudy) -> None:
+    def resume(self, study: StoredStudy, analyst: Holder) -> None:
         """Put a stopped or failed study back in the queue."""
         with self._changing():
             if study.standing.state in ("unfinished", "finished"):
@@ -137,7 +139,7 @@ class Registry:
                 raise NotYet("The study is still ending.")
             self._check_queue()
             self._check_room(max(study.head.reserved_bytes - study.size, 0), _DELETE_ONE)
-            study.update(state="unfinished", reason="")
+            study.update(state="unfinished", reason="", serial=f"{analyst.serial:x}")
             self._start_work()
 
     def delete(self, study: StoredStudy, *, even_if_owed: bool) -> None:
@@ -236,6 +238,21 @@ class Registry:
                 self._start_work()
                 self._changed.wait(_TICK_SECONDS)
 
+    def _stop_the_revoked(self) -> None:
+        """Stop each study whose certificate is revoked, even if its analyst has a new one."""
+        for study in self._studies.values():
+            holder = Holder(study.head.analyst, int(study.standing.serial, 16), "analyst")
+            with study.changed:
+                if study.standing.state != "unfinished" or not self._pool.is_revoked(holder):
+                    continue
+                try:
+                    study.update(state="stopped", reason=_REVOKED)
+                except OSError as error:  # The next server will find it revoked too.
+                    _log.error("The end of the study %s cannot be recorded: %s", study.id, error)
+                    study.standing = attrs.evolve(study.standing, state="stopped", reason=_REVOKED)
+                if study.live is not None and study.is_training:
+                    study.live.stop(_REVOKED)
+
     def _is_due(self, study: StoredStudy) -> bool:
         """Whether a site that is owed the study's model can be given it now."""
         if not (owed := study.owed) or time.monotonic() < self._not_before.get(study.id, 0):
@@ -243,6 +260,7 @@ class Registry:
         return not owed.isdisjoint(self._pool.members.connected())
 
     def _start_work(self) -> None:
+        self._stop_the_revoked()
         room = self._limits.max_running_trainings
         room -= sum(study.is_training for study in self._studies.values())
         for study in self._studies.values():

@@ -10,6 +10,7 @@ from pathlib import Path
 import attrs
 
 from fedcontract.deploy.failures import NEVER_CONNECTED, REVOKED
+from fedcontract.deploy.gathering import Undecided
 from fedcontract.deploy.live_study import LiveStudy
 from fedcontract.deploy.redaction import redacted
 from fedcontract.deploy.roster import Clients
@@ -105,7 +106,7 @@ class _Training:
         pool.members.expect(study.standing.expects)
 
     def run(self) -> History:
-        """Train to the end. A round that fails because sites have left is run again."""
+        """Train to the end. A round that fails for lack of sites or approvals is run again."""
         recipe, folder = self._recipe, self._study.folder.checkpoints
         while True:
             try:
@@ -117,12 +118,17 @@ class _Training:
                     callbacks=[self._after_checkpoint],
                 )
             except QuorumError as error:
-                have_left = [isinstance(x.__cause__, Disconnected) for x in error.failures.values()]
-                if isinstance(error, PrivateRoundError) or not any(have_left):
+                failures = error.failures.values()
+                has_left = any(isinstance(x.__cause__, Disconnected) for x in failures)
+                # The next attempt waits by itself for sites that have left or have yet to decide.
+                will_wait = bool(failures) and all(
+                    isinstance(x.__cause__, Disconnected | Undecided) for x in failures
+                )
+                if isinstance(error, PrivateRoundError) or not (has_left or will_wait):
                     raise
                 _log.warning("The study %s will run its round again. %s", self._study.id, error)
             # Sites that failed otherwise would fail again, so the round needs one to come back.
-            if not all(have_left) and (present := len(self._sites)) < len(self._expected()):
+            if not will_wait and (present := len(self._sites)) < len(self._expected()):
                 self._sites.wait_for(present + 1, None)
 
     def _roster(self, trained: LearningProcess | None, data_set: str, shuffle: bool) -> Clients:

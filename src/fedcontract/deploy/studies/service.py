@@ -61,11 +61,11 @@ class _Request:
         """Whether the caller may see and stop this analyst's studies."""
         return self.caller.role == "operator" or self.caller.name == analyst
 
-    def check(self) -> None:
+    def check(self, *, at_once: bool = False) -> None:
         """End the request if its caller has hung up, or has been revoked since it began."""
         if not self.context.is_active():
             raise NotYet("The request was cancelled.")
-        if time.monotonic() - self._checked_at >= _RECHECK_SECONDS:
+        if at_once or time.monotonic() - self._checked_at >= _RECHECK_SECONDS:
             self._authenticate()
             self._checked_at = time.monotonic()
 
@@ -111,7 +111,7 @@ class StudyService:
 
             if first is None:  # gRPC may report a cut connection as an end.
                 raise NotYet("The submission was cut off.")
-            return self._registry.submit(request.caller.name, first.head, read).status()
+            return self._registry.submit(request.caller, first.head, read).status()
 
     def _list(self, _: Nothing, context: Any) -> Iterator[StudyStatus]:
         with self._request(context, *_EITHER) as request:
@@ -145,6 +145,7 @@ class StudyService:
                 if sent < status.round:
                     raise Conflict(f"The server has lost the history after round {sent}.")
                 if has_ended:
+                    request.check(at_once=True)  # The caller's revocation may be what ended it.
                     yield pb.Update(privacy_spent=json.dumps(spent))
                 yield pb.Update(status=status)
                 told = now
@@ -186,7 +187,7 @@ class StudyService:
 
     def _resume(self, wanted: pb.StudyId, context: Any) -> StudyStatus:
         with self._request(context, "analyst") as request:
-            self._registry.resume(study := self._study(request, wanted.id))
+            self._registry.resume(study := self._study(request, wanted.id), request.caller)
             return study.status()
 
     def _delete(self, wanted: pb.StudyId, context: Any) -> Nothing:
