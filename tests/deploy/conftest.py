@@ -6,7 +6,7 @@ from deploy.support import Federation, eventually
 
 import fedcontract as fc
 from fedcontract.deploy import client_loop, file_versions
-from fedcontract.deploy.site import running
+from fedcontract.deploy.site import running, sources
 
 collect_ignore = ["client_process.py"]
 
@@ -35,6 +35,7 @@ def open_site(federation, tmp_path, monkeypatch):
     """Starts a site from a file that ends with this text, and first a standing server for it."""
     monkeypatch.setattr(running, "_QUIET_SECONDS", 0.01)
     monkeypatch.setattr(file_versions, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(sources, "_QUIET_SECONDS", 0)
     monkeypatch.setattr(client_loop, "_TICK_SECONDS", 0.02)
     monkeypatch.setattr(sys, "path", [*sys.path])
     federation.serve(work_dir=tmp_path / "server", policy=fc.audit.Policy.open(), quorum=None)

@@ -66,7 +66,7 @@ class Site:
         self.write(rest)
 
     def write(self, rest):
-        self.file.write_text(self.top + rest)
+        self.file.write_text(f"{self.top}{rest}\n# end\n")
 
     def start(self):
         self.stop = threading.Event()

@@ -49,7 +49,16 @@ def rows(data, element):
 
 def test_a_row_that_does_not_fit_is_left_out_and_only_the_site_hears(site, file, caplog):
     handles = site(file("age,note\n50,\n200,\n,x\n7.5,\n60,\n"))
-    assert round(counting({"age": np.int8})(handles)) == 2
+
+    @fc.federated_computation(contracts.clients(fc.SequenceType({"age": np.int8})))
+    def count(data):
+        def one(row):
+            return fc.arrays.where(row["age"] >= 0, 1.0, 0.0)
+
+        return fc.federated_sum(fc.sequence_record_sum(data, one, clip=1.0, noise_multiplier=1e-3))
+
+    assert round(count(handles)) == 2
+    assert round(counting({"age": np.int8})(handles)) == 5  # It does not read the column.
     assert round(counting({"age": np.float32, "note": np.float64})(handles)) == 5
     assert "3 of 5 records have a gap or a value" in caplog.text
 

@@ -85,6 +85,24 @@ def test_an_approval_covers_one_contract_analyst_data_set_and_schema_and_outlast
     assert (len(site.approvals.waiting()), len(site.events("round"))) == (4, 1)
 
 
+def test_no_analyst_can_name_the_state_that_another_has_left(
+    open_site, notebook, gate, monkeypatch
+):
+    open_site(GATED + UNASKED)
+    training, data = contracts.ledger(), notebook().data("gated")
+    first = training.next(training.initialize(), data, {"north": 0})
+    assert training.next(first.state, data, first.client_states).state == 21
+    post = TaskQueue.post
+
+    def as_another_analyst(queue, assignments):
+        assignments["north"].task.study.analyst = "another"
+        post(queue, assignments)
+
+    monkeypatch.setattr(TaskQueue, "post", as_another_analyst)
+    with pytest.raises(fc.framework.ComputationError, match="StateError"):
+        training.next(first.state, data, first.client_states)
+
+
 def test_a_rejection_reaches_the_analyst_and_holds_under_any_waiver(open_site, notebook, unoffered):
     site, study = open_site(), notebook()
     request = ask(site, EXACT, study.clients)
@@ -200,3 +218,14 @@ def test_a_changed_request_approves_nothing(open_site, notebook, unoffered):
     with pytest.raises(REFUSED):
         age_total(data)
     assert "is damaged" in site.events("failed")[0]["message"]
+
+
+def test_the_check_of_an_analysis_allows_gaps_but_no_value_outside_its_schema(
+    open_site, notebook, unoffered
+):
+    site, schema = open_site(), fc.Schema({"age": "integer", "sex": ["F", "M"]}, label="sex")
+    request = ask(site, age_total, notebook(schema=schema).clients)
+    site.table.write_text("age,sex\n30,M\n,F\n")
+    assert site.approvals.misfits(request.id) == []
+    site.table.write_text("age,sex\n30.5,M\n,F\n")
+    assert "'30.5'" in site.approvals.misfits(request.id)[0]

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from deploy.contracts import clients, secure_total, total, vector_of
-from deploy.standing_sites import EXACT, age_total
+from deploy.standing_sites import EXACT, NOISY, UNASKED, age_total
 from deploy.support import events, eventually
 
 import fedcontract as fc
@@ -212,3 +212,11 @@ def test_mistakes_are_named_and_replace_nothing(tmp_path):
     folder = folder_with(tmp_path, line("connected"))
     with pytest.raises(ValueError, match=r"must end in \.html"):
         Page(folder, "--output", folder / "log.jsonl")
+
+
+def test_values_that_a_budget_let_pass_are_shown(open_site, notebook):
+    site = open_site(UNASKED + "[policy]\nmax_epsilon = 5\ndelta = 1e-6\n")
+    site.table.write_text("age\n30\n40.5\n50.5\n")
+    for _ in range(2):  # The second study gets the records that the first has made.
+        NOISY(notebook(schema=fc.Schema({"age": "integer"})).clients)
+    assert Page(site.file).text.count("did not fit the study: age in 2 records.") == 2

@@ -1,6 +1,7 @@
 """A site serves several studies at once, keeps them apart, and follows its file and its data."""
 
 import argparse
+import collections
 import hashlib
 import signal
 import subprocess
@@ -14,8 +15,8 @@ from deploy.support import eventually, tampering
 
 import fedcontract as fc
 from fedcontract.cli import budget
-from fedcontract.deploy import ledger, study_queues
-from fedcontract.deploy.site import running
+from fedcontract.deploy import file_versions, ledger, study_queues
+from fedcontract.deploy.site import running, sources
 
 REFUSED = fc.framework.ComputationError
 ONE_NOISY_SUM = "[policy]\nmax_epsilon = 1\ndelta = 1e-6\n"
@@ -137,6 +138,53 @@ def test_a_new_data_file_is_for_new_studies_and_an_open_one_keeps_its_version(op
     assert [age_total(notebook().clients), EXACT(earlier.clients)] == [6, 120]
 
 
+def test_a_copy_that_stalls_between_rows_is_waited_for(open_site, notebook, monkeypatch):
+    site, rest = open_site(UNASKED), ["2\n", "3\n"]
+
+    def stalled_for(_, seconds):
+        if seconds == 15 and rest:
+            site.table.write_text(site.table.read_text() + rest.pop())
+
+    monkeypatch.setattr(sources, "_QUIET_SECONDS", 15)
+    monkeypatch.setattr(file_versions, "_wait_until_old", stalled_for)
+    site.table.write_text("age\n1\n")
+    assert age_total(notebook().clients) == 6
+
+
+def test_a_study_is_told_if_a_restart_has_changed_its_data(open_site, notebook):
+    def restart(table):
+        site.table.write_text(table)
+        connections = len(site.events("connected"))
+        site.restart()
+        eventually(lambda: len(site.events("connected")) > connections)
+
+    site, study = open_site(UNASKED), notebook()
+    assert age_total(study.clients) == 120
+    restart(site.table.read_text())
+    assert age_total(study.clients) == 120
+    restart("age\n1\n2\n3\n")
+    with pytest.raises(REFUSED, match="other data than the study read before"):
+        age_total(study.clients)
+    assert age_total(study.clients) == 6
+    study.close()
+    eventually(lambda: not list(site.work.glob("archive/studies/*.*")))
+
+
+@pytest.mark.parametrize("rules", ["", "max_epsilon = 1e6\ndelta = 1e-6\n"])
+def test_a_column_that_is_named_but_not_read_decides_nothing(open_site, notebook, rules):
+    site = open_site(f'columns = {{ CD4 = "cd4" }}\n{UNASKED}[policy]\ncolumns = ["age"]\n{rules}')
+    site.table.write_text("age,CD4\n30,100\n40,900\n50,\n")
+
+    @fc.federated_computation(
+        contracts.clients(fc.SequenceType(collections.OrderedDict(age=np.float64, cd4=np.int8)))
+    )
+    def probe(rows):
+        noise = {"clip": 50.0, "noise_multiplier": 0.05} if rules else {}
+        return fc.federated_sum(fc.sequence_record_sum(rows, lambda x: x["age"], **noise))
+
+    assert probe(notebook().clients) == pytest.approx(120, abs=20)
+
+
 def test_a_new_policy_holds_for_admitted_contracts_and_a_budget_comes_and_goes(open_site, notebook):
     site, data = open_site(UNASKED), notebook().clients
     assert age_total(data) == 120
@@ -178,7 +226,8 @@ def test_a_broken_file_stops_all_work_until_it_is_put_right(open_site, notebook,
     site, data = open_site(UNASKED + "[policy]\nmax_rounds = 100\n"), notebook().clients
     whole = site.file.read_text()
     cut, moved = whole[: whole.index("[policy]") + 8], whole.replace('"work"', '"other"')
-    for text, cause in [("", "empty"), (whole + "=", "line 12"), (cut, "cut"), (moved, "restart")]:
+    broken = [("", "empty"), (whole + "=", "line 14"), (cut, "cut"), (moved, "restart")]
+    for text, cause in [*broken, (cut.replace("false", "true") + "\n", "# end")]:
         site.file.write_text(text)
         with pytest.raises(REFUSED, match="cannot use its own settings"):
             age_total(data)
@@ -217,6 +266,27 @@ def test_a_site_outlasts_a_dismissal_and_dials_the_address_that_its_file_has_the
     site.write(UNASKED)
     second.wait_for(1)
     assert age_total(second.clients) == 120
+
+
+@pytest.mark.parametrize(("command", "status"), [("site", 0), ("client", 130)])
+def test_a_stop_does_not_wait_for_a_long_task(federation, tmp_path, notebook, command, status):
+    server = federation.serve(work_dir=tmp_path / "server", policy=fc.audit.Policy.open())
+    site = Site(federation, tmp_path, "north", '[data.slow]\nloader = "slow:load"\n' + UNASKED)
+    (site.folder / "slow.py").write_text(
+        "import pathlib, time\nfrom fedcontract.cli import stopping\nstopping._GRACE_SECONDS = 0\n"
+        "def load():\n    pathlib.Path('begun').touch()\n    time.sleep(3600)\n"
+    )
+    flags = [server.address, "--insecure", "--id", "north", "--loader", "slow:load"]
+    arguments = [site.file] if command == "site" else flags
+    process = federation.spawn(
+        "-m", "fedcontract", command, *arguments, cwd=site.folder, stderr=subprocess.DEVNULL
+    )
+    server.wait_for(1)
+    data = notebook().data("slow") if command == "site" else notebook().clients
+    federation.threads.submit(contracts.total, data)
+    eventually((site.folder / "begun").exists)
+    process.send_signal(signal.SIGTERM)
+    assert process.wait(10) == status
 
 
 def test_a_site_shows_its_renewed_certificate_and_stops_on_sigterm(federation, tmp_path, authority):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Protocol
 
 from fedcontract.compiler.plan import (
@@ -64,6 +64,15 @@ def columns_read(plan: Plan, schema: AnySchema | None = None) -> tuple[str, ...]
         else:
             names += (x for at, x in enumerate(columns) if slot in used or (slot, at) in opened)
     return tuple(dict.fromkeys(names))
+
+
+def is_read(path: Sequence[str], columns: Collection[str] | None) -> bool:
+    """Whether the part of a record at this path is among the `columns_read`. None stands for all.
+
+    A column's name starts with its sequence's, if one parameter holds several.
+    """
+    name = ".".join(path)
+    return columns is None or not path or any(x == name or x.endswith(f".{name}") for x in columns)
 
 
 def _used_whole(step: Step) -> Sequence[Slot]:

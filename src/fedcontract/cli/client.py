@@ -6,10 +6,11 @@ import argparse
 import ast
 import logging
 import pathlib
+import signal
 from typing import Any
 
 from fedcontract.audit.policy import Policy
-from fedcontract.cli import shared
+from fedcontract.cli import shared, stopping
 
 SUMMARY = "take part in a federation, with data that stays here"
 
@@ -95,18 +96,22 @@ def run(options: argparse.Namespace) -> None:
         raise ValueError(f"{flags} describe a file, so give --data.")
     folder = options.work_dir or _default_folder(client_id, options.policy, policy or Policy())
     logging.getLogger("fedcontract").info("The work folder is %s", folder.absolute())
-    with shared.quick_thread_switches():
-        deploy.run_client(
-            options.address,
-            data,
-            credentials=credentials,
-            insecure=options.insecure,
-            client_id=client_id,
-            policy=policy,
-            work_dir=folder,
-            share_errors=options.share_errors,
-            patience=options.patience,
-        )
+    try:
+        with shared.quick_thread_switches():
+            deploy.run_client(
+                options.address,
+                data,
+                credentials=credentials,
+                insecure=options.insecure,
+                client_id=client_id,
+                policy=policy,
+                work_dir=folder,
+                share_errors=options.share_errors,
+                patience=options.patience,
+            )
+    except KeyboardInterrupt:
+        stopping.exit_soon(128 + signal.SIGINT)
+        raise
 
 
 def _default_folder(client_id: str, file: pathlib.Path | None, policy: Policy) -> pathlib.Path:

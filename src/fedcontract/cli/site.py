@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import argparse
 import logging
-import os
 import pathlib
 import signal
 import threading
-import time
 
-from fedcontract.cli import shared
+from fedcontract.cli import shared, stopping
 from fedcontract.escaping import printable
 
 SUMMARY = "run a site that stays up, with the data, policy and approvals in its TOML file"
-
-_STOP_SECONDS = 20.0
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -46,13 +42,9 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _stop(stop: threading.Event) -> None:
-    log, is_repeated = logging.getLogger("fedcontract"), stop.is_set()
-    log.info("The site is stopping.")
+    logging.getLogger("fedcontract").info("The site is stopping.")
     stop.set()
-    time.sleep(0 if is_repeated else _STOP_SECONDS)
-    # Nothing can interrupt a framework's step. Every file is replaced whole, so this loses nothing.
-    log.warning("The site leaves a task unfinished. Nothing of it is sent.")
-    os._exit(0)
+    stopping.exit_soon(0)
 
 
 def _check(file: pathlib.Path, schema_file: pathlib.Path | None) -> int:

@@ -172,9 +172,7 @@ def _delete(studies: Any, options: argparse.Namespace) -> None:
 
 
 COMMANDS = (
-    _command(
-        "submit", "leave a training with a server", _submit, _training_flags
-    ),
+    _command("submit", "leave a training with a server", _submit, _training_flags),
     _command("list", "show the studies on a server", _list, _list_flags),
     _command("follow", "print a study's rounds until it ends", _follow, _study_flag, _follow_flags),
     _command("fetch", "save a study's model", _fetch, _study_flag, _fetch_flags),

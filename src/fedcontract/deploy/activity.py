@@ -73,7 +73,8 @@ class Use:
 
     `read` has the columns of each data set, and `own_names` what the site's file calls them.
     `grounds` say why the rounds were let through, and `types` are those that the log saw leave.
-    `requests` are the ids under which the site's officer would decide on it.
+    `requests` are the ids under which the site's officer would decide on it. `misfits` has the most
+    values in each column that a budget let pass, although they did not fit.
     """
 
     sha256: str
@@ -87,6 +88,7 @@ class Use:
     types: list[str] = attrs.field(factory=list)
     requests: set[str] = attrs.field(factory=set)
     problems: dict[tuple[bool, str], Problem] = attrs.field(factory=dict)
+    misfits: dict[str, int] = attrs.field(factory=dict)
 
     @property
     def has_run(self) -> bool:
@@ -161,6 +163,11 @@ class Activity:
                 use = self._use(event)
                 use.bytes += _count(event, "bytes")
                 use.types = use.types or _texts(event, "types")
+            case "read" if isinstance(found := event.get("misfits"), dict):
+                misfits = self._use(event).misfits
+                for name in found:
+                    if name in misfits or self._has_room():
+                        misfits[name] = max(misfits.get(name, 0), _count(found, name))
             case "admitted" | "waiting":
                 self._use(event)
             case "approved" | "rejected" | "withdrawn":

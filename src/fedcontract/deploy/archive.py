@@ -61,6 +61,22 @@ class Archive:
             self._make(mark.parent)
             os.close(open_private(str(mark), os.O_CREAT | os.O_WRONLY))
 
+    def note_version(self, study_id: str, data_set: str, version: str) -> bool:
+        """Record the version of a data set that a study reads, and say if it has read another."""
+        mark, new = self._mark(study_id), _digest(version).encode()
+        path = mark.with_suffix(f".{_digest(data_set)[:12]}")
+        old = path.read_bytes() if path.exists() else None
+        if version and old != new:
+            self._make(path.parent)
+            with replacing(path, private=True) as file:
+                file.write(new)
+        return bool(version) and old not in (None, new)
+
+    def forget_versions(self, study_id: str) -> None:
+        """Forget which versions a study has read."""
+        for path in (mark := self._mark(study_id)).parent.glob(f"{mark.name}.*"):
+            path.unlink(missing_ok=True)
+
     def check_model(self, study_id: str, keep: pb.Keep, size: int) -> None:
         """Refuse a model that would not be kept, before it is downloaded."""
         if not self._mark(study_id).exists():
@@ -131,8 +147,8 @@ class Archive:
             each.mkdir(mode=0o700, exist_ok=True)
 
 
-def _digest(study_id: str) -> str:
-    return hashlib.sha256(study_id.encode()).hexdigest()
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _checked(sha256: str) -> str:

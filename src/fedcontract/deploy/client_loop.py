@@ -152,7 +152,7 @@ class ClientLoop:
                         (self._queues if notice.task.study.id else self._tasks).put(notice.task)
                     case "closed":
                         if participant := self._queues.close(notice.closed):
-                            participant.logbook.write("closed")
+                            participant.close()
                     case "dismissal":
                         self._logbook.write("dismissed")
                         _log.info("Client %r is dismissed.", client_id)

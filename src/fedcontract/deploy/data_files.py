@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import os
 import secrets
@@ -12,12 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from fedcontract.audit.columns import is_read
 from fedcontract.data.batching import as_member, row_count, to_columns
 from fedcontract.data.schema import Schema
 from fedcontract.data.schema.coding import SchemaTable
 from fedcontract.data.spellings import MissingColumn, column_named, find_name, listed
 from fedcontract.data.tables.aspects import are_aspects
 from fedcontract.data.tables.binding import array_as, field_of, is_text
+from fedcontract.data.tables.columns import Column
 from fedcontract.data.tables.offers import Offer, entry_of
 from fedcontract.data.tables.single_cells import SingleCells, check_aspects
 from fedcontract.data.tables.sources import TableSource
@@ -28,11 +31,12 @@ from fedcontract.deploy.file_versions import FileVersion
 from fedcontract.deploy.lru_cache import LruCache
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
 from fedcontract.types.dtypes import BFLOAT16
-from fedcontract.types.parts import Array
+from fedcontract.types.parts import Array, parts_by_path
 from fedcontract.types.source import explain
 
-# Containers of columns for the records of a type, under a study's schema or under none.
-ColumnsFor = Callable[[Type, Schema | None], Any]
+# Containers of columns for the records of a type, under a study's schema or under none. The
+# counter gains the number of values outside the schema in each column.
+ColumnsFor = Callable[[Type, Schema | None, collections.Counter[str]], Any]
 
 NO_TABLE = "The study has a schema, and this client's data is no table that could follow it."
 _TYPES_KEPT = 8
@@ -90,7 +94,7 @@ class DataFile:
             if is_path
             else copy.deepcopy(source)
         )
-        self._options = reader_options
+        self._options, self._aliases = reader_options, sorted((aliases or {}).items())
         self._batch_size, self._shuffle = batch_size, shuffle
         self._arrays: Mapping[str, Array] | None = None
         self._schema: Schema | None = None
@@ -133,22 +137,31 @@ class DataFile:
         view._shuffle = self._shuffle if shuffle is None else shuffle
         return view
 
-    def check(self, schema: Schema, columns: Iterable[str] | None = None) -> list[str]:
+    def check(
+        self, schema: Schema, columns: Iterable[str] | None = None, *, for_model: bool = True
+    ) -> list[str]:
         """A message for each of a schema's columns, or of these, that the file does not fit.
 
-        The messages quote the file, so they are for its owner alone.
+        A gap is a fault only `for_model`. The messages quote the file, so they are for its owner.
         """
         if self._arrays is not None:
             return [NO_TABLE]
         names = list(schema.columns if columns is None else columns)
         try:
-            return self._under(schema, names).faults(names)
+            return self._under(schema, names).faults(names, for_model=for_model)
         except MissingColumn:  # The names did not show the header, so take the usual one.
-            return self._under(schema, []).faults(names)
+            return self._under(schema, []).faults(names, for_model=for_model)
 
     def own_columns(self, names: Iterable[str]) -> dict[str, str]:
         """The file's name for each of a study's columns that has an alias."""
         return {name: own for name in names if (own := self._offer.spelled(name)) != name}
+
+    @property
+    def _version(self) -> str:
+        """Text that differs if the file or the way to read it does. A DataFrame has none."""
+        if not isinstance(self._source, FileVersion):
+            return ""
+        return repr((self._source.sha256, sorted(self._options.items()), self._aliases))
 
     def _check(self) -> None:
         if isinstance(self._source, FileVersion):
@@ -167,9 +180,11 @@ class DataFile:
         # A label's dtype follows from its whole column, and decides whether -0 keeps its sign.
         pairs = [column.astype(np.float32) + 0 for column in self._pairs or ()]
 
-        def columns_for(element: Type, schema: Schema | None) -> Any:
+        def columns_for(
+            element: Type, schema: Schema | None, misfits: collections.Counter[str]
+        ) -> Any:
             if schema is not None:
-                table = SchemaTable(schema, cells.table, cells.offer, cells.values)
+                table = SchemaTable(schema, cells.table, cells.offer, cells.values, misfits)
                 if not isinstance(arrays := table.arrays_for(element), tuple):
                     return arrays
             elif not (arrays := pairs) or _is_a_row_of_cells(element):
@@ -178,18 +193,20 @@ class DataFile:
 
         return columns_for
 
-    def _bound_to(self, expected: Type) -> Any:
+    def _bound_to(self, expected: Type, read: tuple[str, ...] | None) -> Any:
         self._check()
         element = expected.element if isinstance(expected, SequenceType) else expected
         if self._schema is not None and not isinstance(expected, SequenceType):
             raise TaskRefused(
                 f"Under a schema, data is one sequence. The contract takes {expected!s:.300}."
             )
-        arrays = self._made.get((self._schema, element), lambda: self._arrays_for(element))
+        arrays = self._made.get(
+            (self._schema, element, read), lambda: self._arrays_for(element, read)
+        )
         seed = secrets.randbits(64) if self._shuffle else None
         return as_member(arrays, expected, self._batch_size, seed)
 
-    def _arrays_for(self, element: Type) -> Any:
+    def _arrays_for(self, element: Type, read: tuple[str, ...] | None) -> Any:
         names = element.field_names if isinstance(element, StructType) else ()
         if (schema := self._schema) is not None:
             arrays = self._under(schema, schema.columns_for(element)).arrays_for(element)
@@ -197,19 +214,29 @@ class DataFile:
         if self._pairs is not None and not _is_a_row_of_cells(element):
             return _pair(*self._pairs, element)
         if names and all(names):
-            return self._columns(dict(zip(map(str, names), element.children(), strict=True)))
+            return self._columns(dict(zip(map(str, names), element.children(), strict=True)), read)
         return _chosen(self._arrays or {}, element)
 
-    def _columns(self, fields: Mapping[str, Type]) -> dict[str, Any]:
-        if (arrays := self._arrays) is not None:
+    def _columns(self, fields: Mapping[str, Type], read: tuple[str, ...] | None) -> dict[str, Any]:
+        """A column that is not `read` is blank, since a failure would tell of its values."""
+        opened = [
+            name
+            for name, field in fields.items()
+            if any(is_read(path, read) for path, _ in parts_by_path(field, (name,)))
+        ]
+        if self._arrays is not None:
+            found = {name: self._arrays[column_named(name, list(self._arrays))] for name in fields}
             return {
-                name: array_as(arrays[column_named(name, list(arrays))], field)
-                for name, field in fields.items()
+                name: array_as(x if name in opened else _blank(x.shape, fields[name]), fields[name])
+                for name, x in found.items()
             }
-        table, offer, columns = self._table_with(fields), self._offer, {}
+        table, offer, columns = self._table_with(opened), self._offer, {}
         for name, field in fields.items():
-            own = offer.column(name, table.chosen_names)
-            column = offer.recoded.get(own) or table.column(own, as_text=is_text(field))
+            if name in opened:
+                own = offer.column(name, table.chosen_names)
+                column = offer.recoded.get(own) or table.column(own, as_text=is_text(field))
+            else:
+                column = Column(_blank((len(table),), field))
             columns[name] = field_of(name, column, field, table.place)
         return columns
 
@@ -248,16 +275,19 @@ def for_study(
     return data
 
 
-def for_a_round(data: Any, expected: Type) -> Any:
-    """One round's data of this type, from a `DataFile`, a loader function or a plain value."""
+def for_a_round(data: Any, expected: Type, read: tuple[str, ...] | None = None) -> Any:
+    """One round's data of this type, from a `DataFile`, a loader function or a plain value.
+
+    Of a file, only the columns that the contract is known to `read` are opened.
+    """
     data = data() if callable(data) else data
-    return data._bound_to(expected) if isinstance(data, DataFile) else data
+    return data._bound_to(expected, read) if isinstance(data, DataFile) else data
 
 
 def without_schema(columns_for: Callable[[Type], Any]) -> ColumnsFor:
     """The columns of data that is no table."""
 
-    def checked(element: Type, schema: Schema | None) -> Any:
+    def checked(element: Type, schema: Schema | None, _: collections.Counter[str]) -> Any:
         if schema is not None:
             raise TaskRefused(NO_TABLE)
         return columns_for(element)
@@ -277,6 +307,10 @@ def _is_a_row_of_cells(element: Type) -> bool:
         and all(element.field_names)
         and all(are_aspects(x) or (isinstance(x, TensorType) and x.shape == ()) for x in element)
     )
+
+
+def _blank(shape: tuple[int, ...], declared: Type) -> Array:
+    return np.full(shape, b"", object) if is_text(declared) else np.zeros(shape, np.int64)
 
 
 def _has_all(table: TableSource, names: Sequence[str]) -> bool:

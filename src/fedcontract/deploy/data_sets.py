@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -30,16 +31,32 @@ class DataSet:
             self._single_records(policy)
 
     def bound_to(
-        self, expected: Type, policy: Policy, schema: Schema | None, reading: pb.Reading
-    ) -> Any:
-        """One round's data of this type, as an executor holds it."""
+        self,
+        expected: Type,
+        policy: Policy,
+        schema: Schema | None,
+        reading: pb.Reading,
+        columns: tuple[str, ...],
+    ) -> tuple[Any, dict[str, int]]:
+        """One round's data as an executor holds it, for a contract that reads these columns.
+
+        With it come the values in each column that did not fit, which only a budget lets pass.
+        """
+        read, misfits = None if schema else columns, collections.Counter[str]()
         if self.source is None:
             raise TaskRefused("The contract reads data, and this client was started without any.")
         if policy.has_budget:
-            return self._single_records(policy).for_study(schema).bound_to(expected)
+            return self._single_records(policy).for_study(schema).bound_to(
+                expected, read, misfits
+            ), misfits
         shuffle = reading.shuffle if reading.HasField("shuffle") else None
         data = for_study(self.source, schema, reading.batch_size, shuffle)
-        return from_python(for_a_round(data, expected), expected, Cohort(), "data")
+        return from_python(for_a_round(data, expected, read), expected, Cohort(), "data"), misfits
+
+    @property
+    def version(self) -> str:
+        """Text that tells one version of a file from another. It is empty for other data."""
+        return self.source._version if isinstance(self.source, DataFile) else ""
 
     def own_columns(self, names: Iterable[str]) -> dict[str, str]:
         """The file's name for each of a study's columns that it calls otherwise."""

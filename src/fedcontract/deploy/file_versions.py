@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import logging
 import tempfile
 import time
@@ -24,9 +25,11 @@ class FileVersion:
     def __init__(self, path: Path, *, is_read_later: bool) -> None:
         self._path, self._has_warned = path, False
         self._stamp, stat = stamp_of(path), path.stat()
-        time.sleep(min(max(stat.st_mtime + _QUIET_SECONDS - time.time(), 0), _QUIET_SECONDS))
+        _wait_until_old(stat.st_mtime, _QUIET_SECONDS)
         with path.open("rb") as file:
             self._content = file.read() if is_read_later else None
+            file.seek(0)
+            self.sha256 = hashlib.file_digest(file, "sha256").hexdigest()
             self._tail_at = file.seek(max(stat.st_size - _TAIL_BYTES, 0))
             self._tail = file.read(_TAIL_BYTES)
         if self._has_changed():
@@ -74,6 +77,18 @@ class FileVersion:
             f"{self._path} was still being written when the client read it. "
             "Start the client again once the file is whole."
         )
+
+
+def wait_until_quiet(path: Path, seconds: float) -> None:
+    """Return once nothing has written to a file for so long."""
+    seen = None
+    while (stamp := stamp_of(path)) not in (seen, None):
+        seen = stamp
+        _wait_until_old(path.stat().st_mtime, seconds)
+
+
+def _wait_until_old(modified: float, seconds: float) -> None:
+    time.sleep(min(max(modified + seconds - time.time(), 0), seconds))
 
 
 def stamp_of(path: Path) -> tuple[int, ...] | None:

@@ -99,6 +99,12 @@ class Participant:
                 return Payload()
         raise TaskRefused("This client knows no such task. Upgrade fedcontract.")
 
+    def close(self) -> None:
+        """Record that the study has ended. If it is resumed, it starts from the data of then."""
+        self.logbook.write("closed")
+        if self._context.archive is not None:
+            self._context.archive.forget_versions(self.study.id)
+
     def _work(self, task: pb.Task, fetch: Fetch) -> Payload:
         work, index = task.work, task.work.exchange.index
         grant = self._grant_for(task)
@@ -129,7 +135,7 @@ class Participant:
         elif kept := contract.plan.state.results:
             unchanged = set(contract.plan.state.parameters)  # Such as a personal model's base.
             state = [sealed_if_large(values[x]) if x in unchanged else values[x] for x in kept]
-            self._context.states.store(work.call, state, _types(kept))
+            self._context.states.store(self._state_name(work.call), state, _types(kept))
         if self._context.archive is not None:
             self._context.archive.note_work(self.study.id)
         return answer
@@ -229,7 +235,7 @@ class Participant:
             spent.unproved_rounds += not policy.has_budget
         facts = request.facts | {"own_columns": own_columns, "approval": grant.approval}
         self.logbook.write("round", call=work.call, sources=sources, request=request.id, **facts)
-        self._context.states.delete(work.obsolete)
+        self._context.states.delete(list(map(self._state_name, work.obsolete)))
         current = _Round(work.call, grant)
         if contract.plan.client_seeds is not None:
             current.values[contract.plan.client_seeds] = seeds.from_text(self._context.client_id)
@@ -271,7 +277,8 @@ class Participant:
                 # Whether a stored size fits another type would tell the server that size.
                 types = _types(grant.contract.plan.state.parameters)
                 exactly = grant.policy.has_budget
-                state = self._context.states.load(binding.state, types, exactly=exactly)
+                name = self._state_name(binding.state)
+                state = self._context.states.load(name, types, exactly=exactly)
                 values.update(
                     zip(parameter.slots, (state[at] for at in parameter.in_state), strict=True)
                 )
@@ -288,12 +295,35 @@ class Participant:
             [(x.name, x.member) if x.name else x.member for x in parameters]
         )
         expected = parameters[0].member if len(parameters) == 1 else expected
-        data_set, schema = self._data_set(grant), grant.request.schema
+        data_set, request = self._data_set(grant), grant.request
         with self._own_code(callable(data_set.source)):
-            value = data_set.bound_to(expected, grant.policy, schema, reading)
-        self._data_sets[grant.request.data_set] = data_set
+            value, misfits = data_set.bound_to(
+                expected, grant.policy, request.schema, reading, request.columns
+            )
+        self._keep_to(data_set, request.data_set)
+        if grant.policy.has_budget:  # Even with none, so that the time taken does not tell.
+            self.logbook.write("read", contract=grant.contract.sha256, misfits=misfits)
         slots = (slot for x in parameters for slot in x.slots)
         return dict(zip(slots, parts_of(value), strict=True))
+
+    def _keep_to(self, data_set: DataSet, name: str) -> None:
+        """Keep this version for the study. If a restart has cost it another, fail one call."""
+        if name in self._data_sets:
+            return
+        self._data_sets[name], archive = data_set, self._context.archive
+        if (
+            self.study.id
+            and archive
+            and archive.note_version(self.study.id, name, data_set.version)
+        ):
+            raise TaskRefused(
+                "This site has started again with other data than the study read before, so a "
+                "result over several calls would mix the two. Later calls get the new data."
+            )
+
+    def _state_name(self, token: str) -> str:
+        """A state may hold whatever one analyst was allowed to read, so no other can name it."""
+        return f"{token} of {self.study.analyst}" if self.study.analyst else token
 
     def _own_code(self, will_run: bool) -> contextlib.AbstractContextManager[Any]:
         return self._context.own_code if will_run else contextlib.nullcontext()

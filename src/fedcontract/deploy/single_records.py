@@ -9,6 +9,7 @@ with a value outside it fails nothing either: see `SchemaTable`.
 
 from __future__ import annotations
 
+import collections
 import copy
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -16,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from fedcontract.audit.columns import is_read
 from fedcontract.data.batching import are_examples, row_count, to_columns
 from fedcontract.data.schema import Schema
 from fedcontract.deploy.data_files import ColumnsFor, DataFile, is_data_frame, without_schema
@@ -24,10 +26,13 @@ from fedcontract.deploy.lru_cache import LruCache
 from fedcontract.types import containers
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
 from fedcontract.types.dtypes import STRING, is_float, kind_of
-from fedcontract.types.parts import Array, Batches, Examples, Records
+from fedcontract.types.parts import Array, Batches, Examples, Records, parts_by_path
 from fedcontract.types.pytorch import is_torch
 from fedcontract.types.source import explain
 from fedcontract.types.values import paired_parts, struct_members
+
+# The columns that a contract reads, or None for all.
+_Read = tuple[str, ...] | None
 
 _TYPES_KEPT = 4
 _LARGEST_EXACT_FLOAT = 2**53
@@ -67,11 +72,17 @@ class SingleRecords:
         view._schema = schema or self._schema
         return view
 
-    def bound_to(self, expected: Type) -> Any:
-        """One round's data of this type, as an executor holds it."""
+    def bound_to(
+        self, expected: Type, read: _Read = None, misfits: collections.Counter[str] | None = None
+    ) -> Any:
+        """One round's data of this type, as an executor holds it.
+
+        `misfits` gains the number of records whose value does not fit, for each column.
+        """
         if self._file is not None:
             self._file._check()
-        return _bound(self._load(), expected, self._schema)
+        misfits = collections.Counter() if misfits is None else misfits
+        return _bound(self._load(), expected, self._schema, read, misfits)
 
 
 class _Source:
@@ -80,10 +91,14 @@ class _Source:
     def __init__(self, columns_for: ColumnsFor) -> None:
         self._columns_for, self._made = columns_for, LruCache(_TYPES_KEPT)
 
-    def records(self, element: Type, schema: Schema | None) -> Records:
-        return self._made.get(
-            (schema, element), lambda: _records(self._columns_for(element, schema), element)
-        )
+    def records(
+        self, element: Type, schema: Schema | None, read: _Read
+    ) -> tuple[Records, collections.Counter[str]]:
+        def make() -> tuple[Records, collections.Counter[str]]:
+            arrays = self._columns_for(element, schema, misfits := collections.Counter[str]())
+            return _records(arrays, element, read, misfits), misfits
+
+        return self._made.get((schema, element, read), make)
 
 
 def _collected(data: Any, only: Collection[str] | None) -> Any:
@@ -132,12 +147,16 @@ def _sort_of(dtype: np.dtype[Any]) -> str:
     return "text" if dtype.kind == "O" else "numbers" if kind_of(dtype) in "biuf" else str(dtype)
 
 
-def _bound(held: Any, expected: Type, schema: Schema | None) -> Any:
+def _bound(
+    held: Any, expected: Type, schema: Schema | None, read: _Read, misfits: collections.Counter[str]
+) -> Any:
     if isinstance(held, _Source) and isinstance(expected, SequenceType):
-        return held.records(expected.element, schema)
+        records, own = held.records(expected.element, schema, read)
+        misfits.update(own)
+        return records
     if isinstance(held, dict) and isinstance(expected, StructType):
         return tuple(
-            _bound(member, declared, schema)
+            _bound(member, declared, schema, read, misfits)
             for member, declared in zip(struct_members(held, expected), expected, strict=True)
         )
     raise TaskRefused(
@@ -146,13 +165,16 @@ def _bound(held: Any, expected: Type, schema: Schema | None) -> Any:
     )
 
 
-def _records(arrays: Any, element: Type) -> Records:
-    """The records that fit a type. Whether one does depends on that record alone."""
+def _records(arrays: Any, element: Type, read: _Read, misfits: collections.Counter[str]) -> Records:
+    """The records that fit a type. That depends on a record's own columns that are `read` alone."""
     columns, fits = [], []
-    for column, declared in paired_parts(arrays, element):
+    parts = zip(parts_by_path(element), paired_parts(arrays, element), strict=True)
+    for (path, _), (column, declared) in parts:
         converted, fit = _converted(column, declared)
         columns.append(converted)
-        fits.append(fit.all(axis=tuple(range(1, fit.ndim))))
+        fits.append(fit.all(axis=tuple(range(1, fit.ndim))) | (not is_read(path, read)))
+        if count := int((~fits[-1]).sum()):
+            misfits[".".join(path) or "data"] += count
     if not columns:
         raise TaskRefused("The contract's records have no fields.")
     if not (kept := np.logical_and.reduce(fits)).all():

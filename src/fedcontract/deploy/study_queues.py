@@ -41,13 +41,18 @@ class StudyQueues:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Run tasks within the block. Its end waits for those that have begun."""
-        with ThreadPoolExecutor(MOST_THREADS, "fedcontract study") as self._threads:
-            try:
-                yield
-            finally:
-                with self._lock:
-                    self._threads = None
+        """Run tasks within the block. Its end waits for those that have begun, except on Ctrl-C."""
+        threads = self._threads = ThreadPoolExecutor(MOST_THREADS, "fedcontract study")
+        is_interrupted = False
+        try:
+            yield
+        except KeyboardInterrupt:
+            is_interrupted = True
+            raise
+        finally:
+            with self._lock:
+                self._threads = None
+            threads.shutdown(wait=not is_interrupted)
 
     def put(self, task: pb.Task) -> None:
         """Take a task, in the place of any of its study's that has not begun."""

@@ -14,7 +14,8 @@ from fedcontract.safe_files import replacing, restrict
 
 # A second line of id.txt, which tells a deleted ledger from one that was never made.
 _HAS_LEDGER = "\nThis folder has a ledger.\n"
-_SUBFOLDERS = ("states", "archive", "approvals")
+# These are made private. In a folder that serves for other things, they may be the user's own.
+_MADE_PRIVATE = ("archive", "approvals")
 _PREFIX = "fedcontract-client-"
 
 
@@ -42,7 +43,7 @@ def claim(folder: Path, client_id: str, *, has_budget: bool) -> tuple[Ledger, Pa
                 written.write((owner + _HAS_LEDGER).encode())
         states.mkdir(mode=0o700, exist_ok=True)
         _restrict_own(states, ["*.state", "*.state.partial", "*.npy", "*.npy.partial"])
-        _restrict_own(folder, ["id.txt", "ledger.json*", "log.jsonl*", *_SUBFOLDERS])
+        _restrict_own(folder, ["id.txt", "ledger.json*", "log.jsonl*", "states", *_MADE_PRIVATE])
     ledger.read()
     if owner != client_id:
         states /= hashlib.sha256(client_id.encode()).hexdigest()[:32]
@@ -75,7 +76,8 @@ def _restrict_own(folder: Path, patterns: Iterable[str]) -> None:
     """Restrict the client's files, and the folder too unless it serves for other things."""
     own = {path for pattern in patterns for path in folder.glob(pattern)}
     for path in own:
-        restrict(path)
+        if path.name not in _MADE_PRIVATE:
+            restrict(path)
     usual = [Path.cwd()]
     with contextlib.suppress(RuntimeError):  # A container's user may have no home.
         usual.append(Path.home().resolve())

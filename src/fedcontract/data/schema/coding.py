@@ -42,13 +42,14 @@ class SchemaTable:
     Under a budget, `settled` has the columns that were read with no regard to any study. No record
     may then decide whether a read fails, or how another record is read. So a value outside the
     schema is only logged: a model does not get its row, and an analysis gets a gap or, in the place
-    of a category, a value that is none of the categories.
+    of a category, a value that is none of the categories. `misfits` counts those in each column.
     """
 
     schema: Schema
     table: TableSource
     offer: Offer
     settled: Mapping[str, Array] | None = None
+    misfits: collections.Counter[str] = attrs.Factory(collections.Counter)
 
     def arrays_for(self, element: Type) -> Any:
         """The columns that a sequence's elements name, or else `(x, y)`, or `x` alone."""
@@ -57,10 +58,12 @@ class SchemaTable:
             return {str(name): self._field(str(name), field) for name, field in element.items()}
         return self._examples(names)
 
-    def faults(self, names: Sequence[str]) -> list[str]:
+    def faults(self, names: Sequence[str], *, for_model: bool = True) -> list[str]:
         """For each of these columns that a site would refuse, the message for its operator."""
         found = []
-        trained = self.schema.features + self.schema.labels if self.schema.labels else ()
+        trained = (
+            self.schema.features + self.schema.labels if for_model and self.schema.labels else ()
+        )
         for name in map(self.schema.column_named, names):
             try:
                 (self._for_model if name in trained else self._read)(name)
@@ -177,6 +180,7 @@ class SchemaTable:
         )
         if self.settled is None:
             raise OutsideSchema.named(name, explain(problem, way_out))
+        self.misfits[name] += int(rows.sum())
         _log.warning(
             "%s %s Under a budget the server is not told. Until then a model does not get these "
             "rows, and an analysis counts them as (other) or as gaps.",

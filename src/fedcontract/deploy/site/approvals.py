@@ -10,7 +10,9 @@ from collections.abc import Iterator
 import attrs
 
 from fedcontract import audit
+from fedcontract.audit.reports import examine
 from fedcontract.audit.views import USUAL_DELTA
+from fedcontract.compiler.staging import plan_of
 from fedcontract.data.schema import Schema
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.logbook import Logbook
@@ -18,8 +20,13 @@ from fedcontract.deploy.site import checking, requests
 from fedcontract.deploy.site.requests import ApprovalRequest, RequestFolder
 from fedcontract.deploy.site.settings import Settings
 from fedcontract.escaping import as_word, printable
+from fedcontract.types.algebra import SequenceType
 
 _SHORTEST_ID = 6
+_STATE = (
+    "It uses state at this site, which may hold anything that this analyst's other contracts "
+    "have read."
+)
 
 
 class Approvals:
@@ -57,8 +64,9 @@ class Approvals:
         """Who asks for what, and the audit of the contract, as text that is safe to print."""
         request, policy = self.find(request_id), self._settings.policy
         schema, file = self._schema(request), self._folder.file(request.contract)
-        report = audit.report(file, schema=schema).to_text(delta=policy.delta or USUAL_DELTA)
-        parts = ["\n".join(self._heading(request)), report]
+        report = audit.report(file, schema=schema)
+        heading = [*self._heading(request), *[_STATE] * bool(report.client_state)]
+        parts = ["\n".join(heading), report.to_text(delta=policy.delta or USUAL_DELTA)]
         if schema is not None:
             lines = (f"  {printable(line)}".rstrip() for line in schema.to_toml().split("\n"))
             parts.append("\n".join(["The study's schema", *lines]).rstrip())
@@ -68,7 +76,14 @@ class Approvals:
         """Where the site's data does not fit a request's schema. This reads the data."""
         request = self.find(request_id)
         schema = self._schema(request)
-        return checking.faults_of(self._settings, request.data_set, schema, request.columns)
+        plan = plan_of(examine(self._folder.file(request.contract), schema)[0])
+        data = (x.type for x in plan.parameters if x.at_clients and x not in plan.state.parameters)
+        for_model = schema is not None and any(
+            isinstance(x, SequenceType) and not schema.takes_cells(x.element) for x in data
+        )
+        return checking.faults_of(
+            self._settings, request.data_set, schema, request.columns, for_model=for_model
+        )
 
     def approve(self, request_id: str) -> ApprovalRequest:
         """Let this analyst run this contract on this data set, under this schema."""

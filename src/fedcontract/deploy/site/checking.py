@@ -45,7 +45,12 @@ def as_json(rules: attrs.AttrsInstance) -> dict[str, object]:
 
 
 def faults_of(
-    settings: Settings, name: str, schema: Schema | None, columns: Iterable[str] | None = None
+    settings: Settings,
+    name: str,
+    schema: Schema | None,
+    columns: Iterable[str] | None = None,
+    *,
+    for_model: bool = True,
 ) -> list[str]:
     """Why a data set cannot be read, or does not fit a schema. The messages may quote the data."""
     toml_files.refuse_unknown([name], settings.data, "data set")
@@ -55,7 +60,8 @@ def faults_of(
         data = data_set.source() if callable(data_set.source) else data_set.source
         data = DataFile(data) if is_data_frame(data) else data
         if schema is not None:
-            return data.check(schema, columns) if isinstance(data, DataFile) else [NO_TABLE]
+            is_table = isinstance(data, DataFile)
+            return data.check(schema, columns, for_model=for_model) if is_table else [NO_TABLE]
         if isinstance(data, DataFile) and data._arrays is None:
             data._table_with([])
     except Exception as error:  # A loader may raise anything.

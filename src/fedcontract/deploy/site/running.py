@@ -21,7 +21,7 @@ from fedcontract.deploy.failures import TaskRefused
 from fedcontract.deploy.protocol import Limits
 from fedcontract.deploy.site.checking import as_json, changes
 from fedcontract.deploy.site.requests import RequestFolder
-from fedcontract.deploy.site.settings import Settings
+from fedcontract.deploy.site.settings import LAST_LINE, Settings, seems_cut_short
 from fedcontract.deploy.site.sources import LatestVersion, imported
 
 # The start of a file is often valid TOML with fewer rules, so a change counts once it has lasted.
@@ -131,9 +131,11 @@ class _Site:
 
     def _adopt(self, contents: bytes) -> None:
         old, new = self._settings, Settings.parse(contents, self._file)
-        lost = self._adopted.removeprefix(contents) if self._adopted.startswith(contents) else b""
-        if lost.strip() and not contents.endswith(b"\n"):
-            raise ValueError(f"{self._file} seems cut short. If it is not, end its last line.")
+        if seems_cut_short(contents, self._adopted):
+            raise ValueError(
+                f"{self._file} seems cut short, since it has lost its last settings. "
+                f"If that is meant, end it with the line {LAST_LINE}"
+            )
         if (new.work_dir, new.client_id) != (old.work_dir, old.client_id):
             raise ValueError(f"{self._file} has another work_dir or id, which needs a restart.")
         credentials, data = ready(new)

@@ -20,6 +20,7 @@ from fedcontract.deploy.credentials import CERTIFICATE_FILE, holder_of
 from fedcontract.escaping import printable
 
 WITHIN_BUDGET, RECORD_SUMS = WAIVERS = "within_budget", "record_sums"
+LAST_LINE = "# end"
 
 _SETTINGS = {
     **dict.fromkeys(["address", "credentials", "id", "work_dir", "default_data"], str),
@@ -95,6 +96,24 @@ class Settings:
             hint = _hint(error, contents) if isinstance(error, tomllib.TOMLDecodeError) else ""
             cause = printable(f"{error!s:.1000}{hint}")
             raise ValueError(f"Cannot use the site's file {file}: {cause}") from error
+
+
+def seems_cut_short(new: bytes, old: bytes) -> bool:
+    """Whether a valid file may be only the start of one, which would lift the rules at its end."""
+    if new.rstrip().lower().endswith(LAST_LINE.encode()):
+        return False
+    if old.startswith(new) and old.removeprefix(new).strip() and not new.endswith(b"\n"):
+        return True
+    now, before = (list(_keys_in(toml_files.tables_in(x))) for x in (new, old))
+    if now[-1] not in before:
+        return False
+    lost = set(before[before.index(now[-1]) :]).difference(now)
+    return any(key[0] != "approval" for key in lost)  # Without those, the officer is asked more.
+
+
+def _keys_in(table: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    for key, value in table.items():
+        yield from _keys_in(value, (*path, key)) if isinstance(value, dict) else [(*path, key)]
 
 
 def _hint(error: tomllib.TOMLDecodeError, contents: bytes) -> str:

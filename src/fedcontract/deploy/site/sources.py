@@ -10,8 +10,11 @@ from typing import Any
 
 from fedcontract.deploy.data_files import DataFile
 from fedcontract.deploy.data_sets import DataSet
-from fedcontract.deploy.file_versions import stamp_of
+from fedcontract.deploy.file_versions import stamp_of, wait_until_quiet
 from fedcontract.deploy.site.settings import Source
+
+# A copy that stalls between two rows looks like a shorter table, so a new file must have settled.
+_QUIET_SECONDS = 15.0
 
 
 class LatestVersion:
@@ -20,6 +23,7 @@ class LatestVersion:
     def __init__(self, source: Source, folder: Path) -> None:
         self.source, self._lock = source, threading.Lock()
         self._stamp: tuple[int, ...] | None = None
+        self._first_stamp = stamp_of(source.path) if source.path else None
         self._latest = DataSet(imported(source.loader, folder) if source.loader else None)
         if source.loader and not callable(self._latest.source):
             raise ValueError(f"The loader {source.loader} is no function. Write MODULE:FUNCTION.")
@@ -29,6 +33,9 @@ class LatestVersion:
         source = self.source
         with self._lock:
             if source.path and ((stamp := stamp_of(source.path)) is None or stamp != self._stamp):
+                if stamp != self._first_stamp:
+                    wait_until_quiet(source.path, _QUIET_SECONDS)
+                    stamp = stamp_of(source.path)
                 file = DataFile(source.path, aliases=source.aliases, **source.reader)
                 self._latest, self._stamp = DataSet(file), stamp
             return self._latest
