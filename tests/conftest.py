@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -10,6 +11,17 @@ EXECUTORS = {
     "reference": fc.framework.ReferenceExecutor,
     "local": fc.framework.LocalExecutor,
 }
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The frameworks' modules are millions of objects, which no garbage collection need visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(params=EXECUTORS)

@@ -1,4 +1,4 @@
-"""The guide to a standing federation, followed to the letter, with real processes and mutual TLS."""
+"""The guide to a standing federation, followed to the letter, in processes with mutual TLS."""
 
 import contextlib
 import re
