@@ -1,6 +1,7 @@
 """Trainings that are submitted to a standing server, and left."""
 
 import collections
+import errno
 import gc
 import json
 import shutil
@@ -20,8 +21,9 @@ from safetensors.numpy import load_file
 
 import fedcontract as fc
 from fedcontract.deploy import studies_pb2 as pb
+from fedcontract.deploy.archive import Archive
 from fedcontract.deploy.connection import Connection
-from fedcontract.deploy.studies import recipe, running
+from fedcontract.deploy.studies import recipe, registry, running
 from fedcontract.deploy.studies.service import SERVICE
 from fedcontract.learning.templates import LearningProcess, LearningProcessOutput
 
@@ -397,6 +399,22 @@ def test_a_site_that_is_away_at_the_end_gets_the_model_from_a_later_server(hospi
     here.enrol({"east": 1000})
     eventually(lambda: here.models_at("east") == [fetched(study, tmp_path)])
     study.delete()
+
+
+def test_a_site_whose_disk_was_full_is_sent_the_model_again(hospitals, monkeypatch):
+    faults, keep_model = [OSError(errno.ENOSPC, "No space left")], Archive.keep_model
+
+    def keep_unless_full(*arguments):
+        if faults:
+            raise faults.pop()
+        return keep_model(*arguments)
+
+    monkeypatch.setattr(Archive, "keep_model", keep_unless_full)
+    monkeypatch.setattr(registry, "_PAUSE_SECONDS", 0)
+    here = hospitals()
+    here.of().submit(LEDGER, rounds=1).wait()
+    eventually(lambda: all(here.models_at(site) == [total_after(1)] for site in NUMBERS))
+    assert not faults
 
 
 def test_a_study_waits_for_sites_that_leave_in_a_round(hospitals, tmp_path):

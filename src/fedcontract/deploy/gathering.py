@@ -34,11 +34,6 @@ def is_undecided(error: Exception) -> bool:
     return isinstance(error.__cause__, Undecided)
 
 
-def is_silence(error: Exception) -> bool:
-    """Whether a client has failed by giving no answer."""
-    return isinstance(error.__cause__, Disconnected | failures.DeadlinePassed)
-
-
 @attrs.define(kw_only=True, eq=False)
 class Gatherer:
     """Hands out a study's tasks on one of the clients' data sets, and counts their bytes."""

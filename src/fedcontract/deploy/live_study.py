@@ -15,7 +15,8 @@ from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.contracts import Contracts
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.executor import DeployedExecutor
-from fedcontract.deploy.gathering import Gatherer, is_silence
+from fedcontract.deploy.failures import TaskRefused
+from fedcontract.deploy.gathering import Gatherer
 from fedcontract.deploy.lineage import Lineages
 from fedcontract.deploy.members import Members
 from fedcontract.deploy.payloads import Payload
@@ -123,7 +124,7 @@ class LiveStudy:
     def hand_over(self, model: Path, round: int, sites: Iterable[str]) -> list[str]:
         """Send a model's file to those of the sites that are connected, and return who is done.
 
-        A site that refuses the file is done too, and so is one that cannot keep models.
+        A site that refuses the file is done too. One that fails, as on a full disk, is not.
         """
         file, members = model.read_bytes(), self._shared.members
         keep = pb.Keep(file_name=model.name, round=round, sha256=hashlib.sha256(file).hexdigest())
@@ -132,7 +133,7 @@ class LiveStudy:
         tasks = {site: Assignment(pb.Task(keep=keep), Payload([file])) for site in asked}
         with self._turn:
             failed = self._gatherer(pb.Reading()).gather(tasks)
-        return [site for site in here if site not in failed or not is_silence(failed[site])]
+        return [site for site in here if site not in failed or _is_refusal(failed[site])]
 
     def status(self) -> pb.StudyStatus:
         """The study as `fedcontract status` shows it."""
@@ -160,3 +161,7 @@ class LiveStudy:
             deadline=shared.deadline,
             grace=shared.grace,
         )
+
+
+def _is_refusal(error: Exception) -> bool:
+    return type(error.__cause__).__name__ == TaskRefused.__name__

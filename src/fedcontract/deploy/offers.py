@@ -9,9 +9,10 @@ from collections.abc import Iterable, Mapping
 
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.contracts import Contract
-from fedcontract.deploy.gathering import TICK_SECONDS, Gatherer, is_silence, is_undecided
+from fedcontract.deploy.failures import DeadlinePassed
+from fedcontract.deploy.gathering import TICK_SECONDS, Gatherer, is_undecided
 from fedcontract.deploy.tasks import Assignment
-from fedcontract.executors.remote import Revoked
+from fedcontract.executors.remote import Disconnected, Revoked
 from fedcontract.executors.turnout import Turnout
 
 _LONGEST_PAUSE_SECONDS = 2.0
@@ -89,7 +90,8 @@ class Offers:
 
 def _may_return(error: Exception) -> bool:
     """An officer may take days, and the site's machine may be off for some of them."""
-    return is_silence(error) and not isinstance(error.__cause__, Revoked)
+    cause = error.__cause__
+    return isinstance(cause, Disconnected | DeadlinePassed) and not isinstance(cause, Revoked)
 
 
 def _can_do_without(turnout: Turnout, undecided: Mapping[str, Exception]) -> bool:
