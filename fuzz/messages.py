@@ -12,11 +12,11 @@ with atheris.instrument_imports(include=["fedcontract"], enable_loader_override=
     import fedcontract as fc
     from fedcontract.deploy import failures, payloads
     from fedcontract.deploy import federation_pb2 as pb
-    from fedcontract.deploy.client_context import ClientContext, Rules
     from fedcontract.deploy.contracts import Contract
-    from fedcontract.deploy.participant import Participant
+    from fedcontract.deploy.participation.client_context import ClientContext, Rules
+    from fedcontract.deploy.participation.participant import Participant
+    from fedcontract.deploy.participation.states import StateError
     from fedcontract.deploy.secure.masker import Masker
-    from fedcontract.deploy.states import StateError
     from fedcontract.tracing.computation import closed_body
 
 LIMIT = 2**20

@@ -9,7 +9,7 @@ from pathlib import Path
 from deploy import contracts
 
 import fedcontract as fc
-from fedcontract.deploy.participant import Participant
+from fedcontract.deploy.participation.participant import Participant
 
 options = json.loads(sys.argv[1])
 number, is_vector = options.pop("number"), options.pop("is_vector", False)

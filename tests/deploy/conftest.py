@@ -5,7 +5,8 @@ from deploy import standing_sites
 from deploy.support import Federation, eventually
 
 import fedcontract as fc
-from fedcontract.deploy import client_loop, file_versions
+from fedcontract.deploy import file_versions
+from fedcontract.deploy.participation import client_loop
 from fedcontract.deploy.site import running, sources
 
 collect_ignore = ["client_process.py"]

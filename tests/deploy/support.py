@@ -16,7 +16,7 @@ import fedcontract as fc
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import payloads
 from fedcontract.deploy.connection import Connection
-from fedcontract.deploy.tasks import TaskQueue
+from fedcontract.deploy.serving.tasks import TaskQueue
 
 TESTS = Path(__file__).parents[1]
 

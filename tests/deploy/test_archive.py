@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fedcontract.deploy import federation_pb2 as pb
-from fedcontract.deploy.archive import Archive
 from fedcontract.deploy.failures import TaskRefused
+from fedcontract.deploy.participation.archive import Archive
 
 
 def sha256(contents):

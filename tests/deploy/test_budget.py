@@ -18,7 +18,7 @@ import fedcontract as fc
 from fedcontract.audit import Policy
 from fedcontract.audit.budget import Budget
 from fedcontract.cli import budget, client
-from fedcontract.deploy import ledger
+from fedcontract.deploy.participation import ledger
 from fedcontract.executors.remote import Remote
 
 SAVED = Path(__file__).with_name("saved")

@@ -18,9 +18,10 @@ from deploy.support import eventually
 
 import fedcontract as fc
 from fedcontract.cli.main import main
-from fedcontract.deploy import credentials, service
+from fedcontract.deploy import credentials
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.credentials import enrolled
+from fedcontract.deploy.serving import service
 
 Credentials = fc.deploy.Credentials
 HOUR = 3600

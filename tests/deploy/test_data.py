@@ -8,7 +8,7 @@ from deploy.contracts import clients
 from ml_dtypes import bfloat16
 
 import fedcontract as fc
-from fedcontract.deploy.data_files import for_a_round
+from fedcontract.deploy.site_data.data_files import for_a_round
 
 ROWS = fc.SequenceType({"age": np.float32, "ward": np.str_})
 TABLE = "name,age,ward\nA,30,007\nB,41,é\n"

@@ -6,8 +6,9 @@ from deploy.contracts import clients
 from deploy.support import events, tampering
 
 import fedcontract as fc
-from fedcontract.deploy.secure import coordinator, graph
-from fedcontract.deploy.secure.coordinator import Coordinator
+from fedcontract.deploy.secure import graph
+from fedcontract.deploy.serving import secure_sums
+from fedcontract.deploy.serving.secure_sums import Coordinator
 
 STRICT = 1000
 
@@ -51,7 +52,7 @@ def test_neighbours_that_give_all_their_shares_cannot_unmask_it(
     federation, each_graph, monkeypatch
 ):
     monkeypatch.setattr(Coordinator, "_check_min_cohorts", lambda *_: None)
-    monkeypatch.setattr(coordinator, "rule_of", lambda _: None)
+    monkeypatch.setattr(secure_sums, "rule_of", lambda _: None)
     with pytest.raises(fc.deploy.QuorumError, match="Too few sound shares") as caught:
         total(cohort(federation, 10, failing=2, min_cohort=10))
     assert caught.value.failures["strict"].__cause__.rule == "min_cohort"

@@ -10,7 +10,7 @@ from deploy.support import causes, events
 
 import fedcontract as fc
 from fedcontract.deploy import contracts as handed_out
-from fedcontract.deploy.tasks import TaskQueue
+from fedcontract.deploy.serving.tasks import TaskQueue
 from fedcontract.ir import computation_pb2
 
 Policy, PolicyError = fc.audit.Policy, fc.audit.PolicyError

@@ -6,9 +6,9 @@ from deploy import contracts
 from deploy.support import tampering
 
 import fedcontract as fc
-from fedcontract.deploy.authentication import Authenticator
 from fedcontract.deploy.credentials import enrolled
 from fedcontract.deploy.secure import crypto
+from fedcontract.deploy.serving.authentication import Authenticator
 
 load = fc.deploy.Credentials.load
 

@@ -13,7 +13,7 @@ from deploy.support import causes, events, eventually, tampering
 import fedcontract as fc
 from fedcontract.deploy import payloads
 from fedcontract.deploy.secure import crypto, graph, sharing
-from fedcontract.deploy.tasks import TaskQueue
+from fedcontract.deploy.serving.tasks import TaskQueue
 
 
 def test_processes_give_the_exact_sum_whoever_dies_at_whichever_step(

@@ -10,7 +10,7 @@ from deploy import contracts
 import fedcontract as fc
 from fedcontract.data.tables.aspects import key_of
 from fedcontract.deploy.failures import TaskRefused
-from fedcontract.deploy.single_records import SingleRecords
+from fedcontract.deploy.site_data.single_records import SingleRecords
 
 GENEROUS = fc.audit.Policy(max_epsilon=1e12, delta=1e-6)
 

@@ -12,8 +12,8 @@ from deploy.support import eventually, tampering
 
 import fedcontract as fc
 from fedcontract.cli.main import main
-from fedcontract.deploy.offers import Offers
-from fedcontract.deploy.tasks import TaskQueue
+from fedcontract.deploy.serving.offers import Offers
+from fedcontract.deploy.serving.tasks import TaskQueue
 
 BUDGET = "[policy]\nmax_epsilon = 3\ndelta = 1e-6\n"
 REFUSED = fc.framework.ComputationError

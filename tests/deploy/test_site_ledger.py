@@ -14,7 +14,7 @@ from deploy.support import causes, events, eventually
 
 import fedcontract as fc
 from fedcontract.cli import client
-from fedcontract.deploy import calls
+from fedcontract.deploy.serving import calls
 
 OLD_FOLDER = Path(__file__).with_name("saved") / "work_folder_without_ledger"
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes.")

@@ -18,8 +18,8 @@ from deploy.support import events, eventually
 
 import fedcontract as fc
 from fedcontract.cli import report
-from fedcontract.deploy import activity
-from fedcontract.deploy.log_files import LogFiles
+from fedcontract.deploy.participation import activity
+from fedcontract.deploy.participation.log_files import LogFiles
 from fedcontract.executors.remote import QuorumError
 
 OLD = Path(__file__).with_name("saved") / "log_without_studies"

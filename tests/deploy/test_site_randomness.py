@@ -7,7 +7,7 @@ import pytest
 from deploy.contracts import clients, server
 
 import fedcontract as fc
-from fedcontract.deploy import calls
+from fedcontract.deploy.serving import calls
 from fedcontract.ir.leaves import kind_named
 
 SIZE = 12

@@ -14,8 +14,8 @@ import fedcontract as fc
 from fedcontract.cli.main import main
 from fedcontract.data.tables.aspects import key_of
 from fedcontract.deploy import failures
-from fedcontract.deploy.data_files import for_a_round, for_study
-from fedcontract.deploy.single_records import SingleRecords
+from fedcontract.deploy.site_data.data_files import for_a_round, for_study
+from fedcontract.deploy.site_data.single_records import SingleRecords
 
 SCHEMA = fc.Schema(
     {"age": {"mean": 50, "scale": 10, "fill": 50}, "sex": ["Female", "Male"], "ill": ["no", "yes"]},

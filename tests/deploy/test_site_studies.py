@@ -15,7 +15,8 @@ from deploy.support import eventually, tampering
 
 import fedcontract as fc
 from fedcontract.cli import budget
-from fedcontract.deploy import file_versions, ledger, study_queues
+from fedcontract.deploy import file_versions
+from fedcontract.deploy.participation import ledger, study_queues
 from fedcontract.deploy.site import running, sources
 
 REFUSED = fc.framework.ComputationError

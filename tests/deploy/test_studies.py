@@ -21,8 +21,8 @@ from safetensors.numpy import load_file
 
 import fedcontract as fc
 from fedcontract.deploy import studies_pb2 as pb
-from fedcontract.deploy.archive import Archive
 from fedcontract.deploy.connection import Connection
+from fedcontract.deploy.participation.archive import Archive
 from fedcontract.deploy.studies import recipe, registry, running
 from fedcontract.deploy.studies.service import SERVICE
 from fedcontract.learning.templates import LearningProcess, LearningProcessOutput
@@ -412,6 +412,7 @@ def test_a_site_whose_disk_was_full_is_sent_the_model_again(hospitals, monkeypat
     monkeypatch.setattr(Archive, "keep_model", keep_unless_full)
     monkeypatch.setattr(registry, "_PAUSE_SECONDS", 0)
     here = hospitals()
+    here.enrol(NUMBERS)
     here.of().submit(LEDGER, rounds=1).wait()
     eventually(lambda: all(here.models_at(site) == [total_after(1)] for site in NUMBERS))
     assert not faults

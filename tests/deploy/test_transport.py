@@ -13,8 +13,8 @@ from deploy.support import Relay, eventually
 
 import fedcontract as fc
 from fedcontract.deploy import connection
-from fedcontract.deploy.authentication import Authenticator
 from fedcontract.deploy.payloads import Payload
+from fedcontract.deploy.serving.authentication import Authenticator
 
 LARGE = fc.TensorType(np.int64, [2**13])
 NUMBERS = np.arange(2**13)

@@ -23,7 +23,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     """Read the ledger, and print what it adds up to."""
-    from fedcontract.deploy import budget_status, ledger
+    from fedcontract.deploy import budget_status
+    from fedcontract.deploy.participation import ledger
     from fedcontract.deploy.site.settings import Settings
 
     if options.folder.is_file() == bool(options.policy):

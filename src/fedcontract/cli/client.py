@@ -120,7 +120,7 @@ def _default_folder(client_id: str, file: pathlib.Path | None, policy: Policy) -
     Under `max_rounds` or a budget, a new one goes beside the policy's file, so that its ledger is
     found from anywhere.
     """
-    from fedcontract.deploy import work_folder
+    from fedcontract.deploy.participation import work_folder
 
     here = pathlib.Path(work_folder.usual_name(client_id))
     beside = here if file is None else file.parent / here

@@ -7,19 +7,19 @@ _require("cryptography", "deploy")
 
 # ruff: noqa: E402
 from fedcontract.deploy.authority import Authority
-from fedcontract.deploy.budgets import BudgetStatus, budget_status
 from fedcontract.deploy.client import run_client, server_status
 from fedcontract.deploy.credentials import Credentials
-from fedcontract.deploy.data_files import DataFile
 from fedcontract.deploy.federation import Federation, connect
+from fedcontract.deploy.participation.budgets import BudgetStatus, budget_status
 from fedcontract.deploy.protocol import Limits
 from fedcontract.deploy.server import Server
+from fedcontract.deploy.serving.site_pool import LimitReached
+from fedcontract.deploy.serving.study_record import StudyStopped
 from fedcontract.deploy.site.approvals import Approvals
 from fedcontract.deploy.site.running import run_site
-from fedcontract.deploy.site_pool import LimitReached
+from fedcontract.deploy.site_data.data_files import DataFile
 from fedcontract.deploy.status import Status
 from fedcontract.deploy.studies.client import Studies, StudyFailed, SubmittedStudy
-from fedcontract.deploy.study_record import StudyStopped
 from fedcontract.executors.remote import QuorumError
 
 __all__ = [

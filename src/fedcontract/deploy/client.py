@@ -13,12 +13,12 @@ from typing import Any
 from fedcontract.audit.policy import Policy
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import protocol
-from fedcontract.deploy.client_context import ClientContext, Rules
-from fedcontract.deploy.client_loop import ClientLoop
 from fedcontract.deploy.connection import Connection
 from fedcontract.deploy.credentials import Credentials, chosen
-from fedcontract.deploy.data_files import DataFile
+from fedcontract.deploy.participation.client_context import ClientContext, Rules
+from fedcontract.deploy.participation.client_loop import ClientLoop
 from fedcontract.deploy.protocol import Limits
+from fedcontract.deploy.site_data.data_files import DataFile
 from fedcontract.deploy.status import Status, status_in
 from fedcontract.extras import require
 from fedcontract.python import registry

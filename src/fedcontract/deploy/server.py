@@ -17,11 +17,11 @@ from fedcontract.audit.policy import Policy
 from fedcontract.data.schema import Schema
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import protocol
-from fedcontract.deploy.authentication import Authenticator
 from fedcontract.deploy.credentials import Credentials, chosen, for_server
 from fedcontract.deploy.protocol import Limits
-from fedcontract.deploy.service import Service
-from fedcontract.deploy.site_pool import SitePool
+from fedcontract.deploy.serving.authentication import Authenticator
+from fedcontract.deploy.serving.service import Service
+from fedcontract.deploy.serving.site_pool import SitePool
 from fedcontract.deploy.standing import AnalystServices
 from fedcontract.deploy.status import Status, status_in
 from fedcontract.executors.interface import Executor

@@ -8,8 +8,8 @@ from typing import Any
 
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.analysts.service import CallService
-from fedcontract.deploy.authentication import Authenticator
-from fedcontract.deploy.site_pool import SitePool
+from fedcontract.deploy.serving.authentication import Authenticator
+from fedcontract.deploy.serving.site_pool import SitePool
 from fedcontract.deploy.studies.service import StudyService
 
 

@@ -26,13 +26,13 @@ from fedcontract.deploy.analysts import errors
 from fedcontract.deploy.analysts.arguments import check_alike
 from fedcontract.deploy.analysts.dialogue import Dialogue
 from fedcontract.deploy.analysts.values import Lacking, Layout, States, frozen_in
-from fedcontract.deploy.gathering import TICK_SECONDS
-from fedcontract.deploy.live_study import LiveStudy
 from fedcontract.deploy.payloads import Payload
-from fedcontract.deploy.redaction import redacted, redacted_failure
-from fedcontract.deploy.roster import Clients
-from fedcontract.deploy.site_pool import LimitReached, SitePool
-from fedcontract.deploy.study_record import StudyStopped
+from fedcontract.deploy.serving.gathering import TICK_SECONDS
+from fedcontract.deploy.serving.live_study import LiveStudy
+from fedcontract.deploy.serving.redaction import redacted, redacted_failure
+from fedcontract.deploy.serving.roster import Clients
+from fedcontract.deploy.serving.site_pool import LimitReached, SitePool
+from fedcontract.deploy.serving.study_record import StudyStopped
 from fedcontract.escaping import printable
 from fedcontract.executors.remote import Attendance, Disconnected, QuorumError, Remote
 from fedcontract.executors.turnout import RoundInvocation, Turnout

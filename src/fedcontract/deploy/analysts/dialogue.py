@@ -11,7 +11,7 @@ from typing import IO
 from fedcontract.deploy import analysts_pb2 as pb
 from fedcontract.deploy import payloads
 from fedcontract.deploy.payloads import Payload, PayloadError
-from fedcontract.deploy.study_record import StudyStopped
+from fedcontract.deploy.serving.study_record import StudyStopped
 
 # A shorter wait is not worth a line in a notebook.
 _TICK_SECONDS = 0.5

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from fedcontract.audit.policy import PolicyError
 from fedcontract.deploy import analysts_pb2 as pb
 from fedcontract.deploy import failures
-from fedcontract.deploy.gathering import Undecided
 from fedcontract.deploy.payloads import PayloadError
-from fedcontract.deploy.site_pool import LimitReached
-from fedcontract.deploy.study_record import StudyStopped
+from fedcontract.deploy.serving.gathering import Undecided
+from fedcontract.deploy.serving.site_pool import LimitReached
+from fedcontract.deploy.serving.study_record import StudyStopped
 from fedcontract.executors import remote
 from fedcontract.executors.interface import UnsupportedError
 from fedcontract.executors.remote import QuorumError, UpdateRefused

@@ -22,9 +22,9 @@ from fedcontract.deploy.analysts.connected_study import ConnectedStudy
 from fedcontract.deploy.analysts.dialogue import Dialogue
 from fedcontract.deploy.analysts.link import KEY_BYTES, SERVICE
 from fedcontract.deploy.analysts.values import Lacking
-from fedcontract.deploy.authentication import Authenticator
 from fedcontract.deploy.payloads import Payload
-from fedcontract.deploy.site_pool import LimitReached, SitePool
+from fedcontract.deploy.serving.authentication import Authenticator
+from fedcontract.deploy.serving.site_pool import LimitReached, SitePool
 from fedcontract.executors.terms import Terms
 
 # Each open request holds one of the server's threads, which the sites need too.

@@ -15,7 +15,7 @@ from fedcontract.audit.views import USUAL_DELTA
 from fedcontract.compiler.staging import plan_of
 from fedcontract.data.schema import Schema
 from fedcontract.deploy import federation_pb2 as pb
-from fedcontract.deploy.logbook import Logbook
+from fedcontract.deploy.participation.logbook import Logbook
 from fedcontract.deploy.site import checking, requests
 from fedcontract.deploy.site.requests import ApprovalRequest, RequestFolder
 from fedcontract.deploy.site.settings import Settings

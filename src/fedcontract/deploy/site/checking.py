@@ -9,9 +9,9 @@ import attrs
 from fedcontract.audit import toml_files
 from fedcontract.audit.policy import Policy
 from fedcontract.data.schema import Schema
-from fedcontract.deploy.data_files import NO_TABLE, DataFile, is_data_frame
 from fedcontract.deploy.site.settings import WITHIN_BUDGET, Settings
 from fedcontract.deploy.site.sources import LatestVersion
+from fedcontract.deploy.site_data.data_files import NO_TABLE, DataFile, is_data_frame
 
 
 def summary(settings: Settings) -> Iterator[str]:

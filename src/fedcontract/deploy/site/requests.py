@@ -13,9 +13,9 @@ from pathlib import Path
 import attrs
 import filelock
 
-from fedcontract.deploy.client_context import Request, request_id
 from fedcontract.deploy.failures import NotApproved, TaskRefused
-from fedcontract.deploy.logbook import LONGEST_NAME, Logbook
+from fedcontract.deploy.participation.client_context import Request, request_id
+from fedcontract.deploy.participation.logbook import LONGEST_NAME, Logbook
 from fedcontract.deploy.site.settings import RECORD_SUMS, WITHIN_BUDGET, Settings
 from fedcontract.safe_files import replacing
 

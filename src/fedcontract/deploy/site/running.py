@@ -11,13 +11,13 @@ import time
 from pathlib import Path
 
 from fedcontract.audit import toml_files
-from fedcontract.deploy import work_folder
 from fedcontract.deploy.client import check_budget_can_hold, own_id
-from fedcontract.deploy.client_context import ClientContext, Rules
-from fedcontract.deploy.client_loop import ClientLoop, Replaced
 from fedcontract.deploy.connection import Connection
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.failures import TaskRefused
+from fedcontract.deploy.participation import work_folder
+from fedcontract.deploy.participation.client_context import ClientContext, Rules
+from fedcontract.deploy.participation.client_loop import ClientLoop, Replaced
 from fedcontract.deploy.protocol import Limits
 from fedcontract.deploy.site.checking import as_json, changes
 from fedcontract.deploy.site.requests import RequestFolder

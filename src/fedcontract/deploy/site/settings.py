@@ -14,9 +14,10 @@ import attrs
 
 from fedcontract.audit import toml_files
 from fedcontract.audit.policy import Policy
-from fedcontract.deploy import protocol, work_folder
-from fedcontract.deploy.archive import DEFAULT_MAX_BYTES
+from fedcontract.deploy import protocol
 from fedcontract.deploy.credentials import CERTIFICATE_FILE, holder_of
+from fedcontract.deploy.participation import work_folder
+from fedcontract.deploy.participation.archive import DEFAULT_MAX_BYTES
 from fedcontract.escaping import printable
 
 WITHIN_BUDGET, RECORD_SUMS = WAIVERS = "within_budget", "record_sums"

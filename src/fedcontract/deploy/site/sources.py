@@ -8,10 +8,10 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from fedcontract.deploy.data_files import DataFile
-from fedcontract.deploy.data_sets import DataSet
 from fedcontract.deploy.file_versions import stamp_of, wait_until_quiet
 from fedcontract.deploy.site.settings import Source
+from fedcontract.deploy.site_data.data_files import DataFile
+from fedcontract.deploy.site_data.data_sets import DataSet
 
 # A copy that stalls between two rows looks like a shorter table, so a new file must have settled.
 _QUIET_SECONDS = 15.0

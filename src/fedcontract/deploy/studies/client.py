@@ -23,7 +23,7 @@ from fedcontract.deploy.credentials import Credentials, chosen
 from fedcontract.deploy.federation_pb2 import Nothing
 from fedcontract.deploy.payloads import Payload
 from fedcontract.deploy.protocol import Limits, host_and_port
-from fedcontract.deploy.site_pool import LimitReached
+from fedcontract.deploy.serving.site_pool import LimitReached
 from fedcontract.deploy.status import StudyStatus, study_in
 from fedcontract.deploy.studies import recipe
 from fedcontract.escaping import printable

@@ -17,8 +17,8 @@ import attrs
 from fedcontract.deploy import studies_pb2 as pb
 from fedcontract.deploy.credentials import Holder
 from fedcontract.deploy.failures import REVOKED
-from fedcontract.deploy.live_study import LiveStudy
-from fedcontract.deploy.site_pool import LimitReached, SitePool
+from fedcontract.deploy.serving.live_study import LiveStudy
+from fedcontract.deploy.serving.site_pool import LimitReached, SitePool
 from fedcontract.deploy.studies import running
 from fedcontract.deploy.studies.folder import Head, Standing, StudyFolder
 from fedcontract.deploy.studies.recipe import Recipe, arguments_in, contract_sizes

@@ -10,11 +10,11 @@ from pathlib import Path
 import attrs
 
 from fedcontract.deploy.failures import NEVER_CONNECTED, REVOKED
-from fedcontract.deploy.gathering import Undecided
-from fedcontract.deploy.live_study import LiveStudy
-from fedcontract.deploy.redaction import redacted
-from fedcontract.deploy.roster import Clients
-from fedcontract.deploy.site_pool import LimitReached, SitePool
+from fedcontract.deploy.serving.gathering import Undecided
+from fedcontract.deploy.serving.live_study import LiveStudy
+from fedcontract.deploy.serving.redaction import redacted
+from fedcontract.deploy.serving.roster import Clients
+from fedcontract.deploy.serving.site_pool import LimitReached, SitePool
 from fedcontract.deploy.studies.models import ModelWriter
 from fedcontract.deploy.studies.recipe import Recipe, arguments_in
 from fedcontract.deploy.studies.stored import StoredStudy

@@ -19,12 +19,12 @@ import grpc
 from fedcontract.audit.policy import PolicyError
 from fedcontract.deploy import protocol
 from fedcontract.deploy import studies_pb2 as pb
-from fedcontract.deploy.authentication import Authenticator
 from fedcontract.deploy.credentials import Holder, Role
 from fedcontract.deploy.federation_pb2 import Nothing, StudyStatus
 from fedcontract.deploy.payloads import Payload
-from fedcontract.deploy.redaction import REFUSED_ANSWER
-from fedcontract.deploy.site_pool import LimitReached, SitePool
+from fedcontract.deploy.serving.authentication import Authenticator
+from fedcontract.deploy.serving.redaction import REFUSED_ANSWER
+from fedcontract.deploy.serving.site_pool import LimitReached, SitePool
 from fedcontract.deploy.studies.registry import NotYet, Registry
 from fedcontract.deploy.studies.stored import Conflict, StoredStudy
 from fedcontract.executors.remote import UpdateRefused

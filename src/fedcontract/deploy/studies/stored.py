@@ -13,10 +13,10 @@ from typing import Any
 import attrs
 
 from fedcontract.deploy import federation_pb2 as pb
-from fedcontract.deploy.live_study import LiveStudy
+from fedcontract.deploy.serving.live_study import LiveStudy
+from fedcontract.deploy.serving.study_record import StudyRecord
 from fedcontract.deploy.studies.folder import ENDED, Head, Standing, StudyFolder
 from fedcontract.deploy.studies.models import read_model
-from fedcontract.deploy.study_record import StudyRecord
 from fedcontract.learning.models.files import WeightNames
 from fedcontract.simulation.checkpoints import last_round, round_in
 

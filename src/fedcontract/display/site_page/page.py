@@ -15,11 +15,11 @@ from fedcontract import audit
 from fedcontract.audit.epsilon import Event
 from fedcontract.audit.views import USUAL_DELTA
 from fedcontract.data.schema import Schema
-from fedcontract.deploy import activity, ledger
-from fedcontract.deploy.activity import Activity, Decision, Study, Time, Use
-from fedcontract.deploy.archive import Archive
-from fedcontract.deploy.budgets import BudgetStatus
-from fedcontract.deploy.log_files import LogFiles
+from fedcontract.deploy.participation import activity, ledger
+from fedcontract.deploy.participation.activity import Activity, Decision, Study, Time, Use
+from fedcontract.deploy.participation.archive import Archive
+from fedcontract.deploy.participation.budgets import BudgetStatus
+from fedcontract.deploy.participation.log_files import LogFiles
 from fedcontract.deploy.site.requests import SHORT_ID, WAITING, ApprovalRequest, RequestFolder
 from fedcontract.display.site_page import wording
 from fedcontract.display.text import counted, in_units

@@ -16,12 +16,12 @@ from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import protocol
 from fedcontract.deploy.contracts import Contracts
 from fedcontract.deploy.credentials import Credentials, Holder, is_revoked
-from fedcontract.deploy.footprint import server_bytes
-from fedcontract.deploy.live_study import LiveStudy, Shared
-from fedcontract.deploy.members import Members
 from fedcontract.deploy.protocol import Limits
-from fedcontract.deploy.study_record import StudyRecord
-from fedcontract.deploy.tasks import TaskQueue
+from fedcontract.deploy.serving.footprint import server_bytes
+from fedcontract.deploy.serving.live_study import LiveStudy, Shared
+from fedcontract.deploy.serving.members import Members
+from fedcontract.deploy.serving.study_record import StudyRecord
+from fedcontract.deploy.serving.tasks import TaskQueue
 from fedcontract.executors.terms import Terms
 from fedcontract.ir import nodes
 

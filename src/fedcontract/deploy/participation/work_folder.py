@@ -9,7 +9,7 @@ import urllib.parse
 from collections.abc import Iterable
 from pathlib import Path
 
-from fedcontract.deploy.ledger import FILE_NAME, Ledger, lost, read
+from fedcontract.deploy.participation.ledger import FILE_NAME, Ledger, lost, read
 from fedcontract.safe_files import replacing, restrict
 
 # A second line of id.txt, which tells a deleted ledger from one that was never made.

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.contracts import Contract
 from fedcontract.deploy.failures import DeadlinePassed
-from fedcontract.deploy.gathering import TICK_SECONDS, Gatherer, is_undecided
-from fedcontract.deploy.tasks import Assignment
+from fedcontract.deploy.serving.gathering import TICK_SECONDS, Gatherer, is_undecided
+from fedcontract.deploy.serving.tasks import Assignment
 from fedcontract.executors.remote import Disconnected, Revoked
 from fedcontract.executors.turnout import Turnout
 

@@ -15,10 +15,10 @@ import attrs
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.column_orders import Agreement, Disputed, Orders, clash
 from fedcontract.deploy.credentials import Credentials, end_of, has_expired
-from fedcontract.deploy.enrolment import Enrolment
 from fedcontract.deploy.failures import REVOKED
 from fedcontract.deploy.protocol import Limits
-from fedcontract.deploy.study_record import StudyRecord
+from fedcontract.deploy.serving.enrolment import Enrolment
+from fedcontract.deploy.serving.study_record import StudyRecord
 
 _BURST_SECONDS = 5
 _REQUESTS_FOR_A_TASK = 4

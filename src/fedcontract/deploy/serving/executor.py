@@ -9,13 +9,13 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from fedcontract.compiler.plan import Plan
-from fedcontract.deploy.calls import Call
 from fedcontract.deploy.contracts import Contract, Contracts, SharedFile
 from fedcontract.deploy.credentials import Credentials
-from fedcontract.deploy.gathering import Gatherer
-from fedcontract.deploy.lineage import Lineages
-from fedcontract.deploy.offers import Offers
 from fedcontract.deploy.protocol import Limits
+from fedcontract.deploy.serving.calls import Call
+from fedcontract.deploy.serving.gathering import Gatherer
+from fedcontract.deploy.serving.lineage import Lineages
+from fedcontract.deploy.serving.offers import Offers
 from fedcontract.executors.compiling import CompilingExecutor
 from fedcontract.executors.interface import Invocation
 from fedcontract.executors.remote import Attendance, QuorumError, ReachesClients, rule_of

@@ -14,16 +14,16 @@ from fedcontract.data.schema import Schema
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.contracts import Contracts
 from fedcontract.deploy.credentials import Credentials
-from fedcontract.deploy.executor import DeployedExecutor
 from fedcontract.deploy.failures import TaskRefused
-from fedcontract.deploy.gathering import Gatherer
-from fedcontract.deploy.lineage import Lineages
-from fedcontract.deploy.members import Members
 from fedcontract.deploy.payloads import Payload
 from fedcontract.deploy.protocol import Limits, checked_name
-from fedcontract.deploy.roster import Clients
-from fedcontract.deploy.study_record import StudyRecord
-from fedcontract.deploy.tasks import Assignment, TaskQueue
+from fedcontract.deploy.serving.executor import DeployedExecutor
+from fedcontract.deploy.serving.gathering import Gatherer
+from fedcontract.deploy.serving.lineage import Lineages
+from fedcontract.deploy.serving.members import Members
+from fedcontract.deploy.serving.roster import Clients
+from fedcontract.deploy.serving.study_record import StudyRecord
+from fedcontract.deploy.serving.tasks import Assignment, TaskQueue
 from fedcontract.executors.terms import Terms
 from fedcontract.tracing.computation import Computation
 

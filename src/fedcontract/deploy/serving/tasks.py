@@ -14,8 +14,8 @@ import attrs
 
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.column_orders import Orders
-from fedcontract.deploy.members import Members, NoticeQueue
 from fedcontract.deploy.payloads import Payload
+from fedcontract.deploy.serving.members import Members, NoticeQueue
 from fedcontract.executors.remote import UpdateRefused
 
 # A client repeats an answer at once, so its receipt is wanted only while few others follow.

@@ -20,9 +20,14 @@ import numpy as np
 from fedcontract.audit.columns import is_read
 from fedcontract.data.batching import are_examples, row_count, to_columns
 from fedcontract.data.schema import Schema
-from fedcontract.deploy.data_files import ColumnsFor, DataFile, is_data_frame, without_schema
 from fedcontract.deploy.failures import TaskRefused
-from fedcontract.deploy.lru_cache import LruCache
+from fedcontract.deploy.site_data.data_files import (
+    ColumnsFor,
+    DataFile,
+    is_data_frame,
+    without_schema,
+)
+from fedcontract.deploy.site_data.lru_cache import LruCache
 from fedcontract.types import containers
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
 from fedcontract.types.dtypes import STRING, is_float, kind_of

@@ -25,10 +25,10 @@ from fedcontract.data.tables.offers import Offer, entry_of
 from fedcontract.data.tables.single_cells import SingleCells, check_aspects
 from fedcontract.data.tables.sources import TableSource
 from fedcontract.deploy import column_orders
-from fedcontract.deploy.column_lists import as_agreed, examples_in
 from fedcontract.deploy.failures import TaskRefused
 from fedcontract.deploy.file_versions import FileVersion
-from fedcontract.deploy.lru_cache import LruCache
+from fedcontract.deploy.site_data.column_lists import as_agreed, examples_in
+from fedcontract.deploy.site_data.lru_cache import LruCache
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
 from fedcontract.types.dtypes import BFLOAT16
 from fedcontract.types.parts import Array, parts_by_path

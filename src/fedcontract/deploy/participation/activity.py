@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from fedcontract.audit import epsilon
-from fedcontract.deploy.log_files import Event
+from fedcontract.deploy.participation.log_files import Event
 
 # Of studies, contracts, decisions and so on, all together. Past it, work is only added up.
 MOST_ENTRIES = 20_000

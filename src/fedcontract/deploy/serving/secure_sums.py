@@ -13,11 +13,11 @@ from fedcontract.audit.policy import PolicyError
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.failures import blamed
-from fedcontract.deploy.gathering import Gatherer
 from fedcontract.deploy.payloads import Payload, PayloadError
 from fedcontract.deploy.secure import crypto, graph, sharing
 from fedcontract.deploy.secure.sharing import SECRET_BYTES, SHARE_BYTES
-from fedcontract.deploy.tasks import Assignment
+from fedcontract.deploy.serving.gathering import Gatherer
+from fedcontract.deploy.serving.tasks import Assignment
 from fedcontract.executors.remote import rule_of
 from fedcontract.executors.turnout import Turnout
 from fedcontract.types.parts import Array

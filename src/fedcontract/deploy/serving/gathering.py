@@ -12,10 +12,10 @@ import attrs
 
 from fedcontract.deploy import failures
 from fedcontract.deploy import federation_pb2 as pb
-from fedcontract.deploy.members import Members
 from fedcontract.deploy.payloads import PayloadError
-from fedcontract.deploy.study_record import StudyRecord
-from fedcontract.deploy.tasks import Assignment, Inbox, TaskQueue
+from fedcontract.deploy.serving.members import Members
+from fedcontract.deploy.serving.study_record import StudyRecord
+from fedcontract.deploy.serving.tasks import Assignment, Inbox, TaskQueue
 from fedcontract.executors.remote import Disconnected, Revoked, UpdateRefused, rule_of
 from fedcontract.ir.failures import ComputationError
 

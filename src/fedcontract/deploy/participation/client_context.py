@@ -15,16 +15,16 @@ import attrs
 from fedcontract.audit.policy import Policy
 from fedcontract.data.schema import Schema
 from fedcontract.deploy import federation_pb2 as pb
-from fedcontract.deploy import work_folder
-from fedcontract.deploy.archive import Archive
-from fedcontract.deploy.budgets import BudgetStatus
 from fedcontract.deploy.contracts import Contract
 from fedcontract.deploy.credentials import Credentials
-from fedcontract.deploy.data_sets import DataSet
 from fedcontract.deploy.failures import TaskRefused
-from fedcontract.deploy.ledger import Ledger
-from fedcontract.deploy.logbook import Logbook
-from fedcontract.deploy.states import States
+from fedcontract.deploy.participation import work_folder
+from fedcontract.deploy.participation.archive import Archive
+from fedcontract.deploy.participation.budgets import BudgetStatus
+from fedcontract.deploy.participation.ledger import Ledger
+from fedcontract.deploy.participation.logbook import Logbook
+from fedcontract.deploy.participation.states import States
+from fedcontract.deploy.site_data.data_sets import DataSet
 
 _log = logging.getLogger("fedcontract")
 

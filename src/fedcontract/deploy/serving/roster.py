@@ -12,9 +12,9 @@ from typing import Any
 from fedcontract.data.schema import Schema
 from fedcontract.deploy import failures
 from fedcontract.deploy.column_orders import Order, Orders, clash
-from fedcontract.deploy.executor import DeployedExecutor
 from fedcontract.deploy.failures import NEVER_CONNECTED, NOT_BACK, REVOKED
-from fedcontract.deploy.gathering import TICK_SECONDS
+from fedcontract.deploy.serving.executor import DeployedExecutor
+from fedcontract.deploy.serving.gathering import TICK_SECONDS
 from fedcontract.executors.remote import Attendance, Disconnected, Remote, Roster, listed
 
 _REMINDER_SECONDS = 60.0

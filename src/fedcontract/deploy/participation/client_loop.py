@@ -16,13 +16,13 @@ import grpc
 
 from fedcontract.deploy import failures
 from fedcontract.deploy import federation_pb2 as pb
-from fedcontract.deploy.client_context import ClientContext
 from fedcontract.deploy.connection import Connection, Withdrawn
-from fedcontract.deploy.ledger import LedgerError
-from fedcontract.deploy.logbook import Logbook
-from fedcontract.deploy.participant import Participant
+from fedcontract.deploy.participation.client_context import ClientContext
+from fedcontract.deploy.participation.ledger import LedgerError
+from fedcontract.deploy.participation.logbook import Logbook
+from fedcontract.deploy.participation.participant import Participant
+from fedcontract.deploy.participation.study_queues import StudyQueues
 from fedcontract.deploy.payloads import Payload
-from fedcontract.deploy.study_queues import StudyQueues
 from fedcontract.escaping import printable
 
 _TICK_SECONDS = 0.2

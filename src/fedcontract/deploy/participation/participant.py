@@ -15,18 +15,18 @@ from fedcontract.audit import admission
 from fedcontract.compiler.plan import ClientStage, Exchange, Slot
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import payloads
-from fedcontract.deploy.authorization import Authorizer, Grant
-from fedcontract.deploy.budgets import BudgetStatus
-from fedcontract.deploy.client_context import ClientContext
-from fedcontract.deploy.data_sets import DataSet
 from fedcontract.deploy.exchanges import Parameter
 from fedcontract.deploy.failures import TaskRefused
 from fedcontract.deploy.frozen import FrozenValues
-from fedcontract.deploy.ledger import Spent, as_json
+from fedcontract.deploy.participation.authorization import Authorizer, Grant
+from fedcontract.deploy.participation.budgets import BudgetStatus
+from fedcontract.deploy.participation.client_context import ClientContext
+from fedcontract.deploy.participation.ledger import Spent, as_json
 from fedcontract.deploy.payloads import Payload
 from fedcontract.deploy.secure import crypto
 from fedcontract.deploy.secure.layout import Layout
 from fedcontract.deploy.secure.masker import Masker
+from fedcontract.deploy.site_data.data_sets import DataSet
 from fedcontract.executors.stages import StageWork
 from fedcontract.fingerprints.arrays import sealed_if_large
 from fedcontract.ir import seeds

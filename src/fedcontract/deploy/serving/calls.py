@@ -14,15 +14,15 @@ from fedcontract.deploy import payloads
 from fedcontract.deploy.contracts import Contract
 from fedcontract.deploy.credentials import Credentials
 from fedcontract.deploy.exchanges import Parameter
-from fedcontract.deploy.folding import Folding
 from fedcontract.deploy.frozen import hashes_of
-from fedcontract.deploy.gathering import Gatherer
-from fedcontract.deploy.lineage import Lineages
 from fedcontract.deploy.payloads import Payload
-from fedcontract.deploy.secure.coordinator import Coordinator
 from fedcontract.deploy.secure.graph import SMALLEST_COHORT
 from fedcontract.deploy.secure.layout import Layout
-from fedcontract.deploy.tasks import Assignment
+from fedcontract.deploy.serving.folding import Folding
+from fedcontract.deploy.serving.gathering import Gatherer
+from fedcontract.deploy.serving.lineage import Lineages
+from fedcontract.deploy.serving.secure_sums import Coordinator
+from fedcontract.deploy.serving.tasks import Assignment
 from fedcontract.executors.remote import Remote
 from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.executors.turnout import Turnout

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import attrs
 
 from fedcontract.deploy import federation_pb2 as pb
-from fedcontract.deploy.participant import Participant
+from fedcontract.deploy.participation.participant import Participant
 
 MOST_THREADS = 32
 # A client that is away when a study ends is not told, so it keeps only those last heard from.

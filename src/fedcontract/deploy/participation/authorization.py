@@ -13,10 +13,10 @@ from fedcontract.audit.policy import Policy
 from fedcontract.compiler.staging import plan_of
 from fedcontract.data.schema import Schema
 from fedcontract.deploy import federation_pb2 as pb
-from fedcontract.deploy.client_context import Request, Rules, SchemaFile
 from fedcontract.deploy.contracts import Contract
 from fedcontract.deploy.failures import TaskRefused
-from fedcontract.deploy.logbook import Logbook
+from fedcontract.deploy.participation.client_context import Request, Rules, SchemaFile
+from fedcontract.deploy.participation.logbook import Logbook
 
 _CONTRACTS_KEPT = 8
 

@@ -11,7 +11,7 @@ import attrs
 from fedcontract.audit.budget import Budget
 from fedcontract.audit.epsilon import Event, epsilon_of
 from fedcontract.audit.policy import Policy
-from fedcontract.deploy import ledger
+from fedcontract.deploy.participation import ledger
 
 
 @attrs.frozen

@@ -10,9 +10,9 @@ from typing import Any
 from fedcontract.audit.policy import Policy
 from fedcontract.data.schema import Schema
 from fedcontract.deploy import federation_pb2 as pb
-from fedcontract.deploy.data_files import DataFile, for_a_round, for_study
 from fedcontract.deploy.failures import TaskRefused
-from fedcontract.deploy.single_records import SingleRecords
+from fedcontract.deploy.site_data.data_files import DataFile, for_a_round, for_study
+from fedcontract.deploy.site_data.single_records import SingleRecords
 from fedcontract.executors.arguments import Cohort, from_python
 from fedcontract.types.algebra import Type
 

@@ -13,12 +13,12 @@ import grpc
 
 from fedcontract.deploy import failures, payloads, protocol
 from fedcontract.deploy import federation_pb2 as pb
-from fedcontract.deploy.authentication import Authenticator, certificate_of
 from fedcontract.deploy.column_orders import Disputed, OutOfOrder, orders_in
-from fedcontract.deploy.gathering import Undecided
-from fedcontract.deploy.members import Busy
 from fedcontract.deploy.payloads import Payload, PayloadError
-from fedcontract.deploy.site_pool import SitePool
+from fedcontract.deploy.serving.authentication import Authenticator, certificate_of
+from fedcontract.deploy.serving.gathering import Undecided
+from fedcontract.deploy.serving.members import Busy
+from fedcontract.deploy.serving.site_pool import SitePool
 from fedcontract.executors.remote import UpdateRefused, rule_of
 
 # A larger answer waits for its turn on the disk, so memory does not grow with the cohort.

@@ -1,0 +1,1 @@
+"""A client's own data, read as the type and the schema of a contract ask for it."""
