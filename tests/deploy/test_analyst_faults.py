@@ -2,6 +2,7 @@
 
 import _thread
 import hashlib
+import signal
 import threading
 
 import numpy as np
@@ -60,7 +61,10 @@ def is_idle(consortium):
     return consortium.studies()["notebook"].state == "idle"
 
 
-def test_ctrl_c_cancels_the_call_and_leaves_the_connection_usable(consortium):
+def test_ctrl_c_cancels_the_call_and_leaves_the_connection_usable(consortium, request):
+    # A process that was started in the background ignores the signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with consortium.connect() as far:
         consortium.gate.when_reached(_thread.interrupt_main)
         with pytest.raises(KeyboardInterrupt):

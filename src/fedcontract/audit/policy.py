@@ -9,9 +9,9 @@ from typing import Any
 
 import attrs
 
-from fedcontract.audit.toml_files import read_toml, refuse_unknown
 from fedcontract.escaping import printable
 from fedcontract.executors.remote import Refusal
+from fedcontract.toml_files import read_toml, refuse_unknown
 from fedcontract.types.dtypes import is_real_number
 
 ANY = "*"

@@ -46,15 +46,18 @@ _INTERRUPTED = 130
 
 def main() -> None:
     """Run the subcommand that `sys.argv` names, and exit."""
-    app.run(_run, flags_parser=_parse)
+    # A service manager's request to stop is then as orderly as Ctrl-C.
+    on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app.run(_run, flags_parser=_parse)
+    finally:
+        signal.signal(signal.SIGTERM, on_sigterm)
 
 
 def _run(options: argparse.Namespace) -> int:
     """Run a subcommand and return its exit status. An expected error is printed, and gives 1."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    # A service manager's request to stop is then as orderly as Ctrl-C.
-    on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return options.run(options) or 0
     except KeyboardInterrupt:
@@ -63,8 +66,6 @@ def _run(options: argparse.Namespace) -> int:
         logging.getLogger("fedcontract").debug("The traceback:", exc_info=True)
         print(f"{options.prog}: {error}", file=sys.stderr)
         return 1
-    finally:
-        signal.signal(signal.SIGTERM, on_sigterm)
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

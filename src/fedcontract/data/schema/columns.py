@@ -9,8 +9,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedcontract.audit.toml_files import refuse_unknown
 from fedcontract.data.tables.columns import MOST_CATEGORIES
+from fedcontract.toml_files import refuse_unknown
 
 _TYPES = ("number", "integer", "flag", "category")
 _LONGEST_TEXT = 200

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from fedcontract.audit.toml_files import read_toml, refuse_unknown
 from fedcontract.data.schema.columns import DeclaredColumn, checked_text
 from fedcontract.data.schema.drafts import drafted
 from fedcontract.data.spellings import name_key
 from fedcontract.data.tables.aspects import are_aspects
+from fedcontract.toml_files import read_toml, refuse_unknown
 from fedcontract.types.algebra import StructType, TensorType, Type, to_type
 
 MAX_JSON_BYTES = 1_000_000

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import attrs
 
-from fedcontract.audit import toml_files
+from fedcontract import toml_files
 from fedcontract.audit.policy import Policy
 from fedcontract.data.schema import Schema
 from fedcontract.deploy.site.settings import WITHIN_BUDGET, Settings

@@ -10,7 +10,7 @@ import threading
 import time
 from pathlib import Path
 
-from fedcontract.audit import toml_files
+from fedcontract import toml_files
 from fedcontract.deploy.client import check_budget_can_hold, own_id
 from fedcontract.deploy.connection import Connection
 from fedcontract.deploy.credentials import Credentials

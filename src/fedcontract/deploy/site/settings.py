@@ -12,7 +12,7 @@ from typing import Any
 
 import attrs
 
-from fedcontract.audit import toml_files
+from fedcontract import toml_files
 from fedcontract.audit.policy import Policy
 from fedcontract.deploy import protocol
 from fedcontract.deploy.credentials import CERTIFICATE_FILE, holder_of
