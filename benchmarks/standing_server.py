@@ -39,9 +39,13 @@ SITE_FILE = """
 address = "{address}"
 credentials = "certs/clients/{name}"
 work_dir = "{name}"
+default_data = "training"
 
 [data.training]
 path = "{name}.csv"
+
+[data.sample]
+path = "{name}-sample.csv"
 
 [approval]
 required = false
@@ -76,7 +80,8 @@ class Consortium(contextlib.ExitStack):
     def start_sites(self, rows):
         """Start each site on a table of made-up patients, and return the tables' paths."""
         for seed, (name, count) in enumerate(zip(self.sites, rows, strict=True)):
-            patients(seed, count).to_csv(self.folder / f"{name}.csv", index=False)
+            (table := patients(seed, count)).to_csv(self.folder / f"{name}.csv", index=False)
+            table[:500].to_csv(self.folder / f"{name}-sample.csv", index=False)
             file = self.folder / f"{name}.toml"
             file.write_text(SITE_FILE.format(address=self.address, name=name))
             self.start("-m", "fedcontract", "site", file, stderr=subprocess.DEVNULL)
@@ -104,12 +109,13 @@ def fed_avg(model):
     return fc.learning.algorithms.build_weighted_fed_avg(model, sgd)
 
 
+# The models are smooth. At a ReLU's kink, the order of a sum could decide a whole gradient.
 def keras_model(width):
     import keras
 
     keras.utils.set_random_seed(0)
     dense = keras.layers.Dense
-    return keras.Sequential([keras.Input([4]), dense(width, "relu"), dense(width), dense(2)])
+    return keras.Sequential([keras.Input([4]), dense(width, "tanh"), dense(width), dense(2)])
 
 
 def with_keras(width):
@@ -128,7 +134,7 @@ def with_torch(width):
     from torch import nn
 
     torch.manual_seed(0)
-    layers = nn.Linear(4, width), nn.ReLU(), nn.Linear(width, width), nn.Linear(width, 2)
+    layers = nn.Linear(4, width), nn.Tanh(), nn.Linear(width, width), nn.Linear(width, 2)
     return fed_avg(
         fc.learning.models.from_torch_model(
             nn.Sequential(*layers), loss=nn.CrossEntropyLoss(), input_spec=SCHEMA.input_spec
@@ -261,7 +267,7 @@ def query(options):
     with Consortium(["large", "small"]) as own:
         own.start_sites([options.rows, 64])
         analyst = own.connect("first", schema=SCHEMA)
-        study = fc.analytics.Study(analyst.clients)
+        study = fc.analytics.Study(analyst.data("sample"))
 
         def seconds():
             times = []
