@@ -5,7 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+
 import fedcontract as fc
+from fedcontract.types import npy
 
 IMPORTERS = ("import_module", "__import__")
 
@@ -36,3 +39,16 @@ def test_only_the_root_imports_the_library_by_a_string():
         "ir/leaves.py",  # The module that another package names in its entry point.
         "python/generators.py",  # Other libraries' classes of random generators.
     }
+
+
+def test_bfloat16_is_imported_only_for_a_value_that_has_it(tmp_path):
+    file = tmp_path / "halves.npy"
+    with file.open("wb") as opened:
+        npy.write(opened, np.full(2, 0.5, fc.TensorType("bfloat16").dtype))
+    script = (
+        "import sys, fedcontract.deploy; from fedcontract.types import npy\n"
+        "assert 'ml_dtypes' not in sys.modules\n"
+        "print(npy.view_of(open(sys.argv[1], 'rb').read()).astype(float))"
+    )
+    done = subprocess.run([sys.executable, "-c", script, file], capture_output=True, text=True)
+    assert done.stdout == "[0.5 0.5]\n", done.stderr

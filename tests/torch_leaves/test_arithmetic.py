@@ -7,10 +7,10 @@ import torch
 from fedcontract.ir.arithmetic import OPERATIONS, Arithmetic
 from fedcontract.torch.arithmetic import apply
 from fedcontract.torch.tensors import to_array, to_tensor
-from fedcontract.types.dtypes import DTYPES, STRING
+from fedcontract.types.dtypes import DTYPE_NAMES, to_dtype
 from fedcontract.types.values import infer_type
 
-NUMBERS = [dtype for dtype in DTYPES.values() if dtype != STRING]
+NUMBERS = [to_dtype(name) for name in DTYPE_NAMES if name != "str"]
 SEED = np.asarray(-12345, np.int64)
 
 

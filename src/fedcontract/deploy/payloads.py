@@ -14,7 +14,7 @@ import numpy as np
 
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.types.algebra import SequenceType, TensorType, Type
-from fedcontract.types.dtypes import DTYPES, STRING, shape_covers
+from fedcontract.types.dtypes import DTYPE_NAMES, STRING, dtype_name, shape_covers, to_dtype
 from fedcontract.types.parts import Array, Listed, bytes_of, tensor_types
 
 # Each of these becomes a Python object, many times the size of its bytes.
@@ -22,8 +22,8 @@ MOST_ITEMS = 2**22
 _HIGHEST_RANK = 32
 _LENGTH = struct.Struct("<Q")
 _MORE, _END = b"\1", b"\0"
-_CODES = {dtype: pb.DType.Value(f"DTYPE_{name.upper()}") for name, dtype in DTYPES.items()}
-_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_CODES = {name: pb.DType.Value(f"DTYPE_{name.upper()}") for name in DTYPE_NAMES}
+_NAMES = {code: name for name, code in _CODES.items()}
 
 Buffer = bytes | memoryview
 
@@ -124,7 +124,7 @@ def _buffers(value: Any, declared: Type) -> Iterator[Buffer]:
     array = np.asarray(value, object if isinstance(value, bytes) else None)
     dtype = STRING if array.dtype == object else array.dtype
     _check_type(declared, dtype, array.shape)
-    yield struct.pack(f"<BB{array.ndim}Q", _CODES[dtype], array.ndim, *array.shape)
+    yield struct.pack(f"<BB{array.ndim}Q", _CODES[dtype_name(dtype)], array.ndim, *array.shape)
     if dtype == STRING:
         for item in array.flat:
             yield from (_LENGTH.pack(len(item)), item)
@@ -164,9 +164,9 @@ class _Reader:
 
     def _tensor(self, declared: TensorType) -> Array:
         code, rank = self._read(2)
-        if code not in _DTYPES or rank > _HIGHEST_RANK:
+        if code not in _NAMES or rank > _HIGHEST_RANK:
             raise PayloadError(f"Expected type {declared} but got dtype {code} and rank {rank}.")
-        dtype, shape = _DTYPES[code], struct.unpack(f"<{rank}Q", self._read(8 * rank))
+        dtype, shape = to_dtype(_NAMES[code]), struct.unpack(f"<{rank}Q", self._read(8 * rank))
         # Even with no elements, NumPy refuses a shape whose other sizes overflow.
         if math.prod(filter(None, shape)) >= 2**56:
             raise PayloadError(f"Expected type {declared} but got the shape {shape}.")

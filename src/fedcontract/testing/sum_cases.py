@@ -12,7 +12,7 @@ from fedcontract.testing.values import assert_values_equal
 from fedcontract.tracing import intrinsics as ops
 from fedcontract.tracing.federated import federated_computation as federated
 from fedcontract.types.algebra import SequenceType, TensorType
-from fedcontract.types.dtypes import BFLOAT16
+from fedcontract.types.dtypes import bfloat16
 
 _SIGNED = [np.iinfo(f"int{bits}") for bits in (8, 16, 32, 64)]
 _UNSIGNED = [np.iinfo(f"uint{bits}") for bits in (8, 16, 32, 64)]
@@ -66,9 +66,9 @@ class SumCases(Harness):
         assert_values_equal((total, own[0]), (expected, expected))
 
     def test_bfloat16_keeps_its_range_and_does_not_stall(self) -> None:
-        both = federated(lambda x: (ops.federated_sum(x), x), clients(TensorType(BFLOAT16, [2])))
+        both = federated(lambda x: (ops.federated_sum(x), x), clients(TensorType(bfloat16(), [2])))
         # In bfloat16, 256 + 1 is 256.
-        rows = np.array([[256, 2.0**100], *[[1, 0]] * _HALF, [-256, 0]], BFLOAT16)
+        rows = np.array([[256, 2.0**100], *[[1, 0]] * _HALF, [-256, 0]], bfloat16())
         total, own = self._call(both, rows)
         assert_values_equal((total, own), ([_HALF, 2.0**100], rows))
-        self.assertEqual([total.dtype, own[0].dtype], [BFLOAT16] * 2)
+        self.assertEqual([total.dtype, own[0].dtype], [bfloat16()] * 2)

@@ -11,7 +11,7 @@ import torch
 
 from fedcontract.fingerprints.arrays import is_sealed
 from fedcontract.torch import devices
-from fedcontract.types.dtypes import BFLOAT16
+from fedcontract.types.dtypes import is_bfloat16, to_dtype
 from fedcontract.types.parts import Array
 from fedcontract.types.pytorch import from_tensor
 
@@ -23,7 +23,7 @@ DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _NAMES.
 
 CPU = torch.device("cpu")
 
-_NUMPY = {dtype: np.dtype(name) for name, dtype in DTYPES.items()}
+_NUMPY = {dtype: to_dtype(name) for name, dtype in DTYPES.items()}
 _uploaded: dict[Hashable, torch.Tensor] = {}
 
 
@@ -68,7 +68,7 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 
 def _shared(array: Array) -> torch.Tensor:
-    if array.dtype.type is BFLOAT16.type:
+    if is_bfloat16(array.dtype):
         return _shared(array.view(np.int16)).view(torch.bfloat16)
     flags = array.flags
     if not (flags.c_contiguous and flags.aligned) or min((0, *array.strides)) < 0:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import operator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from fedcontract.types.source import type_error
@@ -14,16 +14,26 @@ from fedcontract.types.source import type_error
 Shape = tuple[int | None, ...] | None
 
 STRING = np.dtype(np.str_)
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-DTYPES: dict[str, np.dtype[Any]] = {"str": STRING} | {
-    name: np.dtype(name)
-    for name in (
-        *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-        *("bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
-    )
-}
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+DTYPE_NAMES = (
+    *("str", "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
+)
+_OF_NUMPY = {name: np.dtype(name) for name in DTYPE_NAMES if name != "bfloat16"}
+_NAMES = {dtype: name for name, dtype in _OF_NUMPY.items()}
 _PYTHON = {bool: "bool", int: "int32", float: "float32", str: "str", bytes: "str"}
+
+
+@functools.cache
+def bfloat16() -> np.dtype[Any]:
+    """The one dtype that NumPy lacks. Its package takes longer to import than this library."""
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    """Whether this is `bfloat16()`. It is known by name, so that nothing is imported."""
+    return dtype.type.__name__ == "bfloat16"
 
 
 def is_dtype(spec: object) -> bool:
@@ -41,7 +51,7 @@ def _is_torch(spec: object) -> bool:
 
 def to_dtype(spec: Any) -> np.dtype[Any]:
     """The NumPy dtype that stands for `spec`. All kinds of string are `STRING`."""
-    if isinstance(spec, np.dtype) and spec in _NAMES:
+    if isinstance(spec, np.dtype) and (spec in _NAMES or is_bfloat16(spec)):
         return spec
     if isinstance(spec, str):
         name = "str" if spec == "string" else spec
@@ -55,19 +65,19 @@ def to_dtype(spec: Any) -> np.dtype[Any]:
         name = "str" if spec.name == "string" else spec.name
     else:
         name = "str" if np.dtype(spec).kind in "OSUT" else np.dtype(spec).name
-    if name not in DTYPES:
-        raise type_error(f"Unsupported dtype {name}.", f"Use one of {', '.join(DTYPES)}.")
-    return DTYPES[name]
+    if name not in DTYPE_NAMES:
+        raise type_error(f"Unsupported dtype {name}.", f"Use one of {', '.join(DTYPE_NAMES)}.")
+    return bfloat16() if name == "bfloat16" else _OF_NUMPY[name]
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
     """A dtype's name in the type notation."""
-    return _NAMES[dtype]
+    return "bfloat16" if is_bfloat16(dtype) else _NAMES[dtype]
 
 
 def kind_of(dtype: np.dtype[Any]) -> str:
     """NumPy's letter for the kind of a dtype, but "f" for bfloat16, which NumPy calls "V"."""
-    return "f" if dtype.type is BFLOAT16.type else dtype.kind
+    return "f" if is_bfloat16(dtype) else dtype.kind
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
@@ -77,11 +87,17 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 def is_real_number(value: object) -> bool:
     """Whether this is a real scalar of Python or NumPy. A bfloat16 is no `numbers.Real`."""
-    return isinstance(value, numbers.Real | BFLOAT16.type)
+    if isinstance(value, np.generic) and is_bfloat16(value.dtype):
+        return True
+    return isinstance(value, numbers.Real)
 
 
 def finfo(dtype: np.dtype[Any]) -> np.finfo[Any]:
     """The precision and the range of a floating-point dtype."""
+    if not is_bfloat16(dtype):
+        return np.finfo(dtype)
+    import ml_dtypes
+
     return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 

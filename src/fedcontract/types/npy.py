@@ -15,7 +15,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from fedcontract.types.dtypes import BFLOAT16
+from fedcontract.types.dtypes import bfloat16, is_bfloat16
 from fedcontract.types.parts import Array
 
 # By the first bytes of a file: the size of its header's length, and the reader of that header.
@@ -65,7 +65,7 @@ def view_of(file: bytes) -> Array:
 @functools.lru_cache(maxsize=4096)
 def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     file = io.BytesIO()
-    descr = dtype.name if dtype == BFLOAT16 else np.lib.format.dtype_to_descr(dtype)
+    descr = dtype.name if is_bfloat16(dtype) else np.lib.format.dtype_to_descr(dtype)
     np.lib.format.write_array_header_1_0(
         file, {"descr": descr, "fortran_order": False, "shape": shape}
     )
@@ -75,11 +75,13 @@ def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
 @functools.lru_cache(maxsize=4096)
 def _read_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     length_bytes, read = _VERSIONS[header[:_MAGIC_BYTES]]
+    if b"bfloat16" in header:
+        bfloat16()  # NumPy knows the name only after this.
     try:
         shape, is_fortran, dtype = read(io.BytesIO(header[_MAGIC_BYTES:]))
     except Exception as error:  # It is parsed as Python source, which fails in many ways.
         raise ValueError("The header of the .npy file cannot be read.") from error
     if dtype.hasobject or not dtype.itemsize or any(type(n) is not int or n < 0 for n in shape):
         raise ValueError(f"A .npy file of dtype {dtype} and shape {shape} is not read.")
-    is_bfloat16 = header.startswith(_NUMPYS_BFLOAT16, _MAGIC_BYTES + length_bytes)
-    return shape, is_fortran, BFLOAT16 if is_bfloat16 else dtype
+    is_raw = header.startswith(_NUMPYS_BFLOAT16, _MAGIC_BYTES + length_bytes)
+    return shape, is_fortran, bfloat16() if is_raw else dtype

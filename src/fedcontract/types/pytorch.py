@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcontract.types.dtypes import BFLOAT16
+from fedcontract.types.dtypes import bfloat16
 
 
 def is_torch(value: Any, *names: str) -> bool:
@@ -43,5 +43,5 @@ def from_tensor(value: Any) -> Any:
     if value.layout != torch.strided:
         value = value.to_dense()
     if value.dtype == torch.bfloat16:  # PyTorch knows no such dtype in NumPy.
-        return value.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
+        return value.detach().view(torch.int16).numpy(force=True).view(bfloat16())
     return value.numpy(force=True)

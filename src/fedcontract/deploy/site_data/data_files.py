@@ -30,7 +30,7 @@ from fedcontract.deploy.file_versions import FileVersion
 from fedcontract.deploy.site_data.column_lists import as_agreed, examples_in
 from fedcontract.deploy.site_data.lru_cache import LruCache
 from fedcontract.types.algebra import SequenceType, StructType, TensorType, Type
-from fedcontract.types.dtypes import BFLOAT16
+from fedcontract.types.dtypes import bfloat16
 from fedcontract.types.parts import Array, parts_by_path
 from fedcontract.types.source import explain
 
@@ -374,13 +374,14 @@ def _label(y: Array, features: Type, declared: Type) -> Array:
 
 
 def _arrays_in(path: Path) -> dict[str, Array]:
+    bf16 = bfloat16()  # First, since the file may name it.
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             if not archive.files:
                 raise ValueError("It holds no arrays.")
             arrays = {name: np.asarray(archive[name]) for name in archive.files}
         # NumPy loads the bfloat16 that it saved as pairs of raw bytes.
-        return {name: x.view(BFLOAT16) if x.dtype == "V2" else x for name, x in arrays.items()}
+        return {name: x.view(bf16) if x.dtype == "V2" else x for name, x in arrays.items()}
     except (EOFError, ValueError, zipfile.BadZipFile) as error:
         way_out = "Save arrays of numbers or text with numpy.savez."
         raise ValueError(explain(f"{path} cannot be read: {error}", way_out)) from error

@@ -21,7 +21,7 @@ import numpy as np
 from fedcontract.safe_files import replacing
 from fedcontract.types import containers, npy
 from fedcontract.types.algebra import TensorType, Type
-from fedcontract.types.dtypes import BFLOAT16, STRING, is_float
+from fedcontract.types.dtypes import STRING, is_bfloat16, is_float
 from fedcontract.types.parts import Array, bytes_of, part_types, parts_by_path
 from fedcontract.types.source import explain
 from fedcontract.types.values import infer_type
@@ -205,6 +205,6 @@ def _write_hdf5(file: IO[bytes], named: Mapping[str, Array]) -> None:
     with h5py.File(buffer, "w") as store:
         for name, array in named.items():
             dataset = store.create_dataset(name, data=array)
-            if array.dtype == BFLOAT16:  # HDF5 has no such type, so Keras marks the raw bytes.
+            if is_bfloat16(array.dtype):  # HDF5 has no such type, so Keras marks the raw bytes.
                 dataset.attrs["dtype"] = "bfloat16"
     file.write(buffer.getbuffer())
