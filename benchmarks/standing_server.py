@@ -233,11 +233,12 @@ def run_clients(address, names):
 
 
 def memory(options):
-    """The sites are threads of two processes. The rounds are counted over all the studies."""
+    """The sites are threads of 25 processes. The rounds are counted over all the studies."""
     rounds = options.rounds or 1000
     with Consortium([f"site-{number}" for number in range(options.sites)]) as own:
-        for half in (own.sites[::2], own.sites[1::2]):
-            own.start(Path(__file__).resolve(), "--clients", json.dumps([own.address, half]))
+        for first in range(25):
+            arguments = json.dumps([own.address, own.sites[first::25]])
+            own.start(Path(__file__).resolve(), "--clients", arguments)
         studies, process = own.connect("first").studies, mean_of_steps()
         # Each has rounds to spare, so that all ten are still running at the last sample.
         for number in range(10):
