@@ -28,7 +28,8 @@ def bfloat16() -> np.dtype[Any]:
     """The one dtype that NumPy lacks. Its package takes longer to import than this library."""
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def is_bfloat16(dtype: np.dtype[Any]) -> bool:
