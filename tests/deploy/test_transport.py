@@ -14,7 +14,6 @@ from deploy.support import Relay, eventually
 import fedcontract as fc
 from fedcontract.deploy import connection
 from fedcontract.deploy.payloads import Payload
-from fedcontract.deploy.serving.authentication import Authenticator
 
 LARGE = fc.TensorType(np.int64, [2**13])
 NUMBERS = np.arange(2**13)
@@ -62,8 +61,13 @@ def failing(monkeypatch, owner, name, faults):
     return faults
 
 
+def new_authenticator(federation):
+    """That of a new server. A fault in the class would also strike other tests' idle sites."""
+    return federation.serve()._authenticator
+
+
 def aborting(code):
-    return lambda _, context: context.abort(grpc.StatusCode[code], "Not now.")
+    return lambda context: context.abort(grpc.StatusCode[code], "Not now.")
 
 
 def raising(error):
@@ -94,8 +98,7 @@ def test_a_client_with_tls_does_not_dial_a_plain_server_for_ever(federation, aut
 
 @pytest.mark.parametrize("code", PASSING.split())
 def test_a_client_outlasts_a_code_that_may_pass(federation, monkeypatch, code):
-    faults = failing(monkeypatch, Authenticator, "client", [aborting(code)])
-    federation.serve()
+    faults = failing(monkeypatch, new_authenticator(federation), "client", [aborting(code)])
     handles = federation.join({"a": 3})
     faults.append(aborting(code))
     assert (contracts.total(handles), faults) == (3, [])
@@ -103,15 +106,13 @@ def test_a_client_outlasts_a_code_that_may_pass(federation, monkeypatch, code):
 
 @pytest.mark.parametrize("code", FINAL)
 def test_a_client_ends_with_the_reason_for_a_final_code(federation, monkeypatch, code):
-    failing(monkeypatch, Authenticator, "client", [aborting(code)])
-    federation.serve()
+    failing(monkeypatch, new_authenticator(federation), "client", [aborting(code)])
     with pytest.raises(OSError, match="refuses: Not now"):
         federation.start("a", 1).result(30)
 
 
 def test_a_fault_at_the_server_that_lasts_is_reported(federation, monkeypatch, caplog):
-    monkeypatch.setattr(Authenticator, "client", aborting("UNKNOWN"))
-    federation.serve()
+    monkeypatch.setattr(new_authenticator(federation), "client", aborting("UNKNOWN"))
     end = federation.start("a", 1, patience=0.2)
     with pytest.raises(ConnectionError, match=r"Cannot reach .*Not now"):
         end.result(30)
