@@ -10,6 +10,10 @@ from fedcontract.ir.failures import RemoteTraceback
 from fedcontract.simulation.history import Failure
 
 
+class LoadError(Exception):
+    """A node could not load its app."""
+
+
 class ClientFailure(Exception):
     """A failed client in a strategy's `failures`. `record` has the client, round and cause."""
 

@@ -31,6 +31,10 @@ class ComputationError(RuntimeError):
         return _arrived, (str(self), pickled, type(cause).__name__, str(cause), trace)
 
 
+class WorkerDied(ComputationError):
+    """A worker process ended while it ran clients."""
+
+
 class RemoteTraceback(Exception):
     """The traceback of an exception in another process, as text."""
 

@@ -50,6 +50,15 @@ def write_archive(file: IO[bytes], arrays: Iterable[Any]) -> None:
 
 def view_of(file: bytes) -> Array:
     """A read-only view of the array in a file. Any other bytes are a `ValueError`."""
+    shape, is_fortran, dtype, start = header_in(file)
+    return np.ndarray(shape, dtype, file, start, order="F" if is_fortran else "C")
+
+
+def header_in(file: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
+    """A file's shape, whether it is in Fortran's order, its dtype, and where its numbers start.
+
+    The file is anything with a length whose slices are bytes.
+    """
     magic = bytes(file[:_MAGIC_BYTES])
     if magic not in _VERSIONS:
         raise ValueError("The bytes are not a .npy file of version 1 or 2.")
@@ -58,7 +67,7 @@ def view_of(file: bytes) -> Array:
     shape, is_fortran, dtype = _read_header(bytes(file[: min(start, _LONGEST_HEADER)]))
     if len(file) - start != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"The .npy file has not the size of a {dtype} array of shape {shape}.")
-    return np.ndarray(shape, dtype, file, start, order="F" if is_fortran else "C")
+    return shape, is_fortran, dtype, start
 
 
 # A model's headers are the same for every client, and cost more than copying a small array.

@@ -102,6 +102,13 @@ class Actor:
             unreadable,
         )
 
+    def run_client(
+        self, job: Job, client_ids: Sequence[str], inputs: Sequence[PerClient]
+    ) -> StageResult:
+        """Run one client, whose result goes straight to the driver."""
+        (broadcasts,) = store.get([job.broadcasts])
+        return StageWork(job.code.load(), client_ids, broadcasts.fetch(), inputs).run()
+
     def merge(self, job: Job, pieces: Sequence[Any]) -> Sequence[Any]:
         """The stage's totals, from the references to its pieces' subtrees."""
         (broadcasts,) = store.get([job.broadcasts])

@@ -78,6 +78,11 @@ class Connection:
         return self._job == _current_job()
 
     @property
+    def is_own(self) -> bool:
+        """Whether an executor started this Ray on this machine."""
+        return self._job == self._began and bool(self._processes)
+
+    @property
     def displaced_variables(self) -> Mapping[str, str | None]:
         """The user's values of the variables changed to start Ray, for its workers to restore."""
         return self._variables if self._job == self._began else {}

@@ -9,12 +9,13 @@ import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from fedcontract.compiler.plan import Block, Slot
+from fedcontract.compiler.plan import Block, ClientStage, Slot
 from fedcontract.executors.compiling import CompilingExecutor
 from fedcontract.executors.interface import Invocation
 from fedcontract.executors.lazy_data import OpensData
 from fedcontract.executors.ray.budgets import Budgets
 from fedcontract.executors.ray.errors import ATTEMPTS, LostError
+from fedcontract.executors.single_clients import ClientRunner, RunsSingleClients
 from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.extras import require
 from fedcontract.fingerprints.arrays import is_shared
@@ -27,7 +28,7 @@ _SLIGHT_BYTES = 1024
 _log = logging.getLogger("fedcontract")
 
 
-class RayFederatedExecutor(CompilingExecutor, OpensData):
+class RayFederatedExecutor(CompilingExecutor, OpensData, RunsSingleClients):
     """Runs clients on a Ray cluster, with the results of the local executor.
 
     It joins the Ray that is running, or else starts one on this machine. Resources are written as
@@ -52,6 +53,7 @@ class RayFederatedExecutor(CompilingExecutor, OpensData):
             way_out = "On one machine, the default executor needs no Ray and uses every core."
             raise ImportError(f"{error}\n  {way_out}") from error.__cause__
         from fedcontract.executors.ray.dispatch import Dispatcher
+        from fedcontract.executors.ray.lending import Lender
         from fedcontract.executors.ray.pool import Pool
 
         self._pid = os.getpid()
@@ -60,6 +62,17 @@ class RayFederatedExecutor(CompilingExecutor, OpensData):
         self._without_frozen = weakref.WeakKeyDictionary[Block, Block]()
         # A stage fills the pool, so the calls of several threads take turns at it.
         self._turn = threading.Lock()
+        self._lender = Lender(self._dispatcher, self._turn)
+
+    @property
+    def is_on_this_machine(self) -> bool:
+        return self._pool.is_on_this_machine
+
+    def worker_count(self) -> int:
+        return max(1, self._pool.size)
+
+    def client_runner(self, stage: ClientStage) -> ClientRunner:
+        return self._lender.runner(stage)
 
     def run_stage(self, work: StageWork) -> StageResult:
         with self._turn:

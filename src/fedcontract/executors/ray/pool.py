@@ -70,6 +70,11 @@ class Pool:
             self._connection.close()
             raise
 
+    @property
+    def is_on_this_machine(self) -> bool:
+        """Whether an executor started this Ray, so that it has no other machine."""
+        return self._connection.is_own
+
     def check_open(self) -> None:
         """Raise unless the pool can still be used."""
         if self.is_closing:
@@ -96,7 +101,7 @@ class Pool:
             is_ours = isinstance(error.cause, ComputationError | LostError | TypeError)
             problem = error.cause if is_ours else error
         except (RayActorError, ActorUnschedulableError, OutOfMemoryError) as error:
-            self._drop(member)
+            self.drop(member)
             problem = LostError(str(error))
         raise problem
 
@@ -130,7 +135,7 @@ class Pool:
     def drop_outdated(self) -> None:
         """End every actor if a module has been loaded again."""
         for member in self._members() if self._reloads.have_happened() else ():
-            self._drop(member)
+            self.drop(member)
 
     def drop_the_dead(self) -> None:
         """Drop the workers that died while they were idle."""
@@ -146,7 +151,7 @@ class Pool:
             yield
         except KeyboardInterrupt:
             for member in list(busy):
-                self._drop(member)
+                self.drop(member)
             raise
 
     def close(self) -> None:
@@ -156,7 +161,7 @@ class Pool:
             members = self._members()
             nearby = [process for x in members if x.identity for process in x.identity.here()]
             for member in members:
-                self._drop(member)
+                self.drop(member)
             self._await_deaths(members)
             # Ray reports a death before the process has heard of it, and would call a kill a crash.
             end(psutil.wait_procs(nearby, timeout=_GRACE_SECONDS)[1])
@@ -176,7 +181,7 @@ class Pool:
         """Start workers where there is room, as on a new node, and drop those that have none."""
         layout = self._layout()
         if self._server is not None and self._server.node != layout.server:
-            self._drop(self._server)  # Its node is gone, or is now the only one that fits a client.
+            self.drop(self._server)  # Its node is gone, or is now the only one that fits a client.
         self._started_server()
         self._fit(layout, grow=True)
         self._next_resize = time.monotonic() + POLL_SECONDS
@@ -201,7 +206,7 @@ class Pool:
         for worker in list(self._workers):
             room[worker.node] -= 1
             if room[worker.node] < 0:
-                self._drop(worker)
+                self.drop(worker)
         if grow:
             self._workers += [self._start(self._budgets.client, node) for node in room.elements()]
 
@@ -255,7 +260,8 @@ class Pool:
             way_out = "Close what holds the cluster's resources, or raise start_timeout."
             raise TimeoutError(explain(problem, way_out))
 
-    def _drop(self, member: Member) -> None:
+    def drop(self, member: Member) -> None:
+        """End an actor, and take it out of the pool."""
         if member.is_lost:
             return
         member.is_lost, self._next_resize = True, -math.inf

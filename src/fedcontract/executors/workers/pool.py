@@ -12,7 +12,7 @@ from fedcontract.executors.workers.processes import WorkerError, WorkerProcess
 from fedcontract.executors.workers.reloads import Reloads
 from fedcontract.executors.workers.shipping import Shipment
 from fedcontract.ir import forks
-from fedcontract.ir.failures import ComputationError
+from fedcontract.ir.failures import ComputationError, WorkerDied
 
 
 class WorkerPool:
@@ -48,9 +48,11 @@ class WorkerPool:
                 cancelled, shipping.run, chunk.client_ids, chunk.inputs
             )
         except BaseException as error:
+            has_died = not process.is_alive
             process.kill()
             if isinstance(error, WorkerError):
-                raise ComputationError(f"The worker process {_task(chunk)} {error}") from None
+                kind = WorkerDied if has_died else ComputationError
+                raise kind(f"The worker process {_task(chunk)} {error}") from None
             raise
         with self._lock:
             self._idle.append(process)

@@ -28,10 +28,9 @@ class Shipment:
     folder: Path
 
     @classmethod
-    def of(cls, work: StageWork) -> Shipment:
-        """What all chunks of this work share."""
+    def of(cls, work: StageWork, code: PackedCode) -> Shipment:
+        """What all chunks of this work share, with its stage packed as `code`."""
         broadcasts = frozen_cache.split(work.stage, work.broadcasts)
-        code = code_cache.pack(work.stage)
         return cls(code, broadcasts, work.chunk_size, list(sys.path), Path.cwd())
 
     def for_worker(self, *, has_code: bool) -> Shipment:

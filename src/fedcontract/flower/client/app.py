@@ -14,7 +14,8 @@ from fedcontract.flower.client.numpy_client import NumPyClient
 from fedcontract.flower.common import GRPC_MAX_MESSAGE_LENGTH, Config, Context
 from fedcontract.flower.common.logger import logger, showing_progress
 from fedcontract.flower.edge_options import Pem, limits_for, pem_bytes
-from fedcontract.flower.messages import METHODS, Message
+from fedcontract.flower.wire.classic import METHODS
+from fedcontract.flower.wire.envelopes import Envelope
 
 if TYPE_CHECKING:
     from fedcontract.deploy import Credentials
@@ -62,7 +63,7 @@ def start_client(
     cid = str(context.node_config.get("partition-id", client_id))
     argument = cid if client_fn and takes_cid(client_fn) else context
 
-    def serve(method: str, instructions: Message) -> Message:
+    def serve(method: str, instructions: Envelope) -> Envelope:
         try:
             return answer(client_fn(argument) if client_fn else client, method, instructions)
         except Exception:  # The server may be told only the type, so the site needs the rest.
@@ -78,9 +79,7 @@ def start_client(
             credentials=credentials,
             insecure=credentials is None,
             client_id=client_id,
-            policy=audit.Policy.open(
-                extra_ops=[], python_leaves=[*functions, *contracts.AT_SERVER]
-            ),
+            policy=audit.Policy.open(extra_ops=[], python_leaves=list(functions)),
             functions=functions,
             share_errors=share_errors,
             patience=max_wait_time,

@@ -7,12 +7,13 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from fedcontract.flower import messages
 from fedcontract.flower.client.client import Client
 from fedcontract.flower.client.numpy_client import NumPyClient
 from fedcontract.flower.common.context import Context
-from fedcontract.flower.messages import METHODS, Message
 from fedcontract.flower.missing import MESSAGE_API
+from fedcontract.flower.wire import classic
+from fedcontract.flower.wire.classic import METHODS
+from fedcontract.flower.wire.envelopes import Envelope
 
 ClientFn = Callable[[Any], Client | NumPyClient]
 
@@ -44,10 +45,10 @@ def takes_cid(client_fn: ClientFn) -> bool:
     return False
 
 
-def answer(client: Any, method: str, instructions: Message) -> Message:
+def answer(client: Any, method: str, instructions: Envelope) -> Envelope:
     """Call a client's method on the instructions in a message, and encode its result."""
     if not isinstance(client, Client | NumPyClient):
         raise TypeError(f"Expected a Client or a NumPyClient but got {type(client).__name__}.")
     takes, gives = METHODS[method]
-    result = getattr(client.to_client(), method)(messages.decode(instructions, takes))
-    return messages.encode(result, gives)
+    result = getattr(client.to_client(), method)(classic.decode(instructions, takes))
+    return classic.encode(result, gives)

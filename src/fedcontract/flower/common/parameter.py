@@ -5,11 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from fedcontract.flower.common.typing import NDArray, NDArrays, Parameters
-from fedcontract.types import npy
-from fedcontract.types.pytorch import from_tensor
+from fedcontract.flower.tensors import Tensor
 
 TENSOR_TYPE = "numpy.ndarray"
 
@@ -17,6 +14,7 @@ TENSOR_TYPE = "numpy.ndarray"
 def ndarrays_to_parameters(ndarrays: Iterable[Any]) -> Parameters:
     """Convert a model's arrays to `Parameters`, the form in which they are sent.
 
+    >>> import numpy as np
     >>> parameters_to_ndarrays(ndarrays_to_parameters([np.arange(3), np.float32(0.5)]))
     [array([0, 1, 2]), array(0.5, dtype=float32)]
     """
@@ -30,15 +28,9 @@ def parameters_to_ndarrays(parameters: Parameters) -> NDArrays:
 
 def ndarray_to_bytes(ndarray: Any) -> bytes:
     """The `.npy` file of an array."""
-    array = np.asarray(from_tensor(ndarray))
-    if array.dtype.hasobject:
-        raise TypeError(
-            f"Expected an array of numbers but got a {type(ndarray).__name__} that holds Python "
-            "objects, which only a pickle could carry."
-        )
-    return b"".join(npy.pieces_of(array))
+    return bytes(Tensor.of(ndarray).file)
 
 
 def bytes_to_ndarray(tensor: bytes) -> NDArray:
     """The array in a `.npy` file."""
-    return npy.view_of(tensor).copy(order="K")
+    return Tensor.in_file(tensor).numpy()

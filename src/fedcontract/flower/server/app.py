@@ -13,6 +13,7 @@ from fedcontract.flower.edge_options import Pem, limits_for, pem_bytes
 from fedcontract.flower.server.client_manager import ClientManager
 from fedcontract.flower.server.edge import EdgeFleet
 from fedcontract.flower.server.history import History
+from fedcontract.flower.server.registration import registering
 from fedcontract.flower.server.server import Server, assemble, run
 from fedcontract.flower.server.server_config import ServerConfig
 from fedcontract.flower.server.strategy import Strategy
@@ -58,7 +59,7 @@ def start_server(
     )
     fleet, history = EdgeFleet(listener), None
     try:
-        with showing_progress(), fleet.registering_with(server.client_manager()):
+        with showing_progress(), registering(fleet, server.client_manager()):
             logger.info("Listening on %s.", listener.address)
             if credentials is None:
                 logger.warning("The server speaks plain text, and anyone who reaches it may join.")

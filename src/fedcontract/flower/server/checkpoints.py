@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from fedcontract.fingerprints.settings import is_same
-from fedcontract.flower import messages
+from fedcontract.flower.aggregation.layouts import arrays_of, is_blank, shapes_of
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.common.typing import FitIns, Parameters
-from fedcontract.flower.layouts import arrays_of, is_blank, shapes_of
-from fedcontract.flower.messages import Message
-from fedcontract.flower.server.fleet import Fleet
+from fedcontract.flower.fleet import Fleet
 from fedcontract.flower.server.history import History
 from fedcontract.flower.server.settings import RunSettings
 from fedcontract.flower.server.strategy import Strategy
+from fedcontract.flower.wire import classic
+from fedcontract.flower.wire.envelopes import Envelope
 from fedcontract.simulation.checkpoints import Checkpoints, Snapshot
 from fedcontract.simulation.history import Round
 from fedcontract.simulation.settings.resuming import refusal
@@ -61,9 +61,9 @@ class RunCheckpoints:
         """Write the checkpoint of a round that is over."""
         measured = {name: getattr(history, name) for name in (*_LOSSES, *_METRICS)}
         server = {
-            "model": messages.encode(FitIns(parameters, {}), FitIns),
-            "strategy": messages.encode_state(self._strategy.state_dict(), "state_dict()"),
-            "history": messages.encode_state(measured, "history"),
+            "model": classic.encode(FitIns(parameters, {}), FitIns),
+            "strategy": classic.encode_state(self._strategy.state_dict(), "state_dict()"),
+            "history": classic.encode_state(measured, "history"),
         }
         failures = collections.defaultdict(list)
         for failure in history.failures:
@@ -89,15 +89,15 @@ class RunCheckpoints:
         self, snapshot: Snapshot, allowed: Collection[str]
     ) -> tuple[int, Parameters, History]:
         server, sampler = _split(snapshot.state), snapshot.sampler
-        parameters = messages.decode(server["model"], FitIns).parameters
+        parameters = classic.decode(server["model"], FitIns).parameters
         self._check(snapshot, parameters, allowed)
-        history, measured = History(), messages.decode_state(server["history"])
+        history, measured = History(), classic.decode_state(server["history"])
         for name in _LOSSES:
             setattr(history, name, list(map(tuple, measured[name])))
         for name in _METRICS:
             setattr(history, name, {k: list(map(tuple, v)) for k, v in measured[name].items()})
         history.failures = [failure for each in snapshot.rounds for failure in each.failures]
-        self._strategy.load_state_dict(messages.decode_state(server["strategy"]))
+        self._strategy.load_state_dict(classic.decode_state(server["strategy"]))
         if self._fleet is not None:
             self._fleet.restore(sampler["fleet"], _split(snapshot.client_states))
         version, words, spare = sampler["random"]
@@ -127,7 +127,7 @@ class RunCheckpoints:
         return CheckpointError(f"{self._folder} holds a run of {what}. Use another folder.")
 
 
-def _joined(named: Mapping[str, Message]) -> dict[str, Any]:
+def _joined(named: Mapping[str, Envelope]) -> dict[str, Any]:
     joined = {}
     for name, message in named.items():
         strings = [*message.tensors, message.fields, *message.attachments]
@@ -139,10 +139,10 @@ def _joined(named: Mapping[str, Message]) -> dict[str, Any]:
     return joined
 
 
-def _split(joined: Mapping[str, Any]) -> dict[str, Message]:
+def _split(joined: Mapping[str, Any]) -> dict[str, Envelope]:
     named = {}
     for name, parts in joined.items():
         bounds = itertools.pairwise(itertools.accumulate(parts["sizes"], initial=0))
         strings, count = [parts["data"][a:b].tobytes() for a, b in bounds], parts["tensor_count"]
-        named[name] = Message(strings[:count], strings[count], strings[count + 1 :])
+        named[name] = Envelope(strings[:count], strings[count], strings[count + 1 :])
     return named

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from fedcontract.flower.aggregation.layouts import Layout
+from fedcontract.flower.aggregation.updates import RunningMean
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.common.typing import Code
 from fedcontract.flower.failures import ClientFailure
-from fedcontract.flower.layouts import Layout
+from fedcontract.flower.fleet import Fleet
 from fedcontract.flower.server.client_proxy import ClientProxy
-from fedcontract.flower.server.fleet import Fleet, FleetProxy
-from fedcontract.flower.updates import RunningMean
+from fedcontract.flower.server.fleet_proxy import FleetProxy, ask
 
 Instructions = Sequence[tuple[ClientProxy, Any]]
 
@@ -51,7 +52,7 @@ def call_clients(
 
     if fleet := fleet_of(ordered):
         by_id = {proxy.cid: ins for proxy, ins in ordered}
-        replies, mean = fleet.ask(method, by_id, server_round, timeout, layout)
+        replies, mean = ask(fleet, method, by_id, server_round, timeout, layout)
         outcomes = [replies[client] for client in by_id]
     else:
         with ThreadPoolExecutor(max_workers) as threads:

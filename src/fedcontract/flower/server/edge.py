@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import re
-import threading
-from collections.abc import Iterator
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from fedcontract.executors.context import ExecutionContext
 from fedcontract.executors.remote import QuorumError, UpdateRefused
 from fedcontract.flower import contracts
-from fedcontract.flower.common.logger import logger
 from fedcontract.flower.failures import ClientFailure
-from fedcontract.flower.messages import Message
-from fedcontract.flower.server.client_manager import ClientManager
-from fedcontract.flower.server.fleet import Call, Fleet, FleetProxy, Replies
+from fedcontract.flower.fleet import Call, Fleet, Reply, Starter, settle
 from fedcontract.simulation.history import Failure
 from fedcontract.tracing.context import use_context
 
 if TYPE_CHECKING:
     from fedcontract.deploy import Server
 
-_POLL_SECONDS = 0.05
 # A computation's error starts with the step and the type, which a record has no use for.
 _PREAMBLE = re.compile(r"\AIn [^\n]*?: \w+: ")
 
@@ -31,51 +28,27 @@ class EdgeFleet(Fleet):
     """Runs a call on the clients' own machines. Its timeout is the server's deadline."""
 
     def __init__(self, server: Server) -> None:
-        self._server = server
+        super().__init__()
+        self._server, self._thread = server, ThreadPoolExecutor(1)
 
-    def run(self, call: Call) -> tuple[Replies, Message | None]:
-        replies, mean = Replies(), None
+    def nodes(self) -> Mapping[int, str]:
+        names = self._server.clients
+        return {int.from_bytes(hashlib.sha256(x.encode()).digest()[:7]): x for x in names}
+
+    def starter(self) -> Starter:
+        def start(call: Call, future: Future[Reply]) -> None:
+            done = self._thread.submit(self._reply, call)
+            done.add_done_callback(lambda _: settle(future, done.exception() or done.result()))
+
+        return start
+
+    def _reply(self, call: Call) -> Reply:
+        whole = call.envelope._replace(tensors=[bytes(x) for x in call.envelope.tensors])
         with use_context(ExecutionContext(self._server.executor)), contextlib.suppress(QuorumError):
-            if call.layout is None:
-                replies |= contracts.calling(call.method)(call.instructions)
-            else:
-                mean, reports = contracts.averaging()(call.zero, call.instructions)
-                replies |= {client: Message((), *report) for client, report in reports.items()}
-        for client, error in self._server.clients.attendance().failures.items():
-            replies[client] = _set_aside(error) or _failure(client, call.server_round, error)
-        return replies, mean
-
-    @contextlib.contextmanager
-    def registering_with(self, manager: ClientManager) -> Iterator[None]:
-        """Within the block, the manager is told of each client that comes or goes."""
-        stop = threading.Event()
-        thread = threading.Thread(target=self._follow, args=(manager, stop), daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            stop.set()
-
-    def _follow(self, manager: ClientManager, stop: threading.Event) -> None:
-        known: dict[str, FleetProxy] = {}
-        while not stop.wait(_POLL_SECONDS):
-            connected = set(self._server.clients)
-            for client in sorted(connected.symmetric_difference(known)):
-                try:
-                    if client in connected:
-                        manager.register(known.setdefault(client, FleetProxy(client, self)))
-                    else:
-                        manager.unregister(known.pop(client))
-                except Exception:  # One client must not keep the others from being registered.
-                    logger.exception("The client manager failed on client %r.", client)
-        for proxy in known.values():
-            manager.unregister(proxy)
-
-
-def _set_aside(error: BaseException | None) -> contracts.SetAside | None:
-    while error is not None and not isinstance(error, contracts.SetAside):
-        error = error.__cause__ or error.__context__
-    return error
+            reply: Reply = contracts.calling(call.method)({call.node: whole})[call.node]
+            return reply
+        error = self._server.clients.attendance().failures[call.node]
+        return _failure(call.node, call.server_round, error)
 
 
 def _failure(client: str, server_round: int, error: Exception) -> ClientFailure:

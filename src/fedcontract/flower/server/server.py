@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fedcontract.flower.aggregation.layouts import Layout, arrays_of
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.common.parameter import TENSOR_TYPE
 from fedcontract.flower.common.typing import (
@@ -19,11 +20,10 @@ from fedcontract.flower.common.typing import (
     ReconnectIns,
 )
 from fedcontract.flower.failures import ClientFailure
-from fedcontract.flower.layouts import Layout, arrays_of
+from fedcontract.flower.fleet import Fleet
 from fedcontract.flower.server.checkpoints import RunCheckpoints
 from fedcontract.flower.server.client_manager import ClientManager, SimpleClientManager
 from fedcontract.flower.server.cohorts import Instructions, call_clients
-from fedcontract.flower.server.fleet import Fleet
 from fedcontract.flower.server.history import History
 from fedcontract.flower.server.progress import Fitted, Progress, ResultsAndFailures
 from fedcontract.flower.server.server_config import ServerConfig

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Mapping
 from typing import Any
 
-from fedcontract.flower.client.client_app import ClientApp, ClientFn
+from fedcontract.flower.client.client_app import ClientApp, ClientFn, takes_cid
 from fedcontract.flower.common.context import Context
 from fedcontract.flower.common.logger import showing_progress
 from fedcontract.flower.common.typing import Config
-from fedcontract.flower.server.client_manager import ClientManager, SimpleClientManager
+from fedcontract.flower.server.client_manager import ClientManager
 from fedcontract.flower.server.history import History
+from fedcontract.flower.server.registration import registering
 from fedcontract.flower.server.server import Server, assemble, run
 from fedcontract.flower.server.server_app import ServerApp, ServerAppComponents
 from fedcontract.flower.server.server_config import ServerConfig
 from fedcontract.flower.server.strategy import Strategy
 from fedcontract.flower.simulation.backends import executor_for
-from fedcontract.flower.simulation.virtual import VirtualFleet, VirtualProxy
+from fedcontract.flower.simulation.virtual import VirtualFleet
 
 
 def start_simulation(
@@ -47,11 +49,13 @@ def start_simulation(
         raise ValueError("clients_ids is not offered. Clients are numbered from 0 to num_clients.")
     if actor_type is not None or actor_kwargs or actor_scheduling != "DEFAULT":
         raise ValueError("Ray's actors cannot be customised. Do their set-up in client_fn.")
+    takes_cid(client_fn)
+    app = ClientApp(client_fn)
     count, parts = _checked(num_clients), assemble(server, config, strategy, client_manager)
     backend = executor_for(backend_name, client_resources, ray_init_args, bool(keep_initialised))
     with showing_progress(), backend as executor:
         # Here, Flower gives the numbers in a `node_config` as text.
-        return _simulate(*parts, VirtualFleet(executor, client_fn, count, str, {}))
+        return _simulate(*parts, VirtualFleet(executor, lambda: app, count, {}, str))
 
 
 def run_simulation(
@@ -81,19 +85,12 @@ def run_simulation(
     parts = assemble(made.server, made.config, made.strategy, made.client_manager)
     backend = executor_for(backend_name, options.get("client_resources"), options.get("init_args"))
     with showing_progress(), backend as executor:
-        return _simulate(*parts, VirtualFleet(executor, client_app.client_fn, count, int, shared))
+        return _simulate(*parts, VirtualFleet(executor, lambda: client_app, count, shared))
 
 
 def _simulate(server: Server, config: ServerConfig, fleet: VirtualFleet) -> History:
-    manager = server.client_manager()
-    for earlier in list(manager.all().values()):
-        if isinstance(earlier, VirtualProxy):  # Its run is over, and its workers are gone.
-            manager.unregister(earlier)
-    for number in range(fleet.count):
-        manager.register(VirtualProxy(number, fleet))
-    if isinstance(manager, SimpleClientManager):
-        manager.expects_more = False
-    return run(server, config, fleet)
+    with contextlib.closing(fleet), registering(fleet, server.client_manager()):
+        return run(server, config, fleet)
 
 
 def _checked(count: int) -> int:

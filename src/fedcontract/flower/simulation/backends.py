@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedcontract.executors.interface import Executor
 from fedcontract.executors.local import LocalExecutor
 from fedcontract.executors.ray.budgets import Budgets
 from fedcontract.executors.ray.executor import RayFederatedExecutor
@@ -25,7 +24,7 @@ def executor_for(
     client_resources: Mapping[str, float] | None,
     ray_init_args: Mapping[str, Any] | None,
     keep_initialised: bool = False,
-) -> Iterator[Executor]:
+) -> Iterator[LocalExecutor | RayFederatedExecutor]:
     """Open a local executor, or Ray's if it is named or needed for a GPU or another machine."""
     given = {"num_cpus": 1, **(client_resources or {})}
     budgets = Budgets.of({_RESOURCE_NAMES.get(name, name): n for name, n in given.items()}, None)
@@ -36,6 +35,7 @@ def executor_for(
     if backend_name not in ("local", "ray"):
         raise ValueError(f'backend_name must be "local" or "ray", but is {backend_name!r}.')
     with contextlib.ExitStack() as stack:
+        executor: LocalExecutor | RayFederatedExecutor
         if backend_name == "local":
             executor = _on_this_machine(budgets, init_args, stack)
         else:
@@ -50,7 +50,7 @@ def _has_address(init_args: Mapping[str, Any]) -> bool:
 
 def _on_this_machine(
     budgets: Budgets, init_args: Mapping[str, Any], stack: contextlib.ExitStack
-) -> Executor:
+) -> LocalExecutor:
     cores = init_args.get("num_cpus") or usable_cores()
     workers = budgets.lay_out({"here": {"CPU": cores}}).workers["here"]
     # A worker has one thread, unless this variable says otherwise when it starts.
@@ -62,7 +62,7 @@ def _on_this_machine(
 
 def _on_ray(
     budgets: Budgets, init_args: Mapping[str, Any], keep: bool, stack: contextlib.ExitStack
-) -> Executor:
+) -> RayFederatedExecutor:
     try:
         ray = require("ray", "ray")
     except ImportError as error:

@@ -1,160 +1,219 @@
-"""Virtual clients: each is made for one call, on one of an executor's workers."""
+"""Virtual nodes: each call of one runs on whichever of an executor's workers is free."""
 
 from __future__ import annotations
 
+import collections
+import contextvars
+import functools
 import hashlib
+import json
 import math
 import random
+import secrets
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from typing import Any
 
 import attrs
 
+from fedcontract.compiler.staging import plan_of
 from fedcontract.executors.context import ExecutionContext
-from fedcontract.executors.interface import Executor
+from fedcontract.executors.single_clients import ClientRunner, OneClientExecutor, RunsSingleClients
 from fedcontract.fingerprints.functions import function_settings
 from fedcontract.fingerprints.settings import Settings
-from fedcontract.flower import contracts, messages
-from fedcontract.flower.client.client_app import ClientFn, answer, takes_cid
-from fedcontract.flower.common.context import Context
+from fedcontract.flower.client.client_app import ClientApp
 from fedcontract.flower.common.typing import Config
 from fedcontract.flower.failures import ClientFailure
-from fedcontract.flower.layouts import Layout
-from fedcontract.flower.messages import MESSAGE, NOTHING, Message
-from fedcontract.flower.server.fleet import Call, Fleet, FleetProxy, Replies
+from fedcontract.flower.fleet import Call, Fleet, Reply, Starter, settle
 from fedcontract.flower.server.settings import flattened
-from fedcontract.flower.values import Attachments
-from fedcontract.python.decorator import python_computation
+from fedcontract.flower.simulation import node
+from fedcontract.flower.simulation.parcels import Folder, Outbox, Parcel
+from fedcontract.flower.wire.envelopes import NOTHING, Envelope
+from fedcontract.ir.failures import WorkerDied
 from fedcontract.simulation.history import Failure
-from fedcontract.tracing.context import use_context
+from fedcontract.tracing.computation import closed_body
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import federated_map
-from fedcontract.types.algebra import CLIENTS, FederatedType, StructType
+from fedcontract.types.algebra import CLIENTS, FederatedType
 
-# What a client is to do as JSON, its state, and its instructions.
-_TASK = StructType([MESSAGE, MESSAGE, MESSAGE])
-# Its reply, its new state, its failure as JSON, and its reply if the mean must not take it.
-_OUTCOME = StructType([MESSAGE, MESSAGE, MESSAGE, MESSAGE])
+# A call that nobody waits for may run this much longer. Its worker may only be importing the app,
+# which the next worker would have to do again.
+_GRACE_SECONDS = 10.0
+_NO_STATE = Parcel.of(NOTHING)
 
 
-class VirtualProxy(FleetProxy):
-    """A virtual client, whose number serves as its id, its partition id and its node id."""
+@attrs.frozen(eq=False)
+class _Exchange:
+    """What the calls of one exchange share."""
 
-    def __init__(self, number: int, fleet: Fleet) -> None:
-        super().__init__(str(number), fleet)
-        self.partition_id = self.node_id = number
+    runner: ClientRunner
+    seed: int
+    outbox: Outbox
+    calls_to: collections.Counter[str] = attrs.field(factory=collections.Counter)
 
 
 class VirtualFleet(Fleet):
-    """Holds each client's state between calls, so that any worker can serve any client.
+    """Holds each node's state between calls, so that any worker can serve any node.
 
-    The numbers in a client's `node_config` have the type `number_type`.
+    A node's number is its name, its node id and its partition id. The numbers in its `node_config`
+    have the type `number_type`.
     """
 
     def __init__(
         self,
-        executor: Executor,
-        client_fn: ClientFn,
+        executor: RunsSingleClients,
+        load_app: Callable[[], ClientApp],
         count: int,
-        number_type: type[int | str],
         run_config: Config,
+        number_type: type[int | str] = int,
     ) -> None:
-        self._executor, self._lock = executor, threading.Lock()
-        self.count, self._client_fn, self._run_config = count, client_fn, run_config
-        self._states: dict[str, Message] = {}
-        # So `random.seed` fixes what clients draw, and sampling still draws what Flower would.
-        self._seed = int.from_bytes(hashlib.sha256(repr(random.getstate()).encode()).digest()[:7])
-        leaf = _leaf(client_fn, count, number_type, run_config)
+        super().__init__()
+        self._executor, self._load_app, self._count = executor, load_app, count
+        self._run_config, self._number_type = run_config, number_type
+        self.run_id, self._seed = secrets.randbits(63), 0
+        self._folder = Folder(is_shared=executor.is_on_this_machine)
+        self._states: dict[str, Parcel] = {}
+        self._lock, self._is_closed = threading.Lock(), False
+        self._threads = set[threading.Thread]()
+        self._waiting = collections.deque[Callable[[], None]]()
+        leaf = node.leaf_of(load_app, run_config)
 
         def flower_call(tasks: Any) -> Any:
             return federated_map(leaf, tasks)
 
-        def flower_fit_and_average(zero: Any, tasks: Any) -> Any:
-            outcomes = federated_map(leaf, tasks)
-            rest = federated_map(lambda outcome: (outcome[1], outcome[2], outcome[3]), outcomes)
-            return *contracts.averaged(zero, federated_map(lambda x: x[0], outcomes)), rest
+        self._contract = federated_computation(flower_call, FederatedType(node.PACKAGE, CLIENTS))
 
-        tasks = FederatedType(_TASK, CLIENTS)
-        self._calling = federated_computation(flower_call, tasks)
-        self._averaging = federated_computation(flower_fit_and_average, MESSAGE, tasks)
+    def nodes(self) -> Mapping[int, str]:
+        return {number: str(number) for number in range(self._count)}
 
-    def run(self, call: Call) -> tuple[Replies, Message | None]:
+    def most_nodes(self) -> int:
+        return self._count
+
+    def workers(self) -> int:
+        return self._executor.worker_count()
+
+    def starter(self) -> Starter:
         with self._lock:
-            self._seed += 1
-            context = ExecutionContext(self._executor, seed=self._seed)
-        order: dict[str, Any] = {"method": call.method, "round": call.server_round}
-        order["timeout"] = call.timeout and float(call.timeout)
-        attached = Attachments()
-        order["layout"] = call.layout and attached.write(call.layout.to_values(), "layout")
-        tasks = {
-            client: (
-                messages.pack(order | {"client": client}, attached),
-                self._states.get(client, NOTHING),
-                x,
-            )
-            for client, x in call.instructions.items()
-        }
-        with use_context(context):
-            if call.layout is None:
-                mean, outcomes = None, self._calling(tasks)
-            else:
-                mean, reports, rest = self._averaging(call.zero, tasks)
-                outcomes = {x: (Message((), *reports[x]), *rest[x]) for x in tasks}
-        replies = Replies()
-        for client, (reply, state, failure, aside) in outcomes.items():
-            if fields := messages.unpack(failure)[0]:
-                replies[client] = ClientFailure(Failure(**fields))
-                continue
-            replies[client] = reply if aside.fields == NOTHING.fields else contracts.SetAside(aside)
-            if state.fields != NOTHING.fields or client in self._states:
-                self._states[client] = state
-        return replies, mean
+            # So `random.seed` fixes what nodes draw, and sampling still draws what Flower would.
+            self._seed = seed = (self._seed or _drawn_seed()) + 1
+        return self._starter(seed)
+
+    def warm_up(self) -> None:
+        """Have the workers start and load the app, while the caller does something else."""
+        start = self._starter(0)
+        for number in range(min(self._count, self.workers())):
+            start(Call(str(number), node.WARM_UP, NOTHING), Future())
+
+    def close(self) -> None:
+        """End the calls that are under way, and let go of the nodes' states."""
+        with self._lock:
+            self._is_closed, threads = True, list(self._threads)
+        for thread in threads:
+            thread.join()
+        self._states.clear()
 
     def settings(self) -> Settings:
-        read = function_settings(self._client_fn, "client_fn")
+        shared = {"num_clients": self._count, **dict(flattened(self._run_config, "run_config"))}
+        if own := getattr(self._load_app, "settings", None):
+            return shared | dict(own())
+        read = function_settings(self._load_app().client_fn, "client_fn")
         # Another Python compiles the same source to other code.
         read[f"client_fn.code({sys.implementation.cache_tag})"] = read.pop("client_fn.code")
-        return {
-            "num_clients": self.count,
-            **dict(flattened(self._run_config, "run_config")),
-            **read,
-        }
+        return shared | read
 
-    def snapshot(self) -> tuple[dict[str, int], dict[str, Message]]:
-        return {"seed": self._seed}, dict(self._states)
+    def snapshot(self) -> tuple[dict[str, int], dict[str, Envelope]]:
+        return {"seed": self._seed}, {x: state.opened() for x, state in dict(self._states).items()}
 
-    def restore(self, counters: Mapping[str, int], states: Mapping[str, Message]) -> None:
-        self._seed, self._states = int(counters.get("seed", self._seed)), dict(states)
+    def restore(self, counters: Mapping[str, int], states: Mapping[str, Envelope]) -> None:
+        self._seed = int(counters.get("seed", self._seed))
+        self._states = {x: self._folder.stored(Parcel.of(state)) for x, state in states.items()}
 
+    def _starter(self, seed: int) -> Starter:
+        (stage,) = plan_of(closed_body(self._contract)).stages
+        exchange = _Exchange(self._executor.client_runner(stage), seed, Outbox(self._folder))
+        # The caller's context has the notebook cell to print to.
+        return functools.partial(self._start, exchange, contextvars.copy_context())
 
-def _leaf(client_fn: ClientFn, count: int, number_type: type[int | str], run_config: Config) -> Any:
-    is_older_form = takes_cid(client_fn)
+    def _start(
+        self, exchange: _Exchange, caller: contextvars.Context, call: Call, future: Future[Reply]
+    ) -> None:
+        workers = self.workers()
+        with self._lock:
+            self._waiting.append(
+                functools.partial(caller.copy().run, self._finish, exchange, call, future)
+            )
+            if len(self._threads) < workers:
+                thread = threading.Thread(target=self._serve, name="fedcontract-node", daemon=True)
+                self._threads.add(thread)
+                thread.start()
 
-    def virtual_client(order: Message, state: Message, instructions: Message) -> Any:
-        (task, attached), started = messages.unpack(order), time.monotonic()
-        number = int(task["client"])
-        kept = messages.decode_state(state)
-        node_config = {"partition-id": number_type(number), "num-partitions": number_type(count)}
-        context = Context(0, number, node_config, kept, dict(run_config))
-        # An exception would fail the whole call, and a strategy may want to go on without a client.
+    def _serve(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._threads.remove(threading.current_thread())
+                    return
+                finish = self._waiting.popleft()
+            finish()
+            del finish  # It holds a reply, whose file must go as soon as it has been used.
+
+    def _finish(self, exchange: _Exchange, call: Call, future: Future[Reply]) -> None:
+        if self._is_closed or future.cancelled():
+            future.cancel()
+            return
         try:
-            client = client_fn(task["client"] if is_older_form else context)
-            reply = answer(client, task["method"], instructions)
-            _check_time(task["timeout"], time.monotonic() - started)
-            layout = task["layout"] and Layout.from_values(attached.read(task["layout"]))
-            is_aside = layout is not None and contracts.is_misfit(reply, layout)
-            state = messages.encode_state(context.state, "context.state")
-        except (Exception, SystemExit) as error:
-            record = ClientFailure.of(task["client"], task["round"], error).record
-            return NOTHING, NOTHING, messages.pack(attrs.asdict(record)), NOTHING
-        return (NOTHING, state, NOTHING, reply) if is_aside else (reply, state, NOTHING, NOTHING)
+            settle(future, self._reply(exchange, call, future))
+        except WorkerDied as error:
+            record = Failure(call.node, call.server_round, WorkerDied.__name__, str(error), "")
+            settle(future, ClientFailure(record))
+        except BaseException as error:
+            settle(future, error)
 
-    return python_computation(virtual_client, _TASK, result=_OUTCOME, name="flower.virtual_client")
+    def _reply(self, exchange: _Exchange, call: Call, future: Future[Reply]) -> Reply:
+        gives_up_at = math.inf
+
+        def cancelled() -> bool:
+            nonlocal gives_up_at
+            if future.cancelled():
+                gives_up_at = min(gives_up_at, time.monotonic() + _GRACE_SECONDS)
+            return self._is_closed or time.monotonic() > gives_up_at
+
+        # A client's seed follows from its id, and a node's second call must draw other numbers.
+        client = call.node + "+" * exchange.calls_to[call.node]
+        exchange.calls_to[call.node] += 1
+        executor = OneClientExecutor(exchange.runner, cancelled)
+        outcomes = ExecutionContext(executor, seed=exchange.seed).invoke(
+            self._contract, {client: self._task(call, exchange.outbox)}
+        )
+        outcome, inline = json.loads(outcomes[client][0]), outcomes[client][1]
+        if "failure" in outcome:
+            return ClientFailure(Failure(**outcome["failure"]))
+        if call.method == node.WARM_UP:
+            return NOTHING
+        reply, state = (self._folder.received(outcome[x], inline) for x in ("envelope", "state"))
+        has_state = state.others[0] != NOTHING.fields or call.node in self._states
+        if has_state and not future.cancelled():
+            self._states[call.node] = state
+        return reply.opened()
+
+    def _task(self, call: Call, outbox: Outbox) -> tuple[bytes, list[bytes]]:
+        number, as_given, inline = int(call.node), self._number_type, list[bytes]()
+        node_config = {"partition-id": as_given(number), "num-partitions": as_given(self._count)}
+        task = {
+            "node": call.node,
+            "method": call.method,
+            "round": call.server_round,
+            "timeout": call.timeout and float(call.timeout),
+            "context": {"run_id": self.run_id, "node_id": number, "node_config": node_config},
+            "folder": str(self._folder.path) if self._folder.is_shared else "",
+            "envelope": outbox.label(Parcel.of(call.envelope), inline),
+            "state": outbox.label(self._states.get(call.node, _NO_STATE), inline),
+        }
+        return json.dumps(task).encode(), inline
 
 
-def _check_time(timeout: float | None, seconds: float) -> None:
-    if seconds > (timeout or math.inf):
-        raise TimeoutError(f"It took {seconds:.1f} s, and the timeout is {timeout:g} s.")
+def _drawn_seed() -> int:
+    return int.from_bytes(hashlib.sha256(repr(random.getstate()).encode()).digest()[:7])

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedcontract.executors.remote import UpdateRefused
+from fedcontract.flower.aggregation.layouts import Layout, agreed_layout
+from fedcontract.flower.aggregation.updates import RunningMean, check_count
 from fedcontract.flower.common.typing import NDArrays
-from fedcontract.flower.layouts import Layout, agreed_layout
-from fedcontract.flower.updates import RunningMean, check_count
 
 __all__ = ["aggregate", "weighted_loss_avg"]
 

@@ -7,6 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 from fedcontract.executors.remote import UpdateRefused
+from fedcontract.flower.aggregation.layouts import (
+    Layout,
+    agreed_layout,
+    arrays_of,
+    is_blank,
+    shapes_of,
+)
+from fedcontract.flower.aggregation.updates import RunningMean, check_count, readable
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.common.parameter import ndarrays_to_parameters, parameters_to_ndarrays
 from fedcontract.flower.common.typing import (
@@ -21,7 +29,6 @@ from fedcontract.flower.common.typing import (
     Parameters,
 )
 from fedcontract.flower.failures import ClientFailure
-from fedcontract.flower.layouts import Layout, agreed_layout, arrays_of, is_blank, shapes_of
 from fedcontract.flower.server.client_manager import ClientManager
 from fedcontract.flower.server.client_proxy import ClientProxy
 from fedcontract.flower.server.strategy.aggregate import weighted_loss_avg
@@ -32,7 +39,6 @@ from fedcontract.flower.server.strategy.strategy import (
     FitResults,
     Strategy,
 )
-from fedcontract.flower.updates import RunningMean, check_count, readable
 
 EvaluateFn = Callable[[int, NDArrays, Config], tuple[float, Metrics] | None]
 

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from fedcontract.flower.aggregation.updates import narrowed, widened
 from fedcontract.flower.common.parameter import parameters_to_ndarrays
 from fedcontract.flower.common.typing import NDArray, NDArrays, Parameters
 from fedcontract.flower.server.strategy.fedavg import FedAvg
-from fedcontract.flower.updates import narrowed, widened
 from fedcontract.types.dtypes import kind_of
 
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from fedcontract.aggregators import byzantine
 from fedcontract.executors.remote import UpdateRefused
+from fedcontract.flower.aggregation.layouts import Layout
+from fedcontract.flower.aggregation.updates import RunningMean, check_count, narrowed, readable
 from fedcontract.flower.common.typing import FitRes, NDArray, NDArrays
-from fedcontract.flower.layouts import Layout
 from fedcontract.flower.server.strategy.fedavg import FedAvg, screen
 from fedcontract.flower.server.strategy.strategy import FitFailures, FitResults
-from fedcontract.flower.updates import RunningMean, check_count, narrowed, readable
 
 _FAR = 1e100
 

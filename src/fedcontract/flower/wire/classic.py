@@ -3,35 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-import numpy as np
-
+from fedcontract.flower.blobs import Blob
 from fedcontract.flower.common import typing as records
 from fedcontract.flower.common.context import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from fedcontract.flower.common.typing import Code, Parameters, Status
-from fedcontract.flower.values import Attachments
-from fedcontract.types.algebra import StructType, TensorType
+from fedcontract.flower.wire.envelopes import Envelope, pack, unpack
+from fedcontract.flower.wire.values import Attachments
 
 _Record = TypeVar("_Record")
-
-
-class Message(NamedTuple):
-    """A record in three parts: the model's tensors, the other fields as JSON, and attachments."""
-
-    tensors: Sequence[bytes]
-    fields: bytes
-    attachments: Sequence[bytes]
-
-
-_STRINGS = TensorType(np.str_, [None])
-MESSAGE = StructType(
-    [("tensors", _STRINGS), ("fields", TensorType(np.str_)), ("attachments", _STRINGS)], Message
-)
-NOTHING = Message((), b"{}", ())
 
 # What each of a client's methods takes and gives.
 METHODS: Mapping[str, tuple[type, type]] = {
@@ -43,7 +26,7 @@ METHODS: Mapping[str, tuple[type, type]] = {
 _STATE_KINDS = {kind.__name__: kind for kind in (ArrayRecord, ConfigRecord, MetricRecord, dict)}
 
 
-def encode(record: Any, kind: type) -> Message:
+def encode(record: Any, kind: type) -> Envelope:
     """Encode a record as a message. A `TypeError` names any field that cannot be sent."""
     if not isinstance(record, kind):
         raise TypeError(f"Expected a {kind.__name__} but got {type(record).__name__}.")
@@ -66,7 +49,7 @@ def encode(record: Any, kind: type) -> Message:
     return pack(fields, attached, tensors)
 
 
-def decode(message: Message, kind: type[_Record]) -> _Record:
+def decode(message: Envelope, kind: type[_Record]) -> _Record:
     """The record in a message, which may come from anyone. Any fault in it is a `ValueError`."""
     fields, attached = unpack(message)
     values: list[Any] = []
@@ -93,7 +76,7 @@ def decode(message: Message, kind: type[_Record]) -> _Record:
     return kind(*values)
 
 
-def encode_state(state: Mapping[str, Any], where: str) -> Message:
+def encode_state(state: Mapping[str, Any], where: str) -> Envelope:
     """Encode a dict of records, dicts or values as a message."""
     fields, attached = dict[str, Any](), Attachments()
     for name, entry in state.items():
@@ -105,7 +88,7 @@ def encode_state(state: Mapping[str, Any], where: str) -> Message:
     return pack(fields, attached)
 
 
-def decode_state(message: Message) -> RecordDict:
+def decode_state(message: Envelope) -> RecordDict:
     """The dict that `encode_state` was given."""
     (fields, attached), state = unpack(message), RecordDict()
     for name, entry in fields.items():
@@ -117,27 +100,9 @@ def decode_state(message: Message) -> RecordDict:
     return state
 
 
-def pack(
-    fields: Mapping[str, Any], attached: Attachments | None = None, tensors: Sequence[bytes] = ()
-) -> Message:
-    """A message that holds these fields as JSON."""
-    return Message(tensors, json.dumps(fields).encode(), attached.items if attached else ())
-
-
-def unpack(message: Message) -> tuple[dict[str, Any], Attachments]:
-    """A message's JSON fields, and the `Attachments` that read the values in them."""
-    try:
-        fields = json.loads(message.fields)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"The fields of the message are not JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise ValueError("The fields of the message are not a JSON object.")
-    return fields, Attachments(message.attachments)
-
-
 def _field_names(kind: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(kind)]
 
 
 def _are_bytes(tensors: Any) -> bool:
-    return isinstance(tensors, list | tuple) and all(isinstance(x, bytes) for x in tensors)
+    return isinstance(tensors, list | tuple) and all(isinstance(x, Blob) for x in tensors)

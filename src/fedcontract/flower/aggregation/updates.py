@@ -10,12 +10,8 @@ import attrs
 import numpy as np
 
 from fedcontract.executors.remote import UpdateRefused
-from fedcontract.flower import messages
-from fedcontract.flower.common.parameter import ndarray_to_bytes
+from fedcontract.flower.aggregation.layouts import Layout
 from fedcontract.flower.common.typing import NDArray, NDArrays, Parameters
-from fedcontract.flower.layouts import Layout
-from fedcontract.flower.messages import Message
-from fedcontract.flower.values import Attachments
 from fedcontract.types.dtypes import is_real_number, kind_of
 from fedcontract.types.npy import view_of
 
@@ -82,21 +78,6 @@ class RunningMean:
             return None
         pairs = zip(self.sums, self.dtypes, strict=True)
         return [narrowed(total / self.weight, dtype) for total, dtype in pairs]
-
-    def to_message(self) -> Message:
-        """The mean as a message, which a contract's aggregate can hold."""
-        attached = Attachments()
-        fields = {"layout": attached.write(self.layout.to_values(), "layout")}
-        fields |= {"weight": self.weight, "dtypes": [dtype.name for dtype in self.dtypes]}
-        return messages.pack(fields, attached, [ndarray_to_bytes(total) for total in self.sums])
-
-    @classmethod
-    def from_message(cls, message: Message) -> RunningMean:
-        """The inverse of `to_message`."""
-        fields, attached = messages.unpack(message)
-        layout = Layout.from_values(attached.read(fields["layout"]))
-        sums, dtypes = map(view_of, message.tensors), map(np.dtype, fields["dtypes"])
-        return cls(layout, fields["weight"], list(sums), list(dtypes))
 
     def _include(self, terms: NDArrays, dtypes: Sequence[np.dtype[Any]], weight: float) -> None:
         """Add weighted terms to the sums. The terms are overwritten, and become the new sums."""

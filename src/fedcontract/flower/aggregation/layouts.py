@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import attrs
 import numpy as np
@@ -55,15 +55,6 @@ class Layout:
             if not np.isfinite(array).all() and not self._allows(at, array):
                 refusal = LayoutMismatch if _may_be_a_mask(array) else UpdateRefused
                 raise refusal(f"Array {at} holds a NaN or an infinity.")
-
-    def to_values(self) -> list[Any]:
-        """The layout as plain values, which a message can hold."""
-        return [self.shapes, list(self.marks.items())]
-
-    @classmethod
-    def from_values(cls, values: Sequence[Any]) -> Layout:
-        """The inverse of `to_values`."""
-        return cls(tuple(map(tuple, values[0])), dict(values[1]))
 
     def _allows(self, position: int, array: NDArray) -> bool:
         if position not in self.marks or not is_float(array.dtype):

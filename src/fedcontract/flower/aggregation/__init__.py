@@ -1,0 +1,1 @@
+"""The checks and the arithmetic that the strategies of both APIs share."""

@@ -1,0 +1,169 @@
+"""Envelopes on their way between the server and a worker. Large ones go through a folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+import tempfile
+import threading
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from fedcontract.flower.blobs import Blob, FileBytes, Source, blocks_of
+from fedcontract.flower.wire.envelopes import Envelope
+
+# Past the size of a pipe's buffer, a file is the faster way.
+_SMALL_BYTES = 2**16
+
+# Where a string is: its position among those that travel inline, or a file, an offset and a size.
+Place = int | Sequence[Any]
+# The places of an envelope's tensors, and those of its fields and attachments.
+Label = Sequence[Sequence[Place]]
+
+
+@attrs.frozen(eq=False)
+class Parcel:
+    """An envelope whose strings may all lie in files."""
+
+    tensors: Sequence[Blob]
+    others: Sequence[Blob]
+
+    @classmethod
+    def of(cls, envelope: Envelope) -> Parcel:
+        """The parcel of an envelope's own strings."""
+        return cls(envelope.tensors, [envelope.fields, *envelope.attachments])
+
+    def opened(self) -> Envelope:
+        """The envelope, whose tensors stay where they are."""
+        fields, *attachments = map(bytes, self.others)
+        return Envelope(self.tensors, fields, attachments)
+
+
+class Folder:
+    """The server's temporary folder. It lasts for as long as any blob that lies in it."""
+
+    def __init__(self, *, is_shared: bool) -> None:
+        self.path, self.is_shared = Path(tempfile.mkdtemp(prefix="fedcontract-")), is_shared
+        weakref.finalize(self, _remove, self.path, os.getpid())
+
+    def received(self, label: Label, inline: Sequence[bytes]) -> Parcel:
+        """The parcel that a worker has sent. Its files now belong to the server."""
+        names = {x[0] for places in label for x in places if not isinstance(x, int)}
+        files = {name: _File(self, name) for name in names}
+        tensors, others = (
+            [inline[x] if isinstance(x, int) else FileBytes(files[x[0]], *x[1:]) for x in places]
+            for places in label
+        )
+        return Parcel(tensors, others) if files else self.stored(Parcel(tensors, others))
+
+    def stored(self, parcel: Parcel) -> Parcel:
+        """A copy of a parcel, whose large parts are in this folder."""
+        return Parcel(self.kept(parcel.tensors), self.kept(parcel.others))
+
+    def kept(self, blobs: Sequence[Blob]) -> Sequence[Blob]:
+        """Copies of the blobs in a new file, unless they are small."""
+        if not (places := _written(self.path, blobs)):
+            return blobs
+        file = _File(self, places[0][0])
+        return [FileBytes(file, offset, size) for _, offset, size in places]
+
+    def holds(self, blob: Blob) -> bool:
+        """Whether a blob lies in this folder."""
+        source = getattr(blob, "source", None)
+        return isinstance(source, _File) and source.folder is self
+
+
+class Outbox:
+    """Labels the parcels of one exchange. A model that goes to many nodes is written once."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self._lock = folder, threading.Lock()
+        self._copies: dict[int, tuple[Blob, Blob]] = {}  # With the blob itself, to hold its id.
+
+    def label(self, parcel: Parcel, inline: list[bytes]) -> Label:
+        """Where a worker finds each string. Those that are in no file are added to `inline`."""
+        return [
+            [_place(blob, inline) for blob in self._readable(blobs)]
+            for blobs in (parcel.tensors, parcel.others)
+        ]
+
+    def _readable(self, blobs: Sequence[Blob]) -> Sequence[Blob]:
+        folder = self._folder
+        foreign = {id(x): x for x in blobs if not (folder.is_shared and folder.holds(x))}
+        if sum(map(len, foreign.values())) < _SMALL_BYTES:
+            return [bytes(x) if id(x) in foreign else x for x in blobs]
+        with self._lock:
+            new = [blob for key, blob in foreign.items() if key not in self._copies]
+            copies = folder.kept(new) if folder.is_shared else new
+            for blob, copy in zip(new, copies, strict=True):
+                self._copies[id(blob)] = blob, copy if copy is not blob else bytes(blob)
+            return [self._copies[id(x)][1] if id(x) in foreign else x for x in blobs]
+
+
+def fetched(folder: str, label: Label, inline: Sequence[bytes]) -> Envelope:
+    """In a worker: the envelope that has this label."""
+    with contextlib.ExitStack() as stack:
+        names = {x[0] for places in label for x in places if not isinstance(x, int)}
+        files = {name: stack.enter_context(Path(folder, name).open("rb")) for name in names}
+
+        def read(place: Place) -> bytes:
+            if isinstance(place, int):
+                return inline[place]
+            files[place[0]].seek(place[1])
+            return files[place[0]].read(place[2])
+
+        return Parcel(*(list(map(read, places)) for places in label)).opened()
+
+
+def sent(folder: str, envelope: Envelope, inline: list[bytes]) -> Label:
+    """In a worker: the label of an envelope for the server. Without a folder, all goes inline."""
+    parcel = Parcel.of(envelope)
+    return [
+        (folder and _written(Path(folder), blobs)) or [_place(bytes(x), inline) for x in blobs]
+        for blobs in (parcel.tensors, parcel.others)
+    ]
+
+
+class _File(Source):
+    """A file in the folder. It is opened for each read, since a round may have thousands."""
+
+    def __init__(self, folder: Folder, name: str) -> None:
+        self.folder, self.name, self._path = folder, name, folder.path / name
+        weakref.finalize(self, _remove, self._path, os.getpid())
+
+    def read(self, offset: int, size: int) -> bytes:
+        with self._path.open("rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+
+def _place(blob: Blob, inline: list[bytes]) -> Place:
+    if isinstance(blob, FileBytes):
+        assert isinstance(blob.source, _File)
+        return blob.source.name, blob.offset, blob.size
+    inline.append(blob)
+    return len(inline) - 1
+
+
+def _written(folder: Path, blobs: Sequence[Blob]) -> list[tuple[str, int, int]]:
+    """Write blobs to a new file and return their places, or none if they are small."""
+    if sum(map(len, blobs)) < _SMALL_BYTES:
+        return []
+    name, places = secrets.token_hex(8), []
+    with (folder / name).open("xb") as file:
+        for blob in blobs:
+            places.append((name, file.tell(), len(blob)))
+            file.writelines([blob] if isinstance(blob, bytes) else blocks_of(blob))
+    return places
+
+
+def _remove(path: Path, owner: int) -> None:
+    if os.getpid() == owner:  # A forked process has copies of the finalizers.
+        with contextlib.suppress(OSError):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
