@@ -20,6 +20,7 @@ from fedcontract.cli import (
     certs,
     client,
     demo,
+    flower,
     report,
     serve,
     site,
@@ -86,6 +87,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         report,
         status,
         budget,
+        flower,
         *studies.COMMANDS,
     ):
         name, summary = command.__name__.rpartition(".")[2], command.SUMMARY

@@ -1,0 +1,67 @@
+"""What the subcommands of `fedcontract flower` share: flags, and showing an app's errors."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import pathlib
+import traceback
+from collections.abc import Iterator
+
+
+def add_folder(parser: argparse.ArgumentParser) -> None:
+    """Declare the argument `folder`."""
+    parser.add_argument(
+        "folder",
+        nargs="?",
+        default=".",
+        type=pathlib.Path,
+        metavar="FOLDER",
+        help="the app's folder, which has its pyproject.toml (the current one)",
+    )
+
+
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    """Declare `--run-config`, `--checkpoint-dir` and `--allow-changes`."""
+    parser.add_argument(
+        "--run-config",
+        "-c",
+        action="append",
+        default=[],
+        metavar="PAIRS",
+        help="""change the app's settings, as in "lr=0.1 name='a b'", or by a .toml file""",
+    )
+    parser.add_argument(
+        "--checkpoint-dir",
+        type=pathlib.Path,
+        metavar="FOLDER",
+        help="save each round here, and carry on from the last one that was saved",
+    )
+    parser.add_argument(
+        "--allow-changes",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help="carry on from a checkpoint although these settings differ",
+    )
+
+
+@contextlib.contextmanager
+def showing_errors(folder: pathlib.Path) -> Iterator[None]:
+    """Exit with 1 and a traceback, from the app's first line on, if an error passed through it."""
+    try:
+        yield
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and not _is_in(folder, frames.tb_frame.f_code.co_filename):
+            frames = frames.tb_next
+        is_in_source = isinstance(error, SyntaxError) and _is_in(folder, error.filename or "")
+        if frames is None and not is_in_source:
+            raise
+        traceback.print_exception(type(error), error, frames)
+        raise SystemExit(1) from None
+
+
+def _is_in(folder: pathlib.Path, file: str) -> bool:
+    return pathlib.Path(file).is_relative_to(folder) and "site-packages" not in file
