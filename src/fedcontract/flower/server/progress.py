@@ -16,7 +16,7 @@ ResultsAndFailures = tuple[list[Any], list[Any]]
 Fitted = tuple[Parameters | None, Metrics, ResultsAndFailures]
 
 _NO_FIT = "no client has a method named fit"
-_NOTHING_USABLE = "no client has a result that can be used"
+NOTHING_USABLE = "no client has a result that can be used"
 
 
 @attrs.define
@@ -37,7 +37,7 @@ class Progress:
         """Note a checkpoint's rounds, which are lost if all had refusals and none had an effect."""
         refusals = [x for x in map(ClientFailure, failures) if x.is_refusal]
         if is_first and len({x.record.round for x in refusals}) == done:
-            self.lost_round = done, _NOTHING_USABLE, [x for x in refusals if x.record.round == done]
+            self.lost_round = done, NOTHING_USABLE, [x for x in refusals if x.record.round == done]
         else:
             self.advance()
 
@@ -51,7 +51,7 @@ class Progress:
         usable = [x for x, result in results if result.num_examples or is_used]
         if failures and all(str(proxy.cid) in failed for proxy in usable):
             lacks_fit = not results and all(isinstance(x, tuple) for x in failures)
-            reason = _NO_FIT if lacks_fit else _NOTHING_USABLE
+            reason = _NO_FIT if lacks_fit else NOTHING_USABLE
         elif is_used or number != server_round:
             if usable:
                 self.advance()

@@ -1,0 +1,12 @@
+"""The server's half of an app for Flower's Message API."""
+
+from fedcontract.flower.grid import Grid
+from fedcontract.flower.server.server_app import ServerApp
+from fedcontract.flower.serverapp import exception, strategy
+
+__all__ = [
+    "Grid",
+    "ServerApp",
+    "exception",
+    "strategy",
+]
