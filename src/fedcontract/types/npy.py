@@ -32,7 +32,7 @@ _NUMPYS_BFLOAT16 = b"{'descr': '<V2'"
 def pieces_of(array: Array) -> tuple[bytes, memoryview]:
     """The header and the data of the file of an array that holds no objects."""
     flat = np.ascontiguousarray(array).reshape(-1)
-    return _header(array.dtype, array.shape), flat.view(np.uint8).data
+    return header_of(array.dtype, array.shape), flat.view(np.uint8).data
 
 
 def write(file: IO[bytes], array: Array) -> None:
@@ -72,7 +72,8 @@ def header_in(file: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
 
 # A model's headers are the same for every client, and cost more than copying a small array.
 @functools.lru_cache(maxsize=4096)
-def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+def header_of(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    """What comes before the numbers in the file of such an array."""
     file = io.BytesIO()
     descr = dtype.name if is_bfloat16(dtype) else np.lib.format.dtype_to_descr(dtype)
     np.lib.format.write_array_header_1_0(

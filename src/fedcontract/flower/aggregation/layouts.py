@@ -1,161 +1,175 @@
-"""What a client's model must look like to be averaged with the others."""
+"""What a client's model must look like to be aggregated with the others."""
 
 from __future__ import annotations
 
 import collections
+import functools
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 import attrs
 import numpy as np
 
 from fedcontract.executors.remote import UpdateRefused
-from fedcontract.flower.common.typing import NDArray, NDArrays, Parameters
+from fedcontract.flower.aggregation.models import Model, Shape, blocks, is_blank, is_numeric
+from fedcontract.flower.common.typing import NDArray
+from fedcontract.flower.tensors import Tensor
 from fedcontract.types.dtypes import is_float, kind_of
-from fedcontract.types.npy import view_of
 
-Shapes = tuple[tuple[int, ...], ...]
+# Where an array is not finite: the compressed `_kinds` of each block, or b"" for a finite block.
+Marks = tuple[bytes, ...]
 _Vote = TypeVar("_Vote")
 
 
-class LayoutMismatch(UpdateRefused):
-    """A model does not have the layout. If most clients agree, it is the layout that is wrong."""
+def _items(table: Mapping[Any, Any]) -> frozenset[tuple[Any, Any]]:
+    return frozenset(table.items())
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class Layout:
-    """A model's shapes, and where it holds infinities or NaNs on purpose, as a mask does.
+    """All that decides whether a model is accepted. The order of its arrays is no part of it.
 
-    `marks` has the `_marks` of each such array, by its position.
+    `masks` has each array with infinities that the server's model lacks and that may be there on
+    purpose. `fault` says why the model cannot be accepted, whatever the other clients send.
     """
 
-    shapes: Shapes
-    marks: Mapping[int, bytes] = attrs.field(factory=dict)
+    shapes: Mapping[Any, Shape] = attrs.field(eq=_items)
+    masks: Mapping[Any, Marks] = attrs.field(factory=dict, eq=_items)
+    fault: str = ""
 
-    @classmethod
-    def of(cls, arrays: Sequence[NDArray]) -> Layout:
-        """The layout of a model that is known to be sound."""
-        marks = {at: _marks(array) for at, array in enumerate(arrays) if _has_marks(array)}
-        return cls(_shapes(arrays), marks)
-
-    def check(self, arrays: Sequence[NDArray]) -> None:
-        """Refuse arrays that have other shapes, or are not finite where the model is."""
-        if len(arrays) != len(self.shapes):
-            raise LayoutMismatch(
-                f"It has {len(arrays)} arrays, but the model has {len(self.shapes)}."
-            )
-        for at, (array, shape) in enumerate(zip(arrays, self.shapes, strict=True)):
-            if array.shape != shape:
-                raise LayoutMismatch(
-                    f"Array {at} has the shape {array.shape}, but the model's has {shape}."
-                )
-            if kind_of(array.dtype) not in "biufc":
-                raise UpdateRefused(f"Array {at} has the dtype {array.dtype}, which is no number.")
-            if not np.isfinite(array).all() and not self._allows(at, array):
-                refusal = LayoutMismatch if _may_be_a_mask(array) else UpdateRefused
-                raise refusal(f"Array {at} holds a NaN or an infinity.")
-
-    def _allows(self, position: int, array: NDArray) -> bool:
-        if position not in self.marks or not is_float(array.dtype):
-            return False
-        found, known = _kinds(array), np.frombuffer(zlib.decompress(self.marks[position]), np.int8)
-        return bool(((found == 0) | (found == known)).all())
+    def check(self, found: Layout) -> None:
+        """Refuse a model that has other keys or shapes, or is not finite where it must be."""
+        if found.shapes != self.shapes:
+            raise UpdateRefused(_difference(found.shapes, self.shapes))
+        if found.fault:
+            raise UpdateRefused(found.fault)
+        for key, marks in found.masks.items():
+            if key not in self.masks or not _is_within(marks, self.masks[key]):
+                raise UpdateRefused(_not_finite(key))
 
 
-def arrays_of(parameters: Parameters | None) -> NDArrays | None:
-    """Views of a model's arrays, or None if it has none or is in a custom format."""
-    try:
-        return [view_of(tensor) for tensor in getattr(parameters, "tensors", ())] or None
-    except ValueError:
-        return None
+class Reference:
+    """The server's model, if it has one, against which the clients' models are judged."""
 
+    def __init__(self, model: Model | None) -> None:
+        self.model = model or {}
+        self.layout = Layout(_shapes(self.model))
 
-def shapes_of(parameters: Parameters | None) -> Shapes | None:
-    """The shapes of a model's arrays, or None if `arrays_of` cannot read them."""
-    return None if (arrays := arrays_of(parameters)) is None else _shapes(arrays)
+    def check(self, model: Model) -> None:
+        """Refuse a model unless it has the layout of the server's."""
+        self.layout.check(self.layout_of(model))
 
+    def layout_of(self, model: Model) -> Layout:
+        """The layout of a client's model."""
+        masks, faults = {}, []
+        for key, tensor in model.items():
+            if not is_numeric(tensor):
+                faults.append(f"Array {key!r} has the dtype {tensor.dtype}, which is no number.")
+            elif not _is_finite(tensor):
+                known = self.model[key] if self.layout.shapes.get(key) == tensor.shape else None
+                if known is not None and key in self._marks:
+                    if is_float(tensor.dtype) and _is_within(_marks(tensor), self._marks[key]):
+                        continue
+                elif _may_be_a_mask(tensor, known):
+                    masks[key] = _marks(tensor)
+                    continue
+                faults.append(_not_finite(key))
+        return Layout(_shapes(model), masks, faults[0] if faults else "")
 
-def is_blank(arrays: Sequence[NDArray]) -> bool:
-    """Whether a model holds only zeros, so that nothing is lost if it is replaced."""
-    return not any(kind_of(array.dtype) in "biufc" and array.any() for array in arrays)
+    def agreed_layout(
+        self, votes: Mapping[Layout, int], backers: int, *, may_be_one: bool
+    ) -> Layout | None:
+        """The layout that the clients' models must have, or None if it cannot be decided.
 
-
-def agreed_layout(
-    models: Sequence[NDArrays], known: NDArrays | None, *, may_be_one: bool = False
-) -> Layout | None:
-    """The layout that the clients' models must have, or None if it cannot be decided.
-
-    It is the layout of `known`, the server's model, unless a majority of the clients shows that
-    model to be a placeholder. One client alone is a majority only with `may_be_one`, or if the
-    server has no model.
-    """
-    least = 1 if may_be_one or known is None else 2
-    own = Layout(()) if known is None else Layout.of(known)
-    votes = [_shapes(model) for model in models]
-    shapes = _majority(votes, least)
-    if known is not None and shapes not in (None, own.shapes):
-        # A client that has trained the server's model speaks for it. One that returns it does not.
-        backers = sum(_shapes(x) == own.shapes and not _is_same(x, known) for x in models)
-        if backers and not (is_blank(known) and votes.count(shapes) > backers + 1):
-            shapes = own.shapes
-    if shapes is None:
-        if known is None and votes:
+        It is the server's, unless a majority of the clients shows its model to be a placeholder.
+        `backers` have trained that model, and not just returned it. One client alone is a majority
+        only with `may_be_one`, or if the server has no model.
+        """
+        least, own = 1 if may_be_one or not self.model else 2, _items(self.layout.shapes)
+        shapes, count = _majority(((_items(x.shapes), n) for x, n in votes.items()), least)
+        if shapes is None and votes and not self.model:
             return None
-        shapes = own.shapes
-    alike, marks = [model for model in models if _shapes(model) == shapes], {}
-    for at, shape in enumerate(shapes):
-        is_known = own.shapes[at : at + 1] == (shape,)
-        if is_known and at in own.marks:
-            marks[at] = own.marks[at]
-        elif mask := _majority(
-            [_mask(model[at], known[at] if known and is_known else None) for model in alike], least
+        if shapes is None or (
+            shapes != own and backers and not (count > backers + 1 and is_blank(self.model))
         ):
-            marks[at] = mask
-    return Layout(shapes, marks)
+            shapes = own
+        alike = {x: n for x, n in votes.items() if _items(x.shapes) == shapes}
+        masks = {
+            key: marks
+            for key in {key for x in alike for key in x.masks}
+            if (marks := _majority(((x.masks.get(key), n) for x, n in alike.items()), least)[0])
+        }
+        return Layout(dict(shapes), masks)
+
+    @functools.cached_property
+    def _marks(self) -> dict[Any, Marks]:
+        """Where the server's model holds infinities or NaNs on purpose, as a mask does."""
+        floats = {key: tensor for key, tensor in self.model.items() if is_float(tensor.dtype)}
+        return {key: _marks(tensor) for key, tensor in floats.items() if not _is_finite(tensor)}
 
 
-def _majority(votes: Sequence[_Vote], least: int) -> _Vote | None:
-    counts = collections.Counter(votes).items()
-    return next((vote for vote, count in counts if count >= least and 2 * count > len(votes)), None)
+def _majority(votes: Iterable[tuple[_Vote, int]], least: int) -> tuple[_Vote | None, int]:
+    counts = collections.Counter[_Vote]()
+    for vote, count in votes:
+        counts[vote] += count
+    winners = (x for x in counts.most_common(1) if x[1] >= least and 2 * x[1] > counts.total())
+    return next(winners, (None, 0))
 
 
-def _mask(array: NDArray, known: NDArray | None) -> bytes | None:
-    """An array's marks if its infinities look like a mask and not like divergence, or None."""
-    if not (_has_marks(array) and _may_be_a_mask(array)):
-        return None
-    # Where the server's own array has a say, only its zeros may stand for some -inf.
-    is_new = known is not None and (
-        known[~np.isfinite(array)].any() or (array == np.inf).any() or np.isinf(array).all()
-    )
-    return None if is_new else _marks(array)
+def _difference(found: Mapping[Any, Shape], wanted: Mapping[Any, Shape]) -> str:
+    if found.keys() == wanted.keys():
+        key = next(key for key in found if found[key] != wanted[key])
+        return f"Array {key!r} has the shape {found[key]}, but the model's has {wanted[key]}."
+    if isinstance(key := min(found.keys() ^ wanted.keys()), int):
+        return f"It has {len(found)} arrays, but the model has {len(wanted)}."
+    if key in wanted:
+        return f"It lacks the model's array {key!r}."
+    return f"It has an array {key!r:.100}, which the model lacks."
 
 
-def _may_be_a_mask(array: NDArray) -> bool:
-    if not is_float(array.dtype) or np.isnan(array).any():
+def _not_finite(key: Any) -> str:
+    return f"Array {key!r} holds a NaN or an infinity."
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return kind_of(tensor.dtype) in "biu" or all(np.isfinite(x).all() for x in blocks(tensor))
+
+
+def _may_be_a_mask(tensor: Tensor, known: Tensor | None) -> bool:
+    """Whether an array's infinities look like a mask, and not like divergence."""
+    if not is_float(tensor.dtype) or any(np.isnan(x).any() for x in blocks(tensor)):
         return False
-    return bool(np.isfinite(array).any() or (array == -np.inf).all())
+    has_numbers = any(np.isfinite(x).any() for x in blocks(tensor))
+    is_negative = not any((x == np.inf).any() for x in blocks(tensor))
+    if known is None:
+        return has_numbers or is_negative
+    # Where the server's own array has a say, only its zeros may stand for some -inf.
+    pairs = zip(blocks(tensor), blocks(known), strict=True)
+    return has_numbers and is_negative and not any(own[np.isinf(x)].any() for x, own in pairs)
 
 
-def _has_marks(array: NDArray) -> bool:
-    return is_float(array.dtype) and not np.isfinite(array).all()
+def _marks(tensor: Tensor) -> Marks:
+    kinds = map(_kinds, blocks(tensor))
+    return tuple(zlib.compress(x.tobytes(), 1) if x.any() else b"" for x in kinds)
 
 
-def _marks(array: NDArray) -> bytes:
-    """An array's `_kinds`, compressed so that they can travel with each partial sum."""
-    return zlib.compress(_kinds(array).tobytes(), 1)
-
-
-def _kinds(array: NDArray) -> NDArray:
+def _kinds(block: NDArray) -> NDArray:
     """For each entry: 0 if it is finite, 1 for inf, -1 for -inf and 2 for NaN."""
-    flat = array.reshape(-1)
-    kinds: NDArray = np.int8(2) * np.isnan(flat) + (flat == np.inf) - (flat == -np.inf)
+    kinds: NDArray = np.int8(2) * np.isnan(block) + (block == np.inf) - (block == -np.inf)
     return kinds
 
 
-def _shapes(arrays: Sequence[NDArray]) -> Shapes:
-    return tuple(array.shape for array in arrays)
+def _is_within(marks: Marks, allowed: Marks) -> bool:
+    for own, other in zip(marks, allowed, strict=True):
+        if own and own != other:
+            if not other:
+                return False
+            found, known = (np.frombuffer(zlib.decompress(x), np.int8) for x in (own, other))
+            if ((found != 0) & (found != known)).any():
+                return False
+    return True
 
 
-def _is_same(model: NDArrays, known: NDArrays) -> bool:
-    return all(map(np.array_equal, model, known))
+def _shapes(model: Model) -> dict[Any, Shape]:
+    return {key: tensor.shape for key, tensor in model.items()}

@@ -23,7 +23,7 @@ def ndarrays_to_parameters(ndarrays: Iterable[Any]) -> Parameters:
 
 def parameters_to_ndarrays(parameters: Parameters) -> NDArrays:
     """A model's arrays, as copies that may be written to."""
-    return [bytes_to_ndarray(tensor) for tensor in parameters.tensors]
+    return [Tensor.in_file(blob).numpy() for blob in parameters.blobs]
 
 
 def ndarray_to_bytes(ndarray: Any) -> bytes:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy.typing as npt
+
+from fedcontract.flower.blobs import Blob
 
 NDArray = npt.NDArray[Any]
 NDArrays = list[NDArray]
@@ -43,6 +45,27 @@ class Parameters:
 
     tensors: list[bytes]
     tensor_type: str
+
+    @classmethod
+    def of_blobs(cls, blobs: Sequence[Blob], tensor_type: str) -> Self:
+        """A model that stays in its temporary files, if it has any, until `tensors` is read."""
+        parameters = cls.__new__(cls)
+        name = "tensors" if all(isinstance(blob, bytes) for blob in blobs) else "_unread"
+        vars(parameters).update({name: list(blobs), "tensor_type": tensor_type})
+        return parameters
+
+    @property
+    def blobs(self) -> Sequence[Blob]:
+        """The tensors, without reading any that lie in a file."""
+        blobs: Sequence[Blob] = vars(self)["tensors" if "tensors" in vars(self) else "_unread"]
+        return blobs
+
+    if not TYPE_CHECKING:  # A checker would take every misspelt attribute for a real one.
+
+        def __getattr__(self, name):
+            if name == "tensors" and "_unread" in vars(self):
+                self.tensors = list(map(bytes, self._unread))
+            return object.__getattribute__(self, name)
 
 
 @dataclass

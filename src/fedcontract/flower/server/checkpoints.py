@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fedcontract.fingerprints.settings import is_same
-from fedcontract.flower.aggregation.layouts import arrays_of, is_blank, shapes_of
+from fedcontract.flower.aggregation.models import is_blank, model_of, shapes_of
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.common.typing import FitIns, Parameters
 from fedcontract.flower.fleet import Fleet
@@ -114,7 +114,7 @@ class RunCheckpoints:
                 "as if they were the same.",
                 self._folder,
             )
-            is_its_start = is_blank(arrays_of(self._initial) or [])
+            is_its_start = is_blank(model_of(self._initial) or {})
         else:
             is_its_start = is_same(saved["first_shapes"], self._first_shapes)
         if not is_its_start and self._first_shapes not in (None, shapes_of(model)):

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
-from fedcontract.flower.aggregation.layouts import Layout
-from fedcontract.flower.aggregation.updates import RunningMean
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.common.typing import Code
 from fedcontract.flower.failures import ClientFailure
@@ -16,14 +14,7 @@ from fedcontract.flower.server.client_proxy import ClientProxy
 from fedcontract.flower.server.fleet_proxy import FleetProxy, ask
 
 Instructions = Sequence[tuple[ClientProxy, Any]]
-
-
-class Answers(NamedTuple):
-    """A call's results and failures, ordered by client id. With a `mean`, results lack models."""
-
-    results: list[Any]
-    failures: list[Any]
-    mean: RunningMean | None
+ResultsAndFailures = tuple[list[Any], list[Any]]
 
 
 def fleet_of(instructions: Instructions) -> Fleet | None:
@@ -39,9 +30,9 @@ def call_clients(
     server_round: int,
     timeout: float | None,
     max_workers: int | None,
-    layout: Layout | None = None,
-) -> Answers:
-    """Call a method on each client. With a `layout`, a fleet averages the models as they come."""
+    take: Callable[[ClientProxy, Any], None] = lambda proxy, result: None,
+) -> ResultsAndFailures:
+    """The results and failures of a call, by client id. `take` sees each result as it arrives."""
     ordered = sorted(instructions, key=lambda pair: _rank(str(pair[0].cid)))
 
     def call_one(pair: tuple[ClientProxy, Any]) -> Any:
@@ -50,22 +41,34 @@ def call_clients(
         except Exception as error:  # A proxy of the user's own may raise anything.
             return ClientFailure.of(pair[0].cid, server_round, error)
 
+    outcomes: list[Any] = [None] * len(ordered)
+
+    def note(position: int, outcome: Any) -> None:
+        outcomes[position] = outcome
+        if _is_result(outcome):
+            take(ordered[position][0], outcome)
+
     if fleet := fleet_of(ordered):
         by_id = {proxy.cid: ins for proxy, ins in ordered}
-        replies, mean = ask(fleet, method, by_id, server_round, timeout, layout)
-        outcomes = [replies[client] for client in by_id]
+        positions = {client: position for position, client in enumerate(by_id)}
+        for client, outcome in ask(fleet, method, by_id, server_round, timeout):
+            note(positions[client], outcome)
     else:
         with ThreadPoolExecutor(max_workers) as threads:
-            outcomes, mean = list(threads.map(call_one, ordered)), None
-    answers = Answers([], [], mean)
+            for position, outcome in enumerate(threads.map(call_one, ordered)):
+                note(position, outcome)
+    results, failures = list[Any](), list[Any]()
     for (proxy, _), outcome in zip(ordered, outcomes, strict=True):
         if isinstance(outcome, ClientFailure):
             logger.warning("%s", outcome)
-            answers.failures.append(outcome)
+            failures.append(outcome)
         else:
-            is_ok = outcome.status.code is Code.OK
-            (answers.results if is_ok else answers.failures).append((proxy, outcome))
-    return answers
+            (results if _is_result(outcome) else failures).append((proxy, outcome))
+    return results, failures
+
+
+def _is_result(outcome: Any) -> bool:
+    return not isinstance(outcome, ClientFailure) and outcome.status.code is Code.OK
 
 
 def _rank(cid: str) -> tuple[int, int, str]:

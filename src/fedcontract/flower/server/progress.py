@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import attrs
 
 from fedcontract.flower.common.typing import Metrics, Parameters
 from fedcontract.flower.failures import ClientFailure
+from fedcontract.flower.server.cohorts import ResultsAndFailures
 from fedcontract.flower.server.strategy import Strategy
 from fedcontract.ir.failures import ClientError, ComputationError
 from fedcontract.simulation.history import Failure
 
-ResultsAndFailures = tuple[list[Any], list[Any]]
 Fitted = tuple[Parameters | None, Metrics, ResultsAndFailures]
 
 _NO_FIT = "no client has a method named fit"

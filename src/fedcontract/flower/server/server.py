@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fedcontract.flower.aggregation.layouts import Layout, arrays_of
+from fedcontract.flower.aggregation.models import readable
+from fedcontract.flower.blobs import blocks_of
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.common.parameter import TENSOR_TYPE
 from fedcontract.flower.common.typing import (
     Code,
+    FitRes,
     GetParametersIns,
     Metrics,
     Parameters,
@@ -23,9 +25,15 @@ from fedcontract.flower.failures import ClientFailure
 from fedcontract.flower.fleet import Fleet
 from fedcontract.flower.server.checkpoints import RunCheckpoints
 from fedcontract.flower.server.client_manager import ClientManager, SimpleClientManager
-from fedcontract.flower.server.cohorts import Instructions, call_clients
+from fedcontract.flower.server.client_proxy import ClientProxy
+from fedcontract.flower.server.cohorts import (
+    Instructions,
+    ResultsAndFailures,
+    call_clients,
+    fleet_of,
+)
 from fedcontract.flower.server.history import History
-from fedcontract.flower.server.progress import Fitted, Progress, ResultsAndFailures
+from fedcontract.flower.server.progress import Fitted, Progress
 from fedcontract.flower.server.server_config import ServerConfig
 from fedcontract.flower.server.strategy import FedAvg, Strategy
 from fedcontract.ir.failures import ClientError
@@ -85,17 +93,13 @@ class Server:
             logger.warning("Round %d keeps the old model: no client was sampled.", server_round)
             return None
         self._note_config("fit", server_round, instructions)
-        results, failures, mean = call_clients(
-            "fit", instructions, server_round, timeout, self.max_workers, self._layout_to_average()
-        )
-        self._check_some_answered(results, failures)
-        if mean is None:
-            parameters, metrics = strategy.aggregate_fit(server_round, results, failures)
+        if self._may_fold(instructions):
+            fitted = self._fit_and_fold(instructions, server_round, timeout)
         else:
-            parameters, metrics = strategy._finish_round(
-                server_round, mean.result(), mean.layout, results, failures
-            )
-        fitted = parameters, metrics, (results, failures)
+            results, failures = fit_clients(instructions, self.max_workers, timeout, server_round)
+            self._check_some_answered(results, failures)
+            parameters, metrics = strategy.aggregate_fit(server_round, results, failures)
+            fitted = parameters, metrics, (results, failures)
         self._progress.note_fit(server_round, strategy, fitted)
         return fitted
 
@@ -139,7 +143,7 @@ class Server:
         if self._checkpoints and (saved := self._checkpoints.resume(self._config.allow_changes)):
             done, self.parameters, history = saved
             logger.info("Carrying on after round %d.", done)
-            is_first = self.parameters == getattr(self.strategy, "initial_parameters", None)
+            is_first = _is_same(getattr(self.strategy, "initial_parameters", None), self.parameters)
             self._progress.resume(done, history.failures, is_first=is_first)
             return done, history
         self.parameters, history = self._get_initial_parameters(0, timeout), History()
@@ -177,12 +181,25 @@ class Server:
             history.add_loss_centralized(number, evaluated[0])
             history.add_metrics_centralized(number, evaluated[1])
 
-    def _layout_to_average(self) -> Layout | None:
-        """The model's layout if only the mean of the clients' models is needed, or else None."""
-        if type(self) is Server and isinstance(self.strategy, FedAvg):
-            if self.strategy._needs_only_the_mean() and (arrays := arrays_of(self.parameters)):
-                return Layout.of(arrays)
-        return None
+    def _may_fold(self, instructions: Instructions) -> bool:
+        """Whether no code of the user's can see the clients' models, so that none need be kept."""
+        is_plain = type(self) is Server and fleet_of(instructions) is not None
+        return is_plain and isinstance(self.strategy, FedAvg) and self.strategy._takes_a_stream()
+
+    def _fit_and_fold(
+        self, instructions: Instructions, number: int, timeout: float | None
+    ) -> Fitted:
+        strategy: Any = self.strategy
+        pool = strategy._new_pool()
+
+        def fold(proxy: ClientProxy, result: FitRes) -> None:
+            pool.add((proxy, result), result.num_examples, lambda: readable(result.parameters))
+            result.parameters = Parameters([], TENSOR_TYPE)
+
+        results, failures = call_clients("fit", instructions, number, timeout, None, fold)
+        self._check_some_answered(results, failures)
+        parameters, metrics = strategy._finish_round(number, pool, results, failures)
+        return parameters, metrics, (results, failures)
 
     def _is_stuck(self) -> bool:
         return self._config.stop_if_all_fail and self._progress.lost_round is not None
@@ -201,14 +218,14 @@ def fit_clients(
     client_instructions: Instructions, max_workers: int | None, timeout: float | None, group_id: int
 ) -> ResultsAndFailures:
     """Call `fit` on clients and return results and failures, for a subclass of `Server`."""
-    return call_clients("fit", client_instructions, group_id, timeout, max_workers)[:2]
+    return call_clients("fit", client_instructions, group_id, timeout, max_workers)
 
 
 def evaluate_clients(
     client_instructions: Instructions, max_workers: int | None, timeout: float | None, group_id: int
 ) -> ResultsAndFailures:
     """Call `evaluate` on clients and return results and failures, for a subclass of `Server`."""
-    return call_clients("evaluate", client_instructions, group_id, timeout, max_workers)[:2]
+    return call_clients("evaluate", client_instructions, group_id, timeout, max_workers)
 
 
 def assemble(
@@ -238,6 +255,14 @@ def run(server: Server, config: ServerConfig, fleet: Fleet) -> History:
     server.disconnect_all_clients(timeout=config.round_timeout)
     logger.info("The run is over.\n%s", history)
     return history
+
+
+def _is_same(first: object, second: Parameters) -> bool:
+    """Like `==`, but a model that lies in a file stays there."""
+    if not isinstance(first, Parameters) or [*map(len, first.blobs)] != [*map(len, second.blobs)]:
+        return False
+    pairs = zip(first.blobs, second.blobs, strict=True)
+    return all(all(map(bytes.__eq__, blocks_of(own), blocks_of(other))) for own, other in pairs)
 
 
 def _losses(history: History, number: int) -> str:

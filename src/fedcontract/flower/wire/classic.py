@@ -36,7 +36,9 @@ def encode(record: Any, kind: type) -> Envelope:
         match name, value := getattr(record, name):
             case "status", Status(Code(value=code), str(text)):
                 fields[name] = {"code": code, "message": text}
-            case "parameters", Parameters(tensors, str(label)) if _are_bytes(tensors):
+            case "parameters", Parameters(blobs=tensors, tensor_type=str(label)) if _are_bytes(
+                tensors
+            ):
                 fields["tensor_type"] = label
             case "num_examples", numbers.Integral():
                 fields[name] = int(value)
@@ -59,7 +61,7 @@ def decode(message: Envelope, kind: type[_Record]) -> _Record:
             case "status", {"code": int(code), "message": str(text)}:
                 values.append(Status(Code(code), text))
             case "parameters", str():
-                values.append(Parameters(list(message.tensors), value))
+                values.append(Parameters.of_blobs(message.tensors, value))
             case "num_examples", int() if abs(value) < 2**63:
                 values.append(int(value))
             case "loss", float() | {"float": _}:

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fedcontract.executors.remote import UpdateRefused
-from fedcontract.flower.aggregation.layouts import (
-    Layout,
-    agreed_layout,
-    arrays_of,
-    is_blank,
-    shapes_of,
+from fedcontract.flower.aggregation.mean import check_weight
+from fedcontract.flower.aggregation.models import (
+    MEMORY_BYTES,
+    Model,
+    Store,
+    model_of,
+    nbytes,
+    readable,
 )
-from fedcontract.flower.aggregation.updates import RunningMean, check_count, readable
+from fedcontract.flower.aggregation.pool import Pool, Verdict
 from fedcontract.flower.common.logger import logger
-from fedcontract.flower.common.parameter import ndarrays_to_parameters, parameters_to_ndarrays
+from fedcontract.flower.common.parameter import TENSOR_TYPE, parameters_to_ndarrays
 from fedcontract.flower.common.typing import (
     Config,
     EvaluateIns,
@@ -56,6 +59,8 @@ class FedAvg(Strategy):
     _sampled = (0, 0)
     # The last round that kept the old model because something went wrong, and what did.
     _lost_round = (0, "")
+    # Whether `_combine` needs each client's model, and not just their mean.
+    _keeps_models = False
 
     def __init__(
         self,
@@ -103,6 +108,11 @@ class FedAvg(Strategy):
         return max(share, self.min_evaluate_clients), self.min_available_clients
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
+        first = self.initial_parameters
+        if type(first) is Parameters and (size := nbytes(model_of(first) or {})) > MEMORY_BYTES:
+            # The strategy outlives its first model, so a large one moves to a file.
+            blobs = list(map(Store(size).keep, first.blobs))
+            self.initial_parameters = self._model = Parameters.of_blobs(blobs, first.tensor_type)
         return self.initial_parameters
 
     def evaluate(self, server_round: int, parameters: Parameters) -> tuple[float, Metrics] | None:
@@ -136,20 +146,17 @@ class FedAvg(Strategy):
     def aggregate_fit(
         self, server_round: int, results: FitResults, failures: FitFailures
     ) -> tuple[Parameters | None, Metrics]:
-        models = [arrays_of(result.parameters) for _, result in results if result.num_examples]
-        known, (sampled, available) = arrays_of(self._model), self._sampled
-        may_be_one = sampled == 1 and (available == 1 or is_blank(known or []))
-        layout = agreed_layout([x for x in models if x], known, may_be_one=may_be_one)
-        if layout is None:
-            accepted, combined = screen(server_round, results, failures, _refuse_for_a_tie), None
-        else:
-            accepted, combined = self._combine(server_round, results, failures, layout)
-        return self._finish_round(server_round, combined, layout or Layout(()), accepted, failures)
+        pool = self._new_pool()
+        for proxy, result in results:
+            read = functools.partial(self._read_model, result.parameters)
+            pool.add((proxy, result), result.num_examples, read)
+        return self._finish_round(server_round, pool, results, failures)
 
     def aggregate_evaluate(
         self, server_round: int, results: EvaluateResults, failures: EvaluateFailures
     ) -> tuple[float | None, Metrics]:
-        accepted = screen(server_round, results, failures, _check_evaluation)
+        refusals = {id(result): _objection_to(result) for _, result in results}
+        accepted = _screen(server_round, results, failures, refusals)
         if reason := self._why_no_aggregate(accepted, failures):
             logger.warning("Round %d has no loss over the clients: %s.", server_round, reason)
             return None, {}
@@ -158,52 +165,50 @@ class FedAvg(Strategy):
         loss = weighted_loss_avg([(result.num_examples, result.loss) for result in counted])
         return loss, _metrics(self.evaluate_metrics_aggregation_fn, counted)
 
-    def _needs_only_the_mean(self) -> bool:
-        """Whether the server may average models as they arrive, and call `_finish_round`."""
+    def _takes_a_stream(self) -> bool:
+        """Whether the server may fill a `_new_pool` as models arrive, and call `_finish_round`."""
         is_own = getattr(self.aggregate_fit, "__func__", None) is FedAvg.aggregate_fit
-        return is_own and self.inplace and type(self)._combine is FedAvg._combine
+        return is_own and self.inplace and not self._keeps_models
 
-    def _combine(
-        self, server_round: int, results: FitResults, failures: FitFailures, layout: Layout
-    ) -> tuple[FitResults, NDArrays | None]:
-        """The results that are accepted, and the model that is aggregated from them."""
-        mean = RunningMean(layout)
+    def _new_pool(self) -> Pool[tuple[ClientProxy, FitRes]]:
+        return Pool(model_of(self._model), keeps_models=self._keeps_models)
 
-        def take(result: FitRes) -> None:
-            mean.add(
-                readable(result.parameters) if result.num_examples else [], result.num_examples
-            )
+    def _read_model(self, parameters: Parameters) -> Model:
+        return readable(parameters)
 
-        return screen(server_round, results, failures, take), mean.result()
+    def _combine(self, verdict: Verdict[Any]) -> Model | None:
+        """The model that is aggregated from the accepted ones."""
+        return verdict.mean
 
     def _finish_round(
-        self,
-        server_round: int,
-        combined: NDArrays | None,
-        layout: Layout,
-        accepted: FitResults,
-        failures: Any,
+        self, server_round: int, pool: Pool[Any], results: FitResults, failures: FitFailures
     ) -> tuple[Parameters | None, Metrics]:
-        """The result of `aggregate_fit`. It reads only the counts and metrics in `accepted`."""
+        """The result of `aggregate_fit`. It reads only the counts and metrics in `results`."""
+        verdict = pool.close(*self._sampled)
+        advice = "" if verdict.layout else " Give the strategy initial_parameters."
+        refusals = {id(result): reason + advice for (_, result), reason in verdict.refused}
+        accepted = _screen(server_round, results, failures, refusals)
+        combined = self._combine(verdict) if accepted else None
         reason = self._why_no_aggregate(accepted, failures)
         if not reason:
             if combined is None:
                 reason = "the chosen clients have no examples"
             elif (
-                not _fits(combined, layout) or (model := self._step(server_round, combined)) is None
+                not verdict.admits(combined)
+                or (model := self._step(server_round, combined)) is None
             ):
                 reason = "the new one would not be finite"
             else:
-                self._model = ndarrays_to_parameters(model)
-                results = [result for _, result in accepted]
-                return self._model, _metrics(self.fit_metrics_aggregation_fn, results)
+                self._model = Parameters.of_blobs([x.file for x in model.values()], TENSOR_TYPE)
+                counted = [result for _, result in accepted]
+                return self._model, _metrics(self.fit_metrics_aggregation_fn, counted)
         logger.warning("Round %d keeps the old model: %s.", server_round, reason)
         # Clients with no examples may be one round's bad luck, but not a whole run's.
         if failures or combined is not None or server_round > 1:
             self._lost_round = server_round, reason
         return None, {}
 
-    def _step(self, server_round: int, combined: NDArrays) -> NDArrays | None:
+    def _step(self, server_round: int, combined: Model) -> Model | None:
         """The new model from the aggregate. If it would not be finite, return None instead."""
         return combined
 
@@ -215,30 +220,19 @@ class FedAvg(Strategy):
         return "" if any(x.num_examples for _, x in accepted) else "no client has any examples"
 
 
-def screen(
-    server_round: int, results: list[Any], failures: list[Any], take: Callable[[Any], object]
+def _screen(
+    server_round: int, results: list[Any], failures: list[Any], refusals: Mapping[int, str]
 ) -> list[Any]:
-    """The results that `take` accepts. A refused result is logged, and added to `failures`."""
+    """The results whose `id` has no refusal. Each other one is logged, and added to `failures`."""
     accepted = []
     for position, (proxy, result) in enumerate(results):
-        try:
-            take(result)
-        except UpdateRefused as error:
+        if reason := refusals.get(id(result)):
             client = getattr(proxy, "cid", f"at position {position}")
-            failures.append(ClientFailure.of(client, server_round, error))
+            failures.append(ClientFailure.of(client, server_round, UpdateRefused(reason)))
             logger.warning("%s", failures[-1])
         else:
             accepted.append((proxy, result))
     return accepted
-
-
-def _fits(combined: NDArrays, layout: Layout) -> bool:
-    """Whether an aggregate still fits the layout, since a sum of finite terms may overflow."""
-    try:
-        layout.check(combined)
-    except UpdateRefused:
-        return False
-    return True
 
 
 def _sample(manager: ClientManager, sizes: Callable[[int], tuple[int, int]]) -> list[ClientProxy]:
@@ -254,15 +248,9 @@ def _metrics(function: MetricsAggregationFn | None, results: list[Any]) -> Metri
     return function([(x.num_examples, x.metrics) for x in results]) if function else {}
 
 
-def _check_evaluation(result: EvaluateRes) -> None:
-    check_count(result.num_examples)
-    if result.num_examples and not math.isfinite(result.loss):
-        raise UpdateRefused(f"Its loss is {result.loss}.")
-
-
-def _refuse_for_a_tie(result: FitRes) -> None:
-    shapes = shapes_of(result.parameters)
-    raise UpdateRefused(
-        f"Its shapes are {shapes!s:.200}, and no majority has the same. "
-        "Give the strategy initial_parameters."
-    )
+def _objection_to(result: EvaluateRes) -> str:
+    try:
+        is_counted = check_weight(result.num_examples) > 0
+    except UpdateRefused as error:
+        return str(error)
+    return f"Its loss is {result.loss}." if is_counted and not math.isfinite(result.loss) else ""

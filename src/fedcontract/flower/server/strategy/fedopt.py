@@ -1,23 +1,16 @@
-"""Strategies whose server optimizer steps from the model towards the clients' mean.
-
-The formulas are Flower's, which are not quite those of `learning.optimizers`. In them, `d` is the
-mean minus the model, and `m` and `v` start at zero. Integer arrays are counters and not weights, so
-they take the mean. So does an entry that is not finite, such as a mask's.
-"""
+"""Strategies with a server optimizer. `aggregation.optimizers` has the formulas."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from fedcontract.flower.aggregation.updates import narrowed, widened
+from fedcontract.flower.aggregation import optimizers
+from fedcontract.flower.aggregation.models import Model
 from fedcontract.flower.common.parameter import parameters_to_ndarrays
-from fedcontract.flower.common.typing import NDArray, NDArrays, Parameters
+from fedcontract.flower.common.typing import NDArrays, Parameters
 from fedcontract.flower.server.strategy.fedavg import FedAvg
-from fedcontract.types.dtypes import kind_of
+from fedcontract.flower.tensors import Tensor
 
 
 class _WithServerOptimizer(FedAvg):
@@ -34,40 +27,16 @@ class _WithServerOptimizer(FedAvg):
             raise ValueError(f"{type(self).__name__} needs initial_parameters to step from.")
         self.current_weights = parameters_to_ndarrays(parameters)
 
-    def _move(self, mean: NDArrays, rule: Callable[..., Sequence[NDArray]]) -> NDArrays | None:
-        """Apply `rule(d, *moments)`, which gives a change and the new moments, to each array."""
-        is_new = len(self.current_weights) != len(mean)
-        old = [getattr(self, name) for name in self._MOMENTS]
-        rows = []
-        for at, target in enumerate(mean):
-            moments = [_moment(arrays, at, mean) for arrays in old]
-            if is_new or not _steps(weights := self.current_weights[at], target):
-                rows.append([target, *moments])
-                continue
-            is_free = np.isfinite(weights) & np.isfinite(target)
-            with np.errstate(all="ignore"):
-                change, *moments = rule(np.where(is_free, widened(target) - weights, 0), *moments)
-                moved = narrowed(np.where(is_free, weights + change, target), target.dtype)
-            if not all(np.isfinite(x).all(where=is_free) for x in (moved, *moments)):
-                return None
-            rows.append([moved, *map(np.asarray, moments)])
-        for column, name in enumerate(("current_weights", *self._MOMENTS)):
-            setattr(self, name, [row[column] for row in rows])
-        return self.current_weights
-
-
-def _steps(weights: NDArray, target: NDArray) -> bool:
-    """Whether the optimizer applies to an array. As in Flower, one that broadcasts will do."""
-    sizes = zip(reversed(weights.shape), reversed(target.shape), strict=False)
-    fits = weights.ndim <= target.ndim and all(own in (1, wanted) for own, wanted in sizes)
-    return fits and kind_of(weights.dtype) in "biufc" and kind_of(target.dtype) in "fc"
-
-
-def _moment(arrays: NDArrays | None, position: int, mean: NDArrays) -> NDArray:
-    """An array's moment so far, or zeros if the array is new."""
-    if arrays and len(arrays) == len(mean) and arrays[position].shape == mean[position].shape:
-        return arrays[position]
-    return np.zeros(mean[position].shape)
+    def _move(self, mean: Model, rule: optimizers.Rule) -> Model | None:
+        names = ("current_weights", *self._MOMENTS)
+        # Positions mean nothing if the number of arrays has changed.
+        lists = (getattr(self, name) or [] for name in names)
+        weights, *moments = (dict(enumerate(x)) if len(x) == len(mean) else {} for x in lists)
+        if (moved := optimizers.step(rule, weights, mean, *moments)) is None:
+            return None
+        for name, arrays in zip(names, moved, strict=True):
+            setattr(self, name, list(arrays.values()))
+        return dict(enumerate(map(Tensor.of, self.current_weights)))
 
 
 class FedAvgM(_WithServerOptimizer):
@@ -86,13 +55,10 @@ class FedAvgM(_WithServerOptimizer):
         if self.server_opt:
             self._start(self.initial_parameters)
 
-    def _step(self, server_round: int, combined: NDArrays) -> NDArrays | None:
-        def rule(d: NDArray, m: NDArray) -> tuple[NDArray, NDArray]:
-            m = self.server_momentum * m + d
-            return self.server_learning_rate * m, m
-
+    def _step(self, server_round: int, combined: Model) -> Model | None:
         if not self.server_opt:
             return super()._step(server_round, combined)
+        rule = optimizers.momentum(self.server_learning_rate, self.server_momentum)
         return self._move(combined, rule)
 
 
@@ -122,21 +88,12 @@ class FedOpt(_WithServerOptimizer):
         self.m_t: NDArrays | None = None
         self.v_t: NDArrays | None = None
 
-    def _adapt(
-        self, mean: NDArrays, rate: float, next_v: Callable[[NDArray, NDArray], NDArray]
-    ) -> NDArrays | None:
-        def rule(d: NDArray, m: NDArray, v: NDArray) -> tuple[NDArray, NDArray, NDArray]:
-            m, v = self.beta_1 * m + (1 - self.beta_1) * d, next_v(v, d * d)
-            return rate * m / (np.sqrt(v) + self.tau), m, v
-
-        return self._move(mean, rule)
-
 
 class FedAdagrad(FedOpt):
     """Adagrad on the server: `v` is the sum of the squared updates."""
 
-    def _step(self, server_round: int, combined: NDArrays) -> NDArrays | None:
-        return self._adapt(combined, self.eta, np.add)
+    def _step(self, server_round: int, combined: Model) -> Model | None:
+        return self._move(combined, optimizers.adagrad(self.eta, self.beta_1, self.tau))
 
 
 class FedAdam(FedOpt):
@@ -145,10 +102,9 @@ class FedAdam(FedOpt):
     def __init__(self, *, beta_1: float = 0.9, beta_2: float = 0.99, **options: Any) -> None:
         super().__init__(beta_1=beta_1, beta_2=beta_2, **options)
 
-    def _step(self, server_round: int, combined: NDArrays) -> NDArrays | None:
-        beta, t = self.beta_2, server_round + 1
-        rate = self.eta * math.sqrt(1 - beta**t) / (1 - self.beta_1**t)
-        return self._adapt(combined, rate, lambda v, square: beta * v + (1 - beta) * square)
+    def _step(self, server_round: int, combined: Model) -> Model | None:
+        rule = optimizers.adam(self.eta, self.beta_1, self.beta_2, self.tau, server_round)
+        return self._move(combined, rule)
 
 
 class FedYogi(FedOpt):
@@ -166,9 +122,5 @@ class FedYogi(FedOpt):
     ) -> None:
         super().__init__(eta=eta, eta_l=eta_l, beta_1=beta_1, beta_2=beta_2, tau=tau, **options)
 
-    def _step(self, server_round: int, combined: NDArrays) -> NDArrays | None:
-        def next_v(v: NDArray, square: NDArray) -> NDArray:
-            moved: NDArray = v - (1 - self.beta_2) * square * np.sign(v - square)
-            return moved
-
-        return self._adapt(combined, self.eta, next_v)
+    def _step(self, server_round: int, combined: Model) -> Model | None:
+        return self._move(combined, optimizers.yogi(self.eta, self.beta_1, self.beta_2, self.tau))

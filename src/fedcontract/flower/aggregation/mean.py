@@ -1,0 +1,108 @@
+"""The weighted mean of models, taken as they arrive."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from fedcontract.executors.remote import UpdateRefused
+from fedcontract.flower.aggregation.models import MEMORY_BYTES, Model, Store, spans, wide_dtype
+from fedcontract.flower.common.typing import NDArray
+from fedcontract.flower.tensors import Tensor
+from fedcontract.types.dtypes import is_real_number
+
+# Models are added several at a time, which saves passes over the sums. These limit the wait.
+_MOST_WAITING, _MOST_WAITING_BYTES = 8, 2**30
+
+
+def check_weight(weight: Any, name: str = "num_examples") -> float:
+    """A weight as a float. Anything but a finite number that is not negative is refused."""
+    number = weight if isinstance(weight, int) or not is_real_number(weight) else float(weight)
+    if not (isinstance(number, int | float) and 0 <= number <= sys.float_info.max):
+        raise UpdateRefused(f"{name} must be a number, 0 or more, but is {weight!r:.50}.")
+    return float(number)
+
+
+class RunningMean:
+    """The weighted mean of models that have the same keys and shapes.
+
+    The sums are in double precision. Those of a large model lie in a temporary file.
+    """
+
+    def __init__(self) -> None:
+        self._weight = 0.0
+        self._dtypes: dict[Any, np.dtype[Any]] = {}
+        self._sums: list[tuple[Model, float]] = []
+        self._waiting: list[tuple[Model, float]] = []
+        self._waiting_bytes = self._bytes_in_memory = 0
+
+    def add(self, model: Model, weight: float) -> None:
+        """Add a model that has been checked. One of weight 0 is ignored."""
+        if not weight:
+            return
+        self._note({key: tensor.dtype for key, tensor in model.items()}, weight)
+        self._waiting.append((model, weight))
+        for tensor in model.values():
+            self._waiting_bytes += len(tensor.file)
+            self._bytes_in_memory += len(tensor.file) * isinstance(tensor.file, bytes)
+        if (
+            len(self._waiting) >= _MOST_WAITING
+            or self._waiting_bytes > _MOST_WAITING_BYTES
+            or self._bytes_in_memory > MEMORY_BYTES
+        ):
+            sums = self._total({key: wide_dtype(x) for key, x in self._dtypes.items()}, 1.0)
+            self._sums, self._waiting = [(sums, 1.0)], []
+            self._waiting_bytes = self._bytes_in_memory = 0
+
+    def merge(self, other: RunningMean) -> None:
+        """Add all the models of another running mean."""
+        self._note(other._dtypes, other._weight)
+        self._sums += other._sums + other._waiting
+
+    def result(self) -> Model | None:
+        """The mean, in the dtypes of the models, or None if nothing has any weight."""
+        if not self._weight:
+            return None
+        # Weights whose sum overflows must not give a model of zeros.
+        return self._total(self._dtypes, self._weight if np.isfinite(self._weight) else np.nan)
+
+    def _note(self, dtypes: Mapping[Any, np.dtype[Any]], weight: float) -> None:
+        self._weight += weight
+        if dtypes != self._dtypes:
+            for key, dtype in dtypes.items():
+                self._dtypes[key] = common_dtype(self._dtypes.get(key, dtype), dtype)
+
+    def _total(self, dtypes: Mapping[Any, np.dtype[Any]], divisor: float) -> Model:
+        terms = self._sums + self._waiting
+        first = terms[0][0]
+        store = Store(sum(first[key].size * dtype.itemsize for key, dtype in dtypes.items()))
+
+        def total(key: Any, wide: np.dtype[Any]) -> Iterator[NDArray]:
+            tensors = [(model[key], weight) for model, weight in terms]
+            return (_sum(tensors, span, wide) / divisor for span in spans(first[key].size))
+
+        with np.errstate(over="ignore", invalid="ignore"):
+            return {
+                key: store.tensor(first[key].shape, dtype, total(key, wide_dtype(dtype)))
+                for key, dtype in dtypes.items()
+            }
+
+
+def common_dtype(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype of an aggregate of arrays that have these dtypes."""
+    try:
+        return functools.reduce(np.promote_types, dtypes, dtypes[0])
+    except TypeError:  # NumPy cannot promote bfloat16 with float16, or with a wide integer.
+        return functools.reduce(np.promote_types, dtypes, np.dtype(np.float32))
+
+
+def _sum(terms: list[tuple[Tensor, float]], span: tuple[int, int], wide: np.dtype[Any]) -> NDArray:
+    products = (np.multiply(x.block(*span), weight, dtype=wide) for x, weight in terms)
+    total: NDArray = next(products)
+    for product in products:
+        total += product
+    return total
