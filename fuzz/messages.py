@@ -56,7 +56,7 @@ PAYLOAD, FAILURE = len(TASKS), len(TASKS) + 1
 
 
 def encoded(values, types):
-    return b"".join(payloads.encode(values, types, LIMIT).buffers)
+    return bytes(payloads.encode(values, types, LIMIT))
 
 
 BOUNDS = encoded([np.full(x.shape, 9, x.dtype) for x in DOWN], DOWN)

@@ -6,8 +6,8 @@ import io
 import math
 import struct
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import IO, Any, Protocol
 
 import attrs
 import numpy as np
@@ -24,8 +24,18 @@ _LENGTH = struct.Struct("<Q")
 _MORE, _END = b"\1", b"\0"
 _CODES = {name: pb.DType.Value(f"DTYPE_{name.upper()}") for name in DTYPE_NAMES}
 _NAMES = {code: name for name, code in _CODES.items()}
+_VIEW_BYTES = 2**18
 
-Buffer = bytes | memoryview
+
+class Stored(Protocol):
+    """A string that lies in a file. Only a slice of it is ever in memory."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> bytes: ...
+
+
+Buffer = bytes | memoryview | Stored
 
 
 class PayloadError(ValueError):
@@ -46,12 +56,24 @@ class Payload:
     def __add__(self, other: Payload) -> Payload:
         return Payload([*self.buffers, *other.buffers])
 
+    def __bytes__(self) -> bytes:
+        return b"".join(self.views())
+
+    def views(self, size: int = _VIEW_BYTES) -> Iterator[memoryview]:
+        """The bytes in order. A stored string is read as it is needed, `size` bytes at a time."""
+        for buffer in self.buffers:
+            if isinstance(buffer, bytes | memoryview):
+                yield memoryview(buffer)
+            else:
+                yield from (
+                    memoryview(buffer[at : at + size]) for at in range(0, len(buffer), size)
+                )
+
     def chunks(self, size: int) -> Iterator[bytes]:
         """The bytes in pieces of this size. The last piece may be smaller."""
         held: list[memoryview] = []
         room = size
-        for buffer in self.buffers:
-            rest = memoryview(buffer)
+        for rest in self.views(size):
             while len(rest) >= room:
                 yield b"".join([*held, rest[:room]])
                 held, rest, room = [], rest[room:], size
@@ -72,10 +94,13 @@ def encode(values: Iterable[Any], types: Iterable[Type], limit: int) -> Payload:
     return Payload(buffers)
 
 
-def decode(file: IO[bytes], types: Iterable[Type]) -> list[Any]:
-    """The values in a file, which must hold exactly one of each type."""
+def decode(file: IO[bytes], types: Iterable[Type], unread: Collection[int] = ()) -> list[Any]:
+    """The values in a file, which must hold exactly one of each type.
+
+    The tensors at the positions in `unread` have, in place of each string, its `slice` of the file.
+    """
     reader = _Reader(file)
-    values = [reader.value(declared) for declared in types]
+    values = [reader.value(declared, at in unread) for at, declared in enumerate(types)]
     if reader.left:
         raise PayloadError(f"The payload has {reader.left:,} bytes more than its values.")
     return values
@@ -150,9 +175,9 @@ class _Reader:
         self.left = file.seek(0, io.SEEK_END)
         file.seek(0)
 
-    def value(self, declared: Type) -> Any:
+    def value(self, declared: Type, skips_strings: bool) -> Any:
         if isinstance(declared, TensorType):
-            return self._tensor(declared)
+            return self._tensor(declared, skips_strings)
         assert isinstance(declared, SequenceType)
         tensors, elements = tensor_types(declared.element), []
         while (mark := self._read(1)) == _MORE:
@@ -162,7 +187,7 @@ class _Reader:
             raise PayloadError(f"Expected type {declared} but got no sequence.")
         return Listed(elements)
 
-    def _tensor(self, declared: TensorType) -> Array:
+    def _tensor(self, declared: TensorType, skips_strings: bool = False) -> Array:
         code, rank = self._read(2)
         if code not in _NAMES or rank > _HIGHEST_RANK:
             raise PayloadError(f"Expected type {declared} but got dtype {code} and rank {rank}.")
@@ -174,7 +199,8 @@ class _Reader:
         count = math.prod(shape)
         if dtype == STRING:
             self._count(count)
-            items = [self._read(*_LENGTH.unpack(self._read(8))) for _ in range(count)]
+            string = self._skip if skips_strings else self._read
+            items = [string(*_LENGTH.unpack(self._read(8))) for _ in range(count)]
             return np.array(items, object).reshape(shape)
         self._take(count * dtype.itemsize)
         array = np.empty(shape, dtype.newbyteorder("<"))
@@ -186,6 +212,10 @@ class _Reader:
     def _read(self, size: int) -> bytes:
         self._take(size)
         return bytes(self._file.read(size))
+
+    def _skip(self, size: int) -> slice:
+        self._take(size)
+        return slice(self._file.tell(), self._file.seek(size, io.SEEK_CUR))
 
     def _take(self, size: int) -> None:
         if size > self.left:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Collection, Iterable
@@ -20,6 +21,7 @@ from fedcontract.deploy import protocol
 from fedcontract.deploy.credentials import Credentials, chosen, for_server
 from fedcontract.deploy.protocol import Limits
 from fedcontract.deploy.serving.authentication import Authenticator
+from fedcontract.deploy.serving.relay import Relay
 from fedcontract.deploy.serving.service import Service
 from fedcontract.deploy.serving.site_pool import SitePool
 from fedcontract.deploy.standing import AnalystServices
@@ -119,6 +121,17 @@ class Server:
     def executor(self) -> Executor:
         """The executor that runs a computation on the clients that its arguments name."""
         return self._clients.executor
+
+    @property
+    def enrolled(self) -> list[str] | None:
+        """The ids of the enrolled sites, or None if the server has no list of them."""
+        return self._members.enrolled()
+
+    @functools.cached_property
+    def relay(self) -> Relay:
+        """What runs calls on single clients, side by side. `fedcontract.flower` is built on it."""
+        pool = self._pool
+        return Relay(self._clients.executor.gatherer, pool.contracts, pool.limits.max_payload_bytes)
 
     def wait_for(self, clients: int | Collection[str], timeout: float | None = None) -> list[str]:
         """Wait for a number of clients, or for some by id. It returns the connected ids."""

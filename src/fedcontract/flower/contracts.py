@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 from typing import Any
 
 from fedcontract.flower.wire.envelopes import ENVELOPE, Envelope
@@ -11,6 +12,11 @@ from fedcontract.tracing.computation import Computation
 from fedcontract.tracing.federated import federated_computation
 from fedcontract.tracing.intrinsics import federated_map
 from fedcontract.types.algebra import CLIENTS, FederatedType
+
+
+def node_id_of(client_id: str) -> int:
+    """A site's node id, which both ends work out from its name."""
+    return int.from_bytes(hashlib.sha256(client_id.encode()).digest()[:7])
 
 
 def leaf_name(method: str) -> str:

@@ -35,6 +35,6 @@ def _is_alike(members: Sequence[Any], declared: Type) -> bool:
     if any(is_data := [isinstance(x, Remote) and x.token is None for x in members]):
         return all(is_data)
     sent = (x for x in members if not isinstance(x, Remote))
-    encoded = (b"".join(payloads.encode([x], [declared], sys.maxsize).buffers) for x in sent)
+    encoded = (bytes(payloads.encode([x], [declared], sys.maxsize)) for x in sent)
     first = next(encoded, None)
     return all(x == first for x in encoded)

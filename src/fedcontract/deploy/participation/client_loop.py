@@ -239,8 +239,8 @@ def _record(logbook: Logbook, error: Exception, failure: pb.Failure, **about: st
 
 def _described(task: pb.Task, answer: Payload) -> dict[str, object]:
     digest, exchange = hashlib.sha256(), task.work.exchange
-    for buffer in answer.buffers:
-        digest.update(buffer)
+    for view in answer.views():
+        digest.update(view)
     types = [x.type for x in exchange.up] + [f"masked {x.input.type}" for x in exchange.masked]
     return {"types": types, "bytes": answer.size, "sha256": digest.hexdigest()}
 

@@ -54,7 +54,7 @@ class States:
             **({"frozen": hashes} if hashes else {}),
         }
         payload = payloads.encode(_without(values, hashes), _without(types, hashes), self._limit)
-        content = b"".join([json.dumps(header).encode(), b"\n", *payload.buffers])
+        content = b"".join([json.dumps(header).encode(), b"\n", *payload.views()])
         content += hashlib.sha256(content).digest()
         self._latest = frozen = {name: values[at] for at, name in hashes.items()}
         if self._folder is None or self._files is None:

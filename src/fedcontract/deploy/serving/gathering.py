@@ -15,7 +15,7 @@ from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.payloads import PayloadError
 from fedcontract.deploy.serving.members import Members
 from fedcontract.deploy.serving.study_record import StudyRecord
-from fedcontract.deploy.serving.tasks import Assignment, Inbox, TaskQueue
+from fedcontract.deploy.serving.tasks import Answer, Assignment, Inbox, TaskQueue
 from fedcontract.executors.remote import Disconnected, Revoked, UpdateRefused, rule_of
 from fedcontract.ir.failures import ComputationError
 
@@ -60,66 +60,73 @@ class Gatherer:
         `take` refuses an answer by raising, and must then have changed nothing.
         """
         waiting, failed, inbox = dict(assignments), dict[str, Exception](), Inbox()
-        ends_at, next_check = time.monotonic() + self.deadline, 0.0
+        next_check = 0.0
         self.check_going()
-        for assignment in assignments.values():
-            self._address(assignment, inbox)
         try:
-            self.tasks.post(assignments)
+            self.post(assignments, inbox, self.deadline)
             while waiting:
                 self.check_going()
                 if (now := time.monotonic()) >= next_check:
                     next_check = now + TICK_SECONDS
-                    self._give_up_on_the_missing(waiting, is_late=now >= ends_at)
+                    self.give_up_on_the_missing(waiting)
                 with contextlib.suppress(queue.Empty):
-                    client, answer = inbox.get(timeout=TICK_SECONDS)
-                    error = answer if isinstance(answer, Exception) else _take(take, client, answer)
-                    waiting.pop(client).receipt.set_result(_receipt_for(error))
-                    if error is not None:
-                        failed[client] = failures.blamed(error)
-                    self._count(client, assignments[client].task, failed.get(client))
+                    client, _, answer = inbox.get(timeout=TICK_SECONDS)
+                    if error := self.receive(client, waiting.pop(client), answer, take):
+                        failed[client] = error
         finally:
-            self._end(assignments)
-        self._note_refusals(assignments, failed)
+            self.end(assignments)
+        self.note_refusals(assignments, failed)
         return failed
 
-    def _address(self, assignment: Assignment, inbox: Inbox) -> None:
-        assignment.inbox = inbox
-        if self.record.study.id:
-            assignment.task.study.CopyFrom(self.record.study)
-        if self.reading.ByteSize():
-            assignment.task.reading.CopyFrom(self.reading)
+    def post(self, assignments: Mapping[str, Assignment], inbox: Inbox, seconds: float) -> None:
+        """Give out tasks, whose answers are due in the inbox within so many seconds."""
+        now = time.monotonic()
+        for assignment in assignments.values():
+            assignment.inbox, assignment.posted_at, assignment.seconds = inbox, now, seconds
+            if self.record.study.id:
+                assignment.task.study.CopyFrom(self.record.study)
+            if self.reading.ByteSize():
+                assignment.task.reading.CopyFrom(self.reading)
+        self.tasks.post(assignments)
 
-    def _count(self, client: str, task: pb.Task, error: Exception | None) -> None:
-        if error is None:
-            self.members.count(client, answers=int(not task.HasField("offer")))
-        elif not is_undecided(error):
-            self.members.record_incident(client, error, self.record)
-
-    def _note_refusals(self, asked: Iterable[str], failed: Mapping[str, Exception]) -> None:
-        refusals = {x: why for x, why in self.record.refusals.items() if x not in asked}
-        for client, error in failed.items():
-            if rule := rule_of(error):
-                refusals[client] = failures.reason_for("", rule)
-        self.record.refusals = refusals
-
-    def _give_up_on_the_missing(self, waiting: Mapping[str, Assignment], *, is_late: bool) -> None:
-        revoked = self.members.revoked()
+    def give_up_on_the_missing(self, waiting: Mapping[str, Assignment]) -> None:
+        """Withdraw the tasks of clients that are gone or late, and put the reason in the inbox."""
+        revoked, now = self.members.revoked(), time.monotonic()
         for client, assignment in waiting.items():
             away = self.members.seconds_away(client)
+            is_late = now >= assignment.posted_at + assignment.seconds
             reason: Exception
             if client in revoked:
                 reason = Revoked("Its certificate is revoked.")
             elif away > self.grace or (away and is_late):
                 reason = Disconnected(f"It has not been connected for {away:.1f} s.")
             elif is_late:
-                reason = failures.DeadlinePassed(f"It gave no answer in {self.deadline:g} s.")
+                reason = failures.DeadlinePassed(f"It gave no answer in {assignment.seconds:g} s.")
             else:
                 continue
             if self.tasks.withdraw(client, assignment.task.id):
-                assignment.inbox.put((client, reason))
+                assignment.inbox.put((client, assignment, reason))
 
-    def _end(self, assignments: Mapping[str, Assignment]) -> None:
+    def receive(
+        self, client: str, assignment: Assignment, answer: Answer, take: Taker
+    ) -> Exception | None:
+        """Call `take` on an answer, and give the client its receipt. Returns its failure."""
+        error = answer if isinstance(answer, Exception) else _take(take, client, answer)
+        assignment.receipt.set_result(_receipt_for(error))
+        failure = None if error is None else failures.blamed(error)
+        self._count(client, assignment.task, failure)
+        return failure
+
+    def note_refusals(self, asked: Iterable[str], failed: Mapping[str, Exception]) -> None:
+        """Record, for the status, which of the clients that were just asked have refused."""
+        refusals = {x: why for x, why in self.record.refusals.items() if x not in asked}
+        for client, error in failed.items():
+            if rule := rule_of(error):
+                refusals[client] = failures.reason_for("", rule)
+        self.record.refusals = refusals
+
+    def end(self, assignments: Mapping[str, Assignment]) -> None:
+        """Count the tasks' bytes, and withdraw those that have had no answer."""
         receipt = pb.Receipt(verdict="VERDICT_STALE", reason="The round was broken off.")
         for client, assignment in assignments.items():
             self.bytes_down += assignment.bytes_down
@@ -127,6 +134,12 @@ class Gatherer:
             if not assignment.receipt.done():
                 self.tasks.withdraw(client, assignment.task.id)
                 assignment.receipt.set_result(receipt)
+
+    def _count(self, client: str, task: pb.Task, error: Exception | None) -> None:
+        if error is None:
+            self.members.count(client, answers=int(not task.HasField("offer")))
+        elif not is_undecided(error):
+            self.members.record_incident(client, error, self.record)
 
 
 def _take(take: Taker, client: str, answer: IO[bytes]) -> UpdateRefused | None:

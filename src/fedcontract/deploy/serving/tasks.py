@@ -22,7 +22,7 @@ from fedcontract.executors.remote import UpdateRefused
 _ANSWERS_REMEMBERED = 16
 
 Answer = IO[bytes] | Exception
-Inbox = queue.SimpleQueue[tuple[str, Answer]]
+Inbox = queue.SimpleQueue[tuple[str, "Assignment", Answer]]
 
 
 @attrs.define(eq=False)
@@ -30,7 +30,8 @@ class Assignment:
     """A task, its payload, the most bytes that its answer may have, and that answer's receipt.
 
     `frozen` has the positions of each frozen value's buffers in the payload. The counts of bytes
-    include what the client fetches for the task, such as its contract.
+    include what the client fetches for the task, such as its contract. The answer is due within
+    `seconds` of `posted_at`.
     """
 
     task: pb.Task
@@ -38,6 +39,8 @@ class Assignment:
     answer_limit: int = 0
     frozen: Mapping[int, range] = attrs.field(factory=dict)
     inbox: Inbox = attrs.field(init=False)
+    posted_at: float = attrs.field(init=False)
+    seconds: float = attrs.field(init=False)
     receipt: Future[pb.Receipt] = attrs.field(factory=Future, init=False)
     bytes_down: int = attrs.field(default=0, init=False)
     bytes_up: int = attrs.field(default=0, init=False)
@@ -103,7 +106,7 @@ class TaskQueue:
         with self._lock:
             if (assignment := self._remove(client, task_id)) is not None:
                 self._answered[client].append(task_id)
-                assignment.inbox.put((client, answer))
+                assignment.inbox.put((client, assignment, answer))
         return self.reject(client, task_id) if assignment is None else assignment.receipt.result()
 
     def reject(self, client: str, task_id: str) -> pb.Receipt:

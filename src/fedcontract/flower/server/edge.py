@@ -2,53 +2,98 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
+import functools
 import re
-from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import IO, TYPE_CHECKING
 
-from fedcontract.executors.context import ExecutionContext
-from fedcontract.executors.remote import QuorumError, UpdateRefused
+import numpy as np
+
+from fedcontract.executors.remote import UpdateRefused
 from fedcontract.flower import contracts
+from fedcontract.flower.blobs import BLOCK_BYTES, FileBytes, Spool
 from fedcontract.flower.failures import ClientFailure
 from fedcontract.flower.fleet import Call, Fleet, Reply, Starter, settle
+from fedcontract.flower.wire.envelopes import ENVELOPE, Envelope
+from fedcontract.ir.failures import ComputationError
 from fedcontract.simulation.history import Failure
-from fedcontract.tracing.context import use_context
+from fedcontract.tracing.computation import Computation
 
 if TYPE_CHECKING:
     from fedcontract.deploy import Server
 
 # A computation's error starts with the step and the type, which a record has no use for.
 _PREAMBLE = re.compile(r"\AIn [^\n]*?: \w+: ")
+# Replies share a file until it is this large, since a process may have only so many open.
+_SPOOL_BYTES = 2**28
 
 
 class EdgeFleet(Fleet):
-    """Runs a call on the clients' own machines. Its timeout is the server's deadline."""
+    """Runs calls on the clients' own machines. A call with no timeout has the server's deadline."""
 
     def __init__(self, server: Server) -> None:
         super().__init__()
-        self._server, self._thread = server, ThreadPoolExecutor(1)
+        self._server, self._relay = server, server.relay
+        self._spool = Spool()
 
     def nodes(self) -> Mapping[int, str]:
-        names = self._server.clients
-        return {int.from_bytes(hashlib.sha256(x.encode()).digest()[:7]): x for x in names}
+        return {contracts.node_id_of(name): name for name in self._server.clients}
+
+    def most_nodes(self) -> int | None:
+        enrolled = self._server.enrolled
+        return None if enrolled is None else len({*enrolled, *self._server.clients})
 
     def starter(self) -> Starter:
-        def start(call: Call, future: Future[Reply]) -> None:
-            done = self._thread.submit(self._reply, call)
-            done.add_done_callback(lambda _: settle(future, done.exception() or done.result()))
+        return self._start
 
-        return start
+    def _start(self, call: Call, future: Future[Reply]) -> None:
+        self._relay_call(contracts.calling(call.method), call, future)
 
-    def _reply(self, call: Call) -> Reply:
-        whole = call.envelope._replace(tensors=[bytes(x) for x in call.envelope.tensors])
-        with use_context(ExecutionContext(self._server.executor)), contextlib.suppress(QuorumError):
-            reply: Reply = contracts.calling(call.method)({call.node: whole})[call.node]
-            return reply
-        error = self._server.clients.attendance().failures[call.node]
-        return _failure(call.node, call.server_round, error)
+    def _relay_call(
+        self,
+        contract: Computation,
+        call: Call,
+        future: Future[Reply],
+        opened: Callable[[Envelope], Reply] = lambda reply: reply,
+    ) -> None:
+        """Run a contract on the call's node. The future gets what is `opened` of its reply."""
+        tensors, fields, attachments = call.envelope
+        parts = [np.fromiter(tensors, object), fields, np.fromiter(attachments, object)]
+        node, server_round = call.node, call.server_round
+        try:
+            answer = self._relay.send(contract, node, parts, self._envelope_in, call.timeout)
+        except (RuntimeError, ValueError) as error:  # A closed server, or too large a model.
+            settle(future, error)
+            return
+
+        def pass_on(answer: Future[Envelope]) -> None:
+            if future.cancelled():
+                return
+            if isinstance(error := answer.exception(), ComputationError):
+                settle(future, _failure(node, server_round, error))
+            else:
+                settle(future, error or opened(answer.result()))
+
+        pending = [answer]  # Emptied at the end, or a cycle would keep the reply's file.
+        future.add_done_callback(lambda _: pending.pop().cancel())
+        answer.add_done_callback(pass_on)
+
+    def _envelope_in(self, answer: IO[bytes]) -> Envelope:
+        """The reply in an answer's file, whose tensors go to a spool without being read whole."""
+        from fedcontract.deploy import payloads
+
+        spans, fields, attachments = payloads.decode(answer, ENVELOPE, unread=[0])
+        tensors = []
+        if len(spans):
+            answer.seek(0)
+            copy = self._spool.add(iter(functools.partial(answer.read, BLOCK_BYTES), b""))
+            tensors = [
+                FileBytes(self._spool, copy.offset + x.start, x.stop - x.start) for x in spans
+            ]
+            if copy.offset + copy.size > _SPOOL_BYTES:
+                self._spool = Spool()
+        return Envelope(tensors, fields.item(), list(attachments))
 
 
 def _failure(client: str, server_round: int, error: Exception) -> ClientFailure:
