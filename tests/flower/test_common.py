@@ -53,19 +53,13 @@ def test_pickles_and_damaged_files_are_refused():
 @pytest.mark.parametrize(
     ("statement", "error"),
     [
-        ("fl.common.Message", AttributeError),
-        ("from fedcontract.flower.common import Message", ImportError),
-        ("from fedcontract.flower.server import Grid", ImportError),
-        ("from fedcontract.flower.serverapp.strategy import FedAvg", ImportError),
-        ("from fedcontract.flower.clientapp import ClientApp", ImportError),
+        ("fl.server.workflow", AttributeError),
+        ("from fedcontract.flower.server import LegacyContext", ImportError),
         ("from fedcontract.flower.client.mod import secaggplus_mod", ImportError),
         ("from fedcontract.flower.server.workflow import DefaultWorkflow", ImportError),
-        ("from fedcontract.flower.app import Message", ImportError),
+        ("from fedcontract.flower.server.workflow import SecAggPlusWorkflow", ImportError),
         ("from fedcontract.flower.server.strategy import QFedAvg", ImportError),
         ("fl.server.strategy.DifferentialPrivacyServerSideFixedClipping", AttributeError),
-        ("fl.client.ClientApp().train()", NotImplementedError),
-        ("fl.client.ClientApp(mods=[print])", NotImplementedError),
-        ("fl.server.ServerApp().main()", NotImplementedError),
     ],
 )
 def test_name_that_is_not_offered_says_so(statement, error):

@@ -8,33 +8,35 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import NoReturn
 
-MESSAGE_API = (
-    "is part of Flower's message API, which is not offered. "
-    "Use the classic API of the packages client, common and server"
+_WORKFLOWS = (
+    "is not offered, nor are Flower's other workflows. Use ServerApp(server_fn=...) for a classic "
+    "strategy, or call start() on one of fedcontract.flower.serverapp.strategy in @app.main()"
 )
-_OF_THE_MESSAGE_API = (
-    "DEFAULT_TTL Driver Error Grid LegacyContext Message MessageType MessageTypeLegacy Metadata "
-    "app clientapp mod serverapp workflow"
+_SECURE_AGGREGATION = (
+    "is not offered. fedcontract.aggregators has secure aggregation, for fedcontract.learning"
 )
-_MESSAGE_API_MODULES = "app clientapp client.mod server.workflow serverapp serverapp.strategy"
-_STRATEGIES = (
-    "Bulyan FaultTolerantFedAvg FedAvgAndroid FedXgbBagging FedXgbCyclic FedXgbNnAvg QFedAvg"
+_MESSAGE_API_ONLY = (
+    "is not offered for the classic API. Use the Message API's {} in "
+    "fedcontract.flower.serverapp.strategy"
 )
+# By how the names begin.
 _REASONS = {
-    **dict.fromkeys(_OF_THE_MESSAGE_API.split(), MESSAGE_API),
-    **dict.fromkeys(_STRATEGIES.split(), "is not offered. Write it as a subclass of FedAvg"),
+    ("workflow", "DefaultWorkflow", "LegacyContext"): _WORKFLOWS,
+    ("SecAgg", "secagg", "secure_aggregation"): _SECURE_AGGREGATION,
+    ("Driver",): "is not offered. Use Grid, which is its present name",
+    ("FedXgb",): "is not offered, nor are the other strategies for XGBoost. Subclass Strategy",
+    ("FaultTolerantFedAvg", "FedAvgAndroid"): "is not offered. Write it as a subclass of FedAvg",
+    ("Bulyan", "QFedAvg"): _MESSAGE_API_ONLY.format("class of that name"),
+    ("DPFedAvg", "DifferentialPrivacy"): _MESSAGE_API_ONLY.format("DifferentialPrivacy wrappers"),
 }
-_PRIVACY = "is not offered. fedcontract.learning has private training, with its accounting"
 
 
-def explain_missing(module: str, *, is_message_api: bool = False) -> Callable[[str], NoReturn]:
+def explain_missing(module: str) -> Callable[[str], NoReturn]:
     """Make a module's `__getattr__`, which explains why one of Flower's names is missing."""
 
     def missing(name: str) -> NoReturn:
-        reason = _REASONS.get(name, MESSAGE_API if is_message_api else None)
-        if name.startswith(("DPFedAvg", "DifferentialPrivacy")):
-            reason = _PRIVACY
-        if reason is None or name.startswith("__"):
+        reason = next((x for starts, x in _REASONS.items() if name.startswith(starts)), None)
+        if reason is None:
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
         # `from module import name` would put a message of its own in an AttributeError's place.
         caller = sys._getframe(1)
@@ -44,8 +46,7 @@ def explain_missing(module: str, *, is_message_api: bool = False) -> Callable[[s
     return missing
 
 
-def add_message_api_modules(package: str) -> None:
-    """Register empty modules under Flower's names, so that importing from one says why it fails."""
-    for name in (f"{package}.{module}" for module in _MESSAGE_API_MODULES.split()):
-        sys.modules[name] = module = ModuleType(name)
-        vars(module)["__getattr__"] = explain_missing(name, is_message_api=True)
+def add_missing_module(name: str) -> None:
+    """Register an empty module, so that importing one of Flower's names from it says why not."""
+    sys.modules[name] = module = ModuleType(name)
+    vars(module)["__getattr__"] = explain_missing(name)

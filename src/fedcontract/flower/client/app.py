@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from fedcontract.flower import contracts
 from fedcontract.flower.client.client import Client
-from fedcontract.flower.client.client_app import ClientFn, answer, takes_cid
+from fedcontract.flower.client.node import answer
 from fedcontract.flower.client.numpy_client import NumPyClient
+from fedcontract.flower.clientapp import ClientApp
+from fedcontract.flower.clientapp.classic import ClientFn, takes_cid
 from fedcontract.flower.common import GRPC_MAX_MESSAGE_LENGTH, Config, Context
 from fedcontract.flower.common.logger import logger, showing_progress
 from fedcontract.flower.edge_options import Pem, limits_for, pem_bytes
@@ -62,10 +64,11 @@ def start_client(
     context = Context(node_id=node_id, node_config=dict(node_config or {}))
     cid = str(context.node_config.get("partition-id", client_id))
     argument = cid if client_fn and takes_cid(client_fn) else context
+    app = ClientApp(lambda _: client_fn(argument) if client_fn else client)
 
     def serve(method: str, instructions: Envelope) -> Envelope:
         try:
-            return answer(client_fn(argument) if client_fn else client, method, instructions)
+            return answer(app, method, instructions, context)
         except Exception:  # The server may be told only the type, so the site needs the rest.
             logger.exception("The client failed in %s.", method)
             raise

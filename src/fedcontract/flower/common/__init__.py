@@ -1,18 +1,34 @@
 """The records that servers and clients share, and the conversions of parameters."""
 
-from fedcontract.flower.common.context import (
-    ArrayRecord,
-    ConfigRecord,
+from fedcontract.flower.app import (
+    DEFAULT_TTL,
+    ConfigRecordValues,
     Context,
-    MetricRecord,
-    RecordDict,
+    Error,
+    Message,
+    Metadata,
+    MetricRecordValues,
 )
+from fedcontract.flower.common import config, constant
+from fedcontract.flower.common.constant import MessageType, MessageTypeLegacy
 from fedcontract.flower.common.logger import log
 from fedcontract.flower.common.parameter import (
     bytes_to_ndarray,
     ndarray_to_bytes,
     ndarrays_to_parameters,
     parameters_to_ndarrays,
+)
+from fedcontract.flower.common.record import (
+    Array,
+    ArrayRecord,
+    ConfigRecord,
+    ConfigsRecord,
+    MetricRecord,
+    MetricsRecord,
+    ParametersRecord,
+    RecordDict,
+    RecordSet,
+    array_from_numpy,
 )
 from fedcontract.flower.common.typing import (
     Code,
@@ -29,6 +45,8 @@ from fedcontract.flower.common.typing import (
     Metrics,
     MetricsAggregationFn,
     NDArray,
+    NDArrayFloat,
+    NDArrayInt,
     NDArrays,
     Parameters,
     Properties,
@@ -39,18 +57,20 @@ from fedcontract.flower.common.typing import (
 from fedcontract.flower.missing import explain_missing
 
 GRPC_MAX_MESSAGE_LENGTH = 2**31 - 1
-# Their names before Flower 1.17.
-ConfigsRecord, MetricsRecord, RecordSet = ConfigRecord, MetricRecord, RecordDict
 
 __all__ = [
+    "DEFAULT_TTL",
     "GRPC_MAX_MESSAGE_LENGTH",
+    "Array",
     "ArrayRecord",
     "Code",
     "Config",
     "ConfigRecord",
+    "ConfigRecordValues",
     "ConfigsRecord",
     "Context",
     "DisconnectRes",
+    "Error",
     "EvaluateIns",
     "EvaluateRes",
     "FitIns",
@@ -59,20 +79,31 @@ __all__ = [
     "GetParametersRes",
     "GetPropertiesIns",
     "GetPropertiesRes",
+    "Message",
+    "MessageType",
+    "MessageTypeLegacy",
+    "Metadata",
     "MetricRecord",
+    "MetricRecordValues",
     "Metrics",
     "MetricsAggregationFn",
     "MetricsRecord",
     "NDArray",
+    "NDArrayFloat",
+    "NDArrayInt",
     "NDArrays",
     "Parameters",
+    "ParametersRecord",
     "Properties",
     "ReconnectIns",
     "RecordDict",
     "RecordSet",
     "Scalar",
     "Status",
+    "array_from_numpy",
     "bytes_to_ndarray",
+    "config",
+    "constant",
     "log",
     "ndarray_to_bytes",
     "ndarrays_to_parameters",

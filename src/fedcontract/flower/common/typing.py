@@ -7,11 +7,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import numpy.typing as npt
 
+from fedcontract.flower.app import ConfigRecordValues as ConfigRecordValues
+from fedcontract.flower.app import MetricRecordValues as MetricRecordValues
+from fedcontract.flower.app import UserConfig as UserConfig
+from fedcontract.flower.app import UserConfigValue as UserConfigValue
 from fedcontract.flower.blobs import Blob
 
 NDArray = npt.NDArray[Any]
+NDArrayFloat = npt.NDArray[np.float64]
+NDArrayInt = npt.NDArray[np.int_]
 NDArrays = list[NDArray]
 Scalar = bool | bytes | float | int | str
 # A value is a Scalar, an array, or a list of values.

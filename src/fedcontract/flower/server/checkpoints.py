@@ -21,6 +21,7 @@ from fedcontract.flower.server.settings import RunSettings
 from fedcontract.flower.server.strategy import Strategy
 from fedcontract.flower.wire import classic
 from fedcontract.flower.wire.envelopes import Envelope
+from fedcontract.flower.wire.state import decode_state, encode_state
 from fedcontract.simulation.checkpoints import Checkpoints, Snapshot
 from fedcontract.simulation.history import Round
 from fedcontract.simulation.settings.resuming import refusal
@@ -62,8 +63,8 @@ class RunCheckpoints:
         measured = {name: getattr(history, name) for name in (*_LOSSES, *_METRICS)}
         server = {
             "model": classic.encode(FitIns(parameters, {}), FitIns),
-            "strategy": classic.encode_state(self._strategy.state_dict(), "state_dict()"),
-            "history": classic.encode_state(measured, "history"),
+            "strategy": encode_state(self._strategy.state_dict(), "state_dict()"),
+            "history": encode_state(measured, "history"),
         }
         failures = collections.defaultdict(list)
         for failure in history.failures:
@@ -91,13 +92,13 @@ class RunCheckpoints:
         server, sampler = _split(snapshot.state), snapshot.sampler
         parameters = classic.decode(server["model"], FitIns).parameters
         self._check(snapshot, parameters, allowed)
-        history, measured = History(), classic.decode_state(server["history"])
+        history, measured = History(), decode_state(server["history"])
         for name in _LOSSES:
             setattr(history, name, list(map(tuple, measured[name])))
         for name in _METRICS:
             setattr(history, name, {k: list(map(tuple, v)) for k, v in measured[name].items()})
         history.failures = [failure for each in snapshot.rounds for failure in each.failures]
-        self._strategy.load_state_dict(classic.decode_state(server["strategy"]))
+        self._strategy.load_state_dict(decode_state(server["strategy"]))
         if self._fleet is not None:
             self._fleet.restore(sampler["fleet"], _split(snapshot.client_states))
         version, words, spare = sampler["random"]

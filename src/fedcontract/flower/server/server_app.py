@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from fedcontract.flower.common.context import Context
-from fedcontract.flower.missing import MESSAGE_API
 from fedcontract.flower.server.client_manager import ClientManager
 from fedcontract.flower.server.server import Server
 from fedcontract.flower.server.server_config import ServerConfig
@@ -42,6 +41,6 @@ class ServerApp:
 
     def main(self, *_: Any, **__: Any) -> NoReturn:
         """Raise an error, because Flower's message API is not offered."""
-        raise NotImplementedError(f"A main function in a ServerApp {MESSAGE_API}.")
+        raise NotImplementedError("A main function in a ServerApp is not offered.")
 
     lifespan = main

@@ -11,12 +11,13 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedcontract.flower.client.client_app import ClientApp, answer, takes_cid
-from fedcontract.flower.common.context import Context
+from fedcontract.flower.app import Context
+from fedcontract.flower.client.node import answer
+from fedcontract.flower.clientapp import ClientApp
 from fedcontract.flower.common.typing import Config
 from fedcontract.flower.failures import ClientFailure, LoadError
 from fedcontract.flower.simulation import parcels
-from fedcontract.flower.wire.classic import decode_state, encode_state
+from fedcontract.flower.wire.state import decode_state, encode_state
 from fedcontract.python.decorator import python_computation
 from fedcontract.types.algebra import StructType, TensorType
 
@@ -57,9 +58,7 @@ def _run(
     folder, started = task["folder"], time.monotonic()
     state, instruction = (parcels.fetched(folder, task[x], inline) for x in ("state", "envelope"))
     context = Context(**task["context"], state=decode_state(state))
-    client_fn: Any = app.client_fn
-    client = client_fn(task["node"] if takes_cid(client_fn) else context)
-    reply = answer(client, task["method"], instruction)
+    reply = answer(app, task["method"], instruction, context)
     if (seconds := time.monotonic() - started) > (timeout := task["timeout"] or math.inf):
         raise TimeoutError(f"It took {seconds:.1f} s, and the timeout is {timeout:g} s.")
     state = encode_state(context.state, "context.state")

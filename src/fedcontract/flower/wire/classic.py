@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 from fedcontract.flower.blobs import Blob
 from fedcontract.flower.common import typing as records
-from fedcontract.flower.common.context import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from fedcontract.flower.common.typing import Code, Parameters, Status
 from fedcontract.flower.wire.envelopes import Envelope, pack, unpack
 from fedcontract.flower.wire.values import Attachments
@@ -23,7 +22,6 @@ METHODS: Mapping[str, tuple[type, type]] = {
     "fit": (records.FitIns, records.FitRes),
     "evaluate": (records.EvaluateIns, records.EvaluateRes),
 }
-_STATE_KINDS = {kind.__name__: kind for kind in (ArrayRecord, ConfigRecord, MetricRecord, dict)}
 
 
 def encode(record: Any, kind: type) -> Envelope:
@@ -76,30 +74,6 @@ def decode(message: Envelope, kind: type[_Record]) -> _Record:
             case _:
                 raise ValueError(f"{kind.__name__}.{name} cannot be {value!r:.50}.")
     return kind(*values)
-
-
-def encode_state(state: Mapping[str, Any], where: str) -> Envelope:
-    """Encode a dict of records, dicts or values as a message."""
-    fields, attached = dict[str, Any](), Attachments()
-    for name, entry in state.items():
-        if isinstance(entry, Mapping) and isinstance(name, str):
-            kind = type(entry).__name__ if type(entry) in _STATE_KINDS.values() else "dict"
-            fields[name] = {"kind": kind, "of": attached.write_table(entry, f"{where}[{name!r}]")}
-        else:
-            fields |= attached.write_table({name: entry}, where)
-    return pack(fields, attached)
-
-
-def decode_state(message: Envelope) -> RecordDict:
-    """The dict that `encode_state` was given."""
-    (fields, attached), state = unpack(message), RecordDict()
-    for name, entry in fields.items():
-        match entry:
-            case {"kind": str(kind), "of": table} if kind in _STATE_KINDS:
-                state[name] = _STATE_KINDS[kind](attached.read_table(table))
-            case _:
-                state[name] = attached.read(entry)
-    return state
 
 
 def _field_names(kind: Any) -> list[str]:

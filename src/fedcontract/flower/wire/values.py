@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fedcontract.flower.app import Array
 from fedcontract.flower.common.parameter import bytes_to_ndarray, ndarray_to_bytes
 
 _ALLOWED = "a bool, int, float, str, bytes or array, or a list of them"
@@ -41,6 +42,8 @@ class Attachments:
                 return {"bytes": self._attach(data)}
             case np.ndarray() as array if not array.dtype.hasobject:
                 return {"npy": self._attach(ndarray_to_bytes(array))}
+            case Array() as array:
+                return self.write(array.numpy(), where)
             case (list() | tuple()) as items:
                 return [self.write(item, f"{where}[{at}]") for at, item in enumerate(items)]
         raise TypeError(f"Expected {_ALLOWED} at {where} but got {type(value).__name__}.")

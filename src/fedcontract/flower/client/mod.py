@@ -1,0 +1,11 @@
+"""The mods of `clientapp.mod`, under the path that classic programs use."""
+
+from fedcontract.flower.clientapp.mod import arrays_size_mod, message_size_mod
+from fedcontract.flower.missing import explain_missing
+
+__all__ = [
+    "arrays_size_mod",
+    "message_size_mod",
+]
+
+__getattr__ = explain_missing(__name__)

@@ -1,0 +1,11 @@
+"""Mods that come with the library. A mod maps (message, context, call_next) to a reply."""
+
+from fedcontract.flower.clientapp.mod.sizes import arrays_size_mod, message_size_mod
+from fedcontract.flower.missing import explain_missing
+
+__all__ = [
+    "arrays_size_mod",
+    "message_size_mod",
+]
+
+__getattr__ = explain_missing(__name__)
