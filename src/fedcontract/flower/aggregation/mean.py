@@ -38,37 +38,45 @@ class RunningMean:
         self._dtypes: dict[Any, np.dtype[Any]] = {}
         self._sums: list[tuple[Model, float]] = []
         self._waiting: list[tuple[Model, float]] = []
-        self._waiting_bytes = self._bytes_in_memory = 0
 
     def add(self, model: Model, weight: float) -> None:
         """Add a model that has been checked. One of weight 0 is ignored."""
         if not weight:
             return
+        if self._waiting and _is_shared(model, self._waiting[-1][0]):
+            self._waiting[-1] = model, self._waiting[-1][1] + weight
+        else:
+            if self._is_full():
+                sums = self._total({key: wide_dtype(x) for key, x in self._dtypes.items()}, 1.0)
+                self._sums, self._waiting = [(sums, 1.0)], []
+            self._waiting.append((model, weight))
         self._note({key: tensor.dtype for key, tensor in model.items()}, weight)
-        self._waiting.append((model, weight))
-        for tensor in model.values():
-            self._waiting_bytes += len(tensor.file)
-            self._bytes_in_memory += len(tensor.file) * isinstance(tensor.file, bytes)
-        if (
-            len(self._waiting) >= _MOST_WAITING
-            or self._waiting_bytes > _MOST_WAITING_BYTES
-            or self._bytes_in_memory > MEMORY_BYTES
-        ):
-            sums = self._total({key: wide_dtype(x) for key, x in self._dtypes.items()}, 1.0)
-            self._sums, self._waiting = [(sums, 1.0)], []
-            self._waiting_bytes = self._bytes_in_memory = 0
 
     def merge(self, other: RunningMean) -> None:
         """Add all the models of another running mean."""
         self._note(other._dtypes, other._weight)
-        self._sums += other._sums + other._waiting
+        self._sums += other._sums
+        self._waiting += other._waiting
 
     def result(self) -> Model | None:
-        """The mean, in the dtypes of the models, or None if nothing has any weight."""
+        """The mean, in the dtypes of the models, or None if nothing has any weight.
+
+        If all the models share their bytes, it is that model, whose bits say nothing of weights.
+        """
         if not self._weight:
             return None
+        if not self._sums and len(self._waiting) == 1:
+            return self._waiting[0][0]
         # Weights whose sum overflows must not give a model of zeros.
         return self._total(self._dtypes, self._weight if np.isfinite(self._weight) else np.nan)
+
+    def _is_full(self) -> bool:
+        files = [tensor.file for model, _ in self._waiting for tensor in model.values()]
+        return (
+            len(self._waiting) >= _MOST_WAITING
+            or sum(map(len, files)) > _MOST_WAITING_BYTES
+            or sum(len(file) for file in files if isinstance(file, bytes)) > MEMORY_BYTES
+        )
 
     def _note(self, dtypes: Mapping[Any, np.dtype[Any]], weight: float) -> None:
         self._weight += weight
@@ -98,6 +106,10 @@ def common_dtype(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
         return functools.reduce(np.promote_types, dtypes, dtypes[0])
     except TypeError:  # NumPy cannot promote bfloat16 with float16, or with a wide integer.
         return functools.reduce(np.promote_types, dtypes, np.dtype(np.float32))
+
+
+def _is_shared(first: Model, second: Model) -> bool:
+    return all(tensor.file is second[key].file for key, tensor in first.items())
 
 
 def _sum(terms: list[tuple[Tensor, float]], span: tuple[int, int], wide: np.dtype[Any]) -> NDArray:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedcontract.executors.remote import UpdateRefused
+from fedcontract.flower.app import Array, ArrayRecord
 from fedcontract.flower.blobs import Blob, Spool, blocks_of
 from fedcontract.flower.common.typing import NDArray, Parameters
 from fedcontract.flower.tensors import Tensor
@@ -109,6 +110,22 @@ def squared_distance(first: Model, second: Model) -> float:
                 with np.errstate(over="ignore", invalid="ignore"):
                     total += float(np.square(abs(widened(own) - other)).sum(where=is_free))
     return total
+
+
+def model_in(arrays: Mapping[str, Array]) -> Model:
+    """The tensors of a record, which is refused if one of its arrays cannot be read."""
+    model = {}
+    for key, array in arrays.items():
+        try:
+            model[key] = array.tensor
+        except (TypeError, ValueError) as error:
+            raise UpdateRefused(f"Array {key!r:.100} cannot be read. {error}") from None
+    return model
+
+
+def record_of(model: Model) -> ArrayRecord:
+    """A record that shares the tensors' bytes."""
+    return ArrayRecord({key: Array.from_tensor(tensor) for key, tensor in model.items()})
 
 
 def readable(parameters: Parameters) -> Model:

@@ -39,6 +39,11 @@ class Verdict(Generic[_Sender]):
     reference: Reference
 
     @property
+    def senders(self) -> list[_Sender]:
+        """Those who were accepted."""
+        return [update.sender for update in self.accepted]
+
+    @property
     def models(self) -> list[Model]:
         """The accepted models, if the pool kept them."""
         return [update.model for update in self.accepted]

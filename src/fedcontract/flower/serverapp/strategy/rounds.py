@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from typing import Any
 
 import attrs
 
 from fedcontract.flower.app import ArrayRecord, ConfigRecord, MetricRecord
-from fedcontract.flower.common.logger import logger
-from fedcontract.flower.failures import ClientFailure
 from fedcontract.flower.grid import Grid
-from fedcontract.flower.server.progress import NOTHING_USABLE, Progress
+from fedcontract.flower.server.progress import Progress
 from fedcontract.flower.serverapp.strategy.exchange import Exchange
-from fedcontract.flower.serverapp.strategy.result import Result, by_cause, shown
+from fedcontract.flower.serverapp.strategy.result import Result
 
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
 

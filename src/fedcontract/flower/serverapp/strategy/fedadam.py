@@ -1,0 +1,38 @@
+"""FedAdam."""
+
+from __future__ import annotations
+
+from fedcontract.flower.aggregation import optimizers
+from fedcontract.flower.aggregation.models import Model
+from fedcontract.flower.serverapp.strategy.fedavg import MetricsFn, fedavg_arguments
+from fedcontract.flower.serverapp.strategy.fedopt import FedOpt
+
+
+class FedAdam(FedOpt):
+    """Adam on the server. As in Flower, round t corrects the bias with the exponent t + 1."""
+
+    def __init__(
+        self,
+        *,
+        fraction_train: float = 1.0,
+        fraction_evaluate: float = 1.0,
+        min_train_nodes: int = 2,
+        min_evaluate_nodes: int = 2,
+        min_available_nodes: int = 2,
+        weighted_by_key: str = "num-examples",
+        arrayrecord_key: str = "arrays",
+        configrecord_key: str = "config",
+        train_metrics_aggr_fn: MetricsFn | None = None,
+        evaluate_metrics_aggr_fn: MetricsFn | None = None,
+        eta: float = 0.1,
+        eta_l: float = 0.1,
+        beta_1: float = 0.9,
+        beta_2: float = 0.99,
+        tau: float = 1e-3,
+    ) -> None:
+        own = {"eta": eta, "eta_l": eta_l, "beta_1": beta_1, "beta_2": beta_2, "tau": tau}
+        super().__init__(**fedavg_arguments(locals()) | own)
+
+    def _server_step(self, server_round: int, merged: Model) -> Model | None:
+        rule = optimizers.adam(self.eta, self.beta_1, self.beta_2, self.tau, server_round)
+        return self._adapt(merged, rule)

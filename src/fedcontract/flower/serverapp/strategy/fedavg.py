@@ -1,0 +1,274 @@
+"""Federated averaging, and the sampling and checks that every built-in strategy shares."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import inspect
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from fedcontract.executors.remote import UpdateRefused
+from fedcontract.flower.aggregation.layouts import Reference
+from fedcontract.flower.aggregation.models import Model, is_numeric, model_in, record_of
+from fedcontract.flower.aggregation.pool import Pool, Verdict
+from fedcontract.flower.app import (
+    ArrayRecord,
+    ConfigRecord,
+    Message,
+    MessageType,
+    MetricRecord,
+    RecordDict,
+)
+from fedcontract.flower.common.logger import logger
+from fedcontract.flower.grid import Grid
+from fedcontract.flower.serverapp.exception import InconsistentMessageReplies
+from fedcontract.flower.serverapp.strategy.replies import (
+    Malformed,
+    Shelf,
+    arrays_in,
+    checked_weight,
+    mean_of_metrics,
+    metrics_in,
+)
+from fedcontract.flower.serverapp.strategy.strategy import Strategy
+from fedcontract.flower.serverapp.strategy.strategy_utils import (
+    aggregate_metricrecords,
+    present_nodes,
+)
+
+MetricsFn = Callable[[list[RecordDict], str], MetricRecord]
+# The model that a rule has made, if any, and the replies whose metrics count.
+Merged = tuple[Model | None, list[Message]]
+
+
+@attrs.frozen
+class _Sent:
+    """What the last training round sent, to how many nodes, and of how many."""
+
+    server_round: int = 0
+    model: Model | None = None
+    sampled: int = 0
+    available: int = 0
+
+
+class FedAvg(Strategy):
+    """The mean of the nodes' models, weighted by a metric of theirs (McMahan et al., 2017).
+
+    A reply that has diverged, has other keys or shapes than the rest, or has no valid weight is
+    refused, and the round goes on without it. Models are summed as they arrive.
+    """
+
+    _last_sent = _Sent()
+    # Whether `_merge_models` needs each node's model, and not just their mean.
+    _keeps_models = False
+
+    def __init__(
+        self,
+        fraction_train: float = 1.0,
+        fraction_evaluate: float = 1.0,
+        min_train_nodes: int = 2,
+        min_evaluate_nodes: int = 2,
+        min_available_nodes: int = 2,
+        weighted_by_key: str = "num-examples",
+        arrayrecord_key: str = "arrays",
+        configrecord_key: str = "config",
+        train_metrics_aggr_fn: MetricsFn | None = None,
+        evaluate_metrics_aggr_fn: MetricsFn | None = None,
+    ) -> None:
+        self.fraction_train, self.fraction_evaluate = fraction_train, fraction_evaluate
+        self.min_train_nodes = min_train_nodes if fraction_train else 0
+        self.min_evaluate_nodes = min_evaluate_nodes if fraction_evaluate else 0
+        self.min_available_nodes, self.weighted_by_key = min_available_nodes, weighted_by_key
+        self.arrayrecord_key, self.configrecord_key = arrayrecord_key, configrecord_key
+        self.train_metrics_aggr_fn = train_metrics_aggr_fn or aggregate_metricrecords
+        self.evaluate_metrics_aggr_fn = evaluate_metrics_aggr_fn or aggregate_metricrecords
+
+    def summary(self) -> None:
+        built_in = next(x for x in type(self).__mro__ if x.__module__.startswith(__package__))
+        settings = {
+            name: getattr(self, name, None) for name in inspect.signature(built_in).parameters
+        }
+        shown = (f"{name}={x!r}" for name, x in settings.items() if not callable(x))
+        logger.info("Settings: %s.", ", ".join(shown))
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        if not self.fraction_train:
+            return []
+        nodes, available = self._draw_nodes(grid, self.fraction_train, self.min_train_nodes)
+        try:
+            model = model_in(arrays)
+        except UpdateRefused:  # It is in a format of the app's own.
+            model = None
+        self._last_sent = _Sent(server_round, model, len(nodes), available)
+        content = self._instruction(server_round, arrays, config)
+        return self._construct_messages(content, nodes, MessageType.TRAIN)
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        if not self.fraction_evaluate:
+            return []
+        nodes, _ = self._draw_nodes(grid, self.fraction_evaluate, self.min_evaluate_nodes)
+        content = self._instruction(server_round, arrays, config)
+        return self._construct_messages(content, nodes, MessageType.EVALUATE)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        if not (verdict := self._judge_replies(server_round, replies)).accepted:
+            return None, None
+        if not any(update.weight for update in verdict.accepted):
+            self._lose_round(server_round, f"{self.weighted_by_key!r} is 0 in every usable reply")
+            return None, None
+        merged, counted = self._merge_models(server_round, verdict)
+        if merged is None:
+            return None, None
+        if not verdict.admits(merged) or (model := self._server_step(server_round, merged)) is None:
+            self._lose_round(server_round, "the new one would not be finite")
+            return None, None
+        return record_of(model), self._merge_metrics(self.train_metrics_aggr_fn, counted)
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        replies = self._own_choice(replies, is_train=False)
+        weighed = list(self._with_weights(server_round, replies, is_train=False))
+        if not any(weight for _, weight in weighed):
+            if weighed:
+                key = self.weighted_by_key
+                logger.warning("Round %d has no evaluation: %r is 0 in all.", server_round, key)
+            return None
+        return self._merge_metrics(self.evaluate_metrics_aggr_fn, [x for x, _ in weighed])
+
+    # Flower's own subclasses and examples call and override the next two.
+
+    def _construct_messages(
+        self, record: RecordDict, node_ids: list[int], message_type: str
+    ) -> Iterable[Message]:
+        return [Message(record, node_id, message_type) for node_id in node_ids]
+
+    def _check_and_log_replies(
+        self, replies: Iterable[Message], is_train: bool, validate: bool = True
+    ) -> tuple[list[Message], list[Message]]:
+        """The usable replies and the errors. Shapes and formats are for the caller to judge."""
+        replies, sent = list(replies), self._last_sent
+        errors = [reply for reply in replies if reply.has_error()]
+        if not validate:
+            return [reply for reply in replies if reply.has_content()], errors
+        formed = [x for x, _ in self._with_weights(sent.server_round, replies, is_train=is_train)]
+        if not is_train:
+            return formed, errors
+        usable, records = [], [arrays_in(reply.content) for reply in formed]
+        for reply, reason in zip(formed, _plain_faults(records, sent.model), strict=True):
+            if reason:
+                self._refuse(sent.server_round, reply, reason)
+            else:
+                usable.append(reply)
+        return usable, errors
+
+    # The built-in strategies differ in the next three.
+
+    def _read_model(self, content: RecordDict) -> Model:
+        return model_in(arrays_in(content))
+
+    def _merge_models(self, server_round: int, verdict: Verdict[Message]) -> Merged:
+        """Aggregate the accepted models. If there is no aggregate, say why with `_lose_round`."""
+        return verdict.mean, verdict.senders
+
+    def _server_step(self, server_round: int, merged: Model) -> Model | None:
+        """The new model from the aggregate. If it would not be finite, return None instead."""
+        return merged
+
+    def _takes_a_stream(self) -> bool:
+        return self._inherits("aggregate_train") and not self._keeps_models
+
+    def _inherits(self, method: str) -> bool:
+        return getattr(getattr(self, method), "__func__", None) is getattr(FedAvg, method)
+
+    def _draw_nodes(self, grid: Grid, fraction: float, least: int) -> tuple[list[int], int]:
+        nodes = present_nodes(grid, max(self.min_available_nodes, least))
+        if (size := max(int(len(nodes) * fraction), least)) > len(nodes):
+            raise ValueError(f"A fraction of the nodes must be at most 1, but is {fraction}.")
+        return random.sample(nodes, size), len(nodes)
+
+    def _instruction(self, number: int, arrays: ArrayRecord, config: ConfigRecord) -> RecordDict:
+        config["server-round"] = number
+        return RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})
+
+    def _own_choice(self, replies: Iterable[Message], *, is_train: bool) -> Iterable[Message]:
+        """The replies that a subclass's `_check_and_log_replies` keeps, if it has one."""
+        if self._inherits("_check_and_log_replies"):
+            return replies
+        return self._check_and_log_replies(list(replies), is_train=is_train)[0]
+
+    def _with_weights(
+        self, server_round: int, replies: Iterable[Message], *, is_train: bool
+    ) -> Iterator[tuple[Message, float]]:
+        """Each reply that has the right records and a valid weight. The others are refused."""
+        first_fault, has_form = "", False
+        for reply in filter(Message.has_content, replies):
+            try:
+                weight = checked_weight(reply.content, self.weighted_by_key, has_arrays=is_train)
+            except UpdateRefused as error:
+                self._refuse(server_round, reply, str(error))
+                has_form |= not isinstance(error, Malformed)
+                first_fault = first_fault or str(error)
+            else:
+                has_form = True
+                yield reply, weight
+        if first_fault and not has_form:
+            raise InconsistentMessageReplies(
+                f"No reply to the {'training' if is_train else 'evaluation'} of round "
+                f"{server_round} has the form that {type(self).__name__} needs. "
+                f"Take the first: {first_fault}"
+            )
+
+    def _judge_replies(self, server_round: int, replies: Iterable[Message]) -> Verdict[Message]:
+        sent, replies = self._last_sent, self._own_choice(replies, is_train=True)
+        pool, shelf = Pool[Message](sent.model, keeps_models=self._keeps_models), None
+        if isinstance(replies, Iterator) and not self._keeps_models:
+            # A function of the user's is given whole replies, and may read their arrays.
+            shelf = Shelf(keeps_arrays=self.train_metrics_aggr_fn is not aggregate_metricrecords)
+        for reply, weight in self._with_weights(server_round, replies, is_train=True):
+            read = functools.partial(self._read_model, reply.content)
+            pool.add(reply if shelf is None else shelf.lightened(reply), weight, read)
+        verdict = pool.close(sent.sampled, sent.available)
+        for reply, reason in verdict.refused:
+            self._refuse(server_round, reply, reason)
+        if verdict.layout is None:
+            raise InconsistentMessageReplies(_NO_MAJORITY)
+        return verdict
+
+    def _merge_metrics(self, function: MetricsFn, replies: list[Message]) -> MetricRecord:
+        if function is not aggregate_metricrecords:
+            return function([reply.content for reply in replies], self.weighted_by_key)
+        named = ((f"node {x.metadata.src_node_id}", metrics_in(x.content)) for x in replies)
+        return mean_of_metrics(named, self.weighted_by_key)
+
+
+_NO_MAJORITY = "The replies' arrays differ in their keys or shapes, and no majority has the same."
+_ARGUMENTS = tuple(inspect.signature(FedAvg.__init__).parameters)[1:]
+
+
+def fedavg_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a subclass's arguments that are FedAvg's."""
+    return {name: given[name] for name in _ARGUMENTS}
+
+
+def _plain_faults(records: list[ArrayRecord], known: Model | None) -> Iterator[str]:
+    """For each record, why no rule could use it: it has unusual keys, or has diverged."""
+    reference, counts = Reference(known), collections.Counter(map(frozenset, records))
+    usual = max(counts, key=lambda keys: (counts[keys], keys == set(known or ())), default=None)
+    for arrays in records:
+        model: Model = {}
+        with contextlib.suppress(UpdateRefused):
+            model = {key: x for key, x in model_in(arrays).items() if is_numeric(x)}
+        is_usual = frozenset(arrays) == usual
+        yield reference.layout_of(model).fault if is_usual else "Most replies have other arrays."
