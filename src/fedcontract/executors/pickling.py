@@ -74,4 +74,6 @@ def _in_file(file: str, make: type[CodeType], fields: tuple[Any, ...]) -> CodeTy
 
 def _is_importable(module: str | None) -> bool:
     package = (module or "__main__").partition(".")[0]
+    if package in ("builtins", "fedcontract", "numpy"):  # A search would cost more than a message.
+        return True
     return package != "__main__" and any(each.find_spec(package, None) for each in sys.meta_path)

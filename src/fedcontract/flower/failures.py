@@ -6,8 +6,12 @@ from traceback import format_exception
 from typing import Any
 
 from fedcontract.executors.remote import UpdateRefused
-from fedcontract.ir.failures import RemoteTraceback
+from fedcontract.ir.failures import RemoteTraceback, WorkerDied
 from fedcontract.simulation.history import Failure
+
+
+class Expired(Exception):
+    """A message's time to live ended before its reply came."""
 
 
 class LoadError(Exception):
@@ -31,8 +35,9 @@ class ClientFailure(Exception):
         """The failure of a client, from an exception that was raised in this process."""
         if isinstance(error, ClientFailure):
             return error
-        if isinstance(error, UpdateRefused):
-            return cls(Failure(client_id, server_round, UpdateRefused.__name__, str(error), ""))
+        for kind in (UpdateRefused, Expired, WorkerDied):  # Their tracebacks are the server's own.
+            if isinstance(error, kind):
+                return cls(Failure(client_id, server_round, kind.__name__, str(error), ""))
         trace = "".join(format_exception(error))
         return cls(Failure(client_id, server_round, type(error).__name__, str(error), trace))
 

@@ -16,19 +16,20 @@ from concurrent.futures import Future, InvalidStateError
 import attrs
 
 from fedcontract.fingerprints.settings import Settings
-from fedcontract.flower.failures import ClientFailure
+from fedcontract.flower.failures import ClientFailure, Expired
 from fedcontract.flower.wire.envelopes import Envelope
 
 # Replies wait for their turn until there are so many bytes of them, and so many for each worker.
 _WAITING_BYTES, _WAITING_FOR_A_WORKER = 2**30, 4
-_TICK_SECONDS = 0.2  # Windows lets no Ctrl-C into a wait.
+_TICK_SECONDS = 0.1  # Windows lets no Ctrl-C into a wait.
 
 
 @attrs.frozen(eq=False)
 class Call:
     """A call of a node's `method`, which is "message" or one of a classic client's methods.
 
-    The node fails if its own work takes more than `timeout` seconds.
+    The node fails if its own work takes more than `timeout` seconds, or if no reply has come by
+    the `time.monotonic` of `expires_at`.
     """
 
     node: str
@@ -36,6 +37,7 @@ class Call:
     envelope: Envelope
     server_round: int = 0
     timeout: float | None = None
+    expires_at: float = math.inf
 
 
 Reply = Envelope | ClientFailure
@@ -46,7 +48,7 @@ Starter = Callable[[Call, Future[Reply]], None]
 class Fleet(abc.ABC):
     """Runs calls on nodes. A node runs one call at a time, in the order in which they were sent.
 
-    The future of a call can be cancelled until it has its reply, and the node is then given up on.
+    A call is given up on if its future is done before its reply: if it is cancelled, or expires.
     """
 
     run_id = 0
@@ -54,7 +56,7 @@ class Fleet(abc.ABC):
     def __init__(self) -> None:
         # By node: its calls in order, of which the first is under way.
         self._lines: dict[str, collections.deque[tuple[Starter, Call, Future[Reply]]]] = {}
-        self._sending = threading.Lock()
+        self._sending, self._is_watching = threading.Lock(), False
 
     @abc.abstractmethod
     def nodes(self) -> Mapping[int, str]:
@@ -134,6 +136,9 @@ class Fleet(abc.ABC):
             line = self._lines.setdefault(call.node, collections.deque())
             line.append((start, call, future))
             is_first = len(line) == 1
+            if call.expires_at < math.inf and not self._is_watching:
+                self._is_watching = True
+                threading.Thread(target=self._watch, name="fedcontract-expiry", daemon=True).start()
         if is_first:
             self._begin(start, call, future)
         return future
@@ -146,7 +151,7 @@ class Fleet(abc.ABC):
         with self._sending:
             line = self._lines[node]
             line.popleft()
-            while line and line[0][2].cancelled():
+            while line and line[0][2].done():
                 line.popleft()
             if not line:
                 del self._lines[node]
@@ -154,9 +159,24 @@ class Fleet(abc.ABC):
             following = line[0]
         self._begin(*following)
 
+    def _watch(self) -> None:
+        while self._fail_the_expired():
+            time.sleep(_TICK_SECONDS)
+
+    def _fail_the_expired(self) -> bool:
+        """Give each expired call its failure, and say whether there were any calls to watch."""
+        with self._sending:
+            calls = [(call, future) for line in self._lines.values() for _, call, future in line]
+            self._is_watching = bool(calls)
+        for call, future in reversed(calls):
+            if time.monotonic() > call.expires_at:
+                expired = Expired("The message's ttl ended before its reply came.")
+                settle(future, ClientFailure.of(call.node, call.server_round, expired))
+        return bool(calls)
+
 
 def settle(future: Future[Reply], outcome: Reply | BaseException) -> None:
-    """Give a call its reply, unless it was cancelled. Any other exception ends the whole run."""
+    """Give a call its reply, unless it was given up on. Any other exception ends the whole run."""
     with contextlib.suppress(InvalidStateError):
         if isinstance(outcome, Reply):
             future.set_result(outcome)

@@ -1,16 +1,30 @@
-"""The server's half of `run_simulation`."""
+"""The server's half of an app, of either API."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import TypeVar
 
-from fedcontract.flower.common.context import Context
+from fedcontract.flower.app import Context
+from fedcontract.flower.app.constant import SERVER_NODE_ID
+from fedcontract.flower.common.logger import showing_progress
+from fedcontract.flower.common.typing import Config
+from fedcontract.flower.fleet import Fleet
+from fedcontract.flower.fleet_grid import FleetGrid
+from fedcontract.flower.grid import Grid
 from fedcontract.flower.server.client_manager import ClientManager
-from fedcontract.flower.server.server import Server
+from fedcontract.flower.server.history import History
+from fedcontract.flower.server.registration import registering
+from fedcontract.flower.server.server import Server, assemble, run
 from fedcontract.flower.server.server_config import ServerConfig
 from fedcontract.flower.server.strategy import Strategy
+
+_Main = TypeVar("_Main", bound=Callable[[Grid, Context], object])
+_Lifespan = TypeVar("_Lifespan", bound=Callable[[Context], Iterator[None]])
 
 
 @dataclass
@@ -24,7 +38,10 @@ class ServerAppComponents:
 
 
 class ServerApp:
-    """The server's half of `run_simulation`: a `server_fn`, or the parts that one would return."""
+    """Runs the function that `main` registers, or else the classic rounds.
+
+    The classic rounds are described by a `server_fn`, or by the parts that one would return.
+    """
 
     def __init__(
         self,
@@ -35,12 +52,70 @@ class ServerApp:
         server_fn: Callable[[Context], ServerAppComponents] | None = None,
     ) -> None:
         given = ServerAppComponents(server, config, strategy, client_manager)
-        if server_fn is not None and given != ServerAppComponents():
+        has_parts = given != ServerAppComponents()
+        if server_fn is not None and has_parts:
             raise ValueError("Give a ServerApp either a server_fn or its parts, and not both.")
         self.server_fn = server_fn or (lambda context: given)
+        self._is_classic = has_parts or server_fn is not None
+        self._main: Callable[[Grid, Context], object] | None = None
+        self._lifespan: Callable[[Context], Iterator[None]] | None = None
 
-    def main(self, *_: Any, **__: Any) -> NoReturn:
-        """Raise an error, because Flower's message API is not offered."""
-        raise NotImplementedError("A main function in a ServerApp is not offered.")
+    def __call__(self, grid: Grid, context: Context) -> History | None:
+        """Run the app. The classic rounds return their `History`."""
+        with lifespan_of(self._lifespan, context):
+            if self._main is None:
+                return self._run_classic(grid, context)
+            self._main(grid, context)
+        return None
 
-    lifespan = main
+    def main(self) -> Callable[[_Main], _Main]:
+        """A decorator that registers the app's function of `(grid, context)`."""
+
+        def register(function: _Main) -> _Main:
+            if self._is_classic:
+                raise ValueError("A ServerApp with a server_fn or a strategy can have no main.")
+            self._main = function
+            return function
+
+        return register
+
+    def lifespan(self) -> Callable[[_Lifespan], _Lifespan]:
+        """A decorator that registers a generator of `(context)`, which yields once for the run."""
+
+        def register(function: _Lifespan) -> _Lifespan:
+            self._lifespan = function
+            return function
+
+        return register
+
+    def _run_classic(self, grid: Grid, context: Context) -> History:
+        if not isinstance(grid, FleetGrid):
+            raise TypeError("A ServerApp without a main function needs the grid of a real run.")
+        made = self.server_fn(context)
+        if not isinstance(made, ServerAppComponents):
+            raise TypeError(f"Expected ServerAppComponents from server_fn but got {made!r:.100}.")
+        server, config = assemble(made.server, made.config, made.strategy, made.client_manager)
+        del made
+        if grid.checkpoint_dir is not None:
+            config = dataclasses.replace(config, checkpoint_dir=grid.checkpoint_dir)
+        if grid.allow_changes:
+            changes = [*config.allow_changes, *grid.allow_changes]
+            config = dataclasses.replace(config, allow_changes=changes)
+        with registering(grid.fleet, server.client_manager()):
+            return run(server, config, grid.fleet)
+
+
+def run_app(
+    server_app: ServerApp,
+    fleet: Fleet,
+    run_config: Config,
+    *,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    allow_changes: Collection[str] = (),
+) -> History | None:
+    """Run a `ServerApp` on a fleet's nodes."""
+    if not isinstance(server_app, ServerApp):
+        raise TypeError(f"Expected a ServerApp but got {type(server_app).__name__}.")
+    context = Context(fleet.run_id, SERVER_NODE_ID, {}, run_config=dict(run_config))
+    with showing_progress():
+        return server_app(FleetGrid(fleet, checkpoint_dir, allow_changes, run_config), context)

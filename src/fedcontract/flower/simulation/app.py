@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+from fedcontract.executors.single_clients import RunsSingleClients
 from fedcontract.flower.client.client_app import ClientApp, ClientFn, takes_cid
 from fedcontract.flower.common.context import Context
 from fedcontract.flower.common.logger import showing_progress
@@ -15,7 +17,7 @@ from fedcontract.flower.server.client_manager import ClientManager
 from fedcontract.flower.server.history import History
 from fedcontract.flower.server.registration import registering
 from fedcontract.flower.server.server import Server, assemble, run
-from fedcontract.flower.server.server_app import ServerApp, ServerAppComponents
+from fedcontract.flower.server.server_app import ServerApp, run_app
 from fedcontract.flower.server.server_config import ServerConfig
 from fedcontract.flower.server.strategy import Strategy
 from fedcontract.flower.simulation.backends import executor_for
@@ -51,11 +53,12 @@ def start_simulation(
         raise ValueError("Ray's actors cannot be customised. Do their set-up in client_fn.")
     takes_cid(client_fn)
     app = ClientApp(client_fn)
-    count, parts = _checked(num_clients), assemble(server, config, strategy, client_manager)
+    server, config = assemble(server, config, strategy, client_manager)
     backend = executor_for(backend_name, client_resources, ray_init_args, bool(keep_initialised))
-    with showing_progress(), backend as executor:
-        # Here, Flower gives the numbers in a `node_config` as text.
-        return _simulate(*parts, VirtualFleet(executor, lambda: app, count, {}, str))
+    # Here, Flower gives the numbers in a `node_config` as text.
+    with _fleet_on(backend, lambda: app, _checked(num_clients), {}, str) as fleet:
+        with registering(fleet, server.client_manager()):
+            return run(server, config, fleet)
 
 
 def run_simulation(
@@ -68,29 +71,76 @@ def run_simulation(
     verbose_logging: bool = False,
     *,
     run_config: Config | None = None,
-) -> History:
-    """Run a `ServerApp` and a `ClientApp` on virtual clients, as `start_simulation` does.
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    allow_changes: Collection[str] = (),
+) -> History | None:
+    """Run a `ServerApp` and a `ClientApp` on virtual nodes. A classic app returns its `History`.
 
     `run_config` is put in each `Context`. Of `backend_config`, only `"client_resources"` and
-    `"init_args"` are read.
+    `"init_args"` are read. With a `checkpoint_dir`, each round is saved, and a run carries on from
+    the last one there if its settings are the same, but for those named in `allow_changes`.
     """
     if enable_tf_gpu_growth:
         raise ValueError("enable_tf_gpu_growth is not offered. Set TF_FORCE_GPU_ALLOW_GROWTH=true.")
-    if client_app.client_fn is None:
-        raise ValueError("The ClientApp has no client_fn.")
-    count, shared, options = _checked(num_supernodes), dict(run_config or {}), backend_config or {}
-    made = server_app.server_fn(Context(run_config=dict(shared)))
-    if not isinstance(made, ServerAppComponents):
-        raise TypeError(f"Expected ServerAppComponents from server_fn but got {made!r:.100}.")
-    parts = assemble(made.server, made.config, made.strategy, made.client_manager)
-    backend = executor_for(backend_name, options.get("client_resources"), options.get("init_args"))
+    if not isinstance(client_app, ClientApp):
+        raise TypeError(f"Expected a ClientApp but got {type(client_app).__name__}.")
+    options = _underscored(backend_config)
+    return simulate(
+        lambda: server_app,
+        lambda: client_app,
+        num_supernodes,
+        run_config=run_config,
+        backend_name=backend_name,
+        client_resources=options.get("client_resources"),
+        ray_init_args=_underscored(options.get("init_args")),
+        checkpoint_dir=checkpoint_dir,
+        allow_changes=allow_changes,
+    )
+
+
+def simulate(
+    load_server_app: Callable[[], ServerApp],
+    load_client_app: Callable[[], ClientApp],
+    num_nodes: int,
+    *,
+    run_config: Config | None = None,
+    backend_name: str | None = None,
+    client_resources: Mapping[str, float] | None = None,
+    ray_init_args: Mapping[str, Any] | None = None,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    allow_changes: Collection[str] = (),
+    warm_up: bool = False,
+) -> History | None:
+    """Like `run_simulation`, but each worker calls `load_client_app` for itself.
+
+    With `warm_up`, the workers do so while this process loads the server's app.
+    """
+    shared = dict(run_config or {})
+    backend = executor_for(backend_name, client_resources, ray_init_args)
+    with _fleet_on(backend, load_client_app, _checked(num_nodes), shared, int) as fleet:
+        if warm_up:
+            fleet.warm_up()
+        resuming: Any = {"checkpoint_dir": checkpoint_dir, "allow_changes": allow_changes}
+        return run_app(load_server_app(), fleet, shared, **resuming)
+
+
+@contextlib.contextmanager
+def _fleet_on(
+    backend: contextlib.AbstractContextManager[RunsSingleClients],
+    load_app: Callable[[], ClientApp],
+    count: int,
+    run_config: Config,
+    number_type: type[int | str],
+) -> Iterator[VirtualFleet]:
     with showing_progress(), backend as executor:
-        return _simulate(*parts, VirtualFleet(executor, lambda: client_app, count, shared))
+        fleet = VirtualFleet(executor, load_app, count, run_config, number_type)
+        with contextlib.closing(fleet):
+            yield fleet
 
 
-def _simulate(server: Server, config: ServerConfig, fleet: VirtualFleet) -> History:
-    with contextlib.closing(fleet), registering(fleet, server.client_manager()):
-        return run(server, config, fleet)
+def _underscored(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Flower reads a hyphen in the name of an option as an underscore."""
+    return {name.replace("-", "_"): value for name, value in (options or {}).items()}
 
 
 def _checked(count: int) -> int:

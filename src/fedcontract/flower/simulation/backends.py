@@ -14,7 +14,7 @@ from fedcontract.extras import require
 from fedcontract.flower.common.logger import logger
 from fedcontract.fusion.cores import usable_cores
 
-_RESOURCE_NAMES = {"num_cpus": "CPU", "num_gpus": "GPU"}
+_RESOURCE_NAMES = {"num_cpus": "CPU", "num-cpus": "CPU", "num_gpus": "GPU", "num-gpus": "GPU"}
 _THREADS = "OMP_NUM_THREADS"
 
 

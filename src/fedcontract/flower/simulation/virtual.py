@@ -161,14 +161,13 @@ class VirtualFleet(Fleet):
             del finish  # It holds a reply, whose file must go as soon as it has been used.
 
     def _finish(self, exchange: _Exchange, call: Call, future: Future[Reply]) -> None:
-        if self._is_closed or future.cancelled():
+        if self._is_closed or future.done():
             future.cancel()
             return
         try:
             settle(future, self._reply(exchange, call, future))
         except WorkerDied as error:
-            record = Failure(call.node, call.server_round, WorkerDied.__name__, str(error), "")
-            settle(future, ClientFailure(record))
+            settle(future, ClientFailure.of(call.node, call.server_round, error))
         except BaseException as error:
             settle(future, error)
 
@@ -177,7 +176,7 @@ class VirtualFleet(Fleet):
 
         def cancelled() -> bool:
             nonlocal gives_up_at
-            if future.cancelled():
+            if future.done():
                 gives_up_at = min(gives_up_at, time.monotonic() + _GRACE_SECONDS)
             return self._is_closed or time.monotonic() > gives_up_at
 
@@ -195,7 +194,7 @@ class VirtualFleet(Fleet):
             return NOTHING
         reply, state = (self._folder.received(outcome[x], inline) for x in ("envelope", "state"))
         has_state = state.others[0] != NOTHING.fields or call.node in self._states
-        if has_state and not future.cancelled():
+        if has_state and not future.done():
             self._states[call.node] = state
         return reply.opened()
 
