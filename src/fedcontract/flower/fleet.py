@@ -17,7 +17,7 @@ import attrs
 
 from fedcontract.fingerprints.settings import Settings
 from fedcontract.flower.failures import ClientFailure, Expired
-from fedcontract.flower.wire.envelopes import Envelope
+from fedcontract.flower.wire.envelopes import NOTHING, Envelope
 
 # Replies wait for their turn until there are so many bytes of them, and so many for each worker.
 _WAITING_BYTES, _WAITING_FOR_A_WORKER = 2**30, 4
@@ -45,6 +45,24 @@ Reply = Envelope | ClientFailure
 Starter = Callable[[Call, Future[Reply]], None]
 
 
+class _Pending(Future[Reply]):
+    """The future of a call. A reply that comes after the call has expired is not taken."""
+
+    def __init__(self, start: Starter, call: Call) -> None:
+        super().__init__()
+        self.start, self.call = start, call
+
+    @property
+    def has_expired(self) -> bool:
+        return time.monotonic() > self.call.expires_at
+
+    def set_result(self, result: Reply) -> None:
+        if self.has_expired:
+            expired = Expired("The message's ttl ended before its reply came.")
+            result = ClientFailure.of(self.call.node, self.call.server_round, expired)
+        super().set_result(result)
+
+
 class Fleet(abc.ABC):
     """Runs calls on nodes. A node runs one call at a time, in the order in which they were sent.
 
@@ -55,7 +73,7 @@ class Fleet(abc.ABC):
 
     def __init__(self) -> None:
         # By node: its calls in order, of which the first is under way.
-        self._lines: dict[str, collections.deque[tuple[Starter, Call, Future[Reply]]]] = {}
+        self._lines: dict[str, collections.deque[_Pending]] = {}
         self._sending, self._is_watching = threading.Lock(), False
 
     @abc.abstractmethod
@@ -131,48 +149,47 @@ class Fleet(abc.ABC):
         """Restore the counters and states that `snapshot` gave."""
 
     def _send(self, start: Starter, call: Call) -> Future[Reply]:
-        future = Future[Reply]()
+        future = _Pending(start, call)
         with self._sending:
             line = self._lines.setdefault(call.node, collections.deque())
-            line.append((start, call, future))
+            line.append(future)
             is_first = len(line) == 1
             if call.expires_at < math.inf and not self._is_watching:
                 self._is_watching = True
                 threading.Thread(target=self._watch, name="fedcontract-expiry", daemon=True).start()
         if is_first:
-            self._begin(start, call, future)
+            self._begin(future)
         return future
 
-    def _begin(self, start: Starter, call: Call, future: Future[Reply]) -> None:
-        start(call, future)
-        future.add_done_callback(functools.partial(self._advance, call.node))
+    def _begin(self, future: _Pending) -> None:
+        future.start(future.call, future)
+        future.add_done_callback(functools.partial(self._advance, future.call.node))
 
     def _advance(self, node: str, _: object) -> None:
         with self._sending:
             line = self._lines[node]
             line.popleft()
-            while line and line[0][2].done():
+            while line and line[0].done():
                 line.popleft()
             if not line:
                 del self._lines[node]
                 return
             following = line[0]
-        self._begin(*following)
+        self._begin(following)
 
     def _watch(self) -> None:
-        while self._fail_the_expired():
+        while self._give_up_on_the_expired():
             time.sleep(_TICK_SECONDS)
 
-    def _fail_the_expired(self) -> bool:
-        """Give each expired call its failure, and say whether there were any calls to watch."""
+    def _give_up_on_the_expired(self) -> bool:
+        """Settle each call that has expired, and say whether there were any calls to watch."""
         with self._sending:
-            calls = [(call, future) for line in self._lines.values() for _, call, future in line]
-            self._is_watching = bool(calls)
-        for call, future in reversed(calls):
-            if time.monotonic() > call.expires_at:
-                expired = Expired("The message's ttl ended before its reply came.")
-                settle(future, ClientFailure.of(call.node, call.server_round, expired))
-        return bool(calls)
+            pending = [future for line in self._lines.values() for future in line]
+            self._is_watching = bool(pending)
+        for future in reversed(pending):
+            if future.has_expired:
+                settle(future, NOTHING)
+        return bool(pending)
 
 
 def settle(future: Future[Reply], outcome: Reply | BaseException) -> None:

@@ -16,6 +16,7 @@ import attrs
 from fedcontract.executors.remote import Disconnected, Revoked, UpdateRefused
 from fedcontract.flower.app import Error, Message, RecordDict
 from fedcontract.flower.app.constant import SERVER_NODE_ID, ErrorCode
+from fedcontract.flower.client.node import RunConfigChanged
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.common.typing import Config
 from fedcontract.flower.failures import ClientFailure, Expired, LoadError
@@ -30,6 +31,7 @@ _CODES = {
     Disconnected.__name__: ErrorCode.NODE_UNAVAILABLE,
     Revoked.__name__: ErrorCode.NODE_UNAVAILABLE,
     WorkerDied.__name__: ErrorCode.CLIENT_APP_CRASHED,
+    RunConfigChanged.__name__: ErrorCode.UNKNOWN,
     UpdateRefused.__name__: ErrorCode.UNKNOWN,
 }
 # An app is waiting for nodes if it has asked for them so often and so long, and has spent no more
@@ -176,18 +178,12 @@ def _reply_to(sent: _Sent, reply: Reply) -> Message:
     call = sent.call
     if not isinstance(reply, ClientFailure):
         try:
-            message = decode_reply(reply, sent.instruction)
+            return decode_reply(reply, sent.instruction)
         except ValueError as error:
             reply = ClientFailure.of(call.node, call.server_round, UpdateRefused(error))
-        else:
-            message.metadata.message_id = uuid.uuid4().hex
-            return message
     record = reply.record
     reason = f"Node {record.client_id} failed. {record.error_type}: {record.message}"
-    error_reply = Error(
-        _CODES.get(record.error_type, ErrorCode.CLIENT_APP_RAISED_EXCEPTION),
-        f"{reason}\n{record.traceback}".rstrip(),
-    )
-    error_reply.failure = record
     logger.warning("%s", reason)
+    code = _CODES.get(record.error_type, ErrorCode.CLIENT_APP_RAISED_EXCEPTION)
+    error_reply = Error(code, f"{reason}\n{record.traceback}".rstrip(), failure=record)
     return Message(error_reply, reply_to=sent.instruction)
