@@ -14,7 +14,7 @@ import inspect
 import linecache
 import random
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -260,13 +260,20 @@ def _explained(error: Exception, leaves: Sequence[PythonLeaf]) -> TypeError:
     )
 
 
-def _unpicklable_path(function: Any, seen: list[Any]) -> list[str]:
+def _unpicklable_path(holder: Any, seen: list[Any]) -> list[str]:
     """The chain of variables that leads from a function to something that does not pickle."""
-    if not inspect.isfunction(function) or function in seen:
-        return []
-    seen.append(function)
-    used = inspect.getclosurevars(function)
-    for name, value in {**used.globals, **used.nonlocals}.items():
+    seen.append(holder)
+    for name, value in _held_by(holder):
         if not any(value is each for each in seen) and not _pickles(value):
-            return [name, *_unpicklable_path(value, seen)]
+            return [*filter(None, [name]), *_unpicklable_path(value, seen)]
     return []
+
+
+def _held_by(holder: Any) -> Iterable[tuple[str, Any]]:
+    """A function's variables by name, or without names what a container or an object holds."""
+    if inspect.isfunction(holder):
+        used = inspect.getclosurevars(holder)
+        return {**used.globals, **used.nonlocals}.items()
+    if not isinstance(holder, list | tuple):
+        holder = (holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})).values()
+    return [("", value) for value in holder]

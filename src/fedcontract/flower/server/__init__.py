@@ -1,6 +1,7 @@
 """The server, its strategies, and what it knows of its clients."""
 
 from fedcontract.flower.failures import ClientFailure
+from fedcontract.flower.grid import Grid
 from fedcontract.flower.missing import explain_missing
 from fedcontract.flower.server import strategy
 from fedcontract.flower.server.app import start_server
@@ -17,6 +18,7 @@ __all__ = [
     "ClientManager",
     "ClientProxy",
     "Criterion",
+    "Grid",
     "History",
     "Server",
     "ServerApp",

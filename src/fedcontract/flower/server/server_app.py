@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TypeVar
 
 from fedcontract.flower.app import Context
 from fedcontract.flower.app.constant import SERVER_NODE_ID
+from fedcontract.flower.app.lifespan import Lifespan, within
 from fedcontract.flower.common.logger import showing_progress
 from fedcontract.flower.common.typing import Config
 from fedcontract.flower.fleet import Fleet
@@ -24,7 +24,7 @@ from fedcontract.flower.server.server_config import ServerConfig
 from fedcontract.flower.server.strategy import Strategy
 
 _Main = TypeVar("_Main", bound=Callable[[Grid, Context], object])
-_Lifespan = TypeVar("_Lifespan", bound=Callable[[Context], Iterator[None]])
+_Lifespan = TypeVar("_Lifespan", bound=Lifespan)
 
 
 @dataclass
@@ -58,11 +58,11 @@ class ServerApp:
         self.server_fn = server_fn or (lambda context: given)
         self._is_classic = has_parts or server_fn is not None
         self._main: Callable[[Grid, Context], object] | None = None
-        self._lifespan: Callable[[Context], Iterator[None]] | None = None
+        self._lifespan: Lifespan | None = None
 
     def __call__(self, grid: Grid, context: Context) -> History | None:
         """Run the app. The classic rounds return their `History`."""
-        with lifespan_of(self._lifespan, context):
+        with within(self._lifespan, context):
             if self._main is None:
                 return self._run_classic(grid, context)
             self._main(grid, context)

@@ -10,7 +10,6 @@ from typing import Any
 
 from fedcontract.executors.single_clients import RunsSingleClients
 from fedcontract.flower.client.client_app import ClientApp, ClientFn, takes_cid
-from fedcontract.flower.common.context import Context
 from fedcontract.flower.common.logger import showing_progress
 from fedcontract.flower.common.typing import Config
 from fedcontract.flower.server.client_manager import ClientManager
@@ -56,9 +55,9 @@ def start_simulation(
     server, config = assemble(server, config, strategy, client_manager)
     backend = executor_for(backend_name, client_resources, ray_init_args, bool(keep_initialised))
     # Here, Flower gives the numbers in a `node_config` as text.
-    with _fleet_on(backend, lambda: app, _checked(num_clients), {}, str) as fleet:
-        with registering(fleet, server.client_manager()):
-            return run(server, config, fleet)
+    opening = _fleet_on(backend, lambda: app, _checked(num_clients), {}, str)
+    with opening as fleet, registering(fleet, server.client_manager()):
+        return run(server, config, fleet)
 
 
 def run_simulation(

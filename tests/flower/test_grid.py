@@ -1,0 +1,151 @@
+"""The grid of a simulation: replies, lost workers, timeouts and nodes that do not exist."""
+
+import gc
+import os
+import random
+import tempfile
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from fedcontract.flower import fleet, fleet_grid
+from fedcontract.flower.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from fedcontract.flower.clientapp import ClientApp
+from fedcontract.flower.serverapp import ServerApp
+from fedcontract.flower.simulation import run_simulation, virtual
+
+
+def client_app():
+    """Does as its config says, counts its messages, and returns the arrays plus its number."""
+    app = ClientApp()
+
+    @app.query()
+    def obey(message, context):
+        config, state = message.content["config"], context.state
+        state["count"] = state.get("count", 0) + 1
+        time.sleep(config.get("sleep", 0))
+        if "exit" in config:
+            os._exit(config["exit"])
+        if "raise" in config:
+            raise OSError(config["raise"])
+        arrays = [x + context.node_id for x in message.content["arrays"].to_numpy_ndarrays()]
+        metrics = MetricRecord({"count": state["count"], "draw": random.random()})
+        content = RecordDict({"arrays": ArrayRecord(arrays), "metrics": metrics})
+        return Message(content, reply_to=message)
+
+    return app
+
+
+def ask(node, arrays=None, ttl=None, **config):
+    content = RecordDict({"config": ConfigRecord(config), "arrays": arrays or ArrayRecord()})
+    return Message(content, node, "query", ttl=ttl)
+
+
+def on_grid(main, nodes=3, workers=1, app=None, **options):
+    """What `main(grid)` returns in a simulation."""
+    server, results = ServerApp(), []
+    server.main()(lambda grid, context: results.append(main(grid)))
+    backend = {"init-args": {"num-cpus": workers}}
+    run_simulation(server, app or client_app(), nodes, backend_config=backend, **options)
+    return results.pop()
+
+
+def counts(replies):
+    return {x.metadata.src_node_id: x.content["metrics"]["count"] for x in replies}
+
+
+def test_node_that_kills_its_worker_or_raises_is_one_failed_node():
+    def main(grid):
+        orders = [ask(0), ask(1, exit=7), ask(2, **{"raise": "no disk"}), ask(3)]
+        return grid.send_and_receive(orders), grid.send_and_receive(map(ask, range(4)))
+
+    (first, died, raised, last), again = on_grid(main, nodes=4)
+    assert counts([first, last]) == {0: 1, 3: 1} and counts(again) == {0: 2, 1: 1, 2: 1, 3: 2}
+    assert (died.error.code, died.error.failure.client_id) == (8, "1")
+    assert "exited with code 7" in died.error.reason
+    assert (raised.error.code, raised.metadata.src_node_id) == (2, 2)
+    assert "Node 2 failed. OSError: no disk" in raised.error.reason
+    assert "raise OSError(config" in raised.error.failure.traceback
+
+
+def test_one_node_takes_its_messages_in_turn_and_each_reply_is_pulled_once(caplog):
+    def main(grid):
+        ids = grid.push_messages([ask(0, sleep=0.1), ask(0), ask(99)]) + grid.push_messages(
+            [ask(0)]
+        )
+        replies = []
+        while len(replies) < 3:
+            replies += grid.pull_messages(ids)
+            time.sleep(0.01)
+        assert [x.metadata.reply_to_message_id for x in replies] == ids
+        assert not grid.pull_messages(ids)
+        return [x.content["metrics"] for x in replies]
+
+    metrics = on_grid(main, workers=2)
+    assert [x["count"] for x in metrics] == [1, 2, 3] and len({x["draw"] for x in metrics}) == 3
+    assert "there is no node 99" in caplog.text
+
+
+def test_node_that_hangs_costs_only_its_own_reply(monkeypatch):
+    def main(grid):
+        grid.send_and_receive([ask(1, sleep=0.2), ask(2, sleep=0.2)])  # Both workers start.
+        in_time = grid.send_and_receive([ask(0, sleep=600), ask(1), ask(2)], timeout=1)
+        expired, answered = grid.send_and_receive([ask(1, ttl=0.2, sleep=600), ask(0)])
+        return counts(in_time), expired.error.code, counts([answered])
+
+    monkeypatch.setattr(virtual, "_GRACE_SECONDS", 0)
+    assert on_grid(main, workers=2) == ({1: 2, 2: 2}, 3, {0: 1})
+
+
+def test_files_of_a_stream_are_few_and_go_with_their_arrays(monkeypatch, tmp_path):
+    def main(grid):
+        model, most = ArrayRecord([np.zeros(2**14)]), 0
+        for reply in grid.stream(ask(node, model) for node in range(40)):
+            assert reply.content["arrays"]["0"].numpy()[-1] == reply.metadata.src_node_id
+            time.sleep(0.01)  # The workers are faster than this.
+            most = max(most, len(list(tmp_path.glob("*/*"))))
+        return most, reply
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(fleet, "_WAITING_BYTES", 2**17)
+    most, last = on_grid(main, nodes=40)
+    assert 2 <= most <= 10 and last.content["arrays"]["0"].numpy()[0] == 39
+    del last
+    gc.collect()
+    assert not list(tmp_path.iterdir())
+
+
+def test_waiting_for_nodes_that_do_not_exist_is_an_error(monkeypatch):
+    def poll(grid):
+        while len(grid.get_node_ids()) < 4:
+            time.sleep(0.01)
+
+    monkeypatch.setattr(fleet_grid, "_LONG_SECONDS", 0.1)
+    with pytest.raises(ValueError, match="keeps waiting for more nodes, but the simulation has 3"):
+        on_grid(poll)
+    with pytest.raises(ValueError, match="waits for 4 nodes, but the run has 3"):
+        on_grid(lambda grid: grid.wait_for_nodes(4))
+
+
+def test_variable_that_cannot_reach_a_worker_is_named():
+    app, lock = ClientApp(), threading.Lock()
+    app.query()(lambda message, context: lock)
+    with pytest.raises(TypeError, match="which uses 'lock'"):
+        on_grid(lambda grid: grid.send_and_receive([ask(0)]), app=app)
+
+
+def test_lifespan_surrounds_main_even_if_that_raises():
+    server, steps = ServerApp(), []
+
+    @server.lifespan()
+    def lifespan(context):
+        steps.append(context.run_config["name"])
+        yield
+        steps.append("after")
+
+    server.main()(lambda grid, context: steps.append(grid.run.run_id == context.run_id) or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run_simulation(server, client_app(), 1, run_config={"name": "before"})
+    assert steps == ["before", True, "after"]
