@@ -1,12 +1,15 @@
-"""What the subcommands of `fedcontract flower` share: flags, and showing an app's errors."""
+"""What the subcommands of `fedcontract flower` share: flags, and an app's log and errors."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import logging
 import pathlib
 import traceback
 from collections.abc import Iterator
+
+from fedcontract.simulation.storage import CheckpointError
 
 
 def add_folder(parser: argparse.ArgumentParser) -> None:
@@ -48,10 +51,29 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
 
 
 @contextlib.contextmanager
+def plain_log(is_verbose: bool = False) -> Iterator[None]:
+    """Print our log without prefixes, and leave the root logger for the app to set up."""
+    root, ours = logging.getLogger(), logging.getLogger("fedcontract")
+    before = [(x, x.handlers, x.level, x.propagate) for x in (root, ours)]
+    ours.setLevel(logging.DEBUG if is_verbose or root.level == logging.DEBUG else logging.INFO)
+    ours.handlers, ours.propagate, root.handlers = [logging.StreamHandler()], False, []
+    root.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        for logger, handlers, level, propagates in before:
+            logger.handlers, logger.propagate = handlers, propagates
+            logger.setLevel(level)
+
+
+@contextlib.contextmanager
 def showing_errors(folder: pathlib.Path) -> Iterator[None]:
     """Exit with 1 and a traceback, from the app's first line on, if an error passed through it."""
     try:
         yield
+    except CheckpointError as error:
+        hint = " Here that is the flag --allow-changes." * bool(error.changes)
+        raise CheckpointError(f"{error}{hint}") from error
     except Exception as error:
         frames = error.__traceback__
         while frames and not _is_in(folder, frames.tb_frame.f_code.co_filename):

@@ -15,9 +15,11 @@ from typing import Any, TypeVar
 import attrs
 
 from fedcontract.fingerprints.settings import digest
-from fedcontract.flower.client import ClientApp
+from fedcontract.flower.app import UserConfig
+from fedcontract.flower.clientapp import ClientApp
+from fedcontract.flower.common.config import flatten_dict
 from fedcontract.flower.launch import imports
-from fedcontract.flower.launch.overrides import Value, checked, flattened, overridden
+from fedcontract.flower.launch.overrides import checked, overridden
 from fedcontract.flower.server import ServerApp
 from fedcontract.toml_files import read_toml
 
@@ -40,7 +42,7 @@ class AppFolder:
     version: str
     server_app: str
     client_app: str
-    defaults: Mapping[str, Value]
+    defaults: UserConfig
     federations: Mapping[str, Any]
     dependencies: tuple[str, ...]
 
@@ -64,14 +66,14 @@ class AppFolder:
                 _text(tables, "project", "version"),
                 server_app,
                 client_app,
-                flattened(_table(tables, "tool.flwr.app.config")),
+                flatten_dict(_table(tables, "tool.flwr.app.config")),
                 _table(tables, "tool.flwr.federations"),
                 _dependencies(tables),
             )
         except ValueError as error:
             raise ValueError(f"Cannot use {file}: {error}") from error
 
-    def run_config(self, overrides: Iterable[str] | Mapping[str, Value] = ()) -> dict[str, Value]:
+    def run_config(self, overrides: Iterable[str] | UserConfig = ()) -> UserConfig:
         """The defaults, changed by a mapping or by the arguments of `--run-config`."""
         try:
             if isinstance(overrides, Mapping):
