@@ -5,7 +5,6 @@ from __future__ import annotations
 import dis
 import sys
 from collections.abc import Callable
-from types import ModuleType
 from typing import NoReturn
 
 _WORKFLOWS = (
@@ -44,9 +43,3 @@ def explain_missing(module: str) -> Callable[[str], NoReturn]:
         raise (ImportError if is_import else AttributeError)(f"{module}.{name} {reason}.")
 
     return missing
-
-
-def add_missing_module(name: str) -> None:
-    """Register an empty module, so that importing one of Flower's names from it says why not."""
-    sys.modules[name] = module = ModuleType(name)
-    vars(module)["__getattr__"] = explain_missing(name)

@@ -5,13 +5,22 @@ from __future__ import annotations
 import abc
 import collections
 import copy
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence, ValuesView
+from collections.abc import (
+    ItemsView,
+    Iterator,
+    KeysView,
+    Mapping,
+    MutableMapping,
+    Sequence,
+    ValuesView,
+)
 from typing import Any, Self, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
 from fedcontract.flower.app.array import Array, is_array
+from fedcontract.types.dtypes import is_bfloat16
 
 _Value = TypeVar("_Value")
 
@@ -57,9 +66,6 @@ class Record(MutableMapping[str, _Value]):
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
 
-    def __reversed__(self) -> Iterator[str]:
-        return reversed(self._entries)
-
     def __len__(self) -> int:
         return len(self._entries)
 
@@ -75,6 +81,15 @@ class Record(MutableMapping[str, _Value]):
     def __ior__(self, other: Mapping[str, Any]) -> Self:  # type: ignore[misc]
         self.update(other)
         return self
+
+    def keys(self) -> KeysView[str]:
+        return self._entries.keys()
+
+    def values(self) -> ValuesView[_Value]:
+        return self._entries.values()
+
+    def items(self) -> ItemsView[str, _Value]:
+        return self._entries.items()
 
     def setdefault(self, key: str, default: Any = None, /) -> Any:
         """The value under a key, which is first set to `default` if there is none."""
@@ -200,14 +215,11 @@ class ArrayRecord(_Table[Array]):
 
     def to_torch_state_dict(self, *, keep_input: bool = True) -> collections.OrderedDict[str, Any]:
         """The arrays as `load_state_dict` takes them: as copies, on the CPU."""
-        from fedcontract.torch.tensors import CPU, to_tensor
-
-        return collections.OrderedDict((k, to_tensor(x, CPU)) for k, x in self._copies(keep_input))
+        return collections.OrderedDict((k, _to_torch(x)) for k, x in self._copies(keep_input))
 
     def _copies(self, keep_input: bool) -> Iterator[tuple[str, npt.NDArray[Any]]]:
-        for key, value in ((key, self[key]) for key in list(self)):
-            # A record in a stored state may hold other values.
-            yield key, value.numpy() if isinstance(value, Array) else np.array(value)
+        for key in list(self):
+            yield key, self[key].numpy()
             if not keep_input:
                 del self[key]
 
@@ -280,18 +292,21 @@ class State(RecordDict):
 
 
 class _RecordsOfAKind(Record[Any]):
-    """The records of one kind that a `RecordDict` has now. Changes to it go to that as well."""
+    """The records of one kind in a `RecordDict`."""
 
     def __init__(self, owner: RecordDict, kind: type) -> None:
-        self._entries = {name: x for name, x in owner.items() if isinstance(x, kind)}
         self._owner, self._kind = owner, kind
 
+    @property
+    def _entries(self) -> dict[str, Any]:  # type: ignore[override]
+        return {name: x for name, x in self._owner.items() if isinstance(x, self._kind)}
+
     def __setitem__(self, key: str, value: Any) -> None:
-        super().__setitem__(key, value)
-        self._owner[key] = value
+        self._owner[key] = self._checked(key, value)
 
     def __delitem__(self, key: str) -> None:
-        super().__delitem__(key)
+        if key not in self:
+            raise KeyError(key)
         del self._owner[key]
 
     def copy(self) -> Any:
@@ -323,6 +338,15 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Array):
         return value.numpy()
     return value.item() if isinstance(value, np.generic) else value
+
+
+def _to_torch(array: npt.NDArray[Any]) -> Any:
+    # `fedcontract.torch.tensors` would import ml_dtypes, which delays every worker's first round.
+    import torch
+
+    if is_bfloat16(array.dtype):
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def _size(value: Any) -> int:

@@ -1,6 +1,6 @@
 """Clients, and running one on its own machine."""
 
-from fedcontract.flower.client import mod
+from fedcontract.flower.client import mod as mod
 from fedcontract.flower.client.app import start_client, start_numpy_client
 from fedcontract.flower.client.client import Client
 from fedcontract.flower.client.numpy_client import NumPyClient
@@ -14,7 +14,6 @@ __all__ = [
     "ClientFn",
     "ClientFnExt",
     "NumPyClient",
-    "mod",
     "start_client",
     "start_numpy_client",
 ]

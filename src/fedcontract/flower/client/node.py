@@ -8,6 +8,8 @@ from typing import Any
 
 from fedcontract.flower.app import Context, Message
 from fedcontract.flower.clientapp import ClientApp, classic
+from fedcontract.flower.common.logger import showing_progress
+from fedcontract.flower.common.recorddict_compat import from_content, to_content
 from fedcontract.flower.wire.classic import METHODS, decode, encode
 from fedcontract.flower.wire.envelopes import Envelope
 from fedcontract.flower.wire.messages import decode_instruction, encode_message
@@ -22,7 +24,7 @@ def answer(app: ClientApp, method: str, envelope: Envelope, context: Context) ->
 
     The app may change `context.state`. The caller must drop those changes if this raises.
     """
-    with _own_run_config(context) as run_config:
+    with showing_progress(), _own_run_config(context) as run_config:
         if method != "message":
             return _classic_answer(app, method, envelope, context)
         reply = _reply(app, decode_instruction(envelope), context)
@@ -36,9 +38,7 @@ def _classic_answer(app: ClientApp, method: str, envelope: Envelope, context: Co
     instructions: Any = decode(envelope, takes)
     if app.client_fn is not None and not app.mods and app.lifespan_fn is None:
         return encode(classic.call(app.client_fn, method, instructions, context), gives)
-    message = Message(
-        classic.to_content(instructions), context.node_id, classic.MESSAGE_TYPES[method]
-    )
+    message = Message(to_content(instructions), context.node_id, classic.MESSAGE_TYPES[method])
     message.metadata.run_id = context.run_id
     try:
         reply = _reply(app, message, context)
@@ -52,7 +52,7 @@ def _classic_answer(app: ClientApp, method: str, envelope: Envelope, context: Co
         raise
     if reply.has_error():
         raise RuntimeError(f"The app replied with error {reply.error.code}: {reply.error.reason}")
-    return encode(classic.from_content(reply.content, gives), gives)
+    return encode(from_content(gives, reply.content), gives)
 
 
 def _reply(app: ClientApp, instruction: Message, context: Context) -> Message:

@@ -4,5 +4,7 @@ from collections.abc import Callable
 
 from fedcontract.flower.app import Context, Message
 
+__all__ = ["ClientAppCallable", "Mod"]
+
 ClientAppCallable = Callable[[Message, Context], Message]
 Mod = Callable[[Message, Context, ClientAppCallable], Message]

@@ -2,33 +2,26 @@
 
 from fedcontract.flower.app import (
     DEFAULT_TTL,
+    Array,
+    ArrayRecord,
+    ConfigRecord,
     ConfigRecordValues,
     Context,
     Error,
     Message,
     Metadata,
+    MetricRecord,
     MetricRecordValues,
+    RecordDict,
 )
-from fedcontract.flower.common import config, constant
-from fedcontract.flower.common.constant import MessageType, MessageTypeLegacy
-from fedcontract.flower.common.logger import log
+from fedcontract.flower.app.constant import MessageType, MessageTypeLegacy
+from fedcontract.flower.common import config, constant, logger, recorddict_compat
+from fedcontract.flower.common.logger import configure, log
 from fedcontract.flower.common.parameter import (
     bytes_to_ndarray,
     ndarray_to_bytes,
     ndarrays_to_parameters,
     parameters_to_ndarrays,
-)
-from fedcontract.flower.common.record import (
-    Array,
-    ArrayRecord,
-    ConfigRecord,
-    ConfigsRecord,
-    MetricRecord,
-    MetricsRecord,
-    ParametersRecord,
-    RecordDict,
-    RecordSet,
-    array_from_numpy,
 )
 from fedcontract.flower.common.typing import (
     Code,
@@ -57,6 +50,10 @@ from fedcontract.flower.common.typing import (
 from fedcontract.flower.missing import explain_missing
 
 GRPC_MAX_MESSAGE_LENGTH = 2**31 - 1
+# Their names before Flower 1.17.
+ConfigsRecord, MetricsRecord = ConfigRecord, MetricRecord
+ParametersRecord, RecordSet = ArrayRecord, RecordDict
+array_from_numpy = Array.from_numpy_ndarray
 
 __all__ = [
     "DEFAULT_TTL",
@@ -103,11 +100,14 @@ __all__ = [
     "array_from_numpy",
     "bytes_to_ndarray",
     "config",
+    "configure",
     "constant",
     "log",
+    "logger",
     "ndarray_to_bytes",
     "ndarrays_to_parameters",
     "parameters_to_ndarrays",
+    "recorddict_compat",
 ]
 
 __getattr__ = explain_missing(__name__)

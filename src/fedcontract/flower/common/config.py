@@ -7,6 +7,8 @@ from typing import Any
 
 from fedcontract.flower.app import UserConfig, UserConfigValue
 
+__all__ = ["flatten_dict", "unflatten_dict"]
+
 
 def flatten_dict(raw_dict: Mapping[str, Any] | None, parent_key: str = "") -> UserConfig:
     """Join the keys of nested dicts with dots. Each value must be a bool, a number or a str.

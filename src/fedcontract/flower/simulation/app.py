@@ -9,7 +9,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from fedcontract.executors.single_clients import RunsSingleClients
-from fedcontract.flower.client.client_app import ClientApp, ClientFn, takes_cid
+from fedcontract.flower.clientapp import ClientApp
+from fedcontract.flower.clientapp.classic import ClientFn, takes_cid
 from fedcontract.flower.common.logger import showing_progress
 from fedcontract.flower.common.typing import Config
 from fedcontract.flower.server.client_manager import ClientManager

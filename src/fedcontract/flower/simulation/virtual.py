@@ -24,7 +24,7 @@ from fedcontract.executors.context import ExecutionContext
 from fedcontract.executors.single_clients import ClientRunner, OneClientExecutor, RunsSingleClients
 from fedcontract.fingerprints.functions import function_settings
 from fedcontract.fingerprints.settings import Settings
-from fedcontract.flower.client.client_app import ClientApp
+from fedcontract.flower.clientapp import ClientApp
 from fedcontract.flower.common.typing import Config
 from fedcontract.flower.failures import ClientFailure
 from fedcontract.flower.fleet import Call, Fleet, Reply, Starter, settle

@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from fedcontract.flower.app import Array, ArrayRecord
 from fedcontract.flower.app.records import RECORD_KINDS, State
 from fedcontract.flower.tensors import Tensor
@@ -68,12 +70,13 @@ class _StateAttachments(Attachments):
                 return Array(*self.read(fields))
         return super().read(written)
 
-    def read_array(self, written: Any) -> Any:
+    def read_array(self, written: Any) -> Array:
         """Read an entry of an `ArrayRecord`, with no copy of its bytes."""
         match written:
             case {"npy": int(position)}:
                 return Array.from_tensor(Tensor.in_file(self._take(position)))
-        return self.read(written)
+        value = self.read(written)  # A stored record may hold a number or a list.
+        return value if isinstance(value, Array) else Array(np.array(value))
 
 
 def _tensor_or_itself(value: Any) -> Any:
