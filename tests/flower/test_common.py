@@ -1,6 +1,9 @@
 """Parameters, the names that are and are not offered, and a server on proxies of one's own."""
 
+import importlib
 import io
+import logging
+import operator
 
 import numpy as np
 import pytest
@@ -65,6 +68,40 @@ def test_pickles_and_damaged_files_are_refused():
 def test_name_that_is_not_offered_says_so(statement, error):
     with pytest.raises(error, match="is not offered"):
         exec(statement, {"fl": fl})
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "expected"),
+    [
+        ("app.user_config", "UserConfig", fl.app.UserConfig),
+        ("client.typing", "Mod", fl.clientapp.typing.Mod),
+        ("common.context", "Context", fl.app.Context),
+        ("common.record.metricrecord", "MetricRecord", fl.app.MetricRecord),
+        ("common.typing", "UserConfig", fl.app.UserConfig),
+        ("supercore.logger", "log", fl.common.log),
+    ],
+)
+def test_name_is_also_at_the_other_paths_that_flower_has(path, name, expected):
+    assert getattr(importlib.import_module(f"fedcontract.flower.{path}"), name) is expected
+    assert operator.attrgetter(f"{path}.{name}")(fl) is expected
+
+
+def test_log_that_also_goes_to_a_file_is_still_printed(tmp_path, capsys, monkeypatch):
+    logs = fl.common.logger
+    for name, value in {"handlers": [], "propagate": False, "level": logging.NOTSET}.items():
+        monkeypatch.setattr(logs.FLOWER_LOGGER, name, value)
+    monkeypatch.setattr(logs.console_handler, "level", logging.NOTSET)
+    logs.configure("100%", str(tmp_path / "log"))
+    with logs.showing_progress():
+        logs.log(logging.DEBUG, "detail")
+        logs.log(logging.INFO, "round %d", 1)
+        logs.update_console_handler(level="WARNING")
+        logs.log(logging.INFO, "round %d", 2)
+    logs.FLOWER_LOGGER.handlers.pop().close()
+    logs.FLOWER_LOGGER.setLevel(logging.NOTSET)
+    assert capsys.readouterr().err == "round 1\n"
+    lines = [line.split(" | ")[::2] for line in (tmp_path / "log").read_text().splitlines()]
+    assert lines == [["100%", "detail"], ["100%", "round 1"], ["100%", "round 2"]]
 
 
 class InProcess(fl.server.ClientProxy):

@@ -20,4 +20,6 @@ class Context:
     series_id: int = 0
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, State.sharing(value) if name == "state" else value)
+        if name == "state":
+            value = State() if value is None else State.sharing(value)
+        super().__setattr__(name, value)
