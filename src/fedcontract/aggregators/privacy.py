@@ -28,6 +28,7 @@ from fedcontract.aggregators.fixed_point import masking_is_simulated, secure_tot
 from fedcontract.aggregators.mechanism import GaussianMechanism, declared_without_noise
 from fedcontract.aggregators.norms import clipped_by_norm, global_norm, widened
 from fedcontract.aggregators.quantiles import updated_estimate
+from fedcontract.ir.noise import STEPS_IN_A_DEVIATION
 from fedcontract.templates import AggregationProcess, MeasuredProcessOutput
 from fedcontract.tracing.intrinsics import (
     federated_broadcast,
@@ -41,7 +42,6 @@ from fedcontract.types.source import type_error
 
 # A norm is taken in float32. Outside this range, squares underflow or overflow and it is wrong.
 _CLIP_RANGE = (1e-12, 1e18)
-_STEPS_IN_A_DEVIATION = 2.0**24
 
 # Adds up the clients' floats, given a bound on their size.
 _Add = Callable[[Any, Any], Any]
@@ -172,7 +172,7 @@ class DifferentiallyPrivateFactory(UnweightedAggregationFactory):
             count_stddev if multiplier else 0.0,
             clients,
         )
-        for_values = _for_values(multiplier, count_stddev)
+        for_values = multiplier_for_values(multiplier, count_stddev, "clients_per_round")
         return cls(_Settings(adaptive, clients, multiplier, for_values, secure))
 
     def create(self, value_type: Type) -> AggregationProcess:
@@ -234,10 +234,10 @@ def _with_noise(total: Any, stddev: Any) -> Any:
     """
 
     def add(total: Any, noise: Any, stddev: Any) -> Any:
-        step = arrays.cast(stddev, np.float64) / _STEPS_IN_A_DEVIATION
+        step = arrays.cast(stddev, np.float64) / STEPS_IN_A_DEVIATION
 
         def noisy(x: Any, draw: Any) -> Any:
-            steps = arrays.round(arrays.cast(x, np.float64) / step + draw * _STEPS_IN_A_DEVIATION)
+            steps = arrays.round(arrays.cast(x, np.float64) / step + draw * STEPS_IN_A_DEVIATION)
             return arrays.cast(steps * step, arrays.type_of(x).dtype)
 
         return arrays.map_structure(noisy, total, noise)
@@ -248,15 +248,18 @@ def _with_noise(total: Any, stddev: Any) -> Any:
     return federated_map(add, (total, federated_noise(federated_map(in_float64, total)), stddev))
 
 
-def _for_values(multiplier: float, count_stddev: float) -> float:
-    """The values' noise multiplier once the count has its share (Andrew et al., Theorem 1)."""
+def multiplier_for_values(multiplier: float, count_stddev: float, cohort: str) -> float:
+    """The values' noise multiplier once the count has its share (Andrew et al., Theorem 1).
+
+    `cohort` is the name of the caller's argument for a cohort's size.
+    """
     if not multiplier:
         return 0.0
     if multiplier >= 2 * count_stddev:
         raise ValueError(
             f"clipped_count_stddev is {count_stddev:g}, but must be above half of noise_multiplier "
             f"({multiplier:g}), or the count of clipped clients alone would spend all the privacy. "
-            "It is clients_per_round / 20 unless given. Raise either, or use gaussian_fixed."
+            f"It is {cohort} / 20 unless given. Raise either, or use a fixed clipping norm."
         )
     return multiplier / math.sqrt(1 - (multiplier / (2 * count_stddev)) ** 2)
 

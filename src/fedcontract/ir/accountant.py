@@ -12,7 +12,7 @@ import logging
 import math
 import numbers
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -59,16 +59,23 @@ def total_divergences(kinds: Iterable[tuple[Array, int]]) -> Array:
 
 
 @functools.lru_cache(maxsize=1024)
-def divergences_of(rate: float, multiplier: float) -> Array:
-    """One event's Rényi divergences, by order. They are slow to compute, so they are cached."""
-    if multiplier < _LEAST_NOISE:
-        return np.full(orders().shape, np.inf)
-    multiplier = min(multiplier, _MOST_NOISE)
-    with _without_convergence_warnings(), np.errstate(all="ignore"):
-        found = accounting().rdp.RdpAccountant().compose(_event(rate, multiplier)).rdp
-    # Extreme numbers round to a divergence that is negative or NaN, for which the accountant gives
-    # an epsilon of zero. The divergence without sampling is a bound that always holds.
-    return np.where(found > 0, found, orders() / (2 * multiplier**2))
+def divergences_of(rate: float, multiplier: float, at: tuple[float, ...] | None = None) -> Array:
+    """One event's Rényi divergences, `at` these orders or the usual. They are slow, so cached."""
+    return _divergences(functools.partial(_event, rate), multiplier, at, "ADD_OR_REMOVE_ONE")
+
+
+@functools.lru_cache(maxsize=1024)
+def divergences_of_a_draw(
+    size: int, population: int, multiplier: float, at: tuple[float, ...] | None = None
+) -> Array:
+    """The same for so many terms drawn without replacement, if neighbours swap one for another."""
+    dp = accounting()
+
+    def event(multiplier: float) -> Any:
+        return dp.SampledWithoutReplacementDpEvent(population, size, dp.GaussianDpEvent(multiplier))
+
+    # A swap moves the sum by two bounds, and for this event the package leaves that to its caller.
+    return _divergences(event, multiplier / 2, at, "REPLACE_ONE")
 
 
 @functools.cache
@@ -112,6 +119,21 @@ def checked_multiplier(value: Any) -> float:
 
 def _is_number(value: Any) -> bool:
     return is_real_number(value) and not isinstance(value, bool)
+
+
+def _divergences(
+    event: Callable[[float], Any], multiplier: float, at: tuple[float, ...] | None, relation: str
+) -> Array:
+    alphas = orders() if at is None else np.array(at)
+    if multiplier < _LEAST_NOISE:
+        return np.full(alphas.shape, np.inf)
+    multiplier, dp = min(multiplier, _MOST_NOISE), accounting()
+    accountant = dp.rdp.RdpAccountant(alphas, dp.NeighboringRelation[relation])
+    with _without_convergence_warnings(), np.errstate(all="ignore"):
+        found = accountant.compose(event(multiplier)).rdp
+    # Extreme numbers round to a divergence that is negative or NaN, for which the accountant gives
+    # an epsilon of zero. The divergence without sampling is a bound that always holds.
+    return np.where(found > 0, found, alphas / (2 * multiplier**2))
 
 
 def _event(rate: float, multiplier: float) -> Any:

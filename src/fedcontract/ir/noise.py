@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import secrets
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from fedcontract.types.algebra import TensorType
 from fedcontract.types.parts import Array
 
 KEY_BYTES = 32
+# A noisy total is rounded to this grid, or its low bits would tell of the total (Mironov, 2012).
+STEPS_IN_A_DEVIATION = 2.0**24
 _BLOCK = 1 << 14  # Values drawn at a time, so that the float64 temporaries stay in the cache.
 
 
@@ -23,6 +26,13 @@ def standard_normal(key: bytes, path: tuple[int, ...], tensor: TensorType) -> Ar
         stream = hashlib.shake_128(key + repr((*path, start)).encode())
         block[:] = _box_muller(stream.digest(16 * math.ceil(len(block) / 2)))[: len(block)]
     return values.reshape(shape)
+
+
+def with_noise(total: Array, stddev: float) -> Array:
+    """Doubles plus Gaussian noise, whose key is new, secret and unrelated to any seed."""
+    draw = standard_normal(secrets.token_bytes(KEY_BYTES), (), TensorType(np.float64, total.shape))
+    step = stddev / STEPS_IN_A_DEVIATION
+    return np.asarray(np.rint(total / step + draw * STEPS_IN_A_DEVIATION) * step)
 
 
 def secret_words(key: bytes, label: tuple[str, int], count: int) -> Array:

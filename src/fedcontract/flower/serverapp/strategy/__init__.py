@@ -2,6 +2,14 @@
 
 from fedcontract.flower.missing import explain_missing
 from fedcontract.flower.serverapp.strategy.bulyan import Bulyan
+from fedcontract.flower.serverapp.strategy.dp_adaptive_clipping import (
+    DifferentialPrivacyClientSideAdaptiveClipping,
+    DifferentialPrivacyServerSideAdaptiveClipping,
+)
+from fedcontract.flower.serverapp.strategy.dp_fixed_clipping import (
+    DifferentialPrivacyClientSideFixedClipping,
+    DifferentialPrivacyServerSideFixedClipping,
+)
 from fedcontract.flower.serverapp.strategy.fedadagrad import FedAdagrad
 from fedcontract.flower.serverapp.strategy.fedadam import FedAdam
 from fedcontract.flower.serverapp.strategy.fedavg import FedAvg
@@ -21,6 +29,10 @@ __getattr__ = explain_missing(__name__)
 
 __all__ = [
     "Bulyan",
+    "DifferentialPrivacyClientSideAdaptiveClipping",
+    "DifferentialPrivacyClientSideFixedClipping",
+    "DifferentialPrivacyServerSideAdaptiveClipping",
+    "DifferentialPrivacyServerSideFixedClipping",
     "FedAdagrad",
     "FedAdam",
     "FedAvg",
