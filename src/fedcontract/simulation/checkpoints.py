@@ -97,9 +97,9 @@ class Checkpoints:
         states = snapshot.client_states
         tokens = {client: own.token for client, own in states.items() if isinstance(own, Remote)}
         held = {client: own for client, own in states.items() if client not in tokens}
-        entries = entries_of("state", self._types["state"], snapshot.state)
+        entries = self._entries_of("state", self._types["state"], snapshot.state)
         for index, own in enumerate(held.values()):
-            entries |= entries_of(f"clients/{index}", self._types["client_state"], own)
+            entries |= self._entries_of(f"clients/{index}", self._types["client_state"], own)
         hashes = {name: content_hash(x) for name, x in entries.items() if is_shared(x)}
         frozen = {hashes[name]: entries.pop(name) for name in hashes}
         manifest = {
@@ -120,7 +120,7 @@ class Checkpoints:
             archive.writestr("manifest.json", json.dumps(manifest, indent=1))
             self._write_rounds(archive, snapshot.rounds)
             for name, array in entries.items():
-                write_entry(archive, name, array)
+                self._write_entry(archive, name, array)
         if self.shares_states:
             _handles[self.folder.resolve()] = [states[client] for client in tokens]
         self._whole = [*(x for x in self._whole if x != path), path][-_KEPT:]
@@ -175,6 +175,15 @@ class Checkpoints:
                 "record, which leaves out any round that was lost."
             ) from error
 
+    def _entries_of(self, folder: str, declared: Type, value: Any) -> dict[str, Any]:
+        return entries_of(folder, declared, value)
+
+    def _write_entry(self, archive: zipfile.ZipFile, name: str, entry: Any) -> None:
+        write_entry(archive, name, entry)
+
+    def _state_in(self, reader: Reader, folder: str, declared: Type) -> Any:
+        return reader.state(folder, declared)
+
     def _write_rounds(self, archive: zipfile.ZipFile, rounds: Sequence[Round]) -> None:
         # Rounds do not change once they are over, so each is encoded once.
         self._history += map(line_of, rounds[len(self._history) :])
@@ -209,12 +218,12 @@ class Checkpoints:
                 raise ValueError(f"it holds {len(rounds)} rounds")
             reader = Reader(archive, self._frozen, _hashes(manifest), own)
             client_states = {
-                client: reader.state(f"clients/{index}", self._types["client_state"])
+                client: self._state_in(reader, f"clients/{index}", self._types["client_state"])
                 for index, client in enumerate(_ids(manifest["clients"]))
             }
             tokens = dict(manifest.get("state_tokens", {}))
             client_states |= {client: Remote(str(token)) for client, token in tokens.items()}
-            state = reader.state("state", self._types["state"])
+            state = self._state_in(reader, "state", self._types["state"])
         sampler, ledger = _typed(dict, manifest["sampler"]), _ledger(manifest["privacy"])
         settings = _typed(dict, manifest.get("settings", {}))
         return Snapshot(state, rounds, client_states, sampler, ledger, settings)

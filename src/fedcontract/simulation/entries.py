@@ -68,7 +68,7 @@ class Reader:
         hashes: Mapping[str, str],
         own: Iterable[Array],
     ) -> None:
-        self._archive, self._hashes = archive, hashes
+        self.archive, self._hashes = archive, hashes
         known = {content_hash(array): array for array in own}
         self._frozen = {name: array for name, array in known.items() if is_shared(array)}
         problems = []
@@ -98,7 +98,7 @@ class Reader:
         name = _name(folder, path, is_text)
         if name in self._hashes:
             return result_of(to_array(self._frozen[self._hashes[name]], tensor))
-        data = self._archive.read(name)  # Reading an entry whole checks its CRC.
+        data = self.archive.read(name)  # Reading an entry whole checks its CRC.
         if is_text:
             array = codec.decode_tensor(computation_pb2.Tensor.FromString(data))
         else:

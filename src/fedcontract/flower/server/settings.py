@@ -1,25 +1,20 @@
-"""What tells one Flower run from another, so that neither resumes the other's checkpoint."""
+"""What tells one classic run from another, so that neither resumes the other's checkpoint."""
 
 from __future__ import annotations
 
 import contextlib
-import inspect
 import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import cloudpickle
-import numpy as np
 
-from fedcontract.fingerprints.functions import function_settings, plain
+from fedcontract.fingerprints.functions import function_settings
 from fedcontract.fingerprints.settings import Difference, Settings, differences, digest, is_same
-from fedcontract.flower.common.parameter import ndarray_to_bytes
+from fedcontract.flower.checkpoints.settings import flattened, strategy_settings
 from fedcontract.flower.common.typing import Config
 from fedcontract.flower.server.strategy import FedAvg, Strategy
-from fedcontract.types.dtypes import is_real_number
 
-_WITHOUT_EFFECT = {"inplace", "min_available_clients", "initial_parameters"}
-_LONGEST_TEXT = 24  # Longer text may be a key to a service, and is kept only as a digest.
 _METHODS = ("fit", "evaluate")
 
 
@@ -28,7 +23,7 @@ class RunSettings:
 
     def __init__(self, strategy: Strategy, num_rounds: int, others: Settings) -> None:
         self._strategy = strategy
-        self._first = {"num_rounds": num_rounds, **others, **_strategy_settings(strategy)}
+        self._first = {"num_rounds": num_rounds, **others, **strategy_settings(strategy)}
         for name in map(_function_name, _METHODS):
             self._first |= _function_settings(getattr(strategy, name, None), name)
         self._sent: Settings = {}
@@ -39,7 +34,7 @@ class RunSettings:
 
     def saved(self) -> Settings:
         """The settings for a checkpoint, with any that the strategy has changed since the start."""
-        return {**self._first, "sent": self._sent, "adapted": _strategy_settings(self._strategy)}
+        return {**self._first, "sent": self._sent, "adapted": strategy_settings(self._strategy)}
 
     def resume(self, saved: Mapping[str, Any]) -> list[Difference]:
         """Load the settings that `saved` gave, and return how this run differs from them."""
@@ -77,38 +72,6 @@ class RunSettings:
                 old, new = before.get(key), now.get(key)
                 if is_same(new, again.get(key)) and not is_same(old, new):
                     yield Difference(f"{name}[round {number}]{key}", old, new)
-
-
-def flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """The plain data in a value, by path. Any other object is left out."""
-    if isinstance(value, str) and len(value) > _LONGEST_TEXT:
-        yield path, digest([value])
-    elif value is None or isinstance(value, str | np.bool_) or is_real_number(value):
-        yield path, plain(value)
-    elif isinstance(value, Mapping):
-        for name, member in value.items():
-            yield from flattened(member, f"{path}.{name}")
-    elif isinstance(value, list | tuple):
-        yield path, [x for member in value for _, x in flattened(member, "")]
-    elif isinstance(value, bytes):
-        yield path, digest([value])
-    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        yield path, digest([ndarray_to_bytes(value)])
-
-
-def _strategy_settings(strategy: Strategy) -> Settings:
-    """The arguments of a strategy's constructors, with the current values of its attributes."""
-    kinds = (kind for kind in type(strategy).__mro__ if "__init__" in vars(kind))
-    names = [name for x in kinds for name in inspect.signature(vars(x)["__init__"]).parameters]
-    values = strategy._arguments() | {x: vars(strategy)[x] for x in names if x in vars(strategy)}
-    # An array may be random first weights, and a path names where results go.
-    return {
-        path: x
-        for name, value in values.items()
-        if name not in _WITHOUT_EFFECT and not name.endswith("_fn")
-        for path, x in flattened(value, f"strategy.{name}")
-        if not any(mark in str(x) for mark in ("sha256:", "/", "\\"))
-    }
 
 
 def _function_name(method: str) -> str:

@@ -28,7 +28,7 @@ from fedcontract.flower.clientapp import ClientApp
 from fedcontract.flower.common.typing import Config
 from fedcontract.flower.failures import ClientFailure
 from fedcontract.flower.fleet import Call, Fleet, Reply, Starter, settle
-from fedcontract.flower.server.settings import flattened
+from fedcontract.flower.checkpoints.settings import flattened
 from fedcontract.flower.simulation import node
 from fedcontract.flower.simulation.parcels import Folder, Outbox, Parcel
 from fedcontract.flower.wire.envelopes import NOTHING, Envelope
