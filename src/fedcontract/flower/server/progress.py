@@ -31,6 +31,11 @@ class Progress:
         """Note that a round has counted."""
         self._has_counted, self.lost_round = True, None
 
+    def lose(self, server_round: int, reason: str, failures: list[ClientFailure]) -> None:
+        """Note that a round has not counted."""
+        if not self._has_counted:
+            self.lost_round = server_round, reason, failures
+
     def resume(self, done: int, failures: list[Failure], *, is_first: bool) -> None:
         """Note a checkpoint's rounds, which are lost if all had refusals and none had an effect."""
         refusals = [x for x in map(ClientFailure, failures) if x.is_refusal]
@@ -54,8 +59,7 @@ class Progress:
             if usable:
                 self.advance()
             return
-        if not self._has_counted:
-            self.lost_round = server_round, reason, named
+        self.lose(server_round, reason, named)
 
     def note_evaluation(self) -> None:
         """Note that clients gave a loss, which is enough if none of them has a `fit` method."""

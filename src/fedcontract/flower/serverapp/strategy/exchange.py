@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import contextvars
+import time
 from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
@@ -36,6 +37,7 @@ class Exchange:
     asked: int = 0
     failures: list[Failure] = attrs.field(factory=list)
     lost_reason: str | None = None
+    started: float = attrs.field(factory=time.perf_counter)
 
     @property
     def usable(self) -> int:

@@ -27,8 +27,7 @@ class Result:
     failures: list[Failure] = field(default_factory=list)
 
     def __repr__(self) -> str:
-        count, size = len(self.arrays), self.arrays.count_bytes()
-        lines = [f"Model: {count} array{'s' * (count != 1)}, {size:,} bytes"]
+        lines = [f"Model: {sized(self.arrays)}"]
         for title, series in self._series().items():
             if series:
                 lines += [f"{title}:", *(f"  round {at}: {shown(x)}" for at, x in series.items())]
@@ -45,6 +44,16 @@ class Result:
             "Evaluation on the nodes": self.evaluate_metrics_clientapp,
             "Evaluation at the server": self.evaluate_metrics_serverapp,
         }
+
+
+def sized(arrays: ArrayRecord) -> str:
+    """How large a model is."""
+    return f"{counted(len(arrays), 'array')} of {sum(len(x.blob) for x in arrays.values()):,} bytes"
+
+
+def counted(count: int, noun: str) -> str:
+    """A number of things."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def shown(metrics: Any) -> str:

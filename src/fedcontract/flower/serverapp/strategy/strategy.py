@@ -66,9 +66,16 @@ class Strategy(Stateful, abc.ABC):
         raises a `ClientError`. If the run has a `checkpoint_dir`, each round is saved, and the
         rounds that are already there are not run again.
         """
-        configs = (ConfigRecord() if x is None else x for x in (train_config, evaluate_config))
-        rounds = Rounds(self, grid, num_rounds, timeout, *configs, evaluate_fn)
-        rounds.result.arrays = initial_arrays
+        rounds = Rounds(
+            self,
+            grid,
+            Result(initial_arrays),
+            num_rounds,
+            timeout,
+            ConfigRecord() if train_config is None else train_config,
+            ConfigRecord() if evaluate_config is None else evaluate_config,
+            evaluate_fn,
+        )
         del initial_arrays  # Round 1 can then free it, unless the caller holds it.
         with showing_progress():
             return rounds.run()
