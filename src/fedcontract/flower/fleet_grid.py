@@ -16,6 +16,7 @@ import attrs
 from fedcontract.executors.remote import Disconnected, Revoked, UpdateRefused
 from fedcontract.flower.app import Error, Message, RecordDict
 from fedcontract.flower.app.constant import SERVER_NODE_ID, ErrorCode
+from fedcontract.flower.checkpoints.folder import RunFolder
 from fedcontract.flower.client.node import RunConfigChanged
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.common.typing import Config
@@ -59,6 +60,7 @@ class FleetGrid(Grid):
     ) -> None:
         self.fleet, self.run_config = fleet, dict(run_config or {})
         self.checkpoint_dir, self.allow_changes = checkpoint_dir, allow_changes
+        self.checkpoints: RunFolder | None = None  # `Strategy.start` saves its rounds here.
         self._names: dict[int, str] = {}  # A site that is away may be back in time.
         self._pushed: dict[str, tuple[_Sent, Future[Reply]]] = {}
         self._polling = _Polling()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Collection
@@ -11,6 +12,7 @@ from typing import TypeVar
 from fedcontract.flower.app import Context
 from fedcontract.flower.app.constant import SERVER_NODE_ID
 from fedcontract.flower.app.lifespan import Lifespan, within
+from fedcontract.flower.checkpoints.folder import RunFolder
 from fedcontract.flower.common.logger import showing_progress
 from fedcontract.flower.common.typing import Config
 from fedcontract.flower.fleet import Fleet
@@ -117,5 +119,9 @@ def run_app(
     if not isinstance(server_app, ServerApp):
         raise TypeError(f"Expected a ServerApp but got {type(server_app).__name__}.")
     context = Context(fleet.run_id, SERVER_NODE_ID, {}, run_config=dict(run_config))
-    with showing_progress():
-        return server_app(FleetGrid(fleet, checkpoint_dir, allow_changes, run_config), context)
+    grid = FleetGrid(fleet, checkpoint_dir, allow_changes, run_config)
+    if server_app._main is not None and checkpoint_dir is not None:
+        grid.checkpoints = RunFolder(checkpoint_dir, fleet, context, allow_changes)
+    saving = grid.checkpoints.opened() if grid.checkpoints else contextlib.nullcontext()
+    with showing_progress(), saving:
+        return server_app(grid, context)

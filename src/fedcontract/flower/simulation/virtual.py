@@ -10,7 +10,6 @@ import json
 import math
 import random
 import secrets
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -22,13 +21,12 @@ import attrs
 from fedcontract.compiler.staging import plan_of
 from fedcontract.executors.context import ExecutionContext
 from fedcontract.executors.single_clients import ClientRunner, OneClientExecutor, RunsSingleClients
-from fedcontract.fingerprints.functions import function_settings
 from fedcontract.fingerprints.settings import Settings
+from fedcontract.flower.checkpoints.settings import code_settings, flattened
 from fedcontract.flower.clientapp import ClientApp
 from fedcontract.flower.common.typing import Config
 from fedcontract.flower.failures import ClientFailure
 from fedcontract.flower.fleet import Call, Fleet, Reply, Starter, settle
-from fedcontract.flower.checkpoints.settings import flattened
 from fedcontract.flower.simulation import node
 from fedcontract.flower.simulation.parcels import Folder, Outbox, Parcel
 from fedcontract.flower.wire.envelopes import NOTHING, Envelope
@@ -42,6 +40,7 @@ from fedcontract.types.algebra import CLIENTS, FederatedType
 # A call that nobody waits for may run this much longer. Its worker may only be importing the app,
 # which the next worker would have to do again.
 _GRACE_SECONDS = 10.0
+_IDLE_POLL_SECONDS = 0.005
 _NO_STATE = Parcel.of(NOTHING)
 
 
@@ -117,19 +116,33 @@ class VirtualFleet(Fleet):
 
     def settings(self) -> Settings:
         shared = {"num_clients": self._count, **dict(flattened(self._run_config, "run_config"))}
-        if own := getattr(self._load_app, "settings", None):
-            return shared | dict(own())
-        read = function_settings(self._load_app().client_fn, "client_fn")
-        # Another Python compiles the same source to other code.
-        read[f"client_fn.code({sys.implementation.cache_tag})"] = read.pop("client_fn.code")
-        return shared | read
+        app = self._load_app()
+        if app.client_fn is not None:
+            shared |= code_settings(app.client_fn, "client_fn")
+        functions = {"lifespan": app.lifespan_fn}
+        for (category, action), (function, own_mods) in app.functions.items():
+            functions[name := f"{category}.{action}"] = function
+            functions |= {f"{name}.mods[{at}]": mod for at, mod in enumerate(own_mods)}
+        functions |= {f"mods[{at}]": mod for at, mod in enumerate(app.mods)}
+        # A classic run knows the nodes' code by one name, whatever part of it has changed.
+        root = "client_app" if app.client_fn is None else "client_fn"
+        for name, each in functions.items():
+            shared |= code_settings(each, f"{root}.{name}")
+        return shared | {f"{root}.parts": sorted(functions)}
 
     def snapshot(self) -> tuple[dict[str, int], dict[str, Envelope]]:
+        self._wait_until_idle()
         return {"seed": self._seed}, {x: state.opened() for x, state in dict(self._states).items()}
 
     def restore(self, counters: Mapping[str, int], states: Mapping[str, Envelope]) -> None:
+        self._wait_until_idle()
         self._seed = int(counters.get("seed", self._seed))
         self._states = {x: self._folder.stored(Parcel.of(state)) for x, state in states.items()}
+
+    def _wait_until_idle(self) -> None:
+        """Let pushed messages end, so that a checkpoint neither loses nor repeats what they do."""
+        while self._lines:
+            time.sleep(_IDLE_POLL_SECONDS)
 
     def _starter(self, seed: int) -> Starter:
         (stage,) = plan_of(closed_body(self._contract)).stages

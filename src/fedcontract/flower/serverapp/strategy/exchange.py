@@ -38,6 +38,7 @@ class Exchange:
     failures: list[Failure] = attrs.field(factory=list)
     lost_reason: str | None = None
     started: float = attrs.field(factory=time.perf_counter)
+    _faulty: set[tuple[int, str]] = attrs.field(factory=set)
 
     @property
     def usable(self) -> int:
@@ -70,6 +71,13 @@ class Exchange:
         self.failures.append(failure)
         return failure
 
+    def is_first_fault(self, reply: Message) -> bool:
+        """Count a reply as faulty, and say whether it had not been before."""
+        key = reply.metadata.src_node_id, reply.metadata.reply_to_message_id
+        is_first = key not in self._faulty
+        self._faulty.add(key)
+        return is_first
+
     def _replies(self, messages: list[Message], as_stream: bool) -> Generator[Message, None, None]:
         self.asked = len(messages)
         awaited = collections.Counter(message.metadata.dst_node_id for message in messages)
@@ -78,7 +86,7 @@ class Exchange:
         del messages
         for reply in replies:
             awaited[reply.metadata.src_node_id] -= 1
-            if reply.has_error():
+            if reply.has_error() and self.is_first_fault(reply):
                 self._note_error(reply)
             yield reply
             del reply  # Or it would be held while the next one arrives.
@@ -93,7 +101,10 @@ class Exchange:
         error = reply.error
         if (failure := error.failure) is None:
             reason = error.reason or "The node gave no reason."
-            self.note(reply.metadata.src_node_id, f"Error {error.code}", reason)
+            failure = self.note(reply.metadata.src_node_id, f"Error {error.code}", reason)
+            logger.warning(
+                "Node %s answers with error %s: %s", failure.client_id, error.code, reason
+            )
         else:
             when = {"round": self.server_round, "in_evaluation": self.in_evaluation}
             self.failures.append(attrs.evolve(failure, **when))
@@ -103,6 +114,8 @@ def refuse(server_round: int, reply: Message, reason: str) -> None:
     """Log that a reply is left out, and put that in the `Result` if `start` is running."""
     node: int | str = reply.metadata.src_node_id
     if (exchange := _current.get()) is not None:
+        if not exchange.is_first_fault(reply):  # A subclass may have the replies checked twice.
+            return
         node = exchange.note(reply.metadata.src_node_id, UpdateRefused.__name__, reason).client_id
     logger.warning("Round %d refuses the reply of node %s: %s", server_round, node, reason)
 

@@ -8,12 +8,10 @@ from typing import Any
 
 from fedcontract.flower.app import ArrayRecord
 from fedcontract.flower.common.logger import logger
-from fedcontract.flower.failures import ClientFailure
 from fedcontract.flower.serverapp.strategy.exchange import Exchange
 from fedcontract.flower.serverapp.strategy.result import Result, by_cause, counted, shown, sized
 from fedcontract.simulation.history import Failure
 
-_CAUSES_SHOWN = 5
 _NO_EVALUATE = "No evaluate function registered"
 
 
@@ -48,12 +46,8 @@ class RoundLog:
         logger.info("%s: %s", where, shown(metrics))
 
     def failures(self, exchange: Exchange) -> None:
-        """Name the nodes that failed. Those that were refused have been named already."""
-        failures = [x for x in exchange.failures if not ClientFailure(x).is_refusal]
-        failures = [x for x in failures if not _lacks_evaluate(x)]
-        for line in itertools.islice(by_cause(failures), _CAUSES_SHOWN):
-            logger.warning("  Failed: %s", line)
-        for failure in failures:
+        """Add to the lines that have named each node as it failed."""
+        for failure in itertools.filterfalse(_lacks_evaluate, exchange.failures):
             if failure.traceback and (failure.in_evaluation, failure.error_type) not in self._seen:
                 self._seen.add((failure.in_evaluation, failure.error_type))
                 logger.warning("  On node %s: %s", failure.client_id, failure.traceback.rstrip())
@@ -66,7 +60,9 @@ class RoundLog:
 
     def end(self, result: Result, *, was_evaluated: bool) -> None:
         """Sum up. It is an error if the nodes were asked to evaluate, and none ever could."""
-        logger.info("The rounds are over after %.2f s.\n%s", time.perf_counter() - self._started, result)
+        logger.info(
+            "The rounds are over after %.2f s.\n%s", time.perf_counter() - self._started, result
+        )
         failures = [x for x in result.failures if x.in_evaluation and not _lacks_evaluate(x)]
         if failures and not was_evaluated:
             logger.error(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import operator
-import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 

@@ -45,7 +45,10 @@ class StartCheckpoints:
         arguments: Mapping[str, Any],
     ) -> None:
         self._run, self._strategy, self._arguments = run, strategy, arguments
-        self._files, self._spent_note = RunFiles(place[0], strategy, run.fleet), f"spent-{run.calls}"
+        self._files, self._spent_note = (
+            RunFiles(place[0], strategy, run.fleet),
+            f"spent-{run.calls}",
+        )
         self._settings = {
             "num_rounds": arguments["num_rounds"],
             "earlier_calls": place[1],
