@@ -243,6 +243,13 @@ def test_noise_does_not_overflow_a_narrow_dtype():
     assert weights(result).min() < 65504
 
 
+def test_noise_leaves_a_variance_positive():
+    model = {"bn.running_var": np.ones(100), "log_var": np.ones(100)}
+    result = run(ServerFixed(inner(), 10, 1.0, 2), *[fixed(content(**model))] * 2, **model)
+    assert weights(result, "bn.running_var").min() == 0.25
+    assert weights(result, "log_var").min() < 0
+
+
 # The strategy inside
 
 
@@ -492,6 +499,13 @@ def test_local_noise_is_flowers_or_else_the_least_that_holds(epsilon):
         assert stddev == pytest.approx(classic, rel=0.03)
     else:
         assert delta(1.03 * stddev) < 1e-5 < delta(0.97 * stddev)
+
+
+@pytest.mark.parametrize("kind", ["train", "train.default", "evaluate", "query"])
+def test_no_message_that_looks_classic_gets_arrays_past_a_mod(kind):
+    sent = RecordDict({"arrays": record(w=[0.0]), "evaluateins.config": ConfigRecord()})
+    reply = LocalDpMod(1, FAINT, 1, 1e-5)(Message(sent, 1, kind), Context(), adding(50))
+    assert reply.has_error() or reply.content["arrays"]["w"].numpy() == pytest.approx([1])
 
 
 class Classic(fl.client.NumPyClient):

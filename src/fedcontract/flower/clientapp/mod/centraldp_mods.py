@@ -39,10 +39,15 @@ def clipped_reply(
 ) -> Message:
     """The app's reply with its update clipped and given noise, or else an error without the update.
 
-    The default `bound` is the server's. A classic client's other methods than `fit` are let pass.
+    The default `bound` is the server's. Of a classic client's methods, only `fit` is changed.
     """
-    if message.metadata.message_type != "train" and _is_classic(message.content):
+    if (kind := message.metadata.message_type) in ("get_parameters", "get_properties"):
         return call_next(message, context)
+    if kind == "evaluate" and "evaluateins.config" in message.content:
+        # The server chooses the records' names, so they do not prove that the client is classic.
+        reply = call_next(message, context)
+        has_arrays = reply.has_content() and reply.content.array_records
+        return refusal(mod, message, "Its reply has arrays.") if has_arrays else reply
     try:
         # The app may change the instruction's records, so the model is taken first.
         _, sent = _only(message.content.array_records, "ArrayRecord in the instruction")
@@ -69,11 +74,6 @@ def refusal(mod: str, message: Message, reason: str) -> Message:
     reason = f"{mod} refuses this {message.metadata.message_type!r} message. {reason}"
     logger.error("%s", reason)
     return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, reason), reply_to=message)
-
-
-def _is_classic(content: RecordDict) -> bool:
-    names = "evaluateins.config", "getparametersins.config", "getpropertiesins.config"
-    return any(name in content for name in names)
 
 
 def _servers_bound(content: RecordDict) -> float:

@@ -7,6 +7,7 @@ import math
 from fedcontract.flower.app import Context, Message
 from fedcontract.flower.clientapp.mod.centraldp_mods import clipped_reply, refusal
 from fedcontract.flower.clientapp.typing import ClientAppCallable
+from fedcontract.flower.common.logger import logger
 from fedcontract.flower.privacy.arguments import checked, non_negative, positive
 
 
@@ -27,6 +28,13 @@ class LocalDpMod:
         self.sensitivity = non_negative("sensitivity", sensitivity)
         self.epsilon = positive("epsilon", epsilon)
         self.delta = checked("delta", delta, "above 0 and below 1", lambda x: 0 < x < 1)
+        if sensitivity < clipping_norm:
+            logger.warning(
+                "LocalDpMod's epsilon does not cover a node's whole data, which can move an update "
+                "by %g. Its noise is for a sensitivity of %g.",
+                2 * clipping_norm,
+                sensitivity,
+            )
 
     def __call__(self, msg: Message, ctxt: Context, call_next: ClientAppCallable) -> Message:
         """The reply with its update clipped and given noise."""
