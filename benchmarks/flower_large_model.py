@@ -1,48 +1,172 @@
-"""One round on a model of one large array, with default settings. The result must be exact."""
+"""The server's peak memory under FedAvg, over three rounds on a large float32 model. Linux only.
+
+The figure is the process's peak resident size above its idle size, in models. It counts the first
+model, which the program keeps to the end. Nodes run in other processes. The result must be exact.
+"""
 
 import argparse
+import itertools
+import re
+import socket
+import subprocess
 import sys
-import threading
 import time
+from pathlib import Path
 
 import numpy as np
-from workloads import peak_mib
 
+import fedcontract.deploy  # noqa: F401  Its code is part of an idle server.
 import fedcontract.flower as fl
+from fedcontract.flower.app import ArrayRecord, Message, MetricRecord, RecordDict
+from fedcontract.flower.clientapp import ClientApp
+from fedcontract.flower.serverapp import ServerApp
+from fedcontract.flower.serverapp.strategy import FedAvg
 
-ADDRESS = "127.0.0.1:8080"
+ROUNDS, BOUND = 3, 3.0
 
 
-class Negating(fl.client.NumPyClient):
+def trained(arrays, context):
+    """Node n adds 3n and has the weight n + 1, so the mean of N nodes moves by 2(N - 1)."""
+    number = int(context.node_config["partition-id"])
+    return [np.add(array, 3 * number, out=array) for array in arrays], number + 1
+
+
+class Adding(fl.client.NumPyClient):
+    def __init__(self, context):
+        self.own = context
+
     def fit(self, parameters, config):
-        return [np.negative(parameters[0], out=parameters[0])], 1, {}
+        return *trained(parameters, self.own), {}
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("clients", choices=["virtual", "edge"])
-parser.add_argument("megabytes", type=int)
-options = parser.parse_args()
+def client_fn(context):
+    return Adding(context).to_client()
 
 
-def first_array():
-    return np.random.default_rng(0).random(options.megabytes * 10**6 // 8)
+def client_app():
+    app = ClientApp()
+
+    @app.train()
+    def train(message, context):
+        arrays = message.content["arrays"].to_numpy_ndarrays(keep_input=False)
+        arrays, weight = trained(arrays, context)
+        metrics = MetricRecord({"num-examples": weight})
+        content = RecordDict({"arrays": ArrayRecord(arrays, keep_input=False), "m": metrics})
+        return Message(content, reply_to=message)
+
+    return app
 
 
-strategy = fl.server.strategy.FedAvg(
-    initial_parameters=fl.common.ndarrays_to_parameters([first_array()]),
-    min_available_clients=1,
-    min_fit_clients=1,
-    fraction_evaluate=0,
-)
-server = fl.server.Server(client_manager=fl.server.SimpleClientManager(), strategy=strategy)
-started = time.perf_counter()
-if options.clients == "virtual":
-    fl.simulation.start_simulation(client_fn=lambda _: Negating(), num_clients=1, server=server)
-else:
-    joining = {"server_address": ADDRESS, "client": Negating()}
-    threading.Thread(target=fl.client.start_client, kwargs=joining, daemon=True).start()
-    fl.server.start_server(server_address=ADDRESS, server=server)
-seconds, peak = time.perf_counter() - started, peak_mib()
-if not np.array_equal(*fl.common.parameters_to_ndarrays(server.parameters), -first_array()):
-    sys.exit("The array did not come back intact.")
-print(f"intact after {seconds:.1f} s; this process had at most {peak:,} MiB")
+class ClassicSubclass(fl.server.strategy.FedAvg):
+    def aggregate_fit(self, server_round, results, failures):
+        return super().aggregate_fit(server_round, results, failures)
+
+
+class MessageSubclass(FedAvg):
+    def aggregate_train(self, server_round, replies):
+        return super().aggregate_train(server_round, list(replies))
+
+
+def first_arrays(options):
+    size = options.megabytes * 10**6 // 4 // options.arrays
+    for position in range(options.arrays):
+        yield np.resize(np.arange(position, position + 1000, dtype=np.float32), size)
+
+
+def classic(options, address):
+    """Runs the rounds, and returns the final arrays one at a time."""
+    first = fl.common.ndarrays_to_parameters(first_arrays(options))
+    strategy = (ClassicSubclass if options.subclass else fl.server.strategy.FedAvg)(
+        initial_parameters=first,
+        min_available_clients=options.nodes,
+        fraction_evaluate=0,
+        evaluate_fn=(lambda _, arrays, __: (arrays[0][0], {})) if options.evaluate else None,
+    )
+    server = fl.server.Server(client_manager=fl.server.SimpleClientManager(), strategy=strategy)
+    run = {"server": server, "config": fl.server.ServerConfig(ROUNDS)}
+    if address:
+        fl.server.start_server(server_address=address, **run)
+    else:
+        fl.simulation.start_simulation(client_fn=client_fn, num_clients=options.nodes, **run)
+    return lambda: fl.common.parameters_to_ndarrays(server.parameters)
+
+
+def message(options, address):
+    """Like `classic`."""
+    first, app, results = ArrayRecord(first_arrays(options)), ServerApp(), []
+
+    def evaluate(server_round, arrays):
+        return MetricRecord({"first": arrays.to_numpy_ndarrays()[0][0]})
+
+    @app.main()
+    def main(grid, context):
+        kind = MessageSubclass if options.subclass else FedAvg
+        strategy = kind(min_available_nodes=options.nodes, fraction_evaluate=0)
+        evaluate_fn = evaluate if options.evaluate else None
+        results.append(strategy.start(grid, first, ROUNDS, evaluate_fn=evaluate_fn))
+
+    if address:
+        fl.server.start_server(server_address=address, server_app=app, min_clients=options.nodes)
+    else:
+        fl.simulation.run_simulation(app, client_app(), options.nodes)
+    return results[0].arrays.to_numpy_ndarrays
+
+
+def resident(name):
+    return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def measure(options):
+    address, sites = None, []
+    if options.place == "edge":
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        joining = [sys.executable, *sys.argv, "--join", address]
+        sites = [subprocess.Popen([*joining, str(n)]) for n in range(options.nodes)]
+    idle, started = resident("VmRSS"), time.perf_counter()
+    try:
+        final = (classic if options.api == "classic" else message)(options, address)
+    finally:
+        for site in sites:
+            site.kill()
+            site.wait()
+    seconds = time.perf_counter() - started
+    models = (resident("VmHWM") - idle) / (options.megabytes * 10**6)
+    for got, first in zip(final(), first_arrays(options), strict=True):
+        if got.dtype != np.float32 or (got != first + ROUNDS * 2 * (options.nodes - 1)).any():
+            sys.exit("The result is wrong.")
+    case = f"{options.api}, {options.nodes} {options.place} nodes"
+    print(f"{case}: {models:.2f} models above {idle / 1e6:.0f} MB; exact after {seconds:.0f} s")
+    sys.exit(models > BOUND and f"That is more than {BOUND} models.")
+
+
+def join(api, address, number):
+    own = {"client_fn": client_fn} if api == "classic" else {"client_app": client_app()}
+    node_config = {"partition-id": int(number)}
+    fl.client.start_client(server_address=address, client_id=number, node_config=node_config, **own)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("api", nargs="?", choices=["classic", "message"])
+    parser.add_argument("place", nargs="?", choices=["virtual", "edge"], default="virtual")
+    parser.add_argument("nodes", nargs="?", type=int, default=2)
+    parser.add_argument("--megabytes", type=int, default=100)
+    parser.add_argument("--arrays", type=int, default=1)
+    parser.add_argument("--evaluate", action="store_true", help="with an evaluate_fn")
+    parser.add_argument("--subclass", action="store_true", help="that is handed all the replies")
+    parser.add_argument("--join", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    fl.common.logger.logger.disabled = True
+    if options.join:
+        join(options.api, *options.join)
+    elif options.api:
+        measure(options)
+    else:  # Each case has a process of its own, since a peak is never forgotten.
+        cases = itertools.product(["classic", "message"], ["virtual", "edge"], ["2", "16"])
+        runs = [subprocess.run([sys.executable, __file__, *x, *sys.argv[1:]]) for x in cases]
+        sys.exit(any(run.returncode for run in runs))
+
+
+if __name__ == "__main__":
+    main()

@@ -316,7 +316,7 @@ def test_each_metric_is_the_mean_of_the_nodes_that_have_a_value(caplog):
     reports = [
         (
             1,
-            {"same": 0.1, "some": 1, "auc": np.nan, "list": [1, np.nan], "ragged": [1], "none": []},
+            {"same": 0.1, "some": 1, "auc": np.nan, "list": [1, np.nan], "ragged": [1], "no": []},
         ),
         (2, {"same": 0.1, "auc": 0.5, "list": [4, 2], "ragged": [1, 2], "huge": np.inf}),
         (3, {"same": 0.1, "some": 5, "auc": 1.0, "list": [5, 7], "ragged": 1, "huge": 1.0}),
@@ -324,7 +324,7 @@ def test_each_metric_is_the_mean_of_the_nodes_that_have_a_value(caplog):
     ]
     contents = [content(weight, metrics, w=[1.0, 1.0]) for weight, metrics in reports]
     got = train(FedAvg(), contents)
-    wanted = {"train_loss": 1, "same": 0.1, "some": 4, "auc": 0.8, "list": [4, 5], "none": []}
+    wanted = {"train_loss": 1, "same": 0.1, "some": 4, "auc": 0.8, "list": [4, 5], "no": []}
     wanted |= {"huge": np.inf}
     assert got.train_metrics_clientapp == got.evaluate_metrics_clientapp == {1: wanted}
     assert values(got.arrays) == {"w": [1, 1]} and not got.failures
