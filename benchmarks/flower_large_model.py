@@ -1,7 +1,8 @@
 """The server's peak memory under FedAvg, over three rounds on a large float32 model. Linux only.
 
 The figure is the process's peak resident size above its idle size, in models. It counts the first
-model, which the program keeps to the end. Nodes run in other processes. The result must be exact.
+model, which the program keeps to the end, but not the arrays from which that was made. Nodes run in
+other processes. The result must be exact.
 """
 
 import argparse
@@ -76,6 +77,7 @@ def first_arrays(options):
 def classic(options, address):
     """Runs the rounds, and returns the final arrays one at a time."""
     first = fl.common.ndarrays_to_parameters(first_arrays(options))
+    forget_peak()
     strategy = (ClassicSubclass if options.subclass else fl.server.strategy.FedAvg)(
         initial_parameters=first,
         min_available_clients=options.nodes,
@@ -94,6 +96,7 @@ def classic(options, address):
 def message(options, address):
     """Like `classic`."""
     first, app, results = ArrayRecord(first_arrays(options)), ServerApp(), []
+    forget_peak()
 
     def evaluate(server_round, arrays):
         return MetricRecord({"first": arrays.to_numpy_ndarrays()[0][0]})
@@ -114,6 +117,10 @@ def message(options, address):
 
 def resident(name):
     return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def forget_peak():
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def measure(options):
@@ -162,7 +169,7 @@ def main():
         join(options.api, *options.join)
     elif options.api:
         measure(options)
-    else:  # Each case has a process of its own, since a peak is never forgotten.
+    else:  # Each case has a process of its own, so that each starts idle.
         cases = itertools.product(["classic", "message"], ["virtual", "edge"], ["2", "16"])
         runs = [subprocess.run([sys.executable, __file__, *x, *sys.argv[1:]]) for x in cases]
         sys.exit(any(run.returncode for run in runs))

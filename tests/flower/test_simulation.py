@@ -103,7 +103,12 @@ def test_mean_is_folded_so_the_server_never_holds_the_cohort():
         finally:
             tracemalloc.stop()
 
-    assert peak() < 0.25 and peak(inplace=False) > 1
+    class Reading(FedAvg):
+        def aggregate_fit(self, server_round, results, failures):
+            assert all(type(result.parameters.tensors[0]) is bytes for _, result in results)
+            return super().aggregate_fit(server_round, results, failures)
+
+    assert peak() < 0.25 and peak(kind=Reading) > 1
 
 
 def noisy(number, arrays, config, state):

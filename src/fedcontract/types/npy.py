@@ -24,7 +24,7 @@ _VERSIONS = {
     b"\x93NUMPY\x02\x00": (4, np.lib.format.read_array_header_2_0),
 }
 _MAGIC_BYTES = 8
-_LONGEST_HEADER = 10_000
+_USUAL_HEADER, _LONGEST_HEADER = 128, 10_000
 # Bytes that really are raw have no byte order, so NumPy saves those as "|V2".
 _NUMPYS_BFLOAT16 = b"{'descr': '<V2'"
 
@@ -59,12 +59,13 @@ def header_in(file: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
 
     The file is anything with a length whose slices are bytes.
     """
-    magic = bytes(file[:_MAGIC_BYTES])
-    if magic not in _VERSIONS:
+    head = bytes(file[:_USUAL_HEADER])  # Each slice may be a read from a disk.
+    if (magic := head[:_MAGIC_BYTES]) not in _VERSIONS:
         raise ValueError("The bytes are not a .npy file of version 1 or 2.")
     length_end = _MAGIC_BYTES + _VERSIONS[magic][0]
-    start = length_end + int.from_bytes(file[_MAGIC_BYTES:length_end], "little")
-    shape, is_fortran, dtype = _read_header(bytes(file[: min(start, _LONGEST_HEADER)]))
+    start = length_end + int.from_bytes(head[_MAGIC_BYTES:length_end], "little")
+    header = head[:start] if start <= len(head) else bytes(file[: min(start, _LONGEST_HEADER)])
+    shape, is_fortran, dtype = _read_header(header)
     if len(file) - start != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"The .npy file has not the size of a {dtype} array of shape {shape}.")
     return shape, is_fortran, dtype, start

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fedcontract.executors.remote import UpdateRefused
 from fedcontract.flower.app import Array, ArrayRecord
-from fedcontract.flower.blobs import Blob, Spool, blocks_of
+from fedcontract.flower.blobs import Blob, FileBytes, Spool, blocks_of
 from fedcontract.flower.common.typing import NDArray, Parameters
 from fedcontract.flower.tensors import Tensor
 from fedcontract.types import npy
@@ -110,6 +110,18 @@ def squared_distance(first: Model, second: Model) -> float:
                 with np.errstate(over="ignore", invalid="ignore"):
                     total += float(np.square(abs(widened(own) - other)).sum(where=is_free))
     return total
+
+
+def fetched(blobs: Sequence[Blob]) -> Sequence[Blob]:
+    """The blobs in memory, if one small read gets them all. Otherwise they stay where they are."""
+    files = [blob for blob in blobs if isinstance(blob, FileBytes)]
+    if len(files) != len(blobs) or len({id(file.source) for file in files}) != 1:
+        return blobs
+    start = min(file.offset for file in files)
+    if (size := max(file.offset + file.size for file in files) - start) > MEMORY_BYTES // 2:
+        return blobs
+    whole = bytes(FileBytes(files[0].source, start, size))
+    return [whole[file.offset - start : file.offset - start + file.size] for file in files]
 
 
 def model_in(arrays: Mapping[str, Array]) -> Model:

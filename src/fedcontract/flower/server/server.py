@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fedcontract.flower.aggregation.models import readable
 from fedcontract.flower.blobs import blocks_of
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.common.parameter import TENSOR_TYPE
@@ -193,7 +192,8 @@ class Server:
         pool = strategy._new_pool()
 
         def fold(proxy: ClientProxy, result: FitRes) -> None:
-            pool.add((proxy, result), result.num_examples, lambda: readable(result.parameters))
+            read = functools.partial(strategy._read_model, result.parameters)
+            pool.add((proxy, result), result.num_examples, read)
             result.parameters = Parameters([], TENSOR_TYPE)
 
         results, failures = call_clients("fit", instructions, number, timeout, None, fold)

@@ -13,6 +13,7 @@ from fedcontract.flower.aggregation.models import (
     MEMORY_BYTES,
     Model,
     Store,
+    fetched,
     model_of,
     nbytes,
     readable,
@@ -174,7 +175,7 @@ class FedAvg(Strategy):
         return Pool(model_of(self._model), keeps_models=self._keeps_models)
 
     def _read_model(self, parameters: Parameters) -> Model:
-        return readable(parameters)
+        return readable(Parameters.of_blobs(fetched(parameters.blobs), parameters.tensor_type))
 
     def _combine(self, verdict: Verdict[Any]) -> Model | None:
         """The model that is aggregated from the accepted ones."""

@@ -32,6 +32,7 @@ from fedcontract.flower.serverapp.strategy.replies import (
     Shelf,
     arrays_in,
     checked_weight,
+    in_memory_if_small,
     mean_of_metrics,
     metrics_in,
 )
@@ -176,7 +177,8 @@ class FedAvg(Strategy):
     # The built-in strategies differ in the next three.
 
     def _read_model(self, content: RecordDict) -> Model:
-        return model_in(arrays_in(content))
+        arrays = arrays_in(content)
+        return model_in(arrays if self._keeps_models else in_memory_if_small(arrays))
 
     def _merge_models(self, server_round: int, verdict: Verdict[Message]) -> Merged:
         """Aggregate the accepted models. If there is no aggregate, say why with `_lose_round`."""

@@ -10,8 +10,9 @@ from typing import Any
 from fedcontract.executors.remote import UpdateRefused
 from fedcontract.flower.aggregation.mean import check_weight
 from fedcontract.flower.aggregation.metrics import Report, mean_metrics
-from fedcontract.flower.aggregation.models import Store
+from fedcontract.flower.aggregation.models import Store, fetched
 from fedcontract.flower.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
+from fedcontract.flower.blobs import Blob
 
 
 class Malformed(UpdateRefused):
@@ -22,6 +23,12 @@ def arrays_in(content: RecordDict) -> ArrayRecord:
     """A reply's only `ArrayRecord`, whatever its name."""
     arrays: ArrayRecord = _only(content, ArrayRecord)
     return arrays
+
+
+def in_memory_if_small(arrays: ArrayRecord) -> dict[str, Array]:
+    """The same arrays, read at once if that is cheaper than reading each of them several times."""
+    pairs = zip(arrays.items(), fetched([x.blob for x in arrays.values()]), strict=True)
+    return {key: x if blob is x.blob else _with_blob(x, blob) for (key, x), blob in pairs}
 
 
 def metrics_in(content: RecordDict) -> MetricRecord:
@@ -73,8 +80,12 @@ class Shelf:
             kept = light.content[name] = ArrayRecord()
             if self._store is not None:
                 for key, x in arrays.items():
-                    kept[key] = Array(x.dtype, x.shape, x.stype, self._store.keep(x.blob))
+                    kept[key] = _with_blob(x, self._store.keep(x.blob))
         return light
+
+
+def _with_blob(array: Array, blob: Blob) -> Array:
+    return Array(array.dtype, array.shape, array.stype, blob)
 
 
 def _only(content: RecordDict, kind: type) -> Any:
