@@ -35,6 +35,7 @@ from fedcontract.flower.serverapp import (
     PrivacyConfig,
     RdpAccountant,
     SamplingMethod,
+    ServerApp,
 )
 from fedcontract.flower.serverapp import strategy as strategies
 from fedcontract.flower.serverapp.exception import (
@@ -42,6 +43,7 @@ from fedcontract.flower.serverapp.exception import (
     InconsistentMessageReplies,
     PrivacyBudgetExhausted,
 )
+from fedcontract.flower.simulation import run_simulation
 from fedcontract.flower.wire import classic
 
 FedAvg = strategies.FedAvg
@@ -430,6 +432,34 @@ def test_state_holds_the_norm_the_count_and_the_inner_state():
     uncounted = ServerFixed(inner(), 1, 1.0, 2).state_dict()
     with pytest.raises(ValueError, match="saved rounds had none"):
         resumed[0].load_state_dict(uncounted)
+
+
+def test_round_that_a_crash_has_lost_counts_twice(tmp_path):
+    client = ClientApp()
+
+    @client.train(mods=[fixedclipping_mod])
+    def train(message, context):
+        arrays = ArrayRecord([x + 5 for x in message.content["arrays"].to_numpy_ndarrays()])
+        reply = RecordDict({"arrays": arrays, "metrics": MetricRecord({"num-examples": 1})})
+        return Message(reply, reply_to=message)
+
+    def attempt(counter, crash_at=None):
+        def evaluate(server_round, arrays):
+            seen[server_round] = arrays["0"].numpy().item()
+            if server_round == crash_at:
+                raise KeyboardInterrupt
+
+        server, strategy = ServerApp(), ClientFixed(inner(), 1e-6, 1.0, 2, accountant=counter)
+        first = ArrayRecord([np.zeros(1)])
+        server.main()(lambda grid, context: strategy.start(grid, first, evaluate_fn=evaluate))
+        options = {"checkpoint_dir": tmp_path, "allow_changes": ["evaluate_fn"]}
+        run_simulation(server, client, 2, backend_config={"init_args": {"num_cpus": 1}}, **options)
+
+    seen = {}
+    with pytest.raises(KeyboardInterrupt):
+        attempt(accountant(2), crash_at=2)
+    attempt(counter := accountant(2))
+    assert (counter.num_releases, seen[3]) == (4, pytest.approx(3, abs=1e-4))
 
 
 # The mods
