@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -31,7 +30,7 @@ class Rounds:
     strategy: Any
     grid: Grid
     result: Result
-    num_rounds: int = attrs.field(converter=operator.index, validator=attrs.validators.ge(0))
+    num_rounds: int
     timeout: float | None
     train_config: ConfigRecord
     evaluate_config: ConfigRecord
@@ -44,6 +43,7 @@ class Rounds:
     def run(self) -> Result:
         """Run the rounds that no checkpoint has."""
         _check_model(self.result.arrays, "initial_arrays")
+        self.num_rounds = _checked_rounds(self.num_rounds)
         self._log.begin(self.strategy, self.num_rounds, self.result.arrays)
         with self._checkpointing() as checkpoints:
             for number in range(self._begin(checkpoints) + 1, self.num_rounds + 1):
@@ -142,6 +142,14 @@ class Rounds:
         self._progress.advance()
         self._tally["training"] += 1
         vars(self.strategy)["_has_trained"] = True  # The strategy may be a frozen dataclass.
+
+
+def _checked_rounds(count: Any) -> int:
+    if not hasattr(count, "__index__"):
+        raise TypeError(f"Expected an int as num_rounds but got {count!r:.50}.")
+    if count < 0:
+        raise ValueError(f"num_rounds must be 0 or more, but is {count}.")
+    return int(count)
 
 
 def _check_model(arrays: ArrayRecord, what: str) -> ArrayRecord:
