@@ -1,7 +1,8 @@
 """One app's folder under Flower's `flwr run` and under `fedcontract flower run`.
 
 The launchers run in turn, because a machine's speed drifts. The app notes when each round ends, and
-the first round is counted from the start of the command. All must give the same metrics.
+the first round is counted from the start of the command. All must give the same metrics. With fewer
+`--images`, less of a round is PyTorch's own work, which no launcher can shorten.
 """
 
 import argparse
@@ -33,10 +34,8 @@ OFFLINE = {
 }
 
 
-def launch(command: list[str], variables: dict[str, str], rounds: int, nodes: int) -> dict:
+def launch(command: list[str], variables: dict[str, str], config: str) -> dict:
     """Run a copy of the app in a new home, and return its times and its metrics."""
-    # Without min-nodes, Flower may start its first round when only a few nodes are there.
-    config = f"num-server-rounds={rounds} min-nodes={nodes} data-dir='{DATA.resolve()}'"
     with tempfile.TemporaryDirectory() as home:
         shutil.copytree(APP, pathlib.Path(home, "app"))
         pathlib.Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # Ray probes no cloud.
@@ -76,6 +75,7 @@ def largest_difference(ours: dict, theirs: dict) -> float:
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("python", help="the interpreter of an environment with flwr[simulation], torch")
 parser.add_argument("--nodes", type=int, default=100, help="all train and evaluate (%(default)s)")
+parser.add_argument("--images", type=int, default=60_000, help="on all nodes (%(default)s)")
 parser.add_argument("--rounds", type=int, default=3, help="rounds in each run (%(default)s)")
 parser.add_argument("--turns", type=int, default=3, help="how often to run each (%(default)s)")
 options = parser.parse_args()
@@ -91,9 +91,14 @@ launchers = {
     "flwr": ([*flwr_run, nodes], flower),
     "flwr, 1 CPU a node": ([*flwr_run, f"{nodes} client-resources-num-cpus=1"], flower),
 }
+# Without min-nodes, Flower may start its first round when only a few nodes are there.
+config = (
+    f"num-server-rounds={options.rounds} min-nodes={options.nodes} num-images={options.images} "
+    f"data-dir='{DATA.resolve()}'"
+)
 runs = {name: [] for name in launchers}
 for _, name in itertools.product(range(options.turns), launchers):
-    runs[name].append(run := launch(*launchers[name], options.rounds, options.nodes))
+    runs[name].append(run := launch(*launchers[name], config))
     print(f"{name}: first round {run['first_round_s']:.1f} s, later {run['round_s']:.2f} s")
 
 print("\nMedians, with the range of the turns' ratios:")

@@ -40,5 +40,6 @@ def _model(message: Message) -> torch.nn.Module:
 
 
 def _data(context: Context):
-    node, folder = context.node_config, context.run_config["data-dir"]
-    return task.node_data(folder, node["partition-id"], node["num-partitions"])
+    node, settings = context.node_config, context.run_config
+    share = node["partition-id"], node["num-partitions"]
+    return task.node_data(settings["data-dir"], settings["num-images"], *share)

@@ -19,9 +19,11 @@ def network() -> nn.Module:
     )
 
 
-def node_data(folder: str, partition: int, partitions: int) -> tuple[TensorDataset, TensorDataset]:
-    """A node's share of the training images: four fifths to train on, and the rest to test on."""
-    images, labels = (part[partition::partitions] for part in _read(folder, "train"))
+def node_data(
+    folder: str, count: int, partition: int, partitions: int
+) -> tuple[TensorDataset, TensorDataset]:
+    """A node's share of the first `count` images: four fifths to train on, and the rest to test."""
+    images, labels = (part[partition:count:partitions] for part in _read(folder, "train"))
     cut = len(labels) * 4 // 5
     return _dataset(images[:cut], labels[:cut]), _dataset(images[cut:], labels[cut:])
 
