@@ -53,10 +53,12 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
 @contextlib.contextmanager
 def plain_log(is_verbose: bool = False) -> Iterator[None]:
     """Print our log without prefixes, and leave the root logger for the app to set up."""
+    from fedcontract.flower.common.logger import console_handler
+
     root, ours = logging.getLogger(), logging.getLogger("fedcontract")
     before = [(x, x.handlers, x.level, x.propagate) for x in (root, ours)]
     ours.setLevel(logging.DEBUG if is_verbose or root.level == logging.DEBUG else logging.INFO)
-    ours.handlers, ours.propagate, root.handlers = [logging.StreamHandler()], False, []
+    ours.handlers, ours.propagate, root.handlers = [console_handler], False, []
     root.setLevel(logging.WARNING)
     try:
         yield

@@ -10,7 +10,7 @@ import attrs
 
 from fedcontract.flower.app import UserConfig
 from fedcontract.flower.common.config import flatten_dict
-from fedcontract.flower.launch.overrides import checked, overridden
+from fedcontract.flower.launch.overrides import overridden, read
 from fedcontract.fusion.cores import usable_cores
 from fedcontract.toml_files import refuse_unknown
 
@@ -51,8 +51,8 @@ class Federation:
         ray_address: str | None = None,
     ) -> Federation:
         """Take a federation from the folder's table, then `--federation-config`, then flags."""
-        given = {**overridden(_DEFAULTS, overrides, _spelled), **(flags or {})}
-        chosen: dict[str, Any] = _DEFAULTS | _listed(table, name, NODES in given) | given
+        given = _respelled(read(overrides)) | (flags or {})
+        chosen: dict[str, Any] = overridden(_listed(table, name, NODES in given), given)
         if not isinstance(chosen[NODES], int) or chosen[NODES] < 1:
             raise ValueError(f"{NODES} must be a whole number from 1 up, but is {chosen[NODES]}.")
         for key, value in chosen.items():
@@ -62,9 +62,11 @@ class Federation:
             raise ValueError(f"The backend must be local or ray, but is {chosen[BACKEND]!r:.100}.")
         if chosen[BACKEND] == "local" and (ray_address or chosen[GPUS]):
             raise ValueError("The local backend shares out no GPUs, and has no Ray address.")
-        init_args = {x: n for x in ("num_cpus", "num_gpus") if (n := chosen[_init_key(x)])}
+        # A cluster knows its own size, and only Ray has a log to set up.
+        keys = ("logging-level", "log-to-driver") if ray_address else ("num-cpus", "num-gpus")
+        init_args = {key.replace("-", "_"): chosen[f"init-args-{key}"] for key in keys}
+        init_args = {key: x for key, x in init_args.items() if x or ray_address}
         if ray_address:
-            init_args = {x: chosen[_init_key(x)] for x in ("logging_level", "log_to_driver")}
             init_args["address"] = ray_address
         elif chosen[CPUS] > (cores := init_args.get("num_cpus") or usable_cores()):
             raise ValueError(
@@ -80,31 +82,29 @@ def _listed(table: Mapping[str, Any], name: str | None, has_nodes: bool) -> User
     named = {key: value for key, value in table.items() if isinstance(value, dict)}
     chosen = str(table.get("default", "local")) if name is None else name
     if chosen == "local" and chosen not in named:  # Flower's own name for a simulation.
-        return {}
+        return _DEFAULTS
     try:
         if not named:
             raise ValueError(f"There is no federation {chosen!r:.100}. Give --nodes in its place.")
         refuse_unknown([chosen], named, "federation")
         if "address" not in named[chosen]:
-            options = flatten_dict({"options": named[chosen].get("options", {})})
-            return {
-                _spelled(key): checked(_spelled(key), x, _DEFAULTS) for key, x in options.items()
-            }
+            options = {"options": named[chosen].get("options", {})}
+            return overridden(_DEFAULTS, _respelled(flatten_dict(options)))
     except ValueError as error:
         raise ValueError(f"In {_TABLE} of pyproject.toml: {error}") from error
     if name is None and has_nodes:
-        return {}
+        return _DEFAULTS
     raise ValueError(
         f"The federation {chosen} has an address, so its nodes are real sites. Run the app on them "
         "with `fedcontract flower serve`, or simulate it with --nodes and no federation's name."
     )
 
 
-def _spelled(key: str) -> str:
-    """Today's spelling of a key, such as the older `options.backend.init-args.num-cpus`."""
-    key = key.removeprefix("options.").removeprefix("backend.")
-    return BACKEND if key == "name" else key.replace(".", "-").replace("_", "-")
+def _respelled(settings: UserConfig) -> UserConfig:
+    """Settings by today's keys, from such older ones as `options.backend.init-args.num-cpus`."""
 
+    def spelled(key: str) -> str:
+        key = key.removeprefix("options.").removeprefix("backend.")
+        return BACKEND if key == "name" else key.replace(".", "-").replace("_", "-")
 
-def _init_key(argument: str) -> str:
-    return _spelled(f"init-args-{argument}")
+    return {spelled(key): value for key, value in settings.items()}

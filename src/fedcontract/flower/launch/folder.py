@@ -19,7 +19,7 @@ from fedcontract.flower.app import UserConfig
 from fedcontract.flower.clientapp import ClientApp
 from fedcontract.flower.common.config import flatten_dict
 from fedcontract.flower.launch import imports
-from fedcontract.flower.launch.overrides import checked, overridden
+from fedcontract.flower.launch.overrides import overridden, read
 from fedcontract.flower.server import ServerApp
 from fedcontract.toml_files import read_toml
 
@@ -76,15 +76,14 @@ class AppFolder:
     def run_config(self, overrides: Iterable[str] | UserConfig = ()) -> UserConfig:
         """The defaults, changed by a mapping or by the arguments of `--run-config`."""
         try:
-            if isinstance(overrides, Mapping):
-                changed = {key: checked(key, x, self.defaults) for key, x in overrides.items()}
-            else:
-                changed = overridden(self.defaults, overrides)
+            changes = (
+                overrides if isinstance(overrides, Mapping) else read(overrides, self.defaults)
+            )
+            return overridden(self.defaults, changes)
         except ValueError as error:
             raise ValueError(
                 f"{error}\n  The run config's defaults are under [tool.flwr.app.config] in {_FILE}."
             ) from error
-        return {**self.defaults, **changed}
 
     def imported(self) -> contextlib.AbstractContextManager[None]:
         """A block in which the app can be loaded, and after which imports are as they were."""

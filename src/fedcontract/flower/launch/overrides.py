@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from fedcontract.flower.app import UserConfig, UserConfigValue
@@ -17,39 +17,38 @@ _BARE = r"""[^\s"'\u2018-\u201f]\S*"""
 _PAIR = re.compile(
     rf"""\s*(?P<key>(?:{_QUOTED}|[^\s="'])+)\s*=(?P<gap>\s*+)(?P<value>{_QUOTED}|{_BARE}|)(?!\S)"""
 )
+_KINDS = {bool: "true or false", int: "a number", float: "a number", str: "text"}
 _SYNTAX = """Write pairs such as "lr=0.1 name='first run'", or the path of a .toml file."""
 
 
-def overridden(
-    defaults: UserConfig, given: Iterable[str], spelled: Callable[[str], str] = str
-) -> UserConfig:
-    """The settings that `given` changes. Each text holds key=value pairs or names a TOML file.
+def read(given: Iterable[str], defaults: UserConfig | None = None) -> UserConfig:
+    """The settings in some texts, each of key=value pairs or a TOML file's path. The last wins.
 
-    A later value wins. A key, once it is `spelled`, must have a default of its value's kind.
+    The value of a key whose default is text needs no quotes, even if it looks like a number.
     """
-    changed: UserConfig = {}
+    found: UserConfig = {}
     for text in given:
         is_file = text.lower().endswith(".toml") and ("=" not in text or Path(text).is_file())
-        for key, value in _in_file(text).items() if is_file else _in_text(text, defaults):
-            changed[spelled(key)] = checked(spelled(key), value, defaults)
-    return changed
+        found.update(_in_file(text) if is_file else _in_text(text, defaults or {}))
+    return found
 
 
-def checked(key: str, value: UserConfigValue, defaults: UserConfig) -> UserConfigValue:
-    """The value, if it may take the place of the key's default.
+def overridden(defaults: UserConfig, changes: Mapping[str, UserConfigValue]) -> UserConfig:
+    """The defaults with the changes, each of which must have a default of its own kind.
 
     Any number may replace another. Anything may replace "", which apps write for "not set".
     """
-    if not defaults:
-        raise ValueError(f"There is no key {key!r:.100}, and none has a default.")
-    refuse_unknown([key], defaults, "key")
-    kind, is_unset = _kind(defaults[key]), defaults[key] == ""
-    if _kind(value) != kind and not (is_unset and _kind(value)):
-        raise ValueError(
-            f"{key} must be {kind}, as its default {defaults[key]!r:.100} is, "
-            f"but is {value!r:.100}."
-        )
-    return value
+    if changes and not defaults:
+        raise ValueError(f"There is no key {next(iter(changes))!r:.100}, and none has a default.")
+    refuse_unknown(changes, defaults, "key")
+    for key, value in changes.items():
+        kind, is_unset = _KINDS[type(defaults[key])], defaults[key] == ""
+        if _KINDS.get(type(value)) not in (_KINDS.values() if is_unset else [kind]):
+            raise ValueError(
+                f"{key} must be {kind}, as its default {defaults[key]!r:.100} is, "
+                f"but is {value!r:.100}."
+            )
+    return {**defaults, **changes}
 
 
 def _in_file(path: str) -> UserConfig:
@@ -94,8 +93,3 @@ def _parsed(key: str, written: str) -> UserConfigValue:
             f"Cannot read {key}={written}. Put text with a backslash in single quotes."
         )
     return written
-
-
-def _kind(value: object) -> str | None:
-    kinds = {bool: "true or false", int: "a number", float: "a number", str: "text"}
-    return kinds.get(type(value))
