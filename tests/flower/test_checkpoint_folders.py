@@ -13,6 +13,7 @@ from flower.support import OK, client_fn_of, model, virtual
 import fedcontract as fc
 import fedcontract.flower as fl
 from fedcontract.flower.server.strategy import FedAdam, FedAvg
+from fedcontract.simulation.checkpoints import Checkpoints
 
 CheckpointError = fc.simulation.CheckpointError
 
@@ -210,3 +211,20 @@ def test_interrupted_run_frees_its_folder(tmp_path):
     with pytest.raises(KeyboardInterrupt) as still_held:
         losses(tmp_path, 3, strategy_of(evaluate_fn=interrupt))
     assert losses(tmp_path, 3, strategy_of()) == [2, 3] and still_held.traceback
+
+
+def test_streamed_checkpoint_is_one_of_the_ordinary_format(tmp_path):
+    joined = fc.to_type(
+        {
+            "data": fc.TensorType(np.uint8, [None]),
+            "sizes": fc.TensorType(np.int64, [None]),
+            "tensor_count": np.int64,
+        }
+    )
+    server = fc.to_type(dict.fromkeys(["model", "strategy", "history"], joined))
+    losses(tmp_path / "streamed", 1, strategy_of(FedAdam))
+    (tmp_path / "whole").mkdir()
+    snapshot = Checkpoints(tmp_path / "streamed", server, joined).load()
+    Checkpoints(tmp_path / "whole", server, joined).save(snapshot)
+    resumed, unbroken = (losses(tmp_path / x, 2, strategy_of(FedAdam)) for x in ("whole", "new"))
+    assert resumed == unbroken

@@ -69,7 +69,8 @@ class RunFiles(Checkpoints):
             version, words, spare = snapshot.sampler["random"]
             random.setstate((version, tuple(words), spare))
         except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise CheckpointError(f"The checkpoint in {self.folder} is damaged: {error}") from error
+            problem = f"The checkpoint in {self.folder} is damaged, or does not fit this run"
+            raise CheckpointError(f"{problem}: {error}") from error
 
     def other_run_error(self, what: str) -> CheckpointError:
         """The error for a folder that no setting could make this run's."""
