@@ -34,7 +34,7 @@ class NearFleet(Fleet):
         node_config = {"partition-id": number, "num-partitions": self.count}
         context = Context(self.run_id, 100 + number, node_config, state)
         try:
-            reply = answer(self.app, call.method, call.envelope, context)
+            reply = answer(self.app, call.method, call.envelope, context, call.server_round)
         except Exception as error:
             return ClientFailure.of(call.node, call.server_round, error)
         self.states[call.node] = encode_state(context.state, "context.state")

@@ -34,7 +34,7 @@ def ask(app, message_type="train", context=None, **records):
 
 def call(app, method, instructions, context=None):
     takes, gives = classic.METHODS[method]
-    envelope = answer(app, method, classic.encode(instructions, takes), context or Context())
+    envelope = answer(app, method, classic.encode(instructions, takes), context or Context(), 2)
     return classic.decode(envelope, gives)
 
 
@@ -152,6 +152,7 @@ def test_mod_around_a_classic_client_sees_flowers_names_and_may_change_both_mess
     seen = []
 
     def watch(message, context, call_next):
+        assert message.metadata.group_id == "2"
         reply = call_next(message, context)
         seen.append([message.metadata.message_type, *message.content, *sorted(reply.content)])
         return reply

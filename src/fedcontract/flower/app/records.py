@@ -78,7 +78,7 @@ class Record(MutableMapping[str, _Value]):
     def __ror__(self, other: Mapping[str, Any]) -> dict[str, Any]:
         return {**other, **self}
 
-    def __ior__(self, other: Mapping[str, Any]) -> Self:  # type: ignore[misc]
+    def __ior__(self, other: Mapping[str, Any]) -> Self:
         self.update(other)
         return self
 

@@ -19,27 +19,32 @@ class RunConfigChanged(ValueError):
     """A node's function changed `context.run_config`, which is the same for the whole run."""
 
 
-def answer(app: ClientApp, method: str, envelope: Envelope, context: Context) -> Envelope:
+def answer(
+    app: ClientApp, method: str, envelope: Envelope, context: Context, server_round: int = 0
+) -> Envelope:
     """The app's reply to a call of "message", or of one of a classic client's methods.
 
-    The app may change `context.state`. The caller must drop those changes if this raises.
+    The app may change `context.state`. The caller must drop those changes if this raises. Mods
+    see the `server_round` of a classic call as its message's `group_id`.
     """
     with showing_progress(), _own_run_config(context) as run_config:
         if method != "message":
-            return _classic_answer(app, method, envelope, context)
+            return _classic_answer(app, method, envelope, context, server_round)
         reply = _reply(app, decode_instruction(envelope), context)
         if context.run_config != run_config:
             raise RunConfigChanged("A node cannot change context.run_config. Use context.state.")
         return encode_message(reply)
 
 
-def _classic_answer(app: ClientApp, method: str, envelope: Envelope, context: Context) -> Envelope:
+def _classic_answer(
+    app: ClientApp, method: str, envelope: Envelope, context: Context, server_round: int
+) -> Envelope:
     takes, gives = METHODS[method]
     instructions: Any = decode(envelope, takes)
     if app.client_fn is not None and not app.mods and app.lifespan_fn is None:
         return encode(classic.call(app.client_fn, method, instructions, context), gives)
     message = Message(to_content(instructions), context.node_id, classic.MESSAGE_TYPES[method])
-    message.metadata.run_id = context.run_id
+    message.metadata.run_id, message.metadata.group_id = context.run_id, str(server_round)
     try:
         reply = _reply(app, message, context)
     except (KeyError, ValueError) as error:

@@ -63,11 +63,10 @@ def showing_progress() -> Iterator[None]:
     if is_set_up or (logger.propagate and logger.parent and logger.parent.hasHandlers()):
         yield
         return
-    level = logger.level
+    if not logger.level:  # It stays, because setting it clears the caches of all loggers.
+        logger.setLevel(console_handler.level or logging.INFO)
     logger.addHandler(console_handler)
-    logger.setLevel(level or console_handler.level or logging.INFO)
     try:
         yield
     finally:
         logger.removeHandler(console_handler)
-        logger.setLevel(level)

@@ -58,7 +58,7 @@ def _run(
     folder, started = task["folder"], time.monotonic()
     state, instruction = (parcels.fetched(folder, task[x], inline) for x in ("state", "envelope"))
     context = Context(**task["context"], state=decode_state(state))
-    reply = answer(app, task["method"], instruction, context)
+    reply = answer(app, task["method"], instruction, context, task["round"])
     if (seconds := time.monotonic() - started) > (timeout := task["timeout"] or math.inf):
         raise TimeoutError(f"It took {seconds:.1f} s, and the timeout is {timeout:g} s.")
     state = encode_state(context.state, "context.state")

@@ -28,7 +28,7 @@ def encode(record: Any, kind: type) -> Envelope:
     """Encode a record as a message. A `TypeError` names any field that cannot be sent."""
     if not isinstance(record, kind):
         raise TypeError(f"Expected a {kind.__name__} but got {type(record).__name__}.")
-    tensors: Sequence[bytes] = ()
+    tensors: Sequence[Blob] = ()
     fields, attached = dict[str, Any](), Attachments()
     for name in _field_names(kind):
         match name, value := getattr(record, name):
