@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import ast
+import contextlib
 import logging
 import pathlib
 import signal
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fedcontract.audit.policy import Policy
@@ -19,8 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """Declare the subcommand's flags."""
     add, path = parser.add_argument, pathlib.Path
     add("address", metavar="HOST:PORT", help="the server")
-    shared.add_trust(parser, "this client's")
-    add("--id", help="default: the name in the certificate")
+    add_client_flags(parser)
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--data", type=path, metavar="FILE", help="CSV, .xlsx, Parquet or .npz")
     source.add_argument("--loader", metavar="MODULE:NAME", help="a function that returns the data")
@@ -46,7 +47,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="such as decimal=, or sheet_name=March",
     )
-    add("--policy", type=path, metavar="FILE", help="in TOML; default: the default policy")
     add(
         "--import",
         dest="modules",
@@ -55,24 +55,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="MODULE",
         help="a module that defines Python leaves",
     )
-    add(
-        "--work-dir",
-        type=path,
-        metavar="FOLDER",
-        help="for the log, ledger and states (fedcontract-client-ID, here or beside the policy)",
-    )
-    add("--share-errors", action="store_true", help="tell the server messages and tracebacks")
-    add("--patience", type=float, metavar="SECONDS", help="to reach the server; default: for ever")
 
 
 def run(options: argparse.Namespace) -> None:
     """Serve until the server dismisses the client."""
     from fedcontract import deploy
-    from fedcontract.deploy.client import own_id
 
-    credentials = options.credentials and deploy.Credentials.load(options.credentials)
-    client_id = own_id(options.id, credentials)
-    policy = None if options.policy is None else Policy.from_toml(options.policy)
+    own = client_options(options)
     for module in options.modules:
         shared.imported(module)
     data = options.loader and shared.imported(options.loader)
@@ -94,21 +83,48 @@ def run(options: argparse.Namespace) -> None:
     ):
         flags = "--x, --y, --classes, --alias, --fill and --reader-option"
         raise ValueError(f"{flags} describe a file, so give --data.")
-    folder = options.work_dir or _default_folder(client_id, options.policy, policy or Policy())
+    with serving(options, own) as work_dir:
+        deploy.run_client(options.address, data, work_dir=work_dir, **own)
+
+
+def add_client_flags(parser: argparse.ArgumentParser) -> None:
+    """Declare the flags that every client has."""
+    add, path = parser.add_argument, pathlib.Path
+    shared.add_trust(parser, "this client's")
+    add("--id", help="default: the name in the certificate")
+    add("--policy", type=path, metavar="FILE", help="in TOML; default: the default policy")
+    add(
+        "--work-dir",
+        type=path,
+        metavar="FOLDER",
+        help="for the log, ledger and states (fedcontract-client-ID, here or beside the policy)",
+    )
+    add("--share-errors", action="store_true", help="tell the server messages and tracebacks")
+    add("--patience", type=float, metavar="SECONDS", help="to reach the server; default: for ever")
+
+
+def client_options(options: argparse.Namespace) -> dict[str, Any]:
+    """Those flags, as arguments of `deploy.run_client`. `serving` gives the work folder."""
+    from fedcontract.deploy import Credentials
+    from fedcontract.deploy.client import own_id
+
+    credentials = options.credentials and Credentials.load(options.credentials)
+    return {
+        "credentials": credentials,
+        "client_id": own_id(options.id, credentials),
+        "policy": Policy() if options.policy is None else Policy.from_toml(options.policy),
+        **{name: getattr(options, name) for name in ("insecure", "share_errors", "patience")},
+    }
+
+
+@contextlib.contextmanager
+def serving(options: argparse.Namespace, own: Mapping[str, Any]) -> Iterator[pathlib.Path]:
+    """The block in which a client with these `client_options` runs. It gives the work folder."""
+    folder = options.work_dir or _default_folder(own["client_id"], options.policy, own["policy"])
     logging.getLogger("fedcontract").info("The work folder is %s", folder.absolute())
     try:
         with shared.quick_thread_switches():
-            deploy.run_client(
-                options.address,
-                data,
-                credentials=credentials,
-                insecure=options.insecure,
-                client_id=client_id,
-                policy=policy,
-                work_dir=folder,
-                share_errors=options.share_errors,
-                patience=options.patience,
-            )
+            yield folder
     except KeyboardInterrupt:
         stopping.exit_soon(128 + signal.SIGINT)
         raise

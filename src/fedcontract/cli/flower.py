@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import argparse
 
-from fedcontract.cli import flower_run
+from fedcontract.cli import flower_run, flower_serve, flower_site
 
 SUMMARY = "run the folder of a Flower app, unchanged"
 
 # Each has a SUMMARY, `configure(parser)` and `run(options)`, as the commands in `main` have.
-_COMMANDS = {"run": flower_run}
+_COMMANDS = {"run": flower_run, "serve": flower_serve, "site": flower_site}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

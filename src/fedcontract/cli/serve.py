@@ -7,7 +7,7 @@ import contextlib
 import logging
 import pathlib
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import attrs
@@ -27,17 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="MODULE:NAME",
         help="a LearningProcess, or a function that builds one; without it, the server stays up",
     )
-    shared.add_trust(parser, "the server's")
-    add("--address", help="default: [::]:7878, or 127.0.0.1:7878 with --insecure")
-    add("--deadline", type=float, default=3600, metavar="SECONDS", help="for an answer (3600)")
-    add("--grace", type=float, default=60, metavar="SECONDS", help="for a client to return (60)")
-    add(
-        "--limit",
-        action="append",
-        default=[],
-        metavar="NAME=NUMBER",
-        help="one of deploy.Limits, such as max_studies=64",
-    )
+    add_server_flags(parser, deadline=3600)
     add = parser.add_argument_group("without MODULE:NAME").add_argument
     standing = [
         add(
@@ -54,26 +44,52 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     """Serve until the one study's last round, or until the server is told to stop."""
-    server_options = {
-        name: getattr(options, name)
-        for name in ("address", "credentials", "insecure", "deadline", "grace")
-    } | {"limits": _limits(options.limit)}
     if options.process is None:
         why = "is for one study, so give MODULE:NAME. A standing server's studies set their own"
         _refuse(options, options.one_study_flags, why)
-        _stand(options, server_options)
+        _stand(options)
     else:
         _refuse(options, options.standing_flags, "is for a server with no MODULE:NAME")
-        one_study.run(options, server_options)
+        one_study.run(options, server_options(options))
 
 
-def _stand(options: argparse.Namespace, server_options: Mapping[str, Any]) -> None:
+def add_server_flags(parser: argparse.ArgumentParser, *, deadline: float) -> None:
+    """Declare the flags that every server has."""
+    add = parser.add_argument
+    shared.add_trust(parser, "the server's")
+    add("--address", help="default: [::]:7878, or 127.0.0.1:7878 with --insecure")
+    add(
+        "--deadline",
+        type=float,
+        default=deadline,
+        metavar="SECONDS",
+        help="for an answer (%(default)g)",
+    )
+    add("--grace", type=float, default=60, metavar="SECONDS", help="for a client to return (60)")
+    add(
+        "--limit",
+        action="append",
+        default=[],
+        metavar="NAME=NUMBER",
+        help="one of deploy.Limits, such as max_studies=64",
+    )
+
+
+def server_options(options: argparse.Namespace) -> dict[str, Any]:
+    """Those flags, as arguments of `deploy.Server`."""
+    names = ("address", "credentials", "insecure", "deadline", "grace")
+    return {name: getattr(options, name) for name in names} | {"limits": _limits(options.limit)}
+
+
+def _stand(options: argparse.Namespace) -> None:
     from fedcontract import deploy
 
     policy = None if options.policy is None else Policy.from_toml(options.policy)
     with (
         contextlib.suppress(KeyboardInterrupt),
-        deploy.Server(**server_options, work_dir=options.work_dir, policy=policy) as server,
+        deploy.Server(
+            **server_options(options), work_dir=options.work_dir, policy=policy
+        ) as server,
     ):
         print(f"Listening on {server.address}", flush=True)
         logging.getLogger("fedcontract").info("The work folder is %s", options.work_dir.absolute())

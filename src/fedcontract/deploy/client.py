@@ -39,6 +39,7 @@ def run_client(
     client_id: str | None = None,
     policy: Policy | None = None,
     functions: Mapping[str, Callable[..., Any]] | None = None,
+    check: Callable[[str], None] | None = None,
     work_dir: Folder | None = None,
     share_errors: bool = False,
     patience: float | None = None,
@@ -68,7 +69,7 @@ def run_client(
     )
     context.credentials, context.share_errors = credentials, share_errors
     data = DataFile(data) if isinstance(data, str | os.PathLike) else data
-    rules = Rules.fixed(policy, data)
+    rules = Rules.fixed(policy, data, check)
     order = data._order if isinstance(data, DataFile) else ""
     connection = Connection(address, credentials, client_id, limits, patience, order)
     with contextlib.nullcontext() if functions is None else registry.using(functions):

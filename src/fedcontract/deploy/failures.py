@@ -43,7 +43,9 @@ def to_message(error: Exception, *, in_full: bool) -> pb.Failure:
         failure.rule, failure.place = error.rule, _as_utf8(error.place)
     if isinstance(error, NotApproved):
         failure.message, failure.is_pending = _as_utf8(error.reason), error.is_pending
-    elif in_full or isinstance(error, TaskRefused):
+    elif isinstance(cause, TaskRefused):
+        failure.message = _as_utf8(str(cause)[:_LONGEST_TEXT])
+    elif in_full:
         failure.message = _as_utf8(str(error)[:_LONGEST_TEXT])
     elif isinstance(error, ColumnFault):
         failure.message = _as_utf8(error.for_server)

@@ -26,6 +26,8 @@ from fedcontract.deploy.participation.logbook import Logbook
 from fedcontract.deploy.participation.states import States
 from fedcontract.deploy.site_data.data_sets import DataSet
 
+_NOT_REQUIRED = "not_required"
+
 _log = logging.getLogger("fedcontract")
 
 
@@ -93,14 +95,23 @@ class Rules:
     policy: Policy
     data_sets: Mapping[str, Callable[[], DataSet]]
     default_data: str = ""
-    approve: Callable[[Request], str] = lambda _: "not_required"
+    approve: Callable[[Request], str] = lambda _: _NOT_REQUIRED
 
     @classmethod
-    def fixed(cls, policy: Policy, data: Any) -> Rules:
-        """The rules of a client that has one data set, with no name, and asks nobody."""
+    def fixed(cls, policy: Policy, data: Any, check: Callable[[str], None] | None = None) -> Rules:
+        """The rules of a client that has one data set, with no name, and asks nobody.
+
+        `check` is given each contract's name, and may refuse it by raising.
+        """
+
+        def approve(request: Request) -> str:
+            if check is not None:
+                check(request.contract.plan.name)
+            return _NOT_REQUIRED
+
         data_set = DataSet(data)
         data_set.prepare(policy)
-        return cls(policy, {"": lambda: data_set})
+        return cls(policy, {"": lambda: data_set}, approve=approve)
 
     def data_set_named(self, wanted: str) -> str:
         """The name of the data set that a task means."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-import hashlib
+import os
 import secrets
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedcontract.flower import contracts
@@ -39,17 +40,25 @@ def start_client(
     client_id: str | None = None,
     node_config: Config | None = None,
     share_errors: bool = False,
+    client_app: ClientApp | None = None,
+    work_dir: str | os.PathLike[str] | None = None,
 ) -> None:
     """Serve a client, or one that `client_fn` makes for each call, until the server's run is over.
 
     `client_certificates` are a certificate and its key, for mutual TLS. The client's id is the name
     in that certificate, or `client_id`, or else random. It dials a server that is away for
     `max_wait_time` seconds, by default for ever. `docs/guides/flower.md` has the other arguments.
+
+    A `client_app` serves a `start_server` that has a `server_app`. Its `context.state` outlasts the
+    process if there is a `work_dir`.
     """
     from fedcontract import audit, deploy
+    from fedcontract.flower.client.site import Site
 
-    if (client is None) == (client_fn is None):
-        raise ValueError("Give either a client or a client_fn.")
+    if sum(x is not None for x in (client, client_fn, client_app)) != 1:
+        raise ValueError("Give either a client or a client_fn, or else a client_app.")
+    if not isinstance(client_app, ClientApp | None):
+        raise TypeError(f"Expected a ClientApp but got {type(client_app).__name__}.")
     if transport not in (None, "grpc-bidi"):
         raise ValueError(f"The transport {transport!r} is not offered. Leave it out.")
     if authentication_keys is not None:
@@ -60,11 +69,40 @@ def start_client(
     if client_id is None:
         holder = credentials and credentials.holder
         client_id = holder.name if holder else secrets.token_hex(16)
-    node_id = int.from_bytes(hashlib.sha256(client_id.encode()).digest()[:7])
-    context = Context(node_id=node_id, node_config=dict(node_config or {}))
-    cid = str(context.node_config.get("partition-id", client_id))
-    argument = cid if client_fn and takes_cid(client_fn) else context
-    app = ClientApp(lambda _: client_fn(argument) if client_fn else client)
+    own = dict(node_config or {})
+    options: dict[str, Any] = {
+        "credentials": credentials,
+        "insecure": credentials is None,
+        "client_id": client_id,
+        "work_dir": None if work_dir is None else Path(work_dir),
+        "share_errors": share_errors,
+        "patience": max_wait_time,
+        "limits": limits_for(grpc_max_message_length),
+    }
+    allowing = functools.partial(audit.Policy.open, extra_ops=[])
+    with showing_progress():
+        if credentials is None:
+            logger.warning("The connection is plain text. Give root_certificates to encrypt it.")
+        if client_app is not None:
+            site = Site(contracts.AppName(), client_app, own)
+            site.serve(server_address, policy=allowing(python_leaves=[site.name.leaf]), **options)
+        else:
+            functions = _methods(client_fn or (lambda _: client), client_id, own)
+            policy = allowing(python_leaves=list(functions))
+            deploy.run_client(server_address, policy=policy, functions=functions, **options)
+
+
+def start_numpy_client(*, server_address: str, client: NumPyClient, **options: Any) -> None:
+    """The older name of `start_client`."""
+    start_client(server_address=server_address, client=client, **options)
+
+
+def _methods(client_fn: Any, client_id: str, node_config: Config) -> dict[str, Any]:
+    """The function of each of a classic client's leaves. They share one context."""
+    context = Context(node_id=contracts.node_id_of(client_id), node_config=node_config)
+    cid = str(node_config.get("partition-id", client_id))
+    argument = cid if takes_cid(client_fn) else context
+    app = ClientApp(lambda _: client_fn(argument))
 
     def serve(method: str, instructions: Envelope) -> Envelope:
         try:
@@ -73,26 +111,7 @@ def start_client(
             logger.exception("The client failed in %s.", method)
             raise
 
-    functions = {contracts.leaf_name(name): functools.partial(serve, name) for name in METHODS}
-    with showing_progress():
-        if credentials is None:
-            logger.warning("The connection is plain text. Give root_certificates to encrypt it.")
-        deploy.run_client(
-            server_address,
-            credentials=credentials,
-            insecure=credentials is None,
-            client_id=client_id,
-            policy=audit.Policy.open(extra_ops=[], python_leaves=list(functions)),
-            functions=functions,
-            share_errors=share_errors,
-            patience=max_wait_time,
-            limits=limits_for(grpc_max_message_length),
-        )
-
-
-def start_numpy_client(*, server_address: str, client: NumPyClient, **options: Any) -> None:
-    """The older name of `start_client`."""
-    start_client(server_address=server_address, client=client, **options)
+    return {contracts.leaf_name(name): functools.partial(serve, name) for name in METHODS}
 
 
 def _credentials(

@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import IO, TYPE_CHECKING
 
-import numpy as np
-
 from fedcontract.executors.remote import UpdateRefused
 from fedcontract.flower import contracts
 from fedcontract.flower.blobs import BLOCK_BYTES, FileBytes, Spool
@@ -58,9 +56,7 @@ class EdgeFleet(Fleet):
         opened: Callable[[Envelope], Reply] = lambda reply: reply,
     ) -> None:
         """Run a contract on the call's node. The future gets what is `opened` of its reply."""
-        tensors, fields, attachments = call.envelope
-        parts = [np.fromiter(tensors, object), fields, np.fromiter(attachments, object)]
-        node, server_round = call.node, call.server_round
+        node, server_round, parts = call.node, call.server_round, contracts.parts_of(call.envelope)
         try:
             answer = self._relay.send(contract, node, parts, self._envelope_in, call.timeout)
         except (RuntimeError, ValueError) as error:  # A closed server, or too large a model.
@@ -68,7 +64,7 @@ class EdgeFleet(Fleet):
             return
 
         def pass_on(answer: Future[Envelope]) -> None:
-            if future.cancelled():
+            if future.done():  # It was given up on.
                 return
             if isinstance(error := answer.exception(), ComputationError):
                 settle(future, _failure(node, server_round, error))

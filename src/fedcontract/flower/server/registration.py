@@ -30,8 +30,9 @@ def registering(fleet: Fleet, manager: ClientManager) -> Iterator[None]:
         _register_virtual(fleet, manager)
         yield
         return
-    stop = threading.Event()
-    threading.Thread(target=_follow, args=(fleet, manager, stop), daemon=True).start()
+    stop, known = threading.Event(), dict[str, FleetProxy]()
+    _update(fleet, manager, known)  # The first round samples from all that are there already.
+    threading.Thread(target=_follow, args=(fleet, manager, known, stop), daemon=True).start()
     try:
         yield
     finally:
@@ -48,18 +49,23 @@ def _register_virtual(fleet: Fleet, manager: ClientManager) -> None:
         manager.expects_more = False
 
 
-def _follow(fleet: Fleet, manager: ClientManager, stop: threading.Event) -> None:
-    known: dict[str, FleetProxy] = {}
+def _follow(
+    fleet: Fleet, manager: ClientManager, known: dict[str, FleetProxy], stop: threading.Event
+) -> None:
     while not stop.wait(_POLL_SECONDS):
-        connected = {name: node_id for node_id, name in fleet.nodes().items()}
-        for name in sorted(connected.keys() ^ known.keys()):
-            try:
-                if name in connected:
-                    known[name] = FleetProxy(name, fleet, connected[name])
-                    manager.register(known[name])
-                else:
-                    manager.unregister(known.pop(name))
-            except Exception:  # One client must not keep the others from being registered.
-                logger.exception("The client manager failed on client %r.", name)
+        _update(fleet, manager, known)
     for proxy in known.values():
         manager.unregister(proxy)
+
+
+def _update(fleet: Fleet, manager: ClientManager, known: dict[str, FleetProxy]) -> None:
+    connected = {name: node_id for node_id, name in fleet.nodes().items()}
+    for name in sorted(connected.keys() ^ known.keys()):
+        try:
+            if name in connected:
+                known[name] = FleetProxy(name, fleet, connected[name])
+                manager.register(known[name])
+            else:
+                manager.unregister(known.pop(name))
+        except Exception:  # One client must not keep the others from being registered.
+            logger.exception("The client manager failed on client %r.", name)
