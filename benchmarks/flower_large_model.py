@@ -85,11 +85,12 @@ def classic(options, address):
         evaluate_fn=(lambda _, arrays, __: (arrays[0][0], {})) if options.evaluate else None,
     )
     server = fl.server.Server(client_manager=fl.server.SimpleClientManager(), strategy=strategy)
-    run = {"server": server, "config": fl.server.ServerConfig(ROUNDS)}
+    run = {"server": server, "config": options.config}
     if address:
         fl.server.start_server(server_address=address, **run)
     else:
-        fl.simulation.start_simulation(client_fn=client_fn, num_clients=options.nodes, **run)
+        run |= {"num_clients": options.nodes, "backend_name": options.backend}
+        fl.simulation.start_simulation(client_fn=client_fn, **run)
     return lambda: fl.common.parameters_to_ndarrays(server.parameters)
 
 
@@ -109,9 +110,12 @@ def message(options, address):
         results.append(strategy.start(grid, first, ROUNDS, evaluate_fn=evaluate_fn))
 
     if address:
-        fl.server.start_server(server_address=address, server_app=app, min_clients=options.nodes)
+        run = {"server_app": app, "min_clients": options.nodes, "config": options.config}
+        fl.server.start_server(server_address=address, **run)
     else:
-        fl.simulation.run_simulation(app, client_app(), options.nodes)
+        fl.simulation.run_simulation(
+            app, client_app(), options.nodes, options.backend, checkpoint_dir=options.checkpoint_dir
+        )
     return results[0].arrays.to_numpy_ndarrays
 
 
@@ -162,8 +166,11 @@ def main():
     parser.add_argument("--arrays", type=int, default=1)
     parser.add_argument("--evaluate", action="store_true", help="with an evaluate_fn")
     parser.add_argument("--subclass", action="store_true", help="that is handed all the replies")
+    parser.add_argument("--checkpoint-dir", help="a new folder")
+    parser.add_argument("--backend", choices=["ray"])
     parser.add_argument("--join", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    options.config = fl.server.ServerConfig(ROUNDS, checkpoint_dir=options.checkpoint_dir)
     fl.common.logger.logger.disabled = True
     if options.join:
         join(options.api, *options.join)

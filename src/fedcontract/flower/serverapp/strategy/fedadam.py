@@ -30,8 +30,8 @@ class FedAdam(FedOpt):
         beta_2: float = 0.99,
         tau: float = 1e-3,
     ) -> None:
-        own = {"eta": eta, "eta_l": eta_l, "beta_1": beta_1, "beta_2": beta_2, "tau": tau}
-        super().__init__(**fedavg_arguments(locals()) | own)
+        shared = fedavg_arguments(locals())
+        super().__init__(**shared, eta=eta, eta_l=eta_l, beta_1=beta_1, beta_2=beta_2, tau=tau)
 
     def _server_step(self, server_round: int, merged: Model) -> Model | None:
         rule = optimizers.adam(self.eta, self.beta_1, self.beta_2, self.tau, server_round)

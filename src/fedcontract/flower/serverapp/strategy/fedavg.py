@@ -91,9 +91,8 @@ class FedAvg(Strategy):
 
     def summary(self) -> None:
         built_in = next(x for x in type(self).__mro__ if x.__module__.startswith(__package__))
-        settings = {
-            name: getattr(self, name, None) for name in inspect.signature(built_in).parameters
-        }
+        names = inspect.signature(built_in).parameters
+        settings = {name: getattr(self, name, None) for name in names}
         shown = (f"{name}={x!r}" for name, x in settings.items() if not callable(x))
         logger.info("Settings: %s.", ", ".join(shown))
 
@@ -229,7 +228,7 @@ class FedAvg(Strategy):
             raise InconsistentMessageReplies(
                 f"No reply to the {'training' if is_train else 'evaluation'} of round "
                 f"{server_round} has the form that {type(self).__name__} needs. "
-                f"Take the first: {first_fault}"
+                f"This is the fault of the first. {first_fault}"
             )
 
     def _judge_replies(self, server_round: int, replies: Iterable[Message]) -> Verdict[Message]:
@@ -245,7 +244,11 @@ class FedAvg(Strategy):
         for reply, reason in verdict.refused:
             self._refuse(server_round, reply, reason)
         if verdict.layout is None:
-            raise InconsistentMessageReplies(_NO_MAJORITY)
+            raise InconsistentMessageReplies(
+                "The replies' arrays differ in their keys or shapes, and no majority has the same."
+            )
+        if sent.model and verdict.layout.shapes != verdict.reference.layout.shapes:
+            logger.info("The nodes agree on other arrays than they were sent, and those are used.")
         return verdict
 
     def _merge_metrics(self, function: MetricsFn, replies: list[Message]) -> MetricRecord:
@@ -255,7 +258,6 @@ class FedAvg(Strategy):
         return mean_of_metrics(named, self.weighted_by_key)
 
 
-_NO_MAJORITY = "The replies' arrays differ in their keys or shapes, and no majority has the same."
 _ARGUMENTS = tuple(inspect.signature(FedAvg.__init__).parameters)[1:]
 
 
