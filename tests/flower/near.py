@@ -9,7 +9,7 @@ from fedcontract.flower.failures import ClientFailure
 from fedcontract.flower.fleet import Fleet, settle
 from fedcontract.flower.server.server_app import run_app
 from fedcontract.flower.serverapp import ServerApp
-from fedcontract.flower.wire.envelopes import NOTHING
+from fedcontract.flower.wire.envelopes import NOTHING, Parcel
 from fedcontract.flower.wire.state import decode_state, encode_state
 
 
@@ -44,10 +44,10 @@ class NearFleet(Fleet):
         return {"num_clients": self.count}
 
     def snapshot(self):
-        return {}, dict(self.states)
+        return {}, {node: Parcel.of(state) for node, state in self.states.items()}
 
     def restore(self, counters, states):
-        self.states = dict(states)
+        self.states = {node: state.opened() for node, state in states.items()}
 
 
 def run_near(main, app, count=3, silent=(), run_config=(), **options):

@@ -17,7 +17,7 @@ import attrs
 
 from fedcontract.fingerprints.settings import Settings
 from fedcontract.flower.failures import ClientFailure, Expired
-from fedcontract.flower.wire.envelopes import NOTHING, Envelope
+from fedcontract.flower.wire.envelopes import NOTHING, Envelope, Parcel
 
 # Replies wait for their turn until there are so many bytes of them, and so many for each worker.
 _WAITING_BYTES, _WAITING_FOR_A_WORKER = 2**30, 4
@@ -141,11 +141,11 @@ class Fleet(abc.ABC):
         """For a checkpoint: what the nodes run, as far as the server knows it."""
         return {}
 
-    def snapshot(self) -> tuple[dict[str, int], dict[str, Envelope]]:
+    def snapshot(self) -> tuple[dict[str, int], dict[str, Parcel]]:
         """For a checkpoint: the fleet's own counters, and each node's state that it holds."""
         return {}, {}
 
-    def restore(self, counters: Mapping[str, int], states: Mapping[str, Envelope]) -> None:  # noqa: B027
+    def restore(self, counters: Mapping[str, int], states: Mapping[str, Parcel]) -> None:  # noqa: B027
         """Restore the counters and states that `snapshot` gave."""
 
     def _send(self, start: Starter, call: Call) -> Future[Reply]:

@@ -16,7 +16,7 @@ import numpy as np
 from fedcontract.fingerprints.settings import Settings
 from fedcontract.flower.blobs import BLOCK_BYTES, Blob, Spool, blocks_of
 from fedcontract.flower.fleet import Fleet
-from fedcontract.flower.wire.envelopes import Envelope
+from fedcontract.flower.wire.envelopes import Envelope, Parcel
 from fedcontract.simulation.checkpoints import Checkpoints, Snapshot
 from fedcontract.simulation.entries import Reader, entries_of
 from fedcontract.simulation.history import Failure, Round
@@ -34,7 +34,8 @@ _LARGE_BYTES = 2**16
 class RunFiles(Checkpoints):
     """Saves the server's three envelopes, the failures, the module `random` and the fleet.
 
-    Envelopes are written and read a block at a time, so that no copy of a model is made.
+    Envelopes are written and read a block at a time, so that no model and no node's state is
+    copied into memory.
     """
 
     def __init__(self, folder: Path, strategy: object, fleet: Fleet | None) -> None:
@@ -79,9 +80,9 @@ class RunFiles(Checkpoints):
     def _entries_of(self, folder: str, declared: Type, value: Any) -> dict[str, Any]:
         entries: dict[str, Any] = {}
         for part, name in _data_entries(folder, declared).items():
-            envelope = value[part] if part else value
-            entries[name] = strings = [*envelope.tensors, envelope.fields, *envelope.attachments]
-            cuts = {"sizes": list(map(len, strings)), "tensor_count": len(envelope.tensors)}
+            parcel = Parcel.of(value[part]) if part else value
+            entries[name] = strings = [*parcel.tensors, *parcel.others]
+            cuts = {"sizes": list(map(len, strings)), "tensor_count": len(parcel.tensors)}
             entries |= entries_of(folder, _cuts_type(part), {part: cuts} if part else cuts)
         return entries
 
@@ -95,25 +96,24 @@ class RunFiles(Checkpoints):
             file.writelines(block for string in entry for block in blocks_of(string))
 
     def _state_in(self, reader: Reader, folder: str, declared: Type) -> Any:
-        envelopes = {}
+        parcels = {}
         for part, name in _data_entries(folder, declared).items():
             cuts = reader.state(folder, _cuts_type(part))
             with reader.archive.open(name) as file:
-                envelopes[part] = self._envelope_in(file, **cuts[part] if part else cuts)
-        return envelopes.get("", envelopes)
+                parcels[part] = self._parcel_in(file, **cuts[part] if part else cuts)
+        return parcels[""] if "" in parcels else {part: x.opened() for part, x in parcels.items()}
 
-    def _envelope_in(self, file: IO[bytes], sizes: Any, tensor_count: Any) -> Envelope:
+    def _parcel_in(self, file: IO[bytes], sizes: Any, tensor_count: Any) -> Parcel:
         np.lib.format.read_magic(file)
         shape, _, dtype = np.lib.format.read_array_header_1_0(file)
         if dtype != np.uint8 or shape != (sum(sizes.tolist()),) or (sizes < 0).any():
             raise ValueError("an entry has not the size that is recorded for it")
         if not 0 <= tensor_count < len(sizes):
             raise ValueError("an entry has not the parts that are recorded for it")
-        tensors = [self._blob_in(file, size) for size in sizes[:tensor_count].tolist()]
-        fields, *attachments = (b"".join(_blocks(file, n)) for n in sizes[tensor_count:].tolist())
+        strings = [self._blob_in(file, size) for size in sizes.tolist()]
         if file.read(1):  # Reading to the end checks the CRC.
             raise ValueError("an entry is longer than its header says")
-        return Envelope(tensors, fields, attachments)
+        return Parcel(strings[:tensor_count], strings[tensor_count:])
 
     def _blob_in(self, file: IO[bytes], size: int) -> Blob:
         blocks = _blocks(file, size)

@@ -13,10 +13,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import attrs
-
 from fedcontract.flower.blobs import Blob, FileBytes, Source, blocks_of
-from fedcontract.flower.wire.envelopes import Envelope
+from fedcontract.flower.wire.envelopes import Envelope, Parcel
 
 # Past the size of a pipe's buffer, a file is the faster way.
 _SMALL_BYTES = 2**16
@@ -25,24 +23,6 @@ _SMALL_BYTES = 2**16
 Place = int | Sequence[Any]
 # The places of an envelope's tensors, and those of its fields and attachments.
 Label = Sequence[Sequence[Place]]
-
-
-@attrs.frozen(eq=False)
-class Parcel:
-    """An envelope whose strings may all lie in files."""
-
-    tensors: Sequence[Blob]
-    others: Sequence[Blob]
-
-    @classmethod
-    def of(cls, envelope: Envelope) -> Parcel:
-        """The parcel of an envelope's own strings."""
-        return cls(envelope.tensors, [envelope.fields, *envelope.attachments])
-
-    def opened(self) -> Envelope:
-        """The envelope, whose tensors stay where they are."""
-        fields, *attachments = map(bytes, self.others)
-        return Envelope(self.tensors, fields, attachments)
 
 
 class Folder:

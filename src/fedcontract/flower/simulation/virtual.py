@@ -28,8 +28,8 @@ from fedcontract.flower.common.typing import Config
 from fedcontract.flower.failures import ClientFailure
 from fedcontract.flower.fleet import Call, Fleet, Reply, Starter, settle
 from fedcontract.flower.simulation import node
-from fedcontract.flower.simulation.parcels import Folder, Outbox, Parcel
-from fedcontract.flower.wire.envelopes import NOTHING, Envelope
+from fedcontract.flower.simulation.parcels import Folder, Outbox
+from fedcontract.flower.wire.envelopes import NOTHING, Parcel
 from fedcontract.ir.failures import WorkerDied
 from fedcontract.simulation.history import Failure
 from fedcontract.tracing.computation import closed_body
@@ -130,14 +130,14 @@ class VirtualFleet(Fleet):
             shared |= code_settings(each, f"{root}.{name}")
         return shared | {f"{root}.parts": sorted(functions)}
 
-    def snapshot(self) -> tuple[dict[str, int], dict[str, Envelope]]:
+    def snapshot(self) -> tuple[dict[str, int], dict[str, Parcel]]:
         self._wait_until_idle()
-        return {"seed": self._seed}, {x: state.opened() for x, state in dict(self._states).items()}
+        return {"seed": self._seed}, dict(self._states)
 
-    def restore(self, counters: Mapping[str, int], states: Mapping[str, Envelope]) -> None:
+    def restore(self, counters: Mapping[str, int], states: Mapping[str, Parcel]) -> None:
         self._wait_until_idle()
         self._seed = int(counters.get("seed", self._seed))
-        self._states = {x: self._folder.stored(Parcel.of(state)) for x, state in states.items()}
+        self._states = {x: self._folder.stored(state) for x, state in states.items()}
 
     def _wait_until_idle(self) -> None:
         """Let pushed messages end, so that a checkpoint neither loses nor repeats what they do."""

@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 
 from fedcontract.flower.blobs import Blob
@@ -24,6 +25,24 @@ class Envelope(NamedTuple):
     def size(self) -> int:
         """The number of bytes."""
         return sum(map(len, (*self.tensors, self.fields, *self.attachments)))
+
+
+@attrs.frozen(eq=False)
+class Parcel:
+    """An envelope whose strings may all lie in files."""
+
+    tensors: Sequence[Blob]
+    others: Sequence[Blob]
+
+    @classmethod
+    def of(cls, envelope: Envelope) -> Parcel:
+        """The parcel of an envelope's own strings."""
+        return cls(envelope.tensors, [envelope.fields, *envelope.attachments])
+
+    def opened(self) -> Envelope:
+        """The envelope, whose tensors stay where they are."""
+        fields, *attachments = map(bytes, self.others)
+        return Envelope(self.tensors, fields, attachments)
 
 
 _STRINGS = TensorType(np.str_, [None])
