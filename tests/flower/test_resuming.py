@@ -8,6 +8,7 @@ import sys
 import threading
 import tracemalloc
 
+import attrs
 import numpy as np
 import pytest
 from flower.near import counting_app, run_near, zeros
@@ -25,7 +26,7 @@ class Stop(BaseException):
 
 
 class Nodes:
-    """Counts the calls of the nodes, and stops the run at one of them. Every seventh fails."""
+    """Counts the nodes' calls, and stops the run at one of them. Node 1 fails in round 2."""
 
     def __init__(self, stop_at=None):
         self.calls, self.stop_at = 0, stop_at
@@ -124,6 +125,36 @@ def test_attributes_configs_and_the_servers_state_resume(tmp_path):
 
     _, history, config, state = check_resumes(main, tmp_path, [6, 7])
     assert len(history) == 4 and "first" not in config and state["best"] != zeros()
+
+
+def test_outer_variables_class_attributes_and_slots_resume(tmp_path):
+    def main(grid, context):
+        best, first, curve, cache = 0.0, None, {"means": []}, None
+
+        @attrs.define(init=False)
+        class Slotted(FedAvg):
+            calls: int
+            __init__, rounds = FedAvg.__init__, []
+
+            def configure_train(self, server_round, arrays, config, grid):
+                self.calls = getattr(self, "calls", 0) + 1
+                self.rounds.append(server_round)
+                config["rate"] = 3 - self.calls - len(self.rounds)
+                return FedAvg.configure_train(self, server_round, arrays, config, grid)
+
+        def note(number, arrays):
+            nonlocal best, first, cache
+            cache = cache or threading.Lock()
+            first = arrays.to_numpy_ndarrays() if number == 1 else first
+            curve["means"].append(arrays["0"].numpy().mean())
+            best = max(best, curve["means"][-1])
+            return MetricRecord({"best": best})
+
+        result = Slotted().start(grid, zeros(), 3, evaluate_fn=lambda n, x: note(n, x))
+        return result, first[0].tolist(), curve
+
+    result, first, curve = check_resumes(main, tmp_path, [18])
+    assert result.evaluate_metrics_serverapp[3]["best"] == first[0] > curve["means"][-1]
 
 
 def counts(grid):
@@ -355,7 +386,8 @@ def pause(number, arrays):
 @server.main()
 def main(grid, context):
     first = ArrayRecord([np.zeros(20_000)])
-    results.append(FedAdam(fraction_train=0.7, fraction_evaluate=0).start(grid, first, 4, evaluate_fn=pause))
+    strategy = FedAdam(fraction_train=0.7, fraction_evaluate=0)
+    results.append(strategy.start(grid, first, 4, evaluate_fn=pause))
 
 def run(folder, seed, step=0.5):
     global STEP, results

@@ -109,7 +109,7 @@ def test_round_in_which_all_fail_keeps_the_model():
     ],
 )
 def test_run_whose_every_round_is_lost_raises_and_saves_nothing(strategy, app, cause, tmp_path):
-    with pytest.raises(ClientError, match="No round has changed the model. In round 2") as raised:
+    with pytest.raises(ClientError, match=r"No round has changed the model\. In round 2") as raised:
         started(strategy, app, checkpoint_dir=tmp_path)
     assert raised.match(cause) and not list(tmp_path.rglob("*.ckpt"))
 

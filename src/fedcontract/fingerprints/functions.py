@@ -41,9 +41,9 @@ def function_settings(function: Any, path: str) -> Settings:
         known = reader.names
 
 
-def is_users_class(kind: type) -> bool:
-    """Whether a class is the user's, and not Python's or that of an installed package."""
-    return _Reader("", _Names()).is_own_class(kind)
+def is_users_code(code: type | types.FunctionType) -> bool:
+    """Whether a class or function is the user's, and not Python's or an installed package's."""
+    return _Reader("", _Names()).is_own_code(code)
 
 
 def is_plain(value: Any) -> bool:
@@ -102,8 +102,8 @@ class _Reader:
             with contextlib.suppress(Exception):  # An object of the user's may raise anything.
                 self._read_inside(value, path, depth + 1)
 
-    def is_own_class(self, kind: type) -> bool:
-        return self._is_own(kind.__module__, getattr(inspect.getmodule(kind), "__file__", None))
+    def is_own_code(self, code: type | types.FunctionType) -> bool:
+        return self._is_own(code.__module__, getattr(inspect.getmodule(code), "__file__", None))
 
     def _read_inside(self, value: Any, path: str, depth: int) -> None:
         if isinstance(value, dict):
@@ -131,7 +131,7 @@ class _Reader:
     def _read_object(self, value: Any, path: str, depth: int) -> None:
         kind = value if isinstance(value, type) else type(value)
         for owner in kind.__mro__:
-            if self.is_own_class(owner):
+            if self.is_own_code(owner):
                 code = {name: x for name, x in vars(owner).items() if hasattr(x, "__get__")}
                 self._read_members(code, path, depth, every=True)
                 self._read_members(vars(owner), path, depth)

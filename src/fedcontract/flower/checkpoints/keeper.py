@@ -26,6 +26,7 @@ _DICTS = (dict, collections.OrderedDict, collections.Counter, collections.defaul
 _MAPPINGS: dict[str, Any] = {x.__name__: x for x in (*_DICTS, RecordDict, State)} | {**RECORD_KINDS}
 _SEQUENCES: dict[str, Any] = {x.__name__: x for x in (list, tuple, set, collections.deque)}
 _FACTORIES: dict[str, Any] = {x.__name__: x for x in (int, float, list, set, dict)}
+_DEEPEST = 20
 _ABSENT: Any = object()
 
 
@@ -65,6 +66,22 @@ class Keeper:
         for key, member in members.items():
             if isinstance(key, str) or not isinstance(member, _IMMUTABLE):
                 self._note(member, _below(path, key), seen)
+
+
+def is_container(value: Any) -> bool:
+    """Whether a value is a record, or one of Python's own collections."""
+    name = type(value).__name__
+    return _MAPPINGS.get(name, _SEQUENCES.get(name)) is type(value)
+
+
+def is_data(value: Any, *, with_arrays: bool = True, depth: int = 0) -> bool:
+    """Whether `encode` takes a value."""
+    if not is_container(value):
+        return isinstance(value, (*_JSON, np.generic)) or (with_arrays and is_leaf(value))
+    members = (*value, *value.values()) if isinstance(value, Mapping) else value
+    return depth < _DEEPEST and all(
+        is_data(member, with_arrays=with_arrays, depth=depth + 1) for member in members
+    )
 
 
 def encode(value: Any, path: str) -> Envelope:
@@ -198,8 +215,9 @@ class _Reader:
         if attributes is not None and (before := attributes_of(own)) is not None:
             entries = self._entries(attributes, before, path)
             for name in before.keys() - entries.keys():
-                del vars(own)[name]
-            vars(own).update(entries)
+                object.__delattr__(own, name)
+            for name, member in entries.items():
+                object.__setattr__(own, name, member)  # Its class may be frozen.
         if state is not None and (accessors := accessors_of(own)):
             accessors.set(self._read(state, _ABSENT, f"{path}.state_dict()"))
 
@@ -214,10 +232,9 @@ class _Reader:
 
 
 def _members_of(value: Any) -> Mapping[Any, Any] | None:
-    kind = type(value)
-    if _MAPPINGS.get(kind.__name__) is kind:
-        return dict(value.items())
-    return dict(enumerate(value)) if _SEQUENCES.get(kind.__name__) is kind else attributes_of(value)
+    if not is_container(value):
+        return attributes_of(value)
+    return dict(value.items() if isinstance(value, Mapping) else enumerate(value))
 
 
 def _below(path: str, key: Any) -> str:

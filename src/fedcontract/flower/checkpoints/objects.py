@@ -16,7 +16,7 @@ from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
-from fedcontract.fingerprints.functions import is_users_class
+from fedcontract.fingerprints.functions import is_users_code
 from fedcontract.flower.app import Context
 from fedcontract.flower.checkpoints.stateful import Stateful
 from fedcontract.types.pytorch import is_torch
@@ -48,19 +48,19 @@ def attributes_of(value: Any) -> dict[str, Any] | None:
     """The attributes to save of a strategy or of an object of the user's own class."""
     kind = type(value)
     if not isinstance(value, Stateful):
-        return dict(vars(value)) if _is_plain(kind) and not accessors_of(value) else None
+        return _attributes(value) if _is_plain(kind) and not accessors_of(value) else None
     if "state_dict" in vars(kind) and not _is_ours(kind):  # Its author has said what its state is.
         return inner_strategies(value)
     return {
         name: member
-        for name, member in vars(value).items()
+        for name, member in _attributes(value).items()
         if name != "_given" and not _is_our_machinery(member)
     }
 
 
 def inner_strategies(strategy: Stateful) -> dict[str, Stateful]:
     """The strategies that one wraps, by the name of their attribute."""
-    return {name: x for name, x in vars(strategy).items() if isinstance(x, Stateful)}
+    return {name: x for name, x in _attributes(strategy).items() if isinstance(x, Stateful)}
 
 
 def mark_of(value: Any) -> object:
@@ -82,8 +82,16 @@ def mark_of(value: Any) -> object:
 
 def _is_plain(kind: type) -> bool:
     bases = [x for x in kind.__mro__ if x not in (object, abc.ABC, Generic)]
-    is_own = all(is_users_class(x) and "__slots__" not in vars(x) for x in bases)
-    return kind in (types.SimpleNamespace, Context) or (is_own and bool(bases))
+    return kind in (types.SimpleNamespace, Context) or (
+        all(map(is_users_code, bases)) and bool(bases)
+    )
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    members = (x for kind in type(value).__mro__ for x in vars(kind).values())
+    slots = [x.__name__ for x in members if inspect.ismemberdescriptor(x)]
+    filled = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    return {k: x for k, x in filled.items() if k[:2] != "__"} | getattr(value, "__dict__", {})
 
 
 def _is_ours(kind: type) -> bool:

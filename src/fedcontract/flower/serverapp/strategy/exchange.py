@@ -64,9 +64,13 @@ class Exchange:
         finally:
             _current.reset(token)
 
+    def name_of(self, node_id: int) -> str:
+        """What failures call a node."""
+        return self.grid.name_of(node_id) if isinstance(self.grid, Grid) else str(node_id)
+
     def note(self, node_id: int, error_type: str, message: str) -> Failure:
         """Note a failure that the server has found."""
-        node = self.grid.name_of(node_id) if isinstance(self.grid, Grid) else str(node_id)
+        node = self.name_of(node_id)
         failure = Failure(node, self.server_round, error_type, message, "", self.in_evaluation)
         self.failures.append(failure)
         return failure
@@ -110,14 +114,21 @@ class Exchange:
             self.failures.append(attrs.evolve(failure, **when))
 
 
+def sender_of(reply: Message) -> str:
+    """The name of a reply's node if `start` is running, and otherwise its id."""
+    exchange, node_id = _current.get(), reply.metadata.src_node_id
+    return str(node_id) if exchange is None else exchange.name_of(node_id)
+
+
 def refuse(server_round: int, reply: Message, reason: str) -> None:
     """Log that a reply is left out, and put that in the `Result` if `start` is running."""
-    node: int | str = reply.metadata.src_node_id
     if (exchange := _current.get()) is not None:
         if not exchange.is_first_fault(reply):  # A subclass may have the replies checked twice.
             return
-        node = exchange.note(reply.metadata.src_node_id, UpdateRefused.__name__, reason).client_id
-    logger.warning("Round %d refuses the reply of node %s: %s", server_round, node, reason)
+        exchange.note(reply.metadata.src_node_id, UpdateRefused.__name__, reason)
+    logger.warning(
+        "Round %d refuses the reply of node %s: %s", server_round, sender_of(reply), reason
+    )
 
 
 def lose_round(server_round: int, reason: str) -> None:

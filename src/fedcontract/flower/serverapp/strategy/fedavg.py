@@ -27,6 +27,7 @@ from fedcontract.flower.app import (
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.grid import Grid
 from fedcontract.flower.serverapp.exception import InconsistentMessageReplies
+from fedcontract.flower.serverapp.strategy.exchange import sender_of
 from fedcontract.flower.serverapp.strategy.replies import (
     Malformed,
     Shelf,
@@ -254,7 +255,7 @@ class FedAvg(Strategy):
     def _merge_metrics(self, function: MetricsFn, replies: list[Message]) -> MetricRecord:
         if function is not aggregate_metricrecords:
             return function([reply.content for reply in replies], self.weighted_by_key)
-        named = ((f"node {x.metadata.src_node_id}", metrics_in(x.content)) for x in replies)
+        named = ((f"node {sender_of(x)}", metrics_in(x.content)) for x in replies)
         return mean_of_metrics(named, self.weighted_by_key)
 
 

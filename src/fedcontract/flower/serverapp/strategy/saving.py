@@ -19,6 +19,7 @@ from fedcontract.flower.checkpoints.folder import RunFolder
 from fedcontract.flower.checkpoints.objects import inner_strategies
 from fedcontract.flower.checkpoints.settings import code_settings, flattened, strategy_settings
 from fedcontract.flower.checkpoints.stateful import Stateful
+from fedcontract.flower.checkpoints.variables import Variables
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.serverapp.strategy.result import Result
 from fedcontract.simulation.checkpoints import Snapshot
@@ -59,12 +60,15 @@ class StartCheckpoints:
         }
         roots = {name: arguments[name] for name in ("train_config", "evaluate_config")}
         roots |= {"context": run.context, "strategy": strategy, "numpy.random": np.random}
+        self._variables = Variables(x for _, x in _code(strategy, arguments["evaluate_fn"]))
+        roots["variables"] = self._variables.values
         if torch := sys.modules.get("torch"):
             roots["torch.random"] = torch.default_generator
         self._keeper = keeper.Keeper(roots)
 
     def save(self, server_round: int, result: Result, tally: Mapping[str, int]) -> None:
         """Write the checkpoint of a round that is over."""
+        self._variables.read()
         measured = {name: getattr(result, name) for name in _SERIES} | {"tally": dict(tally)}
         server = {
             "model": keeper.encode(result.arrays, "result.arrays"),
@@ -91,6 +95,7 @@ class StartCheckpoints:
                 arrays = keeper.decode(snapshot.state["model"], "result.arrays")
                 result = Result(arrays, **{x: measured[x] for x in _SERIES}, failures=failures)
                 self._keeper.restore(snapshot.state["strategy"])
+                self._variables.write()
                 found = len(snapshot.rounds), result, measured["tally"]
         spent = self._run.read_note(self._spent_note) or {}
         for path, strategy in _strategies(self._strategy):
@@ -151,14 +156,20 @@ def _strategies(
             yield from _strategies(inner, f"{path}.{name}", (*outer, strategy))
 
 
-def _others(run: RunFolder, strategy: Stateful, evaluate_fn: Any) -> Iterator[tuple[str, Any]]:
-    """The settings that no round changes: the app's code, and those of the nodes."""
+def _code(strategy: Stateful, evaluate_fn: Any) -> Iterator[tuple[str, Any]]:
+    """The classes and functions that the rounds run at the server, by path."""
     for path, each in _strategies(strategy):
-        yield from code_settings(type(each), f"{path}.class").items()
+        yield f"{path}.class", type(each)
         for name, function in vars(each).items():
             if name.endswith(("_fn", "_rule")):
-                yield from code_settings(function, f"{path}.{name}").items()
-    yield from code_settings(evaluate_fn, "evaluate_fn").items()
+                yield f"{path}.{name}", function
+    yield "evaluate_fn", evaluate_fn
+
+
+def _others(run: RunFolder, strategy: Stateful, evaluate_fn: Any) -> Iterator[tuple[str, Any]]:
+    """The settings that no round changes: the app's code, and those of the nodes."""
+    for path, code in _code(strategy, evaluate_fn):
+        yield from code_settings(code, path).items()
     yield from flattened(run.context.run_config, "run_config")
     for path, value in run.fleet.settings().items():
         name, dot, rest = path.partition(".")
