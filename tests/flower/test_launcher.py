@@ -105,6 +105,12 @@ def test_an_apps_error_shows_its_own_line_first_and_fails_the_command(tmp_path, 
     assert next(line for line in done.stderr.splitlines() if "File" in line).endswith(shown)
 
 
+def test_a_seed_repeats_what_nodes_draw(tmp_path):
+    folder = app_folder(tmp_path, "import random\nreturn random.random()")
+    first, second = (run(folder, "--seed", "7").stdout.split() for _ in range(2))
+    assert first == second and len(set(first)) == 4
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="It has no SIGINT to send.")
 def test_ctrl_c_ends_a_busy_worker(tmp_path):
     folder = app_folder(tmp_path, "print(os.getpid())\ntime.sleep(600)")

@@ -1,8 +1,12 @@
 """Flower's virtual clients on a cluster."""
 
 import numpy as np
+from flower.folders import app_folder
 
 import fedcontract.flower as fl
+from fedcontract.flower.launch.federation import Federation
+from fedcontract.flower.launch.folder import AppFolder
+from fedcontract.flower.launch.simulation import simulate_folder
 from ray_cluster.support import ON_ONE_WORKER, this_node
 
 pytestmark = ON_ONE_WORKER
@@ -32,3 +36,16 @@ def test_clients_that_need_a_resource_run_on_ray_and_keep_their_state(cluster):
     )
     assert history.losses_centralized == [(0, 0), (1, 1), (2, 3)]
     assert history.metrics_distributed_fit["node"] == [(n, [cluster.head.node_id]) for n in (1, 2)]
+
+
+def test_an_apps_folder_runs_on_machines_that_have_the_same_code(
+    cluster, tmp_path, capsys, monkeypatch
+):
+    folder = AppFolder.read(app_folder(tmp_path, "return Message.__module__, 'ray' in sys.modules"))
+    nodes = Federation(1, None, {"num_cpus": 0, "num_gpus": 1}, {"address": cluster.address}, False)
+    simulate_folder(folder, {"rounds": 1}, nodes)
+    assert str((fl.app.Message.__module__, True)) in capsys.readouterr().out
+
+    monkeypatch.setattr(AppFolder, "code_digest", lambda _: "what the server alone has")
+    simulate_folder(folder, {"rounds": 1}, nodes)
+    assert f"has other code in {folder.path}" in capsys.readouterr().out

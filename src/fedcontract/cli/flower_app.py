@@ -71,6 +71,12 @@ def plain_log(is_verbose: bool = False) -> Iterator[None]:
 @contextlib.contextmanager
 def showing_errors(folder: pathlib.Path) -> Iterator[None]:
     """Exit with 1 and a traceback, from the app's first line on, if an error passed through it."""
+    from fedcontract.flower.launch.imports import is_apps
+
+    def is_own(file: str | None) -> bool:
+        # Code with a name like "<string>" would seem to lie in the working folder.
+        return file is not None and pathlib.Path(file).is_absolute() and is_apps(file, folder)
+
     try:
         yield
     except CheckpointError as error:
@@ -78,14 +84,10 @@ def showing_errors(folder: pathlib.Path) -> Iterator[None]:
         raise CheckpointError(f"{error}{hint}") from error
     except Exception as error:
         frames = error.__traceback__
-        while frames and not _is_in(folder, frames.tb_frame.f_code.co_filename):
+        while frames and not is_own(frames.tb_frame.f_code.co_filename):
             frames = frames.tb_next
-        is_in_source = isinstance(error, SyntaxError) and _is_in(folder, error.filename or "")
+        is_in_source = isinstance(error, SyntaxError) and is_own(error.filename)
         if frames is None and not is_in_source:
             raise
         traceback.print_exception(type(error), error, frames)
         raise SystemExit(1) from None
-
-
-def _is_in(folder: pathlib.Path, file: str) -> bool:
-    return pathlib.Path(file).is_relative_to(folder) and "site-packages" not in file

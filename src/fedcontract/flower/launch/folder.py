@@ -75,10 +75,8 @@ class AppFolder:
 
     def run_config(self, overrides: Iterable[str] | UserConfig = ()) -> UserConfig:
         """The defaults, changed by a mapping or by the arguments of `--run-config`."""
+        changes = overrides if isinstance(overrides, Mapping) else read(overrides, self.defaults)
         try:
-            changes = (
-                overrides if isinstance(overrides, Mapping) else read(overrides, self.defaults)
-            )
             return overridden(self.defaults, changes)
         except ValueError as error:
             raise ValueError(

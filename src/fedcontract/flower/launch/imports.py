@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator
 from importlib import machinery
@@ -52,7 +53,7 @@ def added(folder: str) -> Iterator[None]:
             yield
         finally:
             new = sys.modules.keys() - modules
-            own = {name for name in new if "." not in name and _is_from(folder, name)}
+            own = {name for name in new if "." not in name and _is_from(folder, sys.modules[name])}
             for name in new:
                 if name.partition(".")[0] in own:
                     del sys.modules[name]
@@ -60,14 +61,19 @@ def added(folder: str) -> Iterator[None]:
             _forget_finders(folder)
 
 
+def is_apps(path: str, folder: str | os.PathLike[str]) -> bool:
+    """Whether a path lies in an app's folder, and not in an environment that is kept there."""
+    inner = Path(path).absolute()
+    return inner.is_relative_to(folder) and "site-packages" not in inner.relative_to(folder).parts
+
+
 def _folders() -> list[str]:
     return [entry for entry in sys.path if isinstance(entry, _Entry)]
 
 
 def _finder_for(entry: str) -> machinery.FileFinder:
-    """A path hook for the apps' folders. An environment inside one is not part of the app."""
-    is_inside = functools.partial(_is_inside, entry)
-    if not Path(entry).is_dir() or "site-packages" in entry or not any(map(is_inside, _folders())):
+    """The path hook for the apps' folders."""
+    if not any(is_apps(entry, folder) for folder in _folders()) or not Path(entry).is_dir():
         raise ImportError(f"{entry} is not part of an app.")
     return machinery.FileFinder(
         entry,
@@ -79,13 +85,12 @@ def _finder_for(entry: str) -> machinery.FileFinder:
 
 def _forget_finders(folder: str) -> None:
     for entry in list(sys.path_importer_cache):
-        if _is_inside(entry, folder):
+        if is_apps(entry, folder):
             del sys.path_importer_cache[entry]
 
 
-def _is_inside(path: str, folder: str) -> bool:
-    return Path(path).absolute().is_relative_to(folder)
-
-
-def _is_from(folder: str, name: str) -> bool:
-    return Path(folder, name).is_dir() or Path(folder, f"{name}.py").is_file()
+def _is_from(folder: str, module: object) -> bool:
+    if (spec := inspect.getattr_static(module, "__spec__", None)) is None:
+        return False
+    places = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
+    return any(is_apps(place, folder) for place in places)
