@@ -28,7 +28,6 @@ from fedcontract.flower.fleet import Call
 from fedcontract.flower.server.edge import EdgeFleet
 from fedcontract.flower.serverapp.strategy import FedAvg
 from fedcontract.flower.wire.envelopes import NOTHING, Envelope
-from fedcontract.ir.failures import ClientError
 
 PROJECT = """
 [project]
@@ -204,26 +203,20 @@ def test_round_that_is_repeated_after_a_crash_starts_from_the_same_state(keeps_f
             strategy, first = FedAvg(**alone), ArrayRecord([np.zeros(1)])
             results.append(strategy.start(grid, first, 5, evaluate_fn=evaluate))
 
-        config = fl.server.ServerConfig(
-            checkpoint_dir=tmp_path / "run", allow_changes=["evaluate_fn"]
-        )
         site, stop = Site(AppName(), counting_app(), {}), threading.Event()
         own = {"client_id": "north", "work_dir": tmp_path / work_dir, "stop": stop}
         with ThreadPoolExecutor(1) as threads, contextlib.ExitStack() as stack:
             stack.callback(stop.set)
             threads.submit(site.serve, address, policy=OPEN, insecure=True, **own)
-            serve(address, main, config=config)
+            serve(address, main, checkpoint_dir=tmp_path / "run", allow_changes=["evaluate_fn"])
 
     address, results = free_address(), []
     with pytest.raises(KeyboardInterrupt):
         run("work", crashes_in=4)
-    if keeps_folder:
-        run("work")
-        calls = [x["calls"] for x in results[0].train_metrics_clientapp.values()]
-        assert calls == [1, 2, 3, 4, 5]
-    else:
-        with pytest.raises(ClientError, match=r"has lost the run's context\.state"):
-            run("new")
+    run("work" if keeps_folder else "new")
+    calls = [x["calls"] for x in results[-1].train_metrics_clientapp.values()]
+    lost = [x.round for x in results[-1].failures if "lost the run's context.state" in x.message]
+    assert (calls, lost) == (([1, 2, 3, 4, 5], []) if keeps_folder else ([1, 2, 3], [4, 5]))
 
 
 def test_classic_app_starts_with_all_its_sites_and_has_the_run_config():

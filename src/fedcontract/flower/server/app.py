@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fedcontract.flower.common import GRPC_MAX_MESSAGE_LENGTH, Config
 from fedcontract.flower.common.logger import logger, showing_progress
@@ -23,7 +24,6 @@ from fedcontract.flower.server.strategy import Strategy
 
 if TYPE_CHECKING:
     from fedcontract.deploy import Credentials
-    from fedcontract.deploy import Server as Listener
 
 _GRACE_SECONDS = 10.0
 
@@ -42,6 +42,8 @@ def start_server(
     server_app: ServerApp | None = None,
     run_config: Config | None = None,
     min_clients: int | None = None,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    allow_changes: Collection[str] = (),
 ) -> History:
     """Run the rounds on the clients that connect, and then dismiss them.
 
@@ -49,17 +51,21 @@ def start_server(
     join. With `require_client_certificates`, only clients that have one from that authority may.
     `revoked` is the authority's `revoked.txt`, by default the one beside the server's certificate.
 
-    A `server_app` takes the place of the server, the strategy and the manager, and its clients have
-    a `client_app`. It starts once all enrolled sites are there, or else `min_clients` of them. Of
-    `config`, it uses `checkpoint_dir` and `allow_changes`.
+    A `server_app` takes the place of the four classic parts, and its clients have a `client_app`.
+    The arguments after it are its own. It waits for all enrolled sites, or for `min_clients`.
     """
     from fedcontract import deploy
 
-    if server_app is None and (run_config, min_clients) != (None, None):
-        raise ValueError("run_config and min_clients are for a server_app.")
-    if server_app is not None and any(x is not None for x in (server, strategy, client_manager)):
-        raise ValueError("Give either a server_app, or a server, a strategy and a client_manager.")
-    server, config = assemble(server, config, strategy, client_manager)
+    if server_app is None and (run_config or min_clients or checkpoint_dir or allow_changes):
+        raise ValueError(
+            "run_config, min_clients, checkpoint_dir and allow_changes are for a server_app. "
+            "Without one, give the last two to ServerConfig."
+        )
+    parts = server, config, strategy, client_manager
+    if server_app is not None and any(part is not None for part in parts):
+        raise ValueError("A server_app has its own server, config, strategy and client_manager.")
+    server, config = assemble(*parts)
+    saving: dict[str, Any] = {"checkpoint_dir": checkpoint_dir, "allow_changes": allow_changes}
     credentials = _credentials(certificates, require_client_certificates, revoked)
     listener = deploy.Server(
         server_address,
@@ -81,25 +87,14 @@ def start_server(
                 with registering(fleet := EdgeFleet(listener), server.client_manager()):
                     history = run(server, config, fleet)
             else:
-                history = _run_app(
-                    server_app, listener, dict(run_config or {}), config, min_clients
-                )
+                if listener.enrolled or min_clients:
+                    listener.clients.ready()
+                fleet = SiteFleet(listener, AppName(), shared := run_config or {})
+                history = run_app(server_app, fleet, shared, **saving) or History()
     finally:
         # If the run can be resumed, its clients wait for the next server.
-        listener.close(dismiss=history is not None or config.checkpoint_dir is None)
+        listener.close(dismiss=history is not None or not (checkpoint_dir or config.checkpoint_dir))
     return history
-
-
-def _run_app(
-    app: ServerApp, listener: Listener, run_config: Config, config: ServerConfig, fewest: int | None
-) -> History:
-    fleet = SiteFleet(listener, AppName(), run_config)
-    if listener.enrolled or fewest:
-        listener.clients.ready()
-    folder, allowed = config.checkpoint_dir, config.allow_changes
-    return (
-        run_app(app, fleet, run_config, checkpoint_dir=folder, allow_changes=allowed) or History()
-    )
 
 
 def _credentials(
