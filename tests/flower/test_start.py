@@ -137,6 +137,7 @@ def test_evaluation_that_never_works_is_an_error_in_the_log(caplog):
     (error,) = errors(failing(lambda number, kind, config: kind == "evaluate"))
     assert "every node in every round" in error and "OSError: the disk is gone" in error
     assert caplog.text.count("Traceback") == 1
+    assert "raise OSError" in caplog.text and "client_app.py" not in caplog.text
     assert not errors(failing(lambda number, kind, config: kind == "evaluate" and number))
     del (app := counting_app()).functions["evaluate", "default"]
     assert not errors(app) and caplog.text.count("has no evaluate function") == 1

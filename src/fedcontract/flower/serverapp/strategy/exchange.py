@@ -110,8 +110,8 @@ class Exchange:
                 "Node %s answers with error %s: %s", failure.client_id, error.code, reason
             )
         else:
-            when = {"round": self.server_round, "in_evaluation": self.in_evaluation}
-            self.failures.append(attrs.evolve(failure, **when))
+            failure = attrs.evolve(failure, round=self.server_round)
+            self.failures.append(attrs.evolve(failure, in_evaluation=self.in_evaluation))
 
 
 def sender_of(reply: Message) -> str:

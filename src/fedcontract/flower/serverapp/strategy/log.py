@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import time
 from typing import Any
 
@@ -12,6 +13,7 @@ from fedcontract.flower.serverapp.strategy.exchange import Exchange
 from fedcontract.flower.serverapp.strategy.result import Result, by_cause, counted, shown, sized
 from fedcontract.simulation.history import Failure
 
+_OUR_FRAME = re.compile(r'^  File ".*[/\\]fedcontract[/\\]flower[/\\].*\n(    .*\n)*', re.MULTILINE)
 _NO_EVALUATE = "No evaluate function registered"
 
 
@@ -50,7 +52,7 @@ class RoundLog:
         for failure in itertools.filterfalse(_lacks_evaluate, exchange.failures):
             if failure.traceback and (failure.in_evaluation, failure.error_type) not in self._seen:
                 self._seen.add((failure.in_evaluation, failure.error_type))
-                logger.warning("  On node %s: %s", failure.client_id, failure.traceback.rstrip())
+                logger.warning("  On node %s: %s", failure.client_id, _apps_part(failure.traceback))
         if any(map(_lacks_evaluate, exchange.failures)) and (True, "") not in self._seen:
             self._seen.add((True, ""))
             logger.warning(
@@ -70,6 +72,12 @@ class RoundLog:
                 "has no metrics from the nodes. It failed on %s",
                 next(by_cause(failures)),
             )
+
+
+def _apps_part(traceback: str) -> str:
+    """A traceback without the runtime's frames, which lie between any two mods."""
+    shorter = _OUR_FRAME.sub("", traceback)
+    return (shorter if '  File "' in shorter else traceback).rstrip()
 
 
 def _lacks_evaluate(failure: Failure) -> bool:
