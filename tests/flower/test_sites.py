@@ -5,15 +5,19 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from deploy.support import eventually
 from flower.support import Gathering, Scripted, add_own_number, free_address, model
 
 import fedcontract as fc
 import fedcontract.flower as fl
 from fedcontract.audit import Policy, PolicyError
+from fedcontract.deploy.connection import Connection
+from fedcontract.deploy.serving import relay
 from fedcontract.flower.app import (
     ArrayRecord,
     ConfigRecord,
@@ -28,6 +32,7 @@ from fedcontract.flower.fleet import Call
 from fedcontract.flower.server.edge import EdgeFleet
 from fedcontract.flower.serverapp.strategy import FedAvg
 from fedcontract.flower.wire.envelopes import NOTHING, Envelope
+from fedcontract.python import registry
 
 PROJECT = """
 [project]
@@ -65,6 +70,13 @@ def main(grid, context):
     print(result.arrays.to_numpy_ndarrays()[0].tolist())
 """
 POLICY = 'python_leaves = ["flower.app.walk"]\nallow_as_is = true\nallow_variable_size = true\n'
+STANDING_SITE = """
+address = "{}"
+insecure = true
+id = "north"
+data.unused.path = "unused.npz"
+policy = {{python_leaves = ["flower.fit"], allow_as_is = true, allow_variable_size = true}}
+"""
 OPEN = Policy.open(python_leaves=["*"])
 
 
@@ -200,8 +212,9 @@ def test_round_that_is_repeated_after_a_crash_starts_from_the_same_state(keeps_f
 
         def main(grid, context):
             alone = {"min_train_nodes": 1, "min_available_nodes": 1, "fraction_evaluate": 0}
-            strategy, first = FedAvg(**alone), ArrayRecord([np.zeros(1)])
-            results.append(strategy.start(grid, first, 5, evaluate_fn=evaluate))
+            first = FedAvg(**alone).start(grid, ArrayRecord([np.zeros(1)]), 1).arrays
+            between.append(ask(grid))
+            results.append(FedAvg(**alone).start(grid, first, 5, evaluate_fn=evaluate))
 
         site, stop = Site(AppName(), counting_app(), {}), threading.Event()
         own = {"client_id": "north", "work_dir": tmp_path / work_dir, "stop": stop}
@@ -210,13 +223,14 @@ def test_round_that_is_repeated_after_a_crash_starts_from_the_same_state(keeps_f
             threads.submit(site.serve, address, policy=OPEN, insecure=True, **own)
             serve(address, main, checkpoint_dir=tmp_path / "run", allow_changes=["evaluate_fn"])
 
-    address, results = free_address(), []
+    address, results, between = free_address(), [], []
     with pytest.raises(KeyboardInterrupt):
         run("work", crashes_in=4)
     run("work" if keeps_folder else "new")
     calls = [x["calls"] for x in results[-1].train_metrics_clientapp.values()]
     lost = [x.round for x in results[-1].failures if "lost the run's context.state" in x.message]
-    assert (calls, lost) == (([1, 2, 3, 4, 5], []) if keeps_folder else ([1, 2, 3], [4, 5]))
+    assert (calls, lost) == (([3, 4, 5, 6, 7], []) if keeps_folder else ([3, 4, 5], [4, 5]))
+    assert (between == [2, 2]) == keeps_folder
 
 
 def test_classic_app_starts_with_all_its_sites_and_has_the_run_config():
@@ -308,3 +322,44 @@ def test_tensors_go_from_a_file_and_replies_share_one():
         ]
     assert len({tensor.source for reply in replies for tensor in reply.tensors}) == 1
     assert max(reads) == fc.deploy.Limits().chunk_bytes
+
+
+def test_large_downloads_take_turns_but_slow_links_hold_up_nobody(monkeypatch):
+    def fetch(connection, wanted, fetch=Connection.fetch):
+        if wanted.task:  # No download ends before all have begun.
+            began.append(time.monotonic())
+            together.wait(30)
+        return fetch(connection, wanted)
+
+    began, together, names = [], threading.Barrier(10), list("abcdefghij")
+    monkeypatch.setattr(Connection, "fetch", fetch)
+    monkeypatch.setattr(relay, "_LEAST_BYTES_A_SECOND", 2**23)
+    sent = NOTHING._replace(tensors=[bytes(2**21)])
+    with fleet_of(dict.fromkeys(names, lambda _: NOTHING)) as (fleet, *_):
+        started = time.monotonic()
+        replies = [reply for _, reply in fleet.run([Call(x, "fit", sent) for x in names])]
+    assert [reply.fields for reply in replies] == [NOTHING.fields] * 10
+    assert max(began) - started >= 0.5  # The ninth and the tenth each wait a quarter of a second.
+
+
+def test_call_waits_for_an_officer(tmp_path, monkeypatch):
+    def run_site():
+        with registry.using({"flower.fit": lambda envelope: envelope}):
+            fc.deploy.run_site(file, stop)
+
+    monkeypatch.setattr(relay, "_OFFER_SECONDS", 0.05)
+    np.savez(tmp_path / "unused.npz", 1)
+    stop, file = threading.Event(), tmp_path / "site.toml"
+    with ThreadPoolExecutor(1) as threads, fc.deploy.Server("127.0.0.1:0", insecure=True) as server:
+        file.write_text(STANDING_SITE.format(server.address))
+        threads.submit(run_site)
+        try:
+            server.wait_for(1, timeout=30)
+            future = EdgeFleet(server).sender()(Call("north", "fit", NOTHING))
+            eventually(lambda: server.status().studies[0].state == "waiting")
+            assert not future.done()
+            (request,) = fc.deploy.Approvals(file).waiting()
+            fc.deploy.Approvals(file).approve(request.id)
+            assert future.result(30).fields == NOTHING.fields
+        finally:
+            stop.set()

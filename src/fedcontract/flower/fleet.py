@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
+from pathlib import Path
 
 import attrs
 
@@ -141,8 +142,8 @@ class Fleet(abc.ABC):
         """For a checkpoint: what the nodes run, as far as the server knows it."""
         return {}
 
-    def snapshot(self) -> tuple[dict[str, int], dict[str, Parcel]]:
-        """For a checkpoint: the fleet's own counters, and each node's state that it holds."""
+    def snapshot(self, folder: Path) -> tuple[dict[str, int], dict[str, Parcel]]:
+        """For a folder's checkpoint: the fleet's counters, and each node's state that it holds."""
         return {}, {}
 
     def restore(self, counters: Mapping[str, int], states: Mapping[str, Parcel]) -> None:  # noqa: B027

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import logging
 import queue
@@ -24,6 +25,9 @@ from fedcontract.deploy.serving.tasks import Answer, Assignment, Inbox
 from fedcontract.tracing.computation import Computation, closed_body
 
 _OFFER_SECONDS = 1.0
+# A transfer holds a few MB of gRPC's buffers, so only so many large downloads run at once. If their
+# links are slow, more start, so that the bytes still go out at this rate.
+_SMALL_BYTES, _DOWNLOADS, _LEAST_BYTES_A_SECOND = 2**20, 8, 50e6
 
 _log = logging.getLogger("fedcontract")
 _Result = TypeVar("_Result")
@@ -39,7 +43,7 @@ class _Errand:
     take: Callable[[IO[bytes]], Any]
     timeout: float
     future: Future[Any] = attrs.field(factory=Future)
-    assignment: Assignment = attrs.field(init=False)
+    assignment: Assignment | None = None
 
 
 class Relay:
@@ -55,6 +59,9 @@ class Relay:
         self._lock, self._inbox = threading.RLock(), Inbox()
         self._open: dict[Future[Any], _Errand] = {}
         self._posted: dict[Assignment, _Errand] = {}
+        self._queued = collections.deque[_Errand]()
+        self._fetching: list[Assignment] = []
+        self._next_start = 0.0
         self._undecided: list[_Errand] = []
         self._accepted = set[tuple[str, str]]()  # Each client, with a contract's hash.
         threading.Thread(target=self._serve, name="fedcontract-relay", daemon=True).start()
@@ -84,32 +91,53 @@ class Relay:
                 self._record.calls, self._record.is_calling = self._record.calls + 1, True
                 self._members.count_round(started=1)
             self._open[errand.future] = errand
-            self._post(errand)
+            self._begin(errand)
         errand.future.add_done_callback(self._end)
         return errand.future
 
-    def _post(self, errand: _Errand) -> None:
-        client, contract = errand.client, errand.contract
-        is_new = (client, contract.sha256) not in self._accepted
-        if is_new and self._members.hello_of(client).wants_offers:
-            errand.assignment = Assignment(pb.Task(offer=pb.Offer(contract=contract.sha256)))
+    def _begin(self, errand: _Errand) -> None:
+        client, sha256 = errand.client, errand.contract.sha256
+        if (client, sha256) not in self._accepted and self._members.hello_of(client).wants_offers:
+            self._post(errand, Assignment(pb.Task(offer=pb.Offer(contract=sha256))))
+        elif errand.payload.size <= _SMALL_BYTES:
+            self._post(errand, self._work(errand))
         else:
-            work = pb.Work(
-                contract=contract.sha256,
-                call=secrets.token_hex(16),
-                bindings=[pb.Binding(sent={}) for _ in contract.parameters],
-                exchange=contract.messages[0],
-                cohort_size=1,  # The answer is not hidden among any others.
-                server=self._record.server_id,
-            )
-            errand.assignment = Assignment(pb.Task(work=work), errand.payload, self._limit)
-        self._posted[errand.assignment] = errand
-        self._gatherer.post({client: errand.assignment}, self._inbox, errand.timeout)
+            self._queued.append(errand)
+            self._admit()
+
+    def _admit(self) -> None:
+        """Start the large downloads whose turn has come. The answers then come spread out too."""
+        now = time.monotonic()
+        self._fetching = [
+            x for x in self._fetching if x in self._posted and x.bytes_down < x.payload.size
+        ]
+        while self._queued and (len(self._fetching) < _DOWNLOADS or now >= self._next_start):
+            if not (errand := self._queued.popleft()).future.done():
+                self._fetching.append(work := self._work(errand))
+                self._post(errand, work)
+                was_due = min(now, max(self._next_start, now - TICK_SECONDS))
+                self._next_start = was_due + work.payload.size / _LEAST_BYTES_A_SECOND
+
+    def _work(self, errand: _Errand) -> Assignment:
+        work = pb.Work(
+            contract=errand.contract.sha256,
+            call=secrets.token_hex(16),
+            bindings=[pb.Binding(sent={}) for _ in errand.contract.parameters],
+            exchange=errand.contract.messages[0],
+            cohort_size=1,  # The answer is not hidden among any others.
+            server=self._record.server_id,
+        )
+        return Assignment(pb.Task(work=work), errand.payload, self._limit)
+
+    def _post(self, errand: _Errand, assignment: Assignment) -> None:
+        errand.assignment, self._posted[assignment] = assignment, errand
+        self._gatherer.post({errand.client: assignment}, self._inbox, errand.timeout)
 
     def _end(self, future: Future[Any]) -> None:
         with self._lock:
             errand = self._open.pop(future)
-            if self._posted.pop(errand.assignment, None):  # If not, `_receive` has it.
+            # If it is not posted, it waits for its turn or `_receive` has it.
+            if errand.assignment and self._posted.pop(errand.assignment, None):
                 self._gatherer.end({errand.client: errand.assignment})
             if not self._open:
                 self._record.is_calling = False
@@ -125,6 +153,8 @@ class Relay:
                     with self._lock:
                         waiting = {x.client: x.assignment for x in self._posted.values()}
                         self._gatherer.give_up_on_the_missing(waiting)
+                with self._lock:
+                    self._admit()
                 if now >= next_offer:
                     next_offer = now + _OFFER_SECONDS
                     self._offer_again()
@@ -157,7 +187,7 @@ class Relay:
             with self._lock:
                 self._accepted.add((client, errand.contract.sha256))
                 if not errand.future.done():
-                    self._post(errand)
+                    self._begin(errand)
         elif error is None:
             with contextlib.suppress(InvalidStateError):
                 errand.future.set_result(results[0])
@@ -172,7 +202,7 @@ class Relay:
         with self._lock:
             errands, self._undecided = [x for x in self._undecided if not x.future.done()], []
             for errand in errands:
-                self._post(errand)
+                self._begin(errand)
         names = sorted(x.client for x in errands)
         if names and names != self._record.undecided:
             _log.warning("%s is waiting for approval at %s.", self._record.subject, names)

@@ -54,7 +54,7 @@ class RunFiles(Checkpoints):
         for failure in failures:
             by_round[failure.round].append(failure)
         rounds = [Round(at, {}, failures=by_round[at]) for at in range(1, server_round + 1)]
-        counters, states = self._fleet.snapshot() if self._fleet else ({}, {})
+        counters, states = self._fleet.snapshot(self.folder) if self._fleet else ({}, {})
         sampler = {"strategy": self._name, "random": random.getstate(), "fleet": counters}
         self.save(Snapshot(server, rounds, states, sampler, [], settings))
 

@@ -119,7 +119,7 @@ class Site:
             order.run_id, node_id, dict(self.node_config), decode_state(before), run_config
         )
         try:
-            reply = answer(self.client_app, order.method, envelope, context)
+            reply = answer(self.client_app, order.method, envelope, context, order.server_round)
             after = encode_state(context.state, "context.state")
         except Exception:  # The server may be told only the type, so the site needs the rest.
             logger.exception("The app failed.")

@@ -8,6 +8,7 @@ import secrets
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import attrs
@@ -45,7 +46,10 @@ class SiteFleet(EdgeFleet):
         self._app, self._run_config = app, dict(run_config)
         self._lock = threading.Lock()
         self._states: dict[str, int] = {}
-        self._snapshots = collections.deque[Mapping[str, int]](maxlen=_SNAPSHOTS_KEPT)
+        # By checkpoint, since a run that resumes goes through each of its checkpoints again.
+        self._snapshots = collections.defaultdict[Path, collections.deque[Mapping[str, int]]](
+            lambda: collections.deque(maxlen=_SNAPSHOTS_KEPT)
+        )
         # By site: the states that this server may have had it store. It deletes no others.
         self._stored = collections.defaultdict[str, set[int]](set)
 
@@ -54,9 +58,9 @@ class SiteFleet(EdgeFleet):
         own = {"num_clients": "real sites", "client_fn.app": str(self._app)}
         return own | dict(flattened(self._run_config, "run_config"))
 
-    def snapshot(self) -> tuple[dict[str, int], dict[str, Envelope]]:
+    def snapshot(self, folder: Path) -> tuple[dict[str, int], dict[str, Envelope]]:
         with self._lock:
-            self._snapshots.append(dict(self._states))
+            self._snapshots[folder].append(dict(self._states))
             return {_STATE_OF + site: token for site, token in self._states.items()}, {}
 
     def restore(self, counters: Mapping[str, int], states: Mapping[str, Envelope]) -> None:
@@ -71,9 +75,11 @@ class SiteFleet(EdgeFleet):
 
     def _start(self, call: Call, future: Future[Reply]) -> None:
         with self._lock:
-            needed = {each.get(call.node) for each in (self._states, *self._snapshots)}
+            saved = (each for last in self._snapshots.values() for each in last)
+            needed = {each.get(call.node) for each in (self._states, *saved)}
             order = Order(
                 method=call.method,
+                server_round=call.server_round,
                 run_id=self.run_id,
                 run_config=self._run_config,
                 state=self._states.get(call.node, 0),
@@ -81,15 +87,15 @@ class SiteFleet(EdgeFleet):
                 obsolete=sorted(self._stored[call.node] - needed),
             )
             self._stored[call.node].add(order.next_state)
-        opened = functools.partial(self._opened, call.node, call.server_round, order)
+        opened = functools.partial(self._opened, call.node, order)
         call = attrs.evolve(call, envelope=covered(call.envelope, attrs.asdict(order)))
         self._relay_call(self._app.contract, call, future, opened)
 
-    def _opened(self, site: str, server_round: int, order: Order, answer: Envelope) -> Reply:
+    def _opened(self, site: str, order: Order, answer: Envelope) -> Reply:
         try:
             reply, cover = uncovered(answer)
         except ValueError as error:
-            return ClientFailure.of(site, server_round, UpdateRefused(str(error)))
+            return ClientFailure.of(site, order.server_round, UpdateRefused(str(error)))
         with self._lock:
             self._stored[site].difference_update(order.obsolete)
             if cover.get("has_new_state"):

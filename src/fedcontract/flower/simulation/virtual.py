@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -130,7 +131,7 @@ class VirtualFleet(Fleet):
             shared |= code_settings(each, f"{root}.{name}")
         return shared | {f"{root}.parts": sorted(functions)}
 
-    def snapshot(self) -> tuple[dict[str, int], dict[str, Parcel]]:
+    def snapshot(self, folder: Path) -> tuple[dict[str, int], dict[str, Parcel]]:
         self._wait_until_idle()
         return {"seed": self._seed}, dict(self._states)
 

@@ -21,6 +21,7 @@ class Order:
     """
 
     method: str = attrs.field(validator=instance_of(str))
+    server_round: int = attrs.field(validator=instance_of(int))
     run_id: int = attrs.field(validator=instance_of(int))
     run_config: Mapping[str, Any] = attrs.field(validator=instance_of(dict))
     state: int = attrs.field(validator=instance_of(int))
