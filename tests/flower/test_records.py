@@ -100,7 +100,7 @@ def test_numpy_scalars_become_pythons_and_a_list_may_mix_numbers():
             MetricRecord,
             [None, (1, 2), {}, "low", b"", True, np.True_, [1, True], [[1]], np.ones(2)],
         ),
-        (ConfigRecord, [None, (1, 2), {"a": 1}, [1, "a"], [None], [[1]], 1j]),
+        (ConfigRecord, [None, (1, 2), {"a": 1}, [1, "a"], [1, True], [None], [[1]], 1j]),
         (ArrayRecord, [None, [1.0], 1.0, "text", b"bytes"]),
         (RecordDict, [None, {"a": 1}, 1, np.ones(2), RecordDict()]),
     ],
