@@ -40,7 +40,7 @@ def serve(monkeypatch, capsys):
 
 
 # Every package but these is missing for this client. The other three come with those listed.
-SMALL_DEVICE = """
+ONLY_THOSE = """
 import importlib.machinery, sys
 allowed = {"fedcontract", "cffi", "_cffi_backend", "typing_extensions", *sys.argv[2:]}
 
@@ -53,6 +53,8 @@ class OnlyThose(importlib.machinery.PathFinder):
             return next(filter(None, (x.find_spec(name, path, target) for x in finders)), None)
 
 sys.meta_path[:] = [OnlyThose]
+"""
+SMALL_DEVICE = """
 import fedcontract.flower as fl
 
 class Client(fl.client.NumPyClient):
@@ -62,6 +64,7 @@ class Client(fl.client.NumPyClient):
 fl.client.start_numpy_client(server_address=sys.argv[1], client=Client())
 """
 MODULES = {
+    "absl-py": ["absl"],
     "attrs": ["attr", "attrs"],
     "grpcio": ["grpc"],
     "ml-dtypes": ["ml_dtypes"],
@@ -74,10 +77,10 @@ def edge_requirements():
     return [line for line in lines if not line.startswith("#")]
 
 
-def small_device(address):
+def small_device(address, program=SMALL_DEVICE):
     names = [line.partition(">=")[0] for line in edge_requirements()]
     modules = [module for name in names for module in MODULES.get(name, [name])]
-    return [sys.executable, "-c", SMALL_DEVICE, address, *modules]
+    return [sys.executable, "-c", ONLY_THOSE + program, address, *modules]
 
 
 def test_edge_requirements_are_the_projects_own_but_for_the_large_ones():
@@ -91,6 +94,16 @@ def test_python_client_needs_only_the_edge_requirements(serve):
     address = free_address()
     printed = serve(JAVASCRIPT, ["--address", address, "--rounds", 2], small_device(address))
     assert printed == "y = 20.0000 x + 20.0000\n"
+
+
+def test_sites_command_needs_only_the_edge_requirements():
+    program = (
+        "sys.argv[1:] = 'flower site --insecure --id north --server'.split() + [sys.argv[1]]\n"
+        "from fedcontract.cli.main import main; main()"
+    )
+    folder, command = ROOT / "examples" / "flower_quickstart", small_device(free_address(), program)
+    ended = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    assert "This site's policy does not allow the app" in ended.stderr
 
 
 @pytest.mark.skipif(

@@ -17,6 +17,7 @@ import fedcontract as fc
 import fedcontract.flower as fl
 from fedcontract.audit import Policy, PolicyError
 from fedcontract.deploy.connection import Connection
+from fedcontract.deploy.payloads import Payload
 from fedcontract.deploy.serving import relay
 from fedcontract.flower.app import (
     ArrayRecord,
@@ -29,6 +30,7 @@ from fedcontract.flower.blobs import Spool
 from fedcontract.flower.client.site import Site, check_policy
 from fedcontract.flower.contracts import AppName
 from fedcontract.flower.fleet import Call
+from fedcontract.flower.launch.folder import AppFolder
 from fedcontract.flower.server.edge import EdgeFleet
 from fedcontract.flower.serverapp.strategy import FedAvg
 from fedcontract.flower.wire.envelopes import NOTHING, Envelope
@@ -233,6 +235,17 @@ def test_round_that_is_repeated_after_a_crash_starts_from_the_same_state(keeps_f
     assert (between == [2, 2]) == keeps_folder
 
 
+def test_run_config_must_have_the_keys_of_the_sites_copy(tmp_path):
+    (tmp_path / "pyproject.toml").write_text(PROJECT)
+    site = Site(AppName(), counting_app(), {}, AppFolder.read(tmp_path).run_config)
+    address, errors = free_address(), []
+    with ThreadPoolExecutor(1) as threads:
+        own = {"client_id": "north", "policy": OPEN, "insecure": True, "patience": 20}
+        threads.submit(site.serve, address, **own)
+        serve(address, lambda grid, _: errors.append(ask(grid)), run_config={"stride": 1})
+    assert "does not fit this site's app. There is no key 'stride'" in errors[0].reason
+
+
 def test_classic_app_starts_with_all_its_sites_and_has_the_run_config():
     def client_fn(context):
         assert context.run_config == {"lr": 0.1}
@@ -322,6 +335,17 @@ def test_tensors_go_from_a_file_and_replies_share_one():
         ]
     assert len({tensor.source for reply in replies for tensor in reply.tensors}) == 1
     assert max(reads) == fc.deploy.Limits().chunk_bytes
+
+
+def test_answer_whose_tensor_is_cut_short_is_refused(monkeypatch):
+    def submit(connection, head, payload, submit=Connection.submit):
+        return submit(connection, head, Payload([bytes(payload)[:100]]))
+
+    monkeypatch.setattr(Connection, "submit", submit)
+    with fleet_of({"north": lambda envelope: envelope}) as (fleet, *_):
+        reply = fleet.sender()(Call("north", "fit", NOTHING._replace(tensors=[bytes(200)])))
+        assert reply.result(30).is_refusal
+    assert reply.result().record.message == "The payload ends before its values do."
 
 
 def test_large_downloads_take_turns_but_slow_links_hold_up_nobody(monkeypatch):
