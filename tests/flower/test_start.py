@@ -1,5 +1,6 @@
 """`Strategy.start`: its failures, its errors, its log and what it holds on to."""
 
+import dataclasses
 import logging
 import weakref
 
@@ -90,6 +91,15 @@ def test_refusal_reaches_the_result_once_through_any_wrapper():
     result = started(Wrapper(Twice()), diverging(1), rounds=1)
     assert [(x.client_id, x.error_type) for x in result.failures] == [("n1", "UpdateRefused")]
     assert result.arrays["0"].numpy().tolist() == [2, 2]
+
+
+def test_strategy_may_be_a_frozen_dataclass(tmp_path):
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Idle):
+        nodes: tuple
+
+    for _ in range(2):
+        assert started(Frozen((100,)), counting_app(), checkpoint_dir=tmp_path).arrays == zeros()
 
 
 def test_round_in_which_all_fail_keeps_the_model():

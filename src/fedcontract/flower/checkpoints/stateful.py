@@ -18,7 +18,8 @@ class Stateful:
         strategy = super().__new__(cls)
         # A subclass may keep its arguments under any name. Objects are left out, so that the
         # strategy holds on to nothing and still pickles.
-        strategy._given = tuple(map(_plain, args)), {k: _plain(x) for k, x in kwargs.items()}
+        given = tuple(map(_plain, args)), {k: _plain(x) for k, x in kwargs.items()}
+        object.__setattr__(strategy, "_given", given)  # The class may be a frozen dataclass.
         return strategy
 
     def state_dict(self) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+__all__ = ["AggregationError", "InconsistentMessageReplies", "PrivacyBudgetExhausted"]
+
 
 class _StrategyError(Exception):
     def __init__(self, reason: str) -> None:
