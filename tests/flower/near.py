@@ -43,7 +43,7 @@ class NearFleet(Fleet):
     def settings(self):
         return {"num_clients": self.count}
 
-    def snapshot(self):
+    def snapshot(self, folder):
         return {}, {node: Parcel.of(state) for node, state in self.states.items()}
 
     def restore(self, counters, states):
