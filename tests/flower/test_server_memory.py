@@ -9,6 +9,7 @@ import pytest
 from flower.support import client_fn_of, virtual
 
 import fedcontract.flower as fl
+from fedcontract.flower.aggregation.models import Store
 from fedcontract.flower.app import ArrayRecord, Message, MetricRecord, RecordDict
 from fedcontract.flower.blobs import Spool
 from fedcontract.flower.clientapp import ClientApp
@@ -84,6 +85,12 @@ def test_classic_api_holds_under_three_models_with_the_first_and_an_evaluation(p
     assert 2 < peak() < 3
     assert (parameters_to_ndarrays(server.parameters)[0] == first_array() + 32).all()
     assert strategy.initial_parameters == first
+
+
+def test_program_that_keeps_many_large_models_does_not_run_out_of_files():
+    kept = [Store(2**30).keep(b"model") for _ in range(300)]
+    assert 0 < sum(not isinstance(blob, bytes) for blob in kept) < 100
+    assert {bytes(blob) for blob in kept} == {b"model"}
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,13 +25,19 @@ Shape = tuple[int, ...]
 BLOCK_ENTRIES = 2**16
 # A model of more bytes than this is kept in a temporary file.
 MEMORY_BYTES = 2**22
+# A process may have only so many files open, and a program may keep every round's model.
+_MOST_SPOOLS = 64
+_spools = weakref.WeakSet[Spool]()
 
 
 class Store:
     """Holds new tensors of about `nbytes` in all: in memory, or in a file if they are large."""
 
     def __init__(self, nbytes: float) -> None:
-        self._spool = Spool() if nbytes > MEMORY_BYTES else None
+        self._spool = None
+        if nbytes > MEMORY_BYTES and len(_spools) < _MOST_SPOOLS:
+            self._spool = Spool()
+            _spools.add(self._spool)
 
     def tensor(self, shape: Shape, dtype: np.dtype[Any], blocks: Iterable[NDArray]) -> Tensor:
         """The tensor whose flattened entries are these blocks, `narrowed` to the dtype."""

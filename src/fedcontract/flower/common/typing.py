@@ -64,7 +64,8 @@ class Parameters:
     @property
     def blobs(self) -> Sequence[Blob]:
         """The tensors, without reading any that lie in a file."""
-        blobs: Sequence[Blob] = vars(self)["tensors" if "tensors" in vars(self) else "_unread"]
+        is_unread = "_unread" in vars(self) and "tensors" not in vars(self)
+        blobs: Sequence[Blob] = vars(self)["_unread"] if is_unread else self.tensors
         return blobs
 
     if not TYPE_CHECKING:  # A checker would take every misspelt attribute for a real one.
@@ -72,6 +73,7 @@ class Parameters:
         def __getattr__(self, name):
             if name == "tensors" and "_unread" in vars(self):
                 self.tensors = list(map(bytes, self._unread))
+                vars(self).pop("_unread", None)
             return object.__getattribute__(self, name)
 
 

@@ -1,6 +1,7 @@
 """The strategies of the Message API."""
 
 from fedcontract.flower.missing import explain_missing
+from fedcontract.flower.serverapp.strategy import strategy_utils
 from fedcontract.flower.serverapp.strategy.bulyan import Bulyan
 from fedcontract.flower.serverapp.strategy.dp_adaptive_clipping import (
     DifferentialPrivacyClientSideAdaptiveClipping,
@@ -47,4 +48,5 @@ __all__ = [
     "QFedAvg",
     "Result",
     "Strategy",
+    "strategy_utils",
 ]

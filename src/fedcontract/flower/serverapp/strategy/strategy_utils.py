@@ -22,6 +22,15 @@ from fedcontract.flower.serverapp.strategy.replies import (
     weight_in,
 )
 
+__all__ = [
+    "aggregate_arrayrecords",
+    "aggregate_metricrecords",
+    "config_to_str",
+    "log_strategy_start_info",
+    "sample_nodes",
+    "validate_message_reply_consistency",
+]
+
 
 def aggregate_arrayrecords(
     records: Sequence[RecordDict], weighting_metric_name: str
