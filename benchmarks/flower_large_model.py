@@ -27,9 +27,9 @@ ROUNDS, BOUND = 3, 3.0
 
 
 def trained(arrays, context):
-    """Node n adds 3n and has the weight n + 1, so the mean of N nodes moves by 2(N - 1)."""
+    """Node n adds 3n + 1 and has the weight n + 1, so the mean of N nodes moves by 2N - 1."""
     number = int(context.node_config["partition-id"])
-    return [np.add(array, 3 * number, out=array) for array in arrays], number + 1
+    return [np.add(array, 3 * number + 1, out=array) for array in arrays], number + 1
 
 
 class Adding(fl.client.NumPyClient):
@@ -75,17 +75,19 @@ def first_arrays(options):
 
 
 def classic(options, address):
-    """Runs the rounds, and returns the final arrays one at a time."""
+    """Runs the rounds, and returns a function that gives the final arrays."""
     first = fl.common.ndarrays_to_parameters(first_arrays(options))
     forget_peak()
     strategy = (ClassicSubclass if options.subclass else fl.server.strategy.FedAvg)(
         initial_parameters=first,
+        min_fit_clients=options.nodes,
         min_available_clients=options.nodes,
         fraction_evaluate=0,
         evaluate_fn=(lambda _, arrays, __: (arrays[0][0], {})) if options.evaluate else None,
     )
     server = fl.server.Server(client_manager=fl.server.SimpleClientManager(), strategy=strategy)
-    run = {"server": server, "config": options.config}
+    config = fl.server.ServerConfig(ROUNDS, checkpoint_dir=options.checkpoint_dir)
+    run = {"server": server, "config": config}
     if address:
         fl.server.start_server(server_address=address, **run)
     else:
@@ -105,17 +107,16 @@ def message(options, address):
     @app.main()
     def main(grid, context):
         kind = MessageSubclass if options.subclass else FedAvg
-        strategy = kind(min_available_nodes=options.nodes, fraction_evaluate=0)
+        strategy = kind(1.0, 0.0, options.nodes, min_available_nodes=options.nodes)
         evaluate_fn = evaluate if options.evaluate else None
         results.append(strategy.start(grid, first, ROUNDS, evaluate_fn=evaluate_fn))
 
+    run = {"server_app": app, "checkpoint_dir": options.checkpoint_dir}
     if address:
-        run = {"server_app": app, "min_clients": options.nodes, "config": options.config}
-        fl.server.start_server(server_address=address, **run)
+        fl.server.start_server(server_address=address, min_clients=options.nodes, **run)
     else:
-        fl.simulation.run_simulation(
-            app, client_app(), options.nodes, options.backend, checkpoint_dir=options.checkpoint_dir
-        )
+        run |= {"num_supernodes": options.nodes, "backend_name": options.backend}
+        fl.simulation.run_simulation(client_app=client_app(), **run)
     return results[0].arrays.to_numpy_ndarrays
 
 
@@ -144,7 +145,7 @@ def measure(options):
     seconds = time.perf_counter() - started
     models = (resident("VmHWM") - idle) / (options.megabytes * 10**6)
     for got, first in zip(final(), first_arrays(options), strict=True):
-        if got.dtype != np.float32 or (got != first + ROUNDS * 2 * (options.nodes - 1)).any():
+        if got.dtype != np.float32 or (got != first + ROUNDS * (2 * options.nodes - 1)).any():
             sys.exit("The result is wrong.")
     case = f"{options.api}, {options.nodes} {options.place} nodes"
     print(f"{case}: {models:.2f} models above {idle / 1e6:.0f} MB; exact after {seconds:.0f} s")
@@ -170,7 +171,6 @@ def main():
     parser.add_argument("--backend", choices=["ray"])
     parser.add_argument("--join", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    options.config = fl.server.ServerConfig(ROUNDS, checkpoint_dir=options.checkpoint_dir)
     fl.common.logger.logger.disabled = True
     if options.join:
         join(options.api, *options.join)
