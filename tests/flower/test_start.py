@@ -1,7 +1,9 @@
 """`Strategy.start`: its failures, its errors, its log and what it holds on to."""
 
 import dataclasses
+import gc
 import logging
+import pickle
 import weakref
 
 import numpy as np
@@ -174,7 +176,7 @@ def test_log_and_result_read_well(caplog):
     ]
 
 
-def test_old_models_are_let_go_and_the_last_is_in_memory():
+def test_old_models_are_let_go_and_the_last_outlasts_the_run():
     models, alive = [], []
 
     def watch(number, arrays):
@@ -185,7 +187,9 @@ def test_old_models_are_let_go_and_the_last_is_in_memory():
         return FedAvg().start(grid, zeros(2**21 + 1), 2, evaluate_fn=watch)
 
     result = run_near(main, counting_app(), count=2)
-    assert alive == [1, 1, 1] and type(result.arrays["0"].blob) is bytes
+    gc.collect()
+    assert alive == [1, 1, 1] and (result.arrays["0"].numpy() == 5).all()
+    assert pickle.loads(pickle.dumps(result)) == result
 
 
 @pytest.mark.parametrize(

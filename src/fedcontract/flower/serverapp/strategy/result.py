@@ -17,7 +17,8 @@ _LONGEST_CAUSE = 300
 class Result:
     """The last model, the metrics of each round that gave any, and the nodes that failed.
 
-    `failures` has an entry for each error reply, missing reply and refused reply.
+    `failures` has an entry for each error reply, missing reply and refused reply. A large model's
+    arrays lie in a temporary file, which lasts as long as they do.
     """
 
     arrays: ArrayRecord = field(default_factory=ArrayRecord)

@@ -57,7 +57,6 @@ class Rounds:
                 if checkpoints and self._progress.lost_round is None:
                     checkpoints.save(number, self.result, self._tally)
         self._progress.check()
-        _load(self.result.arrays)
         self._log.end(self.result, was_evaluated=bool(self._tally["evaluation"]))
         return self.result
 
@@ -156,10 +155,3 @@ def _check_model(arrays: ArrayRecord, what: str) -> ArrayRecord:
     if not isinstance(arrays, Mapping) or not all(isinstance(x, Array) for x in arrays.values()):
         raise TypeError(f"Expected an ArrayRecord as {what} but got {type(arrays).__name__}.")
     return arrays
-
-
-def _load(arrays: ArrayRecord) -> None:
-    """Read into memory the arrays that lie in temporary files."""
-    for name, array in list(arrays.items()):
-        if not isinstance(array.blob, bytes):
-            arrays[name] = Array(array.dtype, array.shape, array.stype, array.data)
