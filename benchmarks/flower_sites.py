@@ -16,7 +16,7 @@ import fedcontract.flower as fl
 from fedcontract.flower.app import ArrayRecord, Message, MetricRecord, RecordDict
 from fedcontract.flower.serverapp.strategy import FedAvg
 
-ADDRESS, ROUNDS, LAYERS = "127.0.0.1:8080", 2, 16
+ADDRESS, ROUNDS, LAYERS = "127.0.0.1:8081", 2, 16
 
 client_app, server_app = fl.clientapp.ClientApp(), fl.server.ServerApp()
 
