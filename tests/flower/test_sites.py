@@ -1,6 +1,7 @@
 """An app on sites: from a shell over mutual TLS, its state, and what a site refuses."""
 
 import contextlib
+import hashlib
 import json
 import subprocess
 import sys
@@ -309,6 +310,7 @@ def test_slow_site_holds_up_no_other_and_its_call_can_be_withdrawn():
 
 def test_site_that_is_gone_is_a_failure():
     with fleet_of({"north": lambda envelope: envelope}, grace=0.1) as (fleet, _, stop):
+        assert fleet.nodes() == {int(hashlib.sha256(b"north").hexdigest()[:14], 16): "north"}
         stop.set()
         while fleet.nodes():
             stop.wait(0.01)

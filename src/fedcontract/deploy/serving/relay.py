@@ -151,13 +151,13 @@ class Relay:
                 if (now := time.monotonic()) >= next_check:
                     next_check = now + TICK_SECONDS
                     with self._lock:
-                        waiting = {x.client: x.assignment for x in self._posted.values()}
+                        waiting = {errand.client: x for x, errand in self._posted.items()}
                         self._gatherer.give_up_on_the_missing(waiting)
-                with self._lock:
-                    self._admit()
                 if now >= next_offer:
                     next_offer = now + _OFFER_SECONDS
                     self._offer_again()
+                with self._lock:
+                    self._admit()
                 with contextlib.suppress(queue.Empty):
                     self._receive(*self._inbox.get(timeout=TICK_SECONDS))
         except Exception as error:  # As a rule, that the server is closed.

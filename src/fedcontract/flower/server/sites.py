@@ -22,7 +22,7 @@ from fedcontract.flower.failures import ClientFailure
 from fedcontract.flower.fleet import Call, Reply
 from fedcontract.flower.server.edge import EdgeFleet
 from fedcontract.flower.wire.covers import Order, covered, uncovered
-from fedcontract.flower.wire.envelopes import Envelope
+from fedcontract.flower.wire.envelopes import Envelope, Parcel
 from fedcontract.simulation.storage import CheckpointError
 
 if TYPE_CHECKING:
@@ -58,12 +58,12 @@ class SiteFleet(EdgeFleet):
         own = {"num_clients": "real sites", "client_fn.app": str(self._app)}
         return own | dict(flattened(self._run_config, "run_config"))
 
-    def snapshot(self, folder: Path) -> tuple[dict[str, int], dict[str, Envelope]]:
+    def snapshot(self, folder: Path) -> tuple[dict[str, int], dict[str, Parcel]]:
         with self._lock:
             self._snapshots[folder].append(dict(self._states))
             return {_STATE_OF + site: token for site, token in self._states.items()}, {}
 
-    def restore(self, counters: Mapping[str, int], states: Mapping[str, Envelope]) -> None:
+    def restore(self, counters: Mapping[str, int], states: Mapping[str, Parcel]) -> None:
         if states:
             raise CheckpointError(
                 "The checkpoint is a simulation's, and has states of virtual nodes that no site "
