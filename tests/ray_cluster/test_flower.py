@@ -1,9 +1,12 @@
 """Flower's virtual clients on a cluster."""
 
+import os
+
 import numpy as np
 from flower.folders import app_folder
 
 import fedcontract.flower as fl
+from fedcontract.flower.app import ArrayRecord, Message, RecordDict
 from fedcontract.flower.launch.federation import Federation
 from fedcontract.flower.launch.folder import AppFolder
 from fedcontract.flower.launch.simulation import simulate_folder
@@ -49,3 +52,24 @@ def test_an_apps_folder_runs_on_machines_that_have_the_same_code(
     monkeypatch.setattr(AppFolder, "code_digest", lambda _: "what the server alone has")
     simulate_folder(folder, {"rounds": 1}, nodes)
     assert f"has other code in {folder.path}" in capsys.readouterr().out
+
+
+def test_node_that_kills_its_actor_is_one_failed_node(cluster):
+    client, server, replies = fl.clientapp.ClientApp(), fl.serverapp.ServerApp(), []
+
+    @client.query()
+    def add_own_number(message, context):
+        if context.node_id == 1:
+            os._exit(1)
+        arrays = ArrayRecord([message.content["arrays"]["0"].numpy() + context.node_id])
+        return Message(RecordDict({"arrays": arrays}), reply_to=message)
+
+    @server.main()
+    def main(grid, context):
+        content = RecordDict({"arrays": ArrayRecord([np.ones(2**15)])})
+        replies.extend(grid.send_and_receive(Message(content, x, "query") for x in range(3)))
+
+    resources = {"client_resources": {"num_cpus": 0, "num_gpus": 1}}
+    fl.simulation.run_simulation(server, client, 3, backend_config=resources)
+    assert replies.pop(1).error.code == 8
+    assert [x.content["arrays"]["0"].numpy().mean() for x in replies] == [1, 3]
