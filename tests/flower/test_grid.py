@@ -3,6 +3,8 @@
 import gc
 import os
 import random
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -77,10 +79,10 @@ def test_one_node_takes_its_messages_in_turn_and_each_reply_is_pulled_once(caplo
         )
         replies = []
         while len(replies) < 3:
-            replies += grid.pull_messages(ids)
+            replies += grid.pull_messages(ids[len(replies) :])
             time.sleep(0.01)
         assert [x.metadata.reply_to_message_id for x in replies] == ids
-        assert not grid.pull_messages(ids)
+        assert [x.error.code for x in grid.pull_messages(ids)] == [3, 3, 3]
         return [x.content["metrics"] for x in replies]
 
     metrics = on_grid(main, workers=2)
@@ -111,8 +113,31 @@ def test_files_of_a_stream_are_few_and_go_with_their_arrays(monkeypatch, tmp_pat
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(fleet, "_WAITING_BYTES", 2**17)
     most, last = on_grid(main, nodes=40)
-    assert 2 <= most <= 10 and last.content["arrays"]["0"].numpy()[0] == 39
+    assert 4 <= most <= 12 and last.content["arrays"]["0"].numpy()[0] == 39
     del last
+    gc.collect()
+    assert not list(tmp_path.iterdir())
+
+
+KILLED = """
+import os
+import fedcontract.flower as fl
+server = fl.serverapp.ServerApp()
+server.main()(lambda grid, context: os._exit(9))
+fl.simulation.run_simulation(server, fl.clientapp.ClientApp(), 1)
+"""
+
+
+def test_folder_of_a_killed_run_is_removed_and_that_of_a_live_one_is_not(monkeypatch, tmp_path):
+    def main(grid):
+        (own,) = tmp_path.iterdir()
+        killed = subprocess.run([sys.executable, "-c", KILLED])
+        assert killed.returncode == 9 and own.exists() and len(list(tmp_path.iterdir())) == 2
+
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    on_grid(main)
+    on_grid(lambda grid: None)
     gc.collect()
     assert not list(tmp_path.iterdir())
 

@@ -14,8 +14,8 @@ from concurrent.futures import Future
 import attrs
 
 from fedcontract.executors.remote import Disconnected, Revoked, UpdateRefused
-from fedcontract.flower.app import Error, Message, RecordDict
-from fedcontract.flower.app.constant import SERVER_NODE_ID, ErrorCode
+from fedcontract.flower.app import Error, Message, Metadata, RecordDict
+from fedcontract.flower.app.constant import DEFAULT_TTL, SERVER_NODE_ID, ErrorCode, MessageType
 from fedcontract.flower.checkpoints.folder import RunFolder
 from fedcontract.flower.client.node import RunConfigChanged
 from fedcontract.flower.common.logger import logger
@@ -35,6 +35,7 @@ _CODES = {
     RunConfigChanged.__name__: ErrorCode.UNKNOWN,
     UpdateRefused.__name__: ErrorCode.UNKNOWN,
 }
+_MOST_LOGGED = 5
 # An app is waiting for nodes if it has asked for them so often and so long, and has spent no more
 # than so much processor time between two questions.
 _MANY_POLLS, _LONG_SECONDS, _IDLE_SECONDS = 3, 10.0, 0.005
@@ -94,9 +95,10 @@ class FleetGrid(Grid):
             raise TypeError(f"Expected a list of message ids but got {message_ids!r}.")
         self._polling, replies = _Polling(), []
         for key in list(message_ids):
-            if (pushed := self._pushed.get(key)) and pushed[1].done():
-                if self._pushed.pop(key, None):  # Another thread may pull it too.
-                    replies.append(_reply_to(pushed[0], pushed[1].result()))
+            if (pushed := self._pushed.get(key)) is None:
+                replies.append(self._unknown(key))
+            elif pushed[1].done() and self._pushed.pop(key, None):  # Other threads may pull too.
+                replies.append(_reply_to(pushed[0], pushed[1].result(), is_logged=True))
         return replies
 
     def send_and_receive(
@@ -112,9 +114,13 @@ class FleetGrid(Grid):
         del messages
         late, seconds = dict(enumerate(sent)), math.inf if timeout is None else timeout
         replies = self.fleet.run([x.call for x in sent], time.monotonic() + seconds)
+        failed = 0
         with contextlib.closing(replies):
             for position, reply in replies:
-                yield _reply_to(late.pop(position), reply)
+                failed += isinstance(reply, ClientFailure)
+                yield _reply_to(late.pop(position), reply, is_logged=failed <= _MOST_LOGGED)
+        if failed > _MOST_LOGGED:
+            logger.warning("%d more nodes failed.", failed - _MOST_LOGGED)
         if late:
             names = [x.call.node for x in late.values()]
             logger.warning("No reply came within %g s from the nodes %.200s.", seconds, names)
@@ -125,6 +131,13 @@ class FleetGrid(Grid):
                 f"The strategy waits for {count} nodes, but the run has {most}. Run it with more, "
                 "or lower min_available_nodes, min_train_nodes and min_evaluate_nodes."
             )
+
+    def _unknown(self, message_id: str) -> Message:
+        """The reply to a pull of a message that was never pushed, or has had its reply."""
+        ids = self.fleet.run_id, message_id, SERVER_NODE_ID, SERVER_NODE_ID, "", ""
+        metadata = Metadata(*ids, time.time(), DEFAULT_TTL, MessageType.SYSTEM)
+        error = Error(ErrorCode.MESSAGE_UNAVAILABLE, "No message with this id awaits its reply.")
+        return Message(error, reply_to=Message(RecordDict(), metadata=metadata))
 
     def _addressed(self, messages: Iterable[Message]) -> list[_Sent]:
         """Give each message its id, and make its call. One to an unknown node is dropped."""
@@ -176,7 +189,7 @@ def _round_of(message: Message) -> int:
     return next((number for number in named if isinstance(number, int)), by_group)
 
 
-def _reply_to(sent: _Sent, reply: Reply) -> Message:
+def _reply_to(sent: _Sent, reply: Reply, *, is_logged: bool) -> Message:
     call = sent.call
     if not isinstance(reply, ClientFailure):
         try:
@@ -185,7 +198,8 @@ def _reply_to(sent: _Sent, reply: Reply) -> Message:
             reply = ClientFailure.of(call.node, call.server_round, UpdateRefused(error))
     record = reply.record
     reason = f"Node {record.client_id} failed. {record.error_type}: {record.message}"
-    logger.warning("%s", reason)
+    if is_logged:
+        logger.warning("%s", reason)
     code = _CODES.get(record.error_type, ErrorCode.CLIENT_APP_RAISED_EXCEPTION)
     error_reply = Error(code, f"{reason}\n{record.traceback}".rstrip(), failure=record)
     return Message(error_reply, reply_to=sent.instruction)

@@ -47,7 +47,10 @@ class Grid(abc.ABC):
 
     @abc.abstractmethod
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        """The replies to these messages that are ready. Each reply is given once."""
+        """The replies to these messages that are ready. Each reply is given once.
+
+        An id that awaits no reply, because it is unknown or has had one, is answered with an error.
+        """
 
     @abc.abstractmethod
     def send_and_receive(

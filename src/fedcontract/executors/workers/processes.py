@@ -27,7 +27,11 @@ from fedcontract.ir import forks
 
 START_SECONDS = 60.0
 
-_PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {worker.__name__} import serve; serve()"
+# The caller decides what an interrupt stops, even one that comes during the worker's imports.
+_PROGRAM = (
+    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[1:]; "
+    f"from {worker.__name__} import serve; serve()"
+)
 _THREAD_LIMITS = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",

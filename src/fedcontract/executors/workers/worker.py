@@ -13,7 +13,6 @@ import io
 import os
 import pickle
 import queue
-import signal
 import sys
 import threading
 import time
@@ -58,7 +57,6 @@ def serve() -> None:
     global _is_serving
     _is_serving = True
     requests, replies = _take_over_streams()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The caller decides what an interrupt stops.
     faulthandler.enable(2, all_threads=False)
     sys.breakpointhook = _refuse_breakpoint
     calls = queue.SimpleQueue[Frames | None]()

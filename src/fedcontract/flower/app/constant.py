@@ -10,6 +10,7 @@ class MessageType:
     TRAIN = "train"
     EVALUATE = "evaluate"
     QUERY = "query"
+    SYSTEM = "system"  # The grid's own, which no node handles.
 
 
 class MessageTypeLegacy:

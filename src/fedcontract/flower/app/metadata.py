@@ -35,7 +35,7 @@ class Metadata:
 def category_and_action(message_type: str) -> tuple[str, str]:
     """The two parts of a message's type. An unknown type is a `ValueError`."""
     category, dot, action = str.partition(message_type, ".")
-    if message_type in _LEGACY_TYPES or (
+    if message_type in (*_LEGACY_TYPES, MessageType.SYSTEM) or (
         category in _CATEGORIES and (not dot or action.isidentifier())
     ):
         return category, action or DEFAULT_ACTION

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import secrets
-import shutil
-import tempfile
 import threading
-import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fedcontract.flower.blobs import Blob, FileBytes, Source, blocks_of
+from fedcontract.flower.blobs import Blob, FileBytes, blocks_of
+from fedcontract.flower.simulation.scratch import Scratch, ScratchFile
 from fedcontract.flower.wire.envelopes import Envelope, Parcel
 
 # Past the size of a pipe's buffer, a file is the faster way.
@@ -25,17 +22,17 @@ Place = int | Sequence[Any]
 Label = Sequence[Sequence[Place]]
 
 
-class Folder:
-    """The server's temporary folder. It lasts for as long as any blob that lies in it."""
+class Folder(Scratch):
+    """Where the server keeps large parcels. If it `is_shared`, workers read and write there."""
 
     def __init__(self, *, is_shared: bool) -> None:
-        self.path, self.is_shared = Path(tempfile.mkdtemp(prefix="fedcontract-")), is_shared
-        weakref.finalize(self, _remove, self.path, os.getpid())
+        super().__init__()
+        self.is_shared = is_shared
 
     def received(self, label: Label, inline: Sequence[bytes]) -> Parcel:
         """The parcel that a worker has sent. Its files now belong to the server."""
         names = {x[0] for places in label for x in places if not isinstance(x, int)}
-        files = {name: _File(self, name) for name in names}
+        files = {name: ScratchFile(self, name) for name in names}
         tensors, others = (
             [inline[x] if isinstance(x, int) else FileBytes(files[x[0]], *x[1:]) for x in places]
             for places in label
@@ -50,13 +47,13 @@ class Folder:
         """Copies of the blobs in a new file, unless they are small."""
         if not (places := _written(self.path, blobs)):
             return blobs
-        file = _File(self, places[0][0])
+        file = ScratchFile(self, places[0][0])
         return [FileBytes(file, offset, size) for _, offset, size in places]
 
     def holds(self, blob: Blob) -> bool:
         """Whether a blob lies in this folder."""
         source = getattr(blob, "source", None)
-        return isinstance(source, _File) and source.folder is self
+        return isinstance(source, ScratchFile) and source.scratch is self
 
 
 class Outbox:
@@ -110,23 +107,10 @@ def sent(folder: str, envelope: Envelope, inline: list[bytes]) -> Label:
     ]
 
 
-class _File(Source):
-    """A file in the folder. It is opened for each read, since a round may have thousands."""
-
-    def __init__(self, folder: Folder, name: str) -> None:
-        self.folder, self.name, self._path = folder, name, folder.path / name
-        weakref.finalize(self, _remove, self._path, os.getpid())
-
-    def read(self, offset: int, size: int) -> bytes:
-        with self._path.open("rb") as file:
-            file.seek(offset)
-            return file.read(size)
-
-
 def _place(blob: Blob, inline: list[bytes]) -> Place:
     if isinstance(blob, FileBytes):
-        assert isinstance(blob.source, _File)
-        return blob.source.name, blob.offset, blob.size
+        assert isinstance(blob.source, ScratchFile)
+        return blob.source.path.name, blob.offset, blob.size
     inline.append(blob)
     return len(inline) - 1
 
@@ -141,9 +125,3 @@ def _written(folder: Path, blobs: Sequence[Blob]) -> list[tuple[str, int, int]]:
             places.append((name, file.tell(), len(blob)))
             file.writelines([blob] if isinstance(blob, bytes) else blocks_of(blob))
     return places
-
-
-def _remove(path: Path, owner: int) -> None:
-    if os.getpid() == owner:  # A forked process has copies of the finalizers.
-        with contextlib.suppress(OSError):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
