@@ -82,7 +82,7 @@ class CachedCode:
             # Cached functions keep those generators unseeded, to load the same in every worker.
             code, copies = self._unpack(packed)
         for leaf in python_leaves(code):
-            if leaf.implementation is not None and not leaf.implementation.is_pure:
+            if leaf.implementation is not None:
                 copies += generators.named_by(leaf.implementation.definition.function)
         _generators[code] = copies
         return code
@@ -224,8 +224,7 @@ def _is_fixed(value: Any) -> bool:
         case Slot():
             return isinstance(value.type, TensorType)
         case Step(op, inputs, outputs):
-            is_plain = op.is_pure if isinstance(op, PythonLeaf) else isinstance(op, _PLAIN_OPS)
-            return is_plain and all(map(_is_fixed, (*inputs, *outputs)))
+            return isinstance(op, _PLAIN_OPS) and all(map(_is_fixed, (*inputs, *outputs)))
         case Block(parameters, steps, results):
             return all(map(_is_fixed, (*parameters, *steps, *results)))
     return isinstance(value, TensorType)

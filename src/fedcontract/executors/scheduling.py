@@ -14,7 +14,6 @@ from fedcontract.compiler.profiling import note
 from fedcontract.executors.stages import LARGEST_CHUNK, StageResult, StageWork
 from fedcontract.fusion import heap
 from fedcontract.ir.leaves import Leaf
-from fedcontract.python.leaf import PythonLeaf
 from fedcontract.types.algebra import SequenceType
 from fedcontract.types.parts import Elements, Listed, Records, Rows, bytes_of
 
@@ -70,7 +69,7 @@ def piece_size(work: StageWork, workers: int) -> int:
     """
     size, ops = work.chunk_size, (step.op for step in work.stage.merge.all_steps())
     # What a merging function remembers, prints or draws must not move to another process.
-    if not all(isinstance(op, PythonLeaf) and op.is_pure for op in ops if isinstance(op, Leaf)):
+    if any(isinstance(op, Leaf) for op in ops):
         return size
     most = min(LARGEST_CHUNK, len(work.client_ids) // (_PIECES_PER_WORKER * workers))
     return size << (max(1, most // size).bit_length() - 1)

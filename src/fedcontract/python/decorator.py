@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import attrs
-
 from fedcontract.python import registry
 from fedcontract.python.leaf import PythonLeaf
 from fedcontract.tracing.computation import Computation, decorate
@@ -42,11 +40,3 @@ def python_computation(*args: Any, result: Any, name: str | None = None) -> Any:
     # Types are never inferred, so to give none is to declare that there is no parameter.
     has_types = any(isinstance(arg, type) or not callable(arg) for arg in args)
     return decorate(declare, args if has_types else (*args, None))
-
-
-def pure(computation: Computation) -> Computation:
-    """A `python_computation` of the library's own, which may run anywhere and needs no seed."""
-    leaf = computation.body
-    assert isinstance(leaf, PythonLeaf) and leaf.implementation is not None
-    own = attrs.evolve(leaf.implementation, is_seeded=False, is_pure=True)
-    return Computation(attrs.evolve(leaf, implementation=own))

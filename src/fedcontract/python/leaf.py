@@ -37,13 +37,6 @@ class PythonLeaf(Leaf):
     def has_effects(self) -> bool:
         return True
 
-    @property
-    def is_pure(self) -> bool:
-        """Whether the function that would run now is known to give the same anywhere."""
-        with contextlib.suppress(LeafError):
-            return self.resolve().is_pure
-        return False
-
     def ops(self) -> Mapping[str, Reach]:
         """No ops: the code is the site's own, and its policy allows the function by name."""
         return {}

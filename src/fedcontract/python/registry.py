@@ -22,16 +22,12 @@ Function = Callable[..., Any]
 
 @attrs.frozen(eq=False)
 class Implementation:
-    """A function, with the types that were declared for it and the line where it starts.
-
-    One that `is_pure` only computes its result: it draws, prints and remembers nothing.
-    """
+    """A function, with the types that were declared for it and the line where it starts."""
 
     definition: Definition
     result: Type
     source: Source | None = None
     is_seeded: bool = True
-    is_pure: bool = False
 
     @property
     def type_signature(self) -> FunctionType:

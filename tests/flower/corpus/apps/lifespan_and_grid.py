@@ -82,6 +82,7 @@ def main(grid, context):
         own.src_node_id in nodes,
         own.ttl <= DEFAULT_TTL,
     ]
+    seen["pulled again"] = len(list(grid.pull_messages(ids)))
 
     first, second = (reply.metadata.src_node_id for reply in replies)
     faults = [ask(first, fail=True), ask(second, "query")]
