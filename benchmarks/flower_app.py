@@ -102,8 +102,8 @@ for _, name in itertools.product(range(options.turns), launchers):
     print(f"{name}: first round {run['first_round_s']:.1f} s, later {run['round_s']:.2f} s")
 
 print("\nMedians, with the range of the turns' ratios:")
-for name in list(launchers)[1:]:
-    pairs = list(zip(runs[OURS], runs[name], strict=True))
+turns = {name: list(zip(runs[OURS], runs[name], strict=True)) for name in list(launchers)[1:]}
+for name, pairs in turns.items():
     for key, label in (("round_s", "a later round"), ("first_round_s", "the first round's end")):
         ours, theirs = (statistics.median(run[key] for run in runs[x]) for x in (OURS, name))
         ratios = [b[key] / a[key] for a, b in pairs]
@@ -111,5 +111,6 @@ for name in list(launchers)[1:]:
             f"{name}: {label} {theirs:.2f} s against {ours:.2f} s, "
             f"{statistics.median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})"
         )
+for name, pairs in turns.items():
     gap = max(largest_difference(a["metrics"], b["metrics"]) for a, b in pairs)
     print(f"{name}: its {len(run['metrics'])} metrics differ from ours by at most {gap:.1e}")
