@@ -357,15 +357,15 @@ def test_large_downloads_take_turns_but_slow_links_hold_up_nobody(monkeypatch):
             together.wait(30)
         return fetch(connection, wanted)
 
-    began, together, names = [], threading.Barrier(10), list("abcdefghij")
+    began, together, names = [], threading.Barrier(6), list("abcdef")
     monkeypatch.setattr(Connection, "fetch", fetch)
     monkeypatch.setattr(relay, "_LEAST_BYTES_A_SECOND", 2**23)
     sent = NOTHING._replace(tensors=[bytes(2**21)])
     with fleet_of(dict.fromkeys(names, lambda _: NOTHING)) as (fleet, *_):
         started = time.monotonic()
         replies = [reply for _, reply in fleet.run([Call(x, "fit", sent) for x in names])]
-    assert [reply.fields for reply in replies] == [NOTHING.fields] * 10
-    assert max(began) - started >= 0.5  # The ninth and the tenth each wait a quarter of a second.
+    assert [reply.fields for reply in replies] == [NOTHING.fields] * 6
+    assert max(began) - started >= 0.5  # The fifth and the sixth each wait a quarter of a second.
 
 
 def test_call_waits_for_an_officer(tmp_path, monkeypatch):

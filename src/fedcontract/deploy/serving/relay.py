@@ -22,12 +22,13 @@ from fedcontract.deploy.contracts import Contract, Contracts
 from fedcontract.deploy.payloads import Payload
 from fedcontract.deploy.serving.gathering import TICK_SECONDS, Gatherer, is_undecided
 from fedcontract.deploy.serving.tasks import Answer, Assignment, Inbox
+from fedcontract.fusion import heap
 from fedcontract.tracing.computation import Computation, closed_body
 
 _OFFER_SECONDS = 1.0
 # A transfer holds a few MB of gRPC's buffers, so only so many large downloads run at once. If their
 # links are slow, more start, so that the bytes still go out at this rate.
-_SMALL_BYTES, _DOWNLOADS, _LEAST_BYTES_A_SECOND = 2**20, 8, 50e6
+_SMALL_BYTES, _DOWNLOADS, _LEAST_BYTES_A_SECOND = 2**20, 4, 50e6
 
 _log = logging.getLogger("fedcontract")
 _Result = TypeVar("_Result")
@@ -182,6 +183,8 @@ class Relay:
         except Exception as fault:  # Such as a full disk, which is for the caller to hear of.
             error = fault
         self._gatherer.end({client: assignment})
+        if assignment.bytes_up > _SMALL_BYTES:
+            heap.release()  # Or each of the server's threads would keep the buffers that it had.
         self._gatherer.note_refusals([client], {client: error} if error else {})
         if error is None and is_offer:
             with self._lock:
