@@ -10,13 +10,21 @@ from typing import Any
 import numpy as np
 
 from fedcontract.executors.remote import UpdateRefused
-from fedcontract.flower.aggregation.models import MEMORY_BYTES, Model, Store, spans, wide_dtype
+from fedcontract.flower.aggregation.models import (
+    MEMORY_BYTES,
+    Model,
+    Store,
+    is_same,
+    spans,
+    wide_dtype,
+)
 from fedcontract.flower.common.typing import NDArray
 from fedcontract.flower.tensors import Tensor
 from fedcontract.types.dtypes import is_real_number
 
 # Models are added several at a time, which saves passes over the sums. These limit the wait.
 _MOST_WAITING, _MOST_WAITING_BYTES = 8, 2**30
+_LONG_INTEGERS = frozenset(map(np.dtype, (np.int64, np.uint64)))
 
 
 def check_weight(weight: Any, name: str = "num_examples") -> float:
@@ -38,6 +46,8 @@ class RunningMean:
         self._dtypes: dict[Any, np.dtype[Any]] = {}
         self._sums: list[tuple[Model, float]] = []
         self._waiting: list[tuple[Model, float]] = []
+        # The 64-bit integers on which all models agree, such as a seed. A sum would round them.
+        self._agreed: Model = {}
 
     def add(self, model: Model, weight: float) -> None:
         """Add a model that has been checked. One of weight 0 is ignored."""
@@ -50,11 +60,13 @@ class RunningMean:
                 sums = self._total({key: wide_dtype(x) for key, x in self._dtypes.items()}, 1.0)
                 self._sums, self._waiting = [(sums, 1.0)], []
             self._waiting.append((model, weight))
-        self._note({key: tensor.dtype for key, tensor in model.items()}, weight)
+        longs = {key: x for key, x in model.items() if x.dtype in _LONG_INTEGERS}
+        self._note({key: tensor.dtype for key, tensor in model.items()}, weight, longs)
 
     def merge(self, other: RunningMean) -> None:
         """Add all the models of another running mean."""
-        self._note(other._dtypes, other._weight)
+        if other._weight:
+            self._note(other._dtypes, other._weight, other._agreed)
         self._sums += other._sums
         self._waiting += other._waiting
 
@@ -68,7 +80,8 @@ class RunningMean:
         if not self._sums and len(self._waiting) == 1:
             return self._waiting[0][0]
         # Weights whose sum overflows must not give a model of zeros.
-        return self._total(self._dtypes, self._weight if np.isfinite(self._weight) else np.nan)
+        mean = self._total(self._dtypes, self._weight if np.isfinite(self._weight) else np.nan)
+        return {**mean, **{k: x for k, x in self._agreed.items() if x.dtype == mean[k].dtype}}
 
     def _is_full(self) -> bool:
         files = [tensor.file for model, _ in self._waiting for tensor in model.values()]
@@ -78,8 +91,11 @@ class RunningMean:
             or sum(len(file) for file in files if isinstance(file, bytes)) > MEMORY_BYTES
         )
 
-    def _note(self, dtypes: Mapping[Any, np.dtype[Any]], weight: float) -> None:
-        self._weight += weight
+    def _note(self, dtypes: Mapping[Any, np.dtype[Any]], weight: float, longs: Model) -> None:
+        if self._weight:
+            both = ((key, x) for key, x in self._agreed.items() if key in longs)
+            longs = {key: x for key, x in both if is_same({key: x}, {key: longs[key]})}
+        self._weight, self._agreed = self._weight + weight, longs
         if dtypes != self._dtypes:
             for key, dtype in dtypes.items():
                 self._dtypes[key] = common_dtype(self._dtypes.get(key, dtype), dtype)

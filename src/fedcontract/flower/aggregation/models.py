@@ -93,6 +93,11 @@ def is_numeric(tensor: Tensor) -> bool:
     return kind_of(tensor.dtype) in "biufc"
 
 
+def is_variance(key: Any) -> bool:
+    """Whether a key names BatchNorm's variance, in PyTorch or Keras. A negative one gives NaNs."""
+    return isinstance(key, str) and key.endswith(("running_var", "moving_variance"))
+
+
 def is_blank(model: Model) -> bool:
     """Whether a model holds only zeros, so that nothing is lost if it is replaced."""
     return not any(x.any() for tensor in filter(is_numeric, model.values()) for x in blocks(tensor))

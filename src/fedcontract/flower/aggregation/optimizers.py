@@ -2,7 +2,8 @@
 
 The formulas are Flower's, which are not quite those of `learning.optimizers`. In them, `d` is the
 mean minus the model, and `m` and `v` start at zero. Integer arrays are counters and not weights, so
-they take the mean. So does an entry that is not finite, such as a mask's.
+they take the mean. So does an entry that is not finite, such as a mask's, and a BatchNorm variance
+that the step would take to zero or below.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcontract.flower.aggregation.models import Model, narrowed, widened
+from fedcontract.flower.aggregation.models import Model, is_variance, narrowed, widened
 from fedcontract.flower.common.typing import NDArray
 from fedcontract.types.dtypes import kind_of
 
@@ -66,6 +67,8 @@ def step(
             with np.errstate(all="ignore"):
                 change, *own = rule(np.where(is_free, widened(target) - old, 0), *own)
                 moved = narrowed(np.where(is_free, old + change, target), target.dtype)
+            if is_variance(key):
+                moved = np.where(moved <= 0, target, moved)
             if not all(np.isfinite(x).all(where=is_free) for x in (moved, *own)):
                 return None
         for arrays, array in zip(results, (moved, *own), strict=True):

@@ -16,6 +16,7 @@ from fedcontract.flower.aggregation.layouts import Reference
 from fedcontract.flower.aggregation.models import (
     Model,
     Store,
+    is_variance,
     nbytes,
     spans,
     squared_distance,
@@ -27,8 +28,6 @@ from fedcontract.ir.noise import with_noise
 from fedcontract.types.dtypes import finfo, kind_of
 
 KEY_CLIPPING_NORM, KEY_NORM_BIT = "clipping_norm", "norm_bit"
-# BatchNorm's, in PyTorch and in Keras.
-_VARIANCES = "running_var", "moving_variance"
 # An array can hold updates of its own rank or a lower one. Integers have rank 0, and take none.
 _RANKS = {"f": 1, "c": 2}
 
@@ -68,7 +67,7 @@ class ClippedSum:
             for start, stop in spans(self._totals[key].size):
                 old, total = self._model[key].block(start, stop), self._totals[key][start:stop]
                 step = (with_noise(_real(total), stddev) if stddev else _real(total)) / divisor
-                if stddev and key.endswith(_VARIANCES):  # A negative one would make outputs NaN.
+                if stddev and is_variance(key):
                     step = np.maximum(step, -0.75 * abs(widened(_real(old))))
                 # Without noise to hide it, rounding must not take an update past the bound.
                 yield _moved(_real(old), step, never_further=not stddev).view(old.dtype)
