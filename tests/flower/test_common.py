@@ -62,6 +62,10 @@ def test_pickles_and_damaged_files_are_refused():
         ("from fedcontract.flower.server.workflow import DefaultWorkflow", ImportError),
         ("from fedcontract.flower.server.workflow import SecAggPlusWorkflow", ImportError),
         ("from fedcontract.flower.server.strategy import QFedAvg", ImportError),
+        (
+            "from fedcontract.flower.serverapp.strategy.fedxgb_cyclic import FedXgbCyclic",
+            ImportError,
+        ),
         ("fl.server.strategy.DifferentialPrivacyServerSideFixedClipping", AttributeError),
     ],
 )
@@ -74,6 +78,14 @@ def test_name_that_is_not_offered_says_so(statement, error):
     ("path", "name", "expected"),
     [
         ("app.user_config", "UserConfig", fl.app.UserConfig),
+        ("app.message.arrayrecord", "ArrayRecord", fl.app.ArrayRecord),
+        ("server.grid.grid", "Grid", fl.serverapp.Grid),
+        ("server.strategy.fedadam", "FedAdam", fl.server.strategy.FedAdam),
+        (
+            "serverapp.strategy.fedavg",
+            "sample_nodes",
+            fl.serverapp.strategy.strategy_utils.sample_nodes,
+        ),
         ("client.typing", "Mod", fl.clientapp.typing.Mod),
         ("common.context", "Context", fl.app.Context),
         ("common.record.metricrecord", "MetricRecord", fl.app.MetricRecord),

@@ -275,6 +275,32 @@ def test_server_step_follows_its_formula_and_survives_its_state_dict(kind):
         np.testing.assert_allclose(got["w"].numpy(), x, rtol=1e-9)
 
 
+@pytest.mark.parametrize("kind", [FedAvgM, FedAdam])
+def test_step_leaves_a_variance_positive(kind):
+    first, trained = ({"bn.running_var": [x], "w": [x]} for x in (1.0, 0.01))
+    rounds = 2 if kind is FedAvgM else 14
+    found = values(train(make(kind), [content(**trained)] * 2, record(**first), rounds).arrays)
+    assert found["w"][0] < 0 and found["bn.running_var"] == [0.01]
+
+
+def test_integers_on_which_all_nodes_agree_keep_every_digit():
+    contents = [content(n + 1, seed=[2**60 + 1], steps=[7, 2 * (n == 19)]) for n in range(20)]
+    contents[-1]["metrics"]["num-examples"] = 190
+    found = train(make(FedAvg), contents, record(seed=[0], steps=[0, 0])).arrays
+    assert values(found) == {"seed": [2**60 + 1], "steps": [7, 1]}
+
+
+def test_subclass_may_step_with_flowers_helper():
+    class Momentum(strategies.FedOpt):
+        def aggregate_train(self, server_round, replies):
+            mean, metrics = super().aggregate_train(server_round, replies)
+            _, m, _ = self._compute_deltat_and_mt(mean)
+            return record(w=self.current_arrays["w"] + m["w"]), metrics
+
+    result = train(make(Momentum, beta_1=0.5), [content(w=[4.0, 8.0])] * 2, rounds=2)
+    assert values(result.arrays) == {"w": [4.0, 8.0]}
+
+
 def test_momentum_steps_from_the_model_that_a_second_start_is_given():
     strategy = make(FedAvgM, server_momentum=0.0, server_learning_rate=0.5)
     assert train(strategy, sound()).arrays == train(strategy, sound()).arrays

@@ -60,6 +60,7 @@ def test_entry_of_an_array_record_works_as_a_numpy_array():
     same(2 * entry - np.ones(2, np.float32) @ entry.T, [[-1, -3], [3, 1]])
     assert (entry[1, 0], len(entry), entry.mean(), np.linalg.det(entry)) == (2, 2, 1.5, -2)
     assert (entry == 1).tolist() == [[False, True], [False, False]] == (~(entry != 1)).tolist()
+    assert (f"{Array(np.float32(0.5)):.2f}", list(reversed(record))) == ("0.50", ["w"])
     entry += np.ones(2)
     record["w"][0] = 7
     same(record["w"].numpy(), np.array([[7, 7], [3, 4]], np.float32), strict=True)

@@ -19,7 +19,13 @@ from fedcontract.flower.server.strategy import (
     FedYogi,
     Krum,
 )
-from fedcontract.flower.server.strategy.aggregate import aggregate
+from fedcontract.flower.server.strategy.aggregate import (
+    aggregate,
+    aggregate_inplace,
+    aggregate_krum,
+    aggregate_median,
+    aggregate_trimmed_avg,
+)
 
 OPTIONS = {
     FedAvg: {},
@@ -148,6 +154,20 @@ def test_step_that_is_not_finite_is_never_committed(kind, caplog):
 
 def test_sum_that_overflows_is_never_committed():
     assert merged(make(FedAvg), [([[1e308, 0.0]], 10)] * 2) is None
+
+
+def test_each_rule_is_also_a_function():
+    results = [([np.array(x) for x in arrays], count) for arrays, count in SOUND]
+    for found, strategy in [
+        (aggregate_inplace(fitted(*SOUND)), FedAvg()),
+        (aggregate_median(results), FedMedian()),
+        (aggregate_trimmed_avg(results, 0.2), FedTrimmedAvg()),
+        (aggregate_krum(results, 0, 0), Krum()),
+        (aggregate_krum(results, 0, 2), Krum(num_clients_to_keep=2)),
+    ]:
+        np.testing.assert_array_equal(found, merged(strategy, SOUND))
+    with pytest.raises(ValueError, match="Result 3 is refused"):
+        aggregate_median([*results, ([np.array([np.nan, 0])], 1)])
 
 
 def test_momentum_survives_a_first_round_with_no_aggregate():

@@ -15,6 +15,12 @@ def test_a_bfloat16_state_dict_comes_back():
     fc.testing.assert_values_equal(arrays, list(state.values()))
 
 
+def test_pytorch_reads_an_array_whole():
+    state = torch.nn.BatchNorm1d(2).state_dict()
+    copies = {key: torch.tensor(x) for key, x in common.ArrayRecord(state).items()}
+    torch.testing.assert_close(copies, dict(state))
+
+
 def test_a_state_dict_shares_no_memory_with_its_record():
     record = common.ArrayRecord({"weight": torch.ones(3)})
     record.to_torch_state_dict()["weight"].zero_()

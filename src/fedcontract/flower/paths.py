@@ -5,21 +5,34 @@ from __future__ import annotations
 import sys
 from types import ModuleType
 
-from fedcontract.flower import app, client, common
+from fedcontract.flower import app, client, clientapp, common, server, serverapp
 from fedcontract.flower.missing import explain_missing
 
 # By the module that has the names, the paths that offer them too. A parent precedes its children.
 _PATHS = {
-    app: "app.message_type app.user_config common.context common.message",
+    app: """
+        app.message.array app.message.arrayrecord app.message.configrecord app.message.context
+        app.message.message app.message.metricrecord app.message.recorddict app.message_type
+        app.user_config common.context common.message
+    """,
     client: "client.client_app",
     client.mod: "client.mod.centraldp_mods client.mod.localdp_mod",
+    clientapp.mod: "clientapp.mod.comms_mods",
     common: """
         common.record common.record.array common.record.arrayrecord common.record.configrecord
         common.record.metricrecord common.record.recorddict
     """,
     common.logger: "supercore supercore.logger",
     common.recorddict_compat: "compat compat.common compat.common.recorddict_compat",
-    None: "server.workflow",
+    server.strategy: """
+        server.strategy.fedadagrad server.strategy.fedadam server.strategy.fedavgm
+        server.strategy.fedmedian server.strategy.fedtrimmedavg server.strategy.fedyogi
+        server.strategy.krum
+    """,
+    serverapp: """
+        server.grid server.grid.grid serverapp.grid serverapp.grid.grid serverapp.server_app
+    """,
+    None: "server.workflow serverapp.strategy.fedxgb_bagging serverapp.strategy.fedxgb_cyclic",
 }
 
 

@@ -124,6 +124,9 @@ class Array(np.lib.mixins.NDArrayOperatorsMixin):
     def __int__(self) -> int:
         return int(self._view())
 
+    def __format__(self, spec: str) -> str:
+        return format(self._view(), spec) if spec else repr(self)
+
     def __getitem__(self, index: Any) -> Any:
         return self._view()[index]
 
@@ -142,6 +145,14 @@ class Array(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
         return np.asarray(self._view() if copy is False else self.numpy(), dtype)
+
+    # Without the next two, `torch.tensor(array)` would read it as a list, one number at a time.
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return np.empty(0).__dlpack_device__()
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         operands = (x._view() if isinstance(x, Array) else x for x in inputs)

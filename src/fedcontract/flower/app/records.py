@@ -29,7 +29,7 @@ class Record(MutableMapping[str, _Value]):
     """Values by name, in the order of insertion. A wrong name or value is a `TypeError`."""
 
     def __init__(self, source: Any = None, keep_input: bool = True, /, **entries: Any) -> None:
-        self._entries: dict[str, _Value] = {}
+        self._data: dict[str, _Value] = {}
         if isinstance(source, Mapping) and not keep_input:
             for key in list(source):  # One at a time, so that a model is never held twice.
                 self[key] = source[key]
@@ -42,7 +42,7 @@ class Record(MutableMapping[str, _Value]):
     def unchecked(cls, entries: dict[str, Any]) -> Self:
         """A record that keeps its entries in this very dict, whatever they are."""
         record = cls.__new__(cls)
-        record._entries = entries
+        record._data = entries
         return record
 
     @abc.abstractmethod
@@ -55,22 +55,25 @@ class Record(MutableMapping[str, _Value]):
                 f"Expected a str as a key of this {type(self).__name__} but got "
                 f"{type(key).__name__} {key!r:.50}."
             )
-        self._entries[key] = self._checked(key, value)
+        self._data[key] = self._checked(key, value)
 
     def __getitem__(self, key: str) -> _Value:
-        return self._entries[key]
+        return self._data[key]
 
     def __delitem__(self, key: str) -> None:
-        del self._entries[key]
+        del self._data[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter(self._data)
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(self._data)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._data)
 
     def __repr__(self) -> str:
-        return repr(self._entries)
+        return repr(self._data)
 
     def __or__(self, other: Mapping[str, Any]) -> dict[str, Any]:
         return {**self, **other}
@@ -83,13 +86,13 @@ class Record(MutableMapping[str, _Value]):
         return self
 
     def keys(self) -> KeysView[str]:
-        return self._entries.keys()
+        return self._data.keys()
 
     def values(self) -> ValuesView[_Value]:
-        return self._entries.values()
+        return self._data.values()
 
     def items(self) -> ItemsView[str, _Value]:
-        return self._entries.items()
+        return self._data.items()
 
     def setdefault(self, key: str, default: Any = None, /) -> Any:
         """The value under a key, which is first set to `default` if there is none."""
@@ -99,7 +102,7 @@ class Record(MutableMapping[str, _Value]):
 
     def copy(self) -> Self:
         """Another record with the same values."""
-        return self.unchecked(dict(self._entries))
+        return self.unchecked(dict(self._data))
 
     __copy__ = copy
 
@@ -190,7 +193,7 @@ class ArrayRecord(_Table[Array]):
                 found = " and ".join(type(x).__name__ for x in sources)
                 raise TypeError(f"Expected one list or one dict of arrays but got {found}.")
         # An Array can be changed, and that must not reach the record that it was taken from.
-        self._entries = {key: copy.copy(array) for key, array in self._entries.items()}
+        self._data = {key: copy.copy(array) for key, array in self._data.items()}
 
     @classmethod
     def from_array_dict(cls, array_dict: Mapping[str, Any], *, keep_input: bool = True) -> Self:
@@ -266,7 +269,7 @@ class RecordDict(Record[Any]):
     configs_records = config_records
 
     def __repr__(self) -> str:
-        return f"RecordDict({self._entries!r})"
+        return f"RecordDict({self._data!r})"
 
     def _checked(self, key: str, value: Any) -> Any:
         if not isinstance(value, _Table):
@@ -285,7 +288,7 @@ class State(RecordDict):
             return entries
         if not isinstance(entries, RecordDict | dict):
             raise TypeError(f"Expected a RecordDict as the state but got {type(entries).__name__}.")
-        return cls.unchecked(entries._entries if isinstance(entries, RecordDict) else entries)
+        return cls.unchecked(entries._data if isinstance(entries, RecordDict) else entries)
 
     def _checked(self, key: str, value: Any) -> Any:
         return value
@@ -298,7 +301,7 @@ class _RecordsOfAKind(Record[Any]):
         self._owner, self._kind = owner, kind
 
     @property
-    def _entries(self) -> dict[str, Any]:  # type: ignore[override]
+    def _data(self) -> dict[str, Any]:  # type: ignore[override]
         return {name: x for name, x in self._owner.items() if isinstance(x, self._kind)}
 
     def __setitem__(self, key: str, value: Any) -> None:

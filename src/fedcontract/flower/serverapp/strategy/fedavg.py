@@ -38,9 +38,12 @@ from fedcontract.flower.serverapp.strategy.replies import (
     metrics_in,
 )
 from fedcontract.flower.serverapp.strategy.strategy import Strategy
-from fedcontract.flower.serverapp.strategy.strategy_utils import (
+from fedcontract.flower.serverapp.strategy.strategy_utils import (  # noqa: F401 - as in Flower
+    aggregate_arrayrecords,
     aggregate_metricrecords,
     present_nodes,
+    sample_nodes,
+    validate_message_reply_consistency,
 )
 
 MetricsFn = Callable[[list[RecordDict], str], MetricRecord]

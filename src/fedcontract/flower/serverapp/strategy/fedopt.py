@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from fedcontract.flower.aggregation import optimizers
-from fedcontract.flower.aggregation.models import Model
+from fedcontract.flower.aggregation.models import Model, model_in
 from fedcontract.flower.app import ArrayRecord, ConfigRecord, Message
 from fedcontract.flower.grid import Grid
 from fedcontract.flower.serverapp.exception import AggregationError
@@ -56,6 +56,16 @@ class FedOpt(FedAvg):
 
     def state_dict(self) -> dict[str, Any]:
         return {"m_t": self.m_t, "v_t": self.v_t}
+
+    def _compute_deltat_and_mt(
+        self, aggregated_arrayrecord: ArrayRecord
+    ) -> tuple[optimizers.Arrays, optimizers.Arrays, optimizers.Arrays]:
+        """Flower's helper for a step of your own: it gives `d`, the new `m_t` and the mean."""
+        current = model_to_step_from(self.current_arrays)
+        mean = {k: x.numpy() for k, x in aligned(model_in(aggregated_arrayrecord), current).items()}
+        d, m, beta = {k: mean[k] - current[k] for k in mean}, self.m_t or {}, self.beta_1
+        self.m_t = {key: beta * m.get(key, 0) + (1 - beta) * x for key, x in d.items()}
+        return d, self.m_t, mean
 
     def _adapt(self, mean: Model, rule: optimizers.Rule) -> Model | None:
         current = model_to_step_from(self.current_arrays)
