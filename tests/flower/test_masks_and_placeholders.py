@@ -189,7 +189,7 @@ def test_run_goes_on_after_a_round_in_which_every_update_is_refused():
     ("fit", "options", "cause"),
     [
         (lambda n, x, *_: ([x[0] + 1], n - 1, {}), {"accept_failures": False}, "accept_failures"),
-        (lambda n, x, *_: ([[1e308, 0]], 9, {}), {}, "would not be finite"),
+        (lambda n, x, *_: ([[1e308, 0]], 9, {}), {"kind": FedAdam}, "would not be finite"),
         (lambda n, x, *_: ([np.ones(3 + n)], 1, {}), {}, r"has the shape \(3,\)"),
         (lambda n, x, *_: ([x[0] + 1], 0, {}), {"rounds": 2}, "no client has any examples"),
         (diverging, {"min_fit_clients": 4}, "4 clients could not be sampled from 3"),

@@ -242,10 +242,49 @@ def test_mean_of_one_shared_model_says_nothing_of_the_weights():
     assert got["w"] == shared
 
 
-@pytest.mark.parametrize("weight", [10, 1e308])
-def test_sum_that_overflows_is_never_committed(weight):
-    contents = [content(weight, w=[1e308 / weight, 0.0]) for _ in range(2)]
+def test_sum_that_overflows_is_never_committed():
+    contents = [content(1e308, w=[1.0, 0.0]) for _ in range(2)]
     assert one_round(make(FedAvg), contents) == (None, None)
+
+
+@pytest.mark.parametrize("scale", [5e-324, 1e300])
+def test_only_the_ratios_of_the_weights_count(scale):
+    contents = [content(scale * n, {"x": 1e10 * n}, w=[0.1 * n, 1e10]) for n in range(1, 21)]
+    arrays, metrics = one_round(make(FedAvg), contents)
+    assert [*arrays["w"], metrics["x"]] == pytest.approx([4.1 / 3, 1e10, 41e10 / 3], rel=1e-12)
+
+
+@every_strategy
+def test_subclass_of_any_strategy_gets_the_plain_mean_from_fedavg(kind):
+    strategy = make(kind)
+    strategy.configure_train(1, record(w=[0.0, 0.0]), ConfigRecord(), Nodes(sound()))
+    arrays, _ = FedAvg.aggregate_train(strategy, 1, replies_of(sound()))
+    assert values(arrays) == {"w": [15 / 6, 23 / 6]}
+
+
+def test_optimizer_steps_from_what_a_class_behind_it_aggregates():
+    class Last(FedAvg):
+        def aggregate_train(self, server_round, replies):
+            return replies[-1].content["arrays"], None
+
+    class Both(FedAvgM, Last):
+        pass
+
+    assert values(train(make(Both, server_learning_rate=2), sound()).arrays) == {"w": [8, 6]}
+
+
+def test_subclass_that_checks_the_replies_itself_may_allow_more_records():
+    class Lenient(FedAvg):
+        def _check_and_log_replies(self, replies, is_train, validate=True):
+            return super()._check_and_log_replies(replies, is_train, validate=False)
+
+    contents = sound()
+    for each, key in zip(contents, "ccw", strict=True):
+        each.update(more=record(**{key: [1.0]}), extra=MetricRecord(seconds=2))
+    result = train(make(Lenient), contents)
+    assert values(result.arrays) == {"w": [1.75, 4.25], "c": [1.0]}
+    assert result.train_metrics_clientapp[1] == {"train_loss": 1, "seconds": 2}
+    assert [x.message for x in result.failures] == ["Two of its ArrayRecords have the key 'w'."]
 
 
 @pytest.mark.parametrize("kind", [FedAvgM, FedAdagrad, FedAdam, FedYogi, QFedAvg])

@@ -153,7 +153,14 @@ def test_step_that_is_not_finite_is_never_committed(kind, caplog):
 
 
 def test_sum_that_overflows_is_never_committed():
-    assert merged(make(FedAvg), [([[1e308, 0.0]], 10)] * 2) is None
+    assert merged(make(FedAvg), [([[1.0, 0.0]], 10**308)] * 2) is None
+    assert merged(make(FedAvg), [([[1e308, 0.0]], 10)] * 2)[0].tolist() == [1e308, 0]
+
+
+@every_strategy
+def test_subclass_of_any_strategy_gets_the_plain_mean_from_fedavg(kind):
+    parameters, _ = FedAvg.aggregate_fit(make(kind), 1, fitted(*SOUND), [])
+    assert parameters_to_ndarrays(parameters)[0].tolist() == [15 / 6, 23 / 6]
 
 
 def test_each_rule_is_also_a_function():

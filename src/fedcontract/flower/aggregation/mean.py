@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -35,6 +36,11 @@ def check_weight(weight: Any, name: str = "num_examples") -> float:
     return float(number)
 
 
+def unit_of(weight: float) -> float:
+    """The next power of two. In that exact unit, weighted sums neither overflow nor vanish."""
+    return math.ldexp(1, min(math.frexp(weight)[1], sys.float_info.max_exp - 1))
+
+
 class RunningMean:
     """The weighted mean of models that have the same keys and shapes.
 
@@ -57,8 +63,9 @@ class RunningMean:
             self._waiting[-1] = model, self._waiting[-1][1] + weight
         else:
             if self._is_full():
-                sums = self._total({key: wide_dtype(x) for key, x in self._dtypes.items()}, 1.0)
-                self._sums, self._waiting = [(sums, 1.0)], []
+                wide = {key: wide_dtype(x) for key, x in self._dtypes.items()}
+                unit = unit_of(self._weight)
+                self._sums, self._waiting = [(self._total(wide, unit), unit)], []
             self._waiting.append((model, weight))
         longs = {key: x for key, x in model.items() if x.dtype in _LONG_INTEGERS}
         self._note({key: tensor.dtype for key, tensor in model.items()}, weight, longs)
@@ -101,12 +108,13 @@ class RunningMean:
                 self._dtypes[key] = common_dtype(self._dtypes.get(key, dtype), dtype)
 
     def _total(self, dtypes: Mapping[Any, np.dtype[Any]], divisor: float) -> Model:
-        terms = self._sums + self._waiting
+        terms, unit = self._sums + self._waiting, unit_of(self._weight)
+        divisor /= unit
         first = terms[0][0]
         store = Store(sum(first[key].size * dtype.itemsize for key, dtype in dtypes.items()))
 
         def total(key: Any, wide: np.dtype[Any]) -> Iterator[NDArray]:
-            tensors = [(model[key], weight) for model, weight in terms]
+            tensors = [(model[key], weight / unit) for model, weight in terms]
             return (_sum(tensors, span, wide) / divisor for span in spans(first[key].size))
 
         with np.errstate(over="ignore", invalid="ignore"):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedcontract.flower.aggregation.mean import unit_of
 from fedcontract.flower.common.logger import logger
 
 
@@ -44,6 +45,7 @@ def mean_metrics(reports: Sequence[Report]) -> dict[str, Any]:
                 *(key, len(absent), len(counted), absent[0]),
             )
         weights = np.array([[report.weight] for report in given])
+        weights = weights / unit_of(weights.max())
         means[key] = _mean(rows, weights).reshape(values.shape[1:]).tolist()
     return means
 

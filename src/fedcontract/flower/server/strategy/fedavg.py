@@ -33,6 +33,7 @@ from fedcontract.flower.common.typing import (
     Parameters,
 )
 from fedcontract.flower.failures import ClientFailure
+from fedcontract.flower.overriding import is_built_in
 from fedcontract.flower.server.client_manager import ClientManager
 from fedcontract.flower.server.client_proxy import ClientProxy
 from fedcontract.flower.server.strategy.aggregate import weighted_loss_avg
@@ -45,6 +46,8 @@ from fedcontract.flower.server.strategy.strategy import (
 )
 
 EvaluateFn = Callable[[int, NDArrays, Config], tuple[float, Metrics] | None]
+Aggregated = tuple[Parameters | None, Metrics]
+NOT_FINITE = "the new one would not be finite"
 
 
 class FedAvg(Strategy):
@@ -60,7 +63,7 @@ class FedAvg(Strategy):
     _sampled = (0, 0)
     # The last round that kept the old model because something went wrong, and what did.
     _lost_round = (0, "")
-    # Whether `_combine` needs each client's model, and not just their mean.
+    # Whether the strategy's rule needs each client's model, and not just their mean.
     _keeps_models = False
 
     def __init__(
@@ -146,12 +149,12 @@ class FedAvg(Strategy):
 
     def aggregate_fit(
         self, server_round: int, results: FitResults, failures: FitFailures
-    ) -> tuple[Parameters | None, Metrics]:
+    ) -> Aggregated:
         pool = self._new_pool()
         for proxy, result in results:
             read = functools.partial(self._read_model, result.parameters)
             pool.add((proxy, result), result.num_examples, read)
-        return self._finish_round(server_round, pool, results, failures)
+        return self._conclude(server_round, pool, results, failures)
 
     def aggregate_evaluate(
         self, server_round: int, results: EvaluateResults, failures: EvaluateFailures
@@ -168,39 +171,41 @@ class FedAvg(Strategy):
 
     def _takes_a_stream(self) -> bool:
         """Whether the server may fill a `_new_pool` as models arrive, and call `_finish_round`."""
-        is_own = getattr(self.aggregate_fit, "__func__", None) is FedAvg.aggregate_fit
-        return is_own and self.inplace and not self._keeps_models
+        return is_built_in(self, "aggregate_fit") and self.inplace and not self._keeps_models
 
-    def _new_pool(self) -> Pool[tuple[ClientProxy, FitRes]]:
-        return Pool(model_of(self._model), keeps_models=self._keeps_models)
+    def _new_pool(self, *, keeps_models: bool = False) -> Pool[tuple[ClientProxy, FitRes]]:
+        return Pool(model_of(self._model), keeps_models=keeps_models)
 
     def _read_model(self, parameters: Parameters) -> Model:
         return readable(Parameters.of_blobs(fetched(parameters.blobs), parameters.tensor_type))
 
-    def _combine(self, verdict: Verdict[Any]) -> Model | None:
-        """The model that is aggregated from the accepted ones."""
-        return verdict.mean
-
     def _finish_round(
         self, server_round: int, pool: Pool[Any], results: FitResults, failures: FitFailures
-    ) -> tuple[Parameters | None, Metrics]:
+    ) -> Aggregated:
         """The result of `aggregate_fit`. It reads only the counts and metrics in `results`."""
+        return self._conclude(server_round, pool, results, failures)
+
+    def _conclude(
+        self,
+        server_round: int,
+        pool: Pool[Any],
+        results: FitResults,
+        failures: FitFailures,
+        combine: Callable[[Verdict[Any]], Model | None] = lambda verdict: verdict.mean,
+    ) -> Aggregated:
         verdict = pool.close(*self._sampled)
         advice = "" if verdict.layout else " Give the strategy initial_parameters."
         refusals = {id(result): reason + advice for (_, result), reason in verdict.refused}
         accepted = _screen(server_round, results, failures, refusals)
-        combined = self._combine(verdict) if accepted else None
+        combined = combine(verdict) if accepted else None
         reason = self._why_no_aggregate(accepted, failures)
         if not reason:
             if combined is None:
                 reason = "the chosen clients have no examples"
-            elif (
-                not verdict.admits(combined)
-                or (model := self._step(server_round, combined)) is None
-            ):
-                reason = "the new one would not be finite"
+            elif not verdict.admits(combined):
+                reason = NOT_FINITE
             else:
-                self._model = Parameters.of_blobs([x.file for x in model.values()], TENSOR_TYPE)
+                self._model = Parameters.of_blobs([x.file for x in combined.values()], TENSOR_TYPE)
                 counted = [result for _, result in accepted]
                 return self._model, _metrics(self.fit_metrics_aggregation_fn, counted)
         logger.warning("Round %d keeps the old model: %s.", server_round, reason)
@@ -208,10 +213,6 @@ class FedAvg(Strategy):
         if failures or combined is not None or server_round > 1:
             self._lost_round = server_round, reason
         return None, {}
-
-    def _step(self, server_round: int, combined: Model) -> Model | None:
-        """The new model from the aggregate. If it would not be finite, return None instead."""
-        return combined
 
     def _why_no_aggregate(self, accepted: FitResults | EvaluateResults, failures: Any) -> str:
         if not accepted:

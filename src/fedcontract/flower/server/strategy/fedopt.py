@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedcontract.flower.aggregation import optimizers
-from fedcontract.flower.aggregation.models import Model
-from fedcontract.flower.common.parameter import parameters_to_ndarrays
+from fedcontract.flower.aggregation.models import readable
+from fedcontract.flower.aggregation.pool import Pool
+from fedcontract.flower.common.logger import logger
+from fedcontract.flower.common.parameter import ndarrays_to_parameters, parameters_to_ndarrays
 from fedcontract.flower.common.typing import NDArrays, Parameters
-from fedcontract.flower.server.strategy.fedavg import FedAvg
-from fedcontract.flower.tensors import Tensor
+from fedcontract.flower.server.strategy.fedavg import NOT_FINITE, Aggregated, FedAvg
+from fedcontract.flower.server.strategy.strategy import FitFailures, FitResults
 
 
 class _WithServerOptimizer(FedAvg):
@@ -27,16 +29,32 @@ class _WithServerOptimizer(FedAvg):
             raise ValueError(f"{type(self).__name__} needs initial_parameters to step from.")
         self.current_weights = parameters_to_ndarrays(parameters)
 
-    def _move(self, mean: Model, rule: optimizers.Rule) -> Model | None:
-        names = ("current_weights", *self._MOMENTS)
+    def _rule(self, server_round: int) -> optimizers.Rule | None:
+        """The optimizer's rule for this round, or None to take the mean as it is."""
+        return None
+
+    def _finish_round(
+        self, server_round: int, pool: Pool[Any], results: FitResults, failures: FitFailures
+    ) -> Aggregated:
+        return self._stepped(server_round, self._conclude(server_round, pool, results, failures))
+
+    def _stepped(self, server_round: int, averaged: Aggregated) -> Aggregated:
+        """A round's aggregates, with a step towards the mean in place of the mean."""
+        if averaged[0] is None or (rule := self._rule(server_round)) is None:
+            return averaged
+        mean, names = readable(averaged[0]), ("current_weights", *self._MOMENTS)
         # Positions mean nothing if the number of arrays has changed.
         lists = (getattr(self, name) or [] for name in names)
         weights, *moments = (dict(enumerate(x)) if len(x) == len(mean) else {} for x in lists)
         if (moved := optimizers.step(rule, weights, mean, *moments)) is None:
-            return None
+            logger.warning("Round %d keeps the old model: %s.", server_round, NOT_FINITE)
+            self._lost_round = server_round, NOT_FINITE
+            self._model = ndarrays_to_parameters(self.current_weights)
+            return None, {}
         for name, arrays in zip(names, moved, strict=True):
             setattr(self, name, list(arrays.values()))
-        return dict(enumerate(map(Tensor.of, self.current_weights)))
+        self._model = ndarrays_to_parameters(self.current_weights)
+        return self._model, averaged[1]
 
 
 class FedAvgM(_WithServerOptimizer):
@@ -55,11 +73,15 @@ class FedAvgM(_WithServerOptimizer):
         if self.server_opt:
             self._start(self.initial_parameters)
 
-    def _step(self, server_round: int, combined: Model) -> Model | None:
+    def aggregate_fit(
+        self, server_round: int, results: FitResults, failures: FitFailures
+    ) -> Aggregated:
+        return self._stepped(server_round, super().aggregate_fit(server_round, results, failures))
+
+    def _rule(self, server_round: int) -> optimizers.Rule | None:
         if not self.server_opt:
-            return super()._step(server_round, combined)
-        rule = optimizers.momentum(self.server_learning_rate, self.server_momentum)
-        return self._move(combined, rule)
+            return None
+        return optimizers.momentum(self.server_learning_rate, self.server_momentum)
 
 
 class FedOpt(_WithServerOptimizer):
@@ -92,8 +114,13 @@ class FedOpt(_WithServerOptimizer):
 class FedAdagrad(FedOpt):
     """Adagrad on the server: `v` is the sum of the squared updates."""
 
-    def _step(self, server_round: int, combined: Model) -> Model | None:
-        return self._move(combined, optimizers.adagrad(self.eta, self.beta_1, self.tau))
+    def aggregate_fit(
+        self, server_round: int, results: FitResults, failures: FitFailures
+    ) -> Aggregated:
+        return self._stepped(server_round, super().aggregate_fit(server_round, results, failures))
+
+    def _rule(self, server_round: int) -> optimizers.Rule | None:
+        return optimizers.adagrad(self.eta, self.beta_1, self.tau)
 
 
 class FedAdam(FedOpt):
@@ -102,9 +129,13 @@ class FedAdam(FedOpt):
     def __init__(self, *, beta_1: float = 0.9, beta_2: float = 0.99, **options: Any) -> None:
         super().__init__(beta_1=beta_1, beta_2=beta_2, **options)
 
-    def _step(self, server_round: int, combined: Model) -> Model | None:
-        rule = optimizers.adam(self.eta, self.beta_1, self.beta_2, self.tau, server_round)
-        return self._move(combined, rule)
+    def aggregate_fit(
+        self, server_round: int, results: FitResults, failures: FitFailures
+    ) -> Aggregated:
+        return self._stepped(server_round, super().aggregate_fit(server_round, results, failures))
+
+    def _rule(self, server_round: int) -> optimizers.Rule | None:
+        return optimizers.adam(self.eta, self.beta_1, self.beta_2, self.tau, server_round)
 
 
 class FedYogi(FedOpt):
@@ -122,5 +153,10 @@ class FedYogi(FedOpt):
     ) -> None:
         super().__init__(eta=eta, eta_l=eta_l, beta_1=beta_1, beta_2=beta_2, tau=tau, **options)
 
-    def _step(self, server_round: int, combined: Model) -> Model | None:
-        return self._move(combined, optimizers.yogi(self.eta, self.beta_1, self.beta_2, self.tau))
+    def aggregate_fit(
+        self, server_round: int, results: FitResults, failures: FitFailures
+    ) -> Aggregated:
+        return self._stepped(server_round, super().aggregate_fit(server_round, results, failures))
+
+    def _rule(self, server_round: int) -> optimizers.Rule | None:
+        return optimizers.yogi(self.eta, self.beta_1, self.beta_2, self.tau)

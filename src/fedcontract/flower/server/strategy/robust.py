@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import abc
+import functools
 from typing import Any
 
 from fedcontract.flower.aggregation import robust
@@ -9,14 +11,29 @@ from fedcontract.flower.aggregation.mean import RunningMean
 from fedcontract.flower.aggregation.models import Model, readable
 from fedcontract.flower.aggregation.pool import Verdict
 from fedcontract.flower.common.typing import Parameters
-from fedcontract.flower.server.strategy.fedavg import FedAvg
+from fedcontract.flower.server.strategy.fedavg import Aggregated, FedAvg
+from fedcontract.flower.server.strategy.strategy import FitFailures, FitResults
 
 
 class _Robust(FedAvg):
     _keeps_models = True
 
-    def _read_model(self, parameters: Parameters) -> Model:
-        return robust.orderable(readable(parameters))
+    def aggregate_fit(
+        self, server_round: int, results: FitResults, failures: FitFailures
+    ) -> Aggregated:
+        pool = self._new_pool(keeps_models=True)
+        for proxy, result in results:
+            read = functools.partial(_orderable, result.parameters)
+            pool.add((proxy, result), result.num_examples, read)
+        return self._conclude(server_round, pool, results, failures, self._combine)
+
+    @abc.abstractmethod
+    def _combine(self, verdict: Verdict[Any]) -> Model | None:
+        """The model that is aggregated from the accepted ones."""
+
+
+def _orderable(parameters: Parameters) -> Model:
+    return robust.orderable(readable(parameters))
 
 
 class FedMedian(_Robust):

@@ -49,7 +49,7 @@ class DifferentialPrivacyFixedClippingBase(PrivacyWrapper):
             )
         if not self._wraps_a_mean():
             raise ValueError(
-                f"No epsilon is known for {type(strategy).__name__}, whose own aggregate_train "
+                f"No epsilon is known for {type(strategy).__name__}, whose own aggregation "
                 "could move the model by the nodes' metrics. Use FedAvg's, or no accountant."
             )
 

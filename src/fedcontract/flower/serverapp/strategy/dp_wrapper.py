@@ -15,6 +15,7 @@ from fedcontract.flower.aggregation.models import Model, model_in, record_of
 from fedcontract.flower.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.grid import Grid
+from fedcontract.flower.overriding import is_built_in
 from fedcontract.flower.privacy.arguments import non_negative, positive
 from fedcontract.flower.privacy.clipping import KEY_CLIPPING_NORM, ClippedSum
 from fedcontract.flower.serverapp.exception import AggregationError
@@ -136,10 +137,12 @@ class PrivacyWrapper(Strategy):
         """Take note of which updates were clipped, before the inner strategy sees the replies."""
 
     def _takes_a_stream(self) -> bool:
-        return type(self).aggregate_train.__module__.startswith(__package__)
+        return is_built_in(self, "aggregate_train")
 
     def _wraps_a_mean(self) -> bool:
-        return isinstance(self.strategy, FedAvg) and self.strategy._takes_a_stream()
+        inner = self.strategy
+        is_mean = isinstance(inner, FedAvg) and inner._takes_a_stream()
+        return is_mean and is_built_in(inner, "_check_and_log_replies")
 
     def _new_sum(self) -> ClippedSum:
         if not self.current_arrays:

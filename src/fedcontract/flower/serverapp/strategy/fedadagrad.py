@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from fedcontract.flower.aggregation import optimizers
-from fedcontract.flower.aggregation.models import Model
-from fedcontract.flower.serverapp.strategy.fedavg import MetricsFn, fedavg_arguments
+from fedcontract.flower.app import Message
+from fedcontract.flower.serverapp.strategy.fedavg import Aggregated, MetricsFn, fedavg_arguments
 from fedcontract.flower.serverapp.strategy.fedopt import FedOpt
 
 
@@ -30,5 +32,6 @@ class FedAdagrad(FedOpt):
     ) -> None:
         super().__init__(**fedavg_arguments(locals()), eta=eta, eta_l=eta_l, tau=tau)
 
-    def _server_step(self, server_round: int, merged: Model) -> Model | None:
-        return self._adapt(merged, optimizers.adagrad(self.eta, self.beta_1, self.tau))
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregated:
+        rule = optimizers.adagrad(self.eta, self.beta_1, self.tau)
+        return self._adapted(server_round, super().aggregate_train(server_round, replies), rule)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from fedcontract.flower.aggregation import optimizers
-from fedcontract.flower.aggregation.models import Model
-from fedcontract.flower.serverapp.strategy.fedavg import MetricsFn, fedavg_arguments
+from fedcontract.flower.app import Message
+from fedcontract.flower.serverapp.strategy.fedavg import Aggregated, MetricsFn, fedavg_arguments
 from fedcontract.flower.serverapp.strategy.fedopt import FedOpt
 
 
@@ -33,6 +35,6 @@ class FedAdam(FedOpt):
         shared = fedavg_arguments(locals())
         super().__init__(**shared, eta=eta, eta_l=eta_l, beta_1=beta_1, beta_2=beta_2, tau=tau)
 
-    def _server_step(self, server_round: int, merged: Model) -> Model | None:
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregated:
         rule = optimizers.adam(self.eta, self.beta_1, self.beta_2, self.tau, server_round)
-        return self._adapt(merged, rule)
+        return self._adapted(server_round, super().aggregate_train(server_round, replies), rule)

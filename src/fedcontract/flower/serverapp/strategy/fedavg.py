@@ -26,16 +26,19 @@ from fedcontract.flower.app import (
 )
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.grid import Grid
+from fedcontract.flower.overriding import is_built_in
 from fedcontract.flower.serverapp.exception import InconsistentMessageReplies
 from fedcontract.flower.serverapp.strategy.exchange import sender_of
 from fedcontract.flower.serverapp.strategy.replies import (
     Malformed,
     Shelf,
+    all_arrays,
+    all_metrics,
     arrays_in,
-    checked_weight,
+    check_form,
     in_memory_if_small,
     mean_of_metrics,
-    metrics_in,
+    weight_in,
 )
 from fedcontract.flower.serverapp.strategy.strategy import Strategy
 from fedcontract.flower.serverapp.strategy.strategy_utils import (  # noqa: F401 - as in Flower
@@ -49,6 +52,8 @@ from fedcontract.flower.serverapp.strategy.strategy_utils import (  # noqa: F401
 MetricsFn = Callable[[list[RecordDict], str], MetricRecord]
 # The model that a rule has made, if any, and the replies whose metrics count.
 Merged = tuple[Model | None, list[Message]]
+Aggregated = tuple[ArrayRecord | None, MetricRecord | None]
+NOT_FINITE = "the new one would not be finite"
 
 
 @attrs.frozen
@@ -69,7 +74,7 @@ class FedAvg(Strategy):
     """
 
     _last_sent = _Sent()
-    # Whether `_merge_models` needs each node's model, and not just their mean.
+    # Whether the strategy's rule needs each node's model, and not just their mean.
     _keeps_models = False
 
     def __init__(
@@ -123,21 +128,9 @@ class FedAvg(Strategy):
         content = self._instruction(server_round, arrays, config)
         return self._construct_messages(content, nodes, MessageType.EVALUATE)
 
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        if not (verdict := self._judge_replies(server_round, replies)).accepted:
-            return None, None
-        if not any(update.weight for update in verdict.accepted):
-            self._lose_round(server_round, f"{self.weighted_by_key!r} is 0 in every usable reply")
-            return None, None
-        merged, counted = self._merge_models(server_round, verdict)
-        if merged is None:
-            return None, None
-        if not verdict.admits(merged) or (model := self._server_step(server_round, merged)) is None:
-            self._lose_round(server_round, "the new one would not be finite")
-            return None, None
-        return record_of(model), self._merge_metrics(self.train_metrics_aggr_fn, counted)
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregated:
+        verdict = self._judge_replies(server_round, replies, keeps_models=False)
+        return self._conclude(server_round, verdict, lambda _, x: (x.mean, x.senders))
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
@@ -166,7 +159,8 @@ class FedAvg(Strategy):
         errors = [reply for reply in replies if reply.has_error()]
         if not validate:
             return [reply for reply in replies if reply.has_content()], errors
-        formed = [x for x, _ in self._with_weights(sent.server_round, replies, is_train=is_train)]
+        weighed = self._with_weights(sent.server_round, replies, is_train=is_train, is_strict=True)
+        formed = [reply for reply, _ in weighed]
         if not is_train:
             return formed, errors
         usable, records = [], [arrays_in(reply.content) for reply in formed]
@@ -177,25 +171,31 @@ class FedAvg(Strategy):
                 usable.append(reply)
         return usable, errors
 
-    # The built-in strategies differ in the next three.
-
     def _read_model(self, content: RecordDict) -> Model:
-        arrays = arrays_in(content)
-        return model_in(arrays if self._keeps_models else in_memory_if_small(arrays))
+        return model_in(all_arrays(content))
 
-    def _merge_models(self, server_round: int, verdict: Verdict[Message]) -> Merged:
-        """Aggregate the accepted models. If there is no aggregate, say why with `_lose_round`."""
-        return verdict.mean, verdict.senders
-
-    def _server_step(self, server_round: int, merged: Model) -> Model | None:
-        """The new model from the aggregate. If it would not be finite, return None instead."""
-        return merged
+    def _conclude(
+        self,
+        server_round: int,
+        verdict: Verdict[Message],
+        merge: Callable[[int, Verdict[Message]], Merged],
+    ) -> Aggregated:
+        """The round's aggregates. If `merge` gives no model, it says why with `_lose_round`."""
+        if not verdict.accepted:
+            return None, None
+        if not any(update.weight for update in verdict.accepted):
+            self._lose_round(server_round, f"{self.weighted_by_key!r} is 0 in every usable reply")
+            return None, None
+        model, counted = merge(server_round, verdict)
+        if model is None:
+            return None, None
+        if not verdict.admits(model):
+            self._lose_round(server_round, NOT_FINITE)
+            return None, None
+        return record_of(model), self._merge_metrics(self.train_metrics_aggr_fn, counted)
 
     def _takes_a_stream(self) -> bool:
-        return self._inherits("aggregate_train") and not self._keeps_models
-
-    def _inherits(self, method: str) -> bool:
-        return getattr(getattr(self, method), "__func__", None) is getattr(FedAvg, method)
+        return is_built_in(self, "aggregate_train") and not self._keeps_models
 
     def _draw_nodes(self, grid: Grid, fraction: float, least: int) -> tuple[list[int], int]:
         nodes = present_nodes(grid, max(self.min_available_nodes, least))
@@ -209,18 +209,27 @@ class FedAvg(Strategy):
 
     def _own_choice(self, replies: Iterable[Message], *, is_train: bool) -> Iterable[Message]:
         """The replies that a subclass's `_check_and_log_replies` keeps, if it has one."""
-        if self._inherits("_check_and_log_replies"):
+        if is_built_in(self, "_check_and_log_replies"):
             return replies
         return self._check_and_log_replies(list(replies), is_train=is_train)[0]
 
     def _with_weights(
-        self, server_round: int, replies: Iterable[Message], *, is_train: bool
+        self,
+        server_round: int,
+        replies: Iterable[Message],
+        *,
+        is_train: bool,
+        is_strict: bool = False,
     ) -> Iterator[tuple[Message, float]]:
         """Each reply that has the right records and a valid weight. The others are refused."""
         first_fault, has_form = "", False
+        # A subclass that checks the replies itself may allow any number of records.
+        is_strict |= is_built_in(self, "_check_and_log_replies")
         for reply in filter(Message.has_content, replies):
             try:
-                weight = checked_weight(reply.content, self.weighted_by_key, has_arrays=is_train)
+                if is_strict:
+                    check_form(reply.content, has_arrays=is_train)
+                weight = weight_in(all_metrics(reply.content), self.weighted_by_key)
             except UpdateRefused as error:
                 self._refuse(server_round, reply, str(error))
                 has_form |= not isinstance(error, Malformed)
@@ -235,14 +244,16 @@ class FedAvg(Strategy):
                 f"This is the fault of the first. {first_fault}"
             )
 
-    def _judge_replies(self, server_round: int, replies: Iterable[Message]) -> Verdict[Message]:
+    def _judge_replies(
+        self, server_round: int, replies: Iterable[Message], *, keeps_models: bool
+    ) -> Verdict[Message]:
         sent, replies = self._last_sent, self._own_choice(replies, is_train=True)
-        pool, shelf = Pool[Message](sent.model, keeps_models=self._keeps_models), None
-        if isinstance(replies, Iterator) and not self._keeps_models:
+        pool, shelf = Pool[Message](sent.model, keeps_models=keeps_models), None
+        if isinstance(replies, Iterator) and not keeps_models:
             # A function of the user's is given whole replies, and may read their arrays.
             shelf = Shelf(keeps_arrays=self.train_metrics_aggr_fn is not aggregate_metricrecords)
         for reply, weight in self._with_weights(server_round, replies, is_train=True):
-            read = functools.partial(self._read_model, reply.content)
+            read = functools.partial(self._read_model if keeps_models else _to_add, reply.content)
             pool.add(reply if shelf is None else shelf.lightened(reply), weight, read)
         verdict = pool.close(sent.sampled, sent.available)
         for reply, reason in verdict.refused:
@@ -258,7 +269,7 @@ class FedAvg(Strategy):
     def _merge_metrics(self, function: MetricsFn, replies: list[Message]) -> MetricRecord:
         if function is not aggregate_metricrecords:
             return function([reply.content for reply in replies], self.weighted_by_key)
-        named = ((f"node {sender_of(x)}", metrics_in(x.content)) for x in replies)
+        named = ((f"node {sender_of(x)}", all_metrics(x.content)) for x in replies)
         return mean_of_metrics(named, self.weighted_by_key)
 
 
@@ -268,6 +279,10 @@ _ARGUMENTS = tuple(inspect.signature(FedAvg.__init__).parameters)[1:]
 def fedavg_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a subclass's arguments that are FedAvg's."""
     return {name: given[name] for name in _ARGUMENTS}
+
+
+def _to_add(content: RecordDict) -> Model:
+    return model_in(in_memory_if_small(all_arrays(content)))
 
 
 def _plain_faults(records: list[ArrayRecord], known: Model | None) -> Iterator[str]:

@@ -6,11 +6,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from fedcontract.flower.aggregation import optimizers
-from fedcontract.flower.aggregation.models import Model, record_of
+from fedcontract.flower.aggregation.models import model_in
 from fedcontract.flower.app import ArrayRecord, ConfigRecord, Message
 from fedcontract.flower.grid import Grid
-from fedcontract.flower.serverapp.strategy.fedavg import FedAvg, MetricsFn, fedavg_arguments
-from fedcontract.flower.serverapp.strategy.fedopt import model_to_step_from, tensors_of
+from fedcontract.flower.serverapp.strategy.fedavg import (
+    NOT_FINITE,
+    Aggregated,
+    FedAvg,
+    MetricsFn,
+    fedavg_arguments,
+)
+from fedcontract.flower.serverapp.strategy.fedopt import model_to_step_from
 
 
 class FedAvgM(FedAvg):
@@ -46,13 +52,15 @@ class FedAvgM(FedAvg):
     def state_dict(self) -> dict[str, Any]:
         return {"momentum_vector": self.momentum_vector}
 
-    def _server_step(self, server_round: int, merged: Model) -> Model | None:
-        if not self.server_opt:
-            return merged
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregated:
+        mean, metrics = super().aggregate_train(server_round, replies)
+        if mean is None or not self.server_opt:
+            return mean, metrics
         current = {key: x.numpy() for key, x in model_to_step_from(self.current_arrays).items()}
         rule = optimizers.momentum(self.server_learning_rate, self.server_momentum)
-        if (moved := optimizers.step(rule, current, merged, self.momentum_vector)) is None:
-            return None
+        if (moved := optimizers.step(rule, current, model_in(mean), self.momentum_vector)) is None:
+            self._lose_round(server_round, NOT_FINITE)
+            return None, None
         weights, self.momentum_vector = moved
-        self.current_arrays = record_of(model := tensors_of(weights))
-        return model
+        self.current_arrays = ArrayRecord(weights)
+        return self.current_arrays.copy(), metrics

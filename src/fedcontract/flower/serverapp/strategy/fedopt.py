@@ -10,8 +10,13 @@ from fedcontract.flower.aggregation.models import Model, model_in
 from fedcontract.flower.app import ArrayRecord, ConfigRecord, Message
 from fedcontract.flower.grid import Grid
 from fedcontract.flower.serverapp.exception import AggregationError
-from fedcontract.flower.serverapp.strategy.fedavg import FedAvg, MetricsFn, fedavg_arguments
-from fedcontract.flower.tensors import Tensor
+from fedcontract.flower.serverapp.strategy.fedavg import (
+    NOT_FINITE,
+    Aggregated,
+    FedAvg,
+    MetricsFn,
+    fedavg_arguments,
+)
 
 _Current = TypeVar("_Current")
 
@@ -67,13 +72,17 @@ class FedOpt(FedAvg):
         self.m_t = {key: beta * m.get(key, 0) + (1 - beta) * x for key, x in d.items()}
         return d, self.m_t, mean
 
-    def _adapt(self, mean: Model, rule: optimizers.Rule) -> Model | None:
+    def _adapted(self, number: int, averaged: Aggregated, rule: optimizers.Rule) -> Aggregated:
+        """A round's aggregates, with a step towards the mean in place of the mean."""
+        if (mean := averaged[0]) is None:
+            return averaged
         current = model_to_step_from(self.current_arrays)
-        moved = optimizers.step(rule, current, aligned(mean, current), self.m_t, self.v_t)
+        moved = optimizers.step(rule, current, aligned(model_in(mean), current), self.m_t, self.v_t)
         if moved is None:
-            return None
+            self._lose_round(number, NOT_FINITE)
+            return None, None
         weights, self.m_t, self.v_t = moved
-        return tensors_of(weights)
+        return ArrayRecord(weights), averaged[1]
 
 
 def model_to_step_from(current: _Current | None) -> _Current:
@@ -93,8 +102,3 @@ def aligned(mean: Model, current: Mapping[str, Any]) -> Model:
                 f"{own} in its model, and {found} in theirs. Start from a model like theirs."
             )
     return {key: mean[key] for key in current}
-
-
-def tensors_of(weights: optimizers.Arrays) -> Model:
-    """An optimizer's weights as a model."""
-    return {key: Tensor.of(array) for key, array in weights.items()}

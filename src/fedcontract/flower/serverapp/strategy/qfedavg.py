@@ -14,9 +14,15 @@ from fedcontract.flower.aggregation.pool import Verdict
 from fedcontract.flower.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from fedcontract.flower.grid import Grid
 from fedcontract.flower.serverapp.exception import AggregationError
-from fedcontract.flower.serverapp.strategy.fedavg import FedAvg, Merged, MetricsFn, fedavg_arguments
-from fedcontract.flower.serverapp.strategy.fedopt import aligned, model_to_step_from, tensors_of
-from fedcontract.flower.serverapp.strategy.replies import metrics_in
+from fedcontract.flower.serverapp.strategy.fedavg import (
+    NOT_FINITE,
+    FedAvg,
+    Merged,
+    MetricsFn,
+    fedavg_arguments,
+)
+from fedcontract.flower.serverapp.strategy.fedopt import aligned, model_to_step_from
+from fedcontract.flower.serverapp.strategy.replies import all_metrics
 
 _LEAST_LOSS = 1e-10
 
@@ -69,7 +75,8 @@ class QFedAvg(FedAvg):
                 f"No reply has a number as its metric {key!r}, which is QFedAvg's train_loss_key. "
                 f"The first has {list(records[0])!s:.200}."
             )
-        return super().aggregate_train(server_round, replies)
+        verdict = self._judge_replies(server_round, replies, keeps_models=True)
+        return self._conclude(server_round, verdict, self._merge_models)
 
     def _read_model(self, content: RecordDict) -> Model:
         self._loss_in(content)
@@ -89,10 +96,10 @@ class QFedAvg(FedAvg):
         weights = {key: tensor.numpy() for key, tensor in current.items()}
         moved = optimizers.step(lambda d: [rate * d], weights, mean.result() or {})
         if moved is None:
-            self._lose_round(server_round, "the new one would not be finite")
+            self._lose_round(server_round, NOT_FINITE)
             return None, []
-        return tensors_of(moved[0]), verdict.senders
+        return model_in(ArrayRecord(moved[0])), verdict.senders
 
     def _loss_in(self, content: RecordDict) -> float:
         key = self.train_loss_key
-        return check_weight(metrics_in(content).get(key), f"Its metric {key!r}")
+        return check_weight(all_metrics(content).get(key), f"Its metric {key!r}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fedcontract.executors.remote import UpdateRefused
@@ -25,7 +25,7 @@ def arrays_in(content: RecordDict) -> ArrayRecord:
     return arrays
 
 
-def in_memory_if_small(arrays: ArrayRecord) -> dict[str, Array]:
+def in_memory_if_small(arrays: Mapping[str, Array]) -> dict[str, Array]:
     """The same arrays, read at once if that is cheaper than reading each of them several times."""
     pairs = zip(arrays.items(), fetched([x.blob for x in arrays.values()]), strict=True)
     return {key: x if blob is x.blob else _with_blob(x, blob) for (key, x), blob in pairs}
@@ -37,7 +37,7 @@ def metrics_in(content: RecordDict) -> MetricRecord:
     return metrics
 
 
-def weight_in(metrics: MetricRecord, key: str) -> float:
+def weight_in(metrics: Mapping[str, Any], key: str) -> float:
     """The metric that gives a reply's weight."""
     if key not in metrics:
         raise Malformed(
@@ -49,14 +49,32 @@ def weight_in(metrics: MetricRecord, key: str) -> float:
     return check_weight(metrics[key], f"Its metric {key!r}")
 
 
-def checked_weight(content: RecordDict, key: str, *, has_arrays: bool) -> float:
-    """The weight of a reply that has one `MetricRecord` and, if asked, one `ArrayRecord`."""
+def check_form(content: RecordDict, *, has_arrays: bool) -> None:
+    """Refuse a reply unless it has one `MetricRecord` and, if asked, one `ArrayRecord`."""
     if has_arrays:
         arrays_in(content)
-    return weight_in(metrics_in(content), key)
+    metrics_in(content)
 
 
-def mean_of_metrics(named: Iterable[tuple[str, MetricRecord]], key: str) -> MetricRecord:
+def all_arrays(content: RecordDict) -> dict[str, Array]:
+    """The arrays of all of a reply's records, which must differ in their keys."""
+    arrays: dict[str, Array] = {}
+    for record in content.array_records.values():
+        if twice := arrays.keys() & record.keys():
+            raise Malformed(f"Two of its ArrayRecords have the key {min(twice)!r:.100}.")
+        arrays.update(record.items())
+    return arrays
+
+
+def all_metrics(content: RecordDict) -> dict[str, Any]:
+    """The metrics of all of a reply's records. Of two with one key, the first counts."""
+    metrics: dict[str, Any] = {}
+    for record in content.metric_records.values():
+        metrics |= {key: x for key, x in record.items() if key not in metrics}
+    return metrics
+
+
+def mean_of_metrics(named: Iterable[tuple[str, Mapping[str, Any]]], key: str) -> MetricRecord:
     """The weighted mean of each sender's metrics, without the weight itself."""
     reports = [
         Report(sender, {name: x for name, x in metrics.items() if name != key}, weight)

@@ -15,8 +15,10 @@ from fedcontract.flower.common.logger import logger
 from fedcontract.flower.grid import Grid
 from fedcontract.flower.serverapp.exception import AggregationError, InconsistentMessageReplies
 from fedcontract.flower.serverapp.strategy.replies import (
+    all_arrays,
+    all_metrics,
     arrays_in,
-    checked_weight,
+    check_form,
     mean_of_metrics,
     metrics_in,
     weight_in,
@@ -46,8 +48,8 @@ def aggregate_arrayrecords(
     pool = Pool[int](None)
     for position, content in enumerate(records):
         with _naming(position):
-            weight = weight_in(_all_metrics(content), weighting_metric_name)
-        arrays = {key: x for record in content.array_records.values() for key, x in record.items()}
+            weight = weight_in(all_metrics(content), weighting_metric_name)
+            arrays = all_arrays(content)
         pool.add(position, weight, functools.partial(model_in, arrays))
     verdict = pool.close()
     if verdict.refused:
@@ -66,7 +68,7 @@ def aggregate_metricrecords(
     named = []
     for position, content in enumerate(records):
         with _naming(position):
-            weight_in(metrics := _all_metrics(content), weighting_metric_name)
+            weight_in(metrics := all_metrics(content), weighting_metric_name)
         named.append((f"reply {position}", metrics))
     return mean_of_metrics(named, weighting_metric_name)
 
@@ -77,7 +79,8 @@ def validate_message_reply_consistency(
     """Raise `InconsistentMessageReplies` unless all replies have a weight and the same keys."""
     for position, content in enumerate(replies):
         with _naming(position):
-            checked_weight(content, weighted_by_key, has_arrays=check_arrayrecord)
+            check_form(content, has_arrays=check_arrayrecord)
+            weight_in(metrics_in(content), weighted_by_key)
         for record_in in (arrays_in, metrics_in) if check_arrayrecord else (metrics_in,):
             if odd := set(record_in(content)) ^ set(record_in(replies[0])):
                 raise _inconsistent(position, f"Either it or reply 0 lacks the key {min(odd)!r}.")
@@ -113,14 +116,6 @@ def log_strategy_start_info(
     logger.info("%d rounds, on a model of %.2f MB.", num_rounds, arrays.count_bytes() / 1e6)
     for name, config in (("training", train_config), ("evaluation", evaluate_config)):
         logger.info("The config for %s is %s.", name, config_to_str(config or ConfigRecord()))
-
-
-def _all_metrics(content: RecordDict) -> MetricRecord:
-    """The metrics of all of a reply's records. Of two with one key, the first counts."""
-    merged = MetricRecord()
-    for record in content.metric_records.values():
-        merged.update({key: x for key, x in record.items() if key not in merged})
-    return merged
 
 
 @contextlib.contextmanager
