@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import random
 import subprocess
 import sys
@@ -125,6 +126,26 @@ def test_attributes_configs_and_the_servers_state_resume(tmp_path):
 
     _, history, config, state = check_resumes(main, tmp_path, [6, 7])
     assert len(history) == 4 and "first" not in config and state["best"] != zeros()
+
+
+class Judge:
+    def __init__(self):
+        self.best, self.patience = 0.0, Patience()
+
+    def __call__(self, number, arrays, *, log, numbers):
+        self.patience.waited += 1
+        self.best = max(self.best, numbers.random())
+        log.append(number)
+        return MetricRecord({"best": self.best, "waited": self.patience.waited, "log": log[:]})
+
+
+@pytest.mark.parametrize("take", [lambda judge: judge, lambda judge: judge.__call__])
+def test_objects_and_arguments_that_evaluate_fn_changes_resume(take, tmp_path):
+    def main(grid, context):
+        judge = functools.partial(take(Judge()), log=[], numbers=np.random.default_rng(1))
+        return FedAvg(fraction_evaluate=0.0).start(grid, zeros(), 3, evaluate_fn=judge)
+
+    assert check_resumes(main, tmp_path, [10]).evaluate_metrics_serverapp[3]["waited"] == 4
 
 
 def test_outer_variables_class_attributes_and_slots_resume(tmp_path):

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from fedcontract.fingerprints.functions import is_users_code
 from fedcontract.flower.checkpoints.keeper import is_container, is_data
+from fedcontract.flower.checkpoints.objects import accessors_of, attributes_of
+from fedcontract.flower.checkpoints.stateful import Stateful
 from fedcontract.types.source import code_in
 
 _UNSET = object()
@@ -22,15 +24,17 @@ class _Variable(NamedTuple):
 
 
 class Variables:
-    """Those that the functions and classes assign to, and the tables that they may add to.
+    """Those that the functions assign to, and what they may change in place.
 
-    `values` is for a `Keeper`. It leaves out what is no data, such as a dataset that has been
-    loaded on first use, and tables that hold arrays from the start, which are mostly test data.
+    That is a table, an attribute of an object of the user's own class, a generator, or an object
+    with a `state_dict`. `values` is for a `Keeper`. It leaves out anything else, such as a dataset
+    that is loaded on first use, and arrays that are there from the start, which are mostly data.
     """
 
     def __init__(self, users: Iterable[Any]) -> None:
         self._variables: dict[str, _Variable] = {}
         self._seen: set[int] = set()
+        self._objects: dict[str, Any] = {}
         self.values: dict[str, Any] = {}
         for user in users:
             self._search(user)
@@ -41,6 +45,7 @@ class Variables:
         now = {name: variable.get() for name, variable in self._variables.items()}
         self.values.clear()
         self.values.update({name: value for name, value in now.items() if is_data(value)})
+        self.values.update(self._objects)
 
     def write(self) -> None:
         """Give the variables their `values`."""
@@ -48,26 +53,46 @@ class Variables:
             self._variables[name].set(self.values[name])
 
     def _search(self, user: Any) -> None:
-        if isinstance(user, functools.partial):
-            self._search(user.func)
-        elif inspect.ismethod(user):
+        if inspect.ismethod(user):
             self._search(user.__func__)
-        elif isinstance(user, type | types.FunctionType) and id(user) not in self._seen:
-            self._seen.add(id(user))
-            for name, variable, is_assigned in _named_by(user) if is_users_code(user) else ():
-                value = variable.get()
-                if is_assigned or (is_container(value) and is_data(value, with_arrays=False)):
-                    label = f"{user.__qualname__}.{name}"
-                    while label in self._variables:  # One function may have made several closures.
-                        label += "'"
-                    self._variables[label] = variable
-                self._search(value)
-            for base in getattr(user, "__bases__", ()):
-                self._search(base)
+            self._search(user.__self__)
+            return
+        if id(user) in self._seen or isinstance(user, Stateful):  # A strategy is saved whole.
+            return
+        self._seen.add(id(user))
+        owner = user if isinstance(user, type | types.FunctionType) else type(user)
+        for name, variable, is_assigned in _named_by(user):
+            value, label = variable.get(), f"{owner.__qualname__}.{name}"
+            while label in self._variables or label in self._objects:
+                label += "'"  # One function may have made several closures.
+            if accessors_of(value) and not isinstance(value, Stateful):
+                self._objects[label] = value
+            elif is_assigned or (is_container(value) and is_data(value, with_arrays=False)):
+                self._variables[label] = variable
+            self._search(value)
+        for base in user.__bases__ if isinstance(user, type) else [owner]:
+            self._search(base)
 
 
-def _named_by(user: type | types.FunctionType) -> Iterator[tuple[str, _Variable, bool]]:
-    """A class's own members or a function's outer variables, and whether each is assigned to."""
+def _named_by(user: Any) -> Iterator[tuple[str, _Variable, bool]]:
+    """The variables that code or an object has, and whether each may be assigned to."""
+    if isinstance(user, functools.partial):
+        for name, value in {
+            "func": user.func,
+            **dict(enumerate(user.args)),
+            **user.keywords,
+        }.items():
+            yield str(name), _Variable(functools.partial(_same, value), _same), False
+    elif not isinstance(user, type | types.FunctionType):
+        for name, value in (attributes_of(user) or {}).items():
+            get = functools.partial(getattr, user, name, _UNSET)
+            put = functools.partial(object.__setattr__, user, name)
+            yield name, _Variable(get, put), is_data(value, with_arrays=False)
+    elif is_users_code(user):
+        yield from _named_by_code(user)
+
+
+def _named_by_code(user: type | types.FunctionType) -> Iterator[tuple[str, _Variable, bool]]:
     if isinstance(user, type):
         for name in (x for x, y in vars(user).items() if x[:2] != "__" or inspect.isfunction(y)):
             get = functools.partial(vars(user).get, name)
@@ -82,6 +107,10 @@ def _named_by(user: type | types.FunctionType) -> Iterator[tuple[str, _Variable,
     for name, cell in zip(user.__code__.co_freevars, user.__closure__ or (), strict=True):
         put = functools.partial(setattr, cell, "cell_contents")
         yield name, _Variable(functools.partial(_contents, cell), put), name in assigned
+
+
+def _same(value: Any) -> Any:
+    return value
 
 
 def _contents(cell: types.CellType) -> Any:
