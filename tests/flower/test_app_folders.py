@@ -177,6 +177,15 @@ def test_loading_leaves_nothing_behind_and_writes_nothing(tmp_path, monkeypatch)
         assert state() == before
 
 
+def test_package_may_lie_in_src(tmp_path):
+    path = app_folder(tmp_path)
+    (path / "src").mkdir()
+    (path / "tally").rename(path / "src" / "tally")
+    with (folder := AppFolder.read(path)).imported():
+        assert isinstance(folder.load_client_app(), fl.clientapp.ClientApp)
+    assert "tally" not in sys.modules and str(path / "src") not in sys.path
+
+
 @pytest.mark.parametrize(
     ("server", "kind", "message"),
     [

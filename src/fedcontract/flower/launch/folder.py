@@ -107,8 +107,11 @@ class AppFolder:
         )
 
     def _load(self, reference: str, kind: type[_App]) -> _App:
-        imports.add(str(self.path))
         name, _, attribute = reference.partition(":")
+        imports.add(str(self.path))
+        top, source = name.partition(".")[0], self.path / "src"
+        if _has_module(source, top) and not _has_module(self.path, top):
+            imports.add(str(source))
         try:
             module = pkgutil.resolve_name(f"{name}:")
         except ModuleNotFoundError as error:
@@ -159,6 +162,10 @@ def _dependencies(tables: Mapping[str, Any]) -> tuple[str, ...]:
     listed = _table(tables, "project").get("dependencies")
     names = map(str, listed if isinstance(listed, list) else [])
     return tuple(name for name in names if not re.match(r"flwr(?![\w-])", name))
+
+
+def _has_module(folder: Path, name: str) -> bool:
+    return (folder / name).is_dir() or (folder / f"{name}.py").is_file()
 
 
 def _python_files(folder: Path) -> Iterator[Path]:
