@@ -268,6 +268,20 @@ def test_classic_app_starts_with_all_its_sites_and_has_the_run_config():
     assert history.losses_distributed == [(1, 1.0)]
 
 
+def test_classic_strategy_that_wants_more_sites_than_are_enrolled_raises(tmp_path):
+    authority = fc.deploy.Authority(tmp_path)
+    authority.issue_server(["127.0.0.1"])
+    authority.issue_client("north")
+    files = tuple(tmp_path / "server" / x for x in ("ca.pem", "cert.pem", "key.pem"))
+    with pytest.raises(ValueError, match="waits for 2 clients, but the run has 1"):
+        fl.server.start_server(
+            server_address="127.0.0.1:0",
+            strategy=fl.server.strategy.FedAvg(initial_parameters=model(np.zeros(2))),
+            certificates=files,
+            require_client_certificates=True,
+        )
+
+
 @contextlib.contextmanager
 def fleet_of(functions, **options):
     """A fleet of sites whose method `fit` is each one's function, and the event that ends them."""

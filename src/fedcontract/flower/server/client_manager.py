@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import abc
+import math
 import random
 import threading
 import time
+from collections.abc import Callable
 
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.server.client_proxy import ClientProxy
@@ -51,8 +53,8 @@ class ClientManager(abc.ABC):
 class SimpleClientManager(ClientManager):
     """Samples evenly and without replacement, from the global generator of `random`."""
 
-    # A simulation sets this once it has registered its clients.
-    expects_more = True
+    # A run sets this to tell how many clients it can ever have, if it knows.
+    most_clients: Callable[[], int | None] | None = None
 
     def __init__(self) -> None:
         self.clients: dict[str, ClientProxy] = {}
@@ -83,7 +85,7 @@ class SimpleClientManager(ClientManager):
     def wait_for(self, num_clients: int, timeout: float = 86400) -> bool:
         ends_at = time.monotonic() + timeout
         with self._cv:
-            if len(self) < num_clients and self.expects_more:
+            if len(self) < num_clients <= self._most():
                 logger.info("Waiting for %d clients; %d are here.", num_clients, len(self))
                 while len(self) < num_clients and (left := ends_at - time.monotonic()) > 0:
                     self._cv.wait(min(left, _TICK_SECONDS))
@@ -96,9 +98,9 @@ class SimpleClientManager(ClientManager):
         criterion: Criterion | None = None,
     ) -> list[ClientProxy]:
         needed = num_clients if min_num_clients is None else min_num_clients
-        if not self.wait_for(needed) and not self.expects_more:
+        if not self.wait_for(needed) and (most := self._most()) < needed:
             raise ValueError(
-                f"The strategy waits for {needed} clients, but the simulation has {len(self)}. "
+                f"The strategy waits for {needed} clients, but the run has {most}. "
                 "Lower min_available_clients, min_fit_clients and min_evaluate_clients."
             )
         eligible = [x for x in self.all().values() if criterion is None or criterion.select(x)]
@@ -106,3 +108,7 @@ class SimpleClientManager(ClientManager):
             logger.warning("Cannot sample %d clients from %d.", num_clients, len(eligible))
             return []
         return random.sample(eligible, num_clients)
+
+    def _most(self) -> float:
+        most = self.most_clients() if self.most_clients else None
+        return math.inf if most is None else max(most, len(self))

@@ -26,6 +26,8 @@ class VirtualProxy(FleetProxy):
 @contextlib.contextmanager
 def registering(fleet: Fleet, manager: ClientManager) -> Iterator[None]:
     """Within the block, the manager is told of each client that comes or goes."""
+    if isinstance(manager, SimpleClientManager):
+        manager.most_clients = fleet.most_nodes
     if fleet.workers() is not None:
         _register_virtual(fleet, manager)
         yield
@@ -45,8 +47,6 @@ def _register_virtual(fleet: Fleet, manager: ClientManager) -> None:
             manager.unregister(earlier)
     for node_id, name in fleet.nodes().items():
         manager.register(VirtualProxy(name, fleet, node_id))
-    if isinstance(manager, SimpleClientManager):
-        manager.expects_more = False
 
 
 def _follow(
