@@ -1,5 +1,6 @@
 """The grid of a simulation: replies, lost workers, timeouts and nodes that do not exist."""
 
+import ctypes
 import gc
 import os
 import random
@@ -8,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -30,6 +32,11 @@ def client_app():
         time.sleep(config.get("sleep", 0))
         if "exit" in config:
             os._exit(config["exit"])
+        if "crash" in config:
+            ctypes.string_at(0)
+        if "lose" in config:  # As if the disk were full when the reply is written.
+            (folder,) = Path(config["lose"]).iterdir()
+            folder.rename(folder.with_name("lost"))
         if "raise" in config:
             raise OSError(config["raise"])
         arrays = [x + context.node_id for x in message.content["arrays"].to_numpy_ndarrays()]
@@ -72,6 +79,28 @@ def test_node_that_kills_its_worker_or_raises_is_one_failed_node():
     assert "raise OSError(config" in raised.error.failure.traceback
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="There the crash is an OSError.")
+def test_crash_shows_the_apps_line_and_a_disk_error_is_no_nodes_failure(monkeypatch, tmp_path):
+    def main(grid):
+        (crashed,) = grid.send_and_receive([ask(0, crash=True)])
+        assert "SIGSEGV" in crashed.error.reason and " in obey" in crashed.error.reason
+        grid.send_and_receive([ask(1, ArrayRecord([np.zeros(2**14)]), lose=str(tmp_path))])
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.raises(OSError, match=r"Cannot keep large arrays in .*fedcontract-nodes.*TMPDIR"):
+        on_grid(main)
+
+
+def test_state_counts_only_if_its_reply_does(monkeypatch):
+    def main(grid):
+        first = grid.send_and_receive([ask(0)])
+        (expired,) = grid.send_and_receive([ask(0, ttl=0.05, sleep=0.1)])
+        return counts(first), expired.error.code, counts(grid.send_and_receive([ask(0)]))
+
+    monkeypatch.setattr(fleet.Fleet, "_watch", lambda self: None)  # The reply is there first.
+    assert on_grid(main) == ({0: 1}, 3, {0: 2})
+
+
 def test_one_node_takes_its_messages_in_turn_and_each_reply_is_pulled_once(caplog):
     def main(grid):
         ids = grid.push_messages([ask(0, sleep=0.1), ask(0), ask(99)]) + grid.push_messages(
@@ -94,11 +123,12 @@ def test_node_that_hangs_costs_only_its_own_reply(monkeypatch):
     def main(grid):
         grid.send_and_receive([ask(1, sleep=0.2), ask(2, sleep=0.2)])  # Both workers start.
         in_time = grid.send_and_receive([ask(0, sleep=600), ask(1), ask(2)], timeout=1)
-        expired, answered = grid.send_and_receive([ask(1, ttl=0.2, sleep=600), ask(0)])
-        return counts(in_time), expired.error.code, counts([answered])
+        expired, other = grid.send_and_receive([ask(0, ttl=0.2, sleep=600), ask(1, ttl=5)])
+        monkeypatch.setattr(virtual, "_GRACE_SECONDS", 0)
+        return counts(in_time), expired.error.code, counts([other, *grid.stream([ask(0)])])
 
-    monkeypatch.setattr(virtual, "_GRACE_SECONDS", 0)
-    assert on_grid(main, workers=2) == ({1: 2, 2: 2}, 3, {0: 1})
+    monkeypatch.setattr(virtual, "_GRACE_SECONDS", 600)
+    assert on_grid(main, workers=2) == ({1: 2, 2: 2}, 3, {0: 1, 1: 3})
 
 
 def test_files_of_a_stream_are_few_and_go_with_their_arrays(monkeypatch, tmp_path):

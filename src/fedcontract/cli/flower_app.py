@@ -71,6 +71,7 @@ def plain_log(is_verbose: bool = False) -> Iterator[None]:
 @contextlib.contextmanager
 def showing_errors(folder: pathlib.Path) -> Iterator[None]:
     """Exit with 1 and a traceback, from the app's first line on, if an error passed through it."""
+    from fedcontract.flower.blobs import DiskError
     from fedcontract.flower.launch.imports import is_apps
 
     def is_own(file: str | None) -> bool:
@@ -82,6 +83,8 @@ def showing_errors(folder: pathlib.Path) -> Iterator[None]:
     except CheckpointError as error:
         hint = " Here that is the flag --allow-changes." * bool(error.changes)
         raise CheckpointError(f"{error}{hint}") from error
+    except DiskError:  # It passes through the app, which is not to blame.
+        raise
     except Exception as error:
         frames = error.__traceback__
         while frames and not is_own(frames.tb_frame.f_code.co_filename):

@@ -3,15 +3,35 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import tempfile
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import IO, Any
 
 import attrs
 
 BLOCK_BYTES = 2**20
+
+
+class DiskError(OSError):
+    """A temporary file cannot be written or read. That is no node's fault, so it ends the run."""
+
+
+@contextlib.contextmanager
+def using_disk(folder: Path | None = None) -> Iterator[None]:
+    """A block in which an `OSError` comes from a temporary file, and is a `DiskError`."""
+    try:
+        yield
+    except DiskError:
+        raise
+    except OSError as error:
+        raise DiskError(
+            f"Cannot keep large arrays in {folder or tempfile.gettempdir()}: {error}. "
+            "Make room there, or set TMPDIR to a folder on a larger disk."
+        ) from error
 
 
 class Source(abc.ABC):
@@ -37,7 +57,7 @@ class FileBytes:
         start, stop, _ = span.indices(self.size)
         size = max(0, stop - start)
         if len(data := self.source.read(self.offset + start, size)) != size:
-            raise OSError("A temporary file that held an array has been cut short.")
+            raise DiskError("A temporary file that held an array has been cut short.")
         return data
 
     def __bytes__(self) -> bytes:
@@ -56,16 +76,18 @@ Blob = bytes | FileBytes
 class Spool(Source):
     """A nameless file to which blobs are added. It takes over `file`, or else makes its own."""
 
+    @using_disk()
     def __init__(self, file: IO[bytes] | None = None) -> None:
         self._file = tempfile.TemporaryFile() if file is None else file  # noqa: SIM115
         self._lock = threading.Lock()
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, _close, self._file)
 
     def read(self, offset: int, size: int) -> bytes:
         with self._lock:
             self._file.seek(offset)
             return self._file.read(size)
 
+    @using_disk()
     def add(self, pieces: Iterable[bytes | memoryview]) -> FileBytes:
         """Write one blob. Its pieces may be read from this spool, but only one thread may add."""
         with self._lock:
@@ -77,6 +99,11 @@ class Spool(Source):
         with self._lock:
             self._file.flush()  # A full disk must show here, and not to whoever reads the blob.
         return FileBytes(self, start, end - start)
+
+
+def _close(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # It tries again to write what a full disk has refused.
+        file.close()
 
 
 def blocks_of(blob: Blob) -> Iterator[bytes]:

@@ -52,13 +52,20 @@ class _Pending(Future[Reply]):
     def __init__(self, start: Starter, call: Call) -> None:
         super().__init__()
         self.start, self.call = start, call
+        self._claiming, self._is_in_time = threading.Lock(), False
 
     @property
     def has_expired(self) -> bool:
         return time.monotonic() > self.call.expires_at
 
+    def claim(self) -> bool:
+        with self._claiming:
+            if not (self.running() or self.done()) and self.set_running_or_notify_cancel():
+                self._is_in_time = not self.has_expired
+            return self._is_in_time
+
     def set_result(self, result: Reply) -> None:
-        if self.has_expired:
+        if not self.claim():
             expired = Expired("The message's ttl ended before its reply came.")
             result = ClientFailure.of(self.call.node, self.call.server_round, expired)
         super().set_result(result)
@@ -92,6 +99,11 @@ class Fleet(abc.ABC):
     def workers(self) -> int | None:
         """How many calls can run at once, or None if each node has a machine of its own."""
         return None
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no call is under way."""
+        return not self._lines
 
     def sender(self) -> Callable[[Call], Future[Reply]]:
         """A function that sends the calls of one exchange, and does not wait for their replies."""
@@ -130,6 +142,9 @@ class Fleet(abc.ABC):
                     waiting_bytes -= _size(ready[at])
                     yield at, ready.pop(at)
                 elif left <= 0:
+                    # A call that cannot be cancelled has just ended, and its node's state counts.
+                    kept = [at for at in reversed(running) if not running[at].cancel()]
+                    yield from ((at, running[at].result()) for at in reversed(kept))
                     return
                 elif running:
                     with contextlib.suppress(queue.Empty):
@@ -163,7 +178,10 @@ class Fleet(abc.ABC):
         return future
 
     def _begin(self, future: _Pending) -> None:
-        future.start(future.call, future)
+        try:
+            future.start(future.call, future)
+        except Exception as error:  # In a callback it would be lost, and the call would never end.
+            settle(future, error)
         future.add_done_callback(functools.partial(self._advance, future.call.node))
 
     def _advance(self, node: str, _: object) -> None:
@@ -188,13 +206,22 @@ class Fleet(abc.ABC):
             pending = [future for line in self._lines.values() for future in line]
             self._is_watching = bool(pending)
         for future in reversed(pending):
-            if future.has_expired:
+            if future.has_expired and not future.claim():
                 settle(future, NOTHING)
         return bool(pending)
 
 
+def claim(future: Future[Reply]) -> bool:
+    """Whether a call's reply is in time. If so, the call can no longer be given up on.
+
+    A node's new state must be kept only then, so that it counts exactly if its reply does.
+    """
+    return isinstance(future, _Pending) and future.claim()
+
+
 def settle(future: Future[Reply], outcome: Reply | BaseException) -> None:
     """Give a call its reply, unless it was given up on. Any other exception ends the whole run."""
+    claim(future)
     with contextlib.suppress(InvalidStateError):
         if isinstance(outcome, Reply):
             future.set_result(outcome)

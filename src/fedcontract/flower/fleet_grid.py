@@ -73,7 +73,9 @@ class FleetGrid(Grid):
     def get_node_ids(self) -> list[int]:
         self._names |= (nodes := self.fleet.nodes())
         is_simulated = self.fleet.workers() is not None
-        if is_simulated and not self._pushed and self._polling.is_endless():
+        if self._pushed or not self.fleet.is_idle:  # Another thread may be running a round.
+            self._polling = _Polling()
+        elif is_simulated and self._polling.is_endless():
             raise ValueError(
                 f"The app keeps waiting for more nodes, but the simulation has {len(nodes)}, and "
                 "all of them are there. Run it with more nodes."
@@ -97,7 +99,7 @@ class FleetGrid(Grid):
         for key in list(message_ids):
             if (pushed := self._pushed.get(key)) is None:
                 replies.append(self._unknown(key))
-            elif pushed[1].done() and self._pushed.pop(key, None):  # Other threads may pull too.
+            elif pushed[1].done() and self._pushed.pop(key, None) is pushed:  # Threads may race.
                 replies.append(_reply_to(pushed[0], pushed[1].result(), is_logged=True))
         return replies
 

@@ -42,6 +42,8 @@ _THREAD_LIMITS = (
     "TF_NUM_INTRAOP_THREADS",
 )
 _POLL_SECONDS = 0.1
+_LAST_LINES = 20
+_CRASH = ("Fatal Python error", "Windows fatal exception")
 
 
 class WorkerError(Exception):
@@ -65,7 +67,7 @@ class WorkerProcess:
             raise WorkerError(f"could not start: {error}") from error
         forks.renew_in_child(self, WorkerProcess._close_inherited_pipes)
         self._replies = queue.SimpleQueue[tuple[Kind, Frames]]()
-        self._last_output = collections.deque[str](maxlen=20)
+        self._last_output = collections.deque[str](maxlen=_LAST_LINES)
         self._readers = [
             threading.Thread(target=read, args=(stream,), name="fedcontract-pipe", daemon=True)
             for read, stream in (
@@ -152,11 +154,15 @@ class WorkerProcess:
                     self._replies.put(message)
 
     def _read_errors(self, pipe: IO[bytes]) -> None:
+        room = math.inf
         with pipe:
             for line in pipe:
                 text = line.decode(errors="replace").rstrip()
-                if text:
+                # The stack of a crash begins with the line that is to blame.
+                room = _LAST_LINES if text.startswith(_CRASH) else room
+                if text and (room > 0 or not self._last_output):
                     self._last_output.append(text[:200])
+                    room = room - 1 if room > 0 else math.inf
                 with contextlib.suppress(OSError, ValueError):  # A full pipe would stop the worker.
                     print(f"{text}\n", end="", file=sys.stderr)
 

@@ -19,7 +19,7 @@ from fedcontract.flower.checkpoints.settings import flattened
 from fedcontract.flower.common.typing import Config
 from fedcontract.flower.contracts import AppName
 from fedcontract.flower.failures import ClientFailure
-from fedcontract.flower.fleet import Call, Reply
+from fedcontract.flower.fleet import Call, Reply, claim
 from fedcontract.flower.server.edge import EdgeFleet
 from fedcontract.flower.wire.covers import Order, covered, uncovered
 from fedcontract.flower.wire.envelopes import Envelope, Parcel
@@ -87,19 +87,19 @@ class SiteFleet(EdgeFleet):
                 obsolete=sorted(self._stored[call.node] - needed),
             )
             self._stored[call.node].add(order.next_state)
-        opened = functools.partial(self._opened, call.node, order)
+        opened = functools.partial(self._opened, call.node, order, future)
         call = attrs.evolve(call, envelope=covered(call.envelope, attrs.asdict(order)))
         self._relay_call(self._app.contract, call, future, opened)
 
-    def _opened(self, site: str, order: Order, answer: Envelope) -> Reply:
+    def _opened(self, site: str, order: Order, future: Future[Reply], answer: Envelope) -> Reply:
         try:
             reply, cover = uncovered(answer)
         except ValueError as error:
             return ClientFailure.of(site, order.server_round, UpdateRefused(str(error)))
         with self._lock:
             self._stored[site].difference_update(order.obsolete)
-            if cover.get("has_new_state"):
-                self._states[site] = order.next_state
-            else:
+            if not cover.get("has_new_state"):
                 self._stored[site].discard(order.next_state)
+            elif claim(future):
+                self._states[site] = order.next_state
         return reply

@@ -12,6 +12,7 @@ import attrs
 import numpy as np
 
 from fedcontract.flower.app import Context
+from fedcontract.flower.blobs import DiskError
 from fedcontract.flower.client.node import answer
 from fedcontract.flower.clientapp import ClientApp
 from fedcontract.flower.common.typing import Config
@@ -35,7 +36,9 @@ def leaf_of(load_app: Callable[[], ClientApp], run_config: Config) -> Any:
         task["context"]["run_config"] = dict(run_config)
         try:
             outcome = _run(load_app, task, inline, strings)
-        except (Exception, SystemExit, KeyboardInterrupt) as error:
+        except DiskError as error:  # Leaving the node out would give another model.
+            return json.dumps({"disk_error": str(error)}).encode(), []
+        except BaseException as error:  # Such as `SystemExit`. A worker gets no Ctrl-C.
             record = ClientFailure.of(task["node"], task["round"], error).record
             return json.dumps({"failure": attrs.asdict(record)}).encode(), []
         return json.dumps(outcome).encode(), strings

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fedcontract.flower.blobs import Blob, FileBytes, blocks_of
+from fedcontract.flower.blobs import Blob, FileBytes, blocks_of, using_disk
 from fedcontract.flower.simulation.scratch import Scratch, ScratchFile
 from fedcontract.flower.wire.envelopes import Envelope, Parcel
 
@@ -85,7 +85,7 @@ class Outbox:
 
 def fetched(folder: str, label: Label, inline: Sequence[bytes]) -> Envelope:
     """In a worker: the envelope that has this label."""
-    with contextlib.ExitStack() as stack:
+    with using_disk(Path(folder)), contextlib.ExitStack() as stack:
         names = {x[0] for places in label for x in places if not isinstance(x, int)}
         files = {name: stack.enter_context(Path(folder, name).open("rb")) for name in names}
 
@@ -120,7 +120,7 @@ def _written(folder: Path, blobs: Sequence[Blob]) -> list[tuple[str, int, int]]:
     if sum(map(len, blobs)) < _SMALL_BYTES:
         return []
     name, places = secrets.token_hex(8), []
-    with (folder / name).open("xb") as file:
+    with using_disk(folder), (folder / name).open("xb") as file:
         for blob in blobs:
             places.append((name, file.tell(), len(blob)))
             file.writelines([blob] if isinstance(blob, bytes) else blocks_of(blob))

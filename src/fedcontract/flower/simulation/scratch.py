@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from fedcontract.flower.blobs import Source
+from fedcontract.flower.blobs import Source, using_disk
 
 _PREFIX = "fedcontract-nodes-"
 # The second file is made once the first is locked, so that no new folder passes for a dead run's.
@@ -20,6 +20,7 @@ _LOCK, _CLAIMED = "lock", "claimed"
 class Scratch:
     """A folder that lasts for as long as this object or any of its files."""
 
+    @using_disk()
     def __init__(self) -> None:
         import filelock
 
@@ -44,7 +45,7 @@ class ScratchFile(Source):
         _at_end_of(self, self.path.unlink)
 
     def read(self, offset: int, size: int) -> bytes:
-        with self.path.open("rb") as file:
+        with using_disk(), self.path.open("rb") as file:
             file.seek(offset)
             return file.read(size)
 

@@ -23,11 +23,12 @@ from fedcontract.compiler.staging import plan_of
 from fedcontract.executors.context import ExecutionContext
 from fedcontract.executors.single_clients import ClientRunner, OneClientExecutor, RunsSingleClients
 from fedcontract.fingerprints.settings import Settings
+from fedcontract.flower.blobs import DiskError
 from fedcontract.flower.checkpoints.settings import code_settings, flattened
 from fedcontract.flower.clientapp import ClientApp
 from fedcontract.flower.common.typing import Config
 from fedcontract.flower.failures import ClientFailure
-from fedcontract.flower.fleet import Call, Fleet, Reply, Starter, settle
+from fedcontract.flower.fleet import Call, Fleet, Reply, Starter, claim, settle
 from fedcontract.flower.simulation import node
 from fedcontract.flower.simulation.parcels import Folder, Outbox
 from fedcontract.flower.wire.envelopes import NOTHING, Parcel
@@ -78,7 +79,9 @@ class VirtualFleet(Fleet):
         self._states: dict[str, Parcel] = {}
         self._lock, self._is_closed = threading.Lock(), False
         self._threads = set[threading.Thread]()
-        self._waiting = collections.deque[Callable[[], None]]()
+        self._waiting: list[tuple[str, Callable[[], None]]] = []
+        # A node is busy even with a call that was given up on, so one that hangs holds one worker.
+        self._busy = set[str]()
         leaf = node.leaf_of(load_app, run_config)
 
         def flower_call(tasks: Any) -> Any:
@@ -120,7 +123,7 @@ class VirtualFleet(Fleet):
         app = self._load_app()
         if app.client_fn is not None:
             shared |= code_settings(app.client_fn, "client_fn")
-        functions = {"lifespan": app.lifespan_fn}
+        functions: dict[str, object] = {"lifespan": app.lifespan_fn}
         for (category, action), (function, own_mods) in app.functions.items():
             functions[name := f"{category}.{action}"] = function
             functions |= {f"{name}.mods[{at}]": mod for at, mod in enumerate(own_mods)}
@@ -142,7 +145,7 @@ class VirtualFleet(Fleet):
 
     def _wait_until_idle(self) -> None:
         """Let pushed messages end, so that a checkpoint neither loses nor repeats what they do."""
-        while self._lines:
+        while not self.is_idle:
             time.sleep(_IDLE_POLL_SECONDS)
 
     def _starter(self, seed: int) -> Starter:
@@ -155,22 +158,25 @@ class VirtualFleet(Fleet):
         self, exchange: _Exchange, caller: contextvars.Context, call: Call, future: Future[Reply]
     ) -> None:
         workers = self.workers()
+        finish = functools.partial(caller.copy().run, self._finish, exchange, call, future)
         with self._lock:
-            self._waiting.append(
-                functools.partial(caller.copy().run, self._finish, exchange, call, future)
-            )
+            self._waiting.append((call.node, finish))
             if len(self._threads) < workers:
                 thread = threading.Thread(target=self._serve, name="fedcontract-node", daemon=True)
                 self._threads.add(thread)
                 thread.start()
 
     def _serve(self) -> None:
+        name = ""
         while True:
             with self._lock:
-                if not self._waiting:
+                self._busy.discard(name)
+                free = (at for at, each in enumerate(self._waiting) if each[0] not in self._busy)
+                if (position := next(free, None)) is None:
                     self._threads.remove(threading.current_thread())
                     return
-                finish = self._waiting.popleft()
+                name, finish = self._waiting.pop(position)
+                self._busy.add(name)
             finish()
             del finish  # It holds a reply, whose file must go as soon as it has been used.
 
@@ -202,13 +208,15 @@ class VirtualFleet(Fleet):
             self._contract, {client: self._task(call, exchange.outbox)}
         )
         outcome, inline = json.loads(outcomes[client][0]), outcomes[client][1]
+        if "disk_error" in outcome:
+            raise DiskError(outcome["disk_error"])
         if "failure" in outcome:
             return ClientFailure(Failure(**outcome["failure"]))
         if call.method == node.WARM_UP:
             return NOTHING
         reply, state = (self._folder.received(outcome[x], inline) for x in ("envelope", "state"))
         has_state = state.others[0] != NOTHING.fields or call.node in self._states
-        if has_state and not future.done():
+        if has_state and claim(future):
             self._states[call.node] = state
         return reply.opened()
 
