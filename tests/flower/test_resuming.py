@@ -148,6 +148,21 @@ def test_objects_and_arguments_that_evaluate_fn_changes_resume(take, tmp_path):
     assert check_resumes(main, tmp_path, [10]).evaluate_metrics_serverapp[3]["waited"] == 4
 
 
+def test_outer_arrays_are_saved_only_if_they_change(tmp_path):
+    def main(grid, context):
+        test_data, sums = np.ones(2**17), {"all": np.zeros(1)}
+        alias = sums["all"]
+
+        def note(number, arrays):
+            sums["all"] += number * test_data[0]
+
+        FedAvg(fraction_evaluate=0.0).start(grid, zeros(), 3, evaluate_fn=note)
+        return alias.item()
+
+    assert check_resumes(main, tmp_path, [10]) == 6
+    assert max(x.stat().st_size for x in tmp_path.rglob("*")) < 2**19
+
+
 def test_outer_variables_class_attributes_and_slots_resume(tmp_path):
     def main(grid, context):
         best, first, curve, cache = 0.0, None, {"means": []}, None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from fedcontract.fingerprints.functions import is_users_code
 from fedcontract.flower.checkpoints.keeper import is_container, is_data
-from fedcontract.flower.checkpoints.objects import accessors_of, attributes_of
+from fedcontract.flower.checkpoints.objects import accessors_of, attributes_of, mark_of
 from fedcontract.flower.checkpoints.stateful import Stateful
 from fedcontract.types.source import code_in
 
@@ -26,31 +26,39 @@ class _Variable(NamedTuple):
 class Variables:
     """Those that the functions assign to, and what they may change in place.
 
-    That is a table, an attribute of an object of the user's own class, a generator, or an object
-    with a `state_dict`. `values` is for a `Keeper`. It leaves out anything else, such as a dataset
-    that is loaded on first use, and arrays that are there from the start, which are mostly data.
+    That is a table, an array, an attribute of an object of the user's own class, a generator, or
+    an object with a `state_dict`. `values` is for a `Keeper`, and leaves out anything else, such as
+    a dataset that is loaded on first use.
     """
 
     def __init__(self, users: Iterable[Any]) -> None:
         self._variables: dict[str, _Variable] = {}
         self._seen: set[int] = set()
         self._objects: dict[str, Any] = {}
+        # Arrays that are there from the start are mostly test data, so they are saved if changed.
+        self._marks: dict[str, object] = {}
         self.values: dict[str, Any] = {}
         for user in users:
             self._search(user)
-        self.read()
+        self._read(self._variables)
 
     def read(self) -> None:
         """Bring `values` up to date."""
-        now = {name: variable.get() for name, variable in self._variables.items()}
-        self.values.clear()
-        self.values.update({name: value for name, value in now.items() if is_data(value)})
-        self.values.update(self._objects)
+        now = {name: mark_of(self._variables[name].get()) for name in self._marks}
+        self._marks = {k: x for k, x in now.items() if isinstance(x, bytes) and x == self._marks[k]}
+        self._read(name for name in self._variables if name not in self._marks)
 
     def write(self) -> None:
         """Give the variables their `values`."""
         for name in self.values.keys() & self._variables.keys():
             self._variables[name].set(self.values[name])
+            self._marks.pop(name, None)
+
+    def _read(self, names: Iterable[str]) -> None:
+        now = {name: self._variables[name].get() for name in names}
+        self.values.clear()
+        self.values.update({name: value for name, value in now.items() if is_data(value)})
+        self.values.update(self._objects)
 
     def _search(self, user: Any) -> None:
         if inspect.ismethod(user):
@@ -67,7 +75,9 @@ class Variables:
                 label += "'"  # One function may have made several closures.
             if accessors_of(value) and not isinstance(value, Stateful):
                 self._objects[label] = value
-            elif is_assigned or (is_container(value) and is_data(value, with_arrays=False)):
+            elif is_data(value) and not is_data(value, with_arrays=False):
+                self._variables[label], self._marks[label] = variable, mark_of(value)
+            elif is_assigned or (is_container(value) and is_data(value)):
                 self._variables[label] = variable
             self._search(value)
         for base in user.__bases__ if isinstance(user, type) else [owner]:
@@ -77,17 +87,14 @@ class Variables:
 def _named_by(user: Any) -> Iterator[tuple[str, _Variable, bool]]:
     """The variables that code or an object has, and whether each may be assigned to."""
     if isinstance(user, functools.partial):
-        for name, value in {
-            "func": user.func,
-            **dict(enumerate(user.args)),
-            **user.keywords,
-        }.items():
-            yield str(name), _Variable(functools.partial(_same, value), _same), False
+        positional = {str(at): x for at, x in enumerate([user.func, *user.args])}
+        for name, value in (positional | user.keywords).items():
+            yield name, _Variable(functools.partial(_same, value), _same), False
     elif not isinstance(user, type | types.FunctionType):
-        for name, value in (attributes_of(user) or {}).items():
+        for name in attributes_of(user) or ():
             get = functools.partial(getattr, user, name, _UNSET)
             put = functools.partial(object.__setattr__, user, name)
-            yield name, _Variable(get, put), is_data(value, with_arrays=False)
+            yield name, _Variable(get, put), True
     elif is_users_code(user):
         yield from _named_by_code(user)
 
