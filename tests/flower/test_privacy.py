@@ -255,6 +255,15 @@ def test_noise_leaves_a_variance_positive():
 # The strategy inside
 
 
+def test_accountant_refuses_a_strategy_that_chooses_its_own_replies():
+    class Choosy(FedAvg):
+        def _check_and_log_replies(self, replies, is_train, validate=True):
+            return replies[:1], []
+
+    with pytest.raises(ValueError, match="No epsilon is known for Choosy"):
+        ServerFixed(Choosy(), 1.0, 1.0, 2, accountant=accountant(2))
+
+
 def test_optimizer_steps_from_the_noisy_mean():
     adam = inner(strategies.FedAdam)
     result = run(ServerFixed(adam, 2, 1.0, 2), adding(0), adding(0), w=np.zeros(MANY))
