@@ -1,4 +1,4 @@
-"""How a part of a plan reaches worker processes, and the cache in which a worker keeps it.
+"""How a function or a part of a plan reaches worker processes, and the cache that keeps it.
 
 The local executor's workers, Ray's actors and the pool of a user's own executor all use this. The
 sender calls `pack`. A worker that has the digest already needs nothing else, and calls `load`.
@@ -15,6 +15,7 @@ import linecache
 import random
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import CodeType
 from typing import Any
 
 import attrs
@@ -34,7 +35,7 @@ from fedcontract.tracing.context import Context, use_context
 from fedcontract.types.algebra import TensorType
 from fedcontract.types.source import explain
 
-Code = ClientStage | Block
+Code = ClientStage | Block | Callable[..., Any]
 
 # Fewer entries with Python leaves are kept, because their functions may have captured data.
 _MOST_WITH_PYTHON, _MOST_WITHOUT = 8, 64
@@ -44,7 +45,7 @@ _CACHED_FUNCTION = type(functools.cache(print))
 
 @attrs.frozen(eq=False)
 class PackedCode:
-    """A pickled stage or block. `cells` has the source of functions from a notebook's cells.
+    """Pickled code. `cells` has the source of functions from a notebook's cells.
 
     `fixed` is a pickled list of the parts that `frames` refers to, and that all copies can share.
     """
@@ -106,22 +107,23 @@ _being_loaded = contextvars.ContextVar[tuple[dict[int, Any], Sequence[Any]]]("fe
 
 
 def pack(code: Code) -> PackedCode:
-    """Pickle a stage or block, with the values that its functions' variables have now."""
+    """Pickle code, with the values that its functions' variables have now."""
     leaves, digest = python_leaves(code), hashlib.sha256()
+    has_python = bool(leaves) or callable(code)
     packer = _CodePacker(shares=bool(leaves))
     try:
         frames = packer.pack((code, packer.generators))  # The list fills while the code is pickled.
     except Exception as error:
-        if not leaves:
+        if not has_python:
             raise
-        raise _explained(error, leaves) from error
+        raise _explained(error, code, leaves) from error
     fixed = Packer().pack(packer.fixed)
     for frame in (*frames, *fixed):
         digest.update(frame)
     # A notebook's cells are in no file, so errors could not quote their lines.
-    files = {leaf.source.file for leaf in leaves if leaf.source} & linecache.cache.keys()
+    files = {*packer.files, *(x.source.file for x in leaves if x.source)} & linecache.cache.keys()
     cells = {file: x for file in files if (x := linecache.cache[file])[1:2] == (None,)}
-    return PackedCode(digest.digest(), bool(leaves), frames, fixed, cells)
+    return PackedCode(digest.digest(), has_python, frames, fixed, cells)
 
 
 def pack_or_reuse(code: Code) -> PackedCode:
@@ -171,6 +173,8 @@ def isolated(code: Code) -> Iterator[None]:
 
 def blocks_of(code: Code) -> Sequence[Block]:
     """The blocks that a worker may run."""
+    if callable(code):
+        return []
     return [code] if isinstance(code, Block) else [code.step, code.zero, code.merge]
 
 
@@ -193,6 +197,7 @@ class _CodePacker(Packer):
         super().__init__()
         self.generators: list[Any] = []
         self.fixed: list[Any] = []
+        self.files: set[str] = set()
         self._count, self._shares = 0, shares
 
     def reducer_override(self, value: Any) -> Any:
@@ -206,6 +211,8 @@ class _CodePacker(Packer):
                 return self._once(_cached, (value.__wrapped__, value.cache_parameters()))
         if generators.is_generator(value):
             self.generators.append(value)
+        if isinstance(value, CodeType):
+            self.files.add(value.co_filename)
         return super().reducer_override(value)
 
     def _once(self, *recipe: Any) -> tuple[Any, ...]:
@@ -246,17 +253,16 @@ def _pickles(value: Any) -> bool:
     return True
 
 
-def _explained(error: Exception, leaves: Sequence[PythonLeaf]) -> TypeError:
-    leaf = next((leaf for leaf in leaves if not _pickles(leaf)), leaves[0])
-    names = _unpicklable_path(leaf.resolve().definition.function, seen=[])
+def _explained(error: Exception, code: Code, leaves: Sequence[PythonLeaf]) -> TypeError:
+    name, function, source, way_out = "The code", code, None, ""
+    if leaves:
+        leaf = next((leaf for leaf in leaves if not _pickles(leaf)), leaves[0])
+        name, function, source = leaf.name, leaf.resolve().definition.function, leaf.source
+        way_out = ", or run on a ReferenceExecutor"
+    names = _unpicklable_path(function, seen=[])
     uses = f"it uses {', which uses '.join(map(repr, names))}" if names else "it does not pickle"
-    return TypeError(
-        explain(
-            f"{leaf.name} cannot be sent to a worker process, because {uses}: {error}.",
-            "Make that object inside the function, or run on a ReferenceExecutor.",
-            leaf.source,
-        )
-    )
+    problem = f"{name} cannot be sent to a worker process, because {uses}: {error}."
+    return TypeError(explain(problem, f"Make that object inside the function{way_out}.", source))
 
 
 def _unpicklable_path(holder: Any, seen: list[Any]) -> list[str]:
@@ -273,6 +279,8 @@ def _held_by(holder: Any) -> Iterable[tuple[str, Any]]:
     if inspect.isfunction(holder):
         used = inspect.getclosurevars(holder)
         return {**used.globals, **used.nonlocals}.items()
+    if isinstance(holder, functools.partial):
+        holder = [holder.func, holder.args, holder.keywords]
     if not isinstance(holder, list | tuple):
         holder = (holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})).values()
     return [("", value) for value in holder]

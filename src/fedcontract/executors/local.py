@@ -9,13 +9,13 @@ import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
-from fedcontract.compiler.plan import ClientStage, Plan
+from fedcontract.compiler.plan import Plan
 from fedcontract.compiler.profiling import note
-from fedcontract.executors import code_cache
 from fedcontract.executors.compiling import CompilingExecutor
+from fedcontract.executors.lending import LendsWorkers, Runner
 from fedcontract.executors.scheduling import piece_size, results_in_order
-from fedcontract.executors.single_clients import ClientRunner, RunsSingleClients
 from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.executors.workers import shipping, worker
 from fedcontract.executors.workers.pool import WorkerPool
@@ -24,7 +24,7 @@ from fedcontract.fusion.cores import usable_cores
 from fedcontract.ir import forks
 
 
-class LocalExecutor(CompilingExecutor, RunsSingleClients):
+class LocalExecutor(CompilingExecutor, LendsWorkers):
     """Runs each chunk of clients as one graph call, on `workers` threads: by default, one a core.
 
     With `fuse=False` it runs the same plan client by client and step by step. A stage with a
@@ -57,7 +57,7 @@ class LocalExecutor(CompilingExecutor, RunsSingleClients):
         ended = threading.Event()
         run = functools.partial(
             self._processes.run,
-            shipping.Shipment.of(work, code_cache.pack(work.stage)),
+            shipping.Shipment.of(work),
             cancelled=lambda: ended.is_set() or self._is_closed,
         )
         try:
@@ -72,18 +72,11 @@ class LocalExecutor(CompilingExecutor, RunsSingleClients):
     def worker_count(self) -> int:
         return self._workers
 
-    def client_runner(self, stage: ClientStage) -> ClientRunner:
+    def runner(self, function: Callable[..., Any]) -> Runner:
+        if worker.is_worker():  # As in `run_stage`.
+            return lambda arguments, *_: function(*arguments)
         self._processes.drop_outdated()
-        code, shipments = code_cache.pack(stage), list[shipping.Shipment]()
-
-        def run(work: StageWork, cancelled: Callable[[], bool]) -> StageResult:
-            if worker.is_worker():  # As in `run_stage`.
-                return work.run()
-            if not shipments:
-                shipments.append(shipping.Shipment.of(work, code))
-            return self._processes.run(shipments[0], work, lambda: cancelled() or self._is_closed)
-
-        return run
+        return functools.partial(self._processes.call, shipping.Shipment.of_function(function))
 
     def close(self) -> None:
         self._is_closed = True

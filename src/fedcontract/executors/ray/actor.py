@@ -15,7 +15,7 @@ import attrs
 import ray
 
 from fedcontract.compiler.machine import ServerMachine
-from fedcontract.executors import code_cache
+from fedcontract.executors import code_cache, lending
 from fedcontract.executors.lazy_data import Deferred, Unreadable
 from fedcontract.executors.ray import store
 from fedcontract.executors.ray.connection import Identity, set_variables
@@ -102,12 +102,9 @@ class Actor:
             unreadable,
         )
 
-    def run_client(
-        self, job: Job, client_ids: Sequence[str], inputs: Sequence[PerClient]
-    ) -> StageResult:
-        """Run one client, whose result goes straight to the driver."""
-        (broadcasts,) = store.get([job.broadcasts])
-        return StageWork(job.code.load(), client_ids, broadcasts.fetch(), inputs).run()
+    def call(self, code: StoredCode, arguments: Sequence[Any], seed: int) -> Any:
+        """Call a function, whose result goes straight to the driver."""
+        return lending.call_copy(code.cached(), arguments, seed)
 
     def merge(self, job: Job, pieces: Sequence[Any]) -> Sequence[Any]:
         """The stage's totals, from the references to its pieces' subtrees."""

@@ -6,16 +6,16 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from fedcontract.compiler.plan import Block, ClientStage, Slot
+from fedcontract.compiler.plan import Block, Slot
 from fedcontract.executors.compiling import CompilingExecutor
 from fedcontract.executors.interface import Invocation
 from fedcontract.executors.lazy_data import OpensData
+from fedcontract.executors.lending import LendsWorkers, Runner
 from fedcontract.executors.ray.budgets import Budgets
 from fedcontract.executors.ray.errors import ATTEMPTS, LostError
-from fedcontract.executors.single_clients import ClientRunner, RunsSingleClients
 from fedcontract.executors.stages import StageResult, StageWork
 from fedcontract.extras import require
 from fedcontract.fingerprints.arrays import is_shared
@@ -28,7 +28,7 @@ _SLIGHT_BYTES = 1024
 _log = logging.getLogger("fedcontract")
 
 
-class RayFederatedExecutor(CompilingExecutor, OpensData, RunsSingleClients):
+class RayFederatedExecutor(CompilingExecutor, OpensData, LendsWorkers):
     """Runs clients on a Ray cluster, with the results of the local executor.
 
     It joins the Ray that is running, or else starts one on this machine. Resources are written as
@@ -71,8 +71,8 @@ class RayFederatedExecutor(CompilingExecutor, OpensData, RunsSingleClients):
     def worker_count(self) -> int:
         return max(1, self._pool.size)
 
-    def client_runner(self, stage: ClientStage) -> ClientRunner:
-        return self._lender.runner(stage)
+    def runner(self, function: Callable[..., Any]) -> Runner:
+        return self._lender.runner(function)
 
     def run_stage(self, work: StageWork) -> StageResult:
         with self._turn:

@@ -1,21 +1,20 @@
-"""Lending a pool's workers to threads that each run one client."""
+"""Lending a pool's workers to threads that each call a function."""
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
+from typing import Any
 
 import ray
 
-from fedcontract.compiler.plan import ClientStage
-from fedcontract.executors.ray.actor import Job
+from fedcontract.executors.lending import Runner
 from fedcontract.executors.ray.dispatch import Dispatcher
 from fedcontract.executors.ray.errors import ATTEMPTS, LostError
 from fedcontract.executors.ray.pool import POLL_SECONDS, Member
-from fedcontract.executors.ray.store import Values
-from fedcontract.executors.single_clients import ClientRunner
-from fedcontract.executors.stages import StageResult, StageWork
+from fedcontract.executors.ray.store import StoredCode
 from fedcontract.ir.failures import WorkerDied
 
 
@@ -26,30 +25,26 @@ class Lender:
         self._dispatcher, self._pool = dispatcher, dispatcher.pool
         self._turn, self._busy = threading.Condition(turn), set[Member]()
 
-    def runner(self, stage: ClientStage) -> ClientRunner:
-        """What `RunsSingleClients.client_runner` returns."""
+    def runner(self, function: Callable[..., Any]) -> Runner:
+        """What `LendsWorkers.runner` returns."""
         with self._turn:
             self._pool.check_open()
             self._pool.drop_outdated()
             self._pool.resize_if_due()
-            code, jobs = self._dispatcher.stored(stage), list[Job]()
+            return functools.partial(self._run, self._dispatcher.stored(function))
 
-        def run(work: StageWork, cancelled: Callable[[], bool]) -> StageResult:
-            with self._turn:
-                if not jobs:
-                    broadcasts = Values.of(stage, work.broadcasts, self._dispatcher.frozen)
-                    jobs.append(Job(code, ray.put(broadcasts)))
-            for _ in range(ATTEMPTS):
-                worker = self._take(cancelled)
-                try:
-                    return self._run_on(worker, jobs[0], work, cancelled)
-                except LostError as error:
-                    reason = str(error)
-                if _is_alive(worker.node):  # A client is not to blame if the machine is lost.
-                    break
-            raise WorkerDied(f"The worker that ran client {work.client_ids[0]!r} died. {reason}")
-
-        return run
+    def _run(
+        self, code: StoredCode, arguments: Sequence[Any], seed: int, cancelled: Callable[[], bool]
+    ) -> Any:
+        for _ in range(ATTEMPTS):
+            worker = self._take(cancelled)
+            try:
+                return self._run_on(worker, (code, arguments, seed), cancelled)
+            except LostError as error:
+                reason = str(error)
+            if _is_alive(worker.node):  # The call is not to blame if the machine is lost.
+                break
+        raise WorkerDied(f"The worker that ran it died. {reason}")
 
     def _take(self, cancelled: Callable[[], bool]) -> Member:
         with self._turn:
@@ -62,19 +57,16 @@ class Lender:
                 self._turn.wait(POLL_SECONDS)
         raise CancelledError
 
-    def _run_on(
-        self, worker: Member, job: Job, work: StageWork, cancelled: Callable[[], bool]
-    ) -> StageResult:
+    def _run_on(self, worker: Member, given: Sequence[Any], cancelled: Callable[[], bool]) -> Any:
         try:
-            call = worker.handle.run_client.remote(job, work.client_ids, work.inputs)
+            call = worker.handle.call.remote(*given)
             while not (is_over := ray.wait([call], timeout=POLL_SECONDS)[0]) and not cancelled():
                 pass
             with self._turn:
                 if not is_over:
                     self._pool.drop(worker)
                     raise CancelledError
-                result: StageResult = self._pool.answer(worker, call)
-            return result
+                return self._pool.answer(worker, call)
         finally:
             with self._turn:
                 self._busy.discard(worker)

@@ -91,10 +91,13 @@ class StoredCode:
     digest: bytes
     has_python: bool
 
+    def cached(self) -> code_cache.CachedCode:
+        """In an actor: the code's entry in the cache, which is fetched if it is new."""
+        return code_cache.find(self.digest) or code_cache.add(*get([self.reference]))
+
     def load(self) -> Any:
         """In an actor: the stage or block, as `CachedCode.load` gives it."""
-        cached = code_cache.find(self.digest) or code_cache.add(*get([self.reference]))
-        code = cached.load()
+        code = self.cached().load()
         for block in code_cache.blocks_of(code):
             for kind in block.leaf_kinds:
                 backend_of(kind).share_cores()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from fedcontract.executors import code_cache
 from fedcontract.executors.stages import StageResult, StageWork
@@ -36,6 +37,24 @@ class WorkerPool:
         self, shipment: Shipment, chunk: StageWork, cancelled: Callable[[], bool]
     ) -> StageResult:
         """Run some clients of the shipment's stage in a worker, and wait for their result."""
+        call = shipping.run, chunk.client_ids, chunk.inputs
+        result: StageResult = self._in_worker(shipment, call, cancelled, lambda: _task(chunk))
+        return result
+
+    def call(
+        self, shipment: Shipment, arguments: Sequence[Any], seed: int, cancelled: Callable[[], bool]
+    ) -> Any:
+        """Call the shipment's function in a worker, and wait for its result."""
+        call = shipping.call, arguments, seed
+        return self._in_worker(shipment, call, cancelled, lambda: "that ran it")
+
+    def _in_worker(
+        self,
+        shipment: Shipment,
+        call: Sequence[Any],
+        cancelled: Callable[[], bool],
+        describe: Callable[[], str],
+    ) -> Any:
         try:
             process = self._take() or WorkerProcess(cancelled)
         except WorkerError as error:
@@ -44,15 +63,13 @@ class WorkerPool:
             ) from None
         try:
             self._prepare(process, shipment, cancelled)
-            result: StageResult = process.call(
-                cancelled, shipping.run, chunk.client_ids, chunk.inputs
-            )
+            result = process.call(cancelled, *call)
         except BaseException as error:
             has_died = not process.is_alive
             process.kill()
             if isinstance(error, WorkerError):
                 kind = WorkerDied if has_died else ComputationError
-                raise kind(f"The worker process {_task(chunk)} {error}") from None
+                raise kind(f"The worker process {describe()} {error}") from None
             raise
         with self._lock:
             self._idle.append(process)

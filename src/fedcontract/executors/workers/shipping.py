@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from fedcontract.executors import code_cache, frozen_cache
+from fedcontract.executors import code_cache, frozen_cache, lending
 from fedcontract.executors.code_cache import CachedCode, PackedCode
 from fedcontract.executors.frozen_cache import Claim, Split
 from fedcontract.executors.stages import StageResult, StageWork
@@ -28,10 +28,17 @@ class Shipment:
     folder: Path
 
     @classmethod
-    def of(cls, work: StageWork, code: PackedCode) -> Shipment:
-        """What all chunks of this work share, with its stage packed as `code`."""
+    def of(cls, work: StageWork) -> Shipment:
+        """What all chunks of this work share."""
         broadcasts = frozen_cache.split(work.stage, work.broadcasts)
+        code = code_cache.pack(work.stage)
         return cls(code, broadcasts, work.chunk_size, list(sys.path), Path.cwd())
+
+    @classmethod
+    def of_function(cls, function: Callable[..., Any]) -> Shipment:
+        """What all calls of a function share."""
+        no_broadcasts = Split(Claim("", {}), (), {})
+        return cls(code_cache.pack(function), no_broadcasts, 1, list(sys.path), Path.cwd())
 
     def for_worker(self, *, has_code: bool) -> Shipment:
         """The shipment for a worker that has the frozen arrays, and perhaps the code."""
@@ -74,3 +81,9 @@ def run(client_ids: Sequence[str], inputs: Sequence[PerClient]) -> StageResult:
         return work.run()
     # Each chunk gets its own copy of the Python functions.
     return work.merge(attrs.evolve(x, stage=code.load()).run() for x in work.chunks(size))
+
+
+def call(arguments: Sequence[Any], seed: int) -> Any:
+    """In a worker: call the function that was received last."""
+    assert _current is not None
+    return lending.call_copy(_current[0], arguments, seed)

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from fedcontract.executors.single_clients import RunsSingleClients
+from fedcontract.executors.lending import LendsWorkers
 from fedcontract.flower.clientapp import ClientApp
 from fedcontract.flower.clientapp.classic import ClientFn, takes_cid
 from fedcontract.flower.common.logger import showing_progress
@@ -126,7 +126,7 @@ def simulate(
 
 @contextlib.contextmanager
 def _fleet_on(
-    backend: contextlib.AbstractContextManager[RunsSingleClients],
+    backend: contextlib.AbstractContextManager[LendsWorkers],
     load_app: Callable[[], ClientApp],
     count: int,
     run_config: Config,

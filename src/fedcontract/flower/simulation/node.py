@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import math
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import attrs
-import numpy as np
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from fedcontract.flower.app import Context
 from fedcontract.flower.blobs import DiskError
@@ -18,54 +14,50 @@ from fedcontract.flower.clientapp import ClientApp
 from fedcontract.flower.common.typing import Config
 from fedcontract.flower.failures import ClientFailure, LoadError
 from fedcontract.flower.simulation import parcels
+from fedcontract.flower.simulation.parcels import Label
 from fedcontract.flower.wire.state import decode_state, encode_state
-from fedcontract.python.decorator import python_computation
-from fedcontract.types.algebra import StructType, TensorType
-
-# A task or its outcome: JSON that labels some envelopes, and their strings that are in no file.
-PACKAGE = StructType([TensorType(np.str_), TensorType(np.str_, [None])])
-# A task with this method only loads the app.
-WARM_UP = "warm_up"
+from fedcontract.simulation.history import Failure
 
 
-def leaf_of(load_app: Callable[[], ClientApp], run_config: Config) -> Any:
-    """The Python leaf that runs a task on the app that `load_app` gives in the worker."""
+class Task(NamedTuple):
+    """A call as a worker gets it. `context` has the ids and the `node_config` of its `Context`."""
 
-    def virtual_node(order: bytes, inline: Sequence[bytes]) -> tuple[bytes, list[bytes]]:
-        task, strings = json.loads(order), list[bytes]()
-        task["context"]["run_config"] = dict(run_config)
-        try:
-            outcome = _run(load_app, task, inline, strings)
-        except DiskError as error:  # Leaving the node out would give another model.
-            return json.dumps({"disk_error": str(error)}).encode(), []
-        except BaseException as error:  # Such as `SystemExit`. A worker gets no Ctrl-C.
-            record = ClientFailure.of(task["node"], task["round"], error).record
-            return json.dumps({"failure": attrs.asdict(record)}).encode(), []
-        return json.dumps(outcome).encode(), strings
-
-    return python_computation(virtual_node, PACKAGE, result=PACKAGE, name="flower.virtual_node")
+    node: str
+    method: str
+    server_round: int
+    timeout: float | None
+    context: dict[str, Any]
+    folder: str
+    envelope: Label
+    state: Label
 
 
-def _run(
-    load_app: Callable[[], ClientApp],
-    task: dict[str, Any],
-    inline: Sequence[bytes],
-    strings: list[bytes],
-) -> dict[str, Any]:
+def run(
+    load_app: Callable[[], ClientApp], run_config: Config, task: Task | None
+) -> tuple[Label, Label] | Failure | DiskError | None:
+    """The node's reply and its new state, or its failure. Without a task, it only loads the app."""
     try:
-        app = load_app()
+        app = _loaded(load_app)
+        return task and _answer(app, run_config, task)
+    except DiskError as error:  # It ends the run: leaving the node out would give another model.
+        return error
+    except BaseException as error:  # Such as `SystemExit`. A worker gets no Ctrl-C.
+        return task and ClientFailure.of(task.node, task.server_round, error).record
+
+
+def _loaded(load_app: Callable[[], ClientApp]) -> ClientApp:
+    try:
+        return load_app()
     except Exception as error:
         raise LoadError(f"{type(error).__name__}: {error}") from error
-    if task["method"] == WARM_UP:
-        return {}
-    folder, started = task["folder"], time.monotonic()
-    state, instruction = (parcels.fetched(folder, task[x], inline) for x in ("state", "envelope"))
-    context = Context(**task["context"], state=decode_state(state))
-    reply = answer(app, task["method"], instruction, context, task["round"])
-    if (seconds := time.monotonic() - started) > (timeout := task["timeout"] or math.inf):
+
+
+def _answer(app: ClientApp, run_config: Config, task: Task) -> tuple[Label, Label]:
+    started, state = time.monotonic(), decode_state(parcels.fetched(task.folder, task.state))
+    context = Context(**task.context, state=state, run_config=dict(run_config))
+    instruction = parcels.fetched(task.folder, task.envelope)
+    reply = answer(app, task.method, instruction, context, task.server_round)
+    if (seconds := time.monotonic() - started) > (timeout := task.timeout or math.inf):
         raise TimeoutError(f"It took {seconds:.1f} s, and the timeout is {timeout:g} s.")
-    state = encode_state(context.state, "context.state")
-    return {
-        "envelope": parcels.sent(folder, reply, strings),
-        "state": parcels.sent(folder, state, strings),
-    }
+    new_state = encode_state(context.state, "context.state")
+    return parcels.sent(task.folder, reply), parcels.sent(task.folder, new_state)

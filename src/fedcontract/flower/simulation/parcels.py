@@ -7,7 +7,6 @@ import secrets
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from fedcontract.flower.blobs import Blob, FileBytes, blocks_of, using_disk
 from fedcontract.flower.simulation.scratch import Scratch, ScratchFile
@@ -16,8 +15,8 @@ from fedcontract.flower.wire.envelopes import Envelope, Parcel
 # Past the size of a pipe's buffer, a file is the faster way.
 _SMALL_BYTES = 2**16
 
-# Where a string is: its position among those that travel inline, or a file, an offset and a size.
-Place = int | Sequence[Any]
+# A string itself, or the name of its file, its offset and its size.
+Place = bytes | tuple[str, int, int]
 # The places of an envelope's tensors, and those of its fields and attachments.
 Label = Sequence[Sequence[Place]]
 
@@ -29,12 +28,12 @@ class Folder(Scratch):
         super().__init__()
         self.is_shared = is_shared
 
-    def received(self, label: Label, inline: Sequence[bytes]) -> Parcel:
+    def received(self, label: Label) -> Parcel:
         """The parcel that a worker has sent. Its files now belong to the server."""
-        names = {x[0] for places in label for x in places if not isinstance(x, int)}
+        names = {x[0] for places in label for x in places if not isinstance(x, bytes)}
         files = {name: ScratchFile(self, name) for name in names}
         tensors, others = (
-            [inline[x] if isinstance(x, int) else FileBytes(files[x[0]], *x[1:]) for x in places]
+            [x if isinstance(x, bytes) else FileBytes(files[x[0]], *x[1:]) for x in places]
             for places in label
         )
         return Parcel(tensors, others) if files else self.stored(Parcel(tensors, others))
@@ -63,10 +62,10 @@ class Outbox:
         self._folder, self._lock = folder, threading.Lock()
         self._copies: dict[int, tuple[Blob, Blob]] = {}  # With the blob itself, to hold its id.
 
-    def label(self, parcel: Parcel, inline: list[bytes]) -> Label:
-        """Where a worker finds each string. Those that are in no file are added to `inline`."""
+    def label(self, parcel: Parcel) -> Label:
+        """Where a worker finds each string of a parcel."""
         return [
-            [_place(blob, inline) for blob in self._readable(blobs)]
+            [_place(blob) for blob in self._readable(blobs)]
             for blobs in (parcel.tensors, parcel.others)
         ]
 
@@ -83,36 +82,35 @@ class Outbox:
             return [self._copies[id(x)][1] if id(x) in foreign else x for x in blobs]
 
 
-def fetched(folder: str, label: Label, inline: Sequence[bytes]) -> Envelope:
+def fetched(folder: str, label: Label) -> Envelope:
     """In a worker: the envelope that has this label."""
     with using_disk(Path(folder)), contextlib.ExitStack() as stack:
-        names = {x[0] for places in label for x in places if not isinstance(x, int)}
+        names = {x[0] for places in label for x in places if not isinstance(x, bytes)}
         files = {name: stack.enter_context(Path(folder, name).open("rb")) for name in names}
 
         def read(place: Place) -> bytes:
-            if isinstance(place, int):
-                return inline[place]
+            if isinstance(place, bytes):
+                return place
             files[place[0]].seek(place[1])
             return files[place[0]].read(place[2])
 
         return Parcel(*(list(map(read, places)) for places in label)).opened()
 
 
-def sent(folder: str, envelope: Envelope, inline: list[bytes]) -> Label:
-    """In a worker: the label of an envelope for the server. Without a folder, all goes inline."""
+def sent(folder: str, envelope: Envelope) -> Label:
+    """In a worker: the label of an envelope for the server. Without a folder, it holds all."""
     parcel = Parcel.of(envelope)
     return [
-        (folder and _written(Path(folder), blobs)) or [_place(bytes(x), inline) for x in blobs]
+        (folder and _written(Path(folder), blobs)) or list(map(bytes, blobs))
         for blobs in (parcel.tensors, parcel.others)
     ]
 
 
-def _place(blob: Blob, inline: list[bytes]) -> Place:
+def _place(blob: Blob) -> Place:
     if isinstance(blob, FileBytes):
         assert isinstance(blob.source, ScratchFile)
-        return blob.source.path.name, blob.offset, blob.size
-    inline.append(blob)
-    return len(inline) - 1
+        return blob.source.name, blob.offset, blob.size
+    return blob
 
 
 def _written(folder: Path, blobs: Sequence[Blob]) -> list[tuple[str, int, int]]:

@@ -6,7 +6,6 @@ import collections
 import contextvars
 import functools
 import hashlib
-import json
 import math
 import random
 import secrets
@@ -15,13 +14,10 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
 
 import attrs
 
-from fedcontract.compiler.staging import plan_of
-from fedcontract.executors.context import ExecutionContext
-from fedcontract.executors.single_clients import ClientRunner, OneClientExecutor, RunsSingleClients
+from fedcontract.executors.lending import LendsWorkers, Runner
 from fedcontract.fingerprints.settings import Settings
 from fedcontract.flower.blobs import DiskError
 from fedcontract.flower.checkpoints.settings import code_settings, flattened
@@ -32,17 +28,15 @@ from fedcontract.flower.fleet import Call, Fleet, Reply, Starter, claim, settle
 from fedcontract.flower.simulation import node
 from fedcontract.flower.simulation.parcels import Folder, Outbox
 from fedcontract.flower.wire.envelopes import NOTHING, Parcel
+from fedcontract.ir import seeds
 from fedcontract.ir.failures import WorkerDied
 from fedcontract.simulation.history import Failure
-from fedcontract.tracing.computation import closed_body
-from fedcontract.tracing.federated import federated_computation
-from fedcontract.tracing.intrinsics import federated_map
-from fedcontract.types.algebra import CLIENTS, FederatedType
 
 # A call that nobody waits for may run this much longer. Its worker may only be importing the app,
 # which the next worker would have to do again.
 _GRACE_SECONDS = 10.0
 _IDLE_POLL_SECONDS = 0.005
+_WARM_UP = "warm_up"
 _NO_STATE = Parcel.of(NOTHING)
 
 
@@ -50,7 +44,7 @@ _NO_STATE = Parcel.of(NOTHING)
 class _Exchange:
     """What the calls of one exchange share."""
 
-    runner: ClientRunner
+    runner: Runner
     seed: int
     outbox: Outbox
     calls_to: collections.Counter[str] = attrs.field(factory=collections.Counter)
@@ -65,7 +59,7 @@ class VirtualFleet(Fleet):
 
     def __init__(
         self,
-        executor: RunsSingleClients,
+        executor: LendsWorkers,
         load_app: Callable[[], ClientApp],
         count: int,
         run_config: Config,
@@ -82,12 +76,7 @@ class VirtualFleet(Fleet):
         self._waiting: list[tuple[str, Callable[[], None]]] = []
         # A node is busy even with a call that was given up on, so one that hangs holds one worker.
         self._busy = set[str]()
-        leaf = node.leaf_of(load_app, run_config)
-
-        def flower_call(tasks: Any) -> Any:
-            return federated_map(leaf, tasks)
-
-        self._contract = federated_computation(flower_call, FederatedType(node.PACKAGE, CLIENTS))
+        self._function = functools.partial(node.run, load_app, run_config)
 
     def nodes(self) -> Mapping[int, str]:
         return {number: str(number) for number in range(self._count)}
@@ -108,7 +97,7 @@ class VirtualFleet(Fleet):
         """Have the workers start and load the app, while the caller does something else."""
         start = self._starter(0)
         for number in range(min(self._count, self.workers())):
-            start(Call(str(number), node.WARM_UP, NOTHING), Future())
+            start(Call(str(number), _WARM_UP, NOTHING), Future())
 
     def close(self) -> None:
         """End the calls that are under way, and let go of the nodes' states."""
@@ -149,8 +138,7 @@ class VirtualFleet(Fleet):
             time.sleep(_IDLE_POLL_SECONDS)
 
     def _starter(self, seed: int) -> Starter:
-        (stage,) = plan_of(closed_body(self._contract)).stages
-        exchange = _Exchange(self._executor.client_runner(stage), seed, Outbox(self._folder))
+        exchange = _Exchange(self._executor.runner(self._function), seed, Outbox(self._folder))
         # The caller's context has the notebook cell to print to.
         return functools.partial(self._start, exchange, contextvars.copy_context())
 
@@ -200,40 +188,36 @@ class VirtualFleet(Fleet):
                 gives_up_at = min(gives_up_at, time.monotonic() + _GRACE_SECONDS)
             return self._is_closed or time.monotonic() > gives_up_at
 
-        # A client's seed follows from its id, and a node's second call must draw other numbers.
-        client = call.node + "+" * exchange.calls_to[call.node]
-        exchange.calls_to[call.node] += 1
-        executor = OneClientExecutor(exchange.runner, cancelled)
-        outcomes = ExecutionContext(executor, seed=exchange.seed).invoke(
-            self._contract, {client: self._task(call, exchange.outbox)}
-        )
-        outcome, inline = json.loads(outcomes[client][0]), outcomes[client][1]
-        if "disk_error" in outcome:
-            raise DiskError(outcome["disk_error"])
-        if "failure" in outcome:
-            return ClientFailure(Failure(**outcome["failure"]))
-        if call.method == node.WARM_UP:
-            return NOTHING
-        reply, state = (self._folder.received(outcome[x], inline) for x in ("envelope", "state"))
+        exchange.calls_to[call.node] += 1  # A node's second call must draw other numbers.
+        seed = seeds.from_text(f"{exchange.seed} {call.node} {exchange.calls_to[call.node]}")
+        task = None if call.method == _WARM_UP else self._task(call, exchange.outbox)
+        match exchange.runner([task], int(seed), cancelled):
+            case None:
+                return NOTHING
+            case DiskError() as error:
+                raise error
+            case Failure() as failure:
+                return ClientFailure(failure)
+            case labels:
+                reply, state = map(self._folder.received, labels)
         has_state = state.others[0] != NOTHING.fields or call.node in self._states
         if has_state and claim(future):
             self._states[call.node] = state
         return reply.opened()
 
-    def _task(self, call: Call, outbox: Outbox) -> tuple[bytes, list[bytes]]:
-        number, as_given, inline = int(call.node), self._number_type, list[bytes]()
+    def _task(self, call: Call, outbox: Outbox) -> node.Task:
+        number, as_given = int(call.node), self._number_type
         node_config = {"partition-id": as_given(number), "num-partitions": as_given(self._count)}
-        task = {
-            "node": call.node,
-            "method": call.method,
-            "round": call.server_round,
-            "timeout": call.timeout and float(call.timeout),
-            "context": {"run_id": self.run_id, "node_id": number, "node_config": node_config},
-            "folder": str(self._folder.path) if self._folder.is_shared else "",
-            "envelope": outbox.label(Parcel.of(call.envelope), inline),
-            "state": outbox.label(self._states.get(call.node, _NO_STATE), inline),
-        }
-        return json.dumps(task).encode(), inline
+        return node.Task(
+            call.node,
+            call.method,
+            call.server_round,
+            call.timeout,
+            {"run_id": self.run_id, "node_id": number, "node_config": node_config},
+            str(self._folder.path) if self._folder.is_shared else "",
+            outbox.label(Parcel.of(call.envelope)),
+            outbox.label(self._states.get(call.node, _NO_STATE)),
+        )
 
 
 def _drawn_seed() -> int:
