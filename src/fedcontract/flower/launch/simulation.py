@@ -13,6 +13,11 @@ from fedcontract.flower.launch.federation import Federation
 from fedcontract.flower.launch.folder import AppFolder
 from fedcontract.flower.server import ServerApp
 from fedcontract.flower.simulation.app import simulate
+from fedcontract.flower.simulation.backends import default_variable
+
+# OpenMP reads this when the app imports its framework. The server's idle threads would otherwise
+# spin on the cores that the nodes need.
+_NO_SPINNING = "OMP_WAIT_POLICY", "PASSIVE"
 
 
 def simulate_folder(
@@ -32,7 +37,7 @@ def simulate_folder(
     load_client_app: Callable[[], ClientApp] = folder.load_client_app
     if "address" in federation.init_args:
         load_client_app = functools.partial(_from_copy, folder, folder.code_digest())
-    with folder.imported():
+    with folder.imported(), default_variable(*_NO_SPINNING):
         simulate(
             load_server_app,
             load_client_app,

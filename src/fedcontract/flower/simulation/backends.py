@@ -15,7 +15,6 @@ from fedcontract.flower.common.logger import logger
 from fedcontract.fusion.cores import usable_cores
 
 _RESOURCE_NAMES = {"num_cpus": "CPU", "num-cpus": "CPU", "num_gpus": "GPU", "num-gpus": "GPU"}
-_THREADS = "OMP_NUM_THREADS"
 
 
 @contextlib.contextmanager
@@ -44,6 +43,16 @@ def executor_for(
         yield executor
 
 
+@contextlib.contextmanager
+def default_variable(name: str, value: str) -> Iterator[None]:
+    """Within the block, an environment variable has this value, unless the user has set it."""
+    with contextlib.ExitStack() as stack:
+        if name not in os.environ:
+            os.environ[name] = value
+            stack.callback(os.environ.pop, name, None)
+        yield
+
+
 def _has_address(init_args: Mapping[str, Any]) -> bool:
     return init_args.get("address") not in (None, "local")
 
@@ -54,9 +63,8 @@ def _on_this_machine(
     cores = init_args.get("num_cpus") or usable_cores()
     workers = budgets.lay_out({"here": {"CPU": cores}}).workers["here"]
     # A worker has one thread, unless this variable says otherwise when it starts.
-    if (threads := int(budgets.client["CPU"])) > 1 and _THREADS not in os.environ:
-        os.environ[_THREADS] = str(threads)
-        stack.callback(os.environ.pop, _THREADS, None)
+    if (threads := int(budgets.client["CPU"])) > 1:
+        stack.enter_context(default_variable("OMP_NUM_THREADS", str(threads)))
     return LocalExecutor(workers=workers)
 
 
