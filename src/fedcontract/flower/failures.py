@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from traceback import format_exception
 from typing import Any
 
 from fedcontract.executors.remote import UpdateRefused
-from fedcontract.ir.failures import RemoteTraceback, WorkerDied
+from fedcontract.ir.failures import ClientError, RemoteTraceback, WorkerDied
 from fedcontract.simulation.history import Failure
 
 
@@ -48,3 +49,11 @@ class ClientFailure(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ClientFailure, (self.record,)
+
+
+def error_of(failures: Sequence[ClientFailure], problem: str = "") -> ClientError:
+    """The error that ends a run because of these failures."""
+    error = ClientError([(x.record.client_id, x) for x in failures])
+    # Each failure names its client already.
+    error.args = (f"{problem} {str(error).partition(' failed. ')[2]}".lstrip(),)
+    return error

@@ -5,10 +5,10 @@ from __future__ import annotations
 import attrs
 
 from fedcontract.flower.common.typing import Metrics, Parameters
-from fedcontract.flower.failures import ClientFailure
+from fedcontract.flower.failures import ClientFailure, error_of
 from fedcontract.flower.server.cohorts import ResultsAndFailures
 from fedcontract.flower.server.strategy import Strategy
-from fedcontract.ir.failures import ClientError, ComputationError
+from fedcontract.ir.failures import ComputationError
 from fedcontract.simulation.history import Failure
 
 Fitted = tuple[Parameters | None, Metrics, ResultsAndFailures]
@@ -74,6 +74,4 @@ class Progress:
         problem = f"No round has changed the model. In round {number}, {reason}."
         if not failures:
             raise ComputationError(problem)
-        error = ClientError([(x.record.client_id, x) for x in failures])
-        error.args = (f"{problem} {error}",)
-        raise error
+        raise error_of(failures, problem)

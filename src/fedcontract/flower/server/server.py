@@ -20,7 +20,7 @@ from fedcontract.flower.common.typing import (
     Parameters,
     ReconnectIns,
 )
-from fedcontract.flower.failures import ClientFailure
+from fedcontract.flower.failures import ClientFailure, error_of
 from fedcontract.flower.fleet import Fleet
 from fedcontract.flower.server.checkpoints import RunCheckpoints
 from fedcontract.flower.server.client_manager import ClientManager, SimpleClientManager
@@ -35,7 +35,6 @@ from fedcontract.flower.server.history import History
 from fedcontract.flower.server.progress import Fitted, Progress
 from fedcontract.flower.server.server_config import ServerConfig
 from fedcontract.flower.server.strategy import FedAvg, Strategy
-from fedcontract.ir.failures import ClientError
 
 
 class Server:
@@ -211,7 +210,7 @@ class Server:
     def _check_some_answered(self, results: list[Any], failures: list[Any]) -> None:
         crashes = [x for x in failures if isinstance(x, ClientFailure) and not x.is_refusal]
         if self._config.stop_if_all_fail and not results and len(crashes) == len(failures):
-            raise ClientError([(x.record.client_id, x) for x in crashes])
+            raise error_of(crashes)
 
 
 def fit_clients(
