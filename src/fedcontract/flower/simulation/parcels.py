@@ -113,7 +113,7 @@ def _place(blob: Blob) -> Place:
     return blob
 
 
-def _written(folder: Path, blobs: Sequence[Blob]) -> list[tuple[str, int, int]]:
+def _written(folder: Path, blobs: Sequence[Blob]) -> Sequence[tuple[str, int, int]]:
     """Write blobs to a new file and return their places, or none if they are small."""
     if sum(map(len, blobs)) < _SMALL_BYTES:
         return []
