@@ -100,10 +100,12 @@ def fetched(folder: str, label: Label) -> Envelope:
 def sent(folder: str, envelope: Envelope) -> Label:
     """In a worker: the label of an envelope for the server. Without a folder, it holds all."""
     parcel = Parcel.of(envelope)
-    return [
-        (folder and _written(Path(folder), blobs)) or list(map(bytes, blobs))
-        for blobs in (parcel.tensors, parcel.others)
-    ]
+
+    def places(blobs: Sequence[Blob]) -> Sequence[Place]:
+        written = _written(Path(folder), blobs) if folder else ()
+        return written or [bytes(blob) for blob in blobs]
+
+    return [places(parcel.tensors), places(parcel.others)]
 
 
 def _place(blob: Blob) -> Place:
