@@ -112,7 +112,10 @@ def test_a_seed_repeats_what_nodes_draw(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="It has no SIGINT to send.")
-def test_ctrl_c_ends_a_busy_worker(tmp_path):
+def test_ctrl_c_ends_a_busy_worker(tmp_path, request):
+    # A shell starts a background job with the signal ignored, and the command would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     folder = app_folder(tmp_path, "print(os.getpid())\ntime.sleep(600)")
     command = [sys.executable, "-u", *COMMAND[1:], folder, *ONE_WORKER]
     with (
