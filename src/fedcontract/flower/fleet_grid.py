@@ -19,7 +19,6 @@ from fedcontract.flower.app.constant import DEFAULT_TTL, SERVER_NODE_ID, ErrorCo
 from fedcontract.flower.checkpoints.folder import RunFolder
 from fedcontract.flower.client.node import RunConfigChanged
 from fedcontract.flower.common.logger import logger
-from fedcontract.flower.common.typing import Config
 from fedcontract.flower.failures import ClientFailure, Expired, LoadError
 from fedcontract.flower.fleet import Call, Fleet, Reply
 from fedcontract.flower.grid import Grid, Run
@@ -57,9 +56,8 @@ class FleetGrid(Grid):
         fleet: Fleet,
         checkpoint_dir: str | os.PathLike[str] | None = None,
         allow_changes: Collection[str] = (),
-        run_config: Config | None = None,
     ) -> None:
-        self.fleet, self.run_config = fleet, dict(run_config or {})
+        self.fleet = fleet
         self.checkpoint_dir, self.allow_changes = checkpoint_dir, allow_changes
         self.checkpoints: RunFolder | None = None  # `Strategy.start` saves its rounds here.
         self._names: dict[int, str] = {}  # A site that is away may be back in time.

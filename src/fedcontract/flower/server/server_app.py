@@ -119,7 +119,7 @@ def run_app(
     if not isinstance(server_app, ServerApp):
         raise TypeError(f"Expected a ServerApp but got {type(server_app).__name__}.")
     context = Context(fleet.run_id, SERVER_NODE_ID, {}, run_config=dict(run_config))
-    grid = FleetGrid(fleet, checkpoint_dir, allow_changes, run_config)
+    grid = FleetGrid(fleet, checkpoint_dir, allow_changes)
     if server_app._main is not None and checkpoint_dir is not None:
         grid.checkpoints = RunFolder(checkpoint_dir, fleet, context, allow_changes)
     saving = grid.checkpoints.opened() if grid.checkpoints else contextlib.nullcontext()

@@ -12,8 +12,6 @@ from pathlib import Path
 
 from fedcontract.flower.blobs import Source, using_disk
 
-# A small reply has many short arrays, and is read in one go.
-_READ_AHEAD_BYTES = 2**19
 _PREFIX = "fedcontract-nodes-"
 # The second file is made once the first is locked, so that no new folder passes for a dead run's.
 _LOCK, _CLAIMED = "lock", "claimed"
@@ -31,7 +29,6 @@ class Scratch:
                 with filelock.FileLock(claimed.with_name(_LOCK), blocking=False):
                     claimed.unlink()
                 shutil.rmtree(claimed.parent)
-        self.last_read = "", b""  # The name and the first bytes of one file.
         self.path = Path(tempfile.mkdtemp(prefix=_PREFIX))
         held = contextlib.ExitStack()
         held.callback(shutil.rmtree, self.path, ignore_errors=True)
@@ -48,15 +45,6 @@ class ScratchFile(Source):
         _at_end_of(self, self.path.unlink)
 
     def read(self, offset: int, size: int) -> bytes:
-        name, first_bytes = self.scratch.last_read
-        if name != self.name and offset + size <= _READ_AHEAD_BYTES:
-            first_bytes = self._read(0, _READ_AHEAD_BYTES)
-            name, _ = self.scratch.last_read = self.name, first_bytes
-        if name == self.name and offset + size <= len(first_bytes):
-            return first_bytes[offset : offset + size]
-        return self._read(offset, size)
-
-    def _read(self, offset: int, size: int) -> bytes:
         with using_disk(), self.path.open("rb") as file:
             file.seek(offset)
             return file.read(size)
