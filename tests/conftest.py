@@ -1,8 +1,10 @@
 import gc
 import os
+import random
 import sys
 import tempfile
 
+import numpy as np
 import pytest
 
 import fedcontract as fc
@@ -22,6 +24,19 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def _seed_the_global_generators():
+    """First weights and cohorts come from them, and must not depend on the earlier tests."""
+    random.seed(0)
+    np.random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+
+
+# For what a module makes as it is imported, for fixtures of any scope, and for the test itself.
+pytest_collectstart = pytest_runtest_setup = pytest_runtest_call = _seed_the_global_generators
 
 
 @pytest.fixture(params=EXECUTORS)
