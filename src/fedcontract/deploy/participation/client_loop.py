@@ -54,7 +54,7 @@ class ClientLoop:
         self._hello = pb.Hello(serves_studies=True, wants_offers=wants_offers)
         self._queues = StudyQueues(self._new_participant, self._do)
         self._only_study = self._new_participant(pb.Study())
-        self._tasks = queue.SimpleQueue[pb.Task]()
+        self._tasks = queue.SimpleQueue[pb.Task | None]()  # None wakes `_serve` for its end.
         self._fault: BaseException | None = None
         self._vetted = pb.Description()
         self._stream: Any = None
@@ -130,6 +130,7 @@ class ClientLoop:
         except BaseException as error:
             self._fault = error
         self._connection.stop.set()
+        self._tasks.put(None)
 
     def _read_notices(self) -> bool:
         """Read the server's notices until the stream ends, and return whether to dial again.
@@ -177,7 +178,7 @@ class ClientLoop:
         while listener.is_alive() and not self._connection.stop.is_set() and self._fault is None:
             with contextlib.suppress(queue.Empty):
                 task = self._tasks.get(timeout=_TICK_SECONDS)
-                if self._tasks.empty():
+                if task is not None and self._tasks.empty():
                     self._do(self._only_study, task)
 
     def _do(self, participant: Participant, task: pb.Task) -> None:
