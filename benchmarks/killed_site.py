@@ -75,8 +75,11 @@ class Study:
             with subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL) as process:
                 try:
                     self._wait_for_an_answer(process)
-                    # The pace depends on the machine, so it is measured.
-                    time.sleep(self._wait_for_an_answer(process) * moments.uniform(0, 3))
+                    # The pace depends on the machine, so it is measured. It may also change.
+                    pause = self._wait_for_an_answer(process) * moments.uniform(0, 3)
+                    ends_at, most = time.monotonic() + pause, self.answers + 4
+                    while (left := ends_at - time.monotonic()) > 0 and self.answers < most:
+                        time.sleep(min(left, 0.002))
                 finally:
                     process.kill()
             self.kills += not self.is_refused

@@ -61,8 +61,11 @@ class Federation(contextlib.ExitStack):
         self._folder, self.authority = folder, fc.deploy.Authority(folder / "certs")
         self._own = {site: self.authority.issue_client(site) for site in SITES}
         self._own["server"] = self.authority.issue_server(["127.0.0.1"])
+        # After a connection, the system gives a port to nobody else for a minute.
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.address = f"127.0.0.1:{free.getsockname()[1]}"
+            with socket.create_connection(free.getsockname()):
+                free.accept()[0].close()
 
     def start_server(self):
         self.server = self._start("server", "serve", "--address", self.address)

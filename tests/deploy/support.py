@@ -12,6 +12,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from ports import free_address
+
 import fedcontract as fc
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import payloads
@@ -61,11 +63,11 @@ class Federation(contextlib.ExitStack):
         self.threads = self.enter_context(ThreadPoolExecutor(300))
         self.callback(self._stop.set)
 
-    def serve(self, address="127.0.0.1:0", **options):
+    def serve(self, address=None, **options):
         """Calls go on without failed clients, unless a test passes the default, `quorum=None`."""
         usual = {"insecure": "credentials" not in options, "deadline": 60, "quorum": 0.5}
         options = usual | options
-        self.server = self.enter_context(fc.deploy.Server(address, **options))
+        self.server = self.enter_context(fc.deploy.Server(address or free_address(), **options))
         return self.server
 
     def start(self, client_id, data=None, address=None, **options):
@@ -87,6 +89,10 @@ class Federation(contextlib.ExitStack):
                 lambda c=client, e=end: c in self.server.clients or (e.done() and e.result())
             )
         return self.server.clients.of(data)
+
+    def until_it_waits(self):
+        """Return once the server's own call or run is waiting for sites."""
+        eventually(lambda: self.server._study.waiting_for)
 
     def spawn(self, *arguments, **options):
         """A Python process that can import the tests' modules."""

@@ -4,6 +4,7 @@ import _thread
 import hashlib
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -121,9 +122,13 @@ def test_with_no_list_of_sites_a_call_after_a_restart_still_needs_them_all(feder
 
 def test_the_analyst_sees_what_the_server_waits_for(consortium, caplog, monkeypatch):
     monkeypatch.setattr(dialogue, "_TICK_SECONDS", 0.01)
-    with consortium.connect() as far, pytest.raises(TimeoutError):
-        far.wait_for(["late"], timeout=0.2)
-    assert caplog.messages == ["The server is waiting for 'late' (never connected)."]
+    line = "The server is waiting for 'late' (never connected)."
+    with consortium.connect() as far:
+        consortium.threads.submit(far.wait_for, ["late"])
+        eventually(lambda: line in caplog.messages)
+        time.sleep(0.1)  # It would be told again at each tick.
+        assert caplog.messages.count(line) == 1
+    eventually(lambda: not consortium.studies())
 
 
 def test_a_study_that_is_stopped_stays_so_and_frees_its_place(consortium):
@@ -255,7 +260,7 @@ def test_the_same_key_gives_another_analyst_another_study(consortium):
 
 
 def test_an_analyst_that_holds_requests_open_takes_no_threads_from_others(consortium):
-    connection, is_over = by_hand(consortium, "eve"), threading.Event()
+    connection, is_over = by_hand(consortium, "hoarder"), threading.Event()
 
     def silence():
         is_over.wait(60)

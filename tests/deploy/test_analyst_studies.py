@@ -20,7 +20,7 @@ HELD_OUT = '[data.held-out]\npath = "held-out.csv"\n'
 
 def table(seed):
     rng = np.random.default_rng(seed)
-    rows = zip(rng.integers(30, 80, 22), rng.choice(["no", "yes"], 22), strict=True)
+    rows = zip(rng.uniform(30, 80, 22).round(3), rng.choice(["no", "yes"], 22), strict=True)
     return "age,ill\n" + "".join(f"{age},{ill}\n" for age, ill in rows)
 
 

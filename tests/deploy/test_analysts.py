@@ -28,7 +28,7 @@ def secure_total(numbers):
     return fc.federated_secure_sum(numbers, np.int64(1000))
 
 
-@fc.federated_computation(clients(np.float32))
+@fc.federated_computation(clients(np.float64))
 def noisy_total(numbers):
     total = fc.federated_sum(numbers)
     return fc.federated_map(lambda a, b: a + b, (total, fc.federated_noise(total)))

@@ -1,15 +1,17 @@
 """No result leaves a site out in silence."""
 
 import argparse
+import contextlib
+import io
 import subprocess
 import tempfile
 import threading
-import time
 import types
 
 import numpy as np
 import private_sums
 import pytest
+from clocks import Clock
 from deploy import contracts
 from deploy.contracts import clients
 from deploy.support import causes, eventually
@@ -17,6 +19,7 @@ from deploy.support import causes, eventually
 import fedcontract as fc
 from fedcontract.cli import absences, serve
 from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.deploy.serving import roster
 from fedcontract.simulation.history import History, Round
 
 REFUSING = {"policy": fc.audit.Policy(hashes=["0" * 64])}
@@ -111,7 +114,7 @@ def test_a_call_on_all_sites_waits_for_one_that_has_just_left(federation):
     federation.join({"a": 1})
     join_for_a_while(federation, "b", 10)()
     result = federation.threads.submit(contracts.total, everyone)
-    time.sleep(0.2)
+    federation.until_it_waits()
     federation.start("b", 10)
     assert result.result(30) == 11
 
@@ -129,13 +132,15 @@ def test_train_waits_for_every_site_that_is_not_revoked(federation, enrolled, au
     assert (history.result(30).state, history.result()[0].absent) == (111, {})
 
 
-def test_with_a_minimum_the_other_sites_still_get_their_grace(federation, enrolled):
-    own = enrolled("abcd", min_clients=2, grace=2)
+def test_with_a_minimum_the_other_sites_still_get_their_grace(federation, enrolled, monkeypatch):
+    own, clock = enrolled("abcd", min_clients=2, grace=600), Clock(monkeypatch, roster)
     federation.join({"a": 1}, **own["a"])
     federation.join({"b": 10}, **own["b"])
     history = federation.threads.submit(train, federation.server.clients)
-    time.sleep(0.3)
+    federation.until_it_waits()
     federation.join({"c": 100}, **own["c"])
+    assert not history.done()
+    clock.advance(600)
     assert (history.result(30).state, history.result()[0].absent) == (111, {"d": "never connected"})
 
 
@@ -146,7 +151,7 @@ def test_a_run_goes_on_without_a_site_that_left_but_waits_for_its_quorum(federat
     after = lambda history: leaving and leaving.pop()() and None  # noqa: E731
     history = federation.threads.submit(train, everyone, 3, callbacks=[after])
     eventually(lambda: len(everyone) == 1)
-    time.sleep(0.3)
+    federation.until_it_waits()
     federation.start("d", 0)
     assert [(x.clients, x.absent) for x in history.result(30)] == [
         (("a", "b", "c"), {}),
@@ -311,14 +316,14 @@ def test_a_site_vets_again_only_when_a_new_server_has_other_contracts(federation
     assert everyone.absent() == {"a": "refused by the rule max_upload_bytes"}
 
 
-def test_serve_resumes_after_a_lost_quorum_and_ends_when_it_is_done(federation, tmp_path, capsys):
+def test_serve_resumes_after_a_lost_quorum_and_ends_when_it_is_done(federation, tmp_path):
     def run(*data):
-        ended = federation.threads.submit(serve.run, parser.parse_args(line))
-        for own in data:
-            federation.start(
-                "a", own, eventually(lambda: capsys.readouterr().out.split())[2], patience=0
-            )
-        ended.result(30)
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            ended = federation.threads.submit(serve.run, parser.parse_args(line))
+            for own in data:
+                address = eventually(lambda: printed.getvalue().split())[2]
+                federation.start("a", own, address, patience=0)
+            ended.result(30)
 
     serve.configure(parser := argparse.ArgumentParser())
     line = ["deploy.contracts:ledger", "--insecure", "--address=127.0.0.1:0", "--rounds=1"]

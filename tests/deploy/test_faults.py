@@ -1,18 +1,22 @@
 """Kills, cuts, stragglers and bad updates. Nothing is lost, and nothing counts twice."""
 
+import itertools
 import re
-import socket
 import subprocess
+import threading
 import time
 
 import numpy as np
 import pytest
+from clocks import Clock
 from deploy import contracts
 from deploy.contracts import clients, server
 from deploy.support import causes, events, eventually
+from ports import free_address
 
 import fedcontract as fc
 from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.deploy.serving import gathering
 
 
 def left_out(federation):
@@ -61,10 +65,13 @@ def test_a_slow_client_is_not_a_dead_one(federation, tmp_path, gate):
 
 
 def test_a_straggler_is_dropped_at_the_deadline_and_counts_in_the_next_round(
-    federation, tmp_path, gate
+    federation, tmp_path, gate, monkeypatch
 ):
-    federation.serve(deadline=3)
+    server, clock = federation.serve(deadline=600), Clock(monkeypatch, gathering)
     _, result = start_round_with_one_at_work(federation, tmp_path, gate)
+    eventually(lambda: sum(client.answers for client in server.status().clients) == 2)
+    assert not result.done()
+    clock.advance(600)
     assert (result.result(30), left_out(federation)) == (11, {"slow": "DeadlinePassed"})
     gate.unlink()
     assert eventually(lambda: events(tmp_path, "receipt"))[0]["verdict"] == "stale"
@@ -93,26 +100,33 @@ def test_an_upload_that_is_cut_off_is_sent_again(federation):
 
 
 def test_a_killed_server_resumes_and_its_clients_have_the_state_that_matches(federation, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address, loads, may_finish = free_address(), itertools.count(), threading.Event()
+    federation.callback(may_finish.set)
     command = ["-m", "fedcontract", "serve", "deploy.contracts:ledger", "--insecure"]
     command += ["--address", address, "--rounds", 40, "--wait-for", 3, "--quorum", 1]
     command += ["--checkpoint-dir", tmp_path / "run", "--output", tmp_path / "weights.npz"]
 
-    def client(name, number):
-        return federation.spawn_client(name, number, address=address, work_dir=tmp_path / name)
+    def load():
+        """However late a kill comes, the run has not ended."""
+        assert next(loads) < 30 or may_finish.wait(120)
+        return 1
 
-    processes = [client("a", 1), client("b", 1000), client("c", 1_000_000)]
+    def spawn_b():
+        return federation.spawn_client("b", 1000, address=address, work_dir=tmp_path / "b")
+
+    a = federation.start("a", load, address, work_dir=tmp_path / "a")
+    b, c = spawn_b(), federation.start("c", 1_000_000, address, work_dir=tmp_path / "c")
     for rounds in (3, 9, 17):
         serving = federation.spawn(*command, stdout=subprocess.DEVNULL)
         eventually(lambda least=rounds: len(events(tmp_path / "a", "sent")) >= least)
         serving.kill()
         assert serving.wait() != 0
-        processes[1].kill()
-        processes[1] = client("b", 1000)
+        b.kill()
+        b = spawn_b()
+    may_finish.set()
     assert federation.spawn(*command, stdout=subprocess.DEVNULL).wait(120) == 0
     assert np.load(tmp_path / "weights.npz")["arr_0"] == 1_001_001 * sum(range(41))
-    assert [process.wait(30) for process in processes] == [0, 0, 0]
+    assert (a.result(30), b.wait(30), c.result(30)) == (None, 0, None)
 
 
 def test_a_client_that_has_lost_its_state_says_so(federation):

@@ -1,7 +1,7 @@
 """All sites give a model the same columns, and each keeps to one version of its file."""
 
 import threading
-import time
+import types
 
 import numpy as np
 import pandas as pd
@@ -10,6 +10,7 @@ from deploy.contracts import clients, server
 from deploy.support import eventually
 
 import fedcontract as fc
+from fedcontract.deploy import file_versions
 from fedcontract.learning.templates import LearningProcess, LearningProcessOutput
 
 TABLE = pd.DataFrame({"age": [30], "dose": 2, "size": 7, "ill": "no", "dead": "no"})
@@ -113,7 +114,7 @@ def test_a_wrong_first_site_ends_no_other_and_starts_no_run(
     run = federation.threads.submit(
         fc.simulation.train, study(), served.clients, rounds=1, progress=False
     )
-    time.sleep(0.3)
+    federation.until_it_waits()
     assert served.status().rounds_started == 0
     authority.revoke("a") if is_revoked else stop.set()
     assert run.result(30).state.tolist() == [60, 4]
@@ -225,23 +226,18 @@ def test_a_site_keeps_to_the_version_that_it_started_with(federation, tmp_path, 
     assert ("has changed" in caplog.text) == (form != "frame")
 
 
-def test_a_file_that_is_being_written_is_refused(tmp_path):
+def test_a_file_that_is_being_written_is_refused(tmp_path, monkeypatch):
     (path := tmp_path / "visits.csv").write_text("cost\n1\n")
-    done = threading.Event()
 
-    def write():
-        while not done.wait(0.005):
-            with path.open("a") as file:
-                file.write("1\n")
+    def sleep(seconds):
+        """The writer adds a row every tenth of a second."""
+        with path.open("a") as file:
+            file.write("1\n" * int(10 * seconds))
 
-    (writer := threading.Thread(target=write)).start()
-    time.sleep(0.02)
-    try:
-        with pytest.raises(ValueError, match="still being written"):
-            fc.deploy.DataFile(path)
-    finally:
-        done.set()
-        writer.join()
+    clock = types.SimpleNamespace(time=lambda: path.stat().st_mtime, sleep=sleep)
+    monkeypatch.setattr(file_versions, "time", clock)
+    with pytest.raises(ValueError, match="still being written"):
+        fc.deploy.DataFile(path)
 
 
 def test_a_file_whose_last_line_goes_on_gives_no_total(federation, tmp_path):

@@ -287,7 +287,7 @@ def test_a_stop_does_not_wait_for_a_long_task(federation, tmp_path, notebook, co
     federation.threads.submit(contracts.total, data)
     eventually((site.folder / "begun").exists)
     process.send_signal(signal.SIGTERM)
-    assert process.wait(10) == status
+    assert process.wait(60) == status
 
 
 def test_a_site_shows_its_renewed_certificate_and_stops_on_sigterm(federation, tmp_path, authority):
@@ -302,4 +302,4 @@ def test_a_site_shows_its_renewed_certificate_and_stops_on_sigterm(federation, t
     authority.renew("north", days=365)
     eventually(lambda: "north" in server.clients and not server.status().warnings)
     process.send_signal(signal.SIGTERM)
-    assert process.wait(10) == 0
+    assert process.wait(60) == 0

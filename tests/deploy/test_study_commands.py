@@ -81,6 +81,12 @@ def tally():
 
 def test_two_studies_come_through_a_kill_of_their_server_unchanged(tmp_path):
     trial = runpy.run_path(str(TESTS.parent / "benchmarks/server_kills.py"))
-    whole = {"process": tally(), "rounds": 30}
-    verdicts, during = trial["run"](tmp_path, [whole, whole | {"clients_per_round": 3}], 1, seed=1)
-    assert all(verdicts) and during == 1
+    # On a busy machine, a short study may have ended before the kill falls.
+    for rounds in (15, 100, 1000):
+        whole = {"process": tally(), "rounds": rounds}
+        trainings = [whole, whole | {"clients_per_round": 3}]
+        verdicts, during = trial["run"](tmp_path / str(rounds), trainings, 1, seed=1)
+        assert all(verdicts)
+        if during:
+            break
+    assert during == 1

@@ -1,10 +1,10 @@
 """Small clients and strategies, and ways to run them: virtual, or over gRPC on loopback."""
 
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
+from ports import free_address
 
 import fedcontract.flower as fl
 from fedcontract.flower.common import (
@@ -57,11 +57,6 @@ def add_own_number(number, arrays, config, state):
 
 def client_fn_of(fit):
     return lambda context: Scripted(context, fit).to_client()
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def virtual(client_fn, count, config, strategy, **options):

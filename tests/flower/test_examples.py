@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from flower.support import free_address
+from ports import free_address
 
 ROOT = Path(__file__).parents[2]
 JAVASCRIPT = ROOT / "examples/javascript"

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import os
 import random
 import subprocess
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from clocks import Clock
 
 from fedcontract.flower import fleet, fleet_grid
 from fedcontract.flower.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -121,14 +123,22 @@ def test_one_node_takes_its_messages_in_turn_and_each_reply_is_pulled_once(caplo
 
 def test_node_that_hangs_costs_only_its_own_reply(monkeypatch):
     def main(grid):
-        grid.send_and_receive([ask(1, sleep=0.2), ask(2, sleep=0.2)])  # Both workers start.
-        in_time = grid.send_and_receive([ask(0, sleep=600), ask(1), ask(2)], timeout=1)
-        expired, other = grid.send_and_receive([ask(0, ttl=0.2, sleep=600), ask(1, ttl=5)])
+        grid.send_and_receive([ask(0), ask(1)])  # Both workers start.
+        in_time = grid.send_and_receive([ask(0, sleep=3600), ask(1), ask(2)], timeout=300)
+        expired, other = grid.send_and_receive([ask(0, ttl=300, sleep=3600), ask(1, ttl=300)])
         monkeypatch.setattr(virtual, "_GRACE_SECONDS", 0)
         return counts(in_time), expired.error.code, counts([other, *grid.stream([ask(0)])])
 
+    def settle(future, outcome):
+        """Each time limit passes with the last reply that can come."""
+        fleet.settle(future, outcome)
+        if future.call.method == "message" and next(replies) in (4, 5):
+            clock.advance(301)
+
+    clock, replies = Clock(monkeypatch, fleet, fleet_grid), itertools.count(1)
+    monkeypatch.setattr(virtual, "settle", settle)
     monkeypatch.setattr(virtual, "_GRACE_SECONDS", 600)
-    assert on_grid(main, workers=2) == ({1: 2, 2: 2}, 3, {0: 1, 1: 3})
+    assert on_grid(main, workers=2) == ({1: 2, 2: 1}, 3, {0: 2, 1: 3})
 
 
 def test_files_of_a_stream_are_few_and_go_with_their_arrays(monkeypatch, tmp_path):

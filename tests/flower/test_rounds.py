@@ -1,15 +1,18 @@
 """A program runs alike on virtual clients and on edge clients."""
 
-import time
+import threading
 
 import numpy as np
 import pytest
-from flower.support import OK, Gathering, add_own_number, client_fn_of, edge, model, run
+from clocks import Clock
+from flower.support import OK, Gathering, add_own_number, client_fn_of, edge, model, run, virtual
 from ml_dtypes import bfloat16
 
 import fedcontract as fc
 import fedcontract.flower as fl
+from fedcontract.deploy.serving import gathering
 from fedcontract.flower.server.strategy import FedAvg
+from fedcontract.flower.simulation import node
 
 folding_or_not = pytest.mark.parametrize("kind", [FedAvg, Gathering])
 
@@ -119,14 +122,37 @@ def test_integers_lists_and_arrays_arrive_as_they_were(engine):
     assert repr(models[-1]) == repr([np.float16([1]), np.full(1, 3, bfloat16), np.array(150)])
 
 
-def test_late_client_is_a_failure(engine):
+def assert_late_client_is_a_failure(engine, take):
     def fit(number, arrays, config, state):
-        time.sleep(2.5 * number)
+        if number:
+            take(301)
         return [arrays[0] + 1 + number], 1, {}
 
-    history, models = run(engine, fit, count=2, config={"round_timeout": 2}, fraction_evaluate=0)
+    history, models = run(engine, fit, count=2, config={"round_timeout": 300}, fraction_evaluate=0)
     assert [failure.client_id for failure in history.failures] == ["1"]
     np.testing.assert_array_equal(models[-1], [[1, 1]])
+    return history.failures[0].error_type
+
+
+def test_late_virtual_client_is_a_failure():
+    def take(seconds):
+        Clock(pytest.MonkeyPatch(), node).advance(seconds)  # That is in the worker alone.
+
+    assert assert_late_client_is_a_failure(virtual, take) == "TimeoutError"
+
+
+def test_late_edge_client_is_a_failure(monkeypatch):
+    clock, outcomes = Clock(monkeypatch, gathering), threading.Semaphore(0)
+    receive = gathering.Gatherer.receive
+    monkeypatch.setattr(gathering.Gatherer, "receive", lambda *x: outcomes.release() or receive(*x))
+
+    def take(seconds):
+        """The time passes after the other client's reply, and this one ends after its failure."""
+        assert outcomes.acquire(timeout=60)
+        clock.advance(seconds)
+        assert outcomes.acquire(timeout=60)
+
+    assert assert_late_client_is_a_failure(edge, take) == "DeadlinePassed"
 
 
 class Odd(fl.server.Criterion):

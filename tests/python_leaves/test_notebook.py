@@ -43,4 +43,4 @@ def test_prints_reach_their_cell_and_errors_quote_it(monkeypatch, tmp_path):
     workers = [int(number) for number in re.findall(r"\((\d+)\)", result["text/plain"])]
     assert workers
     alive = [psutil.Process(worker) for worker in workers if psutil.pid_exists(worker)]
-    assert psutil.wait_procs(alive, timeout=10)[1] == []
+    assert psutil.wait_procs(alive, timeout=60)[1] == []

@@ -92,7 +92,8 @@ def test_the_clients_with_the_most_data_start_first(warm):
 
 def test_draws_differ_by_client_and_call_and_leave_the_callers_generators_alone(executor):
     before = random.getstate(), np.random.get_state()[1].tolist()
-    draws = [noisy_sum(np.zeros((20, 3)))[1] for _ in range(2)]
+    with fc.framework.use_context(fc.framework.ExecutionContext(executor, seed=0)):
+        draws = [noisy_sum(np.zeros((20, 3)))[1] for _ in range(2)]
     assert len(np.unique(draws)) == 2 * 20 * 3
     assert (random.getstate(), np.random.get_state()[1].tolist()) == before
 

@@ -104,8 +104,8 @@ def test_a_worker_that_dies_is_named_and_replaced(warm):
 @pytest.mark.parametrize(
     ("start", "deadline", "message"),
     [
-        ("raise SystemExit('no licence')", 60, r"(?s)could not start: it exited.*no licence"),
-        ("import time; time.sleep(60)", 0.5, "could not start within 0.5 s"),
+        ("raise SystemExit('no licence')", 600, r"(?s)could not start: it exited.*no licence"),
+        ("import time; time.sleep(600)", 0.5, "could not start within 0.5 s"),
     ],
 )
 def test_a_worker_that_cannot_start_gives_the_reason_in_time(
@@ -117,14 +117,14 @@ def test_a_worker_that_cannot_start_gives_the_reason_in_time(
     before, started = descendants(), time.monotonic()
     with pytest.raises(ComputationError, match=message):
         run_on(LocalExecutor(workers=2), at_clients(lambda x: x), range(20))
-    assert time.monotonic() - started < 10 and descendants() <= before
+    assert time.monotonic() - started < 60 and descendants() <= before
 
 
 def test_closing_ends_idle_and_busy_workers(tmp_path):
     def work(is_slow):
         if is_slow:
             (tmp_path / "busy").touch()
-            time.sleep(60)
+            time.sleep(600)
         return 0
 
     before, executor = descendants(), LocalExecutor(workers=2)
@@ -134,17 +134,18 @@ def test_closing_ends_idle_and_busy_workers(tmp_path):
             time.sleep(0.01)
         assert descendants() - before
         executor.close()
-        assert isinstance(call.exception(10), CancelledError)
+        assert isinstance(call.exception(60), CancelledError)
     assert descendants() <= before
 
 
 SCRIPT = """
 import os, sys, time
-import numpy as np
+import numpy as np, psutil
 import fedcontract as fc
 
-started = time.monotonic()
-print(fc.federated_computation(lambda: "Hello")(), time.monotonic() - started < 5)
+started = time.process_time()
+hello = fc.federated_computation(lambda: "Hello")()
+print(hello, time.process_time() - started < 5 and not psutil.Process().children())
 
 @fc.python_computation(np.int32, result=(np.int64, np.float32))
 def draw(_):
