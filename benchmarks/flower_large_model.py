@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ from fedcontract.flower.clientapp import ClientApp
 from fedcontract.flower.serverapp import ServerApp
 from fedcontract.flower.serverapp.strategy import FedAvg
 
-ROUNDS, BOUND = 3, 3.0
+ROUNDS, BOUND, PROCESSES = 3, 3.0, 8
 
 
 def trained(arrays, context):
@@ -134,7 +135,7 @@ def measure(options):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             address = f"127.0.0.1:{probe.getsockname()[1]}"
         joining = [sys.executable, *sys.argv, "--join", address]
-        sites = [subprocess.Popen([*joining, str(n)]) for n in range(options.nodes)]
+        sites = [subprocess.Popen([*joining, str(n)]) for n in range(min(options.nodes, PROCESSES))]
     idle, started = resident("VmRSS"), time.perf_counter()
     try:
         final = (classic if options.api == "classic" else message)(options, address)
@@ -152,10 +153,16 @@ def measure(options):
     sys.exit(models > BOUND and f"That is more than {BOUND} models.")
 
 
-def join(api, address, number):
-    own = {"client_fn": client_fn} if api == "classic" else {"client_app": client_app()}
-    node_config = {"partition-id": int(number)}
-    fl.client.start_client(server_address=address, client_id=number, node_config=node_config, **own)
+def join(options, address, first):
+    """Runs this process's share of the sites, each in a thread and with its own connection."""
+    app = {"client_fn": client_fn} if options.api == "classic" else {"client_app": client_app()}
+
+    def site(number):
+        own = {"client_id": str(number), "node_config": {"partition-id": number}}
+        fl.client.start_client(server_address=address, **own, **app)
+
+    with ThreadPoolExecutor(options.nodes) as threads:
+        list(threads.map(site, range(int(first), options.nodes, PROCESSES)))
 
 
 def main():
@@ -173,7 +180,7 @@ def main():
     options = parser.parse_args()
     fl.common.logger.logger.disabled = True
     if options.join:
-        join(options.api, *options.join)
+        join(options, *options.join)
     elif options.api:
         measure(options)
     else:  # Each case has a process of its own, so that each starts idle.
