@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+
+class DiskError(OSError):
+    """A temporary file cannot be written or read. At a server, that is no client's failure."""
 
 
 @contextlib.contextmanager
@@ -58,3 +63,20 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+
+
+@contextlib.contextmanager
+def using_disk(folder: Path | None = None) -> Iterator[None]:
+    """A block in which an `OSError` comes from a temporary file, and is a `DiskError`."""
+    try:
+        yield
+    except DiskError:
+        raise
+    except OSError as error:
+        # If no folder can be used at all, `gettempdir` would raise too.
+        fault = DiskError(
+            f"Cannot keep large arrays in {folder or tempfile.tempdir or 'a temporary folder'}: "
+            f"{error}. Make room there, or set TMPDIR to a folder on a larger disk."
+        )
+        fault.errno = error.errno
+        raise fault from error

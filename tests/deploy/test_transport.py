@@ -128,7 +128,7 @@ def test_a_temporary_file_that_fails_at_a_client_costs_at_most_the_round(federat
     monkeypatch.setattr(connection, "_IN_MEMORY_BYTES", 1000)
     full = raising(OSError(errno.ENOSPC, "No space left on device"))
     faults = failing(monkeypatch, tempfile.SpooledTemporaryFile, "rollover", [full] * 5)
-    with pytest.raises(fc.deploy.QuorumError, match="OSError"):
+    with pytest.raises(fc.deploy.QuorumError, match="DiskError"):
         scaled(NUMBERS, handles)
     assert len(faults) == 2
     np.testing.assert_array_equal(scaled(NUMBERS, handles), 3 * NUMBERS)

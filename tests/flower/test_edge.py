@@ -1,6 +1,8 @@
 """Edge clients: TLS, large models, and a server that comes back."""
 
+import errno
 import inspect
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -115,6 +117,26 @@ def test_client_outlasts_a_server_that_fails_and_resumes(tmp_path):
         history = serve(address, last_round=4)
     ended.result()
     assert history.losses_centralized == [(number, number) for number in range(5)]
+
+
+class Twice(FedAvg):
+    """Its round is no single call of the fleet, so each proxy is called by itself."""
+
+    def configure_fit(self, server_round, parameters, client_manager):
+        return 2 * super().configure_fit(server_round, parameters, client_manager)
+
+
+@pytest.mark.parametrize("kind", [FedAvg, Twice])
+def test_reply_that_the_servers_disk_cannot_hold_ends_the_run(monkeypatch, kind):
+    def rollover(file, rollover=tempfile.SpooledTemporaryFile.rollover):
+        if faults:
+            raise faults.pop()
+        rollover(file)
+
+    faults = [OSError(errno.ENOSPC, "No space left on device")]
+    monkeypatch.setattr(tempfile.SpooledTemporaryFile, "rollover", rollover)
+    with pytest.raises(OSError, match=r"Cannot keep large arrays in .*No space left.*TMPDIR"):
+        run(edge, add_own_number, 2, kind=kind, initial_parameters=model(np.zeros(2**16)))
 
 
 def test_client_keeps_the_text_of_its_errors_in_its_own_log(caplog):

@@ -27,7 +27,7 @@ from fedcontract.flower.app import (
     MetricRecord,
     RecordDict,
 )
-from fedcontract.flower.blobs import Spool
+from fedcontract.flower.blobs import FileBytes, Spool
 from fedcontract.flower.client.site import Site, check_policy
 from fedcontract.flower.contracts import AppName
 from fedcontract.flower.fleet import Call
@@ -351,6 +351,15 @@ def test_tensors_go_from_a_file_and_replies_share_one():
         ]
     assert len({tensor.source for reply in replies for tensor in reply.tensors}) == 1
     assert max(reads) == fc.deploy.Limits().chunk_bytes
+
+
+def test_model_that_the_server_cannot_read_is_no_sites_failure():
+    lost = NOTHING._replace(tensors=[FileBytes(Spool(), 0, 100)])
+    with (
+        fleet_of({"north": lambda envelope: envelope}) as (fleet, *_),
+        pytest.raises(OSError, match="has been cut short"),
+    ):
+        fleet.sender()(Call("north", "fit", lost)).result(30)
 
 
 def test_answer_whose_tensor_is_cut_short_is_refused(monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import math
 import struct
@@ -13,6 +14,7 @@ import attrs
 import numpy as np
 
 from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.safe_files import using_disk
 from fedcontract.types.algebra import SequenceType, TensorType, Type
 from fedcontract.types.dtypes import DTYPE_NAMES, STRING, dtype_name, shape_covers, to_dtype
 from fedcontract.types.parts import Array, Listed, bytes_of, tensor_types
@@ -112,10 +114,12 @@ def spool(chunks: Iterable[bytes], limit: int, in_memory: int) -> IO[bytes]:
     try:
         for chunk in chunks:
             check_size(file.tell() + len(chunk), limit)
-            file.write(chunk)
-        file.flush()  # A full disk must show here, and not to whoever reads the file.
+            with using_disk():
+                file.write(chunk)
+                file.flush()  # A full disk must show here, and not to whoever reads the file.
     except BaseException:
-        file.close()
+        with contextlib.suppress(OSError):  # It tries again to write what a full disk has refused.
+            file.close()
         raise
     return file
 

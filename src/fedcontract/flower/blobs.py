@@ -8,30 +8,14 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import IO, Any
 
 import attrs
 
+from fedcontract.safe_files import DiskError as DiskError
+from fedcontract.safe_files import using_disk as using_disk
+
 BLOCK_BYTES = 2**20
-
-
-class DiskError(OSError):
-    """A temporary file cannot be written or read. That is no node's fault, so it ends the run."""
-
-
-@contextlib.contextmanager
-def using_disk(folder: Path | None = None) -> Iterator[None]:
-    """A block in which an `OSError` comes from a temporary file, and is a `DiskError`."""
-    try:
-        yield
-    except DiskError:
-        raise
-    except OSError as error:
-        raise DiskError(
-            f"Cannot keep large arrays in {folder or tempfile.gettempdir()}: {error}. "
-            "Make room there, or set TMPDIR to a folder on a larger disk."
-        ) from error
 
 
 class Source(abc.ABC):
@@ -83,7 +67,7 @@ class Spool(Source):
         weakref.finalize(self, _close, self._file)
 
     def read(self, offset: int, size: int) -> bytes:
-        with self._lock:
+        with using_disk(), self._lock:
             self._file.seek(offset)
             return self._file.read(size)
 

@@ -18,6 +18,7 @@ from fedcontract.deploy.serving.study_record import StudyRecord
 from fedcontract.deploy.serving.tasks import Answer, Assignment, Inbox, TaskQueue
 from fedcontract.executors.remote import Disconnected, Revoked, UpdateRefused, rule_of
 from fedcontract.ir.failures import ComputationError
+from fedcontract.safe_files import DiskError
 
 # Waits are cut into these, so that absences are noticed and Ctrl-C works on every system.
 TICK_SECONDS = 0.1
@@ -111,6 +112,8 @@ class Gatherer:
         self, client: str, assignment: Assignment, answer: Answer, take: Taker
     ) -> Exception | None:
         """Call `take` on an answer, and give the client its receipt. Returns its failure."""
+        if isinstance(answer, DiskError):  # To leave the client out would give another result.
+            raise answer
         error = answer if isinstance(answer, Exception) else _take(take, client, answer)
         assignment.receipt.set_result(_receipt_for(error))
         failure = None if error is None else failures.blamed(error)

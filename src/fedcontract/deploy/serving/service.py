@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import logging
 import queue
 import time
@@ -20,6 +21,7 @@ from fedcontract.deploy.serving.gathering import Undecided
 from fedcontract.deploy.serving.members import Busy
 from fedcontract.deploy.serving.site_pool import SitePool
 from fedcontract.executors.remote import UpdateRefused, rule_of
+from fedcontract.safe_files import DiskError
 
 # A larger answer waits for its turn on the disk, so memory does not grow with the cohort.
 _IN_MEMORY_BYTES = 2**18
@@ -72,6 +74,17 @@ class Service:
             )
             context.abort(grpc.StatusCode.UNAVAILABLE, problem)
 
+    @contextlib.contextmanager
+    def _transfer(self, client: str, task_id: str, context: Any) -> Iterator[None]:
+        """A block that moves a task's bytes. If the disk fails it, the study's call ends."""
+        try:
+            yield
+        except DiskError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):  # Other transfers will close files.
+                raise
+            self._tasks.deliver(client, task_id, error)
+            context.abort(grpc.StatusCode.NOT_FOUND, "The round was broken off.")
+
     def _describe(self, _: pb.Nothing, context: Any) -> pb.Description:
         with self._caller(context):
             return pb.Description(contracts=self._contracts.announced)
@@ -123,11 +136,12 @@ class Service:
                 payload = assignment.payload_without(wanted.held)
             else:
                 context.abort(grpc.StatusCode.NOT_FOUND, "There is no such contract or open task.")
-            for data in payload.chunks(self._limits.chunk_bytes):
-                self._members.count(client, down=len(data))
-                if assignment is not None:
-                    assignment.bytes_down += len(data)
-                yield pb.Chunk(data=data)
+            with self._transfer(client, wanted.task, context):
+                for data in payload.chunks(self._limits.chunk_bytes):
+                    self._members.count(client, down=len(data))
+                    if assignment is not None:
+                        assignment.bytes_down += len(data)
+                    yield pb.Chunk(data=data)
 
     def _submit(self, pieces: Iterator[pb.Piece], context: Any) -> pb.Receipt:
         with self._caller(context) as client:
@@ -143,7 +157,8 @@ class Service:
             try:
                 payloads.check_size(head.payload_bytes, assignment.answer_limit)
                 data = (piece.data for piece in pieces)
-                answer = payloads.spool(data, head.payload_bytes, _IN_MEMORY_BYTES)
+                with self._transfer(client, head.task, context):
+                    answer = payloads.spool(data, head.payload_bytes, _IN_MEMORY_BYTES)
             except PayloadError as error:
                 return self._tasks.deliver(client, head.task, UpdateRefused(str(error)))
             with answer:

@@ -20,6 +20,7 @@ from fedcontract.deploy.studies.recipe import Recipe, arguments_in
 from fedcontract.deploy.studies.stored import StoredStudy
 from fedcontract.executors.remote import Disconnected, PrivateRoundError, QuorumError
 from fedcontract.learning.templates import LearningProcess
+from fedcontract.safe_files import DiskError
 from fedcontract.simulation.checkpoints import Snapshot, state_types
 from fedcontract.simulation.guarantees import takes_examples
 from fedcontract.simulation.history import History
@@ -182,6 +183,8 @@ class _Training:
 
 def _reason_for(error: Exception, folder: Path) -> str:
     """Why a study failed, for its analyst, who learns neither a site's values nor server paths."""
+    if isinstance(error, DiskError):
+        return "The server cannot keep large arrays in its temporary folder. Its log has more."
     if isinstance(error, OSError) and error.errno:
         return f"The server cannot use the study's files: {error.strerror}."
     shown = error if isinstance(error, CheckpointError | LimitReached) else redacted(error)

@@ -12,6 +12,7 @@ from fedcontract.flower.failures import ClientFailure
 from fedcontract.flower.fleet import Fleet
 from fedcontract.flower.server.client_proxy import ClientProxy
 from fedcontract.flower.server.fleet_proxy import FleetProxy, ask
+from fedcontract.safe_files import DiskError
 
 Instructions = Sequence[tuple[ClientProxy, Any]]
 ResultsAndFailures = tuple[list[Any], list[Any]]
@@ -38,6 +39,8 @@ def call_clients(
     def call_one(pair: tuple[ClientProxy, Any]) -> Any:
         try:
             return getattr(pair[0], method)(pair[1], timeout=timeout, group_id=server_round)
+        except DiskError:
+            raise
         except Exception as error:  # A proxy of the user's own may raise anything.
             return ClientFailure.of(pair[0].cid, server_round, error)
 
