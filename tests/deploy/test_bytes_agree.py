@@ -59,10 +59,10 @@ class Wire:
         self.contracts, self.protocol, self.states_sent = [], [], collections.Counter()
 
     def watching(self, call):
-        def watched(connection, method, request, timeout=None):
+        def watched(connection, method, request, *arguments, **options):
             if method == "Submit":
                 request = Watched(request, self._submission())
-            answer = call(connection, method, request, timeout)
+            answer = call(connection, method, request, *arguments, **options)
             if method == "Fetch":
                 sink = self._tasks[request.task][0] if request.task else self.contracts
                 return Watched(answer, lambda chunk: sink.append(chunk.data))

@@ -4,20 +4,80 @@ import errno
 import os
 import re
 import tempfile
+import threading
+import time
 
 import numpy as np
 import pytest
 from deploy import contracts
+from deploy.support import events, eventually
 
 import fedcontract as fc
+from fedcontract.deploy import federation_pb2 as pb
+from fedcontract.deploy import payloads
+from fedcontract.deploy.serving import turns
 
-ENTRIES = 2**17
-VECTOR = np.arange(ENTRIES)
+VECTOR = np.arange(2**17)
+TYPE = fc.TensorType(np.int64, VECTOR.shape)
 
 
-@fc.federated_computation(contracts.clients(fc.TensorType(np.int64, [ENTRIES])))
+@fc.federated_computation(contracts.clients(TYPE))
 def total(vectors):
     return fc.federated_sum(vectors)
+
+
+def test_an_upload_waits_at_its_client_but_not_for_one_that_is_stalled(federation, monkeypatch):
+    def stalling():
+        yield pb.Piece(head=pb.Head(task=stalled.task().id, payload_bytes=len(data)))
+        goes_on.wait(30)
+        yield from (pb.Piece(data=x) for x in payloads.Payload([data]).chunks(2**18))
+
+    def load():
+        has_turn.wait(30)
+        is_loaded.set()
+        return VECTOR
+
+    has_turn, is_loaded, goes_on = (threading.Event() for _ in range(3))
+    data, pace = bytes(payloads.encode([VECTOR], [TYPE], 2**21)), turns._BYTES_A_STEP
+    monkeypatch.setattr(turns, "_AT_ONCE", 1)
+    monkeypatch.setattr(turns, "_BYTES_A_STEP", 0)
+    server, relay = federation.serve(quorum=None), federation.relay()
+    federation.callback(goes_on.set)
+    federation.join({"a": load}, address=relay.address)
+    stalled = federation.by_hand("b").listen()
+    result = federation.threads.submit(total, server.clients)
+    federation.threads.submit(stalled.connection.call, "Submit", stalling(), heard=has_turn)
+    assert is_loaded.wait(30)
+    time.sleep(0.2)
+    assert relay.uploaded.tell() < len(data) / 10
+    monkeypatch.setattr(turns, "_BYTES_A_STEP", pace)
+    eventually(lambda: [x.answers for x in server.status().clients] == [1, 0], 20)
+    goes_on.set()
+    np.testing.assert_array_equal(result.result(30), 2 * VECTOR)
+
+
+def test_an_upload_that_does_not_wait_for_its_turn_is_taken_too(federation):
+    server = federation.serve()
+    older = federation.by_hand("a").listen()
+    result = federation.threads.submit(total, server.clients)
+    data = bytes(payloads.encode([VECTOR], [TYPE], 2**21))
+    assert older.submit_bytes(older.task().id, data)[0] == "TAKEN"
+    np.testing.assert_array_equal(result.result(30), VECTOR)
+
+
+def test_an_upload_whose_deadline_passes_while_it_waits_is_stale(federation, monkeypatch, tmp_path):
+    def late(self, size, taken=turns.Turns.taken):
+        has_ended.wait(30)
+        return taken(self, size)
+
+    has_ended = threading.Event()
+    monkeypatch.setattr(turns.Turns, "taken", late)
+    server = federation.serve(deadline=0.3, contracts=[total])
+    with pytest.raises(fc.deploy.QuorumError, match="no answer"):
+        total(federation.join({"a": VECTOR}, work_dir=tmp_path))
+    has_ended.set()
+    assert eventually(lambda: events(tmp_path, "receipt"))[0]["verdict"] == "stale"
+    assert server.status().bytes_up == 0
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ import fedcontract.flower as fl
 from fedcontract.audit import Policy, PolicyError
 from fedcontract.deploy.connection import Connection
 from fedcontract.deploy.payloads import Payload
-from fedcontract.deploy.serving import relay
+from fedcontract.deploy.serving import relay, turns
 from fedcontract.flower.app import (
     ArrayRecord,
     ConfigRecord,
@@ -363,7 +363,7 @@ def test_model_that_the_server_cannot_read_is_no_sites_failure():
 
 
 def test_answer_whose_tensor_is_cut_short_is_refused(monkeypatch):
-    def submit(connection, head, payload, submit=Connection.submit):
+    def submit(connection, head, payload, _, submit=Connection.submit):
         return submit(connection, head, Payload([bytes(payload)[:100]]))
 
     monkeypatch.setattr(Connection, "submit", submit)
@@ -374,21 +374,23 @@ def test_answer_whose_tensor_is_cut_short_is_refused(monkeypatch):
 
 
 def test_large_downloads_take_turns_but_slow_links_hold_up_nobody(monkeypatch):
-    def fetch(connection, wanted, fetch=Connection.fetch):
-        if wanted.task:  # No download ends before all have begun.
-            began.append(time.monotonic())
-            together.wait(30)
-        return fetch(connection, wanted)
+    class Slow(Spool):
+        def read(self, offset, size):
+            if offset == 0:  # No download ends before all have begun.
+                began.append((time.monotonic(), size))
+                together.wait(30)
+            return super().read(offset, size)
 
     began, together, names = [], threading.Barrier(6), list("abcdef")
-    monkeypatch.setattr(Connection, "fetch", fetch)
-    monkeypatch.setattr(relay, "_LEAST_BYTES_A_SECOND", 2**23)
-    sent = NOTHING._replace(tensors=[bytes(2**21)])
+    monkeypatch.setattr(turns, "_BYTES_A_STEP", 2**15)
+    sent = NOTHING._replace(tensors=[Slow().add([bytes(2**21)])])
     with fleet_of(dict.fromkeys(names, lambda _: NOTHING)) as (fleet, *_):
         started = time.monotonic()
         replies = [reply for _, reply in fleet.run([Call(x, "fit", sent) for x in names])]
     assert [reply.fields for reply in replies] == [NOTHING.fields] * 6
-    assert max(began) - started >= 0.5  # The fifth and the sixth each wait a quarter of a second.
+    last_start, its_chunk = max(began)
+    assert last_start - started >= 0.3  # The five before it are 320 steps ahead of the pace.
+    assert its_chunk == 2**20 // 6
 
 
 def test_call_waits_for_an_officer(tmp_path, monkeypatch):

@@ -87,13 +87,29 @@ class Connection:
         self._channels: list[Any] = []
         self._dial()
 
-    def call(self, method: str, request: Any, timeout: float | None = None) -> Any:
-        """Call a method of the service once, without retrying."""
+    def call(
+        self,
+        method: str,
+        request: Any,
+        timeout: float | None = None,
+        heard: threading.Event | None = None,
+    ) -> Any:
+        """Call a method of the service once, without retrying.
+
+        For a method that has one response, `heard` is set at its headers, or when the call ends.
+        """
         if self._credentials is not None and self._credentials.current() is not self._dialled_with:
             with self._dialling:
                 if not self.stop.is_set() and self._credentials.current() is not self._dialled_with:
                     self._dial()
-        return self._methods[method](request, metadata=self._metadata, timeout=timeout)
+        if heard is None:
+            return self._methods[method](request, metadata=self._metadata, timeout=timeout)
+        call = self._methods[method].future(request, metadata=self._metadata, timeout=timeout)
+        try:
+            call.initial_metadata()
+        finally:
+            heard.set()
+        return call.result()
 
     def retrying(self, attempt: Callable[[], _Result]) -> _Result:
         """Call `attempt` until it reaches the server, with ever longer pauses between tries."""
@@ -149,15 +165,18 @@ class Connection:
 
         return self._transfer(attempt)
 
-    def submit(self, head: pb.Head, payload: Payload) -> pb.Receipt:
-        """Upload the answer to a task."""
+    def submit(self, head: pb.Head, payload: Payload, gives_turns: bool = False) -> pb.Receipt:
+        """Upload the answer to a task. If the server `gives_turns`, a large one awaits its own."""
 
         def attempt() -> pb.Receipt:
             faults: list[Exception] = []
+            turn = threading.Event() if waits else None
 
             def pieces() -> Iterator[pb.Piece]:
                 try:
                     yield pb.Piece(head=head)
+                    if turn is not None:
+                        turn.wait()
                     for data in payload.chunks(self._limits.chunk_bytes):
                         yield pb.Piece(data=data)
                 except Exception as error:
@@ -165,7 +184,7 @@ class Connection:
                     raise
 
             try:
-                receipt: pb.Receipt = self.call("Submit", pieces())
+                receipt: pb.Receipt = self.call("Submit", pieces(), heard=turn)
             except grpc.RpcError:
                 if faults:  # gRPC calls it UNKNOWN, as if the network had failed.
                     raise faults[0] from None
@@ -173,6 +192,7 @@ class Connection:
             return receipt
 
         head.payload_bytes = payload.size
+        waits = gives_turns and payload.size > protocol.SMALL_BYTES
         return self._transfer(attempt)
 
     def close(self) -> None:

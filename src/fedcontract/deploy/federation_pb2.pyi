@@ -77,7 +77,7 @@ class Notice(_message.Message):
     def __init__(self, welcome: _Optional[_Union[Nothing, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., dismissal: _Optional[_Union[Nothing, _Mapping]] = ..., replacement: _Optional[_Union[Nothing, _Mapping]] = ..., closed: _Optional[str] = ...) -> None: ...
 
 class Task(_message.Message):
-    __slots__ = ("id", "payload_bytes", "work", "advertise", "share", "unmask", "offer", "keep", "study", "reading")
+    __slots__ = ("id", "payload_bytes", "work", "advertise", "share", "unmask", "offer", "keep", "study", "reading", "gives_turns")
     ID_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
     WORK_FIELD_NUMBER: _ClassVar[int]
@@ -88,6 +88,7 @@ class Task(_message.Message):
     KEEP_FIELD_NUMBER: _ClassVar[int]
     STUDY_FIELD_NUMBER: _ClassVar[int]
     READING_FIELD_NUMBER: _ClassVar[int]
+    GIVES_TURNS_FIELD_NUMBER: _ClassVar[int]
     id: str
     payload_bytes: int
     work: Work
@@ -98,7 +99,8 @@ class Task(_message.Message):
     keep: Keep
     study: Study
     reading: Reading
-    def __init__(self, id: _Optional[str] = ..., payload_bytes: _Optional[int] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., advertise: _Optional[_Union[SumId, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., unmask: _Optional[_Union[Unmask, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., reading: _Optional[_Union[Reading, _Mapping]] = ...) -> None: ...
+    gives_turns: bool
+    def __init__(self, id: _Optional[str] = ..., payload_bytes: _Optional[int] = ..., work: _Optional[_Union[Work, _Mapping]] = ..., advertise: _Optional[_Union[SumId, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., unmask: _Optional[_Union[Unmask, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ..., study: _Optional[_Union[Study, _Mapping]] = ..., reading: _Optional[_Union[Reading, _Mapping]] = ..., gives_turns: bool = ...) -> None: ...
 
 class Study(_message.Message):
     __slots__ = ("id", "name", "analyst")

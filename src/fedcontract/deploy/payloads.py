@@ -117,6 +117,7 @@ def spool(chunks: Iterable[bytes], limit: int, in_memory: int) -> IO[bytes]:
             with using_disk():
                 file.write(chunk)
                 file.flush()  # A full disk must show here, and not to whoever reads the file.
+            del chunk  # The next may be long in coming.
     except BaseException:
         with contextlib.suppress(OSError):  # It tries again to write what a full disk has refused.
             file.close()

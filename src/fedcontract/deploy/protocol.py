@@ -17,6 +17,10 @@ CLIENT_KEY = "fedcontract-client-bin"
 ORDER_KEY = "fedcontract-order"
 DEFAULT_PORT = 7878
 SERVICE = pb.DESCRIPTOR.services_by_name["Federation"]
+# At the server, a larger payload waits for its turn, and a larger answer lies on the disk.
+SMALL_BYTES = 2**18
+# What a client may have in flight. An upload moves at most this much in a round trip.
+WINDOW_BYTES = 2**21
 
 _LARGEST_CHUNK = 2**20
 _LONGEST_ID = 64  # A certificate's common name holds no more.

@@ -24,6 +24,7 @@ from fedcontract.deploy.serving.authentication import Authenticator
 from fedcontract.deploy.serving.relay import Relay
 from fedcontract.deploy.serving.service import Service
 from fedcontract.deploy.serving.site_pool import SitePool
+from fedcontract.deploy.serving.transfers import Transfers
 from fedcontract.deploy.standing import AnalystServices
 from fedcontract.deploy.status import Status, status_in
 from fedcontract.executors.interface import Executor
@@ -40,7 +41,9 @@ _OPTIONS = [
     ("grpc.so_reuseport", 0),
     # It would also widen each upload's window on a busy server, and hold all that arrives.
     ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 2**21),
+    ("grpc.http2.lookahead_bytes", protocol.WINDOW_BYTES),
+    # And each connection would keep a buffer as large as its largest burst, even while it is idle.
+    ("grpc.experimental.tcp_max_read_buffer_size", 2**16),
 ]
 
 _open: set[Server] = set()
@@ -95,7 +98,9 @@ class Server:
         self._analysts = None
         if work_dir is not None:
             self._analysts = AnalystServices(pool, authenticator, Path(work_dir).absolute())
-        service = Service(pool, authenticator, self._status, is_standing=work_dir is not None)
+        self._transfers = transfers = Transfers(pool)
+        is_standing = work_dir is not None
+        service = Service(pool, authenticator, transfers, self._status, is_standing=is_standing)
         try:
             self._listen(address, credentials, limits, service)
         except BaseException:
@@ -171,6 +176,7 @@ class Server:
             self._members.tell(client, pb.Notice(dismissal={}))
         self._server.stop(_FAREWELL_SECONDS if dismiss else None).wait()
         self._threads.shutdown()
+        self._transfers.close()
         self.executor.close()
 
     def _stop_studies(self) -> None:

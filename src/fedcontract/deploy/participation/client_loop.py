@@ -217,7 +217,7 @@ class ClientLoop:
         else:
             if sends_data:
                 logbook.write("sent", **about, step=step, **_described(task, answer))
-        receipt = self._connection.submit(head, answer)
+        receipt = self._connection.submit(head, answer, task.gives_turns)
         if sends_data:
             verdict = pb.Receipt.Verdict.Name(receipt.verdict).removeprefix("VERDICT_").lower()
             logbook.write("receipt", task=task.id, verdict=verdict, reason=receipt.reason)

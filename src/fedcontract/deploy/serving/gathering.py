@@ -16,6 +16,7 @@ from fedcontract.deploy.payloads import PayloadError
 from fedcontract.deploy.serving.members import Members
 from fedcontract.deploy.serving.study_record import StudyRecord
 from fedcontract.deploy.serving.tasks import Answer, Assignment, Inbox, TaskQueue
+from fedcontract.deploy.serving.turns import Turns
 from fedcontract.executors.remote import Disconnected, Revoked, UpdateRefused, rule_of
 from fedcontract.ir.failures import ComputationError
 from fedcontract.safe_files import DiskError
@@ -47,6 +48,7 @@ class Gatherer:
     grace: float
     bytes_down: int = 0
     bytes_up: int = 0
+    _turns: Turns = attrs.field(factory=Turns, init=False)
 
     def check_going(self) -> None:
         """Raise if the server is closed or the study is stopped, which ends every wait."""
@@ -84,6 +86,7 @@ class Gatherer:
         now = time.monotonic()
         for assignment in assignments.values():
             assignment.inbox, assignment.posted_at, assignment.seconds = inbox, now, seconds
+            assignment.turns = self._turns
             if self.record.study.id:
                 assignment.task.study.CopyFrom(self.record.study)
             if self.reading.ByteSize():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import logging
 import queue
@@ -20,15 +19,13 @@ from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import payloads
 from fedcontract.deploy.contracts import Contract, Contracts
 from fedcontract.deploy.payloads import Payload
+from fedcontract.deploy.protocol import WINDOW_BYTES
 from fedcontract.deploy.serving.gathering import TICK_SECONDS, Gatherer, is_undecided
 from fedcontract.deploy.serving.tasks import Answer, Assignment, Inbox
 from fedcontract.fusion import heap
 from fedcontract.tracing.computation import Computation, closed_body
 
 _OFFER_SECONDS = 1.0
-# A transfer holds a few MB of gRPC's buffers, so only so many large downloads run at once. If their
-# links are slow, more start, so that the bytes still go out at this rate.
-_SMALL_BYTES, _DOWNLOADS, _LEAST_BYTES_A_SECOND = 2**20, 4, 50e6
 
 _log = logging.getLogger("fedcontract")
 _Result = TypeVar("_Result")
@@ -60,9 +57,6 @@ class Relay:
         self._lock, self._inbox = threading.RLock(), Inbox()
         self._open: dict[Future[Any], _Errand] = {}
         self._posted: dict[Assignment, _Errand] = {}
-        self._queued = collections.deque[_Errand]()
-        self._fetching: list[Assignment] = []
-        self._next_start = 0.0
         self._undecided: list[_Errand] = []
         self._accepted = set[tuple[str, str]]()  # Each client, with a contract's hash.
         threading.Thread(target=self._serve, name="fedcontract-relay", daemon=True).start()
@@ -100,24 +94,8 @@ class Relay:
         client, sha256 = errand.client, errand.contract.sha256
         if (client, sha256) not in self._accepted and self._members.hello_of(client).wants_offers:
             self._post(errand, Assignment(pb.Task(offer=pb.Offer(contract=sha256))))
-        elif errand.payload.size <= _SMALL_BYTES:
-            self._post(errand, self._work(errand))
         else:
-            self._queued.append(errand)
-            self._admit()
-
-    def _admit(self) -> None:
-        """Start the large downloads whose turn has come. The answers then come spread out too."""
-        now = time.monotonic()
-        self._fetching = [
-            x for x in self._fetching if x in self._posted and x.bytes_down < x.payload.size
-        ]
-        while self._queued and (len(self._fetching) < _DOWNLOADS or now >= self._next_start):
-            if not (errand := self._queued.popleft()).future.done():
-                self._fetching.append(work := self._work(errand))
-                self._post(errand, work)
-                was_due = min(now, max(self._next_start, now - TICK_SECONDS))
-                self._next_start = was_due + work.payload.size / _LEAST_BYTES_A_SECOND
+            self._post(errand, self._work(errand))
 
     def _work(self, errand: _Errand) -> Assignment:
         work = pb.Work(
@@ -137,7 +115,7 @@ class Relay:
     def _end(self, future: Future[Any]) -> None:
         with self._lock:
             errand = self._open.pop(future)
-            # If it is not posted, it waits for its turn or `_receive` has it.
+            # If it is not posted, it waits for approval or `_receive` has it.
             if errand.assignment and self._posted.pop(errand.assignment, None):
                 self._gatherer.end({errand.client: errand.assignment})
             if not self._open:
@@ -157,8 +135,6 @@ class Relay:
                 if now >= next_offer:
                     next_offer = now + _OFFER_SECONDS
                     self._offer_again()
-                with self._lock:
-                    self._admit()
                 with contextlib.suppress(queue.Empty):
                     self._receive(*self._inbox.get(timeout=TICK_SECONDS))
         except Exception as error:  # As a rule, that the server is closed.
@@ -183,8 +159,8 @@ class Relay:
         except Exception as fault:  # Such as a full disk, which is for the caller to hear of.
             error = fault
         self._gatherer.end({client: assignment})
-        if assignment.bytes_up > _SMALL_BYTES:
-            heap.release()  # Or each of the server's threads would keep the buffers that it had.
+        if assignment.bytes_up >= WINDOW_BYTES:
+            heap.release()  # Or each of gRPC's own threads would keep the most that it has read.
         self._gatherer.note_refusals([client], {client: error} if error else {})
         if error is None and is_offer:
             with self._lock:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import logging
 import queue
 import time
@@ -20,12 +19,11 @@ from fedcontract.deploy.serving.authentication import Authenticator, certificate
 from fedcontract.deploy.serving.gathering import Undecided
 from fedcontract.deploy.serving.members import Busy
 from fedcontract.deploy.serving.site_pool import SitePool
+from fedcontract.deploy.serving.transfers import Transfers
 from fedcontract.executors.remote import UpdateRefused, rule_of
-from fedcontract.safe_files import DiskError
 
-# A larger answer waits for its turn on the disk, so memory does not grow with the cohort.
-_IN_MEMORY_BYTES = 2**18
 _REVOCATION_CHECK_SECONDS = 2.0
+_NO_TASK = "There is no such contract or open task."
 _UPGRADE = (
     "This server runs several studies at once, which the client's release cannot serve. "
     "Upgrade fedcontract there. Its credentials, policy and work folder stay as they are."
@@ -41,13 +39,14 @@ class Service:
         self,
         pool: SitePool,
         authenticator: Authenticator,
+        transfers: Transfers,
         status: Callable[[Any], pb.Status],
         *,
         is_standing: bool,
     ) -> None:
         self._members, self._tasks, self._contracts = pool.members, pool.tasks, pool.contracts
         self._limits, self._authenticator = pool.limits, authenticator
-        self._status, self._is_standing = status, is_standing
+        self._transfers, self._status, self._is_standing = transfers, status, is_standing
 
     def handler(self) -> Any:
         """The service as gRPC takes it."""
@@ -73,17 +72,6 @@ class Service:
                 f"The server had a fault of its own, {type(error).__name__}. Its log has more."
             )
             context.abort(grpc.StatusCode.UNAVAILABLE, problem)
-
-    @contextlib.contextmanager
-    def _transfer(self, client: str, task_id: str, context: Any) -> Iterator[None]:
-        """A block that moves a task's bytes. If the disk fails it, the study's call ends."""
-        try:
-            yield
-        except DiskError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE):  # Other transfers will close files.
-                raise
-            self._tasks.deliver(client, task_id, error)
-            context.abort(grpc.StatusCode.NOT_FOUND, "The round was broken off.")
 
     def _describe(self, _: pb.Nothing, context: Any) -> pb.Description:
         with self._caller(context):
@@ -127,7 +115,7 @@ class Service:
             finally:
                 self._members.disconnect(client, notices)
 
-    def _fetch(self, wanted: pb.Wanted, context: Any) -> Iterator[pb.Chunk]:
+    def _fetch(self, wanted: pb.Wanted, context: Any, send: Callable[[Any], None]) -> None:
         with self._caller(context) as client:
             if file := self._contracts.file(wanted.contract):
                 payload, owed = Payload([file]), self._tasks.all_owed(client)
@@ -135,13 +123,17 @@ class Service:
             elif assignment := self._tasks.owed(client, wanted.task):
                 payload = assignment.payload_without(wanted.held)
             else:
-                context.abort(grpc.StatusCode.NOT_FOUND, "There is no such contract or open task.")
-            with self._transfer(client, wanted.task, context):
-                for data in payload.chunks(self._limits.chunk_bytes):
-                    self._members.count(client, down=len(data))
-                    if assignment is not None:
-                        assignment.bytes_down += len(data)
-                    yield pb.Chunk(data=data)
+                context.abort(grpc.StatusCode.NOT_FOUND, _NO_TASK)
+
+            def is_wanted() -> bool:
+                return bool(context.is_active() and (file or self._tasks.owed(client, wanted.task)))
+
+            if not self._transfers.send(client, assignment, payload, send, is_wanted):
+                context.abort(grpc.StatusCode.NOT_FOUND, _NO_TASK)
+        send(None)
+
+    # With this, gRPC passes `send`, which any thread may call, in place of reading a generator.
+    _fetch.experimental_non_blocking = True  # type: ignore[attr-defined]
 
     def _submit(self, pieces: Iterator[pb.Piece], context: Any) -> pb.Receipt:
         with self._caller(context) as client:
@@ -156,14 +148,14 @@ class Service:
                 return self._tasks.deliver(client, head.task, failures.from_message(head.failure))
             try:
                 payloads.check_size(head.payload_bytes, assignment.answer_limit)
-                data = (piece.data for piece in pieces)
-                with self._transfer(client, head.task, context):
-                    answer = payloads.spool(data, head.payload_bytes, _IN_MEMORY_BYTES)
+                answer = self._transfers.receive(
+                    client, assignment, head.payload_bytes, pieces, context
+                )
             except PayloadError as error:
                 return self._tasks.deliver(client, head.task, UpdateRefused(str(error)))
+            if isinstance(answer, pb.Receipt):
+                return answer
             with answer:
-                self._members.count(client, up=answer.tell())
-                assignment.bytes_up += answer.tell()
                 if answer.tell() < head.payload_bytes:
                     # gRPC may report a cut connection as an end, so the client may try again.
                     context.abort(grpc.StatusCode.UNAVAILABLE, "The answer was cut off.")

@@ -16,6 +16,7 @@ from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.column_orders import Orders
 from fedcontract.deploy.payloads import Payload
 from fedcontract.deploy.serving.members import Members, NoticeQueue
+from fedcontract.deploy.serving.turns import Turns
 from fedcontract.executors.remote import UpdateRefused
 
 # A client repeats an answer at once, so its receipt is wanted only while few others follow.
@@ -39,6 +40,7 @@ class Assignment:
     answer_limit: int = 0
     frozen: Mapping[int, range] = attrs.field(factory=dict)
     inbox: Inbox = attrs.field(init=False)
+    turns: Turns = attrs.field(init=False)
     posted_at: float = attrs.field(init=False)
     seconds: float = attrs.field(init=False)
     receipt: Future[pb.Receipt] = attrs.field(factory=Future, init=False)
@@ -74,6 +76,7 @@ class TaskQueue:
             for client, assignment in assignments.items():
                 assignment.task.id = secrets.token_hex(16)
                 assignment.task.payload_bytes = assignment.payload.size
+                assignment.task.gives_turns = True
                 self._owed.setdefault(client, {})[assignment.task.id] = assignment
                 self._members.tell(client, pb.Notice(task=assignment.task))
 
