@@ -1,6 +1,18 @@
 """Saves what rounds do to a program's objects, and does the same to those of its next run.
 
 Nothing is pickled. The next run builds its own objects, and they are given the saved contents.
+A value is written as JSON: a number or text as it is, a leaf as `LeafWriter` has it, or one of
+
+    ["kept"]                                       as the next run has it
+    ["same as", path]                              the very object that was written there
+    ["member", name]                               of the enum that the next run has there
+    ["leaf", in_place, leaf]
+    ["sequence", in_place, kind, maxlen, items]
+    ["mapping", in_place, kind, factory, members]
+    ["object", members or null, state or null]     always in place
+
+`members` is a list of [key, value], and then a list of the names that rounds have removed.
+`in_place` says that rounds changed the object that was there, so others may refer to it.
 """
 
 from __future__ import annotations
@@ -8,26 +20,30 @@ from __future__ import annotations
 import collections
 import enum
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedcontract.flower.app.records import RECORD_KINDS, RecordDict, State
+from fedcontract.flower.blobs import Blob
+from fedcontract.flower.checkpoints.data import MAPPINGS, SEQUENCES, is_container
 from fedcontract.flower.checkpoints.leaves import LeafWriter, filled, is_leaf, read_leaf
 from fedcontract.flower.checkpoints.objects import accessors_of, attributes_of, mark_of
 from fedcontract.flower.wire.envelopes import Envelope
 from fedcontract.simulation.storage import CheckpointError
 
-_JSON = (type(None), bool, int, float, str)
-_IMMUTABLE = (*_JSON, bytes, np.generic, Path, enum.Enum)
-_DICTS = (dict, collections.OrderedDict, collections.Counter, collections.defaultdict)
-_MAPPINGS: dict[str, Any] = {x.__name__: x for x in (*_DICTS, RecordDict, State)} | {**RECORD_KINDS}
-_SEQUENCES: dict[str, Any] = {x.__name__: x for x in (list, tuple, set, collections.deque)}
+_IMMUTABLE = (type(None), bool, int, float, str, bytes, np.generic, Path, enum.Enum)
 _FACTORIES: dict[str, Any] = {x.__name__: x for x in (int, float, list, set, dict)}
-_DEEPEST = 20
 _ABSENT: Any = object()
+
+
+class _First(NamedTuple):
+    """What was at a path before any round: a value, its names, and its mark if it is unsavable."""
+
+    value: Any = _ABSENT
+    names: Sequence[str] = ()
+    mark: object = _ABSENT
 
 
 class Keeper:
@@ -38,197 +54,180 @@ class Keeper:
     """
 
     def __init__(self, roots: dict[str, Any]) -> None:
-        self.roots = roots
-        # By path: each value at the start, the names in it, and its mark if it cannot be saved.
-        self.first: dict[str, Any] = {}
-        self.names: dict[str, list[str]] = {}
-        self.marks: dict[str, object] = {}
+        self._roots = roots
+        self._firsts: dict[str, _First] = {}
         self._note(roots, "", set())
 
     def saved(self) -> Envelope:
         """The contents of the roots."""
-        return _Writer(self).envelope(self.roots)
+        return _Writer(self._firsts).envelope(self._roots, "")
 
     def restore(self, envelope: Envelope) -> None:
         """Give the roots the contents that an earlier run has saved."""
-        _Reader(self, envelope).value(self.roots)
+        _Reader(self._firsts, envelope.tensors).read(json.loads(envelope.fields), self._roots, "")
 
     def _note(self, value: Any, path: str, seen: set[int]) -> None:
-        self.first[path] = value
+        self._firsts[path] = _First(value)
         if isinstance(value, _IMMUTABLE) or id(value) in seen:
             return
         seen.add(id(value))
-        if (members := _members_of(value)) is None:
-            if not accessors_of(value) and not is_leaf(value):
-                self.marks[path] = mark_of(value)
-            return
-        self.names[path] = [key for key in members if isinstance(key, str)]
-        for key, member in members.items():
-            if isinstance(key, str) or not isinstance(member, _IMMUTABLE):
-                self._note(member, _below(path, key), seen)
-
-
-def is_container(value: Any) -> bool:
-    """Whether a value is a record, or one of Python's own collections."""
-    name = type(value).__name__
-    return _MAPPINGS.get(name, _SEQUENCES.get(name)) is type(value)
-
-
-def is_data(value: Any, *, with_arrays: bool = True, depth: int = 0) -> bool:
-    """Whether `encode` takes a value."""
-    if not is_container(value):
-        return isinstance(value, (*_JSON, np.generic)) or (with_arrays and is_leaf(value))
-    members = (*value, *value.values()) if isinstance(value, Mapping) else value
-    return depth < _DEEPEST and all(
-        is_data(member, with_arrays=with_arrays, depth=depth + 1) for member in members
-    )
+        if (members := _members_of(value)) is not None:
+            self._firsts[path] = _First(value, [key for key in members if isinstance(key, str)])
+            for key, member in members.items():
+                if isinstance(key, str) or not isinstance(member, _IMMUTABLE):
+                    self._note(member, _below(path, key), seen)
+        elif not accessors_of(value) and not is_leaf(value):
+            self._firsts[path] = _First(value, mark=mark_of(value))
 
 
 def encode(value: Any, path: str) -> Envelope:
     """Plain data, records and arrays, in any containers."""
-    return _Writer(Keeper({})).envelope(value, path)
+    return _Writer({}).envelope(value, path)
 
 
 def decode(envelope: Envelope, path: str) -> Any:
     """The value that `encode` was given."""
-    return _Reader(Keeper({}), envelope).value(_ABSENT, path)
+    return _Reader({}, envelope.tensors).read(json.loads(envelope.fields), _ABSENT, path)
 
 
 class _Writer:
-    def __init__(self, keeper: Keeper) -> None:
-        self._keeper, self._leaves = keeper, LeafWriter()
+    def __init__(self, firsts: Mapping[str, _First]) -> None:
+        self._firsts, self._leaves = firsts, LeafWriter()
         # The value is held with its path, so that no other object gets its id.
         self._written: dict[int, tuple[str, Any]] = {}
 
-    def envelope(self, value: Any, path: str = "") -> Envelope:
+    def envelope(self, value: Any, path: str) -> Envelope:
         return Envelope(self._leaves.blobs, json.dumps(self._write(value, path)).encode(), ())
 
     def _write(self, value: Any, path: str) -> Any:
-        first = self._keeper.first.get(path, _ABSENT)
-        is_alike = type(value) is type(first)
+        first = self._firsts.get(path, _First())
+        is_alike, in_place = type(value) is type(first.value), value is first.value
         if isinstance(value, _IMMUTABLE):
-            if is_alike and value == first:
+            if is_alike and value == first.value:
                 return ["kept"]
             if isinstance(value, enum.Enum):
-                return ["member", value.name] if is_alike else self._unsaved(value, path)
+                return ["member", value.name] if is_alike else _unsaved(value, first, path)
             return self._leaves.write(value) if is_leaf(value) else value
         if id(value) in self._written:
             return ["same as", self._written[id(value)][0]]
         if not isinstance(value, tuple):
             self._written[id(value)] = path, value
         if is_leaf(value):
-            return ["leaf", value is first, self._leaves.write(value)]
-        kind, members = type(value).__name__, _members_of(value)
-        if _SEQUENCES.get(kind) is type(value):
+            return ["leaf", in_place, self._leaves.write(value)]
+        kind = type(value).__name__
+        if SEQUENCES.get(kind) is type(value):
             items = [self._write(x, _below(path, at)) for at, x in enumerate(value)]
-            return ["sequence", value is first, kind, getattr(value, "maxlen", None), items]
-        if _MAPPINGS.get(kind) is type(value):
+            return ["sequence", in_place, kind, getattr(value, "maxlen", None), items]
+        if MAPPINGS.get(kind) is type(value):
             factory = getattr(value, "default_factory", None)
             if is_alike or factory is None or factory in _FACTORIES.values():
-                name = getattr(factory, "__name__", None)
-                return ["mapping", value is first, kind, name, self._members(value, path)]
-        accessors = accessors_of(value)
-        if is_alike and (accessors or members is not None):
-            attributes = None if members is None else self._members(members, path)
-            state = accessors and self._write(accessors.get(), f"{path}.state_dict()")
-            return ["object", attributes, state]
-        return self._unsaved(value, path)
+                members = self._members(value, first, path)
+                return ["mapping", in_place, kind, getattr(factory, "__name__", None), members]
+        attributes, accessors = attributes_of(value), accessors_of(value)
+        if is_alike and (accessors or attributes is not None):
+            return [
+                "object",
+                None if attributes is None else self._members(attributes, first, path),
+                accessors and self._write(accessors.get(), f"{path}.state_dict()"),
+            ]
+        return _unsaved(value, first, path)
 
-    def _members(self, members: Mapping[Any, Any], path: str) -> list[Any]:
+    def _members(self, members: Mapping[Any, Any], first: _First, path: str) -> list[Any]:
         entries = [
             [self._write(key, f"{path}.keys()"), self._write(member, _below(path, key))]
             for key, member in members.items()
         ]
-        return [entries, [x for x in self._keeper.names.get(path, ()) if x not in members]]
+        return [entries, [name for name in first.names if name not in members]]
 
-    def _unsaved(self, value: Any, path: str) -> list[str]:
-        mark, before = mark_of(value), self._keeper.marks.get(path, _ABSENT)
-        if mark is before or (isinstance(mark, bytes) and mark == before):
-            return ["kept"]
-        way_out = "Keep plain data, records or arrays there"
-        if path.startswith("strategy.") and ".state_dict()" not in path:
-            way_out += ", or define state_dict() and load_state_dict() in the strategy's class"
-        raise CheckpointError(
-            f"A run could not be resumed rightly, because a checkpoint cannot hold {path}, a "
-            f"{type(value).__name__} that is new or has changed. {way_out}."
-        )
+
+def _unsaved(value: Any, first: _First, path: str) -> list[str]:
+    mark = mark_of(value)
+    if mark is first.mark or (isinstance(mark, bytes) and mark == first.mark):
+        return ["kept"]
+    way_out = "Keep plain data, records or arrays there"
+    if path.startswith("strategy.") and ".state_dict()" not in path:
+        way_out += ", or define state_dict() and load_state_dict() in the strategy's class"
+    raise CheckpointError(
+        f"A run could not be resumed rightly, because a checkpoint cannot hold {path}, a "
+        f"{type(value).__name__} that is new or has changed. {way_out}."
+    )
 
 
 class _Reader:
-    def __init__(self, keeper: Keeper, envelope: Envelope) -> None:
-        self._keeper, self._envelope = keeper, envelope
+    """In each method, `own` is what this run has at the path."""
+
+    def __init__(self, firsts: dict[str, _First], blobs: Sequence[Blob]) -> None:
+        self._firsts, self._blobs = firsts, blobs
         self._read_at: dict[str, Any] = {}
 
-    def value(self, own: Any, path: str = "") -> Any:
-        return self._read(json.loads(self._envelope.fields), own, path)
-
-    def _read(self, written: Any, own: Any, path: str) -> Any:
-        """The saved value. It is `own`, this run's, if the saving run had changed its own too."""
-        if written != ["kept"] and isinstance(self._keeper.first.get(path), _IMMUTABLE):
-            self._keeper.first.pop(path, None)  # From now on it is saved, whatever it becomes.
-        value: Any
-        match written:
-            case ["kept"]:
-                value = own
-            case ["same as", other]:
-                value = self._read_at[other]
-            case ["member", name]:
-                value = type(own)[name]
-            case ["leaf", is_same, leaf]:
-                value = read_leaf(leaf, self._envelope.tensors)
-                value = filled(own, value) if is_same else value
-            case ["sequence", is_same, kind, limit, items]:
-                value = self._sequence(is_same, _SEQUENCES[kind], limit, items, own, path)
-            case ["mapping", is_same, kind, factory, members]:
-                is_alike = type(own) is _MAPPINGS[kind]
-                value = self._read_at[path] = own if is_same and is_alike else _MAPPINGS[kind]()
-                if isinstance(value, collections.defaultdict):
-                    value.default_factory = _FACTORIES.get(factory) or (
-                        own.default_factory if is_alike else None
-                    )
-                entries = self._entries(members, own if is_alike else {}, path)
-                value.clear()
-                value.update(entries)
-            case ["object", attributes, state]:
-                value = self._read_at[path] = own
-                if own is not _ABSENT:
-                    self._object(attributes, state, own, path)
-            case list():
-                value = read_leaf(written, self._envelope.tensors)
-            case _:
-                value = written
-        self._read_at[path] = value
+    def read(self, written: Any, own: Any, path: str) -> Any:
+        if written != ["kept"] and isinstance(self._firsts.get(path, _First()).value, _IMMUTABLE):
+            del self._firsts[path]  # From now on it is saved, whatever it becomes.
+        value = self._read_at[path] = self._value(written, own, path)
         return value
 
+    def _value(self, written: Any, own: Any, path: str) -> Any:
+        match written:
+            case ["kept"]:
+                return own
+            case ["same as", other]:
+                return self._read_at[other]
+            case ["member", name]:
+                return type(own)[name]
+            case ["leaf", in_place, leaf]:
+                return filled(own if in_place else None, read_leaf(leaf, self._blobs))
+            case ["sequence", in_place, kind, limit, items]:
+                return self._sequence(in_place, SEQUENCES[kind], limit, items, own, path)
+            case ["mapping", in_place, kind, factory, members]:
+                return self._mapping(in_place, MAPPINGS[kind], factory, members, own, path)
+            case ["object", members, state]:
+                return self._object(members, state, own, path)
+        return read_leaf(written, self._blobs) if isinstance(written, list) else written
+
     def _sequence(
-        self, is_same: bool, kind: Any, limit: int | None, items: list[Any], own: Any, path: str
+        self, in_place: bool, kind: Any, limit: int | None, items: list[Any], own: Any, path: str
     ) -> Any:
         before = dict(enumerate(own)) if type(own) is kind else {}
-        read = [self._read(x, before.get(at), _below(path, at)) for at, x in enumerate(items)]
-        if kind is tuple or not is_same or type(own) is not kind:
+        read = [self.read(x, before.get(at), _below(path, at)) for at, x in enumerate(items)]
+        if kind is tuple or not in_place or type(own) is not kind:
             return kind(read) if limit is None else kind(read, limit)
         own.clear()
         (own.update if kind is set else own.extend)(read)
         return own
 
-    def _object(self, attributes: Any, state: Any, own: Any, path: str) -> None:
-        if attributes is not None and (before := attributes_of(own)) is not None:
-            entries = self._entries(attributes, before, path)
+    def _mapping(
+        self, in_place: bool, kind: Any, factory: str, members: Any, own: Any, path: str
+    ) -> Any:
+        before = own if type(own) is kind else kind()
+        value = self._read_at[path] = before if in_place else kind()  # A member may refer to it.
+        if kind is collections.defaultdict:
+            value.default_factory = _FACTORIES.get(factory, before.default_factory)
+        entries = self._entries(members, before, path)
+        value.clear()
+        value.update(entries)
+        return value
+
+    def _object(self, members: Any, state: Any, own: Any, path: str) -> Any:
+        self._read_at[path] = own  # A member may refer to it.
+        if members is not None and (before := attributes_of(own)) is not None:
+            entries = self._entries(members, before, path)
             for name in before.keys() - entries.keys():
                 object.__delattr__(own, name)
             for name, member in entries.items():
                 object.__setattr__(own, name, member)  # Its class may be frozen.
         if state is not None and (accessors := accessors_of(own)):
-            accessors.set(self._read(state, _ABSENT, f"{path}.state_dict()"))
+            accessors.set(self.read(state, _ABSENT, f"{path}.state_dict()"))
+        return own
 
     def _entries(self, members: Any, own: Mapping[Any, Any], path: str) -> dict[Any, Any]:
         (written, removed), entries = members, {}
         for written_key, member in written:
-            key = self._read(written_key, _ABSENT, f"{path}.keys()")
-            entries[key] = self._read(member, own.get(key, _ABSENT), _below(path, key))
-        # A name that the saving run never had is a setting that this run adds.
-        added = {k: x for k, x in own.items() if isinstance(k, str) and k not in removed}
-        return {k: x for k, x in (entries | added | entries).items() if x is not _ABSENT}
+            key = self.read(written_key, _ABSENT, f"{path}.keys()")
+            entries[key] = self.read(member, own.get(key, _ABSENT), _below(path, key))
+        for key, member in own.items():
+            if isinstance(key, str) and key not in removed:
+                entries.setdefault(key, member)  # It is a setting that this run adds.
+        return {key: member for key, member in entries.items() if member is not _ABSENT}
 
 
 def _members_of(value: Any) -> Mapping[Any, Any] | None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from fedcontract.fingerprints.functions import is_users_code
-from fedcontract.flower.checkpoints.keeper import is_container, is_data
+from fedcontract.flower.checkpoints.data import is_container, is_data
 from fedcontract.flower.checkpoints.objects import accessors_of, attributes_of, mark_of
 from fedcontract.flower.checkpoints.stateful import Stateful
 from fedcontract.types.source import code_in
