@@ -1,5 +1,6 @@
 """Reading an app's folder and its flags, and importing it, all in this process."""
 
+import logging
 import os
 import pkgutil
 import re
@@ -158,6 +159,13 @@ def test_each_of_flowers_modules_is_ours_and_the_real_one_comes_back(monkeypatch
     assert {name: x for name, x in sys.modules.items() if re.match(r"flwr\b", name)} == {
         "flwr": real
     }
+
+
+def test_flowers_logger_is_ours_for_the_run():
+    real = logging.getLogger("flwr")
+    with alias.installed():
+        assert logging.getLogger("flwr") is fl.common.logger.FLOWER_LOGGER
+    assert logging.getLogger("flwr") is real is not fl.common.logger.FLOWER_LOGGER
 
 
 def test_loading_leaves_nothing_behind_and_writes_nothing(tmp_path, monkeypatch):

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import importlib.abc
+import logging
 import pkgutil
 import sys
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+
+from fedcontract.flower.common.logger import logger
 
 _THEIRS, _OURS = "flwr", "fedcontract.flower"
 
@@ -39,10 +42,11 @@ _ALIAS = _Alias()
 
 
 def install() -> None:
-    """From now on, `flwr` and each of its modules are ours in this process."""
+    """From now on, `flwr`, each of its modules and its logger are ours in this process."""
     if _ALIAS not in sys.meta_path:
         _take_modules()
         sys.meta_path.insert(0, _ALIAS)
+        logging.root.manager.loggerDict[_THEIRS] = logger
 
 
 @contextlib.contextmanager
@@ -51,7 +55,7 @@ def installed() -> Iterator[None]:
     if _ALIAS in sys.meta_path:
         yield
         return
-    real = _take_modules()
+    real, real_logger = _take_modules(), logging.getLogger(_THEIRS)
     install()
     try:
         yield
@@ -59,6 +63,7 @@ def installed() -> Iterator[None]:
         sys.meta_path.remove(_ALIAS)
         _take_modules()
         sys.modules.update(real)
+        logging.root.manager.loggerDict[_THEIRS] = real_logger
 
 
 def _take_modules() -> dict[str, ModuleType]:
