@@ -297,11 +297,6 @@ def test_unknown_change_is_refused(tmp_path):
         run(fedavg(), tmp_path, allow_changes=["rate"])
 
 
-def test_main_that_never_calls_start_is_told_so(tmp_path, caplog):
-    run(lambda grid, context: counts(grid), tmp_path)
-    assert "No checkpoint was saved" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("first", "change", "path"),
     [

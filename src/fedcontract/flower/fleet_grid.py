@@ -22,8 +22,10 @@ from fedcontract.flower.common.logger import logger
 from fedcontract.flower.failures import ClientFailure, Expired, LoadError
 from fedcontract.flower.fleet import Call, Fleet, Reply
 from fedcontract.flower.grid import Grid, Run
+from fedcontract.flower.training import Training
 from fedcontract.flower.wire.messages import decode_reply, encode_message
 from fedcontract.ir.failures import WorkerDied
+from fedcontract.simulation.history import Failure
 
 _CODES = {
     LoadError.__name__: ErrorCode.LOAD_CLIENT_APP_EXCEPTION,
@@ -47,6 +49,10 @@ class _Sent:
     call: Call
     instruction: Message
 
+    @property
+    def is_training(self) -> bool:
+        return self.instruction.metadata.message_type.partition(".")[0] == MessageType.TRAIN
+
 
 class FleetGrid(Grid):
     """Replies come in the order of their messages. A node that fails gives an error reply."""
@@ -60,6 +66,7 @@ class FleetGrid(Grid):
         self.fleet = fleet
         self.checkpoint_dir, self.allow_changes = checkpoint_dir, allow_changes
         self.checkpoints: RunFolder | None = None  # `Strategy.start` saves its rounds here.
+        self.training = Training()
         self._names: dict[int, str] = {}  # A site that is away may be back in time.
         self._pushed: dict[str, tuple[_Sent, Future[Reply]]] = {}
         self._polling = _Polling()
@@ -98,7 +105,7 @@ class FleetGrid(Grid):
             if (pushed := self._pushed.get(key)) is None:
                 replies.append(self._unknown(key))
             elif pushed[1].done() and self._pushed.pop(key, None) is pushed:  # Threads may race.
-                replies.append(_reply_to(pushed[0], pushed[1].result(), is_logged=True))
+                replies.append(self._received(pushed[0], pushed[1].result(), is_logged=True))
         return replies
 
     def send_and_receive(
@@ -118,12 +125,29 @@ class FleetGrid(Grid):
         with contextlib.closing(replies):
             for position, reply in replies:
                 failed += isinstance(reply, ClientFailure)
-                yield _reply_to(late.pop(position), reply, is_logged=failed <= _MOST_LOGGED)
+                yield self._received(late.pop(position), reply, is_logged=failed <= _MOST_LOGGED)
         if failed > _MOST_LOGGED:
             logger.warning("%d more nodes failed.", failed - _MOST_LOGGED)
         if late:
             names = [x.call.node for x in late.values()]
             logger.warning("No reply came within %g s from the nodes %.200s.", seconds, names)
+        for call in (x.call for x in late.values() if x.is_training):
+            cause = "TimeoutError", f"No reply came within {timeout} s."
+            self.training.note_failure(Failure(call.node, call.server_round, *cause, ""))
+
+    def note_unpulled(self) -> None:
+        """Take in the replies that have come and were never pulled, so that no failure is mute."""
+        done = [(x, future.result()) for x, future in list(self._pushed.values()) if future.done()]
+        failed = 0
+        for sent, reply in done:
+            failed += isinstance(reply, ClientFailure)
+            self._received(sent, reply, is_logged=failed <= _MOST_LOGGED)
+
+    def _received(self, sent: _Sent, reply: Reply, *, is_logged: bool) -> Message:
+        message = _reply_to(sent, reply, is_logged=is_logged)
+        if sent.is_training:
+            self.training.note_reply(message, sent.call.node, sent.call.server_round)
+        return message
 
     def _check_possible(self, count: int) -> None:
         if (most := self.fleet.most_nodes()) is not None and most < count:
@@ -163,6 +187,10 @@ class FleetGrid(Grid):
                 expires_at=time.monotonic() + left,
             )
             sent.append(_Sent(call, Message(RecordDict(), metadata=copy.copy(metadata))))
+        if self.checkpoints is not None:
+            self.checkpoints.check_sending(x.instruction.metadata for x in sent)
+        if any(x.is_training for x in sent):
+            self.training.note_sending()
         return sent
 
 

@@ -26,6 +26,9 @@ class Message:
     (7, 'query.count', True)
     """
 
+    # Whether the app has found out what the message holds, and so may be handling an error.
+    _was_inspected = False
+
     def __init__(
         self,
         content: RecordDict | Error | None = None,
@@ -71,6 +74,7 @@ class Message:
     def content(self) -> RecordDict:
         """The records. It is a `ValueError` to read or set them if the message has an error."""
         if isinstance(self._body, Error):
+            self._was_inspected = True
             raise ValueError(
                 f"The message has no content but {self._body}. Ask has_content() first."
             )
@@ -89,6 +93,7 @@ class Message:
         """The error. It is a `ValueError` to read or set it if the message has content."""
         if not isinstance(self._body, Error):
             raise ValueError("The message has no error. Ask has_error() first.")
+        self._was_inspected = True
         return self._body
 
     @error.setter
@@ -105,6 +110,7 @@ class Message:
 
     def has_error(self) -> bool:
         """Whether the message holds an error."""
+        self._was_inspected = True
         return isinstance(self._body, Error)
 
     def create_reply(self, content: RecordDict, ttl: float | None = None) -> Message:
@@ -114,6 +120,10 @@ class Message:
     def create_error_reply(self, error: Error, ttl: float | None = None) -> Message:
         """The older spelling of `Message(error, reply_to=self)`."""
         return Message(error, reply_to=self, ttl=ttl)
+
+    def _peek_error(self) -> Error | None:
+        """The error, if there is one, for this package's code, whose looks are not the app's."""
+        return self._body if isinstance(self._body, Error) else None
 
     def __repr__(self) -> str:
         name = "error" if self.has_error() else "content"

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import json
 import os
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from fedcontract.fingerprints.settings import digest
-from fedcontract.flower.app import Context
-from fedcontract.flower.common.logger import logger
+from fedcontract.flower.app import Context, MessageType, Metadata
 from fedcontract.flower.fleet import Fleet
 from fedcontract.safe_files import replacing
 from fedcontract.simulation.checkpoints import last_round
@@ -28,6 +28,8 @@ _CHANGEABLE = (
     "client_app",
     "run_config",
 )
+# Main may ask each node a few things before `start`, such as a mean and then a variance.
+_MOST_ALIKE = 3
 
 
 class RunFolder:
@@ -49,6 +51,7 @@ class RunFolder:
         self.calls = 0
         self._rounds_so_far, self._lineage = 0, ""
         self._in_a_call = threading.Lock()
+        self._sent_before_start: collections.Counter[tuple[int, str]] = collections.Counter()
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -64,10 +67,19 @@ class RunFolder:
                 self.write_note("run-id", self.fleet.run_id)
             yield
         if not self.calls:
-            logger.warning(
-                "No checkpoint was saved in %s, since main never gave its grid to Strategy.start.",
-                self.path,
-            )
+            raise self._unsaved_error("has ended without a call of it")
+
+    def check_sending(self, messages: Iterable[Metadata]) -> None:
+        """Refuse messages that begin rounds of the app's own, if `start` was never called."""
+        if self.calls:
+            return
+        alike = {(x.dst_node_id, x.message_type) for x in messages}
+        self._sent_before_start.update(alike)
+        for node, kind in alike:
+            if kind.partition(".")[0] == MessageType.TRAIN:
+                raise self._unsaved_error("trains in a loop of its own, in main or in a subclass")
+            if self._sent_before_start[node, kind] > _MOST_ALIKE:
+                raise self._unsaved_error(f"sends {kind!r} in a loop of its own")
 
     @contextlib.contextmanager
     def next_call(self) -> Iterator[tuple[Path, str]]:
@@ -99,3 +111,10 @@ class RunFolder:
             return json.loads(path.read_bytes()) if path.exists() else None
         except ValueError as error:
             raise CheckpointError(f"{path} is damaged: {error}") from error
+
+    def _unsaved_error(self, what: str) -> CheckpointError:
+        return CheckpointError(
+            f"Nothing can be saved in {self.path}. Only the rounds of Strategy.start have "
+            f"checkpoints, and this app {what}. Run it with no checkpoint folder, or have it give "
+            "its grid to Strategy.start."
+        )

@@ -123,5 +123,7 @@ def run_app(
     if server_app._main is not None and checkpoint_dir is not None:
         grid.checkpoints = RunFolder(checkpoint_dir, fleet, context, allow_changes)
     saving = grid.checkpoints.opened() if grid.checkpoints else contextlib.nullcontext()
-    with showing_progress(), saving:
-        return server_app(grid, context)
+    with showing_progress(), saving, grid.training.watched():
+        history = server_app(grid, context)
+        grid.note_unpulled()
+    return history

@@ -19,6 +19,7 @@ from fedcontract.flower.overriding import is_built_in
 from fedcontract.flower.privacy.arguments import non_negative, positive
 from fedcontract.flower.privacy.clipping import KEY_CLIPPING_NORM, ClippedSum
 from fedcontract.flower.serverapp.exception import AggregationError
+from fedcontract.flower.serverapp.strategy.exchange import note_no_replies
 from fedcontract.flower.serverapp.strategy.fedavg import FedAvg
 from fedcontract.flower.serverapp.strategy.replies import Malformed, arrays_in
 from fedcontract.flower.serverapp.strategy.strategy import Strategy
@@ -96,6 +97,7 @@ class PrivacyWrapper(Strategy):
         errors: list[Message] = []
         usable, bits = self._clip(server_round, _with_content(replies, errors), total)
         if not usable:
+            note_no_replies()
             return None, None
         if errors and not self.noise_multiplier:
             self._lose_round(server_round, f"{len(errors)} of its nodes failed")
@@ -185,7 +187,7 @@ class PrivacyWrapper(Strategy):
 def _with_content(replies: Iterable[Message], errors: list[Message]) -> Iterator[Message]:
     """The replies that have content. The others are put in `errors`."""
     for reply in replies:
-        if reply.has_error():
+        if reply._peek_error():
             errors.append(reply)
         else:
             yield reply

@@ -15,6 +15,7 @@ from fedcontract.executors.remote import UpdateRefused
 from fedcontract.flower.app import Message
 from fedcontract.flower.common.logger import logger
 from fedcontract.flower.grid import Grid
+from fedcontract.flower.training import Training, failure_of
 from fedcontract.simulation.history import Failure
 
 _Aggregate = TypeVar("_Aggregate")
@@ -68,12 +69,11 @@ class Exchange:
         """What failures call a node."""
         return self.grid.name_of(node_id) if isinstance(self.grid, Grid) else str(node_id)
 
-    def note(self, node_id: int, error_type: str, message: str) -> Failure:
+    def note(self, node_id: int, error_type: str, message: str) -> None:
         """Note a failure that the server has found."""
         node = self.name_of(node_id)
         failure = Failure(node, self.server_round, error_type, message, "", self.in_evaluation)
         self.failures.append(failure)
-        return failure
 
     def is_first_fault(self, reply: Message) -> bool:
         """Count a reply as faulty, and say whether it had not been before."""
@@ -102,16 +102,11 @@ class Exchange:
                 self.note(node_id, "LookupError", "No reply came, and no such node is connected.")
 
     def _note_error(self, reply: Message) -> None:
-        error = reply.error
-        if (failure := error.failure) is None:
-            reason = error.reason or "The node gave no reason."
-            failure = self.note(reply.metadata.src_node_id, f"Error {error.code}", reason)
-            logger.warning(
-                "Node %s answers with error %s: %s", failure.client_id, error.code, reason
-            )
-        else:
-            failure = attrs.evolve(failure, round=self.server_round)
-            self.failures.append(attrs.evolve(failure, in_evaluation=self.in_evaluation))
+        error, node = reply.error, self.name_of(reply.metadata.src_node_id)
+        failure = failure_of(error, node, self.server_round)
+        self.failures.append(attrs.evolve(failure, in_evaluation=self.in_evaluation))
+        if error.failure is None:
+            logger.warning("Node %s answers with error %s: %s", node, error.code, failure.message)
 
 
 def sender_of(reply: Message) -> str:
@@ -126,13 +121,23 @@ def refuse(server_round: int, reply: Message, reason: str) -> None:
         if not exchange.is_first_fault(reply):  # A subclass may have the replies checked twice.
             return
         exchange.note(reply.metadata.src_node_id, UpdateRefused.__name__, reason)
+    else:
+        Training.current().note_refusal(reply, reason)
     logger.warning(
         "Round %d refuses the reply of node %s: %s", server_round, sender_of(reply), reason
     )
+
+
+def note_no_replies() -> None:
+    """Note that a round has no usable reply. `start` can tell that by itself."""
+    if _current.get() is None:
+        Training.current().had_no_replies = True
 
 
 def lose_round(server_round: int, reason: str) -> None:
     """Log why a round gives no model. If that happens in every round, `start` raises."""
     if (exchange := _current.get()) is not None:
         exchange.lost_reason = reason
+    else:
+        Training.current().note_lost_round(reason)
     logger.warning("Round %d keeps the old model: %s.", server_round, reason)

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import inspect
+import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -28,7 +29,7 @@ from fedcontract.flower.common.logger import logger
 from fedcontract.flower.grid import Grid
 from fedcontract.flower.overriding import is_built_in
 from fedcontract.flower.serverapp.exception import InconsistentMessageReplies
-from fedcontract.flower.serverapp.strategy.exchange import sender_of
+from fedcontract.flower.serverapp.strategy.exchange import note_no_replies, sender_of
 from fedcontract.flower.serverapp.strategy.replies import (
     Malformed,
     Shelf,
@@ -48,6 +49,7 @@ from fedcontract.flower.serverapp.strategy.strategy_utils import (  # noqa: F401
     sample_nodes,
     validate_message_reply_consistency,
 )
+from fedcontract.flower.training import Training
 
 MetricsFn = Callable[[list[RecordDict], str], MetricRecord]
 # The model that a rule has made, if any, and the replies whose metrics count.
@@ -156,9 +158,9 @@ class FedAvg(Strategy):
     ) -> tuple[list[Message], list[Message]]:
         """The usable replies and the errors. Shapes and formats are for the caller to judge."""
         replies, sent = list(replies), self._last_sent
-        errors = [reply for reply in replies if reply.has_error()]
+        errors = [reply for reply in replies if reply._peek_error()]
         if not validate:
-            return [reply for reply in replies if reply.has_content()], errors
+            return [reply for reply in replies if not reply._peek_error()], errors
         weighed = self._with_weights(sent.server_round, replies, is_train=is_train, is_strict=True)
         formed = [reply for reply, _ in weighed]
         if not is_train:
@@ -182,6 +184,7 @@ class FedAvg(Strategy):
     ) -> Aggregated:
         """The round's aggregates. If `merge` gives no model, it says why with `_lose_round`."""
         if not verdict.accepted:
+            note_no_replies()
             return None, None
         if not any(update.weight for update in verdict.accepted):
             self._lose_round(server_round, f"{self.weighted_by_key!r} is 0 in every usable reply")
@@ -192,6 +195,7 @@ class FedAvg(Strategy):
         if not verdict.admits(model):
             self._lose_round(server_round, NOT_FINITE)
             return None, None
+        Training.current().has_counted = True
         return record_of(model), self._merge_metrics(self.train_metrics_aggr_fn, counted)
 
     def _takes_a_stream(self) -> bool:
@@ -225,7 +229,7 @@ class FedAvg(Strategy):
         first_fault, has_form = "", False
         # A subclass that checks the replies itself may allow any number of records.
         is_strict |= is_built_in(self, "_check_and_log_replies")
-        for reply in filter(Message.has_content, replies):
+        for reply in itertools.filterfalse(Message._peek_error, replies):
             try:
                 if is_strict:
                     check_form(reply.content, has_arrays=is_train)

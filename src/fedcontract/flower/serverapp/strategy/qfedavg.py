@@ -69,7 +69,8 @@ class QFedAvg(FedAvg):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         replies, key = list(replies), self.train_loss_key
-        records = [x for r in replies if r.has_content() for x in r.content.metric_records.values()]
+        contents = (reply.content for reply in replies if not reply._peek_error())
+        records = [x for content in contents for x in content.metric_records.values()]
         if records and not any(isinstance(x.get(key), int | float) for x in records):
             raise AggregationError(
                 f"No reply has a number as its metric {key!r}, which is QFedAvg's train_loss_key. "

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterable
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 from fedcontract.flower.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from fedcontract.flower.checkpoints.stateful import Stateful
 from fedcontract.flower.common.logger import showing_progress
 from fedcontract.flower.grid import Grid
+from fedcontract.flower.overriding import is_built_in
 from fedcontract.flower.serverapp.strategy import exchange
 from fedcontract.flower.serverapp.strategy.result import Result
 from fedcontract.flower.serverapp.strategy.rounds import EvaluateFn, Rounds
+from fedcontract.flower.training import Training
 
 
 class Strategy(Stateful, abc.ABC):
@@ -80,6 +85,16 @@ class Strategy(Stateful, abc.ABC):
         with showing_progress():
             return rounds.run()
 
+    if not TYPE_CHECKING:  # A checker would take every name for an attribute.
+
+        def __getattribute__(self, name: str) -> Any:
+            # Wrapping the method in its class would miss mixins, and break `super()` under attrs.
+            found = super().__getattribute__(name)
+            is_own_loop = (
+                name == "start" and inspect.ismethod(found) and not is_built_in(self, name)
+            )
+            return _checked(found) if is_own_loop else found
+
     def _takes_a_stream(self) -> bool:
         """Whether `aggregate_train` reads the replies once, in order, and so needs no list."""
         return False
@@ -91,3 +106,15 @@ class Strategy(Stateful, abc.ABC):
     def _lose_round(self, server_round: int, reason: str) -> None:
         """Say that the usable replies give no model, and why, in a clause such as "2 are few"."""
         exchange.lose_round(server_round, reason)
+
+
+def _checked(start: Callable[..., Any]) -> Callable[..., Any]:
+    """A subclass's `start`, which raises in place of returning a model that nothing has trained."""
+
+    @functools.wraps(start)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        result = start(*args, **kwargs)
+        Training.current().check()
+        return result
+
+    return checked
