@@ -19,7 +19,7 @@ install: .venv/has-test .venv/has-docs .venv/has-lint .venv-proto/has-protoc $(N
 # The tests start many processes, and each would compile the source anew if it may not cache it.
 test: .venv/has-test $(NODE_MODULES)
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 2
 
 # The whole corpus takes too long on Ray to be among the tests.
 conformance-ray: .venv/has-project

@@ -3,6 +3,7 @@ import os
 import random
 import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,27 @@ EXECUTORS = {
     "reference": fc.framework.ReferenceExecutor,
     "local": fc.framework.LocalExecutor,
 }
+RAY_TESTS = "tests/ray_cluster/"
+
+collect_ignore = ["startup"]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """A process runs whole files, in order, so their fixtures are made once. Ray's count as one."""
+    from xdist.scheduler import LoadFileScheduling
+
+    class Scheduler(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            return RAY_TESTS if nodeid.startswith(RAY_TESTS) else super()._split_scope(nodeid)
+
+    config.option.loadscopereorder = False  # That would leave the files of a few slow tests last.
+    return Scheduler(config, log)
+
+
+def pytest_collection_modifyitems(items):
+    """Ray's tests take minutes together, so they begin first and nothing waits for their end."""
+    items.sort(key=lambda item: not item.nodeid.startswith(RAY_TESTS))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -23,6 +45,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(*gc.get_threshold()[:2], 100)
         gc.enable()
 
 
@@ -55,6 +78,17 @@ def _hide_the_developers_ray():
     with folder, pytest.MonkeyPatch.context() as patch:
         patch.delenv("RAY_ADDRESS", raising=False)
         patch.setenv("RAY_TMPDIR", folder.name)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _start_processes_sooner():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).with_name("startup")), prepend=os.pathsep)
+        patch.setenv("RAY_worker_niceness", "0")  # Otherwise the other tests would starve them.
+        # Actors have their own variables, so Ray never gives them a worker that it started early.
+        patch.setenv("RAY_enable_worker_prestart", "0")
+        patch.setenv("RAY_prestart_worker_first_driver", "0")
         yield
 
 

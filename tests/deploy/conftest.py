@@ -10,6 +10,20 @@ from fedcontract.deploy.participation import client_loop
 from fedcontract.deploy.site import running, sources
 
 collect_ignore = ["client_process.py"]
+# They have a hundred sites at once, whose quick ticks would cost more time than they save.
+CROWDED = "test_secure_sums.py", "test_suite.py"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_pauses(request):
+    """A site trusts a file that has just been written, and sees at once that it is to stop."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(running, "_QUIET_SECONDS", 0.01)
+        patch.setattr(file_versions, "_QUIET_SECONDS", 0)
+        patch.setattr(sources, "_QUIET_SECONDS", 0)
+        if request.path.name not in CROWDED:
+            patch.setattr(client_loop, "_TICK_SECONDS", 0.04)
+        yield
 
 
 @pytest.fixture
@@ -34,10 +48,6 @@ def gate(monkeypatch, federation):
 @pytest.fixture
 def open_site(federation, tmp_path, monkeypatch):
     """Starts a site from a file that ends with this text, and first a standing server for it."""
-    monkeypatch.setattr(running, "_QUIET_SECONDS", 0.01)
-    monkeypatch.setattr(file_versions, "_QUIET_SECONDS", 0)
-    monkeypatch.setattr(sources, "_QUIET_SECONDS", 0)
-    monkeypatch.setattr(client_loop, "_TICK_SECONDS", 0.02)
     monkeypatch.setattr(sys, "path", [*sys.path])
     federation.serve(work_dir=tmp_path / "server", policy=fc.audit.Policy.open(), quorum=None)
 

@@ -26,7 +26,7 @@ def study(rate):
         settings={"rate": rate},
     )
 
-slow, fast, load = study(0.25), study(0.5), lambda: 8.0
+slow, fast = study(0.25), study(0.5)
 """
 
 
@@ -94,8 +94,7 @@ def test_serve_refuses_the_folder_of_another_study(federation, tmp_path):
             "-m", "fedcontract", *line.split(), *flags, cwd=tmp_path, **options
         )
         if listening := server.stdout.readline():
-            client = f"client {listening.split()[-1]} --insecure --id a --loader studies:load"
-            federation.spawn("-m", "fedcontract", *client.split(), cwd=tmp_path).wait(120)
+            federation.start("a", 8.0, listening.split()[-1])
         complaint = server.communicate(timeout=120)[1]
         return server.returncode, complaint
 

@@ -15,6 +15,7 @@ from deploy.support import causes, events, eventually
 from ports import free_address
 
 import fedcontract as fc
+from fedcontract.deploy import connection
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy.serving import gathering
 
@@ -99,7 +100,10 @@ def test_an_upload_that_is_cut_off_is_sent_again(federation):
     assert relay.cuts == 1 and relay.uploaded.tell() > 6_000_000
 
 
-def test_a_killed_server_resumes_and_its_clients_have_the_state_that_matches(federation, tmp_path):
+def test_a_killed_server_resumes_and_its_clients_have_the_state_that_matches(
+    federation, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(connection, "_LONGEST_PAUSE_SECONDS", 0.1)
     address, loads, may_finish = free_address(), itertools.count(), threading.Event()
     federation.callback(may_finish.set)
     command = ["-m", "fedcontract", "serve", "deploy.contracts:ledger", "--insecure"]

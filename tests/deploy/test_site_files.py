@@ -226,6 +226,9 @@ def test_a_site_keeps_to_the_version_that_it_started_with(federation, tmp_path, 
     assert ("has changed" in caplog.text) == (form != "frame")
 
 
+QUIET_SECONDS = file_versions._QUIET_SECONDS  # A fixture shortens it for the other tests.
+
+
 def test_a_file_that_is_being_written_is_refused(tmp_path, monkeypatch):
     (path := tmp_path / "visits.csv").write_text("cost\n1\n")
 
@@ -236,6 +239,7 @@ def test_a_file_that_is_being_written_is_refused(tmp_path, monkeypatch):
 
     clock = types.SimpleNamespace(time=lambda: path.stat().st_mtime, sleep=sleep)
     monkeypatch.setattr(file_versions, "time", clock)
+    monkeypatch.setattr(file_versions, "_QUIET_SECONDS", QUIET_SECONDS)
     with pytest.raises(ValueError, match="still being written"):
         fc.deploy.DataFile(path)
 

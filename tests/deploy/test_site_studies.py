@@ -254,7 +254,6 @@ def test_a_file_in_the_middle_of_being_saved_lifts_no_rule(open_site, notebook, 
 def test_a_site_outlasts_a_dismissal_and_dials_the_address_that_its_file_has_then(
     federation, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(running, "_QUIET_SECONDS", 0.01)
     monkeypatch.setattr(running, "_AFTER_DISMISSAL_SECONDS", 0)
     first = federation.serve(contracts=[age_total])
     site = Site(federation, tmp_path, "north").start()

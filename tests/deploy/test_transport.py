@@ -116,6 +116,7 @@ def test_a_fault_at_the_server_that_lasts_is_reported(federation, monkeypatch, c
     end = federation.start("a", 1, patience=0.2)
     with pytest.raises(ConnectionError, match=r"Cannot reach .*Not now"):
         end.result(30)
+    monkeypatch.setattr(connection, "_FIRST_PAUSE_SECONDS", 1.1)  # Shorter ones go untold.
     federation.start("b", 1)
     eventually(lambda: "Not now.\n  The client will try again" in caplog.text)
 

@@ -22,6 +22,8 @@ from fedcontract.flower.clientapp import ClientApp
 from fedcontract.flower.serverapp import ServerApp
 from fedcontract.flower.simulation import run_simulation, virtual
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 
 def client_app():
     """Does as its config says, counts its messages, and returns the arrays plus its number."""

@@ -11,6 +11,8 @@ import fedcontract.flower as fl
 from fedcontract.flower.server.strategy import FedAdam, FedAvg, Krum
 from fedcontract.flower.server.strategy.aggregate import aggregate
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
 MASK = np.triu(np.full((3, 3), -np.inf, np.float32), 1)
 ODD = np.array([np.inf, np.nan, -np.inf, 2.0])
 UNTRAINED = "No round has changed the model"

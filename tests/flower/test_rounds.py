@@ -14,6 +14,7 @@ from fedcontract.deploy.serving import gathering
 from fedcontract.flower.server.strategy import FedAvg
 from fedcontract.flower.simulation import node
 
+pytestmark = pytest.mark.usefixtures("warm_workers")
 folding_or_not = pytest.mark.parametrize("kind", [FedAvg, Gathering])
 
 
@@ -136,7 +137,7 @@ def assert_late_client_is_a_failure(engine, take):
 
 def test_late_virtual_client_is_a_failure():
     def take(seconds):
-        Clock(pytest.MonkeyPatch(), node).advance(seconds)  # That is in the worker alone.
+        Clock(pytest.MonkeyPatch(), node).advance(seconds)  # The worker's clock stays ahead.
 
     assert assert_late_client_is_a_failure(virtual, take) == "TimeoutError"
 

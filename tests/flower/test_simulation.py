@@ -16,6 +16,7 @@ from fedcontract.flower.common import ArrayRecord, ConfigRecord
 from fedcontract.flower.server.strategy import FedAdam, FedAvg
 
 
+@pytest.mark.usefixtures("warm_workers")
 def test_apps_run_with_records_as_state_and_a_run_config():
     class Counting(fl.client.NumPyClient):
         def __init__(self, context):
@@ -47,6 +48,7 @@ def test_apps_run_with_records_as_state_and_a_run_config():
     assert history.losses_distributed == [(1, 6), (2, 7)]
 
 
+@pytest.mark.usefixtures("warm_workers")
 def test_older_client_fn_is_given_its_id_as_text():
     class Named(fl.client.NumPyClient):
         def __init__(self, cid):
@@ -79,6 +81,7 @@ def test_resources_decide_how_many_run_at_once(num_cpus, processes, threads, mon
     assert {x["threads"] for x in seen} == {threads} and "OMP_NUM_THREADS" not in os.environ
 
 
+@pytest.mark.usefixtures("warm_workers")
 def test_mean_has_the_same_bits_with_any_number_of_workers():
     def fit(number, arrays, config, state):
         return [np.random.default_rng(number).lognormal(0, 3, 64)], number + 1, {}
@@ -92,6 +95,7 @@ def test_mean_has_the_same_bits_with_any_number_of_workers():
     assert mean(1)[0].tobytes() == mean(2)[0].tobytes()
 
 
+@pytest.mark.usefixtures("warm_workers")
 def test_mean_is_folded_so_the_server_never_holds_the_cohort():
     def peak(**options):
         first = model(np.zeros(2**16, np.float32))

@@ -7,6 +7,7 @@ import pytest
 
 import fedcontract as fc
 from fedcontract.cli import digits
+from fedcontract.cli.main import main
 
 
 def run(*arguments, python_options=(), cwd=None):
@@ -17,15 +18,27 @@ def run(*arguments, python_options=(), cwd=None):
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
-        (["--help"], 0, "demo"),
         (["--version"], 0, f"fedcontract {fc.__version__}\n"),
-        (["demo", "--help"], 0, "--rounds"),
         ([], 2, "required: COMMAND"),
-        (["dmeo"], 2, "invalid choice: 'dmeo'"),
         (["demo", "--rounds=-1"], 2, "expected a whole number from 0 up, but got '-1'"),
         (["demo", "--seed=x"], 2, "expected a whole number from 0 up, but got 'x'"),
         (["demo", "--fast"], 2, "unrecognized arguments: --fast"),
     ],
+)
+def test_help_and_usage_errors_say_what_is_expected(
+    arguments, status, message, monkeypatch, capsys
+):
+    monkeypatch.setattr(sys, "argv", ["fedcontract", *arguments])
+    with pytest.raises(SystemExit) as ended:
+        main()
+    printed = capsys.readouterr()
+    assert ended.value.code == status
+    assert message in (printed.err if status else printed.out)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [(["--help"], 0, "demo"), (["demo", "--help"], 0, "--rounds"), (["dmeo"], 2, "choice: 'dmeo'")],
 )
 def test_help_and_usage_errors_come_without_tensorflow(arguments, status, message):
     finished = run(*arguments, python_options=["-X", "importtime"])

@@ -22,6 +22,7 @@ class TwoNodes:
         self.head = self._add(
             num_gpus=1,
             include_dashboard=False,
+            no_monitor=True,  # It is the autoscaler.
             _system_config={"health_check_period_ms": 300, "health_check_initial_delay_ms": 0},
         )
         self.other = self._add()
@@ -29,13 +30,15 @@ class TwoNodes:
 
     def kill_other(self):
         self._cluster.remove_node(self.other, allow_graceful=False)
+        self.other = None
 
-    def replace_other(self):
-        self.other = self._add()
+    def restore_other(self):
+        self.other = self.other or self._add()
 
     def _add(self, **options):
         return self._cluster.add_node(
             num_cpus=1,
+            include_log_monitor=False,
             memory=2**30,
             resources={"slot": 2, **NO_TPU},
             node_ip_address="127.0.0.1",
@@ -44,7 +47,7 @@ class TwoNodes:
 
 
 @pytest.fixture(scope="package")
-def cluster():
+def _nodes():
     """The cluster, joined as a user would join it. It listens on loopback, and calls no one."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}", encoding="utf-8")
@@ -52,7 +55,6 @@ def cluster():
             "HOME": home,
             "PYTHONUSERBASE": site.getuserbase(),
             "RAY_TMPDIR": home,
-            "RAY_worker_niceness": "0",  # Otherwise the other tests would starve its workers.
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "disabled://",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -68,8 +70,15 @@ def cluster():
                 nodes.shutdown()
 
 
+@pytest.fixture
+def cluster(_nodes):
+    """Both nodes, whatever the last test did to one."""
+    _nodes.restore_other()
+    return _nodes
+
+
 @pytest.fixture(scope="package")
-def shared(cluster):
+def shared(_nodes):
     """An executor with a worker on each node, which import TensorFlow once for all tests."""
     with contextlib.closing(fc.backends.ray.RayFederatedExecutor()) as executor:
         yield executor

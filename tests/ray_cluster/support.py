@@ -5,13 +5,9 @@ import os
 import time
 
 import numpy as np
-import pytest
 import ray
 
 import fedcontract as fc
-
-# One pytest worker runs them all, so that one cluster is enough.
-ON_ONE_WORKER = pytest.mark.xdist_group("ray")
 
 
 def clients(member):

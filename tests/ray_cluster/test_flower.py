@@ -10,9 +10,7 @@ from fedcontract.flower.app import ArrayRecord, Message, RecordDict
 from fedcontract.flower.launch.federation import Federation
 from fedcontract.flower.launch.folder import AppFolder
 from fedcontract.flower.launch.simulation import simulate_folder
-from ray_cluster.support import ON_ONE_WORKER, this_node
-
-pytestmark = ON_ONE_WORKER
+from ray_cluster.support import this_node
 
 
 def test_clients_that_need_a_resource_run_on_ray_and_keep_their_state(cluster):

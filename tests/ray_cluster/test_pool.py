@@ -18,11 +18,11 @@ import psutil
 import pytest
 import ray
 from engine import linear_backend
+from python_leaves.test_reloads import results_before_and_after_an_edit
 
 import fedcontract as fc
 from fedcontract.executors import code_cache
 from ray_cluster.support import (
-    ON_ONE_WORKER,
     clients,
     each,
     is_first,
@@ -34,11 +34,11 @@ from ray_cluster.support import (
     wait_until,
 )
 
-pytestmark = [ON_ONE_WORKER, pytest.mark.usefixtures("cluster")]
+pytestmark = pytest.mark.usefixtures("cluster")
 
 
 @pytest.fixture(scope="module")
-def light(cluster):
+def light(_nodes):
     """An executor whose actors never import TensorFlow, and so are cheap to lose."""
     with on_ray({"memory": 2**30}) as executor:
         yield executor
@@ -268,7 +268,7 @@ def test_pool_follows_a_node_that_joins_in_mid_stage(cluster, light, tmp_path):
     with ThreadPoolExecutor(1) as thread:
         nodes = thread.submit(call)
         wait_until(lambda: any(tmp_path.iterdir()))
-        cluster.replace_other()
+        cluster.restore_other()
     assert {node.decode() for node in nodes.result()} == {
         cluster.head.node_id,
         cluster.other.node_id,
@@ -392,6 +392,11 @@ def test_driver_packs_fixed_code_once_and_keeps_no_copy_of_it(light, monkeypatch
     gc.collect()
     assert len(made) == count > 0
     assert all(packed() is None for packed in made)
+
+
+def test_actors_follow_a_reload(light, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    assert results_before_and_after_an_edit(light, tmp_path, "edited_for_ray") == [2, 30]
 
 
 def test_closed_executor_says_so():

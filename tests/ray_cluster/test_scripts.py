@@ -7,10 +7,11 @@ import sys
 import tempfile
 import textwrap
 
-from ray_cluster.support import ON_ONE_WORKER
+import pytest
+from engine.test_forks import PRELUDE as FORKING
+from engine.test_forks import assert_refused
 
-pytestmark = ON_ONE_WORKER
-
+HAS_FORK = sys.platform != "win32"
 PRELUDE = """
 import json, os, sys
 import numpy as np
@@ -45,31 +46,45 @@ def test_without_ray_the_rest_works_and_the_extra_is_named():
     assert "the default executor needs no Ray" in message
 
 
-def test_ray_that_the_executor_starts_stays_on_loopback_and_ends_with_it():
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as no_cluster_here:
-        seen = run(
-            """
-            os.environ.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", None)
-            import psutil
+@pytest.fixture(scope="module")
+def own_ray():
+    """What a script sees whose executors start one Ray after another, and which forks meanwhile."""
+    script = """
+        os.environ.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", None)
+        import psutil
 
-            before = dict(os.environ)
-            executor = fc.backends.ray.RayFederatedExecutor()
-            fc.framework.set_default_executor(executor)
-            home = fc.python_computation(lambda: os.path.expanduser("~"), result=np.str_)
-            seen = {"total": int(total([1, 2])), "home": home().decode()}
-            started = psutil.Process().children(recursive=True)
-            pids = {os.getpid(), *(process.pid for process in started)}
-            sockets = [x for x in psutil.net_connections() if x.pid in pids]
-            seen["listeners"] = [x.laddr.ip for x in sockets if x.status == "LISTEN"]
-            executor.close()
-            seen["left"] = [process.name() for process in started if process.is_running()]
-            seen["changed"] = [name for name in before if os.environ.get(name) != before[name]]
-            print(json.dumps(seen))
-            """,
-            RAY_TMPDIR=no_cluster_here,
-        )
-    assert {ip.removeprefix("::ffff:") for ip in seen.pop("listeners")} == {"127.0.0.1"}
-    assert seen == {"total": 3, "home": os.environ["HOME"], "left": [], "changed": []}
+        gc.disable()  # So that it is the child that would free what Ray has left behind.
+        before, new = dict(os.environ), fc.backends.ray.RayFederatedExecutor
+        new().close()
+        executor = new()
+        fc.framework.set_default_executor(executor)
+        *refusals, _, _ = in_a_child(lambda: total([1]), new, executor.close, gc.collect)
+        home = fc.python_computation(lambda: os.path.expanduser("~"), result=np.str_)
+        seen = {"total": int(total([1, 2])), "home": home().decode()}
+        started = psutil.Process().children(recursive=True)
+        pids = {os.getpid(), *(process.pid for process in started)}
+        sockets = [x for x in psutil.net_connections() if x.pid in pids]
+        seen["listeners"] = [x.laddr.ip for x in sockets if x.status == "LISTEN"]
+        executor.close()
+        seen["left"] = [process.name() for process in started if process.is_running()]
+        seen["changed"] = [name for name in before if os.environ.get(name) != before[name]]
+        seen["refusals"] = refusals + in_a_child(new, gc.collect)[:1]
+        print(json.dumps(seen))
+        """
+    before = FORKING if HAS_FORK else "import gc; in_a_child = lambda *jobs: [None] * len(jobs)"
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as no_cluster_here:
+        return run(script, before, RAY_TMPDIR=no_cluster_here)
+
+
+def test_ray_that_the_executor_starts_stays_on_loopback_and_ends_with_it(own_ray):
+    assert {ip.removeprefix("::ffff:") for ip in own_ray["listeners"]} == {"127.0.0.1"}
+    assert (own_ray["home"], own_ray["left"], own_ray["changed"]) == (os.environ["HOME"], [], [])
+
+
+@pytest.mark.skipif(not HAS_FORK, reason="It forks")
+def test_a_second_executor_starts_and_a_forked_process_leaves_it_alone(own_ray):
+    assert own_ray["total"] == 3
+    assert_refused(own_ray["refusals"], "Ray")
 
 
 def test_cluster_that_runs_on_this_machine_is_joined_and_left_running(cluster):

@@ -6,9 +6,6 @@ import pytest
 
 import fedcontract as fc
 import fedcontract.testing
-from ray_cluster.support import ON_ONE_WORKER
-
-pytestmark = ON_ONE_WORKER
 
 
 class TestRay(fc.testing.ExecutorSuite):

@@ -12,9 +12,9 @@ import tensorflow as tf
 from learning_support import assert_identical
 
 import fedcontract as fc
-from ray_cluster.support import ON_ONE_WORKER, Watched, is_first, on, this_node, wait_until
+from ray_cluster.support import Watched, is_first, on, this_node, wait_until
 
-pytestmark = ON_ONE_WORKER
+pytestmark = pytest.mark.usefixtures("cluster")
 
 X = np.random.default_rng(0).normal(size=(480, 4)).astype(np.float32)
 DATA = fc.simulation.datasets.partition((X, X.sum(1, keepdims=True)), 40, "iid", seed=0)
@@ -118,6 +118,30 @@ def test_data_that_cannot_travel_is_read_by_the_driver(shared, process, local, t
     assert "cannot go to Ray's workers" in caplog.text
 
 
+def test_pytorch_and_its_loaders_give_the_local_executors_weights(shared):
+    import torch
+    from torch.utils.data import DataLoader, TensorDataset
+
+    module = torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.Linear(4, 1))
+    x = torch.tensor(X)
+    model = fc.learning.models.from_torch_model(
+        module, loss=torch.nn.MSELoss(), input_spec=(x, x[:, :1])
+    )
+    process = fc.learning.algorithms.build_weighted_fed_avg(
+        model, torch.optim.Adam, client_epochs=2
+    )
+    loaders = {
+        str(client): DataLoader(TensorDataset(own, own[:, :1]), 5, shuffle=True)
+        for client, own in enumerate(x[:48].chunk(4))
+    }
+    runs = []
+    for executor in (shared, fc.framework.LocalExecutor(workers=1)):
+        with on(executor):
+            runs.append(train(process, loaders, clients_per_round=3, batch_size=None))
+    assert_identical(*(run.state for run in runs))
+
+
+# It comes last, since a new node would have to import the frameworks again.
 def test_killing_a_node_in_mid_round_changes_nothing(
     cluster, shared, process, local, tmp_path, caplog
 ):
@@ -143,30 +167,6 @@ def test_killing_a_node_in_mid_round_changes_nothing(
             survived = train(process, Watched(DATA, stall), callbacks=[lambda _: armed.touch()])
         finally:
             killing.result()
-            cluster.replace_other()
     assert_same_run(survived, local)
     assert not survived.failures
     assert "A Ray worker was lost" in caplog.text
-
-
-def test_pytorch_and_its_loaders_give_the_local_executors_weights(shared):
-    import torch
-    from torch.utils.data import DataLoader, TensorDataset
-
-    module = torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.Linear(4, 1))
-    x = torch.tensor(X)
-    model = fc.learning.models.from_torch_model(
-        module, loss=torch.nn.MSELoss(), input_spec=(x, x[:, :1])
-    )
-    process = fc.learning.algorithms.build_weighted_fed_avg(
-        model, torch.optim.Adam, client_epochs=2
-    )
-    loaders = {
-        str(client): DataLoader(TensorDataset(own, own[:, :1]), 5, shuffle=True)
-        for client, own in enumerate(x[:48].chunk(4))
-    }
-    runs = []
-    for executor in (shared, fc.framework.LocalExecutor(workers=1)):
-        with on(executor):
-            runs.append(train(process, loaders, clients_per_round=3, batch_size=None))
-    assert_identical(*(run.state for run in runs))
