@@ -50,8 +50,11 @@ class Machine(abc.ABC):
         values = {slot: outer[slot] for slot in block.free}
         values.update(zip(block.parameters, arguments, strict=True))
         for step, ended in zip(block.steps, block.last_uses, strict=True):
-            with blaming(step.origin):
+            try:
                 outputs = self.run_step(step, [values[slot] for slot in step.inputs], values)
+            except Exception:
+                with blaming(step.origin):  # Around every step, it would cost as much as the step.
+                    raise
             values.update(zip(step.outputs, outputs, strict=True))
             for slot in ended:  # Each may be as large as a model.
                 del values[slot]
@@ -111,6 +114,8 @@ class EagerMachine(Machine):
 
     def run_step(self, step: Step, inputs: list[Any], values: Mapping[Slot, Any]) -> Sequence[Any]:
         match step.op:
+            case Arithmetic() as op:  # Nearly every step is one.
+                return [self.arithmetic(op, *inputs)]
             case Stack():
                 return stacked(inputs[0], [tensor_types(slot.type)[0] for slot in step.outputs])
             case Join():

@@ -64,7 +64,7 @@ def marked(
 
 def _elementwise(op: Arithmetic, *rows: Array) -> Array:
     rank = max(x.ndim for x in rows)
-    return op.evaluate(*(np.expand_dims(x, tuple(range(1, 1 + rank - x.ndim))) for x in rows))
+    return op.evaluate(*(x[:, *[np.newaxis] * (rank - x.ndim)] for x in rows))
 
 
 def _multiply(op: Arithmetic, *rows: Array) -> Shares:

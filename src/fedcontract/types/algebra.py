@@ -48,11 +48,12 @@ class Type:
     def _initialize(self, **fields: Any) -> None:
         for name, value in fields.items():
             object.__setattr__(self, name, value)
-        children = self.children()
-        depth = 1 + max((child._depth for child in children), default=0)
-        size = 1 + sum(child._size for child in children)
-        limits.check(depth, size)
-        kinds = frozenset({type(self)}).union(*{child._kinds for child in children})
+        depth, size, kinds = 1, 1, frozenset([type(self)])
+        if children := self.children():
+            depth += max(child._depth for child in children)
+            size += sum(child._size for child in children)
+            kinds = kinds.union(*{child._kinds for child in children})
+            limits.check(depth, size)
         object.__setattr__(self, "_depth", depth)
         object.__setattr__(self, "_size", size)
         object.__setattr__(self, "_kinds", kinds)

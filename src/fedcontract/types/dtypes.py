@@ -65,7 +65,8 @@ def to_dtype(spec: Any) -> np.dtype[Any]:
     elif hasattr(spec, "as_numpy_dtype"):
         name = "str" if spec.name == "string" else spec.name
     else:
-        name = "str" if np.dtype(spec).kind in "OSUT" else np.dtype(spec).name
+        dtype = np.dtype(spec)  # NumPy works its `name` out anew each time.
+        name = "str" if dtype.kind in "OSUT" else _NAMES.get(dtype) or dtype.name
     if name not in DTYPE_NAMES:
         raise type_error(f"Unsupported dtype {name}.", f"Use one of {', '.join(DTYPE_NAMES)}.")
     return bfloat16() if name == "bfloat16" else _OF_NUMPY[name]
