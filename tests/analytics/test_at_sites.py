@@ -82,7 +82,7 @@ def test_a_site_with_a_budget_admits_only_what_has_an_epsilon(federation, tmp_pa
     settings = {"epsilon": 50, "bounds": (20, 100), "levels": {"sex": ["Female", "Male"]}}
     with pytest.raises(fc.deploy.QuorumError, match="max_epsilon"):
         describe(clients, "age")
-    found = describe(clients, "age", by="sex", **settings)
+    found = describe(clients, "age", by="sex", **settings).loc[["Female", "Male"]]
     np.testing.assert_allclose(found["mean"], pooled.groupby("sex").age.mean(), atol=1)
     with pytest.raises(fc.deploy.QuorumError, match="max_epsilon"):
         describe(clients, "age", by="sex", **settings)

@@ -18,12 +18,7 @@ ANALYSES = {
     "scales": lambda data, **more: scales(data, ["age", "sex=Male"], bounds=BOUNDS, **more),
 }
 
-
-@pytest.fixture(autouse=True)
-def _repeatable_noise():
-    context = fc.framework.ExecutionContext(fc.framework.LocalExecutor(), seed=0, noise_key=0)
-    with fc.framework.use_context(context):
-        yield
+pytestmark = pytest.mark.usefixtures("_repeatable_noise")
 
 
 @pytest.mark.parametrize("name", ANALYSES)

@@ -83,6 +83,7 @@ def test_a_site_may_lack_a_value_or_have_one_of_its_own(pooled, mixed, table):
     assert both.sum() == pytest.approx((pooled.sex == "Male").mean())
 
 
+@pytest.mark.usefixtures("_repeatable_noise")
 def test_a_noisy_summary_shows_the_values_that_are_none_of_its_levels(mixed, table):
     noisy = {"levels": SEXES, "epsilon": 100}
     found = fc.analytics.describe(from_table(mixed, "site"), "sex", **noisy)

@@ -105,9 +105,10 @@ def test_a_bare_function_is_an_intrinsics_argument(function, member, given, expe
         lambda x: fc.federated_eval(lambda: tf.random.normal([]), fc.CLIENTS),
     ],
 )
-def test_a_random_op_in_a_bare_function_draws_for_each_client_and_call(draw):
+def test_a_random_op_in_a_bare_function_draws_for_each_client_and_call(draw, executor):
     noise = fc.federated_computation(draw, clients(F32))
-    assert len({*noise([0.0] * 3), *noise([0.0] * 3)}) == 6
+    with fc.framework.use_context(fc.framework.ExecutionContext(executor, seed=0)):
+        assert len({*noise([0.0] * 3), *noise([0.0] * 3)}) == 6
 
 
 def test_closures_reach_through_maps_and_folds():

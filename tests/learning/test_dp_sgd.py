@@ -1,6 +1,7 @@
 """DP-SGD takes the steps of the paper in each framework, and refuses what would be wrong."""
 
 import copy
+import functools
 import math
 import pickle
 
@@ -10,6 +11,7 @@ import keras
 import numpy as np
 import pytest
 import torch
+from jax_leaves.conftest import _compile_quickly  # noqa: F401
 from keras.optimizers.schedules import CosineDecay
 from torch import nn
 
@@ -91,11 +93,16 @@ LINEAR = {
 }
 
 
+@functools.cache
+def linear(framework):
+    return blocks.local_model(LINEAR[framework]())
+
+
 @pytest.mark.usefixtures("executor")
 @pytest.mark.parametrize("framework", LINEAR)
 def test_a_round_is_the_plain_mean_of_the_sites_clipped_steps(framework):
     sites = (X[:7], Y[:7]), (X[7:], Y[7:]), (X[:0], Y[:0])
-    (kernel,) = trained(build(LINEAR[framework]()), *sites).trainable
+    (kernel,) = trained(build(linear(framework)), *sites).trainable
     expected = (by_hand(*sites[0]) + by_hand(*sites[1]) + KERNEL) / 3
     np.testing.assert_allclose(kernel, expected, atol=1e-6)
 
@@ -174,7 +181,7 @@ def test_each_example_has_its_own_dropout(framework):
 )
 def test_the_audit_proves_the_epsilon_of_the_steps(framework, is_secure):
     process = build(
-        LINEAR[framework](),
+        linear(framework),
         # A warm-up counts an ordinary client's batches, which would be a leak here.
         keras.optimizers.Adam(CosineDecay(0.0, 9, warmup_target=0.1, warmup_steps=5)),
         noise_multiplier=1.5,
@@ -187,9 +194,17 @@ def test_the_audit_proves_the_epsilon_of_the_steps(framework, is_secure):
     assert not any("metrics" in upload.name for upload in report.uploads)
 
 
-def test_constraints_hold_and_unused_weights_get_no_noise():
-    bounded = from_keras(keras_layer(kernel_constraint=keras.constraints.NonNeg()))
-    assert trained(build(bounded, noise_multiplier=1.0), (X, Y)).trainable[0].min() == 0
+def test_a_constraint_follows_the_noise_in_each_step():
+    options = {"kernel_initializer": "zeros", "kernel_constraint": "non_neg", "use_bias": False}
+    bounded = from_keras(lambda: keras.layers.Dense(5000, **options))
+    (kernel,) = trained(build(bounded, noise_multiplier=1.0), (0 * X, Y), (0 * X, Y)).trainable
+    # Only noise moves these weights. Two steps that each stop at zero end there with a chance of
+    # 3/8 at a site, and one stop at the end would give 1/2. The margin is eight deviations.
+    assert kernel.min() == 0
+    assert np.mean(kernel == 0) == pytest.approx((3 / 8) ** 2, abs=0.02)
+
+
+def test_unused_weights_get_no_noise():
     layer = TorchLayer()
     layer.unused = nn.Parameter(torch.ones(3))
     weights = trained(build(from_torch(layer), noise_multiplier=1.0), (X, Y))
@@ -299,4 +314,4 @@ def test_frozen_batch_normalisation_is_allowed():
 def test_a_bad_setting_is_named(setting):
     (name,) = setting
     with pytest.raises((TypeError, ValueError), match=name.partition("_per_")[0]):
-        build(LINEAR["torch"](), **setting)
+        build(linear("torch"), **setting)

@@ -8,7 +8,6 @@ from jax_leaves.conftest import _compile_quickly  # noqa: F401
 from record_leaves.support import (
     COUNT,
     LABELS,
-    RANDOM,
     TYPES,
     W,
     X,
@@ -33,7 +32,8 @@ def mlp(params, batch):
 
 
 def weights_of(width):
-    return [RANDOM.normal(size=x).astype(np.float32) / 9 for x in [(6, width), (width, 3)]]
+    random = np.random.default_rng(width)
+    return [random.normal(size=x).astype(np.float32) / 9 for x in [(6, width), (width, 3)]]
 
 
 @pytest.mark.parametrize("width", [4, 2000], ids=["one call", "a call for each"])

@@ -7,7 +7,6 @@ import tensorflow as tf
 from record_leaves.support import (
     COUNT,
     LABELS,
-    RANDOM,
     TYPES,
     W,
     X,
@@ -24,6 +23,7 @@ from fedcontract.ir.shares import Outer
 from fedcontract.tensorflow.records.rules import RULES
 
 layers, raw = keras.layers, tf.raw_ops
+RANDOM = np.random.default_rng(1)
 IMAGES = RANDOM.normal(size=(COUNT, 6, 6, 1)).astype(np.float32)
 WORDS = RANDOM.integers(0, 9, (COUNT, 4)).astype(np.int32)
 

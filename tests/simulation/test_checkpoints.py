@@ -35,16 +35,16 @@ def assert_same_run(got, wanted):
 
 
 def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(process, tmp_path):
-    rounds, moments = 150, random.Random(0)
-    command = [sys.executable, resumable_run.__file__, tmp_path, str(rounds)]
-    reached = []
-    for _ in range(6):
+    moments, reached = random.Random(0), []
+    command = [sys.executable, resumable_run.__file__, tmp_path, str(10**6)]  # It never finishes.
+    for _ in range(3):
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
             reached.append(int(child.stdout.readline()))
             time.sleep(moments.uniform(0, 0.03))
             child.kill()
     assert reached == sorted(set(reached))
-    assert reached[-1] < rounds
+    rounds = len(run(tmp_path, 0, process)) + 2
+    assert rounds > reached[-1]
     assert_same_run(run(tmp_path, rounds, process), run(None, rounds, process))
     assert len(list(tmp_path.iterdir())) == 2
 

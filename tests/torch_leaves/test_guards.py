@@ -99,7 +99,7 @@ def test_the_seed_of_a_called_computation_does_not_fix_its_callers_noise():
         fc.torch.manual_seed(seed)
         return torch.rand(8)
 
-    noisy = fc.torch.computation(lambda seed: (mask(seed), torch.randn(8)), np.int64)
+    noisy = fc.torch.computation(lambda seed: (mask(seed), torch.randn(8, dtype=float)), np.int64)
     first, second = noisy(1), noisy(1)
     assert_close([first[0], second[0]], [mask(1)] * 2)
     assert (first[1] != second[1]).all()
