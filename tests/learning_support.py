@@ -1,6 +1,7 @@
 """Small data, models and plain NumPy references that the tests of learning share."""
 
 import collections
+import functools
 
 import keras
 import numpy as np
@@ -36,6 +37,12 @@ def linear_keras_model():
 
 def linear_model():
     return fc.learning.models.from_keras_model(linear_keras_model(), "mse", SPEC)
+
+
+@functools.cache
+def traced_linear_model():
+    """The linear model, traced once for all the tests that are not about tracing it."""
+    return fc.learning.blocks.local_model(linear_model)
 
 
 def gradient(weights, batch):

@@ -63,7 +63,9 @@ def test_dp_aggregator_counts_zeroed_clients_only_when_it_claims_no_privacy():
 
 def fed_avg(aggregator):
     return fc.learning.algorithms.build_weighted_fed_avg(
-        support.linear_model, fc.learning.optimizers.build_sgdm(0.2), model_aggregator=aggregator
+        support.traced_linear_model(),
+        fc.learning.optimizers.build_sgdm(0.2),
+        model_aggregator=aggregator,
     )
 
 

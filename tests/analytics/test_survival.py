@@ -77,13 +77,17 @@ def test_cox_is_the_same_far_from_zero_and_with_a_site_that_has_only_gaps(pooled
         ("age + size", "Collinearity: size does not vary within the sites"),
         ("age + I(age / 3)", "Collinearity: age, I"),
         ("age + I((event == 0) & (stage == 1))", r"Separation: .* by I\(\(event == 0\)"),
-        ("I(1 / time)", "(?i)separation"),
     ],
 )
 def test_cox_names_terms_that_have_no_estimate(pooled, terms, message):
-    frame = pooled.assign(size=pooled.groupby("site").age.transform("size") / 7)
+    frame = pooled.assign(size=pooled.groupby("site").age.transform("size") / 7)[::8]
     with pytest.raises(FitError, match=message):
         cox(clients(frame), terms, **ENDS)
+
+
+def test_cox_gives_up_on_a_term_that_orders_the_events(pooled):
+    with pytest.raises(FitError, match=r"(?i)separation"):  # It takes over a hundred rounds.
+        cox(clients(pooled[pooled.site == "west"]), "I(1 / time)", **ENDS)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from engine.helpers import saved
 from keras import layers
-from learning_support import linear_model
+from learning_support import traced_linear_model
 
 import fedcontract as fc
 from fedcontract import aggregators as agg
@@ -16,6 +16,7 @@ from fedcontract.learning import algorithms, optimizers
 
 SGD, ADAM = optimizers.build_sgdm(0.1, 0.9), optimizers.build_adam(lambda number: 1 / (1 + number))
 
+LINEAR = traced_linear_model()
 DP_SGD = {"clip": 1.0, "noise_multiplier": 1.0, "sampling_rate": 0.5}
 DP_SGD |= {"steps_per_round": 2, "expected_batch_size": 2}
 
@@ -26,20 +27,20 @@ def two_layers():
 
 
 ALGORITHMS = {
-    "build_weighted_fed_avg": (linear_model, keras.optimizers.RMSprop, ADAM),
-    "build_unweighted_fed_avg": (linear_model, SGD),
-    "build_weighted_fed_prox": (linear_model, 0.1, SGD),
-    "build_unweighted_fed_prox": (linear_model, 0.1, SGD),
-    "build_fed_sgd": (linear_model,),
-    "build_scaffold": (linear_model, optimizers.build_sgdm(0.1)),
+    "build_weighted_fed_avg": (LINEAR, keras.optimizers.RMSprop, ADAM),
+    "build_unweighted_fed_avg": (LINEAR, SGD),
+    "build_weighted_fed_prox": (LINEAR, 0.1, SGD),
+    "build_unweighted_fed_prox": (LINEAR, 0.1, SGD),
+    "build_fed_sgd": (LINEAR,),
+    "build_scaffold": (LINEAR, optimizers.build_sgdm(0.1)),
     "build_personalized_fed_avg": (two_layers, SGD),
-    "build_fed_nova": (linear_model, SGD),
-    "build_fed_dyn": (linear_model, SGD),
-    "build_ditto": (linear_model, SGD),
-    "build_weighted_mime_lite": (linear_model, ADAM),
-    "build_unweighted_mime_lite": (linear_model, SGD),
-    "build_dp_sgd_fed_avg": (linear_model, SGD),
-    "build_fed_eval": (linear_model,),
+    "build_fed_nova": (LINEAR, SGD),
+    "build_fed_dyn": (LINEAR, SGD),
+    "build_ditto": (LINEAR, SGD),
+    "build_weighted_mime_lite": (LINEAR, ADAM),
+    "build_unweighted_mime_lite": (LINEAR, SGD),
+    "build_dp_sgd_fed_avg": (LINEAR, SGD),
+    "build_fed_eval": (LINEAR,),
     "build_fed_kmeans": (2, [3]),
 }
 KEYWORDS = {

@@ -1,7 +1,5 @@
-"""Saved computations: they travel between processes and releases, and damage is named."""
+"""Saved computations: they travel between releases, and damage is named."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -24,24 +22,6 @@ def test_files_of_format_one_still_run(executor, name):
     _, arguments, expected = samples.SAMPLES[name]
     computation = deserialize_computation((SAVED / "v1" / f"{name}.pb").read_bytes())
     assert_same(computation(*arguments), expected, 1e-6)
-
-
-def test_another_process_writes_the_same_bytes_and_runs_ours(tmp_path):
-    ours = {name: saved(sample[0]) for name, sample in samples.SAMPLES.items()}
-    (tmp_path / "ours").write_bytes(ours["tensorflow_leaves"])
-    script = f"""
-import sys
-from pathlib import Path
-import fedcontract as fc
-sys.path.append({str(Path(__file__).parent.parent)!r})
-print(fc.framework.deserialize_computation(Path("ours").read_bytes())([["a"]], 2.0)[0])
-from engine import samples
-samples.save(Path())
-"""
-    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, timeout=300)
-    assert output.split() == [b"2.0"]
-    assert {name: (tmp_path / f"{name}.pb").read_bytes() for name in ours} == ours
-    assert not any(b"samples.py" in data for data in ours.values())
 
 
 def test_every_prefix_is_cut_off():

@@ -1,6 +1,6 @@
-import jax
 import pytest
 from deploy.support import Federation
+from jax_leaves.support import quick_compilation
 
 from fedcontract.jax import devices
 
@@ -9,11 +9,8 @@ collect_ignore = ["every_algorithm.py"]
 
 @pytest.fixture(autouse=True)
 def _compile_quickly():
-    """These programs are tiny, so nearly all of a test's time would go into optimising them."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
+    with quick_compilation():
+        yield
 
 
 @pytest.fixture

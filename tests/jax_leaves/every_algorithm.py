@@ -5,7 +5,16 @@ import sys
 import flax.linen as nn
 import jax
 import numpy as np
-from jax_leaves.support import BATCH, SGD, cohort, examples, linear_model, on, vectorized
+from jax_leaves.support import (
+    BATCH,
+    SGD,
+    cohort,
+    examples,
+    linear_model,
+    on,
+    quick_compilation,
+    vectorized,
+)
 
 import fedcontract as fc
 from fedcontract import aggregators, learning
@@ -69,7 +78,7 @@ def two_rounds(process):
 def check(name, process):
     with on(fc.framework.ReferenceExecutor()):
         expected = two_rounds(process)
-    with vectorized() as log:
+    with quick_compilation(), vectorized() as log:
         fc.testing.assert_values_close({name: two_rounds(process)}, {name: expected}, atol=1e-5)
     assert log.widths, name
     print(name)

@@ -1,17 +1,21 @@
 """Small JAX models and clients, and a view of what the executor compiles and sends."""
 
 import contextlib
+import functools
 import logging
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 import fedcontract as fc
+from fedcontract.jax import devices
 
 BATCH = fc.TensorType(np.float32, [None, 3]), fc.TensorType(np.float32, [None])
 SGD = fc.learning.optimizers.build_sgdm(0.1)
@@ -47,6 +51,30 @@ def on(executor):
     context = fc.framework.ExecutionContext(executor, seed=0, noise_key=0)
     with contextlib.closing(executor), fc.framework.use_context(context):
         yield
+
+
+@contextlib.contextmanager
+def quick_compilation():
+    """These programs are tiny, so nearly all of a test's time would go into optimising them."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    options = devices.compiler_options() | _older_emitters()
+    jax.config.update("jax_disable_most_optimizations", True)
+    try:
+        with mock.patch.object(devices, "compiler_options", return_value=options):
+            yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
+
+
+@functools.cache
+def _older_emitters():
+    """The option for the code generator that takes half as long, while XLA still has it."""
+    option = {"xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(abs).lower(0).compile(option)
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return option
 
 
 class FusionLog(logging.Handler):

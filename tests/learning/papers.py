@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import tensorflow as tf
-from learning_support import BIAS, KERNEL, SPEC, federation, gradient, linear_model
+from learning_support import BIAS, KERNEL, SPEC, federation, gradient, traced_linear_model
 
 import fedcontract as fc
 from fedcontract.learning import blocks
@@ -35,7 +35,7 @@ def model_in(framework):
     if framework == "jax":
         return blocks.local_model(fc.learning.models.JaxModel(_squared_error, [KERNEL, BIAS], SPEC))
     if framework == "keras":
-        return blocks.local_model(linear_model)
+        return traced_linear_model()
     by_hand = fc.learning.models.FunctionalModel(
         initial_weights=([KERNEL, BIAS], []),
         predict_on_batch_fn=lambda weights, x, training: x @ weights[0][0] + weights[0][1],

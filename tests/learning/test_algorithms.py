@@ -12,10 +12,10 @@ from learning_support import (
     examples,
     federation,
     gradient,
-    linear_model,
     local_sgd,
     run,
     size_of,
+    traced_linear_model,
     weighted_mean,
 )
 
@@ -45,7 +45,9 @@ def test_uniform_weighting_with_several_epochs():
     weights = [KERNEL, BIAS]
     for _ in range(5):
         weights = weighted_mean([local_sgd(weights, 3 * list(x), 0.1) for x in DATA.values()], None)
-    unweighted = algorithms.build_unweighted_fed_avg(linear_model, build_sgdm(0.1), client_epochs=3)
+    unweighted = algorithms.build_unweighted_fed_avg(
+        traced_linear_model(), build_sgdm(0.1), client_epochs=3
+    )
     assert_close(trained_weights(unweighted), weights)
 
 
@@ -57,7 +59,7 @@ def test_fed_prox_pulls_clients_towards_the_server():
             return [2.0 * (w - w0) for w, w0 in zip(local, start, strict=True)]
 
         weights = weighted_mean([local_sgd(weights, x, 0.1, pull) for x in DATA.values()], SIZES)
-    process = algorithms.build_weighted_fed_prox(linear_model, 2.0, build_sgdm(0.1))
+    process = algorithms.build_weighted_fed_prox(traced_linear_model(), 2.0, build_sgdm(0.1))
     assert_close(trained_weights(process), weights)
 
 
@@ -65,7 +67,9 @@ def test_fed_sgd_is_gradient_descent_on_the_pooled_data():
     parts = [examples(size, seed) for seed, size in enumerate(SIZES)]
     pooled = {key: np.concatenate([part[key] for part in parts]) for key in "xy"}
     weights = local_sgd([KERNEL, BIAS], [pooled] * 5, 0.3)
-    assert_close(trained_weights(algorithms.build_fed_sgd(linear_model, build_sgdm(0.3))), weights)
+    assert_close(
+        trained_weights(algorithms.build_fed_sgd(traced_linear_model(), build_sgdm(0.3))), weights
+    )
 
 
 def test_scaffold_keeps_a_control_variate_for_each_client_across_cohorts(executor):
@@ -85,7 +89,7 @@ def test_scaffold_keeps_a_control_variate_for_each_client_across_cohorts(executo
             own[client] = renewed
         x, c = x + np.mean(moves, 0), c + len(cohort) / 3 * np.mean(changes, 0)
 
-    process = algorithms.build_scaffold(linear_model, build_sgdm(0.1), num_clients=3)
+    process = algorithms.build_scaffold(traced_linear_model(), build_sgdm(0.1), num_clients=3)
     state, states = run_with_states(process)
     assert_close(flat(process.get_model_weights(state).trainable), x)
     assert_close([flat(states[client]) for client in DATA], list(own.values()))
@@ -93,8 +97,8 @@ def test_scaffold_keeps_a_control_variate_for_each_client_across_cohorts(executo
 
 def test_scaffold_refuses_momentum_and_leaves_an_empty_client_alone():
     with pytest.raises(TypeError, match="plain SGD"):
-        algorithms.build_scaffold(linear_model, build_sgdm(0.1, 0.9), num_clients=3)
-    process = algorithms.build_scaffold(linear_model, build_sgdm(0.1), num_clients=3)
+        algorithms.build_scaffold(traced_linear_model(), build_sgdm(0.1, 0.9), num_clients=3)
+    process = algorithms.build_scaffold(traced_linear_model(), build_sgdm(0.1), num_clients=3)
     state, states = run_with_states(process)
     data = federation((4, 0))
     output = process.next(state, data, states.of(data))
@@ -171,11 +175,13 @@ def test_k_means_moves_each_centroid_to_the_running_mean_of_its_points(executor)
 def test_an_unweighted_aggregator_is_refused_where_clients_are_weighted():
     options = {"model_aggregator": fc.aggregators.UnweightedMeanFactory()}
     with pytest.raises(TypeError, match=r"ClientWeighting\.UNIFORM"):
-        algorithms.build_weighted_fed_avg(linear_model, build_sgdm(0.1), **options)
+        algorithms.build_weighted_fed_avg(traced_linear_model(), build_sgdm(0.1), **options)
     uniform = algorithms.build_weighted_fed_avg(
-        linear_model, build_sgdm(0.1), client_weighting=ClientWeighting.UNIFORM, **options
+        traced_linear_model(), build_sgdm(0.1), client_weighting=ClientWeighting.UNIFORM, **options
     )
     assert_close(
         trained_weights(uniform),
-        trained_weights(algorithms.build_unweighted_fed_avg(linear_model, build_sgdm(0.1))),
+        trained_weights(
+            algorithms.build_unweighted_fed_avg(traced_linear_model(), build_sgdm(0.1))
+        ),
     )

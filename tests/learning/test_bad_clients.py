@@ -1,9 +1,18 @@
 """A broken client spoils neither an evaluation nor what a robust aggregator is meant to protect."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
-from learning_support import BATCH, assert_close, examples, federation, linear_model
+from learning_support import (
+    BATCH,
+    assert_close,
+    examples,
+    federation,
+    linear_model,
+    traced_linear_model,
+)
 
 import fedcontract as fc
 from fedcontract import aggregators, learning
@@ -23,7 +32,7 @@ def evaluated(process, data):
 
 @pytest.fixture(scope="module")
 def evaluation():
-    return algorithms.build_fed_eval(linear_model)
+    return algorithms.build_fed_eval(traced_linear_model())
 
 
 @pytest.mark.parametrize("factor", [np.nan, np.inf, 1e30])
@@ -39,7 +48,7 @@ def test_an_evaluation_leaves_out_and_names_a_client_that_is_not_finite(
 
 def test_a_secure_evaluation_counts_it(evaluation):
     secure = algorithms.build_fed_eval(
-        linear_model, metrics_aggregator=learning.metrics.secure_sum_then_finalize
+        traced_linear_model(), metrics_aggregator=learning.metrics.secure_sum_then_finalize
     )
     got = evaluated(secure, federation() | {"broken": spoilt(np.nan)})
     assert got["non_finite_count"] == 1 and "non_finite_clients" not in got
@@ -49,16 +58,20 @@ def test_a_secure_evaluation_counts_it(evaluation):
 
 def test_with_every_client_left_out_the_loss_is_not_zero(evaluation):
     data = {"a": spoilt(np.nan), "b": spoilt(np.inf)}
-    process = algorithms.build_weighted_fed_avg(linear_model, SGD)
+    process = algorithms.build_weighted_fed_avg(traced_linear_model(), SGD)
     history = fc.simulation.train(process, data, rounds=1, evaluation=evaluation, progress=False)
     metrics = history[0].metrics
     assert np.isnan(metrics["train/loss"]) and np.isnan(metrics["eval/loss"])
     assert metrics["non_finite_clients"] == metrics["eval/non_finite_clients"] == ["a", "b"]
 
 
+@functools.cache
 def normalized_model():
-    layers = [keras.layers.BatchNormalization(momentum=0.5), linear_model().keras_model]
-    return learning.from_keras_model(keras.Sequential([keras.Input((3,)), *layers]), "mse")
+    def model_fn():
+        layers = [keras.layers.BatchNormalization(momentum=0.5), linear_model().keras_model]
+        return learning.from_keras_model(keras.Sequential([keras.Input((3,)), *layers]), "mse")
+
+    return learning.blocks.local_model(model_fn)
 
 
 def statistics_after(process, data, rounds=2):
@@ -91,16 +104,16 @@ def plain_uploads(process):
     "factory", [aggregators.MedianFactory(), aggregators.KrumFactory(1)], ids=["median", "krum"]
 )
 def test_under_a_median_statistics_are_the_clients_median(factory):
-    process = algorithms.build_weighted_fed_avg(normalized_model, SGD, model_aggregator=factory)
+    process = algorithms.build_weighted_fed_avg(normalized_model(), SGD, model_aggregator=factory)
     data = pairs(bad="2")
     own = list(map(own_statistics, data.values()))
     assert_close(statistics_after(process, data, 1)[0], list(np.median(own, 0)))
 
 
 def test_under_zeroing_and_clipping_statistics_are_the_mean_without_outliers():
-    plain = algorithms.build_weighted_fed_avg(normalized_model, SGD)
+    plain = algorithms.build_weighted_fed_avg(normalized_model(), SGD)
     robust = algorithms.build_weighted_fed_avg(
-        normalized_model, SGD, model_aggregator=learning.robust_aggregator()
+        normalized_model(), SGD, model_aggregator=learning.robust_aggregator()
     )
     for scale in (1.0, 1000.0):  # Honest statistics may be far above the bounds of the updates.
         honest = {client: own for client, own in pairs(scale).items() if client != "2"}
@@ -115,7 +128,7 @@ def test_under_zeroing_and_clipping_statistics_are_the_mean_without_outliers():
 def test_beside_secure_metrics_outliers_are_left_out_by_secure_sums(caplog):
     factory, secure = learning.robust_aggregator(), learning.metrics.secure_sum_then_finalize
     robust = algorithms.build_weighted_fed_avg(
-        normalized_model, SGD, model_aggregator=factory, metrics_aggregator=secure
+        normalized_model(), SGD, model_aggregator=factory, metrics_aggregator=secure
     )
     got, metrics = statistics_after(robust, pairs(bad="2"), 1)
     honest = [own_statistics(own) for client, own in pairs().items() if client != "2"]
@@ -123,9 +136,7 @@ def test_beside_secure_metrics_outliers_are_left_out_by_secure_sums(caplog):
     assert metrics["outlier_count"] == 1 and "outlier_clients" not in metrics
     assert "statistics of 1 outlying client" in caplog.text
     # Nothing leaves in the clear but what the aggregator itself sends.
-    alone = factory.create(
-        learning.blocks.local_model(normalized_model).weights_type[0], np.float32
-    )
+    alone = factory.create(normalized_model().weights_type[0], np.float32)
     assert plain_uploads(robust) == plain_uploads(alone)
 
 
@@ -147,7 +158,7 @@ def test_a_client_with_many_more_batches_is_no_outlier():
 def test_a_median_of_statistics_is_refused_beside_secure_sums():
     with pytest.raises(ValueError, match="non-trainable weights need a median"):
         algorithms.build_weighted_fed_avg(
-            normalized_model,
+            normalized_model(),
             SGD,
             model_aggregator=aggregators.MedianFactory(),
             metrics_aggregator=learning.metrics.secure_sum_then_finalize,
@@ -157,10 +168,10 @@ def test_a_median_of_statistics_is_refused_beside_secure_sums():
 def test_control_variates_do_not_get_round_the_aggregator():
     with pytest.raises(ValueError, match="control variates"):
         algorithms.build_scaffold(
-            linear_model, SGD, num_clients=4, model_aggregator=aggregators.MedianFactory()
+            traced_linear_model(), SGD, num_clients=4, model_aggregator=aggregators.MedianFactory()
         )
     process = algorithms.build_scaffold(
-        linear_model, SGD, num_clients=4, model_aggregator=learning.robust_aggregator()
+        traced_linear_model(), SGD, num_clients=4, model_aggregator=learning.robust_aggregator()
     )
     data = federation() | {"bad": spoilt(1e3)}
     history = fc.simulation.train(process, data, rounds=2, progress=False)

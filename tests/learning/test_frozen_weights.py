@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from jax_leaves.conftest import _compile_quickly  # noqa: F401
 from learning_support import SPEC, federation
 
 import fedcontract as fc

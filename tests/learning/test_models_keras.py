@@ -209,6 +209,7 @@ def federated_and_plain(build, data):
         plain(first[0] if isinstance(data, tuple) else first)
     state = process.set_model_weights(process.initialize(), ModelWeights.from_model(plain))
     state, metrics = process.next(state, [dataset(data)])
+    plain.run_eagerly = True  # For three batches, tracing would take far longer.
     history = plain.fit(dataset(data), shuffle=False, verbose=0).history
     wanted = [[x.numpy() for x in kind] for kind in ModelWeights.from_model(plain)]
     assert_close(process.get_model_weights(state), wanted)

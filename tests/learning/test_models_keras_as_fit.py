@@ -34,7 +34,7 @@ def stack(*members, shape=(3,), loss="mse", optimizer=sgd, **options):
     random = np.random.default_rng(1)
     for weight in model.trainable_weights:
         weight.assign(random.uniform(-0.5, 0.5, weight.shape))
-    model.compile(optimizer(), loss)
+    model.compile(optimizer(), loss, run_eagerly=True)  # Tracing takes longer than a few steps.
     return model
 
 
@@ -241,7 +241,7 @@ def test_a_functional_model_keeps_masks_and_logits(build, arrays):
     data, accuracy = dataset(*arrays), keras.metrics.SparseCategoricalAccuracy
     model = functional_model_from_keras(build, SPARSE, data.element_spec, {"accuracy": accuracy})
     plain = build()
-    plain.compile(sgd(), SPARSE, metrics=[accuracy()])
+    plain.compile(sgd(), SPARSE, metrics=[accuracy()], run_eagerly=True)
     metrics = evaluated(model, [data])
     assert_close([metrics["loss"], metrics["accuracy"]], plain.evaluate(data, verbose=0))
     process = algorithms.build_weighted_fed_avg(model, sgd)
@@ -349,7 +349,7 @@ def test_a_schedule_that_fits_in_a_round_starts_afresh():
 
     data, model = dataset(X, Y), build()
     for _ in range(2):
-        model.compile(optimizer(), "mse")
+        model.compile(optimizer(), "mse", run_eagerly=True)
         model.fit(data, shuffle=False, verbose=0)
     process = algorithms.build_weighted_fed_avg(build, optimizer)
     assert_close(trained(process, [data], rounds=2), model.get_weights())

@@ -17,10 +17,10 @@ from learning_support import (
     assert_identical,
     federation,
     gradient,
-    linear_model,
     local_sgd,
     run,
     size_of,
+    traced_linear_model,
     weighted_mean,
 )
 
@@ -153,7 +153,7 @@ def fed_avg_in_numpy(new_client_step, server_step):
 
 
 def fed_avg(client, server):
-    process = algorithms.build_weighted_fed_avg(linear_model, client, server)
+    process = algorithms.build_weighted_fed_avg(traced_linear_model(), client, server)
     return process.get_model_weights(run(process, federation(), 5)[0]).trainable
 
 
@@ -292,7 +292,9 @@ def test_each_rounds_step_matches_the_schedule(schedule):
 @pytest.mark.parametrize("name", ["if", "keras"])
 def test_clients_follow_a_schedule_over_rounds_with_one_graph(name, caplog):
     schedule, data, weights = SCHEDULES[name], federation([7]), WEIGHTS
-    process = algorithms.build_weighted_fed_avg(linear_model, optimizers.build_sgdm(schedule))
+    process = algorithms.build_weighted_fed_avg(
+        traced_linear_model(), optimizers.build_sgdm(schedule)
+    )
     state = process.initialize()
     with caplog.at_level(logging.DEBUG, "fedcontract"):
         for round_number in range(5):

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax_leaves.conftest import _compile_quickly  # noqa: F401
 from learning.papers import DATA, START, flat, history_of, model_in, slope
 from learning_support import assert_close, assert_identical, examples, size_of
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+from jax_leaves.conftest import _compile_quickly  # noqa: F401
 from learning.papers import COHORTS, DATA, START, flat, history_of, model_in, slope
 from learning_support import assert_close, size_of
 

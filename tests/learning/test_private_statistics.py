@@ -9,6 +9,7 @@ import numpy as np
 import private_batch_norm_run
 import pytest
 import tensorflow as tf
+from jax_leaves.conftest import _compile_quickly  # noqa: F401
 from learning_support import assert_identical
 
 import fedcontract as fc

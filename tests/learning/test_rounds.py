@@ -1,5 +1,7 @@
 """What every round does: empty and broken clients, reports, other state, and swapped parts."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from learning_support import (
     linear_keras_model,
     linear_model,
     run,
+    traced_linear_model,
     weighted_mean,
 )
 
@@ -28,9 +31,14 @@ def private(noise=1.0):
     return aggregators.DifferentiallyPrivateFactory.gaussian_fixed(noise, 3.0, 1.0)
 
 
-@pytest.fixture(scope="module")
+@functools.cache
+def with_momentum(build):
+    return build(traced_linear_model(), SGD, optimizers.build_sgdm(1.0, 0.9))
+
+
+@pytest.fixture
 def process():
-    return algorithms.build_weighted_fed_avg(linear_model, SGD, optimizers.build_sgdm(1.0, 0.9))
+    return with_momentum(algorithms.build_weighted_fed_avg)
 
 
 def test_an_empty_client_changes_nothing(process, executor):
@@ -43,7 +51,7 @@ def test_an_empty_client_changes_nothing(process, executor):
 )
 @pytest.mark.parametrize("sizes", [(), (0, 0)])
 def test_a_round_without_examples_leaves_the_state_and_says_why(build, sizes, executor):
-    process = build(linear_model, SGD, optimizers.build_sgdm(1.0, 0.9))
+    process = with_momentum(build)
     before, (usual,) = run(process, federation(), 1)
     after, metrics = process.next(before, federation(sizes))
     assert_identical(after, before)
@@ -66,7 +74,7 @@ def test_a_non_finite_update_is_excluded_and_attributed(process, poison, executo
 
 def test_a_non_finite_server_step_is_not_taken():
     process = algorithms.build_weighted_fed_avg(
-        linear_model, optimizers.build_sgdm(10.0), optimizers.build_sgdm(3e38, 0.9)
+        traced_linear_model(), optimizers.build_sgdm(10.0), optimizers.build_sgdm(3e38, 0.9)
     )
     before = process.initialize()
     after, metrics = process.next(before, federation())
@@ -77,7 +85,7 @@ def test_a_non_finite_server_step_is_not_taken():
 
 def test_clients_metrics_and_updates_add_up_to_the_rounds(executor):
     process = algorithms.build_weighted_fed_avg(
-        linear_model, SGD, report_client_metrics=True, report_client_updates=True
+        traced_linear_model(), SGD, report_client_metrics=True, report_client_updates=True
     )
     before = process.initialize()
     output = process.next(before, federation())
@@ -101,9 +109,15 @@ class Counting(keras.layers.Layer):
         return x
 
 
+@functools.cache
 def stateful_model():
-    layers = [keras.layers.BatchNormalization(momentum=0.5), Counting(), linear_keras_model()]
-    return learning.from_keras_model(keras.Sequential([keras.Input((3,)), *layers]), "mse", SPEC)
+    def model_fn():
+        layers = [keras.layers.BatchNormalization(momentum=0.5), Counting(), linear_keras_model()]
+        return learning.from_keras_model(
+            keras.Sequential([keras.Input((3,)), *layers]), "mse", SPEC
+        )
+
+    return learning.blocks.local_model(model_fn)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +130,7 @@ def stateful_model():
     ],
 )
 def test_integer_state_keeps_its_dtype_with_any_aggregator(factory):
-    process = algorithms.build_weighted_fed_avg(stateful_model, SGD, model_aggregator=factory())
+    process = algorithms.build_weighted_fed_avg(stateful_model(), SGD, model_aggregator=factory())
     before, _ = run(process, federation(), 1)
     # The clients have 3, 1 and 2 batches and the weights 7, 2 and 5: a mean of 2.36.
     assert_identical(process.get_model_weights(before).non_trainable[-1], np.int64(2))
@@ -128,12 +142,12 @@ def test_batch_statistics_are_averaged_whatever_the_server_optimizer_or_stay_loc
         return process.get_model_weights(run(process, data, 1)[0]).non_trainable[:2]
 
     data = federation()
-    process = algorithms.build_weighted_fed_avg(stateful_model, SGD, optimizers.build_adam(0.1))
+    process = algorithms.build_weighted_fed_avg(stateful_model(), SGD, optimizers.build_adam(0.1))
     alone = [statistics(process, [batches]) for batches in data.values()]
     assert_close(statistics(process, data), weighted_mean(alone, [7, 2, 5]))
 
     local = algorithms.build_personalized_fed_avg(
-        stateful_model, SGD, local_layers="BatchNormalization"
+        stateful_model(), SGD, local_layers="BatchNormalization"
     )
     output = local.next(local.initialize(), data, learning.ClientStates(local).of(data))
     assert_close([own.non_trainable for own in output.client_states.values()], alone)
@@ -147,7 +161,7 @@ class Wrapper(aggregators.UnweightedAggregationFactory):
 
 @pytest.mark.parametrize("factory", [private, Wrapper])
 def test_under_privacy_only_the_updates_leave_the_clients(factory):
-    process = algorithms.build_unweighted_fed_avg(stateful_model, SGD, model_aggregator=factory())
+    process = algorithms.build_unweighted_fed_avg(stateful_model(), SGD, model_aggregator=factory())
     plan = fc.framework.compile(process.next).plan
     before = process.initialize()
     trainable = process.get_model_weights(before).trainable
@@ -167,7 +181,7 @@ def test_statistics_are_released_on_request_or_when_no_privacy_is_claimed():
         {"model_aggregator": private(), "release_statistics": True},
         {"model_aggregator": private(0.0)},
     ):
-        process = algorithms.build_unweighted_fed_avg(linear_model, SGD, **options)
+        process = algorithms.build_unweighted_fed_avg(traced_linear_model(), SGD, **options)
         assert run(process, federation(), 1)[1][0]["client_work"]["train"]["num_examples"] == 14
         assert (process.privacy is None) == ("release_statistics" not in options)
         before = process.initialize()
@@ -175,7 +189,9 @@ def test_statistics_are_released_on_request_or_when_no_privacy_is_claimed():
         is_moved = (after[0].trainable[-1] != before[0].trainable[-1]).all()
         assert is_moved == (process.privacy is not None)
     with pytest.raises(ValueError, match="the noise does not cover"):
-        algorithms.build_scaffold(linear_model, SGD, num_clients=3, model_aggregator=private())
+        algorithms.build_scaffold(
+            traced_linear_model(), SGD, num_clients=3, model_aggregator=private()
+        )
 
 
 def test_each_part_of_a_round_can_be_swapped(executor):
@@ -235,7 +251,7 @@ def test_the_older_builders_train_and_evaluate_the_same_model():
     )
     assert isinstance(older, fc.templates.IterativeProcess)
     state, history = run(older, list(federation().values()), 3)
-    newer = algorithms.build_weighted_fed_avg(linear_model, SGD, client_epochs=2)
+    newer = algorithms.build_weighted_fed_avg(traced_linear_model(), SGD, client_epochs=2)
     assert_close(state.model, run(newer, federation(), 3)[0].global_model_weights)
     assert history[-1]["loss"] == history[-1]["train"]["loss"] < history[0]["loss"]
 

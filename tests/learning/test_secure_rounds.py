@@ -16,8 +16,8 @@ from learning_support import (
     examples,
     federation,
     linear_keras_model,
-    linear_model,
     run,
+    traced_linear_model,
 )
 
 import fedcontract as fc
@@ -115,7 +115,7 @@ def test_a_huge_variance_is_that_of_a_plain_round():
 @pytest.mark.parametrize("release_statistics", [False, True])
 def test_private_fed_avg_can_be_secure_too(release_statistics):
     process = algorithms.build_unweighted_fed_avg(
-        linear_model,
+        traced_linear_model(),
         SGD,
         model_aggregator=learning.dp_aggregator(1.0, 100, secure=True),
         release_statistics=release_statistics,
@@ -128,7 +128,9 @@ def test_private_fed_avg_can_be_secure_too(release_statistics):
 
 def test_scaffold_adds_its_control_variates_by_secure_sums():
     plain, secure = (
-        algorithms.build_scaffold(linear_model, SGD, num_clients=3, model_aggregator=aggregator)
+        algorithms.build_scaffold(
+            traced_linear_model(), SGD, num_clients=3, model_aggregator=aggregator
+        )
         for aggregator in (None, learning.secure_aggregator(zeroing=False, clipping=False))
     )
     assert_only_secure_sums_leave(secure)
@@ -172,12 +174,12 @@ def test_a_round_of_your_own_parts_finds_by_a_secure_sum_that_it_is_empty():
 
 def test_evaluation_can_be_secure():
     secure = algorithms.build_fed_eval(
-        linear_model, metrics_aggregator=metrics.secure_sum_then_finalize
+        traced_linear_model(), metrics_aggregator=metrics.secure_sum_then_finalize
     )
     assert_only_secure_sums_leave(secure)
     got, wanted = (
         run(process, federation(), 2)[1][-1]["client_work"]["eval"]
-        for process in (secure, algorithms.build_fed_eval(linear_model))
+        for process in (secure, algorithms.build_fed_eval(traced_linear_model()))
     )
     assert (got.pop("secure_clipped_elements"), got.pop("secure_masking_is_simulated")) == (0, True)
     assert_close(got, wanted)
@@ -207,7 +209,11 @@ def test_secure_totals_keep_integers_exact_and_floats_of_any_scale(executor):
 )
 def test_reports_on_single_clients_are_refused(build, option):
     with pytest.raises(ValueError, match=f"{option} would show the server"):
-        build(linear_model, metrics_aggregator=metrics.secure_sum_then_finalize, **{option: True})
+        build(
+            traced_linear_model(),
+            metrics_aggregator=metrics.secure_sum_then_finalize,
+            **{option: True},
+        )
 
 
 def test_a_model_that_aggregates_its_own_metrics_must_do_so_by_secure_sums():

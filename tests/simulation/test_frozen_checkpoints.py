@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from frozen_run import DATA, build, run, tables
+from jax_leaves.conftest import _compile_quickly  # noqa: F401
 from learning_support import assert_identical
 
 import fedcontract as fc

@@ -3,7 +3,12 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from learning_support import assert_identical, examples, federation, linear_model
+from learning_support import (
+    assert_identical,
+    examples,
+    federation,
+    traced_linear_model,
+)
 
 import fedcontract as fc
 from fedcontract.learning import algorithms, optimizers
@@ -31,13 +36,13 @@ MISFITS = {
 
 @pytest.fixture(scope="module")
 def process():
-    return algorithms.build_weighted_fed_avg(linear_model, optimizers.build_sgdm(0.1))
+    return algorithms.build_weighted_fed_avg(traced_linear_model(), optimizers.build_sgdm(0.1))
 
 
 def test_the_others_train_and_are_evaluated_as_if_alone(process, executor, tmp_path):
     options = {
         "rounds": 2,
-        "evaluation": algorithms.build_fed_eval(linear_model),
+        "evaluation": algorithms.build_fed_eval(traced_linear_model()),
         "progress": False,
     }
     alone = fc.simulation.train(process, federation(), **options)

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import private_sums
 import pytest
-from learning_support import SPEC, federation, linear_keras_model, linear_model
+from learning_support import SPEC, federation, linear_keras_model, traced_linear_model
 from private_sums import population
 
 import fedcontract as fc
@@ -26,7 +26,7 @@ def train(process, data=DATA, **options):
 @pytest.fixture(scope="module")
 def private():
     return algorithms.build_unweighted_fed_avg(
-        linear_model, build_sgdm(0.1), build_sgdm(1.0, 0.5), model_aggregator=NOISE
+        traced_linear_model(), build_sgdm(0.1), build_sgdm(1.0, 0.5), model_aggregator=NOISE
     )
 
 
@@ -175,7 +175,7 @@ def test_epsilon_carries_on_from_any_layer_of_any_round_of_an_interrupted_run():
 
 
 def test_the_ledger_of_a_run_with_no_guarantee_gives_none(private):
-    plain = algorithms.build_unweighted_fed_avg(linear_model, build_sgdm(0.1))
+    plain = algorithms.build_unweighted_fed_avg(traced_linear_model(), build_sgdm(0.1))
     for first in train(plain, FIVE), train(private, FIVE, noise_key=2):
         state = private.set_model_weights(private.initialize(), first.weights)
         second = train(private, FIVE, initial_state=state, privacy_spent=first.privacy_spent)
@@ -195,14 +195,14 @@ def test_an_older_ledger_does_not_undercut_what_a_state_has_cost(private):
 
 def test_reports_that_name_the_cohort_earn_no_credit_for_sampling():
     process = algorithms.build_unweighted_fed_avg(
-        linear_model, build_sgdm(0.1), model_aggregator=NOISE, report_client_updates=True
+        traced_linear_model(), build_sgdm(0.1), model_aggregator=NOISE, report_client_updates=True
     )
     assert epsilon_of(train(process, sampling_rate=0.25)) == pytest.approx(direct_epsilon(WHOLE, 3))
 
 
 def test_a_baseline_without_noise_needs_a_cohort_that_fits_too():
     process = algorithms.build_unweighted_fed_avg(
-        linear_model, build_sgdm(0.1), model_aggregator=fc.learning.dp_aggregator(0.0, 5)
+        traced_linear_model(), build_sgdm(0.1), model_aggregator=fc.learning.dp_aggregator(0.0, 5)
     )
     with pytest.raises(ValueError, match="multiplies the update by 4\\."):
         train(process)
@@ -267,7 +267,7 @@ def test_private_cohorts_and_noise_follow_no_seed_unless_the_key_is_fixed(privat
 
 
 def test_a_run_that_is_not_private_may_have_a_rate_too():
-    process = algorithms.build_weighted_fed_avg(linear_model, build_sgdm(0.1))
+    process = algorithms.build_weighted_fed_avg(traced_linear_model(), build_sgdm(0.1))
     by_rate = train(process, sampling_rate=0.25)
     by_size = train(process, sampling="poisson", clients_per_round=5)
     assert [x.clients for x in by_rate] == [x.clients for x in by_size]

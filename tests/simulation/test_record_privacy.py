@@ -1,5 +1,6 @@
 """`train` counts the epsilon that the audit proves for single records, here and on a server."""
 
+import functools
 import math
 
 import dp_accounting
@@ -46,10 +47,14 @@ def train(process, data=DATA, **options):
     return fc.simulation.train(process, data, **{"rounds": 2, "progress": False} | options)
 
 
-def after(*rounds):
+@functools.cache
+def direct_epsilon(steps):
     step = dp_accounting.PoissonSampledDpEvent(0.25, dp_accounting.GaussianDpEvent(1.5))
-    accountants = [dp_accounting.rdp.RdpAccountant().compose(step, 2 * n) for n in rounds]
-    return pytest.approx([x.get_epsilon(1e-5) for x in accountants])
+    return dp_accounting.rdp.RdpAccountant().compose(step, steps).get_epsilon(1e-5)
+
+
+def after(*rounds):
+    return pytest.approx([direct_epsilon(2 * n) for n in rounds])
 
 
 def epsilons(history):

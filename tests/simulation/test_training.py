@@ -16,6 +16,7 @@ from learning_support import (
     federation,
     linear_model,
     local_sgd,
+    traced_linear_model,
 )
 
 import fedcontract as fc
@@ -32,7 +33,7 @@ def train(process, data=DATA, **options):
 
 @pytest.fixture(scope="module")
 def process():
-    return algorithms.build_weighted_fed_avg(linear_model, build_sgdm(0.1))
+    return algorithms.build_weighted_fed_avg(traced_linear_model(), build_sgdm(0.1))
 
 
 def cohorts(history):
@@ -144,7 +145,9 @@ def test_a_failure_in_the_evaluation_is_told_from_one_in_training(process, caplo
     first = next(iter(DATA))
     options = {"evaluation_data": DATA | {first: None}, "checkpoint_dir": tmp_path, "rounds": 1}
     for _ in range(2):
-        (record,) = train(process, evaluation=algorithms.build_fed_eval(linear_model), **options)
+        (record,) = train(
+            process, evaluation=algorithms.build_fed_eval(traced_linear_model()), **options
+        )
         assert first in record.clients
         assert [(x.client_id, x.in_evaluation) for x in record.failures] == [(first, True)]
     assert f"The evaluation of round 1 goes on without client {first!r}" in caplog.text
@@ -157,7 +160,7 @@ def test_evaluation_is_periodic_and_ends_the_run(process):
         errors = pooled["x"] @ weights.trainable[0] + weights.trainable[1] - pooled["y"]
         return {"loss": np.mean(errors**2), "errors": errors[:2, 0], "tags": ["a", "b"]}
 
-    evaluation = algorithms.build_fed_eval(linear_model)
+    evaluation = algorithms.build_fed_eval(traced_linear_model())
     history = train(
         process,
         rounds=5,

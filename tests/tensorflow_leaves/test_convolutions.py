@@ -91,8 +91,8 @@ def on_full_batches(function, kernel, shapes):
         arrays = tuple(random.normal(size=(8, *shape)).astype(np.float32) for shape in shapes)
         spoil(*arrays)
         data = [fc.simulation.batches(arrays, 4)] * 8
-        executors = fc.framework.LocalExecutor(), fc.framework.LocalExecutor(fuse=False)
-        return [run_on(executor, last, kernel, data)[0] for executor in executors]
+        fused = run_on(fc.framework.LocalExecutor(), last, kernel, data)
+        return fused[0], run_on(fc.framework.LocalExecutor(fuse=False), last, kernel, data[:1])[0]
 
     return run
 

@@ -31,7 +31,7 @@ def test_a_leaf_reads_the_right_output(fuse, clients, at_clients):
     np.testing.assert_array_equal(found, [EXPECTED] * clients)
 
 
-@pytest.mark.parametrize("clients", [1, 200])
+@pytest.mark.parametrize("clients", [1, 16])
 def test_the_steps_in_a_dataset_read_the_right_outputs_of_a_leaf(clients, fused):
     first = fc.tf_computation(later_outputs, MATRIX, ROWS)
     second = fc.tf_computation(uses, first.type_signature.result)

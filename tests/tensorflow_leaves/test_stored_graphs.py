@@ -3,11 +3,14 @@
 import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import attrs
 import numpy as np
 import pytest
 import tensorflow as tf
+from engine import samples
+from engine.helpers import saved
 
 import fedcontract as fc
 
@@ -44,14 +47,16 @@ def everything():
     return leaf
 
 if __name__ == "__main__":
+    given = fc.framework.deserialize_computation(pathlib.Path("given").read_bytes())
+    pathlib.Path("result").write_text(str(given([["a"]], 2.0)[0]))
+    sys.path.append(sys.argv[1])
+    from engine import samples
+
+    samples.save(pathlib.Path())
     for name, leaf in [("everything", everything()), ("add_one", branching(1))]:
         saved = fc.framework.serialize_computation(leaf).SerializeToString()
-        pathlib.Path(sys.argv[1], name).write_bytes(saved)
+        pathlib.Path(name).write_bytes(saved)
 """
-
-
-def saved(computation):
-    return fc.framework.serialize_computation(computation).SerializeToString()
 
 
 @pytest.fixture(scope="module")
@@ -59,13 +64,22 @@ def elsewhere(tmp_path_factory):
     """A folder with the program, and with what another process saved from it."""
     folder = tmp_path_factory.mktemp("elsewhere")
     (folder / "program.py").write_text(PROGRAM)
-    subprocess.run([sys.executable, folder / "program.py", folder], check=True)
+    (folder / "given").write_bytes(saved(samples.tensorflow_leaves))
+    command = [sys.executable, folder / "program.py", Path(__file__).parents[1]]
+    subprocess.run(command, cwd=folder, check=True, timeout=300)
     return folder
 
 
 def test_the_bytes_are_the_same_in_any_process_whatever_was_traced_before(elsewhere):
     everything = runpy.run_path(str(elsewhere / "program.py"))["everything"]
     assert saved(everything()) == saved(everything()) == (elsewhere / "everything").read_bytes()
+
+
+def test_another_process_writes_the_same_contracts_and_runs_ours(elsewhere):
+    ours = {name: saved(sample[0]) for name, sample in samples.SAMPLES.items()}
+    assert (elsewhere / "result").read_text() == "2.0"
+    assert {name: (elsewhere / f"{name}.pb").read_bytes() for name in ours} == ours
+    assert not any(b"samples.py" in data for data in ours.values())
 
 
 def test_the_bytes_name_no_file(elsewhere):

@@ -9,6 +9,7 @@ from keras import layers
 
 import fedcontract as fc
 from fedcontract.tensorflow.data import dataset_cache
+from fedcontract.tensorflow.fused import specializing
 
 BATCH = fc.TensorType(np.float32, [None, 4]), fc.TensorType(np.int32, [None])
 WEIGHTS = np.random.default_rng(0).normal(size=(4, 4096)).astype(np.float32) / 4
@@ -160,9 +161,12 @@ def test_a_loop_that_reads_its_state_twice_builds_at_once(fused, fusion_log, twi
         (lambda turn, x, y: tf.reduce_sum(tf.gather(np.ones((2**20, 2), np.float32), y)), True),
     ],
 )
-def test_a_flat_graph_is_not_made_if_its_turns_could_fill_memory(fusion_log, step, is_copied):
+def test_a_flat_graph_is_not_made_if_its_turns_could_fill_memory(
+    fusion_log, monkeypatch, step, is_copied
+):
     """One step makes a large tensor in each turn. The other reads one, which all turns share."""
-    sums = summed(looped(step, turns=lambda y: 130))
+    monkeypatch.setattr(specializing, "_MOST_BYTES", 2**24)
+    sums = summed(looped(step, turns=lambda y: 5))
     run_on(fc.framework.LocalExecutor(), sums, WEIGHTS, cohort()[:1] * 8)
     assert bool(copies(fusion_log)) == is_copied
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from jax_leaves.conftest import _compile_quickly  # noqa: F401
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
