@@ -1,13 +1,11 @@
 """A clock that a test moves, so that it neither waits for a deadline nor races one."""
 
-import time
-
 
 class Clock:
     """Takes the place of `time` in some modules. It runs as usual, and can be put forward."""
 
     def __init__(self, monkeypatch, *modules):
-        self._ahead = 0.0
+        self._time, self._ahead = modules[0].time, 0.0
         for module in modules:
             monkeypatch.setattr(module, "time", self)
 
@@ -15,7 +13,7 @@ class Clock:
         self._ahead += seconds
 
     def monotonic(self):
-        return time.monotonic() + self._ahead
+        return self._time.monotonic() + self._ahead
 
     def __getattr__(self, name):
-        return getattr(time, name)
+        return getattr(self._time, name)

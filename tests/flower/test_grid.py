@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from clocks import Clock
+from deploy.support import eventually
 
 from fedcontract.flower import fleet, fleet_grid
 from fedcontract.flower.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -143,12 +144,18 @@ def test_node_that_hangs_costs_only_its_own_reply(monkeypatch):
     assert on_grid(main, workers=2) == ({1: 2, 2: 1}, 3, {0: 2, 1: 3})
 
 
+def assert_emptied(folder):
+    """A thread of the run may hold on to its files for a moment longer."""
+    eventually(lambda: gc.collect() >= 0 and not any(folder.iterdir()))
+
+
 def test_files_of_a_stream_are_few_and_go_with_their_arrays(monkeypatch, tmp_path):
     def main(grid):
         model, most = ArrayRecord([np.zeros(2**14)]), 0
         for reply in grid.stream(ask(node, model) for node in range(40)):
             assert reply.content["arrays"]["0"].numpy()[-1] == reply.metadata.src_node_id
-            time.sleep(0.01)  # The workers are faster than this.
+            eventually(lambda most=most: most or len(list(tmp_path.glob("*/*"))) >= 4)
+            time.sleep(0.01)  # Unchecked, the workers would run ahead meanwhile.
             most = max(most, len(list(tmp_path.glob("*/*"))))
         return most, reply
 
@@ -157,8 +164,7 @@ def test_files_of_a_stream_are_few_and_go_with_their_arrays(monkeypatch, tmp_pat
     most, last = on_grid(main, nodes=40)
     assert 4 <= most <= 12 and last.content["arrays"]["0"].numpy()[0] == 39
     del last
-    gc.collect()
-    assert not list(tmp_path.iterdir())
+    assert_emptied(tmp_path)
 
 
 KILLED = """
@@ -180,8 +186,7 @@ def test_folder_of_a_killed_run_is_removed_and_that_of_a_live_one_is_not(monkeyp
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     on_grid(main)
     on_grid(lambda grid: None)
-    gc.collect()
-    assert not list(tmp_path.iterdir())
+    assert_emptied(tmp_path)
 
 
 def test_waiting_for_nodes_that_do_not_exist_is_an_error(monkeypatch):
