@@ -390,7 +390,7 @@ def test_large_downloads_take_turns_but_slow_links_hold_up_nobody(monkeypatch):
     assert [reply.fields for reply in replies] == [NOTHING.fields] * 6
     last_start, its_chunk = max(began)
     assert last_start - started >= 0.3  # The five before it are 320 steps ahead of the pace.
-    assert its_chunk == 2**20 // 6
+    assert its_chunk == 2**15
 
 
 def test_call_waits_for_an_officer(tmp_path, monkeypatch):

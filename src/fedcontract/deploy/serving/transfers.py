@@ -16,6 +16,9 @@ from fedcontract.deploy.serving.site_pool import SitePool
 from fedcontract.deploy.serving.tasks import Assignment
 from fedcontract.safe_files import DiskError
 
+# gRPC makes several copies of a chunk, and any number of slow downloads may run at once.
+_SLOW_CHUNK_BYTES = 2**15
+
 _Result = TypeVar("_Result")
 _Note = Callable[[int], None]
 
@@ -23,8 +26,8 @@ _Note = Callable[[int], None]
 class Transfers:
     """Sends and receives payloads, and counts their bytes. Each method returns when that is done.
 
-    A large one waits for its turn, and then runs on one of a few threads. An allocator keeps what
-    a thread has freed, so the requests' own threads would keep buffers for each client.
+    A large one waits for its turn. An allocator keeps what a thread has freed, so only a few
+    threads send whole chunks. The extra transfers that slow links let in have smaller ones.
     """
 
     def __init__(self, pool: SitePool) -> None:
@@ -50,9 +53,8 @@ class Transfers:
         It has no `assignment` if it is a contract that no task needs yet.
         """
 
-        def move(note: _Note) -> bool:
-            share = self._chunk_bytes if assignment is None else assignment.turns.chunk_bytes
-            for data in payload.chunks(min(self._chunk_bytes, share)):
+        def move(note: _Note, chunk_bytes: int) -> bool:
+            for data in payload.chunks(chunk_bytes):
                 if not is_wanted():
                     return False
                 self._members.count(client, down=len(data))
@@ -63,7 +65,7 @@ class Transfers:
             return True
 
         if assignment is None:
-            return move(_ignore)
+            return move(_ignore, self._chunk_bytes)
         return self._run(move, payload.size, client, assignment) is True
 
     def receive(
@@ -76,7 +78,7 @@ class Transfers:
     ) -> IO[bytes] | pb.Receipt:
         """The file of an answer that should have this size, or a receipt if its task has ended."""
 
-        def move(note: _Note) -> IO[bytes] | pb.Receipt:
+        def move(note: _Note, _: int) -> IO[bytes] | pb.Receipt:
             def data_of(piece: pb.Piece) -> bytes:
                 note(len(data := piece.data))
                 return data
@@ -93,14 +95,16 @@ class Transfers:
         return self._run(move, size, client, assignment)
 
     def _run(
-        self, move: Callable[[_Note], _Result], size: int, client: str, assignment: Assignment
+        self, move: Callable[[_Note, int], _Result], size: int, client: str, assignment: Assignment
     ) -> _Result | pb.Receipt:
         """Run a transfer. If the disk fails it, that is the task's answer, which ends its call."""
         try:
             if size <= SMALL_BYTES:
-                return move(_ignore)
-            with assignment.turns.taken(size) as note:
-                return self._movers.submit(move, note).result()
+                return move(_ignore, self._chunk_bytes)
+            with assignment.turns.taken(size) as (note, is_extra):
+                if is_extra:
+                    return move(note, min(self._chunk_bytes, _SLOW_CHUNK_BYTES))
+                return self._movers.submit(move, note, self._chunk_bytes).result()
         except DiskError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):  # Other transfers will close files.
                 raise

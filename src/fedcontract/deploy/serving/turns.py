@@ -9,13 +9,12 @@ from collections.abc import Callable, Iterator
 
 from fedcontract.deploy.protocol import WINDOW_BYTES
 
-_AT_ONCE = 4
+_AT_ONCE = 3
 # More begin whenever all together fall behind this pace, which fills a link of 1 Gbit/s. It counts
 # short sleeps and not the clock: those run late if the server is busy, and then more cannot help.
 _BYTES_A_STEP, _STEP_SECONDS = 2**17, 0.001
 # A burst makes up for a pause of a quarter of a second, and no more.
 _MOST_LEAD_BYTES = 2**25
-_ALL_CHUNKS_BYTES, _LEAST_CHUNK_BYTES = 2**20, 2**15
 
 
 class Turns:
@@ -29,14 +28,12 @@ class Turns:
         self._running = 0
         self._lead = 0  # By how many bytes they are ahead of the pace.
 
-    @property
-    def chunk_bytes(self) -> int:
-        """The largest chunk for a download that begins now. gRPC makes several copies of each."""
-        return max(_ALL_CHUNKS_BYTES // max(self._running, 1), _LEAST_CHUNK_BYTES)
-
     @contextlib.contextmanager
-    def taken(self, size: int) -> Iterator[Callable[[int], None]]:
-        """Wait for the turn of a transfer. The block reports the bytes that move, as they do."""
+    def taken(self, size: int) -> Iterator[tuple[Callable[[int], None], bool]]:
+        """Wait for the turn of a transfer.
+
+        The block gets a function to report bytes as they move, and whether it is beyond the few.
+        """
         # A transfer shows nothing for a round trip, so its first window counts in advance.
         advance = min(size, WINDOW_BYTES)
 
@@ -49,9 +46,10 @@ class Turns:
             while self._running >= _AT_ONCE and self._lead > 0:
                 time.sleep(_STEP_SECONDS)
                 self._add(lead=-_BYTES_A_STEP)
+            is_extra = self._running >= _AT_ONCE
             self._add(running=1, lead=advance)
         try:
-            yield note
+            yield note, is_extra
         finally:
             self._add(running=-1)
 

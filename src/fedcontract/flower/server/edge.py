@@ -10,7 +10,7 @@ from typing import IO, TYPE_CHECKING
 
 from fedcontract.executors.remote import UpdateRefused
 from fedcontract.flower import contracts
-from fedcontract.flower.blobs import BLOCK_BYTES, FileBytes, Spool
+from fedcontract.flower.blobs import FileBytes, Spool
 from fedcontract.flower.failures import ClientFailure
 from fedcontract.flower.fleet import Call, Fleet, Reply, Starter, settle
 from fedcontract.flower.wire.envelopes import ENVELOPE, Envelope
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _PREAMBLE = re.compile(r"\AIn [^\n]*?: \w+: ")
 # Replies share a file until it is this large, since a process may have only so many open.
 _SPOOL_BYTES = 2**28
+_BLOCK_BYTES = 2**18
 
 
 class EdgeFleet(Fleet):
@@ -83,7 +84,7 @@ class EdgeFleet(Fleet):
         tensors = []
         if len(spans):
             answer.seek(0)
-            copy = self._spool.add(iter(functools.partial(answer.read, BLOCK_BYTES), b""))
+            copy = self._spool.add(iter(functools.partial(answer.read, _BLOCK_BYTES), b""))
             tensors = [
                 FileBytes(self._spool, copy.offset + x.start, x.stop - x.start) for x in spans
             ]
