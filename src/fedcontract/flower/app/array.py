@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from fedcontract.flower.tensors import Tensor
 from fedcontract.types.pytorch import is_torch_tensor
 
 _FIELDS = ("dtype", "shape", "stype", "data")
+_name_of = functools.lru_cache(maxsize=64)(str)  # NumPy takes longer than a small array's copy.
 
 
 class Array(np.lib.mixins.NDArrayOperatorsMixin):
@@ -166,7 +168,7 @@ class Array(np.lib.mixins.NDArrayOperatorsMixin):
         return getattr(ufunc, method)(*operands, **options)
 
     def _hold(self, tensor: Tensor) -> None:
-        self.dtype, self.shape, self.stype = str(tensor.dtype), tensor.shape, SType.NUMPY
+        self.dtype, self.shape, self.stype = _name_of(tensor.dtype), tensor.shape, SType.NUMPY
         self.blob, self._parsed = tensor.file, (tensor.file, tensor)
 
     def _view(self) -> npt.NDArray[Any]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from fedcontract.executors.workers.worker import is_worker
 from fedcontract.flower.app import Context
 from fedcontract.flower.blobs import DiskError
 from fedcontract.flower.client.node import answer
@@ -17,6 +19,9 @@ from fedcontract.flower.simulation import parcels
 from fedcontract.flower.simulation.parcels import Label
 from fedcontract.flower.wire.state import decode_state, encode_state
 from fedcontract.simulation.history import Failure
+
+# An import makes hundreds of thousands of objects, and next to no garbage.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 class Task(NamedTuple):
@@ -37,8 +42,7 @@ def run(
 ) -> tuple[Label, Label] | Failure | DiskError | None:
     """The node's reply and its new state, or its failure. Without a task, it only loads the app."""
     try:
-        app = _loaded(load_app)
-        return task and _answer(app, run_config, task)
+        return _answer(_loaded(load_app), run_config, task) if task else _warm_up(load_app)
     except DiskError as error:  # It ends the run: leaving the node out would give another model.
         return error
     except BaseException as error:  # Such as `SystemExit`. A worker gets no Ctrl-C.
@@ -50,6 +54,19 @@ def _loaded(load_app: Callable[[], ClientApp]) -> ClientApp:
         return load_app()
     except Exception as error:
         raise LoadError(f"{type(error).__name__}: {error}") from error
+
+
+def _warm_up(load_app: Callable[[], ClientApp]) -> None:
+    """Import the app. Its framework's objects stay for good, so no later collection visits them."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        load_app()
+    finally:
+        gc.set_threshold(*thresholds)
+    if is_worker():  # Any other process is the user's.
+        gc.collect()
+        gc.freeze()
 
 
 def _answer(app: ClientApp, run_config: Config, task: Task) -> tuple[Label, Label]:
