@@ -17,7 +17,8 @@ import attrs
 import numpy as np
 
 from fedcontract import arrays
-from fedcontract.analytics.expressions import Category, Expression, Scope, all_given
+from fedcontract.analytics.expressions import Expression, Scope
+from fedcontract.analytics.operations import Category, all_given
 from fedcontract.analytics.scopes import Reader
 from fedcontract.analytics.study import Study
 from fedcontract.analytics.variables import RARE

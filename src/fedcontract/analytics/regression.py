@@ -11,11 +11,12 @@ import numpy as np
 
 from fedcontract import arrays
 from fedcontract.analytics import formulas, newton
-from fedcontract.analytics.expressions import Category, Expression
+from fedcontract.analytics.expressions import Expression
 from fedcontract.analytics.families import BINOMIAL, GAUSSIAN, POISSON, Family, family_of
 from fedcontract.analytics.formulas import Design, Values
 from fedcontract.analytics.frames import pandas
 from fedcontract.analytics.model_rows import ModelRows
+from fedcontract.analytics.operations import Category
 from fedcontract.analytics.results import Estimates
 from fedcontract.analytics.small_cells import Marks
 from fedcontract.analytics.study import Study

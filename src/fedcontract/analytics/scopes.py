@@ -10,9 +10,10 @@ import numpy as np
 
 from fedcontract import arrays
 from fedcontract.analytics.cells import is_known, or_zero
-from fedcontract.analytics.expressions import Category, Expression, Scope
+from fedcontract.analytics.expressions import Expression, Scope
 from fedcontract.analytics.frames import pandas
 from fedcontract.analytics.gathering import Gatherer
+from fedcontract.analytics.operations import Category
 from fedcontract.analytics.small_cells import Marks, survey
 from fedcontract.analytics.study import Study
 from fedcontract.analytics.variables import GAP, RARE, Factor, Numeric
