@@ -71,8 +71,8 @@ def plain_log(is_verbose: bool = False) -> Iterator[None]:
 @contextlib.contextmanager
 def showing_errors(folder: pathlib.Path) -> Iterator[None]:
     """Exit with 1 and a traceback, from the app's first line on, if an error passed through it."""
-    from fedcontract.flower.blobs import DiskError
     from fedcontract.flower.launch.imports import is_apps
+    from fedcontract.safe_files import DiskError
 
     def is_own(file: str | None) -> bool:
         # Code with a name like "<string>" would seem to lie in the working folder.

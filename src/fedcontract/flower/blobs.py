@@ -12,8 +12,7 @@ from typing import IO, Any
 
 import attrs
 
-from fedcontract.safe_files import DiskError as DiskError
-from fedcontract.safe_files import using_disk as using_disk
+from fedcontract.safe_files import using_disk
 
 BLOCK_BYTES = 2**20
 

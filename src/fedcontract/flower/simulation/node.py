@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from fedcontract.executors.workers.worker import is_worker
 from fedcontract.flower.app import Context
-from fedcontract.flower.blobs import DiskError
 from fedcontract.flower.client.node import answer
 from fedcontract.flower.clientapp import ClientApp
 from fedcontract.flower.common.typing import Config
@@ -18,6 +17,7 @@ from fedcontract.flower.failures import ClientFailure, LoadError
 from fedcontract.flower.simulation import parcels
 from fedcontract.flower.simulation.parcels import Label
 from fedcontract.flower.wire.state import decode_state, encode_state
+from fedcontract.safe_files import DiskError
 from fedcontract.simulation.history import Failure
 
 # An import makes hundreds of thousands of objects, and next to no garbage.

@@ -8,9 +8,10 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedcontract.flower.blobs import Blob, FileBytes, blocks_of, using_disk
+from fedcontract.flower.blobs import Blob, FileBytes, blocks_of
 from fedcontract.flower.simulation.scratch import Scratch, ScratchFile
 from fedcontract.flower.wire.envelopes import Envelope, Parcel
+from fedcontract.safe_files import using_disk
 
 # Past the size of a pipe's buffer, a file is the faster way.
 _SMALL_BYTES = 2**16

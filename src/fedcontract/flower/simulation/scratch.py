@@ -10,7 +10,8 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from fedcontract.flower.blobs import Source, using_disk
+from fedcontract.flower.blobs import Source
+from fedcontract.safe_files import using_disk
 
 _PREFIX = "fedcontract-nodes-"
 # The second file is made once the first is locked, so that no new folder passes for a dead run's.

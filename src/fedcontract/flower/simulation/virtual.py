@@ -19,7 +19,6 @@ import attrs
 
 from fedcontract.executors.lending import LendsWorkers, Runner
 from fedcontract.fingerprints.settings import Settings
-from fedcontract.flower.blobs import DiskError
 from fedcontract.flower.checkpoints.settings import code_settings, flattened
 from fedcontract.flower.clientapp import ClientApp
 from fedcontract.flower.common.typing import Config
@@ -30,6 +29,7 @@ from fedcontract.flower.simulation.parcels import Folder, Outbox
 from fedcontract.flower.wire.envelopes import NOTHING, Parcel
 from fedcontract.ir import seeds
 from fedcontract.ir.failures import WorkerDied
+from fedcontract.safe_files import DiskError
 from fedcontract.simulation.history import Failure
 
 # A call that nobody waits for may run this much longer. Its worker may only be importing the app,
