@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import attrs
 
-from fedcontract.safe_files import using_disk
+from fedcontract.safe_files import DiskError, using_disk
 
 BLOCK_BYTES = 2**20
 
