@@ -138,9 +138,10 @@ def test_collinear_terms_are_named(study, formula, terms):
         ("I(visits * (stage < 3)) ~ age + C(stage)", "poisson", "C(stage)[T.3]"),
     ],
 )
-def test_separating_terms_are_named(study, formula, family, term):
+def test_separating_terms_are_named(pooled, formula, family, term):
+    two_sites = Study(clients(pooled[pooled.site.isin(["east", "west"])]), min_records=3)
     with pytest.raises(FitError, match=r"^Separation") as caught:
-        glm(study, formula, family=family)
+        glm(two_sites, formula, family=family)
     assert caught.value.terms == (term,)
 
 

@@ -14,9 +14,13 @@ ops = tf.raw_ops
 SIZE = 200
 
 
+def admitted(local):
+    return admit(Policy(), saved(fc.tf_computation(lambda x: local(x), F32)))
+
+
 def run(local):
     """The result of an admitted leaf, just after many buffers of other data were freed."""
-    leaf = admit(Policy(), saved(fc.tf_computation(lambda x: local(x), F32)))
+    leaf = admitted(local)
     [tf.fill([size], 7.0) for size in (1, SIZE, 2 * SIZE) for _ in range(200)]
     return leaf(1.0)
 
@@ -190,7 +194,7 @@ TOO_LITTLE = [
 @pytest.mark.parametrize(("op", "local"), TOO_LITTLE)
 def test_an_op_fails_on_inputs_for_which_it_would_show_old_memory(op, local):
     with pytest.raises(Exception, match=f"{op} needs"):
-        run(local)
+        admitted(local)(1.0)
 
 
 @pytest.mark.parametrize("rate", [np.nan, np.inf, 1e12])

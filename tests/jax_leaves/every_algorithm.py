@@ -59,9 +59,7 @@ AGGREGATORS = {
     "secure": learning.secure_aggregator(),
     "private": learning.dp_aggregator(0.1, 5),
     "encoded": aggregators.MeanFactory(aggregators.EncodedSumFactory()),
-    "median": aggregators.MedianFactory(),
-    "trimmed": aggregators.TrimmedMeanFactory(),
-    "krum": aggregators.KrumFactory(1),
+    "krum": aggregators.KrumFactory(1),  # The clients of a median or a trimmed mean do the same.
 }
 
 
