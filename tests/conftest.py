@@ -18,6 +18,9 @@ RAY_TESTS = "tests/ray_cluster/"
 
 collect_ignore = ["startup"]
 
+# PyTorch's idle threads would otherwise spin, on a core that the other tests need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_make_scheduler(config, log):
