@@ -338,14 +338,14 @@ def test_serve_resumes_after_a_lost_quorum_and_ends_when_it_is_done(federation, 
 
 
 def test_a_site_outlasts_a_temporary_file_that_fails_at_the_server(
-    federation, tmp_path, monkeypatch, caplog
+    federation, tmp_path, monkeypatch
 ):
     total = fc.federated_computation(fc.federated_sum, clients((np.int64, [50_000])))
     everyone = federation.serve(quorum=None).clients
     federation.join({"a": np.arange(50_000)})
     monkeypatch.setattr(tempfile, "tempdir", str(folder := tmp_path / "gone"))
-    result = federation.threads.submit(total, everyone)
-    eventually(lambda: "request failed here, and will come again: FileNotFound" in caplog.text)
+    with pytest.raises(OSError, match=r"Cannot keep large arrays in .*gone"):
+        total(everyone)
     folder.mkdir()
-    np.testing.assert_array_equal(result.result(30), np.arange(50_000))
+    np.testing.assert_array_equal(total(everyone), np.arange(50_000))
     assert causes(everyone.attendance().failures) == {}
