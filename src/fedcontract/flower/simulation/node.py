@@ -42,7 +42,10 @@ def run(
 ) -> tuple[Label, Label] | Failure | DiskError | None:
     """The node's reply and its new state, or its failure. Without a task, it only loads the app."""
     try:
-        return _answer(_loaded(load_app), run_config, task) if task else _warm_up(load_app)
+        if task is None:
+            _warm_up(load_app)
+            return None
+        return _answer(_loaded(load_app), run_config, task)
     except DiskError as error:  # It ends the run: leaving the node out would give another model.
         return error
     except BaseException as error:  # Such as `SystemExit`. A worker gets no Ctrl-C.
