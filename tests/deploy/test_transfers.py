@@ -6,16 +6,18 @@ import re
 import tempfile
 import threading
 import time
+import types
 
 import numpy as np
 import pytest
+from clocks import Clock
 from deploy import contracts
 from deploy.support import events, eventually
 
 import fedcontract as fc
 from fedcontract.deploy import federation_pb2 as pb
 from fedcontract.deploy import payloads
-from fedcontract.deploy.serving import turns
+from fedcontract.deploy.serving import gathering, turns
 
 VECTOR = np.arange(2**17)
 TYPE = fc.TensorType(np.int64, VECTOR.shape)
@@ -65,19 +67,49 @@ def test_an_upload_that_does_not_wait_for_its_turn_is_taken_too(federation):
     np.testing.assert_array_equal(result.result(30), VECTOR)
 
 
-def test_an_upload_whose_deadline_passes_while_it_waits_is_stale(federation, monkeypatch, tmp_path):
-    def late(self, size, taken=turns.Turns.taken):
-        has_ended.wait(30)
+@pytest.fixture
+def line(federation, monkeypatch):
+    """Each large transfer joins `waiting`, and has no turn until `moves` is set."""
+
+    def held(self, size, taken=turns.Turns.taken):
+        line.waiting.append(size)
+        line.moves.wait(60)
         return taken(self, size)
 
-    has_ended = threading.Event()
-    monkeypatch.setattr(turns.Turns, "taken", late)
-    server = federation.serve(deadline=0.3, contracts=[total])
+    line = types.SimpleNamespace(waiting=[], moves=threading.Event())
+    monkeypatch.setattr(turns.Turns, "taken", held)
+    yield line
+    line.moves.set()
+
+
+def test_an_upload_whose_deadline_passes_while_it_waits_is_stale(
+    federation, line, monkeypatch, tmp_path
+):
+    server, clock = federation.serve(deadline=600), Clock(monkeypatch, gathering)
+    result = federation.threads.submit(total, federation.join({"a": VECTOR}, work_dir=tmp_path))
+    eventually(lambda: line.waiting)
+    clock.advance(600)
     with pytest.raises(fc.deploy.QuorumError, match="no answer"):
-        total(federation.join({"a": VECTOR}, work_dir=tmp_path))
-    has_ended.set()
+        result.result(30)
+    line.moves.set()
     assert eventually(lambda: events(tmp_path, "receipt"))[0]["verdict"] == "stale"
     assert server.status().bytes_up == 0
+
+
+def test_a_client_can_stop_while_it_waits_and_counts_once_when_it_is_back(federation, line):
+    server, stop = federation.serve(), threading.Event()
+    federation.callback(stop.set)
+    end = federation.start("a", VECTOR, stop=stop)
+    server.wait_for(1)
+    result = federation.threads.submit(total, server.clients)
+    eventually(lambda: line.waiting)
+    stop.set()
+    end.result(30)
+    federation.start("a", VECTOR)
+    eventually(lambda: len(line.waiting) == 2)
+    line.moves.set()
+    np.testing.assert_array_equal(result.result(30), VECTOR)
+    assert server.status().clients[0].answers == 1
 
 
 @pytest.fixture

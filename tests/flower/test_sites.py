@@ -388,9 +388,9 @@ def test_large_downloads_take_turns_but_slow_links_hold_up_nobody(monkeypatch):
         started = time.monotonic()
         replies = [reply for _, reply in fleet.run([Call(x, "fit", sent) for x in names])]
     assert [reply.fields for reply in replies] == [NOTHING.fields] * 6
-    last_start, its_chunk = max(began)
-    assert last_start - started >= 0.3  # The five before it are 320 steps ahead of the pace.
-    assert its_chunk == 2**15
+    starts, chunks = zip(*began, strict=True)
+    assert max(starts) - started >= 0.3  # The five before it are 320 steps ahead of the pace.
+    assert sorted(chunks) == [2**15] * 3 + [2**18] * 3
 
 
 def test_call_waits_for_an_officer(tmp_path, monkeypatch):

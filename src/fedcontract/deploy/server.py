@@ -43,6 +43,7 @@ _OPTIONS = [
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", protocol.WINDOW_BYTES),
     # And each connection would keep a buffer as large as its largest burst, even while it is idle.
+    # grpcio 1.74 does not have this option, and ignores it.
     ("grpc.experimental.tcp_max_read_buffer_size", 2**13),
 ]
 
