@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 from deploy.support import Federation
 from jax_leaves.support import quick_compilation
@@ -8,8 +10,9 @@ collect_ignore = ["every_algorithm.py"]
 
 
 @pytest.fixture(autouse=True)
-def _compile_quickly():
-    with quick_compilation():
+def _compile_quickly(request):
+    is_usual = request.node.get_closest_marker("usual_compiler")
+    with contextlib.nullcontext() if is_usual else quick_compilation():
         yield
 
 

@@ -17,11 +17,6 @@ WIDTH = 256
 ROWS = fc.TensorType(F32, [None, WIDTH])
 
 
-@pytest.fixture(scope="module")
-def process():
-    return fc.learning.algorithms.build_weighted_fed_avg(linear_model(), SGD)
-
-
 def totals():
     """A new computation, so that nothing is compiled for it yet."""
     add = fc.jax.computation(lambda total, batch: total + batch.sum(), F32, ROWS)
@@ -85,7 +80,8 @@ def test_data_is_sent_once_and_again_only_if_it_changes(set_memory):
     assert log.sent == array.nbytes
 
 
-def test_a_run_sends_only_new_orders_and_holds_its_memory(process, set_memory):
+def test_a_run_sends_only_new_orders_and_holds_its_memory(set_memory):
+    process = fc.learning.algorithms.build_weighted_fed_avg(linear_model(), SGD)
     set_memory(2**26)
     population = fc.simulation.datasets.partition(examples(160, 0), 8)
     sent, held = [], []
@@ -121,7 +117,9 @@ def test_a_client_too_large_for_the_device_runs_batch_by_batch(set_memory):
     assert "larger than the budget" in log.refusals[0]
 
 
-def test_on_a_cpu_clients_take_turns_and_any_number_of_workers_gives_the_same_bits(process):
+@pytest.mark.usual_compiler
+def test_on_a_cpu_clients_take_turns_and_any_number_of_workers_gives_the_same_bits():
+    process = fc.learning.algorithms.build_weighted_fed_avg(linear_model(), SGD)
     data, results = cohort(range(1, 25)), []
     with FusionLog() as log:
         for workers in (1, 3):

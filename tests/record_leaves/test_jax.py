@@ -52,6 +52,7 @@ def test_each_example_gets_its_gradient_from_a_traced_or_a_loaded_leaf(width, wa
     assert ways() == ["in lanes", "in a loop"]
 
 
+@pytest.mark.usual_compiler
 def test_a_noisy_sum_draws_for_each_example_and_leaves_out_a_nan(ways):
     def dropping(params, batch, key):
         return mlp(params, (batch[0] * jax.random.bernoulli(key, 0.5, (2, 3)), batch[1]))
