@@ -22,7 +22,7 @@ from fedcontract.flower.common.logger import logger
 from fedcontract.flower.failures import ClientFailure, Expired, LoadError
 from fedcontract.flower.fleet import Call, Fleet, Reply
 from fedcontract.flower.grid import Grid, Run
-from fedcontract.flower.training import Training
+from fedcontract.flower.training import Training, is_for_training
 from fedcontract.flower.wire.messages import decode_reply, encode_message
 from fedcontract.ir.failures import WorkerDied
 from fedcontract.simulation.history import Failure
@@ -51,7 +51,7 @@ class _Sent:
 
     @property
     def is_training(self) -> bool:
-        return self.instruction.metadata.message_type.partition(".")[0] == MessageType.TRAIN
+        return is_for_training(self.instruction.metadata.message_type)
 
 
 class FleetGrid(Grid):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import attrs
 
 from fedcontract.executors.remote import UpdateRefused
-from fedcontract.flower.app import Error, Message
+from fedcontract.flower.app import Error, Message, MessageType
 from fedcontract.flower.failures import ClientFailure, error_of
 from fedcontract.ir.failures import ComputationError
 from fedcontract.simulation.history import Failure
@@ -88,6 +88,11 @@ class Training:
             problem = f"No round has changed the model, because {reason}."
             self._errors, self._last_failures, self._reason = [], {}, ""
             raise error_of(failures, problem) if failures else ComputationError(problem)
+
+
+def is_for_training(message_type: str) -> bool:
+    """Whether a type is "train", alone or with an action."""
+    return message_type.partition(".")[0] == MessageType.TRAIN
 
 
 def failure_of(error: Error, node: str, server_round: int) -> Failure:

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from fedcontract.fingerprints.settings import digest
-from fedcontract.flower.app import Context, MessageType, Metadata
+from fedcontract.flower.app import Context, Metadata
 from fedcontract.flower.fleet import Fleet
+from fedcontract.flower.training import is_for_training
 from fedcontract.safe_files import replacing
 from fedcontract.simulation.checkpoints import last_round
 from fedcontract.simulation.settings.resuming import checked_changes
@@ -76,7 +77,7 @@ class RunFolder:
         alike = {(x.dst_node_id, x.message_type) for x in messages}
         self._sent_before_start.update(alike)
         for node, kind in alike:
-            if kind.partition(".")[0] == MessageType.TRAIN:
+            if is_for_training(kind):
                 raise self._unsaved_error("trains in a loop of its own, in main or in a subclass")
             if self._sent_before_start[node, kind] > _MOST_ALIKE:
                 raise self._unsaved_error(f"sends {kind!r} in a loop of its own")

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _PREAMBLE = re.compile(r"\AIn [^\n]*?: \w+: ")
 # Replies share a file until it is this large, since a process may have only so many open.
 _SPOOL_BYTES = 2**28
+# A reply is copied in small blocks, since an allocator keeps what a thread has freed.
 _BLOCK_BYTES = 2**18
 
 
